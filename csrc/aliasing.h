@@ -1,0 +1,95 @@
+// Decides exactly whether strided views share memory, so that interleaved views such as x[::2]
+// and x[1::2] are told from overlapping ones.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "base.h"
+
+namespace torchops::detail {
+
+// `step` times any whole number from 0 to `most`.
+struct Term {
+  i64 step, most;
+};
+
+// Whether some choice of the terms adds up to `target`. The problem is NP-hard, so the search has
+// a budget; views made by slicing and permuting need a few steps, and past it the answer is yes.
+class SumSearch {
+ public:
+  explicit SumSearch(std::vector<Term> terms) {
+    std::sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.step < b.step; });
+    for (const Term term : terms) {
+      if (term.step == 0 || term.most == 0) continue;
+      Level* last = levels_.empty() ? nullptr : &levels_.back();
+      const i64 reach = (last ? last->reach : 0) + term.step * term.most;
+      if (last && term.step % last->term.step == 0 &&
+          term.step / last->term.step <= last->term.most + 1) {
+        last->term.most += term.step / last->term.step * term.most;  // the two leave no gaps
+        last->reach = reach;
+      } else {
+        levels_.push_back({term, reach, std::gcd(last ? last->divisor : 0, term.step)});
+      }
+    }
+  }
+
+  bool reaches(i64 target) { return search(int(levels_.size()) - 1, target); }
+
+ private:
+  struct Level {
+    Term term;
+    i64 reach, divisor;  // the largest sum and the common divisor of this term and those below
+  };
+
+  bool search(int level, i64 target) {
+    if (level < 0) return target == 0;
+    const Level& at = levels_[level];
+    if (target < 0 || target > at.reach || target % at.divisor != 0) return false;
+    const i64 below = at.reach - at.term.step * at.term.most;
+    for (i64 n = std::min(at.term.most, target / at.term.step); n >= 0; --n) {
+      const i64 rest = target - n * at.term.step;
+      if (rest > below) break;
+      if (--budget_ < 0 || search(level - 1, rest)) return true;
+    }
+    return false;
+  }
+
+  std::vector<Level> levels_;
+  i64 budget_ = 1 << 20;
+};
+
+// A non-empty view: a term for each dimension, in bytes.
+struct View {
+  u64 address;
+  i64 element_size;
+  std::vector<Term> dims;
+};
+
+// A byte of `a` counted from its start meets a byte of `b` counted back from its end.
+inline bool share_memory(const View& a, const View& b) {
+  std::vector<Term> terms = a.dims;
+  i64 distance = i64(b.address - a.address) + b.element_size - 1;
+  for (const Term dim : b.dims) terms.push_back(dim), distance += dim.step * dim.most;
+  terms.push_back({1, a.element_size + b.element_size - 2});
+  return SumSearch(std::move(terms)).reaches(distance);
+}
+
+// Two indices meet if, past the first dimension in which they differ, the rest can make up for it.
+inline bool overlaps_itself(const View& view) {
+  for (size_t d = 0; d < view.dims.size(); ++d) {
+    const Term first = view.dims[d];
+    if (first.most == 0) continue;
+    std::vector<Term> terms{{first.step, first.most - 1}};
+    i64 target = -first.step;
+    for (size_t e = d + 1; e < view.dims.size(); ++e) {
+      terms.push_back({view.dims[e].step, 2 * view.dims[e].most});
+      target += view.dims[e].step * view.dims[e].most;
+    }
+    if (SumSearch(std::move(terms)).reaches(target)) return true;
+  }
+  return false;
+}
+
+}  // namespace torchops::detail

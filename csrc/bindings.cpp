@@ -1,0 +1,240 @@
+// The Python module. Its operator entries are short cuts into the dispatcher, about 2 µs quicker
+// than torch.ops. They take only the commonest arguments, and return NotImplemented for the rest,
+// which the Python functions then check and send through torch.ops.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/ThreadLocalState.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/utils/python_symnode.h>
+
+#include <thread>
+
+#include "ops/dispatch.h"
+#include "ops/program.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+// Each `read` fills in its second argument, or returns false to decline the short cut.
+
+bool read(py::handle given, Tensor& x) {
+  if (!THPVariable_CheckExact(given.ptr())) return false;
+  x = THPVariable_Unpack(given.ptr());
+  return true;
+}
+
+bool read(py::handle given, ScalarType& dtype) {
+  if (!THPDtype_Check(given.ptr())) return false;
+  dtype = reinterpret_cast<THPDtype*>(given.ptr())->scalar_type;
+  return true;
+}
+
+bool read(py::handle given, at::MemoryFormat& format) {
+  if (!THPMemoryFormat_Check(given.ptr())) return false;
+  format = reinterpret_cast<THPMemoryFormat*>(given.ptr())->memory_format;
+  return true;
+}
+
+bool read(py::handle given, Text& text) {
+  Py_ssize_t size = 0;
+  const char* data =
+      PyUnicode_Check(given.ptr()) ? PyUnicode_AsUTF8AndSize(given.ptr(), &size) : nullptr;
+  if (!data) PyErr_Clear();
+  else text = Text(data, size);
+  return data != nullptr;
+}
+
+bool read(py::handle given, int64_t& value) {
+  int overflow = !PyLong_CheckExact(given.ptr());
+  if (!overflow) value = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
+  return !overflow;
+}
+
+template <class T>
+bool read(py::handle given, std::optional<T>& value) {
+  return given.is_none() || read(given, value.emplace());
+}
+
+// A tensor, or a number as a 0-d CPU tensor.
+bool read_operand(py::handle given, Tensor& x) {
+  const auto wrap = [&](at::Scalar value) {
+    x = at::detail::scalar_tensor_static(value, value.type(), at::kCPU);
+    return true;
+  };
+  if (read(given, x)) return true;
+  // Modes and transforms must see every tensor being made.
+  if (c10::impl::dispatch_mode_enabled()) return false;
+  if (PyFloat_CheckExact(given.ptr())) return wrap(PyFloat_AS_DOUBLE(given.ptr()));
+  if (PyBool_Check(given.ptr())) return wrap(given.ptr() == Py_True);
+  int64_t integer = 0;
+  return read(given, integer) && wrap(integer);
+}
+
+bool read_list(py::handle given, Tensors& tensors, bool (*read_one)(py::handle, Tensor&)) {
+  if (!PyList_CheckExact(given.ptr()) && !PyTuple_CheckExact(given.ptr())) return false;
+  tensors.resize(PySequence_Fast_GET_SIZE(given.ptr()));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!read_one(PySequence_Fast_GET_ITEM(given.ptr(), i), tensors[i])) return false;
+  }
+  return true;
+}
+
+bool read(py::handle given, Tensors& tensors) { return read_list(given, tensors, read); }
+
+// Arguments that may be numbers.
+struct NumberOrTensor : OptionalTensor {};
+struct NumbersOrTensors : Tensors {};
+
+bool read(py::handle given, NumberOrTensor& x) {
+  return given.is_none() || (!PyBool_Check(given.ptr()) && read_operand(given, x.emplace()));
+}
+
+bool read(py::handle given, NumbersOrTensors& xs) { return read_list(given, xs, read_operand); }
+
+template <class>
+using Handle = py::handle;
+
+// Calls the operator with its arguments read as `Args`.
+template <auto Kernel, class... Args>
+py::object short_cut(Handle<Args>... given) {
+  HANDLE_TH_ERRORS
+  std::tuple<Args...> args;
+  const bool taken = !at::impl::torch_function_mode_enabled() &&
+                     std::apply([&](Args&... each) { return (read(given, each) && ...); }, args);
+  if (!taken) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  const auto call = [](const Args&... each) {
+    const py::gil_scoped_release unlocked;
+    return op<Kernel>().call(each...);
+  };
+  if constexpr (std::is_void_v<decltype(std::apply(call, args))>) {
+    std::apply(call, args);
+    return py::none();
+  } else {
+    return py::cast(std::apply(call, args));
+  }
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// What a trace depends on in its arguments, or None if one is neither a tensor nor a number.
+py::object signature(const py::tuple& args) {
+  std::string key{char(c10::get_default_dtype_as_scalartype())};
+  for (const py::handle arg : args) {
+    if (PyFloat_Check(arg.ptr())) {
+      key += "f";
+    } else if (PyLong_Check(arg.ptr())) {
+      key += PyBool_Check(arg.ptr()) ? "b" : "i";
+    } else if (THPVariable_Check(arg.ptr())) {
+      const Tensor& x = THPVariable_Unpack(arg.ptr());
+      const at::Device device = x.device();
+      key += {x.dim() == 0 ? 's' : 't', char(x.scalar_type()), char(device.type()),
+              char(device.index())};
+    } else {
+      return py::none();
+    }
+  }
+  return py::bytes(key);
+}
+
+// Inside this context torch behaves as on a new thread: no modes, transforms or autocast.
+class Isolated {
+ public:
+  void enter() {
+    static const at::ThreadLocalState& pristine = *[] {
+      at::ThreadLocalState* state = nullptr;
+      std::thread([&] { state = new at::ThreadLocalState; }).join();
+      return state;
+    }();
+    guard_.emplace(pristine);
+  }
+  void exit(const py::args&) { guard_.reset(); }
+
+ private:
+  std::optional<at::ThreadLocalStateGuard> guard_;
+};
+
+py::object jit(const char* function) {
+  return py::module_::import("torchops._jit.service").attr(function);
+}
+
+Members members_of(py::handle indices) {
+  Members members;
+  for (const py::handle index : indices) members.set(index.cast<size_t>());
+  return members;
+}
+
+}  // namespace
+
+void python::describe(Program& program) {
+  const py::gil_scoped_acquire gil;
+  const py::object facts = jit("describe")(py::bytes(program.text));
+  program.inputs = facts["inputs"].cast<std::vector<ScalarType>>();
+  program.layouts = facts["layouts"].cast<std::vector<std::vector<int>>>();
+  program.positions = facts["positions"].cast<std::vector<int>>();
+  program.constants = facts["constants"].cast<std::vector<u64>>();
+  program.cost = facts["cost"].cast<int>();
+  for (const py::handle output : facts["outputs"]) {
+    program.outputs.push_back({output["dtype"].cast<ScalarType>(), output["layout"].cast<int>(),
+                               members_of(output["reads"]), members_of(output["derives_from"]),
+                               members_of(output["positions"])});
+  }
+}
+
+void python::compile(const Program& program, const Variant& variant, CompiledKernel& kernel) {
+  const py::gil_scoped_acquire gil;
+  py::object made = jit("kernel")(program.text, variant.device, variant.walk, variant.rank,
+                                  variant.lanes, variant.ragged, variant.operands);
+  kernel.entry = reinterpret_cast<void*>(made.attr("entry").cast<u64>());
+  kernel.owner = std::shared_ptr<void>(made.release().ptr(), [](PyObject* owner) {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    Py_DECREF(owner);
+  });
+}
+
+std::string python::differentiate(const Program& program, const std::string& request) {
+  const py::gil_scoped_acquire gil;
+  return jit("differentiate")(program.text, request).cast<std::string>();
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using Number = NumberOrTensor;
+  using Numbers = NumbersOrTensors;
+  module.def("cast",
+             short_cut<cast, Tensor, ScalarType, Text, Text, Number, Number, OptionalFormat>);
+  module.def(
+      "cast_out",
+      short_cut<cast_out, Tensor, ScalarType, Text, Text, Number, Number, OptionalFormat, Tensor>);
+  module.def("cast_many", short_cut<cast_many, Tensors, ScalarType, Text, Text, Numbers, Number>);
+  module.def("cast_many_out",
+             short_cut<cast_many_out, Tensors, ScalarType, Text, Text, Numbers, Number, Tensors>);
+  module.def("convert_halfs", short_cut<convert_halfs, Tensor, ScalarType, Text>);
+  module.def("convert_halfs_out", short_cut<convert_halfs_out, Tensor, ScalarType, Text, Tensor>);
+  module.def("shuffle_channel", short_cut<shuffle_channel, Tensor, int64_t>);
+  module.def("cat_shuffle", short_cut<cat_shuffle, Tensors, std::optional<int64_t>>);
+  module.def("transform", short_cut<transform, Numbers, Text>);
+  module.def("transform_out", short_cut<transform_out, Numbers, Text, Tensors>);
+
+  module.def("reference_cast", torch::wrap_pybind_function_no_gil(reference_cast));
+  module.def("reference_convert_halfs",
+             torch::wrap_pybind_function_no_gil(reference_convert_halfs));
+  module.def("reference_shuffle_channel",
+             torch::wrap_pybind_function_no_gil(reference_shuffle_channel));
+
+  module.def("signature", signature);
+  module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
+    return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
+  });
+  module.def("instruction_set", cpu::instruction_set);
+  py::class_<Isolated>(module, "Isolated")
+      .def(py::init<>())
+      .def("__enter__", &Isolated::enter)
+      .def("__exit__", &Isolated::exit);
+  module.attr("MAX_OPERANDS") = kMaxOperands;
+  module.attr("MAX_SLOTS") = kMaxSlots;
+}
+
+}  // namespace torchops::detail::ops

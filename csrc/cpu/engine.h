@@ -1,0 +1,96 @@
+// The CPU side of the engine: runs a functor over whole packs of adjacent elements. Strides, tails
+// and threads are the business of run.cpp, so that each functor is compiled once.
+#pragma once
+
+#include "../pack.h"
+
+namespace torchops::detail::cpu {
+
+// One 32-byte register of the narrowest type.
+constexpr int kLanes = 32;
+
+inline namespace TORCHOPS_ISA {
+
+#ifdef TORCHOPS_AVX2
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+using Register = i64 __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
+
+// Stores past the cache, which saves reading the line first. `to` is aligned.
+TORCHOPS_INLINE void stream_register(Register* to, Register value) {
+#if defined(TORCHOPS_AVX2)
+  asm("vmovntdq %1, %0" : "=m"(*to) : "x"(value));
+#elif defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
+#else
+  *to = value;
+#endif
+}
+
+TORCHOPS_INLINE void finish_streaming() {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+struct Cursor {
+  static constexpr int lanes = kLanes;
+
+  char* const* data;
+  i64 pack;
+  bool streaming;
+
+  // A view of the operand itself: read it before storing to an output that may be the same memory.
+  template <class T, int K>
+  TORCHOPS_INLINE const Pack<T, lanes>& load() const {
+    return reinterpret_cast<const Pack<T, lanes>*>(data[K])[pack];
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE bool load_if_uniform(T&) const {
+    return false;
+  }
+
+  template <int K>
+  TORCHOPS_INLINE const Pack<u64, lanes>& positions() const {
+    return load<u64, K>();
+  }
+
+  template <int K>
+  TORCHOPS_INLINE u64 immediate() const {
+    return reinterpret_cast<u64>(data[K]);
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE void store(const Pack<T, lanes>& values) const {
+    constexpr int registers = sizeof(values) / kRegisterBytes;
+    const auto* from = reinterpret_cast<const Register*>(&values);
+    auto* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
+    if (streaming) {
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+      for (int r = 0; r < registers; ++r) stream_register(to + r, from[r]);
+    } else {
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+      for (int r = 0; r < registers; ++r) to[r] = from[r];
+    }
+  }
+};
+
+template <class F>
+void run_packs(const void* functor, char* const* data, i64 packs, bool streaming) {
+  // Local copies, which the stores cannot alias, stay in registers.
+  const F local = *static_cast<const F*>(functor);
+  char* pointers[F::operands];
+  for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
+  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, streaming});
+  if (streaming) finish_streaming();
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail::cpu

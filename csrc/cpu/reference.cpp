@@ -1,0 +1,4 @@
+// The plain kernels, for a build without nvcc.
+#include "../convert_halfs.cu"
+#include "../cuda_cast.cu"
+#include "../shuffle_channel.cu"

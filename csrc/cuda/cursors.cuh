@@ -1,0 +1,226 @@
+// The cursors through which a functor reaches one pack of each operand, for each kind of walk.
+#pragma once
+
+#include "access.cuh"
+#include "geometry.h"
+
+namespace torchops::detail::cuda {
+
+template <int N>
+struct FlatCursor {
+  static constexpr int lanes = N;
+
+  const u64* address;
+  u64 first;
+
+  template <class T, int K>
+  TORCHOPS_INLINE Pack<T, N> load() const {
+    return bit_cast<Pack<T, N>>(
+        load_adjacent<sizeof(T), sizeof(T) * N>(address[K] + first * sizeof(T)));
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
+    store_adjacent<sizeof(T), sizeof(T) * N>(address[K] + first * sizeof(T),
+                                             bit_cast<Raw<sizeof(T) * N>>(values));
+  }
+
+  template <int K>
+  TORCHOPS_INLINE Pack<u64, N> positions() const {
+    Pack<u64, N> result;
+    TORCHOPS_EACH_LANE(e, N) result[e] = address[K] + first + e;
+    return result;
+  }
+};
+
+// Where the lanes of one operand are. Lanes from `split` on lie in the next row, `jump` bytes off
+// the line. Lanes from `valid` on do not exist: they read lane 0 and are not stored.
+template <int N, Access Known>
+struct Lanes {
+  u64 address;
+  i64 step, jump;
+  int split, valid;
+
+  TORCHOPS_INLINE bool in_line() const { return valid == N && jump == 0; }
+
+  TORCHOPS_INLINE bool is_uniform() const {
+    if constexpr (Known == Access::unknown) return step == 0 && jump == 0;
+    return Known == Access::uniform || (Known == Access::repeated && jump == 0);
+  }
+
+  TORCHOPS_INLINE bool is_adjacent(int size) const {
+    return (Known == Access::unknown ? step == size : Known == Access::adjacent) && in_line();
+  }
+
+  TORCHOPS_INLINE u64 at(int e) const {
+    return e < valid ? address + e * step + (e < split ? 0 : jump) : address;
+  }
+
+  template <int Size>
+  TORCHOPS_INLINE Raw<Size * N> load() const {
+    using U = Unsigned<Size>;
+    if (is_adjacent(Size)) return load_adjacent<Size, Size * N>(address);
+    if (is_uniform()) return bit_cast<Raw<Size * N>>(repeat<N>(*global<const U>(address)));
+    Pack<U, N> values;
+    TORCHOPS_EACH_LANE(e, N) values[e] = *global<const U>(at(e));
+    return bit_cast<Raw<Size * N>>(values);
+  }
+
+  template <class T>
+  TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
+    constexpr int bytes = sizeof(T) * N;
+    if (is_adjacent(sizeof(T)))
+      return store_adjacent<sizeof(T), bytes>(address, bit_cast<Raw<bytes>>(values));
+    TORCHOPS_EACH_LANE(e, N) {
+      if (e < valid) *global<Unsigned<sizeof(T)>>(at(e)) = bit_cast<Unsigned<sizeof(T)>>(values[e]);
+    }
+  }
+
+  template <class T>
+  TORCHOPS_INLINE bool load_if_uniform(T& value) const {
+    if (is_uniform()) value = *global<const T>(address);
+    return is_uniform();
+  }
+
+  TORCHOPS_INLINE Pack<u64, N> positions() const {
+    Pack<u64, N> result;
+    if (is_adjacent(1)) {
+      TORCHOPS_EACH_LANE(e, N) result[e] = address + e;
+    } else {
+      TORCHOPS_EACH_LANE(e, N) result[e] = at(e);
+    }
+    return result;
+  }
+};
+
+// A pack of consecutive indices of a nest. Packs run on across the ends of rows, so a dense output
+// gets aligned stores whatever its shape. Addresses are worked out on use, which saves registers
+// and skips the operands that a functor leaves alone.
+template <int N, class Hints, class NestType>
+struct StridedCursor {
+  static constexpr int lanes = N;
+
+  const NestType& nest;
+  u32 first;
+  int split = N, valid = N;
+
+  TORCHOPS_INLINE StridedCursor(const NestType& nest, u32 first) : nest(nest), first(first) {
+    if constexpr (Hints::ragged) {
+      split = valid = lesser(lesser(nest.count - first, nest.row), u32(N));
+      if (rank() > 1) split = lesser(u32(valid), nest.row - nest.dim[0].divide(first).remainder);
+    }
+  }
+
+  template <class T, int K>
+  TORCHOPS_INLINE Pack<T, N> load() const {
+    return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
+    locate<K>().store(values);
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE bool load_if_uniform(T& value) const {
+    return locate<K>().load_if_uniform(value);
+  }
+
+  template <int K>
+  TORCHOPS_INLINE Pack<u64, N> positions() const {
+    return locate<K>().positions();
+  }
+
+  template <int K>
+  TORCHOPS_INLINE u64 immediate() const {
+    return nest.operand[K].address;
+  }
+
+ private:
+  TORCHOPS_INLINE int rank() const {
+    if constexpr (Hints::rank != 0) return Hints::rank;
+    else return sizeof(nest.dim) == sizeof(Divider) ? 1 : nest.rank;
+  }
+
+  template <int K>
+  TORCHOPS_INLINE u64 address_of(u32 index) const {
+    const auto& x = nest.operand[K];
+    u64 address = x.address;
+    if (Hints::access(K) == Access::uniform) return address;
+    [[maybe_unused]] constexpr int unrolled = greater(Hints::rank, 1);
+    TORCHOPS_UNROLL_BY(unrolled)
+    for (int d = 0; d < rank() - 1; ++d) {
+      const Division place = nest.dim[d].divide(index);
+      address += place.remainder * x.stride[d];
+      index = place.quotient;
+    }
+    return address + index * x.stride[rank() - 1];
+  }
+
+  template <int K>
+  TORCHOPS_INLINE Lanes<N, Hints::access(K)> locate() const {
+    const u64 address = address_of<K>(first);
+    const i64 step = nest.operand[K].stride[0];
+    const i64 jump = split < valid ? address_of<K>(first + split) - address - split * step : 0;
+    return {address, step, jump, split, valid};
+  }
+};
+
+// A pack within a tile. Staged operands are in shared memory, column after column.
+template <int N, class Hints, class Tile>
+struct TileCursor {
+  static constexpr int lanes = N;
+
+  const Tile& tile;
+  char* shared;
+  u32 column, row;
+  int valid;
+
+  template <class T, int K>
+  TORCHOPS_INLINE Pack<T, N> load() const {
+    if (!tile.template is_staged<K>())
+      return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
+    Pack<T, N> values;
+    TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e < valid ? e : 0);
+    return values;
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
+    if (!tile.template is_staged<K>()) return locate<K>().store(values);
+    TORCHOPS_EACH_LANE(e, N) {
+      if (e < valid) *staged<T, K>(e) = values[e];
+    }
+  }
+
+  template <int K, class T>
+  TORCHOPS_INLINE bool load_if_uniform(T& value) const {
+    return locate<K>().load_if_uniform(value);
+  }
+
+  template <int K>
+  TORCHOPS_INLINE Pack<u64, N> positions() const {
+    return locate<K>().positions();
+  }
+
+  template <int K>
+  TORCHOPS_INLINE u64 immediate() const {
+    return tile.nest.operand[K].address;
+  }
+
+ private:
+  template <class T, int K>
+  TORCHOPS_INLINE T* staged(int e) const {
+    const u32 pitch = tile.tiling.operand[K].pitch;
+    const u32 first = tile.template shared_offset<K>() + column * pitch + row * u32(sizeof(T));
+    return reinterpret_cast<T*>(shared + (first + e * pitch));
+  }
+
+  template <int K>
+  TORCHOPS_INLINE Lanes<N, Hints::access(K)> locate() const {
+    const i64* stride = tile.nest.operand[K].stride;
+    return {tile.origin[K] + column * stride[0] + row * stride[1], stride[0], 0, N, valid};
+  }
+};
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,76 @@
+// The elementwise operations of generated kernels that take more than one C++ expression.
+#pragma once
+
+#include "convert.h"
+
+namespace torchops::detail {
+
+// Integer arithmetic is done in this type, where overflow wraps.
+template <class T>
+using Wrapping = Choose<same<T, f32> || same<T, f64>, T, Choose<sizeof(T) == 8, u64, u32>>;
+
+template <class T>
+constexpr bool has_sign = T(-1) < T(1);
+
+// Truncating division. Dividing by zero gives 0, and the lowest value over -1 wraps.
+template <class T>
+TORCHOPS_INLINE T integer_quotient(T a, T b) {
+  if constexpr (sizeof(T) <= 2 || (sizeof(T) == 4 && !TORCHOPS_ARCH)) {
+    // A float division is exact here and, unlike an integer one, has a vector instruction.
+    using F = Choose<sizeof(T) <= 2, f32, f64>;
+    const bool negates = has_sign<T> && b == T(-1);
+    const T quotient = T(F(a) / F((b == 0) | negates ? T(1) : b));
+    return b == 0 ? T(0) : negates ? T(0 - Wrapping<T>(a)) : quotient;
+  } else {
+    if (b == 0) return 0;
+    return has_sign<T> && b == T(-1) ? T(0 - Wrapping<T>(a)) : a / b;
+  }
+}
+
+template <class T>
+TORCHOPS_INLINE T integer_power(T base, T exponent) {
+  if (has_sign<T> && i64(exponent) < 0) {
+    if (base == T(-1)) return exponent & 1 ? base : T(1);
+    return base == 1;
+  }
+  Wrapping<T> result = 1, factor = Wrapping<T>(base);
+  for (u64 rest = u64(exponent); rest != 0; rest /= 2, factor *= factor) {
+    if (rest % 2) result *= factor;
+  }
+  return T(result);
+}
+
+// A count that is negative, or not below the width, shifts every bit out.
+template <class T>
+TORCHOPS_INLINE T shift_left(T a, T count) {
+  constexpr Wrapping<T> last = 8 * sizeof(T) - 1;
+  const T shifted = T(Wrapping<T>(a) << (Wrapping<T>(count) & last));
+  return Wrapping<T>(count) <= last ? shifted : T(0);
+}
+
+template <class T>
+TORCHOPS_INLINE T shift_right(T a, T count) {
+  constexpr Wrapping<T> last = 8 * sizeof(T) - 1;
+  const T shifted = T(a >> lesser(Wrapping<T>(count), last));
+  return has_sign<T> || Wrapping<T>(count) <= last ? shifted : T(0);
+}
+
+template <class T>
+TORCHOPS_INLINE bool sign_bit(T a) {
+  return bit_cast<Choose<sizeof(T) == 4, i32, i64>>(a) < 0;
+}
+
+template <class T>
+TORCHOPS_INLINE T copy_sign(T a, T b) {
+  using U = Unsigned<sizeof(T)>;
+  constexpr U sign = U(1) << (8 * sizeof(T) - 1);
+  return bit_cast<T>((bit_cast<U>(a) & ~sign) | (bit_cast<U>(b) & sign));
+}
+
+// A number argument or constant, which the caller stored at the start of an 8-byte slot.
+template <class T>
+TORCHOPS_INLINE T from_slot(u64 slot) {
+  return bit_cast<T>(Unsigned<sizeof(T)>(slot));
+}
+
+}  // namespace torchops::detail

@@ -1,0 +1,298 @@
+// The operators' derivatives, backward and forward. Each is made of operators again, so it can be
+// differentiated to any order, traced and batched.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "checks.h"
+#include "dispatch.h"
+#include "history.h"
+#include "layout.h"
+#include "program.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+using Keys = c10::DispatchKeySet;
+
+template <auto Kernel, class... Args>
+auto below_autograd(Keys keys, const Args&... args) {
+  const at::AutoDispatchBelowAutograd below;
+  return op<Kernel>().redispatch(keys & c10::after_autograd_keyset, args...);
+}
+
+bool is_tracked(TensorList tensors) { return needs_backward(tensors) || needs_tangent(tensors); }
+
+// Casts: the gradient goes straight through, scaled as the value was.
+
+Tensor cast_by_default(const Tensor& x, ScalarType dtype, const OptionalTensor& scale = {}) {
+  return op<cast>().call(x, dtype, "default", "nearest", scale, {}, {});
+}
+
+void check_constant_scale(const char* op, TensorList scales) {
+  TORCH_CHECK_VALUE(!is_tracked(scales), (Argument{op, "scale"}),
+                    " must not require grad; pass scale.detach()");
+}
+
+// Converts each defined `xs[i]` to `dtypes[i]`, in one call for each dtype.
+Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, TensorList scales) {
+  Tensors results(xs.size());
+  for (size_t first = 0; first < xs.size(); ++first) {
+    if (!xs[first].defined() || results[first].defined()) continue;
+    std::vector<size_t> members;
+    Tensors sources, factors;
+    for (size_t i = first; i < xs.size(); ++i) {
+      if (!xs[i].defined() || dtypes[i] != dtypes[first]) continue;
+      TORCH_CHECK(
+          scales.empty() ||
+              !(c10::isFloat8Type(xs[i].scalar_type()) || c10::isFloat8Type(dtypes[i])),
+          "torchops.cast: a scaled cast to or from float8 has no derivative, because a float8 "
+          "gradient "
+          "would underflow; for a straight-through gradient write x + (dequantised - x).detach()");
+      members.push_back(i), sources.push_back(xs[i]);
+      if (!scales.empty()) factors.push_back(scales[scales.size() > 1 ? i : 0]);
+    }
+    const Tensors converted =
+        sources.size() > 1
+            ? op<cast_many>().call(sources, dtypes[first], "default", "nearest", factors, {})
+            : Tensors{cast_by_default(sources[0], dtypes[first],
+                                      factors.empty() ? OptionalTensor() : factors[0])};
+    for (size_t m = 0; m < members.size(); ++m) results[members[m]] = converted[m];
+  }
+  return results;
+}
+
+void differentiate_casts(TensorList sources, TensorList scales, TensorList results,
+                         ScalarType dtype) {
+  if (!c10::isFloatingType(dtype)) return;
+  if (needs_backward(sources)) {
+    std::vector<ScalarType> dtypes;
+    for (const Tensor& x : sources) dtypes.push_back(x.scalar_type());
+    record(
+        "TorchopsCastBackward", sources, results,
+        [&](size_t i) { return sources[i].requires_grad(); }, scales,
+        [dtypes](Backward&, const Tensors& grads, const Tensors& saved) {
+          return cast_derivatives(grads, dtypes, saved);
+        });
+  }
+  if (needs_tangent(sources)) {
+    Tensors tangents;
+    for (const Tensor& x : sources) tangents.push_back(x._fw_grad(0));
+    tangents = cast_derivatives(tangents, std::vector(sources.size(), dtype), scales);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (tangents[i].defined()) set_tangent(results[i], tangents[i]);
+    }
+  }
+}
+
+Tensor cast_autograd(Keys keys, const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
+                     const OptionalTensor& scale, const OptionalTensor& seed,
+                     OptionalFormat memory_format) {
+  check_constant_scale("cast", as_list(scale));
+  Tensor result =
+      below_autograd<cast>(keys, x, dtype, overflow, rounding, scale, seed, memory_format);
+  differentiate_casts(x, as_list(scale), result, dtype);
+  return result;
+}
+
+Tensors cast_many_autograd(Keys keys, TensorList tensors, ScalarType dtype, Text overflow,
+                           Text rounding, TensorList scale, const OptionalTensor& seed) {
+  check_constant_scale("cast_many", scale);
+  Tensors results =
+      below_autograd<cast_many>(keys, tensors, dtype, overflow, rounding, scale, seed);
+  differentiate_casts(tensors, scale, results, dtype);
+  return results;
+}
+
+Tensor convert_halfs_autograd(Keys keys, const Tensor& x, ScalarType dtype, Text overflow) {
+  Tensor result = below_autograd<convert_halfs>(keys, x, dtype, overflow);
+  differentiate_casts(x, {}, result, dtype);
+  return result;
+}
+
+// Shuffles: a permutation is its own forward derivative, and its inverse is its backward.
+
+template <class Same, class Inverse>
+void differentiate_permutation(TensorList sources, TensorList results, Same same, Inverse inverse) {
+  if (needs_backward(sources)) {
+    record(
+        "TorchopsShuffleBackward", sources, results, [](size_t) { return true; }, {},
+        [inverse](Backward& node, Tensors grads, const Tensors&) {
+          const auto given =
+              std::find_if(grads.begin(), grads.end(), [](const Tensor& x) { return x.defined(); });
+          if (given == grads.end()) return Tensors(node.num_outputs());
+          for (Tensor& grad : grads) {
+            if (!grad.defined()) grad = at::zeros_like(*given);
+          }
+          return inverse(grads);
+        });
+  }
+  if (needs_tangent(sources)) {
+    Tensors tangents;
+    for (const Tensor& x : sources)
+      tangents.push_back(has_tangent(x) ? x._fw_grad(0) : at::zeros_like(x));
+    tangents = same(tangents);
+    for (size_t j = 0; j < results.size(); ++j) set_tangent(results[j], tangents[j]);
+  }
+}
+
+Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, int64_t groups) {
+  Tensor result = below_autograd<shuffle_channel>(keys, x, groups);
+  differentiate_permutation(
+      x, result,
+      [&](const Tensors& xs) { return Tensors{op<shuffle_channel>().call(xs[0], groups)}; },
+      [groups](const Tensors& xs) {
+        const int64_t group_size = (xs[0].sym_size(1) / groups).guard_int(__FILE__, __LINE__);
+        return Tensors{op<shuffle_channel>().call(xs[0], std::max<int64_t>(group_size, 1))};
+      });
+  return result;
+}
+
+// cat_shuffle and unshuffle_split, each the inverse of the other.
+template <auto Kernel, auto Inverse, class Count>
+Tensors regroup_autograd(Keys keys, TensorList sources, Count count) {
+  Tensors results = below_autograd<Kernel>(keys, sources, count);
+  differentiate_permutation(
+      sources, results, [&](const Tensors& xs) { return op<Kernel>().call(xs, count); },
+      [back = int64_t(sources.size())](const Tensors& xs) { return op<Inverse>().call(xs, back); });
+  return results;
+}
+
+// Transform: each derivative is another program.
+
+template <class Predicate>
+Members members_where(TensorList tensors, Predicate predicate) {
+  Members members;
+  for (size_t i = 0; i < tensors.size(); ++i) members[i] = predicate(tensors[i]);
+  return members;
+}
+
+// One kernel for each shape among the gradients. A broadcast input gets its gradient at full size
+// and in the type it was computed in, which is then summed and rounded once.
+Tensors transform_backward(Program& program, Backward& node, Tensors grads, const Tensors& inputs) {
+  Tensors results(inputs.size());
+  for (size_t first = 0; first < grads.size(); ++first) {
+    if (!grads[first].defined()) continue;
+    const at::SymDimVector shape(grads[first].sym_sizes());
+    Tensors arguments = inputs;
+    std::string given;
+    Members reached;
+    for (size_t j = 0; j < grads.size(); ++j) {
+      const bool member = grads[j].defined() && known_equal(grads[j].sym_sizes(), shape);
+      given += member ? '1' : '0';
+      if (!member) continue;
+      reached |= program.outputs[j].derives_from;
+      arguments.push_back(std::exchange(grads[j], Tensor()));
+    }
+    std::string wanted;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const bool needed = reached[i] && node.task_should_compute_output(i);
+      wanted += !needed ? '0' : known_equal(inputs[i].sym_sizes(), shape) ? '1' : 'w';
+    }
+    if (wanted.find_first_not_of('0') == wanted.npos) continue;
+    const Tensors partials =
+        op<transform>().call(arguments, program.derivative("backward " + wanted + " " + given));
+    auto partial = partials.begin();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (wanted[i] == '0') continue;
+      const Tensor& x = inputs[i];
+      Tensor grad = *partial++;
+      if (wanted[i] == 'w') grad = at::sum_to(std::move(grad), x.sym_sizes());
+      if (grad.scalar_type() != x.scalar_type()) grad = cast_by_default(grad, x.scalar_type());
+      if (grad.device() != x.device()) grad = grad.to(x.device());
+      results[i] = results[i].defined() ? results[i].add(grad) : grad;
+    }
+  }
+  return results;
+}
+
+void transform_tangents(Program& program, TensorList inputs, TensorList results) {
+  const Members moving = members_where(inputs, has_tangent);
+  Tensors arguments;
+  std::string given, wanted;
+  for (const Tensor& x : inputs) arguments.push_back(has_tangent(x) ? x._fw_primal(0) : x);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    given += moving[i] ? '1' : '0';
+    if (!moving[i]) continue;
+    const Tensor& tangent = inputs[i]._fw_grad(0);
+    const ScalarType dtype = inputs[i].scalar_type();
+    arguments.push_back(tangent.scalar_type() == dtype ? tangent : cast_by_default(tangent, dtype));
+  }
+  for (const auto& output : program.outputs)
+    wanted += (output.derives_from & moving).any() ? '1' : '0';
+  if (wanted.find('1') == wanted.npos) return;
+  const Tensors tangents =
+      op<transform>().call(arguments, program.derivative("forward " + wanted + " " + given));
+  auto tangent = tangents.begin();
+  for (size_t j = 0; j < results.size(); ++j) {
+    if (wanted[j] == '1') set_tangent(results[j], *tangent++);
+  }
+}
+
+Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
+  Tensors results = below_autograd<transform>(keys, inputs, text);
+  if (!is_tracked(inputs)) return results;
+  const auto program = Program::find(text);
+  if (needs_backward(inputs)) {
+    const Members tracked =
+        members_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
+    record(
+        "TorchopsTransformBackward", inputs, results,
+        [&](size_t j) { return (program->outputs[j].derives_from & tracked).any(); }, inputs,
+        [program](Backward& node, const Tensors& grads, const Tensors& saved) {
+          return transform_backward(*program, node, grads, saved);
+        });
+  }
+  if (needs_tangent(inputs)) transform_tangents(*program, inputs, results);
+  return results;
+}
+
+// The out= forms have no derivative. Their last argument is the output.
+
+template <class T>
+TensorList tensors_in(const T& argument) {
+  if constexpr (std::is_same_v<T, OptionalTensor>) return as_list(argument);
+  else if constexpr (std::is_convertible_v<const T&, TensorList>) return argument;
+  else return {};
+}
+
+template <auto Kernel, class... Args>
+void refuse_autograd(Keys keys, Args... args) {
+  const TensorList outs = std::get<sizeof...(Args) - 1>(std::tie(args...));
+  const auto is_float = [](const Tensor& x) { return x.defined() && x.is_floating_point(); };
+  if (std::any_of(outs.begin(), outs.end(), is_float) && (is_tracked(tensors_in(args)) || ...)) {
+    const std::string name = name_of<Kernel>();
+    TORCH_CHECK(false, "torchops.", name.substr(0, name.find('.')),
+                ": out= does not support automatic differentiation, but an argument requires grad; "
+                "leave out= out, or call it under torch.no_grad()");
+  }
+  below_autograd<Kernel>(keys, args...);
+}
+
+template <auto Kernel, auto Derivative>
+void attach(torch::Library& library) {
+  library.impl(name_of<Kernel>().c_str(), TORCH_FN(*Derivative));
+}
+
+template <auto Kernel, class... Args>
+void attach_refusal(torch::Library& library, void (*)(Args...)) {
+  attach<Kernel, &refuse_autograd<Kernel, Args...>>(library);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchops, Autograd, library) {
+  attach<cast, cast_autograd>(library);
+  attach<cast_many, cast_many_autograd>(library);
+  attach<convert_halfs, convert_halfs_autograd>(library);
+  attach<shuffle_channel, shuffle_channel_autograd>(library);
+  attach<cat_shuffle, &regroup_autograd<cat_shuffle, unshuffle_split, std::optional<int64_t>>>(
+      library);
+  attach<unshuffle_split, &regroup_autograd<unshuffle_split, cat_shuffle, int64_t>>(library);
+  attach<transform, transform_autograd>(library);
+  attach_refusal<cast_out>(library, cast_out);
+  attach_refusal<cast_many_out>(library, cast_many_out);
+  attach_refusal<convert_halfs_out>(library, convert_halfs_out);
+  attach_refusal<transform_out>(library, transform_out);
+}
+
+}  // namespace torchops::detail::ops

@@ -1,0 +1,122 @@
+#include "checks.h"
+
+#include "../aliasing.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+View view_of(const Tensor& x, u64 address) {
+  View view{address, i64(x.element_size()), {}};
+  for (int d = 0; d < x.dim(); ++d)
+    view.dims.push_back({x.stride(d) * view.element_size, x.size(d) - 1});
+  return view;
+}
+
+bool same_steps(const Tensor& a, const Tensor& b) {
+  if (a.sizes() != b.sizes() || a.element_size() != b.element_size()) return false;
+  for (int d = 0; d < a.dim(); ++d) {
+    if (a.size(d) > 1 && a.stride(d) != b.stride(d)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::string Argument::label() const { return index < 0 ? name : c10::str(name, "[", index, "]"); }
+
+std::ostream& operator<<(std::ostream& stream, const Argument& argument) {
+  return stream << "torchops." << argument.op << ": " << argument.label();
+}
+
+std::string describe(ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+std::string describe(at::SymIntArrayRef shape) {
+  return c10::str("(", c10::Join(", ", shape), shape.size() == 1 ? ",)" : ")");
+}
+
+DType check_dtype(const Argument& argument, ScalarType dtype) {
+  const auto found = find_dtype(dtype);
+  TORCH_CHECK_TYPE(found, argument, " is ", describe(dtype),
+                   "; supported are bool, uint8/16/32/64, int8/16/32/64, float16, bfloat16, "
+                   "float32, float64, float8_e4m3fn(uz) and float8_e5m2(fnuz)");
+  return *found;
+}
+
+void check_tensor(const Argument& argument, const Tensor& x) {
+  TORCH_CHECK_TYPE(x.defined(), argument, " must be a tensor, got None");
+  TORCH_CHECK_TYPE(x.layout() == at::kStrided, argument, " must be a strided tensor, got layout ",
+                   x.layout());
+  TORCH_CHECK_TYPE(!x.is_nested() && !x.is_quantized(), argument,
+                   " must be an ordinary tensor, got a ", x.is_nested() ? "nested" : "quantized",
+                   " one");
+  const at::Device device = x.device();
+  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda() || device.is_meta(), argument,
+                    " must be on a CPU or CUDA device, got ", device);
+}
+
+void check_device(const Argument& argument, const Tensor& x, at::Device device) {
+  TORCH_CHECK_VALUE(x.device() == device, argument, " must be on device ", device, ", got ",
+                    x.device());
+}
+
+void check_like(const Argument& argument, const Tensor& x, at::SymIntArrayRef shape,
+                ScalarType dtype, at::Device device) {
+  check_tensor(argument, x);
+  TORCH_CHECK_TYPE(x.scalar_type() == dtype, argument, " must have dtype ", describe(dtype),
+                   ", got ", describe(x.scalar_type()));
+  check_device(argument, x, device);
+  bool same_shape = x.dim() == i64(shape.size());
+  for (size_t d = 0; same_shape && d < shape.size(); ++d) {
+    same_shape = x.sym_sizes()[d].sym_eq(shape[d]).expect_true(__FILE__, __LINE__);
+  }
+  TORCH_CHECK_VALUE(same_shape, argument, " must have shape ", describe(shape), ", got ",
+                    describe(x.sym_sizes()));
+}
+
+void OverlapCheck::add(const Argument& argument, const Tensor& x, i64 pair, bool written) {
+  TORCH_CHECK(!written || !x.is_inference() || c10::InferenceMode::is_enabled(), argument,
+              " is an inference tensor, which can be written only under torch.inference_mode");
+  // Symbolic layouts are checked when the compiled code runs.
+  if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) return;
+  const bool real = has_data(x), dense = x.is_non_overlapping_and_dense();
+  const u64 begin =
+      real ? reinterpret_cast<u64>(x.const_data_ptr()) : x.storage_offset() * x.element_size();
+  i64 span = dense ? x.numel() : 1;
+  for (int d = 0; !dense && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  TORCH_CHECK_VALUE(!written || dense || !overlaps_itself(view_of(x, begin)), argument,
+                    " must not overlap itself, got shape ", describe(x.sym_sizes()),
+                    " with strides ", describe(x.sym_strides()));
+  const void* space = real ? nullptr : x.storage().unsafeGetStorageImpl();
+  uses_.push_back({argument, &x, space, begin, begin + span * x.element_size(), pair, written});
+}
+
+void OverlapCheck::check_apart(const Use& written, const Use& other) {
+  const Tensor &a = *written.tensor, &b = *other.tensor;
+  if (!other.written && other.pair == written.pair && other.pair != kNoPair &&
+      other.begin == written.begin && same_steps(a, b)) {
+    return;
+  }
+  TORCH_CHECK_VALUE(!share_memory(view_of(a, written.begin), view_of(b, other.begin)),
+                    written.argument, " overlaps ", other.argument.label(),
+                    " in memory; an output must be apart from every other tensor, or be its own "
+                    "input exactly (same address, shape, strides and element size)");
+}
+
+void OverlapCheck::run() {
+  c10::SmallVector<std::pair<u64, const Use*>, 8> order;
+  for (const Use& use : uses_) order.emplace_back(use.begin, &use);
+  std::sort(order.begin(), order.end(),
+            [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (auto at = order.begin(); at != order.end(); ++at) {
+    const Use& a = *at->second;
+    for (auto next = at + 1; next != order.end() && next->first < a.end; ++next) {
+      const Use& b = *next->second;
+      if (a.space == b.space && (a.written || b.written))
+        check_apart(a.written ? a : b, a.written ? b : a);
+    }
+  }
+}
+
+}  // namespace torchops::detail::ops

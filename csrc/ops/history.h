@@ -1,0 +1,80 @@
+// Records an operator in the autograd graph the way torch's generated operators do. Unlike an
+// autograd::Function, this also works under torch.func.
+#pragma once
+
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include "tensors.h"
+
+namespace torchops::detail::ops {
+
+class Backward : public torch::autograd::Node {
+ public:
+  // Gives a gradient for each input from those of the outputs, any of which may be undefined.
+  using Formula =
+      std::function<Tensors(Backward& node, const Tensors& grads, const Tensors& saved)>;
+
+  Backward(const char* name, TensorList saved, Formula formula)
+      : name_(name), formula_(std::move(formula)) {
+    for (const Tensor& x : saved) saved_.emplace_back(x, false);
+  }
+
+  std::string name() const override { return name_; }
+
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    for (auto& x : saved_) x.reset_data();
+  }
+
+ private:
+  Tensors apply(Tensors&& grads) override {
+    const std::lock_guard lock(mutex_);
+    Tensors saved;
+    for (const auto& x : saved_) saved.push_back(x.unpack());
+    return formula_(*this, grads, saved);
+  }
+
+  const char* name_;
+  std::vector<torch::autograd::SavedVariable> saved_;
+  Formula formula_;
+};
+
+// Graph nodes are held by shared_ptr in older torch versions and by intrusive_ptr in newer ones.
+template <class Base, class... Args>
+std::shared_ptr<Base> make_node(const std::shared_ptr<Base>*, Args&&... args) {
+  return {new Backward(std::forward<Args>(args)...), [](Base* node) { deleteNode(node); }};
+}
+
+template <class Base, class... Args>
+c10::intrusive_ptr<Base> make_node(const c10::intrusive_ptr<Base>*, Args&&... args) {
+  return c10::make_intrusive<Backward>(std::forward<Args>(args)...);
+}
+
+// Makes the outputs for which `differentiable(j)` holds depend on the inputs.
+template <class Predicate>
+void record(const char* name, TensorList inputs, TensorList outputs, Predicate differentiable,
+            TensorList saved, Backward::Formula formula) {
+  const decltype(torch::autograd::Edge::function)* kind = nullptr;
+  const auto node = make_node(kind, name, saved, std::move(formula));
+  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+  for (size_t j = 0; j < outputs.size(); ++j) {
+    torch::autograd::set_history(differentiable(j) ? outputs[j] : Tensor(), node);
+  }
+}
+
+inline bool needs_backward(TensorList tensors) {
+  return torch::autograd::compute_requires_grad(tensors);
+}
+
+inline bool has_tangent(const Tensor& x) { return torch::autograd::isFwGradDefined(x); }
+
+inline bool needs_tangent(TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), has_tangent);
+}
+
+inline void set_tangent(const Tensor& x, const Tensor& tangent) {
+  x._set_fw_grad(tangent, 0, false);
+}
+
+}  // namespace torchops::detail::ops

@@ -1,0 +1,53 @@
+// Registers the operators. Fake tensors and vmap are added in torchops/_registrations.py.
+#include "dispatch.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+template <auto Kernel>
+void define(torch::Library& library) {
+  library.def(kSchema<Kernel>, {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  library.impl(name_of<Kernel>().c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*Kernel)));
+}
+
+// Marks the last argument as changed, which is how autograd notices stale saved tensors.
+template <auto Kernel, class... Args>
+void bump_versions(c10::DispatchKeySet keys, Args... args) {
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    op<Kernel>().redispatch(keys & c10::after_ADInplaceOrView_keyset, args...);
+  }
+  for (const Tensor& out : TensorList(std::get<sizeof...(Args) - 1>(std::tie(args...)))) {
+    out.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+template <auto Kernel, class... Args>
+void define_writing(torch::Library& library, void (*)(Args...)) {
+  define<Kernel>(library);
+  const std::string name = name_of<Kernel>();
+  constexpr auto bump = &bump_versions<Kernel, Args...>;
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::ADInplaceOrView, TORCH_FN(*bump)));
+  // torch's own handling of negated views would hide an overlap from the checks.
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::Negative, torch::CppFunction::makeFallthrough()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(torchops, library) {
+  define<cast>(library);
+  define<cast_many>(library);
+  define<convert_halfs>(library);
+  define<shuffle_channel>(library);
+  define<cat_shuffle>(library);
+  define<unshuffle_split>(library);
+  define<transform>(library);
+  define_writing<cast_out>(library, cast_out);
+  define_writing<cast_many_out>(library, cast_many_out);
+  define_writing<convert_halfs_out>(library, convert_halfs_out);
+  define_writing<transform_out>(library, transform_out);
+}
+
+}  // namespace torchops::detail::ops

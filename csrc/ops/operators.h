@@ -1,0 +1,43 @@
+// The operators' kernels as the dispatcher calls them: check, allocate, launch.
+#pragma once
+
+#include "tensors.h"
+
+namespace torchops::detail::ops {
+
+using Text = std::string_view;
+using OptionalFormat = std::optional<at::MemoryFormat>;
+
+Tensor cast(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
+            const OptionalTensor& scale, const OptionalTensor& seed, OptionalFormat memory_format);
+void cast_out(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
+              const OptionalTensor& scale, const OptionalTensor& seed, OptionalFormat memory_format,
+              const Tensor& out);
+
+// `scale` has no tensor, one for all, or one for each.
+Tensors cast_many(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
+                  TensorList scale, const OptionalTensor& seed);
+void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
+                   TensorList scale, const OptionalTensor& seed, TensorList out);
+
+Tensor convert_halfs(const Tensor& x, ScalarType dtype, Text overflow);
+void convert_halfs_out(const Tensor& x, ScalarType dtype, Text overflow, const Tensor& out);
+
+Tensor shuffle_channel(const Tensor& x, int64_t groups);
+Tensors cat_shuffle(TensorList tensors, std::optional<int64_t> chunks);
+// The inverse of cat_shuffle, and so its backward.
+Tensors unshuffle_split(TensorList chunks, int64_t parts);
+
+Tensors transform(TensorList inputs, Text program);
+void transform_out(TensorList inputs, Text program, TensorList out);
+
+// The plain kernels, which the dispatcher does not know.
+Tensor reference_cast(const Tensor& x, ScalarType dtype);
+Tensor reference_convert_halfs(const Tensor& x, ScalarType dtype);
+Tensor reference_shuffle_channel(const Tensor& x, int64_t groups);
+
+// Checks that an operator shares with its plain kernel.
+void check_half(const char* op, const Tensor& x);
+void check_groups(const char* op, const Tensor& x, int64_t groups);
+
+}  // namespace torchops::detail::ops

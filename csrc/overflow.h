@@ -1,0 +1,70 @@
+// The rules for overflow="saturate" and overflow="raise", on a value held in its carrier type C.
+#pragma once
+
+#include "scalar.h"
+
+namespace torchops::detail {
+
+// Clamping to these bounds, then converting by the default rule, saturates.
+template <class C>
+struct Bounds {
+  bool active;  // false where the default rule gives the same results
+  C low, high;
+
+  TORCHOPS_INLINE static constexpr Bounds of(DType to) {
+    const Format c = format<C>(), t = format(to);
+    if constexpr (is_float<C>) {
+      if (!t.is_float() || t.size > c.size) return {false, 0, 0};
+      return {true, C(-t.max()), C(t.max())};
+    } else if (t.is_integer()) {
+      return {true, C(greater(c.lowest(), t.lowest())), C(lesser(c.highest(), t.highest()))};
+    } else if (t.is_float() && t.max_exponent() < 62) {
+      return {true, C(greater(c.lowest(), -i64(t.max()))), C(t.max())};
+    } else {
+      return {false, 0, 0};
+    }
+  }
+
+  TORCHOPS_INLINE C clamp(C x) const { return lesser(high, greater(low, x)); }
+};
+
+// The values that convert to a dtype without wrapping, clamping or overflowing.
+template <class C>
+struct Range {
+  Bounds<C> bounds;  // integer to integer
+  f64 below, above;  // anything else: the closest values that do not fit
+  bool to_integer, keeps_inf;
+
+#ifndef __CUDACC_RTC__
+  static Range of(DType to) {
+    const Format t = format(to);
+    if (t.is_integer()) {
+      // For int64, the next float64 below the range is 2048 away.
+      const f64 below = f64(t.lowest()) - (to == DType::i64 ? 2048 : 1);
+      return {Bounds<C>::of(to), below, power_of_two(t.value_bits()), true, false};
+    }
+    f64 above = __builtin_inf();
+    if (t.is_float() && t.size < 8) {
+      const f64 tie = t.max() + power_of_two(t.max_exponent() - t.mantissa - 1);
+      const bool tie_rounds_down = t.specials == Specials::finite;  // its largest code is even
+      above = bit_cast<f64>(bit_cast<u64>(tie) + tie_rounds_down);
+    }
+    return {{}, -above, above, false, t.has_inf()};
+  }
+#endif
+
+  // True for the finite values that fit.
+  TORCHOPS_INLINE bool plainly_includes(C x) const {
+    if (!is_float<C> && to_integer) return (x >= bounds.low) & (x <= bounds.high);
+    return (f64(x) > below) & (f64(x) < above);
+  }
+
+  TORCHOPS_INLINE bool excludes(C x) const {
+    if (x != x) return to_integer;
+    return is_finite(f64(x)) ? !plainly_includes(x) : !keeps_inf;
+  }
+
+  TORCHOPS_INLINE static bool is_finite(f64 x) { return x - x == 0; }
+};
+
+}  // namespace torchops::detail

@@ -1,0 +1,100 @@
+// The rule for rounding="stochastic": the noise, and the choice between a value's two neighbours.
+#pragma once
+
+#include "scalar.h"
+
+namespace torchops::detail {
+
+// Each tensor of a list, and each stochastic cast of a function, has 2^40 positions to itself.
+constexpr int kStreamShift = 40;
+
+// Spreads a seed over all 64 bits (the SplitMix64 finaliser), so that seeds 1, 2, 3 are unrelated.
+TORCHOPS_INLINE u64 noise_key(u64 seed) {
+  u64 z = seed + 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return z ^ z >> 31;
+}
+
+// 32 uniform bits: three multiply-xorshift rounds. The key enters both before and after the first,
+// so that two keys do not give one sequence in a different order.
+TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
+  u32 x = (u32(position) + u32(key)) * 0x9e3779b1u;
+  x ^= x >> 16;
+  x = (x + u32(key >> 32) + u32(position >> 32) * 0x85ebca6bu) * 0x21f0aaadu;
+  x ^= x >> 15;
+  x *= 0x735a2d97u;
+  return x ^ x >> 15;
+}
+
+// The values of a float format, as seen from the carrier type C. `pick` returns one of the two
+// next to `x`, which the default rule then converts exactly. NaN and values past ±max stay.
+template <class C, bool = is_float<C>>
+struct Neighbours {
+  int dropped;  // carrier mantissa bits that the format lacks
+  C max;
+  C min_normal;  // 0 where the carrier's subnormals begin at the same place
+  C step, steps_per_unit;
+
+  TORCHOPS_INLINE static constexpr Neighbours of(DType to) {
+    const Format c = format<C>(), t = format(to);
+    if (t.size >= c.size) return {0, 0, 0, 0, 0};
+    if (t.bias == c.bias) return {c.mantissa - t.mantissa, C(t.max()), 0, 0, 0};
+    const int step = t.min_exponent() - t.mantissa;
+    return {c.mantissa - t.mantissa, C(t.max()), C(power_of_two(t.min_exponent())),
+            C(power_of_two(step)), C(power_of_two(-step))};
+  }
+
+  TORCHOPS_INLINE bool has_own_subnormals() const { return min_normal > 0; }
+
+  TORCHOPS_INLINE C pick(C x, u32 random) const {
+    return has_own_subnormals() ? pick<true>(x, random) : pick<false>(x, random);
+  }
+
+  template <bool OwnSubnormals>
+  TORCHOPS_INLINE C pick(C x, u32 random) const {
+    using U = Unsigned<sizeof(C)>;
+    constexpr int top = 8 * sizeof(C) - 1;
+    const U bits = bit_cast<U>(x);
+    const C size = magnitude(x);
+    const U fraction = U(random) << (top - 31) >> 1 >> (top - dropped);
+    U picked = (bits + fraction) & ~U(0) << dropped;
+    if constexpr (OwnSubnormals) {
+      const C steps = lesser(size, min_normal) * steps_per_unit;
+      const C down = C(i32(steps));
+      const C uniform = C(i32(random >> 8 | 1)) * C(1.0 / (1 << 24));
+      const C rounded = (down + (uniform < steps - down ? C(1) : C(0))) * step;
+      picked = size < min_normal ? bit_cast<U>(rounded) | (bits & U(1) << top) : picked;
+    }
+    return size <= max ? bit_cast<C>(picked) : x;
+  }
+};
+
+template <class C>
+struct Neighbours<C, false> {
+  int digits;
+  u64 max;
+
+  TORCHOPS_INLINE static constexpr Neighbours of(DType to) {
+    const Format t = format(to);
+    return {t.mantissa + 1, t.max_exponent() < 64 ? u64(t.max()) : ~0ull};
+  }
+
+  TORCHOPS_INLINE C pick(C x, u32 random) const {
+    const bool negative = same<C, i64> && i64(x) < 0;
+    const u64 size = negative ? 0 - u64(x) : u64(x);
+    if (size >> digits == 0 || size > max) return x;
+#if TORCHOPS_ARCH
+    const int dropped = 64 - __clzll(size) - digits;
+#else
+    const int dropped = 64 - __builtin_clzll(size) - digits;
+#endif
+    const u64 picked = (size + (u64(random) << 32 >> (64 - dropped))) & ~0ull << dropped;
+    if (negative) return C(0 - picked);
+    // One past the carrier's range: its highest value converts to that same power of two.
+    constexpr u64 highest = format<C>().highest();
+    return C(picked == 0 || picked > highest ? highest : picked);
+  }
+};
+
+}  // namespace torchops::detail

@@ -1,0 +1,39 @@
+"""Builds the extension. What to compile, and how, is in torchops/_build/recipe.py."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+from setuptools import setup
+from torch.utils import cpp_extension
+
+ROOT = Path(__file__).resolve().parent
+
+spec = importlib.util.spec_from_file_location("recipe", ROOT / "torchops/_build/recipe.py")
+assert spec is not None and spec.loader is not None
+recipe = sys.modules["recipe"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(recipe)
+plan = recipe.choose()
+
+
+class Build(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        print(f"torchops: building for {plan.summary()}", file=sys.stderr, flush=True)
+        self.force = True  # setuptools would overlook a changed header or torch; ninja does not
+        super().run()
+        plan.write_record(Path(self.get_ext_fullpath("torchops._C")).parent)
+
+
+with plan.applied():
+    extension = cpp_extension.CUDAExtension if plan.toolkit else cpp_extension.CppExtension
+    setup(
+        ext_modules=[
+            extension(
+                "torchops._C",
+                [str(path.relative_to(ROOT)) for path in plan.sources],
+                extra_compile_args={"cxx": plan.cxx_flags, "nvcc": plan.nvcc_flags},
+                extra_link_args=plan.link_flags,
+            )
+        ],
+        cmdclass={"build_ext": Build},
+    )

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import torchops
+
+# Processes that the tests start must find the same package.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")])
+)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="also run the tests marked stress")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        if item.get_closest_marker("stress") and not config.getoption("--stress"):
+            item.add_marker(pytest.mark.skip(reason="needs --stress"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,94 @@
+"""Checks the kinds of arguments, and turns numbers into the tensors that the operators take.
+
+Values, shapes and devices are checked by the operators themselves.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+INTEGERS = (int, torch.SymInt)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def check(op: str, name: str, value: object, kinds: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kinds):
+        raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {type(value).__name__}")
+
+
+def check_tensor(op: str, name: str, value: object) -> None:
+    check(op, name, value, Tensor, "a tensor")
+
+
+def tensor_list(op: str, name: str, values: Sequence[Tensor]) -> list[Tensor]:
+    check(op, name, values, (list, tuple), "a list or tuple of tensors")
+    for index, value in enumerate(values):
+        check_tensor(op, f"{name}[{index}]", value)
+    return list(values)
+
+
+def plain_number(value: Any) -> Any:
+    """NumPy's scalars as Python's. Anything else is returned as it is."""
+    if isinstance(value, (*NUMBERS, Tensor)):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else value
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    value = plain_number(value)
+    if isinstance(value, bool) or not isinstance(value, INTEGERS):
+        raise TypeError(f"torchops.{op}: {name} must be an int, got {type(value).__name__}")
+    value = operator.index(value)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"torchops.{op}: {name} must fit in 64 bits, got {value}")
+    return int(value)
+
+
+def number_dtype(value: object) -> torch.dtype:
+    if isinstance(value, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(value, INTEGERS) else torch.float64
+
+
+def number_tensor(value: Any, dtype: torch.dtype) -> Tensor:
+    # Of the ways to make it, only a product keeps torch.compile from specialising on the value.
+    return torch.ones((), dtype=dtype, device="cpu") * value  # type: ignore[no-any-return]
+
+
+def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
+    scale = plain_number(scale)
+    if isinstance(scale, Tensor):
+        return scale
+    check(op, name, scale, NUMBERS, "a number or a tensor")
+    return number_tensor(scale * 1.0, torch.float64)
+
+
+def seed_tensor(op: str, seed: Any) -> Tensor:
+    seed = plain_number(seed)
+    if isinstance(seed, Tensor):
+        return seed
+    check(op, "seed", seed, INTEGERS, "an int or a tensor")
+    if seed >= 2**63 or seed < -(2**63):
+        seed = (seed + 2**63) % 2**64 - 2**63
+    return number_tensor(seed, torch.int64)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Draws on the CPU, which saves a launch, unless a CUDA graph may have to draw again."""
+    on_device = device.type == "cuda" and (
+        torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+    )
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device if on_device else "cpu")
+
+
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor. Importing that class would take most of a second."""
+    return isinstance(value, Tensor) and hasattr(value, "placements") and hasattr(value, "to_local")

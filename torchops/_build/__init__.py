@@ -1,0 +1,1 @@
+"""Building the extension, at install time or again for another torch."""

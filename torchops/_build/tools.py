@@ -1,0 +1,51 @@
+"""What building needs from the machine: a compiler, and a folder to keep the results in."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def cxx_compiler(purpose: str) -> list[str]:
+    """The C++ compiler's command. `purpose` completes "torchops needs a C++ compiler ..."."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX is set to {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise RuntimeError(
+        f"torchops needs a C++ compiler {purpose}, and {missing}. Install g++ "
+        "(`sudo apt-get install g++` or `sudo dnf install gcc-c++`), or set CXX to a compiler."
+    )
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("TORCHOPS_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torchops")
+
+
+def cache_folder(name: Path) -> Path:
+    """A writable folder in the cache, or one that lasts as long as the process if there is none."""
+    folder = cache_root() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    except OSError:
+        pass
+    folder = _private_root() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _private_root() -> Path:
+    root, owner = tempfile.mkdtemp(prefix="torchops-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+    return Path(root)

@@ -1,0 +1,252 @@
+"""The elementwise operators on DTensors: agree on one sharding, and run on the local shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as collectives
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from torchops import _arguments as arguments
+from torchops import _casts, _transform
+from torchops._jit import graph, tracing
+from torchops._jit.program import parse
+
+# Sets the seeds of shards far apart, so that a seed that counts steps never meets a neighbour's.
+_SEED_STEP = 0x2545F4914F6CDD1D
+
+
+@dataclass(frozen=True)
+class _Sharding:
+    """How a result of `shape` lies on the mesh."""
+
+    op: str
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: torch.Size
+
+    @staticmethod
+    def choose(
+        op: str, operands: Sequence[Any], shape: torch.Size, outs: Sequence[Tensor] | None
+    ) -> _Sharding:
+        """As `out` lies, or else as the first operand that is sharded on each mesh dimension.
+
+        Partial sums are reduced first, because no operator here is linear.
+        """
+        leaders = [x for x in outs or operands if isinstance(x, DTensor)]
+        if outs and len(leaders) < len(outs):
+            raise TypeError(
+                f"torchops.{op}: out must be a DTensor when an input is one, got a plain tensor"
+            )
+        placements: list[Placement] = []
+        for axis in range(leaders[0].device_mesh.ndim):
+            candidates = (_aligned(x.placements[axis], x.shape, shape) for x in leaders)
+            placements.append(next((p for p in candidates if not p.is_replicate()), Replicate()))
+        return _Sharding(op, leaders[0].device_mesh, tuple(placements), shape)
+
+    def local(self, name: str, x: Any) -> Any:
+        """The part of an operand that this rank needs. A plain 0-d tensor counts as replicated."""
+        if not isinstance(x, Tensor):
+            return x
+        if not isinstance(x, DTensor):
+            if x.dim() > 0:
+                raise TypeError(
+                    f"torchops.{self.op}: {name} must be a DTensor or 0-d beside a DTensor, got a plain tensor of shape {tuple(x.shape)}"
+                )
+            if not x.requires_grad:
+                return x
+            x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
+        if x.device_mesh != self.mesh:
+            raise ValueError(
+                f"torchops.{self.op}: {name} must be on {self.mesh}, got {x.device_mesh}"
+            )
+        wanted = tuple(_aligned(p, self.shape, x.shape) for p in self.placements)
+        # A replica that serves one shard gets only that shard's share of the gradient.
+        gradient = [
+            Partial() if own.is_replicate() and not result.is_replicate() else own
+            for own, result in zip(wanted, self.placements, strict=True)
+        ]
+        if wanted != x.placements:
+            x = x.redistribute(placements=wanted)
+        return x.to_local(grad_placements=gradient)
+
+    def local_out(self, out: Any, shape: torch.Size) -> Any:
+        if out.shape != shape:
+            raise ValueError(
+                f"torchops.{self.op}: out must have shape {tuple(shape)}, got {tuple(out.shape)}"
+            )
+        if out.placements != self.placements or out.device_mesh != self.mesh:
+            raise ValueError(
+                f"torchops.{self.op}: out must have placements {self.placements} on {self.mesh}, got {out.placements} on {out.device_mesh}"
+            )
+        return out.to_local()
+
+    def wrap(self, local: Tensor, like: Tensor) -> Tensor:
+        return DTensor.from_local(
+            local, self.mesh, self.placements, shape=like.shape, stride=like.stride()
+        )
+
+    def agree(self, drawn: Tensor) -> Tensor:
+        """Makes a seed that each rank drew for itself the same on all replicas."""
+        for axis, placement in enumerate(self.placements):
+            if placement.is_replicate() and self.mesh.size(axis) > 1:
+                total = collectives.all_reduce(
+                    drawn.to(self.mesh.device_type), "sum", (self.mesh, axis)
+                )
+                drawn = (
+                    total.wait() if isinstance(total, collectives.AsyncCollectiveTensor) else total
+                )
+        return drawn
+
+    def seed_offset(self, group: int = 0) -> Tensor:
+        """Differs between shards and between groups of tensors, but not between replicas."""
+        index = group
+        for axis, (placement, at) in enumerate(
+            zip(self.placements, self.mesh.get_coordinate() or (), strict=False)
+        ):
+            index = index * self.mesh.size(axis) + (0 if placement.is_replicate() else at)
+        return arguments.seed_tensor(self.op, index * _SEED_STEP)
+
+    def seed(self, given: Any, rounding: str, group: int = 0) -> Tensor | None:
+        if rounding != "stochastic":
+            return None
+        if given is None:
+            seed = self.agree(arguments.draw_seed(torch.device(self.mesh.device_type)))
+        else:
+            seed = arguments.seed_tensor(self.op, self.local("seed", given))
+        return (
+            seed.view(torch.int64) + self.seed_offset(group)
+            if seed.dtype == torch.uint64
+            else seed + self.seed_offset(group)
+        )
+
+
+def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placement:
+    """A placement of one shape as that of another that broadcasts with it."""
+    if not hasattr(placement, "dim"):
+        return Replicate()
+    dim = placement.dim + len(target) - len(source)
+    if dim < 0 or target[dim] != source[placement.dim]:
+        return Replicate()
+    if hasattr(placement, "split_factor"):
+        return type(placement)(dim, split_factor=placement.split_factor)  # type: ignore[no-any-return]
+    return Shard(dim)
+
+
+def _outline(x: Any) -> Any:
+    """The whole tensor without data. An operator on outlines checks shapes and gives the result's."""
+    if not isinstance(x, Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _written(outs: Sequence[Tensor]) -> None:
+    torch.autograd.graph.increment_version(outs)
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Any,
+    seed: Any,
+    out: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    like = _casts.cast(_outline(x), dtype, scale=_outline(scale), seed=0, **options)
+    sharding = _Sharding.choose("cast", [x], x.shape, None if out is None else [out])
+    local = _casts.cast(
+        sharding.local("x", x),
+        dtype,
+        scale=sharding.local("scale", scale),
+        out=None if out is None else sharding.local_out(out, x.shape),
+        seed=sharding.seed(seed, options["rounding"]),
+        **options,
+    )
+    if out is None:
+        return sharding.wrap(local, like)
+    _written([out])
+    return out
+
+
+def cast_many(
+    tensors: list[Tensor],
+    dtype: torch.dtype,
+    scales: list[Any],
+    seed: Any,
+    outs: list[Tensor] | None,
+    options: dict[str, Any],
+) -> list[Tensor]:
+    """One call for all the shards, unless noise is drawn: then one for each way of replicating."""
+    for index, x in enumerate(tensors):
+        arguments.check("cast_many", f"tensors[{index}]", x, DTensor, "a DTensor like the others")
+    scales = scales * len(tensors) if len(scales) == 1 else scales
+    likes = _casts.cast_many(
+        [_outline(x) for x in tensors],
+        dtype,
+        scale=[_outline(scale) for scale in scales] or None,
+        seed=0,
+        out=None if outs is None else [_outline(out) for out in outs],
+        **options,
+    )
+    shardings = [
+        _Sharding.choose("cast_many", [x], x.shape, None if outs is None else [outs[index]])
+        for index, x in enumerate(tensors)
+    ]
+    sources = [s.local("tensors", x) for s, x in zip(shardings, tensors, strict=True)]
+    scales = [s.local("scale", scale) for s, scale in zip(shardings, scales, strict=False)]
+    targets = [s.local_out(out, s.shape) for s, out in zip(shardings, outs or [], strict=False)]
+    groups: dict[Any, list[int]] = {}
+    for index, sharding in enumerate(shardings):
+        replicas = (sharding.mesh, tuple(p.is_replicate() for p in sharding.placements))
+        groups.setdefault(replicas if options["rounding"] == "stochastic" else None, []).append(
+            index
+        )
+    if targets and len(groups) > 1 and options["overflow"] == "raise":
+        _casts.cast_many(sources, dtype, scale=scales or None, overflow="raise")  # before any write
+
+    results = list(outs or likes)
+    for group, members in enumerate(groups.values()):
+        locals_ = _casts.cast_many(
+            [sources[index] for index in members],
+            dtype,
+            scale=[scales[index] for index in members] if scales else None,
+            seed=shardings[members[0]].seed(seed, options["rounding"], group),
+            out=[targets[index] for index in members] if targets else None,
+            **options,
+        )
+        if outs is None:
+            for index, local in zip(members, locals_, strict=True):
+                results[index] = shardings[index].wrap(local, likes[index])
+    _written(outs or [])
+    return results
+
+
+def transform(
+    trace: tracing.Trace, inputs: list[Tensor], outs: list[Tensor] | None
+) -> list[Tensor]:
+    outlines = None if outs is None else [_outline(out) for out in outs]
+    likes = _transform.call_operator(trace.program, [_outline(x) for x in inputs], outlines)
+    sharding = _Sharding.choose("transform", inputs, likes[0].shape, outs)
+    if any(like.shape != likes[0].shape for like in likes):
+        # Results of different shapes cannot share a sharding, so every rank computes them whole.
+        sharding = _Sharding(
+            "transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, likes[0].shape
+        )
+    locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
+    program = trace.program
+    if parse(program).positions:
+        if trace.drawn_seed is not None:
+            locals_[trace.drawn_seed] = sharding.agree(locals_[trace.drawn_seed])
+        program = graph.with_seed_offset(program)
+        locals_.append(sharding.seed_offset())
+    if outs is None:
+        results = _transform.call_operator(program, locals_, None)
+        return [sharding.wrap(local, like) for local, like in zip(results, likes, strict=True)]
+    _transform.call_operator(program, locals_, [sharding.local_out(out, out.shape) for out in outs])
+    _written(outs)
+    return outs

@@ -1,0 +1,8 @@
+"""The compiled extension. Importing this registers torch.ops.torchops."""
+
+from typing import Any
+
+from torchops._build import loader
+
+_module, build_record = loader.load()
+native: Any = _module

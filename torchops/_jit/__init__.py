@@ -1,0 +1,1 @@
+"""From a Python function to a kernel: trace, program, derivative, source, compiler, cache."""

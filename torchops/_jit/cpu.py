@@ -1,0 +1,123 @@
+"""Compiles and loads CPU kernels, with the system's C++ compiler."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+
+from torchops._build import recipe, tools
+from torchops._extension import native
+from torchops._jit import disk, source
+from torchops._jit.program import Program
+
+# One instruction each, so the compiler's own are best.
+_BUILT_IN = ("floor", "ceil", "trunc", "rint", "sqrt")
+
+# Moving a call into a branch of `where` would keep g++ from vectorising the loop.
+_GCC_FLAGS = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre")
+
+ENGINE_ENTRY = """
+extern "C" __attribute__((visibility("default"))) void kernel(
+    const void* functor, char* const* data, i64 packs, bool streaming) {
+  cpu::run_packs<Functor>(functor, data, packs, streaming);
+}
+"""
+
+
+class Kernel:
+    """Loaded code, which is unloaded when this object goes."""
+
+    def __init__(self, text: str) -> None:
+        compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
+        command = [*compiler, *_flags(compiler[0])]
+        installed = os.stat(shutil.which(compiler[0]) or compiler[0])
+        description = repr((command, installed.st_mtime_ns, installed.st_size, text))
+        code = disk.cached(description, lambda: _compile(command, text))
+        # A private copy: nothing that happens to the cache can change code that is running.
+        with tempfile.NamedTemporaryFile(prefix="torchops-", suffix=".so") as copy:
+            copy.write(code)
+            copy.flush()
+            library = ctypes.CDLL(copy.name)
+        self.function = library.kernel
+        self.entry = ctypes.cast(self.function, ctypes.c_void_p).value
+        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+
+
+def unit(program: Program, header: str, body: str) -> str:
+    """A whole source file around `body`."""
+    lines = [
+        '#include "functions.h"',
+        f'#include "{header}"',
+        "#define TORCHOPS_FUNCTOR TORCHOPS_INLINE",
+        "namespace torchops::detail {",
+    ]
+    for name, dtype in source.library_calls(program):
+        symbol, kind, parameters, operands = source.c_function(name, dtype)
+        if name in _BUILT_IN:
+            lines.append(
+                f"TORCHOPS_INLINE {kind} c_{name}({parameters}) {{ return __builtin_{symbol}({operands}); }}"
+            )
+        else:
+            vector = (
+                ', simd("notinbranch")'
+                if _has_vector_form(symbol, len(operands.split(",")))
+                else ""
+            )
+            lines.append(
+                f'__attribute__((const, nothrow{vector})) {kind} c_{name}({parameters}) __asm__("{symbol}");'
+            )
+    return "\n".join([*lines, body, "}\n"])
+
+
+@functools.cache
+def _vector_library() -> ctypes.CDLL | None:
+    """glibc's vector math, which has exp, log, sin, cos and pow since 2.22 and the rest since 2.35."""
+    try:
+        return ctypes.CDLL("libmvec.so.1")
+    except OSError:
+        return None
+
+
+def _has_vector_form(symbol: str, arity: int) -> bool:
+    return any(
+        hasattr(_vector_library(), f"_ZGVdN{lanes}{'v' * arity}_{symbol}") for lanes in (4, 8)
+    )
+
+
+def _flags(compiler: str) -> list[str]:
+    flags = ["-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s"]
+    if native.instruction_set() == "avx2":
+        flags += ["-DTORCHOPS_AVX2", "-mavx2", "-mf16c", "-mfma"]
+    if "clang" not in os.path.realpath(shutil.which(compiler) or compiler):
+        flags += _GCC_FLAGS
+    return flags
+
+
+def _compile(command: list[str], text: str) -> bytes:
+    libraries = ["-lm", *(["-l:libmvec.so.1"] if _vector_library() else [])]
+    with tempfile.TemporaryDirectory(prefix="torchops-") as folder:
+        library = Path(folder, "kernel.so")
+        full = [
+            *command,
+            "-iquote",
+            str(recipe.SOURCES),
+            "-o",
+            str(library),
+            "-x",
+            "c++",
+            "-",
+            *libraries,
+        ]
+        done = subprocess.run(full, input=text, capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            raise RuntimeError(
+                f"torchops.transform: {command[0]} could not compile the kernel; it must support C++17:\n{done.stderr}"
+            )
+        return library.read_bytes()

@@ -1,0 +1,104 @@
+"""Compiles and loads CUDA kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from torchops._jit import disk, nvrtc, source
+from torchops._jit.program import Program
+
+_ENTRIES = {
+    "f": (
+        "TORCHOPS_ARGUMENT cuda::Flat<K> flat",
+        "cuda::flat_step(f, flat, blockIdx.x, threadIdx.x)",
+    ),
+    "s": (
+        "TORCHOPS_ARGUMENT cuda::Nest<K> nest",
+        "cuda::strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x)",
+    ),
+    "t": (
+        "TORCHOPS_ARGUMENT cuda::Nest<K> nest, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
+        "cuda::run_tile<Hints>(f, nest, tiling)",
+    ),
+}
+
+# Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
+# queued, so they are unloaded later, in bulk, after a wait for the device.
+_retired: list[tuple[int, ctypes.c_void_p]] = []
+_UNLOAD_AT = 64
+
+
+class Kernel:
+    """Loaded code, which is retired when this object goes."""
+
+    def __init__(self, text: str, device: int) -> None:
+        capability = torch.cuda.get_device_capability(device)
+        description = repr((torch.version.cuda, nvrtc.options(capability), text))
+        cubin = disk.cached(description, lambda: nvrtc.compile_cubin(text, capability))
+        _unload_retired()
+        library, function = ctypes.c_void_p(), ctypes.c_void_p()
+        call("cuLibraryLoadData", ctypes.byref(library), cubin, None, None, 0, None, None, 0)
+        call("cuLibraryGetKernel", ctypes.byref(function), library, b"kernel")
+        self.entry = function.value
+        weakref.finalize(self, _retired.append, (device, library)).atexit = False
+
+
+def engine_entry(variant: source.Variant) -> str:
+    parameters, step = _ENTRIES[variant.walk]
+    letters = "".join(letter for letter in variant.operands if letter not in "-n")
+    return f"""
+struct Hints {{
+  static constexpr int rank = {variant.rank};
+  static constexpr bool ragged = {str(variant.ragged).lower()};
+  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{ return cuda::Access("{letters}"[k]); }}
+}};
+constexpr int K = Functor::operands;
+extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
+  {step};
+}}
+"""
+
+
+def unit(program: Program, header: str, body: str) -> str:
+    """A whole source file around `body`."""
+    lines = [
+        '#include "functions.h"',
+        f'#include "{header}"',
+        "#define TORCHOPS_FUNCTOR TORCHOPS_DEVICE",
+        "namespace torchops::detail {",
+    ]
+    for name, dtype in source.library_calls(program):
+        symbol, kind, parameters, operands = source.c_function(name, dtype)
+        lines.append(
+            f"TORCHOPS_DEVICE {kind} c_{name}({parameters}) {{ return ::{symbol}({operands}); }}"
+        )
+    return "\n".join([*lines, body, "}\n"])
+
+
+def call(function: str, *args: Any) -> None:
+    """Calls the CUDA driver."""
+    if status := getattr(_driver(), function)(*args):
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(
+            f"torchops.transform: {function} failed: {(message.value or b'').decode()} ({status})"
+        )
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _unload_retired() -> None:
+    if len(_retired) < _UNLOAD_AT or torch.cuda.is_current_stream_capturing():
+        return
+    while _retired:
+        device, library = _retired.pop()
+        torch.cuda.synchronize(device)
+        call("cuLibraryUnload", library)

@@ -1,0 +1,51 @@
+"""Asks torch for the dtype of each operation, by running it on one-element stand-ins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._dtypes import is_float8
+
+
+def stand_in(dtype: torch.dtype, is_scalar: bool) -> Tensor:
+    return torch.ones(() if is_scalar else (1,), dtype=dtype, device="cpu")
+
+
+def promoted(operands: list[Any]) -> torch.dtype:
+    """The common dtype of stand-ins and numbers."""
+
+    def step(a: Any, b: Any) -> Tensor:
+        is_scalar = not any(isinstance(x, Tensor) and x.dim() for x in (a, b))
+        return stand_in(torch.result_type(a, b), is_scalar)
+
+    tensors_first = sorted(operands, key=lambda x: not isinstance(x, Tensor))
+    return functools.reduce(step, tensors_first).dtype  # type: ignore[no-any-return]
+
+
+def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    """A stand-in for the result. torch checks the arguments on the way."""
+    tensors = [
+        x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool
+    ]
+    if all(_substitute(x.dtype) == x.dtype for x in tensors):
+        return func(*args, **kwargs)  # type: ignore[no-any-return]
+    common = promoted(tensors)
+
+    def swapped(x: Any) -> Any:
+        return stand_in(_substitute(common), x.dim() == 0) if any(x is t for t in tensors) else x
+
+    result = func(*map(swapped, args), **{name: swapped(x) for name, x in kwargs.items()})
+    is_swapped = result.dtype == _substitute(common) and "dtype" not in kwargs
+    return stand_in(common if is_swapped else result.dtype, result.dim() == 0)
+
+
+def _substitute(dtype: torch.dtype) -> torch.dtype:
+    """torch has almost no kernels for float8 and the wide unsigned types; these promote alike."""
+    if is_float8(dtype):
+        return torch.bfloat16
+    return torch.int64 if dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype

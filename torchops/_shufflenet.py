@@ -1,0 +1,76 @@
+"""torchvision's ShuffleNetV2 on cat_shuffle. Pickled models name these classes: do not move them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from torchvision.models.shufflenetv2 import InvertedResidual
+
+from torchops._casts import cast
+from torchops._shuffles import cat_shuffle
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class FusedBlock(InvertedResidual):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        if _compiler_fuses():
+            return super().forward(x)  # type: ignore[no-any-return]
+        return cat_shuffle(self.branches(x))
+
+    def branches(self, x: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+        """The two tensors to join. A block of stride 1 may be given its input as two halves."""
+        if self.stride == 1:
+            kept, changed = x.chunk(2, dim=1) if isinstance(x, Tensor) else x
+            parts = [kept, self.branch2(changed)]
+        else:
+            parts = [self.branch1(x), self.branch2(x)]
+        dtype = torch.promote_types(parts[0].dtype, parts[1].dtype)  # they can differ in autocast
+        return [part if part.dtype == dtype else cast(part, dtype) for part in parts]
+
+
+class FusedStage(torch.nn.Sequential):
+    """Hands each block's output to the next as two dense halves, which saves its convolution a copy."""
+
+    def forward(self, input: Tensor) -> Any:
+        if _compiler_fuses():
+            return super().forward(input)
+        x: Any = input
+        blocks: list[Any] = list(self)
+        opened = [_may_open(block) for block in blocks] + [False]
+        for index, block in enumerate(blocks):
+            if not opened[index]:
+                x = block(x)
+            elif opened[index + 1] and blocks[index + 1].stride == 1:
+                x = cat_shuffle(block.branches(x), chunks=2)
+            else:
+                x = cat_shuffle(block.branches(x))
+        return x
+
+
+def fuse(model: torch.nn.Module) -> bool:
+    """Returns whether there was a block to change."""
+    blocks = [module for module in model.modules() if type(module) is InvertedResidual]
+    for block in blocks:
+        block.__class__ = FusedBlock
+    for module in model.modules():
+        if type(module) is torch.nn.Sequential and any(type(m) is FusedBlock for m in module):
+            module.__class__ = FusedStage
+    return bool(blocks)
+
+
+def _compiler_fuses() -> bool:
+    """torch.compile merges the stock shuffle into the batch norm before it; an operator would stop that."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def _may_open(block: torch.nn.Module) -> bool:
+    """Whether nothing would notice if the block were not called as a module."""
+    if type(block) is not FusedBlock or "forward" in vars(block):
+        return False
+    return not any(
+        getattr(block, name) or getattr(torch_module, "_global" + name) for name in _HOOKS
+    )

@@ -1,5 +1,8 @@
 """Casts, channel shuffles and fused elementwise functions for PyTorch, at the memory limit."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from torchops import _registrations, nn, reference  # noqa: F401
 from torchops._build import recipe as _recipe
 from torchops._casts import cast, cast_many, convert_halfs
@@ -25,3 +28,10 @@ __all__ = [
 def get_include() -> str:
     """The folder to put on the include path for ``#include <torchops/transform.cuh>``."""
     return str(_recipe.SOURCES / "include")
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """torchops.ort and torchops.onnx need optional packages, so they are imported on first use."""
+    if name in ("ort", "onnx"):
+        return _importlib.import_module(f"torchops.{name}")
+    raise AttributeError(f"module 'torchops' has no attribute {name!r}")

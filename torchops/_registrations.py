@@ -76,7 +76,7 @@ def _cast(op: Any, size: int, x: Any, dtype: torch.dtype, **options: Any) -> Any
 
 
 def _cast_many(op: Any, size: int, tensors: list[Any], dtype: torch.dtype, **options: Any) -> Any:
-    scales = options.pop("scale", [])
+    scales = options.pop("scale", None) or []
     if options.get("rounding") == "stochastic" or len(scales) not in (0, 1, len(tensors)):
         return _one_by_one(op, size, tensors, dtype, scale=scales, **options)
     each_scale = scales * len(tensors) if len(scales) == 1 else scales or [None] * len(tensors)

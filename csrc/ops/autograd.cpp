@@ -53,7 +53,8 @@ Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, Te
     }
     const Tensors converted =
         sources.size() > 1
-            ? op<cast_many>().call(sources, dtypes[first], "default", "nearest", factors, {})
+            ? op<cast_many>().call(sources, dtypes[first], "default", "nearest",
+                                   TensorList(factors), {})
             : Tensors{cast_by_default(sources[0], dtypes[first],
                                       factors.empty() ? OptionalTensor() : factors[0])};
     for (size_t m = 0; m < members.size(); ++m) results[members[m]] = converted[m];
@@ -95,11 +96,11 @@ Tensor cast_autograd(Keys keys, const Tensor& x, ScalarType dtype, Text overflow
 }
 
 Tensors cast_many_autograd(Keys keys, TensorList tensors, ScalarType dtype, Text overflow,
-                           Text rounding, TensorList scale, const OptionalTensor& seed) {
-  check_constant_scale("cast_many", scale);
+                           Text rounding, OptionalList scale, const OptionalTensor& seed) {
+  check_constant_scale("cast_many", as_list(scale));
   Tensors results =
       below_autograd<cast_many>(keys, tensors, dtype, overflow, rounding, scale, seed);
-  differentiate_casts(tensors, scale, results, dtype);
+  differentiate_casts(tensors, as_list(scale), results, dtype);
   return results;
 }
 
@@ -250,7 +251,8 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
 
 template <class T>
 TensorList tensors_in(const T& argument) {
-  if constexpr (std::is_same_v<T, OptionalTensor>) return as_list(argument);
+  if constexpr (std::is_same_v<T, OptionalTensor> || std::is_same_v<T, OptionalList>)
+    return as_list(argument);
   else if constexpr (std::is_convertible_v<const T&, TensorList>) return argument;
   else return {};
 }

@@ -298,8 +298,8 @@ void cast_out(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
 }
 
 Tensors cast_many(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
-                  TensorList scale, const OptionalTensor& seed) {
-  Casts casts("cast_many", true, tensors, dtype, overflow, rounding, scale, seed);
+                  OptionalList scale, const OptionalTensor& seed) {
+  Casts casts("cast_many", true, tensors, dtype, overflow, rounding, as_list(scale), seed);
   Tensors outs;
   outs.reserve(tensors.size());
   for (const Tensor& x : tensors) outs.push_back(allocate(x, dtype));
@@ -308,8 +308,8 @@ Tensors cast_many(TensorList tensors, ScalarType dtype, Text overflow, Text roun
 }
 
 void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
-                   TensorList scale, const OptionalTensor& seed, TensorList out) {
-  Casts casts("cast_many", true, tensors, dtype, overflow, rounding, scale, seed);
+                   OptionalList scale, const OptionalTensor& seed, TensorList out) {
+  Casts casts("cast_many", true, tensors, dtype, overflow, rounding, as_list(scale), seed);
   casts.check_outs(out);
   casts.run(out);
 }

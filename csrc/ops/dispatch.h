@@ -1,6 +1,7 @@
 // The operators' schemas, and typed handles to call them through the dispatcher.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -17,7 +18,7 @@ inline constexpr const char* kSchema = nullptr;
   "Tensor x, " TORCHOPS_CAST_OPTIONS \
   "Tensor? scale=None, Tensor? seed=None, MemoryFormat? memory_format=None"
 #define TORCHOPS_CAST_MANY \
-  "Tensor[] tensors, " TORCHOPS_CAST_OPTIONS "Tensor[] scale=[], Tensor? seed=None"
+  "Tensor[] tensors, " TORCHOPS_CAST_OPTIONS "Tensor[]? scale=None, Tensor? seed=None"
 #define TORCHOPS_HALFS "Tensor x, ScalarType dtype, *, str overflow=\"default\""
 #define TORCHOPS_SCHEMA(kernel, text) \
   template <>                         \

@@ -14,11 +14,11 @@ void cast_out(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
               const OptionalTensor& scale, const OptionalTensor& seed, OptionalFormat memory_format,
               const Tensor& out);
 
-// `scale` has no tensor, one for all, or one for each.
+// `scale` has one tensor for all, or one for each.
 Tensors cast_many(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
-                  TensorList scale, const OptionalTensor& seed);
+                  OptionalList scale, const OptionalTensor& seed);
 void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rounding,
-                   TensorList scale, const OptionalTensor& seed, TensorList out);
+                   OptionalList scale, const OptionalTensor& seed, TensorList out);
 
 Tensor convert_halfs(const Tensor& x, ScalarType dtype, Text overflow);
 void convert_halfs_out(const Tensor& x, ScalarType dtype, Text overflow, const Tensor& out);

@@ -13,6 +13,7 @@ using at::ScalarType;
 using at::Tensor;
 using at::TensorList;
 using OptionalTensor = std::optional<Tensor>;
+using OptionalList = std::optional<TensorList>;
 using Tensors = std::vector<Tensor>;
 
 #ifdef TORCHOPS_CUDA
@@ -24,6 +25,8 @@ constexpr bool kHasCuda = false;
 inline TensorList as_list(const OptionalTensor& x) {
   return x && x->defined() ? TensorList(*x) : TensorList();
 }
+
+inline TensorList as_list(OptionalList xs) { return xs.value_or(TensorList()); }
 
 // Empty for a dtype outside the 17.
 std::optional<DType> find_dtype(ScalarType dtype);

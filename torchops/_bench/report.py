@@ -1,0 +1,154 @@
+"""Results as text: a line for each case, the closing tables, and Markdown for the manual."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchops._bench import verdicts
+from torchops._bench.case import COPY, OURS, Target
+from torchops._bench.results import Record, Run, ratio, seconds
+
+# The first row holds the headings.
+Table = list[list[str]]
+
+
+def machine(run: Run) -> str:
+    facts = run.machine
+    parts = [facts["name"]] if facts["device"] == "cuda" else []
+    parts.append(f"{facts['cpu']} ({facts['instruction_set']}), {facts['threads']} threads")
+    parts += [f"{name} {facts['versions'][name]}" for name in ("torch", "torchops")]
+    if facts["quick"]:
+        parts.append("a quick run, too small for its figures to mean anything")
+    return "; ".join(parts)
+
+
+def duration(value: float) -> str:
+    if value < 1e-3:
+        return f"{value * 1e6:.1f} us"
+    return f"{value * 1e3:.2f} ms" if value < 1 else f"{value:.2f} s"
+
+
+def line(case: Record) -> str:
+    """Our time and spread, then how many times as fast as each peer we are."""
+    if case["status"] != "ok":
+        return f"{case['status'].upper()}: {case['reason']}"
+    ours = case["contenders"][OURS]
+    parts = [f"{duration(ours['seconds']):>9} ~{ours['spread']:<4.0%}"]
+    if share := ratio(case, COPY):
+        parts.append(f"{case['traffic'] / ours['seconds'] / 1e9:4.0f} GB/s {share:4.0%} of copy")
+    for name, outcome in case["contenders"].items():
+        if name not in (OURS, COPY):
+            factor = ratio(case, name)
+            parts.append(f"| {name} {f'{factor:.2f}x' if factor else outcome['status']}")
+    parts += [f"| {name} {value:g}" for name, value in case["facts"].items() if value]
+    return " ".join(parts)
+
+
+def summary(run: Run) -> str:
+    return "\n".join(f"\n{title}\n{aligned(table)}" for title, table in _closing_tables(run))
+
+
+def markdown(run: Run) -> str:
+    tables = _closing_tables(run)[::-1]
+    for suite in dict.fromkeys(case["suite"] for case in run.cases):
+        cases = [case for case in run.cases if case["suite"] == suite and case["status"] == "ok"]
+        if cases:
+            tables.append((f"Suite `{suite}`", _case_table(cases)))
+    blocks = [
+        f"## {run.machine['name']}",
+        f"{machine(run)}; {run.machine['date']}.",
+        "Times are medians. A percentage after a time is the share of copy bandwidth. "
+        "The spread is that of torchops.",
+    ]
+    for title, (headings, *rows) in tables:
+        cells = [headings, ["---"] * len(headings), *rows]
+        lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in cells]
+        blocks += [f"### {title}", "\n".join(f"| {text} |" for text in lines)]
+    return "\n\n".join(blocks)
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def _closing_tables(run: Run) -> list[tuple[str, Table]]:
+    tables = [
+        ("Not measured", _trouble_table(run)),
+        (f"Where stock torch is over {verdicts.LOSS_MARGIN:.0%} faster", _loss_table(run)),
+        ("Targets", _target_table(run)),
+    ]
+    return [(title, table) for title, table in tables if len(table) > 1]
+
+
+def _target_table(run: Run) -> Table:
+    table = [["target", "wanted", "measured", "verdict", "cases that hold", "worst case"]]
+    for verdict in verdicts.judge(run):
+        target = verdict.target
+        wanted = f"{'>=' if target.peers else '<='} {_amount(target, target.limit)}"
+        if target.peers:
+            wanted += (" of " if target.peers == (COPY,) else " ") + " and ".join(target.peers)
+        table.append(
+            [
+                target.label + (", geometric mean" if target.mean else ""),
+                wanted,
+                "" if verdict.figure is None else _amount(target, verdict.figure),
+                verdict.outcome,
+                f"{verdict.passed}/{verdict.measured + verdict.absent}",
+                verdict.worst or "",
+            ]
+        )
+    return table
+
+
+def _amount(target: Target, value: float) -> str:
+    if target.peers:
+        return f"{value:.1%}" if target.peers == (COPY,) else f"{value:.3f}x"
+    if target.figure == "seconds":
+        return duration(value)
+    return f"{value:,.0f} bytes" if target.figure.endswith("bytes") else f"{value:g}"
+
+
+def _loss_table(run: Run) -> Table:
+    table = [["suite", "case", OURS, "faster", "by"]]
+    for case, peer, lead in verdicts.losses(run):
+        table.append([case["suite"], case["name"], _time(case, OURS), peer, f"{lead:.0%}"])
+    return table
+
+
+def _trouble_table(run: Run) -> Table:
+    """A reason that recurs has one row."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for case in run.cases:
+        troubles = [(OURS, note) for note in case.get("notes", ())]
+        for name, outcome in [(OURS, case), *case.get("contenders", {}).items()]:
+            if "reason" in outcome:
+                troubles.append((name, outcome["reason"][:160]))
+            elif outcome.get("includes_host"):
+                troubles.append((name, "the host could not keep ahead, so the time includes it"))
+        for trouble in troubles:
+            found.setdefault(trouble, []).append(f"{case['suite']}: {case['name']}")
+    table = [["contender", "cases", "first case", "reason"]]
+    return table + [[who, str(len(names)), names[0], why] for (who, why), names in found.items()]
+
+
+def _case_table(cases: Sequence[Record]) -> Table:
+    names = list(dict.fromkeys(name for case in cases for name in case["contenders"]))
+    names.sort(key=lambda name: name == COPY)
+    table = [["case", *names, "spread"]]
+    for case in cases:
+        spread = case["contenders"][OURS]["spread"]
+        table.append([case["name"], *(_cell(case, name) for name in names), f"{spread:.1%}"])
+    return table
+
+
+def _cell(case: Record, name: str) -> str:
+    if name == COPY and (copy := seconds(case, COPY)):
+        return f"{case['traffic'] / copy / 1e9:.0f} GB/s"
+    share = ratio(case, COPY, name)
+    return _time(case, name) + (f" ({share:.0%})" if share else "")
+
+
+def _time(case: Record, name: str) -> str:
+    value = seconds(case, name)
+    return duration(value) if value else str(case["contenders"].get(name, {}).get("status", ""))

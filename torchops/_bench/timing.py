@@ -1,0 +1,84 @@
+"""The clocks. A timer is calibrated on a warm call, and then gives seconds for each call."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from torchops._bench.case import Call, Config
+
+_WALL_SAMPLE = 10e-3
+_DEVICE_SAMPLE = 1e-3
+# The driver's launch queue is finite, and a full one would stall the host.
+_MOST_QUEUED_CALLS = 32
+_CYCLES_PER_SECOND = 2e9
+_ATTEMPTS = 4
+
+
+def wait(config: Config) -> None:
+    if config.cuda:
+        torch.cuda.synchronize()
+
+
+class WallTimer:
+    """Many calls in a row, and the wait for their results."""
+
+    includes_host = True
+
+    def __init__(self, call: Call, config: Config) -> None:
+        self._call, self._config, self._count = call, config, 1
+        length = _WALL_SAMPLE / (20 if config.quick else 1)
+        # One call alone is slower than one of many, so the first estimate is refined.
+        for _ in range(2):
+            self._count = max(1, round(length / self.sample()))
+
+    def sample(self) -> float:
+        call = self._call
+        if self._count > 1:
+            call()  # another contender has had the caches
+        wait(self._config)
+        start = time.perf_counter()
+        for _ in range(self._count):
+            call()
+        wait(self._config)
+        return (time.perf_counter() - start) / self._count
+
+
+class DeviceTimer:
+    """Events around calls that were all queued while the GPU was kept busy.
+
+    If the GPU reaches the first event before the host has queued the last, the sample is taken
+    again with a longer lead. `includes_host` is set if no lead was long enough.
+    """
+
+    def __init__(self, call: Call, config: Config) -> None:
+        self._call = call
+        self.includes_host = False
+        wait(config)
+        start = time.perf_counter()
+        call()
+        queued = time.perf_counter() - start
+        wait(config)
+        finished = time.perf_counter() - start
+        self._count = min(max(1, round(_DEVICE_SAMPLE / finished)), _MOST_QUEUED_CALLS)
+        self._lead = min(queued * (self._count + 2), 5e-3) + 100e-6
+
+    def sample(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(_ATTEMPTS):
+            torch.cuda._sleep(int(self._lead * _CYCLES_PER_SECOND))
+            self._call()  # so that the first timed call finds the cache as the others do
+            start.record()
+            for _ in range(self._count):
+                self._call()
+            end.record()
+            ahead = not start.query()
+            end.synchronize()
+            if ahead or self.includes_host:
+                break
+            self._lead *= 2
+        else:
+            self.includes_host = True
+        milliseconds: float = start.elapsed_time(end)
+        return milliseconds / 1e3 / self._count

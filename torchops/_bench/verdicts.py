@@ -1,0 +1,75 @@
+"""Judges results: each target against its figure, and where stock torch wins."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from torchops._bench.case import COMPILE, EAGER, OURS, Target
+from torchops._bench.results import Record, Run, ratio, seconds
+
+LOSS_MARGIN = 0.03
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`figure` and `worst` are None if no case gave a figure; `absent` counts those without."""
+
+    target: Target
+    figure: float | None
+    worst: str | None
+    measured: int
+    passed: int
+    absent: int
+
+    @property
+    def outcome(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        if not _holds(self.target, self.figure):
+            return "missed"
+        return "incomplete" if self.absent else "met"
+
+
+def judge(run: Run) -> list[Verdict]:
+    groups: dict[Target, list[Record]] = {}
+    for case in run.cases:
+        for saved in case.get("targets", ()):
+            target = Target(**{**saved, "peers": tuple(saved["peers"])})
+            groups.setdefault(target, []).append(case)
+    return [_verdict(target, cases) for target, cases in groups.items()]
+
+
+def losses(run: Run) -> list[tuple[Record, str, float]]:
+    """Each case that stock torch wins by more than the margin: the winner, and its lead."""
+    found = []
+    for case in run.cases:
+        lead, peer = max((ratio(case, OURS, peer) or 0, peer) for peer in (EAGER, COMPILE))
+        if lead > 1 + LOSS_MARGIN:
+            found.append((case, peer, lead - 1))
+    return sorted(found, key=lambda loss: -loss[2])
+
+
+def _verdict(target: Target, cases: list[Record]) -> Verdict:
+    figures = [(_figure(target, case), case["name"]) for case in cases]
+    known = [(figure, name) for figure, name in figures if figure is not None]
+    if not known:
+        return Verdict(target, None, None, 0, 0, len(cases))
+    figure, worst = min(known) if target.peers else max(known)
+    if target.mean:
+        figure = statistics.geometric_mean(each for each, _ in known)
+    passed = sum(_holds(target, each) for each, _ in known)
+    return Verdict(target, figure, worst, len(known), passed, len(cases) - len(known))
+
+
+def _figure(target: Target, case: Record) -> float | None:
+    if target.peers:
+        return min(filter(None, (ratio(case, peer) for peer in target.peers)), default=None)
+    if target.figure == "seconds":
+        return seconds(case)
+    fact: float | None = case.get("facts", {}).get(target.figure)
+    return fact
+
+
+def _holds(target: Target, figure: float) -> bool:
+    return figure >= target.limit if target.peers else figure <= target.limit

@@ -27,11 +27,18 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of one run. `quick` shrinks everything, and makes the figures meaningless."""
+    """The settings of one run.
+
+    Attributes:
+        quick: shrinks everything, and makes the figures meaningless.
+        skip: the contenders to leave out.
+        limit: the most elements that there is memory for.
+    """
 
     device: torch.device
     quick: bool = False
     skip: frozenset[str] = frozenset()
+    limit: int | None = None
 
     @property
     def cuda(self) -> bool:
@@ -39,10 +46,11 @@ class Config:
 
     @property
     def elements(self) -> int:
-        """The size of a large tensor."""
-        if self.quick:
-            return 2**16
-        return 2**27 if self.cuda else 2**22
+        """The size of a large tensor: a power of two."""
+        power = 16 if self.quick else 27 if self.cuda else 22
+        if self.limit is not None:
+            power = max(16, min(power, self.limit.bit_length() - 1))
+        return 1 << power
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -67,13 +67,14 @@ def work(
     count: int,
     *,
     offset: int = 0,
+    allocate: bool = False,
     clock: Clock = "device",
     peers: tuple[str, ...] = (EAGER, COMPILE, PLAIN),
 ) -> Work:
-    """On the CPU, a fresh output's page faults would hide the kernel, so `out=` meets `copy_`."""
+    """On the CPU, `out=` meets `copy_` unless `allocate`: page faults would hide the kernel."""
     x = data.random(count + offset, source, config.device)[offset:]
     contenders: dict[str, Contender]
-    if config.cuda:
+    if config.cuda or allocate:
         out = None
         contenders = stock(lambda x: x.to(target, copy=True), x)
     else:

@@ -22,7 +22,9 @@ def draw(runs: Sequence[Run], path: Path) -> None:
         raise ImportError("--chart needs matplotlib: run `pip install matplotlib`") from error
 
     for run in sorted(runs, key=lambda run: run.machine["device"] != "cuda"):
-        if cases := [case for case in run.cases if case.get("headline") and ratio(case, COPY)]:
+        cases = [case for case in run.cases if case.get("headline") and ratio(case, COPY)]
+        # A case on the wall clock is bound by the host, and says nothing of bandwidth.
+        if cases := [case for case in cases if case["clock"] == "device"]:
             break
     else:
         raise ValueError(

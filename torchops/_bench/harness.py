@@ -104,12 +104,16 @@ def _compare(work: Work, config: Config, record: Record) -> None:
             else:
                 call()
                 calls[name] = call
-    _time_in_turns(calls, outcomes, work, config)
 
     facts: dict[str, float] = {}
-    if work.lean and config.cuda:
-        facts["extra_bytes"] = gpu.extra_bytes(calls[OURS])
-        record["targets"].append(dataclasses.asdict(_LEAN))
+    gc.disable()  # a collection would take time, and free memory, in the middle of a call
+    try:
+        _time_in_turns(calls, outcomes, work, config)
+        if work.lean and config.cuda:
+            facts["extra_bytes"] = gpu.extra_bytes(calls[OURS])
+            record["targets"].append(dataclasses.asdict(_LEAN))
+    finally:
+        gc.enable()
     record.update(clock=work.clock, traffic=work.traffic, contenders=outcomes, facts=facts)
     for name, find in work.facts.items():
         try:
@@ -122,21 +126,16 @@ def _time_in_turns(
     calls: dict[str, Call], outcomes: dict[str, Record], work: Work, config: Config
 ) -> None:
     on_device = config.cuda and work.clock == "device"
+    kind = timing.DeviceTimer if on_device else timing.WallTimer
     timers: dict[str, timing.DeviceTimer | timing.WallTimer] = {}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    gc.disable()
-    try:
-        for _ in range(_QUICK_ROUNDS if config.quick else _ROUNDS):
-            for name, call in calls.items():
-                if "reason" in outcomes[name]:
-                    continue
+    for _ in range(_QUICK_ROUNDS if config.quick else _ROUNDS):
+        for name, call in calls.items():
+            if "reason" not in outcomes[name]:
                 with _contained(name, outcomes[name]):
                     if name not in timers:
-                        kind = timing.DeviceTimer if on_device else timing.WallTimer
                         timers[name] = kind(call, config)
                     samples[name].append(timers[name].sample())
-    finally:
-        gc.enable()
     for name, timer in timers.items():
         if "reason" not in outcomes[name]:
             outcomes[name].update(_summary(samples[name]))

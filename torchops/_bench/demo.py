@@ -1,0 +1,50 @@
+"""The benchmark's headline cases, checked against torch and timed beside eager mode."""
+
+from __future__ import annotations
+
+import torch
+
+from torchops._bench import harness, report
+from torchops._bench.case import COMPILE, COPY, EAGER, OURS, PLAIN, Config
+from torchops._bench.gate import CUDA_PEERS
+from torchops._bench.results import Record, Run, ratio, seconds
+
+_SUITES = ("cast", "shuffle", "transform", "fused", "many")
+_ROW = "{:<42} {:>10} {:>10} {:>9} {:>8}"
+# The checks hold several float32 tensors at once.
+_BYTES_PER_ELEMENT = 64
+
+
+def run(device: torch.device) -> int:
+    """Returns the exit status: 1 if an operator failed or differed from torch."""
+    limit = None
+    if device.type == "cuda":
+        limit = torch.cuda.mem_get_info()[0] // _BYTES_PER_ELEMENT
+    config = Config(device, skip=frozenset({COMPILE, PLAIN, *CUDA_PEERS}), limit=limit)
+    print(f"{report.machine(Run.start(config))}\n")
+    print(_ROW.format("", OURS, EAGER, "speed-up", "of copy"), flush=True)
+    records = []
+    for suite in _SUITES:
+        for case in harness.cases_of(suite, config):
+            if case.headline:
+                records.append(harness.measure(suite, case, config))
+                print(_row(records[-1]), flush=True)
+    failed = sum(record["status"] != "ok" for record in records)
+    if failed:
+        print(f"\n{failed} of {len(records)} cases failed.")
+    else:
+        print(f"\nAll {len(records)} results match torch. For more: python -m torchops bench")
+    return int(failed > 0)
+
+
+def _row(record: Record) -> str:
+    if record["status"] != "ok":
+        return f"{record['headline']}: {report.line(record)}"
+    ours, eager = seconds(record), seconds(record, EAGER)
+    gain, share = ratio(record, EAGER), ratio(record, COPY)
+    return _ROW.format(
+        record["headline"],
+        *(report.duration(each) if each else "-" for each in (ours, eager)),
+        f"{gain:.1f}x" if gain else "-",
+        f"{share:.0%}" if share else "-",
+    )

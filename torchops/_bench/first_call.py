@@ -1,0 +1,153 @@
+"""The time of a kernel's first call, each sample in a fresh process with empty caches.
+
+The processes start together, because importing torch takes far longer than what is timed. Each
+warms up the device, and then waits for its turn.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import torchops
+from torchops._bench import data, timing
+from torchops._bench.case import COMPILE, OURS, Call, Config, Unavailable, Work, compiled
+from torchops._bench.gate import CUDA_PEERS, gate
+
+_SAMPLES = 3
+_ELEMENTS = 2**16
+_PEER_CACHES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+)
+# Libraries may print too, so the replies are marked.
+_MARK = "first-call: "
+
+
+def work(config: Config, *, cached: bool) -> Work:
+    """With `cached`, ours share one kernel cache, which an untimed process fills."""
+    peers = [] if cached else [*(CUDA_PEERS if config.cuda else ()), COMPILE]
+    names = [OURS] * ((1 if config.quick else _SAMPLES) + cached)
+    names += [name for name in peers if name not in config.skip]
+    with contextlib.ExitStack() as cleanup:
+        root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchops-bench-")))
+        groups: dict[str, list[_Process]] = {}
+        started = []
+        for index, name in enumerate(names):
+            kernels = root / ("shared" if cached else str(index)) / "torchops"
+            started.append(_Process(name, config.device, root / str(index), kernels))
+            groups.setdefault(name, []).append(started[-1])
+            cleanup.callback(started[-1].reap)
+        for process in started:
+            cleanup.callback(process.dismiss)  # all before any is reaped, so they end together
+        for process in started:
+            process.receive()
+        if cached:
+            groups[OURS].pop().seconds()
+        return Work(
+            {name: partial(_samples, group) for name, group in groups.items()},
+            check=lambda: None,  # each process checks its own result
+            clock="own",
+            lean=False,
+            close=cleanup.pop_all().close,
+        )
+
+
+def _samples(group: list[_Process]) -> list[float]:
+    return [process.seconds() for process in group]
+
+
+class _Process:
+    def __init__(self, name: str, device: torch.device, folder: Path, kernels: Path) -> None:
+        environment = dict(os.environ)
+        for variable in _PEER_CACHES:
+            (folder / variable).mkdir(parents=True)
+            environment[variable] = str(folder / variable)
+        roots = [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
+        self._log, self._reply = folder / "log", {"unavailable": "it has not started"}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, name, str(device), str(kernels)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                text=True,
+            )
+
+    def receive(self) -> None:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if line.startswith(_MARK):
+                self._reply = json.loads(line.removeprefix(_MARK))
+                return
+        self._reply = {"failed": self._log.read_text()[-300:]}
+
+    def seconds(self) -> float:
+        assert self._process.stdin
+        if "ready" in self._reply:
+            print(file=self._process.stdin, flush=True)
+            self.receive()
+        if "unavailable" in self._reply:
+            raise Unavailable(self._reply["unavailable"])
+        if "failed" in self._reply:
+            raise RuntimeError(f"the process ended with: {self._reply['failed']}")
+        return float(self._reply["seconds"])
+
+    def dismiss(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def reap(self) -> None:
+        with self._process:
+            pass
+
+
+def _serve(name: str, device: str, kernels: str) -> None:
+    def reply(**message: object) -> None:
+        print(f"\n{_MARK}{json.dumps(message)}", flush=True)
+
+    # Set only now that torchops is imported: the extension itself may live in the usual cache.
+    os.environ["TORCHOPS_CACHE_DIR"] = kernels
+    config = Config(torch.device(device))
+    if config.device.index is not None:
+        torch.cuda.set_device(config.device)
+    x, y = (data.random(_ELEMENTS, torch.float16, config.device, between=(-3, 3)) for _ in "xy")
+    expected = gate(x.float(), y.float()).half()
+    call: Call
+    try:
+        if name == OURS:
+            call = partial(torchops.transform, gate, x, y)
+        else:
+            call = compiled(gate, x, y).make() if name == COMPILE else CUDA_PEERS[name](x, y)
+    except ImportError as error:
+        return reply(unavailable=str(error))
+    timing.wait(config)
+    reply(ready=True)
+    if sys.stdin.readline():
+        start = time.perf_counter()
+        result = call()
+        timing.wait(config)
+        elapsed = time.perf_counter() - start
+        if name == OURS:
+            torch.testing.assert_close(result, expected)
+        reply(seconds=elapsed)
+        sys.stdin.read()  # shutting down now would disturb the next process's turn
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

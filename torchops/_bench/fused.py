@@ -1,0 +1,241 @@
+"""One pass where torch takes several: scales, saturation, noise, layouts and an optimizer step."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import torchops
+from torchops._bench import data, gpu
+from torchops._bench.case import (
+    COPY,
+    OURS,
+    Call,
+    Case,
+    Config,
+    Target,
+    Work,
+    at_most,
+    speedup,
+    stock,
+)
+
+_FLOAT8 = torch.float8_e4m3fn
+_BLOCK = 128
+_IMAGE = (3, 224, 224)
+_OTHER_LAYOUT = {"NCHW": "NHWC", "NHWC": "NCHW"}
+_BFLOAT16_STEP = 2**-7
+
+
+def cases(config: Config) -> Iterator[Case]:
+    def of_copy(label: str, share: float) -> list[Target]:
+        return [speedup(label, share, COPY)] if config.cuda else []
+
+    for pair, unit in itertools.product(
+        [(torch.bfloat16, _FLOAT8), (_FLOAT8, torch.bfloat16)], ("tensor", "row", "block")
+    ):
+        yield Case(
+            f"{data.pair_name(*pair)}, {unit} scale",
+            partial(_scaled, config, *pair, unit),
+            of_copy("scaled cast", 0.9),
+            "bfloat16 to float8, block scales" if (pair[1], unit) == (_FLOAT8, "block") else None,
+        )
+    for pair in [(torch.float32, torch.float16), (torch.bfloat16, _FLOAT8)]:
+        yield Case(f"{data.pair_name(*pair)}, saturate", partial(_saturated, config, *pair))
+    yield Case(
+        "float32 to bfloat16, stochastic",
+        partial(_stochastic, config),
+        of_copy("stochastic cast", 0.9),
+        "stochastic float32 to bfloat16",
+    )
+
+    transposed = of_copy("transposed cast", 0.8)
+    for pair in [
+        (torch.float32, torch.bfloat16),
+        (torch.float16, torch.float32),
+        (torch.bfloat16, _FLOAT8),
+    ]:
+        name = f"{data.pair_name(*pair)}, transposed"
+        yield Case(name, partial(_transposed, config, *pair), transposed)
+    for layout, other in _OTHER_LAYOUT.items():
+        name = f"uint8 {layout} to float16 {other}"
+        yield Case(f"{name}, scaled", partial(_image_cast, config, layout), transposed)
+        yield Case(
+            f"{name}, normalised",
+            partial(_normalised, config, layout),
+            of_copy("normalised image", 0.8),
+            f"normalise {name}" if layout == "NHWC" else None,
+        )
+
+    targets = of_copy("AdamW step", 0.85)
+    if config.cuda:
+        targets.append(at_most("AdamW step, launches", 1, "launches"))
+    yield Case("AdamW step", partial(_adamw, config), targets, "bfloat16 AdamW step")
+
+
+def _exact(ours: Call, theirs: Callable[..., Tensor], target: torch.dtype, *inputs: Tensor) -> Work:
+    """The result has the shape of the first input, and the very bits that torch gives."""
+    return Work(
+        {OURS: ours, **stock(theirs, *inputs)},
+        check=lambda: data.assert_same(ours(), theirs(*inputs)),
+        traffic=sum(x.nbytes for x in inputs) + inputs[0].numel() * target.itemsize,
+    )
+
+
+def _matrix(config: Config, dtype: torch.dtype, bound: float = 4) -> Tensor:
+    rows = 2 ** (config.elements.bit_length() // 2)
+    shape = (rows, config.elements // rows)
+    return data.random(shape, dtype, config.device, between=(-bound, bound))
+
+
+def _images(config: Config, layout: str) -> Tensor:
+    shape = (math.ceil(config.elements / math.prod(_IMAGE)), *_IMAGE)
+    return data.random(shape, torch.uint8, config.device, between=(0, 255.9), layout=layout)
+
+
+def _scaled(config: Config, source: torch.dtype, target: torch.dtype, unit: str) -> Work:
+    x = _matrix(config, source)
+    rows, columns = x.shape
+    shape: tuple[int, ...] = (rows, 1) if unit == "row" else ()
+    if unit == "block":
+        x = x.view(rows // _BLOCK, _BLOCK, columns // _BLOCK, _BLOCK)
+        shape = (rows // _BLOCK, 1, columns // _BLOCK, 1)
+    scale = data.random(shape, torch.float32, config.device, between=(0.5, 100))
+    return _exact(
+        lambda: torchops.cast(x, target, scale=scale),
+        lambda x, scale: (x.float() * scale).to(target),
+        target,
+        x,
+        scale,
+    )
+
+
+def _saturated(config: Config, source: torch.dtype, target: torch.dtype) -> Work:
+    limit = torch.finfo(target).max
+    x = _matrix(config, source, 1.25 * limit)
+    return _exact(
+        lambda: torchops.cast(x, target, overflow="saturate"),
+        lambda x: x.clamp(-limit, limit).to(target),
+        target,
+        x,
+    )
+
+
+def _transposed(config: Config, source: torch.dtype, target: torch.dtype) -> Work:
+    x = _matrix(config, source).t()
+    return _exact(
+        lambda: torchops.cast(x, target, memory_format=torch.contiguous_format),
+        lambda x: x.to(target, memory_format=torch.contiguous_format),
+        target,
+        x,
+    )
+
+
+def _image_cast(config: Config, layout: str) -> Work:
+    x, memory_format = _images(config, layout), data.LAYOUTS[_OTHER_LAYOUT[layout]]
+    return _exact(
+        lambda: torchops.cast(x, torch.float16, scale=1 / 255, memory_format=memory_format),
+        lambda x: (x * (1 / 255)).to(torch.float16, memory_format=memory_format),
+        torch.float16,
+        x,
+    )
+
+
+def _normalise(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return ((x.float() - mean) / std).half()
+
+
+def _normalised(config: Config, layout: str) -> Work:
+    x = _images(config, layout)
+    out = data.random(x.shape, torch.float16, config.device, layout=_OTHER_LAYOUT[layout])
+    mean = data.random((3, 1, 1), torch.float32, config.device, between=(100, 130))
+    std = data.random((3, 1, 1), torch.float32, config.device, between=(55, 60))
+
+    def ours() -> Tensor:
+        return torchops.transform(_normalise, x, mean, std, out=out)
+
+    def theirs(out: Tensor, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return out.copy_(_normalise(x, mean, std))
+
+    return Work(
+        {OURS: ours, **stock(theirs, out, x, mean, std)},
+        check=lambda: torch.testing.assert_close(ours(), _normalise(x, mean, std)),
+        traffic=x.nbytes + out.nbytes,
+    )
+
+
+def _round_with_noise(x: Tensor) -> Tensor:
+    """The usual way to round float32 to bfloat16 stochastically in torch."""
+    bits = x.view(torch.int32)
+    return ((bits + torch.randint_like(bits, 2**16)) & -(2**16)).view(torch.float32).bfloat16()
+
+
+def _assert_rounded(rounded: Tensor, exact: Tensor) -> None:
+    """Each value is within a step, and the errors follow neither the sign nor nearest rounding."""
+    torch.testing.assert_close(rounded.float(), exact, rtol=_BFLOAT16_STEP, atol=1e-6)
+    bias = ((rounded.float() - exact) * exact.sign()).mean() / exact.abs().mean()
+    if abs(bias) > _BFLOAT16_STEP / 20 or torch.equal(rounded, exact.bfloat16()):
+        raise AssertionError(f"the rounding is not stochastic: its relative bias is {bias:.1e}")
+
+
+def _stochastic(config: Config) -> Work:
+    x = _matrix(config, torch.float32)
+
+    def ours() -> Tensor:
+        return torchops.cast(x, torch.bfloat16, rounding="stochastic")
+
+    return Work(
+        {OURS: ours, **stock(_round_with_noise, x)},
+        check=lambda: _assert_rounded(ours(), x),
+        traffic=x.numel() * 6,
+    )
+
+
+def _adamw_update(p: Tensor, m: Tensor, v: Tensor, g: Tensor, *numbers: float) -> list[Tensor]:
+    """The new p, m and v, in float32."""
+    decay, step_size, correction = numbers
+    g = g.float()
+    m = 0.9 * m.float() + 0.1 * g
+    v = 0.999 * v.float() + 0.001 * g * g
+    return [p.float() * decay - step_size * m / (v.sqrt() * correction + 1e-8), m, v]
+
+
+def _adamw_step(
+    p: Tensor, m: Tensor, v: Tensor, g: Tensor, seed: int, *numbers: float
+) -> tuple[Tensor, ...]:
+    updated = _adamw_update(p, m, v, g, *numbers)
+    return tuple(torchops.cast(x, p.dtype, rounding="stochastic", seed=seed) for x in updated)
+
+
+def _adamw(config: Config) -> Work:
+    draw = partial(data.random, config.elements // 2, torch.bfloat16, config.device)
+    p, m, g = (draw(between=(-1, 1)) for _ in range(3))
+    v = draw(between=(0.01, 1))
+    rate, step = 1e-3, 100
+    numbers = (1 - rate * 0.01, rate / (1 - 0.9**step), (1 - 0.999**step) ** -0.5)
+    # A seed that is given needs no launch to draw it.
+    seeds = itertools.count()
+
+    def ours() -> tuple[Tensor, ...]:
+        return torchops.transform(_adamw_step, p, m, v, g, next(seeds), *numbers, out=(p, m, v))
+
+    def theirs(p: Tensor, m: Tensor, v: Tensor, g: Tensor) -> None:
+        for state, new in zip((p, m, v), _adamw_update(p, m, v, g, *numbers), strict=True):
+            state.copy_(_round_with_noise(new))
+
+    def check() -> None:
+        expected = _adamw_update(p, m, v, g, *numbers)
+        for rounded, exact in zip(ours(), expected, strict=True):
+            _assert_rounded(rounded, exact)
+
+    return Work(
+        {OURS: ours, **stock(theirs, p, m, v, g)},
+        check,
+        traffic=7 * p.nbytes,
+        facts={"launches": partial(gpu.launches, ours)} if config.cuda else {},
+    )

@@ -1,0 +1,109 @@
+"""shuffle_channel and cat_shuffle on ShuffleNet's shapes, in both layouts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchops
+from torchops._bench import data
+from torchops._bench.case import COPY, EAGER, OURS, PLAIN, Case, Config, Work, speedup, stock
+from torchops._dtypes import name_of
+
+# The float16 shapes, and their groups, that go with 2^27 elements in the other suites.
+_SHAPES = (
+    ((1024, 116, 28, 28), 2),
+    ((2048, 232, 14, 14), 2),
+    ((4096, 464, 7, 7), 2),
+    ((512, 240, 28, 28), 3),
+)
+# "halves" is the join in a ShuffleNetV2 block, whose first part is half of the block's input.
+_JOINS = ("dense", "chunks=2", "halves")
+
+
+def cases(config: Config) -> Iterator[Case]:
+    sizes = [(config.elements, dtype) for dtype in (torch.float16, torch.uint8)]
+    sizes += [(count, torch.float32) for count in config.sizes]
+    for (count, dtype), (full, groups), layout in itertools.product(sizes, _SHAPES, data.LAYOUTS):
+        # On the GPU, twice the images keep a tensor of bytes far larger than the cache.
+        shape = _resized(full, count * (2 if config.cuda and dtype.itemsize == 1 else 1))
+        if config.cuda:
+            target = speedup(f"shuffle, {layout}", 0.9, COPY)
+        else:
+            target = speedup(f"shuffle, {layout}", 1.3 if layout == "NHWC" else 1, EAGER)
+        is_headline = dtype == torch.float16 and (full, groups) == _SHAPES[1]
+        yield Case(
+            f"{case_name(shape, groups, layout)} {name_of(dtype)}",
+            partial(work, config, shape, groups, layout, dtype),
+            [target],
+            f"channel shuffle, {layout}" if is_headline else None,
+        )
+
+    for (full, groups), layout, join in itertools.product(_SHAPES, data.LAYOUTS, _JOINS):
+        if groups == 2 or join == "dense":
+            shape = _resized(full, config.elements)
+            is_headline = ((full, groups), layout, join) == (_SHAPES[1], "NHWC", "dense")
+            yield Case(
+                f"cat_shuffle {case_name(shape, groups, layout)} {join}",
+                partial(_cat_work, config, shape, groups, layout, join),
+                [speedup(f"cat_shuffle, {layout}", 0.9, COPY)] if config.cuda else [],
+                "concatenate and shuffle, NHWC" if is_headline else None,
+            )
+
+
+def case_name(shape: Sequence[int], groups: int, layout: str) -> str:
+    return f"{data.shape_name(shape)} g{groups} {layout}"
+
+
+def work(
+    config: Config, shape: Sequence[int], groups: int, layout: str, dtype: torch.dtype
+) -> Work:
+    x = data.random(shape, dtype, config.device, layout=layout)
+
+    def ours() -> Tensor:
+        return torchops.shuffle_channel(x, groups)
+
+    contenders = {OURS: ours, **stock(lambda x: F.channel_shuffle(x, groups), x)}
+    if layout == "NCHW":
+        contenders[PLAIN] = lambda: torchops.reference.shuffle_channel(x, groups)
+    return Work(
+        contenders,
+        check=lambda: data.assert_same(ours(), F.channel_shuffle(x, groups)),
+        traffic=2 * x.nbytes,
+    )
+
+
+def _cat_work(config: Config, shape: Sequence[int], groups: int, layout: str, join: str) -> Work:
+    images, channels, *plane = shape
+    draw = partial(data.random, dtype=torch.float16, device=config.device, layout=layout)
+    parts = [draw((images, channels // groups, *plane)) for _ in range(groups)]
+    if join == "halves":
+        parts[0] = draw(shape).chunk(2, dim=1)[0]
+    chunks = 2 if join == "chunks=2" else None
+    memory_format = data.LAYOUTS[layout]
+
+    def ours() -> Tensor | tuple[Tensor, ...]:
+        return torchops.cat_shuffle(parts, chunks=chunks)
+
+    def theirs(*parts: Tensor) -> Tensor | list[Tensor]:
+        whole = F.channel_shuffle(torch.cat(parts, 1), groups)
+        if chunks is None:
+            return whole
+        return [chunk.contiguous(memory_format=memory_format) for chunk in whole.chunk(chunks, 1)]
+
+    return Work(
+        {OURS: ours, **stock(theirs, *parts)},
+        check=lambda: data.assert_same(ours(), theirs(*parts)),
+        traffic=2 * sum(part.nbytes for part in parts),
+    )
+
+
+def _resized(shape: Sequence[int], elements: int) -> tuple[int, ...]:
+    """Scales the batch, as the other suites scale 2^27 elements."""
+    return (math.ceil(shape[0] * elements / 2**27), *shape[1:])

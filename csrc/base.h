@@ -2,11 +2,12 @@
 // nothing that it compiles may include one.
 #pragma once
 
+#define TORCHOPS_HOST inline __attribute__((always_inline))
 #ifdef __CUDACC__
 #define TORCHOPS_INLINE __host__ __device__ __forceinline__
 #define TORCHOPS_DEVICE __device__ __forceinline__
 #else
-#define TORCHOPS_INLINE inline __attribute__((always_inline))
+#define TORCHOPS_INLINE TORCHOPS_HOST
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -103,6 +103,22 @@ struct Narrower<f16> {
     *reinterpret_cast<EightFloats*>(y) = all;
   }
 };
+
+// The low halves of 64-bit integers. Left alone, the compiler takes five permutes for this.
+struct LowWords {
+  static constexpr int lanes = 8;
+  TORCHOPS_INLINE static void run(const void* x, void* y) {
+    EightFloats words;
+    asm("vshufps $0x88, %2, %1, %0; vpermq $0xd8, %0, %0"
+        : "=x"(words)
+        : "x"(static_cast<const EightFloats*>(x)[0]), "xm"(static_cast<const EightFloats*>(x)[1]));
+    *static_cast<EightFloats*>(y) = words;
+  }
+};
+#else
+struct LowWords {
+  static constexpr int lanes = 0;
+};
 #endif
 
 template <class Unit, int N>
@@ -121,9 +137,16 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
     if constexpr (same<To, f32>) return convert_with<Widener<From>, f32>(x);
     else return convert<To>(convert_with<Widener<From>, f32>(x));
   } else if constexpr (!same<To, From> && fits_lanes<Narrower<To>, N>) {
-    Pack<f32, N> floats;
-    TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
-    return convert_with<Narrower<To>, To>(floats);
+    if constexpr (same<From, f32>) {
+      return convert_with<Narrower<To>, To>(x);
+    } else {
+      Pack<f32, N> floats;
+      TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
+      return convert<To>(floats);
+    }
+  } else if constexpr (sizeof(From) == 8 && sizeof(To) == 4 && !is_float<From> && !is_float<To> &&
+                       fits_lanes<LowWords, N>) {
+    return convert_with<LowWords, To>(x);
   } else {
     Pack<To, N> y;
     TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
@@ -132,11 +155,14 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
 }
 
 // For generated kernels, which know both dtypes: the steps that come before `convert<To>`.
-template <DType D>
-using CarrierType =
-    Choose<D == DType::f32, f32, Choose<D == DType::f64, f64, Choose<D == DType::i64, i64, u64>>>;
 template <class To, class From>
-using Carrier = CarrierType<carrier(Tag<From>::dtype, Tag<To>::dtype, false)>;
+struct CarrierOf {
+  static constexpr Format f = format(carrier(Tag<From>::dtype, Tag<To>::dtype, false));
+  using type = Choose<f.is_float(), Choose<f.size == 4, f32, f64>,
+                      Choose<f.kind == Kind::signed_integer, i64, u64>>;
+};
+template <class To, class From>
+using Carrier = typename CarrierOf<To, From>::type;
 
 template <class To, class From>
 TORCHOPS_INLINE Carrier<To, From> saturate(From x) {

@@ -12,6 +12,7 @@
 
 #ifndef __CUDACC_RTC__
 #include <algorithm>
+#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -61,6 +62,13 @@ template <class T>
 constexpr bool is_packable<T*> =
     std::is_trivial_v<T> && !std::is_volatile_v<T> && sizeof(T) <= 8 && alignof(T) == sizeof(T);
 
+// `op` and the cursor need only run in the place that they are used in.
+#ifdef __CUDACC__
+#define TORCHOPS_EITHER_PLACE _Pragma("nv_exec_check_disable")
+#else
+#define TORCHOPS_EITHER_PLACE
+#endif
+
 // `op` as a functor for the engine. Operand 0 is the result.
 template <class Op, class Out, class... In>
 struct Elementwise {
@@ -75,14 +83,13 @@ struct Elementwise {
   }
 
  private:
+  TORCHOPS_EITHER_PLACE
   template <class IO, std::size_t... K>
   TORCHOPS_INLINE void load(const IO& io, std::index_sequence<K...>) const {
     apply(io, io.template load<In, K + 1>()...);
   }
 
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable  // `op` need only run in the place that it is given to
-#endif
+  TORCHOPS_EITHER_PLACE
   template <class IO, class... Packs>
   TORCHOPS_INLINE void apply(const IO& io, const Packs&... inputs) const {
     Op callable = op;
@@ -94,12 +101,12 @@ struct Elementwise {
 
 template <class Op, class Out, class... In>
 void packed_transform(Cpu place, i64 count, Op op, Out* result, const In*... first) {
-  const Elementwise<Op, Out, In...> functor{op};
+  const Elementwise<std::reference_wrapper<Op>, Out, In...> functor{op};
   char* const data[] = {reinterpret_cast<char*>(result),
                         reinterpret_cast<char*>(const_cast<In*>(first))...};
   const i64 packs = count / cpu::kLanes, done = packs * cpu::kLanes;
   cpu::run_packs<decltype(functor)>(&functor, data, packs, false);
-  plain_transform(place, count - done, op, result + done, (first + done)...);
+  plain_transform(place, count - done, functor.op, result + done, (first + done)...);
 }
 
 #ifdef __CUDACC__

@@ -128,11 +128,10 @@ def _vmap(op: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return tensor if dim is None else _Batch(tensor.movedim(dim, 0))
 
     with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.FuncTorchBatched)):
-        with interpreter.lower():
-            args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
-            if not any(isinstance(x, _Batch) for x in tree_leaves((args, kwargs))):
-                return op(*args, **kwargs)
-            results = rule(op, interpreter.batch_size(), *args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
+        if not any(isinstance(x, _Batch) for x in tree_leaves((args, kwargs))):
+            return op(*args, **kwargs)
+        results = rule(op, interpreter.batch_size(), *args, **kwargs)
         return tree_map_only(
             _Batch, lambda x: _functorch._add_batch_dim(x.tensor, 0, level), results
         )

@@ -19,18 +19,18 @@ constexpr int kRegisterBytes = 16;
 using Register = i64 __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
 
 // Stores past the cache, which saves reading the line first. `to` is aligned.
-TORCHOPS_INLINE void stream_register(Register* to, Register value) {
+TORCHOPS_HOST void stream_register(Register* to, Register value) {
 #if defined(TORCHOPS_AVX2)
   asm("vmovntdq %1, %0" : "=m"(*to) : "x"(value));
-#elif defined(__x86_64__) && !defined(__CUDA_ARCH__)
+#elif defined(__x86_64__)
   asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
 #else
   *to = value;
 #endif
 }
 
-TORCHOPS_INLINE void finish_streaming() {
-#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+TORCHOPS_HOST void finish_streaming() {
+#if defined(__x86_64__)
   asm volatile("sfence" ::: "memory");
 #endif
 }
@@ -44,27 +44,27 @@ struct Cursor {
 
   // A view of the operand itself: read it before storing to an output that may be the same memory.
   template <class T, int K>
-  TORCHOPS_INLINE const Pack<T, lanes>& load() const {
+  TORCHOPS_HOST const Pack<T, lanes>& load() const {
     return reinterpret_cast<const Pack<T, lanes>*>(data[K])[pack];
   }
 
   template <int K, class T>
-  TORCHOPS_INLINE bool load_if_uniform(T&) const {
+  TORCHOPS_HOST bool load_if_uniform(T&) const {
     return false;
   }
 
   template <int K>
-  TORCHOPS_INLINE const Pack<u64, lanes>& positions() const {
+  TORCHOPS_HOST const Pack<u64, lanes>& positions() const {
     return load<u64, K>();
   }
 
   template <int K>
-  TORCHOPS_INLINE u64 immediate() const {
+  TORCHOPS_HOST u64 immediate() const {
     return reinterpret_cast<u64>(data[K]);
   }
 
   template <int K, class T>
-  TORCHOPS_INLINE void store(const Pack<T, lanes>& values) const {
+  TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
     constexpr int registers = sizeof(values) / kRegisterBytes;
     const auto* from = reinterpret_cast<const Register*>(&values);
     auto* to = reinterpret_cast<Register*>(data[K]) + pack * registers;

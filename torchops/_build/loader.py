@@ -45,7 +45,7 @@ def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | 
 
 
 def _cache_folder(wanted: dict[str, str]) -> Path:
-    """One folder for each installation and toolchain, so a change of sources builds on the last."""
+    """One folder for each installation and toolchain: changed sources build on the last build."""
     toolchain = (recipe.find_toolkit(), os.environ.get("TORCH_CUDA_ARCH_LIST"))
     key = repr((recipe.SOURCES, wanted["torch_commit"], toolchain)).encode()
     name = f"torch-{wanted['torch']}-{wanted['python']}-{hashlib.sha256(key).hexdigest()[:8]}"
@@ -79,8 +79,12 @@ def _build(folder: Path, wanted: dict[str, str]) -> ModuleType:
         tools.cxx_compiler(purpose)
     except RuntimeError as error:
         raise ImportError(str(error)) from None
-    if not shutil.which("ninja", path=recipe.search_path()) or not importlib.util.find_spec("setuptools"):
-        raise ImportError(f"torchops needs ninja and setuptools {purpose}: run `pip install ninja setuptools`")
+    if not shutil.which("ninja", path=recipe.search_path()) or not importlib.util.find_spec(
+        "setuptools"
+    ):
+        raise ImportError(
+            f"torchops needs ninja and setuptools {purpose}: run `pip install ninja setuptools`"
+        )
     from torch.utils import cpp_extension
 
     plan = recipe.choose()

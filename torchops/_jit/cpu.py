@@ -52,33 +52,19 @@ class Kernel:
 
 def unit(program: Program, header: str, body: str) -> str:
     """A whole source file around `body`."""
-    lines = [
-        '#include "functions.h"',
-        f'#include "{header}"',
-        "#define TORCHOPS_FUNCTOR TORCHOPS_INLINE",
-        "namespace torchops::detail {",
-    ]
-    for name, dtype in source.library_calls(program):
-        symbol, kind, parameters, operands = source.c_function(name, dtype)
-        if name in _BUILT_IN:
-            lines.append(
-                f"TORCHOPS_INLINE {kind} c_{name}({parameters}) {{ return __builtin_{symbol}({operands}); }}"
-            )
-        else:
-            vector = (
-                ', simd("notinbranch")'
-                if _has_vector_form(symbol, len(operands.split(",")))
-                else ""
-            )
-            lines.append(
-                f'__attribute__((const, nothrow{vector})) {kind} c_{name}({parameters}) __asm__("{symbol}");'
-            )
-    return "\n".join([*lines, body, "}\n"])
+    return source.unit(program, header, body, "TORCHOPS_INLINE", _declare)
+
+
+def _declare(function: source.CFunction) -> str:
+    if function.name in _BUILT_IN:
+        return f"TORCHOPS_INLINE {function.head} {{ return __builtin_{function.call}; }}"
+    vector = ', simd("notinbranch")' if _has_vector_form(function.symbol, function.arity) else ""
+    return f'__attribute__((const, nothrow{vector})) {function.head} __asm__("{function.symbol}");'
 
 
 @functools.cache
 def _vector_library() -> ctypes.CDLL | None:
-    """glibc's vector math, which has exp, log, sin, cos and pow since 2.22 and the rest since 2.35."""
+    """glibc's vector math: exp, log, sin, cos and pow since 2.22, and the rest since 2.35."""
     try:
         return ctypes.CDLL("libmvec.so.1")
     except OSError:
@@ -118,6 +104,7 @@ def _compile(command: list[str], text: str) -> bytes:
         done = subprocess.run(full, input=text, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(
-                f"torchops.transform: {command[0]} could not compile the kernel; it must support C++17:\n{done.stderr}"
+                f"torchops.transform: {command[0]} could not compile the kernel; it must support "
+                f"C++17:\n{done.stderr}"
             )
         return library.read_bytes()

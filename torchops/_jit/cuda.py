@@ -55,7 +55,9 @@ def engine_entry(variant: source.Variant) -> str:
 struct Hints {{
   static constexpr int rank = {variant.rank};
   static constexpr bool ragged = {str(variant.ragged).lower()};
-  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{ return cuda::Access("{letters}"[k]); }}
+  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
+    return cuda::Access("{letters}"[k]);
+  }}
 }};
 constexpr int K = Functor::operands;
 extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
@@ -66,18 +68,11 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
 
 def unit(program: Program, header: str, body: str) -> str:
     """A whole source file around `body`."""
-    lines = [
-        '#include "functions.h"',
-        f'#include "{header}"',
-        "#define TORCHOPS_FUNCTOR TORCHOPS_DEVICE",
-        "namespace torchops::detail {",
-    ]
-    for name, dtype in source.library_calls(program):
-        symbol, kind, parameters, operands = source.c_function(name, dtype)
-        lines.append(
-            f"TORCHOPS_DEVICE {kind} c_{name}({parameters}) {{ return ::{symbol}({operands}); }}"
-        )
-    return "\n".join([*lines, body, "}\n"])
+    return source.unit(program, header, body, "TORCHOPS_DEVICE", _declare)
+
+
+def _declare(function: source.CFunction) -> str:
+    return f"TORCHOPS_DEVICE {function.head} {{ return ::{function.call}; }}"
 
 
 def call(function: str, *args: Any) -> None:

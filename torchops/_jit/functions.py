@@ -198,10 +198,21 @@ def _binary(op: str) -> Callable[..., Any]:
     return lambda input, other: input.apply(op, other)
 
 
-_UNARY = "floor ceil trunc sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid detach"
-_BINARY = "mul maximum minimum eq ne lt le atan2 hypot copysign bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
+_UNARY = """
+    floor ceil trunc sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh
+    cosh tanh asinh acosh atanh erf erfc sigmoid detach
+"""
+_BINARY = """
+    mul maximum minimum eq ne lt le atan2 hypot copysign bitwise_and bitwise_or bitwise_xor
+    bitwise_left_shift bitwise_right_shift
+"""
 
-# fmt: off
+# Their result is a bool, and their operands are first rounded to the promoted dtype.
+TESTS = """
+    eq ne lt le gt ge isnan isfinite isinf isposinf isneginf signbit
+    logical_and logical_or logical_xor logical_not
+""".split()
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: _unary(op) for op in _UNARY.split()},
     **{op: _binary(op) for op in _BINARY.split()},
@@ -222,8 +233,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "square": lambda input: input * input,
     "reciprocal": lambda input: 1 / input,
     "rsqrt": lambda input: 1 / input.sqrt(),
-    "addcmul": lambda input, tensor1, tensor2, *, value=None: input + _scaled(tensor1, value) * tensor2,
-    "addcdiv": lambda input, tensor1, tensor2, *, value=None: input + _scaled(tensor1, value) / tensor2,
+    "addcmul": lambda input, tensor1, tensor2, *, value=None: (
+        input + _scaled(tensor1, value) * tensor2
+    ),
+    "addcdiv": lambda input, tensor1, tensor2, *, value=None: (
+        input + _scaled(tensor1, value) / tensor2
+    ),
     "lerp": _lerp,
     "ldexp": lambda input, other: input * other.exp2(),
     "round": _round,
@@ -269,7 +284,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     # Activations.
     "relu": lambda input: (input <= 0).where(0, input),
     "relu6": lambda input: _between(input, 0, 6),
-    "leaky_relu": lambda input, negative_slope=0.01: (input > 0).where(input, input * negative_slope),
+    "leaky_relu": lambda input, negative_slope=0.01: (input > 0).where(
+        input, input * negative_slope
+    ),
     "prelu": lambda input, weight: (input > 0).where(input, input * weight),
     "rrelu": _rrelu,
     "threshold": lambda input, threshold, value: (input <= threshold).where(value, input),
@@ -286,10 +303,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": lambda input: _between(input + 3, 0, 6) / 6,
     "hardswish": lambda input: input * _between(input + 3, 0, 6) / 6,
     "hardshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(0, input),
-    "softshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(0, input - input.sign() * lambd),
+    "softshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(
+        0, input - input.sign() * lambd
+    ),
     "tanhshrink": lambda input: input - input.tanh(),
 }
 
+# fmt: off
 ALIASES = {
     "absolute": "abs", "and": "bitwise_and", "arccos": "acos", "arccosh": "acosh",
     "arcsin": "asin", "arcsinh": "asinh", "arctan": "atan", "arctan2": "atan2", "arctanh": "atanh",

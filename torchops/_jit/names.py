@@ -18,9 +18,10 @@ SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".sp
 _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
 )
-_REDUCTIONS = frozenset(
-    "sum mean prod max min amax amin argmax argmin all any norm std var logsumexp cumsum softmax log_softmax layer_norm rms_norm".split()
-)
+_REDUCTIONS = """
+    sum mean prod max min amax amin argmax argmin all any norm std var logsumexp cumsum softmax
+    log_softmax layer_norm rms_norm
+""".split()
 
 
 class Call(NamedTuple):
@@ -63,6 +64,10 @@ def refusal(name: str) -> ValueError:
         f"uses {name}, which is not one of the supported elementwise operations",
         "do that outside, and pass the result as an argument",
     )
+
+
+def too_many(limit: int, what: str) -> ValueError:
+    return refused(f"has more than {limit} {what}", "split it into several transforms")
 
 
 def refused(what: str, way_out: str) -> ValueError:

@@ -59,7 +59,8 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(str(shipped or name))
     except OSError as error:
         raise RuntimeError(
-            f"torchops.transform needs NVRTC, which CUDA builds of torch install; reinstall torch ({error})"
+            "torchops.transform needs NVRTC, which CUDA builds of torch install; reinstall "
+            f"torch ({error})"
         ) from None
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library

@@ -22,7 +22,8 @@ def run(fn: Callable[..., Tensor], args: tuple[Tensor, ...]) -> Tensor:
     program = parse(trace.program)
     if trace.returns_tuple or trace.sources is not None or program.positions:
         raise ValueError(
-            "torchops.reference.transform: fn must return one tensor, and neither make tensors nor round stochastically"
+            "torchops.reference.transform: fn must return one tensor, and neither make tensors "
+            "nor round stochastically"
         )
     first = args[0]
     out = torch.empty_like(first, dtype=program.nodes[program.outputs[0].node].dtype)
@@ -51,11 +52,14 @@ def plain_source(text: str, on_cuda: bool) -> str:
     parameters = f"i64 count, {result}* out{inputs}"
     operands = "".join(f", x{i}" for i in range(len(program.inputs)))
     if on_cuda:
-        entry = f"__global__ void kernel(Functor f, {parameters}) {{ plain_step(count, f, out{operands}); }}"
+        entry = (
+            f"__global__ void kernel(Functor f, {parameters}) "
+            f"{{ plain_step(count, f, out{operands}); }}"
+        )
     else:
         entry = (
             f'__attribute__((visibility("default"))) void kernel(const Functor* f, {parameters}) '
             f"{{ plain_transform(Cpu{{}}, count, *f, out{operands}); }}"
         )
     body = f'{source.scalar_functor(program)}\nextern "C" {entry}'
-    return (cuda if on_cuda else cpu).unit(program, "transform.cuh", body)
+    return (cuda.unit if on_cuda else cpu.unit)(program, "transform.cuh", body)

@@ -21,9 +21,8 @@ import torch
 from torchops._dtypes import is_narrow_float
 
 _NO_DERIVATIVE = (
-    "torchops.cast: inside a transform, a scale has no derivative, and neither has a scaled cast to "
-    "or from float8; pass scale.detach(), and for a straight-through gradient write "
-    "x + (dequantised - x).detach()"
+    "torchops.cast: a scale has no derivative, and neither has a scaled cast to or from float8; "
+    "pass scale.detach(), and for a straight-through gradient write x + (dequantised - x).detach()"
 )
 
 
@@ -87,7 +86,6 @@ def _refuse(g: Any, y: Any, a: Any) -> Any:
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
-# fmt: off
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("T(W({0}) + W({1}))", lambda g, y, a, b: (g, g), 2, "fib"),
     "sub": Primitive("T(W({0}) - W({1}))", lambda g, y, a, b: (g, -g), 2, "fi"),
@@ -97,11 +95,25 @@ PRIMITIVES: dict[str, Primitive] = {
     "magnitude": Primitive("magnitude({0})", lambda g, y, a: g * a.sign()),
     "quotient": Primitive("integer_quotient({0}, {1})", None, 2, "i"),
     "integer_power": Primitive("integer_power({0}, {1})", None, 2, "i"),
-    "maximum": Primitive("({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-                         lambda g, y, a, b: (_share(g, a < b, a.eq(b)), _share(g, a > b, a.eq(b))), 2, "fib"),
-    "minimum": Primitive("({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-                         lambda g, y, a, b: (_share(g, a > b, a.eq(b)), _share(g, a < b, a.eq(b))), 2, "fib"),
-    "where": Primitive("{0} ? {1} : {2}", lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g)), 3, "fib", selects=True),
+    "maximum": Primitive(
+        "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+        lambda g, y, a, b: (_share(g, a < b, a.eq(b)), _share(g, a > b, a.eq(b))),
+        2,
+        "fib",
+    ),
+    "minimum": Primitive(
+        "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+        lambda g, y, a, b: (_share(g, a > b, a.eq(b)), _share(g, a < b, a.eq(b))),
+        2,
+        "fib",
+    ),
+    "where": Primitive(
+        "{0} ? {1} : {2}",
+        lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g)),
+        3,
+        "fib",
+        selects=True,
+    ),
     "eq": _test("=="),
     "ne": _test("!="),
     "lt": _test("<"),
@@ -112,7 +124,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "bitwise_left_shift": Primitive("shift_left({0}, {1})", None, 2, "i"),
     "bitwise_right_shift": Primitive("shift_right({0}, {1})", None, 2, "i"),
     "sign_bit": Primitive("sign_bit({0})", is_test=True),
-    "copysign": Primitive("copy_sign({0}, {1})", lambda g, y, a, b: (a.eq(0).where(0, g * (y / a)), g.like(0)), 2),
+    "copysign": Primitive(
+        "copy_sign({0}, {1})", lambda g, y, a, b: (a.eq(0).where(0, g * (y / a)), g.like(0)), 2
+    ),
     "floor": _c("floor", _flat),
     "ceil": _c("ceil", _flat),
     "trunc": _c("trunc", _flat),
@@ -143,9 +157,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "atanh": _c("atanh", lambda g, y, a: g / (1 - a * a)),
     "erf": _c("erf", lambda g, y, a: g * _ERF_SLOPE * (-a * a).exp()),
     "erfc": _c("erfc", lambda g, y, a: g * -_ERF_SLOPE * (-a * a).exp()),
-    "sigmoid": Primitive("T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"),
+    "sigmoid": Primitive(
+        "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
+    ),
     # Both leave the value alone. The gradient stops at the first, and is an error at the second.
     "detach": Primitive("{0}", lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive("{0}", _refuse),
 }
-# fmt: on

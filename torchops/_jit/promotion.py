@@ -33,15 +33,23 @@ def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any])
         x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool
     ]
     if all(_substitute(x.dtype) == x.dtype for x in tensors):
-        return func(*args, **kwargs)  # type: ignore[no-any-return]
+        result = _call(func, args, kwargs)
+        return stand_in(result.dtype, result.dim() == 0)
     common = promoted(tensors)
 
     def swapped(x: Any) -> Any:
         return stand_in(_substitute(common), x.dim() == 0) if any(x is t for t in tensors) else x
 
-    result = func(*map(swapped, args), **{name: swapped(x) for name, x in kwargs.items()})
+    result = _call(func, [swapped(x) for x in args], {k: swapped(x) for k, x in kwargs.items()})
     is_swapped = result.dtype == _substitute(common) and "dtype" not in kwargs
     return stand_in(common if is_swapped else result.dtype, result.dim() == 0)
+
+
+def _call(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    result = func(*args, **kwargs)
+    if not isinstance(result, Tensor):
+        raise TypeError("torchops.transform: an operand is neither a tensor nor a number")
+    return result
 
 
 def _substitute(dtype: torch.dtype) -> torch.dtype:

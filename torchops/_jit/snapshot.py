@@ -38,7 +38,11 @@ def pure(value: T) -> T:
     return value
 
 
-for _name in "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range reversed round sum tuple zip".split():
+_PURE_BUILTINS = """
+    abs all any bool dict divmod enumerate float int isinstance len list map max min pow range
+    reversed round sum tuple zip
+"""
+for _name in _PURE_BUILTINS.split():
     pure(getattr(builtins, _name))
 for _value in (torch.Tensor, torch.finfo, torch.iinfo, torch.promote_types, functools.reduce):
     pure(_value)
@@ -123,7 +127,7 @@ def _freeze(value: Any, path: tuple[str, ...], depth: int) -> Hashable:
         value = getattr(value, attribute)
     if id(value) in _pure:
         return id(value)
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float:
         return value.hex()  # type: ignore[no-any-return]
     if value is None or kind in (int, bool, str, torch.dtype, torch.device, range):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,18 +34,46 @@ def bits_of(node: Node) -> int:
     return int.from_bytes(bytes(ctypes.c_float(node.value)), "little")
 
 
-def library_calls(program: Program) -> list[tuple[str, torch.dtype]]:
-    """The C functions that the program calls, each with its operands' type."""
-    calls = ((PRIMITIVES[n.op].library, n.dtype) for n in program.nodes if n.op in PRIMITIVES)
-    return [(name, dtype) for name, dtype in dict.fromkeys(calls) if name]
+@dataclass(frozen=True)
+class CFunction:
+    """A function of the C math library, which the primitives call as c_<name>."""
+
+    name: str
+    dtype: torch.dtype
+    arity: int
+
+    @property
+    def symbol(self) -> str:
+        return self.name + ("f" if self.dtype == torch.float32 else "")
+
+    @property
+    def head(self) -> str:
+        kind = CPP_NAMES[self.dtype]
+        return f"{kind} c_{self.name}({', '.join(f'{kind} {x}' for x in 'ab'[: self.arity])})"
+
+    @property
+    def call(self) -> str:
+        return f"{self.symbol}({', '.join('ab'[: self.arity])})"
 
 
-def c_function(name: str, dtype: torch.dtype) -> tuple[str, str, str, str]:
-    """Its C name, result type, parameters and arguments."""
-    arity = next(p.arity for p in PRIMITIVES.values() if p.library == name)
-    kind, operands = CPP_NAMES[dtype], "ab"[:arity]
-    symbol = name + ("f" if dtype == torch.float32 else "")
-    return symbol, kind, ", ".join(f"{kind} {x}" for x in operands), ", ".join(operands)
+def library_calls(program: Program) -> list[CFunction]:
+    used = ((PRIMITIVES[node.op], node.dtype) for node in program.nodes if node.op in PRIMITIVES)
+    return list(dict.fromkeys(CFunction(p.library, t, p.arity) for p, t in used if p.library))
+
+
+def unit(
+    program: Program, header: str, body: str, qualifier: str, declare: Callable[[CFunction], str]
+) -> str:
+    lines = [
+        '#include "functions.h"',
+        f'#include "{header}"',
+        f"#define TORCHOPS_FUNCTOR {qualifier}",
+        "namespace torchops::detail {",
+        *map(declare, library_calls(program)),
+        body,
+        "}\n",
+    ]
+    return "\n".join(lines)
 
 
 def engine_functor(program: Program, variant: Variant) -> str:
@@ -68,7 +96,8 @@ def engine_functor(program: Program, variant: Variant) -> str:
     for i in range(inputs):
         if count + i in operand:
             loads.append(
-                f"const auto& p{i} = io.template load<{CPP_NAMES[program.inputs[i]]}, {operand[count + i]}>();"
+                f"const auto& p{i} = io.template load<{CPP_NAMES[program.inputs[i]]}, "
+                f"{operand[count + i]}>();"
             )
     for p, layout in enumerate(program.positions):
         if count + inputs + p in operand:
@@ -114,7 +143,8 @@ def engine_functor(program: Program, variant: Variant) -> str:
     return _struct(
         program,
         [
-            f"static constexpr int operands = {len(operand)}, outputs = {len(outputs)}, gpu_lanes = {variant.lanes};",
+            f"static constexpr int operands = {len(operand)}, outputs = {len(outputs)}, "
+            f"gpu_lanes = {variant.lanes};",
             "template <class IO>",
             "TORCHOPS_FUNCTOR void operator()(const IO& io) const {",
             *_indented(body),

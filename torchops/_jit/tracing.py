@@ -63,8 +63,11 @@ def record(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
 def _record(fn: Callable[..., Any], args: tuple[Any, ...], pin_numbers: bool) -> Trace:
     recorder = Recorder(args)
     given = [x.pinned() if pin_numbers and type(x) is Number else x for x in recorder.arguments()]
-    with _ScalarFactories(recorder):
-        results = fn(*given)
+    try:
+        with _ScalarFactories(recorder):
+            results = fn(*given)
+    except TypeError as error:
+        raise recorder.type_error or error from None
     return finish(recorder, results)
 
 
@@ -91,7 +94,7 @@ def finish(recorder: Recorder, results: Any) -> Trace:
 
 
 class _ScalarFactories(TorchFunctionMode):
-    """Turns torch.tensor(0.5) and the like into constants. They would look like captured tensors."""
+    """Turns torch.tensor(0.5) and the like into constants, lest they look like captured tensors."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

@@ -1,0 +1,24 @@
+// y = a * x + y, for either place.
+#pragma once
+
+#include <cstdint>
+#include <torchops/transform.cuh>
+
+struct Saxpy {
+  float a;
+
+#ifdef __CUDACC__
+  __host__ __device__
+#endif
+      float
+      operator()(float x, float y) const {
+    return a * x + y;
+  }
+};
+
+template <class Place>
+void saxpy(Place place, float a, const float* x, float* y, std::int64_t count) {
+  torchops::transform(place, x, x + count, y, y, Saxpy{a});
+}
+
+void saxpy_cuda(torchops::Cuda place, float a, const float* x, float* y, std::int64_t count);

@@ -1,0 +1,6 @@
+// Kept free of torch, which nvcc takes most of a minute to read.
+#include "saxpy.h"
+
+void saxpy_cuda(torchops::Cuda place, float a, const float* x, float* y, std::int64_t count) {
+  saxpy(place, a, x, y, count);
+}

@@ -1,0 +1,320 @@
+// Runs the CPU kernels, and the GPU kernels' indexing on the host, over random layouts in exactly
+// sized buffers, against naive loops. Built with AddressSanitizer and UBSan by test_native.py.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "aliasing.h"
+#include "cast_functors.h"
+#include "cuda/plan.h"
+#include "cuda/shuffle_planes.cuh"
+#include "cuda/shuffle_rows.cuh"
+#include "engine.cuh"
+#include "kernels.h"
+
+using namespace torchops::detail;
+
+// Three uneven parts, to put thread boundaries in odd places.
+void cpu::parallel_for(i64 count, i64, const std::function<void(i64, i64)>& body) {
+  const i64 cuts[] = {0, count / 3, count / 2, count};
+  for (int i = 0; i < 3; ++i) {
+    if (cuts[i] < cuts[i + 1]) body(cuts[i], cuts[i + 1]);
+  }
+}
+
+namespace {
+
+std::mt19937_64 rng(1);
+std::map<std::string, int> reached;
+int current_case;
+
+i64 between(i64 low, i64 high) { return low + rng() % (high - low + 1); }
+i64 one_of(std::vector<i64> values) { return values[rng() % values.size()]; }
+
+void expect(bool holds, const char* what) {
+  if (holds) return;
+  std::printf("case %d: %s\n", current_case, what);
+  std::exit(1);
+}
+
+// Random bytes that start `skew` bytes past a 16-byte boundary and end where the allocation ends.
+struct Buffer {
+  std::vector<char> storage;
+  size_t skew;
+
+  explicit Buffer(size_t bytes, size_t skew = 0) : storage(skew + bytes), skew(skew) {
+    for (size_t i = 0; i < storage.size(); i += 8) {
+      const u64 bits = rng();
+      std::memcpy(&storage[i], &bits, std::min<size_t>(8, storage.size() - i));
+    }
+  }
+  char* data() { return storage.data() + skew; }
+};
+
+template <class Step>
+void each_thread(Step step) {
+  for (u32 thread = 0; thread < cuda::kThreads; ++thread) step(thread);
+}
+
+// Gives the newest operand of the loop a random layout, and returns the bytes that it spans.
+size_t lay_out(Loop& loop, bool may_broadcast) {
+  Operand& x = loop.operand[loop.count - 1];
+  std::vector<int> order(loop.rank);
+  for (int d = 0; d < loop.rank; ++d) order[d] = d;
+  if (rng() % 2) std::shuffle(order.begin(), order.end(), rng);
+  i64 stride = x.size * one_of({1, 1, 1, 1, 1, 2}), span = x.size;
+  for (const int d : order) {
+    if (may_broadcast && rng() % 4 == 0) continue;
+    x.stride[d] = stride;
+    span += stride * (loop.size[d] - 1);
+    stride *= loop.size[d] + (rng() % 6 == 0);
+  }
+  return span;
+}
+
+template <class F, bool HasFlat>
+void emulate(const F& f, const Loop& loop) {
+  using namespace cuda;
+  constexpr int K = F::operands;
+  plan_launches(loop, F::gpu_lanes, {HasFlat, true}, [&](const Launch& launch, const Loop&) {
+    ++reached[std::string("walk ") + char(launch.walk) +
+              (launch.walk == Walk::tiled && launch.tiling.stages_outputs ? "+" : "")];
+    const auto& nest = reinterpret_cast<const Nest<K>&>(launch.nest);
+    for (u32 block = 0; block < launch.blocks; ++block) {
+      if (launch.walk == Walk::strided) {
+        each_thread([&](u32 t) { strided_step<NoHints>(f, nest, block, t); });
+      } else if (launch.walk == Walk::tiled) {
+        std::vector<char> shared(launch.shared_bytes);
+        const Tile<F, NoHints> tile(nest, reinterpret_cast<const Tiling<K>&>(launch.tiling), block);
+        each_thread([&](u32 t) { tile.template copy<true>(shared.data(), t); });
+        each_thread([&](u32 t) { tile.compute(f, shared.data(), t); });
+        each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
+      } else if constexpr (HasFlat) {
+        each_thread(
+            [&](u32 t) { flat_step(f, reinterpret_cast<const Flat<K>&>(launch.flat), block, t); });
+      }
+    }
+  });
+}
+
+// Calls `visit` with the operands' addresses for each element.
+template <class Visit>
+void each_element(const Loop& loop, Visit visit) {
+  for (i64 element = 0; element < loop.elements(); ++element) {
+    u64 at[kCastOperands];
+    for (int k = 0; k < kCastOperands; ++k) {
+      at[k] = loop.operand[k].address;
+      for (i64 d = 0, rest = element; d < loop.rank; rest /= loop.size[d++]) {
+        at[k] += rest % loop.size[d] * loop.operand[k].stride[d];
+      }
+    }
+    visit(at);
+  }
+}
+
+template <class T>
+bool same_value(T a, T b) {
+  const f64 x = convert<f64>(a), y = convert<f64>(b);
+  return std::memcmp(&a, &b, sizeof(T)) == 0 || (x != x && y != y);
+}
+
+template <class To, class From, bool Options>
+void check_cast() {
+  Loop loop;
+  const int rank = one_of({1, 2, 2, 3, 3, 4, 10});
+  for (int d = 0; d < rank; ++d) {
+    const i64 size = rank == 1    ? between(1, 5000)
+                     : rank == 10 ? 2
+                                  : one_of({1, 2, 3, 4, 7, 16, 49, 64, 130, 300});
+    loop.add_dim(loop.elements() * size > 40000 ? 1 : size);
+  }
+  std::vector<Buffer> buffers;
+  buffers.reserve(3);
+  const auto add = [&](Role role, int size, bool may_broadcast) {
+    Operand& x = loop.add(role, 0, size);
+    const size_t span = lay_out(loop, may_broadcast);
+    x.address = u64(buffers.emplace_back(span, size * one_of({0, 0, 1, 2, 3, 5})).data());
+  };
+  add(Role::output, sizeof(To), false);
+  add(Role::input, sizeof(From), rng() % 4 == 0);
+  CastRule rule{Tag<From>::dtype, Tag<To>::dtype};
+  if (Options) {
+    rule.scaling = Scaling::tensor, rule.stochastic = true, rule.seed = rng();
+    add(Role::input, sizeof(f32), true);
+    loop.add(Role::position, 5, 1);
+    lay_out(loop, false);
+  }
+  while (loop.count < kCastOperands) loop.add(Role::immediate, 0, 0);
+  Loop simple(loop);
+  simple.simplify();
+
+  const std::vector<char> before = buffers[0].storage;
+  const auto verify = [&](const char* what) {
+    each_element(loop, [&](const u64* at) {
+      const From x = *reinterpret_cast<const From*>(at[kCastIn]);
+      To wanted = convert<To>(x);
+      if constexpr (Options) {
+        const f32 scaled = convert<f32>(x) * *reinterpret_cast<const f32*>(at[kCastScale]);
+        wanted =
+            convert<To>(pick_neighbour<To>(scaled, noise(noise_key(rule.seed), at[kCastPosition])));
+      }
+      char* got = reinterpret_cast<char*>(at[kCastOut]);
+      expect(same_value(*reinterpret_cast<To*>(got), wanted), what);
+      std::memcpy(got, &before[got - buffers[0].storage.data()], sizeof(To));
+    });
+    expect(buffers[0].storage == before, "a byte between the elements was written");
+  };
+  cpu::cast(rule, simple);
+  verify("CPU cast");
+  if constexpr (Options)
+    emulate<GeneralCast<f32, sizeof(From), sizeof(To)>, false>(
+        GeneralCast<f32, sizeof(From), sizeof(To)>(rule), simple);
+  else emulate<PlainCast<To, From>, true>({}, simple);
+  verify("GPU cast");
+}
+
+// Every pair and option on random bits, for the sanitizers; the values are tested from Python.
+void run_all_pairs() {
+  for (int from = 0; from < 17; ++from) {
+    for (int to = 0; to < 17; ++to) {
+      for (int options = 0; options < 8; ++options) {
+        CastRule rule{DType(from),       DType(to),
+                      DType::f32,        options & 1 ? Scaling::tensor : Scaling::none,
+                      bool(options & 2), (options & 4) && format(DType(to)).is_float()};
+        constexpr i64 count = 333;
+        Loop loop;
+        loop.add_dim(count);
+        const int sizes[] = {format(rule.to).size, format(rule.from).size, 4};
+        Buffer buffers[] = {Buffer(count * sizes[0]), Buffer(count * sizes[1]), Buffer(count * 4)};
+        for (int k = 0; k < 3; ++k)
+          loop.add(k ? Role::input : Role::output, u64(buffers[k].data()), sizes[k]).stride[0] =
+              sizes[k];
+        loop.add(Role::position, 0, 1).stride[0] = 1;
+        cpu::cast(rule, loop);
+        u64 first = ~0ull;
+        cpu::find_overflow(rule, loop, &first);
+        expect(first == ~0ull || first < count, "overflow position");
+      }
+    }
+  }
+}
+
+void check_shuffle() {
+  Shuffle s;
+  const i64 size = one_of({1, 2, 4, 8}), ways = one_of({1, 2, 2, 3, 4, 5, 8}),
+            other = one_of({1, 2, 3});
+  s.plane = size * one_of({1, 1, 1, 1, 2, 3, 9, 16, 49, 196});
+  s.rows = s.plane < 16 ? one_of({1, 5, 49, 700}) : between(1, 4);
+  s.channels = ways * other * one_of({1, 2, 12, 29});
+  const int form = rng() % 3;  // one tensor, cat_shuffle, or its inverse
+  s.groups = form == 2 ? s.channels / ways : ways;
+  s.sources = form == 0 ? 1 : form == 1 ? ways : other;
+  s.targets = form == 0 ? 1 : form == 1 ? other : ways;
+  std::vector<Buffer> sources, targets;
+  for (int p = 0; p < s.sources; ++p) {
+    s.source_row_stride[p] = s.source_row_bytes() * one_of({1, 1, 2}) + size * one_of({0, 0, 0, 1});
+    sources.emplace_back((s.rows - 1) * s.source_row_stride[p] + s.source_row_bytes(),
+                         size * one_of({0, 0, 1, 3}));
+  }
+  for (int t = 0; t < s.targets; ++t) targets.emplace_back(s.rows * s.target_row_bytes());
+  for (int p = 0; p < s.sources; ++p) s.source[p] = sources[p].data();
+  for (int t = 0; t < s.targets; ++t) s.target[t] = targets[t].data();
+
+  const auto verify = [&](const char* what) {
+    const i64 n = s.channels / s.groups, per_source = s.channels / s.sources,
+              per_target = s.channels / s.targets;
+    for (i64 row = 0; row < s.rows; ++row) {
+      for (i64 from = 0; from < s.channels; ++from) {
+        const i64 to = from % n * s.groups + from / n, p = from / per_source;
+        char* got = s.target[to / per_target] + (row * per_target + to % per_target) * s.plane;
+        expect(!std::memcmp(
+                   got, s.source[p] + row * s.source_row_stride[p] + from % per_source * s.plane,
+                   s.plane),
+               what);
+        std::memset(got, 0x5a, s.plane);
+      }
+    }
+  };
+  cpu::shuffle(s);
+  verify("CPU shuffle");
+  if (s.plane >= 16) {
+    const cuda::PlaneShuffle plan(s);
+    const bool aligned = s.alignment() == 16;
+    ++reached[aligned ? "aligned planes" : "odd planes"];
+    for (u32 block = 0; block < plan.blocks() * s.targets; ++block) {
+      const u32 target = block % s.targets, at = block / s.targets;
+      each_thread([&](u32 t) {
+        aligned ? plan.step<true>(target, at, t) : plan.step<false>(target, at, t);
+      });
+    }
+  } else if (cuda::RowShuffle::takes(s)) {
+    const cuda::RowShuffle plan(s);
+    ++reached["rows"];
+    expect(plan.shared_bytes <= cuda::kMaxSharedBytes, "shared memory");
+    for (u32 block = 0; block < plan.blocks(); ++block) {
+      std::vector<char> shared(plan.shared_bytes);
+      each_thread([&](u32 t) { plan.stage(shared.data(), block, t); });
+      with_size(plan.unit, [&](auto tag) {
+        each_thread(
+            [&](u32 t) { plan.gather<typename decltype(tag)::type>(shared.data(), block, t); });
+      });
+    }
+  } else {
+    return;
+  }
+  verify("GPU shuffle");
+}
+
+void check_aliasing() {
+  const auto random_view = [] {
+    View view{u64(1000 + between(0, 40)), one_of({1, 2, 4}), {}};
+    for (int d = between(0, 3); d > 0; --d)
+      view.dims.push_back({view.element_size * between(0, 9), between(0, 3)});
+    return view;
+  };
+  const auto bytes_of = [](const View& view) {
+    std::vector<u64> bytes;
+    for (i64 b = 0; b < view.element_size; ++b) bytes.push_back(view.address + b);
+    for (const Term dim : view.dims) {
+      const size_t count = bytes.size();
+      for (size_t i = 0; i < count * dim.most; ++i) bytes.push_back(bytes[i] + dim.step);
+    }
+    return bytes;
+  };
+  const View a = random_view(), b = random_view();
+  const auto of_a = bytes_of(a), of_b = bytes_of(b);
+  const std::set<u64> distinct(of_a.begin(), of_a.end());
+  expect(overlaps_itself(a) == (distinct.size() < of_a.size()), "overlaps_itself");
+  expect(share_memory(a, b) ==
+             std::any_of(of_b.begin(), of_b.end(), [&](u64 byte) { return distinct.count(byte); }),
+         "share_memory");
+}
+
+void check_divider() {
+  const u64 divisor = between(1, 1ll << between(0, 31));
+  for (const u64 n : {u64(between(0, (1ll << 31) - 1)), (1ull << 31) - 1, divisor - 1}) {
+    const Division got = Divider::by(divisor).divide(n);
+    expect(got.quotient == n / divisor && got.remainder == n % divisor, "Divider");
+  }
+}
+
+}  // namespace
+
+int main() {
+  run_all_pairs();
+  for (current_case = 0; current_case < 150; ++current_case) {
+    check_cast<u8, u8, false>();
+    check_cast<f32, f16, false>();
+    check_cast<i16, f64, false>();
+    check_cast<e4m3fn, bf16, true>();
+    for (int i = 0; i < 4; ++i) check_shuffle();
+    for (int i = 0; i < 100; ++i) check_aliasing(), check_divider();
+  }
+  std::printf("%s\n", cpu::instruction_set());
+  for (const auto& [path, count] : reached) std::printf("%s: %d\n", path.c_str(), count);
+}

@@ -1,0 +1,62 @@
+"""The examples do what they say, and the manual's code runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchops._build import recipe
+
+ROOT = Path(__file__).parent.parent
+BLOCKS = [
+    pytest.param(code, id=f"{page.name}-{index}")
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for index, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    )
+]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+def test_swiglu_trains():
+    losses = example("swiglu.py")["main"]()
+    assert losses[-1] < losses[0] / 10
+
+
+def test_nearest_stalls_where_stochastic_follows_float32():
+    losses = example("adamw_bfloat16.py")["main"]()
+    stalled = losses["bfloat16, nearest"]
+    assert stalled > 1
+    assert abs(losses["bfloat16, stochastic"] - losses["float32"]) < stalled / 20
+
+
+@pytest.mark.slow
+def test_extension(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    plan = recipe.choose()
+    with plan.applied():
+        example("extension/build.py")["build"](with_cuda=plan.toolkit is not None)
+    for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]:
+        x, y = torch.arange(1001.0, device=device), torch.ones(1001, device=device)
+        torch.ops.example.saxpy_(2.0, x, y)
+        assert torch.equal(y, 2 * x + 1)
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_manual(code, tmp_path, monkeypatch):
+    """The blocks hold their own assertions."""
+    for word, package in (
+        ("torchvision", "torchvision"),
+        ("onnx", "onnxscript"),
+        (".ort", "onnxruntime"),
+    ):
+        if word in code:
+            pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "block.py").write_text(code)
+    runpy.run_path("block.py")

@@ -1,0 +1,81 @@
+"""Installs the committed tree as a user would. Each case builds the extension: minutes each."""
+
+import json
+import os
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.stress
+
+ROOT = Path(__file__).parent.parent
+USE = """
+import pathlib, torch, torchops
+package = pathlib.Path(torchops.__file__).parent
+assert (package / "py.typed").exists()
+assert pathlib.Path(torchops.get_include(), "torchops/transform.cuh").is_file()
+assert torchops.transform(lambda x: x * 2 + 1, torch.ones(1)).item() == 3
+print(package, torchops._extension.native.__file__)
+"""
+
+
+class Environment:
+    """A fresh virtual environment outside the checkout, which borrows only this one's packages."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "venv")
+        self.python = folder / "venv" / "bin" / "python"
+        (packages,) = (folder / "venv").glob("lib/python*/site-packages")
+        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        self.variables["TORCHOPS_CACHE_DIR"] = str(folder / "cache")
+        self.variables["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+
+    def start(self, *args, cwd=None):
+        return subprocess.Popen(
+            [self.python, *args],
+            cwd=cwd or self.folder,
+            env=self.variables,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *args, cwd=None):
+        process = self.start(*args, cwd=cwd)
+        output = process.communicate()[0]
+        assert process.returncode == 0, output
+        return output
+
+    def package(self, hook):
+        """Builds a wheel or an sdist from a clone."""
+        clone = self.folder / "clone"
+        subprocess.run(["git", "clone", "-q", ROOT, clone], check=True)
+        self.run(
+            "-c", f"from setuptools import build_meta; build_meta.{hook}('../dist')", cwd=clone
+        )
+        return str(next((self.folder / "dist").iterdir()))
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_install(source, tmp_path):
+    environment = Environment(tmp_path)
+    target = f"git+{ROOT.as_uri()}" if source == "git" else environment.package(f"build_{source}")
+    environment.run("-m", "pip", "install", "--no-build-isolation", "--no-deps", target)
+    package, library = map(Path, environment.run("-c", USE).split())
+    assert tmp_path / "venv" in package.parents and library.parent == package
+    assert "cast" in environment.run("-m", "torchops", "demo")
+    if source != "wheel":
+        return
+
+    # As after an upgrade of torch: the installed library must not even be opened.
+    record = json.loads((package / "_C.json").read_text())
+    (package / "_C.json").write_text(json.dumps(record | {"torch": "2.0.0"}))
+    library.write_bytes(b"built for another torch")
+    processes = [environment.start("-c", USE) for _ in range(3)]
+    (rebuilt,) = {process.communicate()[0].split()[1] for process in processes}
+    assert tmp_path / "cache" in Path(rebuilt).parents

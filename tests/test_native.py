@@ -1,0 +1,96 @@
+"""The C++ that needs no torch: the public header, and the kernels under the sanitizers."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchops
+from torchops._build import recipe, tools
+
+pytestmark = pytest.mark.slow
+
+NATIVE = Path(__file__).parent / "native"
+SANITIZE = [
+    "-std=c++17",
+    "-O1",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+]
+
+
+def run(*command, **environment):
+    done = subprocess.run(
+        [str(part) for part in command],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def nvcc():
+    toolkit = recipe.find_toolkit()
+    if toolkit is None:
+        pytest.skip("no CUDA toolkit")
+    return [
+        toolkit / "bin" / "nvcc",
+        "-std=c++17",
+        "--extended-lambda",
+        "-I",
+        torchops.get_include(),
+    ]
+
+
+def test_header_with_a_plain_compiler(tmp_path):
+    flags = [*SANITIZE, "-Wall", "-Wextra", "-Werror", "-I", torchops.get_include()]
+    run(
+        *tools.cxx_compiler("to test"),
+        *flags,
+        "-x",
+        "c++",
+        NATIVE / "header.cu",
+        "-o",
+        tmp_path / "test",
+    )
+    assert run(tmp_path / "test") == "ok\n"
+
+
+def test_header_compiles_for_cuda_without_warnings(tmp_path):
+    assert run(*nvcc(), "-c", NATIVE / "header.cu", "-o", tmp_path / "test.o") == ""
+
+
+@pytest.mark.cuda
+def test_header_on_cuda(tmp_path):
+    target = "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())
+    run(*nvcc(), target, NATIVE / "header.cu", "-o", tmp_path / "test")
+    assert run(tmp_path / "test") == "ok\n"
+
+
+def test_kernels_under_sanitizers(tmp_path):
+    cpu = [path for path in (recipe.SOURCES / "cpu").glob("*.cpp") if path.name != "reference.cpp"]
+    flags = [*recipe.CPU_FLAGS, *SANITIZE, "-iquote", recipe.SOURCES]
+    run(
+        *tools.cxx_compiler("to test"),
+        *flags,
+        NATIVE / "kernels.cpp",
+        *cpu,
+        "-o",
+        tmp_path / "test",
+    )
+    for setting in ("", "portable"):
+        report = run(tmp_path / "test", TORCHOPS_CPU=setting)
+        assert report.startswith(setting)
+        for path in (
+            "walk f",
+            "walk s",
+            "walk t",
+            "walk t+",
+            "aligned planes",
+            "odd planes",
+            "rows",
+        ):
+            assert f"\n{path}: " in report

@@ -1,0 +1,85 @@
+"""The kernel cache on disk."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torchops
+from torchops._jit import disk
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "folder", lambda: tmp_path / "kernels")
+    return tmp_path / "kernels"
+
+
+def never():
+    raise AssertionError("compiled again")
+
+
+def test_entry_is_reused(folder):
+    assert disk.cached("a", lambda: b"code") == b"code"
+    assert disk.cached("a", never) == b"code"
+    assert disk.cached("b", lambda: b"other") == b"other"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b[:-1] + b"!"])
+def test_damaged_entry_is_replaced(folder, damage):
+    disk.cached("a", lambda: b"code")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert disk.cached("a", lambda: b"again") == b"again"
+    assert disk.cached("a", never) == b"again"
+
+
+def test_concurrent_writers(folder, monkeypatch):
+    monkeypatch.setenv("TORCHOPS_CACHE_MB", "0.25")
+
+    def use(n):
+        code = bytes([n % 5]) * 100_000
+        return disk.cached(str(n % 5), lambda: code) == code
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(use, range(300)))
+
+
+def test_size_is_bounded_and_the_oldest_go(folder, monkeypatch):
+    monkeypatch.setenv("TORCHOPS_CACHE_MB", "1")
+    for n in range(8):
+        disk.cached(str(n), lambda: bytes(300_000))
+        for entry in folder.iterdir():
+            os.utime(entry, (0, entry.stat().st_mtime - 10))
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 2**20
+    assert len(disk.cached("7", never)) == 300_000
+    assert disk.cached("0", lambda: b"gone") == b"gone"
+
+
+def test_cache_that_cannot_be_written(folder, device):
+    folder.write_text("a file, where a folder should be")
+    x = torch.ones(3, device=device)
+    assert torchops.transform(lambda a: a.cosh() * 0 + a.neg(), x).tolist() == [-1] * 3
+
+
+def test_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"no-such-compiler.*apt-get install g\+\+"):
+        torchops.transform(lambda a: a.acosh().asinh().tan(), torch.ones(3))
+
+
+@pytest.mark.slow
+def test_second_process_does_not_compile(tmp_path, device):
+    script = f"""
+import pathlib, sys, torch, torchops
+from torchops._jit import cpu, disk, nvrtc
+disk.folder = lambda: pathlib.Path({str(tmp_path)!r})
+if sys.argv[1] == "second":
+    cpu._compile = nvrtc.compile_cubin = None
+print(torchops.transform(lambda x: x.exp() * 2, torch.zeros(1, device={device!r})).item())
+"""
+    for run in ("first", "second"):
+        assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "2.0\n"

@@ -1,0 +1,164 @@
+"""The stored form of a transform, and the code generated from it."""
+
+import json
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+from torchops._jit import nvrtc, plain, service, tracing
+from torchops._jit.graph import Graph
+from torchops._jit.primitives import PRIMITIVES
+from torchops._jit.program import parse
+from torchops._jit.source import Variant
+
+# As release 0.1 stores it. Exported models hold such text, so this must never need an edit.
+VERSION_1 = (
+    '{"version":1,"inputs":["float16","float32","int64"],"nodes":[["cast","float32",[0]],'
+    '["constant","float32",[],"0x1.8p+1"],["mul","float32",[3,4]],["add","float32",[5,1]],'
+    '["literal","float32",[],"0x0.0p+0"],["lt","bool",[6,7]],["where","float32",[8,7,6]],'
+    '["noise","uint32",[2],[0,3]],["saturate","float8_e5m2",[9,10]]],'
+    '"layouts":[[0,1]],"outputs":[[9,3],[11,3]]}'
+)
+VERSION_1_OPERATIONS = """
+    add sub mul div neg magnitude quotient integer_power maximum minimum where eq ne lt le
+    bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift sign_bit copysign
+    floor ceil trunc rint float_remainder power sqrt hypot exp exp2 expm1 log log2 log10 log1p sin
+    cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc sigmoid detach
+    no_derivative
+""".split()
+
+
+def inputs(device):
+    x = torch.tensor([-1, 1, 30000], dtype=torch.float16, device=device)
+    return [x, torch.ones(1, device=device), torch.tensor(7)]
+
+
+def test_version_1_still_runs(device):
+    exact, narrow = torch.ops.torchops.transform(inputs(device), VERSION_1)
+    assert exact.tolist() == [0, 4, 90001]
+    assert narrow.float().tolist() == [0, 4, 57344]
+    assert set(VERSION_1_OPERATIONS) <= set(PRIMITIVES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        "[" * 100_000,
+        "return x;",
+        VERSION_1[:-1],
+        *(
+            VERSION_1.replace(old, new)
+            for old, new in [
+                ('"version":1', '"version":2'),
+                ('"mul"', '"v3); system(0"'),
+                ('"mul"', '"input"'),
+                ('"mul"', '"bitwise_and"'),
+                ('"float16"', '"complex64"'),
+                ("[3,4]", "[3,5]"),
+                ("[3,4]", "[3,-1]"),
+                ("[3,4]", "[3,0]"),
+                ("[3,4]", "[3]"),
+                ("[3,4]", "[3,true]"),
+                ('"0x1.8p+1"', '"1; abort()"'),
+                ('"0x1.8p+1"', '"0x1p99999"'),
+                ('"0x1.8p+1"', "3"),
+                ("[0,3]]", "[0,4]]"),
+                ("[0,3]]", "[64,3]]"),
+                ("[[0,1]]", "[[0,3]]"),
+                ("[[0,1]]", "[[]]"),
+                ("[[9,3],[11,3]]", "[]"),
+                ("[[9,3],[11,3]]", "[[12,3]]"),
+                ("[[9,3],[11,3]]", json.dumps([[9, 3]] * 200)),
+                ('"float8_e5m2"', '"int8"'),
+            ]
+        ),
+    ],
+    ids=lambda text: str(len(text)),
+)
+def test_malformed_programs_are_refused(text):
+    with pytest.raises(ValueError, match="program is not valid"):
+        torch.ops.torchops.transform(inputs("cpu"), text)
+
+
+def test_inputs_must_match_the_program():
+    x, y, seed = inputs("cpu")
+    with pytest.raises(ValueError, match="3 tensors, got 2"):
+        torch.ops.torchops.transform([x, y], VERSION_1)
+    with pytest.raises(TypeError, match=r"torch\.float16, got torch\.float32"):
+        torch.ops.torchops.transform([y, y, seed], VERSION_1)
+
+
+def test_a_layout_too_small_for_the_result_is_widened():
+    x, y, seed = inputs("cpu")
+    narrow = VERSION_1.replace("[[9,3],[11,3]]", "[[9,2],[11,1]]")
+    assert [r.shape for r in torch.ops.torchops.transform([x, y, seed], narrow)] == [(3,), (3,)]
+
+
+def test_mutated_programs_are_refused_or_valid():
+    rng, outcomes = random.Random(0), set()
+    pieces = ["0", "1", "9", "-1", "null", "[]", "{}", '"add"', '"bool"', "1e999", "true"]
+    for _ in range(3000):
+        at = rng.randrange(len(VERSION_1))
+        text = VERSION_1[:at] + rng.choice(pieces) + VERSION_1[at + rng.choice([1, 1, 3, 5]) :]
+        try:
+            results = torch.ops.torchops.transform([x.to("meta") for x in inputs("cpu")], text)
+            outcomes.add(len(results))
+        except (ValueError, TypeError) as error:
+            assert "torchops.transform" in str(error)
+            outcomes.add("refused")
+    assert outcomes >= {2, "refused"}
+
+
+needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant("f", 1, 4, False, "aaaana"),
+        Variant("s", 3, 4, True, "a-sru-"),
+        Variant("t", 3, 8, False, "tatrns"),
+    ],
+    ids=["flat", "strided", "tiled"],
+)
+def test_cuda_source_compiles(variant, capability):
+    source = service.engine_source(parse(VERSION_1), variant, on_cuda=True)
+    assert nvrtc.compile_cubin(source, capability).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.int8, torch.uint64, torch.bool], ids=str
+)
+def test_every_primitive_compiles_for_cuda(dtype):
+    graph = Graph()
+    (x, layout), (condition, _) = graph.input(dtype), graph.input(torch.bool)
+    outputs = []
+    for name, primitive in PRIMITIVES.items():
+        operands = [condition] * primitive.selects + [x] * (primitive.arity - primitive.selects)
+        if primitive.result_type([operand.dtype for operand in operands]):
+            outputs.append((operands[0].apply(name, *operands[1:]), layout))
+    variant = Variant("f", 1, 2, False, "a" * (len(outputs) + 2))
+    source = service.engine_source(graph.finish(outputs), variant, on_cuda=True)
+    assert nvrtc.compile_cubin(source, (9, 0)).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_plain_cuda_source_compiles():
+    program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half())).program
+    assert nvrtc.compile_cubin(plain.plain_source(program, True), (9, 0)).startswith(b"\x7fELF")
+
+
+def test_text_round_trips():
+    x = torch.randn(5)
+    text = tracing.record(lambda a: torch.nn.functional.gelu(a * 0.1), (x,)).program
+    assert parse(text).text() == text
+    assert_close(torch.ops.torchops.transform([x], text)[0], torch.nn.functional.gelu(x * 0.1))
+    assert torchops.transform(lambda a: a * float("nan"), x).isnan().all()

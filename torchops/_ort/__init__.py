@@ -1,0 +1,1 @@
+"""The bridge to ONNX Runtime, behind torchops.ort."""

@@ -1,0 +1,47 @@
+"""What has to hold before a tensor's address is handed to ONNX Runtime."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+_NOTHING = ctypes.create_string_buffer(64)
+# An empty tensor's address is null, which ONNX Runtime refuses. This one is never read.
+EMPTY_ADDRESS = ctypes.addressof(_NOTHING)
+
+
+def check_readable(what: str, x: object) -> Tensor:
+    """Returns `x` if its elements lie in CPU or CUDA memory. `what` begins the message if not."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{what} must be a tensor, got {type(x).__name__}")
+    if x.is_nested or x.layout != torch.strided:
+        kind = "a nested tensor" if x.is_nested else x.layout
+        raise TypeError(f"{what} must be a strided tensor, got {kind}")
+    if x.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{what} must be on the CPU or a CUDA device, got {x.device}")
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{what} must be a tensor that holds its own data, got {type(x).__name__}")
+    if not torch._C._has_storage(x):
+        raise TypeError(f"{what} must be a tensor that holds its own data, got one from torch.func")
+    storage = x.untyped_storage()
+    if x.numel() and (x._is_zerotensor() or span(x)[1] > storage.data_ptr() + storage.nbytes()):
+        raise ValueError(f"{what} must have data, got a tensor whose storage is freed or too small")
+    return x
+
+
+def layout_problem(x: Tensor) -> str | None:
+    """Why ONNX Runtime, which has no strides, would misread `x`."""
+    if not x.is_contiguous():
+        return f"is not row-major contiguous (shape {tuple(x.shape)}, strides {x.stride()})"
+    return "is a negated view" if x.is_neg() else None
+
+
+def span(x: Tensor) -> tuple[int, int]:
+    """The address of the first byte of a tensor that is not empty, and the one after its last."""
+    start = x.data_ptr()
+    if x.is_contiguous():
+        return start, start + x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return start, start + (last + 1) * x.element_size()

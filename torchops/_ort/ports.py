@@ -1,0 +1,114 @@
+"""What a model declares about its inputs and outputs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._dtypes import is_float8, name_of
+from torchops._ort import wire
+from torchops._ort.dtypes import BY_TYPE_NAME, CODES, SUPPORTED
+
+PREFIX = "torchops.ort.Session"
+
+Shape = tuple[int | str, ...]
+UNNAMED = "?"
+
+
+class TensorType(NamedTuple):
+    """A symbolic size is a string, "?" if it has no name. The shape is None for any rank."""
+
+    dtype: torch.dtype
+    shape: Shape | None
+
+
+class Port:
+    """One input or output."""
+
+    __slots__ = ("code", "dtype", "fits", "in_numpy", "name", "optional", "shape")
+
+    def __init__(self, name: str, dtype: torch.dtype, shape: Shape | None, optional: bool) -> None:
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+        self.optional = optional
+        self.code = CODES[dtype]
+        # torch does not take the flavour of uint64 that ONNX Runtime gives its arrays.
+        self.in_numpy = dtype not in (torch.bfloat16, torch.uint64) and not is_float8(dtype)
+        self.fits = _shape_test(shape)
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.shape is None else f"shape {list(self.shape)}"
+        return f"{name_of(self.dtype)} of {shape}"
+
+
+def _shape_test(declared: Shape | None) -> Callable[[torch.Size], bool]:
+    if declared is None:
+        return lambda shape: True
+    rank = len(declared)
+    fixed = [axis for axis, size in enumerate(declared) if isinstance(size, int)]
+    if not fixed:
+        return lambda shape: len(shape) == rank
+    pick = operator.itemgetter(*fixed)
+    sizes = pick(declared)
+    return lambda shape: len(shape) == rank and pick(shape) == sizes
+
+
+def read(session: Any, model: str | bytes) -> tuple[dict[str, Port], dict[str, Port]]:
+    """The inputs, of which those with a default come last, and the outputs."""
+    sides = (session.get_inputs(), session.get_overridable_initializers(), session.get_outputs())
+    ambiguous = any(not entry.shape for side in sides for entry in side)
+    shaped = wire.names_with_a_shape(model) if ambiguous else set()
+
+    def ports(entries: Iterable[Any], side: str, has_default: bool = False) -> dict[str, Port]:
+        return {entry.name: _port(entry, side, has_default, shaped) for entry in entries}
+
+    return ports(sides[0], "input") | ports(sides[1], "input", True), ports(sides[2], "output")
+
+
+def _port(entry: Any, side: str, has_default: bool, shaped: set[str]) -> Port:
+    optional = entry.type.startswith("optional(")
+    dtype = BY_TYPE_NAME.get(entry.type[len("optional(") : -1] if optional else entry.type)
+    if dtype is None:
+        kinds = {"seq(": "a sequence", "map(": "a map", "string": "a tensor of strings"}
+        found = [kind for word, kind in kinds.items() if word in entry.type]
+        raise TypeError(
+            f"{PREFIX}: {side} {entry.name!r} is {', '.join([*found[:1], entry.type])}; "
+            f"inputs and outputs must be tensors of one of {SUPPORTED}"
+        )
+    sizes = tuple(
+        (size or UNNAMED) if not isinstance(size, int) else size if size >= 0 else UNNAMED
+        for size in entry.shape
+    )
+    shape = sizes if sizes or entry.name in shaped else None
+    return Port(entry.name, dtype, shape, optional or has_default)
+
+
+def listing(ports: Iterable[Port]) -> str:
+    return ", ".join(f"{port.name!r} ({port})" for port in ports) or "none"
+
+
+def size_conflict(tensors: Iterable[tuple[str, Port, Tensor]]) -> str | None:
+    """Describes the first symbolic size on which two tensors disagree.
+
+    Many working models reuse a name for unrelated sizes, so this only explains a failed run.
+    """
+    seen: dict[str, tuple[int, str]] = {}
+    for label, port, x in tensors:
+        for symbol, size in zip(port.shape or (), x.shape, strict=False):
+            if isinstance(symbol, str) and symbol != UNNAMED:
+                known, source = seen.setdefault(symbol, (size, label))
+                if size != known:
+                    return (
+                        f"{label} has shape {list(x.shape)}, but the model expects {port}, "
+                        f"and {symbol!r} is {known} in {source}"
+                    )
+    return None
+
+
+def types(ports: Mapping[str, Port]) -> dict[str, TensorType]:
+    return {name: TensorType(port.dtype, port.shape) for name, port in ports.items()}

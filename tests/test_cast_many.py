@@ -1,0 +1,154 @@
+"""cast_many."""
+
+import random
+
+import oracle
+import pytest
+import torch
+import views
+from views import channels_last, layout
+
+import torchops
+
+LAYOUTS = [
+    layout(()),
+    layout((0,)),
+    layout((3, 0, 2)),
+    layout((1,)),
+    layout((768,)),
+    layout((1031,), offset=1),
+    layout((64, 64)),
+    layout((49, 33), (1, 0)),
+    layout((33, 17), pads={1: 3}),
+    layout((5, 40), expanded={0}),
+    channels_last((4, 8, 3, 3)),
+]
+
+
+def assortment(count, dtypes, device):
+    chooser = random.Random(count)
+    layouts = [chooser.choice(LAYOUTS) for _ in range(count)]
+    layouts[count // 2] = layout((150_001,))
+    return [each.drawn(chooser.choice(dtypes), device, seed) for seed, each in enumerate(layouts)]
+
+
+def assert_all_cast(results, tensors, dtype, scales=None, **options):
+    assert isinstance(results, list)
+    for index, (got, x) in enumerate(zip(results, tensors, strict=True)):
+        scale = scales[index] if scales else None
+        oracle.assert_same(got, oracle.cast(x, dtype, scale=scale, **options), x, f"[{index}]")
+
+
+@pytest.mark.parametrize("target", oracle.DTYPES, ids=oracle.name)
+@pytest.mark.parametrize("overflow", ["default", "saturate"])
+def test_every_source_dtype_at_once(device, target, overflow):
+    tensors = [oracle.samples(dtype)[:2500].to(device) for dtype in oracle.DTYPES for _ in range(2)]
+    results = torchops.cast_many(tensors, target, overflow=overflow)
+    assert_all_cast(results, tensors, target, overflow=overflow)
+
+
+@pytest.mark.parametrize("count", [1, 2, 300, 1100])
+@pytest.mark.parametrize("dtypes", [[torch.float32], oracle.DTYPES], ids=["alike", "mixed"])
+def test_any_shapes_and_layouts(device, count, dtypes):
+    tensors = assortment(count, dtypes, device)
+    results = torchops.cast_many(tensors, torch.bfloat16)
+    assert_all_cast(results, tensors, torch.bfloat16)
+    for got, x in zip(results, tensors, strict=True):
+        assert got.stride() == x.to(torch.bfloat16, copy=True).stride()
+    outs = [
+        layout(x.shape, offset=i % 3).empty(torch.bfloat16, device) for i, x in enumerate(tensors)
+    ]
+    returned = torchops.cast_many(tuple(tensors), torch.bfloat16, out=tuple(outs))
+    for got, out, expected in zip(returned, outs, results, strict=True):
+        assert got is out and out._version == 1
+        oracle.assert_same(out, expected)
+        views.assert_guards_intact(out)
+
+
+def test_nothing_to_convert(device):
+    assert torchops.cast_many([], torch.float16) == []
+    assert torchops.cast_many([], torch.float16, rounding="stochastic", out=[]) == []
+    results = torchops.cast_many([torch.empty(0, 3, device=device)] * 2, torch.float16)
+    assert [(x.shape, x.dtype) for x in results] == [((0, 3), torch.float16)] * 2
+
+
+@pytest.mark.parametrize(
+    "target", [torch.float8_e4m3fn, torch.int8, torch.float64], ids=oracle.name
+)
+def test_scales(device, target):
+    tensors = assortment(120, [torch.float32, torch.bfloat16, torch.int32], device)
+    for scale in (0.3, torch.tensor(0.3), torch.tensor(0.3, device=device)):
+        results = torchops.cast_many(tensors, target, scale=scale)
+        assert_all_cast(results, tensors, target, [scale] * len(tensors))
+    kinds = [
+        lambda x: random.Random(x.numel()).random(),
+        lambda x: 3,
+        lambda x: torch.rand(()),
+        lambda x: torch.rand((), device=device),
+        lambda x: torch.rand((), device=device).half(),
+        lambda x: torch.rand(x.shape[-1:], device=device),
+    ]
+    scales = [kinds[index % len(kinds)](x) for index, x in enumerate(tensors)]
+    assert_all_cast(torchops.cast_many(tensors, target, scale=scales), tensors, target, scales)
+
+
+@pytest.mark.parametrize("scale", [None, 0.3])
+def test_noise_depends_only_on_the_seed_and_the_place_in_the_list(device, scale):
+    dtypes = [torch.float32, torch.float64, torch.float16]
+    options = {"rounding": "stochastic", "scale": scale}
+    expected = torchops.cast_many(assortment(300, dtypes, "cpu"), torch.bfloat16, seed=5, **options)
+    tensors = assortment(300, dtypes, device)
+    outs = [layout(x.shape, offset=1).empty(torch.bfloat16, device) for x in tensors]
+    torchops.cast_many(tensors, torch.bfloat16, seed=5, out=outs, **options)
+    seed = torch.tensor(5, device=device)
+    results = torchops.cast_many(tensors[:200], torch.bfloat16, seed=seed, **options)
+    for got, wanted in zip(outs + results, expected + expected[:200], strict=True):
+        oracle.assert_same(got, wanted)
+
+
+def test_raise_names_the_tensor_and_writes_nothing(device):
+    tensors = [torch.ones(4, 5, device=device) for _ in range(50)]
+    tensors[31][2, 3] = tensors[40][0, 0] = 200
+    outs = [layout(x.shape).empty(torch.int8, device) for x in tensors]
+    with pytest.raises(ValueError, match=r"tensors\[31\] has the value 200 at index \(2, 3\)"):
+        torchops.cast_many(tensors, torch.int8, overflow="raise", out=outs)
+    for out in outs:
+        views.assert_untouched(out)
+
+
+def test_outs_may_be_slices_of_one_buffer(device):
+    sizes = [1, 7, 300, 0, 4099, 33]
+    flat = torch.randn(sum(sizes), device=device)
+    bucket = layout(flat.shape).empty(torch.float16, device)
+    torchops.cast_many(flat.split(sizes), torch.float16, out=bucket.split(sizes))
+    oracle.assert_same(bucket, oracle.cast(flat, torch.float16))
+    views.assert_guards_intact(bucket)
+
+
+def test_an_out_may_be_only_its_own_input(device):
+    a, b, c = torch.ones(3, 100, device=device).unbind()
+    torchops.cast_many([a, b], torch.float32, scale=[2, 3], out=[a, b])
+    for tensors, outs in (([a, b], [b, a]), ([a, b], [c, c]), ([a, a], [a, c])):
+        with pytest.raises(ValueError, match="overlaps"):
+            torchops.cast_many(tensors, torch.float32, scale=5, out=outs)
+    assert (a == 2).all() and (b == 3).all() and (c == 1).all()
+
+
+def test_gradients_reach_only_what_asks_for_them(device):
+    dtypes = [
+        torch.float16,
+        torch.float64,
+        torch.float16,
+        torch.float32,
+        torch.int32,
+        torch.float32,
+    ]
+    tensors = [torch.ones(3, dtype=dtype, device=device) for dtype in dtypes]
+    for x in tensors[:4]:
+        x.requires_grad_()
+    results = torchops.cast_many(tensors, torch.float32, scale=[1, 2, 3, 4, 5, 6])
+    assert [x.requires_grad for x in results] == [True] * 4 + [False] * 2
+    sum(x.sum() for x in results[:3]).backward()
+    for index, x in enumerate(tensors[:3]):
+        oracle.assert_same(x.grad, torch.full_like(x, index + 1))
+    assert tensors[3].grad is None

@@ -74,6 +74,8 @@ def _demo(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from torchops._bench import chart, harness, report, results
 
+    # Inductor looks for --only in sys.argv, and pastes its value into the code that it generates.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         if options.saved:
             runs = results.load(options.saved)
@@ -92,6 +94,8 @@ def _bench(options: argparse.Namespace) -> int:
     except (OSError, ValueError, ImportError) as error:
         print(f"torchops bench: {error}", file=sys.stderr)
         return 2
+    finally:
+        sys.argv = arguments
     return int(not options.saved and any(case["status"] == "failed" for case in runs[0].cases))
 
 

@@ -13,6 +13,6 @@ from torchops._dtypes import DTYPES
 
 def cases(config: Config) -> Iterator[Case]:
     targets = [speedup("cast, all pairs", 0.9, COPY, mean=True)] if config.cuda else []
-    for pair in itertools.product(DTYPES, repeat=2):
+    for pair in itertools.product(DTYPES, DTYPES):
         prepare = partial(cast.work, config, *pair, config.elements, peers=(EAGER,))
         yield Case(data.pair_name(*pair), prepare, targets)

@@ -1,0 +1,293 @@
+"""The benchmark's structure and arithmetic. Nothing here depends on how fast anything is."""
+
+import argparse
+import json
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+import torch
+
+import torchops
+from torchops._bench import cli, data, demo, gpu, harness, header, report, results, verdicts
+from torchops._bench.case import (
+    COMPILE,
+    COPY,
+    EAGER,
+    OURS,
+    Case,
+    Config,
+    Deferred,
+    Unavailable,
+    Work,
+    at_most,
+    speedup,
+)
+from torchops._build import recipe
+from torchops._dtypes import DTYPES
+
+CPU = Config(torch.device("cpu"), quick=True)
+
+
+def command(*arguments):
+    parser = argparse.ArgumentParser()
+    cli.add_commands(parser.add_subparsers())
+    options = parser.parse_args([str(each) for each in arguments])
+    return options.run(options)
+
+
+def raises(error):
+    def call():
+        raise error
+
+    return call
+
+
+def measure(contenders, *, check=lambda: None, config=CPU, **options):
+    return harness.measure("test", Case("case", lambda: Work(contenders, check, **options)), config)
+
+
+def timed(name, targets=(), **seconds):
+    """A record whose contenders report the given times."""
+    contenders = {peer: lambda value=value: [value] for peer, value in seconds.items()}
+    work = Work(contenders, lambda: None, clock="own")
+    return harness.measure("test", Case(name, lambda: work, targets), CPU)
+
+
+def run_of(*records):
+    return results.Run(results.Run.start(CPU).machine, list(records))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bench") / "results.json"
+    options = ("--quick", "--device", "cpu", "--only", "^float16", "--skip", COMPILE)
+    assert command("bench", "cast", *options, "--json", path) == 0
+    return path
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.parametrize("suite", [suite for suite in cli.SUITES if suite != "ort"])
+def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
+    names = [case.name for case in harness.cases_of(suite, Config(torch.device(kind)))]
+    assert names or (suite, kind) == ("header", "cpu")
+    assert len(names) == len(set(names))
+    assert suite != "pairs" or len(names) == 289
+
+
+@pytest.mark.parametrize(
+    ("suite", "only"),
+    [
+        ("cast", "^int"),
+        ("pairs", "^(bool|float8_e5m2fnuz) "),
+        ("shuffle", "7x7"),
+        ("calls", "cast|shuffle"),
+        ("fused", "scale|saturate|stochastic|transposed"),
+        ("many", ""),
+        ("sweep", "1 KiB|8 groups"),
+        pytest.param("fused", "normalised|AdamW", marks=pytest.mark.slow),
+        pytest.param("transform", "erf|backward|row|disk", marks=pytest.mark.slow),
+        pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
+    ],
+)
+def test_suite_runs(suite, only, device):
+    if suite == "models":
+        pytest.importorskip("torchvision")
+    config = Config(torch.device(device), quick=True, skip=frozenset({COMPILE}))
+    run = harness.run_suites([suite], config, only, None)
+    assert run.cases
+    for case in run.cases:
+        assert case["status"] == "ok", case
+        assert results.seconds(case) > 0
+        assert COMPILE not in case["contenders"]
+        assert all(each["status"] != "failed" for each in case["contenders"].values()), case
+    assert report.markdown(run)
+
+
+def test_json_records_the_machine_and_each_contender(saved):
+    content = json.loads(saved.read_text())
+    assert content["machine"]["threads"] == torch.get_num_threads()
+    assert content["machine"]["versions"]["torch"] == torch.__version__
+    assert content["machine"]["cpu"] and content["machine"]["skipped"] == [COMPILE]
+    for case in content["cases"]:
+        assert list(case["contenders"]) == [OURS, EAGER, "plain", COPY]
+        for outcome in case["contenders"].values():
+            assert outcome["seconds"] > 0 and outcome["spread"] >= 0
+
+
+def test_an_interrupted_run_keeps_its_results(tmp_path, monkeypatch):
+    work = Work({OURS: lambda: None}, lambda: None)
+    cases = [Case("first", lambda: work), Case("second", raises(KeyboardInterrupt()))]
+    monkeypatch.setattr(harness, "cases_of", lambda *_: cases)
+    with pytest.raises(KeyboardInterrupt):
+        harness.run_suites(["cast"], CPU, "", tmp_path / "results.json")
+    [run] = results.load([tmp_path / "results.json"])
+    assert [case["name"] for case in run.cases] == ["first"]
+
+
+def test_contenders_take_turns():
+    order = []
+
+    def contender(name):
+        return lambda: order[-1:] == [name] or order.append(name)
+
+    measure({OURS: contender(OURS), EAGER: contender(EAGER)})
+    assert order[:6] == [OURS, EAGER] * 3
+
+
+def test_a_peer_in_trouble_is_recorded_and_the_rest_go_on():
+    record = measure(
+        {
+            OURS: lambda: None,
+            "broken": raises(RuntimeError("no luck")),
+            "absent": Deferred(raises(ImportError("no such module"))),
+            "unsuited": raises(Unavailable("no toolkit")),
+            "skipped": Deferred(pytest.fail),
+        },
+        config=Config(torch.device("cpu"), True, frozenset({"skipped"})),
+    )
+    statuses = {name: each["status"] for name, each in record["contenders"].items()}
+    assert statuses == {
+        OURS: "ok",
+        "broken": "failed",
+        "absent": "unavailable",
+        "unsuited": "unavailable",
+    }
+    assert "no luck" in report.summary(run_of(record))
+
+
+def test_a_wrong_result_is_not_timed_and_still_closes():
+    closed = []
+    record = measure(
+        {OURS: pytest.fail},
+        check=lambda: data.assert_same(torch.ones(3), torch.tensor([1.0, 2.0, 1.0])),
+        close=lambda: closed.append(True),
+    )
+    assert record["status"] == "failed" and "1 of 3 elements" in record["reason"]
+    assert closed and results.seconds(record) is None
+
+
+def test_the_compiler_is_reset_for_each_case_that_uses_it(monkeypatch):
+    resets = []
+    monkeypatch.setattr(torch.compiler, "reset", lambda: resets.append(True))
+    for peer in (COMPILE, EAGER, COMPILE):
+        measure({OURS: lambda: None, peer: lambda: None})
+    assert len(resets) == 2
+
+
+def test_targets_are_judged_by_the_worst_case_or_the_mean():
+    targets = [
+        speedup("each", 1.5, EAGER),
+        speedup("mean", 1.5, EAGER, mean=True),
+        speedup("best peer", 1, EAGER, "other"),
+        speedup("absent peer", 1, COMPILE),
+        at_most("time", 2),
+    ]
+    run = run_of(
+        timed("a", targets, torchops=1, eager=4, other=0.5),
+        timed("b", targets, torchops=2, eager=2, other=8),
+    )
+    found = [(each.figure, each.outcome, each.worst) for each in verdicts.judge(run)]
+    assert found == [
+        (1, "missed", "b"),
+        (pytest.approx(2), "met", "b"),
+        (0.5, "missed", "a"),
+        (None, "not measured", None),
+        (2, "met", "b"),
+    ]
+
+
+def test_a_failed_case_keeps_its_target_from_being_met():
+    targets = [speedup("each", 1, EAGER)]
+    failed = harness.measure("test", Case("b", raises(RuntimeError()), targets), CPU)
+    [verdict] = verdicts.judge(run_of(timed("a", targets, torchops=1, eager=2), failed))
+    assert verdict.outcome == "incomplete"
+
+
+def test_losses_are_those_to_stock_torch_beyond_the_margin():
+    run = run_of(
+        timed("close", torchops=1.02, eager=1),
+        timed("to another", torchops=2, eager=3, other=1),
+        timed("to eager", torchops=1.04, eager=1),
+        timed("to both", torchops=2, eager=1.5, **{COMPILE: 1}),
+    )
+    found = [(case["name"], peer) for case, peer, _ in verdicts.losses(run)]
+    assert found == [("to both", COMPILE), ("to eager", EAGER)]
+
+
+def test_a_later_file_replaces_the_same_case(tmp_path):
+    run_of(timed("a", torchops=1), timed("b", torchops=2)).save(tmp_path / "first")
+    run_of(timed("b", torchops=3)).save(tmp_path / "second")
+    [run] = results.load([tmp_path / "first", tmp_path / "second"])
+    assert [results.seconds(case) for case in run.cases] == [1, 3]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_inputs_are_random_to_the_end(dtype):
+    assert len(data.random(2**21 + 5, dtype, CPU.device)[-64:].float().unique()) > 1
+
+
+def test_markdown_has_a_row_for_each_case(saved, capsys):
+    assert command("bench", "--from", saved, "--markdown") == 0
+    text = capsys.readouterr().out
+    assert "### Targets" in text
+    assert all(f"\n| {case['name']} |" in text for case in results.load([saved])[0].cases)
+
+
+def test_chart(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert command("bench", "--from", saved, "--chart", tmp_path / "chart.svg") == 0
+    assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
+
+
+def test_chart_says_what_to_install(saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert command("bench", "--from", saved, "--chart", tmp_path / "chart.svg") == 2
+    assert "pip install matplotlib" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["casts"], ["--only", "("], ["--skip", OURS], ["--device", "tpu"], ["--device", "cuda:99"]],
+)
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        command("bench", *arguments)
+
+
+def test_bad_files_and_empty_selections_are_errors(tmp_path, capsys):
+    (tmp_path / "other.json").write_text("[1]")
+    assert command("bench", "--from", tmp_path / "other.json") == 2
+    assert command("bench", "--from", tmp_path / "missing.json") == 2
+    assert command("bench", "cast", "--only", "no such case") == 2
+    assert len(capsys.readouterr().err.splitlines()) == 3
+
+
+def test_a_mismatch_fails_the_demo_and_the_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_SUITES", ("cast",))
+    assert command("demo", "--device", "cpu") == 0
+    assert "match torch" in capsys.readouterr().out
+    monkeypatch.setattr(torchops, "cast", lambda x, dtype, out: torch.ones_like(x, dtype=dtype))
+    assert command("demo", "--device", "cpu") == 1
+    assert "differ from torch" in capsys.readouterr().out
+    assert command("bench", "cast", "--quick", "--only", "^int64") == 1
+
+
+@pytest.mark.slow
+def test_the_header_benchmark_compiles():
+    if recipe.find_toolkit() is None:
+        pytest.skip("no CUDA toolkit")
+    try:
+        entry = header.build("sm_90")
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    assert entry(0, 0, None, 0, None, None, None) is None  # no elements, so no launch
+
+
+@pytest.mark.cuda
+def test_launches_and_temporaries_are_counted():
+    x = torch.rand(2**20, device="cuda")
+    assert gpu.launches(lambda: x + 1) == 1
+    assert gpu.launches(lambda: (x + 1) * 2) == 2
+    assert gpu.extra_bytes(lambda: x + 1) == 0
+    assert gpu.extra_bytes(lambda: (x + 1) * 2) >= x.nbytes

@@ -33,7 +33,7 @@ def line(case: Record) -> str:
     if case["status"] != "ok":
         return f"{case['status'].upper()}: {case['reason']}"
     ours = case["contenders"][OURS]
-    parts = [f"{duration(ours['seconds']):>9} ~{ours['spread']:<4.0%}"]
+    parts = [f"{duration(ours['seconds']):>9} {_spread(case):<6}"]
     if share := ratio(case, COPY):
         parts.append(f"{case['traffic'] / ours['seconds'] / 1e9:4.0f} GB/s {share:4.0%} of copy")
     for name, outcome in case["contenders"].items():
@@ -137,8 +137,7 @@ def _case_table(cases: Sequence[Record]) -> Table:
     names.sort(key=lambda name: name == COPY)
     table = [["case", *names, "spread"]]
     for case in cases:
-        spread = case["contenders"][OURS]["spread"]
-        table.append([case["name"], *(_cell(case, name) for name in names), f"{spread:.1%}"])
+        table.append([case["name"], *(_cell(case, name) for name in names), _spread(case)])
     return table
 
 
@@ -147,6 +146,11 @@ def _cell(case: Record, name: str) -> str:
         return f"{case['traffic'] / copy / 1e9:.0f} GB/s"
     share = ratio(case, COPY, name)
     return _time(case, name) + (f" ({share:.0%})" if share else "")
+
+
+def _spread(case: Record) -> str:
+    ours = case["contenders"][OURS]
+    return f"~{ours['spread']:.1%}" if ours["samples"] > 1 else ""
 
 
 def _time(case: Record, name: str) -> str:

@@ -2,98 +2,17 @@
 // than torch.ops. They take only the commonest arguments, and return NotImplemented for the rest,
 // which the Python functions then check and send through torch.ops.
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/ScalarOps.h>
 #include <ATen/ThreadLocalState.h>
-#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/MemoryFormat.h>
-#include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
-#include <torch/csrc/utils/python_symnode.h>
 
 #include <thread>
 
 #include "ops/dispatch.h"
 #include "ops/program.h"
+#include "ops/python_arguments.h"
 
 namespace torchops::detail::ops {
 namespace {
-
-// Each `read` fills in its second argument, or returns false to decline the short cut.
-
-bool read(py::handle given, Tensor& x) {
-  if (!THPVariable_CheckExact(given.ptr())) return false;
-  x = THPVariable_Unpack(given.ptr());
-  return true;
-}
-
-bool read(py::handle given, ScalarType& dtype) {
-  if (!THPDtype_Check(given.ptr())) return false;
-  dtype = reinterpret_cast<THPDtype*>(given.ptr())->scalar_type;
-  return true;
-}
-
-bool read(py::handle given, at::MemoryFormat& format) {
-  if (!THPMemoryFormat_Check(given.ptr())) return false;
-  format = reinterpret_cast<THPMemoryFormat*>(given.ptr())->memory_format;
-  return true;
-}
-
-bool read(py::handle given, Text& text) {
-  Py_ssize_t size = 0;
-  const char* data =
-      PyUnicode_Check(given.ptr()) ? PyUnicode_AsUTF8AndSize(given.ptr(), &size) : nullptr;
-  if (!data) PyErr_Clear();
-  else text = Text(data, size);
-  return data != nullptr;
-}
-
-bool read(py::handle given, int64_t& value) {
-  int overflow = !PyLong_CheckExact(given.ptr());
-  if (!overflow) value = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
-  return !overflow;
-}
-
-template <class T>
-bool read(py::handle given, std::optional<T>& value) {
-  return given.is_none() || read(given, value.emplace());
-}
-
-// A tensor, or a number as a 0-d CPU tensor.
-bool read_operand(py::handle given, Tensor& x) {
-  const auto wrap = [&](at::Scalar value) {
-    x = at::detail::scalar_tensor_static(value, value.type(), at::kCPU);
-    return true;
-  };
-  if (read(given, x)) return true;
-  // Modes and transforms must see every tensor being made.
-  if (c10::impl::dispatch_mode_enabled()) return false;
-  if (PyFloat_CheckExact(given.ptr())) return wrap(PyFloat_AS_DOUBLE(given.ptr()));
-  if (PyBool_Check(given.ptr())) return wrap(given.ptr() == Py_True);
-  int64_t integer = 0;
-  return read(given, integer) && wrap(integer);
-}
-
-bool read_list(py::handle given, Tensors& tensors, bool (*read_one)(py::handle, Tensor&)) {
-  if (!PyList_CheckExact(given.ptr()) && !PyTuple_CheckExact(given.ptr())) return false;
-  tensors.resize(PySequence_Fast_GET_SIZE(given.ptr()));
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!read_one(PySequence_Fast_GET_ITEM(given.ptr(), i), tensors[i])) return false;
-  }
-  return true;
-}
-
-bool read(py::handle given, Tensors& tensors) { return read_list(given, tensors, read); }
-
-// Arguments that may be numbers.
-struct NumberOrTensor : OptionalTensor {};
-struct NumbersOrTensors : Tensors {};
-
-bool read(py::handle given, NumberOrTensor& x) {
-  return given.is_none() || (!PyBool_Check(given.ptr()) && read_operand(given, x.emplace()));
-}
-
-bool read(py::handle given, NumbersOrTensors& xs) { return read_list(given, xs, read_operand); }
 
 template <class>
 using Handle = py::handle;
@@ -201,22 +120,22 @@ std::string python::differentiate(const Program& program, const std::string& req
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  using Number = NumberOrTensor;
-  using Numbers = NumbersOrTensors;
-  module.def("cast",
-             short_cut<cast, Tensor, ScalarType, Text, Text, Number, Number, OptionalFormat>);
-  module.def(
-      "cast_out",
-      short_cut<cast_out, Tensor, ScalarType, Text, Text, Number, Number, OptionalFormat, Tensor>);
-  module.def("cast_many", short_cut<cast_many, Tensors, ScalarType, Text, Text, Numbers, Number>);
+  using Number = OptionalOperand;
+  using One = Borrowed;
+  using Numbers = OperandList;
+  using Many = BorrowedList;
+  module.def("cast", short_cut<cast, One, ScalarType, Text, Text, Number, Number, OptionalFormat>);
+  module.def("cast_out",
+             short_cut<cast_out, One, ScalarType, Text, Text, Number, Number, OptionalFormat, One>);
+  module.def("cast_many", short_cut<cast_many, Many, ScalarType, Text, Text, Numbers, Number>);
   module.def("cast_many_out",
-             short_cut<cast_many_out, Tensors, ScalarType, Text, Text, Numbers, Number, Tensors>);
-  module.def("convert_halfs", short_cut<convert_halfs, Tensor, ScalarType, Text>);
-  module.def("convert_halfs_out", short_cut<convert_halfs_out, Tensor, ScalarType, Text, Tensor>);
-  module.def("shuffle_channel", short_cut<shuffle_channel, Tensor, int64_t>);
-  module.def("cat_shuffle", short_cut<cat_shuffle, Tensors, std::optional<int64_t>>);
+             short_cut<cast_many_out, Many, ScalarType, Text, Text, Numbers, Number, Many>);
+  module.def("convert_halfs", short_cut<convert_halfs, One, ScalarType, Text>);
+  module.def("convert_halfs_out", short_cut<convert_halfs_out, One, ScalarType, Text, One>);
+  module.def("shuffle_channel", short_cut<shuffle_channel, One, int64_t>);
+  module.def("cat_shuffle", short_cut<cat_shuffle, Many, std::optional<int64_t>>);
   module.def("transform", short_cut<transform, Numbers, Text>);
-  module.def("transform_out", short_cut<transform_out, Numbers, Text, Tensors>);
+  module.def("transform_out", short_cut<transform_out, Numbers, Text, Many>);
 
   module.def("reference_cast", torch::wrap_pybind_function_no_gil(reference_cast));
   module.def("reference_convert_halfs",

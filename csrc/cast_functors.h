@@ -67,8 +67,9 @@ TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes
 }
 
 // The first half of a cast with options: loading and scaling. With `Bytes` set, a scale tensor
-// must be float32, float16 or bfloat16.
-template <class C, int Bytes>
+// must be float32, float16 or bfloat16. With `Lean`, it must be of type C and the same for all of
+// a pack.
+template <class C, int Bytes, bool Lean = false>
 struct CastSource {
   CastRule rule;
   bool rounds;  // a scaled cast rounds to an integer where any other truncates
@@ -90,13 +91,13 @@ struct CastSource {
       // One factor for the whole pack is fetched first, so that both loads are in flight together.
       bool one_factor = rule.scaling == Scaling::number;
       C factor = bit_cast<C>(Unsigned<sizeof(C)>(io.template immediate<kCastScale>()));
-      if (rule.scaling == Scaling::tensor && rule.scale_type == Tag<C>::dtype) {
+      if (rule.scaling == Scaling::tensor && (Lean || rule.scale_type == Tag<C>::dtype)) {
         one_factor = io.template load_if_uniform<kCastScale>(factor);
       }
       auto values = load(io);
       if (one_factor) {
         TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factor;
-      } else if (rule.scaling == Scaling::tensor) {
+      } else if (!Lean && rule.scaling == Scaling::tensor) {
         const auto factors = load_factors(io);
         TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factors[e];
       }
@@ -124,12 +125,13 @@ struct CastSource {
 // A cast with any options. Dtypes and options are run-time values, tested once for each pack,
 // because a kernel for each combination would take hours to build. `In` and `Out` fix the element
 // sizes where they are not 0, which lets a GPU thread hold more elements.
-template <class C, int In = 0, int Out = 0>
+// `Lean` leaves out stochastic rounding and scales that vary within a pack, to save registers.
+template <class C, int In = 0, int Out = 0, bool Lean = false>
 struct GeneralCast {
   static constexpr int operands = kCastOperands, outputs = 1;
   static constexpr int gpu_lanes = In == 0 ? 4 : lesser(32 / greater(In, 1), 16 / greater(Out, 1));
 
-  CastSource<C, In> source;
+  CastSource<C, In, Lean> source;
   Bounds<C> bounds{};
   Neighbours<C> neighbours{};
 
@@ -144,7 +146,7 @@ struct GeneralCast {
     if (bounds.active) {
       TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = bounds.clamp(values[e]);
     }
-    if (source.rule.stochastic) pick_neighbours(io, values);
+    if (!Lean && source.rule.stochastic) pick_neighbours(io, values);
     store_as<Out, kCastOut>(io, source.rule.to, values);
   }
 

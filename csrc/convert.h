@@ -1,6 +1,7 @@
-// Converts packs by the rules of scalar.h, with the instructions that do several lanes at once.
+// Converts packs by the rules of scalar.h, choosing the quickest route for each pair.
 #pragma once
 
+#include "instructions.h"
 #include "overflow.h"
 #include "pack.h"
 #include "stochastic.h"
@@ -8,149 +9,55 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// Specialised where hardware converts `lanes` values between T and float32.
-template <class T>
-struct Widener {
-  static constexpr int lanes = 0;
-};
-template <class T>
-struct Narrower {
-  static constexpr int lanes = 0;
-};
+template <class To, class From, int N>
+constexpr bool has_instruction = Instruction<To, From>::lanes != 0 &&
+                                 N % greater(Instruction<To, From>::lanes, 1) == 0;
 
-#if TORCHOPS_ARCH >= 800
-template <>
-struct Narrower<f16> {
-  static constexpr int lanes = 2;
-  TORCHOPS_DEVICE static void run(const f32* x, f16* y) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
-    memcpy(y, &pair, 4);
-  }
-};
-template <>
-struct Narrower<bf16> {
-  static constexpr int lanes = 2;
-  TORCHOPS_DEVICE static void run(const f32* x, bf16* y) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
-    memcpy(y, &pair, 4);
-  }
-};
-#endif
-
-#if TORCHOPS_ARCH >= 890
-template <>
-struct Widener<e4m3fn> {
-  static constexpr int lanes = 2;
-  TORCHOPS_DEVICE static void run(const e4m3fn* x, f32* y) {
-    u16 pair;
-    u32 halves;
-    memcpy(&pair, x, 2);
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    y[0] = widen(f16{u16(halves)});
-    y[1] = widen(f16{u16(halves >> 16)});
-  }
-};
-template <>
-struct Narrower<e4m3fn> {
-  static constexpr int lanes = 2;
-  TORCHOPS_DEVICE static void run(const f32* x, e4m3fn* y) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(x[1]), "f"(x[0]));
-    memcpy(y, &pair, 2);
-  }
-};
-template <>
-struct Narrower<e5m2> {
-  static constexpr int lanes = 2;
-  TORCHOPS_DEVICE static void run(const f32* x, e5m2* y) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(x[1]), "f"(x[0]));
-    // The instruction only saturates. Inf is the code after the largest number.
-    constexpr f32 rounds_to_inf = 61440.0f;
-    if (magnitude(x[0]) >= rounds_to_inf) pair += 0x001;
-    if (magnitude(x[1]) >= rounds_to_inf) pair += 0x100;
-    memcpy(y, &pair, 2);
-  }
-};
-#endif
-
-#ifdef TORCHOPS_AVX2
-// Assembly, because parsing <immintrin.h> would double the time to compile a user's function.
-using EightFloats = f32 __attribute__((vector_size(32), aligned(4), may_alias));
-using EightHalves = u16 __attribute__((vector_size(16), aligned(2), may_alias));
-
-template <>
-struct Widener<f16> {
-  static constexpr int lanes = 8;
-  TORCHOPS_INLINE static void run(const f16* x, f32* y) {
-    EightFloats floats;
-    asm("vcvtph2ps %1, %0" : "=x"(floats) : "xm"(*reinterpret_cast<const EightHalves*>(x)));
-    *reinterpret_cast<EightFloats*>(y) = floats;
-  }
-};
-template <>
-struct Narrower<f16> {
-  static constexpr int lanes = 16;  // a whole register, so that the next load can be forwarded
-  TORCHOPS_INLINE static void run(const f32* x, f16* y) {
-    EightFloats all;
-    EightHalves high;
-    asm("vcvtps2ph $0, %2, %x0; vcvtps2ph $0, %3, %1; vinserti128 $1, %1, %0, %0"
-        : "=&x"(all), "=&x"(high)
-        : "x"(*reinterpret_cast<const EightFloats*>(x)),
-          "x"(*reinterpret_cast<const EightFloats*>(x + 8)));
-    *reinterpret_cast<EightFloats*>(y) = all;
-  }
-};
-
-// The low halves of 64-bit integers. Left alone, the compiler takes five permutes for this.
-struct LowWords {
-  static constexpr int lanes = 8;
-  TORCHOPS_INLINE static void run(const void* x, void* y) {
-    EightFloats words;
-    asm("vshufps $0x88, %2, %1, %0; vpermq $0xd8, %0, %0"
-        : "=x"(words)
-        : "x"(static_cast<const EightFloats*>(x)[0]), "xm"(static_cast<const EightFloats*>(x)[1]));
-    *static_cast<EightFloats*>(y) = words;
-  }
-};
-#else
-struct LowWords {
-  static constexpr int lanes = 0;
-};
-#endif
-
-template <class Unit, int N>
-constexpr bool fits_lanes = Unit::lanes != 0 && N % greater(Unit::lanes, 1) == 0;
-
-template <class Unit, class To, class From, int N>
-TORCHOPS_INLINE Pack<To, N> convert_with(const Pack<From, N>& x) {
+template <class To, class From, int N>
+TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
   Pack<To, N> y;
-  TORCHOPS_EACH_LANE(e, N / Unit::lanes) Unit::run(&x[e * Unit::lanes], &y[e * Unit::lanes]);
+  TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
   return y;
 }
 
 template <class To, class From, int N>
 TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
-  if constexpr (!same<To, From> && fits_lanes<Widener<From>, N>) {
-    if constexpr (same<To, f32>) return convert_with<Widener<From>, f32>(x);
-    else return convert<To>(convert_with<Widener<From>, f32>(x));
-  } else if constexpr (!same<To, From> && fits_lanes<Narrower<To>, N>) {
-    if constexpr (same<From, f32>) {
-      return convert_with<Narrower<To>, To>(x);
-    } else {
-      Pack<f32, N> floats;
-      TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
-      return convert<To>(floats);
-    }
-  } else if constexpr (sizeof(From) == 8 && sizeof(To) == 4 && !is_float<From> && !is_float<To> &&
-                       fits_lanes<LowWords, N>) {
-    return convert_with<LowWords, To>(x);
-  } else {
+  constexpr Format to = format<To>(), from = format<From>();
+  // AVX2 has no conversion between floats and 64-bit integers, but most values fit 32 bits.
+  constexpr bool through_i32 = has_instruction<i32, f32, N>;
+  if constexpr (same<To, From> && !same<To, b8>) {
+    return x;
+  } else if constexpr (has_instruction<To, From, N>) {
+    constexpr int lanes = Instruction<To, From>::lanes;
     Pack<To, N> y;
-    TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
+    TORCHOPS_EACH_LANE(e, N / lanes) Instruction<To, From>::run(&x[e * lanes], &y[e * lanes]);
     return y;
+  } else if constexpr (has_instruction<f32, From, N> ||
+                       (is_narrow_float<From> && through_i32 && !same<To, f32>)) {
+    return convert<To>(convert<f32>(x));
+  } else if constexpr (through_i32 && from.is_float() && to.is_integer()) {
+    const Pack<i32, N> words = convert<i32>(x);
+    constexpr i32 low = to.size < 4 || to.lowest() == 0 ? i32(to.lowest()) : -0x7fffffff - 1;
+    constexpr i32 high = i32(lesser(to.highest(), 0x7fffffffull));
+    Pack<To, N> y;
+    u32 clamped = 0;
+    TORCHOPS_EACH_LANE(e, N) y[e] = To(lesser(greater(words[e], low), high));
+    TORCHOPS_EACH_LANE(e, N) clamped |= u32(words[e]) - 0x7fffffffu < 2;
+    if (to.size >= 4 && clamped) y = convert_lanes<To>(x);
+    return y;
+  } else if constexpr (through_i32 && from.is_integer() && from.size == 8 && to.is_float()) {
+    u64 high_bits = 0;
+    TORCHOPS_EACH_LANE(e, N)
+      high_bits |= (u64(x[e]) + 0x80000000ull) | (same<From, u64> ? x[e] : 0);
+    return high_bits >> 32 == 0 ? convert<To>(convert<i32>(x)) : convert_lanes<To>(x);
+  } else if constexpr (through_i32 && same<From, b8> && to.is_float() && to.size >= 4) {
+    return convert<To>(convert<i32>(x));  // directly, g++ branches on each element
+  } else if constexpr (has_instruction<To, f32, N> && to.is_float()) {
+    Pack<f32, N> floats;
+    TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
+    return convert<To>(floats);
+  } else {
+    return convert_lanes<To>(x);
   }
 }
 

@@ -140,15 +140,15 @@ TORCHOPS_KERNEL flat_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Flat<F::ope
   flat_step(f, flat, blockIdx.x, threadIdx.x);
 }
 
-template <class F>
+template <class F, class Hints = NoHints>
 TORCHOPS_KERNEL strided_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::operands> nest) {
-  strided_step<NoHints>(f, nest, blockIdx.x, threadIdx.x);
+  strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x);
 }
 
-template <class F>
+template <class F, class Hints = NoHints>
 TORCHOPS_KERNEL tiled_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::operands> nest,
                              TORCHOPS_ARGUMENT Tiling<F::operands> tiling) {
-  run_tile<NoHints>(f, nest, tiling);
+  run_tile<Hints>(f, nest, tiling);
 }
 
 template <class F, class BatchType>

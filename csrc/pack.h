@@ -14,9 +14,26 @@
 
 namespace torchops::detail {
 
+inline namespace TORCHOPS_ISA {
+
 template <class T, int N>
 struct TORCHOPS_MAY_ALIAS Pack {
   T lane[N];
+
+#ifdef TORCHOPS_AVX2
+  // g++ would copy in 16-byte moves, and the 32-byte load that follows would wait for them.
+  TORCHOPS_INLINE Pack() {}
+  TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
+  TORCHOPS_INLINE Pack& operator=(const Pack& other) {
+    using Register = i64 __attribute__((vector_size(32), aligned(1), may_alias));
+    static_assert(sizeof(lane) % 32 == 0);
+#pragma GCC unroll 8
+    for (unsigned r = 0; r < sizeof(lane) / 32; ++r) {
+      reinterpret_cast<Register*>(lane)[r] = reinterpret_cast<const Register*>(other.lane)[r];
+    }
+    return *this;
+  }
+#endif
 
   TORCHOPS_INLINE T& operator[](int e) { return lane[e]; }
   TORCHOPS_INLINE const T& operator[](int e) const { return lane[e]; }
@@ -41,4 +58,5 @@ TORCHOPS_INLINE const Pack<To, N>& view_as(const Pack<From, N>& pack) {
 }
 #endif
 
+}  // namespace TORCHOPS_ISA
 }  // namespace torchops::detail

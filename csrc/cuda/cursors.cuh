@@ -49,7 +49,8 @@ struct Lanes {
   }
 
   TORCHOPS_INLINE bool is_adjacent(int size) const {
-    return (Known == Access::unknown ? step == size : Known == Access::adjacent) && in_line();
+    const bool known = Known == Access::adjacent || Known == Access::dense;
+    return (Known == Access::unknown ? step == size : known) && in_line();
   }
 
   TORCHOPS_INLINE u64 at(int e) const {
@@ -147,21 +148,24 @@ struct StridedCursor {
     const auto& x = nest.operand[K];
     u64 address = x.address;
     if (Hints::access(K) == Access::uniform) return address;
-    [[maybe_unused]] constexpr int unrolled = greater(Hints::rank, 1);
+    if (Hints::access(K) == Access::dense) return address + index * x.stride[0];
+    [[maybe_unused]] constexpr int unrolled = Hints::max_rank < kLaunchRank ? Hints::max_rank : 1;
     TORCHOPS_UNROLL_BY(unrolled)
-    for (int d = 0; d < rank() - 1; ++d) {
+    for (int d = 0; d < Hints::max_rank; ++d) {
+      if (d == rank() - 1) return address + index * x.stride[d];
       const Division place = nest.dim[d].divide(index);
       address += place.remainder * x.stride[d];
       index = place.quotient;
     }
-    return address + index * x.stride[rank() - 1];
+    __builtin_unreachable();
   }
 
   template <int K>
   TORCHOPS_INLINE Lanes<N, Hints::access(K)> locate() const {
     const u64 address = address_of<K>(first);
     const i64 step = nest.operand[K].stride[0];
-    const i64 jump = split < valid ? address_of<K>(first + split) - address - split * step : 0;
+    const bool crosses = Hints::access(K) != Access::dense && split < valid;
+    const i64 jump = crosses ? address_of<K>(first + split) - address - split * step : 0;
     return {address, step, jump, split, valid};
   }
 };
@@ -181,15 +185,23 @@ struct TileCursor {
     if (!tile.template is_staged<K>())
       return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
     Pack<T, N> values;
-    TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e < valid ? e : 0);
+    if (valid == N) {
+      TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e);
+    } else {
+      TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e < valid ? e : 0);
+    }
     return values;
   }
 
   template <int K, class T>
   TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
     if (!tile.template is_staged<K>()) return locate<K>().store(values);
-    TORCHOPS_EACH_LANE(e, N) {
-      if (e < valid) *staged<T, K>(e) = values[e];
+    if (valid == N) {
+      TORCHOPS_EACH_LANE(e, N) *staged<T, K>(e) = values[e];
+    } else {
+      TORCHOPS_EACH_LANE(e, N) {
+        if (e < valid) *staged<T, K>(e) = values[e];
+      }
     }
   }
 

@@ -7,7 +7,8 @@ void cast(const CastRule& rule, const Loop& loop, Stream stream) {
   if (rule.is_plain() && loop.is_flat()) return plain_cast(rule, loop, stream);
   with_general_cast(rule, [&](const auto& functor) {
     using F = std::decay_t<decltype(functor)>;
-    plan_launches(loop, F::gpu_lanes, {false, true}, [&](const Launch& launch, const Loop&) {
+    plan_launches(loop, F::gpu_lanes, {false, true}, [&](const Launch& launch, const Loop& part) {
+      if (is_sized(rule) && start_lean_cast(rule, launch, part, stream)) return;
       if (launch.walk == Walk::tiled) start(tiled_kernel<F>, &functor, launch, stream);
       else start(strided_kernel<F>, &functor, launch, stream);
     });

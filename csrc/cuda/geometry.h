@@ -59,6 +59,7 @@ constexpr int kBatchRepeats = 4;
 // How an operand lies along a pack.
 enum class Access : char {
   unknown = '?',
+  dense = 'd',  // adjacent through the whole strided walk, not only along a row
   adjacent = 'a',
   repeated = 'r',  // stride 0 along dimension 0
   uniform = 'u',   // every stride 0
@@ -68,7 +69,7 @@ enum class Access : char {
 
 // What is known of a loop when its kernel is compiled. Generated kernels know all of it.
 struct NoHints {
-  static constexpr int rank = 0;
+  static constexpr int rank = 0, max_rank = kLaunchRank;
   static constexpr bool ragged = true;  // some pack is partial, or spans two rows
   TORCHOPS_INLINE static constexpr Access access(int) { return Access::unknown; }
 };

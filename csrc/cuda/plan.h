@@ -17,6 +17,7 @@ constexpr i64 kMaxLaunchIndices = (1ll << 31) - (1 << 16);
 
 struct Launch {
   Walk walk;
+  int lanes;
   u32 blocks;
   u32 shared_bytes = 0;
   bool ragged = false;
@@ -24,7 +25,7 @@ struct Launch {
   Nest<kMaxOperands> nest;
   Tiling<kMaxOperands> tiling;
 
-  Launch() {}  // the arrays are filled in as far as they are used
+  explicit Launch(int lanes) : lanes(lanes) {}  // the arrays are filled in as far as they are used
 };
 
 // Single elements come first, until operand 0, of `size` bytes an element, starts a cache line.
@@ -137,7 +138,7 @@ template <class Emit>
 void plan_launches(const Loop& loop, int lanes, Walks walks, Emit&& emit) {
   const Operand& lead = loop.operand[0];
   if (walks.flat && loop.is_flat()) {
-    Launch launch;
+    Launch launch(lanes);
     launch.walk = Walk::flat;
     for (int k = 0; k < loop.count; ++k) launch.flat.address[k] = loop.operand[k].address;
     launch.blocks = plan_flat(launch.flat, loop.size[0], lead.size, lanes);
@@ -156,12 +157,13 @@ void plan_launches(const Loop& loop, int lanes, Walks walks, Emit&& emit) {
     const i64 half = loop.size[loop.rank - 1] / 2;
     return split(loop.rank - 1, half > 128 ? round_up<i64>(half, 128) : half);
   }
-  // A long misaligned output gets its first few elements in a launch of their own.
-  if (loop.rank == 1 && loop.size[0] > (1 << 20) && lead.role == Role::output &&
-      lead.stride[0] == lead.size && lead.address % 16 != 0) {
-    return split(0, ceil_div<u64>(-lead.address % 128, lead.size));
+  // Without a flat walk, a long run leaves its odd ends to launches of their own.
+  if (!walks.flat && loop.rank == 1 && loop.size[0] > (1 << 20) && lead.role == Role::output &&
+      lead.stride[0] == lead.size) {
+    if (lead.address % 16 != 0) return split(0, ceil_div<u64>(-lead.address % 128, lead.size));
+    if (loop.size[0] % lanes != 0) return split(0, loop.size[0] / lanes * lanes);
   }
-  Launch launch;
+  Launch launch(lanes);
   if (walks.tiled && loop.rank > 1 && (loop.size[0] < 16 || loop.transposed_dim())) {
     Loop tiled(loop);
     if (orient_for_tiles(tiled) && plan_tiles(launch, tiled, lanes)) return emit(launch, tiled);
@@ -177,6 +179,10 @@ void plan_launches(const Loop& loop, int lanes, Walks walks, Emit&& emit) {
 inline Access access_of(const Launch& launch, const Loop& loop, int k) {
   const Operand& x = loop.operand[k];
   if (launch.walk == Walk::tiled && launch.tiling.operand[k].pitch) return Access::staged;
+  bool dense = launch.walk == Walk::strided && padded_row(loop, launch.lanes) == loop.size[0];
+  for (i64 d = 0, stride = x.size; d < loop.rank; stride *= loop.size[d++])
+    dense &= x.stride[d] == stride;
+  if (dense && x.size != 0) return Access::dense;
   if (x.stride[0] != 0) return x.stride[0] == x.size ? Access::adjacent : Access::scattered;
   const bool moves = std::any_of(x.stride, x.stride + loop.rank, [](i64 s) { return s != 0; });
   return moves ? Access::repeated : Access::uniform;

@@ -136,14 +136,14 @@ void differentiate_permutation(TensorList sources, TensorList results, Same same
   }
 }
 
-Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, int64_t groups) {
+Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, c10::SymInt groups) {
   Tensor result = below_autograd<shuffle_channel>(keys, x, groups);
   differentiate_permutation(
       x, result,
       [&](const Tensors& xs) { return Tensors{op<shuffle_channel>().call(xs[0], groups)}; },
       [groups](const Tensors& xs) {
-        const int64_t group_size = (xs[0].sym_size(1) / groups).guard_int(__FILE__, __LINE__);
-        return Tensors{op<shuffle_channel>().call(xs[0], std::max<int64_t>(group_size, 1))};
+        const c10::SymInt group_size = xs[0].sym_size(1) / groups;
+        return Tensors{op<shuffle_channel>().call(xs[0], group_size.max(1))};
       });
   return result;
 }

@@ -2,7 +2,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full.h>
 #include <c10/util/strides.h>
 
@@ -29,13 +28,13 @@ std::string spell(const Tensor& number) {
 }
 
 // The strides that `.to` gives, or those of the format.
-Tensor allocate(const Tensor& x, ScalarType dtype, OptionalFormat memory_format = {}) {
+Tensor result_for(const Tensor& x, ScalarType dtype, OptionalFormat memory_format = {}) {
   const auto options = x.options().dtype(dtype);
   if (memory_format && *memory_format != at::MemoryFormat::Preserve) {
     return at::empty_symint(x.sym_sizes(), options, memory_format);
   }
   if (has_data(x) && x.is_non_overlapping_and_dense())
-    return at::empty_strided(x.sizes(), x.strides(), options);
+    return allocate(x.sizes(), x.strides(), dtype, x.device());
   return at::empty_like(x, options);
 }
 
@@ -98,9 +97,9 @@ class Casts {
   void run(TensorList outs) {
     if (sources_.empty() || !has_data(sources_[0])) return;
     const OnDevice device(sources_[0].device());
-    sources_ = materialise(sources_, held_sources_);
-    scales_ = materialise(scales_, held_scales_);
-    if (stochastic_) seed_ = seed_.element_size() == 8 ? readable(seed_) : seed_.to(at::kLong);
+    sources_ = readable(sources_, held_sources_);
+    scales_ = readable(scales_, held_scales_);
+    if (stochastic_) seed_ = seed_.element_size() == 8 ? seed_.resolve_neg() : seed_.to(at::kLong);
     if (raise_) refuse_overflow(device);
     if (!run_batched(device, outs)) {
       each_loop(outs, [&](const CastRule& rule, const Loop& loop) { device.cast(rule, loop); });
@@ -137,13 +136,6 @@ class Casts {
     TORCH_CHECK_VALUE(at::is_expandable_to(scale.sym_sizes(), x.sym_sizes()), scale_name(i),
                       " must broadcast to the shape of ", source_name(i).label(), ", ",
                       describe(x.sym_sizes()), ", got ", describe(scale.sym_sizes()));
-  }
-
-  static TensorList materialise(TensorList tensors, Tensors& held) {
-    if (std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.is_neg(); }))
-      return tensors;
-    for (const Tensor& x : tensors) held.push_back(readable(x));
-    return held;
   }
 
   // Adds tensor i and its scale to the loop. Options that cannot change the result are dropped,
@@ -278,7 +270,7 @@ Tensor cast(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
             const OptionalTensor& scale, const OptionalTensor& seed, OptionalFormat memory_format) {
   Casts casts("cast", false, x, dtype, overflow, rounding, as_list(scale), seed);
   casts.check_format(memory_format);
-  Tensor out = allocate(x, dtype, memory_format);
+  Tensor out = result_for(x, dtype, memory_format);
   casts.run(out);
   return out;
 }
@@ -302,7 +294,7 @@ Tensors cast_many(TensorList tensors, ScalarType dtype, Text overflow, Text roun
   Casts casts("cast_many", true, tensors, dtype, overflow, rounding, as_list(scale), seed);
   Tensors outs;
   outs.reserve(tensors.size());
-  for (const Tensor& x : tensors) outs.push_back(allocate(x, dtype));
+  for (const Tensor& x : tensors) outs.push_back(result_for(x, dtype));
   casts.run(outs);
   return outs;
 }
@@ -316,7 +308,7 @@ void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rou
 
 Tensor convert_halfs(const Tensor& x, ScalarType dtype, Text overflow) {
   Casts casts = halfs(x, dtype, overflow);
-  Tensor out = allocate(x, dtype);
+  Tensor out = result_for(x, dtype);
   casts.run(out);
   return out;
 }

@@ -23,7 +23,7 @@ void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rou
 Tensor convert_halfs(const Tensor& x, ScalarType dtype, Text overflow);
 void convert_halfs_out(const Tensor& x, ScalarType dtype, Text overflow, const Tensor& out);
 
-Tensor shuffle_channel(const Tensor& x, int64_t groups);
+Tensor shuffle_channel(const Tensor& x, c10::SymInt groups);
 Tensors cat_shuffle(TensorList tensors, std::optional<int64_t> chunks);
 // The inverse of cat_shuffle, and so its backward.
 Tensors unshuffle_split(TensorList chunks, int64_t parts);
@@ -38,6 +38,6 @@ Tensor reference_shuffle_channel(const Tensor& x, int64_t groups);
 
 // Checks that an operator shares with its plain kernel.
 void check_half(const char* op, const Tensor& x);
-void check_groups(const char* op, const Tensor& x, int64_t groups);
+void check_groups(const char* op, const Tensor& x, const c10::SymInt& groups);
 
 }  // namespace torchops::detail::ops

@@ -15,7 +15,8 @@ void check_images(const Argument& argument, const Tensor& x) {
                     describe(x.sym_sizes()));
 }
 
-void check_divisor(const Argument& argument, int64_t divisor, const c10::SymInt& channels) {
+void check_divisor(const Argument& argument, const c10::SymInt& divisor,
+                   const c10::SymInt& channels) {
   TORCH_CHECK_VALUE(divisor > 0 && (channels % divisor).sym_eq(0).expect_true(__FILE__, __LINE__),
                     argument, " must be a positive divisor of the ", channels, " channels, got ",
                     divisor);
@@ -169,12 +170,12 @@ Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
 
 }  // namespace
 
-void check_groups(const char* op, const Tensor& x, int64_t groups) {
+void check_groups(const char* op, const Tensor& x, const c10::SymInt& groups) {
   check_images({op, "x"}, x);
   check_divisor({op, "groups"}, groups, x.sym_size(1));
 }
 
-Tensor shuffle_channel(const Tensor& x, int64_t groups) {
+Tensor shuffle_channel(const Tensor& x, c10::SymInt groups) {
   check_groups("shuffle_channel", x, groups);
   return std::move(regroup(x, groups, 1)[0]);
 }

@@ -1,8 +1,10 @@
 #include "tensors.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 
 #ifdef TORCHOPS_CUDA
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -13,6 +15,9 @@ void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>
 }
 
 namespace ops {
+
+constexpr const char* kBuiltWithoutCuda =
+    "torchops was built without CUDA; `python -m torchops info` says why";
 
 std::optional<DType> find_dtype(ScalarType dtype) {
   // clang-format off
@@ -37,6 +42,15 @@ std::optional<DType> find_dtype(ScalarType dtype) {
     default:                          return std::nullopt;
   }
   // clang-format on
+}
+
+Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
+                at::Device device) {
+#ifdef TORCHOPS_CUDA
+  if (device.is_cuda()) return at::detail::empty_strided_cuda(sizes, strides, dtype, device);
+#endif
+  TORCH_CHECK(device.is_cpu(), kBuiltWithoutCuda);
+  return at::detail::empty_strided_cpu(sizes, strides, dtype);
 }
 
 TensorLoop::TensorLoop(at::IntArrayRef shape) : shape_(shape) {
@@ -69,7 +83,7 @@ OnDevice::OnDevice(at::Device device) : is_cuda(device.is_cuda()) {
   guard.reset_device(device);
   stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
 #else
-  TORCH_CHECK(!is_cuda, "torchops was built without CUDA; `python -m torchops info` says why");
+  TORCH_CHECK(!is_cuda, kBuiltWithoutCuda);
 #endif
 }
 

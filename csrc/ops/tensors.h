@@ -46,8 +46,17 @@ T read_number(const Tensor& x) {
   return value;
 }
 
-// The tensor with its values in memory: a lazily negated view is materialised.
-inline Tensor readable(const Tensor& x) { return x.is_neg() ? x.resolve_neg() : x; }
+// The tensors with their values in memory. If some are lazily negated, `held` keeps the copies.
+inline TensorList readable(TensorList tensors, Tensors& held) {
+  if (std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.is_neg(); }))
+    return tensors;
+  for (const Tensor& x : tensors) held.push_back(x.resolve_neg());
+  return held;
+}
+
+// A real tensor, without the trip through the dispatcher.
+Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
+                at::Device device);
 
 // Call after a kernel wrote to `out`: a lazily negated view must hold the negatives.
 inline void finish_writing(const Tensor& out) {

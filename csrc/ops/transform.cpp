@@ -29,10 +29,15 @@ class Transform {
   }
 
   Tensors allocate() const {
+    const bool real = std::all_of(inputs_.begin(), inputs_.end(), has_data);
     Tensors outs;
     for (size_t j = 0; j < results_.size(); ++j) {
-      const auto options = at::TensorOptions(device_).dtype(program_->outputs[j].dtype);
-      outs.push_back(at::empty_strided_symint(results_[j].sizes, results_[j].strides, options));
+      const Layout& layout = results_[j];
+      const ScalarType dtype = program_->outputs[j].dtype;
+      outs.push_back(real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
+                                          C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
+                          : at::empty_strided_symint(layout.sizes, layout.strides,
+                                                     at::TensorOptions(device_).dtype(dtype)));
     }
     return outs;
   }
@@ -53,12 +58,13 @@ class Transform {
   // One launch for each shape among the results, the largest first: a result written in place can
   // be read only by results of its own shape or a larger one.
   void run(TensorList outs) const {
-    if (!has_data(outs[0])) return;
+    if (!has_data(outs[0]) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
     const OnDevice device(device_);
-    c10::SmallVector<Tensor, 8> inputs;
+    Tensors held;
+    const TensorList inputs = readable(inputs_, held);
     u64 slots[kMaxSlots];
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      const Tensor& x = inputs.emplace_back(readable(inputs_[i]));
+      const Tensor& x = inputs[i];
       slots[i] = 0;
       if (is_number(x)) std::memcpy(&slots[i], x.const_data_ptr(), x.element_size());
     }

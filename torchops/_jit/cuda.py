@@ -53,7 +53,7 @@ def engine_entry(variant: source.Variant) -> str:
     letters = "".join(letter for letter in variant.operands if letter not in "-n")
     return f"""
 struct Hints {{
-  static constexpr int rank = {variant.rank};
+  static constexpr int rank = {variant.rank}, max_rank = rank;
   static constexpr bool ragged = {str(variant.ragged).lower()};
   TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
     return cuda::Access("{letters}"[k]);

@@ -49,16 +49,16 @@ for _value in (torch.Tensor, torch.finfo, torch.iinfo, torch.promote_types, func
 
 
 class _Reads:
-    """The outer names that a code object reads, each with the attributes read from it."""
+    """The outer names that a code object reads, each with its cell and the attributes read."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
         self.writes = False
-        found = dict.fromkeys(self._scan(code))
-        self.globals = [(name, path) for is_cell, name, path in found if not is_cell]
         cells = code.co_freevars
-        self.cells = [
-            (cells.index(name), path) for is_cell, name, path in found if is_cell and name in cells
+        self.names = [
+            (name, cells.index(name) if is_cell else None, path)
+            for is_cell, name, path in dict.fromkeys(self._scan(code))
+            if not is_cell or name in cells
         ]
 
     def _scan(self, code: CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
@@ -87,44 +87,42 @@ _reads: dict[int, _Reads] = {}
 
 def take(fn: object) -> Hashable | None:
     try:
-        return _function(fn, 0) if type(fn) is FunctionType else _freeze(fn, (), 0)
+        return _function(fn, 0) if type(fn) is FunctionType else _freeze(fn, 0)
     except (_Changeable, KeyError, ValueError, AttributeError):  # the last three: a name is unbound
         return None
 
 
 def _function(fn: Any, depth: int) -> Hashable:
-    if id(fn) in _pure:
-        return id(fn)
+    """This runs on every call of transform, so the common case makes no further call."""
     reads = _reads.get(id(fn.__code__))
     if reads is None:
-        if _is_pure(fn):
+        if id(fn) in _pure or _is_pure(fn):
             return id(pure(fn))
         if len(_reads) >= _MAX_CODES:
             _reads.clear()
         reads = _reads[id(fn.__code__)] = _Reads(fn.__code__)
-    if (
-        reads.writes
-        or depth > _MAX_DEPTH
-        or (fn.__dict__ and fn.__dict__.keys() != {"__wrapped__"})
-    ):
+    if reads.writes or depth > _MAX_DEPTH or (fn.__dict__ and [*fn.__dict__] != ["__wrapped__"]):
         raise _Changeable
-    key: list[Hashable] = [reads]
+    key: tuple[Hashable, ...] = (reads,)
     scope = fn.__globals__
-    for name, path in reads.globals:
-        key.append(_freeze(scope[name] if name in scope else fn.__builtins__[name], path, depth))
-    for index, path in reads.cells:
-        key.append(_freeze(fn.__closure__[index].cell_contents, path, depth))
+    for name, cell, path in reads.names:
+        if cell is None:
+            value = scope[name] if name in scope else fn.__builtins__[name]
+        else:
+            value = fn.__closure__[cell].cell_contents
+        for attribute in path:
+            if type(value) is not ModuleType:
+                break
+            value = getattr(value, attribute)
+        identity = id(value)
+        key += (identity if identity in _pure else _freeze(value, depth),)
     if fn.__defaults__ or fn.__kwdefaults__:
-        key.append(_freeze((fn.__defaults__, tuple((fn.__kwdefaults__ or {}).items())), (), depth))
-    return tuple(key)
+        key += (_freeze((fn.__defaults__, tuple((fn.__kwdefaults__ or {}).items())), depth),)
+    return key
 
 
-def _freeze(value: Any, path: tuple[str, ...], depth: int) -> Hashable:
+def _freeze(value: Any, depth: int) -> Hashable:
     """Equal only for values that behave alike: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    for attribute in path:
-        if type(value) is not ModuleType:
-            break
-        value = getattr(value, attribute)
     if id(value) in _pure:
         return id(value)
     kind: Any = type(value)
@@ -135,9 +133,9 @@ def _freeze(value: Any, path: tuple[str, ...], depth: int) -> Hashable:
     if kind is FunctionType:
         return _function(value, depth + 1)
     if kind is tuple:
-        return tuple, *(_freeze(item, (), depth + 1) for item in value)
+        return tuple, *(_freeze(item, depth + 1) for item in value)
     if kind is functools.partial:
-        return kind, _freeze((value.func, value.args, tuple(value.keywords.items())), (), depth + 1)
+        return kind, _freeze((value.func, value.args, tuple(value.keywords.items())), depth + 1)
     if kind is BuiltinFunctionType and _is_pure(value):
         return id(pure(value))
     raise _Changeable

@@ -1,0 +1,107 @@
+"""Starts every kind of CUDA kernel on small, awkward tensors, and compares with the CPU.
+
+This is the program to run under compute-sanitizer (memcheck, racecheck and initcheck), with
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 so that each tensor is an allocation of its own.
+"""
+
+import itertools
+
+import torch
+
+import torchops
+from torchops._dtypes import DTYPES
+
+SIZED = (torch.uint8, torch.float16, torch.float32, torch.float64)
+LAST = torch.channels_last
+
+
+def data(dtype, *shape):
+    return torchops.cast(torch.rand(shape) * 100, dtype)
+
+
+def as_bytes(result):
+    results = result if isinstance(result, list | tuple) else [result]
+    return [x.cpu().contiguous().view(torch.uint8) for x in results]
+
+
+def compare(call, *tensors):
+    got, wanted = as_bytes(call(*(x.cuda() for x in tensors))), as_bytes(call(*tensors))
+    assert all(torch.equal(a, b) for a, b in zip(got, wanted, strict=True))
+
+
+def check_pair(source, target):
+    compare(lambda x: torchops.cast(x[1:], target), data(source, 1002))
+
+
+def check_layouts(source, target):
+    def into_offset(x):
+        return torchops.cast(x, target, out=x.new_empty(x.numel() + 1, dtype=target)[1:])
+
+    rounding = "stochastic" if target.is_floating_point else "nearest"
+    compare(into_offset, data(source, 1003))
+    for shape in [(37, 131), (64, 256), (300, 3)]:
+        x, scale = data(source, *shape), torch.rand(shape[0], 1)
+        compare(lambda x: torchops.cast(x[:, 1:], target, overflow="raise"), x)
+        compare(lambda x, s: torchops.cast(x, target, scale=s), x, scale)
+        compare(
+            lambda x, s: torchops.cast(x, target, scale=s.half(), rounding=rounding, seed=1),
+            x,
+            scale,
+        )
+        for options in ({}, {"scale": 0.5, "rounding": rounding, "seed": 2}, {"scale": 2}):
+            dense = {"memory_format": torch.contiguous_format, **options}
+            compare(lambda x, dense=dense: torchops.cast(x.t(), target, **dense), x)
+    compare(
+        lambda x: torchops.cast_many([x[0], x[1:], x[:, ::2], x[:0]], target), data(source, 9, 77)
+    )
+
+
+def check_shuffles(dtype, shape, layout):
+    x, y = (data(dtype, *shape).contiguous(memory_format=layout) for _ in range(2))
+    compare(lambda x: torchops.shuffle_channel(x[1:], 2), x)
+    compare(lambda x: torchops.shuffle_channel(x[..., ::2], 2), x)
+    compare(lambda x, y: torchops.cat_shuffle([x, y], chunks=2), x, y)
+    compare(lambda x: torchops.cat_shuffle(x.chunk(2, 1)), x)
+    compare(lambda x, y: torch.ops.torchops._unshuffle_split([x, y], 2), x, y)
+
+
+def check_transforms():
+    def fn(a, b):
+        return torchops.cast(a * b, torch.bfloat16, rounding="stochastic", seed=3), a > b
+
+    def into_last(a, b):
+        outs = [
+            torch.empty_like(a, dtype=t, memory_format=LAST) for t in (torch.bfloat16, torch.bool)
+        ]
+        return torchops.transform(fn, a, b, out=outs)
+
+    x = data(torch.float16, 2, 3, 37, 41)
+    compare(lambda a: torchops.transform(fn, a.flatten()[1:], a.flatten()[:-1]), x)
+    compare(lambda a: torchops.transform(fn, a, a[0, 0, 0]), x)
+    compare(lambda a: torchops.transform(fn, a, a.contiguous(memory_format=LAST)), x)
+    compare(into_last, x, torch.rand(3, 1, 1))
+    compare(lambda a: torchops.reference.transform(torch.neg, a), x)
+    compare(torchops.reference.convert_halfs, x)
+    compare(lambda a: torchops.reference.shuffle_channel(a, 3), x)
+    compare(lambda a: torchops.reference.cast(a, torch.int32), data(torch.int64, 1001))
+
+
+def main():
+    torch.manual_seed(0)
+    for pair in itertools.product(DTYPES, repeat=2):
+        check_pair(*pair)
+    for pair in [
+        *itertools.product(SIZED, repeat=2),
+        (torch.int64, torch.int8),
+        (torch.uint64, torch.float16),
+    ]:
+        check_layouts(*pair)
+    shapes = [(5, 58, 7, 7), (3, 8, 4, 4), (9, 6, 1, 3)]
+    for case in itertools.product(SIZED, shapes, (torch.contiguous_format, LAST)):
+        check_shuffles(*case)
+    check_transforms()
+    print("every kernel agrees with the CPU")
+
+
+if __name__ == "__main__":
+    main()

@@ -340,14 +340,24 @@ def test_results_share_nothing(size, dtype):
             results[name].zero_()
 
 
-def test_small_result_does_not_hold_the_arena(monkeypatch):
+@pytest.mark.parametrize(
+    ("sizes", "copied"),
+    [
+        ([100_000, 4, 100_000], [False, True, False]),
+        ([4, 4, 100_000, 4, 100_000], [True, True, True, True, False]),
+    ],
+)
+def test_small_results_leave_the_arena_and_large_ones_are_copied_once_at_most(
+    monkeypatch, sizes, copied
+):
     arrays = []
-    from_numpy = torch.from_numpy
-    monkeypatch.setattr(torch, "from_numpy", lambda a: arrays.append(a) or from_numpy(a))
+    monkeypatch.setattr(
+        "torchops._ort.results.from_numpy", lambda a: arrays.append(a) or torch.from_numpy(a)
+    )
     run = session(unary())
-    for size in SIZES:
+    for size in sizes:
         run(x=torch.ones(size))
-    assert [array.flags.owndata for array in arrays] == [True, False]
+    assert [array.flags.owndata for array in arrays] == copied
 
 
 def test_calls_leave_no_objects_behind():

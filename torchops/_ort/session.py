@@ -16,11 +16,8 @@ from torchops._ort import destinations, memory, ports, values
 from torchops._ort import providers as provider_list
 from torchops._ort.feeds import prepare
 from torchops._ort.ports import PREFIX, Port, TensorType
+from torchops._ort.results import Collector
 from torchops._ort.runtime import capi, onnxruntime, ort_device
-
-# A result in ONNX Runtime's arena keeps all of the arena alive. Up to this size, copying it out
-# takes less time than making the tensor.
-_COPIED_BYTES = 16 * 1024
 
 _OUT_MISMATCH = re.compile(
     "shape verification failed|pre-?allocated|dimensions for output|for output:", re.I
@@ -69,6 +66,7 @@ class Session:
         self._required = {name for name, port in self._inputs.items() if not port.optional}
         self._all_outputs = list(self._outputs.values())
         self._ort_device = ort_device(self._device)
+        self._collector = Collector(self._inputs, self._outputs, self._device)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -146,7 +144,7 @@ class Session:
             if out:
                 torch.autograd.graph.increment_version(list(out.values()))
 
-        results = self._results(binding.get_outputs(), wanted, out)
+        results = self._collector.collect(binding, wanted, out)
         if stream is not None:
             # The results were copied from memory that another thread's run may take next.
             torch.cuda.current_stream().synchronize()
@@ -220,41 +218,6 @@ class Session:
         else:
             address = x.data_ptr() or memory.EMPTY_ADDRESS
             binding.bind_output(port.name, self._ort_device, port.code, x.shape, address)
-
-    def _results(
-        self, produced: Any, wanted: list[Port], out: Mapping[str, Tensor] | None
-    ) -> dict[str, Tensor]:
-        results = {}
-        on_cpu, inputs, from_numpy = self._stream is None, self._inputs, torch.from_numpy
-        # Iterating over `produced` ends in a C++ exception, which costs more than a small model.
-        for index, port in enumerate(wanted):
-            name, value = port.name, produced[index]
-            if port.optional and not value.has_value():
-                continue
-            if out and name in out:
-                results[name] = self._written(port, value, out[name])
-            elif on_cpu and port.in_numpy and name not in inputs:
-                array = value.numpy()
-                results[name] = from_numpy(array if array.nbytes > _COPIED_BYTES else array.copy())
-            else:
-                x = values.view(value, port.dtype, self._device)
-                # An output named like an input is that input's memory. On CUDA, only torch's own
-                # allocator knows when the kernels that read a result have finished.
-                shared = on_cpu and x.nbytes > _COPIED_BYTES and name not in inputs
-                results[name] = x if shared else x.clone()
-        return results
-
-    def _written(self, port: Port, value: Any, destination: Tensor) -> Tensor:
-        """ONNX Runtime ignores the destination of an output that is also an input."""
-        if port.name in self._inputs:
-            x = values.view(value, port.dtype, self._device)
-            if x.shape != destination.shape:
-                raise ValueError(
-                    f"{PREFIX}: out[{port.name!r}] has shape {list(destination.shape)}, "
-                    f"but the model gives {list(x.shape)}"
-                )
-            destination.detach().copy_(x)
-        return destination
 
     def _explain(
         self,

@@ -82,7 +82,7 @@ def by_address(tensor: Tensor) -> Any:
 def _by_dlpack(tensor: Tensor) -> Any:
     """A value that owns the tensor even inside a binding; None for the types that DLPack loses."""
     try:
-        value = capi.OrtValue.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
+        value = capi.OrtValue.from_dlpack(torch._C._to_dlpack(tensor))
     except (RuntimeError, capi.Fail):
         return None
     return value if value.element_type() == CODES[tensor.dtype] else None

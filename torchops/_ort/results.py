@@ -1,0 +1,76 @@
+"""Turns the outputs of a run into tensors that nothing else can change."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, from_numpy
+
+from torchops._ort import values
+from torchops._ort.ports import PREFIX, Port
+
+# A result in ONNX Runtime's arena keeps all of the arena alive. Up to this size, copying it out
+# takes less time than making the tensor.
+_COPIED_BYTES = 16 * 1024
+
+
+class Collector:
+    def __init__(
+        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], device: torch.device
+    ) -> None:
+        self._inputs = inputs
+        self._device = device
+        self._on_cpu = device.type == "cpu"
+        # Copying all results in one call is much the quickest, but sizes are known only afterwards.
+        # It is used while every result so far has been small. None until a run has been seen.
+        plain = self._on_cpu and all(p.in_numpy and not p.optional for p in outputs.values())
+        self._all_small = None if plain else False
+
+    def collect(
+        self, binding: Any, wanted: list[Port], out: Mapping[str, Tensor] | None
+    ) -> dict[str, Tensor]:
+        results = {}
+        if self._all_small and not out:
+            for port, array in zip(wanted, binding.copy_outputs_to_cpu(), strict=False):
+                results[port.name] = from_numpy(array)
+                if array.nbytes > _COPIED_BYTES:
+                    self._all_small = False
+            return results
+
+        produced = binding.get_outputs()
+        # Iterating over `produced` ends in a C++ exception, which costs more than a small model.
+        for index, port in enumerate(wanted):
+            name, value = port.name, produced[index]
+            if port.optional and not value.has_value():
+                continue
+            if out and name in out:
+                results[name] = self._written(port, value, out[name])
+            elif self._on_cpu and port.in_numpy and name not in self._inputs:
+                array = value.numpy()
+                results[name] = from_numpy(array if array.nbytes > _COPIED_BYTES else array.copy())
+            else:
+                results[name] = self._viewed(port, value)
+        if self._all_small is None:
+            self._all_small = all(x.nbytes <= _COPIED_BYTES for x in results.values())
+        return results
+
+    def _viewed(self, port: Port, value: Any) -> Tensor:
+        x = values.view(value, port.dtype, self._device)
+        # An output named like an input is that input's memory. On CUDA, only torch's own allocator
+        # knows when the kernels that read a result have finished.
+        shared = self._on_cpu and x.nbytes > _COPIED_BYTES and port.name not in self._inputs
+        return x if shared else x.clone()
+
+    def _written(self, port: Port, value: Any, destination: Tensor) -> Tensor:
+        """ONNX Runtime ignores the destination of an output that is also an input."""
+        if port.name in self._inputs:
+            x = values.view(value, port.dtype, self._device)
+            if x.shape != destination.shape:
+                raise ValueError(
+                    f"{PREFIX}: out[{port.name!r}] has shape {list(destination.shape)}, "
+                    f"but the model gives {list(x.shape)}"
+                )
+            destination.detach().copy_(x)
+        return destination

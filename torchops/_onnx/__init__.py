@@ -1,0 +1,1 @@
+"""The ONNX form of each operator, behind torchops.onnx."""

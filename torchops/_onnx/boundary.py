@@ -1,0 +1,41 @@
+"""Between the exporter's values and terms."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from torchops._onnx.term import Term, number, op, sizes
+from torchops._ort.dtypes import BY_CODE
+
+_aten = torch.ops.aten
+
+
+def enter(value: Any) -> Term:
+    """An operator's argument."""
+    term = Term(value, BY_CODE[int(value.dtype)])
+    if not len(value.shape):
+        if term.dtype == torch.float64 and (given := _python_number(value)) is not None:
+            return number(given, term.dtype)
+        term = term.moved("Reshape", sizes(1))
+    return dataclasses.replace(term, single=all(size == 1 for size in value.shape))
+
+
+def leave(term: Term, rank: int) -> Any:
+    """An operator's result. It is always a new value, since the exporter renames it."""
+    return op.Identity((term if rank else term.moved("Reshape", sizes())).value)
+
+
+def _python_number(value: Any) -> float | None:
+    """The number behind `_arguments.number_tensor`, which the exporter rounds to float32."""
+    producer = value.producer()
+    node = None if producer is None else producer.meta.get("node")
+    if node is None or node.target is not _aten.mul.Tensor:
+        return None
+    ones, factor = node.args
+    if getattr(factor, "target", None) is _aten.scalar_tensor.default:
+        factor = factor.args[0]
+    is_number = getattr(ones, "target", None) is _aten.ones.default and isinstance(factor, float)
+    return float(factor) if is_number else None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,13 @@ INTEGERS = (int, torch.SymInt)
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def _kind(value: object) -> str:
+    return "Tensor" if isinstance(value, Tensor) else type(value).__name__
+
+
 def check(op: str, name: str, value: object, kinds: type | tuple[type, ...], wanted: str) -> None:
     if not isinstance(value, kinds):
-        raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {type(value).__name__}")
+        raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {_kind(value)}")
 
 
 def check_tensor(op: str, name: str, value: object) -> None:
@@ -45,7 +50,7 @@ def plain_number(value: Any) -> Any:
 def integer(op: str, name: str, value: Any) -> int:
     value = plain_number(value)
     if isinstance(value, bool) or not isinstance(value, INTEGERS):
-        raise TypeError(f"torchops.{op}: {name} must be an int, got {type(value).__name__}")
+        raise TypeError(f"torchops.{op}: {name} must be an int, got {_kind(value)}")
     value = operator.index(value)
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"torchops.{op}: {name} must fit in 64 bits, got {value}")
@@ -68,7 +73,13 @@ def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
     if isinstance(scale, Tensor):
         return scale
     check(op, name, scale, NUMBERS, "a number or a tensor")
-    return number_tensor(scale * 1.0, torch.float64)
+    if isinstance(scale, int) and not -(2**63) <= scale < 2**63:
+        if abs(scale) > sys.float_info.max:
+            raise ValueError(
+                f"torchops.{op}: {name} must fit in float64, got {scale.bit_length()} bits"
+            )
+        scale = float(scale)
+    return number_tensor(scale, torch.float64)
 
 
 def seed_tensor(op: str, seed: Any) -> Tensor:
@@ -91,4 +102,4 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def is_sharded(value: object) -> bool:
     """Whether it is a DTensor. Importing that class would take most of a second."""
-    return isinstance(value, Tensor) and hasattr(value, "placements") and hasattr(value, "to_local")
+    return type(value).__name__ == "DTensor"

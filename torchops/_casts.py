@@ -47,7 +47,9 @@ def cast(
         memory_format: the layout of the result.
         out: is written and returned, in place of a new tensor.
     """
-    if not is_dynamo_compiling() and (rounding == "nearest" or seed is not None):
+    if seed is None and rounding == "stochastic" and type(x) is Tensor:
+        seed = arguments.draw_seed(x.device)
+    if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
         if out is None:
             result: Tensor = native.cast(x, dtype, overflow, rounding, scale, seed, memory_format)
             if result is not NotImplemented:
@@ -70,7 +72,7 @@ def cast(
         "rounding": rounding,
         "memory_format": memory_format,
     }
-    if arguments.is_sharded(x):
+    if any(arguments.is_sharded(each) for each in (x, scale, out)):
         if is_dynamo_compiling():
             from torchops import _dynamo
 
@@ -110,7 +112,8 @@ def cast_many(
     if not arguments.is_sharded(first):
         device = first.device if isinstance(first, Tensor) else torch.device("cpu")
         seed = _seed("cast_many", seed, rounding, device)
-    if not is_dynamo_compiling():
+    scales_may_be_batched = len(scales) > 0 and torch._C._are_functorch_transforms_active()
+    if not is_dynamo_compiling() and not scales_may_be_batched:
         if out is None:
             results: list[Tensor] = native.cast_many(
                 tensors, dtype, overflow, rounding, scales, seed
@@ -123,7 +126,7 @@ def cast_many(
     tensors = arguments.tensor_list("cast_many", "tensors", tensors)
     outs = None if out is None else arguments.tensor_list("cast_many", "out", out)
     options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
-    if any(arguments.is_sharded(x) for x in tensors):
+    if any(arguments.is_sharded(x) for x in [*tensors, *scales, *(outs or [])]):
         if is_dynamo_compiling():
             from torchops import _dynamo
 
@@ -134,7 +137,12 @@ def cast_many(
 
     options["scale"] = [arguments.scale_tensor("cast_many", "scale", each) for each in scales]
     if outs is None:
-        return list(torch.ops.torchops.cast_many.default(tensors, dtype, seed=seed, **options))
+        count = len(tensors)
+        if scales_may_be_batched and count:
+            tensors, options["scale"] = _with_scales_in_sight(tensors, options["scale"])
+        return list(torch.ops.torchops.cast_many.default(tensors, dtype, seed=seed, **options))[
+            :count
+        ]
     torch.ops.torchops.cast_many.out(tensors, dtype, seed=seed, **options, out=outs)
     return outs
 
@@ -158,7 +166,7 @@ def convert_halfs(
 
     arguments.check_tensor("convert_halfs", "x", x)
     _check_options("convert_halfs", dtype, overflow, "nearest")
-    if x.dtype == torch.float16 and arguments.is_sharded(x):
+    if x.dtype == torch.float16 and (arguments.is_sharded(x) or arguments.is_sharded(out)):
         return cast(x, dtype, overflow=overflow, out=out)
     if out is None:
         result = torch.ops.torchops.convert_halfs.default(x, dtype, overflow=overflow)
@@ -180,11 +188,24 @@ def _seed(op: str, seed: object, rounding: str, device: torch.device) -> Tensor 
     return arguments.draw_seed(device) if rounding == "stochastic" else None
 
 
+def _with_scales_in_sight(
+    tensors: list[Tensor], scales: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The dispatcher does not look into an optional list, so vmap would miss a batched scale.
+
+    An empty tensor made from each scale is batched as that is, and is added to the tensors.
+    """
+    extras = [scale.new_empty(0, device=tensors[0].device) for scale in scales]
+    each = scales * len(tensors) if len(scales) == 1 else scales
+    return tensors + extras, each + extras
+
+
 def _scale_list(scale: Any, count: int) -> list[Any]:
     if not isinstance(scale, list | tuple):
         return [] if scale is None else [scale]
     if len(scale) != count:
         raise ValueError(
-            f"torchops.cast_many: scale must hold one scale for each of the {count} tensors, got {len(scale)}"
+            f"torchops.cast_many: scale must hold one scale for each of the {count} tensors, "
+            f"got {len(scale)}"
         )
     return list(scale)

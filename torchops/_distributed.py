@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,31 @@ from torchops._jit.program import parse
 
 # Sets the seeds of shards far apart, so that a seed that counts steps never meets a neighbour's.
 _SEED_STEP = 0x2545F4914F6CDD1D
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local`, but the gradient of uneven shards gets the right global strides.
+
+    With wrong ones, autograd copies it to fit its parameter, and the copy comes out replicated.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, placements: tuple[Placement, ...]) -> Tensor:
+        ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, placements, x.shape
+        ctx.order = sorted(range(x.dim()), key=lambda dim: -x.stride(dim))
+        ctx.set_materialize_grads(False)
+        local = x.to_local()
+        return local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        inverse = [ctx.order.index(dim) for dim in range(grad.dim())]
+        grad = grad.permute(ctx.order).contiguous().permute(inverse)
+        stride = torch.empty_permuted(ctx.shape, ctx.order, device="meta").stride()
+        whole = DTensor.from_local(grad, ctx.mesh, ctx.placements, shape=ctx.shape, stride=stride)
+        return whole, None
 
 
 @dataclass(frozen=True)
@@ -56,7 +81,8 @@ class _Sharding:
         if not isinstance(x, DTensor):
             if x.dim() > 0:
                 raise TypeError(
-                    f"torchops.{self.op}: {name} must be a DTensor or 0-d beside a DTensor, got a plain tensor of shape {tuple(x.shape)}"
+                    f"torchops.{self.op}: {name} must be a DTensor or 0-d beside a DTensor, "
+                    f"got a plain tensor of shape {tuple(x.shape)}"
                 )
             if not x.requires_grad:
                 return x
@@ -67,13 +93,15 @@ class _Sharding:
             )
         wanted = tuple(_aligned(p, self.shape, x.shape) for p in self.placements)
         # A replica that serves one shard gets only that shard's share of the gradient.
-        gradient = [
+        gradient = tuple(
             Partial() if own.is_replicate() and not result.is_replicate() else own
             for own, result in zip(wanted, self.placements, strict=True)
-        ]
+        )
         if wanted != x.placements:
             x = x.redistribute(placements=wanted)
-        return x.to_local(grad_placements=gradient)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _ToLocal.apply(x, gradient)
+        return x.to_local()
 
     def local_out(self, out: Any, shape: torch.Size) -> Any:
         if out.shape != shape:
@@ -82,7 +110,8 @@ class _Sharding:
             )
         if out.placements != self.placements or out.device_mesh != self.mesh:
             raise ValueError(
-                f"torchops.{self.op}: out must have placements {self.placements} on {self.mesh}, got {out.placements} on {out.device_mesh}"
+                f"torchops.{self.op}: out must have placements {self.placements} on {self.mesh}, "
+                f"got {out.placements} on {out.device_mesh}"
             )
         return out.to_local()
 
@@ -95,12 +124,7 @@ class _Sharding:
         """Makes a seed that each rank drew for itself the same on all replicas."""
         for axis, placement in enumerate(self.placements):
             if placement.is_replicate() and self.mesh.size(axis) > 1:
-                total = collectives.all_reduce(
-                    drawn.to(self.mesh.device_type), "sum", (self.mesh, axis)
-                )
-                drawn = (
-                    total.wait() if isinstance(total, collectives.AsyncCollectiveTensor) else total
-                )
+                drawn = _sum(drawn, self.mesh, axis)
         return drawn
 
     def seed_offset(self, group: int = 0) -> Tensor:
@@ -118,12 +142,13 @@ class _Sharding:
         if given is None:
             seed = self.agree(arguments.draw_seed(torch.device(self.mesh.device_type)))
         else:
-            seed = arguments.seed_tensor(self.op, self.local("seed", given))
-        return (
-            seed.view(torch.int64) + self.seed_offset(group)
-            if seed.dtype == torch.uint64
-            else seed + self.seed_offset(group)
-        )
+            seed = self.local("seed", arguments.seed_tensor(self.op, given).reshape(()))
+        return seed.to(torch.int64) + self.seed_offset(group)
+
+
+def _sum(x: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
+    total: Tensor = collectives.all_reduce(x.to(mesh.device_type), "sum", (mesh, axis))
+    return total.wait() if isinstance(total, collectives.AsyncCollectiveTensor) else total
 
 
 def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placement:
@@ -139,10 +164,41 @@ def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placemen
 
 
 def _outline(x: Any) -> Any:
-    """The whole tensor without data. An operator on outlines checks shapes and gives the result's."""
+    """The whole tensor without data. A call on outlines checks shapes and gives the result's."""
     if not isinstance(x, Tensor):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _checked_seed(seed: Any) -> Any:
+    """A seed for a call on outlines, which reports a bad one."""
+    return 0 if seed is None else _outline(seed)
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+@torch.no_grad()
+def _raise_together(
+    shardings: Sequence[_Sharding], on_shards: Callable[[], object], on_wholes: Callable[[], object]
+) -> None:
+    """Checks overflow="raise" before any write. A rank that raised alone would hang the others.
+
+    If any rank finds an overflow, all gather the tensors, and so report the same global index.
+    """
+    if torch.compiler.is_compiling():
+        return
+    try:
+        on_shards()
+        failed = torch.tensor(0)
+    except ValueError:
+        failed = torch.tensor(1)
+    for mesh in dict.fromkeys(sharding.mesh for sharding in shardings):
+        for axis in range(mesh.ndim):
+            failed = _sum(failed, mesh, axis)
+    if failed:
+        on_wholes()
 
 
 def _written(outs: Sequence[Tensor]) -> None:
@@ -157,12 +213,22 @@ def cast(
     out: Tensor | None,
     options: dict[str, Any],
 ) -> Tensor:
-    like = _casts.cast(_outline(x), dtype, scale=_outline(scale), seed=0, **options)
+    arguments.check("cast", "x", x, DTensor, "a DTensor when scale or out is one")
+    like = _casts.cast(
+        _outline(x), dtype, scale=_outline(scale), seed=_checked_seed(seed), **options
+    )
     sharding = _Sharding.choose("cast", [x], x.shape, None if out is None else [out])
+    source, local_scale = sharding.local("x", x), sharding.local("scale", scale)
+    if options["overflow"] == "raise":
+        _raise_together(
+            [sharding],
+            lambda: _casts.cast(source, dtype, scale=local_scale, overflow="raise"),
+            lambda: _casts.cast(_whole(x), dtype, scale=_whole(scale), overflow="raise"),
+        )
     local = _casts.cast(
-        sharding.local("x", x),
+        source,
         dtype,
-        scale=sharding.local("scale", scale),
+        scale=local_scale,
         out=None if out is None else sharding.local_out(out, x.shape),
         seed=sharding.seed(seed, options["rounding"]),
         **options,
@@ -189,7 +255,7 @@ def cast_many(
         [_outline(x) for x in tensors],
         dtype,
         scale=[_outline(scale) for scale in scales] or None,
-        seed=0,
+        seed=_checked_seed(seed),
         out=None if outs is None else [_outline(out) for out in outs],
         **options,
     )
@@ -198,7 +264,7 @@ def cast_many(
         for index, x in enumerate(tensors)
     ]
     sources = [s.local("tensors", x) for s, x in zip(shardings, tensors, strict=True)]
-    scales = [s.local("scale", scale) for s, scale in zip(shardings, scales, strict=False)]
+    factors = [s.local("scale", scale) for s, scale in zip(shardings, scales, strict=False)]
     targets = [s.local_out(out, s.shape) for s, out in zip(shardings, outs or [], strict=False)]
     groups: dict[Any, list[int]] = {}
     for index, sharding in enumerate(shardings):
@@ -206,15 +272,24 @@ def cast_many(
         groups.setdefault(replicas if options["rounding"] == "stochastic" else None, []).append(
             index
         )
-    if targets and len(groups) > 1 and options["overflow"] == "raise":
-        _casts.cast_many(sources, dtype, scale=scales or None, overflow="raise")  # before any write
+    if options["overflow"] == "raise":
+        _raise_together(
+            shardings,
+            lambda: _casts.cast_many(sources, dtype, scale=factors or None, overflow="raise"),
+            lambda: _casts.cast_many(
+                [_whole(x) for x in tensors],
+                dtype,
+                scale=[_whole(scale) for scale in scales] or None,
+                overflow="raise",
+            ),
+        )
 
     results = list(outs or likes)
     for group, members in enumerate(groups.values()):
         locals_ = _casts.cast_many(
             [sources[index] for index in members],
             dtype,
-            scale=[scales[index] for index in members] if scales else None,
+            scale=[factors[index] for index in members] if factors else None,
             seed=shardings[members[0]].seed(seed, options["rounding"], group),
             out=[targets[index] for index in members] if targets else None,
             **options,

@@ -153,3 +153,6 @@ for _name, _rule in _VMAP_RULES.items():
     for _overload in _packet.overloads():
         _op = getattr(_packet, _overload)
         torch.library.register_fake(_op, functools.partial(_fake, _op), lib=_library)
+        # The real kernel's checks also explain why a nested tensor is refused.
+        for _key in ("NestedTensorCPU", "NestedTensorCUDA"):
+            _library.impl(_op, functools.partial(_fake, _op), _key)

@@ -1,4 +1,4 @@
-"""torchvision's ShuffleNetV2 on cat_shuffle. Pickled models name these classes: do not move them."""
+"""torchvision's ShuffleNetV2 on cat_shuffle. Pickles name these classes: do not move them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 class FusedBlock(InvertedResidual):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        if _compiler_fuses():
+        if _wants_stock(x):
             return super().forward(x)  # type: ignore[no-any-return]
         return cat_shuffle(self.branches(x))
 
@@ -33,10 +33,10 @@ class FusedBlock(InvertedResidual):  # type: ignore[misc]
 
 
 class FusedStage(torch.nn.Sequential):
-    """Hands each block's output to the next as two dense halves, which saves its convolution a copy."""
+    """Hands each block two dense halves, which saves its convolution a copy."""
 
     def forward(self, input: Tensor) -> Any:
-        if _compiler_fuses():
+        if _wants_stock(input):
             return super().forward(input)
         x: Any = input
         blocks: list[Any] = list(self)
@@ -62,9 +62,16 @@ def fuse(model: torch.nn.Module) -> bool:
     return bool(blocks)
 
 
-def _compiler_fuses() -> bool:
-    """torch.compile merges the stock shuffle into the batch norm before it; an operator would stop that."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+def _wants_stock(x: object) -> bool:
+    """Whether a tracer is at work that is better served by torch's own operators.
+
+    torch.compile merges the stock shuffle into the batch norm before it, which an operator would
+    stop. The tools built on torch.fx.symbolic_trace, such as quantisation, know only stock ones.
+    """
+    if isinstance(x, torch.fx.Proxy):
+        return True
+    # Dynamo in torch 2.11 takes is_exporting() to be always true, so this reads the flag behind it.
+    return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
 
 
 def _may_open(block: torch.nn.Module) -> bool:

@@ -27,6 +27,8 @@ class ChannelShuffle(torch.nn.ChannelShuffle):
         super().__init__(groups)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            return torch.ops.torchops.shuffle_channel.default(input, self.groups)
         return shuffle_channel(input, self.groups)
 
 

@@ -1,0 +1,320 @@
+"""DTensors, on two gloo processes. Each `on_both_ranks` function is one test, run by both."""
+
+import datetime
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torchops
+
+if not (dist.is_available() and dist.is_gloo_available()):
+    pytest.skip("needs torch.distributed with gloo", allow_module_level=True)
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+pytestmark = pytest.mark.slow
+
+F16, BF16 = torch.float16, torch.bfloat16
+PLACEMENTS = [Shard(0), Shard(1), Replicate()]
+CASES = {}
+
+
+def on_both_ranks(case):
+    CASES[case.__name__] = case
+    return case
+
+
+def spread(x, mesh, *placements):
+    return distribute_tensor(x.detach().clone(), mesh, placements, src_data_rank=None)
+
+
+def assert_whole(got, expected, *placements):
+    assert isinstance(got, DTensor)
+    assert not placements or got.placements == placements, (got.placements, placements)
+    torch.testing.assert_close(got.full_tensor(), expected)
+
+
+def swiglu(x, y):
+    return torch.nn.functional.silu(x) * y
+
+
+def noisy(x, **options):
+    return torchops.cast(x, BF16, rounding="stochastic", **options)
+
+
+def ranks_agree(x):
+    """The share of elements on which the two ranks' local tensors agree."""
+    local = x.to_local().float().contiguous()
+    both = [torch.empty_like(local) for _ in range(2)]
+    dist.all_gather(both, local)
+    assert len(local.unique()) == 2
+    return (both[0] == both[1]).float().mean().item()
+
+
+def check_noise(mesh, draw):
+    for rank_seed in (0, dist.get_rank()):
+        torch.manual_seed(rank_seed)
+        x = torch.full((2, 4096), 1 + 2**-8)
+        assert 0.45 < ranks_agree(draw(spread(x, mesh, Shard(0)))) < 0.55
+        assert ranks_agree(draw(spread(x, mesh, Replicate()))) == 1
+
+
+@on_both_ranks
+def cast_keeps_uneven_shards(mesh):
+    for x in (torch.randn(5, 7), torch.randn(1, 3), torch.randn(7, 5).t()):
+        for placement in PLACEMENTS:
+            sharded = spread(x, mesh, placement)
+            assert_whole(torchops.cast(sharded, F16), x.half(), placement)
+            assert_whole(torchops.convert_halfs(sharded.half()), x.half().float(), placement)
+
+
+@on_both_ranks
+def cast_sums_partial_values_first(mesh):
+    x = DTensor.from_local(torch.full((4,), 0.75), mesh, [Partial()])
+    assert_whole(torchops.cast(x, torch.int8), torch.ones(4, dtype=torch.int8), Replicate())
+
+
+@on_both_ranks
+def cast_with_scales(mesh):
+    x = torch.randn(5, 7)
+    for placement in PLACEMENTS:
+        sharded = spread(x, mesh, placement)
+        for scale in (3, torch.tensor(3.0), spread(torch.tensor(3.0), mesh, Replicate())):
+            assert_whole(torchops.cast(sharded, F16, scale=scale), (x * 3).half(), placement)
+        for scale in (torch.rand(5, 1), torch.rand(7)):
+            for own in (Shard(0), Replicate()):
+                got = torchops.cast(sharded, F16, scale=spread(scale, mesh, own))
+                assert_whole(got, (x * scale).half(), placement)
+        got = torchops.cast(sharded, F16, scale=1 / sharded.abs().max())
+        assert_whole(got, (x * (1 / x.abs().max())).half(), placement)
+
+
+@on_both_ranks
+def cast_memory_format(mesh):
+    x = torch.randn(3, 4, 5, 6)
+    got = torchops.cast(spread(x, mesh, Shard(0)), F16, memory_format=torch.channels_last)
+    assert_whole(got, x.half(), Shard(0))
+    assert got.is_contiguous(memory_format=torch.channels_last)
+    assert got.to_local().is_contiguous(memory_format=torch.channels_last)
+
+
+@on_both_ranks
+def cast_gradients(mesh):
+    x = torch.randn(5, 7)
+    for placement in PLACEMENTS:
+        a, b = (torch.nn.Parameter(spread(x, mesh, placement)) for _ in range(2))
+        torchops.cast(a, torch.float64, scale=3).square().sum().backward()
+        assert_whole(a.grad, 18 * x, placement)
+        torchops.cast_many([a, b], torch.float64)[1].square().sum().backward()
+        assert_whole(b.grad, 2 * x, placement)
+
+
+@on_both_ranks
+def cast_out(mesh):
+    x = torch.randn(5, 7)
+    for given in PLACEMENTS:
+        for wanted in PLACEMENTS:
+            out = spread(torch.zeros(5, 7, dtype=F16), mesh, wanted)
+            version = out._version
+            assert torchops.cast(spread(x, mesh, given), F16, out=out) is out
+            assert_whole(out, x.half(), wanted)
+            assert out._version > version
+    parameter = torch.nn.Parameter(spread(x, mesh, Shard(0)))
+    with pytest.raises(RuntimeError, match="out= does not support"):
+        torchops.cast(parameter, x.dtype, scale=2, out=parameter)
+    with torch.no_grad():
+        torchops.cast(parameter, x.dtype, scale=2, out=parameter)
+    assert_whole(parameter, 2 * x)
+
+
+@on_both_ranks
+def cast_errors(mesh):
+    x = torch.randn(4, 6)
+    sharded = spread(x, mesh, Shard(0))
+    partial = DTensor.from_local(x, mesh, [Partial()])
+    for call, error, message in [
+        (lambda: torchops.cast(sharded, x.dtype, out=x), TypeError, "out must be a DTensor"),
+        (lambda: torchops.cast(sharded, F16, scale=x), TypeError, "scale must be a DTensor"),
+        (lambda: torchops.cast(x, F16, scale=sharded), TypeError, "x must be a DTensor"),
+        (lambda: torchops.cast(x, x.dtype, out=sharded), TypeError, "x must be a DTensor"),
+        (lambda: torchops.cast(sharded, x.dtype, out=partial), ValueError, "placements"),
+        (lambda: torchops.cast(sharded, x.dtype, out=sharded[:, 1:]), ValueError, r"\(4, 6\)"),
+        (lambda: torchops.cast_many([sharded, x], F16), TypeError, r"tensors\[1\] must be"),
+        (lambda: torchops.cast_many([x], F16, scale=sharded), TypeError, r"tensors\[0\] must be"),
+        (lambda: torchops.cast_many([x], x.dtype, out=[sharded]), TypeError, "must be a DTensor"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+@on_both_ranks
+def cast_raises_on_every_rank(mesh):
+    x = torch.zeros(4, 6)
+    x[3, 1] = 300
+    sharded, out = spread(x, mesh, Shard(0)), spread(torch.ones_like(x).char(), mesh, Shard(0))
+    with pytest.raises(ValueError, match=r"300 at index \(3, 1\)"):
+        torchops.cast(sharded, torch.int8, overflow="raise", out=out)
+    with pytest.raises(ValueError, match=r"300 at index \(3, 1\)"):
+        torchops.cast_many([sharded], torch.int8, overflow="raise", out=[out])
+    assert_whole(out, torch.ones_like(x).char())
+    assert_whole(torchops.cast(sharded, torch.int32, overflow="raise"), x.int())
+
+
+@on_both_ranks
+def cast_noise(mesh):
+    check_noise(mesh, noisy)
+    check_noise(mesh, lambda x: noisy(x, seed=5))
+    check_noise(mesh, lambda x: noisy(x, seed=torch.tensor([5], dtype=torch.int32)))
+
+
+@on_both_ranks
+def cast_on_a_mesh_of_two_dimensions(mesh):
+    x = torch.full((2, 4096), 1 + 2**-8)
+    torch.manual_seed(dist.get_rank())
+    for shape, is_sharded in (((1, 2), True), ((2, 1), False)):
+        got = noisy(spread(x, init_device_mesh("cpu", shape), Replicate(), Shard(0)))
+        assert (ranks_agree(got) < 0.55) if is_sharded else (ranks_agree(got) == 1)
+
+
+@on_both_ranks
+def cast_compiled(mesh):
+    def call(x):
+        return torchops.cast(x, torch.float64, scale=3), torchops.cast_many([x.detach()], F16)[0]
+
+    x = torch.randn(4, 6)
+    sharded = spread(x, mesh, Shard(0)).requires_grad_()
+    wide, narrow = torch.compile(call, backend="aot_eager", fullgraph=True)(sharded)
+    assert_whole(narrow, x.half(), Shard(0))
+    wide.square().sum().backward()
+    assert_whole(sharded.grad, 18 * x, Shard(0))
+    check_noise(mesh, torch.compile(noisy, backend="aot_eager", fullgraph=True))
+
+
+@on_both_ranks
+def cast_many_of_mixed_placements(mesh):
+    tensors = [torch.randn(5, 7), torch.randn(1, 3).double(), torch.randn(4)]
+    sharded = [spread(x, mesh, p) for x, p in zip(tensors, PLACEMENTS, strict=True)]
+    outs = [torch.zeros_like(x, dtype=F16) for x in sharded]
+    results = torchops.cast_many(sharded, F16, scale=[1, 2, 4])
+    torchops.cast_many(sharded, F16, scale=2, out=outs)
+    for index, (x, placement) in enumerate(zip(tensors, PLACEMENTS, strict=True)):
+        assert_whole(results[index], (x * 2**index).half(), placement)
+        assert_whole(outs[index], (x * 2).half(), placement)
+
+
+@on_both_ranks
+def cast_many_noise(mesh):
+    others = [spread(torch.ones(4, 4), mesh, placement) for placement in PLACEMENTS]
+    for seed in (None, 5):
+        options = {"rounding": "stochastic", "seed": seed}
+        check_noise(mesh, lambda x, o=options: torchops.cast_many([*others, x], BF16, **o)[-1])
+
+
+@on_both_ranks
+def transform_broadcasts_and_differentiates(mesh):
+    x = torch.randn(5, 7, requires_grad=True)
+    for y in (torch.randn(5, 7), torch.randn(7), torch.randn(5, 1)):
+        expected = swiglu(x, y.requires_grad_())
+        grads = torch.autograd.grad(expected.square().sum(), (x, y))
+        for first in PLACEMENTS:
+            for second in (Shard(0), Replicate()):
+                inputs = [spread(t, mesh, p).requires_grad_() for t, p in ((x, first), (y, second))]
+                got = torchops.transform(swiglu, *inputs)
+                assert_whole(got, expected)
+                got.square().sum().backward()
+                for each, grad in zip(inputs, grads, strict=True):
+                    assert_whole(each.grad, grad)
+
+
+@on_both_ranks
+def transform_with_numbers_and_partial_values(mesh):
+    x, weight = torch.randn(5, 7), torch.tensor(2.0, requires_grad=True)
+    partial = DTensor.from_local(x, mesh, [Partial()])
+    assert_whole(torchops.transform(swiglu, partial, 0.5), swiglu(2 * x, 0.5), Replicate())
+    torchops.transform(swiglu, spread(x, mesh, Shard(0)), weight).sum().backward()
+    torch.testing.assert_close(weight.grad, swiglu(x, 1).sum())
+    with pytest.raises(TypeError, match=r"args\[1\] must be a DTensor"):
+        torchops.transform(swiglu, partial, x)
+
+
+@on_both_ranks
+def transform_results_of_different_shapes(mesh):
+    x, y = torch.randn(5, 7), torch.randn(7)
+    inputs = spread(x, mesh, Shard(0)), spread(y, mesh, Shard(0))
+    small, large = torchops.transform(lambda x, y: (y + 1, x * y), *inputs)
+    assert_whole(small, y + 1)
+    assert_whole(large, x * y)
+
+
+@on_both_ranks
+def transform_in_place(mesh):
+    def step(p, m, grad, rate):
+        return p - rate * (m + grad), m + grad
+
+    whole = torch.randn(3, 5, 7).unbind()
+    p, m = (spread(x, mesh, Shard(0)) for x in whole[:2])
+    version = p._version
+    torchops.transform(step, p, m, spread(whole[2], mesh, Replicate()), 0.1, out=(p, m))
+    for got, expected in zip((p, m), step(*whole, 0.1), strict=True):
+        assert_whole(got, expected, Shard(0))
+    assert p._version > version
+
+
+@on_both_ranks
+def transform_noise(mesh):
+    check_noise(mesh, lambda x: torchops.transform(noisy, x))
+    check_noise(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    """For each rank, the traceback of each case that it ran; empty where the case passed."""
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), str(folder)], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        for process in ranks:
+            process.wait(600)
+    finally:
+        for process in ranks:
+            process.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_both_ranks(failures, case):
+    for rank, outcomes in enumerate(failures):
+        assert case in outcomes, f"rank {rank} ended early"
+        assert not outcomes[case], f"rank {rank}: {outcomes[case]}"
+
+
+def run_rank(rank, folder):
+    store = dist.FileStore(str(folder / "store"), 2)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
+    for name, case in CASES.items():
+        torch.manual_seed(0)
+        try:
+            case(mesh)
+            outcomes[name] = ""
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), Path(sys.argv[2]))

@@ -136,7 +136,7 @@ def _copied(call: Call) -> float:
     """The bytes that torch's operators write in a call, which is how an input would be copied."""
     with _Writes() as writes:
         call()
-    return writes.total
+    return float(writes.total)
 
 
 class _Writes(TorchDispatchMode):

@@ -43,7 +43,7 @@ def prepare(port: Port, given: object, device: torch.device, strict: bool) -> Te
         except ValueError as error:
             raise ValueError(f"{what} does not fit the model's {port}: {error}") from None
     elif problem:
-        x = cast(x, x.dtype, memory_format=torch.contiguous_format)
+        x = x.contiguous().resolve_neg()
     return x.to(device)
 
 

@@ -95,7 +95,7 @@ struct Tile {
         const auto& x = tiling.operand[I];
         if (is_staged<I>()) {
           copy_runs<Inward>({origin[I], nest.operand[I].stride[0], shared_offset<I>(), x.pitch,
-                             columns, rows * x.size},
+                             columns, rows * x.size, x.gap, N},
                             shared, thread);
         }
       }

@@ -1,5 +1,6 @@
 """The stored form of a transform, and the code generated from it."""
 
+import itertools
 import json
 import random
 
@@ -148,6 +149,16 @@ def test_every_primitive_compiles_for_cuda(dtype):
     variant = Variant("f", 1, 2, False, "a" * (len(outputs) + 2))
     source = service.engine_source(graph.finish(outputs), variant, on_cuda=True)
     assert nvrtc.compile_cubin(source, (9, 0)).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("walk", "letters"), [("s", "daurs"), ("t", "taurs")])
+def test_every_kind_of_operand_compiles_for_cuda(walk, letters):
+    program = parse(tracing.record(torch.mul, (torch.ones(1), torch.ones(1))).program)
+    for letter, ragged in itertools.product(letters, (False, True)):
+        variant = Variant(walk, 2, 4, ragged, letters[0] * 2 + letter)
+        source = service.engine_source(program, variant, on_cuda=True)
+        assert nvrtc.compile_cubin(source, (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc

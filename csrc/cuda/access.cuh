@@ -47,7 +47,22 @@ TORCHOPS_INLINE Raw<Bytes> load_units(u64 address) {
 template <int Unit, int Bytes>
 TORCHOPS_INLINE void store_units(u64 address, const Raw<Bytes>& raw) {
   const auto units = bit_cast<Pack<Vector<Unit>, Bytes / Unit>>(raw);
-  TORCHOPS_EACH_LANE(u, Bytes / Unit) global<Vector<Unit>>(address)[u] = units[u];
+  TORCHOPS_EACH_LANE(u, Bytes / Unit) {
+#if TORCHOPS_ARCH
+    // Spelled out, or the compiler may merge this with the path for misaligned stores.
+    const auto& word = units[u].raw;
+    if constexpr (Unit == 16) {
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address + u * Unit),
+                   "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+                   : "memory");
+    } else if constexpr (Unit == 8) {
+      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address + u * Unit), "r"(word[0]),
+                   "r"(word[1])
+                   : "memory");
+    } else
+#endif
+      global<Vector<Unit>>(address)[u] = units[u];
+  }
 }
 
 // Loads `Bytes` adjacent bytes from an address that is a multiple of `Size`.

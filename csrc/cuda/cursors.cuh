@@ -147,7 +147,13 @@ struct StridedCursor {
   TORCHOPS_INLINE u64 address_of(u32 index) const {
     const auto& x = nest.operand[K];
     u64 address = x.address;
-    if (Hints::access(K) == Access::uniform) return address;
+    if (Hints::access(K) == Access::uniform) {
+#if TORCHOPS_ARCH
+      // CUDA 13.0's optimiser never finishes if it sees a bare kernel argument become a pointer.
+      asm("mov.b64 %0, %0;" : "+l"(address));
+#endif
+      return address;
+    }
     if (Hints::access(K) == Access::dense) return address + index * x.stride[0];
     [[maybe_unused]] constexpr int unrolled = Hints::max_rank < kLaunchRank ? Hints::max_rank : 1;
     TORCHOPS_UNROLL_BY(unrolled)
@@ -170,7 +176,8 @@ struct StridedCursor {
   }
 };
 
-// A pack within a tile. Staged operands are in shared memory, column after column.
+// A pack within a tile. Staged operands are in shared memory, column after column. That
+// has room for whole packs, so lanes past the edge need no test: they are never copied out.
 template <int N, class Hints, class Tile>
 struct TileCursor {
   static constexpr int lanes = N;
@@ -185,24 +192,14 @@ struct TileCursor {
     if (!tile.template is_staged<K>())
       return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
     Pack<T, N> values;
-    if (valid == N) {
-      TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e);
-    } else {
-      TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e < valid ? e : 0);
-    }
+    TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e);
     return values;
   }
 
   template <int K, class T>
   TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
     if (!tile.template is_staged<K>()) return locate<K>().store(values);
-    if (valid == N) {
-      TORCHOPS_EACH_LANE(e, N) *staged<T, K>(e) = values[e];
-    } else {
-      TORCHOPS_EACH_LANE(e, N) {
-        if (e < valid) *staged<T, K>(e) = values[e];
-      }
-    }
+    TORCHOPS_EACH_LANE(e, N) *staged<T, K>(e) = values[e];
   }
 
   template <int K, class T>
@@ -223,8 +220,9 @@ struct TileCursor {
  private:
   template <class T, int K>
   TORCHOPS_INLINE T* staged(int e) const {
-    const u32 pitch = tile.tiling.operand[K].pitch;
-    const u32 first = tile.template shared_offset<K>() + column * pitch + row * u32(sizeof(T));
+    const u32 pitch = tile.tiling.operand[K].pitch, gap = tile.tiling.operand[K].gap;
+    const u32 first =
+        tile.template shared_offset<K>() + column * pitch + column / N * gap + row * u32(sizeof(T));
     return reinterpret_cast<T*>(shared + (first + e * pitch));
   }
 

@@ -41,6 +41,7 @@ struct Tiling {
   struct {
     u32 shared;
     u32 pitch;  // bytes between the staged columns; 0 for an operand that is not staged
+    u32 gap;    // more bytes after each pack of columns
     u32 size;
   } operand[K];
 };

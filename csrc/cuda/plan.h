@@ -94,11 +94,11 @@ inline bool plan_tiles(Launch& launch, const Loop& loop, int lanes) {
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     const i64 run = height * x.size;
-    // Touching runs stay so and are copied as one. Otherwise, or if that would put a warp in few
-    // banks, the pitch is an odd number of words (of elements, if those are wider).
-    const i64 word = std::max(x.size, 4);
+    // Touching runs stay so and are copied as one, unless that would put a warp in few banks.
+    // Otherwise a gap of 16 bytes after each pack of columns gives each thread banks of its own.
     const bool one_run = height == rows && x.stride[0] == run && (run % 16 != 0 || run == 16);
-    tiling.operand[k].pitch = !staged(x) ? 0 : one_run ? run : (ceil_div(run, word) | 1) * word;
+    tiling.operand[k].pitch = !staged(x) ? 0 : one_run ? run : round_up<i64>(run, 16);
+    tiling.operand[k].gap = one_run ? 0 : 16;
     tiling.operand[k].size = x.size;
     tiling.stages_outputs |= staged(x) && x.role == Role::output;
     column_bytes += tiling.operand[k].pitch;
@@ -110,7 +110,10 @@ inline bool plan_tiles(Launch& launch, const Loop& loop, int lanes) {
   for (int k = 0; k < loop.count; ++k) {
     tiling.operand[k].shared = launch.shared_bytes;
     if (tiling.operand[k].pitch)
-      launch.shared_bytes += round_up<i64>(width * tiling.operand[k].pitch, 16) + 16;
+      launch.shared_bytes +=
+          round_up<i64>(width * tiling.operand[k].pitch + width / lanes * tiling.operand[k].gap,
+                        16) +
+          16;
   }
   if (launch.shared_bytes > kMaxSharedBytes) return false;
 

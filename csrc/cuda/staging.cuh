@@ -14,6 +14,7 @@ struct Runs {
   i64 stride;
   u32 shared;  // offset in the block's shared memory, whose start is 16-byte aligned
   u32 pitch, count, bytes;
+  u32 gap = 0, group = 1;  // in shared memory, `gap` more bytes follow each `group` runs
 };
 
 template <bool Inward, int Unit>
@@ -52,11 +53,11 @@ TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shar
     const u32 byte = begin + unit * Unit, step = kThreads >> shift;
     u32 run = thread >> shift;
     u64 address = runs.address + run * runs.stride + byte;
-    char* staged = shared + runs.shared + run * runs.pitch + byte;
-    TORCHOPS_UNROLL_BY(4)
-    for (; run < runs.count; run += step) {
-      copy_unit<Inward, Unit>(address, staged);
-      address += step * runs.stride, staged += step * runs.pitch;
+    const i64 advance = step * runs.stride;
+    TORCHOPS_UNROLL_BY(2)
+    for (; run < runs.count; run += step, address += advance) {
+      const u32 offset = runs.shared + byte + run * runs.pitch + run / runs.group * runs.gap;
+      copy_unit<Inward, Unit>(address, shared + offset);
     }
   }
 }
@@ -65,7 +66,7 @@ TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shar
 // at full width if the two sides are equally far from a 16-byte boundary.
 template <bool Inward>
 TORCHOPS_INLINE void copy_runs(const Runs& runs, char* shared, u32 thread) {
-  if (runs.pitch == runs.bytes && runs.stride == runs.bytes &&
+  if (runs.gap == 0 && runs.pitch == runs.bytes && runs.stride == runs.bytes &&
       (runs.address - runs.shared) % 16 == 0) {
     const u32 total = runs.bytes * runs.count;
     const u32 head = lesser(total, -runs.shared % 16), tail = (total - head) % 16;

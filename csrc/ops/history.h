@@ -67,7 +67,7 @@ inline bool needs_backward(TensorList tensors) {
   return torch::autograd::compute_requires_grad(tensors);
 }
 
-inline bool has_tangent(const Tensor& x) { return torch::autograd::isFwGradDefined(x); }
+inline bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
 
 inline bool needs_tangent(TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), has_tangent);

@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -43,6 +43,8 @@ class Recipe:
     toolkit: Path | None
     architectures: str | None
     reason: str
+    # Taken before the build, so that a source edited meanwhile does not count as built.
+    built_from: dict[str, str] = field(default_factory=lambda: identity())
 
     @property
     def sources(self) -> list[Path]:
@@ -69,7 +71,7 @@ class Recipe:
 
     def write_record(self, folder: Path) -> None:
         """Says, beside a finished build, what it was built for."""
-        record = {**identity(), "cuda": self.toolkit is not None, "summary": self.summary()}
+        record = {**self.built_from, "cuda": self.toolkit is not None, "summary": self.summary()}
         draft = folder / f"{RECORD_NAME}.{os.getpid()}"
         draft.write_text(json.dumps(record))
         draft.replace(folder / RECORD_NAME)

@@ -195,6 +195,10 @@ def cast_compiled(mesh):
     assert_whole(narrow, x.half(), Shard(0))
     wide.square().sum().backward()
     assert_whole(sharded.grad, 18 * x, Shard(0))
+    out = spread(torch.zeros(4, 6, dtype=F16), mesh, Shard(0))
+    write = torch.compile(torchops.cast, backend="aot_eager", fullgraph=True)
+    write(sharded.detach(), F16, out=out)
+    assert_whole(out, x.half())
     check_noise(mesh, torch.compile(noisy, backend="aot_eager", fullgraph=True))
 
 

@@ -76,7 +76,7 @@ def cast(
         if is_dynamo_compiling():
             from torchops import _dynamo
 
-            return _dynamo.cast(x, dtype, scale=scale, seed=seed, out=out, **options)
+            return _dynamo.cast(x, dtype, scale=scale, seed=seed, out=out, **options)  # type: ignore[no-any-return]
         from torchops import _distributed
 
         return _distributed.cast(x, dtype, scale, seed, out, options)
@@ -85,9 +85,12 @@ def cast(
         options["scale"] = arguments.scale_tensor("cast", "scale", scale)
     options["seed"] = _seed("cast", seed, rounding, x.device)
     if out is None:
-        result = torch.ops.torchops.cast.default(x, dtype, **options)
-        return result
-    torch.ops.torchops.cast.out(x, dtype, **options, out=out)
+        return torch.ops.torchops.cast.default(x, dtype, **options)  # type: ignore[no-any-return]
+    (target,) = _targets([out])
+    if target is not out:
+        options["memory_format"] = None
+    torch.ops.torchops.cast.out(x, dtype, **options, out=target)
+    _deliver([target], [out])
     return out
 
 
@@ -130,7 +133,7 @@ def cast_many(
         if is_dynamo_compiling():
             from torchops import _dynamo
 
-            return _dynamo.cast_many(tensors, dtype, scale=scale, seed=seed, out=outs, **options)
+            return _dynamo.cast_many(tensors, dtype, scale=scale, seed=seed, out=outs, **options)  # type: ignore[no-any-return]
         from torchops import _distributed
 
         return _distributed.cast_many(tensors, dtype, scales, seed, outs, options)
@@ -143,7 +146,9 @@ def cast_many(
         return list(torch.ops.torchops.cast_many.default(tensors, dtype, seed=seed, **options))[
             :count
         ]
-    torch.ops.torchops.cast_many.out(tensors, dtype, seed=seed, **options, out=outs)
+    targets = _targets(outs)
+    torch.ops.torchops.cast_many.out(tensors, dtype, seed=seed, **options, out=targets)
+    _deliver(targets, outs)
     return outs
 
 
@@ -169,11 +174,33 @@ def convert_halfs(
     if x.dtype == torch.float16 and (arguments.is_sharded(x) or arguments.is_sharded(out)):
         return cast(x, dtype, overflow=overflow, out=out)
     if out is None:
-        result = torch.ops.torchops.convert_halfs.default(x, dtype, overflow=overflow)
-        return result
+        converted: Tensor = torch.ops.torchops.convert_halfs.default(x, dtype, overflow=overflow)
+        return converted
     arguments.check_tensor("convert_halfs", "out", out)
-    torch.ops.torchops.convert_halfs.out(x, dtype, overflow=overflow, out=out)
+    (target,) = _targets([out])
+    torch.ops.torchops.convert_halfs.out(x, dtype, overflow=overflow, out=target)
+    _deliver([target], [out])
     return out
+
+
+def _targets(outs: list[Tensor]) -> list[Tensor]:
+    """What an out= operator writes. Under torch.compile, some tensors need a stand-in.
+
+    Dynamo refuses an out= that is not contiguous. Inductor can drop the symbolic offset of a view
+    that a custom operator writes, and so write the wrong memory.
+    """
+    if not is_dynamo_compiling():
+        return outs
+    return [
+        out if out.is_contiguous() and out.storage_offset() == 0 else out.new_empty(out.shape)
+        for out in outs
+    ]
+
+
+def _deliver(targets: list[Tensor], outs: list[Tensor]) -> None:
+    for target, out in zip(targets, outs, strict=True):
+        if target is not out:
+            out.copy_(target)
 
 
 def _check_options(op: str, dtype: object, overflow: object, rounding: object) -> None:

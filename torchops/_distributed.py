@@ -30,7 +30,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor, placements: tuple[Placement, ...]) -> Tensor:
         ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, placements, x.shape
-        ctx.order = sorted(range(x.dim()), key=lambda dim: -x.stride(dim))
+        ctx.order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
         ctx.set_materialize_grads(False)
         local = x.to_local()
         return local.view_as(local)

@@ -24,8 +24,7 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
             return result
     arguments.check_tensor("shuffle_channel", "x", x)
     groups = arguments.integer("shuffle_channel", "groups", groups)
-    result = torch.ops.torchops.shuffle_channel.default(x, groups)
-    return result
+    return torch.ops.torchops.shuffle_channel.default(x, groups)  # type: ignore[no-any-return]
 
 
 @overload

@@ -28,7 +28,8 @@ class ChannelShuffle(torch.nn.ChannelShuffle):
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, torch.fx.Proxy):
-            return torch.ops.torchops.shuffle_channel.default(input, self.groups)
+            traced: Tensor = torch.ops.torchops.shuffle_channel.default(input, self.groups)
+            return traced
         return shuffle_channel(input, self.groups)
 
 

@@ -274,15 +274,17 @@ def test_compile_out_of_another_layout(x, write):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, last], ids=["contiguous", "last"])
-def test_inductor_out(x, arrange):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_inductor_out(x, arrange, mode):
     def write(x, out):
         cast(x, F32, scale=2, out=out)
         cast_many([x[0], x[1]], F32, out=[out[0], out[1]], scale=[3, 4])
         cast(x[0], F32, scale=5, out=out[1])
         return cast(out, F32, scale=0.5, out=out) + 1
 
-    got, expected = arrange(x.float()), arrange(x.float())
-    assert_same(compiled(write, "inductor")(x, got), write(x, expected))
+    with mode():
+        got, expected = arrange(x.float()).clone(), arrange(x.float())
+        assert_same(compiled(write, "inductor")(x, got), write(x, expected))
     assert_same(got, expected)
 
 

@@ -192,7 +192,7 @@ def _targets(outs: list[Tensor]) -> list[Tensor]:
     if not is_dynamo_compiling():
         return outs
     return [
-        out if out.is_contiguous() and out.storage_offset() == 0 else out.new_empty(out.shape)
+        out if out.is_contiguous() and out._base is None else out.new_empty(out.shape)
         for out in outs
     ]
 

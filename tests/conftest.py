@@ -12,6 +12,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")])
 )
 
+# Inductor's pool of workers is slow to start, and can hang at exit.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

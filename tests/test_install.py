@@ -1,4 +1,4 @@
-"""Installs the committed tree as a user would. Each case builds the extension: minutes each."""
+"""Installs the committed tree as a user would, and compiles for each GPU. A case takes minutes."""
 
 import json
 import os
@@ -9,6 +9,8 @@ import venv
 from pathlib import Path
 
 import pytest
+
+from torchops._build import recipe
 
 pytestmark = pytest.mark.stress
 
@@ -79,3 +81,14 @@ def test_install(source, tmp_path):
     processes = [environment.start("-c", USE) for _ in range(3)]
     (rebuilt,) = {process.communicate()[0].split()[1] for process in processes}
     assert tmp_path / "cache" in Path(rebuilt).parents
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
+def test_cuda_code_compiles(architecture, tmp_path):
+    plan = recipe.choose()
+    if plan.toolkit is None:
+        pytest.skip(plan.reason)
+    sources = [path for path in plan.sources if path.suffix == ".cu"]
+    nvcc = [plan.toolkit / "bin" / "nvcc", "-std=c++17", *plan.nvcc_flags, "-Werror=all-warnings"]
+    subprocess.run([*nvcc, f"-arch=sm_{architecture}", "-c", *sources], cwd=tmp_path, check=True)
+    assert len(list(tmp_path.glob("*.o"))) == len(sources)

@@ -209,6 +209,18 @@ def test_float8_needs_opset_19():
         Exported(lambda x: torchops.cast(x, torch.float8_e5m2), torch.ones(2), opset_version=18)
 
 
+def test_out_forms():
+    def write(x):
+        half, whole = x.new_empty(x.shape, dtype=torch.float16), torch.empty_like(x)
+        torchops.cast(x, torch.float16, out=half)
+        torchops.convert_halfs(half, out=whole)
+        torchops.transform(lambda a, b: a - b, whole, x, out=whole)
+        return torchops.cast_many([whole], torch.float16, out=[half])[0]
+
+    x = torch.randn(9)
+    assert torch.equal(Exported(write, x)(x)[0], write(x))
+
+
 def test_operator_that_writes_is_not_dropped():
     def write(x):
         out = torch.zeros_like(x, dtype=torch.float16)

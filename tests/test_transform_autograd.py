@@ -223,6 +223,18 @@ def test_compile_with_out_and_noise(backend, device):
     assert 0.48 < (first != second).float().mean() < 0.52
 
 
+@pytest.mark.slow
+def test_inductor_writes_to_a_view(device):
+    def update(x, out):
+        transform(gated, x, x, out=out[1])
+        return out + 1
+
+    x = torch.randn(3, 4, 6, device=device)
+    got, wanted = (torch.zeros(2, 3, 4, 6, device=device) for _ in range(2))
+    assert_close(torch.compile(update, fullgraph=True, dynamic=True)(x, got), update(x, wanted))
+    assert_close(got, wanted)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_and_load(strict, device):
     class Model(torch.nn.Module):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torchops
-from torchops._jit import disk
+from torchops._jit import cuda, disk
 
 
 @pytest.fixture
@@ -83,3 +83,15 @@ print(torchops.transform(lambda x: x.exp() * 2, torch.zeros(1, device={device!r}
 """
     for run in ("first", "second"):
         assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "2.0\n"
+
+
+@pytest.mark.cuda
+def test_unused_cuda_kernels_are_unloaded(monkeypatch):
+    monkeypatch.setattr(cuda, "_UNLOAD_AT", 1)
+    x = torch.ones(3, device="cuda")
+    text = 'extern "C" __global__ void kernel() {}'
+    cuda.Kernel(text, x.get_device())
+    assert cuda._retired
+    kept = cuda.Kernel(text, x.get_device())
+    assert kept.entry and not cuda._retired
+    assert torchops.transform(torch.neg, x).tolist() == [-1] * 3

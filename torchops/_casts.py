@@ -17,6 +17,7 @@ from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._jit import snapshot
 from torchops._jit.recorder import Symbol
+from torchops._writing import write
 
 Overflow = Literal["default", "saturate", "raise"]
 Rounding = Literal["nearest", "stochastic"]
@@ -86,11 +87,7 @@ def cast(
     options["seed"] = _seed("cast", seed, rounding, x.device)
     if out is None:
         return torch.ops.torchops.cast.default(x, dtype, **options)  # type: ignore[no-any-return]
-    (target,) = _targets([out])
-    if target is not out:
-        options["memory_format"] = None
-    torch.ops.torchops.cast.out(x, dtype, **options, out=target)
-    _deliver([target], [out])
+    write(torch.ops.torchops.cast, out, x, dtype, **options)
     return out
 
 
@@ -143,12 +140,9 @@ def cast_many(
         count = len(tensors)
         if scales_may_be_batched and count:
             tensors, options["scale"] = _with_scales_in_sight(tensors, options["scale"])
-        return list(torch.ops.torchops.cast_many.default(tensors, dtype, seed=seed, **options))[
-            :count
-        ]
-    targets = _targets(outs)
-    torch.ops.torchops.cast_many.out(tensors, dtype, seed=seed, **options, out=targets)
-    _deliver(targets, outs)
+        converted = torch.ops.torchops.cast_many.default(tensors, dtype, seed=seed, **options)
+        return list(converted)[:count]
+    write(torch.ops.torchops.cast_many, outs, tensors, dtype, seed=seed, **options)
     return outs
 
 
@@ -177,30 +171,8 @@ def convert_halfs(
         converted: Tensor = torch.ops.torchops.convert_halfs.default(x, dtype, overflow=overflow)
         return converted
     arguments.check_tensor("convert_halfs", "out", out)
-    (target,) = _targets([out])
-    torch.ops.torchops.convert_halfs.out(x, dtype, overflow=overflow, out=target)
-    _deliver([target], [out])
+    write(torch.ops.torchops.convert_halfs, out, x, dtype, overflow=overflow)
     return out
-
-
-def _targets(outs: list[Tensor]) -> list[Tensor]:
-    """What an out= operator writes. Under torch.compile, some tensors need a stand-in.
-
-    Dynamo refuses an out= that is not contiguous. Inductor can drop the symbolic offset of a view
-    that a custom operator writes, and so write the wrong memory.
-    """
-    if not is_dynamo_compiling():
-        return outs
-    return [
-        out if out.is_contiguous() and out._base is None else out.new_empty(out.shape)
-        for out in outs
-    ]
-
-
-def _deliver(targets: list[Tensor], outs: list[Tensor]) -> None:
-    for target, out in zip(targets, outs, strict=True):
-        if target is not out:
-            out.copy_(target)
 
 
 def _check_options(op: str, dtype: object, overflow: object, rounding: object) -> None:

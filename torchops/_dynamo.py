@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import get_current_node
 
-from torchops import _casts, _transform
+from torchops import _arguments as arguments
+from torchops import _casts, _transform, _writing
 from torchops._jit import tracing
 from torchops._jit.recorder import Recorder, Symbol
 
@@ -30,8 +31,14 @@ def transform(fn: Callable[..., Any], args: tuple[Any, ...], out: Any) -> Any:
             results = fn(*swapped)
     else:
         results = fn(*swapped)
-    fused = _end(tensors, symbols, results, out)
-    return fused if out is None else tuple(out) if isinstance(out, list) else out
+    if out is None:
+        return _end(tensors, symbols, results, None)
+    is_single = isinstance(out, Tensor)
+    outs = [out] if is_single else arguments.tensor_list("transform", "out", out)
+    targets = _writing.stand_ins(outs)
+    _end(tensors, symbols, results, targets[0] if is_single else targets)
+    _writing.deliver(targets, outs)
+    return out if is_single else tuple(outs)
 
 
 def _only_propagating() -> bool:

@@ -14,6 +14,7 @@ from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._jit import snapshot, tracing
 from torchops._jit.recorder import Symbol
+from torchops._writing import write
 
 Result = TypeVar("Result")
 Out = Tensor | Sequence[Tensor] | None
@@ -43,6 +44,10 @@ def transform(fn: Callable[..., Result], *args: Tensor | float, out: Out = None)
         results = native.transform(inputs, trace.program)
         if results is not NotImplemented:
             return tuple(results) if trace.returns_tuple else results[0]  # type: ignore[return-value]
+    elif (
+        native.transform_out(inputs, trace.program, out if trace.returns_tuple else (out,)) is None
+    ):
+        return tuple(out) if trace.returns_tuple else out  # type: ignore[return-value]
     if any(isinstance(arg, Symbol) for arg in args):
         return _inline(fn, args, out)
     return run(trace, inputs, out)  # type: ignore[no-any-return]
@@ -67,9 +72,7 @@ def run(trace: tracing.Trace, inputs: Sequence[Any], out: Any) -> Any:
     elif out is not None:
         arguments.check("transform", "out", out, Tensor, "a tensor, as fn returns one")
         outs = [out]
-    if outs is not None and native.transform_out(inputs, trace.program, outs) is None:
-        results = outs
-    elif any(arguments.is_sharded(x) for x in inputs):
+    if any(arguments.is_sharded(x) for x in [*inputs, *(outs or [])]):
         from torchops import _distributed
 
         results = _distributed.transform(trace, [_as_tensor(x) for x in inputs], outs)
@@ -81,7 +84,7 @@ def run(trace: tracing.Trace, inputs: Sequence[Any], out: Any) -> Any:
 def call_operator(program: str, inputs: list[Tensor], outs: list[Tensor] | None) -> list[Tensor]:
     if outs is None:
         return list(torch.ops.torchops.transform.default(inputs, program))
-    torch.ops.torchops.transform.out(inputs, program, out=outs)
+    write(torch.ops.torchops.transform, outs, inputs, program)
     return outs
 
 

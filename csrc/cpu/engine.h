@@ -35,17 +35,27 @@ TORCHOPS_HOST void finish_streaming() {
 #endif
 }
 
+// Asks for the lines `Ahead` bytes on. The hardware's prefetcher stops at the end of each page.
+template <int Bytes, int Ahead>
+TORCHOPS_HOST void prefetch(const void* at) {
+  for (int line = 0; line < Bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(at) + Ahead + line));
+}
+
 struct Cursor {
   static constexpr int lanes = kLanes;
 
   char* const* data;
   i64 pack;
   bool streaming;
+  bool prefetches;
 
   // A view of the operand itself: read it before storing to an output that may be the same memory.
   template <class T, int K>
   TORCHOPS_HOST const Pack<T, lanes>& load() const {
-    return reinterpret_cast<const Pack<T, lanes>*>(data[K])[pack];
+    const auto* from = reinterpret_cast<const Pack<T, lanes>*>(data[K]) + pack;
+    if (prefetches) prefetch<sizeof(*from), 4096>(from);
+    return *from;
   }
 
   template <int K, class T>
@@ -74,6 +84,7 @@ struct Cursor {
 #endif
       for (int r = 0; r < registers; ++r) stream_register(to + r, from[r]);
     } else {
+      if (prefetches) prefetch<sizeof(values), 2048>(to);
 #ifndef __CUDACC__
 #pragma GCC unroll 16
 #endif
@@ -88,7 +99,8 @@ void run_packs(const void* functor, char* const* data, i64 packs, bool streaming
   const F local = *static_cast<const F*>(functor);
   char* pointers[F::operands];
   for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
-  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, streaming});
+  const bool prefetches = packs >= 8192;  // a shorter run is likely to be in the L2 cache
+  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, streaming, prefetches});
   if (streaming) finish_streaming();
 }
 

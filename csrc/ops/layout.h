@@ -70,7 +70,8 @@ inline int compare_dims(c10::ArrayRef<const Layout*> operands, at::SymIntArrayRe
   return 0;
 }
 
-inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {
+// The layout that all operands with dimensions share, if they do and it is dense.
+inline const Layout* shared_layout(c10::ArrayRef<const Layout*> operands) {
   const Layout* model = nullptr;
   bool alike = true;
   for (const Layout* x : operands) {
@@ -79,8 +80,11 @@ inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {
     alike = alike && x->dense && known_equal(x->sizes, model->sizes) &&
             known_equal(x->strides, model->strides);
   }
-  if (alike) return model ? *model : Layout();
+  return !alike ? nullptr : model ? model : operands[0];
+}
 
+inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {
+  if (const Layout* shared = shared_layout(operands)) return *shared;
   Layout result;
   result.sizes = broadcast_shape(operands);
   // Innermost first. The comparison is not a total order, so this must be an insertion sort that

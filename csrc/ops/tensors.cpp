@@ -90,7 +90,8 @@ OnDevice::OnDevice(at::Device device) : is_cuda(device.is_cuda()) {
 bool OnDevice::is_capturing() const {
 #ifdef TORCHOPS_CUDA
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (is_cuda) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  // The default stream cannot be captured.
+  if (stream != nullptr) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
   return status != cudaStreamCaptureStatusNone;
 #else
   return false;

@@ -18,11 +18,12 @@ class Transform {
  public:
   Transform(TensorList inputs, Text text) : program_(Program::find(text)), inputs_(inputs) {
     check_inputs();
-    for (const Tensor& x : inputs) layouts_.emplace_back(x);
+    storage_.reserve(inputs.size() + program_->layouts.size() + program_->outputs.size());
+    for (const Tensor& x : inputs) layouts_.push_back(&storage_.emplace_back(x));
     for (const auto& step : program_->layouts) {
       Operands operands;
-      for (const int earlier : step) operands.push_back(&layouts_[earlier]);
-      layouts_.push_back(elementwise_layout(operands));
+      for (const int earlier : step) operands.push_back(layouts_[earlier]);
+      layouts_.push_back(combine(operands));
     }
     for (const Program::Output& output : program_->outputs)
       results_.push_back(result_layout(output));
@@ -32,7 +33,7 @@ class Transform {
     const bool real = std::all_of(inputs_.begin(), inputs_.end(), has_data);
     Tensors outs;
     for (size_t j = 0; j < results_.size(); ++j) {
-      const Layout& layout = results_[j];
+      const Layout& layout = *results_[j];
       const ScalarType dtype = program_->outputs[j].dtype;
       outs.push_back(real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
                                           C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
@@ -48,7 +49,7 @@ class Transform {
     OverlapCheck overlap;
     for (size_t j = 0; j < outs.size(); ++j) {
       const Argument name{kOp, "out", outs.size() > 1 ? i64(j) : -1};
-      check_like(name, outs[j], results_[j].sizes, program_->outputs[j].dtype, device_);
+      check_like(name, outs[j], results_[j]->sizes, program_->outputs[j].dtype, device_);
       overlap.writes(name, outs[j]);
     }
     for (size_t i = 0; i < inputs_.size(); ++i) overlap.reads({kOp, "args", i64(i)}, inputs_[i]);
@@ -104,23 +105,28 @@ class Transform {
     }
   }
 
+  const Layout* combine(const Operands& operands) {
+    const Layout* shared = shared_layout(operands);
+    return shared ? shared : &storage_.emplace_back(elementwise_layout(operands));
+  }
+
   // The program names a layout; whatever else the result reads can only widen it.
-  Layout result_layout(const Program::Output& output) const {
-    Operands operands{&layouts_[output.layout]};
+  const Layout* result_layout(const Program::Output& output) {
+    Operands operands{layouts_[output.layout]};
     const auto include = [&](const Layout& x) {
       if (x.rank() != 0 && !known_equal(x.sizes, operands[0]->sizes)) operands.push_back(&x);
     };
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (output.reads[i]) include(layouts_[i]);
+      if (output.reads[i]) include(*layouts_[i]);
     }
     for (size_t p = 0; p < program_->positions.size(); ++p) {
-      if (output.positions[p]) include(layouts_[program_->positions[p]]);
+      if (output.positions[p]) include(*layouts_[program_->positions[p]]);
     }
     if (operands.size() > 1 && operands[0]->dense &&
         known_equal(broadcast_shape(operands), operands[0]->sizes)) {
-      return *operands[0];
+      return operands[0];
     }
-    return elementwise_layout(operands);
+    return combine(operands);
   }
 
   void launch(const OnDevice& device, TensorList inputs, TensorList outs, const Members& group,
@@ -142,7 +148,7 @@ class Transform {
     for (size_t p = 0; p < program_->positions.size(); ++p) {
       variant.operands += positions[p] ? kInLoop : '-';
       if (!positions[p]) continue;
-      const Layout dense = elementwise_layout({&layouts_[program_->positions[p]]});
+      const Layout dense = elementwise_layout({layouts_[program_->positions[p]]});
       loop.add_positions(C10_AS_INTARRAYREF_SLOW(dense.sizes),
                          C10_AS_INTARRAYREF_SLOW(dense.strides));
     }
@@ -186,8 +192,8 @@ class Transform {
   std::shared_ptr<Program> program_;
   TensorList inputs_;
   at::Device device_ = at::kCPU;
-  c10::SmallVector<Layout, 12> layouts_;
-  c10::SmallVector<Layout, 4> results_;
+  c10::SmallVector<Layout, 12> storage_;  // reserved in full, so that the pointers below stay valid
+  c10::SmallVector<const Layout*, 16> layouts_, results_;
 };
 
 }  // namespace

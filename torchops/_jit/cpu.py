@@ -20,8 +20,14 @@ from torchops._jit.program import Program
 # One instruction each, so the compiler's own are best.
 _BUILT_IN = ("floor", "ceil", "trunc", "rint", "sqrt")
 
-# Moving a call into a branch of `where` would keep g++ from vectorising the loop.
-_GCC_FLAGS = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre")
+# g++ would move calls into the branches of `where`, and then not vectorise the loop; and it would
+# turn a loop that passes values on into a memcpy of narrow moves, which stall the next load.
+_GCC_FLAGS = (
+    "-fno-tree-sink",
+    "-fno-thread-jumps",
+    "-fno-tree-pre",
+    "-fno-tree-loop-distribute-patterns",
+)
 
 ENGINE_ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(

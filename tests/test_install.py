@@ -1,4 +1,4 @@
-"""Installs the committed tree as a user would, and compiles for each GPU. A case takes minutes."""
+"""Installs the project as a user would, and compiles for each GPU. A case takes minutes."""
 
 import json
 import os
@@ -53,10 +53,19 @@ class Environment:
         assert process.returncode == 0, output
         return output
 
-    def package(self, hook):
-        """Builds a wheel or an sdist from a clone."""
+    def repository(self):
+        """The working tree, without what git ignores, as a repository of its own."""
         clone = self.folder / "clone"
-        subprocess.run(["git", "clone", "-q", ROOT, clone], check=True)
+        subprocess.run(["git", "init", "-q", clone], check=True)
+        git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        subprocess.run([*git, "--work-tree", ROOT, "add", "-A"], check=True)
+        subprocess.run([*git, "commit", "-qm", "Copy"], check=True)
+        subprocess.run([*git, "reset", "-q", "--hard"], check=True)
+        return clone
+
+    def package(self, hook):
+        """Builds a wheel or an sdist."""
+        clone = self.repository()
         self.run(
             "-c", f"from setuptools import build_meta; build_meta.{hook}('../dist')", cwd=clone
         )
@@ -66,7 +75,10 @@ class Environment:
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_install(source, tmp_path):
     environment = Environment(tmp_path)
-    target = f"git+{ROOT.as_uri()}" if source == "git" else environment.package(f"build_{source}")
+    if source == "git":
+        target = f"git+{environment.repository().as_uri()}"
+    else:
+        target = environment.package(f"build_{source}")
     environment.run("-m", "pip", "install", "--no-build-isolation", "--no-deps", target)
     package, library = map(Path, environment.run("-c", USE).split())
     assert tmp_path / "venv" in package.parents and library.parent == package

@@ -47,5 +47,10 @@ def cache_folder(name: Path) -> Path:
 @functools.cache
 def _private_root() -> Path:
     root, owner = tempfile.mkdtemp(prefix="torchops-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked child
+            shutil.rmtree(root, ignore_errors=True)
+
     return Path(root)

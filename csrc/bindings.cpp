@@ -10,6 +10,7 @@
 #include "ops/dispatch.h"
 #include "ops/program.h"
 #include "ops/python_arguments.h"
+#include "ops/trace_keys.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -36,26 +37,6 @@ py::object short_cut(Handle<Args>... given) {
     return py::cast(std::apply(call, args));
   }
   END_HANDLE_TH_ERRORS_PYBIND
-}
-
-// What a trace depends on in its arguments, or None if one is neither a tensor nor a number.
-py::object signature(const py::tuple& args) {
-  std::string key{char(c10::get_default_dtype_as_scalartype())};
-  for (const py::handle arg : args) {
-    if (PyFloat_Check(arg.ptr())) {
-      key += "f";
-    } else if (PyLong_Check(arg.ptr())) {
-      key += PyBool_Check(arg.ptr()) ? "b" : "i";
-    } else if (THPVariable_Check(arg.ptr())) {
-      const Tensor& x = THPVariable_Unpack(arg.ptr());
-      const at::Device device = x.device();
-      key += {x.dim() == 0 ? 's' : 't', char(x.scalar_type()), char(device.type()),
-              char(device.index())};
-    } else {
-      return py::none();
-    }
-  }
-  return py::bytes(key);
 }
 
 // Inside this context torch behaves as on a new thread: no modes, transforms or autocast.
@@ -144,6 +125,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              torch::wrap_pybind_function_no_gil(reference_shuffle_channel));
 
   module.def("signature", signature);
+  module.def("outer_values", outer_values);
+  module.def("identity_key", identity_key);
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });

@@ -47,10 +47,15 @@ struct ChannelMap {
         source_channels(Divider::by(s.channels / s.sources)),
         group_size(s.channels / s.groups) {}
 
+  // Its place among the channels of all the sources.
+  TORCHOPS_INLINE u32 joined_origin(u32 channel) const {
+    const Division place = groups.divide(channel);
+    return place.remainder * group_size + place.quotient;
+  }
+
   // The source tensor as the quotient, and the channel within it as the remainder.
   TORCHOPS_INLINE Division origin(u32 channel) const {
-    const Division place = groups.divide(channel);
-    return source_channels.divide(place.remainder * group_size + place.quotient);
+    return source_channels.divide(joined_origin(channel));
   }
 };
 

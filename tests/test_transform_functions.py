@@ -49,7 +49,7 @@ UNARY = {
 }
 BINARY = {
     **named(
-        "add sub rsub mul div remainder fmod pow maximum minimum fmax fmin atan2 hypot copysign",
+        "add sub rsub mul div remainder fmod pow maximum minimum atan2 hypot copysign",
         "logaddexp logaddexp2 xlogy eq ne lt le gt ge logical_and logical_or logical_xor",
     ),
     "xlog1py": torch.special.xlog1py,
@@ -64,6 +64,9 @@ BINARY = {
     "where method": lambda x, y: x.where(y > 0, 1.5),
     "clamp tensors": lambda x, y: x.clamp(min=y + 0.125),
     "max": torch.max,
+    # No ties: there the gradient depends on the torch version.
+    "fmax": lambda x, y: torch.fmax(x, y + 0.125),
+    "fmin": lambda x, y: torch.fmin(x, y + 0.125),
     "lerp": lambda x, y: torch.lerp(x, y, 0.25) + x.lerp(y, 0.75),
     "addcmul": lambda x, y: torch.addcmul(x, y, y, value=0.5),
     "addcdiv": lambda x, y: torch.addcdiv(x, x, y, value=2),

@@ -47,6 +47,27 @@ def test_closure_that_changes_traces_again_but_does_not_compile(traces):
     assert service.load.cache_info().misses == kernels
 
 
+def test_change_after_many_calls_is_seen(monkeypatch):
+    def fn(x):
+        return settings.function(x) * factor + abs(FACTOR)
+
+    def check():
+        for _ in range(4):
+            assert_close(transform(fn, X), fn(X))
+
+    settings.function, factor = torch.sin, 1.5
+    check()
+    for step in range(3):
+        factor = step + 0.25  # a new float, perhaps where the last one lay in memory
+        check()
+    settings.function = torch.cos
+    check()
+    monkeypatch.setitem(globals(), "FACTOR", 7.0)
+    check()
+    monkeypatch.setitem(globals(), "abs", math.sqrt)
+    check()
+
+
 def test_type_of_a_number_counts():
     n = torch.ones(2, dtype=torch.bool, device="meta")
     for factor in (1, 1.0, True):

@@ -33,7 +33,8 @@ def transform(fn: Callable[..., Result], *args: Tensor | float, out: Out = None)
 
         return _dynamo.transform(fn, _checked(fn, args), out)  # type: ignore[no-any-return]
 
-    trace = tracing.find(fn, args)
+    known = tracing.by_identity.get(native.identity_key(fn, args, snapshot.reads_by_code))
+    trace = known[0] if known else tracing.find(fn, args)
     if trace is None:
         args = _checked(fn, args)
         if any(isinstance(arg, Symbol) for arg in args):

@@ -2,6 +2,8 @@
 // bytes of a target, which come from one source plane or from the ends of two.
 #pragma once
 
+#include <type_traits>
+
 #include "../shuffle.h"
 #include "access.cuh"
 
@@ -28,28 +30,32 @@ struct PlaneShuffle {
 
   u32 blocks() const { return ceil_div<u32>(bytes, 16 * kThreads); }
 
-  template <bool Aligned>
+  // `Unit` is the shuffle's alignment, or 1 where that is below 4. `Single` promises one source and
+  // one target. Both only save instructions, which matters for tensors that fit the L2 cache.
+  template <int Unit, bool Single>
   TORCHOPS_INLINE void step(u32 target, u32 block, u32 thread) const {
     const u32 byte = (block * kThreads + thread) * 16;
     if (byte >= bytes) return;
+    if (Single) target = 0;
     const u64 to = u64(parts.target[target]) + byte;
     const Division place = plane.divide(byte);
-    const Origin first = origin(target, place.quotient, place.remainder);
-    if constexpr (Aligned) {
-      store_units<16, 16>(to, load_units<16, 16>(first.address));
+    const Origin first = origin<Single>(target, place.quotient, place.remainder);
+    if constexpr (Unit == 16) return store_units<16, 16>(to, load_units<16, 16>(first.address));
+
+    const u32 wanted = lesser(bytes - byte, 16u),
+              split = lesser(plane.divisor - place.remainder, 16u);
+    // Placed so that its bytes from `split` on are the start of the next plane.
+    const Origin second =
+        split < wanted ? origin<Single>(target, place.quotient + 1, -i64(split)) : first;
+    const auto source_of = [&](u32 b) { return (b < split ? first.address : second.address) + b; };
+    if (wanted < 16 || (Unit == 1 && (near_an_end(first) || near_an_end(second)))) {
+      TORCHOPS_UNROLL_BY(1)
+      for (u32 b = 0; b < wanted; ++b) *global<u8>(to + b) = *global<const u8>(source_of(b));
+    } else if constexpr (Unit > 1) {
+      Pack<Raw<Unit>, 16 / Unit> units;
+      TORCHOPS_EACH_LANE(u, 16 / Unit) units[u] = load_units<Unit, Unit>(source_of(u * Unit));
+      store_units<16, 16>(to, bit_cast<Raw<16>>(units));
     } else {
-      const u32 wanted = lesser(bytes - byte, 16u),
-                split = lesser(plane.divisor - place.remainder, 16u);
-      // Placed so that its bytes from `split` on are the start of the next plane.
-      const Origin second =
-          split < wanted ? origin(target, place.quotient + 1, -i64(split)) : first;
-      if (wanted < 16 || near_an_end(first) || near_an_end(second)) {
-        TORCHOPS_UNROLL_BY(1)
-        for (u32 b = 0; b < wanted; ++b) {
-          *global<u8>(to + b) = *global<const u8>((b < split ? first : second).address + b);
-        }
-        return;
-      }
       const Window a(first.address, 0, split), b(second.address, split, 16);
       const Raw<16> front = a.shifted(), back = b.shifted();
       Raw<16> result;
@@ -60,6 +66,20 @@ struct PlaneShuffle {
       }
       store_units<16, 16>(to, result);
     }
+  }
+
+  // Calls `visit(unit, single)` with the template arguments of `step`, as integral constants.
+  template <class Visit>
+  void with_variant(Visit visit) const {
+    const auto with_unit = [&](auto unit) {
+      if (parts.sources == 1 && parts.targets == 1) visit(unit, std::true_type{});
+      else visit(unit, std::false_type{});
+    };
+    const int unit = parts.alignment();
+    if (unit == 16) with_unit(std::integral_constant<int, 16>{});
+    else if (unit == 8) with_unit(std::integral_constant<int, 8>{});
+    else if (unit == 4) with_unit(std::integral_constant<int, 4>{});
+    else with_unit(std::integral_constant<int, 1>{});
   }
 
  private:
@@ -90,9 +110,11 @@ struct PlaneShuffle {
     }
   };
 
+  template <bool Single>
   TORCHOPS_INLINE Origin origin(u32 target, u32 target_plane, i64 offset) const {
     const Division place = target_channels.divide(target_plane);
-    const Division from = map.origin(target * target_channels.divisor + place.remainder);
+    const u32 channel = target * target_channels.divisor + place.remainder;
+    const Division from = Single ? Division{0, map.joined_origin(channel)} : map.origin(channel);
     const u64 row =
         u64(parts.source[from.quotient]) + place.quotient * parts.source_row_stride[from.quotient];
     return {row + u64(from.remainder) * plane.divisor + offset, from.quotient};

@@ -8,9 +8,9 @@
 namespace torchops::detail::cuda {
 namespace {
 
-template <bool Aligned>
+template <int Unit, bool Single>
 TORCHOPS_KERNEL planes_kernel(TORCHOPS_ARGUMENT PlaneShuffle shuffle) {
-  shuffle.step<Aligned>(blockIdx.y, blockIdx.x, threadIdx.x);
+  shuffle.step<Unit, Single>(blockIdx.y, blockIdx.x, threadIdx.x);
 }
 
 template <class T>
@@ -26,10 +26,12 @@ bool shuffle_planes(const Shuffle& s, Stream stream) {
   const i64 period = RowShuffle::period_of(s.target_row_bytes());
   const i64 rows = fitting >= s.rows ? s.rows : fitting / period * period;
   if (rows == 0) return false;
-  const auto kernel = s.alignment() == 16 ? planes_kernel<true> : planes_kernel<false>;
+
   for (i64 first = 0; first < s.rows; first += rows) {
     const PlaneShuffle part(s.slice(first, lesser(rows, s.rows - first)));
-    start(kernel, dim3(part.blocks(), s.targets), 0, stream, {&part});
+    part.with_variant([&](auto unit, auto single) {
+      start(planes_kernel<unit(), single()>, dim3(part.blocks(), s.targets), 0, stream, {&part});
+    });
   }
   return true;
 }

@@ -244,12 +244,12 @@ void check_shuffle() {
   verify("CPU shuffle");
   if (s.plane >= 16) {
     const cuda::PlaneShuffle plan(s);
-    const bool aligned = s.alignment() == 16;
-    ++reached[aligned ? "aligned planes" : "odd planes"];
+
+    ++reached[s.alignment() == 16 ? "aligned planes" : "odd planes"];
     for (u32 block = 0; block < plan.blocks() * s.targets; ++block) {
       const u32 target = block % s.targets, at = block / s.targets;
-      each_thread([&](u32 t) {
-        aligned ? plan.step<true>(target, at, t) : plan.step<false>(target, at, t);
+      plan.with_variant([&](auto unit, auto single) {
+        each_thread([&](u32 t) { plan.step<unit(), single()>(target, at, t); });
       });
     }
   } else if (cuda::RowShuffle::takes(s)) {

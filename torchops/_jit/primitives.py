@@ -4,7 +4,7 @@ In the C++, {0}, {1} and {2} are the operands, T is their type, and W is the typ
 arithmetic on T wraps. A derivative takes the incoming gradient g, the result y and the operands,
 and gives g times the partial derivative for each operand; that serves both modes of autograd.
 The derivatives stand here, and do not come from torch's autograd, so that a stored program means
-the same under every torch version. At kinks they pick the side that torch picks.
+the same under every torch version. At kinks they pick the side that torch 2.11 picks.
 
 Stored programs name these, so none may be removed or change its meaning.
 """

@@ -10,18 +10,20 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
-from collections.abc import Hashable, Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from torchops._extension import native
 from torchops._jit import names
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 16
 _MAX_CODES = 4096
+_CONSTANTS = (float, int, bool, str, type(None), torch.dtype, torch.device, range)
 _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_BUILD_CLASS")
 
 # By identity, and kept alive so that no identity is used again.
@@ -48,77 +50,68 @@ for _value in (torch.Tensor, torch.finfo, torch.iinfo, torch.promote_types, func
     pure(_value)
 
 
-class _Reads:
-    """The outer names that a code object reads, each with its cell and the attributes read."""
+class _Reads(NamedTuple):
+    # The outer names, each with its closure cell and the attributes read from it. The extension
+    # reads this field too (csrc/ops/trace_keys.h).
+    names: tuple[tuple[str, int | None, tuple[str, ...]], ...]
+    writes: bool
+    code: CodeType
 
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
-        self.writes = False
-        cells = code.co_freevars
-        self.names = [
-            (name, cells.index(name) if is_cell else None, path)
-            for is_cell, name, path in dict.fromkeys(self._scan(code))
-            if not is_cell or name in cells
-        ]
 
-    def _scan(self, code: CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+# By the identity of the code, which each entry keeps alive.
+reads_by_code: dict[int, _Reads] = {}
+
+
+def _scan(code: CodeType) -> _Reads:
+    cells, found, writes = code.co_freevars, [], False
+    pending = [code]
+    while pending:
+        inner = pending.pop()
+        pending += [constant for constant in inner.co_consts if isinstance(constant, CodeType)]
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
-            if step.opname in _WRITES or (
-                step.opname == "STORE_DEREF" and step.argval in self.code.co_freevars
-            ):
-                self.writes = True
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            is_outer_cell = step.opname.endswith("_DEREF") and step.argval in cells
+            if step.opname in _WRITES or (is_outer_cell and not step.opname.startswith("LOAD")):
+                writes = True
+            elif is_outer_cell or step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 end = at + 1
                 while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
                     end += 1
-                yield (
-                    step.opname == "LOAD_DEREF",
-                    step.argval,
-                    tuple(s.argval for s in steps[at + 1 : end]),
-                )
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from self._scan(constant)
-
-
-_reads: dict[int, _Reads] = {}
+                cell = cells.index(step.argval) if is_outer_cell else None
+                found.append((step.argval, cell, tuple(s.argval for s in steps[at + 1 : end])))
+    return _Reads(tuple(dict.fromkeys(found)), writes, code)
 
 
 def take(fn: object) -> Hashable | None:
     try:
-        return _function(fn, 0) if type(fn) is FunctionType else _freeze(fn, 0)
-    except (_Changeable, KeyError, ValueError, AttributeError):  # the last three: a name is unbound
+        return _freeze(fn, 0)
+    except _Changeable:
         return None
 
 
-def _function(fn: Any, depth: int) -> Hashable:
-    """This runs on every call of transform, so the common case makes no further call."""
-    reads = _reads.get(id(fn.__code__))
+def constants_of(fn: Any) -> list[Any] | None:
+    """The code and outer values of `fn`, if their identities alone fix what it does."""
+    reads = reads_by_code.get(id(getattr(fn, "__code__", None)))
+    if type(fn) is not FunctionType or reads is None or reads.writes:
+        return None
+    values = native.outer_values(fn, reads.names)
+    if values is None or not all(id(x) in _pure or type(x) in _CONSTANTS for x in values):
+        return None
+    return [reads.code, *values]
+
+
+def _function(fn: FunctionType, depth: int) -> Hashable:
+    reads = reads_by_code.get(id(fn.__code__))
     if reads is None:
-        if id(fn) in _pure or _is_pure(fn):
-            return id(pure(fn))
-        if len(_reads) >= _MAX_CODES:
-            _reads.clear()
-        reads = _reads[id(fn.__code__)] = _Reads(fn.__code__)
-    if reads.writes or depth > _MAX_DEPTH or (fn.__dict__ and [*fn.__dict__] != ["__wrapped__"]):
+        if len(reads_by_code) >= _MAX_CODES:
+            reads_by_code.clear()
+        reads = reads_by_code[id(fn.__code__)] = _scan(fn.__code__)
+    values = native.outer_values(fn, reads.names)
+    if reads.writes or values is None or depth > _MAX_DEPTH or set(vars(fn)) - {"__wrapped__"}:
         raise _Changeable
-    key: tuple[Hashable, ...] = (reads,)
-    scope = fn.__globals__
-    for name, cell, path in reads.names:
-        if cell is None:
-            value = scope[name] if name in scope else fn.__builtins__[name]
-        else:
-            value = fn.__closure__[cell].cell_contents
-        for attribute in path:
-            if type(value) is not ModuleType:
-                break
-            value = getattr(value, attribute)
-        identity = id(value)
-        key += (identity if identity in _pure else _freeze(value, depth),)
     if fn.__defaults__ or fn.__kwdefaults__:
-        key += (_freeze((fn.__defaults__, tuple((fn.__kwdefaults__ or {}).items())), depth),)
-    return key
+        values += [fn.__defaults__, tuple((fn.__kwdefaults__ or {}).items())]
+    return reads, *[_freeze(value, depth + 1) for value in values]
 
 
 def _freeze(value: Any, depth: int) -> Hashable:
@@ -128,24 +121,22 @@ def _freeze(value: Any, depth: int) -> Hashable:
     kind: Any = type(value)
     if kind is float:
         return value.hex()  # type: ignore[no-any-return]
-    if value is None or kind in (int, bool, str, torch.dtype, torch.device, range):
+    if kind in _CONSTANTS:
         return kind, value
+    if kind in (FunctionType, BuiltinFunctionType) and _is_pure(value):
+        return id(pure(value))
     if kind is FunctionType:
-        return _function(value, depth + 1)
+        return _function(value, depth)
     if kind is tuple:
         return tuple, *(_freeze(item, depth + 1) for item in value)
     if kind is functools.partial:
         return kind, _freeze((value.func, value.args, tuple(value.keywords.items())), depth + 1)
-    if kind is BuiltinFunctionType and _is_pure(value):
-        return id(pure(value))
     raise _Changeable
 
 
 def _is_pure(function: Any) -> bool:
-    module, name = function.__module__ or "", names.name_of(function)
-    if module in ("math", "_operator"):
-        return True
-    known = (
-        names.resolve(name) is not None or name in names.SCALAR_FACTORIES or name in names.QUESTIONS
-    )
-    return known and module.partition(".")[0] == "torch"
+    package = (function.__module__ or "").partition(".")[0]
+    if package != "torch":
+        return package in ("math", "_operator")
+    name = names.name_of(function)
+    return bool(names.resolve(name)) or name in names.SCALAR_FACTORIES or name in names.QUESTIONS

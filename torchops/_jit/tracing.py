@@ -35,10 +35,25 @@ class Trace:
 
 _traces: dict[Hashable, tuple[Trace, ...]] = {}
 
+# In front of those, by native.identity_key: the traces that hold for as long as the same objects
+# are read. Each entry keeps these alive, so that no other object can take their identities.
+by_identity: dict[bytes | None, tuple[Trace, list[Any]]] = {}
+
 
 def find(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
+    identity = native.identity_key(fn, args, snapshot.reads_by_code)
+    constants = snapshot.constants_of(fn) if identity else None
     for trace in _traces.get((snapshot.take(fn), native.signature(args)), ()):
-        if not trace.pins or all(repr(source(args)) == value for source, value in trace.pins):
+        if all(repr(source(args)) == value for source, value in trace.pins):
+            # Unless another thread changed a value meanwhile.
+            if (
+                constants
+                and not trace.pins
+                and identity == native.identity_key(fn, args, snapshot.reads_by_code)
+            ):
+                if len(by_identity) >= _MAX_KEYS:
+                    by_identity.clear()
+                by_identity[identity] = trace, constants
             return trace
     return None
 

@@ -317,6 +317,8 @@ def long_chain(x):
         (lambda x: x[0], "__getitem__"),
         (lambda x: F.dropout(x), "dropout"),
         (lambda x: x.add_(1), "in place.*out="),
+        (lambda x: x.float().add_(1), "in place"),
+        (lambda x: (y := x * 2) + y.detach().mul_(2), "alias"),
         (lambda x: x.to("meta"), "device"),
         (lambda x: torchops.cast(x, torch.int8, overflow="raise"), "overflow='raise'"),
         (long_chain, "more than 500 operations"),

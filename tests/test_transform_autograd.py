@@ -102,6 +102,21 @@ def test_backward_saves_only_the_inputs(device):
     assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in args]
 
 
+def test_no_grad_inside_the_function():
+    def fn(x):
+        with torch.no_grad():
+            factor = x * 2 + torchops.cast(x, torch.float16)
+        return x * factor
+
+    (x,) = leaves("cpu", 9)
+    with torch.inference_mode():
+        transform(fn, x)  # this trace is the one that is used below
+    wanted = torch.autograd.grad(fn(x).sum(), x)
+    compiled = torch.compile(lambda x: transform(fn, x), backend="aot_eager", fullgraph=True)
+    for result in (transform(fn, x), compiled(x)):
+        assert_close(torch.autograd.grad(result.sum(), x), wanted)
+
+
 def test_changed_input_is_noticed():
     x, y = leaves("cpu", 9, 9)
     z = x * 1

@@ -52,7 +52,9 @@ def cast(
         if (overflow, rounding, dtype) != ("default", "nearest", value.dtype):
             op = "saturate" if overflow == "saturate" else "cast"
             value = trace.graph.add(Node(op, dtype, tuple(operands)))
-        return trace.new_symbol(promotion.stand_in(dtype, source.example.dim() == 0), value, layout)
+        example = promotion.stand_in(dtype, source.example.dim() == 0)
+        result = trace.new_symbol(example, value, layout)
+    return trace.in_grad_mode(result)
 
 
 def _scaled(trace: Recording, x: Symbol, scale: Any, dtype: torch.dtype) -> Value:

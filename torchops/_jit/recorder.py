@@ -50,13 +50,15 @@ class Recorder(Recording):
 
         call = self._resolve(name, [*args, *kwargs.values()])
         result = self._elementwise(call, func, args, kwargs)
+        if call.entry in ("detach", "positive"):
+            self.symbol(args[0]).is_shared = result.is_shared = True
         if not (call.in_place or kwargs.get("inplace")):
             return result
         target = self.symbol(args[0])
-        if target.is_argument:
+        if target.is_shared:
             raise names.refused(
-                f"changes an argument in place, with {name}",
-                "return the new value, and pass the tensor as out=",
+                f"changes an argument, or a tensor with an alias, in place, with {name}",
+                "compute a new value, and to update an argument pass it as out=",
             )
         target.value, target.layout_step = result.value, result.layout_step
         return target
@@ -79,11 +81,15 @@ class Recorder(Recording):
         options = [y.dtype if isinstance(y, Tensor) else y for y in (*args[1:], *kwargs.values())]
         self._check_placement(name, options if name != "type" else [])
         dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
-        if dtype is None and name == "to":
-            return x
         if dtype is None and name == "type":
             raise names.refusal("type without a torch.dtype")
-        return self.cast(x, dtype or func(x.example).dtype)
+        if dtype is None and name == "to":
+            result = self.new_symbol(x.example, x.value, x.layout_step)
+        else:
+            result = self.cast(x, dtype or func(x.example).dtype)
+        if result.example.dtype == x.example.dtype and not kwargs.get("copy"):
+            x.is_shared = result.is_shared = True
+        return result
 
     def _check_placement(self, name: str, options: list[Any]) -> None:
         for option in options:

@@ -35,17 +35,18 @@ class Symbol(Tensor):
     example: Tensor  # its stand-in, as a plain tensor
     value: Value  # of a half type, this is the float32 that has not been rounded yet
     layout_step: int
-    is_argument: bool
+    is_shared: bool  # an argument, or in eager torch one memory with another tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         symbol = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Symbol))
         try:
             with native.Isolated():
-                return symbol.recorder.call(func, list(args), dict(kwargs or {}))
+                result = symbol.recorder.call(func, list(args), dict(kwargs or {}))
         except TypeError as error:
             symbol.recorder.type_error = error
             raise
+        return symbol.recorder.in_grad_mode(result) if isinstance(result, Symbol) else result
 
 
 class Recording:
@@ -68,6 +69,7 @@ class Recording:
         self.device = next((device for device in devices if device.type != "cpu"), devices[0])
         self._args, self._takes_graph_values = args, takes_graph_values
         self._inputs: dict[Source, tuple[Value, int]] = {}
+        self._began_with_grad = torch.is_grad_enabled()
 
     def arguments(self) -> list[Any]:
         """What to call the function with."""
@@ -91,8 +93,15 @@ class Recording:
     def new_symbol(self, example: Tensor, value: Value, layout: int) -> Symbol:
         symbol: Any = Tensor._make_subclass(Symbol, example)
         symbol.recorder, symbol.example, symbol.value = self, example, value
-        symbol.layout_step, symbol.is_argument = layout, False
+        symbol.layout_step, symbol.is_shared = layout, False
         return symbol  # type: ignore[no-any-return]
+
+    def in_grad_mode(self, result: Symbol) -> Symbol:
+        """Detaches what the function computes under its own torch.no_grad()."""
+        if self._began_with_grad and not torch.is_grad_enabled() and result.value.is_float:
+            value = result.value.to(compute_type(result.value.dtype))
+            result.value = value.apply("detach").to(result.value.dtype)
+        return result
 
     def scalar(self, number: Any, dtype: torch.dtype | None) -> Symbol:
         """A 0-d tensor that the function makes from a number."""
@@ -147,7 +156,7 @@ class Recording:
         with native.Isolated():
             example = promotion.stand_in(dtype, is_scalar)
             symbol = self.new_symbol(example, *self.input(source, dtype))
-        symbol.is_argument = True
+        symbol.is_shared = True
         return symbol
 
 

@@ -46,7 +46,14 @@ _PURE_BUILTINS = """
 """
 for _name in _PURE_BUILTINS.split():
     pure(getattr(builtins, _name))
-for _value in (torch.Tensor, torch.finfo, torch.iinfo, torch.promote_types, functools.reduce):
+for _value in (
+    torch.Tensor,
+    torch.no_grad,
+    torch.finfo,
+    torch.iinfo,
+    torch.promote_types,
+    functools.reduce,
+):
     pure(_value)
 
 

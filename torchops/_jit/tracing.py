@@ -76,10 +76,11 @@ def record(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
 
 
 def _record(fn: Callable[..., Any], args: tuple[Any, ...], pin_numbers: bool) -> Trace:
-    recorder = Recorder(args)
+    with torch.enable_grad():  # a trace serves calls in either mode
+        recorder = Recorder(args)
     given = [x.pinned() if pin_numbers and type(x) is Number else x for x in recorder.arguments()]
     try:
-        with _ScalarFactories(recorder):
+        with torch.enable_grad(), _ScalarFactories(recorder):
             results = fn(*given)
     except TypeError as error:
         raise recorder.type_error or error from None

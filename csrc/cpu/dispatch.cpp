@@ -32,16 +32,20 @@ const InstructionSet& chosen() {
 // Copies planes [begin, end), counted over all rows and output channels.
 void copy_planes(const Shuffle& s, i64 begin, i64 end) {
   const ChannelMap map(s);
-  const i64 per_target = s.channels / s.targets;
-  const Divider targets = Divider::by(per_target);
-  i64 row = begin / s.channels, channel = begin % s.channels;
-  for (i64 at = begin; at < end; ++at) {
-    const Division from = map.origin(channel), to = targets.divide(channel);
-    std::memcpy(s.target[to.quotient] + (row * per_target + to.remainder) * s.plane,
-                s.source[from.quotient] + row * s.source_row_stride[from.quotient] +
-                    from.remainder * s.plane,
-                s.plane);
-    if (++channel == s.channels) channel = 0, ++row;
+  const i64 per_target = s.channels / s.targets, plane = s.plane;
+  const bool one_source = s.sources == 1;
+  for (i64 at = begin; at < end;) {
+    // The planes that lie together in one row of one target.
+    const i64 row = at / s.channels, first = at % s.channels, skipped = first % per_target;
+    const i64 count = lesser(per_target - skipped, end - at);
+    char* to = s.target[first / per_target] + (row * per_target + skipped) * plane;
+    for (i64 channel = first; channel < first + count; ++channel, to += plane) {
+      const Division from =
+          one_source ? Division{0, map.joined_origin(channel)} : map.origin(channel);
+      const char* source = s.source[from.quotient] + row * s.source_row_stride[from.quotient];
+      std::memcpy(to, source + from.remainder * plane, plane);
+    }
+    at += count;
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 constexpr i64 kBlock = 2048;            // elements; a few operands' buffers fit the L1 cache
 constexpr i64 kTileColumns = 64;        // of a transposed block
 constexpr i64 kGrain = 32768;           // elements of cost 1 that pay for waking a thread
-constexpr i64 kStreamAbove = 32 << 20;  // bytes moved; past this the cache cannot keep the result
+constexpr i64 kStreamAbove = 64 << 20;  // bytes moved; past this the cache cannot keep the result
 
 struct Task {
   Kernel kernel;
@@ -101,11 +101,16 @@ void transfer(const Operand& x, const Block& block, T* __restrict buffer) {
   };
   const auto by_rows = [&](auto step) {
     for (i64 r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
       for (i64 c = 0; c < columns; ++c) move(r * columns + c, r * down + c * step);
     }
   };
   if (rows >= 8 && (columns < 8 || (down == 1 && across > 1))) {
     for (i64 c = 0; c < columns; ++c) {
+      // Each column is on a page of its own, so the hardware cannot guess the next ones.
+      if (down == 1)
+        prefetch<kBlock / kTileColumns * sizeof(T), 0>(
+            reinterpret_cast<const void*>(block.address + (c + 16) * x.stride[0]));
 #pragma GCC unroll 4
       for (i64 r = 0; r < rows; ++r) move(r * columns + c, r * down + c * across);
     }
@@ -115,6 +120,8 @@ void transfer(const Operand& x, const Block& block, T* __restrict buffer) {
     by_rows(std::integral_constant<i64, 1>{});
   } else if (across == 2) {
     by_rows(std::integral_constant<i64, 2>{});
+  } else if (across == 3) {
+    by_rows(std::integral_constant<i64, 3>{});
   } else {
     by_rows(across);
   }

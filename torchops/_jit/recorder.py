@@ -51,11 +51,11 @@ class Recorder(Recording):
         call = self._resolve(name, [*args, *kwargs.values()])
         result = self._elementwise(call, func, args, kwargs)
         if call.entry in ("detach", "positive"):
-            self.symbol(args[0]).is_shared = result.is_shared = True
+            self.symbol(args[0]).is_aliased = result.is_aliased = True
         if not (call.in_place or kwargs.get("inplace")):
             return result
         target = self.symbol(args[0])
-        if target.is_shared:
+        if target.is_aliased:
             raise names.refused(
                 f"changes an argument, or a tensor with an alias, in place, with {name}",
                 "compute a new value, and to update an argument pass it as out=",
@@ -88,7 +88,7 @@ class Recorder(Recording):
         else:
             result = self.cast(x, dtype or func(x.example).dtype)
         if result.example.dtype == x.example.dtype and not kwargs.get("copy"):
-            x.is_shared = result.is_shared = True
+            x.is_aliased = result.is_aliased = True
         return result
 
     def _check_placement(self, name: str, options: list[Any]) -> None:

@@ -35,7 +35,7 @@ class Symbol(Tensor):
     example: Tensor  # its stand-in, as a plain tensor
     value: Value  # of a half type, this is the float32 that has not been rounded yet
     layout_step: int
-    is_shared: bool  # an argument, or in eager torch one memory with another tensor
+    is_aliased: bool  # an argument, or in eager torch one memory with another tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +93,7 @@ class Recording:
     def new_symbol(self, example: Tensor, value: Value, layout: int) -> Symbol:
         symbol: Any = Tensor._make_subclass(Symbol, example)
         symbol.recorder, symbol.example, symbol.value = self, example, value
-        symbol.layout_step, symbol.is_shared = layout, False
+        symbol.layout_step, symbol.is_aliased = layout, False
         return symbol  # type: ignore[no-any-return]
 
     def in_grad_mode(self, result: Symbol) -> Symbol:
@@ -156,7 +156,7 @@ class Recording:
         with native.Isolated():
             example = promotion.stand_in(dtype, is_scalar)
             symbol = self.new_symbol(example, *self.input(source, dtype))
-        symbol.is_shared = True
+        symbol.is_aliased = True
         return symbol
 
 

@@ -1,0 +1,171 @@
+"""Records what the running torchops offers and stores, for test_released.py.
+
+Run it once for a release, with the oldest supported torch, and never edit what it wrote:
+
+    python tests/released/record.py tests/released/<commit>
+"""
+
+import argparse
+import functools
+import inspect
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torchvision.models import ShuffleNetV2
+
+import torchops
+from torchops._bench import cli
+from torchops._dtypes import DTYPES, is_narrow_float, name_of
+from torchops._jit.primitives import PRIMITIVES
+
+
+def interface():
+    signatures = {}
+
+    def add(name, value):
+        if inspect.isclass(value):
+            for member, inner in vars(value).items():
+                if not member.startswith("_") or member in ("__init__", "__call__"):
+                    add(f"{name}.{member}", inner)
+        elif inspect.ismodule(value):
+            for member in value.__all__:
+                add(f"{value.__name__}.{member}", getattr(value, member))
+        elif callable(value):
+            parameters = inspect.signature(value).parameters.values()
+            signatures[name] = [
+                [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+                for p in parameters
+            ]
+        else:
+            signatures[name] = None
+
+    for module in (torchops, torchops.onnx, torchops.ort):
+        add(module.__name__, module)
+    schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith("torchops::")]
+    commands = argparse.ArgumentParser().add_subparsers()
+    cli.add_commands(commands)
+    return {
+        "signatures": signatures,
+        "schemas": sorted(map(str, schemas)),
+        "flags": {name: sorted(p._option_string_actions) for name, p in commands.choices.items()},
+        "suites": cli.SUITES,
+    }
+
+
+def text_of(inputs, nodes, layouts, outputs):
+    fields = {"inputs": inputs, "nodes": nodes, "layouts": layouts, "outputs": outputs}
+    return json.dumps({"version": 1, **fields}, separators=(",", ":"))
+
+
+def primitive_programs():
+    """Each primitive in a float, a signed, an unsigned and the bool type."""
+    for dtype in (torch.float32, torch.float64, torch.int8, torch.uint64, torch.bool):
+        if dtype.is_floating_point:
+            a = torch.tensor([0.25, -0.625, 0.875, 1.5, -2.5, 3.25, 7.125, 2], dtype=dtype)
+            b = torch.tensor([0.75, 0.5, -1.25, 2, 3, -0.375, 2.5, 2], dtype=dtype)
+        else:
+            a, b = torch.tensor([[0, 1, -1, 7, -7, 100, -128, 3], [0, 0, 3, 2, 2, 9, -1, 3]])
+            a, b = a.to(dtype), b.to(dtype)
+        inputs = [a, b, torch.arange(8) % 3 == 0]
+        nodes = []
+        for name, primitive in PRIMITIVES.items():
+            args = [2, 0, 1] if primitive.selects else [0, 1][: primitive.arity]
+            if result := primitive.result_type([inputs[i].dtype for i in args]):
+                nodes.append([name, name_of(result), args])
+        outputs = [[3 + at, 3] for at in range(len(nodes))]
+        yield text_of([name_of(x.dtype) for x in inputs], nodes, [[0, 1, 2]], outputs), inputs
+
+
+def conversion_program():
+    """Constants, literals, noise, and both casts to every dtype."""
+    nodes = [
+        ["constant", "float64", [], (3.0).hex()],
+        ["literal", "float64", [], (0.1).hex()],
+        ["mul", "float64", [0, 2]],
+        ["add", "float64", [4, 3]],
+        ["noise", "uint32", [1], [2, 0]],
+    ]
+    first = 2 + len(nodes) - 1
+    for dtype in DTYPES:
+        nodes += [[op, name_of(dtype), [5]] for op in ("cast", "saturate")]
+        nodes += [["cast", name_of(dtype), [5, 6]]] * is_narrow_float(dtype)
+    outputs = [[at, 0] for at in range(first, 2 + len(nodes))]
+    x = (torch.randn(4, 6, dtype=torch.float64) * torch.logspace(-3, 12, 6)).t()
+    return text_of(["float64", "int64"], nodes, [], outputs), [x, torch.tensor(-11)]
+
+
+def programs():
+    return [
+        {"text": text, "inputs": inputs, "results": torch.ops.torchops.transform(inputs, text)}
+        for text, inputs in [*primitive_programs(), conversion_program()]
+    ]
+
+
+def stochastic_casts():
+    cases = []
+    sources = (torch.float32, torch.float64, torch.bfloat16, torch.int64)
+    targets = [dtype for dtype in DTYPES if is_narrow_float(dtype)] + [torch.float32]
+    for source in sources:
+        wide = torch.randn(7, 11, dtype=torch.float64) * torch.logspace(-7, 9, 11)
+        x = wide.to(source).t()
+        for at, target in enumerate(targets):
+            options = {"seed": [0, 7, -3, 2**64 - 5][at % 4], "scale": [None, 0.3][at % 2]}
+            cast = functools.partial(torchops.cast, dtype=target, rounding="stochastic", **options)
+            many = torchops.cast_many([x, x[1:, ::2]], target, rounding="stochastic", **options)
+            fused = torchops.transform(lambda a, cast=cast: (cast(a), cast(a)), x)
+            case = {"x": x, "dtype": name_of(target), "options": options}
+            cases.append(case | {"cast": cast(x), "cast_many": many, "transform": list(fused)})
+    torch.manual_seed(5)
+    drawn = torchops.cast(cases[0]["x"], torch.bfloat16, rounding="stochastic")
+    return {"cases": cases, "after manual_seed(5)": drawn}
+
+
+class EveryOperator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 1, 1))
+
+    def forward(self, x):
+        y = torchops.transform(lambda a, w, s: F.silu(a) * w + s, x, self.weight, 0.5)
+        y = torchops.shuffle_channel(y, 2)
+        left, right = torchops.cat_shuffle([y, x], chunks=2)
+        halves = torchops.cast_many([x, -x], torch.float16, scale=[2.0, 3.0])
+        noisy = torchops.cast(x, torch.bfloat16, rounding="stochastic", seed=9)
+        written = torchops.cast(x, torch.int8, scale=20, out=torch.empty_like(x, dtype=torch.int8))
+        return left, right, torchops.convert_halfs(halves[0]), halves[1], noisy, written
+
+
+def main(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
+    torch.save(programs(), folder / "programs.pt")
+    torch.save(stochastic_casts(), folder / "stochastic.pt")
+
+    model, x = EveryOperator(), torch.randn(3, 4, 2, 5)
+    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for node in exported.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names this machine's folders
+    torch.export.save(exported, folder / "exported.pt2")
+    results = model(x := torch.randn(5, 4, 2, 5))
+    (gradient,) = torch.autograd.grad(results[0].sum(), model.weight)
+    ran = {"exported": {"x": x, "results": [y.detach() for y in results], "gradient": gradient}}
+
+    net = ShuffleNetV2([2, 1, 1], [4, 4, 4, 4, 4], num_classes=3).double().eval()
+    net.conv1.append(torch.nn.ChannelShuffle(2))
+    torch.save(torchops.nn.fuse_shuffles(net), folder / "shufflenet.pickle.pt")
+    x = torch.randn(1, 3, 12, 12, dtype=torch.float64)
+    ran["shufflenet"] = {"x": x, "result": net(x).detach()}
+    torch.save(ran, folder / "model_results.pt")
+
+    # A pickled model may also hold any of these as an attribute.
+    modules = (torchops, torchops.nn, torchops.reference, torchops.onnx, torchops.ort)
+    public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    torch.save({k: v for k, v in public.items() if callable(v)}, folder / "functions.pickle.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

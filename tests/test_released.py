@@ -1,0 +1,144 @@
+"""What each release offered and stored still works. released/record.py writes the records."""
+
+import inspect
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("released/*/interface.json"))
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# What may differ between devices in the last digits.
+LIBRARY_CALLS = """
+    power hypot exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh
+    asinh acosh atanh erf erfc sigmoid
+""".split()
+
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def interface(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+def moved(x, device):
+    """With its strides, on which noise depends."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
+
+
+def test_signatures(release):
+    for name, old in interface(release)["signatures"].items():
+        value = pkgutil.resolve_name(name)
+        if old is None:
+            continue
+        signature = inspect.signature(value)
+        positional = [name for name, kind, _ in old if kind in POSITIONAL]
+        assert list(signature.parameters)[: len(positional)] == positional, name
+        kinds = {kind for _, kind, _ in old}
+        assert {kind for kind in kinds if kind.startswith("VAR_")} <= {
+            p.kind.name for p in signature.parameters.values()
+        }, name
+        # Beside *args, the parameters before it cannot have been given by name.
+        named = {
+            "KEYWORD_ONLY",
+            *([] if "VAR_POSITIONAL" in kinds else ["POSITIONAL_OR_KEYWORD"]),
+        }
+        unnamed = [p for p, kind, _ in old if kind in POSITIONAL and kind not in named]
+        signature.bind(*unnamed, **{p: None for p, kind, _ in old if kind in named})
+        signature.bind(*unnamed, **{p: None for p, kind, d in old if kind in named and d is None})
+        for parameter, _, default in old:
+            if default is not None:
+                assert repr(signature.parameters[parameter].default) == default, (name, parameter)
+
+
+def test_operator_schemas(release):
+    schemas = {str(schema) for schema in torch._C._jit_get_all_schemas()}
+    assert set(interface(release)["schemas"]) <= schemas
+
+
+@pytest.mark.slow
+def test_commands(release):
+    old = interface(release)
+    for command, flags in old["flags"].items():
+        usage = [sys.executable, "-m", "torchops", command, "--help"]
+        words = subprocess.check_output(usage, text=True).replace(",", " ").split()
+        assert {*flags, *(old["suites"] if command == "bench" else [])} <= set(words)
+
+
+def test_programs(release, device):
+    for case in torch.load(release / "programs.pt"):
+        fields = json.loads(case["text"])
+        results = torch.ops.torchops.transform(
+            [moved(x, device) for x in case["inputs"]], case["text"]
+        )
+        for (node, _), got, wanted in zip(fields["outputs"], results, case["results"], strict=True):
+            op = fields["nodes"][node - len(fields["inputs"])][0]
+            assert got.stride() == wanted.stride(), op
+            if op in LIBRARY_CALLS:
+                assert_close(got.cpu(), wanted, equal_nan=True)
+            else:
+                oracle.assert_same(got, wanted, note=op)
+
+
+def test_seeded_stochastic_casts(release, device):
+    record = torch.load(release / "stochastic.pt")
+    for case in record["cases"]:
+        x, dtype = moved(case["x"], device), getattr(torch, case["dtype"])
+        options = {"rounding": "stochastic", **case["options"]}
+        got = [
+            torchops.cast(x, dtype, **options),
+            *torchops.cast_many([x, x[1:, ::2]], dtype, **options),
+        ]
+        for mine, wanted in zip(got, [case["cast"], *case["cast_many"]], strict=True):
+            oracle.assert_same(mine, wanted)
+    torch.manual_seed(5)
+    x = moved(record["cases"][0]["x"], device)
+    drawn = torchops.cast(x, torch.bfloat16, rounding="stochastic")
+    oracle.assert_same(drawn, record["after manual_seed(5)"])
+
+
+def test_seeded_stochastic_casts_in_a_transform(release, device):
+    def twice(a):
+        return tuple(
+            torchops.cast(a, dtype, rounding="stochastic", seed=seed, scale=scale) for _ in range(2)
+        )
+
+    for case in torch.load(release / "stochastic.pt")["cases"][::3]:
+        dtype = getattr(torch, case["dtype"])
+        seed, scale = case["options"]["seed"], case["options"]["scale"]
+        got = torchops.transform(twice, moved(case["x"], device))
+        for mine, wanted in zip(got, case["transform"], strict=True):
+            oracle.assert_same(mine, wanted)
+
+
+def test_exported_model(release):
+    ran = torch.load(release / "model_results.pt")["exported"]
+    model = torch.export.load(release / "exported.pt2").module()
+    results = model(ran["x"])
+    assert_close(list(results[:2]), ran["results"][:2])
+    for got, wanted in zip(results[2:], ran["results"][2:], strict=True):
+        oracle.assert_same(got, wanted)
+    assert_close(torch.autograd.grad(results[0].sum(), model.weight)[0], ran["gradient"])
+
+
+def test_pickled_shufflenet(release, device):
+    pytest.importorskip("torchvision")
+    ran = torch.load(release / "model_results.pt")["shufflenet"]
+    model = torch.load(release / "shufflenet.pickle.pt", weights_only=False).to(device)
+    classes = {type(module).__name__ for module in model.modules()}
+    assert {"FusedBlock", "FusedStage", "ChannelShuffle"} <= classes
+    assert_close(model(ran["x"].to(device)).cpu(), ran["result"], rtol=1e-9, atol=0)
+
+
+def test_pickled_functions(release):
+    pytest.importorskip("onnxruntime")
+    for name, value in torch.load(release / "functions.pickle.pt", weights_only=False).items():
+        assert value is pkgutil.resolve_name(name)

@@ -33,7 +33,7 @@ clean:
 
 .venv/runtime.done:
 	python3 -m venv .venv
-	$(PYTHON) -m pip install 'torch>=2.11,<2.15' ninja 'setuptools>=77' numpy
+	$(PYTHON) -m pip install 'torch>=2.11,<2.15' ninja nvidia-ml-py 'setuptools>=77' numpy
 	touch $@
 
 .venv/tools.done: requirements-dev.txt .venv/runtime.done

@@ -9,10 +9,11 @@ from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
 
-spec = importlib.util.spec_from_file_location("recipe", ROOT / "torchops/_build/recipe.py")
-assert spec is not None and spec.loader is not None
-recipe = sys.modules["recipe"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(recipe)
+# Importing torchops itself would load the extension.
+spec = importlib.util.spec_from_file_location("building", ROOT / "torchops/_build/__init__.py")
+assert spec is not None
+sys.modules["building"] = importlib.util.module_from_spec(spec)
+recipe = importlib.import_module("building.recipe")
 plan = recipe.choose()
 
 
@@ -32,7 +33,6 @@ with plan.applied():
                 "torchops._C",
                 [str(path.relative_to(ROOT)) for path in plan.sources],
                 extra_compile_args={"cxx": plan.cxx_flags, "nvcc": plan.nvcc_flags},
-                extra_link_args=plan.link_flags,
             )
         ],
         cmdclass={"build_ext": Build},

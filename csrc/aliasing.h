@@ -60,7 +60,7 @@ class SumSearch {
   i64 budget_ = 1 << 20;
 };
 
-// A non-empty view: a term for each dimension, in bytes.
+// A non-empty view: a term for each dimension of more than one element, in bytes.
 struct View {
   u64 address;
   i64 element_size;
@@ -80,7 +80,6 @@ inline bool share_memory(const View& a, const View& b) {
 inline bool overlaps_itself(const View& view) {
   for (size_t d = 0; d < view.dims.size(); ++d) {
     const Term first = view.dims[d];
-    if (first.most == 0) continue;
     std::vector<Term> terms{{first.step, first.most - 1}};
     i64 target = -first.step;
     for (size_t e = d + 1; e < view.dims.size(); ++e) {
@@ -90,6 +89,82 @@ inline bool overlaps_itself(const View& view) {
     if (SumSearch(std::move(terms)).reaches(target)) return true;
   }
   return false;
+}
+
+// The bytes from a view's first to its last. Folding by a period takes addresses modulo that,
+// and so leaves out the dimensions whose steps are multiples of it.
+struct Stretch {
+  const void* space;  // addresses in different spaces are unrelated
+  i64 begin, end;
+  u64 left_out;  // a bit for each dimension
+  size_t view;
+  bool written;
+};
+
+// Interleaved views, such as the columns of a matrix, all span the same addresses, but folded by
+// their common step they lie side by side. Gives nothing if the stretches have no such step.
+template <class ViewOf>
+std::vector<Stretch> folded(const Stretch* first, const Stretch* last, ViewOf view_of) {
+  std::vector<View> views;
+  i64 period = 0;
+  for (const Stretch* x = first; x != last; ++x) {
+    View& view = views.emplace_back(view_of(x->view));
+    Term outer{0, 0};
+    for (size_t d = 0; d < view.dims.size(); ++d) {
+      if (x->left_out >> d & 1) view.dims[d].step = 0;
+      if (view.dims[d].step > outer.step) outer = view.dims[d];
+    }
+    const bool has_gaps = outer.step > x->end - x->begin - outer.step * outer.most;
+    if (has_gaps) period = std::gcd(period, outer.step);
+  }
+  if (period == 0) return {};
+  std::vector<Stretch> result;
+  for (const Stretch* x = first; x != last; ++x) {
+    const View& view = views[x - first];
+    Stretch part = *x;
+    part.begin = (x->begin - first->begin) % period;
+    part.end = part.begin + view.element_size;
+    for (size_t d = 0; d < view.dims.size(); ++d) {
+      if (view.dims[d].step % period == 0) part.left_out |= 1ull << d;
+      else part.end += view.dims[d].step * view.dims[d].most;
+    }
+    if (part.end - part.begin > period) return {};
+    result.push_back(part);
+    if (part.end <= period) continue;
+    part.begin -= period, part.end -= period;
+    result.push_back(part);
+  }
+  return result;
+}
+
+// Calls `visit(written, other)` for the pairs of views that may share memory, one of them written.
+template <class ViewOf, class Visit>
+void each_suspect_pair(Stretch* first, Stretch* last, ViewOf view_of, Visit visit) {
+  constexpr int kFoldAbove = 16;
+  std::sort(first, last, [](const Stretch& a, const Stretch& b) {
+    return a.space != b.space ? std::less<>()(a.space, b.space) : a.begin < b.begin;
+  });
+  for (Stretch* stop = first; first != last; first = stop) {
+    bool written = false;
+    for (i64 end = first->end; stop != last && stop->space == first->space && stop->begin < end;
+         ++stop) {
+      end = std::max(end, stop->end);
+      written |= stop->written;
+    }
+    if (!written) continue;
+    if (stop - first > kFoldAbove) {
+      if (std::vector<Stretch> parts = folded(first, stop, view_of); !parts.empty()) {
+        each_suspect_pair(parts.data(), parts.data() + parts.size(), view_of, visit);
+        continue;
+      }
+    }
+    for (const Stretch* a = first; a != stop; ++a) {
+      for (const Stretch* b = a + 1; b != stop && b->begin < a->end; ++b) {
+        if (a->view != b->view && (a->written || b->written))
+          visit(a->written ? a->view : b->view, a->written ? b->view : a->view);
+      }
+    }
+  }
 }
 
 }  // namespace torchops::detail

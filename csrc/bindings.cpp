@@ -39,21 +39,28 @@ py::object short_cut(Handle<Args>... given) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// Inside this context torch behaves as on a new thread: no modes, transforms or autocast.
-class Isolated {
+// A context that sets all of torch's thread-local state: modes, transforms, autocast and hooks.
+class ThreadState {
  public:
-  void enter() {
-    static const at::ThreadLocalState& pristine = *[] {
-      at::ThreadLocalState* state = nullptr;
-      std::thread([&] { state = new at::ThreadLocalState; }).join();
-      return state;
+  // That of a new thread.
+  static ThreadState pristine() {
+    static const at::ThreadLocalState& state = *[] {
+      at::ThreadLocalState* made = nullptr;
+      std::thread([&] { made = new at::ThreadLocalState; }).join();
+      return made;
     }();
-    guard_.emplace(pristine);
+    return ThreadState(state);
   }
+  static ThreadState current() { return ThreadState(at::ThreadLocalState()); }
+
+  void enter() { guard_ = std::make_unique<at::ThreadLocalStateGuard>(state_); }
   void exit(const py::args&) { guard_.reset(); }
 
  private:
-  std::optional<at::ThreadLocalStateGuard> guard_;
+  explicit ThreadState(const at::ThreadLocalState& state) : state_(state) {}
+
+  at::ThreadLocalState state_;
+  std::unique_ptr<at::ThreadLocalStateGuard> guard_;
 };
 
 py::object jit(const char* function) {
@@ -78,7 +85,8 @@ void python::describe(Program& program) {
   program.cost = facts["cost"].cast<int>();
   for (const py::handle output : facts["outputs"]) {
     program.outputs.push_back({output["dtype"].cast<ScalarType>(), output["layout"].cast<int>(),
-                               members_of(output["reads"]), members_of(output["derives_from"]),
+                               members_of(output["reads"]), members_of(output["gradient_reaches"]),
+                               members_of(output["tangent_from"]),
                                members_of(output["positions"])});
   }
 }
@@ -124,17 +132,17 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("reference_shuffle_channel",
              torch::wrap_pybind_function_no_gil(reference_shuffle_channel));
 
-  module.def("signature", signature);
-  module.def("outer_values", outer_values);
-  module.def("identity_key", identity_key);
+  bind_guards(module);
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });
   module.def("instruction_set", cpu::instruction_set);
-  py::class_<Isolated>(module, "Isolated")
-      .def(py::init<>())
-      .def("__enter__", &Isolated::enter)
-      .def("__exit__", &Isolated::exit);
+  py::class_<ThreadState>(module, "ThreadState")
+      .def_static("pristine", &ThreadState::pristine)
+      .def_static("current", &ThreadState::current)
+      .def("__enter__", &ThreadState::enter)
+      .def("__exit__", &ThreadState::exit);
+  module.def("reference_transform", torch::wrap_pybind_function_no_gil(reference_transform));
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_SLOTS") = kMaxSlots;
 }

@@ -24,6 +24,8 @@ struct CastRule {
   const u64* seed_address = nullptr;  // read instead of `seed`, where it is set
 
   bool is_plain() const { return scaling == Scaling::none && !saturate && !stochastic; }
+  // A cast to bool gives 0 or 1, whatever byte a bool held.
+  bool is_copy() const { return is_plain() && from == to && to != DType::b8; }
   DType carrier_type() const { return carrier(from, to, scaling != Scaling::none); }
 };
 

@@ -72,10 +72,10 @@ struct Instruction<e5m2, f32> {
 
 #ifdef TORCHOPS_AVX2
 // Assembly, because parsing <immintrin.h> would double the time to compile a user's function.
-using EightFloats = f32 __attribute__((vector_size(32), aligned(4), may_alias));
-using EightWords = i32 __attribute__((vector_size(32), aligned(4), may_alias));
-using FourDoubles = f64 __attribute__((vector_size(32), aligned(4), may_alias));
-using EightHalves = u16 __attribute__((vector_size(16), aligned(2), may_alias));
+typedef f32 EightFloats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef i32 EightWords __attribute__((vector_size(32), aligned(4), may_alias));
+typedef f64 FourDoubles __attribute__((vector_size(32), aligned(4), may_alias));
+typedef u16 EightHalves __attribute__((vector_size(16), aligned(2), may_alias));
 
 template <>
 struct Instruction<f32, f16> {

@@ -25,7 +25,7 @@ struct TORCHOPS_MAY_ALIAS Pack {
   TORCHOPS_INLINE Pack() {}
   TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
   TORCHOPS_INLINE Pack& operator=(const Pack& other) {
-    using Register = i64 __attribute__((vector_size(32), aligned(1), may_alias));
+    typedef i64 Register __attribute__((vector_size(32), aligned(1), may_alias));
     static_assert(sizeof(lane) % 32 == 0);
 #pragma GCC unroll 8
     for (unsigned r = 0; r < sizeof(lane) / 32; ++r) {

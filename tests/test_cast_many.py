@@ -152,3 +152,51 @@ def test_gradients_reach_only_what_asks_for_them(device):
     for index, x in enumerate(tensors[:3]):
         oracle.assert_same(x.grad, torch.full_like(x, index + 1))
     assert tensors[3].grad is None
+
+
+INTERLEAVED = {
+    "columns": lambda m: m.unbind(1),
+    "steps": lambda m: [m.view(-1)[i::60] for i in range(60)],
+    "two periods": lambda m: (
+        [m[:, i] for i in range(20)] + [m[i % 2 :: 2, 20 + i // 2] for i in range(40)]
+    ),
+    "tiles": lambda m: [tile for band in m.split(15) for tile in band.split(2, 1)],
+    "grid": lambda m: [m[i::7, j::9] for i in range(7) for j in range(9)],
+    "wrapping": lambda m: m.view(-1)[29:-31].view(59, 60).split(3, 1),
+}
+
+
+@pytest.mark.parametrize("cut", INTERLEAVED.values(), ids=INTERLEAVED)
+def test_many_interleaved_outs(cut):
+    """Each other view is refused exactly when it shares an element with one of them."""
+    chooser, places = random.Random(0), torch.arange(3600).view(60, 60)
+    outcomes = set()
+    for _ in range(40):
+        memory, skipped = torch.zeros(60, 60), chooser.randrange(20)
+        outs, taken = (list(cut(m)) for m in (memory, places))
+        hole = taken.pop(skipped).flatten()
+        del outs[skipped]
+        first = chooser.choice(hole.tolist())
+        step = chooser.choice([1, 7, 60, 120, 420])
+        extra = slice(first, first + step * chooser.randint(1, 3), step)
+        outs.append(memory.view(-1)[extra])
+        shares = bool(
+            torch.isin(places.view(-1)[extra], torch.cat([x.flatten() for x in taken])).any()
+        )
+        sources = [torch.ones(out.shape) for out in outs]
+        outcomes.add(shares)
+        if shares:
+            with pytest.raises(ValueError, match="overlaps"):
+                torchops.cast_many(sources, torch.float32, out=outs)
+        else:
+            torchops.cast_many(sources, torch.float32, out=outs)
+        assert memory.sum() == (0 if shares else sum(out.numel() for out in outs))
+    assert outcomes == {False, True}
+
+
+def test_gradients_of_a_long_list(device):
+    tensors = [torch.ones(2, device=device, requires_grad=at % 3 > 0) for at in range(1500)]
+    results = torchops.cast_many(tensors, torch.float64, scale=list(range(1500)))
+    torch.stack(results).sum().backward()
+    grads = [x.grad[0].item() for x in tensors if x.requires_grad]
+    assert grads == [at for at in range(1500) if at % 3]

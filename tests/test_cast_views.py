@@ -241,3 +241,11 @@ def test_out_bumps_the_version(device, write):
     assert (x._version, out._version) == (0, 1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_any_byte_of_a_bool_becomes_1(device):
+    x = (torch.arange(64 * 66, device=device) % 5).to(torch.uint8).view(64, 66).view(torch.bool)
+    for view in (x, x[:, ::2], x[:, 1:], x.t()):
+        dense = torchops.cast(view, torch.bool, memory_format=torch.contiguous_format)
+        for got in (dense, *torchops.cast_many([view, view], torch.bool)):
+            assert torch.equal(got.view(torch.uint8), view.view(torch.uint8).clamp(max=1))

@@ -56,7 +56,7 @@ def program_of(names, dtype):
     inputs = (dtype, dtype, torch.bool)
     nodes = [Node("input", each) for each in inputs]
     for name in names:
-        args = (2, 0, 1) if PRIMITIVES[name].selects else (0, 1)[: PRIMITIVES[name].arity]
+        args = (2, 0, 1) if PRIMITIVES[name].selects else (0, 1, 1)[: PRIMITIVES[name].arity]
         nodes.append(Node(name, PRIMITIVES[name].result_type([inputs[i] for i in args]), args))
     outputs = tuple(Output(index, 0) for index in range(3, len(nodes)))
     return Program(inputs, tuple(nodes), (), outputs).text()
@@ -161,3 +161,32 @@ def test_casts_numbers_and_shapes():
 def test_result_that_takes_only_its_shape_from_a_float8_input():
     x = torch.randn(3, 4).to(torch.float8_e4m3fn)
     Exported(lambda x: torchops.transform(lambda x: (x, torch.ones_like(x)), x), x).check(x[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=name_of)
+def test_functions_of_bits(dtype):
+    word = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+    def of_bits(a, b):
+        flipped = (a.view(word) ^ 5).view(dtype)
+        return *a.frexp(), a.nextafter(b), a.isclose(b), a.view(word), flipped
+
+    a, b, _ = operands(torch.promote_types(dtype, torch.float32))
+    a, b = a.nan_to_num(0, math.inf, -math.inf).to(dtype), b.to(dtype)
+    Exported(lambda a, b: torchops.transform(of_bits, a, b), a[:2], b[:2]).check(a, b)
+
+
+@pytest.mark.slow
+def test_derivative_only_operations_are_left_out():
+    class Round(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a: a.round())
+        backward = staticmethod(lambda ctx, g: g.tanh())
+
+    def fn(a):
+        with torch.no_grad():
+            b = a * 2
+        return Round.apply(a) * b
+
+    x = torch.randn(9)
+    Exported(lambda x: torchops.transform(fn, x), x).check(x)

@@ -464,3 +464,55 @@ def test_checkpointing_repeats_the_noise(device, mode):
 def test_symbolic_trace_of_a_module(x):
     traced = torch.fx.symbolic_trace(torch.nn.Sequential(torchops.nn.ChannelShuffle(2)))
     assert_same(traced(x), stock_shuffle(x, 2))
+
+
+@samples()
+def test_symbolic_trace(x, sample):
+    assert_same(torch.fx.symbolic_trace(Calling(sample.call))(x), sample.call(x))
+
+
+def test_symbolic_trace_draws_noise_at_each_call_and_takes_a_transform(x):
+    def call(x):
+        y = torchops.transform(lambda a, k: a * k, x, k=3)
+        return cast(y, BF16, rounding="stochastic"), y
+
+    traced = torch.fx.symbolic_trace(Calling(call))
+    (first, y), (second, _) = traced(x), traced(x)
+    assert torch.equal(y, x * 3) and not torch.equal(first, second)
+
+
+FREED = {
+    "cast": lambda bad, good: cast(bad, F32),
+    "out": lambda bad, good: cast(good, F16, out=bad),
+    "scale": lambda bad, good: cast(good, F32, scale=bad),
+    "cast_many": lambda bad, good: cast_many([good, bad], F32),
+    "convert_halfs": lambda bad, good: convert_halfs(bad),
+    "shuffle_channel": lambda bad, good: shuffle_channel(bad, 2),
+    "cat_shuffle": lambda bad, good: cat_shuffle([good, bad]),
+    "promoted": lambda bad, good: cat_shuffle([good.float(), bad]),
+    "transform": lambda bad, good: torchops.transform(torch.add, good, bad),
+    "transform out": lambda bad, good: torchops.transform(torch.neg, good, out=bad),
+    "reference.convert_halfs": lambda bad, good: torchops.reference.convert_halfs(bad),
+    "reference.transform": lambda bad, good: torchops.reference.transform(torch.add, good, bad),
+}
+
+
+@pytest.mark.parametrize("call", FREED.values(), ids=FREED)
+@pytest.mark.parametrize("left", [0, 62])
+@pytest.mark.parametrize(
+    "view", [torch.Tensor.detach, torch.Tensor._neg_view], ids=["plain", "negated"]
+)
+def test_a_freed_storage_is_an_error(device, call, left, view):
+    good = torch.ones(4, 8, dtype=F16, device=device)
+    bad = view(good.clone())
+    bad.untyped_storage().resize_(left)
+    with pytest.raises(ValueError, match="storage is freed or too small"):
+        call(bad, good)
+
+
+def test_a_storage_freed_before_the_backward(device):
+    x = torch.ones(9, device=device, requires_grad=True)
+    y = torchops.transform(torch.sin, x).sum()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage is freed"):
+        y.backward()

@@ -160,5 +160,5 @@ for use in (lambda: torchops.ort.Session, lambda: torchops.onnx.translation_tabl
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "pip install 'torchops[ort]'" in done.stdout
-    assert "pip install 'torchops[onnx]'" in done.stdout
+    assert "pip install onnxruntime," in done.stdout
+    assert "pip install onnx onnxscript" in done.stdout

@@ -115,3 +115,41 @@ def test_the_operator_always_returns_a_list(device):
     x = torch.randn(2, 4, device=device)
     (got,) = torch.ops.torchops.cat_shuffle([x, x])
     assert torch.equal(got, x.repeat_interleave(2, 1))
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.float16, torch.float32),
+        (torch.bfloat16, torch.float16, torch.bool),
+        (torch.int8, torch.uint8),
+        (torch.float32, torch.complex64),
+    ],
+    ids=str,
+)
+def test_dtypes_are_promoted_as_by_cat(device, dtypes):
+    parts = [(torch.rand(2, 4, 3, device=device) * 9).to(dtype) for dtype in dtypes]
+    tracked = [x.requires_grad_() for x in parts if x.is_floating_point()]
+    wanted = torchops.shuffle_channel(torch.cat(parts, 1), len(parts))
+    got = torchops.cat_shuffle(parts)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    with torch.inference_mode():
+        assert torch.equal(torchops.cat_shuffle(parts), wanted)
+    if tracked:
+        grads = (torch.autograd.grad(y.abs().square().sum(), tracked) for y in (got, wanted))
+        torch.testing.assert_close(*grads)
+
+
+def test_dtypes_that_cannot_be_promoted():
+    x = torch.ones(2, 4)
+    with pytest.raises(TypeError, match=r"tensors\[1\].*promote with torch.float32.*float8_e5m2"):
+        torchops.cat_shuffle([x, x.to(torch.float8_e5m2)])
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3, 5), (2, 4, 0, 5), (0, 4, 3, 5, 2)], ids=str)
+def test_an_empty_batch_keeps_its_layout(device, shape):
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    for memory_format in (last, torch.contiguous_format):
+        x = torch.empty(shape, device=device, memory_format=memory_format)
+        assert torchops.shuffle_channel(x, 2).stride() == x.stride()
+        assert torchops.cat_shuffle(x.chunk(2, 1)).stride() == x.stride()

@@ -5,6 +5,7 @@ import math
 
 import hypothesis
 import hypothesis.strategies as st
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -263,9 +264,12 @@ BAD_CALLS = [
     (TypeError, "fn must be callable", lambda x: transform(3, x)),
     (
         TypeError,
-        r"args\[1\] must be a tensor or a number, got str",
-        lambda x: transform(axpy, x, "1"),
+        r"args\[1\] must be a tensor, a real number or a setting.*got ndarray",
+        lambda x: transform(axpy, x, np.ones(8)),
     ),
+    (TypeError, "y must be a tensor, a real.*got complex", lambda x: transform(axpy, x, y=1j)),
+    (TypeError, r"args\[1\] must not hold tensors", lambda x: transform(axpy, x, [x])),
+    (TypeError, "'Tensor' and 'str'", lambda x: transform(axpy, x, "1")),
     (TypeError, "at least one tensor", lambda x: transform(axpy, 1.0, 2.0)),
     (TypeError, "complex64", lambda x: transform(axpy, x, x.to(torch.complex64))),
     (TypeError, "result of fn must be a tensor", lambda x: transform(lambda a: 1.0, x)),

@@ -74,7 +74,7 @@ def test_random_expressions(seed, device):
 @pytest.mark.parametrize(("fn", "shapes"), [(gated, [(2, 3), (2, 3)]), (pair, [(2, 3), (3,)])])
 def test_gradcheck_through_the_operator(fn, shapes, device):
     args = leaves(device, *shapes)
-    program = tracing.record(fn, tuple(args)).program
+    program = tracing.record(fn, tuple(args), {})[0].program
 
     def call(*xs):
         return tuple(torch.ops.torchops.transform(list(xs), program)[:2])
@@ -85,7 +85,7 @@ def test_gradcheck_through_the_operator(fn, shapes, device):
 
 def test_opcheck(device):
     args = leaves(device, (4, 3), (3,))
-    program = tracing.record(pair, tuple(args)).program
+    program = tracing.record(pair, tuple(args), {})[0].program
     report = torch.library.opcheck(torch.ops.torchops.transform.default, (args, program))
     plain = [x.detach() for x in args]
     outs = [torch.empty_like(y) for y in pair(*plain)]

@@ -1,15 +1,17 @@
 """The kernel cache on disk."""
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import torchops
-from torchops._jit import cuda, disk
+from torchops._jit import cuda, disk, nvrtc
 
 
 @pytest.fixture
@@ -78,11 +80,55 @@ import pathlib, sys, torch, torchops
 from torchops._jit import cpu, disk, nvrtc
 disk.folder = lambda: pathlib.Path({str(tmp_path)!r})
 if sys.argv[1] == "second":
-    cpu._compile = nvrtc.compile_cubin = None
+    cpu._compile = nvrtc.compile_for = None
 print(torchops.transform(lambda x: x.exp() * 2, torch.zeros(1, device={device!r})).item())
 """
     for run in ("first", "second"):
         assert subprocess.check_output([sys.executable, "-c", script, run], text=True) == "2.0\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["clang++", "ccache clang++"])
+def test_kernels_built_by_clang(compiler, tmp_path):
+    if not all(map(shutil.which, compiler.split())):
+        assert not os.environ.get("CI"), "CI must have clang and ccache"
+        pytest.skip(f"no {compiler}")
+    script = f"""
+import os, torch, torchops
+os.environ.update(CXX={compiler!r}, TORCHOPS_CACHE_DIR={str(tmp_path)!r}, CCACHE_DIR={str(tmp_path)!r})
+fn = lambda a, b: ((a.float() * b).exp(), (a.float() + b).half(), b.int(), b.double().long().int())
+for offset in (0, 1, 3):
+    a, b = torch.rand(100_003).half()[offset:], torch.rand(100_003)[offset:]
+    outs = [y.new_empty(len(y) + offset)[offset:] for y in fn(a, b)]
+    torch.testing.assert_close(torchops.transform(fn, a, b, out=outs), fn(a, b))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert any(b"clang version" in entry.read_bytes() for entry in tmp_path.glob("kernels/*"))
+
+
+def test_a_kernel_is_not_run_from_a_folder():
+    """A temporary folder may be mounted noexec."""
+    torchops.transform(lambda a: a.tan().erfc() - a, torch.ones(3))
+    mapped = Path("/proc/self/maps").read_text()
+    assert "memfd:torchops" in mapped and "kernel.so" not in mapped
+
+
+@pytest.mark.cuda
+def test_a_gpu_newer_than_nvrtc_gets_ptx(folder, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_architectures", lambda: [(7, 5)])
+    x = torch.rand(99, device="cuda").bfloat16()
+    assert torch.equal(torchops.transform(lambda a: (a.neg() - a).abs(), x), x * 2)
+    if torch.cuda.get_device_capability() > (7, 5):
+        assert b".target sm_75" in next(folder.iterdir()).read_bytes()
+
+
+@pytest.mark.cuda
+def test_generated_kernels_in_a_new_thread():
+    x = torch.ones(99, device="cuda")
+    for run in (torchops.reference.transform, torchops.transform):
+        run(torch.neg, x)  # the allocator now has a block, so the thread calls no CUDA function
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(run, torch.neg, x).result(), -x)
 
 
 @pytest.mark.cuda

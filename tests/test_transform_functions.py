@@ -29,6 +29,7 @@ UNARY = {
         "hardtanh hardsigmoid hardswish hardshrink softshrink tanhshrink".split()
     },
     "ndtr": torch.special.ndtr,
+    "frexp": lambda x: torch.frexp(x).mantissa,
     "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
     "elu alpha": lambda x: F.elu(x, 0.3),
     "celu alpha": lambda x: F.celu(x, alpha=2.5),
@@ -64,6 +65,8 @@ BINARY = {
     "where method": lambda x, y: x.where(y > 0, 1.5),
     "clamp tensors": lambda x, y: x.clamp(min=y + 0.125),
     "max": torch.max,
+    "nextafter": lambda x, y: torch.nextafter(x.detach(), y.detach()),
+    "isclose": lambda x, y: torch.isclose(x, y, rtol=0.1),
     # No ties: there the gradient depends on the torch version.
     "fmax": lambda x, y: torch.fmax(x, y + 0.125),
     "fmin": lambda x, y: torch.fmin(x, y + 0.125),
@@ -133,7 +136,8 @@ def test_values(count, functions, dtype, device):
 
 @pytest.mark.parametrize(("count", "functions"), CASES)
 def test_gradients(count, functions, device):
-    args = [x.requires_grad_() for x in operands(count, torch.float64, device, [0.3, 25, -25])]
+    special = [x for x in SPECIAL if x == x] + [0.3, 25, -25, 800, -800]
+    args = [x.requires_grad_() for x in operands(count, torch.float64, device, special)]
     wanted = {name: f(*args) for name, f in functions.items()}
     got = fused(functions, *args)
     assert {n: y.requires_grad for n, y in got.items()} == {
@@ -155,7 +159,9 @@ def test_gradients(count, functions, device):
     for i, name in enumerate(tracked):
         expected = torch.autograd.grad(wanted[name], args, seeds[name], materialize_grads=True)
         for mine, theirs in zip(grads[i * count :], expected, strict=False):
-            defined = wanted[name].isfinite() & theirs.isfinite()
+            defined = ~theirs.isnan()
+            if name in ("fmax", "fmin", "clamp tensors"):
+                defined &= args[0] != args[1] + 0.125
             compare(mine[defined], theirs[defined], name, rtol=1e-6, atol=1e-7)
 
 

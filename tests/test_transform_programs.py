@@ -131,7 +131,7 @@ needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch
 )
 def test_cuda_source_compiles(variant, capability):
     source = service.engine_source(parse(VERSION_1), variant, on_cuda=True)
-    assert nvrtc.compile_cubin(source, capability).startswith(b"\x7fELF")
+    assert nvrtc.compile_for(source, capability).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
@@ -148,28 +148,38 @@ def test_every_primitive_compiles_for_cuda(dtype):
             outputs.append((operands[0].apply(name, *operands[1:]), layout))
     variant = Variant("f", 1, 2, False, "a" * (len(outputs) + 2))
     source = service.engine_source(graph.finish(outputs), variant, on_cuda=True)
-    assert nvrtc.compile_cubin(source, (9, 0)).startswith(b"\x7fELF")
+    assert nvrtc.compile_for(source, (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(("walk", "letters"), [("s", "daurs"), ("t", "taurs")])
 def test_every_kind_of_operand_compiles_for_cuda(walk, letters):
-    program = parse(tracing.record(torch.mul, (torch.ones(1), torch.ones(1))).program)
+    program = parse(tracing.record(torch.mul, (torch.ones(1), torch.ones(1)), {})[0].program)
     for letter, ragged in itertools.product(letters, (False, True)):
         variant = Variant(walk, 2, 4, ragged, letters[0] * 2 + letter)
         source = service.engine_source(program, variant, on_cuda=True)
-        assert nvrtc.compile_cubin(source, (9, 0)).startswith(b"\x7fELF")
+        assert nvrtc.compile_for(source, (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
 def test_plain_cuda_source_compiles():
-    program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half())).program
-    assert nvrtc.compile_cubin(plain.plain_source(program, True), (9, 0)).startswith(b"\x7fELF")
+    program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half()), {})[0].program
+    assert nvrtc.compile_for(plain.plain_source(program, True), (9, 0)).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_gpus_that_nvrtc_does_not_know():
+    source = service.engine_source(
+        parse(VERSION_1), Variant("f", 1, 4, False, "aaaana"), on_cuda=True
+    )
+    assert b".target sm_" in nvrtc.compile_for(source, (99, 0))
+    with pytest.raises(RuntimeError, match=r"compute capability 7\.\d or later.*got 6\.1"):
+        nvrtc.compile_for(source, (6, 1))
 
 
 def test_text_round_trips():
     x = torch.randn(5)
-    text = tracing.record(lambda a: torch.nn.functional.gelu(a * 0.1), (x,)).program
+    text = tracing.record(lambda a: torch.nn.functional.gelu(a * 0.1), (x,), {})[0].program
     assert parse(text).text() == text
     assert_close(torch.ops.torchops.transform([x], text)[0], torch.nn.functional.gelu(x * 0.1))
     assert torchops.transform(lambda a: a * float("nan"), x).isnan().all()

@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from torchops import _registrations, nn, reference  # noqa: F401
+from torchops import _compiling, _registrations, nn, reference  # noqa: F401
 from torchops._build import recipe as _recipe
 from torchops._casts import cast, cast_many, convert_halfs
 from torchops._shuffles import cat_shuffle, shuffle_channel

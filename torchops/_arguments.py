@@ -8,14 +8,16 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 INTEGERS = (int, torch.SymInt)
-NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS = (int, float, *SYMBOLIC)
 
 
 def _kind(value: object) -> str:
@@ -38,8 +40,15 @@ def tensor_list(op: str, name: str, values: Sequence[Tensor]) -> list[Tensor]:
     return list(values)
 
 
+def is_numpy_scalar(value: Any) -> bool:
+    """Under torch.compile it looks like a 0-d array, so that counts too."""
+    return type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+
+
 def plain_number(value: Any) -> Any:
-    """NumPy's scalars as Python's. Anything else is returned as it is."""
+    """NumPy's scalars and other real numbers as Python's. Anything else is returned as it is."""
+    if is_numpy_scalar(value):
+        value = (torch.as_tensor(value) if torch.compiler.is_dynamo_compiling() else value).item()
     if isinstance(value, (*NUMBERS, Tensor)):
         return value
     if isinstance(value, numbers.Integral):
@@ -47,12 +56,21 @@ def plain_number(value: Any) -> Any:
     return float(value) if isinstance(value, numbers.Real) else value
 
 
+def fits_int64(value: Any) -> bool:
+    if not torch.compiler.is_compiling():
+        return bool(-(2**63) <= value < 2**63)
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    # One whose value is not known has come out of a tensor.
+    return guard_or_true(-(2**63) <= value) and guard_or_true(value < 2**63)
+
+
 def integer(op: str, name: str, value: Any) -> int:
     value = plain_number(value)
     if isinstance(value, bool) or not isinstance(value, INTEGERS):
         raise TypeError(f"torchops.{op}: {name} must be an int, got {_kind(value)}")
     value = operator.index(value)
-    if not -(2**63) <= value < 2**63:
+    if not fits_int64(value):
         raise ValueError(f"torchops.{op}: {name} must fit in 64 bits, got {value}")
     return int(value)
 
@@ -68,12 +86,18 @@ def number_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     return torch.ones((), dtype=dtype, device="cpu") * value  # type: ignore[no-any-return]
 
 
+def _operand(value: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and is_numpy_scalar(value):
+        return torch.as_tensor(value)  # it is one already, and its value would break the graph
+    return plain_number(value)
+
+
 def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
-    scale = plain_number(scale)
+    scale = _operand(scale)
     if isinstance(scale, Tensor):
         return scale
     check(op, name, scale, NUMBERS, "a number or a tensor")
-    if isinstance(scale, int) and not -(2**63) <= scale < 2**63:
+    if isinstance(scale, INTEGERS) and not fits_int64(scale):
         if abs(scale) > sys.float_info.max:
             raise ValueError(
                 f"torchops.{op}: {name} must fit in float64, got {scale.bit_length()} bits"
@@ -83,12 +107,15 @@ def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
 
 
 def seed_tensor(op: str, seed: Any) -> Tensor:
-    seed = plain_number(seed)
+    seed = _operand(seed)
     if isinstance(seed, Tensor):
         return seed
     check(op, "seed", seed, INTEGERS, "an int or a tensor")
-    if seed >= 2**63 or seed < -(2**63):
-        seed = (seed + 2**63) % 2**64 - 2**63
+    if fits_int64(seed):
+        return number_tensor(seed, torch.int64)
+    seed = (seed + 2**63) % 2**64 - 2**63
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.torchops._integer.default(seed)  # type: ignore[no-any-return]
     return number_tensor(seed, torch.int64)
 
 
@@ -98,6 +125,17 @@ def draw_seed(device: torch.device) -> Tensor:
         torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
     )
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device if on_device else "cpu")
+
+
+def has_proxy(*values: Any) -> bool:
+    """Whether torch.fx.symbolic_trace is at work."""
+    return any(isinstance(x, torch.fx.Proxy) for x in tree_leaves(values))
+
+
+def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Records the call as one node: its work depends on dtypes, which proxies do not have."""
+    proxy = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.fx.Proxy))
+    return proxy.tracer.create_proxy("call_function", function, args, kwargs)
 
 
 def is_sharded(value: object) -> bool:

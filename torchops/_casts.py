@@ -15,8 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._jit import snapshot
-from torchops._jit.recorder import Symbol
+from torchops._jit import purity, recorder
 from torchops._writing import write
 
 Overflow = Literal["default", "saturate", "raise"]
@@ -24,7 +23,7 @@ Rounding = Literal["nearest", "stochastic"]
 Scale = float | Tensor
 
 
-@snapshot.pure
+@purity.pure
 def cast(
     x: Tensor,
     dtype: torch.dtype,
@@ -48,7 +47,7 @@ def cast(
         memory_format: the layout of the result.
         out: is written and returned, in place of a new tensor.
     """
-    if seed is None and rounding == "stochastic" and type(x) is Tensor:
+    if seed is None and rounding == "stochastic" and type(x) is Tensor and not _recorder():
         seed = arguments.draw_seed(x.device)
     if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
         if out is None:
@@ -58,6 +57,13 @@ def cast(
         elif native.cast_out(x, dtype, overflow, rounding, scale, seed, memory_format, out) is None:
             return out
 
+    options: dict[str, Any] = {
+        "overflow": overflow,
+        "rounding": rounding,
+        "memory_format": memory_format,
+    }
+    if arguments.has_proxy(x, scale, seed, out):
+        return arguments.as_leaf(cast, x, dtype, scale=scale, seed=seed, out=out, **options)  # type: ignore[no-any-return]
     arguments.check_tensor("cast", "x", x)
     _check_options("cast", dtype, overflow, rounding)
     if memory_format is not None:
@@ -66,13 +72,9 @@ def cast(
         )
     if out is not None:
         arguments.check_tensor("cast", "out", out)
-    if isinstance(x, Symbol):
-        return x.recorder.cast(x, dtype, overflow, rounding, scale, seed, memory_format, out)
-    options: dict[str, Any] = {
-        "overflow": overflow,
-        "rounding": rounding,
-        "memory_format": memory_format,
-    }
+    if tracer := _recorder():
+        options |= {"scale": scale, "seed": seed, "out": out}
+        return tracer.call(cast, "torchops::cast", [x, dtype], options)  # type: ignore[no-any-return]
     if any(arguments.is_sharded(each) for each in (x, scale, out)):
         if is_dynamo_compiling():
             from torchops import _dynamo
@@ -105,10 +107,13 @@ def cast_many(
 
     `scale` may be a list, with one scale for each tensor. Each tensor draws its own noise.
     """
+    first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+    if isinstance(first, torch.fx.Proxy):
+        given = {"overflow": overflow, "rounding": rounding, "scale": scale, "seed": seed}
+        return arguments.as_leaf(cast_many, tensors, dtype, out=out, **given)  # type: ignore[no-any-return]
     arguments.check("cast_many", "tensors", tensors, (list, tuple), "a list or tuple of tensors")
     _check_options("cast_many", dtype, overflow, rounding)
     scales = _scale_list(scale, len(tensors))
-    first = tensors[0] if tensors else None
     if not arguments.is_sharded(first):
         device = first.device if isinstance(first, Tensor) else torch.device("cpu")
         seed = _seed("cast_many", seed, rounding, device)
@@ -146,7 +151,7 @@ def cast_many(
     return outs
 
 
-@snapshot.pure
+@purity.pure
 def convert_halfs(
     x: Tensor,
     dtype: torch.dtype = torch.float32,
@@ -163,6 +168,8 @@ def convert_halfs(
         elif native.convert_halfs_out(x, dtype, overflow, out) is None:
             return out
 
+    if arguments.has_proxy(x, out):
+        return arguments.as_leaf(convert_halfs, x, dtype, overflow=overflow, out=out)  # type: ignore[no-any-return]
     arguments.check_tensor("convert_halfs", "x", x)
     _check_options("convert_halfs", dtype, overflow, "nearest")
     if x.dtype == torch.float16 and (arguments.is_sharded(x) or arguments.is_sharded(out)):
@@ -173,6 +180,11 @@ def convert_halfs(
     arguments.check_tensor("convert_halfs", "out", out)
     write(torch.ops.torchops.convert_halfs, out, x, dtype, overflow=overflow)
     return out
+
+
+def _recorder() -> recorder.Recorder | None:
+    """Set inside a function that transform is tracing."""
+    return None if is_dynamo_compiling() else recorder.current()
 
 
 def _check_options(op: str, dtype: object, overflow: object, rounding: object) -> None:

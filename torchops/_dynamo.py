@@ -1,67 +1,118 @@
-"""transform under torch.compile, without a graph break. Imported only while compiling.
+"""The public functions under torch.compile, without a graph break. Imported only while compiling.
 
-Dynamo inlines `fn` between two marker calls, and so guards everything that `fn` reads. When its
-graph then runs, `_begin` swaps the tensors for symbols, the operations of `fn` are recorded instead
-of run, and `_end` emits one torchops.transform operator in their place.
+Dynamo traces a transform's `fn` into a graph of its own, and so guards everything that it reads.
+When the outer graph is then run or traced again, `_fused` records that graph as transform would
+record `fn`, and calls the one operator in its place.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import get_current_node
+from torch._dynamo.eval_frame import skip_code
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
-from torchops import _casts, _transform, _writing
-from torchops._jit import tracing
-from torchops._jit.recorder import Recorder, Symbol
+from torchops import _casts, _transform
+from torchops._jit import recorder, tracing
+from torchops._jit.number import Number
+from torchops._jit.recording import Recording
 
 
-def transform(fn: Callable[..., Any], args: tuple[Any, ...], out: Any) -> Any:
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    symbols = _begin(tensors)
-    remaining = list(symbols)
-    swapped = [remaining.pop(0) if isinstance(arg, Tensor) else arg for arg in args]
-    device = tensors[0].device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            results = fn(*swapped)
-    else:
-        results = fn(*swapped)
-    if out is None:
-        return _end(tensors, symbols, results, None)
-    is_single = isinstance(out, Tensor)
-    outs = [out] if is_single else arguments.tensor_list("transform", "out", out)
-    targets = _writing.stand_ins(outs)
-    _end(tensors, symbols, results, targets[0] if is_single else targets)
-    _writing.deliver(targets, outs)
-    return out if is_single else tuple(outs)
+def transform(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any
+) -> Any:
+    if not is_dynamo_compiling():  # something in `fn` broke the graph
+        return _eager_transform(fn, *args, out=out, **kwargs)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    outs = out
+    if out is not None and not isinstance(out, Tensor):
+        outs = arguments.tensor_list("transform", "out", out)
 
-
-def _only_propagating() -> bool:
-    """Whether this is Dynamo asking for shapes and dtypes, which `fn` itself can give."""
-    return get_current_node() is not None
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _begin(tensors: list[Tensor]) -> list[Tensor]:
-    if _only_propagating() or any(isinstance(x, Symbol) for x in tensors):
-        return list(tensors)
-    return Recorder(tuple(tensors), takes_graph_values=True).arguments()
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _end(tensors: list[Tensor], symbols: list[Any], results: Any, out: Any) -> Any:
-    if _only_propagating():
-        copies = tuple(x.clone() for x in tracing.result_list(results))
+    def body() -> Any:
+        symbols = list(_enter(tensors))
+        given = [symbols.pop(0) if isinstance(x, Tensor) else x for x in args]
+        named = {k: symbols.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
+        results = fn(*given, **named)
+        copies = tuple(_leave(results, outs))
         return copies[0] if isinstance(results, Tensor) else copies
-    if any(isinstance(x, Symbol) for x in tensors):
+
+    device = tensors[0].device.type
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
+        results = dynamo_bypassing_wrapper(_fused, body)
+    if out is None:
         return results
-    trace = tracing.finish(symbols[0].recorder, results)
-    return _transform.run(trace, trace.inputs(tuple(tensors)), out)
+    return out if isinstance(out, Tensor) else tuple(outs)
+
+
+# Dynamo still inlines it, but after a graph break does not try it again as a frame of its own.
+skip_code(transform.__code__)
+_eager_transform = torch.compiler.disable(_transform.transform)
+
+
+class _GraphRecorder(recorder.Recorder):
+    """Whatever tensors the graph reads or draws are values of the outer one, and cannot go stale."""
+
+    depth = 0
+    returns_tuple = True
+    out: Any = None
+
+
+def _fused(graph: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        if recorder.current():  # it becomes part of the outer function
+            return graph(*operands)
+        recording = Recording(operands, lambda x: x.requires_grad)
+        recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
+        given = [
+            Number(recording.tape, at) if isinstance(x, arguments.SYMBOLIC) else x
+            for at, x in enumerate(operands)
+        ]
+        tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
+        trace = tracing.traced(tracer, lambda: graph(*given))
+        trace = tracing.Trace(trace.program, trace.inputs, tracer.returns_tuple, trace.drawn_seed)
+        results = _transform.run(trace, tracing.inputs_of(trace, operands), tracer.out)
+        return results if trace.returns_tuple else (results,)
+
+    return call
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _enter(tensors: list[Tensor]) -> list[Tensor]:
+    tracer = recorder.current()
+    if not isinstance(tracer, _GraphRecorder):  # Dynamo is asking for shapes and dtypes
+        return list(tensors)
+    tracer.depth += 1
+    trace = tracer.trace
+    with torch._C.DisableTorchFunction():
+        return [
+            x if tracer.depth > 1 else trace.tensor_input(trace.state[id(x)], f"args[{at}]").tensor
+            for at, x in enumerate(tensors)
+        ]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _leave(results: Any, out: Any) -> list[Tensor]:
+    tracer = recorder.current()
+    if isinstance(tracer, _GraphRecorder):
+        tracer.depth -= 1
+        if tracer.depth and out is not None:
+            raise ValueError(_transform.NESTED_OUT)
+        tracer.out, tracer.returns_tuple = out, not isinstance(results, Tensor)
+        return tracing.result_list(results)
+    return [x.clone() for x in tracing.result_list(results)]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def write(name: str, out: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Dynamo itself refuses an out= that is not contiguous."""
+    getattr(torch.ops.torchops, name).out(*args, **options, out=out)
 
 
 # On DTensors these run as they do eagerly, when the graph is traced again below Dynamo.

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torchvision.models.shufflenetv2 import InvertedResidual
 
-from torchops._casts import cast
 from torchops._shuffles import cat_shuffle
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -25,11 +24,8 @@ class FusedBlock(InvertedResidual):  # type: ignore[misc]
         """The two tensors to join. A block of stride 1 may be given its input as two halves."""
         if self.stride == 1:
             kept, changed = x.chunk(2, dim=1) if isinstance(x, Tensor) else x
-            parts = [kept, self.branch2(changed)]
-        else:
-            parts = [self.branch1(x), self.branch2(x)]
-        dtype = torch.promote_types(parts[0].dtype, parts[1].dtype)  # they can differ in autocast
-        return [part if part.dtype == dtype else cast(part, dtype) for part in parts]
+            return [kept, self.branch2(changed)]
+        return [self.branch1(x), self.branch2(x)]
 
 
 class FusedStage(torch.nn.Sequential):

@@ -22,6 +22,8 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
         result: Tensor = native.shuffle_channel(x, groups)
         if result is not NotImplemented:
             return result
+    if arguments.has_proxy(x, groups):
+        return torch.ops.torchops.shuffle_channel.default(x, arguments.plain_number(groups))  # type: ignore[no-any-return]
     arguments.check_tensor("shuffle_channel", "x", x)
     groups = arguments.integer("shuffle_channel", "groups", groups)
     return torch.ops.torchops.shuffle_channel.default(x, groups)  # type: ignore[no-any-return]
@@ -36,13 +38,15 @@ def cat_shuffle(
 ) -> Tensor | tuple[Tensor, ...]:
     """``shuffle_channel(torch.cat(tensors, 1), len(tensors))`` in one pass.
 
-    The tensors have one shape and dtype. With `chunks`, the result is a tuple of that many equal
-    channel chunks, each a dense tensor of its own.
+    The tensors have one shape, and their dtypes are promoted as by torch.cat. With `chunks`, the
+    result is a tuple of that many equal channel chunks, each a dense tensor of its own.
     """
     results: list[Tensor] = [] if is_dynamo_compiling() else native.cat_shuffle(tensors, chunks)
     if is_dynamo_compiling() or results is NotImplemented:
-        tensors = arguments.tensor_list("cat_shuffle", "tensors", tensors)
+        if not arguments.has_proxy(tensors):
+            tensors = arguments.tensor_list("cat_shuffle", "tensors", tensors)
         if chunks is not None:
             chunks = arguments.integer("cat_shuffle", "chunks", chunks)
         results = torch.ops.torchops.cat_shuffle.default(tensors, chunks=chunks)
+        results = [results[index] for index in range(chunks or 1)]  # a proxy has no length
     return results[0] if chunks is None else tuple(results)

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._jit import snapshot, tracing
-from torchops._jit.recorder import Symbol
+from torchops._jit import purity, recorder, tracing
+from torchops._jit.recorder import active as traces_in_progress
+from torchops._jit.tracing import guards
 from torchops._writing import write
 
 Result = TypeVar("Result")
 Out = Tensor | Sequence[Tensor] | None
 
+NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's fn"
 
-@snapshot.pure
-def transform(fn: Callable[..., Result], *args: Tensor | float, out: Out = None) -> Result:
-    """Runs ``fn(*args)`` as one fused kernel, with a fused backward.
+
+@purity.pure
+def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwargs: Any) -> Result:
+    """Runs ``fn(*args, **kwargs)`` as one fused kernel, with a fused backward.
 
     `fn` is ordinary elementwise torch code on tensors and numbers, and returns a tensor or a tuple
     of them. It is traced and compiled on first use. Pass a number that changes as an argument:
@@ -31,16 +37,21 @@ def transform(fn: Callable[..., Result], *args: Tensor | float, out: Out = None)
     if is_dynamo_compiling():
         from torchops import _dynamo
 
-        return _dynamo.transform(fn, _checked(fn, args), out)  # type: ignore[no-any-return]
+        return _dynamo.transform(fn, *checked(fn, args, kwargs), out)  # type: ignore[no-any-return]
+    if traces_in_progress and recorder.current():  # it becomes part of the outer function
+        if out is not None:
+            raise ValueError(NESTED_OUT)
+        return fn(*args, **kwargs)
 
-    known = tracing.by_identity.get(native.identity_key(fn, args, snapshot.reads_by_code))
-    trace = known[0] if known else tracing.find(fn, args)
-    if trace is None:
-        args = _checked(fn, args)
-        if any(isinstance(arg, Symbol) for arg in args):
-            return _inline(fn, args, out)
-        trace = tracing.find(fn, args) or tracing.record(fn, args)
-    inputs = args if trace.sources is None else [source(args) for source in trace.sources]
+    traces, operands = native.look_up(guards, fn, args, kwargs)
+    for trace in traces:
+        inputs = operands if trace.inputs is None else trace.inputs(operands)
+        if inputs is not None:
+            break
+    else:
+        if arguments.has_proxy(args, kwargs, out):
+            return arguments.as_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
+        trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
     if out is None:
         results = native.transform(inputs, trace.program)
         if results is not NotImplemented:
@@ -49,20 +60,22 @@ def transform(fn: Callable[..., Result], *args: Tensor | float, out: Out = None)
         native.transform_out(inputs, trace.program, out if trace.returns_tuple else (out,)) is None
     ):
         return tuple(out) if trace.returns_tuple else out  # type: ignore[return-value]
-    if any(isinstance(arg, Symbol) for arg in args):
-        return _inline(fn, args, out)
     return run(trace, inputs, out)  # type: ignore[no-any-return]
 
 
+@purity.pure
 def elementwise(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """A decorator: calling the result is ``transform(fn, *args, out=out)``."""
+    """A decorator for a function or method: calling the result is ``transform(fn, ...)``."""
     arguments.check("elementwise", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
 
     @functools.wraps(fn, updated=())
-    def fused(*args: Tensor | float, out: Out = None) -> Result:
-        return transform(fn, *args, out=out)
+    def fused(*args: Any, out: Out = None, **kwargs: Any) -> Result:
+        return transform(fn, *args, out=out, **kwargs)
 
     return fused
+
+
+purity.forwarders.add(elementwise(abs).__code__)
 
 
 def run(trace: tracing.Trace, inputs: Sequence[Any], out: Any) -> Any:
@@ -89,28 +102,41 @@ def call_operator(program: str, inputs: list[Tensor], outs: list[Tensor] | None)
     return outs
 
 
-def _checked(fn: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def checked(
+    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not callable(fn):
         raise TypeError(f"torchops.transform: fn must be callable, got {type(fn).__name__}")
-    args = tuple(arguments.plain_number(arg) for arg in args)
-    for index, arg in enumerate(args):
-        kinds = (Tensor, *arguments.NUMBERS)
-        arguments.check("transform", f"args[{index}]", arg, kinds, "a tensor or a number")
-    if not any(isinstance(arg, Tensor) for arg in args):
+    args = tuple(_argument(f"args[{index}]", arg) for index, arg in enumerate(args))
+    kwargs = {name: _argument(name, arg) for name, arg in kwargs.items()}
+    if not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         raise TypeError("torchops.transform: args must hold at least one tensor, got none")
-    return args
+    return args, kwargs
 
 
-def _inline(fn: Callable[..., Result], args: tuple[Any, ...], out: Out) -> Result:
-    """A transform inside a function that is being traced becomes part of that function."""
-    if out is not None:
-        raise ValueError("torchops.transform: out= cannot be used inside another transform's fn")
-    return fn(*args)
+def _argument(name: str, value: Any) -> Any:
+    if isinstance(value, (Tensor, *arguments.NUMBERS)) and type(value).__module__ != "numpy":
+        return value
+    value = value if isinstance(value, enum.Enum) else arguments.plain_number(value)
+    if isinstance(value, tuple | list | dict):
+        if any(isinstance(x, Tensor) for x in tree_leaves(value)):
+            raise TypeError(
+                f"torchops.transform: {name} must not hold tensors, got a {type(value).__name__} "
+                "of them; pass each as an argument of its own"
+            )
+    elif not isinstance(value, (Tensor, *arguments.NUMBERS)) and (
+        isinstance(value, numbers.Complex) or hasattr(value, "__array__")
+    ):
+        raise TypeError(
+            f"torchops.transform: {name} must be a tensor, a real number or a setting such as a "
+            f"dtype, got {type(value).__name__}"
+        )
+    return value
 
 
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise ValueError(f"torchops.transform: an int in args must fit in int64, got {value}")
+    if isinstance(value, arguments.INTEGERS) and not arguments.fits_int64(value):
+        raise ValueError(f"torchops.transform: an int in args must fit in int64, got {int(value)}")
     return arguments.number_tensor(value, arguments.number_dtype(value))

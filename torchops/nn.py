@@ -27,9 +27,6 @@ class ChannelShuffle(torch.nn.ChannelShuffle):
         super().__init__(groups)
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, torch.fx.Proxy):
-            traced: Tensor = torch.ops.torchops.shuffle_channel.default(input, self.groups)
-            return traced
         return shuffle_channel(input, self.groups)
 
 

@@ -14,7 +14,7 @@ def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
         import onnxscript  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "torchops.onnx needs onnx and onnxscript: pip install 'torchops[onnx]'", name=error.name
+            "torchops.onnx needs two packages: pip install onnx onnxscript", name=error.name
         ) from error
     from torchops._onnx.operators import TRANSLATIONS
 

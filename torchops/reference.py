@@ -48,12 +48,6 @@ def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
     op = "reference.transform"
     if len(args) not in (1, 2):
         raise TypeError(f"torchops.{op}: args must be one or two tensors, got {len(args)}")
-    for index, x in enumerate(arguments.tensor_list(op, "args", args)):
-        usable = x.is_contiguous() and not x.is_neg() and x.device.type in ("cpu", "cuda")
-        if not usable or (x.shape, x.device) != (args[0].shape, args[0].device):
-            raise ValueError(
-                f"torchops.{op}: args[{index}] must be a contiguous CPU or CUDA tensor of shape "
-                f"{tuple(args[0].shape)} on {args[0].device}, got shape {tuple(x.shape)} with "
-                f"strides {x.stride()} on {x.device}"
-            )
+    for index, x in enumerate(args):
+        arguments.check_tensor(op, f"args[{index}]", x)
     return plain.run(fn, args)

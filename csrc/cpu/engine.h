@@ -16,7 +16,8 @@ constexpr int kRegisterBytes = 32;
 #else
 constexpr int kRegisterBytes = 16;
 #endif
-using Register = i64 __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
+// `aligned` is lost by clang in a `using` alias, and by g++ in `auto`.
+typedef i64 Register __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
 
 // Stores past the cache, which saves reading the line first. `to` is aligned.
 TORCHOPS_HOST void stream_register(Register* to, Register value) {
@@ -76,8 +77,8 @@ struct Cursor {
   template <int K, class T>
   TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
     constexpr int registers = sizeof(values) / kRegisterBytes;
-    const auto* from = reinterpret_cast<const Register*>(&values);
-    auto* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
+    const Register* from = reinterpret_cast<const Register*>(&values);
+    Register* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
     if (streaming) {
 #ifndef __CUDACC__
 #pragma GCC unroll 16

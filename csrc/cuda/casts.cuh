@@ -18,8 +18,7 @@ bool start_lean_cast(const CastRule& rule, const Launch& launch, const Loop& loo
 inline bool is_sized(const CastRule& rule) {
   const DType scale = rule.scale_type;
   const bool common_scale = scale == DType::f32 || scale == DType::f16 || scale == DType::bf16;
-  return rule.carrier_type() == DType::f32 && common_scale &&
-         !(rule.is_plain() && rule.from == rule.to);
+  return rule.carrier_type() == DType::f32 && common_scale && !rule.is_copy();
 }
 
 template <bool Lean, class Visit>
@@ -43,7 +42,7 @@ void with_any_size_cast(const CastRule& rule, Visit&& visit) {
 template <class Visit>
 void with_general_cast(const CastRule& rule, Visit&& visit) {
   if (is_sized(rule)) return with_sized_cast<false>(rule, visit);
-  if (!rule.is_plain() || rule.from != rule.to) return with_any_size_cast(rule, visit);
+  if (!rule.is_copy()) return with_any_size_cast(rule, visit);
   with_size(format(rule.from).size, [&](auto tag) {
     using T = typename decltype(tag)::type;
     visit(PlainCast<T, T>{});

@@ -18,7 +18,8 @@ inline void check_launch(cudaError_t status) {
       std::string("torchops: kernel launch failed: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message +=
-        ". Build again with this GPU visible, or with its architecture in TORCH_CUDA_ARCH_LIST";
+        ". The code was not built for this GPU. With a CUDA toolkit that knows the GPU installed, "
+        "importing torchops builds it; `python -m torchops info` says what was built";
   }
   throw std::runtime_error(message);
 }

@@ -26,6 +26,10 @@ struct Launch {
   Tiling<kMaxOperands> tiling;
 
   explicit Launch(int lanes) : lanes(lanes) {}  // the arrays are filled in as far as they are used
+
+  const void* geometry() const {
+    return walk == Walk::flat ? static_cast<const void*>(&flat) : &nest;
+  }
 };
 
 // Single elements come first, until operand 0, of `size` bytes an element, starts a cache line.

@@ -65,12 +65,18 @@ Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, Te
 void differentiate_casts(TensorList sources, TensorList scales, TensorList results,
                          ScalarType dtype) {
   if (!c10::isFloatingType(dtype)) return;
-  if (needs_backward(sources)) {
+  // For each gradient that arrives at a node, autograd searches all the node's slots for a stream.
+  constexpr size_t kTensorsForOneNode = 448;
+  for (size_t first = 0; first < sources.size(); first += kTensorsForOneNode) {
+    const size_t count = std::min(kTensorsForOneNode, sources.size() - first);
+    const TensorList part = sources.slice(first, count);
+    if (!needs_backward(part)) continue;
     std::vector<ScalarType> dtypes;
-    for (const Tensor& x : sources) dtypes.push_back(x.scalar_type());
+    for (const Tensor& x : part) dtypes.push_back(x.scalar_type());
     record(
-        "TorchopsCastBackward", sources, results,
-        [&](size_t i) { return sources[i].requires_grad(); }, scales,
+        "TorchopsCastBackward", part, results.slice(first, count),
+        [&](size_t i) { return part[i].requires_grad(); },
+        scales.size() > 1 ? scales.slice(first, count) : scales,
         [dtypes](Backward&, const Tensors& grads, const Tensors& saved) {
           return cast_derivatives(grads, dtypes, saved);
         });
@@ -150,7 +156,9 @@ Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, c10::SymInt groups) 
 
 // cat_shuffle and unshuffle_split, each the inverse of the other.
 template <auto Kernel, auto Inverse, class Count>
-Tensors regroup_autograd(Keys keys, TensorList sources, Count count) {
+Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
+  Tensors held;
+  const TensorList sources = promoted(given, held);
   Tensors results = below_autograd<Kernel>(keys, sources, count);
   differentiate_permutation(
       sources, results, [&](const Tensors& xs) { return op<Kernel>().call(xs, count); },
@@ -181,20 +189,21 @@ Tensors transform_backward(Program& program, Backward& node, Tensors grads, cons
       const bool member = grads[j].defined() && known_equal(grads[j].sym_sizes(), shape);
       given += member ? '1' : '0';
       if (!member) continue;
-      reached |= program.outputs[j].derives_from;
+      reached |= program.outputs[j].gradient_reaches;
       arguments.push_back(std::exchange(grads[j], Tensor()));
     }
     std::string wanted;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const bool needed = reached[i] && node.task_should_compute_output(i);
-      wanted += !needed ? '0' : known_equal(inputs[i].sym_sizes(), shape) ? '1' : 'w';
+      const bool whole = known_equal(inputs[i].sym_sizes(), shape);
+      wanted += needed ? (whole ? '1' : 'w') : (whole ? '0' : 'b');
     }
-    if (wanted.find_first_not_of('0') == wanted.npos) continue;
+    if (wanted.find_first_of("1w") == wanted.npos) continue;
     const Tensors partials =
         op<transform>().call(arguments, program.derivative("backward " + wanted + " " + given));
     auto partial = partials.begin();
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (wanted[i] == '0') continue;
+      if (wanted[i] == '0' || wanted[i] == 'b') continue;
       const Tensor& x = inputs[i];
       Tensor grad = *partial++;
       if (wanted[i] == 'w') grad = at::sum_to(std::move(grad), x.sym_sizes());
@@ -219,7 +228,7 @@ void transform_tangents(Program& program, TensorList inputs, TensorList results)
     arguments.push_back(tangent.scalar_type() == dtype ? tangent : cast_by_default(tangent, dtype));
   }
   for (const auto& output : program.outputs)
-    wanted += (output.derives_from & moving).any() ? '1' : '0';
+    wanted += (output.tangent_from & moving).any() ? '1' : '0';
   if (wanted.find('1') == wanted.npos) return;
   const Tensors tangents =
       op<transform>().call(arguments, program.derivative("forward " + wanted + " " + given));
@@ -238,7 +247,7 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
         members_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
     record(
         "TorchopsTransformBackward", inputs, results,
-        [&](size_t j) { return (program->outputs[j].derives_from & tracked).any(); }, inputs,
+        [&](size_t j) { return (program->outputs[j].gradient_reaches & tracked).any(); }, inputs,
         [program](Backward& node, const Tensors& grads, const Tensors& saved) {
           return transform_backward(*program, node, grads, saved);
         });

@@ -7,9 +7,18 @@ namespace {
 
 View view_of(const Tensor& x, u64 address) {
   View view{address, i64(x.element_size()), {}};
-  for (int d = 0; d < x.dim(); ++d)
-    view.dims.push_back({x.stride(d) * view.element_size, x.size(d) - 1});
+  for (int d = 0; d < x.dim(); ++d) {
+    if (x.size(d) > 1) view.dims.push_back({x.stride(d) * view.element_size, x.size(d) - 1});
+  }
   return view;
+}
+
+// Elements from the first to the last of a tensor that is not empty.
+i64 span_of(const Tensor& x) {
+  if (x.is_non_overlapping_and_dense()) return x.numel();
+  i64 span = 1;
+  for (int d = 0; d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  return span;
 }
 
 bool same_steps(const Tensor& a, const Tensor& b) {
@@ -54,6 +63,11 @@ void check_tensor(const Argument& argument, const Tensor& x) {
   const at::Device device = x.device();
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda() || device.is_meta(), argument,
                     " must be on a CPU or CUDA device, got ", device);
+  if (!has_data(x) || x.numel() == 0) return;
+  const size_t needed = (x.storage_offset() + span_of(x)) * x.element_size();
+  TORCH_CHECK_VALUE(x.storage().nbytes() >= needed, argument,
+                    " must have data, got a tensor whose storage is freed or too small: it needs ",
+                    needed, " bytes and has ", x.storage().nbytes());
 }
 
 void check_device(const Argument& argument, const Tensor& x, at::Device device) {
@@ -83,13 +97,12 @@ void OverlapCheck::add(const Argument& argument, const Tensor& x, i64 pair, bool
   const bool real = has_data(x), dense = x.is_non_overlapping_and_dense();
   const u64 begin =
       real ? reinterpret_cast<u64>(x.const_data_ptr()) : x.storage_offset() * x.element_size();
-  i64 span = dense ? x.numel() : 1;
-  for (int d = 0; !dense && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
   TORCH_CHECK_VALUE(!written || dense || !overlaps_itself(view_of(x, begin)), argument,
                     " must not overlap itself, got shape ", describe(x.sym_sizes()),
                     " with strides ", describe(x.sym_strides()));
   const void* space = real ? nullptr : x.storage().unsafeGetStorageImpl();
-  uses_.push_back({argument, &x, space, begin, begin + span * x.element_size(), pair, written});
+  uses_.push_back(
+      {argument, &x, space, begin, begin + span_of(x) * x.element_size(), pair, written});
 }
 
 void OverlapCheck::check_apart(const Use& written, const Use& other) {
@@ -105,18 +118,15 @@ void OverlapCheck::check_apart(const Use& written, const Use& other) {
 }
 
 void OverlapCheck::run() {
-  c10::SmallVector<std::pair<u64, const Use*>, 8> order;
-  for (const Use& use : uses_) order.emplace_back(use.begin, &use);
-  std::sort(order.begin(), order.end(),
-            [](const auto& a, const auto& b) { return a.first < b.first; });
-  for (auto at = order.begin(); at != order.end(); ++at) {
-    const Use& a = *at->second;
-    for (auto next = at + 1; next != order.end() && next->first < a.end; ++next) {
-      const Use& b = *next->second;
-      if (a.space == b.space && (a.written || b.written))
-        check_apart(a.written ? a : b, a.written ? b : a);
-    }
+  c10::SmallVector<Stretch, 8> stretches;
+  for (const Use& use : uses_) {
+    stretches.push_back(
+        {use.space, i64(use.begin), i64(use.end), 0, stretches.size(), use.written});
   }
+  each_suspect_pair(
+      stretches.begin(), stretches.end(),
+      [&](size_t i) { return view_of(*uses_[i].tensor, uses_[i].begin); },
+      [&](size_t written, size_t other) { check_apart(uses_[written], uses_[other]); });
 }
 
 }  // namespace torchops::detail::ops

@@ -9,6 +9,12 @@ void define(torch::Library& library) {
   library.def(kSchema<Kernel>, {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
   library.impl(name_of<Kernel>().c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*Kernel)));
+  // The kernels resolve lazy views after their checks. torch would do it before, and so hide an
+  // overlap, or read a storage that was freed.
+  for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
+    library.impl(name_of<Kernel>().c_str(),
+                 torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
 }
 
 // Marks the last argument as changed, which is how autograd notices stale saved tensors.
@@ -29,9 +35,6 @@ void define_writing(torch::Library& library, void (*)(Args...)) {
   const std::string name = name_of<Kernel>();
   constexpr auto bump = &bump_versions<Kernel, Args...>;
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::ADInplaceOrView, TORCH_FN(*bump)));
-  // torch's own handling of negated views would hide an overlap from the checks.
-  library.impl(name.c_str(),
-               torch::dispatch(c10::DispatchKey::Negative, torch::CppFunction::makeFallthrough()));
 }
 
 }  // namespace

@@ -25,6 +25,8 @@ void convert_halfs_out(const Tensor& x, ScalarType dtype, Text overflow, const T
 
 Tensor shuffle_channel(const Tensor& x, c10::SymInt groups);
 Tensors cat_shuffle(TensorList tensors, std::optional<int64_t> chunks);
+// The tensors in the dtype that torch.cat would give. If some must be converted, `held` keeps them.
+TensorList promoted(TensorList tensors, Tensors& held);
 // The inverse of cat_shuffle, and so its backward.
 Tensors unshuffle_split(TensorList chunks, int64_t parts);
 
@@ -35,6 +37,9 @@ void transform_out(TensorList inputs, Text program, TensorList out);
 Tensor reference_cast(const Tensor& x, ScalarType dtype);
 Tensor reference_convert_halfs(const Tensor& x, ScalarType dtype);
 Tensor reference_shuffle_channel(const Tensor& x, int64_t groups);
+// `entry` is a generated kernel of (functor, count, result, first input, last input).
+Tensor reference_transform(u64 entry, const std::vector<u64>& slots, const Tensors& inputs,
+                           ScalarType dtype);
 
 // Checks that an operator shares with its plain kernel.
 void check_half(const char* op, const Tensor& x);

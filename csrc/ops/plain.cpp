@@ -4,18 +4,25 @@
 #include "checks.h"
 #include "operators.h"
 
+#ifdef TORCHOPS_CUDA
+#include "../cuda/driver.h"
+#endif
+
 namespace torchops::detail::ops {
 namespace {
 
-// Checks that `x` is contiguous data, and fills a new tensor by `launch(place, out)`.
-template <class Launch>
-Tensor run_plain(const char* op, const Tensor& x, ScalarType dtype, Launch launch) {
-  const Argument argument{op, "x"};
+void check_contiguous(const Argument& argument, const Tensor& x) {
   check_tensor(argument, x);
   TORCH_CHECK_VALUE(has_data(x), argument, " must hold data, got a meta or fake tensor");
   TORCH_CHECK_VALUE(x.is_contiguous() && !x.is_neg() && !x.is_conj(), argument,
                     " must be contiguous, and not a negated or conjugated view, got shape ",
                     describe(x.sym_sizes()), " with strides ", describe(x.sym_strides()));
+}
+
+// Fills a new tensor by `launch(place, out)`.
+template <class Launch>
+Tensor run_plain(const char* op, const Tensor& x, ScalarType dtype, Launch launch) {
+  check_contiguous({op, "x"}, x);
   const OnDevice device(x.device());
   Tensor out = at::empty(x.sizes(), x.options().dtype(dtype));
   launch(reference::Place{device.is_cuda, device.stream}, out.mutable_data_ptr());
@@ -55,6 +62,29 @@ Tensor reference_shuffle_channel(const Tensor& x, int64_t groups) {
   return run_plain(op, x, x.scalar_type(), [&](reference::Place place, void* out) {
     reference::shuffle_channel(place, x.const_data_ptr(), out, x.element_size(), x.size(0),
                                x.size(1), c10::multiply_integers(x.sizes().slice(2)), groups);
+  });
+}
+
+Tensor reference_transform(u64 entry, const std::vector<u64>& slots, const Tensors& inputs,
+                           ScalarType dtype) {
+  const char* op = "reference.transform";
+  const Tensor& first = inputs.at(0);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_contiguous({op, "args", i64(i)}, inputs[i]);
+    check_like({op, "args", i64(i)}, inputs[i], first.sym_sizes(), inputs[i].scalar_type(),
+               first.device());
+  }
+  return run_plain(op, first, dtype, [&](reference::Place place, void* out) {
+    const i64 count = first.numel();
+    const void *x = first.const_data_ptr(), *y = inputs.back().const_data_ptr();
+    using Loop = void (*)(const void*, i64, void*, const void*, const void*);
+    if (!place.on_cuda) return reinterpret_cast<Loop>(entry)(slots.data(), count, out, x, y);
+#ifdef TORCHOPS_CUDA
+    if (count == 0) return;
+    cuda::start_generated(reinterpret_cast<void*>(entry), first.get_device(),
+                          ceil_div<i64>(count, cuda::kThreads), 0, place.stream,
+                          {slots.data(), &count, &out, &x, &y});
+#endif
   });
 }
 

@@ -37,9 +37,9 @@ class Program {
   struct Output {
     ScalarType dtype;
     int layout;
-    Members reads;         // inputs
-    Members derives_from;  // inputs that its gradient flows to
-    Members positions;     // entries of `positions`
+    Members reads;                           // inputs
+    Members gradient_reaches, tangent_from;  // inputs
+    Members positions;                       // entries of `positions`
   };
 
   std::string text;

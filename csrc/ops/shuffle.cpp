@@ -3,7 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "checks.h"
-#include "operators.h"
+#include "dispatch.h"
+#include "layout.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -139,13 +140,21 @@ void copy_between(const OnDevice& device, TensorList parts, TensorList chunks, b
   }
 }
 
+// Unlike suggest_memory_format alone, this also knows an empty batch by its strides.
+at::MemoryFormat layout_of(const Tensor& x) {
+  const bool empty_and_last = (x.dim() == 4 || x.dim() == 5) && known_equal(x.sym_numel(), 0) &&
+                              known_equal(x.sym_stride(1), 1) && !known_equal(x.sym_stride(-1), 1);
+  if (!empty_and_last) return x.suggest_memory_format();
+  return x.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
 // With several sources or targets, either each source is a group or each target is one of the
 // inverse shuffle's groups.
 Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
   const Tensor& first = sources[0];
-  at::MemoryFormat layout = first.suggest_memory_format();
+  at::MemoryFormat layout = layout_of(first);
   for (const Tensor& x : sources.slice(1)) {
-    if (x.suggest_memory_format() != layout) layout = at::MemoryFormat::Contiguous;
+    if (layout_of(x) != layout) layout = at::MemoryFormat::Contiguous;
   }
   at::SymDimVector shape(first.sym_sizes());
   if (i64(sources.size()) != count) shape[1] = shape[1] * int64_t(sources.size()) / int64_t(count);
@@ -155,11 +164,13 @@ Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
   if (!has_data(first) || first.numel() == 0) return targets;
 
   const OnDevice device(first.device());
+  Tensors held;
+  sources = readable(sources, held);
   const i64 g = groups.expect_int();
   if (run_tuned(device, sources, g, targets)) return targets;
   if (sources.size() == 1 && count == 1) {
     const i64 n = first.size(1) / g;
-    copy_channels(device, {targets[0], 0, 1, g}, {first, 0, n, 1}, g, n);
+    copy_channels(device, {targets[0], 0, 1, g}, {sources[0], 0, n, 1}, g, n);
   } else if (g == i64(sources.size())) {
     copy_between(device, sources, targets, true);
   } else {
@@ -180,7 +191,31 @@ Tensor shuffle_channel(const Tensor& x, c10::SymInt groups) {
   return std::move(regroup(x, groups, 1)[0]);
 }
 
-Tensors cat_shuffle(TensorList tensors, std::optional<int64_t> chunks) {
+TensorList promoted(TensorList tensors, Tensors& held) {
+  const auto differs = [&](const Tensor& x) { return x.dtype() != tensors[0].dtype(); };
+  if (std::none_of(tensors.begin(), tensors.end(), differs)) return tensors;
+  ScalarType dtype = tensors[0].scalar_type();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Argument argument{"cat_shuffle", "tensors", i64(i)};
+    TORCH_CHECK_TYPE(tensors[i].defined(), argument, " must be a tensor, got None");
+    try {
+      dtype = c10::promoteTypes(dtype, tensors[i].scalar_type());
+    } catch (const c10::Error&) {
+      TORCH_CHECK_TYPE(false, argument, " must have a dtype that torch can promote with ",
+                       describe(dtype), ", got ", describe(tensors[i].scalar_type()));
+    }
+  }
+  for (const Tensor& x : tensors) {
+    if (x.scalar_type() == dtype) held.push_back(x);
+    else if (!find_dtype(dtype)) held.push_back(x.to(dtype));
+    else held.push_back(op<cast>().call(x, dtype, "default", "nearest", {}, {}, {}));
+  }
+  return held;
+}
+
+Tensors cat_shuffle(TensorList given, std::optional<int64_t> chunks) {
+  Tensors held;
+  const TensorList tensors = promoted(given, held);
   const c10::SymInt channels = check_parts("cat_shuffle", "tensors", tensors);
   if (chunks) check_divisor({"cat_shuffle", "chunks"}, *chunks, channels);
   return regroup(tensors, int64_t(tensors.size()), chunks.value_or(1));

@@ -1,7 +1,7 @@
 #include "tensors.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #ifdef TORCHOPS_CUDA
 #include <ATen/cuda/EmptyTensor.h>
@@ -10,8 +10,15 @@
 
 namespace torchops::detail {
 
+// Inside torch's library: at::parallel_for is inline, and would use this compiler's OpenMP runtime,
+// which with clang is a second thread pool.
 void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
-  at::parallel_for(0, count, grain, body);
+  const auto part = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<const std::function<void(i64, i64)>*>(context))(begin, end);
+  };
+  const auto status =
+      torch_parallel_for(0, count, grain, part, const_cast<void*>(static_cast<const void*>(&body)));
+  TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "torchops: a CPU kernel ran out of memory");
 }
 
 namespace ops {

@@ -46,11 +46,11 @@ T read_number(const Tensor& x) {
   return value;
 }
 
-// The tensors with their values in memory. If some are lazily negated, `held` keeps the copies.
+// The tensors with their values in memory. If some are lazy views, `held` keeps the copies.
 inline TensorList readable(TensorList tensors, Tensors& held) {
-  if (std::none_of(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.is_neg(); }))
-    return tensors;
-  for (const Tensor& x : tensors) held.push_back(x.resolve_neg());
+  const auto is_lazy = [](const Tensor& x) { return x.is_neg() || x.is_conj(); };
+  if (std::none_of(tensors.begin(), tensors.end(), is_lazy)) return tensors;
+  for (const Tensor& x : tensors) held.push_back(x.resolve_neg().resolve_conj());
   return held;
 }
 

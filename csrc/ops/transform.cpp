@@ -6,7 +6,8 @@
 #include "program.h"
 
 #ifdef TORCHOPS_CUDA
-#include "../cuda/run.h"
+#include "../cuda/driver.h"
+#include "../cuda/plan.h"
 #endif
 
 namespace torchops::detail::ops {
@@ -182,7 +183,8 @@ class Transform {
           // A graph may be replayed at any later time, so its kernels stay loaded for good.
           if (!kernel->in_graph && device.is_capturing() && !kernel->in_graph.exchange(true))
             new auto(kernel);
-          cuda::start(kernel->entry, slots, launch, device.stream);
+          cuda::start_generated(kernel->entry, variant.device, launch.blocks, launch.shared_bytes,
+                                device.stream, {slots, launch.geometry(), &launch.tiling});
         });
   }
 #else

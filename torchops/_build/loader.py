@@ -1,13 +1,13 @@
-"""Loads the extension that matches the running torch, and builds one if there is none."""
+"""Loads the extension that matches the running torch and the GPUs, and builds one if there is none."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import importlib.util
 import json
 import os
+import platform
 import shutil
 import sys
 import sysconfig
@@ -18,22 +18,27 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchops._build import recipe, tools
+import torch
+
+from . import gpus, recipe, tools
 
 
 def load() -> tuple[ModuleType, dict[str, Any]]:
     """Returns the extension and the record of its build."""
     wanted = recipe.identity()
     library = recipe.PACKAGE / ("_C" + sysconfig.get_config_var("EXT_SUFFIX"))
-    if record := _matching_record(library, wanted):
+    record = _matching_record(library, wanted)
+    if record and not _can_be_bettered(record):
         return _import(library), record
 
-    library = _cache_folder(wanted) / "_C.so"
-    with _locked(library.parent):
-        if record := _matching_record(library, wanted):
-            return _import(library), record
-        module = _build(library.parent, wanted)
-        return module, json.loads((library.parent / recipe.RECORD_NAME).read_text())
+    plan = recipe.choose()
+    library = _cache_folder(plan) / "_C.so"
+    if not (record := _matching_record(library, wanted)):
+        with _locked(library.parent):
+            if not (record := _matching_record(library, wanted)):
+                module = _build(library.parent, plan)
+                return module, json.loads((library.parent / recipe.RECORD_NAME).read_text())
+    return _import(library), record
 
 
 def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | None:
@@ -44,11 +49,26 @@ def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | 
     return record if library.is_file() and wanted.items() <= record.items() else None
 
 
-def _cache_folder(wanted: dict[str, str]) -> Path:
-    """One folder for each installation and toolchain: changed sources build on the last build."""
-    toolchain = (recipe.find_toolkit(), os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    key = repr((recipe.SOURCES, wanted["torch_commit"], toolchain)).encode()
-    name = f"torch-{wanted['torch']}-{wanted['python']}-{hashlib.sha256(key).hexdigest()[:8]}"
+def _can_be_bettered(record: dict[str, Any]) -> bool:
+    """Whether a GPU that the build never saw cannot run it, and a toolkit is there to mend that."""
+    if torch.version.cuda is None:
+        return False
+    unseen = [gpu for gpu in gpus.visible() if list(gpu) not in record["gpus"]]
+    if all(gpus.can_run(gpu, record["architectures"]) for gpu in unseen):
+        return False
+    return recipe.choose().toolkit is not None
+
+
+def _cache_folder(plan: recipe.Recipe) -> Path:
+    """One folder for all that a build depends on but the sources, which build on the last build."""
+    built_from = {name: value for name, value in plan.built_from.items() if name != "sources"}
+    nvcc = plan.toolkit and tools.fingerprint([str(plan.toolkit / "bin" / "nvcc")])
+    compilers = [os.environ.get(name) for name in ("CXX", "CC")]
+    key = repr(
+        (recipe.SOURCES, built_from, nvcc, plan.architectures, compilers, platform.libc_ver())
+    )
+    digest = hashlib.sha256(key.encode()).hexdigest()[:8]
+    name = f"torch-{built_from['torch']}-{built_from['python']}-{digest}"
     return tools.cache_folder(Path("builds", name))
 
 
@@ -62,19 +82,34 @@ def _import(library: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The system drops this lock when its holder dies, unlike cpp_extension's lock file."""
-    with open(folder / "build.lock", "w") as lock:
+    """The lock is dropped when its holder dies, unlike cpp_extension's lock file."""
+    import filelock  # it takes 50 ms, so only before a build
+
+    lock = filelock.FileLock(folder / "build.lock")
+    try:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not (folder / recipe.RECORD_NAME).exists():
-                _say("waiting for another process that is building the extension")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            _say("waiting for another process that is building the extension")
+            lock.acquire()
+    except (OSError, NotImplementedError) as error:
+        raise ImportError(
+            f"torchops cannot lock {folder} to build its extension there ({error}); set "
+            "TORCHOPS_CACHE_DIR to a folder on a local disk"
+        ) from error
+    try:
         yield
+    finally:
+        lock.release()
 
 
-def _build(folder: Path, wanted: dict[str, str]) -> ModuleType:
-    purpose = f"to build its extension for torch {wanted['torch']}"
+def _build(folder: Path, plan: recipe.Recipe) -> ModuleType:
+    purpose = f"to build its extension for torch {torch.__version__}"
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise ImportError(
+            f"torchops needs a folder that code can run from {purpose}, and {folder} is mounted "
+            "noexec; set TORCHOPS_CACHE_DIR to another"
+        )
     try:
         tools.cxx_compiler(purpose)
     except RuntimeError as error:
@@ -87,8 +122,7 @@ def _build(folder: Path, wanted: dict[str, str]) -> ModuleType:
         )
     from torch.utils import cpp_extension
 
-    plan = recipe.choose()
-    _say(f"no build matches these sources and torch {wanted['torch']}; building once, in {folder}")
+    _say(f"no build matches these sources, this torch and these GPUs; building once, in {folder}")
     _say(plan.summary())
     for stale in (recipe.RECORD_NAME, "lock"):
         (folder / stale).unlink(missing_ok=True)
@@ -98,7 +132,6 @@ def _build(folder: Path, wanted: dict[str, str]) -> ModuleType:
             [str(path) for path in plan.sources],
             extra_cflags=plan.cxx_flags,
             extra_cuda_cflags=plan.nvcc_flags,
-            extra_ldflags=plan.link_flags,
             build_directory=str(folder),
         )
     plan.write_record(folder)

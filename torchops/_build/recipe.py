@@ -1,4 +1,4 @@
-"""What to compile, and how. setup.py runs this file by path, so it imports nothing of torchops."""
+"""What to compile, and how."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import contextlib
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+
+from . import gpus
 
 RECORD_NAME = "_C.json"
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -43,6 +47,7 @@ class Recipe:
     toolkit: Path | None
     architectures: str | None
     reason: str
+    gpus: tuple[gpus.Capability, ...] = ()  # those that were visible, even if too old to build for
     # Taken before the build, so that a source edited meanwhile does not count as built.
     built_from: dict[str, str] = field(default_factory=lambda: identity())
 
@@ -54,16 +59,12 @@ class Recipe:
 
     @property
     def cxx_flags(self) -> list[str]:
-        # at::parallel_for is silently serial without OpenMP.
-        return [*CPU_FLAGS, "-g0", "-fopenmp", *(["-DTORCHOPS_CUDA"] if self.toolkit else [])]
+        cuda = ["-DTORCHOPS_CUDA", f"-I{_headers(self.toolkit)}"] if self.toolkit else []
+        return [*CPU_FLAGS, "-g0", *cuda]
 
     @property
     def nvcc_flags(self) -> list[str]:
         return ["-O3", *CUDA_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
-
-    @property
-    def link_flags(self) -> list[str]:
-        return ["-fopenmp"]
 
     def summary(self) -> str:
         devices = f"CPU and CUDA ({self.architectures})" if self.toolkit else "CPU only"
@@ -71,7 +72,13 @@ class Recipe:
 
     def write_record(self, folder: Path) -> None:
         """Says, beside a finished build, what it was built for."""
-        record = {**self.built_from, "cuda": self.toolkit is not None, "summary": self.summary()}
+        record = {
+            **self.built_from,
+            "cuda": self.toolkit is not None,
+            "architectures": self.architectures or "",
+            "gpus": self.gpus,
+            "summary": self.summary(),
+        }
         draft = folder / f"{RECORD_NAME}.{os.getpid()}"
         draft.write_text(json.dumps(record))
         draft.replace(folder / RECORD_NAME)
@@ -81,7 +88,11 @@ class Recipe:
         """Points cpp_extension at the toolkit, the architectures and this environment's ninja."""
         from torch.utils import cpp_extension
 
-        settings = {"PATH": search_path(), "MAX_JOBS": os.environ.get("MAX_JOBS", str(_cores()))}
+        settings = {
+            "PATH": search_path(),
+            "MAX_JOBS": os.environ.get("MAX_JOBS", str(_cores())),
+            "TORCH_DONT_CHECK_COMPILER_ABI": "1",  # the check takes ccache for a compiler
+        }
         if self.architectures:
             settings["TORCH_CUDA_ARCH_LIST"] = self.architectures
         before, home = {name: os.environ.get(name) for name in settings}, cpp_extension.CUDA_HOME
@@ -107,7 +118,13 @@ def choose() -> Recipe:
     toolkit = find_toolkit(major)
     if toolkit is None:
         return Recipe(None, None, f"no CUDA {major} toolkit was found; install it or set CUDA_HOME")
-    return Recipe(toolkit, _architectures(), f"found the CUDA toolkit in {toolkit}")
+    found = gpus.visible()
+    architectures = _architectures(toolkit, found)
+    reason = f"found the CUDA toolkit in {toolkit}"
+    for gpu in found:
+        if not gpus.can_run(gpu, architectures):
+            reason += "; a GPU of compute capability {}.{} is too old".format(*gpu)
+    return Recipe(toolkit, architectures, reason, tuple(found))
 
 
 def find_toolkit(major: str | None = None) -> Path | None:
@@ -116,16 +133,23 @@ def find_toolkit(major: str | None = None) -> Path | None:
     candidates = [
         *(Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)),
         *([Path(nvcc).resolve().parent.parent] if nvcc else []),
+        Path(sys.prefix),
         *sorted(Path("/usr/local").glob("cuda*")),
         Path("/opt/cuda"),
     ]
     for home in candidates:
-        header = home / "include" / "cuda_runtime_api.h"
-        if header.is_file() and (home / "bin" / "nvcc").is_file():
-            version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", header.read_text("latin-1"))
+        if (headers := _headers(home)) and (home / "bin" / "nvcc").is_file():
+            text = (headers / "cuda_runtime_api.h").read_text("latin-1")
+            version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text)
             if version and major in (None, str(int(version[1]) // 1000)):
                 return home
     return None
+
+
+def _headers(toolkit: Path) -> Path | None:
+    """conda keeps them under targets/ alone."""
+    folders = [toolkit / "include", *sorted(toolkit.glob("targets/*/include"))]
+    return next((each for each in folders if (each / "cuda_runtime_api.h").is_file()), None)
 
 
 def identity() -> dict[str, str]:
@@ -133,13 +157,16 @@ def identity() -> dict[str, str]:
     return {
         "torch": str(torch.__version__),
         "torch_commit": torch.version.git_version or "",
-        "python": sys.implementation.cache_tag,
+        "torch_cuda": torch.version.cuda or "",
+        "python": sys.implementation.cache_tag + sys.abiflags,
+        "machine": platform.machine(),
         "sources": sources_digest(),
     }
 
 
 def sources_digest() -> str:
-    digest = hashlib.sha256()
+    """Of the sources and the flags."""
+    digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(SOURCES.rglob("*")):
         if path.suffix in (".h", ".cuh", ".cpp", ".cu"):
             digest.update(path.read_bytes())
@@ -151,13 +178,25 @@ def search_path() -> str:
     return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
 
 
-def _architectures() -> str:
-    if os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        return os.environ["TORCH_CUDA_ARCH_LIST"]
-    found = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    if not found:
-        return _DEFAULT_ARCHITECTURES
-    return ";".join(f"{major}.{minor}" for major, minor in sorted(found)) + "+PTX"
+def _architectures(toolkit: Path, found: list[gpus.Capability]) -> str:
+    """Those of TORCH_CUDA_ARCH_LIST, and whatever more the visible GPUs need."""
+    chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
+    chosen = [each for each in chosen if each != "native"]
+    for gpu in found:
+        if not gpus.can_run(gpu, ";".join(chosen)) and (best := gpus.nearest(gpu, _known(toolkit))):
+            chosen.append("{}.{}".format(*best) + "+PTX" * (best != gpu or gpu == found[-1]))
+    return ";".join(chosen) or _DEFAULT_ARCHITECTURES
+
+
+def _known(toolkit: Path) -> list[gpus.Capability]:
+    """The architectures that nvcc compiles for, up to the newest that torch was built for."""
+
+    def listed(text: str) -> list[gpus.Capability]:
+        return [divmod(int(number), 10) for number in re.findall(r"_(\d+)", text)]
+
+    newest = max(listed(torch._C._cuda_getArchFlags() or ""))
+    command = [str(toolkit / "bin" / "nvcc"), "--list-gpu-arch"]
+    return [each for each in listed(subprocess.check_output(command, text=True)) if each <= newest]
 
 
 def _cores() -> int:

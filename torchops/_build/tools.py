@@ -24,6 +24,12 @@ def cxx_compiler(purpose: str) -> list[str]:
     )
 
 
+def fingerprint(command: list[str]) -> list[object]:
+    """Changes when a program of the command does, also one behind a launcher such as ccache."""
+    programs = [os.stat(path) for path in map(shutil.which, command) if path]
+    return [*command, *((each.st_mtime_ns, each.st_size) for each in programs)]
+
+
 def cache_root() -> Path:
     if chosen := os.environ.get("TORCHOPS_CACHE_DIR"):
         return Path(chosen)

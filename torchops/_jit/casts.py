@@ -10,9 +10,8 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._dtypes import is_float8, wrap
 from torchops._extension import native
-from torchops._jit import names, promotion
+from torchops._jit import names, number
 from torchops._jit.graph import Value
-from torchops._jit.number import Number
 from torchops._jit.program import Node
 from torchops._jit.recording import Recording, Symbol
 
@@ -28,37 +27,33 @@ def cast(
     scale: Any = None,
     seed: Any = None,
     memory_format: torch.memory_format | None = None,
-    out: Tensor | None = None,
-) -> Symbol:
-    if overflow == "raise" or memory_format not in (None, torch.preserve_format) or out is not None:
+) -> tuple[Value, int]:
+    """The result and its layout."""
+    if overflow == "raise" or memory_format not in (None, torch.preserve_format):
         raise names.refused(
-            "calls torchops.cast with overflow='raise', memory_format or out",
-            "do that cast outside",
+            "calls torchops.cast with overflow='raise' or a memory_format", "do that cast outside"
         )
     source = trace.symbol(x)
     scale, seed = arguments.plain_number(scale), arguments.plain_number(seed)
-    with native.Isolated():
-        options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
-        options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else trace.example(seed))
-        if scale is not None:
-            options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
-        torch.ops.torchops.cast.default(source.example.reshape(1), dtype, **options)  # the checks
+    options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
+    options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else trace.example(seed))
+    if scale is not None:
+        options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
+    torch.ops.torchops.cast.default(trace.example(x).reshape(1), dtype, **options)  # the checks
 
-        value = source.value if scale is None else _scaled(trace, source, scale, dtype)
-        layout = trace.layout([source, scale])
-        operands = [value.index]
-        if rounding == "stochastic":
-            operands.append(_noise(trace, seed, layout).index)
-        if (overflow, rounding, dtype) != ("default", "nearest", value.dtype):
-            op = "saturate" if overflow == "saturate" else "cast"
-            value = trace.graph.add(Node(op, dtype, tuple(operands)))
-        example = promotion.stand_in(dtype, source.example.dim() == 0)
-        result = trace.new_symbol(example, value, layout)
-    return trace.in_grad_mode(result)
+    value = source.value if scale is None else _scaled(trace, source, scale, dtype)
+    layout = trace.layout([x, scale])
+    operands = [value.index]
+    if rounding == "stochastic":
+        operands.append(_noise(trace, seed, layout).index)
+    if (overflow, rounding, dtype) != ("default", "nearest", value.dtype):
+        op = "saturate" if overflow == "saturate" else "cast"
+        value = trace.graph.add(Node(op, dtype, tuple(operands)))
+    return value, layout
 
 
 def _scaled(trace: Recording, x: Symbol, scale: Any, dtype: torch.dtype) -> Value:
-    source = x.example.dtype
+    source = x.dtype
     carrier = torch.float64 if native.scales_in_float64(source, dtype) else torch.float32
     factor = trace.value(scale, carrier)
     product = x.value.to(carrier) * factor.apply("no_derivative")
@@ -72,12 +67,10 @@ def _noise(trace: Recording, seed: Any, layout: int) -> Value:
         raise names.too_many(MAX_STOCHASTIC_CASTS, "stochastic casts")
     if seed is None:
         if trace.drawn_seed is None:
-            device, trace.drawn_seed = trace.device, len(trace.sources)
-            trace.input(lambda args: arguments.draw_seed(device), torch.int64)
-        value = trace.input(trace.sources[trace.drawn_seed], torch.int64)[0]
+            trace.drawn_seed = trace.tape.draw(trace.device)
+        value = trace.input(trace.drawn_seed, torch.int64)[0]
     else:
-        seed = seed.derive(_as_int64, seed) if type(seed) is Number else seed
-        value = trace.value(seed, torch.int64)
+        value = trace.value(number.derive(_as_int64, seed), torch.int64)
     trace.streams += 1
     return trace.graph.add(Node("noise", torch.uint32, (value.index,), (trace.streams - 1, layout)))
 

@@ -6,7 +6,8 @@ import _ctypes
 import ctypes
 import functools
 import os
-import shutil
+import platform
+import shlex
 import subprocess
 import tempfile
 import weakref
@@ -42,17 +43,10 @@ class Kernel:
 
     def __init__(self, text: str) -> None:
         compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
-        command = [*compiler, *_flags(compiler[0])]
-        installed = os.stat(shutil.which(compiler[0]) or compiler[0])
-        description = repr((command, installed.st_mtime_ns, installed.st_size, text))
-        code = disk.cached(description, lambda: _compile(command, text))
-        # A private copy: nothing that happens to the cache can change code that is running.
-        with tempfile.NamedTemporaryFile(prefix="torchops-", suffix=".so") as copy:
-            copy.write(code)
-            copy.flush()
-            library = ctypes.CDLL(copy.name)
-        self.function = library.kernel
-        self.entry = ctypes.cast(self.function, ctypes.c_void_p).value
+        machine = (tools.fingerprint(compiler), platform.machine(), platform.libc_ver())
+        description = repr((machine, _flags(), _GCC_FLAGS, text))
+        library = _load(disk.cached(description, lambda: _compile(compiler, text)))
+        self.entry = ctypes.cast(library.kernel, ctypes.c_void_p).value
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
 
@@ -83,16 +77,42 @@ def _has_vector_form(symbol: str, arity: int) -> bool:
     )
 
 
-def _flags(compiler: str) -> list[str]:
+def _load(code: bytes) -> ctypes.CDLL:
+    """From a file in memory: no folder need allow code to run, and the cache cannot change it."""
+    with (
+        open(os.memfd_create("torchops"), "wb") as file,
+        tempfile.TemporaryDirectory(prefix="torchops-") as folder,
+    ):
+        file.write(code)
+        file.flush()
+        # The loader tells libraries apart by name, and a descriptor's number is used again.
+        name = Path(folder, "kernel.so")
+        name.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        try:
+            return ctypes.CDLL(str(name))
+        except OSError as error:
+            raise RuntimeError(
+                "torchops.transform: the CPU kernel could not be loaded; that needs /proc, and "
+                f"vm.memfd_noexec below 2 ({error})"
+            ) from None
+
+
+def _flags() -> list[str]:
     flags = ["-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s"]
     if native.instruction_set() == "avx2":
         flags += ["-DTORCHOPS_AVX2", "-mavx2", "-mf16c", "-mfma"]
-    if "clang" not in os.path.realpath(shutil.which(compiler) or compiler):
-        flags += _GCC_FLAGS
     return flags
 
 
-def _compile(command: list[str], text: str) -> bytes:
+@functools.cache
+def _is_clang(*compiler: str) -> bool:
+    return (
+        "clang" in subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+    )
+
+
+def _compile(compiler: list[str], text: str) -> bytes:
+    command = [*compiler, *_flags(), *([] if _is_clang(*compiler) else _GCC_FLAGS)]
     libraries = ["-lm", *(["-l:libmvec.so.1"] if _vector_library() else [])]
     with tempfile.TemporaryDirectory(prefix="torchops-") as folder:
         library = Path(folder, "kernel.so")
@@ -110,7 +130,7 @@ def _compile(command: list[str], text: str) -> bytes:
         done = subprocess.run(full, input=text, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(
-                f"torchops.transform: {command[0]} could not compile the kernel; it must support "
+                f"torchops.transform: {shlex.join(compiler)} could not compile the kernel; it must support "
                 f"C++17:\n{done.stderr}"
             )
         return library.read_bytes()

@@ -38,12 +38,12 @@ class Kernel:
 
     def __init__(self, text: str, device: int) -> None:
         capability = torch.cuda.get_device_capability(device)
-        description = repr((torch.version.cuda, nvrtc.options(capability), text))
-        cubin = disk.cached(description, lambda: nvrtc.compile_cubin(text, capability))
+        description = repr((torch.version.cuda, capability, text))
+        code = disk.cached(description, lambda: nvrtc.compile_for(text, capability))
         _unload_retired()
         library, function = ctypes.c_void_p(), ctypes.c_void_p()
-        call("cuLibraryLoadData", ctypes.byref(library), cubin, None, None, 0, None, None, 0)
-        call("cuLibraryGetKernel", ctypes.byref(function), library, b"kernel")
+        _call("cuLibraryLoadData", ctypes.byref(library), code, None, None, 0, None, None, 0)
+        _call("cuLibraryGetKernel", ctypes.byref(function), library, b"kernel")
         self.entry = function.value
         weakref.finalize(self, _retired.append, (device, library)).atexit = False
 
@@ -75,7 +75,7 @@ def _declare(function: source.CFunction) -> str:
     return f"TORCHOPS_DEVICE {function.head} {{ return ::{function.call}; }}"
 
 
-def call(function: str, *args: Any) -> None:
+def _call(function: str, *args: Any) -> None:
     """Calls the CUDA driver."""
     if status := getattr(_driver(), function)(*args):
         message = ctypes.c_char_p()
@@ -96,4 +96,4 @@ def _unload_retired() -> None:
     while _retired:
         device, library = _retired.pop()
         torch.cuda.synchronize(device)
-        call("cuLibraryUnload", library)
+        _call("cuLibraryUnload", library)

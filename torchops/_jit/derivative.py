@@ -5,34 +5,44 @@ from __future__ import annotations
 from torchops._dtypes import compute_type
 from torchops._jit.graph import Graph, Value
 from torchops._jit.primitives import PRIMITIVES
-from torchops._jit.program import CASTS, Program
+from torchops._jit.program import CASTS, Node, Output, Program
 
 
 def backward(program: Program, wanted: str, given: str) -> Program:
     """Takes the inputs, then a gradient for each output marked "1" in `given`.
 
-    Gives a gradient for each input marked in `wanted`: in its own dtype for "1", and in the type
-    that it was computed in for "w".
+    `wanted` has a mark for each input. One of the gradients' shape has "1" if it gets a gradient,
+    in its own dtype, and otherwise "0". One that is broadcast has "w" if it gets a gradient, in the
+    type that this was computed in, and otherwise "b".
     """
     graph = Graph()
     values, layouts = graph.replay(program)
     totals: dict[int, Value] = {}
-    roots, gradient_layouts = [], []
+    outputs, gradient_layouts = [], []
     for output, mark in zip(program.outputs, given, strict=True):
         if mark == "1":
             gradient, layout = graph.input(program.nodes[output.node].dtype)
             _accumulate(totals, output.node, gradient.to(compute_type(gradient.dtype)))
-            roots.append(output.node)
+            outputs.append(output)
             gradient_layouts.append(layout)
 
-    targets = [index for index, mark in enumerate(wanted) if mark != "0"]
+    targets = [index for index, mark in enumerate(wanted) if mark in "1w"]
     moving = _reached_from(program, targets)
-    for index in reversed(program.needed(roots, by_gradient=True)):
-        if index in totals and index in moving:
+    for index in reversed(program.needed([output.node for output in outputs], "gradient")):
+        node = program.nodes[index]
+        if index not in moving:
+            continue
+        if node.op == "custom":
+            _check_whole(program, node, wanted, outputs)
+            continue
+        if node.op == "pullback":
+            partials = _pulled_back(program, values, index, totals)
+        else:
             partials = _partials(program, values, index, totals[index])
-            for arg, partial in zip(program.nodes[index].args, partials, strict=False):
-                if partial is not None and arg in moving:
-                    _accumulate(totals, arg, partial.to(compute_type(values[arg].dtype)))
+        for at in node.sources("gradient"):
+            arg, partial = node.args[at], partials[at]
+            if partial is not None and arg in moving:
+                _accumulate(totals, arg, partial.to(compute_type(values[arg].dtype)))
 
     results = []
     for index in targets:
@@ -55,11 +65,11 @@ def forward(program: Program, wanted: str, given: str) -> Program:
         if given[index] == "1"
     }
     outputs = [output for output, mark in zip(program.outputs, wanted, strict=True) if mark == "1"]
-    for index in program.needed([output.node for output in outputs], by_gradient=True):
+    for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]
-        for position, arg in enumerate(node.args):
-            if arg in totals:
-                partial = _partials(program, values, index, totals[arg])[position]
+        for at in node.sources("tangent"):
+            if node.args[at] in totals:
+                partial = _partials(program, values, index, totals[node.args[at]])[at]
                 if partial is not None:
                     _accumulate(totals, index, partial.to(compute_type(node.dtype)))
     return graph.finish(
@@ -73,17 +83,53 @@ def _partials(
     node = program.nodes[index]
     if node.op in CASTS:
         return (incoming,)
+    if node.op in ("pullback", "custom"):  # they get here only in forward mode
+        node = node._replace(op="opaque", args=node.args[:1])
     rule = PRIMITIVES[node.op].derivative if node.op in PRIMITIVES else None
     if rule is None:
-        return ()
+        return (None,) * len(node.args)
     partials = rule(incoming, values[index], *(values[arg] for arg in node.args))
     return partials if isinstance(partials, tuple) else (partials,)
+
+
+def _pulled_back(
+    program: Program, values: list[Value], index: int, totals: dict[int, Value]
+) -> tuple[Value | None, ...]:
+    """Runs a written backward, on the gradients that have reached its results."""
+    known = {}
+    for at, node in enumerate(program.nodes):
+        if node.op == "custom" and node.args[1] == index:
+            gradient, result = (values[arg].index for arg in node.args[2:])
+            known |= {gradient: totals.get(at) or values[at].like(0), result: values[at]}
+    formulas = program.nodes[index].args[1::2]
+    for formula in formulas:
+        if program.nodes[formula].op == "refusal":
+            raise RuntimeError(program.nodes[formula].value)
+    gradients = values[index].graph.substituted([values[at].index for at in formulas], known)
+    return tuple(each for gradient in gradients for each in (gradient, None))
+
+
+def _check_whole(program: Program, custom: Node, wanted: str, outputs: list[Output]) -> None:
+    """Eager torch sums a broadcast value's gradient before its backward, and a kernel after."""
+    must_be_whole, layout = custom.value
+    shaping = program.under([layout])
+    if (
+        must_be_whole
+        and not any(wanted[index] in "01" for index in shaping)
+        and not any(shaping.issuperset(program.shaped_by(output)) for output in outputs)
+    ):
+        raise RuntimeError(
+            "torchops.transform: fn broadcasts the result of an autograd.Function whose backward "
+            "is not linear in its gradient, which would have to be summed first; apply that "
+            "Function outside the transform"
+        )
 
 
 def _reached_from(program: Program, inputs: list[int]) -> set[int]:
     reached = set(inputs)
     for index, node in enumerate(program.nodes):
-        if node.dtype.is_floating_point and node.op != "detach" and reached.intersection(node.args):
+        sources = (node.args[at] for at in node.sources("gradient"))
+        if node.dtype.is_floating_point and not reached.isdisjoint(sources):
             reached.add(index)
     return reached
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from torchops._dtypes import compute_type, is_float8
 from torchops._jit.graph import Value
 
 
@@ -24,6 +25,11 @@ def _scaled(other: Value, alpha: Value | None) -> Value:
 def _with_zero_gradient(step: Value, source: Value) -> Any:
     """A step function of `source`: as in torch, its gradient is 0 rather than absent."""
     return step.like(0).eq(0).where(step, source) if step.is_float else step
+
+
+def _derived_as(value: Value, formula: Value) -> Value:
+    """For a value whose own formula has the wrong derivative somewhere."""
+    return value.steered(formula, formula)
 
 
 def _abs(input: Value) -> Any:
@@ -45,7 +51,10 @@ def _crosses_zero(rest: Value, other: Value) -> Any:
 
 def _remainder(input: Value, other: Value) -> Any:
     rest = _fmod(input, other)
-    return _crosses_zero(rest, other).where(rest + other, rest)
+    rest = _crosses_zero(rest, other).where(rest + other, rest)
+    if not input.is_float:
+        return rest
+    return _derived_as(rest, input - _floor_divide(input, other).detach() * other)
 
 
 def _floor_divide(input: Value, other: Value) -> Any:
@@ -64,25 +73,27 @@ def _div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Any
     if rounding_mode == "floor":
         return _floor_divide(input, other)
     if rounding_mode == "trunc":
-        return (input / other).trunc() if input.is_float else input.quotient(other)
+        if not input.is_float:
+            return input.quotient(other)
+        return _with_zero_gradient((input / other).trunc().detach(), input + other)
     return input / other
 
 
-_EASY_POWERS: dict[float, Callable[[Value], Any]] = {
+EASY_POWERS: dict[float, Callable[[Value], Any]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: lambda x: x.sqrt(),
-    -0.5: lambda x: 1 / x.sqrt(),
+    -0.5: lambda x: _derived_as(1 / x.sqrt(), x.power(-0.5)),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: _derived_as(1 / (x * x), (1 / x) * (1 / x)),
 }
 
 
 def _pow(input: Value, exponent: Value) -> Any:
-    if exponent.known in _EASY_POWERS and (input.is_float or exponent.known > 0):
-        return _EASY_POWERS[exponent.known](input)
+    if exponent.known in EASY_POWERS and (input.is_float or exponent.known > 0):
+        return EASY_POWERS[exponent.known](input)
     if input.dtype == torch.bool:
         return input | ~exponent
     return input.power(exponent) if input.is_float else input.integer_power(exponent)
@@ -146,10 +157,9 @@ def _log_sigmoid(input: Value) -> Any:
 
 
 def _elu(input: Value, alpha: Any = 1, stretch: Value | None = None) -> Any:
-    negative = (input > 0).where(0, input)
-    return (input > 0).where(
-        input, (negative if stretch is None else negative / stretch).expm1() * alpha
-    )
+    negative = (input <= 0).where(input, 0)
+    curve = (negative if stretch is None else negative / stretch).expm1() * alpha
+    return (input <= 0).where(curve, input)
 
 
 def _gelu(input: Value, approximate: str = "none") -> Any:
@@ -168,12 +178,17 @@ def _rrelu(input: Value, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool 
 
 
 def _logit(input: Value, eps: Value | None = None) -> Any:
-    inside = input if eps is None else _clamp(input, eps, 1 - eps)
-    return (inside / (1 - inside)).log()
+    inside = input
+    if eps is not None:  # past 0.5 the bounds cross, and the lower one wins
+        inside = (input < eps).where(eps, (input > 1 - eps).where(1 - eps, input))
+    return _derived_as((inside / (1 - inside)).log(), inside.log() - (1 - inside).log())
 
 
-def _times_log(input: Value, other: Value, log: Value) -> Any:
-    return (input.eq(0) & other.eq(other) & ~_is_finite(log)).where(0, input * log)
+def _times_log(input: Value, other: Value, argument: Value, log: Value) -> Any:
+    """`log` is that of `argument`, which is `other` or one more."""
+    vanishes = input.eq(0) & other.eq(other) & ~_is_finite(log)
+    slope = (input.eq(0) & (argument <= 0)).where(0, log).detach()
+    return _derived_as(vanishes.where(0, input * log), input * slope + input.detach() * log)
 
 
 def _sinc(input: Value) -> Any:
@@ -181,12 +196,70 @@ def _sinc(input: Value) -> Any:
     return input.eq(0).where(1, angle.sin() / angle)
 
 
+def _rounded(x: Value, dtype: torch.dtype) -> Value:
+    return x.to(dtype).to(compute_type(dtype))
+
+
 def _nan_to_num(
-    input: Value, nan: Any = None, posinf: Any = None, neginf: Any = None, *, largest: float
+    input: Value, nan: Any = None, posinf: Any = None, neginf: Any = None, *, dtype: torch.dtype
 ) -> Any:
+    if not input.is_float:
+        return input
+    largest, stored = torch.finfo(dtype).max, _rounded(input, dtype)
     result = input.ne(input).where(0 if nan is None else nan, input)
-    result = _equals_inf(input, 1).where(largest if posinf is None else posinf, result)
-    return _equals_inf(input, -1).where(-largest if neginf is None else neginf, result)
+    result = _equals_inf(stored, 1).where(largest if posinf is None else posinf, result)
+    return _equals_inf(stored, -1).where(-largest if neginf is None else neginf, result)
+
+
+def _frexp(input: Value, *, dtype: torch.dtype) -> Any:
+    x = _rounded(input, dtype)
+    word, digits, bias = (
+        (torch.int64, 52, 1023) if x.dtype.itemsize == 8 else (torch.int32, 23, 127)
+    )
+    subnormal = x.magnitude() < torch.finfo(x.dtype).tiny
+    normal = subnormal.where(x * 2.0**digits, x)
+    field = normal.magnitude().bits(word).bitwise_right_shift(digits)
+    exponent = field - (bias - 1) - subnormal.where(field.like(digits), 0)
+    exponent = (x.ne(0) & _is_finite(x)).where(exponent, 0)
+    # In two factors, because 2 ** -exponent itself may not be a float.
+    half = exponent.bitwise_right_shift(1)
+    for part in (half, exponent - half):
+        x = x * (bias - part).bitwise_left_shift(digits).bits(x.dtype)
+    return x, exponent.to(torch.int32)
+
+
+def _nextafter(input: Value, other: Value, *, dtype: torch.dtype) -> Any:
+    if is_float8(dtype):
+        raise TypeError(f"torchops.transform: nextafter does not take {dtype}")
+    a, b = _rounded(input, dtype), _rounded(other, dtype)
+    word = a.to(dtype).bits({2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize])
+    size = word & (2 ** (8 * dtype.itemsize - 1) - 1)
+    grows = a.eq(0) | (a < b).eq(a > 0)
+    moved = grows.where(size + 1, size - 1).bits(dtype).to(a.dtype).copysign(a.eq(0).where(b, a))
+    value = a.eq(b).where(b, (a.eq(a) & b.eq(b)).where(moved, a + b))
+    return _derived_as(value, _with_zero_gradient(a.ne(b).where(a, 0), b))
+
+
+def _isclose(
+    input: Value,
+    other: Value,
+    rtol: Any = 1e-5,
+    atol: Any = 1e-8,
+    equal_nan: Any = False,
+    *,
+    dtype: torch.dtype,
+) -> Any:
+    """Each step rounds, as it does in torch."""
+    a, b = _rounded(input, dtype), _rounded(other, dtype)
+    close = a.eq(b)
+    if not a.is_float:
+        dtype = torch.get_default_dtype()
+        a, b = _rounded(a, dtype), _rounded(b, dtype)
+    rtol, atol = (a.like(x).to(a.dtype) for x in (rtol, atol))
+    allowed = _rounded(atol + _rounded(rtol * b, dtype).magnitude(), dtype)
+    error = _rounded(a - b, dtype).magnitude()
+    close = close | ((rtol.ne(0) | atol.ne(0)) & _is_finite(error) & (error <= allowed))
+    return close | (a.ne(a) & b.ne(b)) if equal_nan else close
 
 
 def _unary(op: str) -> Callable[..., Any]:
@@ -209,9 +282,12 @@ _BINARY = """
 
 # Their result is a bool, and their operands are first rounded to the promoted dtype.
 TESTS = """
-    eq ne lt le gt ge isnan isfinite isinf isposinf isneginf signbit
+    eq ne lt le gt ge isclose isnan isfinite isinf isposinf isneginf signbit
     logical_and logical_or logical_xor logical_not
 """.split()
+
+# They look at how a value is stored, so they also get the operands' dtype, and round to it.
+OF_ROUNDED = ("nan_to_num", "frexp", "nextafter", "isclose")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: _unary(op) for op in _UNARY.split()},
@@ -241,6 +317,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     ),
     "lerp": _lerp,
     "ldexp": lambda input, other: input * other.exp2(),
+    "frexp": _frexp,
+    "nextafter": _nextafter,
     "round": _round,
     "frac": lambda input: input - input.trunc(),
     "deg2rad": lambda input: input * (math.pi / 180),
@@ -249,6 +327,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gt": lambda input, other: input > other,
     "ge": lambda input, other: input >= other,
     "isnan": lambda input: input.ne(input),
+    "isclose": _isclose,
     "isfinite": _is_finite,
     "isinf": lambda input: _equals_inf(input, 1) | _equals_inf(input, -1),
     "isposinf": lambda input: _equals_inf(input, 1),
@@ -277,8 +356,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logaddexp": lambda input, other: _logaddexp(input, other),
     "logaddexp2": lambda input, other: _logaddexp(input, other, math.log(2)),
     "logit": _logit,
-    "xlogy": lambda input, other: _times_log(input, other, other.log()),
-    "xlog1py": lambda input, other: _times_log(input, other, other.log1p()),
+    "xlogy": lambda input, other: _times_log(input, other, other, other.log()),
+    "xlog1py": lambda input, other: _times_log(input, other, other + 1, other.log1p()),
     "sinc": _sinc,
     "ndtr": lambda input: 0.5 * (input * -math.sqrt(0.5)).erfc(),
     # Activations.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from torchops._dtypes import wrap
+from torchops._dtypes import compute_type, wrap
 from torchops._jit.primitives import PRIMITIVES
-from torchops._jit.program import Node, Output, Program, parse
+from torchops._jit.program import LAID_OUT, Node, Output, Program, parse
 
 
 class Value:
@@ -38,6 +38,17 @@ class Value:
 
     def to(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.graph.add(Node("cast", dtype, (self.index,)))
+
+    def bits(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else self.graph.add(Node("bits", dtype, (self.index,)))
+
+    def steered(self, gradient_to: Value | None, tangent_of: Value | None) -> Value:
+        """The same value, with the derivatives of others, or none."""
+        if not self.is_float:
+            return self
+        wide = self.to(compute_type(self.dtype))
+        others = [0 if x is None else x.to(wide.dtype) for x in (gradient_to, tangent_of)]
+        return wide.apply("steer", *others).to(self.dtype)
 
     def truth(self) -> Value:
         node = self.graph.nodes[self.index]
@@ -133,6 +144,19 @@ class Graph:
             self._steps.append(step)
         return ~self._steps.index(step)
 
+    def under(self, layouts: Iterable[int]) -> set[int]:
+        """The inputs that these layouts are made from."""
+        reached = set(layouts)
+        for step in range(len(self._steps) - 1, -1, -1):
+            reached.update(self._steps[step] if ~step in reached else ())
+        return {layout for layout in reached if layout >= 0}
+
+    def widened(self, layout: int, other: int) -> int:
+        """`layout`, with the shape of `other` too."""
+        return (
+            layout if self.under([other]) <= self.under([layout]) else self.layout([layout, other])
+        )
+
     def replay(
         self, program: Program, change_seed: Callable[[Value], Value] = lambda seed: seed
     ) -> tuple[list[Value], list[int]]:
@@ -145,20 +169,40 @@ class Graph:
             args = [values[index] for index in node.args]
             if node.op == "noise":
                 args = [change_seed(args[0])]
+            if node.op in LAID_OUT:
                 node = node._replace(value=(node.value[0], layouts[node.value[1]]))
             values.append(self.add(node._replace(args=tuple(x.index for x in args))))
         return values, layouts
 
+    def substituted(self, roots: Sequence[int], known: dict[int, Value]) -> list[Value]:
+        """The roots, computed with other values in place of some nodes."""
+        made = {index: value.index for index, value in known.items()}
+        for index in range(min(made), max(roots) + 1):
+            node = self.nodes[index]
+            if index not in made and not made.keys().isdisjoint(node.args):
+                args = tuple(made.get(arg, arg) for arg in node.args)
+                made[index] = self.add(node._replace(args=args)).index
+        return [Value(self, made.get(root, root)) for root in roots]
+
     def finish(self, outputs: Sequence[tuple[Value, int]]) -> Program:
         """The program for these values and layouts, without what they do not need."""
-        live = {value.index for value, _ in outputs}
-        for index in range(len(self.nodes) - 1, -1, -1):
-            live.update(self.nodes[index].args if index in live else ())
+        # A backward needs all its Function's results, also those that nothing else uses.
+        siblings: dict[int, list[int]] = {}
+        for index, node in enumerate(self.nodes):
+            if node.op == "custom":
+                siblings.setdefault(node.args[1], []).append(index)
+        live, pending = set(), [value.index for value, _ in outputs]
+        while pending:
+            if (index := pending.pop()) not in live:
+                live.add(index)
+                pending += [*self.nodes[index].args, *siblings.get(index, ())]
         order = self._inputs + sorted(live.difference(self._inputs))
         place = {index: at for at, index in enumerate(order)}
 
         used = {layout for _, layout in outputs}
-        used.update(self.nodes[index].value[1] for index in live if self.nodes[index].op == "noise")
+        used.update(
+            self.nodes[index].value[1] for index in live if self.nodes[index].op in LAID_OUT
+        )
         for step in range(len(self._steps) - 1, -1, -1):
             used.update(self._steps[step] if ~step in used else ())
         steps = [step for step in range(len(self._steps)) if ~step in used]
@@ -169,7 +213,7 @@ class Graph:
 
         def renumbered(node: Node) -> Node:
             value = (
-                (node.value[0], layout_place[node.value[1]]) if node.op == "noise" else node.value
+                (node.value[0], layout_place[node.value[1]]) if node.op in LAID_OUT else node.value
             )
             return Node(node.op, node.dtype, tuple(place[index] for index in node.args), value)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
+
+import torch
 
 from torchops._jit.functions import ALIASES, FUNCTIONS
 
@@ -11,9 +14,13 @@ CONVERSIONS = frozenset(
 )
 # What a trace is keyed on, and so may be asked of a tensor.
 QUESTIONS = frozenset(
-    "dtype itemsize element_size is_floating_point is_complex is_signed result_type".split()
+    """dtype itemsize element_size is_floating_point is_complex is_signed result_type
+    requires_grad""".split()
 )
 SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".split())
+
+_PYTHON_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
+_COMPILED_HOMES = (torch._C._VariableFunctions, torch._C._nn, torch._C._special, torch._C._linalg)
 
 _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
@@ -30,16 +37,33 @@ class Call(NamedTuple):
     in_place: bool = False
 
 
+def is_torchs(func: Any) -> bool:
+    """Whether it is torch's own, by marks that functools.wraps does not copy."""
+    if type(func) is FunctionType:
+        return func.__globals__.get("__name__") in _PYTHON_HOMES
+    if type(func) is BuiltinFunctionType:
+        return any(getattr(home, func.__name__, None) is func for home in _COMPILED_HOMES)
+    return getattr(func, "__objclass__", None) is torch._C.TensorBase
+
+
 def name_of(func: Any) -> str:
-    name: str = getattr(func, "__name__", "")
-    if name == "__get__":  # a property
-        owner = func.__self__
-        name = getattr(owner, "__name__", None) or owner.fget.__name__
-    return name.partition(".")[0].removeprefix("special_")
+    """The bare name of one of torch's functions. Any other's is in full, and so matches none."""
+    name: str = getattr(func, "__name__", repr(func))
+    if name in ("__get__", "__set__"):  # a property
+        return name_of(getattr(func.__self__, "fget", func.__self__)) + "=" * (name == "__set__")
+    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        namespace, name = str(func).split(".")[:2]
+        if namespace != "aten":
+            return f"{namespace}::{name}"
+    elif not is_torchs(func):
+        return f"{getattr(func, '__module__', '')}.{name}"
+    return name.removeprefix("special_")
 
 
 def resolve(name: str) -> Call | None:
     bare = name.strip("_")
+    if not bare:
+        return None
     readings = [Call(bare, in_place=name.endswith("_") and not name.endswith("__"))]
     if name.startswith("__"):
         prefixed = {"r": Call(bare[1:], reflected=True), "i": Call(bare[1:], in_place=True)}
@@ -48,6 +72,21 @@ def resolve(name: str) -> Call | None:
         if (entry := ALIASES.get(reading.entry, reading.entry)) in FUNCTIONS:
             return reading._replace(entry=entry)
     return None
+
+
+def writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call changes one of its tensors."""
+    call = resolve(name)
+    is_dunder = name.endswith("__")
+    return bool(
+        (
+            call.in_place
+            if call
+            else name == "__setitem__" or (name.endswith(("_", "=")) and not is_dunder)
+        )
+        or kwargs.get("inplace")
+        or kwargs.get("out") is not None
+    )
 
 
 def refusal(name: str) -> ValueError:

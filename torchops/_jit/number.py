@@ -1,113 +1,202 @@
 """A number argument while its function is traced.
 
-Arithmetic on it is remembered as a Python function of the call's arguments, so a new value needs
-no new trace. Anything that needs the value itself, such as a branch or math.sqrt, pins it: the
-trace then holds only while that value stays the same.
+Arithmetic on it goes onto a tape, which each call runs again, so a new value needs no new trace.
+Anything that needs the value itself, such as a comparison or math.sqrt, pins it: the trace then
+holds only while that value stays the same.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchops import _arguments as arguments
 
-Source = Callable[[tuple[Any, ...]], Any]
-Pin = tuple[Source, str]
+# Makes a program's inputs from a call's operands, or gives None if the trace does not hold.
+Inputs = Callable[[Sequence[Any]], Sequence[Any] | None]
 
 # Steps past which repeating the arithmetic on each call is not worth it.
-_MAX_STEPS = 64
+_MAX_STEPS = 512
+
+
+class Tape:
+    """A list of values: a call's operands, and then constants and the results of steps."""
+
+    def __init__(self, operands: Sequence[Any]) -> None:
+        self.values = list(operands)
+        self._operands = len(operands)
+        self._steps: list[tuple[int, Callable[..., Any], Callable[[Any], Any]]] = []
+        self._draws: list[tuple[int, torch.device]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._steps) >= _MAX_STEPS
+
+    def constant(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def step(self, function: Callable[..., Any], places: Sequence[int]) -> int:
+        """Runs it now, and on each call. If it raises, the trace holds only where it does."""
+        pick = _picker(places)
+        try:
+            place = self.constant(function(*pick(self.values)))
+        except (ArithmeticError, ValueError):
+            self._steps.append((self.constant(None), _failing(function), pick))
+            raise
+        self._steps.append((place, function, pick))
+        return place
+
+    def pin(self, place: int) -> Any:
+        value = self.values[place]
+        if isinstance(value, bool | type):
+            self.step(_expect_identical, (place, self.constant(value)))
+        else:
+            self.step(_expect_equal, (place, self.constant(repr(value))))
+        return value
+
+    def draw(self, device: torch.device) -> int:
+        """A seed, which is drawn only once the trace is known to hold."""
+        self._draws.append((self.constant(None), device))
+        return self._draws[-1][0]
+
+    def inputs(self, places: Sequence[int]) -> Inputs | None:
+        """None where the inputs are the operands."""
+        pick, rest = _picker(places), self.values[self._operands :]
+        steps, draws = self._steps, self._draws
+        if not rest:
+            return None if list(places) == list(range(self._operands)) else pick
+
+        def run(operands: Sequence[Any]) -> Sequence[Any] | None:
+            values = [*operands, *rest]
+            try:
+                for place, function, take in steps:
+                    values[place] = function(*take(values))
+            except (ArithmeticError, ValueError, TypeError):
+                return None
+            for place, device in draws:
+                values[place] = arguments.draw_seed(device)
+            return pick(values)  # type: ignore[no-any-return]
+
+        return run
+
+
+def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
+    if len(places) == 1:
+        return operator.itemgetter(slice(places[0], places[0] + 1))
+    return operator.itemgetter(*places)
+
+
+def _expect_identical(value: Any, wanted: Any) -> None:
+    if value is not wanted:
+        raise ValueError
+
+
+def _expect_equal(value: Any, wanted: str) -> None:
+    if repr(value) != wanted:
+        raise ValueError
+
+
+def _failing(function: Callable[..., Any]) -> Callable[..., None]:
+    def expect(*values: Any) -> None:
+        try:
+            function(*values)
+        except (ArithmeticError, ValueError):
+            return
+        raise ValueError
+
+    return expect
 
 
 class Number:
-    def __init__(self, value: Any, source: Source, pins: list[Pin], steps: int = 0) -> None:
-        self.value, self.source, self._pins, self._steps = value, source, pins, steps
+    """It has no public attribute, so that it answers for all of its value's."""
+
+    def __init__(self, tape: Tape, place: int) -> None:
+        self._tape, self._place = tape, place
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Lets isinstance(number, float) answer as it would for the value."""
-        return type(self.value)
-
-    def pinned(self) -> Any:
-        self._pins.append((self.source, repr(self.value)))
-        return self.value
-
-    def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """`function` of operands, of which this is one."""
-        if not all(isinstance(x, (Number, *arguments.NUMBERS)) for x in operands):
-            if any(isinstance(x, torch.Tensor) for x in operands):
-                return NotImplemented
-            return function(*(x.pinned() if type(x) is Number else x for x in operands))
-        value = function(*(x.value if type(x) is Number else x for x in operands))
-        first, *rest = (x.source if type(x) is Number else _fixed(x) for x in operands)
-        source: Source
-        if rest:
-            source = lambda args, second=rest[0]: function(first(args), second(args))  # type: ignore[misc]  # noqa: E731
-        else:
-            source = lambda args: function(first(args))  # noqa: E731
-        if function is operator.pow:  # the one operator whose type depends on the values
-            self._pins.append((lambda args: type(source(args)), repr(type(value))))
-        steps = 1 + sum(x._steps for x in operands if type(x) is Number)
-        result = Number(value, source, self._pins, steps)
-        return result.pinned() if steps > _MAX_STEPS or isinstance(value, complex) else result
+        return type(current(self))
 
     def __bool__(self) -> bool:
-        return bool(self.derive(bool, self).pinned())
+        return bool(pinned(derive(bool, self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.pinned(), name)
+        return getattr(pinned(self), name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(
-            hasattr(x, "recorder")
-            for x in tree_leaves((args, kwargs))
-            if isinstance(x, torch.Tensor)
-        ):
-            return NotImplemented
-        args, kwargs = tree_map_only(Number, Number.pinned, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        """Having this gets a Number past torch's argument checks, to the recorder."""
+        raise RuntimeError("torchops.transform: a number argument of fn was kept for later use")
 
 
-def _fixed(value: Any) -> Source:
-    return lambda args: value
+def place_of(x: Number) -> int:
+    return x._place
+
+
+def current(x: Any) -> Any:
+    """The value in this call, on which the trace must not depend."""
+    return x._tape.values[x._place] if type(x) is Number else x
+
+
+def pinned(x: Any) -> Any:
+    """The value, on which the trace now depends."""
+    return x._tape.pin(x._place) if type(x) is Number else x
+
+
+def derive(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of numbers, as a Number if one of them is."""
+    tape = next((x._tape for x in operands if type(x) is Number), None)
+    if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
+        return function(*map(pinned, operands))
+    places = [x._place if type(x) is Number else tape.constant(x) for x in operands]
+    result = Number(tape, tape.step(function, places))
+    if function is operator.pow:  # the one operator whose type depends on the values
+        tape.pin(tape.step(type, [result._place]))
+    return pinned(result) if isinstance(result, complex) else result
 
 
 def _install_operators() -> None:
     def method(name: str, body: Callable[..., Any]) -> None:
         setattr(Number, f"__{name}__", body)
 
+    def binary(name: str, compute: Callable[[Any, Any], Any]) -> None:
+        def body(self: Number, other: Any) -> Any:
+            return NotImplemented if isinstance(other, torch.Tensor) else compute(self, other)
+
+        method(name, body)
+
+    def test(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        """The outcome is a real bool, as `is` and `match` need."""
+
+        def compute(a: Any, b: Any) -> Any:
+            outcome = derive(function, a, b)
+            return bool(outcome) if type(outcome) is Number else outcome
+
+        return compute
+
     for name in "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift".split():
         function = getattr(operator, name)
-        method(name.rstrip("_"), lambda self, other, f=function: self.derive(f, self, other))
-        method("r" + name.rstrip("_"), lambda self, other, f=function: self.derive(f, other, self))
+        binary(name.rstrip("_"), lambda a, b, f=function: derive(f, a, b))  # type: ignore[misc]
+        binary("r" + name.rstrip("_"), lambda a, b, f=function: derive(f, b, a))  # type: ignore[misc]
     for name in "eq ne lt le gt ge".split():
-        method(name, lambda self, other, f=getattr(operator, name): self.derive(f, self, other))  # noqa: B008
+        binary(name, test(getattr(operator, name)))
     for name in "neg pos abs invert".split():
-        method(name, lambda self, f=getattr(operator, name): self.derive(f, self))  # noqa: B008
+        method(name, lambda self, f=getattr(operator, name): derive(f, self))  # noqa: B008
     conversions: list[Callable[..., Any]] = [
-        float,
-        int,
-        operator.index,
-        round,
-        hash,
-        repr,
-        str,
-        format,
-        divmod,
-        math.floor,
-        math.ceil,
-        math.trunc,
+        *(float, int, operator.index, round, hash, repr, str, format, divmod),
+        *(math.floor, math.ceil, math.trunc),
     ]
     for convert in conversions:
-        method(convert.__name__, lambda self, *rest, f=convert: f(self.pinned(), *rest))
+        method(convert.__name__, lambda self, *rest, f=convert: f(pinned(self), *map(pinned, rest)))
+    method("rdivmod", lambda self, other: divmod(other, pinned(self)))
 
 
 _install_operators()

@@ -1,4 +1,8 @@
-"""Compiles CUDA source with the NVRTC that torch ships. It needs neither a toolkit nor a GPU."""
+"""Compiles CUDA source with the NVRTC that torch ships. It needs neither a toolkit nor a GPU.
+
+This file and cuda.py call NVIDIA's libraries through ctypes. torch 2.11 does not import
+cuda-bindings, and that import takes about 0.1 s: half of a first call, and five times a cached one.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,21 @@ from pathlib import Path
 
 import torch
 
-from torchops._build import recipe
+from torchops._build import gpus, recipe
 
 
-def options(capability: tuple[int, int]) -> list[str]:
-    major, minor = capability
-    return ["--std=c++17", f"--gpu-architecture=sm_{major}{minor}", *recipe.CUDA_FLAGS]
-
-
-def compile_cubin(text: str, capability: tuple[int, int]) -> bytes:
+def compile_for(text: str, gpu: gpus.Capability) -> bytes:
+    """Machine code; or for a GPU that is newer than NVRTC, PTX for the driver to compile."""
+    best = gpus.nearest(gpu, _architectures())
+    if best is None:
+        raise RuntimeError(
+            "torchops.transform needs a GPU of compute capability {}.{} or later with this torch, "
+            "got {}.{}".format(*max(gpus.OLDEST, min(_architectures())), *gpu)
+        )
+    kind, target = ("CUBIN", "sm") if best == gpu else ("PTX", "compute")
+    options = ["--std=c++17", f"-arch={target}_{best[0]}{best[1]}", *recipe.CUDA_FLAGS]
     nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
-    flags = [flag.encode() for flag in (*options(capability), f"-I{recipe.SOURCES}")]
+    flags = [flag.encode() for flag in (*options, f"-I{recipe.SOURCES}")]
     _check(
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
     )
@@ -31,12 +39,20 @@ def compile_cubin(text: str, capability: tuple[int, int]) -> bytes:
             log = ctypes.create_string_buffer(size.value)
             nvrtc.nvrtcGetProgramLog(program, log)
             _check(status, log.value.decode(errors="replace"))
-        _check(nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size)))
-        cubin = ctypes.create_string_buffer(size.value)
-        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin.raw
+        _check(getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size)))
+        code = ctypes.create_string_buffer(size.value)
+        _check(getattr(nvrtc, f"nvrtcGet{kind}")(program, code))
+        return code.raw
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _architectures() -> list[gpus.Capability]:
+    count = ctypes.c_int()
+    _check(_library().nvrtcGetNumSupportedArchs(ctypes.byref(count)))
+    numbers = (ctypes.c_int * count.value)()
+    _check(_library().nvrtcGetSupportedArchs(numbers))
+    return [divmod(number, 10) for number in numbers]
 
 
 def _check(status: int, log: str = "") -> None:

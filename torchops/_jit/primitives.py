@@ -26,6 +26,12 @@ _NO_DERIVATIVE = (
 )
 
 
+_OPAQUE = (
+    "torchops.transform: an autograd.Function in fn has no forward-mode derivative here, and no "
+    "second derivative if it is once_differentiable; apply it outside the transform"
+)
+
+
 @dataclass(frozen=True)
 class Primitive:
     source: str
@@ -80,8 +86,11 @@ def _atan2(g: Any, y: Any, a: Any, b: Any) -> Any:
     return share * b, -share * a
 
 
-def _refuse(g: Any, y: Any, a: Any) -> Any:
-    raise RuntimeError(_NO_DERIVATIVE)
+def _refusing(message: str) -> Callable[..., Any]:
+    def refuse(g: Any, y: Any, a: Any) -> Any:
+        raise RuntimeError(message)
+
+    return refuse
 
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -160,7 +169,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "sigmoid": Primitive(
         "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
     ),
-    # Both leave the value alone. The gradient stops at the first, and is an error at the second.
+    # These leave the value alone. Derivatives stop at the first, and are errors at the next two.
     "detach": Primitive("{0}", lambda g, y, a: None, 1, "fib"),
-    "no_derivative": Primitive("{0}", _refuse),
+    "no_derivative": Primitive("{0}", _refusing(_NO_DERIVATIVE)),
+    "opaque": Primitive("{0}", _refusing(_OPAQUE)),
+    # The first operand's value. Its gradient goes to the second, and its tangent is the third's.
+    "steer": Primitive("{0}", lambda g, y, a, b, c: (None, g, g), 3),
 }

@@ -19,6 +19,16 @@ Besides the operations of primitives.py there are:
     cast       converts by the default rule; a second operand is noise for stochastic rounding
     saturate   the same with overflow="saturate"
     noise      32 random bits from an int64 seed; its value is [stream, layout of the positions]
+    bits       the operand's bits as another dtype of the same width; neither is bool
+
+and, for a backward that the function's author wrote:
+
+    unknown    stands for a value that only the backward has; its value is a serial number
+    refusal    stands for a backward that could not be traced; its value is the error's message
+    pullback   takes pairs: a value, and its gradient as computed from unknowns
+    custom     the first operand's value, with the second, a pullback, as its backward. The third
+               and fourth are the unknowns for its gradient and for itself. Its value is [1 if
+               the backward is wrong for a broadcast value, else 0; its layout]
 
 Every later release must read every earlier version. Adding an operation needs no new version.
 """
@@ -27,8 +37,9 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -41,7 +52,19 @@ MAX_NODES = 20_000
 MAX_STREAMS = 64
 CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
+LAID_OUT = ("noise", "custom")  # their value is a number and a layout
 
+Flow = Literal["value", "gradient", "tangent"]
+# The operands that each of those depends on, where that is not all of them.
+_FLOWS = {
+    "detach": {"gradient": slice(0), "tangent": slice(0)},
+    "bits": {"gradient": slice(0), "tangent": slice(0)},
+    "steer": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2, 3)},
+    "custom": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2)},
+    "pullback": {"gradient": slice(0, None, 2), "tangent": slice(0, None, 2)},
+}
+
+_COMPUTED_FLOATS = (torch.float32, torch.float64)
 _BY_NAME = {name_of(dtype): dtype for dtype in DTYPES}
 
 
@@ -50,6 +73,10 @@ class Node(NamedTuple):
     dtype: torch.dtype
     args: tuple[int, ...] = ()
     value: Any = None
+
+    def sources(self, flow: Flow) -> range:
+        """The positions of the operands that its value, gradient or tangent is tied to."""
+        return range(len(self.args))[_FLOWS.get(self.op, {}).get(flow, slice(None))]
 
 
 class Output(NamedTuple):
@@ -73,27 +100,30 @@ class Program:
     def constants(self) -> list[int]:
         return [index for index, node in enumerate(self.nodes) if node.op == "constant"]
 
-    def needed(self, roots: list[int], *, by_gradient: bool = False) -> list[int]:
-        """The nodes that `roots` are computed from, or that their gradients reach, in order."""
+    def needed(self, roots: list[int], flow: Flow = "value") -> list[int]:
+        """The nodes that `roots` are computed from, or that their derivatives reach, in order."""
         reached = set(roots)
         found = []
         for index in range(max(roots), -1, -1):
             node = self.nodes[index]
-            if index in reached and (node.dtype.is_floating_point or not by_gradient):
+            if index in reached and (node.dtype.is_floating_point or flow == "value"):
                 found.append(index)
-                reached.update(() if by_gradient and node.op == "detach" else node.args)
+                reached.update(node.args[at] for at in node.sources(flow))
         return found[::-1]
+
+    def under(self, layouts: Iterable[int]) -> set[int]:
+        """The inputs that these layouts are made from."""
+        reached = set(layouts)
+        for index, step in reversed(list(enumerate(self.layouts, len(self.inputs)))):
+            reached.update(step if index in reached else ())
+        return {index for index in reached if index < len(self.inputs)}
 
     def shaped_by(self, output: Output) -> list[int]:
         """The inputs whose shapes broadcast to the output's."""
         nodes = self.needed([output.node])
-        reached = {
-            output.layout,
-            *(self.nodes[i].value[1] for i in nodes if self.nodes[i].op == "noise"),
-        }
-        for index, step in reversed(list(enumerate(self.layouts, len(self.inputs)))):
-            reached.update(step if index in reached else ())
-        return sorted(index for index in reached.union(nodes) if index < len(self.inputs))
+        noises = [self.nodes[i].value[1] for i in nodes if self.nodes[i].op == "noise"]
+        read = [index for index in nodes if index < len(self.inputs)]
+        return sorted(self.under([output.layout, *noises, *read]))
 
     def text(self) -> str:
         def entry(node: Node) -> list[Any]:
@@ -156,6 +186,11 @@ def _parse(fields: Any) -> Program:
     outputs = tuple(Output(*_pair(entry, len(nodes), layout_count)) for entry in fields["outputs"])
 
     program = Program(inputs, tuple(nodes), layouts, outputs)
+    computed = {nodes[index].op for index in program.needed([node for node, _ in outputs])}
+    _require(
+        computed.isdisjoint(("unknown", "refusal", "pullback")),
+        "a result is computed from what only a backward has",
+    )
     operands = len(inputs) + len(outputs) + len(program.positions)
     _require(
         operands <= native.MAX_OPERANDS,
@@ -194,7 +229,8 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
     op, dtype, args = entry[0], _dtype(entry[1]), _indices(entry[2], len(earlier))
     types = [earlier[index].dtype for index in args]
     _require(
-        (len(entry) == 4) == (op in (*NUMBERS, "noise")), f"{entry!r} has a missing or stray value"
+        (len(entry) == 4) == (op in (*NUMBERS, *LAID_OUT, "unknown", "refusal")),
+        f"{entry!r} has a missing or stray value",
     )
     value: Any = None
     if op in NUMBERS:
@@ -204,6 +240,18 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
             types == [torch.int64] and dtype == torch.uint32,
             _pair(entry[3], MAX_STREAMS, layout_count),
         )
+    elif op == "bits":
+        fits = [x.itemsize for x in types] == [dtype.itemsize] and torch.bool not in (dtype, *types)
+    elif op in ("unknown", "refusal"):
+        value = entry[3]
+        fits = not args and type(value) is (int if op == "unknown" else str)
+    elif op == "pullback":
+        fits = len(args) % 2 == 0 and all(x in _COMPUTED_FLOATS for x in (dtype, *types))
+    elif op == "custom":
+        value = _pair(entry[3], 2, layout_count)
+        roles = [earlier[index].op for index in args[1:]]
+        fits = roles == ["pullback", "unknown", "unknown"] and dtype in _COMPUTED_FLOATS
+        fits = fits and [types[0], *types[2:]] == [dtype] * 3
     elif op in CASTS:
         fits = len(args) == 1 or (types[1:] == [torch.uint32] and dtype.is_floating_point)
     else:

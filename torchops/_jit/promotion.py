@@ -12,8 +12,13 @@ from torch import Tensor
 from torchops._dtypes import is_float8
 
 
-def stand_in(dtype: torch.dtype, is_scalar: bool) -> Tensor:
-    return torch.ones(() if is_scalar else (1,), dtype=dtype, device="cpu")
+def stand_in(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
+    """With `tracked`, a float one is the result of an operation that autograd recorded."""
+    shape = () if is_scalar else (1,)
+    if not (tracked and dtype.is_floating_point):
+        return torch.ones(shape, dtype=dtype, device="cpu")
+    with torch.enable_grad():
+        return torch.ones(shape, dtype=dtype, device="cpu", requires_grad=True).clone()
 
 
 def promoted(operands: list[Any]) -> torch.dtype:
@@ -47,6 +52,7 @@ def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any])
 
 def _call(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
     result = func(*args, **kwargs)
+    result = result[0] if isinstance(result, tuple) else result
     if not isinstance(result, Tensor):
         raise TypeError("torchops.transform: an operand is neither a tensor nor a number")
     return result

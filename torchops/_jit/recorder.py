@@ -1,174 +1,221 @@
-"""Turns each torch call of a traced function into primitives, or refuses it."""
+"""Sees each torch call of a traced function, and keeps autograd's rules around it."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
-from torchops import _arguments as arguments
-from torchops._dtypes import CPP_NAMES, compute_type
-from torchops._jit import casts, names, promotion
-from torchops._jit.functions import FUNCTIONS, TESTS
-from torchops._jit.graph import Value
-from torchops._jit.program import Node
-from torchops._jit.recording import Recording, Symbol
-
-__all__ = ["Recorder", "Symbol"]
+from torchops._extension import native
+from torchops._jit import calls, custom, names, number, promotion
+from torchops._jit.calls import Outcome
+from torchops._jit.recording import Recording, Symbol, edge_of
 
 MAX_OPERATIONS = 500
+# A backward may apply its own Function again, for the next derivative.
+_MAX_BACKWARDS = 3
 
-_FLAGS = ("inplace", "training")
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_OPERANDS = (Tensor, *arguments.NUMBERS)
+# By thread. While it is empty, which is nearly always, nobody need ask which thread this is.
+active: dict[int, Recorder] = {}
 
 
-class Recorder(Recording):
-    cast = casts.cast
+def current() -> Recorder | None:
+    return active.get(threading.get_ident())
 
-    def call(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        name = names.name_of(func)
-        if name in ("__repr__", "__format__"):
-            return f"<traced {args[0].example.dtype} tensor>"
-        if name == "device":
-            return self.device
-        if name in names.QUESTIONS:
-            return func(*map(self.example, args))
-        self.operations += 1
-        if self.operations > MAX_OPERATIONS:
-            raise names.too_many(MAX_OPERATIONS, "operations")
-        if kwargs.pop("out", None) is not None:
-            raise names.refused(
-                f"passes out= to {name}", "return the value, and pass out= to transform"
-            )
-        if name in ("cast", "convert_halfs"):
-            func(args[0].example, args[1])  # checks the dtypes
-            return self.cast(*args, **kwargs)
-        if name in names.CONVERSIONS:
-            return self._conversion(name, func, args, kwargs)
 
-        call = self._resolve(name, [*args, *kwargs.values()])
-        result = self._elementwise(call, func, args, kwargs)
-        if call.entry in ("detach", "positive"):
-            self.symbol(args[0]).is_aliased = result.is_aliased = True
-        if not (call.in_place or kwargs.get("inplace")):
-            return result
-        target = self.symbol(args[0])
-        if target.is_aliased:
-            raise names.refused(
-                f"changes an argument, or a tensor with an alias, in place, with {name}",
-                "compute a new value, and to update an argument pass it as out=",
-            )
-        target.value, target.layout_step = result.value, result.layout_step
-        return target
+class Recorder(TorchFunctionMode):
+    """Attributes:
+    problem: what the function did with real data, so that the trace serves only this call.
+    type_error: torch's operators replace a TypeError with Python's, which names no cause.
+    """
 
-    def _resolve(self, name: str, given: list[Any]) -> names.Call:
-        call = names.resolve(name)
-        tensors = [x for x in given if isinstance(x, Tensor)]
-        reduces = name in ("max", "min") and len(tensors) != 2
-        if call is None or reduces or (name == "where" and len(given) < 3):
-            raise names.refusal(name)
-        if call.entry == "prelu" and self.example(tensors[1]).dim():
-            raise names.refused(
-                "calls prelu with a weight for each channel",
-                "write torch.where(x > 0, x, weight * x), with a weight that broadcasts",
-            )
-        return call
+    def __init__(
+        self, trace: Recording, *, with_grad: bool, admits: Callable[[Tensor], bool]
+    ) -> None:
+        super().__init__()
+        self.trace = trace
+        self.problem: str | None = None
+        self.type_error: TypeError | None = None
+        self._with_grad, self._admits = with_grad, admits
+        self._caller = native.ThreadState.current()
+        self._operations = self._backwards = 0
+        self._unsettled: list[Symbol] = []
 
-    def _conversion(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Symbol:
-        x = self.symbol(args[0])
-        options = [y.dtype if isinstance(y, Tensor) else y for y in (*args[1:], *kwargs.values())]
-        self._check_placement(name, options if name != "type" else [])
-        dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
-        if dtype is None and name == "type":
-            raise names.refusal("type without a torch.dtype")
-        if dtype is None and name == "to":
-            result = self.new_symbol(x.example, x.value, x.layout_step)
-        else:
-            result = self.cast(x, dtype or func(x.example).dtype)
-        if result.example.dtype == x.example.dtype and not kwargs.get("copy"):
-            x.is_aliased = result.is_aliased = True
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls it as on a new thread, apart from the caller's modes, transforms and autocast."""
+        thread, outer = threading.get_ident(), current()
+        active[thread] = self
+        try:
+            with native.ThreadState.pristine():
+                with torch.set_grad_enabled(self._with_grad), self:
+                    results = function()
+                self._settle()
+            return results
+        finally:
+            if outer:
+                active[thread] = outer
+            else:
+                del active[thread]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, names.name_of(func), list(args), dict(kwargs or {}))
+
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                if self._unsettled and self._has_left_forward():
+                    self._settle()
+                return self._dispatch(func, name, args, kwargs)
+        except TypeError as error:
+            self.type_error = error
+            raise
+
+    def _dispatch(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        trace = self.trace
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not tensors:
+            return self._without_tensors(func, name, args, kwargs)
+        for x in tensors:
+            if not trace.find(x) and self._admits(x):
+                trace.admit(x)
+        symbols = [trace.find(x) for x in tensors]
+        is_ours = [bool(s) or id(x) in trace.state for x, s in zip(tensors, symbols, strict=True)]
+        if name in names.QUESTIONS and all(is_ours):
+            return func(*map(trace.example, args)) if name == "result_type" else func(*args)
+        if name in ("__repr__", "__format__") and symbols[0]:
+            return f"<traced {tensors[0].dtype} tensor>"
+        if name == "_backward_hooks=" and args[1] is None:  # by mark_dirty
+            return None
+        if name == "device" and all(is_ours):
+            return trace.device if symbols[0] and not symbols[0].real else tensors[0].device
+
+        needs_no_argument = all(symbol is None or symbol.real for symbol in symbols)
+        if all(is_ours) or not needs_no_argument:
+            try:
+                real = self._deferred(func, args, kwargs) if needs_no_argument else None
+                return self._record(func, name, args, kwargs, tensors, real)
+            except (ValueError, TypeError):
+                if not needs_no_argument or (any(symbols) and names.writes(name, kwargs)):
+                    raise
+        self.problem = self.problem or f"calls {name} on a tensor that is not an argument"
+        result = self._deferred(func, args, kwargs)()
+        for x in tree_leaves(result) if all(is_ours) else ():
+            if isinstance(x, Tensor):
+                trace.admit(x)
         return result
 
-    def _check_placement(self, name: str, options: list[Any]) -> None:
-        for option in options:
-            if isinstance(option, str | torch.device):
-                device = torch.device(option)
-                if device.type != self.device.type or device.index not in (None, self.device.index):
-                    raise names.refused(
-                        f"asks {name} for the device {device}", "move the result outside"
-                    )
-            elif isinstance(option, torch.memory_format) and option != torch.preserve_format:
-                raise names.refused(
-                    f"asks {name} for a memory_format", "pass an out= with that layout to transform"
-                )
+    def _without_tensors(
+        self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if scalar := calls.scalar_factory(name, args, kwargs):
+            symbol = self.trace.scalar(*scalar)
+            symbol.real = self._deferred(func, args, kwargs)
+            return symbol.tensor
+        if not names.is_torchs(func) and "::" not in name:  # such as a change of grad mode
+            return func(*map(number.pinned, args), **kwargs)
+        result = self._deferred(func, args, kwargs)()
+        if "::" in name or isinstance(result, Tensor):
+            self.problem = self.problem or f"calls {name}"
+        return result
 
-    def _elementwise(
-        self, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
-    ) -> Symbol:
-        placement = [kwargs.pop("device", None), kwargs.pop("memory_format", None)]
-        self._check_placement(call.entry, placement)
-        args = [self._operand(x) for x in args]
-        kwargs = {k: bool(x) if k in _FLAGS else self._operand(x) for k, x in kwargs.items()}
-        result, common = self._dtypes(call, func, args, kwargs)
+    def _deferred(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The call as eager torch would make it now, on real tensors."""
 
-        if func is Tensor.where:  # the method takes the condition second
-            args = [kwargs.pop("condition") if "condition" in kwargs else args.pop(1), *args]
-        if call.reflected:
-            args.reverse()
-        values = [self._argument(call, x, common) for x in args]
-        keywords = {
-            "input" if k == "self" else k: x if k in _FLAGS else self._argument(call, x, common)
-            for k, x in kwargs.items()
-            if k not in ("inplace", "dtype")
-        }
-        if call.entry == "nan_to_num":
-            keywords["largest"] = torch.finfo(common).max if common.is_floating_point else 0
-        recorded: Value = FUNCTIONS[call.entry](*values, **keywords)
-        layout = self.layout([*args, *kwargs.values()])
-        return self.new_symbol(result, recorded.to(compute_type(result.dtype)), layout)
+        def getter(x: Any) -> Callable[[], Any]:
+            symbol = self.trace.find(x) if isinstance(x, Tensor) else None
+            return symbol.real if symbol and symbol.real else lambda: number.pinned(x)
 
-    def _operand(self, x: Any) -> Any:
-        return self.symbol(x) if isinstance(x, Tensor) else arguments.plain_number(x)
+        getters, with_grad, made = tree_map(getter, (args, kwargs)), torch.is_grad_enabled(), []
 
-    def _dtypes(
-        self, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
-    ) -> tuple[Tensor, torch.dtype]:
-        """A stand-in for the result, and the dtype that the operands are brought to."""
+        def run() -> Any:
+            if not made:
+                real_args, real_kwargs = tree_map(lambda get: get(), getters)
+                outer = active.pop(threading.get_ident())
+                try:
+                    with (
+                        self._caller,
+                        torch.set_grad_enabled(with_grad and torch.is_grad_enabled()),
+                    ):
+                        made.append(func(*real_args, **real_kwargs))
+                finally:
+                    active[threading.get_ident()] = outer
+            return made[0]
 
-        def example(x: Any) -> Any:
-            seen = self.example(x)
-            if isinstance(seen, Tensor):
-                return promotion.stand_in(seen.dtype, seen.dim() == 0)
-            return 1 if call.entry in _DIVISIONS and type(seen) is int and seen == 0 else seen
+        return run
 
-        given = [*args, *(x for k, x in kwargs.items() if k not in _FLAGS)]
-        operands = [example(x) for x in given if isinstance(x, _OPERANDS)]
-        # An in-place call computes in the promoted type, although its result keeps its own.
-        mixes = call.entry != "masked_fill" and sum(isinstance(x, Tensor) for x in operands) > 1
-        try:
-            examples = {k: example(x) for k, x in kwargs.items()}
-            result = promotion.result_of(func, [example(x) for x in args], examples)
-            promotes = call.entry in TESTS or (call.in_place and mixes)
-            common = promotion.promoted(operands) if promotes else result.dtype
-        except (RuntimeError, OverflowError) as error:
-            raise TypeError(
-                f"torchops.transform: fn calls {call.entry} as torch does not allow: {error}"
-            ) from None
-        if result.dtype not in CPP_NAMES:
-            raise TypeError(
-                f"torchops.transform: {call.entry} gives {result.dtype}, which is not supported"
+    def _record(
+        self,
+        func: Any,
+        name: str,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        tensors: Sequence[Tensor],
+        real: Callable[[], Any] | None,
+    ) -> Any:
+        self._operations += 1
+        if self._operations > MAX_OPERATIONS:
+            raise names.too_many(MAX_OPERATIONS, "operations")
+        recorded = calls.record(self.trace, func, name, args, kwargs)
+        if isinstance(recorded, Tensor):
+            return recorded
+        symbols = [self.trace.symbol(x) for x in tensors]
+        tracked = any(symbol.tensor.requires_grad for symbol in symbols)
+        if isinstance(recorded, Outcome):
+            return self._commit(recorded, tracked, real).tensor
+        return type(recorded)([self._commit(each, tracked, None).tensor for each in recorded])
+
+    def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
+        trace, value, symbol = self.trace, outcome.value, outcome.target
+        tracked = tracked and outcome.differentiable and torch.is_grad_enabled()
+        if tracked and not self._with_grad and not self._backwards:
+            raise names.refused("turns gradients on", "turn them on around the transform")
+        tensor = promotion.stand_in(outcome.dtype, outcome.is_scalar, tracked=tracked)
+        if symbol is None:
+            symbol = trace.new_symbol(tensor, value, outcome.layout)
+            symbol.is_aliased, symbol.real = outcome.is_alias, real
+        else:
+            symbol.value, symbol.layout, symbol.real = value, outcome.layout, None
+            if tensor.requires_grad:
+                symbol.tensor.copy_(tensor)
+                trace.note_edge(symbol)
+
+        if custom.is_inside_forward():
+            if symbol not in self._unsettled:
+                self._unsettled.append(symbol)
+        elif not torch.is_grad_enabled() and (self._with_grad or self._backwards):
+            # A tensor that is changed under no_grad keeps its gradient, and tangents still flow.
+            before = trace.edges.get(edge_of(symbol.tensor))  # type: ignore[arg-type]
+            symbol.value = value.steered(
+                before, None if torch.is_inference_mode_enabled() else value
             )
-        return result, common
+        return symbol
 
-    def _argument(self, call: names.Call, x: Any, common: torch.dtype) -> Any:
-        """`x` as the table's entry takes it."""
-        if not isinstance(x, _OPERANDS):
-            return x
-        if call.entry in TESTS:
-            return self.rounded(x, common).to(compute_type(common))
-        if call.entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
-            bound = self.value(x, torch.int64)  # one outside the dtype must not wrap
-            return self.graph.add(Node("saturate", common, (bound.index,)))
-        return self.value(x, compute_type(common))
+    def _has_left_forward(self) -> bool:
+        """The next Function may have begun already."""
+        return not custom.is_inside_forward() or any(
+            custom.new_node(self.trace, symbol) for symbol in self._unsettled
+        )
+
+    def _settle(self) -> None:
+        made, self._unsettled = self._unsettled, []
+        with native.ThreadState.pristine():
+            custom.settle(self.trace, made, self._backward)
+
+    def _backward(self, function: Callable[[], Any]) -> Any:
+        if self._backwards == _MAX_BACKWARDS:
+            raise names.too_many(_MAX_BACKWARDS, "nested backwards")
+        before, self._operations = self._operations, 0
+        self._backwards += 1
+        try:
+            with self:
+                results = function()
+            self._settle()
+            return results
+        finally:
+            self._operations = before
+            self._backwards -= 1

@@ -23,9 +23,10 @@ def describe(text: bytes) -> dict[str, Any]:
                 "dtype": program.nodes[output.node].dtype,
                 "layout": output.layout,
                 "reads": [index for index in nodes if index < count],
-                "derives_from": [
-                    i for i in program.needed([output.node], by_gradient=True) if i < count
+                "gradient_reaches": [
+                    i for i in program.needed([output.node], "gradient") if i < count
                 ],
+                "tangent_from": [i for i in program.needed([output.node], "tangent") if i < count],
                 "positions": [program.positions.index(node.value[1]) for node in noises],
             }
         )
@@ -34,7 +35,9 @@ def describe(text: bytes) -> dict[str, Any]:
         "layouts": program.layouts,
         "positions": program.positions,
         "constants": [source.bits_of(program.nodes[index]) for index in program.constants],
-        "cost": 1 + len(program.nodes) // 8 + 2 * len(source.library_calls(program)),
+        "cost": 1
+        + len(program.needed([node for node, _ in program.outputs])) // 8
+        + 2 * len(source.library_calls(program)),
         "outputs": outputs,
     }
 

@@ -57,7 +57,8 @@ class CFunction:
 
 
 def library_calls(program: Program) -> list[CFunction]:
-    used = ((PRIMITIVES[node.op], node.dtype) for node in program.nodes if node.op in PRIMITIVES)
+    nodes = [program.nodes[i] for i in program.needed([node for node, _ in program.outputs])]
+    used = ((PRIMITIVES[node.op], node.dtype) for node in nodes if node.op in PRIMITIVES)
     return list(dict.fromkeys(CFunction(p.library, t, p.arity) for p, t in used if p.library))
 
 
@@ -229,6 +230,10 @@ def _expression(program: Program, index: int) -> str:
     if node.op == "noise":
         stream, layout = node.value
         return f"noise(noise_key(v{node.args[0]}), at{layout}[e] + ({stream}ull << kStreamShift))"
+    if node.op == "bits":
+        return f"bit_cast<{CPP_NAMES[node.dtype]}>(v{node.args[0]})"
+    if node.op == "custom":
+        return f"v{node.args[0]}"
     if node.op in CASTS:
         return _loaded(
             node.dtype, f"convert<{CPP_NAMES[node.dtype]}>({_before_cast(program, node)})"

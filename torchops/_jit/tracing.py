@@ -2,89 +2,167 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._jit import names, snapshot
-from torchops._jit.number import Number, Pin, Source
+from torchops._jit.guards import Walk
+from torchops._jit.number import Inputs, Number
 from torchops._jit.recorder import Recorder
+from torchops._jit.recording import Recording
 
 MAX_RESULTS = 16
-_MAX_KEYS = 1024
+_MAX_FAMILIES = 1024
+_MAX_GUARDS_A_FAMILY = 32
+_MAX_KEYS_A_GUARD = 256
 _MAX_TRACES_A_KEY = 8
+# New traces of one function, each for other values, after which it is taken to need one every time.
+_WARN_AFTER = 200
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
     program: str
-    sources: list[Source] | None  # None where the inputs are the arguments
-    pins: list[Pin]
+    inputs: Inputs | None  # None where the inputs are the operands
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
-
-    def inputs(self, args: tuple[Any, ...]) -> Sequence[Any]:
-        return args if self.sources is None else [source(args) for source in self.sources]
+    keeps: object = None  # the objects that its key names by address
 
 
-_traces: dict[Hashable, tuple[Trace, ...]] = {}
-
-# In front of those, by native.identity_key: the traces that hold for as long as the same objects
-# are read. Each entry keeps these alive, so that no other object can take their identities.
-by_identity: dict[bytes | None, tuple[Trace, list[Any]]] = {}
+# By native.family. The traces of each are in its `traces`, by key; native.look_up reads them.
+guards: dict[int, tuple[Any, ...]] = {}
+_warned: set[object] = set()
 
 
-def find(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
-    identity = native.identity_key(fn, args, snapshot.reads_by_code)
-    constants = snapshot.constants_of(fn) if identity else None
-    for trace in _traces.get((snapshot.take(fn), native.signature(args)), ()):
-        if all(repr(source(args)) == value for source, value in trace.pins):
-            # Unless another thread changed a value meanwhile.
-            if (
-                constants
-                and not trace.pins
-                and identity == native.identity_key(fn, args, snapshot.reads_by_code)
-            ):
-                if len(by_identity) >= _MAX_KEYS:
-                    by_identity.clear()
-                by_identity[identity] = trace, constants
-            return trace
-    return None
+def find(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Trace, Sequence[Any]]:
+    """A trace that holds for this call, new if need be, and the program's inputs."""
+    traces, operands = native.look_up(guards, fn, args, kwargs)
+    for trace in traces:
+        inputs = operands if trace.inputs is None else trace.inputs(operands)
+        if inputs is not None:
+            return trace, inputs
+    return record(fn, args, kwargs)
 
 
-def record(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
-    key = (snapshot.take(fn), native.signature(args))
+def record(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Trace, Sequence[Any]]:
+    walk = Walk(fn, args, kwargs)
+    operands = [*args, *kwargs.values(), *(walk.values[at] for at in walk.state)]
+    guard, summary = walk.guard(), walk.summary()
+    key = guard.key_of(walk.values, kwargs)
+    exact = walk.exact or walk.problem is not None
     try:
-        trace = _record(fn, args, pin_numbers=False)
+        trace, problem = _record(fn, operands, len(args), kwargs, walk, exact)
     except TypeError:
         # Code that insists on a real int or float cannot take a Number.
-        if all(isinstance(arg, Tensor) for arg in args):
+        if exact or not any(type(x) in (int, float) for x in operands):
             raise
-        trace = _record(fn, args, pin_numbers=True)
-    if None not in key:
-        if len(_traces) >= _MAX_KEYS:
-            for oldest in list(_traces)[: _MAX_KEYS // 2]:
-                _traces.pop(oldest, None)
-        _traces[key] = (trace, *_traces.get(key, ()))[:_MAX_TRACES_A_KEY]
-    return trace
+        trace, problem = _record(fn, operands, len(args), kwargs, walk, None)
+    problem = walk.problem or problem
+    if not problem and key != guard.key_now(fn, args, kwargs):
+        problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"
+    if problem := problem or _remember(trace, native.family(fn), guard, key, walk):
+        _warn(fn, problem)
+    return trace, inputs_of(trace, operands)
 
 
-def _record(fn: Callable[..., Any], args: tuple[Any, ...], pin_numbers: bool) -> Trace:
-    with torch.enable_grad():  # a trace serves calls in either mode
-        recorder = Recorder(args)
-    given = [x.pinned() if pin_numbers and type(x) is Number else x for x in recorder.arguments()]
+def inputs_of(trace: Trace, operands: Sequence[Any]) -> Sequence[Any]:
+    """For the call that it was recorded in."""
+    inputs = operands if trace.inputs is None else trace.inputs(operands)
+    assert inputs is not None
+    return inputs
+
+
+def _record(
+    fn: Callable[..., Any],
+    operands: list[Any],
+    positional: int,
+    kwargs: dict[str, Any],
+    walk: Walk,
+    exact: bool | None,
+) -> tuple[Trace, str | None]:
+    """With `exact`, the key holds the numbers. With None it does not, and so they are pinned."""
+    # Unless the function can tell, one trace serves calls with and without gradients.
+    truthful = walk.sees_grad or walk.problem is not None
+    track_all = not truthful or torch._C._are_functorch_transforms_active()
+    track_all = track_all or torch.compiler.is_exporting()
+    recording = Recording(operands, lambda x: track_all or x.requires_grad)
+    count = positional + len(kwargs)
+    recording.state = {id(x): at for at, x in reversed(list(enumerate(operands))) if at >= count}
+
+    def is_a_modules(x: Tensor) -> bool:
+        found = id(x) not in recording.state and any(
+            x is held for m in walk.modules for held in (*m.parameters(), *m.buffers())
+        )
+        recorder.problem = recorder.problem or (
+            "reaches a module's tensor indirectly" if found else None
+        )
+        return found
+
+    recorder = Recorder(
+        recording, with_grad=torch.is_grad_enabled() or not truthful, admits=is_a_modules
+    )
+    inference = truthful and torch.is_inference_mode_enabled()
+
+    def call() -> Any:
+        with torch._C.DisableTorchFunction():
+            given = _stand_ins(recording, operands[:count], walk.labels[1:], exact)
+        with torch.inference_mode() if inference else contextlib.nullcontext():
+            return fn(*given[:positional], **dict(zip(kwargs, given[positional:], strict=True)))
+
+    return traced(recorder, call, walk.keyed_objects()), recorder.problem
+
+
+def _stand_ins(
+    recording: Recording, given: list[Any], labels: list[str], exact: bool | None
+) -> list[Any]:
+    made: dict[object, Any] = {}
+    results = []
+    for at, x in enumerate(given):
+        if isinstance(x, Tensor):
+            key = id(x) if exact else (at,)
+            if key not in made:
+                made[key] = recording.tensor_input(at, labels[at]).tensor
+            x = made[key]
+        elif type(x) in (int, float) and exact is None:
+            recording.tape.pin(at)
+        elif isinstance(x, arguments.SYMBOLIC) or (type(x) in (int, float) and not exact):
+            x = Number(recording.tape, at)
+        results.append(x)
+    return results
+
+
+def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) -> Trace:
+    """Records `call`, which returns the function's results."""
+    recording = recorder.trace
     try:
-        with torch.enable_grad(), _ScalarFactories(recorder):
-            results = fn(*given)
+        results = recorder.run(call)
+        listed = result_list(results)
+        with native.ThreadState.pristine():
+            symbols = [recording.symbol(result) for result in listed]
+            outputs = [(x.value.to(x.dtype), x.layout) for x in symbols]
     except TypeError as error:
         raise recorder.type_error or error from None
-    return finish(recorder, results)
+    finally:
+        recording.close()
+    seed = recording.drawn_seed
+    return Trace(
+        recording.graph.finish(outputs).text(),
+        recording.tape.inputs(recording.places),
+        not isinstance(results, Tensor),
+        None if seed is None else recording.places.index(seed),
+        keeps,
+    )
 
 
 def result_list(results: Any) -> list[Tensor]:
@@ -100,33 +178,33 @@ def result_list(results: Any) -> list[Tensor]:
     return listed
 
 
-def finish(recorder: Recorder, results: Any) -> Trace:
-    symbols = [recorder.symbol(result) for result in result_list(results)]
-    program = recorder.graph.finish([(x.value.to(x.example.dtype), x.layout_step) for x in symbols])
-    sources = None if recorder.sources == recorder.getters else recorder.sources
-    return Trace(
-        program.text(), sources, recorder.pins, not isinstance(results, Tensor), recorder.drawn_seed
+def _remember(trace: Trace, family: int, made: Any, key: bytes, walk: Walk) -> str | None:
+    """Stores the trace. If there have been very many of the function, says why."""
+    listed = guards.get(family, ())
+    guard = next((each for each in listed if each.outline == made.outline), made)
+    if len(guards) >= _MAX_FAMILIES and family not in guards:
+        guards.clear()
+    if len(guard.traces) >= _MAX_KEYS_A_GUARD:
+        guard.traces.clear()
+    guard.traces[key] = (trace, *guard.traces.get(key, ()))[:_MAX_TRACES_A_KEY]
+    guards[family] = (guard, *(each for each in listed if each is not guard))[:_MAX_GUARDS_A_FAMILY]
+
+    before, guard.summary = getattr(guard, "summary", {}), walk.summary()
+    guard.recorded = getattr(guard, "recorded", 0) + 1
+    if guard.recorded == _WARN_AFTER:
+        return f"depends on the value of {walk.difference(before)}, which keeps changing"
+    return None
+
+
+def _warn(fn: Any, problem: str) -> None:
+    inner = getattr(fn, "__func__", fn)
+    place = getattr(inner, "__code__", type(inner))
+    if place in _warned or torch.compiler.is_compiling():
+        return
+    _warned.add(place)
+    name = getattr(inner, "__qualname__", type(inner).__name__)
+    warnings.warn(
+        f"torchops.transform: {name} is traced again on every call, which takes hundreds of "
+        f"microseconds, because it {problem}. Compute that outside, and pass it as an argument",
+        stacklevel=5,
     )
-
-
-class _ScalarFactories(TorchFunctionMode):
-    """Turns torch.tensor(0.5) and the like into constants, lest they look like captured tensors."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = names.name_of(func)
-        if name in names.SCALAR_FACTORIES and args:
-            number, dtype = args[0], kwargs.get("dtype")
-            if name in ("zeros", "ones", "full"):
-                is_scalar = isinstance(args[0], tuple | list) and not args[0]
-                fill = args[1] if len(args) > 1 else kwargs.get("fill_value", float(name == "ones"))
-                number = fill if is_scalar else None
-            elif name == "scalar_tensor":
-                dtype = dtype or torch.get_default_dtype()
-            if isinstance(number, int | float):
-                return self._recorder.scalar(number, dtype)
-        return func(*args, **kwargs)

@@ -15,7 +15,9 @@ from torchops._extension import native
 from torchops._onnx.term import Term
 
 # The bits after the point. torch.finfo's eps is wrong for float8_e5m2fnuz.
-_MANTISSA = {
+MANTISSA = {
+    torch.float64: 52,
+    torch.float32: 23,
     torch.float16: 10,
     torch.bfloat16: 7,
     torch.float8_e4m3fn: 3,
@@ -94,7 +96,7 @@ def _round_to_grid(x: Term, dtype: torch.dtype) -> Term:
     # The logarithm can be off by one only next to a power of two, which is on both grids.
     exponent = (abs(x).apply("Log") * math.log2(math.e)).apply("Floor")
     exponent = exponent.clip(math.log2(info.tiny), math.ceil(math.log2(info.max)))
-    step = x.like(2).apply("Pow", exponent - _MANTISSA[dtype])
+    step = x.like(2).apply("Pow", exponent - MANTISSA[dtype])
     return (x / step).apply("Round") * step
 
 

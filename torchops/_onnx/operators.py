@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from torchops._dtypes import is_float8
 from torchops._jit.program import CASTS, NUMBERS, Node, parse
+from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert, convert_scaled
 from torchops._onnx.primitives import PRIMITIVES
@@ -75,9 +77,10 @@ def cat_shuffle(tensors: Sequence[Any], chunks: int | None = None) -> list[Any]:
 
 def _shuffled(parts: Sequence[Any], groups: Any, chunks: int) -> list[Any]:
     """Gathers each chunk's channels. For a fixed number of channels, the indices are constants."""
-    dtype = enter(parts[0]).dtype
+    terms = [enter(part) for part in parts]
+    dtype = functools.reduce(torch.promote_types, (term.dtype for term in terms))
     carrier = torch.float32 if is_float8(dtype) else dtype  # Concat and Gather take no float8
-    values = [enter(part).to(carrier).value for part in parts]
+    values = [convert(term, dtype).to(carrier).value for term in terms]
     joined = op.Concat(*values, axis=1) if len(values) > 1 else values[0]
     channels = op.Mul(op.Shape(values[0], start=1, end=2), sizes(len(parts)))
     rows = sizes(groups) if isinstance(groups, int) else op.Reshape(groups, sizes(1))
@@ -95,7 +98,7 @@ def transform(inputs: Sequence[Any], program: str) -> list[Any]:
     terms: dict[int, Term] = {}
     for index in parsed.needed([output.node for output in parsed.outputs]):
         node = parsed.nodes[index]
-        operands = [terms[arg] for arg in node.args]
+        operands = [terms[node.args[at]] for at in node.sources("value")]
         terms[index] = enter(inputs[index]) if node.op == "input" else _operation(node, operands)
 
     results = []
@@ -116,6 +119,10 @@ def _operation(node: Node, operands: list[Term]) -> Term:
         raise ValueError(_STOCHASTIC)
     if node.op in CASTS:
         return convert(operands[0], node.dtype, saturate=node.op == "saturate")
+    if node.op == "bits":
+        return reinterpret(operands[0], node.dtype)
+    if node.op == "custom":
+        return operands[0]
     return PRIMITIVES[node.op](*operands)
 
 

@@ -87,4 +87,6 @@ PRIMITIVES: dict[str, Translation] = {
     "sigmoid": lambda x: 1 / ((-x).apply("Exp") + 1),
     "detach": lambda x: x,
     "no_derivative": lambda x: x,
+    "opaque": lambda x: x,
+    "steer": lambda x: x,
 }

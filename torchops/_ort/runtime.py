@@ -15,7 +15,7 @@ try:
     import onnxruntime
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "torchops.ort needs ONNX Runtime 1.30 or later: pip install 'torchops[ort]', or "
+        "torchops.ort needs ONNX Runtime 1.30 or later: pip install onnxruntime, or "
         "pip install onnxruntime-gpu for the CUDA provider",
         name=error.name,
     ) from error

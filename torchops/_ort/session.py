@@ -167,8 +167,9 @@ class Session:
                     and x.is_contiguous()
                     and not x.is_neg()
                     and port.fits(shape := x.shape)
-                    # An address is just an offset when the tensor is empty or its storage is freed.
-                    and (address := x.data_ptr()) > x.storage_offset() * 8
+                    and (address := x.data_ptr())
+                    # Its storage may have been freed or shrunk.
+                    and x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
                 ):
                     ready.append((port, x, shape, address))
                     continue

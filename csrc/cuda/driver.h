@@ -1,0 +1,39 @@
+// Starts generated kernels. They are the driver's CUkernel handles, which the runtime's
+// cudaLaunchKernel takes only from CUDA 12.8 on.
+#pragma once
+
+#include <cuda.h>
+
+#include "launch.h"
+
+namespace torchops::detail::cuda {
+
+// Looked up at run time, so that the extension also loads where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* found = nullptr;
+  check_launch(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr));
+  if (!found) throw std::runtime_error("torchops: the NVIDIA driver must support CUDA 12");
+  return reinterpret_cast<Function*>(found);
+}
+
+// As `start`, on the current device, which is `device`.
+inline void start_generated(void* kernel, int device, u32 blocks, u32 shared_bytes,
+                            cudaStream_t stream, std::initializer_list<const void*> arguments) {
+  static const auto context_of = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static const auto launch = driver_function<decltype(cuLaunchKernel)>("cuLaunchKernel");
+  static const auto explain = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
+  // A new thread has no context until it calls the runtime.
+  CUcontext context = nullptr;
+  if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
+  const CUresult status =
+      launch(static_cast<CUfunction>(kernel), blocks, 1, 1, kThreads, 1, 1, shared_bytes, stream,
+             const_cast<void**>(arguments.begin()), nullptr);
+  if (status == CUDA_SUCCESS) return;
+  const char* message = nullptr;
+  explain(status, &message);
+  throw std::runtime_error(std::string("torchops: kernel launch failed: ") +
+                           (message ? message : "unknown error"));
+}
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,126 @@
+"""transform against eager torch, on the samples that torch keeps for its own tests.
+
+A seeded few of each operation run by default, and all of them with --stress.
+"""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import torchops
+from torchops._jit import names
+
+pytest.importorskip("expecttest")
+
+from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
+
+RENAMED = {"logsigmoid": "log_sigmoid"}
+# Refusals that the manual states.
+STATED = (
+    "a reduction|weight for each channel|memory_format|draws random slopes|for the device|"
+    "not supported|which is not one of the supported|must not hold tensors|a real number or"
+)
+
+
+def is_supported(op):
+    name = op.name.rpartition(".")[2]
+    home = op.name.removesuffix(name)
+    return home in ("", "special.", "nn.functional.") and bool(
+        names.resolve(RENAMED.get(name, name)) or name in names.CONVERSIONS - {"to"}
+    )
+
+
+OPERATIONS = [
+    op
+    for op in op_db
+    if is_supported(op) and not op.variant_test_name.startswith(("reduction", "complex"))
+]
+
+
+def as_function(op, sample):
+    """A function of the sample's tensors, and those."""
+    given = [sample.input, *sample.args, *sample.kwargs.values()]
+    places = [at for at, x in enumerate(given) if isinstance(x, torch.Tensor)]
+    count = 1 + len(sample.args)
+
+    def fn(*tensors):
+        now = list(given)
+        for at, x in zip(places, tensors, strict=True):
+            now[at] = x
+        return op.op(*now[:count], **dict(zip(sample.kwargs, now[count:], strict=True)))
+
+    return fn, [given[at].detach().requires_grad_(given[at].requires_grad) for at in places]
+
+
+def moving_strides(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def check(op, sample):
+    """Returns whether transform took the sample."""
+    fn, tensors = as_function(op, sample)
+    if not tensors:
+        return False
+    try:
+        wanted = tree_leaves(fn(*tensors))
+    except (RuntimeError, TypeError):
+        return False  # such as an integer divided by zero
+    try:
+        got = tree_leaves(torchops.transform(fn, *tensors))
+    except (ValueError, TypeError) as error:
+        pytest.RaisesExc(match=STATED).matches(error) or pytest.fail(f"{sample}: {error}")
+        return False
+    note = functools.partial("{1}\n{0}".format, sample.summary())
+    assert_close(got, wanted, equal_nan=True, msg=note)
+    for mine, theirs in zip(got, wanted, strict=True):
+        if all(theirs is not x for x in tensors) and op.name != "detach":
+            assert moving_strides(mine) == moving_strides(theirs), note("strides")
+
+    tracked = [x for x in tensors if x.requires_grad]
+    if tracked and wanted[0].requires_grad and wanted[0].is_floating_point():
+        seed = torch.rand_like(wanted[0]) + 0.5
+        mine, theirs = (
+            torch.autograd.grad(y[0], tracked, seed, materialize_grads=True) for y in (got, wanted)
+        )
+        for a, b in zip(mine, theirs, strict=True):
+            defined = b.isfinite()
+            assert_close(a[defined], b[defined], rtol=1e-6, atol=1e-7, msg=note)
+    return True
+
+
+def samples(op, device, dtype, make):
+    if not op.supports_dtype(dtype, device):
+        return []
+    tracked = dtype == torch.float64 and op.supports_autograd
+    return list(make(device, dtype, requires_grad=tracked))
+
+
+every_operation = pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again")
+
+
+def test_the_table_finds_its_operations():
+    assert len(OPERATIONS) > 130
+
+
+@every_operation
+def test_some_samples(op, device):
+    chooser = random.Random(op.full_name)
+    dtype = torch.float64 if op.supports_dtype(torch.float64, device) else torch.int32
+    cases = samples(op, device, dtype, op.sample_inputs)
+    chooser.shuffle(cases)
+    assert any(check(op, sample) for sample in cases)
+
+
+@pytest.mark.stress
+@every_operation
+def test_every_sample(op, device):
+    taken = 0
+    for dtype in (torch.float64, torch.float32, torch.int64, torch.int8, torch.bool):
+        for sample in samples(op, device, dtype, op.reference_inputs):
+            taken += check(op, sample)
+    assert taken

@@ -1,0 +1,58 @@
+"""A value's bits as another dtype. ONNX Runtime has no operator for that, so this is arithmetic.
+
+A NaN's sign and payload are lost.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torchops._dtypes import is_float8
+from torchops._onnx import floats
+from torchops._onnx.conversion import MANTISSA, convert
+from torchops._onnx.term import Term
+
+
+def reinterpret(x: Term, dtype: torch.dtype) -> Term:
+    if is_float8(dtype) or is_float8(x.dtype):
+        raise ValueError("torchops.onnx: a view to or from float8 cannot be exported")
+    word = _bits_of(x) if x.is_float else x.to(torch.int64)
+    return _float_of(word, dtype) if dtype.is_floating_point else word.to(dtype)
+
+
+def _format(dtype: torch.dtype) -> tuple[int, int, int]:
+    """The unit of the exponent's field, that field's largest value, and the sign bit."""
+    width = 8 * dtype.itemsize
+    return 2 ** MANTISSA[dtype], 2 ** (width - 1 - MANTISSA[dtype]) - 1, 2 ** (width - 1)
+
+
+def _power(exponent: Term) -> Term:
+    return exponent.like(2).apply("Pow", exponent)
+
+
+def _bits_of(x: Term) -> Term:
+    unit, top, sign = _format(x.dtype)
+    wide = convert(x, torch.float64)
+    special = ~(abs(wide) < math.inf)
+    size = special.where(1, abs(wide))
+    guess = (floats.log(size) * math.log2(math.e)).apply("Floor").clip(1 - top // 2, top // 2)
+    guess = (
+        guess + (size >= _power(guess + 1)).to(guess.dtype) - (size < _power(guess)).to(guess.dtype)
+    )
+    exponent = guess.clip(1 - top // 2, top // 2)
+    # The leading 1 of a normal number carries into the exponent's field.
+    word = (size / _power(exponent) * unit).to(torch.int64)
+    word = word + (exponent.to(torch.int64) + (top // 2 - 1)) * unit
+    word = wide.is_nan().where(top * unit + unit // 2, special.where(top * unit, word))
+    return floats.sign_bit(wide).where(word | -sign, word)
+
+
+def _float_of(word: Term, dtype: torch.dtype) -> Term:
+    unit, top, sign = _format(dtype)
+    field = (word & (sign - 1)).apply("Div", unit).to(torch.float64)
+    fraction = (word & (unit - 1)).to(torch.float64) / unit
+    size = field.eq(0).where(fraction, fraction + 1) * _power(field.clip(1, top - 1) - top // 2)
+    size = field.eq(top).where(fraction.eq(0).where(math.inf, math.nan, size.dtype), size)
+    return convert(size * (word & sign).eq(0).where(1, -1, size.dtype), dtype)

@@ -227,5 +227,4 @@ def test_operator_that_writes_is_not_dropped():
         torch.ops.torchops.cast.out(x, torch.float16, out=out)
         return out
 
-    with pytest.raises(torch.onnx.OnnxExporterError, match="torchops.cast.out"):
-        Exported(write, torch.ones(2))
+    Exported(write, torch.ones(2)).check(torch.randn(5))

@@ -95,7 +95,8 @@ def test_kernels_built_by_clang(compiler, tmp_path):
         pytest.skip(f"no {compiler}")
     script = f"""
 import os, torch, torchops
-os.environ.update(CXX={compiler!r}, TORCHOPS_CACHE_DIR={str(tmp_path)!r}, CCACHE_DIR={str(tmp_path)!r})
+os.environ["TORCHOPS_CACHE_DIR"] = os.environ["CCACHE_DIR"] = {str(tmp_path)!r}
+os.environ["CXX"] = {compiler!r}
 fn = lambda a, b: ((a.float() * b).exp(), (a.float() + b).half(), b.int(), b.double().long().int())
 for offset in (0, 1, 3):
     a, b = torch.rand(100_003).half()[offset:], torch.rand(100_003)[offset:]

@@ -16,7 +16,7 @@ from torchops._jit import names
 
 pytest.importorskip("expecttest")
 
-from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
+from torch.testing._internal.common_methods_invocations import op_db
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 # Refusals that the manual states.

@@ -98,7 +98,7 @@ def eps_of(settings):
         lambda s: lambda a: a * [t.eps for t in (s, s)][1],
         lambda s: s.shifted,
         lambda s: lambda a: s.shifted(a),
-        lambda s: lambda a, table={"k": [s]}: a * table["k"][0].eps,  # noqa: B006
+        lambda s: lambda a, table={"k": [s]}: a * table["k"][0].eps,
         lambda s: lambda a, box=types.SimpleNamespace(s=s): a * box.s.eps,  # noqa: B008
         lambda s: functools.partial(Settings.shifted, s),
     ],

@@ -168,4 +168,4 @@ def test_threads():
 def test_more_programs_than_are_kept():
     for n in range(1200):
         assert transform(lambda x, n=n: x * float(n), X)[0] == n
-    assert sum(len(g.traces) for listed in tracing.guards.values() for g in listed) <= 1200
+    assert max(len(g.traces) for listed in tracing.guards.values() for g in listed) <= 256

@@ -98,9 +98,9 @@ def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
         return scale
     check(op, name, scale, NUMBERS, "a number or a tensor")
     if isinstance(scale, INTEGERS) and not fits_int64(scale):
-        if abs(scale) > sys.float_info.max:
+        if abs(int(scale)) > sys.float_info.max:
             raise ValueError(
-                f"torchops.{op}: {name} must fit in float64, got {scale.bit_length()} bits"
+                f"torchops.{op}: {name} must fit in float64, got {int(scale).bit_length()} bits"
             )
         scale = float(scale)
     return number_tensor(scale, torch.float64)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,7 +20,7 @@ _ops = torch.ops.torchops
 # Nothing removes an operator with an effect, and so nothing removes what it is given.
 _library.define("_keep(Tensor[] results) -> ()")
 _library.impl("_keep", lambda results: None, "CompositeExplicitAutograd")
-torch.library._register_effectful_op(_ops._keep.default, torch.library.EffectType.ORDERED)
+torch.library._register_effectful_op(_ops._keep.default, EffectType.ORDERED)
 
 # Inductor would compute a symbolic number in its kernel's int64, from operands that may not fit.
 _library.define("_integer(SymInt value) -> Tensor")

@@ -34,8 +34,11 @@ def transform(
     if out is not None and not isinstance(out, Tensor):
         outs = arguments.tensor_list("transform", "out", out)
 
+    # Strict export cannot pass a size into the inner graph once that has computed with its tensor.
+    sizes = [size for x in tensors for size in x.shape]
+
     def body() -> Any:
-        symbols = list(_enter(tensors))
+        symbols = list(_enter(tensors, sizes))
         given = [symbols.pop(0) if isinstance(x, Tensor) else x for x in args]
         named = {k: symbols.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
         results = fn(*given, **named)
@@ -57,7 +60,7 @@ _eager_transform = torch.compiler.disable(_transform.transform)
 
 
 class _GraphRecorder(recorder.Recorder):
-    """Whatever tensors the graph reads or draws are values of the outer one, and cannot go stale."""
+    """The tensors that the graph reads or draws are values of the outer one, so never stale."""
 
     depth = 0
     returns_tuple = True
@@ -84,7 +87,7 @@ def _fused(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _enter(tensors: list[Tensor]) -> list[Tensor]:
+def _enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     tracer = recorder.current()
     if not isinstance(tracer, _GraphRecorder):  # Dynamo is asking for shapes and dtypes
         return list(tensors)

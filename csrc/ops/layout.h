@@ -11,6 +11,7 @@ namespace torchops::detail::ops {
 struct Layout {
   at::SymDimVector sizes, strides;
   bool dense = true;
+  bool imposes_row_major = false;  // on a result whose first operand it is
 
   Layout() = default;
   explicit Layout(const Tensor& x)
@@ -72,6 +73,7 @@ inline int compare_dims(c10::ArrayRef<const Layout*> operands, at::SymIntArrayRe
 
 // The layout that all operands with dimensions share, if they do and it is dense.
 inline const Layout* shared_layout(c10::ArrayRef<const Layout*> operands) {
+  if (operands.empty() || operands[0]->imposes_row_major) return nullptr;
   const Layout* model = nullptr;
   bool alike = true;
   for (const Layout* x : operands) {
@@ -87,11 +89,12 @@ inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {
   if (const Layout* shared = shared_layout(operands)) return *shared;
   Layout result;
   result.sizes = broadcast_shape(operands);
+  result.imposes_row_major = operands.empty();
   // Innermost first. The comparison is not a total order, so this must be an insertion sort that
   // looks past undecided pairs.
   c10::SmallVector<int, 8> order(result.rank());
   std::iota(order.rbegin(), order.rend(), 0);
-  for (int next = 1; next < result.rank(); ++next) {
+  for (int next = 1; next < result.rank() && !operands[0]->imposes_row_major; ++next) {
     for (int at = next, before = next - 1; before >= 0; --before) {
       const int side = compare_dims(operands, result.sizes, order[before], order[at]);
       if (side < 0) break;

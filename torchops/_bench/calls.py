@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from torchops._bench import cast, shuffle, transform
-from torchops._bench.case import COMPILE, EAGER, Case, Config, Work, at_most, speedup
+import torchops
+from torchops._bench import cast, data, shuffle, transform
+from torchops._bench.case import COMPILE, EAGER, OURS, Call, Case, Config, Work, at_most, speedup
 
 _ELEMENTS = 1024
+_FUNCTION = "as a function"
 _IMAGE = (1, 116, 4, 4)
 
 
@@ -33,6 +37,11 @@ def cases(config: Config) -> Iterator[Case]:
         [at_most("small transform", 10e-6)],
     )
     yield Case(
+        "transform of a method",
+        partial(_small, _method, config),
+        [speedup("small transform that reads attributes", 1 / 2, _FUNCTION)],
+    )
+    yield Case(
         "transform inside torch.compile",
         partial(_small, transform.compiled_work, config, torch.float16, _ELEMENTS),
         [speedup("small transform inside torch.compile", 1, COMPILE)],
@@ -42,6 +51,31 @@ def cases(config: Config) -> Iterator[Case]:
 
 def _cast(config: Config) -> Work:
     return cast.work(config, torch.float16, torch.float32, _ELEMENTS, allocate=True)
+
+
+class _Capped(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cap, self.act_fn = 6.0, torch.nn.SiLU()
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        result: Tensor = self.act_fn(x).clamp(max=self.cap) * y
+        return result
+
+
+def _capped(x: Tensor, y: Tensor) -> Tensor:
+    return F.silu(x).clamp(max=6.0) * y
+
+
+def _method(config: Config) -> Work:
+    x, y = (data.random(_ELEMENTS, torch.float32, config.device, between=(-9, 9)) for _ in "xy")
+    method = _Capped().forward
+    contenders: dict[str, Call] = {
+        OURS: partial(torchops.transform, method, x, y),
+        _FUNCTION: partial(torchops.transform, _capped, x, y),
+        EAGER: partial(method, x, y),
+    }
+    return Work(contenders, lambda: torch.testing.assert_close(contenders[OURS](), method(x, y)))
 
 
 def _small(prepare: Callable[..., Work], *args: object) -> Work:

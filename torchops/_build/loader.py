@@ -1,4 +1,4 @@
-"""Loads the extension that matches the running torch and the GPUs, and builds one if there is none."""
+"""Loads the extension that suits the running torch and the GPUs, or builds one."""
 
 from __future__ import annotations
 

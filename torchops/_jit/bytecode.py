@@ -65,8 +65,9 @@ def scan(code: CodeType) -> Reads:
             if chain and name in ("LOAD_ATTR", "LOAD_METHOD"):
                 chain = chain._replace(attributes=(*chain.attributes, step.argval))
             else:
-                *ended, chain = chain, *(_loaded(step, code.co_freevars) or [None])
-                reads.chains.update(dict.fromkeys(filter(None, ended)))
+                loaded = _loaded(step, code.co_freevars)
+                reads.chains.update(dict.fromkeys(filter(None, [chain, *loaded[:-1]])))
+                chain = loaded[-1] if loaded else None
             before = step
     return reads
 

@@ -22,7 +22,7 @@ _FLAGS = ("inplace", "training", "equal_nan")
 _OPERANDS = (Tensor, *arguments.NUMBERS)
 _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
 # Where the operands decide a result's strides in another order than the parameters'.
-_LAYOUT_ORDERS = {"rsub": (1, 0), "masked_fill": (0,), "nan_to_num": (0,), "full_like": (0,)}
+_LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
 
 
 @dataclass
@@ -203,12 +203,14 @@ def _elementwise(
     if call.reflected and entry in ("add", "mul", "div"):
         operands.reverse()  # torch computes these with the tensor on the right as the first operand
     layout = trace.layout(operands)
+    if entry == "masked_fill" and not call.in_place:
+        layout = trace.graph.layout([trace.graph.layout([]), layout])
     if entry == "frexp":
         parts = [
             Outcome(x, common if x.is_float else x.dtype, not result.dim(), layout)
             for x in recorded
         ]
-        return torch.return_types.frexp(parts)  # type: ignore[no-any-return]
+        return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
     value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
     return Outcome(value, result.dtype, not result.dim(), layout, entry not in _WITHOUT_GRADIENT)
 

@@ -130,7 +130,7 @@ def _compile(compiler: list[str], text: str) -> bytes:
         done = subprocess.run(full, input=text, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(
-                f"torchops.transform: {shlex.join(compiler)} could not compile the kernel; it must support "
-                f"C++17:\n{done.stderr}"
+                f"torchops.transform: {shlex.join(compiler)} could not compile the kernel; it "
+                f"must support C++17:\n{done.stderr}"
             )
         return library.read_bytes()

@@ -82,7 +82,7 @@ def _partials(
 ) -> tuple[Value | None, ...]:
     node = program.nodes[index]
     if node.op in CASTS:
-        return (incoming,)
+        return (incoming, None)
     if node.op in ("pullback", "custom"):  # they get here only in forward mode
         node = node._replace(op="opaque", args=node.args[:1])
     rule = PRIMITIVES[node.op].derivative if node.op in PRIMITIVES else None
@@ -96,7 +96,7 @@ def _pulled_back(
     program: Program, values: list[Value], index: int, totals: dict[int, Value]
 ) -> tuple[Value | None, ...]:
     """Runs a written backward, on the gradients that have reached its results."""
-    known = {}
+    known: dict[int, Value] = {}
     for at, node in enumerate(program.nodes):
         if node.op == "custom" and node.args[1] == index:
             gradient, result = (values[arg].index for arg in node.args[2:])

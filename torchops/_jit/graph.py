@@ -132,9 +132,9 @@ class Graph:
         return Value(self, self.add(Node(op, dtype, (), value)).index, number)
 
     def layout(self, operands: Sequence[int]) -> int:
-        """The layout of an elementwise operation's result."""
+        """The layout of an elementwise operation's result; with no operand, row-major order."""
         step = tuple(dict.fromkeys(operands))
-        if step[0] < 0:
+        if step and step[0] < 0:
             covered = {step[0], *self._steps[~step[0]]}
             if covered.issuperset(step):
                 return step[0]

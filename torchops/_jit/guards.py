@@ -64,7 +64,7 @@ class Walk:
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.values: list[Any] = [fn, *args, *kwargs.values()]
         self.labels = ["fn", *(f"args[{at}]" for at in range(len(args))), *kwargs]
-        self.reads = [(Step.given, 0, None)] * len(self.values)
+        self.reads: list[tuple[Any, int, Any]] = [(Step.given, 0, None)] * len(self.values)
         self.marks = [Mark.nothing, *[Mark.argument] * (len(self.values) - 1)]
         self.problem: str | None = None
         self.exact = self.sees_grad = False
@@ -109,7 +109,7 @@ class Walk:
         }
 
     def difference(self, other: dict[str, object]) -> str:
-        """The name of a value that is another in the other summary; an argument only as a last resort."""
+        """The name of a value that the other summary has otherwise; a free number comes last."""
         free = [self.labels[at] for at in self._given if self.marks[at] == Mark.argument]
         changed = [label for label, value in self.summary().items() if other.get(label) != value]
         return min(changed, key=free.__contains__, default="something that it reads")

@@ -104,7 +104,7 @@ def _not_allowed(call: names.Call, error: Exception) -> TypeError:
 
 
 def _representative(x: Any, dtype: torch.dtype) -> Any:
-    """For a symbolic number, one on the same side of 0 and of the dtype's limits; that is guarded."""
+    """For a symbolic number, one that is guarded to lie on its side of 0 and of the limits."""
     if not isinstance(x, _SYMBOLIC):
         return True if isinstance(x, torch.SymBool) else x
     from torch.fx.experimental.symbolic_shapes import guard_or_false

@@ -20,7 +20,9 @@ QUESTIONS = frozenset(
 SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".split())
 
 _PYTHON_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
-_COMPILED_HOMES = (torch._C._VariableFunctions, torch._C._nn, torch._C._special, torch._C._linalg)
+_COMPILED_HOMES = [
+    getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg")
+]
 
 _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()

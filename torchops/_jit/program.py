@@ -12,6 +12,8 @@ before use and holds no source code. Version 1 is JSON:
      "layouts": [],                            each the result of an operation on earlier layouts
      "outputs": [[4, 0]]}                      node and layout
 
+A layout with no operand has no shape, and makes one that begins with it row-major.
+
 Besides the operations of primitives.py there are:
 
     constant   a number that the kernel gets as an argument; floats are written in hexadecimal
@@ -178,7 +180,6 @@ def _parse(fields: Any) -> Program:
     layouts = tuple(
         _indices(step, index) for index, step in enumerate(fields["layouts"], len(inputs))
     )
-    _require(all(layouts), "a layout has no operand")
     layout_count = len(inputs) + len(layouts)
     nodes = [Node("input", dtype) for dtype in inputs]
     for entry in fields["nodes"]:

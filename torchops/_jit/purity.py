@@ -49,10 +49,13 @@ def pure(value: T) -> T:
 
 for _name in _BUILT_IN.split():
     pure(getattr(builtins, _name))
-for _value in (functools.reduce, functools.partial, torch.get_default_dtype, torch.is_tensor):
-    pure(_value)
-for _value in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
-    pure(_value)  # see guards.GRAD_STATE
+pure(functools.reduce)
+pure(functools.partial)
+pure(torch.is_tensor)
+# A trace's key holds what these return.
+pure(torch.get_default_dtype)
+pure(torch.is_grad_enabled)
+pure(torch.is_inference_mode_enabled)
 
 
 def is_pure(value: Any) -> bool:

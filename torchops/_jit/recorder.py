@@ -130,7 +130,8 @@ class Recorder(TorchFunctionMode):
             symbol = self.trace.find(x) if isinstance(x, Tensor) else None
             return symbol.real if symbol and symbol.real else lambda: number.pinned(x)
 
-        getters, with_grad, made = tree_map(getter, (args, kwargs)), torch.is_grad_enabled(), []
+        getters, with_grad = tree_map(getter, (args, kwargs)), torch.is_grad_enabled()
+        made: list[Any] = []
 
         def run() -> Any:
             if not made:
@@ -167,7 +168,8 @@ class Recorder(TorchFunctionMode):
         tracked = any(symbol.tensor.requires_grad for symbol in symbols)
         if isinstance(recorded, Outcome):
             return self._commit(recorded, tracked, real).tensor
-        return type(recorded)([self._commit(each, tracked, None).tensor for each in recorded])
+        results: list[Any] = [self._commit(each, tracked, None).tensor for each in recorded]
+        return type(recorded)(results)
 
     def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
         trace, value, symbol = self.trace, outcome.value, outcome.target

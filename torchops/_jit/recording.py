@@ -28,8 +28,8 @@ class Symbol:
     """A tensor of the trace.
 
     The function gets `tensor`, an ordinary one-element tensor with the real one's dtype, whose
-    calls reach the recorder. Working at that level, and not at ATen's, sees a cast to the same dtype
-    and tells a number argument from a constant.
+    calls reach the recorder. Working at that level, and not at ATen's, sees a cast to the same
+    dtype and tells a number argument from a constant.
     """
 
     tensor: Tensor
@@ -55,7 +55,7 @@ class Escaped(Tensor):
             "return it from fn"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return "<a tensor from inside a transform>"
 
 
@@ -64,7 +64,7 @@ class Recording:
 
     Attributes:
         places: where on the tape each of the program's inputs is.
-        state: the real tensors that become inputs when they are used, by identity, with their places.
+        state: the places of the real tensors that become inputs when used, by their identity.
         edges: the value that each edge of the symbols' own autograd graph stands for.
     """
 

@@ -1,5 +1,7 @@
 """Under torch.compile the operators keep what they promise eagerly."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -209,3 +211,17 @@ def test_export_of_parameters_and_sizes(strict):
     x = torch.randn(7, 99)
     assert torch.equal(exported.module()(x), model(x))
     assert "torchops.transform" in exported.graph_module.code
+
+
+@every_backend
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_math_of_a_changing_number(backend, dynamic):
+    def step(x, k):
+        return transform(
+            lambda a, k, n: a / math.sqrt(k) * math.floor(k) + math.sqrt(n), x, k, len(x)
+        )
+
+    compiled = torch.compile(step, backend=backend, dynamic=dynamic)
+    for size in (2, 3, 4):
+        x = torch.randn(size)
+        assert_close(compiled(x, size + 0.5), step(x, size + 0.5))

@@ -228,3 +228,45 @@ def test_under_other_systems(name, device):
     ):
         assert_close(gradients(call(*args), args), wanted)
     assert_close(torch.func.grad(lambda *xs: model(*xs).sin().sum(), (0, 1))(*plain), wanted)
+
+
+class Scheduled(Function):
+    strength = 1.0
+    forward = staticmethod(lambda ctx, a: a.clone())
+    backward = staticmethod(lambda ctx, g: -g * Scheduled.strength)
+
+
+def test_a_setting_that_changes_before_the_backward(monkeypatch):
+    (x,) = leaves("cpu", 3)
+    early = transform(Scheduled.apply, x)
+    monkeypatch.setattr(Scheduled, "strength", 5.0)
+    with pytest.raises(RuntimeError, match="reads Scheduled.strength, which has changed"):
+        early.sum().backward()
+    transform(Scheduled.apply, x).sum().backward()
+    assert x.grad.tolist() == [-5] * 3
+
+
+class AsksForMode(Function):
+    forward = staticmethod(lambda ctx, a: (a * 2, a * 3))
+    backward = staticmethod(lambda ctx, g, h: g * (2 if torch.is_grad_enabled() else 3))
+
+
+class TakesNone(Function):
+    forward = staticmethod(lambda ctx, a: ctx.set_materialize_grads(False) or (a * 2, a * 3))
+    backward = staticmethod(lambda ctx, g, h: g * 7 if h is None else g + h)
+
+
+@pytest.mark.parametrize(("function", "why"), [(AsksForMode, "grad mode"), (TakesNone, "None")])
+def test_a_backward_that_depends_on_how_it_is_called(function, why):
+    with pytest.raises(RuntimeError, match=why):
+        transform(lambda a: function.apply(a)[0], *leaves("cpu", 3)).sum().backward()
+
+
+def test_absent_gradients():
+    class Masked(Function):
+        forward = staticmethod(lambda ctx, a, b: (a * b, a > b))
+        backward = staticmethod(lambda ctx, g, h: (g + h, None))
+
+    a, b = leaves("cpu", 3, 3)
+    transform(lambda a, b: Masked.apply(a, b)[0], a, b).sum().backward()
+    assert a.grad.tolist() == [1] * 3 and b.grad is None

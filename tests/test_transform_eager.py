@@ -398,3 +398,18 @@ def test_strides_of_operands_in_two_layouts(fn):
     for a, b in ((rows, columns), (columns, rows)):
         outlines = (torch.empty_strided(t.shape, t.stride(), device="meta") for t in (a, b))
         assert transform(fn, *outlines).stride() == fn(a, b).stride()
+
+
+def test_an_operator_in_place_that_torch_refuses(x):
+    def fn(a, b):
+        total = a * 2
+        total += b
+        return total
+
+    with pytest.raises(TypeError, match="can't be cast"):
+        transform(fn, x.int(), x.detach())
+
+
+def test_attributes_of_an_argument(x):
+    for x.factor in (2.0, 3.0):
+        assert_close(transform(lambda a: a * a.factor, x), x * x.factor)

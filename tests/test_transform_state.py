@@ -273,3 +273,30 @@ def test_a_value_that_keeps_changing_warns():
 
 def test_numpy_functions_of_constants(traces):
     follows(lambda a: a * np.sqrt(2 / np.pi), [], traces)
+
+
+def test_unusual_objects():
+    warnings.simplefilter("ignore")
+
+    class Table(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    class Tagged(float):
+        pass
+
+    for box in (Table(), Tagged(), types.SimpleNamespace()):
+        for box.k in (2.0, 3.0):
+            assert_close(transform(lambda a, box=box: a * box.k, X), X * box.k)
+            assert_close(transform(lambda a, b: a * float("{0.k}".format(b)), X, box), X * box.k)  # noqa: UP030, UP032
+
+
+def test_symbolic_trace_of_a_decorated_method():
+    class Doubled(nn.Module):
+        @torchops.elementwise
+        def scaled(self, a):
+            return a * 2
+
+        def forward(self, a):
+            return self.scaled(a)
+
+    assert_close(torch.fx.symbolic_trace(Doubled())(X), X * 2)

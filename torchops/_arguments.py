@@ -57,7 +57,7 @@ def plain_number(value: Any) -> Any:
 
 
 def fits_int64(value: Any) -> bool:
-    if not torch.compiler.is_compiling():
+    if not (isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling()):
         return bool(-(2**63) <= value < 2**63)
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 

@@ -19,8 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops import _casts, _transform
-from torchops._jit import recorder, tracing
-from torchops._jit.number import Number
+from torchops._jit import names, recorder, tracing
 from torchops._jit.recording import Recording
 
 
@@ -67,18 +66,29 @@ class _GraphRecorder(recorder.Recorder):
     out: Any = None
 
 
-def _fused(graph: Callable[..., Any]) -> Callable[..., Any]:
+class _Interpreter(torch.fx.Interpreter):
+    """Computes symbolic numbers where the outer graph's tracer sees it."""
+
+    def __init__(self, graph: torch.fx.GraphModule, tracer: recorder.Recorder) -> None:
+        super().__init__(graph)
+        self.tracer, self.extra_traceback = tracer, False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_symbolic = any(isinstance(x, arguments.SYMBOLIC) for x in args)
+        if is_symbolic and all(isinstance(x, arguments.NUMBERS) for x in args):
+            with contextlib.nullcontext() if names.is_torchs(target) else self.tracer.caller:
+                return target(*args, **kwargs)
+        return target(*args, **kwargs)
+
+
+def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
-        if recorder.current():  # it becomes part of the outer function
-            return graph(*operands)
+        if outer := recorder.current():  # it becomes part of the outer function
+            return _Interpreter(graph, outer).run(*operands)
         recording = Recording(operands, lambda x: x.requires_grad)
         recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
-        given = [
-            Number(recording.tape, at) if isinstance(x, arguments.SYMBOLIC) else x
-            for at, x in enumerate(operands)
-        ]
         tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
-        trace = tracing.traced(tracer, lambda: graph(*given))
+        trace = tracing.traced(tracer, lambda: _Interpreter(graph, tracer).run(*operands))
         trace = tracing.Trace(trace.program, trace.inputs, tracer.returns_tuple, trace.drawn_seed)
         results = _transform.run(trace, tracing.inputs_of(trace, operands), tracer.out)
         return results if trace.returns_tuple else (results,)

@@ -50,8 +50,12 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
             break
     else:
         if arguments.has_proxy(args, kwargs, out):
+            if out is None and any(isinstance(x, torch.nn.Module) for x in args):
+                return fn(*args, **kwargs)  # a graph cannot pass its own root to a function
             return arguments.as_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
         trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
+    if trace.watches:
+        return tracing.watched(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
     if out is None:
         results = native.transform(inputs, trace.program)
         if results is not NotImplemented:
@@ -125,7 +129,7 @@ def _argument(name: str, value: Any) -> Any:
                 "of them; pass each as an argument of its own"
             )
     elif not isinstance(value, (Tensor, *arguments.NUMBERS)) and (
-        isinstance(value, numbers.Complex) or hasattr(value, "__array__")
+        isinstance(value, numbers.Complex) or hasattr(type(value), "__array__")
     ):
         raise TypeError(
             f"torchops.transform: {name} must be a tensor, a real number or a setting such as a "

@@ -14,8 +14,8 @@ enum class Step { given, constant, attribute, class_attribute, item, items, glob
 // What the key holds of a value. Numbers, strings, devices and tensors have forms of their own.
 enum class Mark {
   nothing,
-  argument,  // as `value`, but of an int or a float only its type
-  value,     // its identity
+  argument,  // as `identity`, but of an int or a float only its type
+  identity,
   object,    // its type, its length if it is a container, and which earlier value it is
 };
 
@@ -227,7 +227,7 @@ inline void bind_guards(py::module_& module) {
   py::enum_<Mark>(module, "Mark")
       .value("nothing", Mark::nothing)
       .value("argument", Mark::argument)
-      .value("value", Mark::value)
+      .value("identity", Mark::identity)
       .value("object", Mark::object);
   // In Python, Ellipsis stands for a value that is not there.
   module.def("take_step", [](Step step, py::handle from, py::handle operand) {

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from torchops._dtypes import compute_type, is_float8
-from torchops._jit import names, promotion
+from torchops._jit import bytecode, names, promotion
 from torchops._jit.graph import Graph, Value
+from torchops._jit.guards import Walk
 from torchops._jit.program import Node
 from torchops._jit.recording import Recording, Symbol, edge_of
 
@@ -52,7 +53,7 @@ def settle(trace: Recording, made: Sequence[Symbol], traced: Traced) -> None:
 def _attach(trace: Recording, node: Any, results: list[Symbol], traced: Traced) -> None:
     graph = trace.graph
     forward = [symbol.value for symbol in results]
-    gradients: list[Tensor | None] = [None] * len(node._input_metadata)
+    gradients: list[Any] = [None] * len(node._input_metadata)
     unknowns = []
     for symbol in results:
         wide = compute_type(symbol.value.dtype)
@@ -65,6 +66,7 @@ def _attach(trace: Recording, node: Any, results: list[Symbol], traced: Traced) 
         trace.by_edge[node, symbol.tensor.output_nr] = symbol
         trace.note_edge(symbol)
 
+    gradients = [trace.scalar(0.0, None).tensor if g is None else g for g in gradients]
     inputs = [_wide(trace.edges[edge]) for edge in node.next_functions if edge[0] is not None]
     try:
         formulas, reaches_further = _backward(trace, node, gradients, results, traced)
@@ -73,7 +75,11 @@ def _attach(trace: Recording, node: Any, results: list[Symbol], traced: Traced) 
         message = f"torchops.transform: the backward of {node._forward_cls.__name__} {reason}"
         formulas = [graph.add(Node("refusal", torch.float32, (), message))] * len(inputs)
         reaches_further = False
-    formulas = [x.like(0) if g is None else g for x, g in zip(inputs, formulas, strict=True)]
+    if any(g is not None for g in formulas):
+        inputs = [x for x, g in zip(inputs, formulas, strict=True) if g is not None]
+        formulas = [g for g in formulas if g is not None]
+    else:  # the results must still lead somewhere
+        formulas = [x.like(0) for x in inputs]
 
     is_linear = _is_linear(graph, formulas, [gradient for gradient, _ in unknowns])
     pairs = [each.index for pair in zip(inputs, formulas, strict=True) for each in pair]
@@ -94,9 +100,9 @@ def _backward(
     # Under grad mode, once_differentiable would put a node of its own after the results.
     once = backward.__globals__.get("__name__") == "torch.autograd.function"
     once = once and hasattr(backward, "__wrapped__")
-    returned = traced(
-        lambda: backward.__wrapped__(node, *gradients) if once else node.apply(*gradients)
-    )
+    backward = backward.__wrapped__ if once else backward
+    _guard(trace, node._forward_cls, backward, len(results))
+    returned = traced(lambda: backward(node, *gradients) if once else node.apply(*gradients))
     returned = returned if isinstance(returned, tuple) else (returned,)
     wanted = node.needs_input_grad
     if len(returned) < len(wanted):
@@ -117,6 +123,32 @@ def _backward(
     extra = trace.graph.under(layouts) - trace.graph.under([x.layout for x in results])
     read = [trace.tape.values[trace.places[index]] for index in extra]
     return formulas, any(isinstance(x, Tensor) and x.dim() for x in read)
+
+
+def _guard(trace: Recording, function: Any, backward: Any, results: int) -> None:
+    """The backward is traced now and runs later, so it must not depend on when that is."""
+    if function.__module__.startswith("torch."):
+        return  # Dynamo has traced it already
+    walk = Walk(backward, (), {})
+    if any(value is torch.is_grad_enabled for value in walk.values):
+        raise names.refused("asks for the grad mode", "apply the Function outside")
+    setup = [bytecode.scan(f.__code__).names for f in (function.forward, function.setup_context)]
+    if results > 1 and any("set_materialize_grads" in each for each in setup):
+        raise names.refused("may be given None for a gradient", "apply the Function outside")
+    if not any(isinstance(value, int | float | str) for value in walk.values):
+        return
+    guard, summary = walk.guard(), walk.summary()
+    key = guard.key_of(walk.values, {})
+
+    def watch(gradients: Any) -> None:
+        if guard.key_now(backward, (), {}) != key:
+            raise RuntimeError(
+                f"torchops.transform: the backward of {function.__name__} reads "
+                f"{Walk(backward, (), {}).difference(summary)}, which has changed since the "
+                "forward; apply the Function outside"
+            )
+
+    trace.watches.append(watch)
 
 
 def _wide(value: Value) -> Value:

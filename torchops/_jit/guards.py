@@ -23,7 +23,7 @@ from torch.nn import Module
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._jit import bytecode, purity
+from torchops._jit import bytecode, names, purity
 
 Step, Mark = native.Step, native.Mark
 
@@ -82,6 +82,14 @@ class Walk:
             self._note(at)
         self._call(0, positions, dict(zip(kwargs, self._given[len(args) :], strict=True)))
         self._close()
+
+    def add_grad_state(self) -> None:
+        """Makes the key tell apart all that autograd may be doing in a call."""
+        for ask in (*GRAD_STATE, torch._C._are_functorch_transforms_active):
+            self._note(self._read(Step.call, self._constant(ask, "torch"), None, ask.__name__))
+        for at in (*self._given, *self.state):
+            if isinstance(self.values[at], Tensor):
+                self._note(self._read(Step.attribute, at, "requires_grad"))
 
     def guard(self) -> Any:
         reads = [(*read, mark) for read, mark in zip(self.reads, self.marks, strict=True)]
@@ -174,11 +182,11 @@ class Walk:
         if isinstance(value, numbers.Number) and arguments.is_numpy_scalar(value):
             self.marks[at] = Mark.object  # its type; an equal one may be another object
             item = self._read(Step.attribute, at, "item")
-            self.marks[self._read(Step.call, item, None, self.labels[at])] = Mark.value
+            self.marks[self._read(Step.call, item, None, self.labels[at])] = Mark.identity
             return
         by_identity = isinstance(value, type | ModuleType | enum.Enum) or type(value) is object
         is_object = isinstance(value, Tensor) or not (by_identity or purity.is_pure(value))
-        self.marks[at] = Mark.object if is_object else Mark.value
+        self.marks[at] = Mark.object if is_object else Mark.identity
 
     def _follow(self, at: int, attributes: Iterable[str]) -> int:
         """The end of a chain, or the value on the way whose attributes hold no state."""
@@ -230,7 +238,7 @@ class Walk:
 
     def _function(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
         code = self.values[at].__code__
-        self.marks[self._read(Step.attribute, at, "__code__")] = Mark.value
+        self.marks[self._read(Step.attribute, at, "__code__")] = Mark.identity
         if code in purity.forwarders:
             return self._call(self._read(Step.cell, at, 0, self.labels[at]), positions, keywords)
         bound = dict(zip(code.co_varnames[: code.co_argcount], positions, strict=False))
@@ -359,12 +367,8 @@ class Walk:
                 for at in list(self._open):
                     if self._first("name", at, name) and _holds(self.values[at], name):
                         self._use(self._attribute(at, name))
-        if self.sees_grad:
-            for ask in (*GRAD_STATE, torch._C._are_functorch_transforms_active):
-                self._note(self._read(Step.call, self._constant(ask, "torch"), None, ask.__name__))
-            for at in (*self._given, *self.state):
-                if isinstance(self.values[at], Tensor):
-                    self._note(self._read(Step.attribute, at, "requires_grad"))
+        if "format" in self._names and any(_is_record(self.values[at]) for at in self._open):
+            self._cannot("may read attributes through str.format")
         for at, value in enumerate(self.values if self.exact else ()):
             if self.marks[at] != Mark.nothing and (
                 type(value) in (int, float) or isinstance(value, Tensor)
@@ -372,18 +376,22 @@ class Walk:
                 self.marks[at] = Mark.object
 
     def _tensor_method(self, at: int) -> None:
-        self.marks[at] = Mark.value
-        if not hasattr(self.values[at], "__objclass__"):  # as compiled methods have
+        self.marks[at] = Mark.identity
+        if not isinstance(self.values[at], names.COMPILED_METHODS):
             self._use(at)
-            self.marks[at] = Mark.value
+            self.marks[at] = Mark.identity
 
 
 def _is_python_class(kind: type) -> bool:
     """Whether all of an instance's state is in its attributes and items."""
     return issubclass(kind, enum.Enum) or all(
-        base in _OPEN_TYPES or not any(type(x).__name__ in _COMPILED for x in vars(base).values())
+        base in _OPEN_TYPES or not any(_is_compiled_for(base, x) for x in vars(base).values())
         for base in kind.__mro__
     )
+
+
+def _is_compiled_for(kind: type, method: Any) -> bool:
+    return type(method).__name__ in _COMPILED and getattr(method, "__objclass__", kind) is kind
 
 
 def _is_autograds(kind: type) -> bool:
@@ -395,12 +403,18 @@ def _is_function_class(value: Any) -> bool:
 
 
 def _is_apply(value: Any) -> bool:
-    is_method = type(value) in (MethodType, BuiltinMethodType) and value.__name__ == "apply"
+    is_method = (
+        type(value) in (MethodType, BuiltinMethodType) and getattr(value, "__name__", "") == "apply"
+    )
     return is_method and _is_function_class(value.__self__) and "apply" not in vars(value.__self__)
 
 
 def _is_plain(value: Any) -> bool:
     return _is_python_class(type(value)) and not isinstance(value, arguments.NUMBERS)
+
+
+def _is_record(value: Any) -> bool:
+    return _is_plain(value) and not isinstance(value, _CONTAINERS)
 
 
 def _special_methods(kind: type) -> list[str]:

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +25,7 @@ QUESTIONS = frozenset(
 )
 SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".split())
 
+COMPILED_METHODS = (MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 _PYTHON_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
 _COMPILED_HOMES = [
     getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_special", "_linalg")
@@ -45,7 +52,7 @@ def is_torchs(func: Any) -> bool:
         return func.__globals__.get("__name__") in _PYTHON_HOMES
     if type(func) is BuiltinFunctionType:
         return any(getattr(home, func.__name__, None) is func for home in _COMPILED_HOMES)
-    return getattr(func, "__objclass__", None) is torch._C.TensorBase
+    return isinstance(func, COMPILED_METHODS) and func.__objclass__ is torch._C.TensorBase
 
 
 def name_of(func: Any) -> str:

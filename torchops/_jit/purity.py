@@ -38,7 +38,7 @@ _BUILT_IN = """
 # By identity, and kept alive so that no identity is used again.
 _declared: dict[int, object] = {}
 # The code of functions that only call the function in their one closure cell.
-forwarders: set[CodeType] = set()
+forwarders: set[CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
 
 
 def pure(value: T) -> T:
@@ -59,6 +59,8 @@ pure(torch.is_inference_mode_enabled)
 
 
 def is_pure(value: Any) -> bool:
+    if isinstance(value, int | float | str) and hasattr(value, "__dict__"):
+        return False  # of a subclass, with attributes
     if id(value) in _declared or isinstance(value, _IMMUTABLE) or is_ufunc(value):
         return True
     if isinstance(value, type):

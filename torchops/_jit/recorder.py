@@ -42,8 +42,9 @@ class Recorder(TorchFunctionMode):
         self.problem: str | None = None
         self.type_error: TypeError | None = None
         self._with_grad, self._admits = with_grad, admits
-        self._caller = native.ThreadState.current()
+        self.caller = native.ThreadState.current()
         self._operations = self._backwards = 0
+        self._refused_in_place: TypeError | None = None
         self._unsettled: list[Symbol] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -55,6 +56,8 @@ class Recorder(TorchFunctionMode):
                 with torch.set_grad_enabled(self._with_grad), self:
                     results = function()
                 self._settle()
+            if self._refused_in_place:
+                raise self._refused_in_place
             return results
         finally:
             if outer:
@@ -73,6 +76,8 @@ class Recorder(TorchFunctionMode):
                 return self._dispatch(func, name, args, kwargs)
         except TypeError as error:
             self.type_error = error
+            if names.writes(name, kwargs):
+                self._refused_in_place = error  # after `+=` fails, Python tries `+`
             raise
 
     def _dispatch(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -139,7 +144,7 @@ class Recorder(TorchFunctionMode):
                 outer = active.pop(threading.get_ident())
                 try:
                     with (
-                        self._caller,
+                        self.caller,
                         torch.set_grad_enabled(with_grad and torch.is_grad_enabled()),
                     ):
                         made.append(func(*real_args, **real_kwargs))

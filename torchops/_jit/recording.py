@@ -77,6 +77,7 @@ class Recording:
         self.symbols: dict[int, Symbol] = {}  # by the identity of the stand-in or the real tensor
         self.drawn_seed: int | None = None  # the place of a freshly drawn seed
         self.streams = 0
+        self.watches: list[Callable[..., None]] = []
         devices = [x.device for x in operands if isinstance(x, Tensor)]
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         self._tracks = tracks
@@ -122,6 +123,8 @@ class Recording:
         tensor = promotion.stand_in(x.dtype, x.dim() == 0, tracked=tracked)
         if isinstance(x, torch.nn.Parameter):
             tensor = torch.nn.Parameter(tensor, tensor.requires_grad)
+        if type(x) in (Tensor, torch.nn.Parameter):
+            vars(tensor).update(vars(x))
         symbol = self.new_symbol(tensor, *self.input(place, x.dtype))
         symbol.is_aliased = True
         return symbol

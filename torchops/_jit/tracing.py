@@ -33,6 +33,7 @@ class Trace:
     inputs: Inputs | None  # None where the inputs are the operands
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
+    watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
     keeps: object = None  # the objects that its key names by address
 
 
@@ -57,6 +58,8 @@ def record(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
     walk = Walk(fn, args, kwargs)
+    if walk.sees_grad:
+        walk.add_grad_state()
     operands = [*args, *kwargs.values(), *(walk.values[at] for at in walk.state)]
     guard, summary = walk.guard(), walk.summary()
     key = guard.key_of(walk.values, kwargs)
@@ -74,6 +77,13 @@ def record(
     if problem := problem or _remember(trace, native.family(fn), guard, key, walk):
         _warn(fn, problem)
     return trace, inputs_of(trace, operands)
+
+
+def watched(trace: Trace, results: Any) -> Any:
+    for node in {result.grad_fn for result in result_list(results)}:
+        for watch in trace.watches if node else ():
+            node.register_prehook(watch)  # type: ignore[union-attr]
+    return results
 
 
 def inputs_of(trace: Trace, operands: Sequence[Any]) -> Sequence[Any]:
@@ -161,6 +171,7 @@ def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) ->
         recording.tape.inputs(recording.places),
         not isinstance(results, Tensor),
         None if seed is None else recording.places.index(seed),
+        recording.watches,
         keeps,
     )
 

@@ -7,6 +7,8 @@ RUNTIME := .venv/runtime.done
 TOOLS := .venv/tools.done
 endif
 
+BIN = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+
 .PHONY: demo test stress lint bench clean
 
 # Importing torchops from the checkout builds the extension when it is missing or out of date.
@@ -24,6 +26,9 @@ lint: $(TOOLS)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(BIN)/lint-imports --no-cache
+	$(PYTHON) .ci/layers.py
+	git ls-files '*.h' '*.cuh' '*.cpp' '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
 
 bench: $(TOOLS)
 	$(PYTHON) -m torchops bench

@@ -1,9 +1,9 @@
 // The plain conversion of float16 to any dtype, by way of float: a grid-stride loop.
-// Without CUDA this file is compiled as C++, through cpu/reference.cpp.
-#include "kernels.h"
-#include "scalar.h"
+// Without CUDA this file is compiled as C++, through reference/without_cuda.cpp.
+#include "numeric/scalar.h"
+#include "reference/reference.h"
 #ifdef __CUDACC__
-#include "cuda/launch.h"
+#include "engine/cuda/launch.h"
 #endif
 
 namespace torchops::detail::reference {

@@ -1,9 +1,9 @@
 // The plain cast between int64 and int32: one thread for each element.
-// Without CUDA this file is compiled as C++, through cpu/reference.cpp.
-#include "kernels.h"
-#include "scalar.h"
+// Without CUDA this file is compiled as C++, through reference/without_cuda.cpp.
+#include "numeric/scalar.h"
+#include "reference/reference.h"
 #ifdef __CUDACC__
-#include "cuda/launch.h"
+#include "engine/cuda/launch.h"
 #endif
 
 namespace torchops::detail::reference {

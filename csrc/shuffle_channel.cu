@@ -1,8 +1,8 @@
 // The plain channel shuffle, for NCHW: a grid-stride loop over the input's elements.
-// Without CUDA this file is compiled as C++, through cpu/reference.cpp.
-#include "kernels.h"
+// Without CUDA this file is compiled as C++, through reference/without_cuda.cpp.
+#include "reference/reference.h"
 #ifdef __CUDACC__
-#include "cuda/launch.h"
+#include "engine/cuda/launch.h"
 #endif
 
 namespace torchops::detail::reference {

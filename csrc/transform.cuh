@@ -8,7 +8,7 @@
 // Everything in torchops::detail is private.
 #pragma once
 
-#include "base.h"
+#include "numeric/base.h"
 
 #ifndef __CUDACC_RTC__
 #include <algorithm>
@@ -16,14 +16,13 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu/engine.h"
+#include "engine/cpu/packs.h"
+#include "engine/cuda/tuning.h"
 #ifdef __CUDACC__
-#include "cuda/run.h"
-#include "engine.cuh"
+#include "engine/cuda/launch.h"
+#include "engine/cuda/walks.cuh"
 #endif
 #endif
-
-struct CUstream_st;
 
 namespace torchops {
 
@@ -73,7 +72,7 @@ constexpr bool is_packable<T*> =
 template <class Op, class Out, class... In>
 struct Elementwise {
   static constexpr int operands = 1 + sizeof...(In), outputs = 1;
-  static constexpr int gpu_lanes = 16 / std::max({sizeof(Out), sizeof(In)...});
+  static constexpr int gpu_lanes = cuda::kPackBytes / std::max({sizeof(Out), sizeof(In)...});
 
   Op op;
 

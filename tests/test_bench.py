@@ -4,12 +4,13 @@ import argparse
 import json
 import sys
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import pytest
 import torch
 
 import torchops
-from torchops._bench import cli, data, demo, gpu, harness, header, report, results, verdicts
+from torchops._bench import cli, data, demo, gpu, harness, header, page, report, results, verdicts
 from torchops._bench.case import (
     COMPILE,
     COPY,
@@ -101,7 +102,7 @@ def test_suite_runs(suite, only, device):
         assert results.seconds(case) > 0
         assert COMPILE not in case["contenders"]
         assert all(each["status"] != "failed" for each in case["contenders"].values()), case
-    assert report.markdown(run)
+    assert page.markdown(run)
 
 
 def test_json_records_the_machine_and_each_contender(saved):
@@ -227,11 +228,30 @@ def test_inputs_are_random_to_the_end(dtype):
     assert len(data.random(2**21 + 5, dtype, CPU.device)[-64:].float().unique()) > 1
 
 
-def test_markdown_has_a_row_for_each_case(saved, capsys):
-    assert command("bench", "--from", saved, "--markdown") == 0
+def test_saved_results_list_each_case(saved, capsys):
+    assert command("bench", "--from", saved) == 0
     text = capsys.readouterr().out
-    assert "### Targets" in text
-    assert all(f"\n| {case['name']} |" in text for case in results.load([saved])[0].cases)
+    assert "Targets" in text
+    assert all(f"[cast] {case['name']} " in text for case in results.load([saved])[0].cases)
+
+
+def test_page_has_the_best_peer_and_each_kind_of_loss():
+    text = page.markdown(
+        run_of(
+            timed("a", torchops=1, eager=9, other=8, plain=0.1),
+            timed("b", torchops=2, eager=1, other=3),
+            timed("c", torchops=1, eager=2),
+        )
+    )
+    assert "| test | 3 | 1.00 s to 2.00 s |  | eager | 2.00× | 0.50× |" in text
+    assert "| test | 1 of 3 | b | 2.00 s | eager | 100% |" in text
+
+
+@pytest.mark.parametrize("name", ["gpu", "cpu"])
+def test_the_manuals_figures_come_from_the_saved_results(name, capsys):
+    docs = Path(__file__).parent.parent / "docs"
+    assert command("bench", "--from", docs / f"figures-{name}.json", "--markdown") == 0
+    assert capsys.readouterr().out == (docs / f"figures-{name}.md").read_text()
 
 
 def test_chart(saved, tmp_path):

@@ -71,7 +71,9 @@ def test_header_on_cuda(tmp_path):
 
 
 def test_kernels_under_sanitizers(tmp_path):
-    cpu = [path for path in (recipe.SOURCES / "cpu").glob("*.cpp") if path.name != "reference.cpp"]
+    cpu = [
+        p for part in ("engine", "cast", "shuffle") for p in (recipe.SOURCES / part).rglob("*.cpp")
+    ]
     flags = [*recipe.CPU_FLAGS, *SANITIZE, "-iquote", recipe.SOURCES]
     run(
         *tools.cxx_compiler("to test"),
@@ -85,10 +87,15 @@ def test_kernels_under_sanitizers(tmp_path):
         report = run(tmp_path / "test", TORCHOPS_CPU=setting)
         assert report.startswith(setting)
         for path in (
-            "walk f",
-            "walk s",
-            "walk t",
-            "walk t+",
+            "flat",
+            "strided",
+            "staged input",
+            "staged output",
+            "lean dense",
+            "lean staged input",
+            "lean staged output",
+            "batch of runs",
+            "batch of nests",
             "aligned planes",
             "odd planes",
             "rows",

@@ -10,16 +10,16 @@ from onnx_export import Exported
 
 import torchops
 from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
-from torchops._jit.primitives import PRIMITIVES
-from torchops._jit.program import Node, Output, Program
 from torchops._onnx import primitives
+from torchops._program.primitives import PRIMITIVES
+from torchops._program.program import Node, Output, Program
 
 COMPUTED = [dtype for dtype in DTYPES if not is_narrow_float(dtype)]
 EXACT = {"floor", "ceil", "trunc", "rint", "float_remainder"}
 
 
 def test_every_primitive_has_a_translation():
-    assert primitives.PRIMITIVES.keys() == PRIMITIVES.keys()
+    assert primitives.PRIMITIVES.keys() == {name for name, p in PRIMITIVES.items() if p.source}
 
 
 def test_every_operator_has_a_translation():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torchops
 from torchops import transform
-from torchops._jit import tracing
+from torchops._trace import tracing
 
 
 def gated(x, y):

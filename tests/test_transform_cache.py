@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchops
-from torchops._jit import cuda, disk, nvrtc
+from torchops._codegen import cuda, disk, nvrtc
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_missing_compiler_is_named(monkeypatch):
 def test_second_process_does_not_compile(tmp_path, device):
     script = f"""
 import pathlib, sys, torch, torchops
-from torchops._jit import cpu, disk, nvrtc
+from torchops._codegen import cpu, disk, nvrtc
 disk.folder = lambda: pathlib.Path({str(tmp_path)!r})
 if sys.argv[1] == "second":
     cpu._compile = nvrtc.compile_for = None

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import torchops
-from torchops._jit import names
-from torchops._jit.functions import FUNCTIONS
+from torchops._trace import names
+from torchops._trace.functions import FUNCTIONS
 
 
 def named(*groups):

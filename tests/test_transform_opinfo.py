@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torchops
-from torchops._jit import names
+from torchops._trace import names
 
 pytest.importorskip("expecttest")
 

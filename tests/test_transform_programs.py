@@ -3,17 +3,19 @@
 import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchops
-from torchops._jit import nvrtc, plain, service, tracing
-from torchops._jit.graph import Graph
-from torchops._jit.primitives import PRIMITIVES
-from torchops._jit.program import parse
-from torchops._jit.source import Variant
+from torchops._codegen import cuda, nvrtc, plain, service
+from torchops._extension import native
+from torchops._program.graph import Graph
+from torchops._program.primitives import PRIMITIVES
+from torchops._program.program import parse
+from torchops._trace import tracing
 
 # As release 0.1 stores it. Exported models hold such text, so this must never need an edit.
 VERSION_1 = (
@@ -118,19 +120,26 @@ def test_mutated_programs_are_refused_or_valid():
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 
 
+def cuda_source(text, walk="flat", accesses="adjacent", *, numbers=(), ragged=False):
+    """For all outputs. The last access serves the remaining operands."""
+    kinds = [getattr(native.Access, name) for name in accesses.split()]
+    variant = SimpleNamespace(walk=getattr(native.Walk, walk), rank=3, lanes=4, ragged=ragged)
+    variant.access = lambda k: kinds[min(k, len(kinds) - 1)]
+    return cuda.source(service.launch(text, range(len(parse(text).outputs)), numbers), variant)
+
+
 @needs_nvrtc
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
 @pytest.mark.parametrize(
-    "variant",
+    ("walk", "accesses"),
     [
-        Variant("f", 1, 4, False, "aaaana"),
-        Variant("s", 3, 4, True, "a-sru-"),
-        Variant("t", 3, 8, False, "tatrns"),
+        ("flat", "adjacent"),
+        ("strided", "adjacent dense scattered repeated uniform"),
+        ("tiled", "staged adjacent staged repeated scattered"),
     ],
-    ids=["flat", "strided", "tiled"],
 )
-def test_cuda_source_compiles(variant, capability):
-    source = service.engine_source(parse(VERSION_1), variant, on_cuda=True)
+def test_cuda_source_compiles(walk, accesses, capability):
+    source = cuda_source(VERSION_1, walk, accesses, numbers=[2], ragged=walk == "strided")
     assert nvrtc.compile_for(source, capability).startswith(b"\x7fELF")
 
 
@@ -146,32 +155,29 @@ def test_every_primitive_compiles_for_cuda(dtype):
         operands = [condition] * primitive.selects + [x] * (primitive.arity - primitive.selects)
         if primitive.result_type([operand.dtype for operand in operands]):
             outputs.append((operands[0].apply(name, *operands[1:]), layout))
-    variant = Variant("f", 1, 2, False, "a" * (len(outputs) + 2))
-    source = service.engine_source(graph.finish(outputs), variant, on_cuda=True)
+    source = cuda_source(graph.finish(outputs).text())
     assert nvrtc.compile_for(source, (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("walk", "letters"), [("s", "daurs"), ("t", "taurs")])
-def test_every_kind_of_operand_compiles_for_cuda(walk, letters):
-    program = parse(tracing.record(torch.mul, (torch.ones(1), torch.ones(1)), {})[0].program)
-    for letter, ragged in itertools.product(letters, (False, True)):
-        variant = Variant(walk, 2, 4, ragged, letters[0] * 2 + letter)
-        source = service.engine_source(program, variant, on_cuda=True)
+@pytest.mark.parametrize(("walk", "first"), [("strided", "dense"), ("tiled", "staged")])
+def test_every_kind_of_operand_compiles_for_cuda(walk, first):
+    text = tracing.record(torch.mul, (torch.ones(1), torch.ones(1)), {})[0].program
+    kinds = (first, "adjacent", "uniform", "repeated", "scattered")
+    for kind, ragged in itertools.product(kinds, (False, True)):
+        source = cuda_source(text, walk, f"{first} {first} {kind}", ragged=ragged)
         assert nvrtc.compile_for(source, (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
 def test_plain_cuda_source_compiles():
     program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half()), {})[0].program
-    assert nvrtc.compile_for(plain.plain_source(program, True), (9, 0)).startswith(b"\x7fELF")
+    assert nvrtc.compile_for(plain.source(program, True), (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc
 def test_gpus_that_nvrtc_does_not_know():
-    source = service.engine_source(
-        parse(VERSION_1), Variant("f", 1, 4, False, "aaaana"), on_cuda=True
-    )
+    source = cuda_source(VERSION_1)
     assert b".target sm_" in nvrtc.compile_for(source, (99, 0))
     with pytest.raises(RuntimeError, match=r"compute capability 7\.\d or later.*got 6\.1"):
         nvrtc.compile_for(source, (6, 1))

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import torchops
 from torchops import transform
-from torchops._jit import tracing
+from torchops._trace import tracing
 
 X = torch.tensor([-1.5, 0.3, 2, 3])
 FACTOR = 2.0

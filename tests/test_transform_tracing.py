@@ -12,7 +12,8 @@ import torch
 from torch.testing import assert_close
 
 from torchops import transform
-from torchops._jit import service, tracing
+from torchops._codegen import service
+from torchops._trace import tracing
 
 X = torch.arange(1.0, 5.0)
 FACTOR = 2.0

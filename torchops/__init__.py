@@ -1,13 +1,18 @@
 """Casts, channel shuffles and fused elementwise functions for PyTorch, at the memory limit."""
 
 import importlib as _importlib
+import sys as _sys
 from types import ModuleType as _ModuleType
 
-from torchops import _compiling, _registrations, nn, reference  # noqa: F401
+from torchops import nn, reference
 from torchops._build import recipe as _recipe
-from torchops._casts import cast, cast_many, convert_halfs
-from torchops._shuffles import cat_shuffle, shuffle_channel
-from torchops._transform import elementwise, transform
+from torchops._interop import fake as _fake  # noqa: F401
+from torchops._interop import functional as _functional  # noqa: F401
+from torchops._interop import vmap as _vmap  # noqa: F401
+from torchops._ops.casts import cast, cast_many, convert_halfs
+from torchops._ops.explain import explain
+from torchops._ops.shuffles import cat_shuffle, shuffle_channel
+from torchops._ops.transform import elementwise, transform
 
 __version__ = "0.1.0"
 
@@ -17,12 +22,28 @@ __all__ = [
     "cat_shuffle",
     "convert_halfs",
     "elementwise",
+    "explain",
     "get_include",
     "nn",
     "reference",
     "shuffle_channel",
     "transform",
 ]
+
+
+# A pickle names a function by its module. New ones get this one; release 0.1's name the others.
+for _function in (
+    cast,
+    cast_many,
+    cat_shuffle,
+    convert_halfs,
+    elementwise,
+    shuffle_channel,
+    transform,
+):
+    _function.__module__ = __name__
+for _name in ("_casts", "_shuffles", "_transform"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
 
 def get_include() -> str:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from torchops._torch import tree_leaves
 
 INTEGERS = (int, torch.SymInt)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -127,6 +128,33 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device if on_device else "cpu")
 
 
+def seed_for(op: str, seed: Any, rounding: str | None, device: torch.device) -> Tensor | None:
+    if seed is not None:
+        return seed_tensor(op, seed)
+    return draw_seed(device) if rounding == "stochastic" else None
+
+
+def one_each(scales: Sequence[Any] | None, count: int) -> list[Any]:
+    """From no scale, one for all, or one for each."""
+    return list(scales) if scales and len(scales) > 1 else list(scales or [None]) * count
+
+
+def as_tensor(value: Any) -> Tensor:
+    """An input of a transform."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, INTEGERS) and not fits_int64(value):
+        raise ValueError(f"torchops.transform: an int in args must fit in int64, got {int(value)}")
+    return number_tensor(value, number_dtype(value))
+
+
+def outline(x: Any) -> Any:
+    """A whole tensor without data. A call on outlines checks shapes and gives the result's."""
+    if not isinstance(x, Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
 def has_proxy(*values: Any) -> bool:
     """Whether torch.fx.symbolic_trace is at work."""
     return any(isinstance(x, torch.fx.Proxy) for x in tree_leaves(values))
@@ -138,6 +166,6 @@ def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return proxy.tracer.create_proxy("call_function", function, args, kwargs)
 
 
-def is_sharded(value: object) -> bool:
-    """Whether it is a DTensor. Importing that class would take most of a second."""
-    return type(value).__name__ == "DTensor"
+def has_sharded(*values: object) -> bool:
+    """Whether one is a DTensor. Importing that class would take most of a second."""
+    return any(type(value).__name__ == "DTensor" for value in values)

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torchvision.models.shufflenetv2 import InvertedResidual
 
-from torchops._shuffles import cat_shuffle
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from torchops import _torch
+from torchops._ops.shuffles import cat_shuffle
 
 
 class FusedBlock(InvertedResidual):  # type: ignore[misc]
@@ -66,8 +65,7 @@ def _wants_stock(x: object) -> bool:
     """
     if isinstance(x, torch.fx.Proxy):
         return True
-    # Dynamo in torch 2.11 takes is_exporting() to be always true, so this reads the flag behind it.
-    return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+    return torch.compiler.is_compiling() and not _torch.is_exporting()
 
 
 def _may_open(block: torch.nn.Module) -> bool:
@@ -75,5 +73,6 @@ def _may_open(block: torch.nn.Module) -> bool:
     if type(block) is not FusedBlock or "forward" in vars(block):
         return False
     return not any(
-        getattr(block, name) or getattr(torch_module, "_global" + name) for name in _HOOKS
+        getattr(block, name) or getattr(torch_module, "_global" + name)
+        for name in _torch.MODULE_HOOKS
     )

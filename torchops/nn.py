@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._shuffles import shuffle_channel
+from torchops._ops.shuffles import shuffle_channel
 
 __all__ = ["ChannelShuffle", "fuse_shuffles"]
 

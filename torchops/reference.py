@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops._codegen import plain, service
 from torchops._extension import native
+from torchops._program.program import parse
+from torchops._trace import tracing
 
 __all__ = ["cast", "convert_halfs", "shuffle_channel", "transform"]
 
@@ -43,11 +46,19 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
 
 def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
     """`fn` of one tensor, or of two with one shape, through the plain loop of transform.cuh."""
-    from torchops._jit import plain
-
     op = "reference.transform"
     if len(args) not in (1, 2):
         raise TypeError(f"torchops.{op}: args must be one or two tensors, got {len(args)}")
     for index, x in enumerate(args):
         arguments.check_tensor(op, f"args[{index}]", x)
-    return plain.run(fn, args)
+    trace, _ = tracing.find(fn, args, {})
+    if trace.returns_tuple or trace.inputs is not None or parse(trace.program).positions:
+        raise ValueError(
+            f"torchops.{op}: fn must return one tensor, and neither make tensors nor round "
+            "stochastically"
+        )
+    outline = service.outline(trace.program)
+    kernel = service.load(plain.source(trace.program, args[0].is_cuda), args[0].get_device())
+    slots = [0] * len(args) + outline.constants
+    result: Tensor = native.reference_transform(kernel.entry, slots, args, outline.results[0].dtype)
+    return result

@@ -49,7 +49,7 @@ Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, Te
           "gradient "
           "would underflow; for a straight-through gradient write x + (dequantised - x).detach()");
       members.push_back(i), sources.push_back(xs[i]);
-      if (!scales.empty()) factors.push_back(scales[scales.size() > 1 ? i : 0]);
+      if (!scales.empty()) factors.push_back(scales[index_for(scales, i)]);
     }
     const Tensors converted =
         sources.size() > 1
@@ -168,13 +168,6 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
 
 // Transform: each derivative is another program.
 
-template <class Predicate>
-Members members_where(TensorList tensors, Predicate predicate) {
-  Members members;
-  for (size_t i = 0; i < tensors.size(); ++i) members[i] = predicate(tensors[i]);
-  return members;
-}
-
 // One kernel for each shape among the gradients. A broadcast input gets its gradient at full size
 // and in the type it was computed in, which is then summed and rounded once.
 Tensors transform_backward(Program& program, Backward& node, Tensors grads, const Tensors& inputs) {
@@ -183,30 +176,25 @@ Tensors transform_backward(Program& program, Backward& node, Tensors grads, cons
     if (!grads[first].defined()) continue;
     const at::SymDimVector shape(grads[first].sym_sizes());
     Tensors arguments = inputs;
-    std::string given;
-    Members reached;
+    Request request{true};
     for (size_t j = 0; j < grads.size(); ++j) {
-      const bool member = grads[j].defined() && known_equal(grads[j].sym_sizes(), shape);
-      given += member ? '1' : '0';
-      if (!member) continue;
-      reached |= program.outputs[j].gradient_reaches;
+      if (!grads[j].defined() || !known_equal(grads[j].sym_sizes(), shape)) continue;
+      request.given.set(j);
+      request.wanted |= program.outputs[j].gradient_reaches;
       arguments.push_back(std::exchange(grads[j], Tensor()));
     }
-    std::string wanted;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const bool needed = reached[i] && node.task_should_compute_output(i);
-      const bool whole = known_equal(inputs[i].sym_sizes(), shape);
-      wanted += needed ? (whole ? '1' : 'w') : (whole ? '0' : 'b');
+      if (!node.task_should_compute_output(i)) request.wanted.reset(i);
+      request.broadcast[i] = !known_equal(inputs[i].sym_sizes(), shape);
     }
-    if (wanted.find_first_of("1w") == wanted.npos) continue;
-    const Tensors partials =
-        op<transform>().call(arguments, program.derivative("backward " + wanted + " " + given));
+    if (request.wanted.none()) continue;
+    const Tensors partials = op<transform>().call(arguments, program.derivative(request));
     auto partial = partials.begin();
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (wanted[i] == '0' || wanted[i] == 'b') continue;
+      if (!request.wanted[i]) continue;
       const Tensor& x = inputs[i];
       Tensor grad = *partial++;
-      if (wanted[i] == 'w') grad = at::sum_to(std::move(grad), x.sym_sizes());
+      if (request.broadcast[i]) grad = at::sum_to(std::move(grad), x.sym_sizes());
       if (grad.scalar_type() != x.scalar_type()) grad = cast_by_default(grad, x.scalar_type());
       if (grad.device() != x.device()) grad = grad.to(x.device());
       results[i] = results[i].defined() ? results[i].add(grad) : grad;
@@ -216,25 +204,22 @@ Tensors transform_backward(Program& program, Backward& node, Tensors grads, cons
 }
 
 void transform_tangents(Program& program, TensorList inputs, TensorList results) {
-  const Members moving = members_where(inputs, has_tangent);
+  Request request{false, members_where(inputs, has_tangent)};
+  for (size_t j = 0; j < results.size(); ++j)
+    request.wanted[j] = (program.outputs[j].tangent_from & request.given).any();
+  if (request.wanted.none()) return;
   Tensors arguments;
-  std::string given, wanted;
   for (const Tensor& x : inputs) arguments.push_back(has_tangent(x) ? x._fw_primal(0) : x);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    given += moving[i] ? '1' : '0';
-    if (!moving[i]) continue;
-    const Tensor& tangent = inputs[i]._fw_grad(0);
-    const ScalarType dtype = inputs[i].scalar_type();
+  for (const Tensor& x : inputs) {
+    if (!has_tangent(x)) continue;
+    const Tensor& tangent = x._fw_grad(0);
+    const ScalarType dtype = x.scalar_type();
     arguments.push_back(tangent.scalar_type() == dtype ? tangent : cast_by_default(tangent, dtype));
   }
-  for (const auto& output : program.outputs)
-    wanted += (output.tangent_from & moving).any() ? '1' : '0';
-  if (wanted.find('1') == wanted.npos) return;
-  const Tensors tangents =
-      op<transform>().call(arguments, program.derivative("forward " + wanted + " " + given));
+  const Tensors tangents = op<transform>().call(arguments, program.derivative(request));
   auto tangent = tangents.begin();
   for (size_t j = 0; j < results.size(); ++j) {
-    if (wanted[j] == '1') set_tangent(results[j], *tangent++);
+    if (request.wanted[j]) set_tangent(results[j], *tangent++);
   }
 }
 

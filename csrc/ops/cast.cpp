@@ -7,9 +7,11 @@
 
 #include <charconv>
 
-#include "../stochastic.h"
+#include "../numeric/stochastic.h"
 #include "checks.h"
+#include "device.h"
 #include "operators.h"
+#include "tensor_loop.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -111,7 +113,7 @@ class Casts {
   Argument name(const char* name, size_t i) const { return {op_, name, many_ ? i64(i) : -1}; }
   Argument source_name(size_t i) const { return name(many_ ? "tensors" : "x", i); }
   Argument scale_name(size_t i) const { return {op_, "scale", scales_.size() > 1 ? i64(i) : -1}; }
-  const Tensor& scale_of(size_t i) const { return scales_[scales_.size() > 1 ? i : 0]; }
+  const Tensor& scale_of(size_t i) const { return scales_[index_for(scales_, i)]; }
 
   void check_seed(const OptionalTensor& seed) {
     TORCH_CHECK_TYPE(format(to_).is_float(), (Argument{op_, "dtype"}),
@@ -139,7 +141,7 @@ class Casts {
   }
 
   // Adds tensor i and its scale to the loop. Options that cannot change the result are dropped,
-  // which leaves more casts to the plain kernels.
+  // which leaves more casts to the kernels of one pair.
   CastRule add_source(TensorLoop& loop, size_t i) const {
     CastRule rule{*find_dtype(sources_[i].scalar_type()), to_};
     loop.add_tensor(Role::input, sources_[i]);
@@ -218,7 +220,7 @@ class Casts {
       loop.add_positions(x.sizes(), c10::contiguous_strides(x.sizes()));
       loop.simplify(kCastIn);
       u64* first = static_cast<u64*>(firsts.mutable_data_ptr()) + i;
-      if (!device.is_cuda) cpu::find_overflow(rule, loop, first);
+      if (!device.is_cuda) cpu::cast(rule, loop, first);
       else if constexpr (kHasCuda) cuda::find_overflow(rule, loop, first, device.stream);
     }
     const Tensor found = firsts.cpu();

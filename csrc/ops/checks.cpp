@@ -1,6 +1,6 @@
 #include "checks.h"
 
-#include "../aliasing.h"
+#include "../engine/aliasing.h"
 
 namespace torchops::detail::ops {
 namespace {

@@ -1,4 +1,4 @@
-// Registers the operators. Fake tensors and vmap are added in torchops/_registrations.py.
+// Registers the operators. Fake tensors and vmap are added in torchops/_interop/.
 #include "dispatch.h"
 
 namespace torchops::detail::ops {

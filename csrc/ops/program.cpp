@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <list>
+#include <unordered_map>
 
 namespace torchops::detail::ops {
 namespace {
@@ -13,18 +14,6 @@ struct Cache {
   std::list<std::shared_ptr<Program>> recent;
   std::unordered_map<std::string_view, decltype(recent)::iterator> by_text;
 };
-
-// Looks `key` up, or calls `make` without the lock. Of two threads that race, the first wins.
-template <class Map, class Make>
-typename Map::mapped_type memoised(std::mutex& mutex, Map& map, const std::string& key, Make make) {
-  {
-    const std::lock_guard lock(mutex);
-    if (const auto found = map.find(key); found != map.end()) return found->second;
-  }
-  const auto made = make();
-  const std::lock_guard lock(mutex);
-  return map.emplace(key, made).first->second;
-}
 
 }  // namespace
 
@@ -53,19 +42,17 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
   return program;
 }
 
-std::shared_ptr<CompiledKernel> Program::kernel(const Variant& variant) {
-  std::string key{char(variant.device), variant.walk, char(variant.rank), char(variant.lanes),
-                  char(variant.ragged)};
-  return memoised(mutex_, kernels_, key += variant.operands, [&] {
-    const auto made = std::make_shared<CompiledKernel>();
-    python::compile(*this, variant, *made);
-    return made;
-  });
+Launch& Program::launch(const LaunchKey& key) {
+  return launches_.get(key, [&](Launch& made) { python::schedule(*this, key, made); });
 }
 
-std::string Program::derivative(const std::string& request) {
-  return memoised(mutex_, derivatives_, request,
-                  [&] { return python::differentiate(*this, request); });
+CompiledKernel& Program::kernel(const LaunchKey& key, Launch& launch, const Target& target) {
+  return launch.kernels.get(target, [&](auto& made) { python::compile(*this, key, target, made); });
+}
+
+const std::string& Program::derivative(const Request& request) {
+  return derivatives_.get(request,
+                          [&](auto& made) { made = python::differentiate(*this, request); });
 }
 
 }  // namespace torchops::detail::ops

@@ -2,7 +2,9 @@
 // them, and split the result.
 #include <ATen/ops/empty.h>
 
+#include "../shuffle/shuffle.h"
 #include "checks.h"
+#include "device.h"
 #include "dispatch.h"
 #include "layout.h"
 

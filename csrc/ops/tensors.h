@@ -1,11 +1,9 @@
-// From torch's tensors and devices to what the kernels take.
+// torch's tensors and dtypes as the operators see them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/DeviceGuard.h>
 
-#include "../kernels.h"
-#include "../scalar.h"
+#include "../numeric/scalar.h"
 
 namespace torchops::detail::ops {
 
@@ -16,20 +14,40 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalList = std::optional<TensorList>;
 using Tensors = std::vector<Tensor>;
 
-#ifdef TORCHOPS_CUDA
-constexpr bool kHasCuda = true;
-#else
-constexpr bool kHasCuda = false;
-#endif
-
 inline TensorList as_list(const OptionalTensor& x) {
   return x && x->defined() ? TensorList(*x) : TensorList();
 }
 
 inline TensorList as_list(OptionalList xs) { return xs.value_or(TensorList()); }
 
+// Of a list with one entry for all, or one for each.
+inline size_t index_for(TensorList entries, size_t i) { return entries.size() > 1 ? i : 0; }
+
 // Empty for a dtype outside the 17.
-std::optional<DType> find_dtype(ScalarType dtype);
+inline std::optional<DType> find_dtype(ScalarType dtype) {
+  // clang-format off
+  switch (dtype) {
+    case ScalarType::Bool:            return DType::b8;
+    case ScalarType::Byte:            return DType::u8;
+    case ScalarType::UInt16:          return DType::u16;
+    case ScalarType::UInt32:          return DType::u32;
+    case ScalarType::UInt64:          return DType::u64;
+    case ScalarType::Char:            return DType::i8;
+    case ScalarType::Short:           return DType::i16;
+    case ScalarType::Int:             return DType::i32;
+    case ScalarType::Long:            return DType::i64;
+    case ScalarType::Half:            return DType::f16;
+    case ScalarType::BFloat16:        return DType::bf16;
+    case ScalarType::Float:           return DType::f32;
+    case ScalarType::Double:          return DType::f64;
+    case ScalarType::Float8_e4m3fn:   return DType::e4m3fn;
+    case ScalarType::Float8_e5m2:     return DType::e5m2;
+    case ScalarType::Float8_e4m3fnuz: return DType::e4m3fnuz;
+    case ScalarType::Float8_e5m2fnuz: return DType::e5m2fnuz;
+    default:                          return std::nullopt;
+  }
+  // clang-format on
+}
 
 // False for meta and fake tensors. For them an operator checks and allocates, and stops there.
 inline bool has_data(const Tensor& x) { return x.storage().device_type() != at::kMeta; }
@@ -54,39 +72,9 @@ inline TensorList readable(TensorList tensors, Tensors& held) {
   return held;
 }
 
-// A real tensor, without the trip through the dispatcher.
-Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
-                at::Device device);
-
 // Call after a kernel wrote to `out`: a lazily negated view must hold the negatives.
 inline void finish_writing(const Tensor& out) {
   if (out.is_neg()) out._neg_view().neg_();
 }
-
-// A loop over a shape, to which operands are added with torch's broadcasting.
-struct TensorLoop : Loop {
-  explicit TensorLoop(at::IntArrayRef shape);
-
-  void add_tensor(Role role, const Tensor& x);
-  void add_positions(at::IntArrayRef sizes, at::IntArrayRef strides, u64 first = 0);
-  void add_immediate(u64 value = 0) { add(Role::immediate, value, 0); }
-
- private:
-  void set_strides(Operand& x, at::IntArrayRef sizes, at::IntArrayRef strides);
-
-  at::IntArrayRef shape_;
-};
-
-// Makes a device current, and knows its current stream.
-struct OnDevice {
-  explicit OnDevice(at::Device device);
-
-  bool is_capturing() const;
-  void cast(const CastRule& rule, const Loop& loop) const;
-
-  c10::OptionalDeviceGuard guard;
-  bool is_cuda;
-  cuda::Stream stream = nullptr;
-};
 
 }  // namespace torchops::detail::ops

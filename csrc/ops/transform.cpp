@@ -1,13 +1,14 @@
 // transform: runs a program's generated kernel through the engine.
 #include <ATen/ops/empty_strided.h>
 
+#include "device.h"
 #include "layout.h"
 #include "operators.h"
 #include "program.h"
+#include "tensor_loop.h"
 
 #ifdef TORCHOPS_CUDA
-#include "../cuda/driver.h"
-#include "../cuda/plan.h"
+#include "../engine/cuda/driver.h"
 #endif
 
 namespace torchops::detail::ops {
@@ -57,32 +58,56 @@ class Transform {
     overlap.run();
   }
 
-  // One launch for each shape among the results, the largest first: a result written in place can
-  // be read only by results of its own shape or a larger one.
   void run(TensorList outs) const {
     if (!has_data(outs[0]) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
     const OnDevice device(device_);
     Tensors held;
     const TensorList inputs = readable(inputs_, held);
     u64 slots[kMaxSlots];
-    for (size_t i = 0; i < inputs_.size(); ++i) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensor& x = inputs[i];
       slots[i] = 0;
       if (is_number(x)) std::memcpy(&slots[i], x.const_data_ptr(), x.element_size());
     }
     std::copy(program_->constants.begin(), program_->constants.end(), slots + inputs.size());
+    each_launch(inputs, outs, [&](const LaunchKey& key, Launch& launch, const Loop& loop) {
+      if (device.is_cuda) return start_on_cuda(device, key, launch, loop, slots);
+      void* entry = program_->kernel(key, launch, {}).entry;
+      cpu::run(reinterpret_cast<cpu::Kernel>(entry), slots, loop, launch.cost);
+    });
+    for (const Tensor& out : outs) finish_writing(out);
+  }
+
+  // One launch for each shape among the results, the largest first: a result written in place can
+  // be read only by results of its own shape or a larger one.
+  template <class Visit>
+  void each_launch(TensorList inputs, TensorList outs, Visit visit) const {
+    const Members numbers = members_where(inputs, is_number);
     const auto extent = [&](size_t j) { return std::pair(outs[j].numel(), outs[j].dim()); };
     for (Members done; done.count() < outs.size();) {
       size_t lead = outs.size();
       for (size_t j = 0; j < outs.size(); ++j) {
         if (!done[j] && (lead == outs.size() || extent(j) > extent(lead))) lead = j;
       }
-      Members group;
-      for (size_t j = 0; j < outs.size(); ++j) group[j] = outs[j].sizes() == outs[lead].sizes();
-      if (outs[lead].numel() != 0) launch(device, inputs, outs, group, outs[lead].sizes(), slots);
-      done |= group;
+      const at::IntArrayRef shape = outs[lead].sizes();
+      const auto has_shape = [&](const Tensor& out) { return out.sizes() == shape; };
+      const LaunchKey key{members_where(outs, has_shape), numbers};
+      done |= key.first;
+      if (outs[lead].numel() == 0) continue;
+      Launch& launch = program_->launch(key);
+      TensorLoop loop(shape);
+      for (const auto [role, index] : launch.operands) {
+        if (role != Role::position) {
+          loop.add_tensor(role, (role == Role::output ? outs : inputs)[index]);
+          continue;
+        }
+        const Layout dense = elementwise_layout({layouts_[index]});
+        loop.add_positions(C10_AS_INTARRAYREF_SLOW(dense.sizes),
+                           C10_AS_INTARRAYREF_SLOW(dense.strides));
+      }
+      loop.simplify();
+      visit(key, launch, loop);
     }
-    for (const Tensor& out : outs) finish_writing(out);
   }
 
  private:
@@ -114,14 +139,10 @@ class Transform {
   // The program names a layout; whatever else the result reads can only widen it.
   const Layout* result_layout(const Program::Output& output) {
     Operands operands{layouts_[output.layout]};
-    const auto include = [&](const Layout& x) {
-      if (x.rank() != 0 && !known_equal(x.sizes, operands[0]->sizes)) operands.push_back(&x);
-    };
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (output.reads[i]) include(*layouts_[i]);
-    }
-    for (size_t p = 0; p < program_->positions.size(); ++p) {
-      if (output.positions[p]) include(*layouts_[program_->positions[p]]);
+      const Layout* x = layouts_[i];
+      if (output.shaped_by[i] && x->rank() != 0 && !known_equal(x->sizes, operands[0]->sizes))
+        operands.push_back(x);
     }
     if (operands.size() > 1 && operands[0]->dense &&
         known_equal(broadcast_shape(operands), operands[0]->sizes)) {
@@ -130,66 +151,19 @@ class Transform {
     return combine(operands);
   }
 
-  void launch(const OnDevice& device, TensorList inputs, TensorList outs, const Members& group,
-              at::IntArrayRef shape, const u64* slots) const {
-    TensorLoop loop(shape);
-    Variant variant{device.is_cuda ? device_.index() : -1, 0, 0, 0, false, {}};
-    constexpr char kInLoop = 'a';
-    Members reads, positions;
-    for (size_t j = 0; j < outs.size(); ++j) {
-      variant.operands += group[j] ? kInLoop : '-';
-      if (!group[j]) continue;
-      loop.add_tensor(Role::output, outs[j]);
-      reads |= program_->outputs[j].reads, positions |= program_->outputs[j].positions;
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      variant.operands += !reads[i] ? '-' : is_number(inputs[i]) ? 'n' : kInLoop;
-      if (variant.operands.back() == kInLoop) loop.add_tensor(Role::input, inputs[i]);
-    }
-    for (size_t p = 0; p < program_->positions.size(); ++p) {
-      variant.operands += positions[p] ? kInLoop : '-';
-      if (!positions[p]) continue;
-      const Layout dense = elementwise_layout({layouts_[program_->positions[p]]});
-      loop.add_positions(C10_AS_INTARRAYREF_SLOW(dense.sizes),
-                         C10_AS_INTARRAYREF_SLOW(dense.strides));
-    }
-    loop.simplify();
-    if (device.is_cuda) return launch_cuda(device, loop, variant, slots);
-    const auto kernel = program_->kernel(variant);
-    cpu::run(reinterpret_cast<cpu::Kernel>(kernel->entry), slots, loop, program_->cost);
-  }
-
+  void start_on_cuda([[maybe_unused]] const OnDevice& device, const LaunchKey& key, Launch& launch,
+                     const Loop& loop, [[maybe_unused]] const u64* slots) const {
+    cuda::plan_variants(loop, [&](const cuda::Variant& variant, [[maybe_unused]] const auto& grid) {
+      CompiledKernel& kernel = program_->kernel(key, launch, {device_.index(), variant});
+      // A graph may be replayed at any later time, so its kernels stay loaded for good.
+      if (!kernel.in_graph && device.is_capturing() && !kernel.in_graph.exchange(true))
+        new auto(kernel.owner);
 #ifdef TORCHOPS_CUDA
-  void launch_cuda(const OnDevice& device, const Loop& whole, Variant& variant,
-                   const u64* slots) const {
-    // A pack is 16 bytes of the widest operand, leaving out those that are mostly broadcast.
-    int widest = 1;
-    for (int k = 0; k < whole.count; ++k) {
-      const Operand& x = whole.operand[k];
-      const bool large =
-          std::none_of(x.stride, x.stride + whole.rank, [](i64 stride) { return stride == 0; });
-      widest = std::max(widest, large ? x.size : x.size / 2);
-    }
-    variant.lanes = 16 / widest;
-    cuda::plan_launches(
-        whole, variant.lanes, {true, true}, [&](const cuda::Launch& launch, const Loop& loop) {
-          variant.walk = char(launch.walk), variant.rank = loop.rank,
-          variant.ragged = launch.ragged;
-          int k = 0;
-          for (char& letter : variant.operands) {
-            if (letter != '-' && letter != 'n') letter = char(cuda::access_of(launch, loop, k++));
-          }
-          const auto kernel = program_->kernel(variant);
-          // A graph may be replayed at any later time, so its kernels stay loaded for good.
-          if (!kernel->in_graph && device.is_capturing() && !kernel->in_graph.exchange(true))
-            new auto(kernel);
-          cuda::start_generated(kernel->entry, variant.device, launch.blocks, launch.shared_bytes,
-                                device.stream, {slots, launch.geometry(), &launch.tiling});
-        });
-  }
-#else
-  void launch_cuda(const OnDevice&, const Loop&, Variant&, const u64*) const {}  // OnDevice refused
+      cuda::start_generated(kernel.entry, device_.index(), grid.blocks, grid.shared_bytes,
+                            device.stream, {slots, grid.geometry(), &grid.tiling});
 #endif
+    });
+  }
 
   std::shared_ptr<Program> program_;
   TensorList inputs_;
@@ -211,6 +185,21 @@ void transform_out(TensorList inputs, Text program, TensorList out) {
   const Transform call(inputs, program);
   call.check_outs(out);
   call.run(out);
+}
+
+std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
+                                          const Tensors& given) {
+  const Transform call(inputs, program);
+  const Tensors outs = given.empty() ? call.allocate() : given;
+  call.check_outs(outs);
+  std::vector<PlannedLaunch> planned;
+  call.each_launch(inputs, outs, [&](const LaunchKey& key, Launch&, const Loop& loop) {
+    planned.push_back({key, std::make_shared<Loop>(loop), {}});
+    cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto&) {
+      planned.back().variants.push_back(variant);
+    });
+  });
+  return planned;
 }
 
 }  // namespace torchops::detail::ops

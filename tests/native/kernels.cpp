@@ -1,23 +1,14 @@
 // Runs the CPU kernels, and the GPU kernels' indexing on the host, over random layouts in exactly
 // sized buffers, against naive loops. Built with AddressSanitizer and UBSan by test_native.py.
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <map>
-#include <random>
 #include <set>
-#include <string>
-#include <vector>
 
-#include "aliasing.h"
-#include "cast_functors.h"
-#include "cuda/plan.h"
-#include "cuda/shuffle_planes.cuh"
-#include "cuda/shuffle_rows.cuh"
-#include "engine.cuh"
-#include "kernels.h"
-
-using namespace torchops::detail;
+#include "cast/cast.h"
+#include "cast/functors.h"
+#include "cast/lean_hints.h"
+#include "emulation.h"
+#include "engine/aliasing.h"
+#include "shuffle/planes.cuh"
+#include "shuffle/rows.cuh"
 
 // Three uneven parts, to put thread boundaries in odd places.
 void cpu::parallel_for(i64 count, i64, const std::function<void(i64, i64)>& body) {
@@ -28,38 +19,6 @@ void cpu::parallel_for(i64 count, i64, const std::function<void(i64, i64)>& body
 }
 
 namespace {
-
-std::mt19937_64 rng(1);
-std::map<std::string, int> reached;
-int current_case;
-
-i64 between(i64 low, i64 high) { return low + rng() % (high - low + 1); }
-i64 one_of(std::vector<i64> values) { return values[rng() % values.size()]; }
-
-void expect(bool holds, const char* what) {
-  if (holds) return;
-  std::printf("case %d: %s\n", current_case, what);
-  std::exit(1);
-}
-
-// Random bytes that start `skew` bytes past a 16-byte boundary and end where the allocation ends.
-struct Buffer {
-  std::vector<char> storage;
-  size_t skew;
-
-  explicit Buffer(size_t bytes, size_t skew = 0) : storage(skew + bytes), skew(skew) {
-    for (size_t i = 0; i < storage.size(); i += 8) {
-      const u64 bits = rng();
-      std::memcpy(&storage[i], &bits, std::min<size_t>(8, storage.size() - i));
-    }
-  }
-  char* data() { return storage.data() + skew; }
-};
-
-template <class Step>
-void each_thread(Step step) {
-  for (u32 thread = 0; thread < cuda::kThreads; ++thread) step(thread);
-}
 
 // Gives the newest operand of the loop a random layout, and returns the bytes that it spans.
 size_t lay_out(Loop& loop, bool may_broadcast) {
@@ -77,44 +36,49 @@ size_t lay_out(Loop& loop, bool may_broadcast) {
   return span;
 }
 
-template <class F, bool HasFlat>
-void emulate(const F& f, const Loop& loop) {
+// As cast/general_cast.cu and pair_cast.cu choose their kernels. `Lean` is void if there is none.
+template <class F, class Lean, bool HasFlat>
+void emulate_cast(const F& f, const CastRule& rule, const Loop& loop) {
   using namespace cuda;
-  constexpr int K = F::operands;
-  plan_launches(loop, F::gpu_lanes, {HasFlat, true}, [&](const Launch& launch, const Loop&) {
-    ++reached[std::string("walk ") + char(launch.walk) +
-              (launch.walk == Walk::tiled && launch.tiling.stages_outputs ? "+" : "")];
-    const auto& nest = reinterpret_cast<const Nest<K>&>(launch.nest);
-    for (u32 block = 0; block < launch.blocks; ++block) {
-      if (launch.walk == Walk::strided) {
-        each_thread([&](u32 t) { strided_step<NoHints>(f, nest, block, t); });
-      } else if (launch.walk == Walk::tiled) {
-        std::vector<char> shared(launch.shared_bytes);
-        const Tile<F, NoHints> tile(nest, reinterpret_cast<const Tiling<K>&>(launch.tiling), block);
-        each_thread([&](u32 t) { tile.template copy<true>(shared.data(), t); });
-        each_thread([&](u32 t) { tile.compute(f, shared.data(), t); });
-        each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
-      } else if constexpr (HasFlat) {
-        each_thread(
-            [&](u32 t) { flat_step(f, reinterpret_cast<const Flat<K>&>(launch.flat), block, t); });
-      }
+  plan_launches(loop, F::gpu_lanes, {HasFlat, true}, [&](const Launch& launch, const Loop& part) {
+    if constexpr (!same<Lean, void>) {
+      const auto lean = [&](auto hints) {
+        using Hints = decltype(hints);
+        ++reached[Hints::walk == Walk::strided         ? "lean dense"
+                  : Hints::access(0) == Access::staged ? "lean staged output"
+                                                       : "lean staged input"];
+        emulate<Hints::walk, Hints>(Lean(rule), launch);
+      };
+      if (with_lean_hints(rule, launch, part, lean)) return;
+    }
+    if (launch.walk == Walk::strided) {
+      ++reached["strided"], emulate<Walk::strided, NoHints>(f, launch);
+    } else if (launch.walk == Walk::tiled) {
+      ++reached[launch.tiling.stages_outputs ? "staged output" : "staged input"];
+      emulate<Walk::tiled, NoHints>(f, launch);
+    } else if constexpr (HasFlat) {
+      ++reached["flat"], emulate<Walk::flat, NoHints>(f, launch);
     }
   });
 }
 
-// Calls `visit` with the operands' addresses for each element.
-template <class Visit>
-void each_element(const Loop& loop, Visit visit) {
-  for (i64 element = 0; element < loop.elements(); ++element) {
-    u64 at[kCastOperands];
-    for (int k = 0; k < kCastOperands; ++k) {
-      at[k] = loop.operand[k].address;
-      for (i64 d = 0, rest = element; d < loop.rank; rest /= loop.size[d++]) {
-        at[k] += rest % loop.size[d] * loop.operand[k].stride[d];
-      }
-    }
-    visit(at);
+// As a batch of uneven parts of the loop, which cast_many makes of tensors.
+template <int Rank, class F>
+void emulate_batch(const F& f, const Loop& loop) {
+  cuda::Batch<cuda::Nest<kCastOperands, Rank>> batch;
+  const int outer = loop.rank - 1;
+  u32 blocks = 0;
+  for (i64 first = 0, count; first < loop.size[outer]; first += count) {
+    const i64 left = loop.size[outer] - first;
+    count =
+        batch.count + 1 == batch.capacity ? left : between(1, std::min(left, one_of({9, 9000})));
+    Loop part(loop);
+    part.narrow(outer, first, count);
+    blocks = cuda::plan_batched(batch, part, F::gpu_lanes);
   }
+  ++reached[Rank == 1 ? "batch of runs" : "batch of nests"];
+  for (u32 block = 0; block < blocks; ++block)
+    each_thread([&](u32 t) { cuda::batch_step(f, batch, block, t); });
 }
 
 template <class T>
@@ -128,7 +92,7 @@ void check_cast() {
   Loop loop;
   const int rank = one_of({1, 2, 2, 3, 3, 4, 10});
   for (int d = 0; d < rank; ++d) {
-    const i64 size = rank == 1    ? between(1, 5000)
+    const i64 size = rank == 1    ? between(1, one_of({5000, 40000}))
                      : rank == 10 ? 2
                                   : one_of({1, 2, 3, 4, 7, 16, 49, 64, 130, 300});
     loop.add_dim(loop.elements() * size > 40000 ? 1 : size);
@@ -144,8 +108,12 @@ void check_cast() {
   add(Role::input, sizeof(From), rng() % 4 == 0);
   CastRule rule{Tag<From>::dtype, Tag<To>::dtype};
   if (Options) {
-    rule.scaling = Scaling::tensor, rule.stochastic = true, rule.seed = rng();
-    add(Role::input, sizeof(f32), true);
+    rule.scaling = Scaling::tensor, rule.stochastic = rng() % 2, rule.seed = rng();
+    if (rule.stochastic) {
+      add(Role::input, sizeof(f32), true);
+    } else {  // one scale, as the lean kernels take it
+      loop.add(Role::input, u64(buffers.emplace_back(sizeof(f32)).data()), sizeof(f32));
+    }
     loop.add(Role::position, 5, 1);
     lay_out(loop, false);
   }
@@ -160,8 +128,8 @@ void check_cast() {
       To wanted = convert<To>(x);
       if constexpr (Options) {
         const f32 scaled = convert<f32>(x) * *reinterpret_cast<const f32*>(at[kCastScale]);
-        wanted =
-            convert<To>(pick_neighbour<To>(scaled, noise(noise_key(rule.seed), at[kCastPosition])));
+        const u32 random = noise(noise_key(rule.seed), at[kCastPosition]);
+        wanted = convert<To>(rule.stochastic ? pick_neighbour<To>(scaled, random) : scaled);
       }
       char* got = reinterpret_cast<char*>(at[kCastOut]);
       expect(same_value(*reinterpret_cast<To*>(got), wanted), what);
@@ -171,11 +139,18 @@ void check_cast() {
   };
   cpu::cast(rule, simple);
   verify("CPU cast");
-  if constexpr (Options)
-    emulate<GeneralCast<f32, sizeof(From), sizeof(To)>, false>(
-        GeneralCast<f32, sizeof(From), sizeof(To)>(rule), simple);
-  else emulate<PlainCast<To, From>, true>({}, simple);
-  verify("GPU cast");
+  using General = GeneralCast<f32, sizeof(From), sizeof(To)>;
+  if constexpr (Options) {
+    using Lean = GeneralCast<f32, sizeof(From), sizeof(To), true>;
+    emulate_cast<General, Lean, false>(General(rule), rule, simple);
+    verify("GPU cast");
+    if (simple.rank > 4) return;
+    if (simple.rank == 1) emulate_batch<1>(General(rule), simple);
+    else emulate_batch<4>(General(rule), simple);
+  } else {
+    emulate_cast<PairCast<To, From>, void, true>({}, rule, simple);
+  }
+  verify("GPU cast or batch");
 }
 
 // Every pair and option on random bits, for the sanitizers; the values are tested from Python.
@@ -197,7 +172,7 @@ void run_all_pairs() {
         loop.add(Role::position, 0, 1).stride[0] = 1;
         cpu::cast(rule, loop);
         u64 first = ~0ull;
-        cpu::find_overflow(rule, loop, &first);
+        cpu::cast(rule, loop, &first);
         expect(first == ~0ull || first < count, "overflow position");
       }
     }
@@ -274,7 +249,7 @@ void check_aliasing() {
   const auto random_view = [] {
     View view{u64(1000 + between(0, 40)), one_of({1, 2, 4}), {}};
     for (int d = between(0, 3); d > 0; --d)
-      view.dims.push_back({view.element_size * between(0, 9), between(0, 3)});
+      view.dims.push_back({view.element_size * between(0, 9), between(1, 3)});
     return view;
   };
   const auto bytes_of = [](const View& view) {
@@ -311,10 +286,10 @@ int main() {
     check_cast<u8, u8, false>();
     check_cast<f32, f16, false>();
     check_cast<i16, f64, false>();
-    check_cast<e4m3fn, bf16, true>();
+    for (int i = 0; i < 3; ++i) check_cast<e4m3fn, bf16, true>();
     for (int i = 0; i < 4; ++i) check_shuffle();
     for (int i = 0; i < 100; ++i) check_aliasing(), check_divider();
   }
-  std::printf("%s\n", cpu::instruction_set());
+  std::printf("%s\n", cpu::with_isa([](auto isa) { return isa.name; }));
   for (const auto& [path, count] : reached) std::printf("%s: %d\n", path.c_str(), count);
 }

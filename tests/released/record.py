@@ -19,7 +19,7 @@ from torchvision.models import ShuffleNetV2
 import torchops
 from torchops._bench import cli
 from torchops._dtypes import DTYPES, is_narrow_float, name_of
-from torchops._jit.primitives import PRIMITIVES
+from torchops._program.primitives import PRIMITIVES
 
 
 def interface():

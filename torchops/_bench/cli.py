@@ -61,7 +61,7 @@ def add_commands(subparsers: Any) -> None:
         metavar="FILE",
         help="report on saved results, and run nothing",
     )
-    add("--markdown", action="store_true", help="print all results as Markdown tables")
+    add("--markdown", action="store_true", help="print the manual's page of figures")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the headline cases (needs matplotlib)")
 
 
@@ -72,7 +72,7 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from torchops._bench import chart, harness, report, results
+    from torchops._bench import chart, harness, page, report, results
 
     # Inductor looks for --only in sys.argv, and pastes its value into the code that it generates.
     arguments, sys.argv = sys.argv, sys.argv[:1]
@@ -86,8 +86,10 @@ def _bench(options: argparse.Namespace) -> int:
             if options.only and not runs[0].cases:
                 raise ValueError(f"no case has a name that matches {options.only!r}")
         if options.markdown:
-            print("\n\n".join(map(report.markdown, runs)))
+            print("\n\n".join(map(page.markdown, runs)))
         elif not (options.saved and options.chart):
+            for case in (case for run in runs for case in run.cases if options.saved):
+                print(f"[{case['suite']}] {case['name']:<44} {report.line(case)}")
             print("\n".join(f"\n{report.machine(run)}\n{report.summary(run)}" for run in runs))
         if options.chart:
             chart.draw(runs, options.chart)

@@ -1,8 +1,6 @@
-"""Results as text: a line for each case, the closing tables, and Markdown for the manual."""
+"""Results as text: a line for each case, and the closing tables."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from torchops._bench import verdicts
 from torchops._bench.case import COPY, OURS, Target
@@ -46,25 +44,6 @@ def line(case: Record) -> str:
 
 def summary(run: Run) -> str:
     return "\n".join(f"\n{title}\n{aligned(table)}" for title, table in _closing_tables(run))
-
-
-def markdown(run: Run) -> str:
-    tables = _closing_tables(run)[::-1]
-    for suite in dict.fromkeys(case["suite"] for case in run.cases):
-        cases = [case for case in run.cases if case["suite"] == suite and case["status"] == "ok"]
-        if cases:
-            tables.append((f"Suite `{suite}`", _case_table(cases)))
-    blocks = [
-        f"## {run.machine['name']}",
-        f"{machine(run)}; {run.machine['date']}.",
-        "Times are medians. A percentage after a time is the share of copy bandwidth. "
-        "The spread is that of torchops.",
-    ]
-    for title, (headings, *rows) in tables:
-        cells = [headings, ["---"] * len(headings), *rows]
-        lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in cells]
-        blocks += [f"### {title}", "\n".join(f"| {text} |" for text in lines)]
-    return "\n\n".join(blocks)
 
 
 def aligned(table: Table) -> str:
@@ -130,22 +109,6 @@ def _trouble_table(run: Run) -> Table:
             found.setdefault(trouble, []).append(f"{case['suite']}: {case['name']}")
     table = [["contender", "cases", "first case", "reason"]]
     return table + [[who, str(len(names)), names[0], why] for (who, why), names in found.items()]
-
-
-def _case_table(cases: Sequence[Record]) -> Table:
-    names = list(dict.fromkeys(name for case in cases for name in case["contenders"]))
-    names.sort(key=lambda name: name == COPY)
-    table = [["case", *names, "spread"]]
-    for case in cases:
-        table.append([case["name"], *(_cell(case, name) for name in names), _spread(case)])
-    return table
-
-
-def _cell(case: Record, name: str) -> str:
-    if name == COPY and (copy := seconds(case, COPY)):
-        return f"{case['traffic'] / copy / 1e9:.0f} GB/s"
-    share = ratio(case, COPY, name)
-    return _time(case, name) + (f" ({share:.0%})" if share else "")
 
 
 def _spread(case: Record) -> str:

@@ -54,7 +54,7 @@ class Recipe:
     @property
     def sources(self) -> list[Path]:
         cuda = sorted(SOURCES.rglob("*.cu")) if self.toolkit else []
-        replaced = SOURCES / "cpu" / "reference.cpp" if self.toolkit else None
+        replaced = SOURCES / "reference" / "without_cuda.cpp" if self.toolkit else None
         return cuda + [path for path in sorted(SOURCES.rglob("*.cpp")) if path != replaced]
 
     @property

@@ -11,7 +11,6 @@ import math
 import torch
 
 from torchops._dtypes import compute_type, is_float8, is_narrow_float
-from torchops._extension import native
 from torchops._onnx.term import Term
 
 # The bits after the point. torch.finfo's eps is wrong for float8_e5m2fnuz.
@@ -46,14 +45,6 @@ def convert(x: Term, dtype: torch.dtype, *, saturate: bool = False) -> Term:
         if want.max < have.max:
             x = (x > want.max).where(want.max, x)
     return x.to(dtype)
-
-
-def convert_scaled(x: Term, scale: Term, dtype: torch.dtype, *, saturate: bool) -> Term:
-    carrier = torch.float64 if native.scales_in_float64(x.dtype, dtype) else torch.float32
-    product = convert(x, carrier) * convert(scale, carrier)
-    if not dtype.is_floating_point:
-        product = product.apply("Round")
-    return convert(product, dtype, saturate=saturate)
 
 
 def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:

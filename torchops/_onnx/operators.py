@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchops import _arguments as arguments
 from torchops._dtypes import is_float8
-from torchops._jit.program import CASTS, NUMBERS, Node, parse
 from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
-from torchops._onnx.conversion import convert, convert_scaled
+from torchops._onnx.conversion import convert
 from torchops._onnx.primitives import PRIMITIVES
 from torchops._onnx.term import Term, number, op, sizes
 from torchops._ort.dtypes import BY_CODE
+from torchops._program import casts
+from torchops._program.interpreter import interpret
+from torchops._program.program import Node, Program, parse
 
 _STOCHASTIC = (
     'torchops.onnx: rounding="stochastic" cannot be exported, as ONNX has no such rounding; '
@@ -41,12 +45,12 @@ def cast(
         raise ValueError(_STOCHASTIC)
     if overflow == "raise":
         raise ValueError(_RAISE)
-    saturate = overflow == "saturate"
-    if scale is None:
-        result = convert(enter(x), BY_CODE[dtype], saturate=saturate)
-    else:
-        result = convert_scaled(enter(x), enter(scale), BY_CODE[dtype], saturate=saturate)
-    return leave(result, len(x.shape))
+    inputs = [x] if scale is None else [x, scale]
+    source, *factor = (BY_CODE[int(each.dtype)] for each in inputs)
+    program = casts.program(
+        source, BY_CODE[dtype], overflow == "saturate", next(iter(factor), None)
+    )
+    return _exported(program, inputs)[0]
 
 
 def cast_many(
@@ -57,9 +61,7 @@ def cast_many(
     scale: Sequence[Any] | None = None,
     seed: Any = None,
 ) -> list[Any]:
-    scales = list(scale or [None])
-    if len(scales) == 1:
-        scales *= len(tensors)
+    scales = arguments.one_each(scale, len(tensors))
     return [cast(x, dtype, overflow, rounding, s) for x, s in zip(tensors, scales, strict=True)]
 
 
@@ -94,17 +96,14 @@ def _shuffled(parts: Sequence[Any], groups: Any, chunks: int) -> list[Any]:
 
 
 def transform(inputs: Sequence[Any], program: str) -> list[Any]:
-    parsed = parse(program)
-    terms: dict[int, Term] = {}
-    for index in parsed.needed([output.node for output in parsed.outputs]):
-        node = parsed.nodes[index]
-        operands = [terms[node.args[at]] for at in node.sources("value")]
-        terms[index] = enter(inputs[index]) if node.op == "input" else _operation(node, operands)
+    return _exported(parse(program), inputs)
 
+
+def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    terms = interpret(program, _Reader(inputs), [output.node for output in program.outputs])
     results = []
-    for output in parsed.outputs:
-        shaping, read = parsed.shaped_by(output), parsed.needed([output.node])
-        result = terms[output.node]
+    for output, result in zip(program.outputs, terms, strict=True):
+        shaping, read = program.shaped_by(output), program.needed([output.node])
         for index in shaping:
             if index not in read and len(inputs[index].shape):
                 result = result.moved("Expand", enter(inputs[index]).shape())
@@ -112,18 +111,31 @@ def transform(inputs: Sequence[Any], program: str) -> list[Any]:
     return results
 
 
-def _operation(node: Node, operands: list[Term]) -> Term:
-    if node.op in NUMBERS:
+@dataclass
+class _Reader:
+    inputs: Sequence[Any]
+
+    def input(self, at: int) -> Term:
+        return enter(self.inputs[at])
+
+    def number(self, at: int, node: Node) -> Term:
         return number(node.value, node.dtype)
-    if node.op == "noise" or (node.op in CASTS and len(operands) > 1):
+
+    def noise(self, at: int, seed: Term, stream: int, layout: int) -> Term:
         raise ValueError(_STOCHASTIC)
-    if node.op in CASTS:
-        return convert(operands[0], node.dtype, saturate=node.op == "saturate")
-    if node.op == "bits":
-        return reinterpret(operands[0], node.dtype)
-    if node.op == "custom":
-        return operands[0]
-    return PRIMITIVES[node.op](*operands)
+
+    def cast(
+        self, at: int, x: Term, dtype: torch.dtype, saturate: bool, noise: Term | None
+    ) -> Term:
+        if noise is not None:
+            raise ValueError(_STOCHASTIC)
+        return convert(x, dtype, saturate=saturate)
+
+    def bits(self, at: int, x: Term, dtype: torch.dtype) -> Term:
+        return reinterpret(x, dtype)
+
+    def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
+        return PRIMITIVES[op](*operands)
 
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""The ONNX form of each primitive of torchops._jit.primitives."""
+"""The ONNX form of each primitive of torchops._program.primitives."""
 
 from __future__ import annotations
 
@@ -85,8 +85,4 @@ PRIMITIVES: dict[str, Translation] = {
     "erfc": _in_float64(floats.erfc),
     # ONNX Runtime's Sigmoid has no correct digit left at -17.
     "sigmoid": lambda x: 1 / ((-x).apply("Exp") + 1),
-    "detach": lambda x: x,
-    "no_derivative": lambda x: x,
-    "opaque": lambda x: x,
-    "steer": lambda x: x,
 }

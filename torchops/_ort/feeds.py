@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchops._casts import cast
 from torchops._dtypes import name_of
+from torchops._ops.casts import cast
 from torchops._ort import memory
 from torchops._ort.dtypes import CODES
 from torchops._ort.ports import PREFIX, Port

@@ -7,6 +7,8 @@ import ctypes
 import torch
 from torch import Tensor
 
+from torchops import _torch
+
 _NOTHING = ctypes.create_string_buffer(64)
 # An empty tensor's address is null, which ONNX Runtime refuses. This one is never read.
 EMPTY_ADDRESS = ctypes.addressof(_NOTHING)
@@ -23,10 +25,12 @@ def check_readable(what: str, x: object) -> Tensor:
         raise ValueError(f"{what} must be on the CPU or a CUDA device, got {x.device}")
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{what} must be a tensor that holds its own data, got {type(x).__name__}")
-    if not torch._C._has_storage(x):
+    if not _torch.has_storage(x):
         raise TypeError(f"{what} must be a tensor that holds its own data, got one from torch.func")
     storage = x.untyped_storage()
-    if x.numel() and (x._is_zerotensor() or span(x)[1] > storage.data_ptr() + storage.nbytes()):
+    if x.numel() and (
+        _torch.is_zero_tensor(x) or span(x)[1] > storage.data_ptr() + storage.nbytes()
+    ):
         raise ValueError(f"{what} must have data, got a tensor whose storage is freed or too small")
     return x
 

@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from torchops import _torch
 from torchops._dtypes import name_of
 from torchops._ort import memory, wire
 from torchops._ort.dtypes import BY_TYPE_NAME, CODES, SUPPORTED
@@ -82,7 +83,7 @@ def by_address(tensor: Tensor) -> Any:
 def _by_dlpack(tensor: Tensor) -> Any:
     """A value that owns the tensor even inside a binding; None for the types that DLPack loses."""
     try:
-        value = capi.OrtValue.from_dlpack(torch._C._to_dlpack(tensor))
+        value = capi.OrtValue.from_dlpack(_torch.to_dlpack(tensor))
     except (RuntimeError, capi.Fail):
         return None
     return value if value.element_type() == CODES[tensor.dtype] else None

@@ -1,0 +1,241 @@
+// The casts as functors for the engine. A functor gets a cursor `io` over `IO::lanes` elements,
+// loads packs from it by operand number, and stores packs to it.
+#pragma once
+
+#include "../engine/cuda/tuning.h"
+#include "../numeric/convert.h"
+#include "rule.h"
+
+namespace torchops::detail {
+inline namespace TORCHOPS_ISA {
+
+// A cast without options. There is one for each pair of dtypes, so it must stay this small.
+template <class To, class From>
+struct PairCast {
+  static constexpr int operands = 2, outputs = 1;
+  static constexpr int gpu_lanes = cuda::kPackBytes / greater(sizeof(To), sizeof(From));
+
+  template <class IO>
+  TORCHOPS_INLINE void operator()(const IO& io) const {
+    io.template store<kCastOut>(convert<To>(io.template load<From, kCastIn>()));
+  }
+};
+
+// Loads operand K, whose dtype is known only at run time, as C. `Bytes` is its size, or 0 for any.
+template <class C, int Bytes, int K, class IO>
+TORCHOPS_INLINE Pack<C, IO::lanes> load_as(const IO& io, DType dtype) {
+  if constexpr (Bytes == 0) {
+    const int size = format(dtype).size;
+    if (size == 1) return load_as<C, 1, K>(io, dtype);
+    if (size == 2) return load_as<C, 2, K>(io, dtype);
+    if (size == 4) return load_as<C, 4, K>(io, dtype);
+    return load_as<C, 8, K>(io, dtype);
+  } else {
+    const auto& bits = io.template load<Unsigned<Bytes>, K>();
+#define TORCHOPS_CASE(T)                                               \
+  if constexpr (sizeof(T) == Bytes && (is_float<C> || !is_float<T>)) { \
+    if (dtype == DType::T) return convert<C>(view_as<T>(bits));        \
+  }
+    TORCHOPS_EACH_DTYPE(TORCHOPS_CASE)
+#undef TORCHOPS_CASE
+    __builtin_unreachable();
+  }
+}
+
+template <int Bytes, int K, class C, class IO>
+TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes>& values) {
+  if constexpr (Bytes == 0) {
+    const int size = format(dtype).size;
+    if (size == 1) store_as<1, K>(io, dtype, values);
+    else if (size == 2) store_as<2, K>(io, dtype, values);
+    else if (size == 4) store_as<4, K>(io, dtype, values);
+    else store_as<8, K>(io, dtype, values);
+  } else {
+    Pack<Unsigned<Bytes>, IO::lanes> bits;
+    switch (dtype) {
+#define TORCHOPS_CASE(T)                                                                   \
+  case DType::T:                                                                           \
+    if constexpr (sizeof(T) == Bytes) bits = view_as<Unsigned<Bytes>>(convert<T>(values)); \
+    else __builtin_unreachable();                                                          \
+    break;
+      TORCHOPS_EACH_DTYPE(TORCHOPS_CASE)
+#undef TORCHOPS_CASE
+      default:
+        __builtin_unreachable();
+    }
+    io.template store<K>(bits);
+  }
+}
+
+// The first half of a cast with options: loading and scaling. With `Bytes` set, a scale tensor
+// must be float32, float16 or bfloat16. With `Lean`, it must be of type C and the same for all of
+// a pack.
+template <class C, int Bytes, bool Lean = false>
+struct CastSource {
+  CastRule rule;
+  bool rounds;  // a scaled cast rounds to an integer where any other truncates
+
+  explicit CastSource(const CastRule& rule)
+      : rule(rule), rounds(rule.scaling != Scaling::none && format(rule.to).is_integer()) {}
+
+  template <class IO>
+  TORCHOPS_INLINE Pack<C, IO::lanes> load(const IO& io) const {
+    return load_as<C, Bytes, kCastIn>(io, rule.from);
+  }
+
+  // The values that the conversion rules apply to.
+  template <class IO>
+  TORCHOPS_INLINE Pack<C, IO::lanes> load_scaled(const IO& io) const {
+    if constexpr (!is_float<C>) {
+      return load(io);
+    } else {
+      // One factor for the whole pack is fetched first, so that both loads are in flight together.
+      bool one_factor = rule.scaling == Scaling::number;
+      C factor = bit_cast<C>(Unsigned<sizeof(C)>(io.template immediate<kCastScale>()));
+      if (rule.scaling == Scaling::tensor && (Lean || rule.scale_type == Tag<C>::dtype)) {
+        one_factor = io.template load_if_uniform<kCastScale>(factor);
+      }
+      auto values = load(io);
+      if (one_factor) {
+        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factor;
+      } else if (!Lean && rule.scaling == Scaling::tensor) {
+        const auto factors = load_factors(io);
+        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factors[e];
+      }
+      if (rounds) {
+        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = round_to_even(values[e]);
+      }
+      return values;
+    }
+  }
+
+ private:
+  template <class IO>
+  TORCHOPS_INLINE Pack<C, IO::lanes> load_factors(const IO& io) const {
+    if constexpr (Bytes == 0) {
+      return load_as<C, 0, kCastScale>(io, rule.scale_type);
+    } else {
+      if (rule.scale_type == DType::f32) return io.template load<f32, kCastScale>();
+      const auto& bits = io.template load<u16, kCastScale>();
+      return rule.scale_type == DType::f16 ? convert<C>(view_as<f16>(bits))
+                                           : convert<C>(view_as<bf16>(bits));
+    }
+  }
+};
+
+// A cast with any options. Dtypes and options are run-time values, tested once for each pack,
+// because a kernel for each combination would take hours to build. `In` and `Out` fix the element
+// sizes where they are not 0, which lets a GPU thread hold more elements.
+// `Lean` leaves out stochastic rounding and scales that vary within a pack, to save registers.
+template <class C, int In = 0, int Out = 0, bool Lean = false>
+struct GeneralCast {
+  static constexpr int operands = kCastOperands, outputs = 1;
+  static constexpr int gpu_lanes = In == 0 ? 4 : lesser(32 / greater(In, 1), 16 / greater(Out, 1));
+
+  CastSource<C, In, Lean> source;
+  Bounds<C> bounds{};
+  Neighbours<C> neighbours{};
+
+  explicit GeneralCast(const CastRule& rule) : source(rule) {
+    if (rule.saturate) bounds = Bounds<C>::of(rule.to);
+    if (rule.stochastic) neighbours = Neighbours<C>::of(rule.to);
+  }
+
+  template <class IO>
+  TORCHOPS_INLINE void operator()(const IO& io) const {
+    auto values = source.load_scaled(io);
+    if (bounds.active) {
+      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = bounds.clamp(values[e]);
+    }
+    if (!Lean && source.rule.stochastic) pick_neighbours(io, values);
+    store_as<Out, kCastOut>(io, source.rule.to, values);
+  }
+
+ private:
+  template <class IO>
+  TORCHOPS_INLINE void pick_neighbours(const IO& io, Pack<C, IO::lanes>& values) const {
+    const CastRule& rule = source.rule;
+    const u64 key = noise_key(rule.seed_address ? *rule.seed_address : rule.seed);
+    const auto& positions = io.template positions<kCastPosition>();
+    Pack<u32, IO::lanes> random;
+    TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, positions[e]);
+    if constexpr (is_float<C>) {
+      if (neighbours.has_own_subnormals()) {
+        TORCHOPS_EACH_LANE(e, IO::lanes)
+          values[e] = neighbours.template pick<true>(values[e], random[e]);
+      } else {
+        TORCHOPS_EACH_LANE(e, IO::lanes)
+          values[e] = neighbours.template pick<false>(values[e], random[e]);
+      }
+    } else {
+      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = neighbours.pick(values[e], random[e]);
+    }
+  }
+};
+
+// Lowers `*first` to the position of each element that overflow="raise" refuses.
+template <class C>
+struct FindOverflow {
+  static constexpr int operands = kCastOperands;
+  static constexpr int gpu_lanes = 4;
+
+  CastSource<C, 0> source;
+  Range<C> range;
+  u64* first;
+
+  FindOverflow(const CastRule& rule, u64* first)
+      : source(rule), range(Range<C>::of(rule.to)), first(first) {}
+
+  template <class IO>
+  TORCHOPS_INLINE void operator()(const IO& io) const {
+    const auto values = source.load_scaled(io);
+    int suspects = 0;
+    TORCHOPS_EACH_LANE(e, IO::lanes) suspects |= !range.plainly_includes(values[e]);
+    if (!suspects) return;
+    const auto given = source.load(io);
+    const auto& positions = io.template positions<kCastPosition>();
+    u64 lowest = ~0ull;
+    TORCHOPS_EACH_LANE(e, IO::lanes) {
+      // A product that is too large for the carrier has overflowed already.
+      const bool became_inf = Range<C>::is_finite(f64(given[e])) && values[e] == values[e] &&
+                              !Range<C>::is_finite(f64(values[e]));
+      if (became_inf || range.excludes(values[e])) lowest = lesser(lowest, positions[e]);
+    }
+    report(lowest);
+  }
+
+ private:
+  TORCHOPS_INLINE void report(u64 position) const {
+#if TORCHOPS_ARCH
+    if (position < *static_cast<volatile u64*>(first)) atomicMin(first, position);
+#else
+    u64 seen = __atomic_load_n(first, __ATOMIC_RELAXED);
+    while (position < seen && !__atomic_compare_exchange_n(first, &seen, position, true,
+                                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+#endif
+  }
+};
+
+// Calls `visit(Tag<C>{})` for the rule's carrier type.
+template <class Visit>
+void with_carrier(const CastRule& rule, Visit&& visit) {
+  const DType type = rule.carrier_type();
+  if (type == DType::f32) return visit(Tag<f32>{});
+  if (type == DType::f64) return visit(Tag<f64>{});
+  if (type == DType::i64) return visit(Tag<i64>{});
+  return visit(Tag<u64>{});
+}
+
+// Calls `visit(PairCast<To, From>{})` for the rule's pair.
+template <class Visit>
+void with_pair_cast(const CastRule& rule, Visit&& visit) {
+  with_dtype(rule.from, [&](auto from) {
+    with_dtype(rule.to, [&](auto to) {
+      visit(PairCast<typename decltype(to)::type, typename decltype(from)::type>{});
+    });
+  });
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail

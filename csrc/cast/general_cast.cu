@@ -1,0 +1,28 @@
+// Casts with options or in any layout, and the search that overflow="raise" runs first.
+#include "cuda_kernels.cuh"
+
+namespace torchops::detail::cuda {
+
+void cast(const CastRule& rule, const Loop& loop, Stream stream) {
+  if (!rule.has_options() && loop.is_flat()) return pair_cast(rule, loop, stream);
+  with_general_cast(rule, [&](const auto& functor) {
+    using F = std::decay_t<decltype(functor)>;
+    plan_launches(loop, F::gpu_lanes, {false, true}, [&](const Launch& launch, const Loop& part) {
+      if (is_sized(rule) && start_lean_cast(rule, launch, part, stream)) return;
+      if (launch.walk == Walk::tiled) start(tiled_kernel<F>, &functor, launch, stream);
+      else start(strided_kernel<F>, &functor, launch, stream);
+    });
+  });
+}
+
+void find_overflow(const CastRule& rule, const Loop& loop, u64* first, Stream stream) {
+  with_carrier(rule, [&](auto tag) {
+    using F = FindOverflow<typename decltype(tag)::type>;
+    const F functor(rule, first);
+    plan_launches(loop, F::gpu_lanes, {false, false}, [&](const Launch& launch, const Loop&) {
+      start(strided_kernel<F>, &functor, launch, stream);
+    });
+  });
+}
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,107 @@
+// The CPU side of the engine: runs a functor over whole packs of adjacent elements. Strides, tails
+// and threads are the business of run.cpp, so that each functor is compiled once.
+#pragma once
+
+#include "../../numeric/pack.h"
+#include "tuning.h"
+
+namespace torchops::detail::cpu {
+
+inline namespace TORCHOPS_ISA {
+
+#ifdef TORCHOPS_AVX2
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+// `aligned` is lost by clang in a `using` alias, and by g++ in `auto`.
+typedef i64 Register __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
+
+// Stores past the cache, which saves reading the line first. `to` is aligned.
+TORCHOPS_HOST void stream_register(Register* to, Register value) {
+#if defined(TORCHOPS_AVX2)
+  asm("vmovntdq %1, %0" : "=m"(*to) : "x"(value));
+#elif defined(__x86_64__)
+  asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
+#else
+  *to = value;
+#endif
+}
+
+TORCHOPS_HOST void finish_streaming() {
+#if defined(__x86_64__)
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+// Asks for the lines `Ahead` bytes on.
+template <int Bytes, int Ahead>
+TORCHOPS_HOST void prefetch(const void* at) {
+  for (int line = 0; line < Bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(at) + Ahead + line));
+}
+
+struct Cursor {
+  static constexpr int lanes = kLanes;
+
+  char* const* data;
+  i64 pack;
+  bool streaming;
+  bool prefetches;
+
+  // A view of the operand itself: read it before storing to an output that may be the same memory.
+  template <class T, int K>
+  TORCHOPS_HOST const Pack<T, lanes>& load() const {
+    const auto* from = reinterpret_cast<const Pack<T, lanes>*>(data[K]) + pack;
+    if (prefetches) prefetch<sizeof(*from), kLoadAhead>(from);
+    return *from;
+  }
+
+  template <int K, class T>
+  TORCHOPS_HOST bool load_if_uniform(T&) const {
+    return false;
+  }
+
+  template <int K>
+  TORCHOPS_HOST const Pack<u64, lanes>& positions() const {
+    return load<u64, K>();
+  }
+
+  template <int K>
+  TORCHOPS_HOST u64 immediate() const {
+    return reinterpret_cast<u64>(data[K]);
+  }
+
+  template <int K, class T>
+  TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
+    constexpr int registers = sizeof(values) / kRegisterBytes;
+    const Register* from = reinterpret_cast<const Register*>(&values);
+    Register* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
+    if (streaming) {
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+      for (int r = 0; r < registers; ++r) stream_register(to + r, from[r]);
+    } else {
+      if (prefetches) prefetch<sizeof(values), kStoreAhead>(to);
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+      for (int r = 0; r < registers; ++r) to[r] = from[r];
+    }
+  }
+};
+
+template <class F>
+void run_packs(const void* functor, char* const* data, i64 packs, bool streaming) {
+  // Local copies, which the stores cannot alias, stay in registers.
+  const F local = *static_cast<const F*>(functor);
+  char* pointers[F::operands];
+  for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
+  const bool prefetches = packs >= kPrefetchFrom;
+  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, streaming, prefetches});
+  if (streaming) finish_streaming();
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail::cpu

@@ -1,0 +1,78 @@
+// The kernel arguments that describe a loop. Each ends in its array of operands, so the host can
+// fill in the largest form and pass it to a kernel that declares a shorter one.
+#pragma once
+
+#include "../../numeric/divider.h"
+#include "tuning.h"
+
+namespace torchops::detail::cuda {
+
+// Dimensions that one launch walks; the host loops over any more.
+constexpr int kLaunchRank = 8;
+
+// Operands that are each one run: `head` single elements, whole packs, and `tail` single elements.
+template <int K>
+struct Flat {
+  u64 packs;
+  u32 head, tail;
+  u64 address[K];
+};
+
+// Operands with any strides, over fewer than 2^31 indices. An index is an element of a strided
+// walk, or a tile of a tiled one.
+template <int K, int Rank = kLaunchRank>
+struct Nest {
+  u32 count;
+  u32 row;  // elements along dimension 0; dim[0] is padded to a pack if they are fewer
+  int rank;
+  Divider dim[Rank];
+  struct {
+    u64 address;
+    i64 stride[Rank];
+  } operand[K];
+};
+
+// Tiles over dimension 0 (columns, along which packs lie) and dimension 1 (rows).
+template <int K>
+struct Tiling {
+  u32 columns, rows;  // of the whole loop
+  u32 width;
+  Divider height;
+  bool stages_outputs;
+  struct {
+    u32 shared;
+    u32 pitch;  // bytes between the staged columns; 0 for an operand that is not staged
+    u32 gap;    // more bytes after each pack of columns
+    u32 size;
+  } operand[K];
+};
+
+// Several loops for one launch. Loop i owns the blocks from ends[i - 1] up to ends[i].
+template <class Entry>
+struct Batch {
+  static constexpr int capacity = kBatchBytes / sizeof(Entry);
+
+  int count = 0;
+  u32 ends[capacity];
+  Entry entry[capacity];
+};
+
+// How an operand lies along a pack.
+enum class Access : u8 {
+  unknown,
+  dense,  // adjacent through the whole strided walk, not only along a row
+  adjacent,
+  repeated,  // stride 0 along dimension 0
+  uniform,   // every stride 0
+  scattered,
+  staged,
+};
+
+// What is known of a loop when its kernel is compiled. Generated kernels know all of it.
+struct NoHints {
+  static constexpr int rank = 0, max_rank = kLaunchRank;
+  static constexpr bool ragged = true;  // some pack is partial, or spans two rows
+  TORCHOPS_INLINE static constexpr Access access(int) { return Access::unknown; }
+};
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,41 @@
+// Starts built-in kernels, and checks every launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "plan.h"
+
+namespace torchops::detail::cuda {
+
+inline void check_launch(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so the next launch must not report it again
+  std::string message =
+      std::string("torchops: kernel launch failed: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message +=
+        ". The code was not built for this GPU. With a CUDA toolkit that knows the GPU installed, "
+        "importing torchops builds it; `python -m torchops info` says what was built";
+  }
+  throw std::runtime_error(message);
+}
+
+// `arguments` point to the kernel's arguments; any that it does not declare are ignored.
+template <class Kernel>
+void start(Kernel* kernel, dim3 blocks, u32 shared_bytes, cudaStream_t stream,
+           std::initializer_list<const void*> arguments) {
+  check_launch(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads,
+                                const_cast<void**>(arguments.begin()), shared_bytes, stream));
+}
+
+template <class Kernel>
+void start(Kernel* kernel, const void* functor, const Launch& launch, cudaStream_t stream) {
+  start(kernel, launch.blocks, launch.shared_bytes, stream,
+        {functor, launch.geometry(), &launch.tiling});
+}
+
+}  // namespace torchops::detail::cuda

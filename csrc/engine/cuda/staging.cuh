@@ -1,0 +1,106 @@
+// Copies between global and shared memory, by all the threads of a block together.
+#pragma once
+
+#include "access.cuh"
+
+namespace torchops::detail::cuda {
+
+// Shared memory that a block may have without opting in.
+constexpr u32 kMaxSharedBytes = 48 << 10;
+
+// `count` runs of `bytes` bytes: `stride` apart in global memory, `pitch` apart in shared memory.
+struct Runs {
+  u64 address;
+  i64 stride;
+  u32 shared;  // offset in the block's shared memory, whose start is 16-byte aligned
+  u32 pitch, count, bytes;
+  u32 gap = 0, group = 1;  // in shared memory, `gap` more bytes follow each `group` runs
+};
+
+template <bool Inward, int Unit>
+TORCHOPS_INLINE void copy_unit(u64 address, char* shared) {
+#if TORCHOPS_ARCH >= 800
+  // These take no register, so a thread can have all its share of the tile in flight.
+  if constexpr (Inward && Unit >= 4) {
+    const u32 offset = u32(__cvta_generic_to_shared(shared));
+    if constexpr (Unit == 16)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(address));
+    else
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(offset), "l"(address),
+                   "n"(Unit));
+  } else
+#endif
+  {
+    auto* staged = reinterpret_cast<Vector<Unit>*>(shared);
+    if constexpr (Inward) *staged = *global<const Vector<Unit>>(address);
+    else *global<Vector<Unit>>(address) = *staged;
+  }
+}
+
+// Copies bytes [begin, end) of every run. The threads form a grid whose width is a power of two.
+template <bool Inward, int Unit>
+TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shared, u32 thread) {
+  const u32 units = (end - begin) / Unit;
+  if (units == 0) return;
+#if TORCHOPS_ARCH
+  const u32 shift = lesser(32 - __clz(units - 1), kThreadBits);
+#else
+  const u32 shift = units == 1 ? 0 : lesser(32 - __builtin_clz(units - 1), kThreadBits);
+#endif
+  TORCHOPS_UNROLL_BY(1)
+  for (u32 unit = thread & ((1 << shift) - 1); unit < units; unit += kThreads) {
+    const u32 byte = begin + unit * Unit, step = kThreads >> shift;
+    u32 run = thread >> shift;
+    u64 address = runs.address + run * runs.stride + byte;
+    const i64 advance = step * runs.stride;
+    TORCHOPS_UNROLL_BY(2)
+    for (; run < runs.count; run += step, address += advance) {
+      const u32 offset = runs.shared + byte + run * runs.pitch + run / runs.group * runs.gap;
+      copy_unit<Inward, Unit>(address, shared + offset);
+    }
+  }
+}
+
+// Copies with the widest unit that the alignment allows. Runs that touch on both sides go as one,
+// at full width if the two sides are equally far from a 16-byte boundary.
+template <bool Inward>
+TORCHOPS_INLINE void copy_runs(const Runs& runs, char* shared, u32 thread) {
+  if (runs.gap == 0 && runs.pitch == runs.bytes && runs.stride == runs.bytes &&
+      (runs.address - runs.shared) % 16 == 0) {
+    const u32 total = runs.bytes * runs.count;
+    const u32 head = lesser(total, -runs.shared % 16), tail = (total - head) % 16;
+    shared += runs.shared;
+    for (u32 byte = head + 16 * thread; byte < total - tail; byte += 16 * kThreads) {
+      copy_unit<Inward, 16>(runs.address + byte, shared + byte);
+    }
+    if (thread < head + tail) {
+      const u32 byte = thread < head ? thread : total - 1 - (thread - head);
+      copy_unit<Inward, 1>(runs.address + byte, shared + byte);
+    }
+    return;
+  }
+  const u32 bits = u32(runs.address) | u32(runs.stride) | runs.shared | runs.pitch;
+  u32 done = 0;
+  if ((bits | runs.bytes) % 16 == 0)
+    return copy_range<Inward, 16>(runs, 0, runs.bytes, shared, thread);
+  if (bits % 4 == 0) copy_range<Inward, 4>(runs, 0, done = runs.bytes & ~3u, shared, thread);
+  if ((bits | runs.bytes) % 2 == 0) copy_range<Inward, 2>(runs, done, runs.bytes, shared, thread);
+  else copy_range<Inward, 1>(runs, done, runs.bytes, shared, thread);
+}
+
+#ifdef __CUDACC__
+TORCHOPS_DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char torchops_shared[];
+  return torchops_shared;
+}
+
+// Waits until every thread's inward copies have landed.
+TORCHOPS_DEVICE void await_staging() {
+#if TORCHOPS_ARCH >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+#endif
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,89 @@
+// Converts packs by the rules of scalar.h, choosing the quickest route for each pair.
+#pragma once
+
+#include "instructions.h"
+#include "overflow.h"
+#include "pack.h"
+#include "stochastic.h"
+
+namespace torchops::detail {
+inline namespace TORCHOPS_ISA {
+
+template <class To, class From, int N>
+constexpr bool has_instruction =
+    Instruction<To, From>::lanes != 0 && N % greater(Instruction<To, From>::lanes, 1) == 0;
+
+template <class To, class From, int N>
+TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
+  Pack<To, N> y;
+  TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
+  return y;
+}
+
+template <class To, class From, int N>
+TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
+  constexpr Format to = format<To>(), from = format<From>();
+  // AVX2 has no conversion between floats and 64-bit integers, but most values fit 32 bits.
+  constexpr bool through_i32 = has_instruction<i32, f32, N>;
+  if constexpr (same<To, From> && !same<To, b8>) {
+    return x;
+  } else if constexpr (has_instruction<To, From, N>) {
+    constexpr int lanes = Instruction<To, From>::lanes;
+    Pack<To, N> y;
+    TORCHOPS_EACH_LANE(e, N / lanes) Instruction<To, From>::run(&x[e * lanes], &y[e * lanes]);
+    return y;
+  } else if constexpr (has_instruction<f32, From, N> ||
+                       (is_narrow_float<From> && through_i32 && !same<To, f32>)) {
+    return convert<To>(convert<f32>(x));
+  } else if constexpr (through_i32 && from.is_float() && to.is_integer()) {
+    const Pack<i32, N> words = convert<i32>(x);
+    constexpr i32 low = to.size < 4 || to.lowest() == 0 ? i32(to.lowest()) : -0x7fffffff - 1;
+    constexpr i32 high = i32(lesser(to.highest(), 0x7fffffffull));
+    Pack<To, N> y;
+    u32 clamped = 0;
+    TORCHOPS_EACH_LANE(e, N) y[e] = To(lesser(greater(words[e], low), high));
+    TORCHOPS_EACH_LANE(e, N) clamped |= u32(words[e]) - 0x7fffffffu < 2;
+    if (to.size >= 4 && clamped) y = convert_lanes<To>(x);
+    return y;
+  } else if constexpr (through_i32 && from.is_integer() && from.size == 8 && to.is_float()) {
+    u64 high_bits = 0;
+    TORCHOPS_EACH_LANE(e, N)
+      high_bits |= (u64(x[e]) + 0x80000000ull) | (same<From, u64> ? x[e] : 0);
+    return high_bits >> 32 == 0 ? convert<To>(convert<i32>(x)) : convert_lanes<To>(x);
+  } else if constexpr (through_i32 && same<From, b8> && to.is_float() && to.size >= 4) {
+    return convert<To>(convert<i32>(x));  // directly, g++ branches on each element
+  } else if constexpr (has_instruction<To, f32, N> && to.is_float()) {
+    Pack<f32, N> floats;
+    TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
+    return convert<To>(floats);
+  } else {
+    return convert_lanes<To>(x);
+  }
+}
+
+// For generated kernels, which know both dtypes: the steps that come before `convert<To>`.
+template <class To, class From>
+struct CarrierOf {
+  static constexpr Format f = format(carrier(Tag<From>::dtype, Tag<To>::dtype, false));
+  using type = Choose<f.is_float(), Choose<f.size == 4, f32, f64>,
+                      Choose<f.kind == Kind::signed_integer, i64, u64>>;
+};
+template <class To, class From>
+using Carrier = typename CarrierOf<To, From>::type;
+
+template <class To, class From>
+TORCHOPS_INLINE Carrier<To, From> saturate(From x) {
+  using C = Carrier<To, From>;
+  constexpr Bounds<C> bounds = Bounds<C>::of(Tag<To>::dtype);
+  return bounds.active ? bounds.clamp(convert<C>(x)) : convert<C>(x);
+}
+
+template <class To, class From>
+TORCHOPS_INLINE Carrier<To, From> pick_neighbour(From x, u32 random) {
+  using C = Carrier<To, From>;
+  constexpr Neighbours<C> neighbours = Neighbours<C>::of(Tag<To>::dtype);
+  return neighbours.pick(convert<C>(x), random);
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail

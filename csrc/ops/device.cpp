@@ -1,0 +1,52 @@
+#include "device.h"
+
+#include <ATen/EmptyTensor.h>
+
+#ifdef TORCHOPS_CUDA
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace torchops::detail::ops {
+
+constexpr const char* kBuiltWithoutCuda =
+    "torchops was built without CUDA; `python -m torchops info` says why";
+
+Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
+                at::Device device) {
+#ifdef TORCHOPS_CUDA
+  if (device.is_cuda()) return at::detail::empty_strided_cuda(sizes, strides, dtype, device);
+#endif
+  TORCH_CHECK(device.is_cpu(), kBuiltWithoutCuda);
+  return at::detail::empty_strided_cpu(sizes, strides, dtype);
+}
+
+OnDevice::OnDevice(at::Device device) : is_cuda(device.is_cuda()) {
+#ifdef TORCHOPS_CUDA
+  if (!is_cuda) return;
+  guard.reset_device(device);
+  stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
+#else
+  TORCH_CHECK(!is_cuda, kBuiltWithoutCuda);
+#endif
+}
+
+bool OnDevice::is_capturing() const {
+#ifdef TORCHOPS_CUDA
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  // The default stream cannot be captured.
+  if (stream != nullptr) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
+#else
+  return false;
+#endif
+}
+
+void OnDevice::cast(const CastRule& rule, const Loop& loop) const {
+  if constexpr (kHasCuda) {
+    if (is_cuda) return cuda::cast(rule, loop, stream);
+  }
+  cpu::cast(rule, loop);
+}
+
+}  // namespace torchops::detail::ops

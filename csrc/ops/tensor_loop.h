@@ -1,0 +1,38 @@
+// A loop over a shape, to which operands are added with torch's broadcasting.
+#pragma once
+
+#include "../engine/loop.h"
+#include "tensors.h"
+
+namespace torchops::detail::ops {
+
+struct TensorLoop : Loop {
+  explicit TensorLoop(at::IntArrayRef shape) : shape_(shape) {
+    for (auto size = shape.rbegin(); size != shape.rend(); ++size) {
+      if (*size != 1) add_dim(*size);
+    }
+  }
+
+  void add_tensor(Role role, const Tensor& x) {
+    const void* data = role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr();
+    set_strides(add(role, reinterpret_cast<u64>(data), x.element_size()), x.sizes(), x.strides());
+  }
+  void add_positions(at::IntArrayRef sizes, at::IntArrayRef strides, u64 first = 0) {
+    set_strides(add(Role::position, first, 1), sizes, strides);
+  }
+  void add_immediate(u64 value = 0) { add(Role::immediate, value, 0); }
+
+ private:
+  void set_strides(Operand& x, at::IntArrayRef sizes, at::IntArrayRef strides) {
+    int d = 0;
+    for (size_t back = 1; back <= sizes.size(); ++back) {
+      if (shape_[shape_.size() - back] == 1) continue;
+      const size_t own = sizes.size() - back;
+      x.stride[d++] = sizes[own] == 1 ? 0 : strides[own] * x.size;
+    }
+  }
+
+  at::IntArrayRef shape_;
+};
+
+}  // namespace torchops::detail::ops

@@ -1,0 +1,259 @@
+// The part of looking a trace up that runs on every call of transform: it repeats the reads that
+// torchops/_trace/guards.py listed, and makes a key of what they find.
+#pragma once
+
+#include <torch/csrc/Device.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace torchops::detail::ops {
+
+// How a value is reached from an earlier one, with the help of an operand.
+enum class Step { given, constant, attribute, class_attribute, item, items, global, cell, call };
+
+// What the key holds of a value. Numbers, strings, devices and tensors have forms of their own.
+enum class Mark {
+  nothing,
+  argument,  // as `identity`, but of an int or a float only its type
+  identity,
+  object,  // its type, its length if it is a container, and which earlier value it is
+};
+
+struct Read {
+  Step step;
+  int parent;
+  py::object operand;
+  Mark mark;
+};
+
+// Null where there is no such value.
+inline py::object take_step(Step step, py::handle from, py::handle operand) {
+  const auto borrowed = [](PyObject* value) { return py::reinterpret_borrow<py::object>(value); };
+  const auto owned = [](PyObject* value) {
+    if (!value && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+    if (!value) PyErr_Clear();
+    return py::reinterpret_steal<py::object>(value);
+  };
+  PyObject* const source = from.ptr();
+  if (step == Step::constant) return borrowed(operand.ptr());
+  if (!source) return {};
+  const auto* function =
+      PyFunction_Check(source) ? reinterpret_cast<PyFunctionObject*>(source) : nullptr;
+  switch (step) {
+    case Step::attribute:
+      return owned(PyObject_GetAttr(source, operand.ptr()));
+    case Step::class_attribute:
+      if (!PyType_Check(source)) return {};
+      return borrowed(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(source), operand.ptr()));
+    case Step::item: {
+      if (PyDict_Check(source)) return borrowed(PyDict_GetItem(source, operand.ptr()));
+      if (!PyLong_Check(operand.ptr()) || !(PyTuple_Check(source) || PyList_Check(source)))
+        return {};
+      const Py_ssize_t index = PyLong_AsSsize_t(operand.ptr());
+      if (index < 0 || index >= Py_SIZE(source)) return {};
+      return borrowed(PySequence_Fast_GET_ITEM(source, index));
+    }
+    case Step::items:
+      return PyDict_Check(source) || PyAnySet_Check(source) ? owned(PySequence_Tuple(source))
+                                                            : py::object();
+    case Step::global: {
+      if (!function) return {};
+      PyObject* value = PyDict_GetItem(function->func_globals, operand.ptr());
+      return borrowed(value ? value : PyDict_GetItem(function->func_builtins, operand.ptr()));
+    }
+    case Step::cell: {
+      const Py_ssize_t index = PyLong_AsSsize_t(operand.ptr());
+      if (!function || !function->func_closure || index >= Py_SIZE(function->func_closure))
+        return {};
+      return borrowed(PyCell_GET(PyTuple_GET_ITEM(function->func_closure, index)));
+    }
+    default:
+      return owned(PyObject_CallNoArgs(source));
+  }
+}
+
+using Values = c10::SmallVector<py::object, 32>;
+
+class Key {
+ public:
+  explicit Key(const py::dict& keywords) {
+    put(char(c10::get_default_dtype_as_scalartype()));
+    for (const auto keyword : keywords) put_text(keyword.first.ptr());
+    put('.');
+  }
+
+  void add(const Values& values, size_t at, Mark mark) {
+    PyObject* const value = values[at].ptr();
+    if (mark == Mark::nothing) return;
+    if (!value) return put('-');
+    if (!put_by_content(value, mark)) {
+      if (mark != Mark::object) return put('@'), put(value);
+      put('o'), put(Py_TYPE(value));
+      if (PyTuple_Check(value) || PyList_Check(value)) put(Py_SIZE(value));
+      else if (PyDict_Check(value)) put(PyDict_GET_SIZE(value));
+    }
+    if (mark != Mark::object) return;
+    int first = 0;
+    while (values[first].ptr() != value) ++first;
+    put(first);
+  }
+
+  py::bytes bytes() const { return {text_.data(), text_.size()}; }
+
+ private:
+  template <class T>
+  void put(const T& field) {
+    const char* first = reinterpret_cast<const char*>(&field);
+    text_.append(first, first + sizeof(T));
+  }
+
+  void put_text(PyObject* text) {
+    const char* first = static_cast<const char*>(PyUnicode_DATA(text));
+    const Py_ssize_t bytes = PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
+    put('s'), put(char(PyUnicode_KIND(text))), put(bytes);
+    text_.append(first, first + bytes);
+  }
+
+  bool put_by_content(PyObject* value, Mark mark) {
+    if (PyFloat_CheckExact(value)) {
+      put('f');
+      if (mark != Mark::argument) put(PyFloat_AS_DOUBLE(value));
+    } else if (PyLong_CheckExact(value)) {
+      int overflow = 0;
+      const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+      put(overflow && mark != Mark::argument ? 'I' : 'i');
+      if (mark == Mark::argument) return true;
+      if (overflow) put_text(py::reinterpret_steal<py::object>(PyNumber_ToBase(value, 16)).ptr());
+      else put(number);
+    } else if (PyUnicode_CheckExact(value)) {
+      put_text(value);
+    } else if (THPDevice_Check(value)) {
+      put('d'), put(reinterpret_cast<THPDevice*>(value)->device);
+    } else if (THPVariable_CheckExact(value) ||
+               PyType_IsSubtype(Py_TYPE(value),
+                                reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+      const at::Tensor& x = THPVariable_Unpack(value);
+      put(x.dim() == 0 ? '0' : 't'), put(Py_TYPE(value)), put(x.scalar_type()), put(x.device());
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  c10::SmallVector<char, 512> text_;
+};
+
+// The reads of one function, and its traces by the key of what they found. The first reads are
+// `given`: the function, its arguments, and then its keyword arguments.
+struct Guard {
+  std::vector<Read> reads;
+  std::vector<int> state;  // the reads that find a module's tensors
+  size_t given = 0;
+  py::dict traces;
+
+  Guard(const std::vector<std::tuple<Step, int, py::object, Mark>>& listed, std::vector<int> state)
+      : state(std::move(state)) {
+    for (const auto& [step, parent, operand, mark] : listed) {
+      reads.push_back({step, parent, operand, mark});
+      given += step == Step::given;
+    }
+  }
+
+  // Takes the given values, and adds the rest.
+  void read(Values& values) const {
+    values.resize(given);
+    for (size_t at = given; at < reads.size(); ++at)
+      values.push_back(take_step(reads[at].step, values[reads[at].parent], reads[at].operand));
+  }
+
+  py::bytes key(const Values& values, const py::dict& keywords) const {
+    Key key(keywords);
+    for (size_t at = 0; at < reads.size(); ++at) key.add(values, at, reads[at].mark);
+    return key.bytes();
+  }
+};
+
+// Guards are listed under this: the code of a function or method, or else the type.
+inline py::int_ family(py::handle fn) {
+  PyObject* inner = PyMethod_Check(fn.ptr()) ? PyMethod_GET_FUNCTION(fn.ptr()) : fn.ptr();
+  const void* address = PyFunction_Check(inner) ? static_cast<void*>(PyFunction_GET_CODE(inner))
+                                                : static_cast<void*>(Py_TYPE(inner));
+  return reinterpret_cast<uintptr_t>(address);
+}
+
+inline Values given_values(py::handle fn, const py::tuple& args, const py::dict& keywords) {
+  Values values{py::reinterpret_borrow<py::object>(fn)};
+  for (const py::handle arg : args) values.push_back(py::reinterpret_borrow<py::object>(arg));
+  for (const auto keyword : keywords)
+    values.push_back(py::reinterpret_borrow<py::object>(keyword.second));
+  return values;
+}
+
+// The traces that may serve a call, and the operands that they take their inputs from: the
+// arguments, the keyword arguments and the state. `guards` holds a tuple of them for each family.
+inline py::tuple look_up(py::handle guards, py::handle fn, const py::tuple& args,
+                         const py::dict& keywords) {
+  const auto listed =
+      py::reinterpret_borrow<py::tuple>(PyDict_GetItem(guards.ptr(), family(fn).ptr()));
+  Values values = given_values(fn, args, keywords);
+  const size_t given = values.size();
+  for (size_t g = 0; listed && g < listed.size(); ++g) {
+    const Guard& guard = py::handle(PyTuple_GET_ITEM(listed.ptr(), g)).cast<const Guard&>();
+    if (guard.given != given) continue;
+    guard.read(values);
+    const auto traces = py::reinterpret_borrow<py::object>(
+        PyDict_GetItem(guard.traces.ptr(), guard.key(values, keywords).ptr()));
+    if (!traces) continue;
+    if (keywords.empty() && guard.state.empty()) return py::make_tuple(traces, args);
+    py::tuple operands(given - 1 + guard.state.size());
+    for (size_t i = 0; i < operands.size(); ++i)
+      operands[i] = values[i + 1 < given ? i + 1 : guard.state[i + 1 - given]];
+    return py::make_tuple(traces, operands);
+  }
+  return py::make_tuple(py::tuple(), args);
+}
+
+inline void bind_guards(py::module_& module) {
+  py::enum_<Step>(module, "Step")
+      .value("given", Step::given)
+      .value("constant", Step::constant)
+      .value("attribute", Step::attribute)
+      .value("class_attribute", Step::class_attribute)
+      .value("item", Step::item)
+      .value("items", Step::items)
+      .value("global_", Step::global)
+      .value("cell", Step::cell)
+      .value("call", Step::call);
+  py::enum_<Mark>(module, "Mark")
+      .value("nothing", Mark::nothing)
+      .value("argument", Mark::argument)
+      .value("identity", Mark::identity)
+      .value("object", Mark::object);
+  // In Python, Ellipsis stands for a value that is not there.
+  module.def("take_step", [](Step step, py::handle from, py::handle operand) {
+    const py::object value = take_step(step, from, operand);
+    return value ? value : py::ellipsis();
+  });
+  py::class_<Guard>(module, "Guard", py::dynamic_attr())
+      .def(py::init<std::vector<std::tuple<Step, int, py::object, Mark>>, std::vector<int>>())
+      .def_readonly("traces", &Guard::traces)
+      .def("key_of",
+           [](const Guard& guard, const py::list& found, const py::dict& keywords) {
+             Values values;
+             for (const py::handle value : found) {
+               PyObject* present = value.ptr() == Py_Ellipsis ? nullptr : value.ptr();
+               values.push_back(py::reinterpret_borrow<py::object>(present));
+             }
+             return guard.key(values, keywords);
+           })
+      .def("key_now",
+           [](const Guard& guard, py::handle fn, const py::tuple& args, const py::dict& keywords) {
+             Values values = given_values(fn, args, keywords);
+             guard.read(values);
+             return guard.key(values, keywords);
+           });
+  module.def("family", family);
+  module.def("look_up", look_up);
+}
+
+}  // namespace torchops::detail::ops

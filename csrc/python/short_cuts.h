@@ -1,0 +1,57 @@
+// Short cuts into the dispatcher, about 2 µs quicker than torch.ops. They take only the commonest
+// arguments, and return NotImplemented for the rest, which the Python functions then check and send
+// through torch.ops.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "../ops/dispatch.h"
+#include "arguments.h"
+
+namespace torchops::detail::ops {
+
+template <class>
+using Handle = py::handle;
+
+// Calls the operator with its arguments read as `Args`.
+template <auto Kernel, class... Args>
+py::object short_cut(Handle<Args>... given) {
+  HANDLE_TH_ERRORS
+  std::tuple<Args...> args;
+  const bool taken = !at::impl::torch_function_mode_enabled() &&
+                     std::apply([&](Args&... each) { return (read(given, each) && ...); }, args);
+  if (!taken) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  const auto call = [](const Args&... each) {
+    const py::gil_scoped_release unlocked;
+    return op<Kernel>().call(each...);
+  };
+  if constexpr (std::is_void_v<decltype(std::apply(call, args))>) {
+    std::apply(call, args);
+    return py::none();
+  } else {
+    return py::cast(std::apply(call, args));
+  }
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+inline void bind_short_cuts(py::module_& module) {
+  using Number = OptionalOperand;
+  using One = Borrowed;
+  using Numbers = OperandList;
+  using Many = BorrowedList;
+  module.def("cast", short_cut<cast, One, ScalarType, Text, Text, Number, Number, OptionalFormat>);
+  module.def("cast_out",
+             short_cut<cast_out, One, ScalarType, Text, Text, Number, Number, OptionalFormat, One>);
+  module.def("cast_many", short_cut<cast_many, Many, ScalarType, Text, Text, Numbers, Number>);
+  module.def("cast_many_out",
+             short_cut<cast_many_out, Many, ScalarType, Text, Text, Numbers, Number, Many>);
+  module.def("convert_halfs", short_cut<convert_halfs, One, ScalarType, Text>);
+  module.def("convert_halfs_out", short_cut<convert_halfs_out, One, ScalarType, Text, One>);
+  module.def("shuffle_channel", short_cut<shuffle_channel, One, int64_t>);
+  module.def("cat_shuffle", short_cut<cat_shuffle, Many, std::optional<int64_t>>);
+  module.def("transform", short_cut<transform, Numbers, Text>);
+  module.def("transform_out", short_cut<transform_out, Numbers, Text, Many>);
+}
+
+}  // namespace torchops::detail::ops

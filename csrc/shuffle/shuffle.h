@@ -1,0 +1,76 @@
+// A channel shuffle as the tuned kernels see it, its index arithmetic, and its entry points.
+#pragma once
+
+#include "../engine/cpu/isa.h"
+#include "../numeric/divider.h"
+#include "../numeric/dtype.h"
+
+namespace torchops::detail {
+
+constexpr int kMaxShuffleParts = 16;
+
+// The sources, joined along their channels, are shuffled and then split over the targets. Every
+// tensor is `rows` rows of channels, and a channel is `plane` adjacent bytes: a row is an image in
+// NCHW, and a pixel in channels_last. Targets are dense and 16-byte aligned.
+struct Shuffle {
+  i64 rows, channels, groups, plane;
+  int sources, targets;
+  const char* source[kMaxShuffleParts];
+  i64 source_row_stride[kMaxShuffleParts];  // bytes
+  char* target[kMaxShuffleParts];
+
+  TORCHOPS_INLINE i64 source_row_bytes() const { return channels / sources * plane; }
+  TORCHOPS_INLINE i64 target_row_bytes() const { return channels / targets * plane; }
+
+  // The largest power of two, up to 16, that divides the address and the length of every plane.
+  int alignment() const {
+    u64 bits = plane | 16;
+    for (int p = 0; p < sources; ++p) bits |= u64(source[p]) | source_row_stride[p];
+    return bits & -bits;
+  }
+
+  // Rows [first, first + count).
+  Shuffle slice(i64 first, i64 count) const {
+    Shuffle part = *this;
+    part.rows = count;
+    for (int p = 0; p < sources; ++p) part.source[p] += first * source_row_stride[p];
+    for (int t = 0; t < targets; ++t) part.target[t] += first * target_row_bytes();
+    return part;
+  }
+};
+
+// Finds where an output channel comes from, for fewer than 2^31 channels.
+struct ChannelMap {
+  Divider groups, source_channels;
+  u32 group_size;
+
+  explicit ChannelMap(const Shuffle& s)
+      : groups(Divider::by(s.groups)),
+        source_channels(Divider::by(s.channels / s.sources)),
+        group_size(s.channels / s.groups) {}
+
+  // Its place among the channels of all the sources.
+  TORCHOPS_INLINE u32 joined_origin(u32 channel) const {
+    const Division place = groups.divide(channel);
+    return place.remainder * group_size + place.quotient;
+  }
+
+  // The source tensor as the quotient, and the channel within it as the remainder.
+  TORCHOPS_INLINE Division origin(u32 channel) const {
+    return source_channels.divide(joined_origin(channel));
+  }
+};
+
+namespace cpu {
+void shuffle(const Shuffle& shuffle);
+// Rows [begin, end) of a shuffle whose channels are single elements.
+void shuffle_rows(Portable, const Shuffle& shuffle, i64 begin, i64 end);
+void shuffle_rows(Avx2, const Shuffle& shuffle, i64 begin, i64 end);
+}  // namespace cpu
+
+namespace cuda {
+// Returns false, having done nothing, for a shape that the tuned kernels do not take.
+bool shuffle(const Shuffle& shuffle, Stream stream);
+}  // namespace cuda
+
+}  // namespace torchops::detail

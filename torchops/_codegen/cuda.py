@@ -1,0 +1,108 @@
+"""Compiles and loads CUDA kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from torchops._codegen import disk, nvrtc
+from torchops._codegen.source import CFunction, Writer
+from torchops._extension import native
+from torchops._program.schedule import Launch
+
+_ENTRIES = {
+    native.Walk.flat: (
+        "TORCHOPS_ARGUMENT cuda::Flat<K> flat",
+        "cuda::flat_step(f, flat, blockIdx.x, threadIdx.x)",
+    ),
+    native.Walk.strided: (
+        "TORCHOPS_ARGUMENT cuda::Nest<K> nest",
+        "cuda::strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x)",
+    ),
+    native.Walk.tiled: (
+        "TORCHOPS_ARGUMENT cuda::Nest<K> nest, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
+        "cuda::run_tile<Hints>(f, nest, tiling)",
+    ),
+}
+
+# Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
+# queued, so they are unloaded later, in bulk, after a wait for the device.
+_retired: list[tuple[int, ctypes.c_void_p]] = []
+_UNLOAD_AT = 64
+
+
+class Kernel:
+    """Loaded code, which is retired when this object goes."""
+
+    def __init__(self, text: str, device: int) -> None:
+        capability = torch.cuda.get_device_capability(device)
+        description = repr((torch.version.cuda, capability, text))
+        code = disk.cached(description, lambda: nvrtc.compile_for(text, capability))
+        _unload_retired()
+        library, function = ctypes.c_void_p(), ctypes.c_void_p()
+        _call("cuLibraryLoadData", ctypes.byref(library), code, None, None, 0, None, None, 0)
+        _call("cuLibraryGetKernel", ctypes.byref(function), library, b"kernel")
+        self.entry = function.value
+        weakref.finalize(self, _retired.append, (device, library)).atexit = False
+
+
+def source(launch: Launch, variant: Any) -> str:
+    """`variant` is what the planner knows of the loop (csrc/engine/cuda/plan.h)."""
+    writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
+    entry = f"""
+constexpr int K = Functor::operands;
+extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
+  {step};
+}}
+"""
+    body = writer.engine_functor(variant.lanes) + hints(launch, variant) + entry
+    return unit(writer, "engine/cuda/walks.cuh", body)
+
+
+def hints(launch: Launch, variant: Any) -> str:
+    accesses = (f"cuda::Access::{variant.access(k).name}" for k in range(len(launch.operands)))
+    return f"""
+struct Hints {{  // for the {variant.walk.name} walk
+  static constexpr int rank = {variant.rank}, max_rank = rank;
+  static constexpr bool ragged = {str(variant.ragged).lower()};
+  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
+    constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
+    return of[k];
+  }}
+}};"""
+
+
+def unit(writer: Writer, header: str, body: str) -> str:
+    return writer.unit(header, body, "TORCHOPS_DEVICE", _declare)
+
+
+def _declare(function: CFunction) -> str:
+    return f"TORCHOPS_DEVICE {function.head} {{ return ::{function.call}; }}"
+
+
+def _call(function: str, *args: Any) -> None:
+    """Calls the CUDA driver."""
+    if status := getattr(_driver(), function)(*args):
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(
+            f"torchops.transform: {function} failed: {(message.value or b'').decode()} ({status})"
+        )
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _unload_retired() -> None:
+    if len(_retired) < _UNLOAD_AT or torch.cuda.is_current_stream_capturing():
+        return
+    while _retired:
+        device, library = _retired.pop()
+        torch.cuda.synchronize(device)
+        _call("cuLibraryUnload", library)

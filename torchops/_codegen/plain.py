@@ -1,0 +1,29 @@
+"""The source that runs a program in the plain loop of transform.cuh, for torchops.reference."""
+
+from __future__ import annotations
+
+import functools
+
+from torchops._codegen import cpu, cuda, service
+from torchops._codegen.source import Writer
+from torchops._dtypes import CPP_NAMES
+
+
+@functools.lru_cache(maxsize=64)
+def source(text: str, on_cuda: bool) -> str:
+    writer = Writer(service.launch(text, (0,), ()), in_packs=False)
+    dtypes = writer.program.inputs
+    pointers = [f"const {CPP_NAMES[dtype]}* x{at}" for at, dtype in enumerate(dtypes)]
+    inputs = ", ".join([*pointers, "const void*"][:2])  # the caller always passes two
+    parameters = f"i64 count, {CPP_NAMES[writer.results[0].dtype]}* out, {inputs}"
+    operands = ", ".join(["out", "x0", "x1"][: 1 + len(dtypes)])
+    if on_cuda:
+        entry = f"__global__ void kernel(Functor f, {parameters})"
+        entry += f" {{ plain_step(count, f, {operands}); }}"
+    else:
+        entry = (
+            f'__attribute__((visibility("default"))) void kernel(const Functor* f, {parameters}) '
+            f"{{ plain_transform(Cpu{{}}, count, *f, {operands}); }}"
+        )
+    body = f'{writer.scalar_functor()}\nextern "C" {entry}'
+    return (cuda.unit if on_cuda else cpu.unit)(writer, "transform.cuh", body)

@@ -1,0 +1,1 @@
+"""The operators under torch's other systems. With _torch.py, the home of its private names."""

@@ -1,0 +1,316 @@
+"""The elementwise operators on DTensors: agree on one sharding, and run on the local shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as collectives
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from torchops import _arguments as arguments
+from torchops._arguments import outline
+from torchops._interop import operators
+from torchops._program import graph
+from torchops._program.program import parse
+from torchops._trace import tracing
+
+# Sets the seeds of shards far apart, so that a seed that counts steps never meets a neighbour's.
+_SEED_STEP = 0x2545F4914F6CDD1D
+_RAISE = {"overflow": "raise"}
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local`, but the gradient of uneven shards gets the right global strides.
+
+    With wrong ones, autograd copies it to fit its parameter, and the copy comes out replicated.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, placements: tuple[Placement, ...]) -> Tensor:
+        ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, placements, x.shape
+        ctx.order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
+        ctx.set_materialize_grads(False)
+        local = x.to_local()
+        return local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        inverse = [ctx.order.index(dim) for dim in range(grad.dim())]
+        grad = grad.permute(ctx.order).contiguous().permute(inverse)
+        stride = torch.empty_permuted(ctx.shape, ctx.order, device="meta").stride()
+        whole = DTensor.from_local(grad, ctx.mesh, ctx.placements, shape=ctx.shape, stride=stride)
+        return whole, None
+
+
+@dataclass(frozen=True)
+class _Sharding:
+    """How a result of `shape` lies on the mesh."""
+
+    op: str
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: torch.Size
+
+    @staticmethod
+    def choose(
+        op: str, operands: Sequence[Any], shape: torch.Size, outs: Sequence[Tensor] | None
+    ) -> _Sharding:
+        """As `out` lies, or else as the first operand that is sharded on each mesh dimension.
+
+        Partial sums are reduced first, because no operator here is linear.
+        """
+        leaders = [x for x in outs or operands if isinstance(x, DTensor)]
+        if outs and len(leaders) < len(outs):
+            raise TypeError(
+                f"torchops.{op}: out must be a DTensor when an input is one, got a plain tensor"
+            )
+        placements: list[Placement] = []
+        for axis in range(leaders[0].device_mesh.ndim):
+            candidates = (_aligned(x.placements[axis], x.shape, shape) for x in leaders)
+            placements.append(next((p for p in candidates if not p.is_replicate()), Replicate()))
+        return _Sharding(op, leaders[0].device_mesh, tuple(placements), shape)
+
+    def local(self, name: str, x: Any) -> Any:
+        """The part of an operand that this rank needs. A plain 0-d tensor counts as replicated."""
+        if not isinstance(x, Tensor):
+            return x
+        if not isinstance(x, DTensor):
+            if x.dim() > 0:
+                raise TypeError(
+                    f"torchops.{self.op}: {name} must be a DTensor or 0-d beside a DTensor, "
+                    f"got a plain tensor of shape {tuple(x.shape)}"
+                )
+            if not x.requires_grad:
+                return x
+            x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
+        if x.device_mesh != self.mesh:
+            raise ValueError(
+                f"torchops.{self.op}: {name} must be on {self.mesh}, got {x.device_mesh}"
+            )
+        wanted = tuple(_aligned(p, self.shape, x.shape) for p in self.placements)
+        # A replica that serves one shard gets only that shard's share of the gradient.
+        gradient = tuple(
+            Partial() if own.is_replicate() and not result.is_replicate() else own
+            for own, result in zip(wanted, self.placements, strict=True)
+        )
+        if wanted != x.placements:
+            x = x.redistribute(placements=wanted)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _ToLocal.apply(x, gradient)
+        return x.to_local()
+
+    def local_out(self, out: Any, shape: torch.Size) -> Any:
+        if out.shape != shape:
+            raise ValueError(
+                f"torchops.{self.op}: out must have shape {tuple(shape)}, got {tuple(out.shape)}"
+            )
+        if out.placements != self.placements or out.device_mesh != self.mesh:
+            raise ValueError(
+                f"torchops.{self.op}: out must have placements {self.placements} on {self.mesh}, "
+                f"got {out.placements} on {out.device_mesh}"
+            )
+        return out.to_local()
+
+    def wrap(self, local: Tensor, like: Tensor) -> Tensor:
+        return DTensor.from_local(
+            local, self.mesh, self.placements, shape=like.shape, stride=like.stride()
+        )
+
+    def agree(self, drawn: Tensor) -> Tensor:
+        """Makes a seed that each rank drew for itself the same on all replicas."""
+        for axis, placement in enumerate(self.placements):
+            if placement.is_replicate() and self.mesh.size(axis) > 1:
+                drawn = _sum(drawn, self.mesh, axis)
+        return drawn
+
+    def seed_offset(self, group: int = 0) -> Tensor:
+        """Differs between shards and between groups of tensors, but not between replicas."""
+        index = group
+        for axis, (placement, at) in enumerate(
+            zip(self.placements, self.mesh.get_coordinate() or (), strict=False)
+        ):
+            index = index * self.mesh.size(axis) + (0 if placement.is_replicate() else at)
+        return arguments.seed_tensor(self.op, index * _SEED_STEP)
+
+    def seed(self, given: Any, rounding: str, group: int = 0) -> Tensor | None:
+        if rounding != "stochastic":
+            return None
+        if given is None:
+            seed = self.agree(arguments.draw_seed(torch.device(self.mesh.device_type)))
+        else:
+            seed = self.local("seed", arguments.seed_tensor(self.op, given).reshape(()))
+        return seed.to(torch.int64) + self.seed_offset(group)
+
+
+def _sum(x: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
+    total: Tensor = collectives.all_reduce(x.to(mesh.device_type), "sum", (mesh, axis))
+    return total.wait() if isinstance(total, collectives.AsyncCollectiveTensor) else total
+
+
+def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placement:
+    """A placement of one shape as that of another that broadcasts with it."""
+    if not hasattr(placement, "dim"):
+        return Replicate()
+    dim = placement.dim + len(target) - len(source)
+    if dim < 0 or target[dim] != source[placement.dim]:
+        return Replicate()
+    if hasattr(placement, "split_factor"):
+        return type(placement)(dim, split_factor=placement.split_factor)  # type: ignore[no-any-return]
+    return Shard(dim)
+
+
+def _checked_seed(seed: Any) -> Any:
+    """A seed for a call on outlines, which reports a bad one."""
+    return 0 if seed is None else outline(seed)
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+@torch.no_grad()
+def _raise_together(
+    shardings: Sequence[_Sharding], on_shards: Callable[[], object], on_wholes: Callable[[], object]
+) -> None:
+    """Checks overflow="raise" before any write. A rank that raised alone would hang the others.
+
+    If any rank finds an overflow, all gather the tensors, and so report the same global index.
+    """
+    if torch.compiler.is_compiling():
+        return
+    try:
+        on_shards()
+        failed = torch.tensor(0)
+    except ValueError:
+        failed = torch.tensor(1)
+    for mesh in dict.fromkeys(sharding.mesh for sharding in shardings):
+        for axis in range(mesh.ndim):
+            failed = _sum(failed, mesh, axis)
+    if failed:
+        on_wholes()
+
+
+def _written(outs: Sequence[Tensor]) -> None:
+    torch.autograd.graph.increment_version(outs)
+
+
+# Dynamo leaves these two alone. They run as they do eagerly, when its graph is traced again.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Any,
+    seed: Any,
+    out: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    arguments.check("cast", "x", x, DTensor, "a DTensor when scale or out is one")
+    like = operators.cast(outline(x), dtype, outline(scale), _checked_seed(seed), None, options)
+    sharding = _Sharding.choose("cast", [x], x.shape, None if out is None else [out])
+    source, local_scale = sharding.local("x", x), sharding.local("scale", scale)
+    if options["overflow"] == "raise":
+        _raise_together(
+            [sharding],
+            lambda: operators.cast(source, dtype, local_scale, None, None, _RAISE),
+            lambda: operators.cast(_whole(x), dtype, _whole(scale), None, None, _RAISE),
+        )
+    target = None if out is None else sharding.local_out(out, x.shape)
+    seed = sharding.seed(seed, options["rounding"])
+    local = operators.cast(source, dtype, local_scale, seed, target, options)
+    if out is None:
+        return sharding.wrap(local, like)
+    _written([out])
+    return out
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def cast_many(
+    tensors: list[Tensor],
+    dtype: torch.dtype,
+    scales: list[Any],
+    seed: Any,
+    outs: list[Tensor] | None,
+    options: dict[str, Any],
+) -> list[Tensor]:
+    """One call for all the shards, unless noise is drawn: then one for each way of replicating."""
+    for index, x in enumerate(tensors):
+        arguments.check("cast_many", f"tensors[{index}]", x, DTensor, "a DTensor like the others")
+    scales = arguments.one_each(scales, len(tensors)) if scales else []
+    likes = operators.cast_many(
+        [outline(x) for x in tensors],
+        dtype,
+        [outline(scale) for scale in scales],
+        arguments.seed_tensor("cast_many", _checked_seed(seed)),
+        None if outs is None else [outline(out) for out in outs],
+        options,
+    )
+    shardings = [
+        _Sharding.choose("cast_many", [x], x.shape, None if outs is None else [outs[index]])
+        for index, x in enumerate(tensors)
+    ]
+    sources = [s.local("tensors", x) for s, x in zip(shardings, tensors, strict=True)]
+    factors = [s.local("scale", scale) for s, scale in zip(shardings, scales, strict=False)]
+    targets = [s.local_out(out, s.shape) for s, out in zip(shardings, outs or [], strict=False)]
+    groups: dict[Any, list[int]] = {}
+    for index, sharding in enumerate(shardings):
+        replicas = (sharding.mesh, tuple(p.is_replicate() for p in sharding.placements))
+        groups.setdefault(replicas if options["rounding"] == "stochastic" else None, []).append(
+            index
+        )
+    if options["overflow"] == "raise":
+        _raise_together(
+            shardings,
+            lambda: operators.cast_many(sources, dtype, factors, None, None, _RAISE),
+            lambda: operators.cast_many(
+                [*map(_whole, tensors)], dtype, [*map(_whole, scales)], None, None, _RAISE
+            ),
+        )
+
+    results = list(outs or likes)
+    for group, members in enumerate(groups.values()):
+        locals_ = operators.cast_many(
+            [sources[index] for index in members],
+            dtype,
+            [factors[index] for index in members] if factors else [],
+            shardings[members[0]].seed(seed, options["rounding"], group),
+            [targets[index] for index in members] if targets else None,
+            options,
+        )
+        if outs is None:
+            for index, local in zip(members, locals_, strict=True):
+                results[index] = shardings[index].wrap(local, likes[index])
+    _written(outs or [])
+    return results
+
+
+def transform(
+    trace: tracing.Trace, inputs: list[Tensor], outs: list[Tensor] | None
+) -> list[Tensor]:
+    outlines = None if outs is None else [outline(out) for out in outs]
+    likes = operators.call("transform", outlines, [outline(x) for x in inputs], trace.program)
+    sharding = _Sharding.choose("transform", inputs, likes[0].shape, outs)
+    if any(like.shape != likes[0].shape for like in likes):
+        # Results of different shapes cannot share a sharding, so every rank computes them whole.
+        sharding = _Sharding(
+            "transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, likes[0].shape
+        )
+    locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
+    program = trace.program
+    if parse(program).positions:
+        if trace.drawn_seed is not None:
+            locals_[trace.drawn_seed] = sharding.agree(locals_[trace.drawn_seed])
+        program = graph.with_seed_offset(program)
+        locals_.append(sharding.seed_offset())
+    if outs is None:
+        results = operators.call("transform", None, locals_, program)
+        return [sharding.wrap(local, like) for local, like in zip(results, likes, strict=True)]
+    operators.call("transform", [sharding.local_out(y, y.shape) for y in outs], locals_, program)
+    _written(outs)
+    return outs

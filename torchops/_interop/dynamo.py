@@ -1,0 +1,125 @@
+"""transform under torch.compile, without a graph break. Imported only while compiling.
+
+Dynamo traces a transform's `fn` into a graph of its own, and so guards everything that it reads.
+When the outer graph is then run or traced again, `_fused` records that graph as transform would
+record `fn`, and calls the one operator in its place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops._interop import traces
+from torchops._trace import names, recorder, tracing
+from torchops._trace.recording import Recording
+
+
+def transform(
+    eager: Callable[..., Any],
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    out: Any,
+) -> Any:
+    if not is_dynamo_compiling():  # something in `fn` broke the graph
+        return torch.compiler.disable(eager)(fn, *args, out=out, **kwargs)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    outs = out
+    if out is not None and not isinstance(out, Tensor):
+        outs = arguments.tensor_list("transform", "out", out)
+
+    # Strict export cannot pass a size into the inner graph once that has computed with its tensor.
+    sizes = [size for x in tensors for size in x.shape]
+
+    def body() -> Any:
+        symbols = list(_enter(tensors, sizes))
+        given = [symbols.pop(0) if isinstance(x, Tensor) else x for x in args]
+        named = {k: symbols.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
+        results = fn(*given, **named)
+        copies = tuple(_leave(results, outs))
+        return copies[0] if isinstance(results, Tensor) else copies
+
+    device = tensors[0].device.type
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
+        results = dynamo_bypassing_wrapper(_fused, body)
+    if out is None:
+        return results
+    return out if isinstance(out, Tensor) else tuple(outs)
+
+
+# Dynamo still inlines it, but after a graph break does not try it again as a frame of its own.
+skip_code(transform.__code__)
+
+
+class _GraphRecorder(recorder.Recorder):
+    """The tensors that the graph reads or draws are values of the outer one, so never stale."""
+
+    depth = 0
+    returns_tuple = True
+    out: Any = None
+
+
+class _Interpreter(torch.fx.Interpreter):
+    """Computes symbolic numbers where the outer graph's tracer sees it."""
+
+    def __init__(self, graph: torch.fx.GraphModule, tracer: recorder.Recorder) -> None:
+        super().__init__(graph)
+        self.tracer, self.extra_traceback = tracer, False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_symbolic = any(isinstance(x, arguments.SYMBOLIC) for x in args)
+        if is_symbolic and all(isinstance(x, arguments.NUMBERS) for x in args):
+            with contextlib.nullcontext() if names.is_torchs(target) else self.tracer.caller:
+                return target(*args, **kwargs)
+        return target(*args, **kwargs)
+
+
+def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        if outer := recorder.current():  # it becomes part of the outer function
+            return _Interpreter(graph, outer).run(*operands)
+        recording = Recording(operands, lambda x: x.requires_grad)
+        recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
+        tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
+        trace = tracing.traced(tracer, lambda: _Interpreter(graph, tracer).run(*operands))
+        trace = tracing.Trace(trace.program, trace.inputs, tracer.returns_tuple, trace.drawn_seed)
+        results = traces.run(trace, tracing.inputs_of(trace, operands), tracer.out)
+        return results if trace.returns_tuple else (results,)
+
+    return call
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    tracer = recorder.current()
+    if not isinstance(tracer, _GraphRecorder):  # Dynamo is asking for shapes and dtypes
+        return list(tensors)
+    tracer.depth += 1
+    trace = tracer.trace
+    with torch._C.DisableTorchFunction():
+        return [
+            x if tracer.depth > 1 else trace.tensor_input(trace.state[id(x)], f"args[{at}]").tensor
+            for at, x in enumerate(tensors)
+        ]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _leave(results: Any, out: Any) -> list[Tensor]:
+    tracer = recorder.current()
+    if isinstance(tracer, _GraphRecorder):
+        tracer.depth -= 1
+        if tracer.depth and out is not None:
+            raise ValueError(recorder.NESTED_OUT)
+        tracer.out, tracer.returns_tuple = out, not isinstance(results, Tensor)
+        return tracing.result_list(results)
+    return [x.clone() for x in tracing.result_list(results)]

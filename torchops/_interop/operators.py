@@ -1,0 +1,56 @@
+"""Calls torch.ops.torchops on ordinary tensors, with numbers as the tensors that it takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops import _torch
+
+
+def call(name: str, out: Any, *args: Any, **options: Any) -> Any:
+    """The operator's results, which are `out` if that is not None."""
+    if out is None:
+        return getattr(torch.ops.torchops, name).default(*args, **options)
+    outs = [out] if isinstance(out, Tensor) else out
+    if is_dynamo_compiling() and not all(each.is_contiguous() for each in outs):
+        from torchops._interop import opaque
+
+        opaque.write(name, out, args, options)
+    else:
+        getattr(torch.ops.torchops, name).out(*args, **options, out=out)
+    return out
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Any,
+    seed: Any,
+    out: Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    scale = None if scale is None else arguments.scale_tensor("cast", "scale", scale)
+    seed = arguments.seed_for("cast", seed, options.get("rounding"), x.device)
+    return call("cast", out, x, dtype, scale=scale, seed=seed, **options)
+
+
+def cast_many(
+    tensors: list[Tensor],
+    dtype: torch.dtype,
+    scales: list[Any],
+    seed: Tensor | None,
+    outs: list[Tensor] | None,
+    options: dict[str, Any],
+) -> list[Tensor]:
+    scales, count = [arguments.scale_tensor("cast_many", "scale", x) for x in scales], len(tensors)
+    if outs is None and scales and count and _torch.are_transforms_active():
+        # The dispatcher does not look into an optional list, so vmap would miss a batched scale.
+        # An empty tensor made from each scale is batched as that is, and joins the tensors.
+        extras = [scale.new_empty(0, device=tensors[0].device) for scale in scales]
+        tensors, scales = tensors + extras, arguments.one_each(scales, count) + extras
+    return list(call("cast_many", outs, tensors, dtype, scale=scales, seed=seed, **options))[:count]

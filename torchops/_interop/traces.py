@@ -1,0 +1,29 @@
+"""Runs a trace on any tensors and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops._interop import operators
+from torchops._trace.tracing import Trace
+
+
+def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
+    outs = None
+    if out is not None and trace.returns_tuple:
+        outs = arguments.tensor_list("transform", "out", out)
+    elif out is not None:
+        arguments.check("transform", "out", out, Tensor, "a tensor, as fn returns one")
+        outs = [out]
+    tensors = [arguments.as_tensor(x) for x in inputs]
+    if arguments.has_sharded(*tensors, *(outs or [])):
+        from torchops._interop import dtensor
+
+        results = dtensor.transform(trace, tensors, outs)
+    else:
+        results = operators.call("transform", outs, tensors, trace.program)
+    return tuple(results) if trace.returns_tuple else results[0]

@@ -1,0 +1,147 @@
+"""Teaches vmap about the operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from torchops import _arguments as arguments
+from torchops._program.program import parse
+
+_library = torch.library.Library("torchops", "FRAGMENT")
+_ops = torch.ops.torchops
+
+
+@dataclass
+class _Batch:
+    """A tensor that vmap maps over, with that dimension first."""
+
+    tensor: Tensor
+
+
+def _with_rank(x: Tensor | _Batch, rank: int) -> Tensor:
+    """Pads a batch's examples to `rank` dimensions, so that it broadcasts as they would."""
+    if isinstance(x, Tensor):
+        return x
+    return x.tensor[(slice(None), *[None] * (rank - _rank(x)))]
+
+
+def _rank(x: Tensor | _Batch) -> int:
+    return x.dim() if isinstance(x, Tensor) else x.tensor.dim() - 1
+
+
+def _expanded(x: Tensor | _Batch, size: int) -> Tensor:
+    return x.expand(size, *x.shape) if isinstance(x, Tensor) else x.tensor
+
+
+def _one_by_one(op: Any, size: int, *args: Any, **kwargs: Any) -> Any:
+    """For noise, which depends on positions: each example must get what it would get alone."""
+
+    def example(index: int) -> Any:
+        def pick(x: _Batch) -> Tensor:
+            return x.tensor[index] if size else x.tensor.new_zeros(x.tensor.shape[1:])
+
+        one_args, one_kwargs = tree_map_only(_Batch, pick, (args, kwargs))
+        return op(*one_args, **one_kwargs)
+
+    examples = [example(index) for index in range(max(size, 1))]
+    return tree_map(lambda *xs: _Batch(torch.stack(xs)[:size]), *examples)
+
+
+def _cast(op: Any, size: int, x: Any, dtype: torch.dtype, **options: Any) -> Any:
+    if options.get("rounding") == "stochastic" or options.get("memory_format") not in (
+        None,
+        torch.preserve_format,
+    ):
+        return _one_by_one(op, size, x, dtype, **options)
+    options.pop("seed", None)
+    if (scale := options.get("scale")) is not None:
+        if _rank(scale) > _rank(x):
+            return _one_by_one(op, size, x, dtype, **options)  # reports the mismatch
+        options["scale"] = _with_rank(scale, _rank(x)).to(_expanded(x, size).device)
+    return _Batch(op(_expanded(x, size), dtype, **options))
+
+
+def _cast_many(op: Any, size: int, tensors: list[Any], dtype: torch.dtype, **options: Any) -> Any:
+    scales = options.pop("scale", None) or []
+    if options.get("rounding") == "stochastic" or len(scales) not in (0, 1, len(tensors)):
+        return _one_by_one(op, size, tensors, dtype, scale=scales, **options)
+    each_scale = arguments.one_each(scales, len(tensors))
+    return [
+        _cast(_ops.cast.default, size, x, dtype, scale=scale, **options)
+        for x, scale in zip(tensors, each_scale, strict=True)
+    ]
+
+
+def _shuffle(op: Any, size: int, given: Any, *args: Any, **kwargs: Any) -> Any:
+    """Folds the batch into the images."""
+    first = tree_leaves(given)[0]
+    if _rank(first) < 2:
+        return _one_by_one(op, size, given, *args, **kwargs)  # reports the missing channels
+    images = _expanded(first, size).shape[:2]
+    results = op(tree_map(lambda x: _expanded(x, size).flatten(0, 1), given), *args, **kwargs)
+    return tree_map(lambda x: _Batch(x.unflatten(0, images)), results)
+
+
+def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
+    program = parse(text)
+    if program.positions or len(inputs) != len(program.inputs):
+        return _one_by_one(op, size, inputs, text)
+    rank = max(_rank(x) for x in inputs)
+    tensors = [_with_rank(x, rank) for x in inputs]
+    device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
+    # A batch of 0-d CPU tensors is no longer a number that serves any device.
+    tensors = [
+        tensor.to(device) if isinstance(x, _Batch) and _rank(x) == 0 else tensor
+        for x, tensor in zip(inputs, tensors, strict=True)
+    ]
+    results: list[Any] = []
+    for output, result in zip(program.outputs, op(tensors, text), strict=True):
+        sources = [inputs[index] for index in program.shaped_by(output)]
+        if any(isinstance(x, _Batch) for x in sources):
+            padding = rank - max(_rank(x) for x in sources)
+            result = _Batch(result.squeeze(tuple(range(1, 1 + padding))) if padding else result)
+        results.append(result)
+    return results
+
+
+def _vmap(op: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch.library.register_vmap would do this, but refuses keyword-only tensors."""
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    level = interpreter.level()
+
+    def unwrap(x: Tensor) -> Tensor | _Batch:
+        tensor, dim = _functorch._unwrap_batched(x, level)
+        return tensor if dim is None else _Batch(tensor.movedim(dim, 0))
+
+    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.FuncTorchBatched)):
+        args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
+        if not any(isinstance(x, _Batch) for x in tree_leaves((args, kwargs))):
+            return op(*args, **kwargs)
+        results = rule(op, interpreter.batch_size(), *args, **kwargs)
+        return tree_map_only(
+            _Batch, lambda x: _functorch._add_batch_dim(x.tensor, 0, level), results
+        )
+
+
+_VMAP_RULES: dict[str, Callable[..., Any]] = {
+    "cast": _cast,
+    "cast_many": _cast_many,
+    "convert_halfs": _cast,
+    "shuffle_channel": _shuffle,
+    "cat_shuffle": _shuffle,
+    "_unshuffle_split": _shuffle,
+    "transform": _transform,
+}
+
+for _name, _rule in _VMAP_RULES.items():
+    _packet = getattr(_ops, _name)
+    _library.impl(_name, functools.partial(_vmap, _packet.default, _rule), "FuncTorchBatched")

@@ -1,0 +1,112 @@
+"""transform and elementwise."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops._extension import native
+from torchops._interop.traces import run
+from torchops._torch import tree_leaves
+from torchops._trace import purity, recorder, tracing
+from torchops._trace.recorder import active as traces_in_progress
+from torchops._trace.tracing import guards
+
+Result = TypeVar("Result")
+Out = Tensor | Sequence[Tensor] | None
+
+
+@purity.pure
+def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwargs: Any) -> Result:
+    """Runs ``fn(*args, **kwargs)`` as one fused kernel, with a fused backward.
+
+    `fn` is ordinary elementwise torch code on tensors and numbers, and returns a tensor or a tuple
+    of them. It is traced and compiled on first use. Pass a number that changes as an argument:
+    that needs no new trace. `out` is a tensor, or a tuple for a tuple result, and may hold inputs.
+    """
+    if is_dynamo_compiling():
+        from torchops._interop import dynamo
+
+        return dynamo.transform(transform, fn, *checked(fn, args, kwargs), out)  # type: ignore[no-any-return]
+    if traces_in_progress and recorder.current():  # it becomes part of the outer function
+        if out is not None:
+            raise ValueError(recorder.NESTED_OUT)
+        return fn(*args, **kwargs)
+
+    traces, operands = native.look_up(guards, fn, args, kwargs)
+    for trace in traces:
+        inputs = operands if trace.inputs is None else trace.inputs(operands)
+        if inputs is not None:
+            break
+    else:
+        if arguments.has_proxy(args, kwargs, out):
+            if out is None and any(isinstance(x, torch.nn.Module) for x in args):
+                return fn(*args, **kwargs)  # a graph cannot pass its own root to a function
+            return arguments.as_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
+        trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
+    if trace.watches:
+        return tracing.watched(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
+    if out is None:
+        results = native.transform(inputs, trace.program)
+        if results is not NotImplemented:
+            return tuple(results) if trace.returns_tuple else results[0]  # type: ignore[return-value]
+    elif (
+        native.transform_out(inputs, trace.program, out if trace.returns_tuple else (out,)) is None
+    ):
+        return tuple(out) if trace.returns_tuple else out  # type: ignore[return-value]
+    return run(trace, inputs, out)  # type: ignore[no-any-return]
+
+
+@purity.pure
+def elementwise(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """A decorator for a function or method: calling the result is ``transform(fn, ...)``."""
+    arguments.check("elementwise", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, out: Out = None, **kwargs: Any) -> Result:
+        return transform(fn, *args, out=out, **kwargs)
+
+    return fused
+
+
+purity.forwarders.add(elementwise(abs).__code__)
+
+
+def checked(
+    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not callable(fn):
+        raise TypeError(f"torchops.transform: fn must be callable, got {type(fn).__name__}")
+    args = tuple(_argument(f"args[{index}]", arg) for index, arg in enumerate(args))
+    kwargs = {name: _argument(name, arg) for name, arg in kwargs.items()}
+    if not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+        raise TypeError("torchops.transform: args must hold at least one tensor, got none")
+    return args, kwargs
+
+
+def _argument(name: str, value: Any) -> Any:
+    if isinstance(value, (Tensor, *arguments.NUMBERS)) and type(value).__module__ != "numpy":
+        return value
+    value = value if isinstance(value, enum.Enum) else arguments.plain_number(value)
+    if isinstance(value, tuple | list | dict):
+        if any(isinstance(x, Tensor) for x in tree_leaves(value)):
+            raise TypeError(
+                f"torchops.transform: {name} must not hold tensors, got a {type(value).__name__} "
+                "of them; pass each as an argument of its own"
+            )
+    elif not isinstance(value, (Tensor, *arguments.NUMBERS)) and (
+        isinstance(value, numbers.Complex) or hasattr(type(value), "__array__")
+    ):
+        raise TypeError(
+            f"torchops.transform: {name} must be a tensor, a real number or a setting such as a "
+            f"dtype, got {type(value).__name__}"
+        )
+    return value

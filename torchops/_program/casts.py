@@ -1,0 +1,42 @@
+"""A cast with its options, as part of a program or as a whole one."""
+
+from __future__ import annotations
+
+import torch
+
+from torchops._dtypes import is_float8
+from torchops._extension import native
+from torchops._program.graph import Graph, Value
+from torchops._program.program import Node, Program
+
+
+def carrier(source: torch.dtype, target: torch.dtype) -> torch.dtype:
+    """The type that a scaled cast multiplies in."""
+    return torch.float64 if native.scales_in_float64(source, target) else torch.float32
+
+
+def scaled(x: Value, scale: Value, source: torch.dtype, target: torch.dtype) -> Value:
+    """What the conversion rules then apply to. `x` may not have been rounded to `source` yet."""
+    wide = carrier(source, target)
+    product = x.to(wide) * scale.to(wide).no_derivative()
+    if is_float8(source) or is_float8(target):
+        product = product.apply("no_derivative")
+    return product if target.is_floating_point else product.apply("rint")
+
+
+def converted(x: Value, dtype: torch.dtype, saturate: bool, noise: Value | None = None) -> Value:
+    if not saturate and noise is None:
+        return x.to(dtype)
+    operands = tuple(each.index for each in (x, noise) if each is not None)
+    return x.graph.add(Node("saturate" if saturate else "cast", dtype, operands))
+
+
+def program(
+    source: torch.dtype, target: torch.dtype, saturate: bool, scale: torch.dtype | None
+) -> Program:
+    """A cast with nearest rounding. Its second input, if any, is the scale."""
+    graph = Graph()
+    x, layout = graph.input(source)
+    if scale is not None:
+        x = scaled(x, graph.input(scale)[0], source, target)
+    return graph.finish([(converted(x, target, saturate), layout)])

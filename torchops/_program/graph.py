@@ -1,0 +1,236 @@
+"""Builds programs. A Value is a node with Python's operators, so that formulas read as formulas."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torchops._dtypes import compute_type, wrap
+from torchops._program.primitives import PRIMITIVES
+from torchops._program.program import LAID_OUT, Node, Output, Program, parse
+
+
+class Value:
+    """Every primitive is a method. A Python number beside a Value becomes a literal of its type."""
+
+    def __init__(self, graph: Graph, index: int, known: Any = None) -> None:
+        self.graph, self.index = graph, index
+        self.known = known  # the number that it stands for, if that is fixed
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.graph.nodes[self.index].dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def like(self, number: Any) -> Value:
+        return (
+            number
+            if isinstance(number, Value)
+            else self.graph.number("literal", number, self.dtype)
+        )
+
+    def to(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else self.graph.add(Node("cast", dtype, (self.index,)))
+
+    def bits(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else self.graph.add(Node("bits", dtype, (self.index,)))
+
+    def steered(self, gradient_to: Value | None, tangent_of: Value | None) -> Value:
+        """The same value, with the derivatives of others, or none."""
+        if not self.is_float:
+            return self
+        wide = self.to(compute_type(self.dtype))
+        others = [0 if x is None else x.to(wide.dtype) for x in (gradient_to, tangent_of)]
+        return wide.apply("steer", *others).to(self.dtype)
+
+    def truth(self) -> Value:
+        node = self.graph.nodes[self.index]
+        if node.op == "cast" and self.graph.nodes[node.args[0]].dtype == torch.bool:
+            return Value(self.graph, node.args[0])
+        return self.to(torch.bool)
+
+    def sign(self) -> Value:
+        return (self > 0).where(self.like(1), (self < 0).where(self.like(-1), 0))  # type: ignore[no-any-return]
+
+    def apply(self, op: str, *others: Any) -> Value:
+        operands = [self, *others]
+        selects = PRIMITIVES[op].selects
+        model = next(x for x in operands[selects:] if isinstance(x, Value))
+        values = [model.like(x) for x in operands]
+        dtype = PRIMITIVES[op].result_type([x.dtype for x in values])
+        if dtype is None:
+            raise TypeError(f"torchops.transform: {op} does not take {model.dtype}")
+        return self.graph.add(Node(op, dtype, tuple(x.index for x in values)))
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        if op not in PRIMITIVES:
+            raise AttributeError(op)
+        return functools.partial(self.apply, op)
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __invert__(self) -> Value:
+        return self.apply("bitwise_xor", -1)
+
+    @staticmethod
+    def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+        if reflected:
+            return lambda self, other: self.like(other).apply(op, self)
+        return lambda self, other: self.apply(op, other)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __and__, __or__, __xor__ = (
+        _operator("bitwise_and"),
+        _operator("bitwise_or"),
+        _operator("bitwise_xor"),
+    )
+
+
+class Graph:
+    """Inputs can be added at any time, so here a layout is an input's number, or ~n for step n."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._inputs: list[int] = []
+        self._steps: list[tuple[int, ...]] = []
+        self._shared: dict[object, int] = {}
+
+    def input(self, dtype: torch.dtype) -> tuple[Value, int]:
+        """A new input, and its layout."""
+        self._inputs.append(len(self.nodes))
+        self.nodes.append(Node("input", dtype))
+        return Value(self, len(self.nodes) - 1), len(self._inputs) - 1
+
+    def add(self, node: Node) -> Value:
+        # Constants are never shared: the operations must not depend on which of them are equal.
+        key = object() if node.op == "constant" else (*node[:3], repr(node.value))
+        index = self._shared.setdefault(key, len(self.nodes))
+        if index == len(self.nodes):
+            self.nodes.append(node)
+        return Value(self, index)
+
+    def number(self, op: str, number: bool | int | float, dtype: torch.dtype) -> Value:
+        """A constant or literal in one of the types that C++ computes in."""
+        value: bool | int | float
+        if dtype.is_floating_point:
+            value = ctypes.c_float(number).value if dtype == torch.float32 else float(number)
+        else:
+            value = bool(number) if dtype == torch.bool else wrap(int(number), dtype)
+        return Value(self, self.add(Node(op, dtype, (), value)).index, number)
+
+    def layout(self, operands: Sequence[int]) -> int:
+        """The layout of an elementwise operation's result; with no operand, row-major order."""
+        step = tuple(dict.fromkeys(operands))
+        if step and step[0] < 0:
+            covered = {step[0], *self._steps[~step[0]]}
+            if covered.issuperset(step):
+                return step[0]
+        elif len(step) == 2 and step[1] < 0 and self._steps[~step[1]] == step[:1]:
+            return step[1]
+        if step not in self._steps:
+            self._steps.append(step)
+        return ~self._steps.index(step)
+
+    def under(self, layouts: Iterable[int]) -> set[int]:
+        """The inputs that these layouts are made from."""
+        reached = set(layouts)
+        for step in range(len(self._steps) - 1, -1, -1):
+            reached.update(self._steps[step] if ~step in reached else ())
+        return {layout for layout in reached if layout >= 0}
+
+    def widened(self, layout: int, other: int) -> int:
+        """`layout`, with the shape of `other` too."""
+        return (
+            layout if self.under([other]) <= self.under([layout]) else self.layout([layout, other])
+        )
+
+    def replay(
+        self, program: Program, change_seed: Callable[[Value], Value] = lambda seed: seed
+    ) -> tuple[list[Value], list[int]]:
+        """Copies a program in. Returns its nodes and its layouts, as they are here."""
+        inputs = [self.input(dtype) for dtype in program.inputs]
+        values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
+        for step in program.layouts:
+            layouts.append(self.layout([layouts[index] for index in step]))
+        for node in program.nodes[len(inputs) :]:
+            args = [values[index] for index in node.args]
+            if node.op == "noise":
+                args = [change_seed(args[0])]
+            if node.op in LAID_OUT:
+                node = node._replace(value=(node.value[0], layouts[node.value[1]]))
+            values.append(self.add(node._replace(args=tuple(x.index for x in args))))
+        return values, layouts
+
+    def substituted(self, roots: Sequence[int], known: dict[int, Value]) -> list[Value]:
+        """The roots, computed with other values in place of some nodes."""
+        made = {index: value.index for index, value in known.items()}
+        for index in range(min(made), max(roots) + 1):
+            node = self.nodes[index]
+            if index not in made and not made.keys().isdisjoint(node.args):
+                args = tuple(made.get(arg, arg) for arg in node.args)
+                made[index] = self.add(node._replace(args=args)).index
+        return [Value(self, made.get(root, root)) for root in roots]
+
+    def finish(self, outputs: Sequence[tuple[Value, int]]) -> Program:
+        """The program for these values and layouts, without what they do not need."""
+        # A backward needs all its Function's results, also those that nothing else uses.
+        siblings: dict[int, list[int]] = {}
+        for index, node in enumerate(self.nodes):
+            if node.op == "custom":
+                siblings.setdefault(node.args[1], []).append(index)
+        live, pending = set(), [value.index for value, _ in outputs]
+        while pending:
+            if (index := pending.pop()) not in live:
+                live.add(index)
+                pending += [*self.nodes[index].args, *siblings.get(index, ())]
+        order = self._inputs + sorted(live.difference(self._inputs))
+        place = {index: at for at, index in enumerate(order)}
+
+        used = {layout for _, layout in outputs}
+        used.update(
+            self.nodes[index].value[1] for index in live if self.nodes[index].op in LAID_OUT
+        )
+        for step in range(len(self._steps) - 1, -1, -1):
+            used.update(self._steps[step] if ~step in used else ())
+        steps = [step for step in range(len(self._steps)) if ~step in used]
+        layout_place = {
+            layout: at
+            for at, layout in enumerate([*range(len(self._inputs)), *(~step for step in steps)])
+        }
+
+        def renumbered(node: Node) -> Node:
+            value = (
+                (node.value[0], layout_place[node.value[1]]) if node.op in LAID_OUT else node.value
+            )
+            return Node(node.op, node.dtype, tuple(place[index] for index in node.args), value)
+
+        return Program(
+            tuple(self.nodes[index].dtype for index in self._inputs),
+            tuple(renumbered(self.nodes[index]) for index in order),
+            tuple(tuple(layout_place[layout] for layout in self._steps[step]) for step in steps),
+            tuple(Output(place[value.index], layout_place[layout]) for value, layout in outputs),
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def with_seed_offset(text: str) -> str:
+    """The program with one more input, an int64 that is added to every seed."""
+    program, graph = parse(text), Graph()
+    offset = functools.cache(lambda: graph.input(torch.int64)[0])
+    values, layouts = graph.replay(program, lambda seed: seed + offset())
+    return graph.finish(
+        [(values[node], layouts[layout]) for node, layout in program.outputs]
+    ).text()

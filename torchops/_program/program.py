@@ -1,0 +1,286 @@
+"""The program: a typed list of primitive operations, and its text form.
+
+The text is an argument of torchops.transform, so exported models store it. It is checked in full
+before use and holds no source code. Version 1 is JSON:
+
+    {"version": 1,
+     "inputs": ["float16"],                    nodes 0.. and layouts 0.. are the inputs
+     "nodes": [["cast", "float32", [0]],       operation, dtype, earlier nodes, and for some a value
+               ["constant", "float32", [], "0x1.8p+1"],
+               ["mul", "float32", [1, 2]],
+               ["cast", "float16", [3]]],
+     "layouts": [],                            each the result of an operation on earlier layouts
+     "outputs": [[4, 0]]}                      node and layout
+
+A layout with no operand has no shape, and makes one that begins with it row-major.
+
+Besides the operations of primitives.py there are:
+
+    constant   a number that the kernel gets as an argument; floats are written in hexadecimal
+    literal    a number that is compiled in
+    cast       converts by the default rule; a second operand is noise for stochastic rounding
+    saturate   the same with overflow="saturate"
+    noise      32 random bits from an int64 seed; its value is [stream, layout of the positions]
+    bits       the operand's bits as another dtype of the same width; neither is bool
+
+and, for a backward that the function's author wrote:
+
+    unknown    stands for a value that only the backward has; its value is a serial number
+    refusal    stands for a backward that could not be traced; its value is the error's message
+    pullback   takes pairs: a value, and its gradient as computed from unknowns
+    custom     the first operand's value, with the second, a pullback, as its backward. The third
+               and fourth are the unknowns for its gradient and for itself. Its value is [1 if
+               the backward is wrong for a broadcast value, else 0; its layout]
+
+Every later release must read every earlier version. Adding an operation needs no new version.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
+from torchops._extension import native
+from torchops._program.primitives import PRIMITIVES
+
+VERSION = 1
+MAX_NODES = 20_000
+MAX_STREAMS = 64
+CASTS = ("cast", "saturate")
+NUMBERS = ("constant", "literal")
+LAID_OUT = ("noise", "custom")  # their value is a number and a layout
+
+Flow = Literal["value", "gradient", "tangent"]
+# The operands that each of those depends on, where that is not all of them.
+_FLOWS = {
+    "detach": {"gradient": slice(0), "tangent": slice(0)},
+    "bits": {"gradient": slice(0), "tangent": slice(0)},
+    "steer": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2, 3)},
+    "custom": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2)},
+    "pullback": {"gradient": slice(0, None, 2), "tangent": slice(0, None, 2)},
+}
+
+_COMPUTED_FLOATS = (torch.float32, torch.float64)
+_BY_NAME = {name_of(dtype): dtype for dtype in DTYPES}
+
+
+class Node(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...] = ()
+    value: Any = None
+
+    def slot(self) -> int:
+        """A constant or literal as it lies in 8 bytes."""
+        if not self.dtype.is_floating_point:
+            return int(self.value) % 2**64
+        kind = ctypes.c_double if self.dtype == torch.float64 else ctypes.c_float
+        return int.from_bytes(bytes(kind(self.value)), "little")
+
+    def sources(self, flow: Flow) -> range:
+        """The positions of the operands that its value, gradient or tangent is tied to."""
+        return range(len(self.args))[_FLOWS.get(self.op, {}).get(flow, slice(None))]
+
+
+class Output(NamedTuple):
+    node: int
+    layout: int
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[torch.dtype, ...]
+    nodes: tuple[Node, ...]  # begins with an "input" node for each input
+    layouts: tuple[tuple[int, ...], ...]
+    outputs: tuple[Output, ...]
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        """The layouts that noise is drawn over."""
+        return sorted({node.value[1] for node in self.nodes if node.op == "noise"})
+
+    @functools.cached_property
+    def constants(self) -> list[int]:
+        return [index for index, node in enumerate(self.nodes) if node.op == "constant"]
+
+    def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
+        """The nodes that `roots` are computed from, or that their derivatives reach, in order."""
+        reached = set(roots)
+        found = []
+        for index in range(max(roots), -1, -1):
+            node = self.nodes[index]
+            if index in reached and (node.dtype.is_floating_point or flow == "value"):
+                found.append(index)
+                reached.update(node.args[at] for at in node.sources(flow))
+        return found[::-1]
+
+    def under(self, layouts: Iterable[int]) -> set[int]:
+        """The inputs that these layouts are made from."""
+        reached = set(layouts)
+        for index, step in reversed(list(enumerate(self.layouts, len(self.inputs)))):
+            reached.update(step if index in reached else ())
+        return {index for index in reached if index < len(self.inputs)}
+
+    def shaped_by(self, output: Output) -> list[int]:
+        """The inputs whose shapes broadcast to the output's."""
+        nodes = self.needed([output.node])
+        noises = [self.nodes[i].value[1] for i in nodes if self.nodes[i].op == "noise"]
+        read = [index for index in nodes if index < len(self.inputs)]
+        return sorted(self.under([output.layout, *noises, *read]))
+
+    def text(self) -> str:
+        def entry(node: Node) -> list[Any]:
+            value = node.value.hex() if isinstance(node.value, float) else node.value
+            return [node.op, name_of(node.dtype), node.args, *([] if value is None else [value])]
+
+        fields = {
+            "version": VERSION,
+            "inputs": [name_of(dtype) for dtype in self.inputs],
+            "nodes": [entry(node) for node in self.nodes[len(self.inputs) :]],
+            "layouts": self.layouts,
+            "outputs": self.outputs,
+        }
+        return json.dumps(fields, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=256)
+def parse(text: str | bytes) -> Program:
+    """Reads and checks a program. Anything malformed is a ValueError."""
+    try:
+        _require(len(text) <= 100 * MAX_NODES, "it is too long")
+        return _parse(json.loads(text))
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise ValueError(f"torchops.transform: program is not valid: {error}") from None
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _parse(fields: Any) -> Program:
+    _require(isinstance(fields, dict), "it must be a JSON object")
+    version = fields.get("version")
+    _require(
+        type(version) is int and version == VERSION,
+        f"this torchops reads version {VERSION}, got {version!r}",
+    )
+    lists = ("inputs", "nodes", "layouts", "outputs")
+    _require(
+        fields.keys() == {"version", *lists}
+        and all(isinstance(fields[key], list) for key in lists),
+        f"it must hold a version and the lists {', '.join(lists)}",
+    )
+    _require(fields["inputs"] and fields["outputs"], "it needs an input and an output")
+    _require(
+        max(len(fields["nodes"]), len(fields["layouts"])) <= MAX_NODES,
+        f"it has more than {MAX_NODES} operations",
+    )
+
+    inputs = tuple(_dtype(name) for name in fields["inputs"])
+    layouts = tuple(
+        _indices(step, index) for index, step in enumerate(fields["layouts"], len(inputs))
+    )
+    layout_count = len(inputs) + len(layouts)
+    nodes = [Node("input", dtype) for dtype in inputs]
+    for entry in fields["nodes"]:
+        nodes.append(_node(entry, nodes, layout_count))
+    outputs = tuple(Output(*_pair(entry, len(nodes), layout_count)) for entry in fields["outputs"])
+
+    program = Program(inputs, tuple(nodes), layouts, outputs)
+    computed = {nodes[index].op for index in program.needed([node for node, _ in outputs])}
+    _require(
+        computed.isdisjoint(("unknown", "refusal", "pullback")),
+        "a result is computed from what only a backward has",
+    )
+    operands = len(inputs) + len(outputs) + len(program.positions)
+    _require(
+        operands <= native.MAX_OPERANDS,
+        f"it has more than {native.MAX_OPERANDS} inputs and outputs",
+    )
+    _require(
+        len(inputs) + len(program.constants) <= native.MAX_SLOTS,
+        f"it has more than {native.MAX_SLOTS} inputs and constants",
+    )
+    return program
+
+
+def _dtype(name: Any) -> torch.dtype:
+    _require(isinstance(name, str) and name in _BY_NAME, f"{name!r} is not a supported dtype")
+    return _BY_NAME[name]
+
+
+def _indices(entry: Any, count: int) -> tuple[int, ...]:
+    valid = isinstance(entry, list) and all(
+        type(index) is int and 0 <= index < count for index in entry
+    )
+    _require(valid, f"{entry!r} is not a list of indices below {count}")
+    return tuple(entry)
+
+
+def _pair(entry: Any, first_count: int, second_count: int) -> tuple[int, int]:
+    _require(isinstance(entry, list) and len(entry) == 2, f"{entry!r} is not a pair")
+    return _indices(entry[:1], first_count)[0], _indices(entry[1:], second_count)[0]
+
+
+def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
+    _require(
+        isinstance(entry, list) and len(entry) in (3, 4) and isinstance(entry[0], str),
+        f"{entry!r} is not an operation",
+    )
+    op, dtype, args = entry[0], _dtype(entry[1]), _indices(entry[2], len(earlier))
+    types = [earlier[index].dtype for index in args]
+    _require(
+        (len(entry) == 4) == (op in (*NUMBERS, *LAID_OUT, "unknown", "refusal")),
+        f"{entry!r} has a missing or stray value",
+    )
+    value: Any = None
+    if op in NUMBERS:
+        fits, value = not args, _number(entry[3], dtype)
+    elif op == "noise":
+        fits, value = (
+            types == [torch.int64] and dtype == torch.uint32,
+            _pair(entry[3], MAX_STREAMS, layout_count),
+        )
+    elif op == "bits":
+        fits = [x.itemsize for x in types] == [dtype.itemsize] and torch.bool not in (dtype, *types)
+    elif op in ("unknown", "refusal"):
+        value = entry[3]
+        fits = not args and type(value) is (int if op == "unknown" else str)
+    elif op == "pullback":
+        fits = len(args) % 2 == 0 and all(x in _COMPUTED_FLOATS for x in (dtype, *types))
+    elif op == "custom":
+        value = _pair(entry[3], 2, layout_count)
+        roles = [earlier[index].op for index in args[1:]]
+        fits = roles == ["pullback", "unknown", "unknown"] and dtype in _COMPUTED_FLOATS
+        fits = fits and [types[0], *types[2:]] == [dtype] * 3
+    elif op in CASTS:
+        fits = len(args) == 1 or (types[1:] == [torch.uint32] and dtype.is_floating_point)
+    else:
+        _require(op in PRIMITIVES, f"the operation {op!r} is unknown")
+        fits = PRIMITIVES[op].result_type(types) == dtype
+    _require(fits, f"{entry!r} has the wrong number or types of operands")
+    return Node(op, dtype, args, value)
+
+
+def _number(value: Any, dtype: torch.dtype) -> bool | int | float:
+    if dtype.is_floating_point:
+        _require(
+            isinstance(value, str) and not is_narrow_float(dtype),
+            f"{value!r} is not a float32 or float64 in hexadecimal",
+        )
+        return float.fromhex(value)
+    fits = (
+        type(value) is bool
+        if dtype == torch.bool
+        else type(value) is int and wrap(value, dtype) == value
+    )
+    _require(fits, f"{value!r} is not a {name_of(dtype)}")
+    return value  # type: ignore[no-any-return]

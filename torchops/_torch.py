@@ -1,0 +1,38 @@
+"""The private names of torch that are needed outside _interop, where an upgrade can find them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+_C: Any = torch._C
+
+TensorBase = _C.TensorBase
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+PYTHON_FUNCTION_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
+COMPILED_FUNCTION_HOMES = (_C._VariableFunctions, _C._nn, _C._special, _C._linalg)
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+# Attributes of a module; with "_global" in front, of torch.nn.modules.module.
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+DisableTorchFunction = _C.DisableTorchFunction
+are_transforms_active = _C._are_functorch_transforms_active
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+has_storage = _C._has_storage
+is_zero_tensor = _C.TensorBase._is_zerotensor
+to_dlpack = _C._to_dlpack
+
+
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes torch.compiler.is_exporting() to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
+def function_of(node: Any) -> tuple[Any, int]:
+    """The autograd.Function that made a node, and how many results its forward gave."""
+    return node._forward_cls, len(node._input_metadata)

@@ -1,0 +1,244 @@
+"""Turns one torch call on symbols into primitives, or refuses it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops._dtypes import CPP_NAMES, compute_type
+from torchops._program.graph import Value
+from torchops._program.program import Node
+from torchops._trace import casts, limits, names, number, promotion
+from torchops._trace.functions import EASY_POWERS, FUNCTIONS, OF_ROUNDED, TESTS
+from torchops._trace.recording import Recording, Symbol
+
+_FLAGS = ("inplace", "training", "equal_nan")
+_OPERANDS = (Tensor, *arguments.NUMBERS)
+_WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
+# Where the operands decide a result's strides in another order than the parameters'.
+_LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
+
+
+@dataclass
+class Outcome:
+    value: Value
+    dtype: torch.dtype
+    is_scalar: bool
+    layout: int
+    differentiable: bool = True
+    is_alias: bool = False
+    target: Symbol | None = None  # of a call in place
+
+    @staticmethod
+    def like(x: Symbol, value: Value, dtype: torch.dtype | None = None, **details: Any) -> Outcome:
+        return Outcome(value, dtype or x.dtype, x.tensor.dim() == 0, x.layout, **details)
+
+
+def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The number and dtype of a call such as torch.tensor(0.5)."""
+    if name not in names.SCALAR_FACTORIES or not args or kwargs.get("requires_grad"):
+        return None
+    given, dtype = args[0], kwargs.get("dtype")
+    if name in ("zeros", "ones", "full"):
+        is_scalar = isinstance(args[0], tuple | list) and not args[0]
+        fill = args[1] if len(args) > 1 else kwargs.get("fill_value", float(name == "ones"))
+        given = fill if is_scalar else None
+    elif name == "scalar_tensor":
+        dtype = dtype or torch.get_default_dtype()
+    return (given, dtype) if isinstance(given, arguments.NUMBERS) else None
+
+
+def record(
+    trace: Recording, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
+) -> Outcome | tuple[Outcome, ...] | Tensor:
+    """A tensor is one of the operands, which the call returns as it is."""
+    if kwargs.pop("out", None) is not None:
+        raise names.refused(
+            f"passes out= to {name}", "return the value, and pass out= to transform"
+        )
+    if name in ("torchops::cast", "torchops::convert_halfs"):
+        if name.endswith("halfs"):
+            func(trace.example(args[0]), args[1])  # checks the dtypes
+        return _cast(trace, *args, **kwargs)
+    if name in names.CONVERSIONS:
+        return _conversion(trace, name, func, args, kwargs)
+    if name == "data" or (name == "view_as" and args[0] is args[-1] and not kwargs):
+        x = trace.symbol(args[0])
+        x.is_aliased = True
+        value = x.value.steered(None, None) if name == "data" else x.value
+        return Outcome.like(x, value, differentiable=name != "data", is_alias=True)
+    if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
+        return _view(trace, args[0], dtype)
+
+    call = _resolve(name, [*args, *kwargs.values()])
+    in_place = call.in_place or kwargs.get("inplace")
+    target = trace.find(args[0] if args else kwargs["input"]) if in_place else None
+    if in_place and (target is None or target.is_aliased):
+        raise names.refused(
+            f"changes an argument, or a tensor with an alias, in place, with {name}",
+            "compute a new value, and to update an argument pass it as out=",
+        )
+    outcome = _elementwise(trace, call, func, args, kwargs)
+    if not isinstance(outcome, Outcome):
+        return outcome
+    if call.entry == "positive":
+        return args[0] if args else kwargs["input"]  # type: ignore[no-any-return]
+    if call.entry == "detach":
+        if target:
+            raise names.refused("calls detach_", "write x = x.detach()")
+        trace.symbol(args[0] if args else kwargs["input"]).is_aliased = outcome.is_alias = True
+    if target:
+        outcome.target, outcome.layout = target, trace.graph.widened(target.layout, outcome.layout)
+    return outcome
+
+
+def _resolve(name: str, given: list[Any]) -> names.Call:
+    call = names.resolve(name)
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    reduces = name in ("max", "min") and len(tensors) != 2
+    if call is None or reduces or (name == "where" and len(given) < 3):
+        raise names.refusal(name)
+    if call.entry == "prelu" and tensors[1].dim():
+        raise names.refused(
+            "calls prelu with a weight for each channel",
+            "write torch.where(x > 0, x, weight * x), with a weight that broadcasts",
+        )
+    return call
+
+
+def _cast(trace: Recording, x: Tensor, dtype: torch.dtype, **options: Any) -> Outcome:
+    value, layout = casts.cast(trace, x, dtype, **options)
+    return Outcome(value, dtype, x.dim() == 0, layout)
+
+
+def _conversion(
+    trace: Recording, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Outcome | Tensor:
+    given = [*args[1:], *kwargs.values()]
+    options = [y.dtype if isinstance(y, Tensor) else y for y in given]
+    dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
+    if dtype is None and name == "type":
+        raise names.refusal("type without a torch.dtype")
+    _check_placement(trace, name, options if name != "type" else [])
+    x = trace.symbol(args[0])
+    flags = [y for y in args[1:] if isinstance(y, bool)]
+    copies = kwargs.get("copy", flags[1:] == [True])
+    rounds = dtype is not None or name != "to"
+    dtype = dtype or (func(trace.example(x.tensor)).dtype if rounds else x.dtype)
+    if dtype != x.dtype or copies:
+        return _cast(trace, args[0], dtype) if rounds else Outcome.like(x, x.value)
+    if not rounds or x.value.dtype == dtype:
+        return args[0]  # type: ignore[no-any-return]
+    # Eager torch would return `x`, which here has yet to be rounded. So grad mode does not apply.
+    x.is_aliased = True
+    tensor = promotion.stand_in(dtype, x.tensor.dim() == 0, tracked=x.tensor.requires_grad)
+    rounded = trace.new_symbol(tensor, x.value.to(dtype), x.layout)
+    rounded.is_aliased, rounded.real = True, x.real
+    return tensor
+
+
+def _view(trace: Recording, tensor: Tensor, dtype: torch.dtype) -> Outcome:
+    if dtype not in CPP_NAMES or dtype.itemsize != tensor.dtype.itemsize:
+        raise names.refused(
+            f"views {tensor.dtype} as {dtype}, which is not a supported dtype of the same width",
+            "do that outside",
+        )
+    x = trace.symbol(tensor)
+    x.is_aliased = True
+    value = x.value.to(x.dtype).to(torch.uint8) if x.dtype == torch.bool else x.value.to(x.dtype)
+    value = value.bits(torch.uint8).truth() if dtype == torch.bool else value.bits(dtype)
+    value = value.steered(None, None) if dtype == x.dtype else value
+    return Outcome.like(x, value, dtype, differentiable=False, is_alias=True)
+
+
+def _check_placement(trace: Recording, name: str, options: list[Any]) -> None:
+    for option in options:
+        if isinstance(option, str | torch.device):
+            device = torch.device(option)
+            if device.type != trace.device.type or device.index not in (None, trace.device.index):
+                raise names.refused(
+                    f"asks {name} for the device {device}", "move the result outside"
+                )
+        elif isinstance(option, torch.memory_format) and option != torch.preserve_format:
+            raise names.refused(
+                f"asks {name} for a memory_format", "pass an out= with that layout to transform"
+            )
+
+
+def _elementwise(
+    trace: Recording, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Outcome | tuple[Outcome, ...]:
+    entry = call.entry
+    _check_placement(trace, entry, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
+    args = [arguments.plain_number(x) for x in args]
+    kwargs = {k: bool(x) if k in _FLAGS else arguments.plain_number(x) for k, x in kwargs.items()}
+    result, common = limits.check(trace, call, func, args, kwargs)
+
+    if func is Tensor.where:  # the method takes the condition second
+        args = [kwargs.pop("condition") if "condition" in kwargs else args.pop(1), *args]
+    if call.reflected:
+        args.reverse()
+    keywords = {_RENAMED.get(k, k): x for k, x in kwargs.items() if k not in ("inplace", "dtype")}
+    try:
+        given = _signature(entry).bind(*args, **keywords).arguments
+    except TypeError as error:
+        raise TypeError(
+            f"torchops.transform: fn calls {entry} in an unsupported way: {error}"
+        ) from None
+    if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
+        if number.derive(_is_easy_power, given["exponent"]):  # torch has kernels for these too
+            given["exponent"] = number.pinned(given["exponent"])
+    values = {k: x if k in _FLAGS else _argument(trace, entry, x, common) for k, x in given.items()}
+    function = FUNCTIONS[entry]
+    recorded = function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
+
+    operands = list(given.values())
+    operands = [operands[at] for at in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
+    if call.reflected and entry in ("add", "mul", "div"):
+        operands.reverse()  # torch computes these with the tensor on the right as the first operand
+    layout = trace.layout(operands)
+    if entry == "masked_fill" and not call.in_place:
+        layout = trace.graph.layout([trace.graph.layout([]), layout])
+    if entry == "frexp":
+        parts = [
+            Outcome(x, common if x.is_float else x.dtype, not result.dim(), layout)
+            for x in recorded
+        ]
+        return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
+    value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
+    return Outcome(value, result.dtype, not result.dim(), layout, entry not in _WITHOUT_GRADIENT)
+
+
+_RENAMED = {"self": "input"}
+
+
+@functools.cache
+def _signature(entry: str) -> inspect.Signature:
+    signature = inspect.signature(FUNCTIONS[entry])
+    return signature.replace(
+        parameters=[p for p in signature.parameters.values() if p.name != "dtype"]
+    )
+
+
+def _is_easy_power(exponent: Any) -> bool:
+    return isinstance(exponent, int | float) and exponent in EASY_POWERS
+
+
+def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype) -> Any:
+    """`x` as the table's entry takes it."""
+    if not isinstance(x, _OPERANDS):
+        return x
+    if entry == "isclose" and not isinstance(x, Tensor):
+        return trace.value(x, torch.float64)
+    if entry in TESTS and entry != "isclose":
+        return trace.rounded(x, common).to(compute_type(common))
+    if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
+        bound = trace.value(x, torch.int64)  # one outside the dtype must not wrap
+        return trace.graph.add(Node("saturate", common, (bound.index,)))
+    return trace.value(x, compute_type(common))

@@ -1,0 +1,66 @@
+"""Records torchops.cast inside a traced function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops._dtypes import wrap
+from torchops._program import casts
+from torchops._program.graph import Value
+from torchops._program.program import Node
+from torchops._trace import names, number
+from torchops._trace.recording import Recording
+
+MAX_STOCHASTIC_CASTS = 16
+
+
+def cast(
+    trace: Recording,
+    x: Tensor,
+    dtype: torch.dtype,
+    overflow: str = "default",
+    rounding: str = "nearest",
+    scale: Any = None,
+    seed: Any = None,
+    memory_format: torch.memory_format | None = None,
+) -> tuple[Value, int]:
+    """The result and its layout."""
+    if overflow == "raise" or memory_format not in (None, torch.preserve_format):
+        raise names.refused(
+            "calls torchops.cast with overflow='raise' or a memory_format", "do that cast outside"
+        )
+    source = trace.symbol(x)
+    scale, seed = arguments.plain_number(scale), arguments.plain_number(seed)
+    options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
+    options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else trace.example(seed))
+    if scale is not None:
+        options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
+    torch.ops.torchops.cast.default(trace.example(x).reshape(1), dtype, **options)  # the checks
+
+    value, layout = source.value, trace.layout([x, scale])
+    if scale is not None:
+        factor = trace.value(scale, casts.carrier(x.dtype, dtype))
+        value = casts.scaled(value, factor, x.dtype, dtype)
+    noise = _noise(trace, seed, layout) if rounding == "stochastic" else None
+    return casts.converted(value, dtype, overflow == "saturate", noise), layout
+
+
+def _noise(trace: Recording, seed: Any, layout: int) -> Value:
+    if trace.streams == MAX_STOCHASTIC_CASTS:
+        raise names.too_many(MAX_STOCHASTIC_CASTS, "stochastic casts")
+    if seed is None:
+        if trace.drawn_seed is None:
+            trace.drawn_seed = trace.tape.draw(trace.device)
+        value = trace.input(trace.drawn_seed, torch.int64)[0]
+    else:
+        value = trace.value(number.derive(_as_int64, seed), torch.int64)
+    trace.streams += 1
+    return trace.graph.add(Node("noise", torch.uint32, (value.index,), (trace.streams - 1, layout)))
+
+
+def _as_int64(seed: int) -> int:
+    return wrap(seed, torch.int64) if isinstance(seed, int) else seed

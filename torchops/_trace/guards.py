@@ -1,0 +1,444 @@
+"""Lists everything that a function's behaviour depends on, as reads that the extension repeats.
+
+A walk starts from the function and its arguments, and follows each chain of attributes in its code
+(`self.config.eps`, `F.silu`), and each function that it finds. The value at a chain's end may be
+used in any way, so all of it that any code can name is read: a container's items, and of an object
+its special methods and every attribute whose name the code holds. Two calls for which the reads
+find the same can share a trace. csrc/python/guards.h makes the key.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import numbers
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._extension import native
+from torchops._trace import bytecode, names, purity
+
+Step, Mark = native.Step, native.Mark
+
+_MISSING = ...
+_MAX_READS = 2000
+_MAX_ITEMS = 256
+_MAX_DEPTH = 40
+_CONTAINERS = (tuple, list, dict, set, frozenset)
+_OPEN_TYPES = (object, SimpleNamespace, OrderedDict, defaultdict, torch.Size, *_CONTAINERS)
+_COMPILED = ("method_descriptor", "wrapper_descriptor", "instancemethod")
+
+GRAD_STATE = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
+_GRAD_VALUES = (*GRAD_STATE, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode)
+_GRAD_NAMES = ("requires_grad", "needs_input_grad")
+
+_FUNCTION_METHODS = ("apply", "forward", "setup_context", "backward", "vjp")
+# Special methods that no computation calls on an object that exists.
+_IDLE_METHODS = frozenset(
+    f"__{name}__"
+    for name in """init new post_init init_subclass class_getitem del setattr delattr getattr
+    getattribute dir getstate setstate reduce reduce_ex copy deepcopy replace getnewargs repr str
+    format annotate annotate_func""".split()
+)
+
+
+class Walk:
+    """The reads of one call, each with the value that it finds now.
+
+    Attributes:
+        problem: what the function does that no guard covers, so that its trace serves only once.
+        exact: whether it can tell a stand-in from a number or from an equal tensor, as by `is`.
+        sees_grad: whether it can ask what autograd is recording.
+        state: the reads that find a module's tensors.
+    """
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.values: list[Any] = [fn, *args, *kwargs.values()]
+        self.labels = ["fn", *(f"args[{at}]" for at in range(len(args))), *kwargs]
+        self.reads: list[tuple[Any, int, Any]] = [(Step.given, 0, None)] * len(self.values)
+        self.marks = [Mark.nothing, *[Mark.argument] * (len(self.values) - 1)]
+        self.problem: str | None = None
+        self.exact = self.sees_grad = False
+        self.state: list[int] = []
+        self.modules: list[Module] = []
+        self._given = range(1, len(self.values))
+        self._places: dict[object, int] = {}
+        self._done: set[object] = set()
+        self._names: dict[str, None] = {}
+        self._open: list[int] = []  # the objects of which any attribute may be read
+        self._depth = 0
+
+        positions = self._given[: len(args)]
+        for at in self._given:
+            self._note(at)
+        self._call(0, positions, dict(zip(kwargs, self._given[len(args) :], strict=True)))
+        self._close()
+
+    def add_grad_state(self) -> None:
+        """Makes the key tell apart all that autograd may be doing in a call."""
+        for ask in (*GRAD_STATE, _torch.are_transforms_active):
+            self._note(self._read(Step.call, self._constant(ask, "torch"), None, ask.__name__))
+        for at in (*self._given, *self.state):
+            if isinstance(self.values[at], Tensor):
+                self._note(self._read(Step.attribute, at, "requires_grad"))
+
+    def guard(self) -> Any:
+        reads = [(*read, mark) for read, mark in zip(self.reads, self.marks, strict=True)]
+        guard = native.Guard(reads, self.state)
+        # Equal for guards that read alike.
+        guard.outline = (
+            self.state,
+            [
+                (step, parent, operand if type(operand) in (str, int) else id(operand), mark)
+                for step, parent, operand, mark in reads
+            ],
+        )
+        return guard
+
+    def summary(self) -> dict[str, object]:
+        """Enough of each guarded value to see that it has changed."""
+        return {
+            label: repr(value)
+            if isinstance(value, int | float | str)
+            else len(value)
+            if isinstance(value, _CONTAINERS)
+            else id(type(value))
+            for label, value, mark in zip(self.labels, self.values, self.marks, strict=True)
+            if mark != Mark.nothing
+        }
+
+    def difference(self, other: dict[str, object]) -> str:
+        """The name of a value that the other summary has otherwise; a free number comes last."""
+        free = [self.labels[at] for at in self._given if self.marks[at] == Mark.argument]
+        changed = [label for label, value in self.summary().items() if other.get(label) != value]
+        return min(changed, key=free.__contains__, default="something that it reads")
+
+    def keyed_objects(self) -> list[Any]:
+        """What the key names by address, and what must therefore live as long as it does."""
+        pairs = zip(self.values, self.marks, strict=True)
+        return [
+            value if mark != Mark.object and not isinstance(value, Tensor) else type(value)
+            for value, mark in pairs
+            if mark != Mark.nothing
+        ]
+
+    def _read(self, step: Any, parent: int, operand: Any, label: str | None = None) -> int:
+        place = (step, parent, id(operand) if step == Step.constant else operand)
+        if place not in self._places:
+            self._places[place] = len(self.values)
+            self.values.append(native.take_step(step, self.values[parent], operand))
+            self.labels.append(label or f"{self.labels[parent]}.{operand}")
+            self.reads.append((step, parent, operand))
+            self.marks.append(Mark.nothing)
+        return self._places[place]
+
+    def _constant(self, value: Any, label: str) -> int:
+        return self._read(Step.constant, 0, value, label)
+
+    def _attribute(self, at: int, name: str) -> int:
+        owner = self.values[at]
+        if isinstance(owner, Module) and not hasattr(type(owner), name) and name not in vars(owner):
+            # Module.__getattr__ would take longer than all the rest of a call.
+            for table in _torch.MODULE_TABLES:
+                if name in vars(owner).get(table, ()):
+                    holder = self._read(Step.attribute, at, table)
+                    return self._held(
+                        self._read(Step.item, holder, name, f"{self.labels[at]}.{name}")
+                    )
+        found = self._read(Step.attribute, at, name)
+        return self._held(found) if isinstance(owner, Module) else found
+
+    def _held(self, at: int) -> int:
+        if isinstance(self.values[at], Tensor) and at not in self.state:
+            self.state.append(at)
+        return at
+
+    def _cannot(self, what: str) -> None:
+        self.problem = self.problem or what
+
+    def _first(self, *task: object) -> bool:
+        """Whether the task is still to be done."""
+        if len(self.values) > _MAX_READS or self._depth > _MAX_DEPTH:
+            self._cannot(f"reads more than a guard can hold, up to {self.labels[-1]}")
+            return False
+        return task not in self._done and not self._done.add(task)  # type: ignore[func-returns-value]
+
+    def _note(self, at: int) -> None:
+        """Puts the value into the key."""
+        value = self.values[at]
+        if isinstance(value, Module):
+            self.modules.append(value)
+        if at in self._given and (type(value) in (int, float) or isinstance(value, Tensor)):
+            return
+        if isinstance(value, numbers.Number) and arguments.is_numpy_scalar(value):
+            self.marks[at] = Mark.object  # its type; an equal one may be another object
+            item = self._read(Step.attribute, at, "item")
+            self.marks[self._read(Step.call, item, None, self.labels[at])] = Mark.identity
+            return
+        by_identity = isinstance(value, type | ModuleType | enum.Enum) or type(value) is object
+        is_object = isinstance(value, Tensor) or not (by_identity or purity.is_pure(value))
+        self.marks[at] = Mark.object if is_object else Mark.identity
+
+    def _follow(self, at: int, attributes: Iterable[str]) -> int:
+        """The end of a chain, or the value on the way whose attributes hold no state."""
+        for name in attributes:
+            self._note(at)
+            value = self.values[at]
+            if _is_function_class(value):
+                return at
+            if value is _MISSING or isinstance(value, (Tensor, *_CONTAINERS)):
+                return at
+            if purity.is_pure(value) and not isinstance(value, type):
+                return at
+            if not isinstance(value, type | ModuleType | FunctionType) and not _is_plain(value):
+                return at
+            at = self._attribute(at, name)
+        return at
+
+    def _call(self, at: int, positions: Iterable[int], keywords: Mapping[str, int]) -> None:
+        """The value is called with the values at these places, and perhaps with more."""
+        value, positions = self.values[at], list(positions)
+        self._note(at)
+        if _is_apply(value):
+            for each in (self._read(Step.attribute, at, "__self__"), *positions):
+                self._use(each)
+        elif type(value) is MethodType:
+            owner = self._read(Step.attribute, at, "__self__", self.labels[at].rpartition(".")[0])
+            function = self._read(Step.attribute, at, "__func__", self.labels[at])
+            self._note(owner)
+            self._call(function, [owner, *positions], keywords)
+        elif type(value) is FunctionType and not purity.is_pure(value):
+            self._depth += 1
+            self._function(at, positions, keywords)
+            self._depth -= 1
+        elif isinstance(value, Module) and type(value).__call__ is Module.__call__:
+            self._module_call(at, positions, keywords)
+        else:
+            for each in (at, *positions, *keywords.values()):
+                self._use(each)
+
+    def _module_call(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+        everywhere = self._constant(torch.nn.modules.module, "torch.nn")
+        for owner, prefix in ((at, ""), (everywhere, "_global")):
+            for name in _torch.MODULE_HOOKS:
+                hooks = self._read(Step.attribute, owner, prefix + name)
+                self._note(hooks)
+                if self.values[hooks]:
+                    self._cannot(f"calls {self.labels[at]}, which has hooks")
+        self._call(self._attribute(at, "forward"), positions, keywords)
+
+    def _function(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+        code = self.values[at].__code__
+        self.marks[self._read(Step.attribute, at, "__code__")] = Mark.identity
+        if code in purity.forwarders:
+            return self._call(self._read(Step.cell, at, 0, self.labels[at]), positions, keywords)
+        bound = dict(zip(code.co_varnames[: code.co_argcount], positions, strict=False))
+        named = code.co_varnames[
+            code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
+        ]
+        bound |= {name: place for name, place in keywords.items() if name in named}
+        for place in {*positions, *keywords.values()}.difference(bound.values()):
+            self._use(place)
+        objects = [(name, id(self.values[place])) for name, place in bound.items()]
+        if not self._first("call", id(self.values[at]), *objects) or (self.problem and not bound):
+            return None
+
+        reads = bytecode.scan(code)
+        self._names |= reads.names
+        self.exact |= None in reads.compared
+        if reads.problem:
+            self._cannot(reads.problem)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            self._use(self._read(Step.attribute, at, defaults))
+        for chain in reads.chains:
+            if chain.scope == "global":
+                root = self._read(Step.global_, at, chain.name, chain.name)
+            elif chain.scope == "cell":
+                root = self._read(Step.cell, at, code.co_freevars.index(chain.name), chain.name)
+            elif (root := bound.get(chain.name, -1)) < 0:
+                continue
+            elif root in self._given:
+                self.labels[root] = chain.name
+            end = self._follow(root, chain.attributes)
+            self._use(end)
+            if chain in reads.compared:
+                self.exact |= type(self.values[end]) in (int, float, *_CONTAINERS)
+                self.exact |= isinstance(self.values[end], Tensor)
+        return None
+
+    def _use(self, at: int) -> None:
+        """The value may be used in any way."""
+        value, label = self.values[at], self.labels[at]
+        self._note(at)
+        self.exact |= value is type or purity.is_ufunc(value)
+        self.sees_grad |= any(value is each for each in _GRAD_VALUES)
+        if isinstance(value, enum.Enum):
+            self._object(at)
+        elif purity.is_pure(value):
+            return
+        elif type(value) in (FunctionType, MethodType) or _is_apply(value):
+            self._call(at, (), {})
+            if type(value) is FunctionType and self._first("open", id(value)):
+                self._open.append(at)
+        elif isinstance(value, Tensor | ModuleType):
+            if self._first("open", id(value)):
+                self._open.append(at)
+        elif isinstance(value, type):
+            self._class(at)
+        elif type(value) is functools.partial:
+            if self._first("open", id(value)):
+                self._open.append(at)
+                for part in ("func", "args", "keywords"):
+                    self._use(self._attribute(at, part))
+        elif type(value) is property:
+            self._use(self._read(Step.attribute, at, "fget", label))
+        elif _is_plain(value):
+            self._object(at)
+        else:
+            kind = "" if callable(value) else f", a {type(value).__name__}"
+            self._cannot(f"uses {label}{kind}, whose state cannot be guarded")
+
+    def _object(self, at: int) -> None:
+        value = self.values[at]
+        if not self._first("open", id(value)):
+            return
+        self._open.append(at)
+        if isinstance(value, _CONTAINERS):
+            self._items(at)
+        if isinstance(value, Module):
+            if type(value).forward is not Module.forward or "forward" in vars(value):
+                self._module_call(at, [], {})
+            for table in _torch.MODULE_TABLES if hasattr(value, "__len__") else ():
+                self._items(self._read(Step.attribute, at, table, self.labels[at]), held=True)
+        for name in _special_methods(type(value)):
+            self._use(self._attribute(at, name))
+
+    def _items(self, at: int, *, held: bool = False) -> None:
+        value, label = self.values[at], self.labels[at]
+        self._note(at)
+        if len(value) > _MAX_ITEMS:
+            return self._cannot(f"uses {label}, which has more than {_MAX_ITEMS} items")
+        listed = at
+        if not isinstance(value, tuple | list):  # the keys or members, in their order
+            listed = self._read(Step.items, at, None, label)
+            self._note(listed)
+        for index, member in enumerate(self.values[listed]):
+            self._use(self._read(Step.item, listed, index, f"{label}[{index}]"))
+            if isinstance(value, dict):
+                item = self._read(Step.item, at, member, f"{label}[{member!r}]")
+                self._use(self._held(item) if held else item)
+        return None
+
+    def _class(self, at: int) -> None:
+        value = self.values[at]
+        if not self._first("open", id(value)):
+            return
+        if issubclass(value, torch.autograd.Function):
+            written = [vars(base) for base in value.__mro__[:-1] if not _is_autograds(base)]
+            methods = [name for name in _FUNCTION_METHODS if any(name in each for each in written)]
+        elif _is_python_class(value):
+            made = [n for n in ("__new__", "__init__") if type(getattr(value, n)) is FunctionType]
+            methods = [] if issubclass(value, enum.Enum) else made + _special_methods(value)
+        else:
+            return self._cannot(f"uses the class {self.labels[at]}")
+        self._open.append(at)
+        for name in methods:
+            self._use(self._attribute(at, name))
+        return None
+
+    def _close(self) -> None:
+        """Reads every name that the code holds from everything that it may be read from."""
+        tensors, count = self._constant(Tensor, "Tensor"), -1
+        while count != len(self.values):
+            count = len(self.values)
+            for name in list(self._names):
+                self.sees_grad |= name in _GRAD_NAMES
+                if hasattr(Tensor, name) and self._first("method", name):
+                    self._tensor_method(self._read(Step.class_attribute, tensors, name))
+                for at in list(self._open):
+                    if self._first("name", at, name) and _holds(self.values[at], name):
+                        self._use(self._attribute(at, name))
+        if "format" in self._names and any(_is_record(self.values[at]) for at in self._open):
+            self._cannot("may read attributes through str.format")
+        for at, value in enumerate(self.values if self.exact else ()):
+            if self.marks[at] != Mark.nothing and (
+                type(value) in (int, float) or isinstance(value, Tensor)
+            ):
+                self.marks[at] = Mark.object
+
+    def _tensor_method(self, at: int) -> None:
+        self.marks[at] = Mark.identity
+        if not isinstance(self.values[at], names.COMPILED_METHODS):
+            self._use(at)
+            self.marks[at] = Mark.identity
+
+
+def _is_python_class(kind: type) -> bool:
+    """Whether all of an instance's state is in its attributes and items."""
+    return issubclass(kind, enum.Enum) or all(
+        base in _OPEN_TYPES or not any(_is_compiled_for(base, x) for x in vars(base).values())
+        for base in kind.__mro__
+    )
+
+
+def _is_compiled_for(kind: type, method: Any) -> bool:
+    return type(method).__name__ in _COMPILED and getattr(method, "__objclass__", kind) is kind
+
+
+def _is_autograds(kind: type) -> bool:
+    return kind in torch.autograd.Function.__mro__[:-1]
+
+
+def _is_function_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
+
+
+def _is_apply(value: Any) -> bool:
+    is_method = (
+        type(value) in (MethodType, BuiltinMethodType) and getattr(value, "__name__", "") == "apply"
+    )
+    return is_method and _is_function_class(value.__self__) and "apply" not in vars(value.__self__)
+
+
+def _is_plain(value: Any) -> bool:
+    return _is_python_class(type(value)) and not isinstance(value, arguments.NUMBERS)
+
+
+def _is_record(value: Any) -> bool:
+    return _is_plain(value) and not isinstance(value, _CONTAINERS)
+
+
+def _special_methods(kind: type) -> list[str]:
+    """Those written in Python, but not by torch.nn or enum, whose reads are known."""
+    return [
+        name
+        for base in kind.__mro__
+        if not base.__module__.startswith(("torch.nn.", "enum"))
+        for name, method in vars(base).items()
+        if name.startswith("__") and type(method) is FunctionType and name not in _IDLE_METHODS
+    ]
+
+
+def _holds(owner: Any, name: str) -> bool:
+    """Whether `owner.name` is state, or code that may read some."""
+    if isinstance(owner, Tensor | FunctionType | functools.partial | ModuleType):
+        return name in vars(owner)
+    if name.startswith("__") and name not in ("__dict__", "__class__"):
+        return False  # special methods are read apart
+    kind = owner if isinstance(owner, type) else type(owner)
+    home = next((base for base in kind.__mro__ if name in vars(base)), None)
+    if home in _OPEN_TYPES and not name.startswith("__"):
+        return False  # a method, which sees only the items
+    if home is Module and hasattr(Tensor, name):
+        return False  # `x.float()` is not about a module
+    if home is not None and _is_autograds(home):
+        return False
+    return home is not None or native.take_step(Step.attribute, owner, name) is not _MISSING

@@ -1,0 +1,120 @@
+"""Has torch check a call on stand-ins, and check it again whenever a number argument changes.
+
+Whether torch accepts a number can depend on its value: 300 does not fill an int8 tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops._dtypes import CPP_NAMES
+from torchops._extension import native
+from torchops._trace import names, number, promotion
+from torchops._trace.functions import TESTS
+from torchops._trace.number import Number
+from torchops._trace.recording import Recording
+
+# Their first two operands may be any number, and here even a divisor of 0.
+_UNCHECKED = frozenset(
+    """add sub rsub mul div floor_divide remainder fmod copysign xlogy xlog1py eq ne lt le gt ge
+    bitwise_and bitwise_or bitwise_xor""".split()
+)
+# With a float result they refuse only a number that overflows it.
+_OVERFLOW_ONLY = _UNCHECKED | frozenset(
+    """addcmul addcdiv lerp pow where masked_fill full_like clamp clamp_min clamp_max nan_to_num
+    leaky_relu elu threshold""".split()
+)
+_FITS_EVERY_FLOAT = 65504  # float8 is checked as bfloat16
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def check(
+    trace: Recording, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[Tensor, torch.dtype]:
+    """A stand-in for the result, and the dtype that the operands are brought to."""
+    given = [*args, *kwargs.values()]
+    examples = [trace.example(x) for x in given]
+    changing = []
+    for at, x in enumerate(given):
+        if (
+            at < min(2, len(args))
+            and call.entry in _UNCHECKED
+            and type(examples[at]) in (int, float)
+        ):
+            examples[at] = type(examples[at])(1)
+        elif type(x) is Number or isinstance(x, _SYMBOLIC):
+            changing.append(at)
+    keywords, count = list(kwargs), len(args)
+
+    def result_with(*values: Any) -> Tensor:
+        now = list(examples)
+        for at, value in zip(changing, values, strict=True):
+            now[at] = value
+        try:
+            named = dict(zip(keywords, now[count:], strict=True))
+            return promotion.result_of(func, now[:count], named)
+        except (RuntimeError, OverflowError) as error:
+            raise _not_allowed(call, error) from None
+
+    result = result_with(*(examples[at] for at in changing))
+    if result.dtype not in CPP_NAMES:
+        raise TypeError(
+            f"torchops.transform: {call.entry} gives {result.dtype}, which is not supported"
+        )
+    operands = [x for x in examples if isinstance(x, Tensor | int | float)]
+    if call.entry == "isclose":
+        operands = [x for x in operands if isinstance(x, Tensor)]
+    # An in-place call computes in the promoted type, although its result keeps its own.
+    mixes = call.entry != "masked_fill" and sum(isinstance(x, Tensor) for x in operands) > 1
+    try:
+        promotes = call.entry in TESTS or (call.in_place and mixes)
+        common = promotion.promoted(operands) if promotes else result.dtype
+    except RuntimeError as error:
+        raise _not_allowed(call, error) from None
+
+    if changing:
+        lenient = call.entry in _OVERFLOW_ONLY and result.is_floating_point()
+
+        @functools.lru_cache(maxsize=64, typed=True)
+        def ask_torch(*values: Any) -> None:
+            with native.ThreadState.pristine():
+                result_with(*values)
+
+        def check_again(*values: Any) -> None:
+            values = tuple(_representative(x, common) for x in values)
+            if not (lenient and all(abs(x) <= _FITS_EVERY_FLOAT for x in values)):
+                ask_torch(*values)
+
+        tape = trace.tape
+        numbers = [given[at] for at in changing]
+        tape.step(
+            check_again,
+            [number.place_of(x) if type(x) is Number else tape.constant(x) for x in numbers],
+        )
+    return result, common
+
+
+def _not_allowed(call: names.Call, error: Exception) -> TypeError:
+    return TypeError(f"torchops.transform: fn calls {call.entry} as torch does not allow: {error}")
+
+
+def _representative(x: Any, dtype: torch.dtype) -> Any:
+    """For a symbolic number, one that is guarded to lie on its side of 0 and of the limits."""
+    if not isinstance(x, _SYMBOLIC):
+        return True if isinstance(x, torch.SymBool) else x
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    kind = int if isinstance(x, arguments.INTEGERS) else float
+    if dtype != torch.bool and dtype.itemsize < 8:
+        info: Any = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        if kind is float or info.max < 2**63:
+            if guard_or_false(x > kind(info.max)):
+                return kind(info.max * 2 + 2)
+            if guard_or_false(x < kind(info.min) - (info.max if info.min == 0 else 0)):
+                return kind(-info.max * 2 - 4)
+    return kind(-1 if not dtype.is_floating_point and guard_or_false(x < 0) else 1)

@@ -1,0 +1,119 @@
+"""Finds the table entry for a torch function, or the reason that a transform cannot have it."""
+
+from __future__ import annotations
+
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+from torchops import _torch
+from torchops._trace.functions import ALIASES, FUNCTIONS
+
+CONVERSIONS = frozenset(
+    "to type type_as half bfloat16 float double byte char short int long bool".split()
+)
+# What a trace is keyed on, and so may be asked of a tensor.
+QUESTIONS = frozenset(
+    """dtype itemsize element_size is_floating_point is_complex is_signed result_type
+    requires_grad""".split()
+)
+SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".split())
+
+COMPILED_METHODS = (MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
+
+_VALUE_READS = frozenset(
+    "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
+)
+_REDUCTIONS = """
+    sum mean prod max min amax amin argmax argmin all any norm std var logsumexp cumsum softmax
+    log_softmax layer_norm rms_norm
+""".split()
+
+
+class Call(NamedTuple):
+    entry: str
+    reflected: bool = False
+    in_place: bool = False
+
+
+def is_torchs(func: Any) -> bool:
+    """Whether it is torch's own, by marks that functools.wraps does not copy."""
+    if type(func) is FunctionType:
+        return func.__globals__.get("__name__") in _torch.PYTHON_FUNCTION_HOMES
+    if type(func) is BuiltinFunctionType:
+        return any(
+            getattr(home, func.__name__, None) is func for home in _torch.COMPILED_FUNCTION_HOMES
+        )
+    return isinstance(func, COMPILED_METHODS) and func.__objclass__ is _torch.TensorBase
+
+
+def name_of(func: Any) -> str:
+    """The bare name of one of torch's functions. Any other's is in full, and so matches none."""
+    name: str = getattr(func, "__name__", repr(func))
+    if name in ("__get__", "__set__"):  # a property
+        return name_of(getattr(func.__self__, "fget", func.__self__)) + "=" * (name == "__set__")
+    if isinstance(func, _torch.OPERATORS):
+        namespace, name = str(func).split(".")[:2]
+        if namespace != "aten":
+            return f"{namespace}::{name}"
+    elif not is_torchs(func):
+        return f"{getattr(func, '__module__', '')}.{name}"
+    return name.removeprefix("special_")
+
+
+def resolve(name: str) -> Call | None:
+    bare = name.strip("_")
+    if not bare:
+        return None
+    readings = [Call(bare, in_place=name.endswith("_") and not name.endswith("__"))]
+    if name.startswith("__"):
+        prefixed = {"r": Call(bare[1:], reflected=True), "i": Call(bare[1:], in_place=True)}
+        readings += [prefixed[bare[0]]] if bare[0] in prefixed else []
+    for reading in readings:
+        if (entry := ALIASES.get(reading.entry, reading.entry)) in FUNCTIONS:
+            return reading._replace(entry=entry)
+    return None
+
+
+def writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call changes one of its tensors."""
+    call = resolve(name)
+    is_dunder = name.endswith("__")
+    return bool(
+        (
+            call.in_place
+            if call
+            else name == "__setitem__" or (name.endswith(("_", "=")) and not is_dunder)
+        )
+        or kwargs.get("inplace")
+        or kwargs.get("out") is not None
+    )
+
+
+def refusal(name: str) -> ValueError:
+    if name in _VALUE_READS:
+        what = "branches on" if name in ("__bool__", "is_nonzero") else f"reads, through {name},"
+        return refused(
+            f"{what} a tensor's value", "choose between values with torch.where(condition, a, b)"
+        )
+    if name in _REDUCTIONS:
+        return refused(
+            f"calls {name}, a reduction", "compute it outside, and pass the result as an argument"
+        )
+    return refused(
+        f"uses {name}, which is not one of the supported elementwise operations",
+        "do that outside, and pass the result as an argument",
+    )
+
+
+def too_many(limit: int, what: str) -> ValueError:
+    return refused(f"has more than {limit} {what}", "split it into several transforms")
+
+
+def refused(what: str, way_out: str) -> ValueError:
+    return ValueError(f"torchops.transform: fn {what}; {way_out}")

@@ -1,0 +1,78 @@
+"""The values that do the same whenever they are used, so that a guard needs only their identity."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import numbers
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    EllipsisType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    NoneType,
+    NotImplementedType,
+)
+from typing import Any, TypeVar
+
+import torch
+
+from torchops import _torch
+from torchops._trace import names
+
+T = TypeVar("T")
+
+_IMMUTABLE = (
+    *(numbers.Number, str, bytes, range, NoneType, EllipsisType, NotImplementedType),
+    *(GetSetDescriptorType, MemberDescriptorType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+    *_torch.OPERATORS,
+)
+# With a handler for these, a function can notice an attribute that was not there.
+_CATCH_MISSING = (AttributeError, Exception, BaseException)
+_BUILT_IN = """
+    abs all any bool callable dict divmod enumerate filter float frozenset int isinstance issubclass
+    len list map max min object pow range reversed round set slice sorted str sum tuple type zip
+"""
+
+# By identity, and kept alive so that no identity is used again.
+_declared: dict[int, object] = {}
+# The code of functions that only call the function in their one closure cell.
+forwarders: set[CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
+
+
+def pure(value: T) -> T:
+    """Declares that calling `value` depends on nothing but the arguments."""
+    _declared[id(value)] = value
+    return value
+
+
+for _name in _BUILT_IN.split():
+    pure(getattr(builtins, _name))
+pure(functools.reduce)
+pure(functools.partial)
+pure(torch.is_tensor)
+# A trace's key holds what these return.
+pure(torch.get_default_dtype)
+pure(torch.is_grad_enabled)
+pure(torch.is_inference_mode_enabled)
+
+
+def is_pure(value: Any) -> bool:
+    if isinstance(value, int | float | str) and hasattr(value, "__dict__"):
+        return False  # of a subclass, with attributes
+    if id(value) in _declared or isinstance(value, _IMMUTABLE) or is_ufunc(value):
+        return True
+    if isinstance(value, type):
+        if issubclass(value, BaseException):
+            return value not in _CATCH_MISSING
+        package = value.__module__.partition(".")[0]
+        return package in ("torch", "numbers") or issubclass(value, numbers.Number)
+    if isinstance(value, BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
+        return True
+    return names.is_torchs(value)  # if it is called, the tracer sees the call
+
+
+def is_ufunc(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("numpy", "ufunc")

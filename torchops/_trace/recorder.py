@@ -1,0 +1,230 @@
+"""Sees each torch call of a traced function, and keeps autograd's rules around it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchops import _torch
+from torchops._extension import native
+from torchops._torch import tree_leaves, tree_map
+from torchops._trace import calls, custom, names, number, promotion
+from torchops._trace.calls import Outcome
+from torchops._trace.recording import Recording, Symbol, edge_of
+
+MAX_OPERATIONS = 500
+NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's fn"
+# A backward may apply its own Function again, for the next derivative.
+_MAX_BACKWARDS = 3
+
+# By thread. While it is empty, which is nearly always, nobody need ask which thread this is.
+active: dict[int, Recorder] = {}
+
+
+def current() -> Recorder | None:
+    return active.get(threading.get_ident())
+
+
+class Recorder(TorchFunctionMode):
+    """Attributes:
+    problem: what the function did with real data, so that the trace serves only this call.
+    type_error: torch's operators replace a TypeError with Python's, which names no cause.
+    """
+
+    def __init__(
+        self, trace: Recording, *, with_grad: bool, admits: Callable[[Tensor], bool]
+    ) -> None:
+        super().__init__()
+        self.trace = trace
+        self.problem: str | None = None
+        self.type_error: TypeError | None = None
+        self._with_grad, self._admits = with_grad, admits
+        self.caller = native.ThreadState.current()
+        self._operations = self._backwards = 0
+        self._refused_in_place: TypeError | None = None
+        self._unsettled: list[Symbol] = []
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls it as on a new thread, apart from the caller's modes, transforms and autocast."""
+        thread, outer = threading.get_ident(), current()
+        active[thread] = self
+        try:
+            with native.ThreadState.pristine():
+                with torch.set_grad_enabled(self._with_grad), self:
+                    results = function()
+                self._settle()
+            if self._refused_in_place:
+                raise self._refused_in_place
+            return results
+        finally:
+            if outer:
+                active[thread] = outer
+            else:
+                del active[thread]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, names.name_of(func), list(args), dict(kwargs or {}))
+
+    def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            with _torch.DisableTorchFunction():
+                if self._unsettled and self._has_left_forward():
+                    self._settle()
+                return self._dispatch(func, name, args, kwargs)
+        except TypeError as error:
+            self.type_error = error
+            if names.writes(name, kwargs):
+                self._refused_in_place = error  # after `+=` fails, Python tries `+`
+            raise
+
+    def _dispatch(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        trace = self.trace
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if not tensors:
+            return self._without_tensors(func, name, args, kwargs)
+        for x in tensors:
+            if not trace.find(x) and self._admits(x):
+                trace.admit(x)
+        symbols = [trace.find(x) for x in tensors]
+        is_ours = [bool(s) or id(x) in trace.state for x, s in zip(tensors, symbols, strict=True)]
+        if name in names.QUESTIONS and all(is_ours):
+            return func(*map(trace.example, args)) if name == "result_type" else func(*args)
+        if name in ("__repr__", "__format__") and symbols[0]:
+            return f"<traced {tensors[0].dtype} tensor>"
+        if name == "_backward_hooks=" and args[1] is None:  # by mark_dirty
+            return None
+        if name == "device" and all(is_ours):
+            return trace.device if symbols[0] and not symbols[0].real else tensors[0].device
+
+        needs_no_argument = all(symbol is None or symbol.real for symbol in symbols)
+        if all(is_ours) or not needs_no_argument:
+            try:
+                real = self._deferred(func, args, kwargs) if needs_no_argument else None
+                return self._record(func, name, args, kwargs, tensors, real)
+            except (ValueError, TypeError):
+                if not needs_no_argument or (any(symbols) and names.writes(name, kwargs)):
+                    raise
+        self.problem = self.problem or f"calls {name} on a tensor that is not an argument"
+        result = self._deferred(func, args, kwargs)()
+        for x in tree_leaves(result) if all(is_ours) else ():
+            if isinstance(x, Tensor):
+                trace.admit(x)
+        return result
+
+    def _without_tensors(
+        self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if scalar := calls.scalar_factory(name, args, kwargs):
+            symbol = self.trace.scalar(*scalar)
+            symbol.real = self._deferred(func, args, kwargs)
+            return symbol.tensor
+        if not names.is_torchs(func) and "::" not in name:  # such as a change of grad mode
+            return func(*map(number.pinned, args), **kwargs)
+        result = self._deferred(func, args, kwargs)()
+        if "::" in name or isinstance(result, Tensor):
+            self.problem = self.problem or f"calls {name}"
+        return result
+
+    def _deferred(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The call as eager torch would make it now, on real tensors."""
+
+        def getter(x: Any) -> Callable[[], Any]:
+            symbol = self.trace.find(x) if isinstance(x, Tensor) else None
+            return symbol.real if symbol and symbol.real else lambda: number.pinned(x)
+
+        getters, with_grad = tree_map(getter, (args, kwargs)), torch.is_grad_enabled()
+        made: list[Any] = []
+
+        def run() -> Any:
+            if not made:
+                real_args, real_kwargs = tree_map(lambda get: get(), getters)
+                outer = active.pop(threading.get_ident())
+                try:
+                    with (
+                        self.caller,
+                        torch.set_grad_enabled(with_grad and torch.is_grad_enabled()),
+                    ):
+                        made.append(func(*real_args, **real_kwargs))
+                finally:
+                    active[threading.get_ident()] = outer
+            return made[0]
+
+        return run
+
+    def _record(
+        self,
+        func: Any,
+        name: str,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        tensors: Sequence[Tensor],
+        real: Callable[[], Any] | None,
+    ) -> Any:
+        self._operations += 1
+        if self._operations > MAX_OPERATIONS:
+            raise names.too_many(MAX_OPERATIONS, "operations")
+        recorded = calls.record(self.trace, func, name, args, kwargs)
+        if isinstance(recorded, Tensor):
+            return recorded
+        symbols = [self.trace.symbol(x) for x in tensors]
+        tracked = any(symbol.tensor.requires_grad for symbol in symbols)
+        if isinstance(recorded, Outcome):
+            return self._commit(recorded, tracked, real).tensor
+        results: list[Any] = [self._commit(each, tracked, None).tensor for each in recorded]
+        return type(recorded)(results)
+
+    def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
+        trace, value, symbol = self.trace, outcome.value, outcome.target
+        tracked = tracked and outcome.differentiable and torch.is_grad_enabled()
+        if tracked and not self._with_grad and not self._backwards:
+            raise names.refused("turns gradients on", "turn them on around the transform")
+        tensor = promotion.stand_in(outcome.dtype, outcome.is_scalar, tracked=tracked)
+        if symbol is None:
+            symbol = trace.new_symbol(tensor, value, outcome.layout)
+            symbol.is_aliased, symbol.real = outcome.is_alias, real
+        else:
+            symbol.value, symbol.layout, symbol.real = value, outcome.layout, None
+            if tensor.requires_grad:
+                symbol.tensor.copy_(tensor)
+                trace.note_edge(symbol)
+
+        if custom.is_inside_forward():
+            if symbol not in self._unsettled:
+                self._unsettled.append(symbol)
+        elif not torch.is_grad_enabled() and (self._with_grad or self._backwards):
+            # A tensor that is changed under no_grad keeps its gradient, and tangents still flow.
+            before = trace.edges.get(edge_of(symbol.tensor))  # type: ignore[arg-type]
+            symbol.value = value.steered(
+                before, None if torch.is_inference_mode_enabled() else value
+            )
+        return symbol
+
+    def _has_left_forward(self) -> bool:
+        """The next Function may have begun already."""
+        return not custom.is_inside_forward() or any(
+            custom.new_node(self.trace, symbol) for symbol in self._unsettled
+        )
+
+    def _settle(self) -> None:
+        made, self._unsettled = self._unsettled, []
+        with native.ThreadState.pristine():
+            custom.settle(self.trace, made, self._backward)
+
+    def _backward(self, function: Callable[[], Any]) -> Any:
+        if self._backwards == _MAX_BACKWARDS:
+            raise names.too_many(_MAX_BACKWARDS, "nested backwards")
+        before, self._operations = self._operations, 0
+        self._backwards += 1
+        try:
+            with self:
+                results = function()
+            self._settle()
+            return results
+        finally:
+            self._operations = before
+            self._backwards -= 1

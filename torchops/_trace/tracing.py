@@ -1,0 +1,222 @@
+"""Traces functions, and remembers the traces for as long as they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._extension import native
+from torchops._trace.guards import Walk
+from torchops._trace.number import Inputs, Number
+from torchops._trace.recorder import Recorder
+from torchops._trace.recording import Recording
+
+MAX_RESULTS = 16
+_MAX_FAMILIES = 1024
+_MAX_GUARDS_A_FAMILY = 32
+_MAX_KEYS_A_GUARD = 256
+_MAX_TRACES_A_KEY = 8
+# New traces of one function, each for other values, after which it is taken to need one every time.
+_WARN_AFTER = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    program: str
+    inputs: Inputs | None  # None where the inputs are the operands
+    returns_tuple: bool
+    drawn_seed: int | None  # the input that is a freshly drawn seed
+    watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
+    keeps: object = None  # the objects that its key names by address
+
+
+# By native.family. The traces of each are in its `traces`, by key; native.look_up reads them.
+guards: dict[int, tuple[Any, ...]] = {}
+_warned: set[object] = set()
+
+
+def find(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Trace, Sequence[Any]]:
+    """A trace that holds for this call, new if need be, and the program's inputs."""
+    traces, operands = native.look_up(guards, fn, args, kwargs)
+    for trace in traces:
+        inputs = operands if trace.inputs is None else trace.inputs(operands)
+        if inputs is not None:
+            return trace, inputs
+    return record(fn, args, kwargs)
+
+
+def record(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Trace, Sequence[Any]]:
+    walk = Walk(fn, args, kwargs)
+    if walk.sees_grad:
+        walk.add_grad_state()
+    operands = [*args, *kwargs.values(), *(walk.values[at] for at in walk.state)]
+    guard, summary = walk.guard(), walk.summary()
+    key = guard.key_of(walk.values, kwargs)
+    exact = walk.exact or walk.problem is not None
+    try:
+        trace, problem = _record(fn, operands, len(args), kwargs, walk, exact)
+    except TypeError:
+        # Code that insists on a real int or float cannot take a Number.
+        if exact or not any(type(x) in (int, float) for x in operands):
+            raise
+        trace, problem = _record(fn, operands, len(args), kwargs, walk, None)
+    problem = walk.problem or problem
+    if not problem and key != guard.key_now(fn, args, kwargs):
+        problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"
+    if problem := problem or _remember(trace, native.family(fn), guard, key, walk):
+        _warn(fn, problem)
+    return trace, inputs_of(trace, operands)
+
+
+def watched(trace: Trace, results: Any) -> Any:
+    for node in {result.grad_fn for result in result_list(results)}:
+        for watch in trace.watches if node else ():
+            node.register_prehook(watch)  # type: ignore[union-attr]
+    return results
+
+
+def inputs_of(trace: Trace, operands: Sequence[Any]) -> Sequence[Any]:
+    """For the call that it was recorded in."""
+    inputs = operands if trace.inputs is None else trace.inputs(operands)
+    assert inputs is not None
+    return inputs
+
+
+def _record(
+    fn: Callable[..., Any],
+    operands: list[Any],
+    positional: int,
+    kwargs: dict[str, Any],
+    walk: Walk,
+    exact: bool | None,
+) -> tuple[Trace, str | None]:
+    """With `exact`, the key holds the numbers. With None it does not, and so they are pinned."""
+    # Unless the function can tell, one trace serves calls with and without gradients.
+    truthful = walk.sees_grad or walk.problem is not None
+    track_all = not truthful or _torch.are_transforms_active()
+    track_all = track_all or torch.compiler.is_exporting()
+    recording = Recording(operands, lambda x: track_all or x.requires_grad)
+    count = positional + len(kwargs)
+    recording.state = {id(x): at for at, x in reversed(list(enumerate(operands))) if at >= count}
+
+    def is_a_modules(x: Tensor) -> bool:
+        found = id(x) not in recording.state and any(
+            x is held for m in walk.modules for held in (*m.parameters(), *m.buffers())
+        )
+        recorder.problem = recorder.problem or (
+            "reaches a module's tensor indirectly" if found else None
+        )
+        return found
+
+    recorder = Recorder(
+        recording, with_grad=torch.is_grad_enabled() or not truthful, admits=is_a_modules
+    )
+    inference = truthful and torch.is_inference_mode_enabled()
+
+    def call() -> Any:
+        with _torch.DisableTorchFunction():
+            given = _stand_ins(recording, operands[:count], walk.labels[1:], exact)
+        with torch.inference_mode() if inference else contextlib.nullcontext():
+            return fn(*given[:positional], **dict(zip(kwargs, given[positional:], strict=True)))
+
+    return traced(recorder, call, walk.keyed_objects()), recorder.problem
+
+
+def _stand_ins(
+    recording: Recording, given: list[Any], labels: list[str], exact: bool | None
+) -> list[Any]:
+    made: dict[object, Any] = {}
+    results = []
+    for at, x in enumerate(given):
+        if isinstance(x, Tensor):
+            key = id(x) if exact else (at,)
+            if key not in made:
+                made[key] = recording.tensor_input(at, labels[at]).tensor
+            x = made[key]
+        elif type(x) in (int, float) and exact is None:
+            recording.tape.pin(at)
+        elif isinstance(x, arguments.SYMBOLIC) or (type(x) in (int, float) and not exact):
+            x = Number(recording.tape, at)
+        results.append(x)
+    return results
+
+
+def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) -> Trace:
+    """Records `call`, which returns the function's results."""
+    recording = recorder.trace
+    try:
+        results = recorder.run(call)
+        listed = result_list(results)
+        with native.ThreadState.pristine():
+            symbols = [recording.symbol(result) for result in listed]
+            outputs = [(x.value.to(x.dtype), x.layout) for x in symbols]
+    except TypeError as error:
+        raise recorder.type_error or error from None
+    finally:
+        recording.close()
+    seed = recording.drawn_seed
+    return Trace(
+        recording.graph.finish(outputs).text(),
+        recording.tape.inputs(recording.places),
+        not isinstance(results, Tensor),
+        None if seed is None else recording.places.index(seed),
+        recording.watches,
+        keeps,
+    )
+
+
+def result_list(results: Any) -> list[Tensor]:
+    listed = list(results) if isinstance(results, tuple | list) else [results]
+    if not 1 <= len(listed) <= MAX_RESULTS:
+        raise ValueError(
+            f"torchops.transform: fn must return 1 to {MAX_RESULTS} tensors, got {len(listed)}"
+        )
+    for result in listed:
+        arguments.check(
+            "transform", "the result of fn", result, Tensor, "a tensor or a tuple of tensors"
+        )
+    return listed
+
+
+def _remember(trace: Trace, family: int, made: Any, key: bytes, walk: Walk) -> str | None:
+    """Stores the trace. If there have been very many of the function, says why."""
+    listed = guards.get(family, ())
+    guard = next((each for each in listed if each.outline == made.outline), made)
+    if len(guards) >= _MAX_FAMILIES and family not in guards:
+        guards.clear()
+    if len(guard.traces) >= _MAX_KEYS_A_GUARD:
+        guard.traces.clear()
+    guard.traces[key] = (trace, *guard.traces.get(key, ()))[:_MAX_TRACES_A_KEY]
+    guards[family] = (guard, *(each for each in listed if each is not guard))[:_MAX_GUARDS_A_FAMILY]
+
+    before, guard.summary = getattr(guard, "summary", {}), walk.summary()
+    guard.recorded = getattr(guard, "recorded", 0) + 1
+    if guard.recorded == _WARN_AFTER:
+        return f"depends on the value of {walk.difference(before)}, which keeps changing"
+    return None
+
+
+def _warn(fn: Any, problem: str) -> None:
+    inner = getattr(fn, "__func__", fn)
+    place = getattr(inner, "__code__", type(inner))
+    if place in _warned or torch.compiler.is_compiling():
+        return
+    _warned.add(place)
+    name = getattr(inner, "__qualname__", type(inner).__name__)
+    warnings.warn(
+        f"torchops.transform: {name} is traced again on every call, which takes hundreds of "
+        f"microseconds, because it {problem}. Compute that outside, and pass it as an argument",
+        stacklevel=5,
+    )

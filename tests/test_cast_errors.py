@@ -46,7 +46,7 @@ TYPE_ERRORS = [
     (lambda x, out: shuffle_channel(x, True), "groups must be an int, got bool"),
     (lambda x, out: cat_shuffle(x), "tensors must be a list or tuple"),
     (lambda x, out: cat_shuffle([x, None]), r"tensors\[1\] must be a tensor"),
-    (lambda x, out: cat_shuffle([x, x.to(torch.float8_e5m2)]), "promote"),
+    (lambda x, out: cat_shuffle([x, x.to(torch.float8_e5m2)]), r"tensors\[1\] .* promote"),
     (lambda x, out: cat_shuffle([x], chunks="2"), "chunks must be an int, got str"),
 ]
 VALUE_ERRORS = [

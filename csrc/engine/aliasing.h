@@ -94,10 +94,9 @@ inline bool overlaps_itself(const View& view) {
 // The bytes from a view's first to its last. Folding by a period takes addresses modulo that,
 // and so leaves out the dimensions whose steps are multiples of it.
 struct Stretch {
-  const void* space;  // addresses in different spaces are unrelated
   i64 begin, end;
   u64 left_out;  // a bit for each dimension
-  size_t view;
+  u32 view;
   bool written;
 };
 
@@ -141,17 +140,14 @@ std::vector<Stretch> folded(const Stretch* first, const Stretch* last, ViewOf vi
 template <class ViewOf, class Visit>
 void each_suspect_pair(Stretch* first, Stretch* last, ViewOf view_of, Visit visit) {
   constexpr int kFoldAbove = 16;
-  std::sort(first, last, [](const Stretch& a, const Stretch& b) {
-    return a.space != b.space ? std::less<>()(a.space, b.space) : a.begin < b.begin;
-  });
+  std::sort(first, last, [](const Stretch& a, const Stretch& b) { return a.begin < b.begin; });
   for (Stretch* stop = first; first != last; first = stop) {
     bool written = false;
-    for (i64 end = first->end; stop != last && stop->space == first->space && stop->begin < end;
-         ++stop) {
+    for (i64 end = first->end; stop != last && stop->begin < end; ++stop) {
       end = std::max(end, stop->end);
       written |= stop->written;
     }
-    if (!written) continue;
+    if (!written || stop - first == 1) continue;
     if (stop - first > kFoldAbove) {
       if (std::vector<Stretch> parts = folded(first, stop, view_of); !parts.empty()) {
         each_suspect_pair(parts.data(), parts.data() + parts.size(), view_of, visit);

@@ -1,7 +1,5 @@
 #include "checks.h"
 
-#include "../engine/aliasing.h"
-
 namespace torchops::detail::ops {
 namespace {
 
@@ -15,9 +13,9 @@ View view_of(const Tensor& x, u64 address) {
 
 // Elements from the first to the last of a tensor that is not empty.
 i64 span_of(const Tensor& x) {
-  if (x.is_non_overlapping_and_dense()) return x.numel();
+  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
   i64 span = 1;
-  for (int d = 0; d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  for (size_t d = 0; d < sizes.size(); ++d) span += (sizes[d] - 1) * strides[d];
   return span;
 }
 
@@ -63,11 +61,13 @@ void check_tensor(const Argument& argument, const Tensor& x) {
   const at::Device device = x.device();
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda() || device.is_meta(), argument,
                     " must be on a CPU or CUDA device, got ", device);
-  if (!has_data(x) || x.numel() == 0) return;
-  const size_t needed = (x.storage_offset() + span_of(x)) * x.element_size();
-  TORCH_CHECK_VALUE(x.storage().nbytes() >= needed, argument,
+  const c10::StorageImpl& storage = *x.storage().unsafeGetStorageImpl();
+  if (storage.device_type() == at::kMeta || x.numel() == 0) return;
+  const i64 span = x.is_contiguous() ? x.numel() : span_of(x);
+  const size_t needed = (x.storage_offset() + span) * x.element_size();
+  TORCH_CHECK_VALUE(storage.nbytes() >= needed, argument,
                     " must have data, got a tensor whose storage is freed or too small: it needs ",
-                    needed, " bytes and has ", x.storage().nbytes());
+                    needed, " bytes and has ", storage.nbytes());
 }
 
 void check_device(const Argument& argument, const Tensor& x, at::Device device) {
@@ -94,15 +94,20 @@ void OverlapCheck::add(const Argument& argument, const Tensor& x, i64 pair, bool
               " is an inference tensor, which can be written only under torch.inference_mode");
   // Symbolic layouts are checked when the compiled code runs.
   if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) return;
-  const bool real = has_data(x), dense = x.is_non_overlapping_and_dense();
-  const u64 begin =
-      real ? reinterpret_cast<u64>(x.const_data_ptr()) : x.storage_offset() * x.element_size();
+  const auto fake_address = [&] {
+    const u64 next = u64(fake_addresses_.size()) << 44;
+    const u64 start =
+        fake_addresses_.emplace(x.storage().unsafeGetStorageImpl(), next).first->second;
+    return start + x.storage_offset() * x.element_size();
+  };
+  const u64 begin = has_data(x) ? reinterpret_cast<u64>(x.const_data_ptr()) : fake_address();
+  const bool dense = x.is_non_overlapping_and_dense();
   TORCH_CHECK_VALUE(!written || dense || !overlaps_itself(view_of(x, begin)), argument,
                     " must not overlap itself, got shape ", describe(x.sym_sizes()),
                     " with strides ", describe(x.sym_strides()));
-  const void* space = real ? nullptr : x.storage().unsafeGetStorageImpl();
-  uses_.push_back(
-      {argument, &x, space, begin, begin + span_of(x) * x.element_size(), pair, written});
+  const i64 bytes = (dense ? x.numel() : span_of(x)) * x.element_size();
+  stretches_.push_back({i64(begin), i64(begin) + bytes, 0, u32(uses_.size()), written});
+  uses_.push_back({argument, &x, begin, pair, written});
 }
 
 void OverlapCheck::check_apart(const Use& written, const Use& other) {
@@ -118,13 +123,8 @@ void OverlapCheck::check_apart(const Use& written, const Use& other) {
 }
 
 void OverlapCheck::run() {
-  c10::SmallVector<Stretch, 8> stretches;
-  for (const Use& use : uses_) {
-    stretches.push_back(
-        {use.space, i64(use.begin), i64(use.end), 0, stretches.size(), use.written});
-  }
   each_suspect_pair(
-      stretches.begin(), stretches.end(),
+      stretches_.begin(), stretches_.end(),
       [&](size_t i) { return view_of(*uses_[i].tensor, uses_[i].begin); },
       [&](size_t written, size_t other) { check_apart(uses_[written], uses_[other]); });
 }

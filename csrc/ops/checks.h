@@ -1,6 +1,9 @@
 // The argument checks that the operators share. They take real and fake tensors alike.
 #pragma once
 
+#include <map>
+
+#include "../engine/aliasing.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {
@@ -48,8 +51,7 @@ class OverlapCheck {
   struct Use {
     Argument argument;
     const Tensor* tensor;
-    const void* space;  // null for real memory; a fake tensor's addresses count from its storage
-    u64 begin, end;
+    u64 begin;
     i64 pair;
     bool written;
   };
@@ -58,6 +60,8 @@ class OverlapCheck {
   static void check_apart(const Use& written, const Use& other);
 
   c10::SmallVector<Use, 8> uses_;
+  c10::SmallVector<Stretch, 8> stretches_;
+  std::map<const void*, u64> fake_addresses_;  // of storages without data
 };
 
 }  // namespace torchops::detail::ops

@@ -84,7 +84,8 @@ class Transform {
   void each_launch(TensorList inputs, TensorList outs, Visit visit) const {
     const Members numbers = members_where(inputs, is_number);
     const auto extent = [&](size_t j) { return std::pair(outs[j].numel(), outs[j].dim()); };
-    for (Members done; done.count() < outs.size();) {
+    Members done;
+    for (size_t left = outs.size(); left > 0;) {
       size_t lead = outs.size();
       for (size_t j = 0; j < outs.size(); ++j) {
         if (!done[j] && (lead == outs.size() || extent(j) > extent(lead))) lead = j;
@@ -92,7 +93,7 @@ class Transform {
       const at::IntArrayRef shape = outs[lead].sizes();
       const auto has_shape = [&](const Tensor& out) { return out.sizes() == shape; };
       const LaunchKey key{members_where(outs, has_shape), numbers};
-      done |= key.first;
+      done |= key.first, left -= key.first.count();
       if (outs[lead].numel() == 0) continue;
       Launch& launch = program_->launch(key);
       TensorLoop loop(shape);

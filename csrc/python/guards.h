@@ -3,6 +3,7 @@
 #pragma once
 
 #include <torch/csrc/Device.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -41,6 +42,15 @@ inline py::object take_step(Step step, py::handle from, py::handle operand) {
       PyFunction_Check(source) ? reinterpret_cast<PyFunctionObject*>(source) : nullptr;
   switch (step) {
     case Step::attribute:
+      if (function) {  // every function has these read
+        static PyObject* const code = PyUnicode_InternFromString("__code__");
+        static PyObject* const defaults = PyUnicode_InternFromString("__defaults__");
+        static PyObject* const keywords = PyUnicode_InternFromString("__kwdefaults__");
+        const auto or_none = [&](PyObject* value) { return borrowed(value ? value : Py_None); };
+        if (operand.ptr() == code) return borrowed(function->func_code);
+        if (operand.ptr() == defaults) return or_none(function->func_defaults);
+        if (operand.ptr() == keywords) return or_none(function->func_kwdefaults);
+      }
       return owned(PyObject_GetAttr(source, operand.ptr()));
     case Step::class_attribute:
       if (!PyType_Check(source)) return {};
@@ -72,6 +82,10 @@ inline py::object take_step(Step step, py::handle from, py::handle operand) {
   }
 }
 
+inline bool is_tensor(PyObject* value) {
+  return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
 using Values = c10::SmallVector<py::object, 32>;
 
 class Key {
@@ -87,7 +101,7 @@ class Key {
     if (mark == Mark::nothing) return;
     if (!value) return put('-');
     if (!put_by_content(value, mark)) {
-      if (mark != Mark::object) return put('@'), put(value);
+      if (mark != Mark::object) return put(value);  // no address is as small as a letter
       put('o'), put(Py_TYPE(value));
       if (PyTuple_Check(value) || PyList_Check(value)) put(Py_SIZE(value));
       else if (PyDict_Check(value)) put(PyDict_GET_SIZE(value));
@@ -98,20 +112,25 @@ class Key {
     put(first);
   }
 
-  py::bytes bytes() const { return {text_.data(), text_.size()}; }
+  py::bytes bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), 8 * words_.size()};
+  }
 
  private:
   template <class T>
   void put(const T& field) {
-    const char* first = reinterpret_cast<const char*>(&field);
-    text_.append(first, first + sizeof(T));
+    static_assert(sizeof(T) <= 8);
+    uint64_t word = 0;
+    std::memcpy(&word, &field, sizeof(T));
+    words_.push_back(word);
   }
 
   void put_text(PyObject* text) {
-    const char* first = static_cast<const char*>(PyUnicode_DATA(text));
     const Py_ssize_t bytes = PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
     put('s'), put(char(PyUnicode_KIND(text))), put(bytes);
-    text_.append(first, first + bytes);
+    const size_t start = words_.size();
+    words_.resize(start + (bytes + 7) / 8);
+    std::memcpy(words_.data() + start, PyUnicode_DATA(text), bytes);
   }
 
   bool put_by_content(PyObject* value, Mark mark) {
@@ -129,18 +148,19 @@ class Key {
       put_text(value);
     } else if (THPDevice_Check(value)) {
       put('d'), put(reinterpret_cast<THPDevice*>(value)->device);
-    } else if (THPVariable_CheckExact(value) ||
-               PyType_IsSubtype(Py_TYPE(value),
-                                reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+    } else if (mark != Mark::identity && is_tensor(value)) {
       const at::Tensor& x = THPVariable_Unpack(value);
-      put(x.dim() == 0 ? '0' : 't'), put(Py_TYPE(value)), put(x.scalar_type()), put(x.device());
+      const at::Device device = x.device();
+      put('t'), put(Py_TYPE(value));
+      put(std::array{char(x.dim() == 0), char(x.scalar_type()), char(device.type()),
+                     char(device.index())});
     } else {
       return false;
     }
     return true;
   }
 
-  c10::SmallVector<char, 512> text_;
+  c10::SmallVector<uint64_t, 128> words_;
 };
 
 // The reads of one function, and its traces by the key of what they found. The first reads are
@@ -213,6 +233,15 @@ inline py::tuple look_up(py::handle guards, py::handle fn, const py::tuple& args
   return py::make_tuple(py::tuple(), args);
 }
 
+inline PyObject* look_up_from_python(PyObject*, PyObject* const* args, Py_ssize_t) {
+  HANDLE_TH_ERRORS
+  const auto given = py::reinterpret_borrow<py::tuple>(args[2]);
+  return look_up(args[0], args[1], given, py::reinterpret_borrow<py::dict>(args[3]))
+      .release()
+      .ptr();
+  END_HANDLE_TH_ERRORS
+}
+
 inline void bind_guards(py::module_& module) {
   py::enum_<Step>(module, "Step")
       .value("given", Step::given)
@@ -253,7 +282,11 @@ inline void bind_guards(py::module_& module) {
              return guard.key(values, keywords);
            });
   module.def("family", family);
-  module.def("look_up", look_up);
+  // pybind11's own dispatch would take as long as the look-up.
+  static PyMethodDef quick{
+      "look_up", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(look_up_from_python)),
+      METH_FASTCALL, nullptr};
+  module.attr("look_up") = py::reinterpret_steal<py::object>(PyCFunction_New(&quick, nullptr));
 }
 
 }  // namespace torchops::detail::ops

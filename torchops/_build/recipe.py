@@ -60,7 +60,8 @@ class Recipe:
     @property
     def cxx_flags(self) -> list[str]:
         cuda = ["-DTORCHOPS_CUDA", f"-I{_headers(self.toolkit)}"] if self.toolkit else []
-        return [*CPU_FLAGS, "-g0", *cuda]
+        # Without NDEBUG, the checks in torch's and pybind11's headers slow a small call down.
+        return [*CPU_FLAGS, "-g0", "-DNDEBUG", *cuda]
 
     @property
     def nvcc_flags(self) -> list[str]:

@@ -18,7 +18,7 @@ def carrier(source: torch.dtype, target: torch.dtype) -> torch.dtype:
 def scaled(x: Value, scale: Value, source: torch.dtype, target: torch.dtype) -> Value:
     """What the conversion rules then apply to. `x` may not have been rounded to `source` yet."""
     wide = carrier(source, target)
-    product = x.to(wide) * scale.to(wide).no_derivative()
+    product = x.to(wide) * scale.to(wide).apply("no_derivative")
     if is_float8(source) or is_float8(target):
         product = product.apply("no_derivative")
     return product if target.is_floating_point else product.apply("rint")

@@ -12,6 +12,7 @@ from __future__ import annotations
 import enum
 import functools
 import numbers
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -131,6 +132,7 @@ class Walk:
         ]
 
     def _read(self, step: Any, parent: int, operand: Any, label: str | None = None) -> int:
+        operand = sys.intern(operand) if type(operand) is str else operand  # quicker to look up
         place = (step, parent, id(operand) if step == Step.constant else operand)
         if place not in self._places:
             self._places[place] = len(self.values)

@@ -1,4 +1,5 @@
-// The constants that set the GPU kernels' speed, and none of their results. REASONS
+// The constants that set the GPU kernels' speed, and none of their results.
+// A percentage is how the time changed with another value, on an H100 (tuning/sweep.py).
 #pragma once
 
 #include "../../numeric/base.h"
@@ -6,41 +7,54 @@
 namespace torchops::detail::cuda {
 
 // Threads in a block, as a power of two.
+// 128 and 512 are within 2% on dense casts, transposes and shuffles.
 constexpr int kThreadBits = 8;
 constexpr int kThreads = 1 << kThreadBits;
 
 // What a thread moves of the widest operand.
+// Dense casts: 8 bytes +6 to 9%, 32 bytes +1 to 5%.
 constexpr int kPackBytes = 16;
 
 // A flat walk takes single elements until its stores are aligned to this.
+// An output 16 bytes off a line, left so: +1%.
 constexpr u64 kLineBytes = 128;
 
 // Elements past which a run that has no flat kernel gives its odd ends launches of their own.
+// Misaligned scaled casts: 2^27 elements unsplit +117%, 2^18 elements split +201%.
 constexpr i64 kSplitEndsAbove = 1 << 20;
 
 // A tile holds at most these elements and bytes of shared memory.
+// Images to NCHW: 2048 elements +22%, 32768 +2%. Half or twice the bytes are within 1%.
 constexpr i64 kTileElements = 8192;
 constexpr i64 kTileBytes = 20 << 10;
 
 // Its rows; twice as many for operands of one byte.
+// A large transpose: 32 rows +2%, 128 rows +1%.
 constexpr i64 kTileRows = 64;
 
 // Two dimensions with fewer elements than this are not tiled.
+// 7x7 transposes in tiles: +643%. The bound is low: 24x24 ones without tiles, -48%.
 constexpr i64 kTileFrom = 256;
 
 // Along a dimension shorter than this, such as the 3 channels of an image, packs do not lie.
+// Images to NHWC with packs along the channels: +1128%.
 constexpr i64 kShortRow = 16;
 
 // Packs that a thread of a batch handles, to spread the cost of finding its loop.
+// 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.
 constexpr int kBatchRepeats = 4;
 
 // Bytes of loops in a batch's arguments: the GPU starts on one while the host fills the next.
+// 300 tensors, with no host work but planning: 3 KiB +22 to 72%, 28 KiB -10 to -25%.
 constexpr int kBatchBytes = 10 << 10;
 
 // Elements past which a strided tensor of a list gets a tuned launch of its own.
+// Transposes: 2048x2048 ones in a batch +176%, 256x256 ones alone +1020%.
 constexpr i64 kLaunchAloneAbove = 1 << 21;
 
 // Bytes of a tile of the shuffle of short channels. A small tensor is cut into as many as wanted.
+// Of 116 channels: at most 8 KiB +14%, 40 KiB +1%; at least 1 KiB +7%, 24 KiB +2%. On 32 images,
+// 64 tiles -9% (but +3% on 4 images), and 4096 tiles +73%.
 constexpr i64 kShuffleTileMost = 24 << 10;
 constexpr i64 kShuffleTileLeast = 4 << 10;
 constexpr i64 kShuffleTilesWanted = 512;

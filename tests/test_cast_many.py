@@ -200,3 +200,19 @@ def test_gradients_of_a_long_list(device):
     torch.stack(results).sum().backward()
     grads = [x.grad[0].item() for x in tensors if x.requires_grad]
     assert grads == [at for at in range(1500) if at % 3]
+
+
+def test_an_overlap_names_both_tensors_in_their_lists():
+    empty, a, b, c = torch.ones(0), *torch.ones(3, 4).unbind()
+    seed = c.view(torch.int64)[0]
+
+    def refused(pattern, out, **options):
+        with pytest.raises(ValueError, match=pattern):
+            torchops.cast_many([empty, a, b], torch.float32, out=[empty, *out], **options)
+
+    refused(r"out\[1\] overlaps tensors\[2\]", [b, c])
+    refused(r"out\[2\] overlaps scale\[1\]", [a, c], scale=[1, c, 2])
+    refused(r"out\[2\] overlaps scale in", [a, c], scale=c[:1])
+    refused(r"out\[2\] overlaps seed in", [a, c], rounding="stochastic", seed=seed)
+    torchops.cast_many([a, b], torch.float32, scale=[2, c.mul_(3)], out=[a, c])
+    assert a.tolist() == [2] * 4 and c.tolist() == [3] * 4

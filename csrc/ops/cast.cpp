@@ -82,18 +82,13 @@ class Casts {
   void check_outs(TensorList outs) const {
     TORCH_CHECK_VALUE(outs.size() == sources_.size(), (Argument{op_, "out"}), " must hold ",
                       sources_.size(), " tensors, got ", outs.size());
-    OverlapCheck overlap;
-    for (size_t i = 0; i < outs.size(); ++i) {
+    for (size_t i = 0; i < outs.size(); ++i)
       check_like(name("out", i), outs[i], sources_[i].sym_sizes(), dtype_, sources_[i].device());
-      overlap.reads(source_name(i), sources_[i], i);
-      overlap.writes(name("out", i), outs[i], i);
-    }
-    for (size_t i = 0; i < scales_.size(); ++i) {
-      overlap.reads(scale_name(i), scales_[i],
-                    scales_.size() == outs.size() ? i64(i) : OverlapCheck::kNoPair);
-    }
-    if (stochastic_) overlap.reads({op_, "seed"}, seed_, OverlapCheck::kNoPair);
-    overlap.run();
+    const bool each_scaled = scales_.size() == outs.size();
+    check_overlap({{name("out", 0), outs},
+                   {source_name(0), sources_, Reuse::in_pairs},
+                   {scale_name(0), scales_, each_scaled ? Reuse::in_pairs : Reuse::never},
+                   {{op_, "seed"}, TensorList(&seed_, stochastic_)}});
   }
 
   void run(TensorList outs) {
@@ -178,7 +173,8 @@ class Casts {
     for (size_t i = 0; i < outs.size(); ++i) {
       const Tensor& x = sources_[i];
       if (x.numel() == 0) continue;
-      TensorLoop loop(x.sizes());
+      const bool one_scale = scales_.empty() || is_number(scale_of(i));
+      TensorLoop loop(x.sizes(), one_scale && x.is_contiguous() && outs[i].is_contiguous());
       loop.add_tensor(Role::output, outs[i]);
       const CastRule rule = add_source(loop, i);
       // An element's position is its place in a dense tensor with the layout of the input.

@@ -1,9 +1,6 @@
 // The argument checks that the operators share. They take real and fake tensors alike.
 #pragma once
 
-#include <map>
-
-#include "../engine/aliasing.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {
@@ -30,38 +27,27 @@ void check_tensor(const Argument& argument, const Tensor& x);
 
 void check_device(const Argument& argument, const Tensor& x, at::Device device);
 
+// A size that is not known yet is taken to be equal, and checked when the compiled code runs.
+inline bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated())
+    return a.as_int_unchecked() == b.as_int_unchecked();
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
 void check_like(const Argument& argument, const Tensor& x, at::SymIntArrayRef shape,
                 ScalarType dtype, at::Device device);
 
-// Collects what a call reads and writes, and refuses memory that is both.
-class OverlapCheck {
- public:
-  // An output may be the very same view as an input of equal `pair`, unless that is kNoPair.
-  static constexpr i64 kNoPair = -1;
+// Which outputs may be the very same view as an input: none, the one at its place, or any.
+enum class Reuse { never, in_pairs, any };
 
-  void reads(const Argument& argument, const Tensor& x, i64 pair = 0) {
-    add(argument, x, pair, false);
-  }
-  void writes(const Argument& argument, const Tensor& x, i64 pair = 0) {
-    add(argument, x, pair, true);
-  }
-  void run();
-
- private:
-  struct Use {
-    Argument argument;
-    const Tensor* tensor;
-    u64 begin;
-    i64 pair;
-    bool written;
-  };
-
-  void add(const Argument& argument, const Tensor& x, i64 pair, bool written);
-  static void check_apart(const Use& written, const Use& other);
-
-  c10::SmallVector<Use, 8> uses_;
-  c10::SmallVector<Stretch, 8> stretches_;
-  std::map<const void*, u64> fake_addresses_;  // of storages without data
+// The tensors of one argument. Unless its `index` is -1, each is named with its own.
+struct Listed {
+  Argument argument;
+  TensorList tensors;
+  Reuse reuse = Reuse::never;
 };
+
+// The first list is written and the others are read. Refuses memory that is both, or written twice.
+void check_overlap(c10::ArrayRef<Listed> lists);
 
 }  // namespace torchops::detail::ops

@@ -42,10 +42,9 @@ inline at::SymDimVector broadcast_shape(c10::ArrayRef<const Layout*> operands) {
     for (int d = 0; d < x->rank(); ++d) {
       c10::SymInt& size = next[next.size() - x->rank() + d];
       if (known_equal(size, 1)) size = x->sizes[d];
-      TORCH_CHECK_VALUE(
-          known_equal(x->sizes[d], 1) || size.sym_eq(x->sizes[d]).expect_true(__FILE__, __LINE__),
-          (Argument{"transform", "args"}), " must broadcast together, got shapes ", describe(shape),
-          " and ", describe(x->sizes));
+      TORCH_CHECK_VALUE(known_equal(x->sizes[d], 1) || expect_equal(size, x->sizes[d]),
+                        (Argument{"transform", "args"}), " must broadcast together, got shapes ",
+                        describe(shape), " and ", describe(x->sizes));
     }
     shape = std::move(next);
   }

@@ -7,8 +7,11 @@
 namespace torchops::detail::ops {
 
 struct TensorLoop : Loop {
-  explicit TensorLoop(at::IntArrayRef shape) : shape_(shape) {
-    for (auto size = shape.rbegin(); size != shape.rend(); ++size) {
+  // `is_run` promises that every operand is contiguous and has that shape, which spares working out
+  // that the dimensions merge: a tenth of the host's time for a list of tensors.
+  explicit TensorLoop(at::IntArrayRef shape, bool is_run = false) : shape_(shape), is_run_(is_run) {
+    if (is_run) add_dim(c10::multiply_integers(shape));
+    for (auto size = shape.rbegin(); !is_run && size != shape.rend(); ++size) {
       if (*size != 1) add_dim(*size);
     }
   }
@@ -24,6 +27,7 @@ struct TensorLoop : Loop {
 
  private:
   void set_strides(Operand& x, at::IntArrayRef sizes, at::IntArrayRef strides) {
+    if (is_run_) return void(x.stride[0] = x.size);
     int d = 0;
     for (size_t back = 1; back <= sizes.size(); ++back) {
       if (shape_[shape_.size() - back] == 1) continue;
@@ -33,6 +37,7 @@ struct TensorLoop : Loop {
   }
 
   at::IntArrayRef shape_;
+  bool is_run_;
 };
 
 }  // namespace torchops::detail::ops

@@ -52,6 +52,15 @@ inline std::optional<DType> find_dtype(ScalarType dtype) {
 // False for meta and fake tensors. For them an operator checks and allocates, and stops there.
 inline bool has_data(const Tensor& x) { return x.storage().device_type() != at::kMeta; }
 
+// Elements from the first to the last of a tensor that is not empty.
+inline i64 span_of(const Tensor& x) {
+  if (x.is_non_overlapping_and_dense()) return x.numel();
+  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
+  i64 span = 1;
+  for (size_t d = 0; d < sizes.size(); ++d) span += (sizes[d] - 1) * strides[d];
+  return span;
+}
+
 // A 0-d CPU tensor is read on the host, and so serves any device.
 inline bool is_number(const Tensor& x) { return x.dim() == 0 && x.device().is_cpu(); }
 

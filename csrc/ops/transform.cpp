@@ -48,14 +48,10 @@ class Transform {
   void check_outs(TensorList outs) const {
     TORCH_CHECK_VALUE(outs.size() == results_.size(), (Argument{kOp, "out"}), " must hold ",
                       results_.size(), " tensors, one for each result, got ", outs.size());
-    OverlapCheck overlap;
-    for (size_t j = 0; j < outs.size(); ++j) {
-      const Argument name{kOp, "out", outs.size() > 1 ? i64(j) : -1};
-      check_like(name, outs[j], results_[j]->sizes, program_->outputs[j].dtype, device_);
-      overlap.writes(name, outs[j]);
-    }
-    for (size_t i = 0; i < inputs_.size(); ++i) overlap.reads({kOp, "args", i64(i)}, inputs_[i]);
-    overlap.run();
+    const auto name = [&](i64 j) { return Argument{kOp, "out", outs.size() > 1 ? j : -1}; };
+    for (size_t j = 0; j < outs.size(); ++j)
+      check_like(name(j), outs[j], results_[j]->sizes, program_->outputs[j].dtype, device_);
+    check_overlap({{name(0), outs}, {{kOp, "args", 0}, inputs_, Reuse::any}});
   }
 
   void run(TensorList outs) const {

@@ -1,0 +1,89 @@
+// Checks that a call's outputs lie apart from each other and from its inputs.
+#include <map>
+
+#include "../engine/aliasing.h"
+#include "checks.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+View view_of(const Tensor& x, u64 address) {
+  View view{address, i64(x.element_size()), {}};
+  for (int d = 0; d < x.dim(); ++d) {
+    if (x.size(d) > 1) view.dims.push_back({x.stride(d) * view.element_size, x.size(d) - 1});
+  }
+  return view;
+}
+
+bool same_steps(const Tensor& a, const Tensor& b) {
+  if (a.sizes() != b.sizes() || a.element_size() != b.element_size()) return false;
+  for (int d = 0; d < a.dim(); ++d) {
+    if (a.size(d) > 1 && a.stride(d) != b.stride(d)) return false;
+  }
+  return true;
+}
+
+// Storages without data get addresses of their own, far apart.
+u64 address_of(const Tensor& x, std::map<const void*, u64>& fakes) {
+  if (has_data(x)) return reinterpret_cast<u64>(x.const_data_ptr());
+  const auto fake = fakes.emplace(x.storage().unsafeGetStorageImpl(), u64(fakes.size()) << 44);
+  return fake.first->second + x.storage_offset() * x.element_size();
+}
+
+// Tensor `at` of a list.
+struct Use {
+  const Listed* list;
+  size_t at;
+
+  const Tensor& tensor() const { return list->tensors[at]; }
+  Argument name() const {
+    return {list->argument.op, list->argument.name, list->argument.index < 0 ? -1 : i64(at)};
+  }
+};
+
+}  // namespace
+
+void check_overlap(c10::ArrayRef<Listed> lists) {
+  std::map<const void*, u64> fakes;
+  c10::SmallVector<Stretch, 8> stretches;
+  u32 number = 0;  // counts through all the lists
+  for (const Listed& list : lists) {
+    const bool written = &list == lists.data();
+    for (Use use{&list, 0}; use.at < list.tensors.size(); ++use.at, ++number) {
+      const Tensor& x = use.tensor();
+      TORCH_CHECK(!written || !x.is_inference() || c10::InferenceMode::is_enabled(), use.name(),
+                  " is an inference tensor, which can be written only under torch.inference_mode");
+      // Symbolic layouts are checked when the compiled code runs.
+      if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) continue;
+      const i64 begin = address_of(x, fakes), end = begin + span_of(x) * x.element_size();
+      TORCH_CHECK_VALUE(
+          !written || x.is_non_overlapping_and_dense() || !overlaps_itself(view_of(x, begin)),
+          use.name(), " must not overlap itself, got shape ", describe(x.sym_sizes()),
+          " with strides ", describe(x.sym_strides()));
+      // push_back would build it on the stack, and stall on reading it back.
+      stretches.emplace_back() = {begin, end, 0, number, written};
+    }
+  }
+  const auto find = [&](size_t at) {
+    const Listed* list = lists.data();
+    while (at >= list->tensors.size()) at -= list++->tensors.size();
+    return Use{list, at};
+  };
+  const auto view = [&](size_t at) {
+    const Tensor& x = find(at).tensor();
+    return view_of(x, address_of(x, fakes));
+  };
+  each_suspect_pair(stretches.begin(), stretches.end(), view, [&](size_t written, size_t other) {
+    const Use a = find(written), b = find(other);
+    const Reuse reuse = b.list->reuse;
+    const bool in_place = (reuse == Reuse::any || (reuse == Reuse::in_pairs && a.at == b.at)) &&
+                          address_of(a.tensor(), fakes) == address_of(b.tensor(), fakes) &&
+                          same_steps(a.tensor(), b.tensor());
+    TORCH_CHECK_VALUE(in_place || !share_memory(view(written), view(other)), a.name(), " overlaps ",
+                      b.name().label(),
+                      " in memory; an output must be apart from every other tensor, or be its own "
+                      "input exactly (same address, shape, strides and element size)");
+  });
+}
+
+}  // namespace torchops::detail::ops

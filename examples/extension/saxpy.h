@@ -4,16 +4,16 @@
 #include <cstdint>
 #include <torchops/transform.cuh>
 
+#ifdef __CUDACC__
+#define ON_BOTH __host__ __device__
+#else
+#define ON_BOTH
+#endif
+
 struct Saxpy {
   float a;
 
-#ifdef __CUDACC__
-  __host__ __device__
-#endif
-      float
-      operator()(float x, float y) const {
-    return a * x + y;
-  }
+  ON_BOTH float operator()(float x, float y) const { return a * x + y; }
 };
 
 template <class Place>

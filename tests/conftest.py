@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torchops
+from torchops._trace import tracing
 
 # Processes that the tests start must find the same package.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -41,6 +42,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Gets an entry for each trace that is recorded."""
+    made, record = [], tracing.record
+    monkeypatch.setattr(tracing, "record", lambda *args: made.append(1) or record(*args))
+    return made
 
 
 @pytest.fixture(autouse=True)

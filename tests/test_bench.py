@@ -205,15 +205,17 @@ def test_a_failed_case_keeps_its_target_from_being_met():
     assert verdict.outcome == "incomplete"
 
 
-def test_losses_are_those_to_stock_torch_beyond_the_margin():
+def test_losses_are_those_to_the_best_peer_beyond_the_margin():
     run = run_of(
         timed("close", torchops=1.02, eager=1),
-        timed("to another", torchops=2, eager=3, other=1),
+        timed("to a baseline", torchops=2, eager=3, plain=1),
         timed("to eager", torchops=1.04, eager=1),
         timed("to both", torchops=2, eager=1.5, **{COMPILE: 1}),
+        timed("to another", torchops=3, eager=4, other=1),
     )
-    found = [(case["name"], peer) for case, peer, _ in verdicts.losses(run)]
-    assert found == [("to both", COMPILE), ("to eager", EAGER)]
+    found = [(case["name"], peer) for _, peer, case in verdicts.losses(run.cases)]
+    assert found == [("to another", "other"), ("to both", COMPILE), ("to eager", EAGER)]
+    assert "test: to another" in report.summary(run)
 
 
 def test_a_later_file_replaces_the_same_case(tmp_path):
@@ -244,14 +246,15 @@ def test_page_has_the_best_peer_and_each_kind_of_loss():
         )
     )
     assert "| test | 3 | 1.00 s to 2.00 s |  | eager | 2.00× | 0.50× |" in text
-    assert "| test | 1 of 3 | b | 2.00 s | eager | 100% |" in text
+    assert "| test | 1 of 3 | test: b | 2.00 s | eager | 100% |" in text
 
 
-@pytest.mark.parametrize("name", ["gpu", "cpu"])
-def test_the_manuals_figures_come_from_the_saved_results(name, capsys):
-    docs = Path(__file__).parent.parent / "docs"
-    assert command("bench", "--from", docs / f"figures-{name}.json", "--markdown") == 0
-    assert capsys.readouterr().out == (docs / f"figures-{name}.md").read_text()
+def test_the_manuals_figures_come_from_the_saved_results(capsys):
+    runs = sorted((Path(__file__).parent.parent / "docs").glob("figures-*.json"))
+    assert runs
+    for path in runs:
+        assert command("bench", "--from", path, "--markdown") == 0
+        assert capsys.readouterr().out == path.with_suffix(".md").read_text()
 
 
 def test_chart(saved, tmp_path):

@@ -17,19 +17,11 @@ from torch.testing import assert_close
 
 import torchops
 from torchops import transform
-from torchops._trace import tracing
 
 X = torch.tensor([-1.5, 0.3, 2, 3])
 FACTOR = 2.0
 
 pytestmark = pytest.mark.filterwarnings("error:torchops.transform")
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    made, record = [], tracing.record
-    monkeypatch.setattr(tracing, "record", lambda *args: made.append(1) or record(*args))
-    return made
 
 
 def follows(fn, changes, traces):

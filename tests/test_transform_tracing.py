@@ -22,13 +22,6 @@ settings = types.ModuleType("settings")
 pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again")
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    made, record = [], tracing.record
-    monkeypatch.setattr(tracing, "record", lambda *args: made.append(1) or record(*args))
-    return made
-
-
 def scaled_by_global(x):
     return x * FACTOR
 

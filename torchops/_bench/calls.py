@@ -12,10 +12,19 @@ from torch import Tensor
 
 import torchops
 from torchops._bench import cast, data, shuffle, transform
-from torchops._bench.case import COMPILE, EAGER, OURS, Call, Case, Config, Work, at_most, speedup
+from torchops._bench.case import (
+    COMPILE,
+    EAGER,
+    FUNCTION,
+    OURS,
+    Case,
+    Config,
+    Work,
+    at_most,
+    speedup,
+)
 
 _ELEMENTS = 1024
-_FUNCTION = "as a function"
 _IMAGE = (1, 116, 4, 4)
 
 
@@ -39,7 +48,7 @@ def cases(config: Config) -> Iterator[Case]:
     yield Case(
         "transform of a method",
         partial(_small, _method, config),
-        [speedup("small transform that reads attributes", 1 / 2, _FUNCTION)],
+        [speedup("small transform that reads attributes", 1 / 2, FUNCTION)],
     )
     yield Case(
         "transform inside torch.compile",
@@ -70,9 +79,9 @@ def _capped(x: Tensor, y: Tensor) -> Tensor:
 def _method(config: Config) -> Work:
     x, y = (data.random(_ELEMENTS, torch.float32, config.device, between=(-9, 9)) for _ in "xy")
     method = _Capped().forward
-    contenders: dict[str, Call] = {
+    contenders = {
         OURS: partial(torchops.transform, method, x, y),
-        _FUNCTION: partial(torchops.transform, _capped, x, y),
+        FUNCTION: partial(torchops.transform, _capped, x, y),
         EAGER: partial(method, x, y),
     }
     return Work(contenders, lambda: torch.testing.assert_close(contenders[OURS](), method(x, y)))

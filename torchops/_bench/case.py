@@ -13,6 +13,9 @@ EAGER = "eager"
 COMPILE = "torch.compile"
 PLAIN = "plain"
 COPY = "copy"
+FUNCTION = "as a function"
+# Measures of our own time, rather than other ways to do the job.
+NOT_PEERS = (OURS, PLAIN, COPY, FUNCTION)
 
 Call = Callable[[], Any]
 # "device": the GPU's time alone; on the CPU, the same as "wall".

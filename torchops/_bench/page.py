@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from torchops._bench import report
-from torchops._bench.case import COPY, OURS, PLAIN
+from torchops._bench import report, verdicts
+from torchops._bench.case import COPY
 from torchops._bench.results import Record, Run, ratio, seconds
-from torchops._bench.verdicts import LOSS_MARGIN
 
 # A case is of the first kind whose pattern "suite name" matches; `\1` is the pattern's group.
 _KINDS = {
@@ -40,62 +38,44 @@ _KINDS = {
 def markdown(run: Run) -> str:
     kinds: dict[str, list[Record]] = {}
     for case in (case for case in run.cases if case["status"] == "ok"):
-        found = (
-            (re.match(p, f"{case['suite']} {case['name']}"), kind) for p, kind in _KINDS.items()
-        )
-        kinds.setdefault(next(match.expand(kind) for match, kind in found if match), []).append(
-            case
-        )
+        kinds.setdefault(_kind(f"{case['suite']} {case['name']}"), []).append(case)
     figures = [["case", "cases", "time", "of copy", "best peer", "speed-up", "at worst"]]
-    figures += [[kind, *_figures(cases)] for kind, cases in kinds.items()]
     losses = [["case", "cases lost", "the worst", "time", "to", "by"]]
-    losses += [[kind, *row] for kind, cases in kinds.items() for row in _loss(cases)]
+    for kind, cases in kinds.items():
+        figures.append([kind, str(len(cases)), *_own(cases), *_against_peers(cases)])
+        if lost := verdicts.losses(cases):
+            losses.append([kind, f"{len(lost)} of {len(cases)}", *report.loss(lost[0])])
     blocks = [
         f"# Figures on the {'GPU' if run.machine['device'] == 'cuda' else 'CPU'}",
         f"{report.machine(run)}; {run.machine['date']}.",
         "A speed-up is the fastest peer's time over ours, as a geometric mean over the cases. "
         "[Figures](figures.md) has the method and the causes of the losses.",
         _table(figures),
-        f"## Where a peer is over {LOSS_MARGIN:.0%} faster",
+        f"## {report.LOSSES}",
         _table(losses) if len(losses) > 1 else "Nowhere.",
     ]
     return "\n\n".join(blocks)
 
 
-def _races(cases: Sequence[Record]) -> list[tuple[float, str, int]]:
-    """For each case that has a peer: our speed-up over the fastest, that peer, and the case."""
-    races = []
-    for at, case in enumerate(cases):
-        peers = (peer for peer in case["contenders"] if peer not in (OURS, COPY, PLAIN))
-        ratios = [(gain, peer, at) for peer in peers if (gain := ratio(case, peer))]
-        races += sorted(ratios)[:1]
-    return races
+def _kind(case: str) -> str:
+    return next(
+        found.expand(kind) for form, kind in _KINDS.items() if (found := re.match(form, case))
+    )
 
 
-def _span(texts: list[str]) -> str:
-    return " to ".join(dict.fromkeys(texts[:1] + texts[-1:]))
-
-
-def _figures(cases: Sequence[Record]) -> list[str]:
-    times = sorted(seconds(case) or 0 for case in cases)
+def _own(cases: Sequence[Record]) -> list[str]:
+    times = map(report.duration, sorted(seconds(case) or 0 for case in cases))
     shares = sorted(filter(None, (ratio(case, COPY) for case in cases if case["clock"] != "wall")))
-    row = [
-        str(len(cases)),
-        _span([*map(report.duration, times)]),
-        _span([f"{x:.0%}" for x in shares]),
-    ]
-    if not (races := _races(cases)):
-        return [*row, "", "", ""]
-    mean = statistics.geometric_mean(gain for gain, _, _ in races)
-    best = Counter(peer for _, peer, _ in races).most_common(1)[0][0]
-    return [*row, best, f"{mean:.2f}×", f"{min(races)[0]:.2f}×" if len(races) > 1 else ""]
+    spans = ([*times], [f"{share:.0%}" for share in shares])
+    return [" to ".join(dict.fromkeys(span[:1] + span[-1:])) for span in spans]
 
 
-def _loss(cases: Sequence[Record]) -> Iterator[list[str]]:
-    if lost := [race for race in _races(cases) if 1 / race[0] > 1 + LOSS_MARGIN]:
-        gain, peer, at = min(lost)
-        time = report.duration(seconds(cases[at]) or 0)
-        yield [f"{len(lost)} of {len(cases)}", cases[at]["name"], time, peer, f"{1 / gain - 1:.0%}"]
+def _against_peers(cases: Sequence[Record]) -> list[str]:
+    if not (races := verdicts.races(cases)):
+        return ["", "", ""]
+    gains, peers, _ = zip(*races, strict=True)
+    worst = f"{gains[0]:.2f}×" if len(gains) > 1 else ""
+    return [statistics.mode(peers), f"{statistics.geometric_mean(gains):.2f}×", worst]
 
 
 def _table(table: report.Table) -> str:

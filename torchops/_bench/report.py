@@ -9,6 +9,8 @@ from torchops._bench.results import Record, Run, ratio, seconds
 # The first row holds the headings.
 Table = list[list[str]]
 
+LOSSES = f"Where a peer is over {verdicts.LOSS_MARGIN:.0%} faster"
+
 
 def machine(run: Run) -> str:
     facts = run.machine
@@ -54,7 +56,7 @@ def aligned(table: Table) -> str:
 def _closing_tables(run: Run) -> list[tuple[str, Table]]:
     tables = [
         ("Not measured", _trouble_table(run)),
-        (f"Where stock torch is over {verdicts.LOSS_MARGIN:.0%} faster", _loss_table(run)),
+        (LOSSES, [["case", "time", "to", "by"], *map(loss, verdicts.losses(run.cases))]),
         ("Targets", _target_table(run)),
     ]
     return [(title, table) for title, table in tables if len(table) > 1]
@@ -88,11 +90,9 @@ def _amount(target: Target, value: float) -> str:
     return f"{value:,.0f} bytes" if target.figure.endswith("bytes") else f"{value:g}"
 
 
-def _loss_table(run: Run) -> Table:
-    table = [["suite", "case", OURS, "faster", "by"]]
-    for case, peer, lead in verdicts.losses(run):
-        table.append([case["suite"], case["name"], _time(case, OURS), peer, f"{lead:.0%}"])
-    return table
+def loss(lost: tuple[float, str, Record]) -> list[str]:
+    lead, peer, case = lost
+    return [f"{case['suite']}: {case['name']}", duration(seconds(case) or 0), peer, f"{lead:.0%}"]
 
 
 def _trouble_table(run: Run) -> Table:
@@ -114,8 +114,3 @@ def _trouble_table(run: Run) -> Table:
 def _spread(case: Record) -> str:
     ours = case["contenders"][OURS]
     return f"~{ours['spread']:.1%}" if ours["samples"] > 1 else ""
-
-
-def _time(case: Record, name: str) -> str:
-    value = seconds(case, name)
-    return duration(value) if value else str(case["contenders"].get(name, {}).get("status", ""))

@@ -1,11 +1,12 @@
-"""Judges results: each target against its figure, and where stock torch wins."""
+"""Judges results: each target against its figure, and each case against its best peer."""
 
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchops._bench.case import COMPILE, EAGER, OURS, Target
+from torchops._bench.case import NOT_PEERS, Target
 from torchops._bench.results import Record, Run, ratio, seconds
 
 LOSS_MARGIN = 0.03
@@ -40,14 +41,19 @@ def judge(run: Run) -> list[Verdict]:
     return [_verdict(target, cases) for target, cases in groups.items()]
 
 
-def losses(run: Run) -> list[tuple[Record, str, float]]:
-    """Each case that stock torch wins by more than the margin: the winner, and its lead."""
+def races(cases: Iterable[Record]) -> list[tuple[float, str, Record]]:
+    """For each case that has a peer, the worst first: our speed-up over the fastest, and who."""
     found = []
-    for case in run.cases:
-        lead, peer = max((ratio(case, OURS, peer) or 0, peer) for peer in (EAGER, COMPILE))
-        if lead > 1 + LOSS_MARGIN:
-            found.append((case, peer, lead - 1))
-    return sorted(found, key=lambda loss: -loss[2])
+    for case in cases:
+        peers = (peer for peer in case.get("contenders", ()) if peer not in NOT_PEERS)
+        found += sorted((gain, peer, case) for peer in peers if (gain := ratio(case, peer)))[:1]
+    return sorted(found, key=lambda race: race[0])
+
+
+def losses(cases: Iterable[Record]) -> list[tuple[float, str, Record]]:
+    """The races lost by more than the margin, each with the winner's lead."""
+    leads = [(1 / gain - 1, peer, case) for gain, peer, case in races(cases)]
+    return [loss for loss in leads if loss[0] > LOSS_MARGIN]
 
 
 def _verdict(target: Target, cases: list[Record]) -> Verdict:

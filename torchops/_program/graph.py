@@ -146,10 +146,13 @@ class Graph:
 
     def under(self, layouts: Iterable[int]) -> set[int]:
         """The inputs that these layouts are made from."""
+        return {layout for layout in self._with_sources(layouts) if layout >= 0}
+
+    def _with_sources(self, layouts: Iterable[int]) -> set[int]:
         reached = set(layouts)
         for step in range(len(self._steps) - 1, -1, -1):
             reached.update(self._steps[step] if ~step in reached else ())
-        return {layout for layout in reached if layout >= 0}
+        return reached
 
     def widened(self, layout: int, other: int) -> int:
         """`layout`, with the shape of `other` too."""
@@ -199,12 +202,10 @@ class Graph:
         order = self._inputs + sorted(live.difference(self._inputs))
         place = {index: at for at, index in enumerate(order)}
 
-        used = {layout for _, layout in outputs}
-        used.update(
+        laid_out = [
             self.nodes[index].value[1] for index in live if self.nodes[index].op in LAID_OUT
-        )
-        for step in range(len(self._steps) - 1, -1, -1):
-            used.update(self._steps[step] if ~step in used else ())
+        ]
+        used = self._with_sources([*laid_out, *(layout for _, layout in outputs)])
         steps = [step for step in range(len(self._steps)) if ~step in used]
         layout_place = {
             layout: at

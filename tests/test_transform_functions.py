@@ -67,7 +67,6 @@ BINARY = {
     "max": torch.max,
     "nextafter": lambda x, y: torch.nextafter(x.detach(), y.detach()),
     "isclose": lambda x, y: torch.isclose(x, y, rtol=0.1),
-    # No ties: there the gradient depends on the torch version.
     "fmax": lambda x, y: torch.fmax(x, y + 0.125),
     "fmin": lambda x, y: torch.fmin(x, y + 0.125),
     "lerp": lambda x, y: torch.lerp(x, y, 0.25) + x.lerp(y, 0.75),
@@ -86,6 +85,7 @@ INTEGER = {
     "shifts": lambda x, y: (x << (y & 7)) ^ (x >> (y & 7)),
     "unary": lambda x, y: ~x + abs(y) * x.sign() - (-x).floor(),
     "clamp": lambda x, y: x.clamp(3, 100).relu(),
+    "softsign": lambda x, y: F.softsign(x),
     "numbers": lambda x, y: (x * 3 + 100) * (y > 5) + 0.5,
 }
 
@@ -136,7 +136,7 @@ def test_values(count, functions, dtype, device):
 
 @pytest.mark.parametrize(("count", "functions"), CASES)
 def test_gradients(count, functions, device):
-    special = [x for x in SPECIAL if x == x] + [0.3, 25, -25, 800, -800]
+    special = [*SPECIAL, 0.3, 25, -25, 800, -800]
     args = [x.requires_grad_() for x in operands(count, torch.float64, device, special)]
     wanted = {name: f(*args) for name, f in functions.items()}
     got = fused(functions, *args)
@@ -160,8 +160,10 @@ def test_gradients(count, functions, device):
         expected = torch.autograd.grad(wanted[name], args, seeds[name], materialize_grads=True)
         for mine, theirs in zip(grads[i * count :], expected, strict=False):
             defined = ~theirs.isnan()
-            if name in ("fmax", "fmin", "clamp tensors"):
-                defined &= args[0] != args[1] + 0.125
+            if name.startswith(("relu6", "hardtanh", "hardshrink", "softshrink", "logit eps")):
+                defined &= ~args[0].isnan()  # torch's vector loop and its tail disagree
+            if name in ("fmax", "fmin", "clamp tensors") and torch.__version__ >= "2.12":
+                defined &= (args[0] < args[1] + 0.125) | (args[0] > args[1] + 0.125)
             compare(mine[defined], theirs[defined], name, rtol=1e-6, atol=1e-7)
 
 

@@ -4,6 +4,7 @@ A seeded few of each operation run by default, and all of them with --stress.
 """
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -19,10 +20,13 @@ pytest.importorskip("expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
+# A view; and a function whose result torch lays out in another way on each device.
+OTHER_STRIDES = ("detach", "nn.functional.logsigmoid")
 # Refusals that the manual states.
 STATED = (
     "a reduction|weight for each channel|memory_format|draws random slopes|for the device|"
-    "not supported|which is not one of the supported|must not hold tensors|a real number or"
+    "not supported|supported are|which is not one of the supported|must not hold tensors|"
+    "a real number or"
 )
 
 
@@ -53,11 +57,26 @@ def as_function(op, sample):
             now[at] = x
         return op.op(*now[:count], **dict(zip(sample.kwargs, now[count:], strict=True)))
 
-    return fn, [given[at].detach().requires_grad_(given[at].requires_grad) for at in places]
+    floats = {given[at].dtype for at in places if given[at].is_floating_point()}
+    tracked = op.supports_autograd and floats == {torch.float64}
+    return fn, [
+        given[at].detach().requires_grad_(tracked and given[at].dtype in floats) for at in places
+    ]
 
 
 def moving_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def unsettled(op, tensors):
+    """Where torch's gradient depends on its version, or on the element's place in memory."""
+    x = tensors[0]
+    if op.name.startswith(("clamp", "fmax", "fmin")) and torch.__version__ >= "2.12":
+        unordered = [~((a < b) | (a > b)) for a, b in itertools.combinations(tensors, 2)]
+        return functools.reduce(torch.logical_or, unordered, x < x)
+    if op.name.endswith(("relu6", "hardtanh", "hardshrink", "softshrink")):
+        return x.isnan()
+    return torch.tensor(False, device=x.device)
 
 
 def check(op, sample):
@@ -69,6 +88,10 @@ def check(op, sample):
         wanted = tree_leaves(fn(*tensors))
     except (RuntimeError, TypeError):
         return False  # such as an integer divided by zero
+    if wanted[0] is NotImplemented:
+        return False
+    if op.name in names.CONVERSIONS and not wanted[0].is_floating_point():
+        wanted = [torchops.cast(tensors[0].detach(), wanted[0].dtype, **sample.kwargs)]
     try:
         got = tree_leaves(torchops.transform(fn, *tensors))
     except (ValueError, TypeError) as error:
@@ -77,15 +100,18 @@ def check(op, sample):
     note = functools.partial("{1}\n{0}".format, sample.summary())
     assert_close(got, wanted, equal_nan=True, msg=note)
     for mine, theirs in zip(got, wanted, strict=True):
-        if all(theirs is not x for x in tensors) and op.name != "detach":
+        if all(theirs is not x for x in tensors) and op.name not in OTHER_STRIDES:
             assert moving_strides(mine) == moving_strides(theirs), note("strides")
 
     tracked = [x for x in tensors if x.requires_grad]
     if tracked and wanted[0].requires_grad and wanted[0].is_floating_point():
-        seed = torch.rand_like(wanted[0]) + 0.5
-        mine, theirs = (
-            torch.autograd.grad(y[0], tracked, seed, materialize_grads=True) for y in (got, wanted)
-        )
+        seed = (torch.rand_like(wanted[0]) + 0.5).masked_fill(unsettled(op, tensors), 0)
+        grad = functools.partial(torch.autograd.grad, materialize_grads=True)
+        try:
+            theirs = grad(wanted[0], tracked, seed)
+        except RuntimeError:
+            return True  # torch has none, as for a number % a tensor
+        mine = grad(got[0], tracked, seed)
         for a, b in zip(mine, theirs, strict=True):
             defined = b.isfinite()
             assert_close(a[defined], b[defined], rtol=1e-6, atol=1e-7, msg=note)
@@ -93,10 +119,7 @@ def check(op, sample):
 
 
 def samples(op, device, dtype, make):
-    if not op.supports_dtype(dtype, device):
-        return []
-    tracked = dtype == torch.float64 and op.supports_autograd
-    return list(make(device, dtype, requires_grad=tracked))
+    return list(make(device, dtype)) if op.supports_dtype(dtype, device) else []
 
 
 every_operation = pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)

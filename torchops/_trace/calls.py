@@ -236,6 +236,8 @@ def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype) -> Any:
         return x
     if entry == "isclose" and not isinstance(x, Tensor):
         return trace.value(x, torch.float64)
+    if entry == "softsign" and isinstance(x, Tensor):
+        return trace.value(x, compute_type(x.dtype))
     if entry in TESTS and entry != "isclose":
         return trace.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:

@@ -151,6 +151,11 @@ def _softplus(input: Value, beta: Value | None = None, threshold: Any = 20) -> A
     return linear.where(input, curve if beta is None else curve / beta)
 
 
+def _softsign(input: Value, *, dtype: torch.dtype) -> Any:
+    """An integer arrives as it is: torch computes the divisor in its dtype, where it can wrap."""
+    return input.to(compute_type(dtype)) / (1 + _abs(input)).to(compute_type(dtype))
+
+
 def _log_sigmoid(input: Value) -> Any:
     negative = input < 0
     return negative.where(input, 0) - negative.where(input, -input).exp().log1p()
@@ -286,8 +291,8 @@ TESTS = """
     logical_and logical_or logical_xor logical_not
 """.split()
 
-# They look at how a value is stored, so they also get the operands' dtype, and round to it.
-OF_ROUNDED = ("nan_to_num", "frexp", "nextafter", "isclose")
+# They look at how a value is stored, so they also get the operands' common dtype.
+OF_ROUNDED = ("nan_to_num", "frexp", "nextafter", "isclose", "softsign")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: _unary(op) for op in _UNARY.split()},
@@ -376,10 +381,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda input: input * input.sigmoid(),
     "mish": lambda input: input * _softplus(input).tanh(),
     "softplus": _softplus,
-    "softsign": lambda input: input / (1 + input.magnitude()),
+    "softsign": _softsign,
     "log_sigmoid": _log_sigmoid,
     "hardtanh": lambda input, min_val=-1, max_val=1: _between(input, min_val, max_val),
-    "hardsigmoid": lambda input: _between(input + 3, 0, 6) / 6,
+    "hardsigmoid": lambda input: _derived_as(
+        _between(input + 3, 0, 6) / 6, (input.magnitude() < 3).where(input / 6, 0)
+    ),
     "hardswish": lambda input: input * _between(input + 3, 0, 6) / 6,
     "hardshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(0, input),
     "softshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(

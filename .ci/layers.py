@@ -19,6 +19,7 @@ LAYERS = [
 LEVELS = {entry: level for level, layer in enumerate(LAYERS) for entry in layer}
 PLAIN_KERNELS = ("cuda_cast.cu", "convert_halfs.cu", "shuffle_channel.cu")
 MAY_BE_PRIVATE = ("_torch.py", "_interop", "_build", "_bench")
+PRIVATE_NAME = re.compile(r"\btorch(?!\.ops\.)(?:\.\w+)*(?:\.| import (?:\w+, )*)_[a-zA-Z]\w*")
 
 
 def entry_of(path: Path) -> str:
@@ -29,15 +30,21 @@ def entry_of(path: Path) -> str:
 def faults() -> Iterator[str]:
     for path in sorted(each for each in SOURCES.rglob("*") if each.is_file()):
         text, own = path.read_text(), entry_of(path)
+        if own not in LEVELS:
+            yield f"{path}: add {own} to LAYERS in .ci/layers.py"
+            continue
         for name in re.findall(r'#include "(.+)"', text):
-            other = entry_of(path.parent / name)
-            if other != own and LEVELS[other] >= LEVELS[own]:
-                yield f"{path}: includes {name}, which is not in a lower layer"
-        if LEVELS[own] < LEVELS["ops"] and re.search(r"#include <(torch|ATen|c10)/", text):
-            yield f"{path}: includes torch"
+            if not (path.parent / name).is_file():
+                yield f"{path}: includes {name}, which is not a path from that file"
+            elif (other := entry_of(path.parent / name)) != own:
+                if LEVELS.get(other, -1) >= LEVELS[own]:
+                    yield f"{path}: includes {name}, which is not in a lower layer"
+        if LEVELS[own] < LEVELS["ops"]:
+            for name in re.findall(r"#include <((?:torch|ATen|c10|pybind11|Python).*)>", text):
+                yield f"{path}: includes {name}, which only ops/ and above may"
     for path in sorted((ROOT / "torchops").rglob("*.py")):
         if path.relative_to(ROOT / "torchops").parts[0] not in MAY_BE_PRIVATE:
-            for name in re.findall(r"\btorch(?!\.ops\.)(?:\.\w+)*\._[a-zA-Z]\w*", path.read_text()):
+            for name in PRIVATE_NAME.findall(path.read_text()):
                 yield f"{path}: {name} belongs in _torch.py or _interop"
 
 

@@ -70,9 +70,11 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 @pytest.mark.parametrize("suite", [suite for suite in cli.SUITES if suite != "ort"])
 def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
+    if (suite, kind) == ("header", "cpu"):
+        assert "needs a GPU" in report.summary(harness.run_suites([suite], CPU, "", None))
+        return
     names = [case.name for case in harness.cases_of(suite, Config(torch.device(kind)))]
-    assert names or (suite, kind) == ("header", "cpu")
-    assert len(names) == len(set(names))
+    assert 0 < len(names) == len(set(names))
     assert suite != "pairs" or len(names) == 289
 
 

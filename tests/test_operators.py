@@ -516,3 +516,20 @@ def test_a_storage_freed_before_the_backward(device):
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage is freed"):
         y.backward()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torchops.cast(x, torch.float32),
+        lambda x: torchops.cast_many([x], torch.float32),
+        lambda x: torchops.convert_halfs(x),
+        lambda x: torchops.shuffle_channel(x, 1),
+        lambda x: torchops.cat_shuffle([x, x]),
+        lambda x: torchops.transform(torch.neg, x),
+    ],
+)
+def test_a_jagged_tensor_is_refused_by_name(call):
+    parts = [torch.ones(2, 4).half(), torch.ones(3, 4).half()]
+    with pytest.raises(TypeError, match="got a nested one"):
+        call(torch.nested.nested_tensor(parts, layout=torch.jagged))

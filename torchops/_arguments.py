@@ -30,8 +30,10 @@ def check(op: str, name: str, value: object, kinds: type | tuple[type, ...], wan
         raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {_kind(value)}")
 
 
-def check_tensor(op: str, name: str, value: object) -> None:
-    check(op, name, value, Tensor, "a tensor")
+def check_tensor(op: str, name: str, value: object, wanted: str = "a tensor") -> None:
+    check(op, name, value, Tensor, wanted)
+    if type(value).__name__ == "NestedTensor":  # a jagged one never reaches the operator's checks
+        raise TypeError(f"torchops.{op}: {name} must be an ordinary tensor, got a nested one")
 
 
 def tensor_list(op: str, name: str, values: Sequence[Tensor]) -> list[Tensor]:

@@ -139,6 +139,6 @@ struct PlannedLaunch {
 
 // Runs nothing, and needs no GPU. Without `outs`, it plans for new results.
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const Tensors& outs);
+                                          const std::optional<Tensors>& outs);
 
 }  // namespace torchops::detail::ops

@@ -31,16 +31,17 @@ class Transform {
       results_.push_back(result_layout(output));
   }
 
-  Tensors allocate() const {
-    const bool real = std::all_of(inputs_.begin(), inputs_.end(), has_data);
+  Tensors allocate(bool as_meta = false) const {
+    const bool real = !as_meta && std::all_of(inputs_.begin(), inputs_.end(), has_data);
+    const at::TensorOptions options(as_meta ? at::kMeta : device_);
     Tensors outs;
     for (size_t j = 0; j < results_.size(); ++j) {
       const Layout& layout = *results_[j];
       const ScalarType dtype = program_->outputs[j].dtype;
-      outs.push_back(real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
-                                          C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
-                          : at::empty_strided_symint(layout.sizes, layout.strides,
-                                                     at::TensorOptions(device_).dtype(dtype)));
+      outs.push_back(
+          real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
+                               C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
+               : at::empty_strided_symint(layout.sizes, layout.strides, options.dtype(dtype)));
     }
     return outs;
   }
@@ -185,10 +186,10 @@ void transform_out(TensorList inputs, Text program, TensorList out) {
 }
 
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const Tensors& given) {
+                                          const std::optional<Tensors>& given) {
   const Transform call(inputs, program);
-  const Tensors outs = given.empty() ? call.allocate() : given;
-  call.check_outs(outs);
+  if (given) call.check_outs(*given);
+  const Tensors outs = given ? *given : call.allocate(true);
   std::vector<PlannedLaunch> planned;
   call.each_launch(inputs, outs, [&](const LaunchKey& key, Launch&, const Loop& loop) {
     planned.push_back({key, std::make_shared<Loop>(loop), {}});

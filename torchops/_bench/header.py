@@ -25,10 +25,11 @@ _PROBLEMS = ((torch.float32, 1), (torch.float32, 2), (torch.float64, 2), (torch.
 
 
 def cases(config: Config) -> Iterator[Case]:
-    if config.cuda:
-        for problem, (dtype, arity) in enumerate(_PROBLEMS):
-            name = f"{'unary' if arity == 1 else 'binary'} {name_of(dtype)}"
-            yield Case(name, partial(_work, config, problem), [speedup("header", 1 / 1.02, _CUB)])
+    if not config.cuda:
+        raise Unavailable("it needs a GPU")
+    for problem, (dtype, arity) in enumerate(_PROBLEMS):
+        name = f"{'unary' if arity == 1 else 'binary'} {name_of(dtype)}"
+        yield Case(name, partial(_work, config, problem), [speedup("header", 1 / 1.02, _CUB)])
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def build(architecture: str) -> Callable[..., bytes | None]:
     toolkit = recipe.find_toolkit((torch.version.cuda or "").split(".")[0] or None)
     if toolkit is None:
         raise Unavailable("no CUDA toolkit was found; install it or set CUDA_HOME")
-    if not any(toolkit.glob("include/**/cub/device/device_transform.cuh")):
+    if not any(toolkit.glob("**/cub/device/device_transform.cuh")):
         raise Unavailable(f"the toolkit in {toolkit} is too old to have cub::DeviceTransform")
     with tempfile.TemporaryDirectory(prefix="torchops-bench-") as folder:
         library = Path(folder, "header.so")

@@ -12,14 +12,16 @@ from torchops._interop import operators
 from torchops._trace.tracing import Trace
 
 
+def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
+    if out is None or trace.returns_tuple:
+        return out if out is None else arguments.tensor_list("transform", "out", out)
+    arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
+    return [out]
+
+
 def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
-    outs = None
-    if out is not None and trace.returns_tuple:
-        outs = arguments.tensor_list("transform", "out", out)
-    elif out is not None:
-        arguments.check("transform", "out", out, Tensor, "a tensor, as fn returns one")
-        outs = [out]
-    tensors = [arguments.as_tensor(x) for x in inputs]
+    outs = out_list(trace, out)
+    tensors = arguments.tensor_list("transform", "args", [arguments.as_tensor(x) for x in inputs])
     if arguments.has_sharded(*tensors, *(outs or [])):
         from torchops._interop import dtensor
 

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops import _torch
 from torchops._codegen import cpu, cuda, service
 from torchops._dtypes import name_of
 from torchops._extension import native
-from torchops._ops.transform import checked
+from torchops._interop import traces
+from torchops._ops.transform import Out, checked
 from torchops._program.program import Program, parse
 from torchops._program.schedule import Launch
-from torchops._trace import tracing
+from torchops._trace import recorder, tracing
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: Any) -> str:
     """What ``transform(fn, *args, **kwargs)`` would run: its program, launches and source.
 
-    Nothing is compiled or run. The text is for people, and its form may change.
+    `fn` is traced, but nothing is compiled or written. The text is for people, and may change.
     """
+    if recorder.current() or _torch.are_transforms_active():
+        raise ValueError("torchops.explain: call it outside torch.func and any transform's fn")
+    for x in _torch.tree_leaves((args, kwargs, out)):
+        if isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"torchops.explain: tensors must be ordinary, got a {type(x).__name__}")
     with torch.random.fork_rng(devices=[]):  # finding the inputs may draw a seed
         trace, given = tracing.find(fn, *checked(fn, args, kwargs))
     inputs = [arguments.as_tensor(x) for x in given]
-    outlines = [x if x.is_cpu and x.dim() == 0 else arguments.outline(x) for x in inputs]
+    plan = native.plan_transform(inputs, trace.program, traces.out_list(trace, out))
+    names = {id(x): f"args[{at}]" for at, x in enumerate(args)}
+    names |= {id(x): name for name, x in kwargs.items()}
     on_cuda = any(x.is_cuda for x in inputs)
-    sections = [["program", *_program(parse(trace.program), inputs)]]
-    for count, planned in enumerate(native.plan_transform(outlines, trace.program, []), 1):
+    sections = [["program", *_program(parse(trace.program), given, names)]]
+    for count, planned in enumerate(plan, 1):
         launch = service.launch(trace.program, planned.outputs, planned.numbers)
         # A loop that is too large for one grid starts the same kernel several times.
         variants = {cuda.hints(launch, variant): variant for variant in planned.variants}
@@ -41,11 +51,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     return "\n\n".join("\n  ".join(section) for section in sections) + "\n"
 
 
-def _program(program: Program, inputs: list[torch.Tensor]) -> Iterator[str]:
+def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> Iterator[str]:
     for at, node in enumerate(program.nodes):
         details = [f"v{arg}" for arg in node.args]
         if node.op == "input":
-            details.append(f"shape {tuple(inputs[at].shape)}")
+            x = inputs[at]
+            details += [names[id(x)]] if id(x) in names else []
+            details.append(f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"now {x}")
         elif node.value is not None:
             details.append(repr(node.value))
         yield f"v{at}: {name_of(node.dtype)} = {node.op}({', '.join(details)})"

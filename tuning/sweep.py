@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ROUNDS = 5
+ROUNDS = 30
 # The other values of each constant, and the workloads that it bears on.
 TRIALS = {
     "cpu": {

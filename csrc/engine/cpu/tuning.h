@@ -1,4 +1,6 @@
-// The constants that set the CPU kernels' speed, and none of their results. REASONS
+// The constants that set the CPU kernels' speed, and none of their results.
+// A percentage is how the time changed with another value, on two cores of an AMD EPYC (Zen 5), in
+// two runs of tuning/sweep.py. There, times beyond the L2 cache move by up to 25% on their own.
 #pragma once
 
 #include "../../numeric/base.h"
@@ -6,30 +8,39 @@
 namespace torchops::detail::cpu {
 
 // Elements that a kernel handles in one step: one 32-byte register of the narrowest type.
+// A cast of 2^17 elements: 64 lanes +3 to 4%.
 constexpr int kLanes = 32;
 
 // Elements that pass through the buffers of a scattered loop at a time.
+// A cast of x[::2]: 512 elements +50 to 70%, 8192 +14 to 18% (but -10 to -16% for a transpose).
 constexpr i64 kBlock = 2048;
 
 // The width of such a block in a transpose.
+// 2000x2000: 16 columns +8 to 30%; 256 are within the noise.
 constexpr i64 kTileColumns = 64;
 
 // How many columns on a transpose asks for memory. Each is on a page of its own.
+// 0 and 4 are within the noise.
 constexpr i64 kColumnsAhead = 16;
 
 // Elements of cost 1 that pay for waking a thread.
+// 4096 costs a cast of 2^13 elements +180%; 262144 costs one of 2^17 +35%.
 constexpr i64 kGrain = 32768;
 
 // Bytes that a shuffle gives a thread at least.
+// 4 KiB costs a shuffle of 11 KiB +142 to 148%; 1 MiB costs one of 710 KiB +88 to 97%.
 constexpr i64 kShuffleGrain = 64 << 10;
 
 // Bytes moved, past which results are stored around the cache.
+// 12 MiB stored around it: +77 to 94%. 192 MiB stored through it: +50 to 84%.
 constexpr i64 kStreamAbove = 64 << 20;
 
 // Packs in a run, from which on it asks for memory ahead; the hardware stops at each page's end.
+// Casts of 2^17 elements that ask: +11%. Casts of 2^21 that do not: +9 to 10%.
 constexpr i64 kPrefetchFrom = 8192;
 
 // How far ahead it then reads and writes, in bytes.
+// Casts of 2^21 elements: reads at 512 -1 to -3%, at 16384 +6%; writes at 256 or 16384 +3 to 8%.
 constexpr int kLoadAhead = 4096;
 constexpr int kStoreAhead = 2048;
 

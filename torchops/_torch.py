@@ -33,6 +33,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def has_own_dispatch(x: torch.Tensor) -> bool:
+    """Whether its class runs operators itself, as DTensor and fake tensors do."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def function_of(node: Any) -> tuple[Any, int]:
     """The autograd.Function that made a node, and how many results its forward gave."""
     return node._forward_cls, len(node._input_metadata)

@@ -38,7 +38,8 @@ def build(architecture: str) -> Callable[..., bytes | None]:
     toolkit = recipe.find_toolkit((torch.version.cuda or "").split(".")[0] or None)
     if toolkit is None:
         raise Unavailable("no CUDA toolkit was found; install it or set CUDA_HOME")
-    if not any(toolkit.glob("**/cub/device/device_transform.cuh")):
+    headers = recipe.find_headers(toolkit)
+    if not (headers and any(headers.glob("**/cub/device/device_transform.cuh"))):
         raise Unavailable(f"the toolkit in {toolkit} is too old to have cub::DeviceTransform")
     with tempfile.TemporaryDirectory(prefix="torchops-bench-") as folder:
         library = Path(folder, "header.so")

@@ -59,7 +59,7 @@ class Recipe:
 
     @property
     def cxx_flags(self) -> list[str]:
-        cuda = ["-DTORCHOPS_CUDA", f"-I{_headers(self.toolkit)}"] if self.toolkit else []
+        cuda = ["-DTORCHOPS_CUDA", f"-I{find_headers(self.toolkit)}"] if self.toolkit else []
         # Without NDEBUG, the checks in torch's and pybind11's headers slow a small call down.
         return [*CPU_FLAGS, "-g0", "-DNDEBUG", *cuda]
 
@@ -139,7 +139,7 @@ def find_toolkit(major: str | None = None) -> Path | None:
         Path("/opt/cuda"),
     ]
     for home in candidates:
-        if (headers := _headers(home)) and (home / "bin" / "nvcc").is_file():
+        if (headers := find_headers(home)) and (home / "bin" / "nvcc").is_file():
             text = (headers / "cuda_runtime_api.h").read_text("latin-1")
             version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text)
             if version and major in (None, str(int(version[1]) // 1000)):
@@ -147,7 +147,7 @@ def find_toolkit(major: str | None = None) -> Path | None:
     return None
 
 
-def _headers(toolkit: Path) -> Path | None:
+def find_headers(toolkit: Path) -> Path | None:
     """conda keeps them under targets/ alone."""
     folders = [toolkit / "include", *sorted(toolkit.glob("targets/*/include"))]
     return next((each for each in folders if (each / "cuda_runtime_api.h").is_file()), None)

@@ -13,8 +13,10 @@ from torchops._trace.tracing import Trace
 
 
 def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
-    if out is None or trace.returns_tuple:
-        return out if out is None else arguments.tensor_list("transform", "out", out)
+    if out is None:
+        return None
+    if trace.returns_tuple:
+        return arguments.tensor_list("transform", "out", out)
     arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
     return [out]
 

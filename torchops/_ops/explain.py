@@ -28,7 +28,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
     if recorder.current() or _torch.are_transforms_active():
         raise ValueError("torchops.explain: call it outside torch.func and any transform's fn")
     for x in _torch.tree_leaves((args, kwargs, out)):
-        if isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if isinstance(x, Tensor) and _torch.has_own_dispatch(x):
             raise TypeError(f"torchops.explain: tensors must be ordinary, got a {type(x).__name__}")
     with torch.random.fork_rng(devices=[]):  # finding the inputs may draw a seed
         trace, given = tracing.find(fn, *checked(fn, args, kwargs))

@@ -23,7 +23,7 @@ def check_readable(what: str, x: object) -> Tensor:
         raise TypeError(f"{what} must be a strided tensor, got {kind}")
     if x.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{what} must be on the CPU or a CUDA device, got {x.device}")
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if _torch.has_own_dispatch(x):
         raise TypeError(f"{what} must be a tensor that holds its own data, got {type(x).__name__}")
     if not _torch.has_storage(x):
         raise TypeError(f"{what} must be a tensor that holds its own data, got one from torch.func")

@@ -156,6 +156,13 @@ def _softsign(input: Value, *, dtype: torch.dtype) -> Any:
     return input.to(compute_type(dtype)) / (1 + _abs(input)).to(compute_type(dtype))
 
 
+def _hardswish(input: Value) -> Any:
+    """From 3 on, and at NaN, torch passes the gradient on as it is."""
+    curved = (input < 3).where(input, 0)
+    value, inner = (x * _between(x + 3, 0, 6) / 6 for x in (input, curved))
+    return _derived_as(value, (input < 3).where(inner, input))
+
+
 def _log_sigmoid(input: Value) -> Any:
     negative = input < 0
     return negative.where(input, 0) - negative.where(input, -input).exp().log1p()
@@ -387,7 +394,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": lambda input: _derived_as(
         _between(input + 3, 0, 6) / 6, (input.magnitude() < 3).where(input / 6, 0)
     ),
-    "hardswish": lambda input: input * _between(input + 3, 0, 6) / 6,
+    "hardswish": _hardswish,
     "hardshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(0, input),
     "softshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(
         0, input - input.sign() * lambd

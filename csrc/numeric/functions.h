@@ -67,6 +67,13 @@ TORCHOPS_INLINE T copy_sign(T a, T b) {
   return bit_cast<T>((bit_cast<U>(a) & ~sign) | (bit_cast<U>(b) & sign));
 }
 
+// `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.
+template <class T>
+TORCHOPS_INLINE T unless(bool dropped, T value) {
+  using U = Unsigned<sizeof(T)>;
+  return bit_cast<T>(bit_cast<U>(value) & (U(dropped) - 1));
+}
+
 // A number argument or constant, which the caller stored at the start of an 8-byte slot.
 template <class T>
 TORCHOPS_INLINE T from_slot(u64 slot) {

@@ -12,9 +12,10 @@ import subprocess
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any
 
 from torchops._build import recipe, tools
-from torchops._codegen import disk
+from torchops._codegen import disk, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._extension import native
 from torchops._program.schedule import Launch
@@ -38,6 +39,13 @@ extern "C" __attribute__((visibility("default"))) void kernel(
 }
 """
 
+_ROW_ENTRY = """
+extern "C" __attribute__((visibility("default"))) void kernel(
+    const void* functor, const cpu::RowRun& run) {
+  cpu::run_rows<Functor>(functor, run);
+}
+"""
+
 
 class Kernel:
     """Loaded code, which is unloaded when this object goes."""
@@ -51,8 +59,10 @@ class Kernel:
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
 
-def source(launch: Launch) -> str:
+def source(launch: Launch, variant: Any = None) -> str:
     writer = Writer(launch)
+    if launch.walks_rows:
+        return unit(writer, "engine/cpu/row.h", rows.functor(writer, variant.keeps) + _ROW_ENTRY)
     return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
 
 
@@ -64,7 +74,16 @@ def _declare(function: CFunction) -> str:
     if function.name in _BUILT_IN:
         return f"TORCHOPS_INLINE {function.head} {{ return __builtin_{function.call}; }}"
     vector = ', simd("notinbranch")' if _has_vector_form(function.symbol, function.arity) else ""
-    return f'__attribute__((const, nothrow{vector})) {function.head} __asm__("{function.symbol}");'
+    declared = f'__attribute__((const, nothrow{vector})) {{}} __asm__("{function.symbol}");'
+    if function.name != "exp":
+        return declared.format(function.head)
+    # glibc takes a whole pack one by one if a result underflows, as in a masked softmax.
+    least = -104 if function.symbol == "expf" else -746
+    return (
+        declared.format(function.head.replace("c_exp", "whole_exp"))
+        + f"\nTORCHOPS_INLINE {function.head} {{ return unless(a < {least}, "
+        + f"whole_exp(unless(a < {least}, a))); }}"
+    )
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import disk, nvrtc
+from torchops._codegen import disk, nvrtc, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._extension import native
 from torchops._program.schedule import Launch
@@ -28,6 +28,15 @@ _ENTRIES = {
         "cuda::run_tile<Hints>(f, nest, tiling)",
     ),
 }
+
+_ROW_ENTRY = """
+extern "C" __global__ void __launch_bounds__(Hints::most_threads, Hints::least_blocks) kernel(
+    const __grid_constant__ Functor f, const __grid_constant__ cuda::RowsOf<Functor, Hints> rows) {
+  cuda::row_step<Hints>(f, rows, {blockIdx.x, threadIdx.y, threadIdx.x});
+}
+"""
+_ROW_NUMBERS = "rank lanes packs width most_threads least_blocks".split()
+_ROW_FLAGS = "split clustered streamed in_place".split()
 
 # Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
 # queued, so they are unloaded later, in bulk, after a wait for the device.
@@ -52,6 +61,10 @@ class Kernel:
 
 def source(launch: Launch, variant: Any) -> str:
     """`variant` is what the planner knows of the loop (csrc/engine/cuda/plan.h)."""
+    if launch.walks_rows:
+        writer = Writer(launch)
+        body = rows.functor(writer, variant.keeps) + row_hints(launch, variant) + _ROW_ENTRY
+        return unit(writer, "engine/cuda/rows.cuh", body)
     writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
@@ -71,6 +84,26 @@ struct Hints {{  // for the {variant.walk.name} walk
   static constexpr bool ragged = {str(variant.ragged).lower()};
   TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
     constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
+    return of[k];
+  }}
+}};"""
+
+
+def row_hints(launch: Launch, variant: Any) -> str:
+    numbers = (f"{name} = {getattr(variant, name)}" for name in _ROW_NUMBERS)
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in _ROW_FLAGS)
+    operands = range(len(launch.operands))
+    accesses = (f"cuda::Access::{variant.access(k).name}" for k in operands)
+    return f"""
+struct Hints {{  // for the rows walk
+  static constexpr int {", ".join(numbers)};
+  static constexpr bool {", ".join(flags)};
+  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
+    constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
+    return of[k];
+  }}
+  TORCHOPS_INLINE static constexpr bool is_common(int k) {{
+    constexpr bool of[] = {{{", ".join(str(variant.is_common(k)).lower() for k in operands)}}};
     return of[k];
   }}
 }};"""

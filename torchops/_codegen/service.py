@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from torchops._codegen import cpu, cuda
-from torchops._program import derivative, schedule
+from torchops._program import derivative, pieces, schedule
 from torchops._program.program import parse
 
 Indices = tuple[int, ...]
@@ -19,23 +19,26 @@ def outline(text: str | bytes) -> schedule.Outline:
     return schedule.outline(parse(text))
 
 
-def launch(text: str | bytes, outputs: Indices, numbers: Indices) -> schedule.Launch:
-    return schedule.launch(parse(text), outputs, numbers)
+def launch(text: str | bytes, request: tuple[Any, ...], lengths: Indices = ()) -> schedule.Launch:
+    """`lengths` are those of the layouts, in this call."""
+    program = parse(text)
+    if program.has_rows or program.folds:
+        return pieces.launch(program, schedule.Request(*request), lengths)
+    return schedule.launch(program, schedule.Request(*request))
 
 
-def backward(text: bytes, given: Indices, wanted: Indices, broadcast: Indices) -> str:
-    return derivative.backward(parse(text), given, wanted, broadcast).text()
+def backward(
+    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, short: Indices
+) -> str:
+    return derivative.backward(parse(text), given, wanted, broadcast, short).text()
 
 
 def forward(text: bytes, given: Indices, wanted: Indices) -> str:
     return derivative.forward(parse(text), given, wanted).text()
 
 
-def kernel(
-    text: bytes, outputs: Indices, numbers: Indices, device: int, variant: Any
-) -> cpu.Kernel | cuda.Kernel:
-    planned = launch(text, outputs, numbers)
-    return load(cpu.source(planned) if device < 0 else cuda.source(planned, variant), device)
+def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:
+    return load((cpu if device < 0 else cuda).source(planned, variant), device)
 
 
 @functools.lru_cache(maxsize=_MAX_KERNELS)

@@ -35,44 +35,72 @@ class CFunction(NamedTuple):
         return f"{self.symbol}({', '.join('ab'[: self.arity])})"
 
 
-class _Variable(NamedTuple):
+class Variable(NamedTuple):
     name: str
     dtype: torch.dtype
     pack: str | None = None  # that it is a lane of
     unconverted: str | None = None  # for a cast, the expression that it converts
 
 
+class Sink(NamedTuple):
+    """A pack that is filled lane by lane, and the statement that takes it, as {}."""
+
+    kind: str
+    lane: str
+    statement: str
+
+
 class Writer:
-    """Reads a launch's values into statements: `each` for one lane `e`, and `once` before those."""
+    """Reads a launch's values into statements.
+
+    Attributes:
+        statements: for each node, the one that defines it; for an element, in lane `e`.
+        before_lanes: for some elements, one that works on the whole pack first.
+    """
 
     def __init__(self, launch: Launch, *, in_packs: bool = True) -> None:
         self.launch, self.program, self._in_packs = launch, launch.program, in_packs
-        self.once: list[str] = []
-        self.each: list[str] = []
+        self.statements: dict[int, str] = {}
+        self.before_lanes: dict[int, str] = {}
         self.calls: dict[CFunction, None] = {}
         self.results = interpret(self.program, self, launch.results)
 
-    def input(self, at: int) -> _Variable:
+    def input(self, at: int) -> Variable:
         dtype = self.program.inputs[at]
         if self.launch.domains[at] == Domain.SCALAR:
             return self._define(at, _from_slot(dtype, f"number[{at}]"))
         if not self._in_packs:
             return self._define(at, _loaded(dtype, f"p{at}"))
-        return self._define(at, _loaded(dtype, f"p{at}[e]"))._replace(pack=f"p{at}")
+        return self._load(at, Operand(Role.input, at, dtype))
 
-    def number(self, at: int, node: Node) -> _Variable:
+    def number(self, at: int, node: Node) -> Variable:
         if node.op == "literal":
             return self._define(at, _from_slot(node.dtype, f"{node.slot():#x}ull"))
         slot = len(self.program.inputs) + self.program.constants.index(at)
         return self._define(at, _from_slot(node.dtype, f"number[{slot}]"))
 
-    def noise(self, at: int, seed: _Variable, stream: int, layout: int) -> _Variable:
-        position = f"at{layout}[e] + ({stream}ull << kStreamShift)"
-        return self._define(at, f"noise(noise_key({seed.name}), {position})")
+    def noise(self, at: int, seed: Variable, stream: int, layout: int) -> Variable:
+        self._ask_for(at, Operand(Role.position, layout, torch.uint64))
+        return self._noise(at, seed, f"p{at}[e]", stream)
+
+    def on_rows(self, at: int, node: Node, operands: list[Variable]) -> Variable:
+        """The operations that pieces.py leaves."""
+        if node.op == "extent":
+            slot = len(self.program.inputs) + len(self.program.constants) + node.value
+            return self._define(at, f"i64(number[{slot}])")
+        if node.op == "noise_at":
+            return self._noise(at, operands[0], operands[1].name, node.value)
+        if node.op != "piece":
+            return self._define(at, f"t{at}.value")
+        if self.launch.domains[at] == Domain.ELEMENT:
+            return self._load(at, node.value)
+        k, column = self.launch.operands.index(node.value), operands[0].name if operands else "0"
+        fetch = f"row.template fetch<{CPP_NAMES[node.dtype]}, {k}>({column})"
+        return self._define(at, _loaded(node.dtype, fetch))
 
     def cast(
-        self, at: int, x: _Variable, dtype: torch.dtype, saturate: bool, noise: _Variable | None
-    ) -> _Variable:
+        self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, noise: Variable | None
+    ) -> Variable:
         kind = CPP_NAMES[dtype]
         if (
             x.pack
@@ -80,7 +108,7 @@ class Writer:
             and dtype == torch.float32
             and not (saturate or noise)
         ):
-            self.once.append(f"const auto p{at} = convert<f32>({x.pack});")  # in hardware
+            self.before_lanes[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
             return self._define(at, f"p{at}[e]")
         value = f"u8({x.name})" if x.dtype == torch.bool else x.name
         value = f"saturate<{kind}>({value})" if saturate else value
@@ -88,10 +116,10 @@ class Writer:
         converted = _loaded(dtype, f"convert<{kind}>({value})")
         return self._define(at, converted)._replace(unconverted=value)
 
-    def bits(self, at: int, x: _Variable, dtype: torch.dtype) -> _Variable:
+    def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
         return self._define(at, f"bit_cast<{CPP_NAMES[dtype]}>({x.name})")
 
-    def primitive(self, at: int, op: str, operands: list[_Variable]) -> _Variable:
+    def primitive(self, at: int, op: str, operands: list[Variable]) -> Variable:
         primitive, dtype = PRIMITIVES[op], operands[-1].dtype
         if primitive.library:
             self.calls[CFunction(primitive.library, dtype, primitive.arity)] = None
@@ -99,11 +127,23 @@ class Writer:
         source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")
         return self._define(at, source.format(*(x.name for x in operands)))
 
-    def _define(self, at: int, value: str) -> _Variable:
+    def _define(self, at: int, value: str) -> Variable:
         dtype = self.program.nodes[at].dtype
-        lines = self.once if self.launch.domains[at] == Domain.SCALAR else self.each
-        lines.append(f"[[maybe_unused]] const {_type(dtype)} v{at} = {value};")
-        return _Variable(f"v{at}", dtype)
+        self.statements[at] = f"[[maybe_unused]] const {_type(dtype)} v{at} = {value};"
+        return Variable(f"v{at}", dtype)
+
+    def _noise(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
+        position = f"{position} + ({stream}ull << kStreamShift)"
+        return self._define(at, f"noise(noise_key({seed.name}), {position})")
+
+    def _load(self, at: int, x: Operand) -> Variable:
+        self._ask_for(at, x)
+        return self._define(at, _loaded(x.dtype, f"p{at}[e]"))._replace(pack=f"p{at}")
+
+    def _ask_for(self, at: int, x: Operand) -> None:
+        k = self.launch.operands.index(x)
+        call = f"positions<{k}>" if x.role == Role.position else f"load<{CPP_NAMES[x.dtype]}, {k}>"
+        self.before_lanes[at] = f"const auto& p{at} = io.template {call}();"
 
     def unit(
         self, header: str, body: str, qualifier: str, declare: Callable[[CFunction], str]
@@ -122,47 +162,52 @@ class Writer:
 
     def engine_functor(self, gpu_lanes: int) -> str:
         """Loads packs, computes lane by lane, and stores only after everything has been read."""
-        operands = self.launch.operands
-        loads = [self._load(k, x) for k, x in enumerate(operands) if x.role != Role.output]
-        packs, each, stores = [], list(self.each), []
-        for k, y in enumerate(self.results):
-            kind = CPP_NAMES[y.dtype]
-            if y.unconverted and is_narrow_float(y.dtype):  # hardware narrows a pack at a time
-                packs.append(f"Pack<f32, N> r{k};")
-                each.append(f"r{k}[e] = before_narrowing({y.unconverted});")
-                stores.append(f"io.template store<{k}>(convert<{kind}>(r{k}));")
-            else:
-                packs.append(f"Pack<{kind}, N> r{k};")
-                each.append(f"r{k}[e] = {_stored(y)};")
-                stores.append(f"io.template store<{k}>(r{k});")
-        body = ["constexpr int N = IO::lanes;", *loads, *self.once, *packs]
-        body += [*_block("TORCHOPS_EACH_LANE(e, N)", each), *stores]
-        return self._struct(
-            f"static constexpr int operands = {len(operands)}, outputs = {len(self.results)}, "
-            f"gpu_lanes = {gpu_lanes};",
+        sinks = [self.store(k, y) for k, y in enumerate(self.results)]
+        scalars, elements = (self.nodes_in(domain) for domain in (Domain.SCALAR, Domain.ELEMENT))
+        body = ["constexpr int N = IO::lanes;", *(self.statements[at] for at in scalars)]
+        body += self.pack_step(elements, sinks)
+        return self.struct(
+            f"static constexpr int operands = {len(self.launch.operands)}, "
+            f"outputs = {len(self.results)}, gpu_lanes = {gpu_lanes};",
             "template <class IO>",
-            *_block("TORCHOPS_FUNCTOR void operator()(const IO& io) const", body),
+            *block("TORCHOPS_FUNCTOR void operator()(const IO& io) const", body),
         )
 
     def scalar_functor(self) -> str:
         """A function of one element of each input, for the plain loop."""
         inputs = enumerate(self.program.inputs)
         parameters = ", ".join(f"{CPP_NAMES[dtype]} p{at}" for at, dtype in inputs)
-        body = [*self.once, *self.each, f"return {_stored(self.results[0])};"]
-        return self._struct(*_block(f"TORCHOPS_FUNCTOR auto operator()({parameters}) const", body))
+        body = [*self.statements.values(), f"return {stored(self.results[0])};"]
+        return self.struct(*block(f"TORCHOPS_FUNCTOR auto operator()({parameters}) const", body))
 
-    def _load(self, k: int, x: Operand) -> str:
-        if x.role == Role.position:
-            return f"const auto& at{x.number} = io.template positions<{k}>();"
-        kind = CPP_NAMES[self.program.inputs[x.number]]
-        return f"const auto& p{x.number} = io.template load<{kind}, {k}>();"
+    def nodes_in(self, domain: Domain) -> list[int]:
+        return [at for at in self.statements if self.launch.domains[at] == domain]
 
-    def _struct(self, *members: str) -> str:
-        slots = f"u64 number[{len(self.program.inputs) + len(self.program.constants)}];"
-        return "\n".join(_block("struct Functor", [slots, *members])) + ";"
+    def store(self, k: int, y: Variable) -> Sink:
+        kind = CPP_NAMES[y.dtype]
+        if y.unconverted and is_narrow_float(y.dtype):  # hardware narrows a pack at a time
+            lane = f"before_narrowing({y.unconverted})"
+            return Sink("f32", lane, f"io.template store<{k}>(convert<{kind}>({{}}));")
+        return Sink(kind, stored(y), f"io.template store<{k}>({{}});")
+
+    def pack_step(
+        self, nodes: Sequence[int], sinks: Sequence[Sink], first: Sequence[str] = ()
+    ) -> list[str]:
+        lanes = [*first, *(self.statements[at] for at in nodes)]
+        lanes += [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
+        return [
+            *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
+            *(f"Pack<{sink.kind}, N> r{k};" for k, sink in enumerate(sinks)),
+            *block("TORCHOPS_EACH_LANE(e, N)", lanes),
+            *(sink.statement.format(f"r{k}") for k, sink in enumerate(sinks)),
+        ]
+
+    def struct(self, *members: str) -> str:
+        slots = len(self.program.inputs) + len(self.program.constants) + len(self.launch.extents)
+        return "\n".join(block("struct Functor", [f"u64 number[{slots}];", *members])) + ";"
 
 
-def _block(head: str, lines: Sequence[str]) -> list[str]:
+def block(head: str, lines: Sequence[str]) -> list[str]:
     return [head + " {", *("  " + line for line in lines), "}"]
 
 
@@ -173,11 +218,11 @@ def _type(dtype: torch.dtype) -> str:
     return "bool" if dtype == torch.bool else CPP_NAMES[dtype]
 
 
-def _loaded(dtype: torch.dtype, stored: str) -> str:
-    return f"{stored}.bits != 0" if dtype == torch.bool else stored
+def _loaded(dtype: torch.dtype, bits: str) -> str:
+    return f"{bits}.bits != 0" if dtype == torch.bool else bits
 
 
-def _stored(x: _Variable) -> str:
+def stored(x: Variable) -> str:
     return f"b8{{{x.name}}}" if x.dtype == torch.bool else x.name
 
 

@@ -2,30 +2,69 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from torchops._dtypes import compute_type
+from torchops._program import rows
 from torchops._program.graph import Graph, Value
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import CASTS, Node, Output, Program
+from torchops._program.program import CASTS, ON_ROWS, Node, Output, Program
+
+_MOVING = (*ON_ROWS, "expand", "fold")
+
+
+class _Gradients:
+    """The terms that have reached each node.
+
+    What a node's row was broadcast to is summed when the node's turn comes. Every other sum is left
+    to the folds at the end, which is right because all that lies between is linear.
+    """
+
+    def __init__(self, program: Program, layouts: list[int], short: Sequence[int]) -> None:
+        self._short = {layouts[layout] for layout in short}
+        lengths = rows.lengths(program, short) if program.has_rows else [None] * len(program.nodes)
+        self.lengths = [None if layout is None else layouts[layout] for layout in lengths]
+        self._has_rows = program.has_rows
+        self._terms: dict[int, dict[int | None, Value]] = {}
+
+    def __contains__(self, at: int) -> bool:
+        return at in self._terms
+
+    def add(self, at: int, term: Value, length: int | None) -> None:
+        if not self._has_rows or self.lengths[at] is not None or length in self._short:
+            length = None
+        terms = self._terms.setdefault(at, {})
+        terms[length] = terms[length] + term if length in terms else term
+
+    def total(self, at: int) -> Value:
+        terms = self._terms[at].items()
+        sums = (term if length is None else rows.total(term, length) for length, term in terms)
+        return functools.reduce(operator.add, sums)
 
 
 def backward(
-    program: Program, given: Sequence[int], wanted: Sequence[int], broadcast: Sequence[int]
+    program: Program,
+    given: Sequence[int],
+    wanted: Sequence[int],
+    broadcast: Sequence[int],
+    short: Sequence[int] = (),
 ) -> Program:
-    """Takes the inputs, then gradients of one shape for the `given` outputs.
+    """Takes the inputs, then gradients for the `given` outputs. Gives one for each `wanted` input.
 
-    Gives a gradient of that shape for each `wanted` input: in its own dtype, or for one of the
-    `broadcast` inputs, which have another shape, in the type that it was computed in.
+    Those outputs are computed in one loop, whose shape the `broadcast` inputs do not have. With
+    rows, lengths do not count in either, and the `short` layouts are those of length 1.
     """
     graph = Graph()
     values, layouts = graph.replay(program)
-    totals: dict[int, Value] = {}
-    outputs, gradient_layouts = [program.outputs[at] for at in given], []
-    for output in outputs:
+    gradients, loops = _Gradients(program, layouts, short), []
+    outputs = [program.outputs[at] for at in given]
+    for number, output in zip(given, outputs, strict=True):
         gradient, layout = graph.input(program.nodes[output.node].dtype)
-        _accumulate(totals, output.node, gradient.to(compute_type(gradient.dtype)))
-        gradient_layouts.append(layout)
+        wide = gradient.to(compute_type(gradient.dtype))
+        gradients.add(output.node, wide, layouts[output.layout])
+        loops += [layout, *([layouts[program.loop_of(number)]] if number in program.folds else [])]
 
     moving = _reached_from(program, wanted)
     for index in reversed(program.needed([output.node for output in outputs], "gradient")):
@@ -35,20 +74,32 @@ def backward(
         if node.op == "custom":
             _check_whole(program, node, broadcast, outputs)
             continue
+        terms: Sequence[tuple[Value | None, int | None]]
         if node.op == "pullback":
-            partials = _pulled_back(program, values, index, totals)
+            partials = _pulled_back(program, values, index, gradients)
+            lengths = [gradients.lengths[at] for at in node.args[1::2] for _ in "xg"]
+            terms = list(zip(partials, lengths, strict=True))
+        elif node.op in _MOVING:
+            terms = rows.gradients(values[index], gradients.total(index))
         else:
-            partials = _partials(program, values, index, totals[index])
-        for at in node.sources("gradient"):
-            arg, partial = node.args[at], partials[at]
-            if partial is not None and arg in moving:
-                _accumulate(totals, arg, partial.to(compute_type(values[arg].dtype)))
+            partials = _partials(program, values, index, gradients.total(index))
+            terms = [(partial, gradients.lengths[index]) for partial in partials]
+        for at, (partial, length) in enumerate(terms):
+            arg = node.args[at]
+            if partial is not None and at in node.sources("gradient") and arg in moving:
+                gradients.add(arg, partial.to(compute_type(values[arg].dtype)), length)
 
     results = []
     for index in wanted:
-        whole = index not in broadcast
-        total = totals[index].to(program.inputs[index]) if whole else totals[index]
-        results.append((total, graph.layout([layouts[index]] * whole + gradient_layouts)))
+        total, own = gradients.total(index), layouts[index]
+        if program.has_rows:
+            loop = graph.layout([graph.step("resize", each, own) for each in loops])
+            total = rows.fold(total, loop, own)
+        elif index in broadcast:
+            total = rows.fold(total, graph.layout(loops), own)
+        else:
+            own = graph.layout([own, *loops])
+        results.append((total.to(program.inputs[index]), own))
     return graph.finish(results)
 
 
@@ -62,6 +113,10 @@ def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Pr
     outputs = [program.outputs[at] for at in wanted]
     for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]
+        if node.op in _MOVING:
+            if not totals.keys().isdisjoint(node.args):
+                totals[index] = rows.tangent(values[index], [totals.get(at) for at in node.args])
+            continue
         for at in node.sources("tangent"):
             if node.args[at] in totals:
                 partial = _partials(program, values, index, totals[node.args[at]])[at]
@@ -88,20 +143,21 @@ def _partials(
 
 
 def _pulled_back(
-    program: Program, values: list[Value], index: int, totals: dict[int, Value]
+    program: Program, values: list[Value], index: int, gradients: _Gradients
 ) -> tuple[Value | None, ...]:
     """Runs a written backward, on the gradients that have reached its results."""
     known: dict[int, Value] = {}
     for at, node in enumerate(program.nodes):
         if node.op == "custom" and node.args[1] == index:
             gradient, result = (values[arg].index for arg in node.args[2:])
-            known |= {gradient: totals.get(at) or values[at].like(0), result: values[at]}
+            arrived = gradients.total(at) if at in gradients else values[at].like(0)
+            known |= {gradient: arrived, result: values[at]}
     formulas = program.nodes[index].args[1::2]
     for formula in formulas:
         if program.nodes[formula].op == "refusal":
             raise RuntimeError(program.nodes[formula].value)
-    gradients = values[index].graph.substituted([values[at].index for at in formulas], known)
-    return tuple(each for gradient in gradients for each in (gradient, None))
+    results = values[index].graph.substituted([values[at].index for at in formulas], known)
+    return tuple(each for result in results for each in (result, None))
 
 
 def _check_whole(

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torchops._dtypes import compute_type, wrap
+from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import LAID_OUT, Node, Output, Program, parse
+from torchops._program.program import Node, Output, Program, parse
 
 
 class Value:
@@ -105,7 +106,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._inputs: list[int] = []
-        self._steps: list[tuple[int, ...]] = []
+        self._steps: list[Step] = []
         self._shared: dict[object, int] = {}
 
     def input(self, dtype: torch.dtype) -> tuple[Value, int]:
@@ -133,32 +134,47 @@ class Graph:
 
     def layout(self, operands: Sequence[int]) -> int:
         """The layout of an elementwise operation's result; with no operand, row-major order."""
-        step = tuple(dict.fromkeys(operands))
-        if step and step[0] < 0:
-            covered = {step[0], *self._steps[~step[0]]}
-            if covered.issuperset(step):
-                return step[0]
-        elif len(step) == 2 and step[1] < 0 and self._steps[~step[1]] == step[:1]:
-            return step[1]
+        args = tuple(dict.fromkeys(operands))
+        first, second = (self.step_of(args[at]) if at < len(args) else None for at in (0, 1))
+        if first and {args[0], *(first.args if first.op == "broadcast" else ())}.issuperset(args):
+            return args[0]
+        if not first and len(args) == 2 and second == Step("broadcast", args[:1]):
+            return args[1]
+        return self.step("broadcast", *args)
+
+    def row_major(self, layout: int) -> int:
+        return self.layout([self.layout([]), layout])
+
+    def size(self, number: int) -> int:
+        return self.step("size", number=number)
+
+    def step(self, op: str, *args: int, number: int = 0) -> int:
+        step = Step(op, args, number)
         if step not in self._steps:
             self._steps.append(step)
         return ~self._steps.index(step)
 
+    def step_of(self, layout: int) -> Step | None:
+        """None for an input's."""
+        return self._steps[~layout] if layout < 0 else None
+
     def under(self, layouts: Iterable[int]) -> set[int]:
         """The inputs that these layouts are made from."""
-        return {layout for layout in self._with_sources(layouts) if layout >= 0}
+        return {layout for layout in self.with_sources(layouts) if layout >= 0}
 
-    def _with_sources(self, layouts: Iterable[int]) -> set[int]:
+    def with_sources(self, layouts: Iterable[int]) -> set[int]:
         reached = set(layouts)
         for step in range(len(self._steps) - 1, -1, -1):
-            reached.update(self._steps[step] if ~step in reached else ())
+            reached.update(self._steps[step].args if ~step in reached else ())
         return reached
 
     def widened(self, layout: int, other: int) -> int:
         """`layout`, with the shape of `other` too."""
-        return (
-            layout if self.under([other]) <= self.under([layout]) else self.layout([layout, other])
-        )
+        steps = filter(None, map(self.step_of, self.with_sources([other])))
+        is_plain = all(step.op == "broadcast" for step in steps)
+        if is_plain and self.under([other]) <= self.under([layout]):
+            return layout
+        return self.layout([layout, other])
 
     def replay(
         self, program: Program, change_seed: Callable[[Value], Value] = lambda seed: seed
@@ -167,13 +183,17 @@ class Graph:
         inputs = [self.input(dtype) for dtype in program.inputs]
         values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
         for step in program.layouts:
-            layouts.append(self.layout([layouts[index] for index in step]))
+            sources = [layouts[index] for index in step.args]
+            layouts.append(
+                self.layout(sources)
+                if step.op == "broadcast"
+                else self.step(step.op, *sources, number=step.number)
+            )
         for node in program.nodes[len(inputs) :]:
             args = [values[index] for index in node.args]
             if node.op == "noise":
                 args = [change_seed(args[0])]
-            if node.op in LAID_OUT:
-                node = node._replace(value=(node.value[0], layouts[node.value[1]]))
+            node = node.with_layouts(layouts.__getitem__)
             values.append(self.add(node._replace(args=tuple(x.index for x in args))))
         return values, layouts
 
@@ -202,10 +222,8 @@ class Graph:
         order = self._inputs + sorted(live.difference(self._inputs))
         place = {index: at for at, index in enumerate(order)}
 
-        laid_out = [
-            self.nodes[index].value[1] for index in live if self.nodes[index].op in LAID_OUT
-        ]
-        used = self._with_sources([*laid_out, *(layout for _, layout in outputs)])
+        laid_out = [layout for index in live for layout in self.nodes[index].layouts]
+        used = self.with_sources([*laid_out, *(layout for _, layout in outputs)])
         steps = [step for step in range(len(self._steps)) if ~step in used]
         layout_place = {
             layout: at
@@ -213,15 +231,16 @@ class Graph:
         }
 
         def renumbered(node: Node) -> Node:
-            value = (
-                (node.value[0], layout_place[node.value[1]]) if node.op in LAID_OUT else node.value
-            )
-            return Node(node.op, node.dtype, tuple(place[index] for index in node.args), value)
+            args = tuple(place[index] for index in node.args)
+            return node._replace(args=args).with_layouts(layout_place.__getitem__)
+
+        def moved(step: Step) -> Step:
+            return step._replace(args=tuple(layout_place[layout] for layout in step.args))
 
         return Program(
             tuple(self.nodes[index].dtype for index in self._inputs),
             tuple(renumbered(self.nodes[index]) for index in order),
-            tuple(tuple(layout_place[layout] for layout in self._steps[step]) for step in steps),
+            tuple(moved(self._steps[step]) for step in steps),
             tuple(Output(place[value.index], layout_place[layout]) for value, layout in outputs),
         )
 

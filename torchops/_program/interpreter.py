@@ -22,6 +22,7 @@ class Reader(Protocol[T]):
     def cast(self, at: int, x: T, dtype: torch.dtype, saturate: bool, noise: T | None) -> T: ...
     def bits(self, at: int, x: T, dtype: torch.dtype) -> T: ...
     def primitive(self, at: int, op: str, operands: list[T]) -> T: ...
+    def on_rows(self, at: int, node: Node, operands: list[T]) -> T: ...
 
 
 def interpret(program: Program, reader: Reader[T], roots: Sequence[int]) -> list[T]:
@@ -41,8 +42,10 @@ def interpret(program: Program, reader: Reader[T], roots: Sequence[int]) -> list
             values[at] = reader.cast(at, operands[0], node.dtype, node.op == "saturate", noise)
         elif node.op == "bits":
             values[at] = reader.bits(at, operands[0], node.dtype)
-        elif node.op == "custom" or PRIMITIVES[node.op].source is None:
+        elif node.passes_on:
             values[at] = operands[0]
-        else:
+        elif node.op in PRIMITIVES:
             values[at] = reader.primitive(at, node.op, operands)
+        else:
+            values[at] = reader.on_rows(at, node, operands)
     return [values[root] for root in roots]

@@ -9,10 +9,8 @@ before use and holds no source code. Version 1 is JSON:
                ["constant", "float32", [], "0x1.8p+1"],
                ["mul", "float32", [1, 2]],
                ["cast", "float16", [3]]],
-     "layouts": [],                            each the result of an operation on earlier layouts
+     "layouts": [],                            steps (layouts.py); a broadcast is only its operands
      "outputs": [[4, 0]]}                      node and layout
-
-A layout with no operand has no shape, and makes one that begins with it row-major.
 
 Besides the operations of primitives.py there are:
 
@@ -22,6 +20,19 @@ Besides the operations of primitives.py there are:
     saturate   the same with overflow="saturate"
     noise      32 random bits from an int64 seed; its value is [stream, layout of the positions]
     bits       the operand's bits as another dtype of the same width; neither is bool
+
+and, on rows, with layouts as their value. An operand is first broadcast to its layout's length:
+
+    row_sum, row_max, row_min
+               one value for each row; [the operand's]
+    pick       the element at the second operand, an int64, or 0 if there is none; [the first's]
+    slice      [the operand's, the start, the result's]
+    cat        [each operand's, the result's]
+    length, column
+               a row's length, and each element's place in it, as int64; [the row's]
+    expand     the operand; [its own]
+    fold       sums what broadcasting repeats; [the operand's, the result's]. It may only be a
+               result, or be cast to one
 
 and, for a backward that the function's author wrote:
 
@@ -40,7 +51,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -48,6 +59,7 @@ import torch
 
 from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
 from torchops._extension import native
+from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
 
 VERSION = 1
@@ -55,7 +67,10 @@ MAX_NODES = 20_000
 MAX_STREAMS = 64
 CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
-LAID_OUT = ("noise", "custom")  # their value is a number and a layout
+REDUCTIONS = ("row_sum", "row_max", "row_min")
+ON_ROWS = (*REDUCTIONS, "pick", "slice", "cat", "length", "column")
+# Where the layouts begin in the value of each operation that has some.
+_FIRST_LAYOUT = {"noise": 1, "custom": 1} | dict.fromkeys((*ON_ROWS, "expand", "fold"), 0)
 
 Flow = Literal["value", "gradient", "tangent"]
 # The operands that each of those depends on, where that is not all of them.
@@ -68,6 +83,7 @@ _FLOWS = {
 }
 
 _COMPUTED_FLOATS = (torch.float32, torch.float64)
+_REDUCED = (*_COMPUTED_FLOATS, torch.int32, torch.int64, torch.uint64)
 _BY_NAME = {name_of(dtype): dtype for dtype in DTYPES}
 
 
@@ -76,6 +92,23 @@ class Node(NamedTuple):
     dtype: torch.dtype
     args: tuple[int, ...] = ()
     value: Any = None
+
+    @property
+    def layouts(self) -> tuple[int, ...]:
+        return tuple(self.value[_FIRST_LAYOUT[self.op] :]) if self.op in _FIRST_LAYOUT else ()
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether its value is its first operand's, and it only steers derivatives."""
+        if self.op in PRIMITIVES:
+            return PRIMITIVES[self.op].source is None
+        return self.op in ("custom", "expand")
+
+    def with_layouts(self, change: Callable[[int], int]) -> Node:
+        if not self.layouts:
+            return self
+        others = self.value[: _FIRST_LAYOUT[self.op]]
+        return self._replace(value=(*others, *map(change, self.layouts)))
 
     def slot(self) -> int:
         """A constant or literal as it lies in 8 bytes."""
@@ -98,7 +131,7 @@ class Output(NamedTuple):
 class Program:
     inputs: tuple[torch.dtype, ...]
     nodes: tuple[Node, ...]  # begins with an "input" node for each input
-    layouts: tuple[tuple[int, ...], ...]
+    layouts: tuple[Step, ...]  # numbered on from the inputs
     outputs: tuple[Output, ...]
 
     @functools.cached_property
@@ -109,6 +142,31 @@ class Program:
     @functools.cached_property
     def constants(self) -> list[int]:
         return [index for index, node in enumerate(self.nodes) if node.op == "constant"]
+
+    @functools.cached_property
+    def has_rows(self) -> bool:
+        """Whether the last dimension differs from the others."""
+        steps = (step.op != "broadcast" for step in self.layouts)
+        return any(steps) or any(node.op in ON_ROWS for node in self.nodes)
+
+    @functools.cached_property
+    def folds(self) -> dict[int, Node]:
+        """By the number of the output that each gives."""
+        found = {}
+        for number, output in enumerate(self.outputs):
+            node = self.nodes[output.node]
+            if node.op == "cast" and len(node.args) == 1:
+                node = self.nodes[node.args[0]]
+            if node.op == "fold":
+                found[number] = node
+        return found
+
+    def step(self, layout: int) -> Step:
+        return self.layouts[layout - len(self.inputs)]
+
+    def loop_of(self, number: int) -> int:
+        """The layout of the elements that an output is computed from."""
+        return self.folds[number].layouts[0] if number in self.folds else self.outputs[number].layout
 
     def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
         """The nodes that `roots` are computed from, or that their derivatives reach, in order."""
@@ -125,11 +183,13 @@ class Program:
         """The inputs that these layouts are made from."""
         reached = set(layouts)
         for index, step in reversed(list(enumerate(self.layouts, len(self.inputs)))):
-            reached.update(step if index in reached else ())
+            reached.update(step.shaping if index in reached else ())
         return {index for index in reached if index < len(self.inputs)}
 
     def shaped_by(self, output: Output) -> list[int]:
-        """The inputs whose shapes broadcast to the output's."""
+        """The inputs whose shapes broadcast to the output's; with rows, but for their lengths."""
+        if self.has_rows:
+            return sorted(self.under([output.layout]))
         nodes = self.needed([output.node])
         noises = [self.nodes[i].value[1] for i in nodes if self.nodes[i].op == "noise"]
         read = [index for index in nodes if index < len(self.inputs)]
@@ -144,7 +204,7 @@ class Program:
             "version": VERSION,
             "inputs": [name_of(dtype) for dtype in self.inputs],
             "nodes": [entry(node) for node in self.nodes[len(self.inputs) :]],
-            "layouts": self.layouts,
+            "layouts": [step.entry() for step in self.layouts],
             "outputs": self.outputs,
         }
         return json.dumps(fields, separators=(",", ":"))
@@ -185,9 +245,7 @@ def _parse(fields: Any) -> Program:
     )
 
     inputs = tuple(_dtype(name) for name in fields["inputs"])
-    layouts = tuple(
-        _indices(step, index) for index, step in enumerate(fields["layouts"], len(inputs))
-    )
+    layouts = tuple(_step(entry, at) for at, entry in enumerate(fields["layouts"], len(inputs)))
     layout_count = len(inputs) + len(layouts)
     nodes = [Node("input", dtype) for dtype in inputs]
     for entry in fields["nodes"]:
@@ -199,6 +257,15 @@ def _parse(fields: Any) -> Program:
     _require(
         computed.isdisjoint(("unknown", "refusal", "pullback")),
         "a result is computed from what only a backward has",
+    )
+    unfolded = [
+        program.folds[number].args[0] if number in program.folds else output.node
+        for number, output in enumerate(outputs)
+    ]
+    _require(
+        all(nodes[index].op != "fold" for index in program.needed(unfolded))
+        and all(node.layouts[1] == outputs[at].layout for at, node in program.folds.items()),
+        "a fold must be a result, with that result's layout",
     )
     operands = len(inputs) + len(outputs) + len(program.positions)
     _require(
@@ -215,6 +282,13 @@ def _parse(fields: Any) -> Program:
 def _dtype(name: Any) -> torch.dtype:
     _require(isinstance(name, str) and name in _BY_NAME, f"{name!r} is not a supported dtype")
     return _BY_NAME[name]
+
+
+def _step(entry: Any, earlier: int) -> Step:
+    step = Step.read(entry, earlier)
+    if step is None:
+        raise ValueError(f"{entry!r} is not a step from layouts with indices below {earlier}")
+    return step
 
 
 def _indices(entry: Any, count: int) -> tuple[int, ...]:
@@ -238,7 +312,7 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
     op, dtype, args = entry[0], _dtype(entry[1]), _indices(entry[2], len(earlier))
     types = [earlier[index].dtype for index in args]
     _require(
-        (len(entry) == 4) == (op in (*NUMBERS, *LAID_OUT, "unknown", "refusal")),
+        (len(entry) == 4) == (op in (*NUMBERS, *_FIRST_LAYOUT, "unknown", "refusal")),
         f"{entry!r} has a missing or stray value",
     )
     value: Any = None
@@ -261,6 +335,9 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
         roles = [earlier[index].op for index in args[1:]]
         fits = roles == ["pullback", "unknown", "unknown"] and dtype in _COMPUTED_FLOATS
         fits = fits and [types[0], *types[2:]] == [dtype] * 3
+    elif op in _FIRST_LAYOUT:
+        value = _indices(entry[3], layout_count)
+        fits = _fits_rows(op, dtype, types, len(value))
     elif op in CASTS:
         fits = len(args) == 1 or (types[1:] == [torch.uint32] and dtype.is_floating_point)
     else:
@@ -268,6 +345,17 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
         fits = PRIMITIVES[op].result_type(types) == dtype
     _require(fits, f"{entry!r} has the wrong number or types of operands")
     return Node(op, dtype, args, value)
+
+
+def _fits_rows(op: str, dtype: torch.dtype, types: list[torch.dtype], layouts: int) -> bool:
+    if op in ("length", "column"):
+        return (dtype, types, layouts) == (torch.int64, [], 1)
+    if op == "pick":
+        return dtype in _COMPUTED_FLOATS and (types, layouts) == ([dtype, torch.int64], 1)
+    if op == "cat":
+        return set(types) == {dtype} and layouts == len(types) + 1
+    takes = _REDUCED if op in REDUCTIONS else _COMPUTED_FLOATS if op == "fold" else DTYPES
+    return dtype in takes and (types, layouts) == ([dtype], {"slice": 3, "fold": 2}.get(op, 1))
 
 
 def _number(value: Any, dtype: torch.dtype) -> bool | int | float:

@@ -7,43 +7,65 @@ says what its loop holds, and where each value is computed.
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from torchops._extension import native
+from torchops._program.extents import ONE, ZERO, Extent, Guard
+from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import Flow, Program
+from torchops._program.program import REDUCTIONS, Flow, Output, Program
 
-Role = native.Role
+Role, Fold = native.Role, native.Fold
+# In place of a sweep: one element of each row; and one at a column that the kernel computes.
+ONCE, ANYWHERE = -1, -2
 
 
 class Domain(enum.IntEnum):
     """What a value varies over. That of an operation is the widest of its operands'."""
 
     SCALAR = 0  # one value for the whole launch
-    ELEMENT = 1
+    ROW = 1
+    ELEMENT = 2
+
+
+class Request(NamedTuple):
+    """What a call tells of the launch that it needs."""
+
+    outputs: tuple[int, ...]
+    numbers: tuple[int, ...] = ()  # the inputs that reach the kernel as arguments, not in memory
+    summed: tuple[int, ...] = ()  # the outputs whose folds have something to sum
+    along: tuple[int, ...] = ()  # and of those, the ones that also sum along the sweep
+    in_place: bool = False
 
 
 class Operand(NamedTuple):
+    """A tensor, or for rows a piece of each of its rows."""
+
     role: Any
     number: int  # of an output, an input, or the layout that numbers the positions
+    dtype: torch.dtype
+    sweep: int = 0
+    start: Extent = ZERO
+    length: Extent = ONE
+    fold: Any = Fold.none
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One loop over outputs of one shape. They are its first operands."""
+    """One loop over outputs of one shape, or with the same rows. They are its first operands."""
 
     program: Program
     operands: tuple[Operand, ...]
+    results: tuple[int, ...]  # the node that each of those gets
     domains: dict[int, Domain]  # of the nodes that it computes, in order
-
-    @property
-    def results(self) -> list[int]:
-        outputs = self.program.outputs
-        return [outputs[x.number].node for x in self.operands if x.role == Role.output]
+    walks_rows: bool = False
+    is_backward: bool = False
+    sweeps: tuple[Extent, ...] = ()  # their lengths
+    extents: tuple[Extent, ...] = ()  # for the slots after the constants'
+    guards: tuple[Guard, ...] = ()
 
     @property
     def cost(self) -> int:
@@ -52,22 +74,46 @@ class Launch:
         calls = {PRIMITIVES[op].library for op in ops if op in PRIMITIVES} - {None}
         return 1 + len(self.domains) // 8 + 2 * len(calls)
 
+    @property
+    def reduces(self) -> bool:
+        return any(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
 
-def launch(program: Program, outputs: Sequence[int], numbers: Collection[int]) -> Launch:
-    """`numbers` are the inputs that reach the kernel as arguments, and not in memory."""
+    @property
+    def read_late(self) -> list[int]:
+        """The operands that are still being read while results are written."""
+        reached = set(self.results)
+        for at in reversed(self.domains):
+            if at in reached and self.domains[at] == Domain.ELEMENT:
+                reached.update(self.program.nodes[at].args)
+        nodes = (self.program.nodes[at] for at in reached)
+        pieces = {node.value for node in nodes if node.op == "piece"}
+        return [k for k, x in enumerate(self.operands) if x in pieces and x.sweep >= 0]
+
+    @property
+    def summed_in_float64(self) -> list[int]:
+        dtypes = (self.program.nodes[at].dtype for at in self.results)
+        return [k for k, dtype in enumerate(dtypes) if dtype == torch.float64]
+
+
+def launch(program: Program, request: Request) -> Launch:
+    """For a program with neither rows nor folds; pieces.py plans the others."""
+    results = tuple(program.outputs[number].node for number in request.outputs)
+    operands = [
+        Operand(Role.output, number, program.nodes[at].dtype)
+        for number, at in zip(request.outputs, results, strict=True)
+    ]
     domains: dict[int, Domain] = {}
-    operands = [Operand(Role.output, number) for number in outputs]
-    for at in program.needed([program.outputs[number].node for number in outputs]):
+    for at in program.needed(results):
         node = program.nodes[at]
         sources = (domains[node.args[position]] for position in node.sources("value"))
         domains[at] = max(sources, default=Domain.SCALAR)
-        if node.op == "noise" or (node.op == "input" and at not in numbers):
+        if node.op == "noise":
             domains[at] = Domain.ELEMENT
-            is_input = node.op == "input"
-            operands.append(
-                Operand(*((Role.input, at) if is_input else (Role.position, node.value[1])))
-            )
-    return Launch(program, tuple(dict.fromkeys(operands)), domains)
+            operands.append(Operand(Role.position, node.value[1], torch.uint64))
+        elif node.op == "input" and at not in request.numbers:
+            domains[at] = Domain.ELEMENT
+            operands.append(Operand(Role.input, at, node.dtype))
+    return Launch(program, tuple(dict.fromkeys(operands)), results, domains)
 
 
 class Result(NamedTuple):
@@ -75,7 +121,9 @@ class Result(NamedTuple):
 
     dtype: torch.dtype
     layout: int
-    shaped_by: list[int]
+    loop: int  # the layout of what it is computed from, which for a fold is larger
+    is_fold: bool
+    shaped_by: list[int]  # those that may widen the loop
     gradient_reaches: list[int]
     tangent_from: list[int]
 
@@ -84,7 +132,8 @@ class Outline(NamedTuple):
     """What checking a call, allocating its results and recording it for autograd need."""
 
     inputs: tuple[torch.dtype, ...]
-    layouts: tuple[tuple[int, ...], ...]
+    layouts: tuple[Step, ...]
+    has_rows: bool
     constants: list[int]  # the bits of each, for the slots after the inputs'
     results: list[Result]
 
@@ -97,11 +146,13 @@ def outline(program: Program) -> Outline:
         Result(
             program.nodes[y.node].dtype,
             y.layout,
-            program.shaped_by(y),
+            program.loop_of(number),
+            number in program.folds,
+            [] if program.has_rows else program.shaped_by(Output(y.node, program.loop_of(number))),
             inputs(y.node, "gradient"),
             inputs(y.node, "tangent"),
         )
-        for y in program.outputs
+        for number, y in enumerate(program.outputs)
     ]
     constants = [program.nodes[at].slot() for at in program.constants]
-    return Outline(program.inputs, program.layouts, constants, results)
+    return Outline(program.inputs, program.layouts, program.has_rows, constants, results)

@@ -1,0 +1,83 @@
+"""Lengths and offsets along a row, while a launch is planned.
+
+Each is a sum of multiples of layouts' lengths. A comparison uses this call's lengths, and leaves a
+guard, so that one plan serves every call whose lengths compare alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchops._program.program import Program
+
+
+class Extent(NamedTuple):
+    constant: int = 0
+    terms: tuple[tuple[int, int], ...] = ()  # layout and factor
+
+    def plus(self, other: Extent, factor: int = 1) -> Extent:
+        terms = dict(self.terms)
+        for layout, times in other.terms:
+            terms[layout] = terms.get(layout, 0) + factor * times
+        kept = tuple(sorted(term for term in terms.items() if term[1]))
+        return Extent(self.constant + factor * other.constant, kept)
+
+    def minus(self, other: Extent) -> Extent:
+        return self.plus(other, -1)
+
+
+ZERO, ONE = Extent(0), Extent(1)
+
+
+class Guard(NamedTuple):
+    extent: Extent
+    test: str  # "==" or "<", with 0 on the right
+    outcome: bool
+
+
+class Ruler:
+    def __init__(self, program: Program, lengths: Sequence[int]) -> None:
+        self._program, self._lengths = program, lengths
+        self.guards: dict[Guard, None] = {}
+
+    def length(self, layout: int) -> Extent:
+        while layout >= len(self._program.inputs):
+            step = self._program.step(layout)
+            if step.op == "size":
+                return Extent(step.number)
+            if step.length_of is None:
+                break
+            layout = step.length_of
+        return Extent(0, ((layout, 1),))
+
+    def equal(self, a: Extent, b: Extent) -> bool:
+        return self._test(a.minus(b), "==")
+
+    def less(self, a: Extent, b: Extent) -> bool:
+        return self._test(a.minus(b), "<")
+
+    def place_in(self, known: list[Extent], extent: Extent) -> int:
+        """The index of its equal among the `known`, to which it is added if it has none."""
+        if extent in known:
+            return known.index(extent)
+        for at, other in enumerate(known):
+            if self.equal(other, extent):
+                return at
+        known.append(extent)
+        return len(known) - 1
+
+    def insert(self, ordered: list[Extent], extent: Extent) -> None:
+        """Keeps the list in order, and free of equals."""
+        if extent in ordered:
+            return
+        at = next((i for i, x in enumerate(ordered) if not self.less(x, extent)), len(ordered))
+        if at == len(ordered) or not self.equal(ordered[at], extent):
+            ordered.insert(at, extent)
+
+    def _test(self, extent: Extent, test: str) -> bool:
+        value = extent.constant + sum(self._lengths[at] * times for at, times in extent.terms)
+        outcome = value == 0 if test == "==" else value < 0
+        if extent.terms:
+            self.guards[Guard(extent, test, outcome)] = None
+        return outcome

@@ -1,0 +1,66 @@
+"""Layouts: the shapes and strides in a program, as steps from those of its inputs.
+
+The last size of a layout is its *length*; a 0-d one has length 1. An integer is a layout too, with
+that length and no other dimension. csrc/ops/shapes.h works the steps out for each call.
+
+    broadcast   that of an elementwise operation. With no operand it has no shape, and makes one
+                that begins with it row-major
+    size        a number
+    add sub mul floordiv mod min max
+                Python's arithmetic on two lengths
+    resize      the first operand, with the length of the second
+    join        the operands side by side, as from torch.cat
+
+These are their first operand, once it has passed a check:
+
+    same        its length is the second's
+    filled      its length is not 0
+    aligned     it has one element for each row of the second
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
+CHECKS = ("same", "filled", "aligned")
+_ARITIES = {"resize": 2, "same": 2, "filled": 1, "aligned": 2} | dict.fromkeys(ARITHMETIC, 2)
+
+
+class Step(NamedTuple):
+    op: str
+    args: tuple[int, ...] = ()
+    number: int = 0  # of a size
+
+    @property
+    def shaping(self) -> tuple[int, ...]:
+        """The operands that give it dimensions, and not only a length."""
+        if self.op in ("broadcast", "join"):
+            return self.args
+        return () if self.op in ARITHMETIC else self.args[:1]
+
+    @property
+    def length_of(self) -> int | None:
+        """The operand whose length it has, if that is known."""
+        if self.op in CHECKS or (self.op == "broadcast" and len(self.args) == 1):
+            return self.args[0]
+        return self.args[1] if self.op == "resize" else None
+
+    def entry(self) -> list[Any]:
+        """As the program's text holds it."""
+        if self.op == "size":
+            return ["size", self.number]
+        return list(self.args) if self.op == "broadcast" else [self.op, *self.args]
+
+    @staticmethod
+    def read(entry: Any, earlier: int) -> Step | None:
+        """None if it is malformed."""
+        if not isinstance(entry, list):
+            return None
+        op, *args = entry if entry and isinstance(entry[0], str) else ["broadcast", *entry]
+        if any(type(x) is not int for x in args):
+            return None
+        if op == "size":
+            return Step(op, (), args[0]) if len(args) == 1 and abs(args[0]) < 2**62 else None
+        fits = op == "broadcast" or (bool(args) if op == "join" else _ARITIES.get(op) == len(args))
+        return Step(op, tuple(args)) if fits and all(0 <= x < earlier for x in args) else None

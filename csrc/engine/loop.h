@@ -124,7 +124,7 @@ struct Loop {
     return 0;
   }
 
- private:
+ protected:
   bool continues(int inner, int outer) const {
     for (int k = 0; k < count; ++k) {
       if (operand[k].stride[outer] != operand[k].stride[inner] * size[inner]) return false;

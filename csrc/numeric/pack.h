@@ -26,7 +26,8 @@ struct TORCHOPS_MAY_ALIAS Pack {
   TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
   TORCHOPS_INLINE Pack& operator=(const Pack& other) {
     typedef i64 Register __attribute__((vector_size(32), aligned(1), may_alias));
-    static_assert(sizeof(lane) % 32 == 0);
+    static_assert(sizeof(lane) % 32 == 0 || sizeof(lane) < 32);
+    if constexpr (sizeof(lane) < 32) __builtin_memcpy(lane, other.lane, sizeof(lane));
 #pragma GCC unroll 8
     for (unsigned r = 0; r < sizeof(lane) / 32; ++r) {
       reinterpret_cast<Register*>(lane)[r] = reinterpret_cast<const Register*>(other.lane)[r];

@@ -3,7 +3,8 @@
 
 #include <functional>
 
-#include "../loop.h"
+#include "../row_loop.h"
+#include "row_run.h"
 
 namespace torchops::detail::cpu {
 
@@ -17,5 +18,10 @@ void parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& bod
 // The loop is simplified and not empty. `cost` is the work for one element, where a cast is 1; it
 // decides when threads pay off.
 void run(Kernel kernel, const void* functor, const Loop& loop, int cost = 1);
+
+// The same for rows, with a kernel that was compiled for their variant.
+RowVariant variant_for(const RowLoop& loop);
+void run(RowKernel kernel, const void* functor, const RowLoop& loop, int cost,
+         const Scratch& scratch);
 
 }  // namespace torchops::detail::cpu

@@ -44,4 +44,23 @@ constexpr i64 kPrefetchFrom = 8192;
 constexpr int kLoadAhead = 4096;
 constexpr int kStoreAhead = 2048;
 
+// Rows. Unlike the others, the last five of these set the order of a sum, and so its last bits.
+
+// Rows up to this length keep costly values between their phases, in the cache.
+constexpr i64 kKeepUpTo = 1 << 18;
+
+// The lanes for rows that are shorter than a pack: one register of float32.
+constexpr int kShortRowLanes = 8;
+
+// Packs of a row, and rows of a fold, that are added in float32 before they go into a float64.
+constexpr i64 kPacksInOneSum = 64;
+constexpr i64 kRowsInOneSum = 256;
+
+// Partial sums of a fold, which also bounds its threads; and the rows that pay for one.
+constexpr i64 kMostSlices = 64;
+constexpr i64 kLeastRowsInSlice = 64;
+
+// The least columns of a part, for a row without reductions.
+constexpr i64 kPartColumns = 8192;
+
 }  // namespace torchops::detail::cpu

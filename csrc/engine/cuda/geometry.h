@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../numeric/divider.h"
+#include "../access.h"
 #include "tuning.h"
 
 namespace torchops::detail::cuda {
@@ -57,16 +58,7 @@ struct Batch {
   Entry entry[capacity];
 };
 
-// How an operand lies along a pack.
-enum class Access : u8 {
-  unknown,
-  dense,  // adjacent through the whole strided walk, not only along a row
-  adjacent,
-  repeated,  // stride 0 along dimension 0
-  uniform,   // every stride 0
-  scattered,
-  staged,
-};
+using detail::Access;
 
 // What is known of a loop when its kernel is compiled. Generated kernels know all of it.
 struct NoHints {

@@ -102,13 +102,14 @@ struct RowVariant {
   bool ragged = false, keeps = false;
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> common;  // read again for the next row, as a weight is
-  int rank = 0, packs = 0, width = 0, most_threads = 0, least_blocks = 0;
+  int rank = 0, packs = 0, width = 0, most_threads = 0;
   bool split = false, clustered = false, streamed = false, in_place = false;
+  bool folds = false, prefetches = false;
 
   bool operator==(const RowVariant& v) const {
     const auto fields = [](const RowVariant& x) {
       return std::tie(x.lanes, x.ragged, x.keeps, x.rank, x.packs, x.width, x.most_threads,
-                      x.least_blocks, x.split, x.clustered, x.streamed, x.in_place, x.common);
+                      x.folds, x.prefetches, x.split, x.clustered, x.streamed, x.in_place, x.common);
     };
     return fields(*this) == fields(v) &&
            !__builtin_memcmp(accesses.data(), v.accesses.data(), sizeof(accesses));

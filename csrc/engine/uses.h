@@ -15,6 +15,9 @@ constexpr int kOnce = -1, kAnywhere = -2;
 // Values that the phases of a row may keep for later ones.
 constexpr int kMaxKept = 2;
 
+// Reductions that one call combines, which bounds the shared memory of a GPU block.
+constexpr int kCombinedAtOnce = 4;
+
 // What remains of an output that is summed over rows.
 enum class Fold : u8 { none, columns, total };
 

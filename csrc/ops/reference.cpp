@@ -84,7 +84,7 @@ Tensor reference_transform(u64 entry, const std::vector<u64>& slots, const Tenso
 #ifdef TORCHOPS_CUDA
     if (count == 0) return;
     cuda::start_generated(reinterpret_cast<void*>(entry), first.get_device(),
-                          ceil_div<i64>(count, cuda::kThreads), 0, place.stream,
+                          {u32(ceil_div<i64>(count, cuda::kThreads))}, place.stream,
                           {slots.data(), &count, &out, &x, &y});
 #endif
   });

@@ -42,7 +42,7 @@ extern "C" __attribute__((visibility("default"))) void kernel(
 _ROW_ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(
     const void* functor, const cpu::RowRun& run) {
-  cpu::run_rows<Functor>(functor, run);
+  cpu::run_rows<Functor, Hints>(functor, run);
 }
 """
 
@@ -62,7 +62,7 @@ class Kernel:
 def source(launch: Launch, variant: Any = None) -> str:
     writer = Writer(launch)
     if launch.walks_rows:
-        return unit(writer, "engine/cpu/row.h", rows.functor(writer, variant.keeps) + _ROW_ENTRY)
+        return unit(writer, "engine/cpu/row.h", rows.source(writer, variant) + _ROW_ENTRY)
     return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
 
 

@@ -30,13 +30,11 @@ _ENTRIES = {
 }
 
 _ROW_ENTRY = """
-extern "C" __global__ void __launch_bounds__(Hints::most_threads, Hints::least_blocks) kernel(
-    const __grid_constant__ Functor f, const __grid_constant__ cuda::RowsOf<Functor, Hints> rows) {
-  cuda::row_step<Hints>(f, rows, {blockIdx.x, threadIdx.y, threadIdx.x});
+extern "C" __global__ void __launch_bounds__(Hints::most_threads) kernel(
+    TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::RowsOf<Functor, Hints> rows) {
+  cuda::row_step<Hints, cuda::Team>(f, rows);
 }
 """
-_ROW_NUMBERS = "rank lanes packs width most_threads least_blocks".split()
-_ROW_FLAGS = "split clustered streamed in_place".split()
 
 # Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
 # queued, so they are unloaded later, in bulk, after a wait for the device.
@@ -63,8 +61,7 @@ def source(launch: Launch, variant: Any) -> str:
     """`variant` is what the planner knows of the loop (csrc/engine/cuda/plan.h)."""
     if launch.walks_rows:
         writer = Writer(launch)
-        body = rows.functor(writer, variant.keeps) + row_hints(launch, variant) + _ROW_ENTRY
-        return unit(writer, "engine/cuda/rows.cuh", body)
+        return unit(writer, "engine/cuda/rows.cuh", rows.source(writer, variant) + _ROW_ENTRY)
     writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
@@ -84,26 +81,6 @@ struct Hints {{  // for the {variant.walk.name} walk
   static constexpr bool ragged = {str(variant.ragged).lower()};
   TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
     constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
-    return of[k];
-  }}
-}};"""
-
-
-def row_hints(launch: Launch, variant: Any) -> str:
-    numbers = (f"{name} = {getattr(variant, name)}" for name in _ROW_NUMBERS)
-    flags = (f"{name} = {getattr(variant, name)}".lower() for name in _ROW_FLAGS)
-    operands = range(len(launch.operands))
-    accesses = (f"cuda::Access::{variant.access(k).name}" for k in operands)
-    return f"""
-struct Hints {{  // for the rows walk
-  static constexpr int {", ".join(numbers)};
-  static constexpr bool {", ".join(flags)};
-  TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
-    constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
-    return of[k];
-  }}
-  TORCHOPS_INLINE static constexpr bool is_common(int k) {{
-    constexpr bool of[] = {{{", ".join(str(variant.is_common(k)).lower() for k in operands)}}};
     return of[k];
   }}
 }};"""

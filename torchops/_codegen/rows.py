@@ -7,6 +7,7 @@ known by then, and the last one writes the results.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchops._codegen.source import Sink, Writer, block, stored
 from torchops._dtypes import CPP_NAMES
@@ -16,7 +17,8 @@ from torchops._program.program import REDUCTIONS
 from torchops._program.schedule import ONCE, Domain, Fold, Role
 
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
-_COMBINED_AT_ONCE = 4  # bounds the shared memory that a GPU block needs
+_NUMBERS = ("rank", "lanes", "packs", "width", "most_threads")
+_FLAGS = ("ragged", "split", "clustered", "streamed", "in_place", "folds", "prefetches")
 
 
 @dataclass
@@ -28,7 +30,28 @@ class _Sweep:
     recalled: list[int] = field(default_factory=list)
 
 
-def functor(writer: Writer, keeps: bool) -> str:
+def source(writer: Writer, variant: Any) -> str:
+    """The functor, and as `Hints` the RowVariant (csrc/engine/row_loop.h) that it is compiled for."""
+    numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
+    operands = range(len(writer.launch.operands))
+    accesses = (f"Access::{variant.access(k).name}" for k in operands)
+    return f"""{_functor(writer, variant.keeps)}
+struct Hints {{
+  static constexpr int {", ".join(numbers)};
+  static constexpr bool {", ".join(flags)};
+  TORCHOPS_INLINE static constexpr Access access(int k) {{
+    constexpr Access of[] = {{{", ".join(accesses)}}};
+    return of[k];
+  }}
+  TORCHOPS_INLINE static constexpr bool is_common(int k) {{
+    constexpr bool of[] = {{{", ".join(str(variant.is_common(k)).lower() for k in operands)}}};
+    return of[k];
+  }}
+}};"""
+
+
+def _functor(writer: Writer, keeps: bool) -> str:
     """With `keeps`, a costly value that a later phase needs is kept, and not computed again."""
     launch, nodes = writer.launch, writer.program.nodes
     levels: dict[int, int] = {}  # the phases that must end before a value is known
@@ -50,8 +73,8 @@ def functor(writer: Writer, keeps: bool) -> str:
             body.append("row.finish_reading();")
         for sweep in sweeps.values():
             body += _sweep(writer, sweep, kept)
-        for first in range(0, len(totals), _COMBINED_AT_ONCE):
-            names = (f"t{at}" for at in totals[first : first + _COMBINED_AT_ONCE])
+        for first in range(0, len(totals), native.COMBINED_AT_ONCE):
+            names = (f"t{at}" for at in totals[first : first + native.COMBINED_AT_ONCE])
             body.append(f"row.combine({', '.join(names)});")
     for k, y in enumerate(writer.results):
         if launch.operands[k].sweep == ONCE:

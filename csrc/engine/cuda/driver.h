@@ -17,18 +17,27 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(found);
 }
 
+struct Grid {
+  u32 blocks, shared_bytes = 0;
+  dim3 threads = kThreads;
+  u32 cluster = 1;
+};
+
 // As `start`, on the current device, which is `device`.
-inline void start_generated(void* kernel, int device, u32 blocks, u32 shared_bytes,
-                            cudaStream_t stream, std::initializer_list<const void*> arguments) {
+inline void start_generated(void* kernel, int device, const Grid& grid, cudaStream_t stream,
+                            std::initializer_list<const void*> arguments) {
   static const auto context_of = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  static const auto launch = driver_function<decltype(cuLaunchKernel)>("cuLaunchKernel");
+  static const auto launch = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   static const auto explain = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
   // A new thread has no context until it calls the runtime.
   CUcontext context = nullptr;
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
-  const CUresult status =
-      launch(static_cast<CUfunction>(kernel), blocks, 1, 1, kThreads, 1, 1, shared_bytes, stream,
-             const_cast<void**>(arguments.begin()), nullptr);
+  CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+  cluster.value.clusterDim = {grid.cluster, 1, 1};
+  const CUlaunchConfig config{grid.blocks, 1, 1, grid.threads.x, grid.threads.y, 1,
+                              grid.shared_bytes, stream, &cluster, grid.cluster > 1};
+  const CUresult status = launch(&config, static_cast<CUfunction>(kernel),
+                                 const_cast<void**>(arguments.begin()), nullptr);
   if (status == CUDA_SUCCESS) return;
   const char* message = nullptr;
   explain(status, &message);

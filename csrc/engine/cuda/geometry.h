@@ -58,6 +58,46 @@ struct Batch {
   Entry entry[capacity];
 };
 
+// A size that an index is divided by; by the Divider unless the launch has huge indices.
+struct Dim {
+  u64 size;
+  Divider divider;
+
+  TORCHOPS_INLINE static Dim of(u64 size) { return {size, Divider::by(lesser(size, 1ull << 31))}; }
+  TORCHOPS_INLINE u64 quotient(u64 index, bool is_huge) const {
+    return is_huge ? index / size : divider.divide(index).quotient;
+  }
+};
+
+// Rows (row_plan.h). Every field is whole words, so that the host can write them one by one.
+struct RowsHeader {
+  u64 workers, group_rows, rounds;
+  Dim slices;
+  Divider parts;
+  u32 is_huge;
+};
+
+template <int K, int Sweeps, int Rank>
+struct Rows : RowsHeader {
+  Dim dim[Rank];
+  i64 length[Sweeps];
+  struct {
+    u64 address;  // for a fold, of its partial sums
+    i64 step, stride[Rank];
+  } operand[K];
+};
+
+// In place of a team's threads: several warps, as many as the block has.
+constexpr int kWarps = 64;
+constexpr int kMostTeamThreads = 512, kMostCluster = 8;
+
+// Code of a team runs on the GPU, or in the tests on the host; never on both in one build.
+#ifdef __CUDACC__
+#define TORCHOPS_TEAM TORCHOPS_DEVICE
+#else
+#define TORCHOPS_TEAM inline
+#endif
+
 using detail::Access;
 
 // What is known of a loop when its kernel is compiled. Generated kernels know all of it.

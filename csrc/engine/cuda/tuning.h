@@ -59,4 +59,16 @@ constexpr i64 kShuffleTileMost = 24 << 10;
 constexpr i64 kShuffleTileLeast = 4 << 10;
 constexpr i64 kShuffleTilesWanted = 512;
 
+// The walk over rows. These also decide the order in which a row is summed.
+
+constexpr int kMostRowLanes = 8;
+constexpr int kForwardPacks = 4, kBackwardPacks = 2;
+constexpr int kHeldBytes = 256;
+constexpr int kShortRowThreads = 128;
+constexpr int kTeamThreads = 512;
+constexpr int kSplitThreads = 128;
+constexpr int kMostSummedParts = 1024;
+constexpr int kSpareRegisters = 32;
+constexpr i64 kLeastRowsOfWorker = 4;
+
 }  // namespace torchops::detail::cuda

@@ -1,0 +1,301 @@
+// The GPU's walk over rows. row_plan.h says how threads share them.
+//
+// A thread reads its packs of a row at the start, and holds them through every phase. A `streamed`
+// kernel goes along the row in chunks instead, and reads it again for each phase.
+#pragma once
+
+#include "combine.cuh"
+#include "row_pieces.cuh"
+
+#ifdef __CUDACC__
+#include "team.cuh"
+#endif
+
+namespace torchops::detail::cuda {
+
+template <class F, class Hints>
+using RowsOf = Rows<F::operands, greater(F::sweeps, 1), Hints::rank>;
+
+template <class F, class Hints, class Team>
+class Row {
+  static constexpr int N = Hints::lanes, P = Hints::packs, warp = lesser(Hints::width, 32);
+  using Column = Choose<Hints::split || Hints::streamed, i64, int>;
+
+  template <int K>
+  using UseOf = At<K, typename F::Uses>;
+  template <int K, class T = typename UseOf<K>::Type>
+  using PackOf = PackAt<T, Hints, Hints::access(K), Hints::is_common(K)>;
+
+ public:
+  static constexpr int lanes = N;
+
+  template <class Rule>
+  using Total =
+      cuda::Total<Rule, Choose<Hints::streamed, typename Rule::Long, typename Rule::Type>>;
+
+  // The thread's pack `p` of a sweep.
+  struct Step {
+    Row& row;
+    int p;
+    Column column;
+    int left;
+
+    template <class T, int K>
+    TORCHOPS_TEAM Pack<T, N> load() const {
+      if constexpr (Hints::is_common(K)) return bit_cast<Pack<T, N>>(pack<K>().load());
+      else return bit_cast<Pack<T, N>>(row.held_.template at<K>()[p]);
+    }
+
+    template <int K>
+    TORCHOPS_TEAM Pack<u64, N> positions() const {
+      Pack<u64, N> result;
+      TORCHOPS_EACH_LANE(e, N) result[e] = pack<K, u8>().lane(e);
+      return result;
+    }
+
+    template <int K, class T>
+    TORCHOPS_TEAM void store(const Pack<T, N>& values) const {
+      pack<K>().store(values);
+    }
+
+    template <class Total, class T>
+    TORCHOPS_TEAM void reduce(Total& total, Pack<T, N> values) const {
+      TORCHOPS_EACH_LANE(e, N) values[e] = pack<0>().has(e) ? values[e] : Total::neutral();
+      total.add(values);
+    }
+
+    template <int K, class T>
+    TORCHOPS_TEAM void fold(const Pack<T, N>& values) const {
+      if constexpr (UseOf<K>::fold == Fold::total) {
+        reduce(row.sums_.template at<K>(), values);
+      } else if constexpr (Hints::streamed) {
+        auto sums = row.round_ ? bit_cast<Pack<T, N>>(partial<K>().load()) : repeat<N>(T(0));
+        TORCHOPS_EACH_LANE(e, N) sums[e] += values[e];
+        partial<K>().store(sums);
+      } else {
+        TORCHOPS_EACH_LANE(e, N) row.sums_.template at<K>()[p][e] += values[e];
+      }
+    }
+
+    template <int I, class T>
+    TORCHOPS_TEAM void keep(const Pack<T, N>& values) const {
+      kept<I>() = values;
+    }
+
+    template <int I>
+    TORCHOPS_TEAM auto& kept() const {
+      return row.kept_.template at<I>()[p];
+    }
+
+    template <int K, class T = typename UseOf<K>::Type>
+    TORCHOPS_TEAM PackOf<K, T> pack() const {
+      const i64 step = PackOf<K, T>::is_adjacent ? sizeof(T) : row.rows_.operand[K].step;
+      return {row.template start<K>() + column * step, step, left};
+    }
+
+    // Of this worker's partial sums.
+    template <int K, class T = typename UseOf<K>::Summand>
+    TORCHOPS_TEAM PackAt<T, Hints, Access::aligned> partial() const {
+      const u64 first = row.worker_ * row.rows_.length[UseOf<K>::sweep] + column;
+      return {row.rows_.operand[K].address + first * sizeof(T), sizeof(T), left};
+    }
+  };
+
+  TORCHOPS_TEAM Row(const RowsOf<F, Hints>& rows, Division block)
+      : rows_(rows),
+        combiner_(block.remainder, rows.parts.divisor),
+        part_(block.remainder),
+        worker_(u64(block.quotient) * Team::teams() + Team::team()) {}
+
+  TORCHOPS_TEAM void run(const F& f) {
+    if constexpr (!Hints::folds) {
+      go_to(worker_, worker_ < rows_.workers);
+      compute(f);
+    } else {
+      each_index<F::operands>([&](auto k) TORCHOPS_STEP {
+        if constexpr (holds_sums<k.value>())
+          sums_.template at<k.value>() = repeat<P>(repeat<N>(typename UseOf<k.value>::Summand(0)));
+      });
+      // A slice takes every so many rows of its group. All teams go round equally often.
+      const bool works = worker_ < rows_.workers;
+      const u64 group = rows_.slices.quotient(worker_, rows_.is_huge);
+      const u64 end = works ? (group + 1) * rows_.group_rows : 0;
+      u64 row = group * (rows_.group_rows - rows_.slices.size) + worker_;
+      for (; round_ < rows_.rounds; ++round_, row += rows_.slices.size) {
+        if constexpr (Hints::prefetches) {
+          go_to(row + rows_.slices.size, row + rows_.slices.size < end);
+          prefetch();
+        }
+        go_to(row, row < end);
+        compute(f);
+      }
+      is_active_ = works;
+      each_index<F::operands>([&](auto k) TORCHOPS_STEP { write_sums<k.value>(); });
+    }
+  }
+
+  template <class T, int K>
+  TORCHOPS_TEAM T fetch(i64 column) const {
+    if (column < 0) return T{};
+    const u64 address = start<K>() + column * rows_.operand[K].step;
+    if constexpr (UseOf<K>::in_memory) return *global<const T>(address);
+    else return address;
+  }
+
+  template <int S, class Body>
+  TORCHOPS_TEAM void sweep(const Body& body) {
+    if constexpr (Hints::streamed) {
+      const Column chunk = Column(rows_.parts.divisor) * P * N * threads();
+      for (Column first = first_column(); first < length<S>(); first += chunk) {
+        read<S>(first);
+        each_pack<S>(first, body);
+      }
+    } else {
+      each_pack<S>(first_column(), body);
+    }
+  }
+
+  template <class... Totals>
+  TORCHOPS_TEAM void combine(Totals&... totals) {
+    combiner_.template combine<true>(totals...);
+  }
+
+  TORCHOPS_TEAM void finish_reading() {
+    if constexpr (Hints::in_place) combiner_.meet();
+  }
+
+  template <int K, class T>
+  TORCHOPS_TEAM void put(T value) const {
+    if (leads()) *global<T>(start<K>()) = value;
+  }
+
+  template <int K, class T>
+  TORCHOPS_TEAM void fold(T value) {
+    if (leads()) sums_.template at<K>().add(value);
+  }
+
+ private:
+  template <int K>
+  TORCHOPS_INLINE static constexpr bool is_held() {
+    return UseOf<K>::is_read && UseOf<K>::sweep >= 0 && !Hints::is_common(K);
+  }
+  template <int K>
+  TORCHOPS_INLINE static constexpr bool holds_sums() {
+    return UseOf<K>::fold == Fold::columns && !Hints::streamed;
+  }
+
+  template <int K>
+  using Held = Choose<is_held<K>(), Pack<typename PackOf<K>::Held, P>, u8>;
+  template <int K>
+  using Kept = Pack<Pack<At<K, typename F::Kept>, N>, P>;
+  template <int K>
+  using Sums = Choose<UseOf<K>::fold == Fold::total,
+                      cuda::Total<Sum<typename UseOf<K>::Summand>, f64>,
+                      Choose<holds_sums<K>(), Pack<Pack<typename UseOf<K>::Summand, N>, P>, u8>>;
+
+  TORCHOPS_TEAM static int threads() {
+    return Hints::width == kWarps ? Team::threads() : Hints::width;
+  }
+  TORCHOPS_TEAM bool leads() const { return is_active_ && part_ == 0 && Team::thread() == 0; }
+
+  TORCHOPS_TEAM Column first_column() const {
+    const int t = Team::thread(), own = Hints::ragged ? t / warp * warp * N + t % warp : t * N;
+    return Column(part_) * P * N * threads() + own;
+  }
+
+  // A team without a row still meets the others, with no columns.
+  template <int S>
+  TORCHOPS_TEAM Column length() const {
+    return is_active_ ? rows_.length[S] : 0;
+  }
+
+  TORCHOPS_TEAM void go_to(u64 row, bool is_active) {
+    is_active_ = is_active;
+    row = is_active ? row : 0;
+    TORCHOPS_EACH_LANE(d, Hints::rank - 1) {
+      const u64 outer = rows_.dim[d].quotient(row, rows_.is_huge);
+      index_[d] = row - outer * rows_.dim[d].size, row = outer;
+    }
+    index_[Hints::rank - 1] = row;
+  }
+
+  template <int K>
+  TORCHOPS_TEAM u64 start() const {
+    u64 address = rows_.operand[K].address;
+    if constexpr (!Hints::is_common(K)) {
+      TORCHOPS_EACH_LANE(d, Hints::rank) address += index_[d] * rows_.operand[K].stride[d];
+    }
+    return address;
+  }
+
+  template <int S, class Body>
+  TORCHOPS_TEAM void each_pack(Column first, const Body& body) {
+    TORCHOPS_EACH_LANE(p, P) {
+      const Column column = first + p * N * threads(), left = length<S>() - column;
+      const Step io{*this, p, column, int(lesser<Column>(left, N * warp))};
+      if (left > 0) body(io);
+    }
+  }
+
+  template <int S>
+  TORCHOPS_TEAM void read(Column first) {
+    each_pack<S>(first, [&](const Step& io) TORCHOPS_STEP {
+      each_index<F::operands>([&](auto k) TORCHOPS_STEP {
+        if constexpr (is_held<k.value>() && UseOf<k.value>::sweep == S)
+          held_.template at<k.value>()[io.p] = io.template pack<k.value>().load();
+      });
+    });
+  }
+
+  TORCHOPS_TEAM void prefetch() {
+    each_index<F::operands>([&](auto k) TORCHOPS_STEP {
+      constexpr int K = decltype(k)::value;
+      if constexpr (is_held<K>() && PackOf<K>::is_adjacent) {
+        each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
+          const auto pack = io.template pack<K>();
+          const int e = Hints::ragged ? Team::thread() % N : 0;
+          if (pack.has(e)) prefetch_to_l2(pack.lane(e));
+        });
+      }
+    });
+  }
+
+  TORCHOPS_TEAM void compute(const F& f) {
+    if constexpr (!Hints::streamed)
+      each_index<F::sweeps>([&](auto s) TORCHOPS_STEP { read<s.value>(first_column()); });
+    f(*this);
+  }
+
+  template <int K>
+  TORCHOPS_TEAM void write_sums() {
+    [[maybe_unused]] auto& sums = sums_.template at<K>();
+    if constexpr (holds_sums<K>()) {
+      each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
+        io.template partial<K>().store(sums[io.p]);
+      });
+    } else if constexpr (UseOf<K>::fold == Fold::total) {
+      combiner_.template combine<false>(sums);
+      auto* partial = global<decltype(sums.value)>(rows_.operand[K].address);
+      if (is_active_ && Team::thread() == 0)
+        partial[worker_ * rows_.parts.divisor + part_] = sums.value;
+    }
+  }
+
+  const RowsOf<F, Hints>& rows_;
+  Combiner<Team, Hints::width, Hints::clustered> combiner_;
+  u32 part_;
+  u64 worker_, round_ = 0, index_[Hints::rank];
+  bool is_active_;
+  Each<Held, F::operands> held_;
+  Each<Kept, F::Kept::count> kept_;
+  Each<Sums, F::operands> sums_;
+};
+
+template <class Hints, class Team, class F>
+TORCHOPS_TEAM void row_step(const F& f, const RowsOf<F, Hints>& rows) {
+  constexpr bool in_parts = Hints::split || Hints::clustered;
+  const Division block = in_parts ? rows.parts.divide(Team::block()) : Division{Team::block(), 0};
+  Row<F, Hints, Team>(rows, block).run(f);
+}
+
+}  // namespace torchops::detail::cuda

@@ -106,13 +106,15 @@ struct RowVariant {
   bool split = false, clustered = false, streamed = false, in_place = false;
   bool folds = false, prefetches = false;
 
+#define TORCHOPS_EACH_ROW_FIELD(X) \
+  X(lanes) X(ragged) X(keeps) X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) \
+  X(streamed) X(in_place) X(folds) X(prefetches)
+
   bool operator==(const RowVariant& v) const {
-    const auto fields = [](const RowVariant& x) {
-      return std::tie(x.lanes, x.ragged, x.keeps, x.rank, x.packs, x.width, x.most_threads,
-                      x.folds, x.prefetches, x.split, x.clustered, x.streamed, x.in_place, x.common);
-    };
-    return fields(*this) == fields(v) &&
+#define TORCHOPS_SAME(field) field == v.field&&
+    return TORCHOPS_EACH_ROW_FIELD(TORCHOPS_SAME) common == v.common &&
            !__builtin_memcmp(accesses.data(), v.accesses.data(), sizeof(accesses));
+#undef TORCHOPS_SAME
   }
 };
 

@@ -6,8 +6,7 @@
 #include "checks.h"
 #include "dispatch.h"
 #include "history.h"
-#include "layout.h"
-#include "program.h"
+#include "shapes.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -168,35 +167,39 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
 
 // Transform: each derivative is another program.
 
-// One kernel for each shape among the gradients. A broadcast input gets its gradient at full size
-// and in the type it was computed in, which is then summed and rounded once.
+// One program for each loop that the results came from.
 Tensors transform_backward(Program& program, Backward& node, Tensors grads, const Tensors& inputs) {
+  const Shapes shapes(program, inputs);
+  const auto rows_of = [&](const Layout* x) {
+    return program.has_rows ? leading(x->sizes) : at::SymIntArrayRef(x->sizes);
+  };
+  Request common{true};
+  for (size_t at = 0; program.has_rows && at < shapes.layouts.size(); ++at) {
+    if (known_equal(length_of(*shapes.layouts[at]), 1)) common.of_length_one.push_back(at);
+  }
   Tensors results(inputs.size());
   for (size_t first = 0; first < grads.size(); ++first) {
     if (!grads[first].defined()) continue;
-    const at::SymDimVector shape(grads[first].sym_sizes());
+    const at::SymIntArrayRef shape = rows_of(shapes.loops[first]);
     Tensors arguments = inputs;
-    Request request{true};
+    Request request = common;
     for (size_t j = 0; j < grads.size(); ++j) {
-      if (!grads[j].defined() || !known_equal(grads[j].sym_sizes(), shape)) continue;
+      if (!grads[j].defined() || !known_equal(rows_of(shapes.loops[j]), shape)) continue;
       request.given.set(j);
       request.wanted |= program.outputs[j].gradient_reaches;
       arguments.push_back(std::exchange(grads[j], Tensor()));
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!node.task_should_compute_output(i)) request.wanted.reset(i);
-      request.broadcast[i] = !known_equal(inputs[i].sym_sizes(), shape);
+      request.broadcast[i] = !known_equal(rows_of(shapes.layouts[i]), shape);
     }
     if (request.wanted.none()) continue;
     const Tensors partials = op<transform>().call(arguments, program.derivative(request));
     auto partial = partials.begin();
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!request.wanted[i]) continue;
-      const Tensor& x = inputs[i];
       Tensor grad = *partial++;
-      if (request.broadcast[i]) grad = at::sum_to(std::move(grad), x.sym_sizes());
-      if (grad.scalar_type() != x.scalar_type()) grad = cast_by_default(grad, x.scalar_type());
-      if (grad.device() != x.device()) grad = grad.to(x.device());
+      if (grad.device() != inputs[i].device()) grad = grad.to(inputs[i].device());
       results[i] = results[i].defined() ? results[i].add(grad) : grad;
     }
   }

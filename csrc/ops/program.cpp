@@ -42,12 +42,18 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
   return program;
 }
 
-Launch& Program::launch(const LaunchKey& key) {
-  return launches_.get(key, [&](Launch& made) { python::schedule(*this, key, made); });
+Launch& Program::launch(const LaunchKey& key, Lengths lengths) {
+  const auto holds = [&](const Launch::Guard& guard) {
+    const i64 value = guard.extent.at(lengths);
+    return (guard.tests_equal ? value == 0 : value < 0) == guard.outcome;
+  };
+  return launches_.get(
+      key, [&](Launch& made) { python::schedule(*this, key, lengths, made); },
+      [&](const Launch& x) { return std::all_of(x.guards.begin(), x.guards.end(), holds); });
 }
 
-CompiledKernel& Program::kernel(const LaunchKey& key, Launch& launch, const Target& target) {
-  return launch.kernels.get(target, [&](auto& made) { python::compile(*this, key, target, made); });
+CompiledKernel& Launch::kernel(const Target& target) {
+  return kernels.get(target, [&](auto& made) { python::compile(*this, target, made); });
 }
 
 const std::string& Program::derivative(const Request& request) {

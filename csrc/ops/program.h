@@ -6,8 +6,10 @@
 #include <atomic>
 #include <bitset>
 #include <mutex>
+#include <variant>
 
 #include "../engine/cuda/plan.h"
+#include "../engine/row_loop.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {
@@ -22,7 +24,7 @@ Members members_where(TensorList tensors, Predicate predicate) {
   return members;
 }
 
-// Number slots in a kernel's functor: one for each input, then one for each constant.
+// Number slots in a kernel's functor: one for each input, constant and extent, in that order.
 constexpr int kMaxSlots = 1024;
 
 // Makes each value once. It holds no lock meanwhile, as making takes the GIL; of two threads that
@@ -32,17 +34,24 @@ class Memo {
  public:
   template <class Make>
   Value& get(const Key& key, Make make) {
-    if (Value* found = find(key, nullptr)) return *found;
+    return get(key, make, [](const Value&) { return true; });
+  }
+
+  // A key may have several values, of which this gives the one that `serves`.
+  template <class Make, class Serves>
+  Value& get(const Key& key, Make make, Serves serves) {
+    if (Value* found = find(key, serves, nullptr)) return *found;
     auto made = std::make_unique<Value>();
     make(*made);
-    return *find(key, &made);
+    return *find(key, serves, &made);
   }
 
  private:
-  Value* find(const Key& key, std::unique_ptr<Value>* made) {
+  template <class Serves>
+  Value* find(const Key& key, Serves serves, std::unique_ptr<Value>* made) {
     const std::lock_guard lock(mutex_);
     for (const auto& [known, value] : entries_) {
-      if (known == key) return value.get();
+      if (known == key && serves(*value)) return value.get();
     }
     return made ? entries_.emplace_back(key, std::move(*made)).second.get() : nullptr;
   }
@@ -57,63 +66,115 @@ struct CompiledKernel {
   std::atomic<bool> in_graph{false};
 };
 
+using AnyVariant = std::variant<cuda::Variant, RowVariant>;
+
 // What a kernel depends on besides its launch.
 struct Target {
-  int device = -1;  // the CPU, where `variant` is unused
-  cuda::Variant variant;
+  int device = -1;  // the CPU, where only rows have variants
+  AnyVariant variant;
 
   bool operator==(const Target& other) const {
     return device == other.device && variant == other.variant;
   }
 };
 
-// One loop that computes some outputs, all of one shape.
+using Lengths = c10::ArrayRef<i64>;  // of a program's layouts
+
+// A constant and multiples of layouts' lengths.
+struct Extent {
+  i64 constant;
+  std::vector<std::pair<int, i64>> terms;
+
+  i64 at(Lengths lengths) const {
+    u64 sum = constant;
+    for (const auto& [layout, factor] : terms) sum += u64(lengths[layout]) * factor;
+    return sum;
+  }
+};
+
+// One loop that computes some outputs, all of one shape or with the same rows.
 struct Launch {
   struct Operand {
     Role role;
-    int index;  // of an output, an input, or the layout that numbers the positions
+    int index;  // of an output, an input, or the layout that numbers the positions (-1: columns)
+    int sweep;
+    Extent start, length;
+    Fold fold;
+    int summand_size;
+    bool is_read_late;
+  };
+
+  // The launch serves only calls in which `extent` compares with 0 as it did.
+  struct Guard {
+    Extent extent;
+    bool tests_equal, outcome;
   };
 
   std::vector<Operand> operands;
+  std::vector<Extent> sweeps, extents;
+  std::vector<Guard> guards;
   int cost;
+  bool walks_rows, reduces, is_backward;
+  std::shared_ptr<void> planned;  // as Python has it
   Memo<Target, CompiledKernel> kernels;
+
+  CompiledKernel& kernel(const Target& target);
 };
 
-// The outputs of a launch, and the inputs that are numbers.
-using LaunchKey = std::pair<Members, Members>;
+// As schedule.Request.
+struct LaunchKey {
+  Members outputs, numbers, summed, along;
+  bool in_place = false;
+
+  bool operator==(const LaunchKey& k) const {
+    return outputs == k.outputs && numbers == k.numbers && summed == k.summed && along == k.along &&
+           in_place == k.in_place;
+  }
+};
 
 // A backward has gradients `given` for outputs and `wanted` for inputs, of which the `broadcast`
 // ones have another shape. Forward mode has tangents `given` for inputs and `wanted` for outputs.
 struct Request {
   bool backward;
   Members given, wanted, broadcast;
+  std::vector<int> of_length_one;  // layouts, for a backward with rows
 
   bool operator==(const Request& r) const {
     return backward == r.backward && given == r.given && wanted == r.wanted &&
-           broadcast == r.broadcast;
+           broadcast == r.broadcast && of_length_one == r.of_length_one;
   }
+};
+
+#define TORCHOPS_EACH_LAYOUT_STEP(X) \
+  X(broadcast) X(size) X(add) X(sub) X(mul) X(floordiv) X(mod) X(min) X(max) X(resize) X(join) \
+  X(same) X(filled) X(aligned)
+
+struct LayoutStep {
+  enum class Op { TORCHOPS_EACH_LAYOUT_STEP(TORCHOPS_ENUMERATOR) } op;
+  std::vector<int> args;
+  i64 number;
 };
 
 class Program {
  public:
   struct Output {
     ScalarType dtype;
-    int layout;
+    int layout, loop;
+    bool is_fold;
     Members shaped_by, gradient_reaches, tangent_from;  // inputs
   };
 
   std::string text;
   std::vector<ScalarType> inputs;
   std::vector<Output> outputs;
-  // Layouts are numbered from the inputs on. Each further one is that of an elementwise operation
-  // on earlier ones.
-  std::vector<std::vector<int>> layouts;
+  std::vector<LayoutStep> layouts;  // numbered on from the inputs
   std::vector<u64> constants;
+  bool has_rows;
+  Members folds;  // outputs
 
   static std::shared_ptr<Program> find(std::string_view text);
 
-  Launch& launch(const LaunchKey& key);
-  CompiledKernel& kernel(const LaunchKey& key, Launch& launch, const Target& target);
+  Launch& launch(const LaunchKey& key, Lengths lengths);
   const std::string& derivative(const Request& request);
 
  private:
@@ -124,17 +185,18 @@ class Program {
 // Defined in python/compiler.h. They take the GIL.
 namespace python {
 void describe(Program& program);
-void schedule(const Program& program, const LaunchKey& key, Launch& launch);
-void compile(const Program& program, const LaunchKey& key, const Target& target,
-             CompiledKernel& kernel);
+void schedule(const Program& program, const LaunchKey& key, Lengths lengths, Launch& launch);
+void compile(const Launch& launch, const Target& target, CompiledKernel& kernel);
 std::string differentiate(const Program& program, const Request& request);
 }  // namespace python
 
-// A launch as a call would make it, and its kernels' variants on a GPU.
+// A launch as a call would make it.
 struct PlannedLaunch {
-  LaunchKey key;
-  std::shared_ptr<Loop> loop;
-  std::vector<cuda::Variant> variants;
+  std::shared_ptr<void> launch;
+  std::vector<i64> sizes, lengths;  // of the loop, and of its sweeps
+  std::vector<std::vector<i64>> strides;
+  AnyVariant on_cpu;
+  std::vector<AnyVariant> variants;  // on a GPU
 };
 
 // Runs nothing, and needs no GPU. Without `outs`, it plans for new results.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torchops._codegen import cpu, cuda
@@ -19,7 +20,7 @@ def outline(text: str | bytes) -> schedule.Outline:
     return schedule.outline(parse(text))
 
 
-def launch(text: str | bytes, request: tuple[Any, ...], lengths: Indices = ()) -> schedule.Launch:
+def launch(text: str | bytes, request: tuple[Any, ...], lengths: Sequence[int] = ()) -> schedule.Launch:
     """`lengths` are those of the layouts, in this call."""
     program = parse(text)
     if program.has_rows or program.folds:
@@ -28,7 +29,7 @@ def launch(text: str | bytes, request: tuple[Any, ...], lengths: Indices = ()) -
 
 
 def backward(
-    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, short: Indices
+    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, short: Sequence[int]
 ) -> str:
     return derivative.backward(parse(text), given, wanted, broadcast, short).text()
 

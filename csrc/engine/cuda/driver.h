@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "launch.h"
+#include "row_plan.h"
 
 namespace torchops::detail::cuda {
 
@@ -15,6 +16,13 @@ Function* driver_function(const char* name) {
   check_launch(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr));
   if (!found) throw std::runtime_error("torchops: the NVIDIA driver must support CUDA 12");
   return reinterpret_cast<Function*>(found);
+}
+
+inline Machine machine(int device) {
+  int processors = 0, has_clusters = 0;
+  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+  check_launch(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device));
+  return {processors, has_clusters != 0};
 }
 
 struct Grid {

@@ -8,6 +8,8 @@
 
 namespace torchops::detail::cuda {
 
+#define TORCHOPS_ARGUMENT const __grid_constant__
+
 // Dimensions that one launch walks; the host loops over any more.
 constexpr int kLaunchRank = 8;
 

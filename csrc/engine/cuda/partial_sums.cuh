@@ -60,10 +60,11 @@ TORCHOPS_TEAM void summing_step(const Summing& job) {
     if (t < half) total += bit_cast<f64>(shared[t + half]);
   }
   if (t >= job.across || result >= sums.results) return;
-  with_dtype(sums.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    *global<T>(sums.target(result, column)) = convert<T>(total);
-  });
+  const u64 target = sums.target(result, column);
+#define TORCHOPS_CASE(T) \
+  if (sums.dtype == DType::T) *global<T>(target) = convert<T>(total);
+  TORCHOPS_EACH_DTYPE(TORCHOPS_CASE)
+#undef TORCHOPS_CASE
 }
 
 // Defined in partial_sums.cu.

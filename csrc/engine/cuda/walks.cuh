@@ -132,7 +132,6 @@ TORCHOPS_DEVICE void run_tile(const F& f, const Nest<F::operands>& nest,
 }
 
 #define TORCHOPS_KERNEL __global__ void __launch_bounds__(::torchops::detail::cuda::kThreads)
-#define TORCHOPS_ARGUMENT const __grid_constant__
 
 template <class F>
 TORCHOPS_KERNEL flat_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Flat<F::operands> flat) {

@@ -1,0 +1,201 @@
+#include "launches.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+// Past this many groups, a fold that keeps fewer dimensions than another gets its own launch. It
+// would need partial sums for every group.
+constexpr i64 kMostSharedGroups = 1024;
+
+using Dims = u64;  // a bit for each dimension, from the last
+
+at::IntArrayRef known(at::SymIntArrayRef sizes) { return C10_AS_INTARRAYREF_SLOW(sizes); }
+
+// Of a dimension that is counted from the last, with broadcasting's ones in front.
+i64 size_at(at::IntArrayRef sizes, size_t back) {
+  return back < sizes.size() ? sizes[sizes.size() - 1 - back] : 1;
+}
+
+void require(bool holds, const char* problem) {
+  TORCH_CHECK_VALUE(holds, "torchops.transform: program is not valid: ", problem);
+}
+
+bool is_same_memory(const Tensor& a, const Tensor& b) {
+  if (!has_data(a) || !has_data(b))
+    return a.is_alias_of(b) && a.storage_offset() == b.storage_offset();
+  return a.const_data_ptr() == b.const_data_ptr() && a.numel() != 0 && b.numel() != 0;
+}
+
+}  // namespace
+
+Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs)
+    : program_(program), shapes_(shapes), inputs_(inputs), outs_(outs) {
+  if (program.has_rows) {
+    for (const Layout* x : shapes.layouts) lengths_.push_back(length_of(*x).expect_int());
+  }
+  const auto extent = [&](size_t j) {
+    return std::pair(c10::multiply_integers(shape_of(j)), shape_of(j).size());
+  };
+  for (Members done; done.count() < outs.size();) {
+    size_t lead = outs.size();
+    for (size_t j = 0; j < outs.size(); ++j) {
+      if (!done[j] && (lead == outs.size() || extent(j) > extent(lead))) lead = j;
+    }
+    const at::IntArrayRef shape = shape_of(lead);
+    Members alike;
+    for (size_t j = 0; j < outs.size(); ++j) alike[j] = j == lead || shape_of(j) == shape;
+    done |= alike;
+    if (c10::multiply_integers(shape) == 0) zeros |= alike & program.folds;
+    else add_jobs(alike, shape);
+  }
+}
+
+at::IntArrayRef Launches::shape_of(size_t output) const {
+  const at::SymIntArrayRef sizes = shapes_.loops[output]->sizes;
+  return known(program_.has_rows ? leading(sizes) : sizes);
+}
+
+void Launches::add_jobs(const Members& outputs, at::IntArrayRef shape) {
+  LaunchKey first{outputs, members_where(inputs_, is_number)};
+  if ((outputs & program_.folds).none()) return add_job(first, shape, -1);
+
+  TORCH_CHECK_VALUE(shape.size() < 64, "torchops.transform: too many dimensions");
+  const auto moving = [&](at::IntArrayRef sizes) {
+    Dims dims = 0;
+    for (size_t d = 0; d < shape.size(); ++d) dims |= Dims(size_at(sizes, d) != 1) << d;
+    return dims;
+  };
+  const auto kept = [&](size_t j) {
+    const at::IntArrayRef sizes = outs_[j].sizes();
+    return moving(sizes.slice(0, sizes.size() - (program_.has_rows && !sizes.empty())));
+  };
+  Members summed;
+  const Layout* lead = nullptr;
+  for (size_t j = 0; j < outs_.size(); ++j) {
+    if (!outputs[j]) continue;
+    summed[j] = kept(j) != moving(shape);
+    if (!lead || !summed[j]) lead = summed[j] ? shapes_.loops[j] : shapes_.results[j];
+    require(!program_.has_rows || length_of(*shapes_.results[j]) == length_of(*shapes_.loops[j]),
+            "a fold changes a row's length");
+  }
+  if (summed.none()) return add_job(first, shape, -1);
+
+  int row_dim = -1;
+  for (int d = 0; d < int(shape.size()) && !program_.has_rows; ++d) {
+    const auto stride = [&](int back) { return size_at(known(lead->strides), back); };
+    if (size_at(shape, d) != 1 && (row_dim < 0 || stride(d) < stride(row_dim))) row_dim = d;
+  }
+  const Dims along = row_dim < 0 ? 0 : Dims(1) << row_dim;
+  const auto go_together = [&](size_t a, size_t b) {
+    const Dims x = kept(a) & ~along, y = kept(b) & ~along;
+    i64 groups = 1;
+    for (size_t d = 0; d < shape.size(); ++d) groups *= (x | y) >> d & 1 ? size_at(shape, d) : 1;
+    return x == y || (((x | y) == x || (x | y) == y) && groups <= kMostSharedGroups);
+  };
+  for (first.outputs &= ~summed; summed.any(); first.outputs.reset()) {
+    LaunchKey key = first;
+    for (size_t j = 0; j < outs_.size(); ++j) {
+      bool fits = summed[j];
+      for (size_t other = 0; other < j && fits; ++other)
+        fits = !key.summed[other] || go_together(j, other);
+      key.summed[j] = fits;
+      key.along[j] = fits && along && !(kept(j) & along);
+    }
+    key.outputs |= key.summed, summed &= ~key.summed;
+    add_job(key, shape, row_dim);
+  }
+}
+
+void Launches::add_job(LaunchKey key, at::IntArrayRef shape, int row_dim) {
+  if (program_.has_rows || program_.folds.any()) {
+    for (size_t j = 0; j < outs_.size(); ++j) {
+      for (const Tensor& x : inputs_) key.in_place |= key.outputs[j] && is_same_memory(outs_[j], x);
+    }
+  }
+  Launch& launch = program_.launch(key, lengths_);
+  if (key.in_place) check_in_place(launch);
+  if (!launch.operands.empty()) jobs.push_back({&launch, shape, row_dim, key.in_place});
+}
+
+// A piece that is read while results are written must be written by the step that reads it.
+void Launches::check_in_place(const Launch& launch) const {
+  TORCH_CHECK_VALUE(program_.folds.none(), (Argument{"transform", "out"}),
+                    " must not be an input of a program that sums over rows");
+  for (const Launch::Operand& read : launch.operands) {
+    if (!read.is_read_late || read.role != Role::input) continue;
+    for (const Launch::Operand& written : launch.operands) {
+      if (written.role != Role::output ||
+          !is_same_memory(outs_[written.index], inputs_[read.index])) {
+        continue;
+      }
+      const i64 a = measure(read.start), b = measure(written.start);
+      const bool apart = a + measure(read.length) <= b || b + measure(written.length) <= a;
+      TORCH_CHECK_VALUE(apart || (a == b && read.sweep == written.sweep),
+                        (Argument{"transform", "out", outs_.size() > 1 ? written.index : -1}),
+                        " is also an argument, whose elements fn moves along the row, so some "
+                        "would be overwritten before they are read; give out= other memory");
+    }
+  }
+}
+
+void Launches::make_loop(const Job& job, RowLoop& loop) const {
+  const Launch& launch = *job.launch;
+  if (program_.has_rows) {
+    for (const Extent& length : launch.sweeps) loop.length[loop.sweeps++] = measure(length);
+    loop.add_dim(loop.longest());
+  } else if (job.row_dim >= 0) {
+    loop.add_dim(loop.length[loop.sweeps++] = size_at(job.shape, job.row_dim));
+  }
+  for (int d = 0; d < int(job.shape.size()); ++d) {
+    if (size_at(job.shape, d) != 1 && d != job.row_dim) loop.add_dim(size_at(job.shape, d));
+  }
+  for (const Launch::Operand& x : launch.operands) add_operand(job, x, loop);
+  if (!launch.walks_rows) return loop.simplify();
+
+  loop.reduces = launch.reduces, loop.is_backward = launch.is_backward;
+  loop.in_place = job.in_place;
+  int lead = 0;
+  while (lead < loop.count - 1 && (loop.is_fold(lead) || loop.piece[lead].sweep < 0)) ++lead;
+  loop.arrange(lead, !program_.has_rows);
+}
+
+void Launches::add_operand(const Job& job, const Launch::Operand& x, RowLoop& loop) const {
+  static constexpr int64_t kEndless = std::numeric_limits<int64_t>::max(), kOne = 1;
+  at::IntArrayRef sizes = kEndless, strides = kOne;  // of the columns
+  std::optional<Layout> dense;
+  u64 address = 0;
+  int size = 1;
+  RowLoop::Piece& piece = loop.piece[loop.count] = {x.sweep, x.fold, {}, x.summand_size};
+  if (x.role != Role::position) {
+    const Tensor& tensor = (x.role == Role::output ? outs_ : inputs_)[x.index];
+    address = reinterpret_cast<u64>(x.role == Role::output ? tensor.mutable_data_ptr()
+                                                           : tensor.const_data_ptr());
+    sizes = tensor.sizes(), strides = tensor.strides(), size = tensor.element_size();
+    if (x.fold != Fold::none) piece.dtype = *find_dtype(tensor.scalar_type());
+  } else if (x.index >= 0) {
+    dense = elementwise_layout({shapes_.layouts[x.index]});
+    sizes = known(dense->sizes), strides = known(dense->strides);
+  }
+
+  Operand& added = loop.add(x.role, address, size);
+  if (program_.has_rows) {
+    const i64 start = measure(x.start), length = measure(x.length);
+    const i64 step = sizes.empty() ? 0 : strides.back() * size;
+    require(start >= 0 && length > 0 && start <= size_at(sizes, 0) - length,
+            "a slice lies outside its row");
+    added.address += start * step;
+    added.stride[0] = x.sweep == kOnce ? 0 : step;
+    if (!sizes.empty()) sizes = sizes.slice(0, sizes.size() - 1);
+  }
+  int next = program_.has_rows || job.row_dim >= 0;
+  for (int d = 0; d < int(std::max(job.shape.size(), sizes.size())); ++d) {
+    const i64 own = size_at(sizes, d), whole = size_at(job.shape, d);
+    require(own == whole || (own == 1 && (x.role != Role::output || x.fold != Fold::none)),
+            "an operand does not have the shape of its loop");
+    if (whole == 1) continue;
+    const int dim = d == job.row_dim ? 0 : next++;
+    if (own != 1) added.stride[dim] = strides[sizes.size() - 1 - d] * size;
+  }
+}
+
+}  // namespace torchops::detail::ops

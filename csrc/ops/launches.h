@@ -1,0 +1,43 @@
+// Cuts a call of transform into launches, and makes their loops.
+#pragma once
+
+#include "../engine/row_loop.h"
+#include "shapes.h"
+
+namespace torchops::detail::ops {
+
+class Launches {
+ public:
+  struct Job {
+    Launch* launch;
+    at::IntArrayRef shape;  // of the loop; with rows, without the last dimension
+    int row_dim;            // where a program without rows has sums, the one that it sweeps
+    bool in_place;
+  };
+
+  // Refuses, before anything is written, what cannot be run.
+  Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs);
+
+  // The largest first: a result written in place can be read only by results of its own shape or
+  // a larger one.
+  c10::SmallVector<Job, 4> jobs;
+  Members zeros;  // the outputs that are sums of nothing
+
+  // Unless the launch walks rows, only the Loop is filled in.
+  void make_loop(const Job& job, RowLoop& loop) const;
+  i64 measure(const Extent& extent) const { return extent.at(lengths_); }
+
+ private:
+  at::IntArrayRef shape_of(size_t output) const;
+  void add_jobs(const Members& outputs, at::IntArrayRef shape);
+  void add_job(LaunchKey key, at::IntArrayRef shape, int row_dim);
+  void check_in_place(const Launch& launch) const;
+  void add_operand(const Job& job, const Launch::Operand& x, RowLoop& loop) const;
+
+  Program& program_;
+  const Shapes& shapes_;
+  TensorList inputs_, outs_;
+  c10::SmallVector<i64, 32> lengths_;  // of the layouts
+};
+
+}  // namespace torchops::detail::ops

@@ -1,0 +1,166 @@
+#include "shapes.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+using Op = LayoutStep::Op;
+constexpr const char* kOp = "transform";
+constexpr Argument kArgs{kOp, "args"};
+
+i64 arithmetic(Op op, i64 a, i64 b) {
+  TORCH_CHECK_VALUE(b != 0 || (op != Op::floordiv && op != Op::mod),
+                    "torchops.transform: fn divides a row's length by zero");
+  __int128 result = a;
+  if (op == Op::floordiv || op == Op::mod) result = a / b - (a % b != 0 && (a < 0) != (b < 0));
+  if (op == Op::mod) result = a - result * b;
+  if (op == Op::add) result += b;
+  if (op == Op::sub) result -= b;
+  if (op == Op::mul) result *= b;
+  if (op == Op::min || op == Op::max) result = op == Op::min ? std::min(a, b) : std::max(a, b);
+  TORCH_CHECK_VALUE(result > -(1ll << 62) && result < 1ll << 62,
+                    "torchops.transform: fn's arithmetic on a row's length passes 2^62");
+  return result;
+}
+
+c10::SymInt arithmetic(Op op, const c10::SymInt& a, const c10::SymInt& b) {
+  const auto known_a = a.maybe_as_int(), known_b = b.maybe_as_int();
+  if (known_a && known_b) return arithmetic(op, *known_a, *known_b);
+  // clang-format off
+  switch (op) {
+    case Op::add:      return a + b;
+    case Op::sub:      return a - b;
+    case Op::mul:      return a * b;
+    case Op::floordiv: return a / b;
+    case Op::mod:      return a - a / b * b;
+    // Decided by a guard where that can be: torch reasons poorly about a minimum.
+    default: break;
+  }
+  // clang-format on
+  if (a.sym_le(b).guard_or_false(__FILE__, __LINE__)) return op == Op::min ? a : b;
+  if (b.sym_le(a).guard_or_false(__FILE__, __LINE__)) return op == Op::min ? b : a;
+  return op == Op::min ? a.min(b) : a.max(b);
+}
+
+bool have_equal_rows(const Layout& a, const Layout& b) {
+  const at::SymIntArrayRef first = leading(a.sizes), second = leading(b.sizes);
+  return std::equal(first.begin(), first.end(), second.begin(), second.end(), expect_equal);
+}
+
+}  // namespace
+
+Shapes::Shapes(const Program& program, TensorList inputs) {
+  check_inputs(program, inputs);
+  storage_.reserve(inputs.size() + program.layouts.size() + 2 * program.outputs.size());
+  for (const Tensor& x : inputs) layouts.push_back(&storage_.emplace_back(x));
+  for (const LayoutStep& step : program.layouts) layouts.push_back(after(step));
+  for (const Program::Output& output : program.outputs) {
+    loops.push_back(widened(output.loop, output.shaped_by, inputs.size()));
+    results.push_back(output.is_fold ? combine({layouts[output.layout]}) : loops.back());
+  }
+}
+
+void Shapes::check_inputs(const Program& program, TensorList inputs) {
+  TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
+                    " must hold the program's ", program.inputs.size(), " tensors, got ",
+                    inputs.size());
+  bool placed = false;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Argument name{kOp, "args", i64(i)};
+    const Tensor& x = inputs[i];
+    check_tensor(name, x);
+    TORCH_CHECK_TYPE(x.scalar_type() == program.inputs[i], name, " must have the program's dtype ",
+                     describe(program.inputs[i]), ", got ", describe(x.scalar_type()));
+    if (is_number(x)) continue;
+    if (!placed) device = x.device(), placed = true;
+    check_device(name, x, device);
+  }
+}
+
+const Layout* Shapes::after(const LayoutStep& step) {
+  Operands x;
+  for (const int earlier : step.args) x.push_back(layouts[earlier]);
+  switch (step.op) {
+    case Op::broadcast:
+      return combine(x);
+    case Op::size:
+      return number(step.number);
+    case Op::resize:
+      return resize(x[0], length_of(*x[1]));
+    case Op::join:
+      return join(x);
+    case Op::same:
+      TORCH_CHECK_VALUE(expect_equal(length_of(*x[0]), length_of(*x[1])), kArgs,
+                        " must have rows of length ", length_of(*x[1]),
+                        " where fn normalises, splits or unpacks them, got ", length_of(*x[0]));
+      return x[0];
+    case Op::filled:
+      TORCH_CHECK_VALUE(length_of(*x[0]).sym_ne(0).expect_true(__FILE__, __LINE__), kArgs,
+                        " must not have empty rows where fn takes their largest or smallest "
+                        "element, got shape ",
+                        describe(x[0]->sizes));
+      return x[0];
+    case Op::aligned:
+      TORCH_CHECK_VALUE(expect_equal(length_of(*x[0]), 1) && have_equal_rows(*x[0], *x[1]), kArgs,
+                        " must give gather one index for each row of shape ", describe(x[1]->sizes),
+                        ", got an index of shape ", describe(x[0]->sizes));
+      return x[0];
+    default:
+      return number(arithmetic(step.op, length_of(*x[0]), length_of(*x[1])));
+  }
+}
+
+const Layout* Shapes::combine(const Operands& operands) {
+  const Layout* shared = shared_layout(operands);
+  return shared ? shared : &storage_.emplace_back(elementwise_layout(operands));
+}
+
+const Layout* Shapes::number(c10::SymInt value) {
+  Layout& made = storage_.emplace_back();
+  made.sizes.push_back(std::move(value)), made.strides.push_back(1);
+  return &made;
+}
+
+// Like a view, it keeps the strides, which then order the dimensions of what is made from it.
+const Layout* Shapes::resize(const Layout* x, const c10::SymInt& length) {
+  if (known_equal(length_of(*x), length)) return x;
+  if (x->rank() == 0) return number(length);
+  Layout& made = storage_.emplace_back(*x);
+  made.sizes.back() = length, made.dense = false;
+  return &made;
+}
+
+const Layout* Shapes::join(const Operands& parts) {
+  Layout& made = storage_.emplace_back();
+  made.sizes = parts[0]->sizes;
+  c10::SymInt length = 0, stride = 1;
+  for (const Layout* part : parts) {
+    TORCH_CHECK_VALUE(part->rank() > 0 && have_equal_rows(*part, made), kArgs,
+                      " must differ only in their last dimension where fn joins them, got shapes ",
+                      describe(made.sizes), " and ", describe(part->sizes));
+    length = arithmetic(Op::add, length, length_of(*part));
+  }
+  made.sizes.back() = length;
+  made.strides.resize(made.rank());
+  for (int d = made.rank() - 1; d >= 0; --d) {
+    made.strides[d] = stride;
+    stride *= made.sizes[d].max(1);
+  }
+  return &made;
+}
+
+// The program names a layout; whatever else a result reads can only widen it.
+const Layout* Shapes::widened(int layout, const Members& inputs, size_t count) {
+  Operands operands{layouts[layout]};
+  for (size_t i = 0; i < count; ++i) {
+    const Layout* x = layouts[i];
+    if (inputs[i] && x->rank() != 0 && !known_equal(x->sizes, operands[0]->sizes))
+      operands.push_back(x);
+  }
+  if (operands.size() > 1 && operands[0]->dense &&
+      known_equal(broadcast_shape(operands), operands[0]->sizes)) {
+    return operands[0];
+  }
+  return combine(operands);
+}
+
+}  // namespace torchops::detail::ops

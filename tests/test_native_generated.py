@@ -10,7 +10,7 @@ from test_native import NATIVE, SANITIZE, run
 import torchops
 from torchops._arguments import as_tensor
 from torchops._build import recipe, tools
-from torchops._codegen import cuda, service
+from torchops._codegen import cuda
 from torchops._codegen.source import Writer
 from torchops._extension import native
 from torchops._trace import tracing
@@ -49,7 +49,7 @@ def planned_launches():
         outs = [view(chooser, shape, dtype, False) for dtype in (torch.bfloat16, torch.uint8)]
         trace, inputs = tracing.find(mixed, (a, b, 3), {})
         (planned,) = native.plan_transform([as_tensor(x) for x in inputs], trace.program, outs)
-        launch = service.launch(trace.program, planned.outputs, planned.numbers)
+        launch = planned.launch
         (variant,) = planned.variants
         kinds = {
             (variant.walk.name, variant.ragged, x.role.name, variant.access(k).name)
@@ -71,7 +71,7 @@ def case(number, launch, planned, variant):
             [
                 f"Role::{x.role.name}",
                 dtypes[x.role.name][x.number].itemsize if x.role.name in dtypes else 1,
-                listed(planned.strides(k)),
+                listed(planned.strides[k]),
             ]
         )
         for k, x in enumerate(launch.operands)

@@ -1,6 +1,5 @@
 // The operators' derivatives, backward and forward. Each is made of operators again, so it can be
 // differentiated to any order, traced and batched.
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "checks.h"

@@ -150,7 +150,9 @@ struct Request {
   X(same) X(filled) X(aligned)
 
 struct LayoutStep {
+#define TORCHOPS_ENUMERATOR(name) name,
   enum class Op { TORCHOPS_EACH_LAYOUT_STEP(TORCHOPS_ENUMERATOR) } op;
+#undef TORCHOPS_ENUMERATOR
   std::vector<int> args;
   i64 number;
 };

@@ -152,7 +152,7 @@ class Key {
       const at::Tensor& x = THPVariable_Unpack(value);
       const at::Device device = x.device();
       put('t'), put(Py_TYPE(value));
-      put(std::array{char(x.dim() == 0), char(x.scalar_type()), char(device.type()),
+      put(std::array{char(x.dim()), char(x.scalar_type()), char(device.type()),
                      char(device.index())});
     } else {
       return false;

@@ -8,6 +8,7 @@ record `fn`, and calls the one operator in its place.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -89,10 +90,11 @@ def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
         if outer := recorder.current():  # it becomes part of the outer function
             return _Interpreter(graph, outer).run(*operands)
         recording = Recording(operands, lambda x: x.requires_grad)
+        recording.is_for_one_call = True
         recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
         tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
         trace = tracing.traced(tracer, lambda: _Interpreter(graph, tracer).run(*operands))
-        trace = tracing.Trace(trace.program, trace.inputs, tracer.returns_tuple, trace.drawn_seed)
+        trace = dataclasses.replace(trace, returns_tuple=tracer.returns_tuple)
         results = traces.run(trace, tracing.inputs_of(trace, operands), tracer.out)
         return results if trace.returns_tuple else (results,)
 

@@ -13,12 +13,13 @@ from torchops._trace.tracing import Trace
 
 
 def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
+    """As the operator takes them."""
     if out is None:
         return None
-    if trace.returns_tuple:
-        return arguments.tensor_list("transform", "out", out)
-    arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
-    return [out]
+    if not trace.returns_tuple:
+        arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
+    outs = arguments.tensor_list("transform", "out", out) if trace.returns_tuple else [out]
+    return [y.unsqueeze(-1) if at in trace.dropped else y for at, y in enumerate(outs)]
 
 
 def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
@@ -30,4 +31,7 @@ def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
         results = dtensor.transform(trace, tensors, outs)
     else:
         results = operators.call("transform", outs, tensors, trace.program)
+    if out is not None:
+        return tuple(out) if trace.returns_tuple else out
+    results = [y.squeeze(-1) if at in trace.dropped else y for at, y in enumerate(results)]
     return tuple(results) if trace.returns_tuple else results[0]

@@ -95,7 +95,14 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     program = parse(text)
     if program.positions or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
-    rank = max(_rank(x) for x in inputs)
+    if program.has_rows or program.folds:
+        # Rows that are joined must match, and each example needs its own sums.
+        summed = program.under(program.outputs[number].layout for number in program.folds)
+        inputs = [
+            _Batch(_expanded(x, size)) if _rank(x) or at in summed else x
+            for at, x in enumerate(inputs)
+        ]
+    rank = max(program.has_rows, *map(_rank, inputs))
     tensors = [_with_rank(x, rank) for x in inputs]
     device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
     # A batch of 0-d CPU tensors is no longer a number that serves any device.
@@ -104,10 +111,13 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
         for x, tensor in zip(inputs, tensors, strict=True)
     ]
     results: list[Any] = []
-    for output, result in zip(program.outputs, op(tensors, text), strict=True):
-        sources = [inputs[index] for index in program.shaped_by(output)]
-        if any(isinstance(x, _Batch) for x in sources):
-            padding = rank - max(_rank(x) for x in sources)
+    ranks = program.ranks([_rank(x) for x in inputs])
+    for number, result in enumerate(op(tensors, text)):
+        layout = program.outputs[number].layout
+        shaping = program.shaped_by(program.outputs[number])
+        sources = program.under([layout]) if number in program.folds else shaping
+        if any(isinstance(inputs[at], _Batch) for at in sources):
+            padding = rank - max(ranks[at] for at in (layout, *sources))
             result = _Batch(result.squeeze(tuple(range(1, 1 + padding))) if padding else result)
         results.append(result)
     return results

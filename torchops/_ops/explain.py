@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops import _torch
-from torchops._codegen import cpu, cuda, service
+from torchops._codegen import cpu, cuda
 from torchops._dtypes import name_of
 from torchops._extension import native
 from torchops._interop import traces
@@ -39,12 +39,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
     on_cuda = any(x.is_cuda for x in inputs)
     sections = [["program", *_program(parse(trace.program), given, names)]]
     for count, planned in enumerate(plan, 1):
-        launch = service.launch(trace.program, planned.outputs, planned.numbers)
         # A loop that is too large for one grid starts the same kernel several times.
-        variants = {cuda.hints(launch, variant): variant for variant in planned.variants}
-        for variant in variants.values() if on_cuda else [None]:
-            source = cuda.source(launch, variant) if variant else cpu.source(launch)
-            sections.append([f"launch {count}", *_launch(launch, planned, variant)])
+        variants = planned.variants if on_cuda else [planned.on_cpu]
+        write = (cuda if on_cuda else cpu).source
+        for source, variant in {write(planned.launch, x): x for x in variants}.items():
+            sections.append([f"launch {count}", *_launch(planned, variant if on_cuda else None)])
             sections.append([f"source of launch {count}", *source.splitlines()])
     if len(sections) == 1:
         sections.append(["no launch: the results are empty"])
@@ -64,12 +63,17 @@ def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> 
     yield "return " + ", ".join(f"v{output.node}" for output in program.outputs)
 
 
-def _launch(launch: Launch, planned: Any, variant: Any) -> Iterator[str]:
-    walk = f"CUDA, {variant.walk.name} walk, packs of {variant.lanes}" if variant else "CPU"
-    yield f"{walk}; loop {planned.sizes}, innermost first"
+def _launch(planned: Any, variant: Any) -> Iterator[str]:
+    launch: Launch = planned.launch
+    walk = "CPU"
+    if variant:
+        name = "rows" if launch.walks_rows else variant.walk.name
+        walk = f"CUDA, {name} walk, packs of {variant.lanes}"
+    sweeps = f"; sweeps of {planned.lengths}" if launch.walks_rows else ""
+    yield f"{walk}; loop {planned.sizes}, innermost first{sweeps}"
     for k, operand in enumerate(launch.operands):
         access = f", {variant.access(k).name}" if variant else ""
-        yield f"{operand.role.name} {operand.number}: strides {planned.strides(k)} in bytes{access}"
+        yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"
     for domain in sorted(set(launch.domains.values())):
         values = (f"v{at}" for at, own in launch.domains.items() if own == domain)
         yield f"{domain.name.lower()} values: {' '.join(values)}"

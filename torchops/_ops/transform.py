@@ -28,7 +28,7 @@ Out = Tensor | Sequence[Tensor] | None
 def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwargs: Any) -> Result:
     """Runs ``fn(*args, **kwargs)`` as one fused kernel, with a fused backward.
 
-    `fn` is ordinary elementwise torch code on tensors and numbers, and returns a tensor or a tuple
+    `fn` is ordinary torch code on the elements and rows of tensors, and returns a tensor or a tuple
     of them. It is traced and compiled on first use. Pass a number that changes as an argument:
     that needs no new trace. `out` is a tensor, or a tuple for a tuple result, and may hold inputs.
     """
@@ -52,7 +52,7 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
                 return fn(*args, **kwargs)  # a graph cannot pass its own root to a function
             return arguments.as_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
         trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
-    if trace.watches:
+    if trace.watches or trace.dropped:
         return tracing.watched(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
     if out is None:
         results = native.transform(inputs, trace.program)

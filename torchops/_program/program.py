@@ -186,6 +186,14 @@ class Program:
             reached.update(step.shaping if index in reached else ())
         return {index for index in reached if index < len(self.inputs)}
 
+    def ranks(self, of_inputs: Sequence[int]) -> list[int]:
+        """Those of all the layouts."""
+        ranks = list(of_inputs)
+        for step in self.layouts:
+            is_row = not step.shaping and step.op != "broadcast"
+            ranks.append(max(int(is_row), *(ranks[at] for at in step.shaping), 0))
+        return ranks
+
     def shaped_by(self, output: Output) -> list[int]:
         """The inputs whose shapes broadcast to the output's; with rows, but for their lengths."""
         if self.has_rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,30 +14,15 @@ from torchops import _arguments as arguments
 from torchops._dtypes import CPP_NAMES, compute_type
 from torchops._program.graph import Value
 from torchops._program.program import Node
-from torchops._trace import casts, limits, names, number, promotion
+from torchops._trace import casts, limits, names, number, promotion, row_calls, views
 from torchops._trace.functions import EASY_POWERS, FUNCTIONS, OF_ROUNDED, TESTS
-from torchops._trace.recording import Recording, Symbol
+from torchops._trace.recording import Outcome, Recording
 
 _FLAGS = ("inplace", "training", "equal_nan")
 _OPERANDS = (Tensor, *arguments.NUMBERS)
 _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
 # Where the operands decide a result's strides in another order than the parameters'.
 _LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
-
-
-@dataclass
-class Outcome:
-    value: Value
-    dtype: torch.dtype
-    is_scalar: bool
-    layout: int
-    differentiable: bool = True
-    is_alias: bool = False
-    target: Symbol | None = None  # of a call in place
-
-    @staticmethod
-    def like(x: Symbol, value: Value, dtype: torch.dtype | None = None, **details: Any) -> Outcome:
-        return Outcome(value, dtype or x.dtype, x.tensor.dim() == 0, x.layout, **details)
 
 
 def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -76,17 +61,25 @@ def record(
     if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
         return _view(trace, args[0], dtype)
 
-    call = _resolve(name, [*args, *kwargs.values()])
+    given = [*args, *kwargs.values()]
+    is_on_rows = row_calls.has(name, given)
+    call = names.Call(name) if is_on_rows else _resolve(name, given)
     in_place = call.in_place or kwargs.get("inplace")
     target = trace.find(args[0] if args else kwargs["input"]) if in_place else None
-    if in_place and (target is None or target.is_aliased):
+    changes_nothing = name == "dropout" and not kwargs.get("training", True)
+    if in_place and (target is None or target.is_aliased) and not changes_nothing:
         raise names.refused(
             f"changes an argument, or a tensor with an alias, in place, with {name}",
             "compute a new value, and to update an argument pass it as out=",
         )
-    outcome = _elementwise(trace, call, func, args, kwargs)
+    _check_placement(trace, name, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
+    if is_on_rows:
+        kwargs.pop("inplace", None)
+        outcome = row_calls.record(trace, name, args, kwargs)
+    else:
+        outcome = _elementwise(trace, call, func, args, kwargs)
     if not isinstance(outcome, Outcome):
-        return outcome
+        return outcome  # type: ignore[no-any-return]
     if call.entry == "positive":
         return args[0] if args else kwargs["input"]  # type: ignore[no-any-return]
     if call.entry == "detach":
@@ -94,15 +87,16 @@ def record(
             raise names.refused("calls detach_", "write x = x.detach()")
         trace.symbol(args[0] if args else kwargs["input"]).is_aliased = outcome.is_alias = True
     if target:
-        outcome.target, outcome.layout = target, trace.graph.widened(target.layout, outcome.layout)
+        outcome.target = target
+        if target.dropped == outcome.dropped:
+            outcome.layout = trace.graph.widened(target.layout, outcome.layout)
     return outcome
 
 
 def _resolve(name: str, given: list[Any]) -> names.Call:
     call = names.resolve(name)
     tensors = [x for x in given if isinstance(x, Tensor)]
-    reduces = name in ("max", "min") and len(tensors) != 2
-    if call is None or reduces or (name == "where" and len(given) < 3):
+    if call is None or (name == "where" and len(given) < 3):
         raise names.refusal(name)
     if call.entry == "prelu" and tensors[1].dim():
         raise names.refused(
@@ -113,8 +107,14 @@ def _resolve(name: str, given: list[Any]) -> names.Call:
 
 
 def _cast(trace: Recording, x: Tensor, dtype: torch.dtype, **options: Any) -> Outcome:
+    rank = _rank(trace, [x, options.get("scale")])
+    (x, options["scale"]), dropped = views.aligned(trace, [x, options.get("scale")])
     value, layout = casts.cast(trace, x, dtype, **options)
-    return Outcome(value, dtype, x.dim() == 0, layout)
+    return Outcome(value, dtype, rank, layout, dropped=dropped)
+
+
+def _rank(trace: Recording, operands: Iterable[Any]) -> int:
+    return max(trace.symbol(x).rank for x in operands if isinstance(x, Tensor))
 
 
 def _conversion(
@@ -138,7 +138,7 @@ def _conversion(
     # Eager torch would return `x`, which here has yet to be rounded. So grad mode does not apply.
     x.is_aliased = True
     tensor = promotion.stand_in(dtype, x.tensor.dim() == 0, tracked=x.tensor.requires_grad)
-    rounded = trace.new_symbol(tensor, x.value.to(dtype), x.layout)
+    rounded = trace.new_symbol(tensor, x.value.to(dtype), x.layout, x.rank, x.dropped)
     rounded.is_aliased, rounded.real = True, x.real
     return tensor
 
@@ -175,7 +175,6 @@ def _elementwise(
     trace: Recording, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> Outcome | tuple[Outcome, ...]:
     entry = call.entry
-    _check_placement(trace, entry, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
     args = [arguments.plain_number(x) for x in args]
     kwargs = {k: bool(x) if k in _FLAGS else arguments.plain_number(x) for k, x in kwargs.items()}
     result, common = limits.check(trace, call, func, args, kwargs)
@@ -188,9 +187,9 @@ def _elementwise(
     try:
         given = _signature(entry).bind(*args, **keywords).arguments
     except TypeError as error:
-        raise TypeError(
-            f"torchops.transform: fn calls {entry} in an unsupported way: {error}"
-        ) from None
+        raise names.unsupported(entry, error) from None
+    operands, dropped = views.aligned(trace, list(given.values()))
+    given = dict(zip(given, operands, strict=True))
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
         if number.derive(_is_easy_power, given["exponent"]):  # torch has kernels for these too
             given["exponent"] = number.pinned(given["exponent"])
@@ -198,21 +197,20 @@ def _elementwise(
     function = FUNCTIONS[entry]
     recorded = function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
 
-    operands = list(given.values())
     operands = [operands[at] for at in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
     if call.reflected and entry in ("add", "mul", "div"):
         operands.reverse()  # torch computes these with the tensor on the right as the first operand
-    layout = trace.layout(operands)
+    layout, rank = trace.layout(operands), _rank(trace, operands)
     if entry == "masked_fill" and not call.in_place:
         layout = trace.graph.layout([trace.graph.layout([]), layout])
     if entry == "frexp":
         parts = [
-            Outcome(x, common if x.is_float else x.dtype, not result.dim(), layout)
+            Outcome(x, common if x.is_float else x.dtype, rank, layout, dropped=dropped)
             for x in recorded
         ]
         return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
     value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
-    return Outcome(value, result.dtype, not result.dim(), layout, entry not in _WITHOUT_GRADIENT)
+    return Outcome(value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, dropped=dropped)
 
 
 _RENAMED = {"self": "input"}

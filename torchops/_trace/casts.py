@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._dtypes import wrap
 from torchops._program import casts
 from torchops._program.graph import Value
-from torchops._program.program import Node
-from torchops._trace import names, number
+from torchops._trace import names, noise
 from torchops._trace.recording import Recording
-
-MAX_STOCHASTIC_CASTS = 16
 
 
 def cast(
@@ -45,22 +41,5 @@ def cast(
     if scale is not None:
         factor = trace.value(scale, casts.carrier(x.dtype, dtype))
         value = casts.scaled(value, factor, x.dtype, dtype)
-    noise = _noise(trace, seed, layout) if rounding == "stochastic" else None
-    return casts.converted(value, dtype, overflow == "saturate", noise), layout
-
-
-def _noise(trace: Recording, seed: Any, layout: int) -> Value:
-    if trace.streams == MAX_STOCHASTIC_CASTS:
-        raise names.too_many(MAX_STOCHASTIC_CASTS, "stochastic casts")
-    if seed is None:
-        if trace.drawn_seed is None:
-            trace.drawn_seed = trace.tape.draw(trace.device)
-        value = trace.input(trace.drawn_seed, torch.int64)[0]
-    else:
-        value = trace.value(number.derive(_as_int64, seed), torch.int64)
-    trace.streams += 1
-    return trace.graph.add(Node("noise", torch.uint32, (value.index,), (trace.streams - 1, layout)))
-
-
-def _as_int64(seed: int) -> int:
-    return wrap(seed, torch.int64) if isinstance(seed, int) else seed
+    bits = noise.bits(trace, seed, layout) if rounding == "stochastic" else None
+    return casts.converted(value, dtype, overflow == "saturate", bits), layout

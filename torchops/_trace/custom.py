@@ -22,6 +22,8 @@ from torchops._trace import bytecode, names, promotion
 from torchops._trace.guards import Walk
 from torchops._trace.recording import Recording, Symbol, edge_of
 
+_LINEAR = ("expand", "row_sum", "slice", "cat")
+
 # Calls a function of symbols as part of the trace.
 Traced = Callable[[Callable[[], Any]], Any]
 
@@ -62,7 +64,7 @@ def _attach(trace: Recording, node: Any, results: list[Symbol], traced: Traced) 
         unknowns.append((gradient, result))
         stand_in = promotion.stand_in(symbol.dtype, symbol.tensor.dim() == 0, tracked=True)
         gradients[symbol.tensor.output_nr] = stand_in
-        trace.new_symbol(stand_in, gradient, symbol.layout)
+        trace.new_symbol(stand_in, gradient, symbol.layout, symbol.rank, symbol.dropped)
         symbol.value = result
         trace.by_edge[node, symbol.tensor.output_nr] = symbol
         trace.note_edge(symbol)
@@ -110,7 +112,7 @@ def _backward(
     if len(returned) < len(wanted):
         raise names.refused(f"returns {len(returned)} gradients", f"return {len(wanted)}")
     formulas: list[Value | None] = []
-    layouts = []
+    layouts, edges = [], [edge for edge in node.next_functions if edge[0] is not None]
     for gradient in (each for each, is_wanted in zip(returned, wanted, strict=False) if is_wanted):
         if gradient is None:
             formulas.append(None)
@@ -120,6 +122,11 @@ def _backward(
         symbol = trace.symbol(gradient)
         value = symbol.value.to(compute_type(symbol.dtype))
         value = value if value.is_float else value.to(torch.float32)
+        if symbol.dropped != (edges[len(formulas)] in trace.dropped_edges):
+            raise names.refused(
+                "sums over a dimension that the forward added", "unsqueeze that input outside"
+            )
+        value = trace.graph.add(Node("expand", value.dtype, (value.index,), (symbol.layout,)))
         formulas.append(value.opaque() if once else value)
         layouts.append(symbol.layout)
     extra = trace.graph.under(layouts) - trace.graph.under([x.layout for x in results])
@@ -164,6 +171,8 @@ def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> b
 
     def is_term(index: int) -> bool:
         node = graph.nodes[index]
+        if node.op == "expand":
+            return is_term(node.args[0])
         return index in linear or (node.op in ("constant", "literal") and node.value == 0)
 
     for index in range(min(linear), len(graph.nodes)):
@@ -173,7 +182,7 @@ def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> b
         if not moving:
             continue
         dependent.add(index)
-        if node.op in ("add", "sub", "neg", "detach", "steer", "opaque", "custom"):
+        if node.op in ("add", "sub", "neg", "detach", "steer", "opaque", "custom", *_LINEAR):
             keeps = all(map(is_term, args))
         elif node.op == "cast":  # a half type's rounding aside
             keeps = len(args) == 1 and node.dtype.is_floating_point and not is_float8(node.dtype)

@@ -59,7 +59,7 @@ def check(
             named = dict(zip(keywords, now[count:], strict=True))
             return promotion.result_of(func, now[:count], named)
         except (RuntimeError, OverflowError) as error:
-            raise _not_allowed(call, error) from None
+            raise names.not_allowed(call.entry, error) from None
 
     result = result_with(*(examples[at] for at in changing))
     if result.dtype not in CPP_NAMES:
@@ -75,7 +75,7 @@ def check(
         promotes = call.entry in TESTS or (call.in_place and mixes)
         common = promotion.promoted(operands) if promotes else result.dtype
     except RuntimeError as error:
-        raise _not_allowed(call, error) from None
+        raise names.not_allowed(call.entry, error) from None
 
     if changing:
         lenient = call.entry in _OVERFLOW_ONLY and result.is_floating_point()
@@ -97,10 +97,6 @@ def check(
             [number.place_of(x) if type(x) is Number else tape.constant(x) for x in numbers],
         )
     return result, common
-
-
-def _not_allowed(call: names.Call, error: Exception) -> TypeError:
-    return TypeError(f"torchops.transform: fn calls {call.entry} as torch does not allow: {error}")
 
 
 def _representative(x: Any, dtype: torch.dtype) -> Any:

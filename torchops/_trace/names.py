@@ -30,8 +30,7 @@ _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
 )
 _REDUCTIONS = """
-    sum mean prod max min amax amin argmax argmin all any norm std var logsumexp cumsum softmax
-    log_softmax layer_norm rms_norm
+    prod argmax argmin aminmax median mode nansum nanmean count_nonzero cumsum cumprod
 """.split()
 
 
@@ -103,12 +102,21 @@ def refusal(name: str) -> ValueError:
         )
     if name in _REDUCTIONS:
         return refused(
-            f"calls {name}, a reduction", "compute it outside, and pass the result as an argument"
+            f"calls {name}, a reduction that is not supported",
+            "compute it outside, and pass the result as an argument",
         )
     return refused(
-        f"uses {name}, which is not one of the supported elementwise operations",
+        f"uses {name}, which is not one of the supported operations",
         "do that outside, and pass the result as an argument",
     )
+
+
+def not_allowed(name: str, error: Exception) -> TypeError:
+    return TypeError(f"torchops.transform: fn calls {name} as torch does not allow: {error}")
+
+
+def unsupported(name: str, error: Exception) -> TypeError:
+    return TypeError(f"torchops.transform: fn calls {name} in an unsupported way: {error}")
 
 
 def too_many(limit: int, what: str) -> ValueError:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,37 +21,58 @@ Inputs = Callable[[Sequence[Any]], Sequence[Any] | None]
 
 # Steps past which repeating the arithmetic on each call is not worth it.
 _MAX_STEPS = 512
+# Arithmetic on sizes that a program can do itself.
+_EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
+
+
+class _Step(NamedTuple):
+    place: int
+    function: Callable[..., Any]
+    sources: Sequence[int]
 
 
 class Tape:
-    """A list of values: a call's operands, and then constants and the results of steps."""
+    """A list of values: a call's operands, and then constants and the results of steps.
+
+    Attributes:
+        quiet: the steps that check nothing, and so are left out unless their value is used.
+        formulas: for those of them that `derive` made, their function and operands.
+    """
 
     def __init__(self, operands: Sequence[Any]) -> None:
         self.values = list(operands)
+        self.quiet: set[int] = set()
+        self.formulas: dict[int, tuple[Callable[..., Any] | None, tuple[Any, ...]]] = {}
         self._operands = len(operands)
-        self._steps: list[tuple[int, Callable[..., Any], Callable[[Any], Any]]] = []
+        self._steps: list[_Step] = []
         self._draws: list[tuple[int, torch.device]] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) >= _MAX_STEPS
+        return len(self._steps) - len(self.quiet) >= _MAX_STEPS
 
     def constant(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def step(self, function: Callable[..., Any], places: Sequence[int]) -> int:
+    def step(self, function: Callable[..., Any], places: Sequence[int], quiet: bool = False) -> int:
         """Runs it now, and on each call. If it raises, the trace holds only where it does."""
-        pick = _picker(places)
         try:
-            place = self.constant(function(*pick(self.values)))
+            value = function(*_picker(places)(self.values))
         except (ArithmeticError, ValueError):
-            self._steps.append((self.constant(None), _failing(function), pick))
+            self.later(_failing(function), places, None)
             raise
-        self._steps.append((place, function, pick))
+        place = self.later(function, places, value)
+        self.quiet.update([place] if quiet else [])
         return place
 
+    def later(self, function: Callable[..., Any], places: Sequence[int], for_now: Any) -> int:
+        self._steps.append(_Step(self.constant(for_now), function, places))
+        return self._steps[-1].place
+
     def pin(self, place: int) -> Any:
+        if type(self.values[place]) is torch.SymInt:
+            place = self.step(int, [place])
         value = self.values[place]
         if isinstance(value, bool | type):
             self.step(_expect_identical, (place, self.constant(value)))
@@ -67,8 +88,12 @@ class Tape:
     def inputs(self, places: Sequence[int]) -> Inputs | None:
         """None where the inputs are the operands."""
         pick, rest = _picker(places), self.values[self._operands :]
-        steps, draws = self._steps, self._draws
-        if not rest:
+        used, steps, draws = set(places), list[Any](), self._draws
+        for place, function, sources in reversed(self._steps):
+            if place in used or place not in self.quiet:
+                used.update(sources)
+                steps.insert(0, (place, function, _picker(sources)))
+        if not steps and all(place < self._operands for place in places):
             return None if list(places) == list(range(self._operands)) else pick
 
         def run(operands: Sequence[Any]) -> Sequence[Any] | None:
@@ -151,13 +176,22 @@ def pinned(x: Any) -> Any:
     return x._tape.pin(x._place) if type(x) is Number else x
 
 
-def derive(function: Callable[..., Any], *operands: Any) -> Any:
+def derive_quietly(function: Callable[..., Any], *operands: Any) -> Any:
+    return derive(function, *operands, quiet=True)
+
+
+def derive(function: Callable[..., Any], *operands: Any, quiet: bool = False) -> Any:
     """`function` of numbers, as a Number if one of them is."""
     tape = next((x._tape for x in operands if type(x) is Number), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
         return function(*map(pinned, operands))
     places = [x._place if type(x) is Number else tape.constant(x) for x in operands]
-    result = Number(tape, tape.step(function, places))
+    is_of_sizes = all(
+        x._place in tape.quiet if type(x) is Number else type(x) is int for x in operands
+    )
+    result = Number(tape, tape.step(function, places, quiet or (is_of_sizes and function in _EXACT)))
+    if result._place in tape.quiet:
+        tape.formulas[result._place] = (function, operands)
     if function is operator.pow:  # the one operator whose type depends on the values
         tape.pin(tape.step(type, [result._place]))
     return pinned(result) if isinstance(result, complex) else result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torchops import _torch
 from torchops._extension import native
 from torchops._torch import tree_leaves, tree_map
-from torchops._trace import calls, custom, names, number, promotion
-from torchops._trace.calls import Outcome
-from torchops._trace.recording import Recording, Symbol, edge_of
+from torchops._trace import calls, custom, names, number, promotion, row_calls
+from torchops._trace.recording import Outcome, Recording, Symbol, edge_of
 
 MAX_OPERATIONS = 500
 NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's fn"
@@ -28,6 +28,10 @@ active: dict[int, Recorder] = {}
 
 def current() -> Recorder | None:
     return active.get(threading.get_ident())
+
+
+def _item(results: Callable[[], Any], at: int) -> Any:
+    return results()[at]
 
 
 class Recorder(TorchFunctionMode):
@@ -94,6 +98,8 @@ class Recorder(TorchFunctionMode):
         is_ours = [bool(s) or id(x) in trace.state for x, s in zip(tensors, symbols, strict=True)]
         if name in names.QUESTIONS and all(is_ours):
             return func(*map(trace.example, args)) if name == "result_type" else func(*args)
+        if name in row_calls.SHAPES and all(is_ours):
+            return row_calls.record(trace, name, args, kwargs)
         if name in ("__repr__", "__format__") and symbols[0]:
             return f"<traced {tensors[0].dtype} tensor>"
         if name == "_backward_hooks=" and args[1] is None:  # by mark_dirty
@@ -168,14 +174,23 @@ class Recorder(TorchFunctionMode):
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
             raise names.too_many(MAX_OPERATIONS, "operations")
+        # In the kernel, what is computed from weights alone would be computed for every row.
+        is_costly = name not in row_calls.VIEWS and row_calls.has(name, [*args, *kwargs.values()])
+        if real and is_costly and (name != "dropout" or kwargs.get("training", True)):
+            raise names.refusal(name)
         recorded = calls.record(self.trace, func, name, args, kwargs)
         if isinstance(recorded, Tensor):
             return recorded
+        if real and isinstance(recorded, Outcome) and recorded.dropped:
+            raise names.refusal(name)
         symbols = [self.trace.symbol(x) for x in tensors]
         tracked = any(symbol.tensor.requires_grad for symbol in symbols)
         if isinstance(recorded, Outcome):
             return self._commit(recorded, tracked, real).tensor
-        results: list[Any] = [self._commit(each, tracked, None).tensor for each in recorded]
+        results: list[Any] = [
+            self._commit(each, tracked, real and functools.partial(_item, real, at)).tensor
+            for at, each in enumerate(recorded)
+        ]
         return type(recorded)(results)
 
     def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
@@ -183,12 +198,13 @@ class Recorder(TorchFunctionMode):
         tracked = tracked and outcome.differentiable and torch.is_grad_enabled()
         if tracked and not self._with_grad and not self._backwards:
             raise names.refused("turns gradients on", "turn them on around the transform")
-        tensor = promotion.stand_in(outcome.dtype, outcome.is_scalar, tracked=tracked)
+        tensor = promotion.stand_in(outcome.dtype, outcome.rank == 0, tracked=tracked)
         if symbol is None:
-            symbol = trace.new_symbol(tensor, value, outcome.layout)
+            symbol = trace.new_symbol(tensor, value, outcome.layout, outcome.rank, outcome.dropped)
             symbol.is_aliased, symbol.real = outcome.is_alias, real
         else:
             symbol.value, symbol.layout, symbol.real = value, outcome.layout, None
+            symbol.rank, symbol.dropped = outcome.rank, outcome.dropped
             if tensor.requires_grad:
                 symbol.tensor.copy_(tensor)
                 trace.note_edge(symbol)

@@ -35,12 +35,32 @@ class Symbol:
     tensor: Tensor
     value: Value  # of a half type, this is the float32 that has not been rounded yet
     layout: int
+    rank: int
+    dropped: bool = False  # the layout has one more dimension, a last one of size 1 (views.py)
     is_aliased: bool = False  # an input, or in eager torch one memory with another tensor
     real: Callable[[], Tensor] | None = None  # computes it, if no argument of fn is needed
 
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+
+@dataclass
+class Outcome:
+    """What a call gives, until the recorder makes a symbol of it."""
+
+    value: Value
+    dtype: torch.dtype
+    rank: int
+    layout: int
+    differentiable: bool = True
+    is_alias: bool = False
+    target: Symbol | None = None  # of a call in place
+    dropped: bool = False
+
+    @staticmethod
+    def like(x: Symbol, value: Value, dtype: torch.dtype | None = None, **details: Any) -> Outcome:
+        return Outcome(value, dtype or x.dtype, x.rank, x.layout, dropped=x.dropped, **details)
 
 
 class Escaped(Tensor):
@@ -66,9 +86,18 @@ class Recording:
         places: where on the tape each of the program's inputs is.
         state: the places of the real tensors that become inputs when used, by their identity.
         edges: the value that each edge of the symbols' own autograd graph stands for.
+        views: for the place of each unsqueezed input, its source's, and the dimensions after the
+            new one.
+        sizes: by layout, and dimension from the last (lengths.py).
+        lengths: the layout whose length is at a place.
     """
 
     def __init__(self, operands: Sequence[Any], tracks: Callable[[Tensor], bool]) -> None:
+        self.is_for_one_call = False
+        self.views: dict[int, tuple[int, int]] = {}
+        self.sizes: dict[tuple[int, int], Any] = {}
+        self.lengths: dict[int, int] = {}
+        self.dropped_edges: set[Edge] = set()
         self.graph, self.tape = Graph(), Tape(operands)
         self.places: list[int] = []
         self.state: dict[int, int] = {}
@@ -125,12 +154,12 @@ class Recording:
             tensor = torch.nn.Parameter(tensor, tensor.requires_grad)
         if type(x) in (Tensor, torch.nn.Parameter):
             vars(tensor).update(vars(x))
-        symbol = self.new_symbol(tensor, *self.input(place, x.dtype))
+        symbol = self.new_symbol(tensor, *self.input(place, x.dtype), x.dim())
         symbol.is_aliased = True
         return symbol
 
-    def new_symbol(self, tensor: Tensor, value: Value, layout: int) -> Symbol:
-        symbol = self.symbols[id(tensor)] = Symbol(tensor, value, layout)
+    def new_symbol(self, tensor: Tensor, value: Value, layout: int, rank: int, dropped: bool = False) -> Symbol:
+        symbol = self.symbols[id(tensor)] = Symbol(tensor, value, layout, rank, dropped)
         self._made.append(tensor)
         self.note_edge(symbol)
         return symbol
@@ -138,6 +167,7 @@ class Recording:
     def note_edge(self, symbol: Symbol) -> None:
         if edge := edge_of(symbol.tensor):
             self.edges[edge] = symbol.value
+            self.dropped_edges.update([edge] if symbol.dropped else [])
 
     def scalar(self, given: Any, dtype: torch.dtype | None) -> Symbol:
         """A 0-d tensor that the function makes from a number."""
@@ -145,7 +175,7 @@ class Recording:
         if self._shape_lender < 0:  # an input that lends its 0-d shape to all of them
             self._shape_lender = self.tape.constant(0)
         layout = self.input(self._shape_lender, torch.int64)[1]
-        symbol = self.new_symbol(tensor, self.rounded(given, tensor.dtype), layout)
+        symbol = self.new_symbol(tensor, self.rounded(given, tensor.dtype), layout, 0)
         symbol.value = Value(self.graph, symbol.value.index)  # torch treats no tensor as a number
         return symbol
 
@@ -185,6 +215,23 @@ class Recording:
             self._inputs[place] = self.graph.input(dtype)
             self.places.append(place)
         return self._inputs[place]
+
+    def input_at(self, place: int) -> tuple[Value, int]:
+        return self._inputs[place]
+
+    def view(self, place: int, back: int) -> int:
+        """The place of a tensor with a new dimension, which has `back` others after it."""
+        made = next((at for at, view in self.views.items() if view == (place, back)), None)
+        if made is None:
+            made = self.tape.later(lambda x: x.unsqueeze(-1 - back), [place], self.tape.values[place])
+            self.views[made] = (place, back)
+        return made
+
+    def rank_at(self, place: int) -> int:
+        if place in self.views:
+            return self.rank_at(self.views[place][0]) + 1
+        x = self.tape.values[place]
+        return x.dim() if isinstance(x, Tensor) else 0
 
 
 def edge_of(x: Tensor) -> Edge | None:

@@ -34,6 +34,7 @@ class Trace:
     inputs: Inputs | None  # None where the inputs are the operands
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
+    dropped: tuple[int, ...] = ()  # the results that lose their last dimension after the call
     watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
     keeps: object = None  # the objects that its key names by address
 
@@ -172,6 +173,7 @@ def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) ->
         recording.tape.inputs(recording.places),
         not isinstance(results, Tensor),
         None if seed is None else recording.places.index(seed),
+        tuple(at for at, x in enumerate(symbols) if x.dropped),
         recording.watches,
         keeps,
     )

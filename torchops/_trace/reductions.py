@@ -1,0 +1,274 @@
+"""The torch functions that reduce rows, and those built on them. Each has torch's parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._dtypes import CPP_NAMES, compute_type
+from torchops._program import rows
+from torchops._program.graph import Value
+from torchops._trace import lengths, names, number, promotion, views
+from torchops._trace.functions import FUNCTIONS
+from torchops._trace.recording import Outcome, Recording
+
+
+class _Row:
+    """An operand, in the type that the result is computed in. `model` has torch find that."""
+
+    def __init__(
+        self,
+        trace: Recording,
+        name: str,
+        tensor: Tensor,
+        dim: Any,
+        model: Callable[..., Any],
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.trace, self.symbol = trace, views.row_of(trace, name, tensor, dim)
+        options = {"dim": -1} | ({} if dtype is None else {"dtype": dtype})
+        try:
+            self.dtype = promotion.result_of(model, [trace.example(tensor)], options).dtype
+        except RuntimeError as error:
+            raise names.not_allowed(name, error) from None
+        if self.dtype not in CPP_NAMES:
+            raise TypeError(f"torchops.transform: {name} gives {self.dtype}, which is not supported")
+        value = self.symbol.value if dtype in (None, tensor.dtype) else self.symbol.value.to(dtype)
+        self.x, self.layout = value.to(compute_type(self.dtype)), self.symbol.layout
+
+    def number(self, given: Any) -> Value:
+        return self.trace.value(given, self.x.dtype)
+
+    def count(self) -> Value:
+        return rows.length(self.trace.graph, self.layout).to(self.x.dtype)
+
+    def sum(self, x: Value) -> Value:
+        return rows.total(x, self.layout)
+
+    def mean(self, x: Value) -> Value:
+        return self.sum(x) / self.count()
+
+    def extreme(self, op: str, x: Value) -> Value:
+        return rows.reduce(op, _reducible(x), self.layout).to(x.dtype)
+
+    def must_be_filled(self) -> None:
+        self.layout = self.trace.graph.step("filled", self.layout)
+
+    def moments(self) -> tuple[Value, Value]:
+        """Each element's distance from the mean, and the sum of their squares.
+
+        The second pass also finds the first one's rounding error, so a constant row gives zeros.
+        """
+        near = self.x - self.mean(self.x).detach()
+        error = self.mean(near)
+        squares = self.sum(near * near) - error * error * self.count()
+        return near - error, (squares < 0).where(0, squares)
+
+    def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> Outcome:
+        graph, rank = self.trace.graph, self.symbol.rank
+        drops = rank > 0 and not keepdim
+        layout = graph.step("resize", self.layout, graph.size(1))
+        return Outcome(value, dtype or self.dtype, rank - drops, layout, dropped=drops)
+
+    def elements(self, value: Value) -> Outcome:
+        return Outcome(value, self.dtype, self.symbol.rank, self.trace.graph.row_major(self.layout))
+
+
+def _reducible(x: Value) -> Value:
+    if x.is_float or x.dtype == torch.uint64:
+        return x
+    return x.to(torch.int64 if x.dtype in (torch.int64, torch.uint32) else torch.int32)
+
+
+def _root(x: Value, root: Callable[[Value], Value] = lambda x: x.sqrt()) -> Value:
+    """As in torch, its gradient at 0 is 0."""
+    return x.eq(0).where(0, root(x.eq(0).where(1, x)))  # type: ignore[no-any-return]
+
+
+def total(
+    trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+) -> Outcome:
+    row = _Row(trace, "sum", input, dim, torch.sum, dtype)
+    return row.statistic(row.sum(_reducible(row.x)).to(row.x.dtype), keepdim)
+
+
+def mean(
+    trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+) -> Outcome:
+    row = _Row(trace, "mean", input, dim, torch.mean, dtype)
+    return row.statistic(row.mean(row.x), keepdim)
+
+
+def extreme(
+    name: str, trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False
+) -> Any:
+    """amax and amin; or max and min, whose gradient goes to the first of equal elements."""
+    row = _Row(trace, name, input, dim, torch.amax)
+    row.must_be_filled()
+    op = f"row_{name[-3:]}"
+    value = row.extreme(op, row.x)
+    if name.startswith("a"):
+        return row.statistic(value, keepdim)
+    stored, best = (x.to(row.dtype).to(x.dtype) for x in (row.x, value))
+    columns = rows.column(trace.graph, row.layout)
+    index = row.extreme("row_min", (stored.eq(best) | stored.ne(stored)).where(columns, 2**62))
+    if value.is_float:
+        first = row.sum(columns.eq(index).where(row.x, 0))
+        value = value.steered(first, first)
+    results = (row.statistic(value, keepdim), row.statistic(index, keepdim, torch.int64))
+    return getattr(torch.return_types, name)(results)
+
+
+def truth(
+    name: str, trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False
+) -> Outcome:
+    row = _Row(trace, name, input, dim, torch.any)
+    flags = row.symbol.value.to(input.dtype).truth().to(torch.int32)
+    found = row.extreme("row_max" if name == "any" else "row_min", flags) > 0
+    return row.statistic(found.to(row.dtype), keepdim)
+
+
+def spread(
+    name: str,
+    trace: Recording,
+    input: Tensor,
+    dim: Any = None,
+    unbiased: Any = None,
+    keepdim: Any = False,
+    *,
+    correction: Any = None,
+) -> Outcome | tuple[Outcome, Outcome]:
+    """var, std, var_mean and std_mean."""
+    row = _Row(trace, name, input, dim, torch.mean)
+    if correction is None:
+        correction = int(unbiased is None or bool(unbiased))
+    freedom = row.count() - row.number(correction)
+    variance = row.moments()[1] / (freedom < 0).where(0, freedom)
+    result = row.statistic(_root(variance) if name.startswith("std") else variance, keepdim)
+    return (result, row.statistic(row.mean(row.x), keepdim)) if name.endswith("mean") else result
+
+
+def logsumexp(trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False) -> Outcome:
+    row = _Row(trace, "logsumexp", input, dim, torch.logsumexp)
+    largest = row.extreme("row_max", row.x).detach()
+    shift = largest.magnitude().eq(math.inf).where(0, largest)
+    return row.statistic(row.sum((row.x - shift).exp()).log() + shift, keepdim)
+
+
+def softmax(
+    name: str,
+    trace: Recording,
+    input: Tensor,
+    dim: Any = None,
+    dtype: Any = None,
+    _stacklevel: Any = None,
+) -> Outcome:
+    row = _Row(trace, name, input, dim, torch.softmax, dtype)
+    shifted = row.x - row.extreme("row_max", row.x).detach()
+    weights = row.sum(shifted.exp())
+    return row.elements(shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log())
+
+
+def vector_norm(
+    trace: Recording,
+    input: Tensor,
+    p: Any = 2,
+    dim: Any = None,
+    keepdim: Any = False,
+    *,
+    dtype: Any = None,
+) -> Outcome:
+    row = _Row(trace, "norm", input, dim, torch.linalg.vector_norm, dtype)
+    return row.statistic(_norm(row, p), keepdim)
+
+
+def _norm(row: _Row, p: Any) -> Value:
+    p, x = number.pinned(p), row.x
+    if p in (2, None, "fro"):
+        return _root(row.sum(x * x))
+    if isinstance(p, str):
+        raise names.refused(f"takes the {p!r} norm, which is of matrices", "do that outside")
+    if p < 0 or p == math.inf:
+        row.must_be_filled()
+    if math.isinf(p):
+        return row.extreme("row_max" if p > 0 else "row_min", x.magnitude())
+    if p == 0:
+        return row.sum(x.eq(0).where(x - x, x.like(1)))
+    if p == 1:
+        return row.sum(x.magnitude())
+    powers = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).magnitude().power(p))
+    return _root(row.sum(powers), lambda total: total.power(1 / p))
+
+
+def normalize(
+    trace: Recording, input: Tensor, p: Any = 2, dim: Any = 1, eps: Any = 1e-12
+) -> Outcome:
+    row = _Row(trace, "normalize", input, dim, torch.linalg.vector_norm)
+    value = row.x / FUNCTIONS["clamp_min"](_norm(row, p), row.number(eps))
+    return Outcome(value, row.dtype, row.symbol.rank, trace.graph.layout([row.layout]))
+
+
+def layer_norm(
+    trace: Recording,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: Any = 1e-5,
+    cudnn_enable: Any = None,
+) -> Outcome:
+    row = _normalised(trace, "layer_norm", input, normalized_shape, weight, bias)
+    centred, squares = row.moments()
+    value = centred * (squares / row.count() + row.number(eps)).rsqrt()
+    value = value if weight is None else value * row.number(weight)
+    return row.elements(value if bias is None else value + row.number(bias))
+
+
+def rms_norm(
+    trace: Recording,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    eps: Any = None,
+) -> Outcome:
+    row = _normalised(trace, "rms_norm", input, normalized_shape, weight)
+    eps = torch.finfo(row.x.dtype).eps if eps is None else eps
+    value = row.x * (row.mean(row.x * row.x) + row.number(eps)).rsqrt()
+    return row.elements(value if weight is None else value * row.number(weight))
+
+
+def _normalised(
+    trace: Recording, name: str, input: Tensor, shape: Any, *weights: Tensor | None
+) -> _Row:
+    sizes = list(shape) if isinstance(shape, tuple | list) else [shape]
+    row = _Row(trace, name, input, list(range(-len(sizes), 0)), torch.softmax)
+    graph = trace.graph
+    row.layout = graph.step("same", row.layout, lengths.layout_of(trace, sizes[0]))
+    for weight in (trace.symbol(x) for x in weights if x is not None):
+        if weight.rank != 1 or weight.dropped or row.symbol.rank == 0:
+            raise names.refused(
+                f"gives {name} a weight or bias that is not one row", "pass one of a row's length"
+            )
+        row.layout = graph.layout([row.layout, graph.step("same", weight.layout, row.layout)])
+    return row
+
+
+def gather(
+    trace: Recording, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
+) -> Outcome:
+    x, at = views.row_of(trace, "gather", input, dim), views.row_of(trace, "gather", index, dim)
+    if not x.dtype.is_floating_point or at.dtype not in (torch.int64, torch.int32):
+        raise TypeError(
+            "torchops.transform: gather takes a float tensor and an int64 or int32 index, got "
+            f"{x.dtype} and {at.dtype}"
+        )
+    graph, column = trace.graph, at.value.to(torch.int64)
+    inside = (column >= 0) & (column < rows.length(graph, x.layout))
+    picked = rows.pick(x.value.to(compute_type(x.dtype)), column, x.layout)
+    checked = graph.step("aligned", at.layout, x.layout)
+    layout = graph.row_major(graph.layout([checked, graph.step("resize", x.layout, checked)]))
+    return Outcome(inside.where(picked, math.nan), x.dtype, at.rank, layout)

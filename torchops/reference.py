@@ -52,10 +52,11 @@ def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
     for index, x in enumerate(args):
         arguments.check_tensor(op, f"args[{index}]", x)
     trace, _ = tracing.find(fn, args, {})
-    if trace.returns_tuple or trace.inputs is not None or parse(trace.program).positions:
+    program = parse(trace.program)
+    if trace.returns_tuple or trace.inputs is not None or program.positions or program.has_rows:
         raise ValueError(
-            f"torchops.{op}: fn must return one tensor, and neither make tensors nor round "
-            "stochastically"
+            f"torchops.{op}: fn must return one tensor, and neither make tensors, round "
+            "stochastically nor work on rows"
         )
     outline = service.outline(trace.program)
     kernel = service.load(plain.source(trace.program, args[0].is_cuda), args[0].get_device())

@@ -55,7 +55,7 @@ void python::describe(Program& program) {
   program.has_rows = outline.attr("has_rows").cast<bool>();
   for (const py::handle step : outline.attr("layouts")) {
     program.layouts.push_back(
-        {py::type::of<LayoutStep::Op>().attr(step.attr("op")).cast<LayoutStep::Op>(),
+        {py::cast(LayoutStep::Op{}).attr(step.attr("op")).cast<LayoutStep::Op>(),
          step.attr("args").cast<std::vector<int>>(), step.attr("number").cast<i64>()});
   }
   for (const py::handle y : outline.attr("results")) {
@@ -86,7 +86,7 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   for (const py::handle x : made.attr("sweeps")) launch.sweeps.push_back(extent_of(x));
   for (const py::handle x : made.attr("extents")) launch.extents.push_back(extent_of(x));
   for (const py::handle x : made.attr("guards")) {
-    launch.guards.push_back({extent_of(x.attr("extent")), x.attr("test").equal(py::str("==")),
+    launch.guards.push_back({extent_of(x.attr("extent")), x.attr("test").cast<std::string>() == "==",
                              x.attr("outcome").cast<bool>()});
   }
   launch.cost = made.attr("cost").cast<int>();

@@ -290,17 +290,25 @@ def cast_many(
     return results
 
 
+def _shared_rows(results: list[Tensor]) -> torch.Size:
+    """Their shape, with -1 where nothing may be sharded: along a row, and wherever they differ."""
+    if any(y.dim() != results[0].dim() for y in results):
+        return torch.Size([])
+    sizes = zip(*(y.shape[:-1] for y in results), strict=True)
+    return torch.Size([*(each[0] if len(set(each)) == 1 else -1 for each in sizes), -1])
+
+
 def transform(
     trace: tracing.Trace, inputs: list[Tensor], outs: list[Tensor] | None
 ) -> list[Tensor]:
     outlines = None if outs is None else [outline(out) for out in outs]
     likes = operators.call("transform", outlines, [outline(x) for x in inputs], trace.program)
-    sharding = _Sharding.choose("transform", inputs, likes[0].shape, outs)
-    if any(like.shape != likes[0].shape for like in likes):
+    has_rows = parse(trace.program).has_rows
+    shape = _shared_rows(likes) if has_rows else likes[0].shape
+    sharding = _Sharding.choose("transform", inputs, shape, outs)
+    if not has_rows and any(like.shape != shape for like in likes):
         # Results of different shapes cannot share a sharding, so every rank computes them whole.
-        sharding = _Sharding(
-            "transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, likes[0].shape
-        )
+        sharding = _Sharding("transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, shape)
     locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
     program = trace.program
     if parse(program).positions:

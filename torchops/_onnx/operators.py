@@ -15,6 +15,7 @@ from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert
 from torchops._onnx.primitives import PRIMITIVES
+from torchops._onnx.rows import Rows
 from torchops._onnx.term import Term, number, op, sizes
 from torchops._ort.dtypes import BY_CODE
 from torchops._program import casts
@@ -24,6 +25,10 @@ from torchops._program.program import Node, Program, parse
 _STOCHASTIC = (
     'torchops.onnx: rounding="stochastic" cannot be exported, as ONNX has no such rounding; '
     'export with rounding="nearest"'
+)
+_NOISE = (
+    'torchops.onnx: the noise of dropout, rand_like and rounding="stochastic" cannot be exported, '
+    'as ONNX has no such noise; export in eval mode, and with rounding="nearest"'
 )
 _RAISE = (
     'torchops.onnx: overflow="raise" cannot be exported, as an ONNX model cannot raise; '
@@ -100,20 +105,25 @@ def transform(inputs: Sequence[Any], program: str) -> list[Any]:
 
 
 def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
-    terms = interpret(program, _Reader(inputs), [output.node for output in program.outputs])
+    rows, ranks = Rows(program, inputs), program.ranks([len(x.shape) for x in inputs])
+    terms = interpret(program, _Reader(inputs, rows), [output.node for output in program.outputs])
     results = []
-    for output, result in zip(program.outputs, terms, strict=True):
+    for at, (output, result) in enumerate(zip(program.outputs, terms, strict=True)):
+        if program.has_rows or at in program.folds:
+            results.append(leave(rows.expanded(result, output.layout), ranks[output.layout]))
+            continue
         shaping, read = program.shaped_by(output), program.needed([output.node])
         for index in shaping:
             if index not in read and len(inputs[index].shape):
                 result = result.moved("Expand", enter(inputs[index]).shape())
-        results.append(leave(result, max(len(inputs[i].shape) for i in shaping)))
+        results.append(leave(result, max(ranks[index] for index in shaping)))
     return results
 
 
 @dataclass
 class _Reader:
     inputs: Sequence[Any]
+    rows: Rows
 
     def input(self, at: int) -> Term:
         return enter(self.inputs[at])
@@ -122,7 +132,7 @@ class _Reader:
         return number(node.value, node.dtype)
 
     def noise(self, at: int, seed: Term, stream: int, layout: int) -> Term:
-        raise ValueError(_STOCHASTIC)
+        raise ValueError(_NOISE)
 
     def cast(
         self, at: int, x: Term, dtype: torch.dtype, saturate: bool, noise: Term | None
@@ -136,6 +146,9 @@ class _Reader:
 
     def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
         return PRIMITIVES[op](*operands)
+
+    def on_rows(self, at: int, node: Node, operands: list[Term]) -> Term:
+        return self.rows.apply(node, operands)
 
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {

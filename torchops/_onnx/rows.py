@@ -1,0 +1,172 @@
+"""The ONNX form of a program's layouts, and of its operations on rows."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchops._dtypes import compute_type
+from torchops._onnx import integers
+from torchops._onnx.boundary import enter
+from torchops._onnx.term import Term, number, op, sizes
+from torchops._program.layouts import CHECKS
+from torchops._program.program import Node, Program
+
+Size = int | Term  # an int where the model fixes it
+
+
+def _term(size: Size) -> Term:
+    return size if isinstance(size, Term) else number(size, torch.int64)
+
+
+def _floor_divide(a: Term, b: Term) -> Term:
+    return integers.quotient(a - a.apply("Mod", b), b)
+
+
+_ARITHMETIC: dict[str, tuple[Callable[[int, int], int], Callable[[Term, Term], Term]]] = {
+    "add": (int.__add__, Term.__add__),
+    "sub": (int.__sub__, Term.__sub__),
+    "mul": (int.__mul__, Term.__mul__),
+    "floordiv": (int.__floordiv__, _floor_divide),
+    "mod": (int.__mod__, lambda a, b: a.apply("Mod", b)),
+    "min": (min, lambda a, b: (a < b).where(a, b)),
+    "max": (max, lambda a, b: (a > b).where(a, b)),
+}
+
+
+def _combined(name: str, a: Size, b: Size) -> Size:
+    fixed, moving = _ARITHMETIC[name]
+    return fixed(a, b) if isinstance(a, int) and isinstance(b, int) else moving(_term(a), _term(b))
+
+
+def _wider(a: Size, b: Size) -> Size:
+    if isinstance(a, int):
+        return b if a == 1 else a
+    return _wider(b, a) if isinstance(b, int) else a if a is b else a.eq(1).where(b, a)
+
+
+class Rows:
+    """Like a term, a shape has at least one dimension. A model makes none of the checks."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self._program, self._inputs = program, inputs
+        self._shapes: dict[int, list[Size]] = {}
+
+    def shape(self, layout: int) -> list[Size]:
+        if layout not in self._shapes:
+            self._shapes[layout] = self._shape(layout) or [1]
+        return self._shapes[layout]
+
+    def _shape(self, layout: int) -> list[Size]:
+        if layout < len(self._inputs):
+            x = self._inputs[layout]
+            whole = functools.cache(enter(x).shape)
+            return [
+                size
+                if isinstance(size, int)
+                else Term(op.Gather(whole(), sizes(dim)), torch.int64, single=True)
+                for dim, size in enumerate(x.shape)
+            ]
+        step = self._program.step(layout)
+        shapes = [self.shape(each) for each in step.args]
+        if step.op == "broadcast":
+            aligned = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+            return [functools.reduce(_wider, each) for each in aligned][::-1]
+        if step.op == "size":
+            return [step.number]
+        if step.op in CHECKS:
+            return shapes[0]
+        if step.op == "resize":
+            return [*shapes[0][:-1], shapes[1][-1]]
+        combine = functools.partial(_combined, "add" if step.op == "join" else step.op)
+        leading = shapes[0][:-1] if step.op == "join" else []
+        return [*leading, functools.reduce(combine, (each[-1] for each in shapes))]
+
+    def expanded(self, x: Term, layout: int) -> Term:
+        return _expanded(x, self.shape(layout))
+
+    def apply(self, node: Node, operands: list[Term]) -> Term:
+        length = self.shape(node.layouts[0])[-1]
+        if node.op == "length":
+            return _term(length)
+        if node.op == "column":
+            return Term(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
+        kind = compute_type(node.dtype)  # ONNX Runtime does not move every narrow float
+        x, *others = (
+            self.expanded(each.to(kind), layout)
+            for each, layout in zip(operands[: 1 if node.op == "pick" else None], node.layouts, strict=False)
+        )
+        if node.op == "cat":
+            return Term(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(node.dtype)
+        if node.op == "slice":
+            start, size = (self.shape(each)[-1] for each in node.layouts[1:])
+            bounds = (_term(each).value for each in (start, _combined("add", start, size)))
+            return Term(op.Slice(x.value, *bounds, sizes(-1)), kind).to(node.dtype)
+        if node.op == "fold":
+            return _folded(x, *map(self.shape, node.layouts))
+        if node.op == "row_sum":
+            return _reduced("ReduceSum", x)
+
+        rows = [*self.shape(node.layouts[0])[:-1], 1]
+        if not isinstance(length, int) or length == 0:  # ONNX Runtime cannot take an empty row
+            neutral = _expanded(x.like(_neutral(node)), rows)
+            x = Term(op.Concat(x.value, neutral.value, axis=-1), kind)
+        if node.op == "pick":
+            inside = (operands[1] >= 0) & (operands[1] < _term(length))
+            index = _expanded(inside.where(operands[1], 0), rows)
+            return inside.where(Term(op.GatherElements(x.value, index.value, axis=-1), kind), 0)
+        return _extreme("ReduceMax" if node.op == "row_max" else "ReduceMin", x)
+
+
+def _expanded(x: Term, shape: list[Size]) -> Term:
+    if all(isinstance(size, int) for size in shape):
+        return x.moved("Expand", sizes(*shape))  # type: ignore[arg-type]
+    return x.moved("Expand", op.Concat(*(_term(size).value for size in shape), axis=0))
+
+
+def _neutral(node: Node) -> float:
+    if node.dtype.is_floating_point:
+        return math.inf if node.op == "row_min" else -math.inf
+    limits = torch.iinfo(node.dtype)
+    return limits.max if node.op == "row_min" else limits.min
+
+
+def _along(name: str, x: Term) -> Term:
+    return Term(getattr(op, name)(x.value, sizes(-1), keepdims=1), x.dtype)
+
+
+def _reduced(name: str, x: Term) -> Term:
+    if x.is_float:
+        return _along(name, x)
+    # ONNX Runtime adds integers as floats, which is exact for these parts.
+    wide, total = x.to(torch.int64), number(0, torch.int64)
+    for shift in range(0, 8 * x.dtype.itemsize, 22):
+        part = integers.shift_right(wide, wide.like(shift)) & 2**22 - 1
+        total += _along(name, part.to(torch.float64)).to(torch.int64) * 2**shift
+    return total.to(x.dtype)
+
+
+def _extreme(name: str, x: Term) -> Term:
+    if x.is_float:  # ONNX does not say what becomes of NaN
+        has_nan = _along("ReduceMax", x.is_nan().to(torch.int32)) > 0
+        return has_nan.where(math.nan, _along(name, x))
+    if x.dtype == torch.int32:
+        return _along(name, x)
+    # By halves: ONNX Runtime compares 64-bit integers wrongly.
+    high = integers.shift_right(x, x.like(32)).to(torch.float64)
+    best = _along(name, high)
+    low = high.eq(best).where((x & 2**32 - 1).to(torch.float64), 0 if name == "ReduceMax" else 2**32)
+    return (best.to(torch.int64) * 2**32 + _along(name, low).to(torch.int64)).to(x.dtype)
+
+
+def _folded(x: Term, source: list[Size], target: list[Size]) -> Term:
+    extra = len(source) - len(target)
+    axes = [at + extra for at, size in enumerate(target) if isinstance(size, int) and size == 1]
+    value = op.ReduceSum(x.value, sizes(*axes), keepdims=1) if axes else x.value
+    value = op.ReduceSum(value, sizes(*range(extra)), keepdims=0) if extra > 0 else value
+    return Term(value, x.dtype)

@@ -86,6 +86,29 @@ def check_transforms():
     compare(lambda a: torchops.reference.cast(a, torch.int32), data(torch.int64, 1001))
 
 
+def check_rows():
+    """Every size of team, with sums over rows and in place."""
+
+    def norm(x, w, s):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], w).softmax(-1) * x.shape[-1] * s
+
+    def gated(x, w, s):
+        return (x + w).tanh() * s
+
+    def run(fn, x, w, s):
+        inputs = [each.clone().requires_grad_() for each in (x, w, s)]
+        y = torchops.transform(fn, *inputs)
+        gradients = torch.autograd.grad(y, inputs, x)
+        return [y, *gradients, torchops.transform(fn, x, w, s, out=x)]
+
+    for length in (3, 40, 333, 2048, 3001, 20_000, 70_000, 300_001):
+        rows = 3 + 20_000 // length
+        inputs = [torch.rand(shape) for shape in ((rows, length), length, ())]
+        for fn in (norm, gated):
+            got, wanted = (run(fn, *(x.to(at, copy=True) for x in inputs)) for at in ("cuda", "cpu"))
+            torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_device=False)
+
+
 def main():
     torch.manual_seed(0)
     for pair in itertools.product(DTYPES, repeat=2):
@@ -100,6 +123,7 @@ def main():
     for case in itertools.product(SIZED, shapes, (torch.contiguous_format, LAST)):
         check_shuffles(*case)
     check_transforms()
+    check_rows()
     print("every kernel agrees with the CPU")
 
 

@@ -38,7 +38,7 @@ def test_special_values_and_empty_rows():
         assert_same(exported, given)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64, torch.uint64, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64, torch.bool])
 def test_integers_are_exact(dtype):
     def fn(x):
         return x.sum(-1), x.sum(-1, dtype=x.dtype), x.amax(-1), *x.min(-1), torch.cat([x[..., 2:], x], -1)

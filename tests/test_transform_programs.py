@@ -125,7 +125,7 @@ def cuda_source(text, walk="flat", accesses="adjacent", *, numbers=(), ragged=Fa
     kinds = [getattr(native.Access, name) for name in accesses.split()]
     variant = SimpleNamespace(walk=getattr(native.Walk, walk), rank=3, lanes=4, ragged=ragged)
     variant.access = lambda k: kinds[min(k, len(kinds) - 1)]
-    return cuda.source(service.launch(text, range(len(parse(text).outputs)), numbers), variant)
+    return cuda.source(service.launch(text, (range(len(parse(text).outputs)), numbers)), variant)
 
 
 @needs_nvrtc

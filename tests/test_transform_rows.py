@@ -182,7 +182,7 @@ def test_bounds_follow_python(device, traces):
 
 
 def test_the_number_of_parts_follows_the_length(device):
-    for fn in (lambda x: x.chunk(3, -1), lambda x: torch.split(x, numpy.int64(3), dim=-1)):
+    for fn in (lambda x: x.chunk(numpy.int64(3), -1), lambda x: torch.split(x, 3, dim=-1)):
         for n in (7, 4, 0, 2, 6):
             x = torch.randn(2, n, device=device)
             for got, wanted in zip(transform(fn, x), fn(x), strict=True):
@@ -263,7 +263,7 @@ def test_in_place(device, name):
 def test_in_place_is_refused_where_elements_move(device):
     x, other = torch.arange(16.0, device=device).view(2, 8), torch.zeros(1, 2, 8, device=device)
     with pytest.raises(ValueError, match="overwritten before they are read"):
-        transform(lambda x: (x[None], torch.cat([x[..., 1:], x[..., :1]], -1)), x, out=(other, x))
+        transform(lambda x, y: (x + y, torch.cat([x[..., 1:], x[..., :1]], -1)), x, other + 1, out=(other, x))
     equal(x.flatten(), range(16))
     assert not other.any()
 

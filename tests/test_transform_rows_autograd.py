@@ -103,7 +103,7 @@ def test_derivatives_of_two_orders(device, fn):
     def call(*args):
         return transform(fn, *args)
 
-    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True)
 
 

@@ -196,6 +196,7 @@ std::string differentiate(const Program& program, const Request& request);
 struct PlannedLaunch {
   std::shared_ptr<void> launch;
   std::vector<i64> sizes, lengths;  // of the loop, and of its sweeps
+  std::vector<i64> extents;
   std::vector<std::vector<i64>> strides;
   AnyVariant on_cpu;
   std::vector<AnyVariant> variants;  // on a GPU

@@ -4,8 +4,7 @@ namespace torchops::detail::ops {
 namespace {
 
 using Op = LayoutStep::Op;
-constexpr const char* kOp = "transform";
-constexpr Argument kArgs{kOp, "args"};
+constexpr Argument kArgs{"transform", "args"};
 
 i64 arithmetic(Op op, i64 a, i64 b) {
   TORCH_CHECK_VALUE(b != 0 || (op != Op::floordiv && op != Op::mod),
@@ -49,30 +48,12 @@ bool have_equal_rows(const Layout& a, const Layout& b) {
 }  // namespace
 
 Shapes::Shapes(const Program& program, TensorList inputs) {
-  check_inputs(program, inputs);
   storage_.reserve(inputs.size() + program.layouts.size() + 2 * program.outputs.size());
   for (const Tensor& x : inputs) layouts.push_back(&storage_.emplace_back(x));
   for (const LayoutStep& step : program.layouts) layouts.push_back(after(step));
   for (const Program::Output& output : program.outputs) {
     loops.push_back(widened(output.loop, output.shaped_by, inputs.size()));
     results.push_back(output.is_fold ? combine({layouts[output.layout]}) : loops.back());
-  }
-}
-
-void Shapes::check_inputs(const Program& program, TensorList inputs) {
-  TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
-                    " must hold the program's ", program.inputs.size(), " tensors, got ",
-                    inputs.size());
-  bool placed = false;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Argument name{kOp, "args", i64(i)};
-    const Tensor& x = inputs[i];
-    check_tensor(name, x);
-    TORCH_CHECK_TYPE(x.scalar_type() == program.inputs[i], name, " must have the program's dtype ",
-                     describe(program.inputs[i]), ", got ", describe(x.scalar_type()));
-    if (is_number(x)) continue;
-    if (!placed) device = x.device(), placed = true;
-    check_device(name, x, device);
   }
 }
 

@@ -1,4 +1,4 @@
-// Works out a program's layouts (torchops/_program/layouts.py) for one call, and checks its inputs.
+// Works out a program's layouts (torchops/_program/layouts.py) for one call.
 #pragma once
 
 #include "layout.h"
@@ -17,7 +17,6 @@ class Shapes {
   Shapes(const Program& program, TensorList inputs);
   Shapes(const Shapes&) = delete;
 
-  at::Device device = at::kCPU;
   c10::SmallVector<const Layout*, 16> layouts;
   // For each output, its own, and that of the elements it is computed from. They differ for a fold.
   c10::SmallVector<const Layout*, 8> results, loops;
@@ -25,7 +24,6 @@ class Shapes {
  private:
   using Operands = c10::SmallVector<const Layout*, 8>;
 
-  void check_inputs(const Program& program, TensorList inputs);
   const Layout* after(const LayoutStep& step);
   const Layout* combine(const Operands& operands);
   const Layout* number(c10::SymInt value);

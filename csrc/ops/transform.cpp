@@ -71,21 +71,40 @@ class Starter {
   Tensors held_;
 };
 
+// Gives their device.
+at::Device check_inputs(const Program& program, TensorList inputs) {
+  TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
+                    " must hold the program's ", program.inputs.size(), " tensors, got ",
+                    inputs.size());
+  std::optional<at::Device> device;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Argument name{kOp, "args", i64(i)};
+    const Tensor& x = inputs[i];
+    check_tensor(name, x);
+    TORCH_CHECK_TYPE(x.scalar_type() == program.inputs[i], name, " must have the program's dtype ",
+                     describe(program.inputs[i]), ", got ", describe(x.scalar_type()));
+    if (is_number(x)) continue;
+    if (!device) device = x.device();
+    check_device(name, x, *device);
+  }
+  return device.value_or(at::kCPU);
+}
+
 class Transform {
  public:
   Transform(TensorList inputs, Text text)
-      : program_(Program::find(text)), inputs_(inputs), shapes_(*program_, inputs) {}
+      : program_(Program::find(text)), inputs_(inputs), device_(check_inputs(*program_, inputs)), shapes_(*program_, inputs) {}
 
   Tensors allocate(bool as_meta = false) const {
     const bool real = !as_meta && std::all_of(inputs_.begin(), inputs_.end(), has_data);
-    const at::TensorOptions options(as_meta ? at::kMeta : shapes_.device);
+    const at::TensorOptions options(as_meta ? at::kMeta : device_);
     Tensors outs;
     for (size_t j = 0; j < shapes_.results.size(); ++j) {
       const Layout& layout = *shapes_.results[j];
       const ScalarType dtype = program_->outputs[j].dtype;
       outs.push_back(
           real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
-                               C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, shapes_.device)
+                               C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
                : at::empty_strided_symint(layout.sizes, layout.strides, options.dtype(dtype)));
     }
     return outs;
@@ -96,14 +115,14 @@ class Transform {
                       shapes_.results.size(), " tensors, one for each result, got ", outs.size());
     const auto name = [&](i64 j) { return Argument{kOp, "out", outs.size() > 1 ? j : -1}; };
     for (size_t j = 0; j < outs.size(); ++j)
-      check_like(name(j), outs[j], shapes_.results[j]->sizes, program_->outputs[j].dtype, shapes_.device);
+      check_like(name(j), outs[j], shapes_.results[j]->sizes, program_->outputs[j].dtype, device_);
     check_overlap({{name(0), outs}, {{kOp, "args", 0}, inputs_, Reuse::any}});
   }
 
   void run(TensorList outs) const {
     if (!has_data(outs[0]) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
     u64 slots[kMaxSlots];
-    Starter starter(shapes_.device, slots);
+    Starter starter(device_, slots);
     Tensors held;
     const TensorList inputs = readable(inputs_, held);
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -137,6 +156,7 @@ class Transform {
       made.launch = job.launch->planned;
       made.sizes.assign(loop.size, loop.size + loop.rank);
       made.lengths.assign(loop.length, loop.length + loop.sweeps);
+      for (const Extent& x : job.launch->extents) made.extents.push_back(launches.measure(x));
       for (int k = 0; k < loop.count; ++k)
         made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
       if (job.launch->walks_rows) {
@@ -154,6 +174,7 @@ class Transform {
  private:
   std::shared_ptr<Program> program_;
   TensorList inputs_;
+  at::Device device_;
   Shapes shapes_;
 };
 

@@ -154,6 +154,7 @@ inline void bind_compiler(py::module_& module) {
       .def_property_readonly("launch", [](const PlannedLaunch& p) { return borrowed(p.launch); })
       .def_readonly("sizes", &PlannedLaunch::sizes)
       .def_readonly("lengths", &PlannedLaunch::lengths)
+      .def_readonly("extents", &PlannedLaunch::extents)
       .def_readonly("strides", &PlannedLaunch::strides)
       .def_readonly("on_cpu", &PlannedLaunch::on_cpu)
       .def_readonly("variants", &PlannedLaunch::variants);

@@ -84,8 +84,7 @@ def backward(
         else:
             partials = _partials(program, values, index, gradients.total(index))
             terms = [(partial, gradients.lengths[index]) for partial in partials]
-        for at, (partial, length) in enumerate(terms):
-            arg = node.args[at]
+        for at, (arg, (partial, length)) in enumerate(zip(node.args, terms, strict=False)):
             if partial is not None and at in node.sources("gradient") and arg in moving:
                 gradients.add(arg, partial.to(compute_type(values[arg].dtype)), length)
 

@@ -1,0 +1,101 @@
+// Runs a generated functor of rows by the walks of both devices, and compares what they write.
+#pragma once
+
+#include <cmath>
+
+#include "engine/cpu/row.h"
+#include "engine/cpu/run.h"
+#include "engine/cuda/partial_sums.cuh"
+#include "engine/cuda/row_plan.h"
+#include "engine/cuda/rows.cuh"
+#include "numeric/functions.h"
+#include "teams.h"
+
+void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
+  for (i64 begin = 0; begin < count; begin += grain) body(begin, std::min(begin + grain, count));
+}
+
+inline f32 c_exp(f32 a) { return std::exp(a); }
+inline f32 c_sqrt(f32 a) { return std::sqrt(a); }
+
+struct Described {
+  Role role;
+  DType dtype;
+  int sweep;
+  Fold fold;
+  std::vector<i64> strides;
+};
+
+struct RowCase {
+  std::vector<i64> sizes, lengths;
+  std::vector<u64> slots;
+  std::vector<Described> operands;
+  bool reduces, is_backward, in_place;
+};
+
+// Each piece gets a buffer of its own, which ends where it does.
+template <class Hints>
+std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
+  rng.seed(current_case);
+  for (const i64 size : given.sizes) loop.add_dim(size);
+  for (const i64 length : given.lengths) loop.length[loop.sweeps++] = length;
+  loop.reduces = given.reduces, loop.is_backward = given.is_backward;
+  loop.in_place = given.in_place;
+  std::vector<Buffer> buffers;
+  buffers.reserve(given.operands.size());
+  for (const Described& x : given.operands) {
+    with_dtype(x.dtype, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      const int k = loop.count, size = x.role == Role::position ? 1 : sizeof(T);
+      loop.piece[k] = {x.sweep, x.fold, x.dtype, 4};
+      Operand& added = loop.add(x.role, 0, size);
+      size_t span = size;
+      for (int d = 0; d < loop.rank; ++d) {
+        const i64 count = d == 0 && x.sweep >= 0 ? given.lengths[x.sweep] : given.sizes[d];
+        span += (added.stride[d] = x.strides[d]) * (count - 1);
+      }
+      if (!added.in_memory()) return void(buffers.emplace_back(0));
+      char* data = buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
+      for (size_t at = 0; at < span / size; ++at)
+        reinterpret_cast<T*>(data)[at] = convert<T>(between(-2000, 2000) / 1000.0);
+      added.address = u64(data);
+    });
+  }
+  return buffers;
+}
+
+template <class F, class Hints, class CpuF, class CpuHints>
+void check_rows(const RowCase& given) {
+  std::vector<Buffer> partials;
+  const Scratch scratch = [&](i64 bytes) { return partials.emplace_back(bytes).data(); };
+  RowLoop on_cpu, on_gpu;
+  std::vector<Buffer> wanted = fill<Hints>(given, on_cpu), got = fill<Hints>(given, on_gpu);
+  cpu::run(cpu::run_rows<CpuF, CpuHints>, given.slots.data(), on_cpu, 1, scratch);
+
+  cuda::RowLaunch launch(on_gpu, {1, true});
+  const RowVariant& variant = launch.variant;
+  expect(variant.packs == Hints::packs && variant.width == Hints::width, "the variant");
+  expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
+  std::vector<PartialSums> folds;
+  const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(scratch, folds));
+  const F& f = *reinterpret_cast<const F*>(given.slots.data());
+  HostTeam::launch(launch.blocks, launch.threads, launch.teams, launch.cluster(),
+                   [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
+  for (const PartialSums& sums : folds) {
+    const cuda::Summing job = cuda::Summing::of(sums);
+    HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1,
+                     [&] { cuda::summing_step<HostTeam>(job); });
+  }
+
+  for (size_t k = 0; k < got.size(); ++k) {
+    with_dtype(given.operands[k].dtype, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      const auto at = [&](Buffer& x, size_t i) { return convert<f64>(((T*)x.data())[i]); };
+      for (size_t i = 0; i < (got[k].storage.size() - got[k].skew) / sizeof(T); ++i) {
+        const f64 a = at(got[k], i), b = at(wanted[k], i), slack = sizeof(T) < 4 ? 1e-2 : 1e-4;
+        expect(std::abs(a - b) <= slack * std::abs(b) + 1e-4 || (a != a && b != b), "a value");
+      }
+    });
+  }
+  ++current_case;
+}

@@ -1,0 +1,120 @@
+"""The GPU's walk over rows without a GPU: compiled by NVRTC, and run on the host, sanitized."""
+
+import functools
+
+import pytest
+import torch
+from row_functions import rotate_half
+from test_native import NATIVE, SANITIZE, run
+
+from torchops._build import recipe, tools
+from torchops._codegen import cuda, nvrtc, rows, service
+from torchops._codegen.source import Writer
+from torchops._dtypes import CPP_NAMES
+from torchops._extension import native
+from torchops._trace import tracing
+
+pytestmark = pytest.mark.slow
+
+
+def softmax(x, w):
+    return (x * w).softmax(-1) * x.shape[-1].real
+
+
+def norm(x, w):
+    return x * (x.square().mean(-1, keepdim=True) + 1).rsqrt() * w
+
+
+def scaled(x, w):
+    return x * w
+
+
+def pieces(x, w):
+    largest = x.max(-1, True)
+    return rotate_half(x) * w + x.gather(-1, (w[..., :1] * 3).long() + largest[1] * 0) * largest[0]
+
+
+# The function, the shapes, and the kind of call.
+CALLS = [
+    (softmax, (300, 3), (3,), "forward"),
+    (softmax, (37, 64), (37, 1), "bfloat16"),
+    (norm, (9, 333), (333,), "bfloat16"),
+    (norm, (2, 3, 2048), (3, 2048), "transposed"),
+    (softmax, (2, 9001), (9001,), "in place"),
+    (norm, (1, 140_000), (), "forward"),
+    (pieces, (5, 77), (5, 77), "forward"),
+    (norm, (500, 24), (24,), "backward"),
+    (norm, (2, 9, 1001), (2, 1, 1001), "backward"),
+    (softmax, (9, 4104), (), "backward"),
+    (norm, (5, 40_000), (40_000,), "backward"),
+    (scaled, (30, 2500), (2500,), "backward"),
+    (scaled, (20, 3, 50), (3, 1), "backward"),
+]
+
+
+def plan(fn, shape, weight, kind):
+    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    x, w = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype, device="meta")
+    x = (x.transpose(0, -1).contiguous().transpose(0, -1) if kind == "transposed" else x).to("meta")
+    trace, inputs = tracing.find(fn, (x, w), {})
+    text = trace.program
+    if kind == "backward":
+        text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
+        inputs = [*inputs, torch.empty_like(x)]
+    (planned,) = native.plan_transform(inputs, text, [x] if kind == "in place" else None)
+    return planned, [0] * len(inputs) + service.outline(text).constants + planned.extents
+
+
+@functools.cache
+def plans():
+    return [plan(*call) for call in CALLS]
+
+
+def test_every_kind_of_kernel_is_among_them():
+    variants = [planned.variants[0] for planned, _ in plans()]
+    assert {1, 4, 32, 64} <= {variant.width for variant in variants}
+    for flag in ("ragged", "split", "clustered", "streamed"):
+        assert {variant.folds for variant in variants if getattr(variant, flag)} >= {True, flag == "split"}
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
+def test_they_compile():
+    for planned, _ in plans():
+        (variant,) = planned.variants
+        source = cuda.source(planned.launch, variant)
+        assert nvrtc.compile_for(source, (9, 0) if variant.clustered else (7, 5)).startswith(b"\x7fELF")
+
+
+def listed(values):
+    return "{" + ", ".join(map(str, values)) + "}"
+
+
+def case(number, planned, slots):
+    launch, (variant,) = planned.launch, planned.variants
+    operands = (
+        listed([x.role, f"DType::{CPP_NAMES[x.dtype]}", x.sweep, x.fold, listed(strides)])
+        for x, strides in zip(launch.operands, planned.strides, strict=True)
+    )
+    flags = (int(flag) for flag in (launch.reduces, launch.is_backward, variant.in_place))
+    fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
+    return f"""
+namespace case{number} {{
+namespace gpu {{ {rows.source(Writer(launch), variant)} }}
+namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
+void check() {{
+  check_rows<gpu::Functor, gpu::Hints, host::Functor, host::Hints>(
+      {listed([*fields, *flags]).replace(".", "::")});
+}}
+}}"""
+
+
+def test_both_walks_agree_under_sanitizers(tmp_path):
+    cases = [case(number, *each) for number, each in enumerate(plans())]
+    calls = "".join(f"case{number}::check(); " for number in range(len(cases)))
+    head = '#include "rows.h"\n#define TORCHOPS_FUNCTOR'
+    tail = f'int main() {{ {calls}std::printf("%d cases", current_case); }}'
+    (tmp_path / "cases.cpp").write_text("\n".join([head, *cases, tail]))
+    flags = [*recipe.CPU_FLAGS, *SANITIZE, "-O0", "-iquote", recipe.SOURCES, "-iquote", NATIVE]
+    sources = [tmp_path / "cases.cpp", recipe.SOURCES / "engine/cpu/rows.cpp"]
+    run(*tools.cxx_compiler("to test"), *flags, *sources, "-o", tmp_path / "test")
+    assert f"{len(cases)} cases" in run(tmp_path / "test")

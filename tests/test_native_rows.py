@@ -46,7 +46,7 @@ CALLS = [
     (norm, (500, 24), (24,), "backward"),
     (norm, (2, 9, 1001), (2, 1, 1001), "backward"),
     (softmax, (9, 4104), (), "backward"),
-    (norm, (5, 40_000), (40_000,), "backward"),
+    (norm, (2, 70_000), (70_000,), "backward"),
     (scaled, (30, 2500), (2500,), "backward"),
     (scaled, (20, 3, 50), (3, 1), "backward"),
 ]

@@ -19,6 +19,7 @@ SUITES = (
     "shuffle",
     "calls",
     "transform",
+    "rows",
     "header",
     "fused",
     "many",

@@ -13,13 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import torchops
-from torchops._bench import data, timing
+from torchops._bench import data, layers, timing
 from torchops._bench.case import COMPILE, OURS, Call, Config, Unavailable, Work, compiled
 from torchops._bench.gate import CUDA_PEERS, gate
 
@@ -36,9 +37,9 @@ _PEER_CACHES = (
 _MARK = "first-call: "
 
 
-def work(config: Config, *, cached: bool) -> Work:
+def work(config: Config, *, cached: bool, on_rows: bool = False) -> Work:
     """With `cached`, ours share one kernel cache, which an untimed process fills."""
-    peers = [] if cached else [*(CUDA_PEERS if config.cuda else ()), COMPILE]
+    peers = [] if cached else [*(CUDA_PEERS if config.cuda and not on_rows else ()), COMPILE]
     names = [OURS] * ((1 if config.quick else _SAMPLES) + cached)
     names += [name for name in peers if name not in config.skip]
     with contextlib.ExitStack() as cleanup:
@@ -47,7 +48,7 @@ def work(config: Config, *, cached: bool) -> Work:
         started = []
         for index, name in enumerate(names):
             kernels = root / ("shared" if cached else str(index)) / "torchops"
-            started.append(_Process(name, config.device, root / str(index), kernels))
+            started.append(_Process(name, config.device, root / str(index), kernels, on_rows))
             groups.setdefault(name, []).append(started[-1])
             cleanup.callback(started[-1].reap)
         for process in started:
@@ -70,7 +71,7 @@ def _samples(group: list[_Process]) -> list[float]:
 
 
 class _Process:
-    def __init__(self, name: str, device: torch.device, folder: Path, kernels: Path) -> None:
+    def __init__(self, name: str, device: torch.device, folder: Path, kernels: Path, on_rows: bool) -> None:
         environment = dict(os.environ)
         for variable in _PEER_CACHES:
             (folder / variable).mkdir(parents=True)
@@ -80,7 +81,7 @@ class _Process:
         self._log, self._reply = folder / "log", {"unavailable": "it has not started"}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, name, str(device), str(kernels)],
+                [sys.executable, "-m", __name__, name, str(device), str(kernels), str(on_rows)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -117,7 +118,7 @@ class _Process:
             pass
 
 
-def _serve(name: str, device: str, kernels: str) -> None:
+def _serve(name: str, device: str, kernels: str, on_rows: str) -> None:
     def reply(**message: object) -> None:
         print(f"\n{_MARK}{json.dumps(message)}", flush=True)
 
@@ -127,13 +128,16 @@ def _serve(name: str, device: str, kernels: str) -> None:
     if config.device.index is not None:
         torch.cuda.set_device(config.device)
     x, y = (data.random(_ELEMENTS, torch.float16, config.device, between=(-3, 3)) for _ in "xy")
-    expected = gate(x.float(), y.float()).half()
+    fn: Callable[..., torch.Tensor] = gate
+    if on_rows == "True":
+        fn, x, y = layers.rms_norm, x.view(-1, 4096), y[:4096]
+    expected = fn(x.float(), y.float()).half()
     call: Call
     try:
         if name == OURS:
-            call = partial(torchops.transform, gate, x, y)
+            call = partial(torchops.transform, fn, x, y)
         else:
-            call = compiled(gate, x, y).make() if name == COMPILE else CUDA_PEERS[name](x, y)
+            call = compiled(fn, x, y).make() if name == COMPILE else CUDA_PEERS[name](x, y)
     except ImportError as error:
         return reply(unavailable=str(error))
     timing.wait(config)

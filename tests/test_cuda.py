@@ -19,6 +19,16 @@ def affine(x, y):
     return x * 2 + y
 
 
+def weighted(x, w):
+    return (x - x.amax(-1, keepdim=True)) * w
+
+
+def weight_gradient(x):
+    x = x.round().clamp(-4, 4)  # so that its sums are exact
+    w = torch.ones_like(x[0, 0, 0]).requires_grad_()
+    return torch.autograd.grad(torchops.transform(weighted, x, w), w, x)
+
+
 def noisy(x):
     return torchops.cast(x, torch.bfloat16, rounding="stochastic")
 
@@ -55,6 +65,9 @@ CALLS = {
     "transform": lambda x: torchops.transform(affine, x, x[0]),
     "transform_number": lambda x: torchops.transform(affine, x, 0.5),
     "transform_out": lambda x: torchops.transform(affine, x, x, out=torch.empty_like(x)),
+    "transform_rows": lambda x: torchops.transform(weighted, x, x[0]),
+    "transform_long_row": lambda x: torchops.transform(weighted, x.flatten(), 2),
+    "transform_folds": weight_gradient,
     "reference_cast": lambda x: torchops.reference.cast(x.long(), torch.int32),
     "reference_halfs": lambda x: torchops.reference.convert_halfs(x.half()),
     "reference_shuffle": lambda x: torchops.reference.shuffle_channel(x, 3),

@@ -273,6 +273,37 @@ def transform_in_place(mesh):
 
 
 @on_both_ranks
+def transform_of_rows(mesh):
+    def fn(x, w):
+        return torch.cat(x.chunk(2, -1)[::-1], -1).softmax(-1) * w, x.sum(-1)
+
+    x, w = torch.randn(5, 7, requires_grad=True), torch.randn(7, requires_grad=True)
+    expected = fn(x, w)
+    grads = torch.autograd.grad(sum(y.square().sum() for y in expected), (x, w))
+    for first in PLACEMENTS:
+        for second in (Shard(0), Replicate()):
+            inputs = [spread(t, mesh, p).requires_grad_() for t, p in ((x, first), (w, second))]
+            got = torchops.transform(fn, *inputs)
+            for y, whole in zip(got, expected, strict=True):
+                assert_whole(y, whole, first if first == Shard(0) else Replicate())
+            sum(y.full_tensor().square().sum() for y in got).backward()
+            for each, grad in zip(inputs, grads, strict=True):
+                assert_whole(each.grad, grad)
+
+
+@on_both_ranks
+def transform_of_rows_in_place(mesh):
+    whole = torch.randn(5, 7)
+    x = spread(whole, mesh, Shard(0))
+    torchops.transform(lambda x: x.softmax(-1), x, out=x)
+    assert_whole(x, whole.softmax(-1), Shard(0))
+    x = spread(whole, mesh, Shard(1))
+    with pytest.raises(ValueError, match="row"):
+        torchops.transform(lambda x: x.softmax(-1), x, out=x)
+    assert_whole(x, whole)
+
+
+@on_both_ranks
 def transform_noise(mesh):
     check_noise(mesh, lambda x: torchops.transform(noisy, x))
     check_noise(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))

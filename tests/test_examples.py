@@ -28,6 +28,11 @@ def test_swiglu_trains():
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.parametrize("name", ["residual_norm.py", "cross_entropy.py"])
+def test_rows_agree_with_torch(name):
+    assert example(name)["main"]() < 1e-4
+
+
 def test_nearest_stalls_where_stochastic_follows_float32():
     losses = example("adamw_bfloat16.py")["main"]()
     stalled = losses["bfloat16, nearest"]

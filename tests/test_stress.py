@@ -46,9 +46,9 @@ def arranged(shape, walk):
 every_walk = pytest.mark.parametrize("walk", ["dense", "offset", "strided", "padded", "transposed"])
 
 
-def assert_pieces(got, expected, *sources):
+def assert_pieces(got, expected, *sources, dim=None):
     """Compares with `expected(*sources)`, in pieces small enough for torch to be the oracle."""
-    dim = max(range(got.dim()), key=got.size)
+    dim = max(range(got.dim()), key=got.size) if dim is None else dim
     step = max(1, PIECE // (got.numel() // got.shape[dim]))
     pieces = zip(*(x.split(step, dim) for x in (got, *sources)), strict=True)
     wrong = [
@@ -199,6 +199,31 @@ def test_large_tensors_on_the_cpu():
         lambda x: torchops.transform(blend, x, x[0]),
     ):
         assert_pieces(call(on_cpu).cuda(), lambda x: x, call(x))
+
+
+@pytest.mark.parametrize(
+    "shape", [*SHAPES.values(), (2**31 + 77, 2), (2**25 + 3, 72), (1, 2**32 + 9)], ids=str
+)
+def test_rows(shape):
+    def fn(x):
+        return x ^ x.sum(-1, keepdim=True, dtype=torch.uint8)
+
+    x = counting(*shape)
+    got = torchops.transform(fn, x)
+    if shape[0] > 1:
+        return assert_pieces(got, fn, x, dim=0)
+    total = sum(int(piece.sum()) for piece in x[0].split(PIECE))
+    assert_pieces(got[0], lambda x: x ^ total % 256, x[0])
+
+
+@pytest.mark.parametrize("shape", [SHAPES["2^31"], (2**25 + 3, 72)], ids=str)
+def test_the_gradient_of_a_bias(shape):
+    x = counting(*shape).bitwise_and_(1).to(F16)
+    bias = torch.zeros(shape[1], device="cuda", requires_grad=True)
+    y = torchops.transform(lambda x, bias: (x + bias).to(F16), x, bias)
+    (got,) = torch.autograd.grad(y, bias, x)
+    expected = sum(piece.sum(0, dtype=torch.float64) for piece in x.split(PIECE // shape[1]))
+    assert torch.equal(got, expected.float())
 
 
 @pytest.mark.parametrize("dtype", oracle.NARROW_FLOATS, ids=oracle.name)

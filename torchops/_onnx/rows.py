@@ -106,7 +106,8 @@ class Rows:
         if node.op == "slice":
             start, size = (self.shape(each)[-1] for each in node.layouts[1:])
             bounds = (_term(each).value for each in (start, _combined("add", start, size)))
-            return Term(op.Slice(x.value, *bounds, sizes(-1)), kind).to(node.dtype)
+            # Without a step, onnxscript merges two Slices into a Split, and may misplace it.
+            return Term(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), kind).to(node.dtype)
         if node.op == "fold":
             return _folded(x, *map(self.shape, node.layouts))
         if node.op == "row_sum":

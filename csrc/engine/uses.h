@@ -5,11 +5,7 @@
 #include "access.h"
 
 // For the lambda that handles one pack.
-#ifdef __CUDACC_RTC__
-#define TORCHOPS_STEP __device__ __attribute__((always_inline))
-#else
 #define TORCHOPS_STEP __attribute__((always_inline))
-#endif
 
 namespace torchops::detail {
 

@@ -25,7 +25,9 @@ def compile_for(text: str, gpu: gpus.Capability) -> bytes:
             "got {}.{}".format(*max(gpus.OLDEST, min(_architectures())), *gpu)
         )
     kind, target = ("CUBIN", "sm") if best == gpu else ("PTX", "compute")
-    options = ["--std=c++17", f"-arch={target}_{best[0]}{best[1]}", *recipe.CUDA_FLAGS]
+    # NVRTC takes a lambda in a template for host code, unless the default is the device.
+    options = ["--std=c++17", "-default-device", f"-arch={target}_{best[0]}{best[1]}"]
+    options += recipe.CUDA_FLAGS
     nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
     flags = [flag.encode() for flag in (*options, f"-I{recipe.SOURCES}")]
     _check(

@@ -31,6 +31,16 @@ struct Instruction<bf16, f32> {
     memcpy(y, &pair, 4);
   }
 };
+// Left alone, the compiler moves the high half down and then up again.
+template <>
+struct Instruction<f32, bf16> {
+  static constexpr int lanes = 2;
+  TORCHOPS_DEVICE static void run(const bf16* x, f32* y) {
+    u32 pair;
+    memcpy(&pair, x, 4);
+    y[0] = bit_cast<f32>(pair << 16), y[1] = bit_cast<f32>(pair & 0xffff0000);
+  }
+};
 #endif
 
 #if TORCHOPS_ARCH >= 890

@@ -11,6 +11,7 @@ from torchops._program import rows
 from torchops._program.graph import Graph, Value
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import CASTS, ON_ROWS, Node, Output, Program
+from torchops._program.sums import Sums
 
 _MOVING = (*ON_ROWS, "expand", "fold")
 
@@ -22,7 +23,8 @@ class _Gradients:
     to the folds at the end, which is right because all that lies between is linear.
     """
 
-    def __init__(self, program: Program, layouts: list[int], short: Sequence[int]) -> None:
+    def __init__(self, program: Program, layouts: list[int], short: Sequence[int], sums: Sums) -> None:
+        self._sums = sums
         self._short = {layouts[layout] for layout in short}
         lengths = rows.lengths(program, short) if program.has_rows else [None] * len(program.nodes)
         self.lengths = [None if layout is None else layouts[layout] for layout in lengths]
@@ -40,7 +42,7 @@ class _Gradients:
 
     def total(self, at: int) -> Value:
         terms = self._terms[at].items()
-        sums = (term if length is None else rows.total(term, length) for length, term in terms)
+        sums = (term if length is None else self._sums.total(term, length) for length, term in terms)
         return functools.reduce(operator.add, sums)
 
 
@@ -58,7 +60,8 @@ def backward(
     """
     graph = Graph()
     values, layouts = graph.replay(program)
-    gradients, loops = _Gradients(program, layouts, short), []
+    sums = Sums(graph)
+    gradients, loops = _Gradients(program, layouts, short, sums), []
     outputs = [program.outputs[at] for at in given]
     for number, output in zip(given, outputs, strict=True):
         gradient, layout = graph.input(program.nodes[output.node].dtype)
@@ -82,7 +85,11 @@ def backward(
         elif node.op in _MOVING:
             terms = rows.gradients(values[index], gradients.total(index))
         else:
-            partials = _partials(program, values, index, gradients.total(index))
+            incoming = gradients.total(index)
+            if node.op == "mul" and len(set(node.args)) == 1 and sums.is_uniform(incoming):
+                partials = ((incoming + incoming) * values[node.args[0]],)  # doubled once a row
+            else:
+                partials = _partials(program, values, index, incoming)
             terms = [(partial, gradients.lengths[index]) for partial in partials]
         for at, (arg, (partial, length)) in enumerate(zip(node.args, terms, strict=False)):
             if partial is not None and at in node.sources("gradient") and arg in moving:

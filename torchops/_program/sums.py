@@ -1,0 +1,68 @@
+"""Rearranges the sums of a backward, so that it goes along each row less often.
+
+A sum whose terms have another sum as a factor must wait for that one. With the factor taken out,
+both are found together: a LayerNorm's backward then has three phases, not four.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from torchops._program import rows
+from torchops._program.graph import Graph, Value
+from torchops._program.program import REDUCTIONS
+
+_LINEAR = ("add", "sub", "neg", "mul")
+_MOST_PARTS = 4
+
+
+class Sums:
+    """Nodes that the graph has now are the forward's, and are never taken apart."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._first = graph, len(graph.nodes)
+        self._uniform: list[bool] = []  # whether a node is the same all along its row
+        self._late: list[bool] = []  # whether it waits for a sum of the backward
+
+    def is_uniform(self, x: Value) -> bool:
+        for at in range(len(self._uniform), x.index + 1):
+            node = self._graph.nodes[at]
+            is_formula = bool(node.args) and not node.layouts
+            self._uniform.append(
+                node.op in (*REDUCTIONS, "length", "constant", "literal")
+                or (is_formula and all(self._uniform[arg] for arg in node.args))
+            )
+            is_own_sum = node.op in REDUCTIONS and at >= self._first
+            self._late.append(is_own_sum or any(self._late[arg] for arg in node.args))
+        return self._uniform[x.index]
+
+    def total(self, term: Value, layout: int) -> Value:
+        self.is_uniform(term)
+        if not self._late[term.index]:
+            return rows.total(term, layout)
+        pending, parts = [(term.like(1), term)], list[tuple[Value, Value]]()
+        while pending and len(pending) + len(parts) <= _MOST_PARTS:
+            factor, x = pending.pop()
+            if opened := self._opened(factor, x):
+                pending += opened
+            else:
+                parts.append((factor, x))
+        if pending or any(self._late[x.index] for _, x in parts):
+            return rows.total(term, layout)
+        return functools.reduce(operator.add, (f * rows.total(x, layout) for f, x in parts))
+
+    def _opened(self, factor: Value, x: Value) -> list[tuple[Value, Value]]:
+        """`factor * x` as a sum of such products, or nothing."""
+        node = self._graph.nodes[x.index]
+        if x.index < self._first or node.op not in _LINEAR:
+            return []
+        args = [Value(self._graph, at) for at in node.args]
+        if node.op == "mul":
+            a, b = sorted(args, key=self.is_uniform)
+            return [(factor * b, a)] if self.is_uniform(b) else []
+        if node.op == "neg":
+            return [(-factor, args[0])]
+        if not self._late[x.index]:
+            return []
+        return [(factor, args[0]), (-factor if node.op == "sub" else factor, args[1])]

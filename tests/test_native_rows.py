@@ -47,6 +47,11 @@ CALLS = [
     (norm, (2, 9, 1001), (2, 1, 1001), "backward"),
     (softmax, (9, 4104), (), "backward"),
     (norm, (2, 70_000), (70_000,), "backward"),
+    (norm, (9, 20_000), (20_000,), "backward"),
+    (norm, (1, 140_000), (), "backward"),
+    (scaled, (9000, 8), (8,), "backward"),
+    (scaled, (70, 72), (72,), "backward"),
+    (scaled, (9, 4099), (4099,), "backward"),
     (scaled, (30, 2500), (2500,), "backward"),
     (scaled, (20, 3, 50), (3, 1), "backward"),
 ]
@@ -71,18 +76,20 @@ def plans():
 
 
 def test_every_kind_of_kernel_is_among_them():
-    variants = [planned.variants[0] for planned, _ in plans()]
+    variants = [variant for planned, _ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.width for variant in variants}
-    for flag in ("ragged", "split", "clustered", "streamed"):
+    assert all(any(getattr(x, flag) for x in variants) for flag in ("stages", "loads_totals"))
+    for flag in ("ragged", "tight", "split", "clustered", "streamed"):
         assert {variant.folds for variant in variants if getattr(variant, flag)} >= {True, flag == "split"}
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 def test_they_compile():
     for planned, _ in plans():
-        (variant,) = planned.variants
-        source = cuda.source(planned.launch, variant)
-        assert nvrtc.compile_for(source, (9, 0) if variant.clustered else (7, 5)).startswith(b"\x7fELF")
+        for variant in planned.variants:
+            gpu = (9, 0) if variant.clustered or variant.stages else (7, 5)
+            code = nvrtc.compile_for(cuda.source(planned.launch, variant), gpu)
+            assert code.startswith(b"\x7fELF")
 
 
 def listed(values):
@@ -90,19 +97,21 @@ def listed(values):
 
 
 def case(number, planned, slots):
-    launch, (variant,) = planned.launch, planned.variants
+    launch, variant = planned.launch, planned.variants[0]
     operands = (
         listed([x.role, f"DType::{CPP_NAMES[x.dtype]}", x.sweep, x.fold, listed(strides)])
         for x, strides in zip(launch.operands, planned.strides, strict=True)
     )
-    flags = (int(flag) for flag in (launch.reduces, launch.is_backward, variant.in_place))
+    processors = 20 if planned.sizes[1] > 5000 else 1
+    flags = (int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place))
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
     return f"""
 namespace case{number} {{
 namespace gpu {{ {rows.source(Writer(launch), variant)} }}
+namespace last {{ {rows.source(Writer(launch), planned.variants[-1])} }}
 namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
 void check() {{
-  check_rows<gpu::Functor, gpu::Hints, host::Functor, host::Hints>(
+  check_rows<gpu::Functor, gpu::Hints, last::Functor, last::Hints, host::Functor, host::Hints>(
       {listed([*fields, *flags]).replace(".", "::")});
 }}
 }}"""

@@ -28,7 +28,8 @@ struct RowLoop : Loop {
   } piece[kMaxOperands];
   int sweeps = 0;
   i64 length[kMaxOperands];
-  bool reduces = false, is_backward = false, in_place = false;
+  int reductions = 0;
+  bool is_backward = false, in_place = false;
 
   RowLoop() {}
 
@@ -41,7 +42,7 @@ struct RowLoop : Loop {
   bool folds() const { return has(Fold::columns) || has(Fold::total); }
 
   // Whether a row may be cut into parts that know nothing of each other.
-  bool is_separable() const { return !reduces && !in_place && sweeps == 1; }
+  bool is_separable() const { return !reductions && !in_place && sweeps == 1; }
 
   // Puts the dimensions that folds keep outermost, orders the rest as operand `lead` lies in memory,
   // and merges what it can; with `into_row`, into dimension 0 too. One beside that always remains.
@@ -104,11 +105,11 @@ struct RowVariant {
   std::bitset<kMaxOperands> common;  // read again for the next row, as a weight is
   int rank = 0, packs = 0, width = 0, most_threads = 0;
   bool split = false, clustered = false, streamed = false, in_place = false;
-  bool folds = false, prefetches = false;
+  bool folds = false, tight = false, stages = false, saves_totals = false, loads_totals = false;
 
 #define TORCHOPS_EACH_ROW_FIELD(X) \
   X(lanes) X(ragged) X(keeps) X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) \
-  X(streamed) X(in_place) X(folds) X(prefetches)
+  X(streamed) X(in_place) X(folds) X(tight) X(stages) X(saves_totals) X(loads_totals)
 
   bool operator==(const RowVariant& v) const {
 #define TORCHOPS_SAME(field) field == v.field&&

@@ -152,7 +152,7 @@ void Launches::make_loop(const Job& job, RowLoop& loop) const {
   for (const Launch::Operand& x : launch.operands) add_operand(job, x, loop);
   if (!launch.walks_rows) return loop.simplify();
 
-  loop.reduces = launch.reduces, loop.is_backward = launch.is_backward;
+  loop.reductions = launch.reductions, loop.is_backward = launch.is_backward;
   loop.in_place = job.in_place;
   int lead = 0;
   while (lead < loop.count - 1 && (loop.is_fold(lead) || loop.piece[lead].sweep < 0)) ++lead;

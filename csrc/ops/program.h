@@ -114,7 +114,8 @@ struct Launch {
   std::vector<Extent> sweeps, extents;
   std::vector<Guard> guards;
   int cost;
-  bool walks_rows, reduces, is_backward;
+  bool walks_rows, is_backward;
+  int reductions;
   std::shared_ptr<void> planned;  // as Python has it
   Memo<Target, CompiledKernel> kernels;
 

@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kOp = "transform";
 
 // The GPU that calls are planned for when they are only described.
-constexpr cuda::Machine kH100{132, true};
+constexpr cuda::Machine kH100{132, true, 227 << 10};
 
 // Starts the launches of one call.
 class Starter {
@@ -46,12 +46,13 @@ class Starter {
               {slots_, grid.geometry(), &grid.tiling});
       });
     }
-    cuda::RowLaunch rows(loop, cuda::machine(place_.index()));
-    CompiledKernel& kernel = launch.kernel({place_.index(), rows.variant});
-    std::vector<PartialSums> folds;
-    start(kernel, {rows.blocks, 0, dim3(rows.threads, rows.teams), rows.cluster()},
-          {slots_, rows.geometry(scratch, folds)});
-    cuda::add_up(folds, device_.stream);
+    cuda::RowMemory memory{scratch};
+    cuda::plan_rows(loop, cuda::machine(place_.index()), [&](cuda::RowLaunch& rows) {
+      const cuda::Grid grid{rows.blocks, rows.shared_bytes, dim3(rows.threads, rows.teams),
+                            rows.cluster(), rows.most_shared_bytes};
+      start(launch.kernel({place_.index(), rows.variant}), grid, {slots_, rows.geometry(memory)});
+    });
+    for (const auto& folds : memory.folds) cuda::add_up(folds, device_.stream);
   }
 
   void start(CompiledKernel& kernel, const cuda::Grid& grid,
@@ -161,7 +162,7 @@ class Transform {
         made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
       if (job.launch->walks_rows) {
         made.on_cpu = cpu::variant_for(loop);
-        made.variants.push_back(cuda::RowLaunch(loop, kH100).variant);
+        cuda::plan_rows(loop, kH100, [&](auto& rows) { made.variants.push_back(rows.variant); });
       } else {
         cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto&) {
           made.variants.push_back(variant);

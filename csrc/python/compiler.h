@@ -91,7 +91,7 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   }
   launch.cost = made.attr("cost").cast<int>();
   launch.walks_rows = made.attr("walks_rows").cast<bool>();
-  launch.reduces = made.attr("reduces").cast<bool>();
+  launch.reductions = made.attr("reductions").cast<int>();
   launch.is_backward = made.attr("is_backward").cast<bool>();
   launch.planned = shared(made);
 }

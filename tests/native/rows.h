@@ -30,7 +30,8 @@ struct RowCase {
   std::vector<i64> sizes, lengths;
   std::vector<u64> slots;
   std::vector<Described> operands;
-  bool reduces, is_backward, in_place;
+  int processors, reductions;
+  bool is_backward, in_place;
 };
 
 // Each piece gets a buffer of its own, which ends where it does.
@@ -39,7 +40,7 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
   rng.seed(current_case);
   for (const i64 size : given.sizes) loop.add_dim(size);
   for (const i64 length : given.lengths) loop.length[loop.sweeps++] = length;
-  loop.reduces = given.reduces, loop.is_backward = given.is_backward;
+  loop.reductions = given.reductions, loop.is_backward = given.is_backward;
   loop.in_place = given.in_place;
   std::vector<Buffer> buffers;
   buffers.reserve(given.operands.size());
@@ -64,7 +65,20 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
   return buffers;
 }
 
-template <class F, class Hints, class CpuF, class CpuHints>
+template <class F, class Hints>
+void run_pass(const RowCase& given, cuda::RowLaunch& launch, cuda::RowMemory& memory) {
+  const RowVariant& variant = launch.variant;
+  expect(variant.packs == Hints::packs && variant.width == Hints::width &&
+         variant.stages == Hints::stages && variant.tight == Hints::tight, "the variant");
+  expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
+  const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(memory));
+  const F& f = *reinterpret_cast<const F*>(given.slots.data());
+  HostTeam::launch(launch.blocks, launch.threads, launch.teams, launch.cluster(),
+                   launch.shared_bytes, [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
+}
+
+// With one pass, both kernels are the same.
+template <class F, class Hints, class LastF, class LastHints, class CpuF, class CpuHints>
 void check_rows(const RowCase& given) {
   std::vector<Buffer> partials;
   const Scratch scratch = [&](i64 bytes) { return partials.emplace_back(bytes).data(); };
@@ -72,19 +86,16 @@ void check_rows(const RowCase& given) {
   std::vector<Buffer> wanted = fill<Hints>(given, on_cpu), got = fill<Hints>(given, on_gpu);
   cpu::run(cpu::run_rows<CpuF, CpuHints>, given.slots.data(), on_cpu, 1, scratch);
 
-  cuda::RowLaunch launch(on_gpu, {1, true});
-  const RowVariant& variant = launch.variant;
-  expect(variant.packs == Hints::packs && variant.width == Hints::width, "the variant");
-  expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
-  std::vector<PartialSums> folds;
-  const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(scratch, folds));
-  const F& f = *reinterpret_cast<const F*>(given.slots.data());
-  HostTeam::launch(launch.blocks, launch.threads, launch.teams, launch.cluster(),
-                   [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
-  for (const PartialSums& sums : folds) {
-    const cuda::Summing job = cuda::Summing::of(sums);
-    HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1,
-                     [&] { cuda::summing_step<HostTeam>(job); });
+  cuda::RowMemory memory{scratch};
+  cuda::plan_rows(on_gpu, {given.processors, true, 227 << 10}, [&](cuda::RowLaunch& launch) {
+    (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch, memory);
+  });
+  for (const auto& folds : memory.folds) {
+    for (const PartialSums& sums : folds) {
+      const cuda::Summing job = cuda::Summing::of(sums);
+      HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1, 0,
+                       [&] { cuda::summing_step<HostTeam>(job); });
+    }
   }
 
   for (size_t k = 0; k < got.size(); ++k) {

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -40,21 +41,42 @@ class HostTeam {
     return words.data();
   }
 
-  static void send(u64* slot, u32 part, u64 word) {
-    expect(announced_ == fibers_.size(), "a block that has not begun is written to");
-    const auto& own = shared_[now_ / size()];
-    shared_.at(part).resize(own.size(), ~0ull);
-    shared_[part].at(slot - own.data()) = word;
+  static cuda::Vector<16>* stage() { return stages_[now_ / size()].data(); }
+  // The unit holds rubbish until the thread waits for it.
+  static void copy_later(cuda::Vector<16>* unit, u64 address) {
+    std::memset(unit, 0xff, 16);
+    fibers_[now_].copies.emplace_back(unit, address);
+  }
+  static void await_copies() {
+    for (auto [unit, address] : std::exchange(fibers_[now_].copies, {}))
+      *unit = *reinterpret_cast<const cuda::Vector<16>*>(address);
   }
 
-  static void launch(u32 blocks, u32 threads, u32 teams, u32 cluster, std::function<void()> body) {
+  static void make_gate(u64* gate) { gates_[gate] = {}; }
+  static void expect(u64* gate, u32 words) {
+    gates_.at(gate).is_expected = true;
+    count(gate, words);
+  }
+  static void await(u64* gate, u32 parity) {
+    wait_until([&opened = gates_.at(gate).opened, parity] { return opened % 2 != parity; });
+  }
+  static void send(u64* slot, u64* gate, u32 part, u64 word) {
+    ::expect(announced_ == fibers_.size(), "a block that has not begun is written to");
+    const u64* own = shared_[now_ / size()].data();
+    shared_.at(part).at(slot - own) = word;
+    count(&shared_[part].at(gate - own), -1);
+  }
+
+  static void launch(u32 blocks, u32 threads, u32 teams, u32 cluster, u32 staged_bytes,
+ std::function<void()> body) {
     threads_ = threads, teams_ = teams, body_ = body;
-    expect(size() % 32 == 0 && blocks % cluster == 0, "the grid");
+    ::expect(blocks % cluster == 0, "the grid");
     const size_t count = size() * cluster;
     const std::unique_ptr<char[]> stacks(new char[count * kStack]);
     for (first_block_ = 0; first_block_ < blocks; first_block_ += cluster) {
-      fibers_.assign(count, {}), warps_.assign(count / 32, {}), blocks_.assign(cluster, {});
-      shared_.assign(cluster, {}), cluster_ = {}, announced_ = 0;
+      fibers_.assign(count, {}), warps_.assign(ceil_div<size_t>(count, 32), {}), blocks_.assign(cluster, {});
+      shared_.assign(cluster, {}), cluster_ = {}, announced_ = 0, gates_.clear();
+      stages_.assign(cluster, std::vector<cuda::Vector<16>>(staged_bytes / 16));
       for (size_t f = 0; f < count; ++f) {
         ucontext_t& context = fibers_[f].context;
         getcontext(&context);
@@ -64,11 +86,11 @@ class HostTeam {
       }
       // A warp gets as far ahead as the barriers allow, before the next one moves.
       for (bool moved = true; std::exchange(moved, false);) {
-        for (u32 warp = 0; warp < count / 32; ++warp) {
+        for (u32 warp = 0; warp < warps_.size(); ++warp) {
           while (run_warp(warp)) moved = true;
         }
       }
-      for (const Fiber& fiber : fibers_) expect(fiber.is_done, "a thread waits for ever");
+      for (const Fiber& fiber : fibers_) ::expect(fiber.is_done, "a thread waits for ever");
     }
   }
 
@@ -78,6 +100,12 @@ class HostTeam {
     u64 offered;
     bool is_done;
     std::function<bool()> may_run;
+    std::vector<std::pair<cuda::Vector<16>*, u64>> copies;
+  };
+  struct Gate {
+    int missing;
+    bool is_expected;
+    u32 opened;
   };
   struct Barrier {
     u32 arrived, round;
@@ -88,7 +116,7 @@ class HostTeam {
 
   static bool run_warp(u32 warp) {
     bool moved = false;
-    for (now_ = 32 * warp; now_ < 32 * warp + 32; ++now_) {
+    for (now_ = 32 * warp; now_ < std::min<size_t>(32 * warp + 32, fibers_.size()); ++now_) {
       Fiber& fiber = fibers_[now_];
       if (fiber.is_done || (fiber.may_run && !fiber.may_run())) continue;
       swapcontext(&main_, &fiber.context);
@@ -103,6 +131,11 @@ class HostTeam {
     swapcontext(&fibers_[now_].context, &main_);
   }
 
+  static void count(u64* at, int words) {
+    Gate& gate = gates_.at(at);
+    if ((gate.missing += words) == 0 && gate.is_expected) gate = {0, false, gate.opened + 1};
+  }
+
   static void meet(Barrier& barrier, u32 members) {
     const u32 round = barrier.round;
     if (++barrier.arrived == members) barrier = {0, round + 1};
@@ -115,5 +148,7 @@ class HostTeam {
   static inline std::vector<Barrier> warps_, blocks_;
   static inline Barrier cluster_;
   static inline std::vector<std::vector<u64>> shared_;
+  static inline std::vector<std::vector<cuda::Vector<16>>> stages_;
+  static inline std::map<u64*, Gate> gates_;
   static inline ucontext_t main_;
 };

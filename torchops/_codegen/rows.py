@@ -18,7 +18,8 @@ from torchops._program.schedule import ONCE, Domain, Fold, Role
 
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
 _NUMBERS = ("rank", "lanes", "packs", "width", "most_threads")
-_FLAGS = ("ragged", "split", "clustered", "streamed", "in_place", "folds", "prefetches")
+_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds", "stages")
+_PASSES = ("saves_totals", "loads_totals")
 
 
 @dataclass
@@ -33,7 +34,7 @@ class _Sweep:
 def source(writer: Writer, variant: Any) -> str:
     """The functor, and as `Hints` the RowVariant (csrc/engine/row_loop.h) that it is compiled for."""
     numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
-    flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in (*_FLAGS, *_PASSES))
     operands = range(len(writer.launch.operands))
     accesses = (f"Access::{variant.access(k).name}" for k in operands)
     return f"""{_functor(writer, variant.keeps)}

@@ -60,6 +60,7 @@ PRIMITIVES: dict[str, Translation] = {
     "float_remainder": lambda a, b: a.apply("Mod", b, fmod=1),
     "power": _standard("Pow"),
     "sqrt": _standard("Sqrt"),
+    "rsqrt": lambda x: 1 / x.apply("Sqrt"),
     "hypot": _in_float64(floats.hypot),
     "exp": _standard("Exp"),
     "exp2": lambda x: x.like(2).apply("Pow", x),

@@ -75,8 +75,8 @@ class Launch:
         return 1 + len(self.domains) // 8 + 2 * len(calls)
 
     @property
-    def reduces(self) -> bool:
-        return any(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
+    def reductions(self) -> int:
+        return sum(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
 
     @property
     def read_late(self) -> list[int]:

@@ -320,7 +320,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sign": lambda input: _with_zero_gradient(input.sign(), input),
     "square": lambda input: input * input,
     "reciprocal": lambda input: 1 / input,
-    "rsqrt": lambda input: 1 / input.sqrt(),
+    "rsqrt": lambda input: input.rsqrt(),
     "addcmul": lambda input, tensor1, tensor2, *, value=None: (
         input + _scaled(tensor1, value) * tensor2
     ),

@@ -223,7 +223,7 @@ def layer_norm(
 ) -> Outcome:
     row = _normalised(trace, "layer_norm", input, normalized_shape, weight, bias)
     centred, squares = row.moments()
-    value = centred * FUNCTIONS["rsqrt"](squares / row.count() + row.number(eps))
+    value = centred * (squares / row.count() + row.number(eps)).rsqrt()
     value = value if weight is None else value * row.number(weight)
     return row.elements(value if bias is None else value + row.number(bias))
 
@@ -237,7 +237,7 @@ def rms_norm(
 ) -> Outcome:
     row = _normalised(trace, "rms_norm", input, normalized_shape, weight)
     eps = torch.finfo(row.x.dtype).eps if eps is None else eps
-    value = row.x * FUNCTIONS["rsqrt"](row.mean(row.x * row.x) + row.number(eps))
+    value = row.x * (row.mean(row.x * row.x) + row.number(eps)).rsqrt()
     return row.elements(value if weight is None else value * row.number(weight))
 
 

@@ -151,7 +151,7 @@ RowVariant variant_for(const RowLoop& loop) {
   variant.ragged = std::any_of(loop.length, end, [&](i64 length) {
     return length < variant.lanes || (loop.in_place && length % variant.lanes != 0);
   });
-  variant.keeps = loop.reduces && loop.longest() <= kKeepUpTo;
+  variant.keeps = loop.reductions && loop.longest() <= kKeepUpTo;
   for (int k = 0; k < loop.count; ++k) variant.accesses[k] = loop.access(k);
   return variant;
 }

@@ -6,6 +6,16 @@
 
 namespace torchops::detail::cuda {
 
+template <class T>
+TORCHOPS_INLINE u64 word_of(T value) {
+  return bit_cast<Unsigned<sizeof(T)>>(value);
+}
+
+template <class T>
+TORCHOPS_INLINE T from_word(u64 word) {
+  return bit_cast<T>(Unsigned<sizeof(T)>(word));
+}
+
 template <class Rule, class Running>
 struct Total {
   Running running = Rule::neutral();
@@ -24,7 +34,10 @@ template <class Team, int Width, bool Clustered>
 class Combiner {
  public:
   TORCHOPS_TEAM Combiner(u32 part, u32 parts) : part_(part), parts_(parts) {
-    if constexpr (Clustered) Team::announce();
+    if constexpr (Clustered) {
+      if (Team::thread() < 2) Team::make_gate(gates() + Team::thread());
+      Team::meet_warp(), Team::announce();
+    }
   }
 
   // With `WholeRow`, over all the blocks of a cluster.
@@ -34,23 +47,23 @@ class Combiner {
     merge_warp(totals...);
     if constexpr (Width == kWarps) {
       // Two buffers take turns, so that one barrier is enough.
-      constexpr int slots = kMostTeamThreads / 32 * (Clustered ? kMostCluster : 1);
       static_assert(sizeof...(Totals) <= kCombinedAtOnce);
-      u64* const buffer = Team::template shared<2 * kCombinedAtOnce * slots>() +
-                          (turn_ ^= 1) * kCombinedAtOnce * slots;
+      u64* const buffer = buffers() + (turn_ ^= 1) * kCombinedAtOnce * slots;
       const u32 warps = Team::threads() / 32, lane = Team::thread() % 32;
       u64* slot = buffer + Team::thread() / 32 - slots;
       if constexpr (remote) {
         await_cluster();
         slot += part_ * warps;
-        if (lane < parts_) (Team::send(slot += slots, lane, word_of(totals.running)), ...);
-        Team::meet_cluster();
+        u64* const gate = gates() + sent_ % 2;
+        if (Team::thread() == 0) Team::expect(gate, sizeof...(Totals) * parts_ * warps);
+        if (lane < parts_) (Team::send(slot += slots, gate, lane, word_of(totals.running)), ...);
+        Team::await(gate, sent_++ / 2 % 2);
       } else {
         if (lane == 0) ((*(slot += slots) = word_of(totals.running)), ...);
         Team::meet_block();
       }
       slot = buffer - slots;
-      (gather<slots>(totals, slot += slots, lane, remote ? parts_ * warps : warps), ...);
+      (gather(totals, slot += slots, lane, remote ? parts_ * warps : warps), ...);
       merge_warp(totals...);
     }
     ((totals.value = totals.running), ...);
@@ -64,10 +77,11 @@ class Combiner {
   }
 
  private:
-  template <class T>
-  TORCHOPS_TEAM static u64 word_of(T value) {
-    return bit_cast<Unsigned<sizeof(T)>>(value);
-  }
+  static constexpr int slots = kMostTeamThreads / 32 * (Clustered ? kMostCluster : 1);
+  static constexpr int words = 2 * kCombinedAtOnce * slots;
+
+  TORCHOPS_TEAM static u64* buffers() { return Team::template shared<words + 2>(); }
+  TORCHOPS_TEAM static u64* gates() { return buffers() + words; }
 
   template <class... Totals>
   TORCHOPS_TEAM static void merge_warp(Totals&... totals) {
@@ -76,13 +90,13 @@ class Combiner {
       (totals.add(Team::exchange(totals.running, mask)), ...);
   }
 
-  template <int Most, class Total>
-  TORCHOPS_TEAM static void gather(Total& total, const u64* slots, u32 lane, u32 count) {
+  template <class Total>
+  TORCHOPS_TEAM static void gather(Total& total, const u64* terms, u32 lane, u32 count) {
     using T = decltype(total.running);
     total.running = Total::neutral();
-    TORCHOPS_EACH_LANE(round, ceil_div(Most, 32)) {
+    TORCHOPS_EACH_LANE(round, ceil_div(slots, 32)) {
       const u32 at = round * 32 + lane;
-      if (at < count) total.add(bit_cast<T>(Unsigned<sizeof(T)>(slots[at])));
+      if (at < count) total.add(from_word<T>(terms[at]));
     }
   }
 
@@ -91,7 +105,7 @@ class Combiner {
     all_run_ = true;
   }
 
-  u32 part_, parts_, turn_ = 0;
+  u32 part_, parts_, turn_ = 0, sent_ = 0;
   bool all_run_ = false;
 };
 

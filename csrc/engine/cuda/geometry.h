@@ -77,6 +77,7 @@ struct RowsHeader {
   Dim slices;
   Divider parts;
   u32 is_huge;
+  u64 totals, reductions;  // between two passes: the address of that many words for each row
 };
 
 template <int K, int Sweeps, int Rank>

@@ -7,6 +7,9 @@
 //
 // Without folds, a team takes one row. With them it is a *worker*, which takes a slice of a group's
 // rows and has its own partial sums; there are as many as the GPU runs at once.
+//
+// Where a row and its partial sums are too much for a cluster, there are two passes. The first
+// saves each row's totals, and the second, which then reduces nothing, does the rest.
 #pragma once
 
 #include <cstring>
@@ -19,25 +22,58 @@ namespace torchops::detail::cuda {
 struct Machine {
   int processors;
   bool has_clusters;
+  int shared_bytes;  // the most for one block
+};
+
+// What the launches of one loop keep in scratch memory.
+struct RowMemory {
+  const Scratch& scratch;
+  u64 totals = 0;
+  std::vector<PartialSums> folds[2];  // to be added up, the first list first
+
+  u64 take(i64 bytes) const { return reinterpret_cast<u64>(scratch(bytes)); }
+
+  // Few columns would keep few blocks busy, so their terms are first summed several side by side.
+  void add(PartialSums sums) {
+    if (sums.terms >= kTwoSummingsFrom && sums.terms % kTermsAbreast == 0) {
+      const i64 width = sums.width * kTermsAbreast, size = sums.summand_size;
+      const u64 between = take(sums.results * width * size);
+      folds[0].push_back({sums.partial, between, sums.results, sums.terms / kTermsAbreast, width,
+                          size, size == 4 ? DType::f32 : DType::f64, sums.summand_size, 1,
+                          {sums.results}, {width * size}});
+      sums.partial = between, sums.terms = kTermsAbreast;
+    }
+    folds[1].push_back(sums);
+  }
 };
 
 class RowLaunch {
  public:
+  enum class Pass { only, first, second };
+
   RowVariant variant;
-  u32 blocks, threads, teams = 1, parts = 1;
+  u32 blocks, threads, teams = 1, parts = 1, shared_bytes = 0, most_shared_bytes = 0;
   i64 slices = 1;
 
-  RowLaunch(const RowLoop& loop, Machine machine) : loop_(loop) {
+  RowLaunch(const RowLoop& loop, Machine machine, Pass pass) : loop_(loop), machine_(machine) {
+    variant.saves_totals = pass == Pass::first, variant.loads_totals = pass == Pass::second;
+    variant.folds = loop.folds() && pass != Pass::first;
+    reduces_ = loop.reductions && pass != Pass::second;
     choose_packs();
-    choose_team(machine);
+    choose_team();
     describe_operands();
-    share_rows(machine);
+    share_rows();
+  }
+
+  bool wants_two_passes() const {
+    return (variant.streamed || variant.packs > kPacks) && reduces_ && loop_.has(Fold::columns) &&
+           !loop_.in_place && loop_.longest() > kTeamThreads * variant.lanes;
   }
 
   u32 cluster() const { return variant.clustered ? parts : 1; }
 
   // The kernel's argument, as a `Rows`. It holds until the next call.
-  const void* geometry(const Scratch& scratch, std::vector<PartialSums>& folds) {
+  const void* geometry(RowMemory& memory) {
     u64* at = words_;
     const auto put = [&](const auto& field) {
       if (at + sizeof(field) / 8 > std::end(words_))
@@ -45,17 +81,18 @@ class RowLaunch {
       std::memcpy(at, &field, sizeof(field));
       at += sizeof(field) / 8;
     };
+    if (variant.saves_totals) memory.totals = memory.take(loop_.rows() * loop_.reductions * 8);
     const u64 group_rows = loop_.rows() / loop_.groups();
     put(RowsHeader{workers_, group_rows, ceil_div<u64>(group_rows, slices), Dim::of(slices),
-                   Divider::by(parts), loop_.rows() >= kHugeRows});
+                   Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals, u64(loop_.reductions)});
     for (int d = 1; d < loop_.rank; ++d) put(Dim::of(loop_.size[d]));
     for (int s = 0; s < std::max(loop_.sweeps, 1); ++s) put(s < loop_.sweeps ? loop_.length[s] : 0);
     for (int k = 0; k < loop_.count; ++k) {
       u64 address = loop_.operand[k].address;
-      if (loop_.is_fold(k)) {
+      if (variant.folds && loop_.is_fold(k)) {
         const i64 count = PartialSums::count(loop_, k, slices, parts);
-        address = reinterpret_cast<u64>(scratch(count * loop_.piece[k].summand_size));
-        folds.push_back(PartialSums::of(loop_, k, slices, parts, address));
+        address = memory.take(count * loop_.piece[k].summand_size);
+        memory.add(PartialSums::of(loop_, k, slices, parts, address));
       }
       put(address);
       for (int d = 0; d < loop_.rank; ++d) put(loop_.operand[k].stride[d]);
@@ -80,52 +117,79 @@ class RowLaunch {
     variant.ragged = std::any_of(loop_.length, loop_.length + loop_.sweeps,
                                  [&](i64 length) { return length % variant.lanes != 0; });
     read_bytes_ = read * variant.lanes;
-    variant.packs = loop_.is_backward ? kBackwardPacks : kForwardPacks;
-    while (variant.packs > 1 && variant.packs * read_bytes_ > kHeldBytes) variant.packs /= 2;
-    variant.streamed = read_bytes_ > kHeldBytes;
+    variant.packs = variant.folds && !reduces_ ? kPacksUnreduced : kPacks;
+    while (variant.packs > 1 && variant.packs * read_bytes_ > kReadBytes) variant.packs /= 2;
+    variant.streamed = read_bytes_ > kReadBytes;
   }
 
-  void choose_team(Machine machine) {
+  void choose_team() {
     const i64 packs = ceil_div<i64>(loop_.longest(), variant.lanes);
-    if (packs <= 32 * variant.packs) {
-      variant.packs = std::min(variant.packs, packs <= 4 ? 1 : packs <= 64 ? 2 : variant.packs);
-      variant.ragged |= packs == 1;
-      for (threads = packs == 1 ? 1 : 4; threads * variant.packs < packs;) threads *= 2;
-      variant.width = threads;
-      teams = kShortRowThreads / threads;
-      return;
-    }
-    variant.width = kWarps;
-    variant.split = !loop_.reduces && !loop_.in_place;
-    const i64 most = variant.split ? kSplitThreads : kTeamThreads;
-    i64 most_parts = machine.has_clusters ? kMostCluster : 1;
-    if (variant.split) most_parts = loop_.has(Fold::total) ? kMostSummedParts : 1 << 30;
-    const auto holds = [&] { return packs <= most_parts * most * variant.packs; };
-    if (!variant.split && !holds() && 2 * variant.packs * read_bytes_ <= kHeldBytes)
-      variant.packs *= 2;
-    if (!holds()) {
-      variant.streamed = true;
-      variant.packs = std::min(variant.packs, kForwardPacks);
-    }
-    const i64 needed = ceil_div<i64>(packs, variant.packs);
-    parts = std::min(ceil_div(needed, most), most_parts);
-    threads = std::min(round_up<i64>(ceil_div<i64>(needed, parts), 32), most);
-    variant.clustered = !variant.split && parts > 1;
+    const bool may_split = !reduces_ && !loop_.in_place;
+    // Threads that never meet need not be whole warps.
+    const bool is_free = may_split && variant.folds && !variant.ragged && !loop_.has(Fold::total);
+    if (packs <= 32 * variant.packs && !is_free) choose_short_team(packs);
+    else if (may_split) choose_split_team(packs, is_free ? 1 : 32);
+    else choose_long_team(packs);
+
+    const i64 shortest = *std::min_element(loop_.length, loop_.length + std::max(loop_.sweeps, 1));
+    // A forward on short rows gains too little from it to have twice the kernels.
+    variant.tight = variant.width >= 32 && !variant.streamed && (variant.folds || is_wide()) &&
+                    shortest >= i64(variant.packs - 1) * variant.lanes * threads * parts;
   }
+
+  void choose_short_team(i64 packs) {
+    const int most = loop_.is_backward ? variant.packs : packs <= 4 ? 1 : packs <= 64 ? 2 : kPacks;
+    variant.packs = std::min(variant.packs, most);
+    variant.ragged |= packs == 1;
+    threads = packs == 1 ? 1 : loop_.is_backward ? 2 : 4;
+    while (threads * variant.packs < packs) threads *= 2;
+    if (loop_.is_backward) variant.packs = std::max<i64>(ceil_div<i64>(packs, threads), 1);
+    variant.width = threads;
+    teams = kShortRowThreads / threads;
+  }
+
+  void choose_split_team(i64 packs, i64 multiple) {
+    variant.split = true;
+    const i64 most = variant.folds ? kTeamThreads : kSplitThreads;
+    spread(packs, most, loop_.has(Fold::total) ? kMostSummedParts : 1 << 30, multiple);
+    if (multiple == 1) teams = kTeamThreads / threads;
+  }
+
+  void choose_long_team(i64 packs) {
+    const i64 most_parts = machine_.has_clusters ? kMostCluster : 1;
+    const auto holds = [&](i64 all) { return packs <= all * variant.packs; };
+    // Twice the packs beat twice the blocks, but a backward has no registers to spare.
+    const i64 at_ease = kTeamThreads * (loop_.is_backward ? most_parts : 1);
+    if (!holds(at_ease) && holds(2 * most_parts * kTeamThreads) &&
+        2 * variant.packs * read_bytes_ <= kMostReadBytes) {
+      variant.packs *= 2;
+    }
+    const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads);
+    spread(packs, is_small && !loop_.is_backward ? kClusterThreads : kTeamThreads, most_parts, 32);
+    variant.clustered = parts > 1;
+  }
+
+  void spread(i64 packs, i64 most_threads, i64 most_parts, i64 multiple) {
+    const i64 needed = std::max<i64>(ceil_div<i64>(packs, variant.packs), 1);
+    variant.width = kWarps;
+    variant.streamed |= needed > most_parts * most_threads;
+    parts = std::min(ceil_div(needed, most_threads), most_parts);
+    threads = std::min(round_up<i64>(ceil_div<i64>(needed, parts), multiple), most_threads);
+  }
+
+  bool is_wide() const { return threads * parts * variant.packs * variant.lanes > kWideRow; }
 
   void describe_operands() {
     variant.rank = loop_.rank - 1;
     variant.in_place = loop_.in_place;
-    variant.folds = loop_.folds();
-    variant.prefetches = variant.folds && !variant.streamed;
-    variant.keeps = loop_.reduces && !variant.streamed && variant.packs <= kForwardPacks;
-    int held = 0;
+    variant.keeps = reduces_ && !variant.streamed && variant.packs <= kPacks;
+    int held = 0, staged = 0;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       variant.accesses[k] = loop_.access(k);
       if (!is_swept(k)) continue;
       if (loop_.is_fold(k)) {
-        held += loop_.piece[k].fold == Fold::columns ? loop_.piece[k].summand_size : 0;
+        if (variant.folds && loop_.piece[k].fold == Fold::columns) held += loop_.piece[k].summand_size;
         continue;
       }
       u64 strides = 0;
@@ -136,23 +200,43 @@ class RowLaunch {
       }
       if (x.role != Role::input) continue;
       variant.common[k] = strides == 0 && loop_.rows() > 1 && !loop_.in_place;
-      if (!variant.common[k]) held += variant.ragged ? std::max(x.size, 4) : x.size;
+      if (variant.common[k]) continue;
+      held += variant.ragged ? std::max(x.size, 4) : x.size;
+      if (variant.accesses[k] == Access::aligned) staged += x.size * variant.lanes / 16 * 16;
     }
-    // The launch bound is what limits a thread's registers.
-    const int registers = held * variant.lanes * variant.packs / 4 + kSpareRegisters;
-    variant.most_threads = std::clamp((1 << 16) / registers / 128 * 128, kMostTeamThreads, 1024);
-    if (!variant.folds && variant.packs <= kForwardPacks) variant.most_threads = kMostTeamThreads;
+    limit_registers(held * variant.lanes * variant.packs / 4);
+
+    // A processor's blocks share what one block may have, less what their reductions need.
+    const int bytes = staged * variant.packs, most = bytes * variant.most_threads;
+    variant.stages = variant.folds && !variant.streamed && machine_.has_clusters && bytes > 0 &&
+                     most + (24 << 10) <= machine_.shared_bytes;
+    if (!variant.stages) return;
+    shared_bytes = bytes * round_up<u32>(threads * teams, 32);
+    most_shared_bytes = shared_bytes > 32 << 10 ? most : 0;
   }
 
-  void share_rows(Machine machine) {
+  // The launch bound is what limits a thread's registers.
+  void limit_registers(int held) {
+    const int registers = held + (variant.folds ? kSpareRegistersOfFolds : kSpareRegisters);
+    const int least = variant.folds ? round_up<int>(threads * teams, 128) : kMostTeamThreads;
+    variant.most_threads = std::clamp((1 << 16) / registers / 128 * 128, std::max(least, 384), 1024);
+    if (!variant.folds && !is_wide()) variant.most_threads = kMostTeamThreads;
+  }
+
+  void share_rows() {
     workers_ = loop_.rows();
     if (variant.folds) {
       const i64 groups = loop_.groups(), rows = loop_.rows() / groups;
       // Clusters do not fill every processor: each must lie within one group of them.
-      const i64 processors = machine.processors - (cluster() > 2 ? machine.processors / 11 : 0);
-      const i64 at_once = processors * (variant.most_threads / (threads * teams)) / parts * teams;
+      const i64 processors = machine_.processors - (cluster() > 2 ? machine_.processors / 11 : 0);
+      const i64 resident = variant.most_threads / round_up<u32>(threads * teams, 32);
+      const i64 at_once = processors * resident / parts * teams;
       slices = std::clamp<i64>(at_once / groups, 1, ceil_div(rows, kLeastRowsOfWorker));
       slices = ceil_div(rows, ceil_div(rows, slices));
+      if (slices >= kTwoSummingsFrom) {
+        slices = std::min(round_up(slices, kTermsAbreast), at_once / groups);
+        slices -= slices % kTermsAbreast;
+      }
       workers_ = groups * slices;
     }
     const u64 count = ceil_div<u64>(workers_, teams) * parts;
@@ -161,9 +245,21 @@ class RowLaunch {
   }
 
   const RowLoop& loop_;
+  Machine machine_;
+  bool reduces_;
   int read_bytes_;  // of one pack of every input
   u64 workers_;
   u64 words_[2048];
 };
+
+template <class Start>
+void plan_rows(const RowLoop& loop, Machine machine, const Start& start) {
+  RowLaunch only(loop, machine, RowLaunch::Pass::only);
+  if (!only.wants_two_passes()) return start(only);
+  for (const auto pass : {RowLaunch::Pass::first, RowLaunch::Pass::second}) {
+    RowLaunch launch(loop, machine, pass);
+    start(launch);
+  }
+}
 
 }  // namespace torchops::detail::cuda

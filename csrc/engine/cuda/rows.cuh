@@ -1,11 +1,13 @@
 // The GPU's walk over rows. row_plan.h says how threads share them.
 //
 // A thread reads its packs of a row at the start, and holds them through every phase. A `streamed`
-// kernel goes along the row in chunks instead, and reads it again for each phase.
+// kernel goes along the row in chunks instead, and reads it again for each phase. A worker
+// asks for its next row before it computes this one.
 #pragma once
 
 #include "combine.cuh"
 #include "row_pieces.cuh"
+#include "stage.cuh"
 
 #ifdef __CUDACC__
 #include "team.cuh"
@@ -16,6 +18,10 @@ namespace torchops::detail::cuda {
 template <class F, class Hints>
 using RowsOf = Rows<F::operands, greater(F::sweeps, 1), Hints::rank>;
 
+// As a launch bound's least number of blocks. With 0, the compiler spares registers as it sees fit.
+template <class Hints>
+constexpr int fills_registers = Hints::folds || Hints::most_threads > kMostTeamThreads;
+
 template <class F, class Hints, class Team>
 class Row {
   static constexpr int N = Hints::lanes, P = Hints::packs, warp = lesser(Hints::width, 32);
@@ -25,6 +31,8 @@ class Row {
   using UseOf = At<K, typename F::Uses>;
   template <int K, class T = typename UseOf<K>::Type>
   using PackOf = PackAt<T, Hints, Hints::access(K), Hints::is_common(K)>;
+
+  using Staging = Stage<F, Hints, Team>;
 
  public:
   static constexpr int lanes = N;
@@ -110,26 +118,30 @@ class Row {
   TORCHOPS_TEAM void run(const F& f) {
     if constexpr (!Hints::folds) {
       go_to(worker_, worker_ < rows_.workers);
-      compute(f);
+      if (Hints::tight && !is_active_) return;
+      read_row();
+      f(*this);
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
         if constexpr (holds_sums<k.value>())
           sums_.template at<k.value>() = repeat<P>(repeat<N>(typename UseOf<k.value>::Summand(0)));
       });
-      // A slice takes every so many rows of its group. All teams go round equally often.
+      // A slice takes every so many rows of its group. Teams that share a warp go round equally often.
       const bool works = worker_ < rows_.workers;
       const u64 group = rows_.slices.quotient(worker_, rows_.is_huge);
       const u64 end = works ? (group + 1) * rows_.group_rows : 0;
       u64 row = group * (rows_.group_rows - rows_.slices.size) + worker_;
-      for (; round_ < rows_.rounds; ++round_, row += rows_.slices.size) {
-        if constexpr (Hints::prefetches) {
-          go_to(row + rows_.slices.size, row + rows_.slices.size < end);
-          prefetch();
-        }
+      if constexpr (Hints::stages) ask_for(row, row < end);
+      for (; round_ < rows_.rounds && !(Hints::tight && row >= end); ++round_) {
+        const u64 next = row + rows_.slices.size;
         go_to(row, row < end);
-        compute(f);
+        read_row();
+        if constexpr (!Hints::streamed) ask_for(next, next < end), go_to(row, row < end);
+        f(*this);
+        row = next;
       }
       is_active_ = works;
+      if (Hints::tight && !works) return;
       each_index<F::operands>([&](auto k) TORCHOPS_STEP { write_sums<k.value>(); });
     }
   }
@@ -144,8 +156,9 @@ class Row {
 
   template <int S, class Body>
   TORCHOPS_TEAM void sweep(const Body& body) {
+    if (is_last_phase_ ? Hints::saves_totals : Hints::loads_totals) return;
     if constexpr (Hints::streamed) {
-      const Column chunk = Column(rows_.parts.divisor) * P * N * threads();
+      const Column chunk = Column(P) * across();
       for (Column first = first_column(); first < length<S>(); first += chunk) {
         read<S>(first);
         each_pack<S>(first, body);
@@ -157,21 +170,26 @@ class Row {
 
   template <class... Totals>
   TORCHOPS_TEAM void combine(Totals&... totals) {
-    combiner_.template combine<true>(totals...);
+    u64* at = global<u64>(rows_.totals) + row_ * rows_.reductions + totals_;
+    totals_ += sizeof...(Totals);
+    if constexpr (Hints::loads_totals) ((totals.value = from_word<decltype(totals.value)>(*at++)), ...);
+    else combiner_.template combine<true>(totals...);
+    if (Hints::saves_totals && leads()) ((*at++ = word_of(totals.value)), ...);
   }
 
   TORCHOPS_TEAM void finish_reading() {
+    is_last_phase_ = true;
     if constexpr (Hints::in_place) combiner_.meet();
   }
 
   template <int K, class T>
   TORCHOPS_TEAM void put(T value) const {
-    if (leads()) *global<T>(start<K>()) = value;
+    if (!Hints::saves_totals && leads()) *global<T>(start<K>()) = value;
   }
 
   template <int K, class T>
   TORCHOPS_TEAM void fold(T value) {
-    if (leads()) sums_.template at<K>().add(value);
+    if (!Hints::saves_totals && leads()) sums_.template at<K>().add(value);
   }
 
  private:
@@ -196,22 +214,26 @@ class Row {
   TORCHOPS_TEAM static int threads() {
     return Hints::width == kWarps ? Team::threads() : Hints::width;
   }
+  // The columns from one of a thread's packs to the next.
+  TORCHOPS_TEAM Column across() const {
+    return Column(Hints::split || Hints::clustered ? rows_.parts.divisor : 1) * N * threads();
+  }
   TORCHOPS_TEAM bool leads() const { return is_active_ && part_ == 0 && Team::thread() == 0; }
 
   TORCHOPS_TEAM Column first_column() const {
     const int t = Team::thread(), own = Hints::ragged ? t / warp * warp * N + t % warp : t * N;
-    return Column(part_) * P * N * threads() + own;
+    return Column(part_) * N * threads() + own;
   }
 
   // A team without a row still meets the others, with no columns.
   template <int S>
   TORCHOPS_TEAM Column length() const {
-    return is_active_ ? rows_.length[S] : 0;
+    return Hints::tight || is_active_ ? rows_.length[S] : 0;
   }
 
   TORCHOPS_TEAM void go_to(u64 row, bool is_active) {
-    is_active_ = is_active;
-    row = is_active ? row : 0;
+    is_active_ = is_active, is_last_phase_ = false, totals_ = 0;
+    row_ = row = is_active ? row : 0;
     TORCHOPS_EACH_LANE(d, Hints::rank - 1) {
       const u64 outer = rows_.dim[d].quotient(row, rows_.is_huge);
       index_[d] = row - outer * rows_.dim[d].size, row = outer;
@@ -231,7 +253,8 @@ class Row {
   template <int S, class Body>
   TORCHOPS_TEAM void each_pack(Column first, const Body& body) {
     TORCHOPS_EACH_LANE(p, P) {
-      const Column column = first + p * N * threads(), left = length<S>() - column;
+      const Column column = first + p * across();
+      const Column left = Hints::tight && p < P - 1 ? N * warp : length<S>() - column;
       const Step io{*this, p, column, int(lesser<Column>(left, N * warp))};
       if (left > 0) body(io);
     }
@@ -241,29 +264,37 @@ class Row {
   TORCHOPS_TEAM void read(Column first) {
     each_pack<S>(first, [&](const Step& io) TORCHOPS_STEP {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
-        if constexpr (is_held<k.value>() && UseOf<k.value>::sweep == S)
-          held_.template at<k.value>()[io.p] = io.template pack<k.value>().load();
+        constexpr int K = decltype(k)::value;
+        if constexpr (is_held<K>() && UseOf<K>::sweep == S) {
+          auto& held = held_.template at<K>()[io.p];
+          if constexpr (Staging::template has<K>()) held = Staging::template load<K>(io.p);
+          else held = io.template pack<K>().load();
+        }
       });
     });
   }
 
-  TORCHOPS_TEAM void prefetch() {
+  TORCHOPS_TEAM void read_row() {
+    if constexpr (Hints::stages) Team::await_copies();
+    if constexpr (!Hints::streamed)
+      each_index<F::sweeps>([&](auto s) TORCHOPS_STEP { read<s.value>(first_column()); });
+  }
+
+  // Has the row brought to shared memory, or else to the L2 cache.
+  TORCHOPS_TEAM void ask_for(u64 row, bool is_active) {
+    if (!is_active) return;
+    go_to(row, true);
     each_index<F::operands>([&](auto k) TORCHOPS_STEP {
       constexpr int K = decltype(k)::value;
       if constexpr (is_held<K>() && PackOf<K>::is_adjacent) {
         each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
           const auto pack = io.template pack<K>();
           const int e = Hints::ragged ? Team::thread() % N : 0;
-          if (pack.has(e)) prefetch_to_l2(pack.lane(e));
+          if constexpr (Staging::template has<K>()) Staging::template ask_for<K>(io.p, pack.address);
+          else if (pack.has(e)) prefetch_to_l2(pack.lane(e));
         });
       }
     });
-  }
-
-  TORCHOPS_TEAM void compute(const F& f) {
-    if constexpr (!Hints::streamed)
-      each_index<F::sweeps>([&](auto s) TORCHOPS_STEP { read<s.value>(first_column()); });
-    f(*this);
   }
 
   template <int K>
@@ -284,8 +315,9 @@ class Row {
   const RowsOf<F, Hints>& rows_;
   Combiner<Team, Hints::width, Hints::clustered> combiner_;
   u32 part_;
-  u64 worker_, round_ = 0, index_[Hints::rank];
-  bool is_active_;
+  u64 worker_, round_ = 0, row_, index_[Hints::rank];
+  int totals_;  // that the row has had so far
+  bool is_active_, is_last_phase_;
   Each<Held, F::operands> held_;
   Each<Kept, F::Kept::count> kept_;
   Each<Sums, F::operands> sums_;

@@ -1,7 +1,7 @@
 // What the threads that share a row do together. The tests put a stand-in in its place.
 #pragma once
 
-#include "../../numeric/pack.h"
+#include "access.cuh"
 
 namespace torchops::detail::cuda {
 
@@ -27,6 +27,18 @@ struct Team {
     return words;
   }
 
+  // Copies in the background are planned only where there are clusters.
+
+  TORCHOPS_DEVICE static Vector<16>* stage() {
+    extern __shared__ Vector<16> units[];
+    return units;
+  }
+  TORCHOPS_DEVICE static void copy_later(Vector<16>* unit, u64 address) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local(unit)), "l"(address)
+                 : "memory");
+  }
+  TORCHOPS_DEVICE static void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
   // Clusters came with compute capability 9.0, and are not planned for earlier GPUs.
 
   // Says that this block runs, and so has shared memory that others may write.
@@ -41,11 +53,42 @@ struct Team {
     await_cluster();
   }
 
+  // A gate counts the words that other blocks send. Unlike meet_cluster, it does not wait for the
+  // stores to global memory, and leaves the L1 cache as it is.
+  TORCHOPS_DEVICE static void make_gate(u64* gate) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                     local(gate))
+                 : "memory");
+  }
+  TORCHOPS_DEVICE static void expect(u64* gate, u32 words) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(gate)),
+                 "r"(8 * words)
+                 : "memory");
+  }
+  // `parity` is that of how often the gate has opened before.
+  TORCHOPS_DEVICE static void await(u64* gate, u32 parity) {
+    for (u32 is_open = 0; !is_open;) {
+      asm volatile(
+          "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+          : "=r"(is_open)
+          : "r"(local(gate)), "r"(parity)
+          : "memory");
+    }
+  }
   // Writes `word` to the place that `slot` has in the cluster's block `part`.
-  TORCHOPS_DEVICE static void send(u64* slot, u32 part, u64 word) {
-    u32 address = __cvta_generic_to_shared(slot);
+  TORCHOPS_DEVICE static void send(u64* slot, u64* gate, u32 part, u64 word) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                     remote(slot, part)),
+                 "l"(word), "r"(remote(gate, part))
+                 : "memory");
+  }
+
+ private:
+  TORCHOPS_DEVICE static u32 local(void* shared) { return __cvta_generic_to_shared(shared); }
+  TORCHOPS_DEVICE static u32 remote(void* shared, u32 part) {
+    u32 address = local(shared);
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(part));
-    asm volatile("st.shared::cluster.u64 [%0], %1;" ::"r"(address), "l"(word) : "memory");
+    return address;
   }
 };
 

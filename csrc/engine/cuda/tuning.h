@@ -62,13 +62,20 @@ constexpr i64 kShuffleTilesWanted = 512;
 // The walk over rows. These also decide the order in which a row is summed.
 
 constexpr int kMostRowLanes = 8;
-constexpr int kForwardPacks = 4, kBackwardPacks = 2;
-constexpr int kHeldBytes = 256;
+constexpr int kPacks = 4;
+constexpr int kPacksUnreduced = 2;
+constexpr int kReadBytes = 256;
+constexpr int kMostReadBytes = 384;
 constexpr int kShortRowThreads = 128;
 constexpr int kTeamThreads = 512;
+constexpr int kClusterThreads = 256;
 constexpr int kSplitThreads = 128;
+constexpr i64 kWideRow = 4096;
 constexpr int kMostSummedParts = 1024;
 constexpr int kSpareRegisters = 32;
+constexpr int kSpareRegistersOfFolds = 48;
 constexpr i64 kLeastRowsOfWorker = 4;
+constexpr i64 kTwoSummingsFrom = 2048;
+constexpr i64 kTermsAbreast = 64;
 
 }  // namespace torchops::detail::cuda

@@ -164,6 +164,7 @@ class Row {
         each_pack<S>(first, body);
       }
     } else {
+      if constexpr (Hints::tight) each_index<F::operands>([&](auto k) TORCHOPS_STEP { forget<k.value>(); });
       each_pack<S>(first_column(), body);
     }
   }
@@ -272,6 +273,16 @@ class Row {
         }
       });
     });
+  }
+
+  // Or the compiler keeps all that it has computed from the packs, and runs out of registers.
+  template <int K>
+  TORCHOPS_TEAM void forget() {
+    if constexpr (is_held<K>() && sizeof(Held<K>) % 4 == 0 && !Hints::ragged) {
+      auto words = bit_cast<Raw<sizeof(Held<K>)>>(held_.template at<K>());
+      TORCHOPS_EACH_LANE(w, int(sizeof(words) / 4)) asm volatile("" : "+r"(words[w]));
+      held_.template at<K>() = bit_cast<Held<K>>(words);
+    }
   }
 
   TORCHOPS_TEAM void read_row() {

@@ -48,7 +48,7 @@ CALLS = [
     (softmax, (9, 4104), (), "backward"),
     (norm, (2, 70_000), (70_000,), "backward"),
     (norm, (9, 20_000), (20_000,), "backward"),
-    (norm, (1, 140_000), (), "backward"),
+    (norm, (2, 140_000), (), "backward"),
     (scaled, (9000, 8), (8,), "backward"),
     (scaled, (70, 72), (72,), "backward"),
     (scaled, (9, 4099), (4099,), "backward"),

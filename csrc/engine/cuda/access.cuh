@@ -16,6 +16,14 @@ TORCHOPS_INLINE T* global(u64 address) {
 #endif
 }
 
+// CUDA 13.0's optimiser may never finish if it sees a bare kernel argument become a pointer.
+TORCHOPS_INLINE u64 veiled(u64 address) {
+#if TORCHOPS_ARCH
+  asm("mov.b64 %0, %0;" : "+l"(address));
+#endif
+  return address;
+}
+
 // 32 bits of the 64 in `high` and `low`, starting `shift` (below 32) bits up.
 TORCHOPS_INLINE u32 funnel(u32 low, u32 high, u32 shift) {
 #if TORCHOPS_ARCH

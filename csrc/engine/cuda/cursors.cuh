@@ -147,13 +147,7 @@ struct StridedCursor {
   TORCHOPS_INLINE u64 address_of(u32 index) const {
     const auto& x = nest.operand[K];
     u64 address = x.address;
-    if (Hints::access(K) == Access::uniform) {
-#if TORCHOPS_ARCH
-      // CUDA 13.0's optimiser never finishes if it sees a bare kernel argument become a pointer.
-      asm("mov.b64 %0, %0;" : "+l"(address));
-#endif
-      return address;
-    }
+    if (Hints::access(K) == Access::uniform) return veiled(address);
     if (Hints::access(K) == Access::dense) return address + index * x.stride[0];
     [[maybe_unused]] constexpr int unrolled = Hints::max_rank < kLaunchRank ? Hints::max_rank : 1;
     TORCHOPS_UNROLL_BY(unrolled)

@@ -171,7 +171,7 @@ class Row {
 
   template <class... Totals>
   TORCHOPS_TEAM void combine(Totals&... totals) {
-    u64* at = global<u64>(rows_.totals) + row_ * rows_.reductions + totals_;
+    u64* at = global<u64>(veiled(rows_.totals)) + row_ * rows_.reductions + totals_;
     totals_ += sizeof...(Totals);
     if constexpr (Hints::loads_totals) ((totals.value = from_word<decltype(totals.value)>(*at++)), ...);
     else combiner_.template combine<true>(totals...);
@@ -245,9 +245,8 @@ class Row {
   template <int K>
   TORCHOPS_TEAM u64 start() const {
     u64 address = rows_.operand[K].address;
-    if constexpr (!Hints::is_common(K)) {
-      TORCHOPS_EACH_LANE(d, Hints::rank) address += index_[d] * rows_.operand[K].stride[d];
-    }
+    if (Hints::is_common(K)) return veiled(address);
+    TORCHOPS_EACH_LANE(d, Hints::rank) address += index_[d] * rows_.operand[K].stride[d];
     return address;
   }
 
@@ -317,7 +316,7 @@ class Row {
       });
     } else if constexpr (UseOf<K>::fold == Fold::total) {
       combiner_.template combine<false>(sums);
-      auto* partial = global<decltype(sums.value)>(rows_.operand[K].address);
+      auto* partial = global<decltype(sums.value)>(veiled(rows_.operand[K].address));
       if (is_active_ && Team::thread() == 0)
         partial[worker_ * rows_.parts.divisor + part_] = sums.value;
     }

@@ -78,7 +78,7 @@ def plans():
 def test_every_kind_of_kernel_is_among_them():
     variants = [variant for planned, _ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.width for variant in variants}
-    assert all(any(getattr(x, flag) for x in variants) for flag in ("stages", "loads_totals"))
+    assert any(variant.loads_totals for variant in variants)
     for flag in ("ragged", "tight", "split", "clustered", "streamed"):
         assert {variant.folds for variant in variants if getattr(variant, flag)} >= {True, flag == "split"}
 
@@ -87,7 +87,7 @@ def test_every_kind_of_kernel_is_among_them():
 def test_they_compile():
     for planned, _ in plans():
         for variant in planned.variants:
-            gpu = (9, 0) if variant.clustered or variant.stages else (7, 5)
+            gpu = (9, 0) if variant.clustered else (7, 5)
             code = nvrtc.compile_for(cuda.source(planned.launch, variant), gpu)
             assert code.startswith(b"\x7fELF")
 

@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kOp = "transform";
 
 // The GPU that calls are planned for when they are only described.
-constexpr cuda::Machine kH100{132, true, 227 << 10};
+constexpr cuda::Machine kH100{132, true};
 
 // Starts the launches of one call.
 class Starter {
@@ -48,8 +48,7 @@ class Starter {
     }
     cuda::RowMemory memory{scratch};
     cuda::plan_rows(loop, cuda::machine(place_.index()), [&](cuda::RowLaunch& rows) {
-      const cuda::Grid grid{rows.blocks, rows.shared_bytes, dim3(rows.threads, rows.teams),
-                            rows.cluster(), rows.most_shared_bytes};
+      const cuda::Grid grid{rows.blocks, 0, dim3(rows.threads, rows.teams), rows.cluster()};
       start(launch.kernel({place_.index(), rows.variant}), grid, {slots_, rows.geometry(memory)});
     });
     for (const auto& folds : memory.folds) cuda::add_up(folds, device_.stream);

@@ -69,12 +69,12 @@ template <class F, class Hints>
 void run_pass(const RowCase& given, cuda::RowLaunch& launch, cuda::RowMemory& memory) {
   const RowVariant& variant = launch.variant;
   expect(variant.packs == Hints::packs && variant.width == Hints::width &&
-         variant.stages == Hints::stages && variant.tight == Hints::tight, "the variant");
+         variant.tight == Hints::tight, "the variant");
   expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
   const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(memory));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
   HostTeam::launch(launch.blocks, launch.threads, launch.teams, launch.cluster(),
-                   launch.shared_bytes, [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
+                   [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
 }
 
 // With one pass, both kernels are the same.
@@ -87,13 +87,13 @@ void check_rows(const RowCase& given) {
   cpu::run(cpu::run_rows<CpuF, CpuHints>, given.slots.data(), on_cpu, 1, scratch);
 
   cuda::RowMemory memory{scratch};
-  cuda::plan_rows(on_gpu, {given.processors, true, 227 << 10}, [&](cuda::RowLaunch& launch) {
+  cuda::plan_rows(on_gpu, {given.processors, true}, [&](cuda::RowLaunch& launch) {
     (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch, memory);
   });
   for (const auto& folds : memory.folds) {
     for (const PartialSums& sums : folds) {
       const cuda::Summing job = cuda::Summing::of(sums);
-      HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1, 0,
+      HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1,
                        [&] { cuda::summing_step<HostTeam>(job); });
     }
   }

@@ -41,17 +41,6 @@ class HostTeam {
     return words.data();
   }
 
-  static cuda::Vector<16>* stage() { return stages_[now_ / size()].data(); }
-  // The unit holds rubbish until the thread waits for it.
-  static void copy_later(cuda::Vector<16>* unit, u64 address) {
-    std::memset(unit, 0xff, 16);
-    fibers_[now_].copies.emplace_back(unit, address);
-  }
-  static void await_copies() {
-    for (auto [unit, address] : std::exchange(fibers_[now_].copies, {}))
-      *unit = *reinterpret_cast<const cuda::Vector<16>*>(address);
-  }
-
   static void make_gate(u64* gate) { gates_[gate] = {}; }
   static void expect(u64* gate, u32 words) {
     gates_.at(gate).is_expected = true;
@@ -67,8 +56,7 @@ class HostTeam {
     count(&shared_[part].at(gate - own), -1);
   }
 
-  static void launch(u32 blocks, u32 threads, u32 teams, u32 cluster, u32 staged_bytes,
- std::function<void()> body) {
+  static void launch(u32 blocks, u32 threads, u32 teams, u32 cluster, std::function<void()> body) {
     threads_ = threads, teams_ = teams, body_ = body;
     ::expect(blocks % cluster == 0, "the grid");
     const size_t count = size() * cluster;
@@ -76,7 +64,6 @@ class HostTeam {
     for (first_block_ = 0; first_block_ < blocks; first_block_ += cluster) {
       fibers_.assign(count, {}), warps_.assign(ceil_div<size_t>(count, 32), {}), blocks_.assign(cluster, {});
       shared_.assign(cluster, {}), cluster_ = {}, announced_ = 0, gates_.clear();
-      stages_.assign(cluster, std::vector<cuda::Vector<16>>(staged_bytes / 16));
       for (size_t f = 0; f < count; ++f) {
         ucontext_t& context = fibers_[f].context;
         getcontext(&context);
@@ -100,7 +87,6 @@ class HostTeam {
     u64 offered;
     bool is_done;
     std::function<bool()> may_run;
-    std::vector<std::pair<cuda::Vector<16>*, u64>> copies;
   };
   struct Gate {
     int missing;
@@ -148,7 +134,6 @@ class HostTeam {
   static inline std::vector<Barrier> warps_, blocks_;
   static inline Barrier cluster_;
   static inline std::vector<std::vector<u64>> shared_;
-  static inline std::vector<std::vector<cuda::Vector<16>>> stages_;
   static inline std::map<u64*, Gate> gates_;
   static inline ucontext_t main_;
 };

@@ -18,7 +18,7 @@ from torchops._program.schedule import ONCE, Domain, Fold, Role
 
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
 _NUMBERS = ("rank", "lanes", "packs", "width", "most_threads")
-_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds", "stages")
+_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds")
 _PASSES = ("saves_totals", "loads_totals")
 
 

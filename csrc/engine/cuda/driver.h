@@ -19,19 +19,16 @@ Function* driver_function(const char* name) {
 }
 
 inline Machine machine(int device) {
-  int processors = 0, has_clusters = 0, shared_bytes = 0;
+  int processors = 0, has_clusters = 0;
   check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
   check_launch(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device));
-  check_launch(
-      cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return {processors, has_clusters != 0, shared_bytes};
+  return {processors, has_clusters != 0};
 }
 
 struct Grid {
   u32 blocks, shared_bytes = 0;
   dim3 threads = kThreads;
   u32 cluster = 1;
-  u32 most_shared_bytes = 0;  // if not 0, the kernel is first allowed so many
 };
 
 // As `start`, on the current device, which is `device`.
@@ -39,24 +36,16 @@ inline void start_generated(void* kernel, int device, const Grid& grid, cudaStre
                             std::initializer_list<const void*> arguments) {
   static const auto context_of = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   static const auto launch = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
-  static const auto allow = driver_function<decltype(cuKernelSetAttribute)>("cuKernelSetAttribute");
   static const auto explain = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
   // A new thread has no context until it calls the runtime.
   CUcontext context = nullptr;
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
-  CUresult status = CUDA_SUCCESS;
-  if (grid.most_shared_bytes) {
-    status = allow(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, grid.most_shared_bytes,
-                   static_cast<CUkernel>(kernel), device);
-  }
   CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
   cluster.value.clusterDim = {grid.cluster, 1, 1};
   const CUlaunchConfig config{grid.blocks, 1, 1, grid.threads.x, grid.threads.y, 1,
                               grid.shared_bytes, stream, &cluster, grid.cluster > 1};
-  if (status == CUDA_SUCCESS) {
-    status = launch(&config, static_cast<CUfunction>(kernel), const_cast<void**>(arguments.begin()),
-                    nullptr);
-  }
+  const CUresult status = launch(&config, static_cast<CUfunction>(kernel),
+                                 const_cast<void**>(arguments.begin()), nullptr);
   if (status == CUDA_SUCCESS) return;
   const char* message = nullptr;
   explain(status, &message);

@@ -22,7 +22,6 @@ namespace torchops::detail::cuda {
 struct Machine {
   int processors;
   bool has_clusters;
-  int shared_bytes;  // the most for one block
 };
 
 // What the launches of one loop keep in scratch memory.
@@ -52,7 +51,7 @@ class RowLaunch {
   enum class Pass { only, first, second };
 
   RowVariant variant;
-  u32 blocks, threads, teams = 1, parts = 1, shared_bytes = 0, most_shared_bytes = 0;
+  u32 blocks, threads, teams = 1, parts = 1;
   i64 slices = 1;
 
   RowLaunch(const RowLoop& loop, Machine machine, Pass pass) : loop_(loop), machine_(machine) {
@@ -125,10 +124,9 @@ class RowLaunch {
   void choose_team() {
     const i64 packs = ceil_div<i64>(loop_.longest(), variant.lanes);
     const bool may_split = !reduces_ && !loop_.in_place;
-    // Threads that never meet need not be whole warps.
-    const bool is_free = may_split && variant.folds && !variant.ragged && !loop_.has(Fold::total);
-    if (packs <= 32 * variant.packs && !is_free) choose_short_team(packs);
-    else if (may_split) choose_split_team(packs, is_free ? 1 : 32);
+    const bool never_meet = may_split && variant.folds && !loop_.has(Fold::total);
+    if (packs <= 32 * variant.packs && (!never_meet || variant.ragged)) choose_short_team(packs);
+    else if (may_split) choose_split_team(packs, never_meet);
     else choose_long_team(packs);
 
     const i64 shortest = *std::min_element(loop_.length, loop_.length + std::max(loop_.sweeps, 1));
@@ -138,34 +136,37 @@ class RowLaunch {
   }
 
   void choose_short_team(i64 packs) {
-    const int most = loop_.is_backward ? variant.packs : packs <= 4 ? 1 : packs <= 64 ? 2 : kPacks;
-    variant.packs = std::min(variant.packs, most);
+    const bool is_fitted = loop_.is_backward && packs > 4;
+    const int usual = packs <= 4 ? 1 : packs <= 64 ? 2 : kPacks;
+    variant.packs = std::min(variant.packs, !is_fitted ? usual : packs <= 16 ? 3 : kPacks);
     variant.ragged |= packs == 1;
-    threads = packs == 1 ? 1 : loop_.is_backward ? 2 : 4;
-    while (threads * variant.packs < packs) threads *= 2;
-    if (loop_.is_backward) variant.packs = std::max<i64>(ceil_div<i64>(packs, threads), 1);
+    for (threads = packs == 1 ? 1 : 4; threads * variant.packs < packs;) threads *= 2;
+    if (is_fitted) variant.packs = ceil_div<i64>(packs, threads);
     variant.width = threads;
     teams = kShortRowThreads / threads;
   }
 
-  void choose_split_team(i64 packs, i64 multiple) {
+  // Threads that `never_meet` need not have a block to themselves, nor be whole warps.
+  void choose_split_team(i64 packs, bool never_meet) {
     variant.split = true;
-    const i64 most = variant.folds ? kTeamThreads : kSplitThreads;
-    spread(packs, most, loop_.has(Fold::total) ? kMostSummedParts : 1 << 30, multiple);
-    if (multiple == 1) teams = kTeamThreads / threads;
+    const i64 block = variant.folds ? kTeamThreads : kSplitThreads;
+    const i64 most = never_meet && variant.ragged ? kSplitThreads : block;
+    const i64 most_parts = loop_.has(Fold::total) ? kMostSummedParts : 1 << 30;
+    spread(packs, most, most_parts, never_meet && !variant.ragged ? 1 : 32);
+    if (never_meet) teams = block / threads;
   }
 
   void choose_long_team(i64 packs) {
     const i64 most_parts = machine_.has_clusters ? kMostCluster : 1;
     const auto holds = [&](i64 all) { return packs <= all * variant.packs; };
-    // Twice the packs beat twice the blocks, but a backward has no registers to spare.
-    const i64 at_ease = kTeamThreads * (loop_.is_backward ? most_parts : 1);
-    if (!holds(at_ease) && holds(2 * most_parts * kTeamThreads) &&
+    // A forward takes more packs rather than larger blocks; a backward has no registers to spare.
+    const i64 at_ease = most_parts * (loop_.is_backward ? kTeamThreads : kClusterThreads);
+    if (!holds(std::max<i64>(at_ease, kTeamThreads)) && holds(2 * most_parts * kTeamThreads) &&
         2 * variant.packs * read_bytes_ <= kMostReadBytes) {
       variant.packs *= 2;
     }
     const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads);
-    spread(packs, is_small && !loop_.is_backward ? kClusterThreads : kTeamThreads, most_parts, 32);
+    spread(packs, is_small ? kClusterThreads : kTeamThreads, most_parts, 32);
     variant.clustered = parts > 1;
   }
 
@@ -182,16 +183,12 @@ class RowLaunch {
   void describe_operands() {
     variant.rank = loop_.rank - 1;
     variant.in_place = loop_.in_place;
-    variant.keeps = reduces_ && !variant.streamed && variant.packs <= kPacks;
-    int held = 0, staged = 0;
+    variant.keeps = reduces_ && !variant.streamed && (variant.packs <= kPacks || loop_.is_backward);
+    int held = 0;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       variant.accesses[k] = loop_.access(k);
-      if (!is_swept(k)) continue;
-      if (loop_.is_fold(k)) {
-        if (variant.folds && loop_.piece[k].fold == Fold::columns) held += loop_.piece[k].summand_size;
-        continue;
-      }
+      if (!is_swept(k) || loop_.is_fold(k)) continue;
       u64 strides = 0;
       for (int d = 1; d < loop_.rank; ++d) strides |= x.stride[d];
       if (variant.accesses[k] == Access::adjacent && !variant.ragged &&
@@ -200,27 +197,16 @@ class RowLaunch {
       }
       if (x.role != Role::input) continue;
       variant.common[k] = strides == 0 && loop_.rows() > 1 && !loop_.in_place;
-      if (variant.common[k]) continue;
-      held += variant.ragged ? std::max(x.size, 4) : x.size;
-      if (variant.accesses[k] == Access::aligned) staged += x.size * variant.lanes / 16 * 16;
+      if (!variant.common[k]) held += variant.ragged ? std::max(x.size, 4) : x.size;
     }
-    limit_registers(held * variant.lanes * variant.packs / 4);
-
-    // A processor's blocks share what one block may have, less what their reductions need.
-    const int bytes = staged * variant.packs, most = bytes * variant.most_threads;
-    variant.stages = variant.folds && !variant.streamed && machine_.has_clusters && bytes > 0 &&
-                     most + (24 << 10) <= machine_.shared_bytes;
-    if (!variant.stages) return;
-    shared_bytes = bytes * round_up<u32>(threads * teams, 32);
-    most_shared_bytes = shared_bytes > 32 << 10 ? most : 0;
+    variant.most_threads = launch_bound(held * variant.lanes * variant.packs / 4);
   }
 
-  // The launch bound is what limits a thread's registers.
-  void limit_registers(int held) {
-    const int registers = held + (variant.folds ? kSpareRegistersOfFolds : kSpareRegisters);
-    const int least = variant.folds ? round_up<int>(threads * teams, 128) : kMostTeamThreads;
-    variant.most_threads = std::clamp((1 << 16) / registers / 128 * 128, std::max(least, 384), 1024);
-    if (!variant.folds && !is_wide()) variant.most_threads = kMostTeamThreads;
+  // It limits a thread's registers, of which `held` are for its packs.
+  int launch_bound(int held) const {
+    if (variant.folds) return reduces_ && !variant.clustered && threads <= kWorkerThreads ? kWorkerThreads : kTeamThreads;
+    const bool is_heavy = is_wide() && (loop_.is_backward || variant.packs > kPacks);
+    return is_heavy && held <= 32 ? 2 * kMostTeamThreads : kMostTeamThreads;
   }
 
   void share_rows() {

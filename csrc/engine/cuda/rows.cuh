@@ -7,7 +7,6 @@
 
 #include "combine.cuh"
 #include "row_pieces.cuh"
-#include "stage.cuh"
 
 #ifdef __CUDACC__
 #include "team.cuh"
@@ -31,8 +30,6 @@ class Row {
   using UseOf = At<K, typename F::Uses>;
   template <int K, class T = typename UseOf<K>::Type>
   using PackOf = PackAt<T, Hints, Hints::access(K), Hints::is_common(K)>;
-
-  using Staging = Stage<F, Hints, Team>;
 
  public:
   static constexpr int lanes = N;
@@ -131,12 +128,12 @@ class Row {
       const u64 group = rows_.slices.quotient(worker_, rows_.is_huge);
       const u64 end = works ? (group + 1) * rows_.group_rows : 0;
       u64 row = group * (rows_.group_rows - rows_.slices.size) + worker_;
-      if constexpr (Hints::stages) ask_for(row, row < end);
       for (; round_ < rows_.rounds && !(Hints::tight && row >= end); ++round_) {
         const u64 next = row + rows_.slices.size;
         go_to(row, row < end);
         read_row();
-        if constexpr (!Hints::streamed) ask_for(next, next < end), go_to(row, row < end);
+        if (!Hints::streamed && next < end) prefetch(next);
+        go_to(row, row < end);
         f(*this);
         row = next;
       }
@@ -265,11 +262,8 @@ class Row {
     each_pack<S>(first, [&](const Step& io) TORCHOPS_STEP {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
         constexpr int K = decltype(k)::value;
-        if constexpr (is_held<K>() && UseOf<K>::sweep == S) {
-          auto& held = held_.template at<K>()[io.p];
-          if constexpr (Staging::template has<K>()) held = Staging::template load<K>(io.p);
-          else held = io.template pack<K>().load();
-        }
+        if constexpr (is_held<K>() && UseOf<K>::sweep == S) 
+          held_.template at<K>()[io.p] = io.template pack<K>().load();
       });
     });
   }
@@ -285,14 +279,13 @@ class Row {
   }
 
   TORCHOPS_TEAM void read_row() {
-    if constexpr (Hints::stages) Team::await_copies();
     if constexpr (!Hints::streamed)
       each_index<F::sweeps>([&](auto s) TORCHOPS_STEP { read<s.value>(first_column()); });
   }
 
-  // Has the row brought to shared memory, or else to the L2 cache.
-  TORCHOPS_TEAM void ask_for(u64 row, bool is_active) {
-    if (!is_active) return;
+  // After the present row's loads, which would otherwise queue behind it. Copying the row to shared
+  // memory in the background was slower on the H100, by 3 to 20%.
+  TORCHOPS_TEAM void prefetch(u64 row) {
     go_to(row, true);
     each_index<F::operands>([&](auto k) TORCHOPS_STEP {
       constexpr int K = decltype(k)::value;
@@ -300,8 +293,7 @@ class Row {
         each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
           const auto pack = io.template pack<K>();
           const int e = Hints::ragged ? Team::thread() % N : 0;
-          if constexpr (Staging::template has<K>()) Staging::template ask_for<K>(io.p, pack.address);
-          else if (pack.has(e)) prefetch_to_l2(pack.lane(e));
+          if (pack.has(e)) prefetch_to_l2(pack.lane(e));
         });
       }
     });

@@ -1,7 +1,7 @@
 // What the threads that share a row do together. The tests put a stand-in in its place.
 #pragma once
 
-#include "access.cuh"
+#include "../../numeric/pack.h"
 
 namespace torchops::detail::cuda {
 
@@ -26,18 +26,6 @@ struct Team {
     __shared__ u64 words[Words];
     return words;
   }
-
-  // Copies in the background are planned only where there are clusters.
-
-  TORCHOPS_DEVICE static Vector<16>* stage() {
-    extern __shared__ Vector<16> units[];
-    return units;
-  }
-  TORCHOPS_DEVICE static void copy_later(Vector<16>* unit, u64 address) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(local(unit)), "l"(address)
-                 : "memory");
-  }
-  TORCHOPS_DEVICE static void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
   // Clusters came with compute capability 9.0, and are not planned for earlier GPUs.
 

@@ -105,7 +105,9 @@ def check_rows():
         rows = 3 + 20_000 // length
         inputs = [torch.rand(shape) for shape in ((rows, length), length, ())]
         for fn in (norm, gated):
-            got, wanted = (run(fn, *(x.to(at, copy=True) for x in inputs)) for at in ("cuda", "cpu"))
+            got, wanted = (
+                run(fn, *(x.to(at, copy=True) for x in inputs)) for at in ("cuda", "cpu")
+            )
             torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_device=False)
 
 

@@ -29,7 +29,11 @@ def resplit(x, w):
 FUNCTIONS = {
     "sums": lambda x, w: ((x * w).sum(-1), x.mean(-1, keepdim=True), x.sum(dim=[x.dim() - 1])),
     "extremes": lambda x, w: (x.amax(-1) - (x * w).amin(-1), (x + w).max(-1).values, x.min(-1)[0]),
-    "spread": lambda x, w: (x.var(-1), (x * w).std(-1, False), *torch.var_mean(x, -1, correction=0.5)),
+    "spread": lambda x, w: (
+        x.var(-1),
+        (x * w).std(-1, False),
+        *torch.var_mean(x, -1, correction=0.5),
+    ),
     "logsumexp": lambda x, w: (x + w).logsumexp(-1, True),
     "norms": lambda x, w: (
         x.norm(dim=-1) + (x * w).norm(1, -1) + torch.linalg.vector_norm(x, 3, -1),

@@ -80,7 +80,10 @@ def test_every_kind_of_kernel_is_among_them():
     assert {1, 4, 32, 64} <= {variant.width for variant in variants}
     assert any(variant.loads_totals for variant in variants)
     for flag in ("ragged", "tight", "split", "clustered", "streamed"):
-        assert {variant.folds for variant in variants if getattr(variant, flag)} >= {True, flag == "split"}
+        assert {variant.folds for variant in variants if getattr(variant, flag)} >= {
+            True,
+            flag == "split",
+        }
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
@@ -103,7 +106,9 @@ def case(number, planned, slots):
         for x, strides in zip(launch.operands, planned.strides, strict=True)
     )
     processors = 20 if planned.sizes[1] > 5000 else 1
-    flags = (int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place))
+    flags = (
+        int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place)
+    )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
     return f"""
 namespace case{number} {{

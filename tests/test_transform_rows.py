@@ -42,7 +42,11 @@ def equal(got, wanted):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_against_eager(device, name):
     for shape in [(3, 5, 70), (40,), (2, 1032)]:
-        check(FUNCTIONS[name], torch.randn(shape, device=device), torch.randn(shape[-1], device=device))
+        check(
+            FUNCTIONS[name],
+            torch.randn(shape, device=device),
+            torch.randn(shape[-1], device=device),
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -100,9 +104,24 @@ def test_rms_norm_has_torchs_default_eps(device, dtype):
 
 def test_special_values(device):
     def statistics(x):
-        return x.amax(-1), x.amin(-1), x.sum(-1), x.logsumexp(-1), x.var(-1), *x.max(-1), x.softmax(-1)
+        return (
+            x.amax(-1),
+            x.amin(-1),
+            x.sum(-1),
+            x.logsumexp(-1),
+            x.var(-1),
+            *x.max(-1),
+            x.softmax(-1),
+        )
 
-    rows = [[1000, 1000, -INF], [1, NAN, 2], [-3, -2, -5], [-INF] * 3, [INF, 0, 1], [INF, -INF, NAN]]
+    rows = [
+        [1000, 1000, -INF],
+        [1, NAN, 2],
+        [-3, -2, -5],
+        [-INF] * 3,
+        [INF, 0, 1],
+        [INF, -INF, NAN],
+    ]
     x = torch.tensor(rows, device=device)
     results = transform(statistics, x)
     for got, wanted in zip(results, statistics(x), strict=True):
@@ -144,7 +163,14 @@ def test_integers(device, dtype):
 def test_empty(device, shape):
     def fn(x, w):
         y = x * w
-        return y.sum(-1), y.mean(-1), y.logsumexp(-1), y.softmax(-1), (x > 0).all(-1), y.norm(dim=-1)
+        return (
+            y.sum(-1),
+            y.mean(-1),
+            y.logsumexp(-1),
+            y.softmax(-1),
+            (x > 0).all(-1),
+            y.norm(dim=-1),
+        )
 
     check(fn, torch.randn(shape, device=device), torch.randn(shape[-1], device=device))
 
@@ -172,7 +198,12 @@ def test_gather_out_of_range(device):
 def test_bounds_follow_python(device, traces):
     def fn(x):
         n = x.shape[-1]
-        return x[..., n - 5 : 3 * n // 4], x[..., -(n % 3) :], x[..., -7:-2], x[..., (4 - n) // 2 : n + 1]
+        return (
+            x[..., n - 5 : 3 * n // 4],
+            x[..., -(n % 3) :],
+            x[..., -7:-2],
+            x[..., (4 - n) // 2 : n + 1],
+        )
 
     for n in range(10):
         x = torch.arange(2.0 * n, device=device).view(2, n)
@@ -191,7 +222,9 @@ def test_the_number_of_parts_follows_the_length(device):
 
 def test_unsqueeze(device):
     def fn(x, a, b, c):
-        return x * a.unsqueeze(1) + (b * 2 + 1)[:, None, None] - c[None, :, None], a.sum(-1)[..., None]
+        return x * a.unsqueeze(1) + (b * 2 + 1)[:, None, None] - c[None, :, None], a.sum(-1)[
+            ..., None
+        ]
 
     shapes = [(2, 3, 4), (2, 4), (2,), (3,)]
     check(fn, *(torch.randn(shape, device=device) for shape in shapes))
@@ -211,13 +244,19 @@ def test_transformers_code_traces_as_written(device, recwarn):
     norm = llama.LlamaRMSNorm(64).to(device)
     x = torch.randn(2, 5, 4, 64, device=device)
     torch.testing.assert_close(transform(llama.LlamaRMSNorm.forward, norm, x), norm(x))
-    q, k, (cos, sin) = x.transpose(1, 2), x[:, :, :2].transpose(1, 2), torch.randn_like(x[:, :, 0].expand(2, 2, 5, 64))
+    q, k, (cos, sin) = (
+        x.transpose(1, 2),
+        x[:, :, :2].transpose(1, 2),
+        torch.randn_like(x[:, :, 0].expand(2, 2, 5, 64)),
+    )
     check(llama.apply_rotary_pos_emb, q, k, cos, sin)
     assert transform(llama.apply_rotary_pos_emb, q, k, cos, sin)[0].stride() == q.stride()
     assert not [w for w in recwarn if "traced again" in str(w.message)]
 
 
-@pytest.mark.parametrize("layer", [torch.nn.LayerNorm(9), torch.nn.RMSNorm(9), torch.nn.Softmax(-1)])
+@pytest.mark.parametrize(
+    "layer", [torch.nn.LayerNorm(9), torch.nn.RMSNorm(9), torch.nn.Softmax(-1)]
+)
 def test_torchs_modules(layer, traces):
     for rows in (2, 3):
         x = torch.randn(rows, 9)
@@ -234,11 +273,15 @@ def test_one_launch_gives_a_tensor_and_its_statistics():
 def test_few_kernels_serve_every_length(dtype):
     launches = {}
     for length in range(1, 4097):
-        trace, inputs = tracing.find(softmax, (torch.empty(3, length, dtype=dtype, device="meta"),), {})
+        trace, inputs = tracing.find(
+            softmax, (torch.empty(3, length, dtype=dtype, device="meta"),), {}
+        )
         (planned,) = native.plan_transform([as_tensor(x) for x in inputs], trace.program, None)
         variant = planned.variants[0]
         fields = [getattr(variant, name, None) for name in dir(variant) if name[0] != "_"]
-        launches[id(planned.launch), length < 64 and length, *filter(lambda x: not callable(x), fields)] = planned
+        launches[
+            id(planned.launch), length < 64 and length, *filter(lambda x: not callable(x), fields)
+        ] = planned
     assert len({cuda.source(p.launch, p.variants[0]) for p in launches.values()}) <= 16
     assert len({cpu.source(p.launch, p.on_cpu) for p in launches.values()}) <= 16
 
@@ -263,7 +306,12 @@ def test_in_place(device, name):
 def test_in_place_is_refused_where_elements_move(device):
     x, other = torch.arange(16.0, device=device).view(2, 8), torch.zeros(1, 2, 8, device=device)
     with pytest.raises(ValueError, match="overwritten before they are read"):
-        transform(lambda x, y: (x + y, torch.cat([x[..., 1:], x[..., :1]], -1)), x, other + 1, out=(other, x))
+        transform(
+            lambda x, y: (x + y, torch.cat([x[..., 1:], x[..., :1]], -1)),
+            x,
+            other + 1,
+            out=(other, x),
+        )
     equal(x.flatten(), range(16))
     assert not other.any()
 

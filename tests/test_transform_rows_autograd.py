@@ -88,7 +88,10 @@ def test_sums_do_not_depend_on_the_threads():
 
 def test_ties():
     x = torch.tensor([[1.0, 3, 3, 0]], requires_grad=True)
-    for fn, wanted in [(lambda x: x.amax(-1), [0, 0.5, 0.5, 0]), (lambda x: x.max(-1)[0], [0, 1, 0, 0])]:
+    for fn, wanted in [
+        (lambda x: x.amax(-1), [0, 0.5, 0.5, 0]),
+        (lambda x: x.max(-1)[0], [0, 1, 0, 0]),
+    ]:
         assert torch.autograd.grad(transform(fn, x).sum(), x)[0].tolist() == [wanted]
 
 
@@ -118,7 +121,12 @@ def test_torch_func(device):
         (lambda f: torch.vmap(f, (1, None, None)), (x.mT[..., 0].T, w[0], s[0])),
         (lambda f: torch.func.jacrev(f, (0, 1, 2)), (x[0], w[0], s[0])),
         (lambda f: torch.func.jacfwd(f, (0, 1, 2)), (x[0], w[0], s[0])),
-        (lambda f: torch.vmap(torch.func.grad(lambda *a: f(*a)[0].sin().sum(), (1, 2)), (0, None, None)), (x, w[0], s[0])),
+        (
+            lambda f: torch.vmap(
+                torch.func.grad(lambda *a: f(*a)[0].sin().sum(), (1, 2)), (0, None, None)
+            ),
+            (x, w[0], s[0]),
+        ),
     ]:
         torch.testing.assert_close(way(ours)(*args), way(everything)(*args))
 

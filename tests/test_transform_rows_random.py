@@ -27,14 +27,22 @@ UNARY = [
     lambda x: torch.cat([x.amax(-1, True), x], -1)[..., :-1],
 ]
 BINARY = [torch.add, torch.mul, torch.sub, lambda a, b: a * b.detach() + b]
-ENDINGS = [lambda x: x, lambda x: x, lambda x: x.sum(-1), lambda x: x[..., 3:], lambda x: x[..., -1]]
+ENDINGS = [
+    lambda x: x,
+    lambda x: x,
+    lambda x: x.sum(-1),
+    lambda x: x[..., 3:],
+    lambda x: x[..., -1],
+]
 
 
 def program(chooser):
     steps = []
     for count in range(3, chooser.randint(6, 10)):
         arity = chooser.choice([1, 1, 2])
-        operands = tuple(chooser.choice([count - 1, chooser.randrange(count)]) for _ in range(arity))
+        operands = tuple(
+            chooser.choice([count - 1, chooser.randrange(count)]) for _ in range(arity)
+        )
         steps.append((chooser.choice(UNARY if arity == 1 else BINARY), operands))
     steps.append((torch.addcmul, (len(steps) + 2, chooser.randrange(3), chooser.randrange(3))))
     steps, other = tuple(steps), chooser.randrange(3, len(steps) + 3)

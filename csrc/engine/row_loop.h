@@ -23,8 +23,8 @@ struct RowLoop : Loop {
   struct Piece {
     int sweep;
     Fold fold;
-    DType dtype;         // of a fold
-    int summand_size;    // and of what it adds: float32 or float64
+    DType dtype;       // of a fold
+    int summand_size;  // and of what it adds: float32 or float64
   } piece[kMaxOperands];
   int sweeps = 0;
   i64 length[kMaxOperands];
@@ -44,8 +44,9 @@ struct RowLoop : Loop {
   // Whether a row may be cut into parts that know nothing of each other.
   bool is_separable() const { return !reductions && !in_place && sweeps == 1; }
 
-  // Puts the dimensions that folds keep outermost, orders the rest as operand `lead` lies in memory,
-  // and merges what it can; with `into_row`, into dimension 0 too. One beside that always remains.
+  // Puts the dimensions that folds keep outermost, orders the rest as operand `lead` lies in
+  // memory, and merges what it can; with `into_row`, into dimension 0 too. One beside that always
+  // remains.
   void arrange(int lead, bool into_row) {
     const auto key = [&](int d) { return std::pair(keepers(d), operand[lead].stride[d]); };
     for (int d = 2; d < rank; ++d) {
@@ -107,9 +108,10 @@ struct RowVariant {
   bool split = false, clustered = false, streamed = false, in_place = false;
   bool folds = false, tight = false, saves_totals = false, loads_totals = false;
 
-#define TORCHOPS_EACH_ROW_FIELD(X) \
-  X(lanes) X(ragged) X(keeps) X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) \
-  X(streamed) X(in_place) X(folds) X(tight) X(saves_totals) X(loads_totals)
+#define TORCHOPS_EACH_ROW_FIELD(X)                                                               \
+  X(lanes)                                                                                       \
+  X(ragged) X(keeps) X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) X(streamed) \
+      X(in_place) X(folds) X(tight) X(saves_totals) X(loads_totals)
 
   bool operator==(const RowVariant& v) const {
 #define TORCHOPS_SAME(field) field == v.field&&

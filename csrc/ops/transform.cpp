@@ -93,7 +93,10 @@ at::Device check_inputs(const Program& program, TensorList inputs) {
 class Transform {
  public:
   Transform(TensorList inputs, Text text)
-      : program_(Program::find(text)), inputs_(inputs), device_(check_inputs(*program_, inputs)), shapes_(*program_, inputs) {}
+      : program_(Program::find(text)),
+        inputs_(inputs),
+        device_(check_inputs(*program_, inputs)),
+        shapes_(*program_, inputs) {}
 
   Tensors allocate(bool as_meta = false) const {
     const bool real = !as_meta && std::all_of(inputs_.begin(), inputs_.end(), has_data);

@@ -70,9 +70,9 @@ void python::describe(Program& program) {
 void python::schedule(const Program& program, const LaunchKey& key, Lengths lengths,
                       Launch& launch) {
   const py::gil_scoped_acquire gil;
-  const py::tuple request = py::make_tuple(indices_of(key.outputs), indices_of(key.numbers),
-                                           indices_of(key.summed), indices_of(key.along),
-                                           key.in_place);
+  const py::tuple request =
+      py::make_tuple(indices_of(key.outputs), indices_of(key.numbers), indices_of(key.summed),
+                     indices_of(key.along), key.in_place);
   const py::object made = ask("launch", program, request, lengths.vec());
   const Members wide = members_of(made.attr("summed_in_float64"));
   const Members late = members_of(made.attr("read_late"));
@@ -86,8 +86,9 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   for (const py::handle x : made.attr("sweeps")) launch.sweeps.push_back(extent_of(x));
   for (const py::handle x : made.attr("extents")) launch.extents.push_back(extent_of(x));
   for (const py::handle x : made.attr("guards")) {
-    launch.guards.push_back({extent_of(x.attr("extent")), x.attr("test").cast<std::string>() == "==",
-                             x.attr("outcome").cast<bool>()});
+    launch.guards.push_back(
+        {extent_of(x.attr("extent")),
+         x.attr("test").cast<std::string>() == "==", x.attr("outcome").cast<bool>()});
   }
   launch.cost = made.attr("cost").cast<int>();
   launch.walks_rows = made.attr("walks_rows").cast<bool>();
@@ -107,7 +108,8 @@ void python::compile(const Launch& launch, const Target& target, CompiledKernel&
 std::string python::differentiate(const Program& program, const Request& request) {
   const py::gil_scoped_acquire gil;
   const py::tuple given = indices_of(request.given), wanted = indices_of(request.wanted);
-  return (request.backward ? ask("backward", program, given, wanted, indices_of(request.broadcast), request.of_length_one)
+  return (request.backward ? ask("backward", program, given, wanted, indices_of(request.broadcast),
+                                 request.of_length_one)
                            : ask("forward", program, given, wanted))
       .cast<std::string>();
 }

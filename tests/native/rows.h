@@ -56,7 +56,8 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
         span += (added.stride[d] = x.strides[d]) * (count - 1);
       }
       if (!added.in_memory()) return void(buffers.emplace_back(0));
-      char* data = buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
+      char* data =
+          buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
       for (size_t at = 0; at < span / size; ++at)
         reinterpret_cast<T*>(data)[at] = convert<T>(between(-2000, 2000) / 1000.0);
       added.address = u64(data);
@@ -69,7 +70,8 @@ template <class F, class Hints>
 void run_pass(const RowCase& given, cuda::RowLaunch& launch, cuda::RowMemory& memory) {
   const RowVariant& variant = launch.variant;
   expect(variant.packs == Hints::packs && variant.width == Hints::width &&
-         variant.tight == Hints::tight, "the variant");
+             variant.tight == Hints::tight,
+         "the variant");
   expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
   const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(memory));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
@@ -88,7 +90,8 @@ void check_rows(const RowCase& given) {
 
   cuda::RowMemory memory{scratch};
   cuda::plan_rows(on_gpu, {given.processors, true}, [&](cuda::RowLaunch& launch) {
-    (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch, memory);
+    (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch,
+                                                                                    memory);
   });
   for (const auto& folds : memory.folds) {
     for (const PartialSums& sums : folds) {

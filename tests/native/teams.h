@@ -32,7 +32,9 @@ class HostTeam {
   static void meet_block() { meet(blocks_[now_ / size()], size()); }
   static void meet_cluster() { meet(cluster_, fibers_.size()); }
   static void announce() { ++announced_; }
-  static void await_cluster() { wait_until([] { return announced_ == fibers_.size(); }); }
+  static void await_cluster() {
+    wait_until([] { return announced_ == fibers_.size(); });
+  }
 
   template <int Words>
   static u64* shared() {
@@ -62,7 +64,8 @@ class HostTeam {
     const size_t count = size() * cluster;
     const std::unique_ptr<char[]> stacks(new char[count * kStack]);
     for (first_block_ = 0; first_block_ < blocks; first_block_ += cluster) {
-      fibers_.assign(count, {}), warps_.assign(ceil_div<size_t>(count, 32), {}), blocks_.assign(cluster, {});
+      fibers_.assign(count, {}), warps_.assign(ceil_div<size_t>(count, 32), {}),
+          blocks_.assign(cluster, {});
       shared_.assign(cluster, {}), cluster_ = {}, announced_ = 0, gates_.clear();
       for (size_t f = 0; f < count; ++f) {
         ucontext_t& context = fibers_[f].context;

@@ -71,7 +71,9 @@ def _samples(group: list[_Process]) -> list[float]:
 
 
 class _Process:
-    def __init__(self, name: str, device: torch.device, folder: Path, kernels: Path, on_rows: bool) -> None:
+    def __init__(
+        self, name: str, device: torch.device, folder: Path, kernels: Path, on_rows: bool
+    ) -> None:
         environment = dict(os.environ)
         for variable in _PEER_CACHES:
             (folder / variable).mkdir(parents=True)

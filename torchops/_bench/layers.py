@@ -57,7 +57,9 @@ RMS_NORM = Layer(
     1,
     lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, _EPS),
     # Not in place, so that it leaves the incoming gradient as it was.
-    lambda x, weight: _liger("rms_norm", "LigerRMSNormFunction")(x, weight, _EPS, 0, "llama", False),
+    lambda x, weight: _liger("rms_norm", "LigerRMSNormFunction")(
+        x, weight, _EPS, 0, "llama", False
+    ),
 )
 LAYER_NORM = Layer(
     layer_norm,
@@ -65,7 +67,9 @@ LAYER_NORM = Layer(
     lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias, _EPS),
     lambda *args: _liger("layer_norm", "LigerLayerNormFunction")(*args, _EPS),
 )
-SOFTMAX = Layer(lambda x: x.softmax(-1), liger=lambda x: _liger("softmax", "LigerSoftmaxFunction")(x))
+SOFTMAX = Layer(
+    lambda x: x.softmax(-1), liger=lambda x: _liger("softmax", "LigerSoftmaxFunction")(x)
+)
 BIAS_GELU = Layer(lambda x, bias: F.gelu(x + bias), 1)
 ROTARY = Layer(rotary, liger=lambda *args: _liger("rope", "LigerRopeFunction")(*args))
 SWIGLU = Layer(

@@ -20,7 +20,9 @@ def outline(text: str | bytes) -> schedule.Outline:
     return schedule.outline(parse(text))
 
 
-def launch(text: str | bytes, request: tuple[Any, ...], lengths: Sequence[int] = ()) -> schedule.Launch:
+def launch(
+    text: str | bytes, request: tuple[Any, ...], lengths: Sequence[int] = ()
+) -> schedule.Launch:
     """`lengths` are those of the layouts, in this call."""
     program = parse(text)
     if program.has_rows or program.folds:

@@ -99,10 +99,14 @@ class Rows:
         kind = compute_type(node.dtype)  # ONNX Runtime does not move every narrow float
         x, *others = (
             self.expanded(each.to(kind), layout)
-            for each, layout in zip(operands[: 1 if node.op == "pick" else None], node.layouts, strict=False)
+            for each, layout in zip(
+                operands[: 1 if node.op == "pick" else None], node.layouts, strict=False
+            )
         )
         if node.op == "cat":
-            return Term(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(node.dtype)
+            return Term(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(
+                node.dtype
+            )
         if node.op == "slice":
             start, size = (self.shape(each)[-1] for each in node.layouts[1:])
             bounds = (_term(each).value for each in (start, _combined("add", start, size)))
@@ -161,7 +165,9 @@ def _extreme(name: str, x: Term) -> Term:
     # By halves: ONNX Runtime compares 64-bit integers wrongly.
     high = integers.shift_right(x, x.like(32)).to(torch.float64)
     best = _along(name, high)
-    low = high.eq(best).where((x & 2**32 - 1).to(torch.float64), 0 if name == "ReduceMax" else 2**32)
+    low = high.eq(best).where(
+        (x & 2**32 - 1).to(torch.float64), 0 if name == "ReduceMax" else 2**32
+    )
     return (best.to(torch.int64) * 2**32 + _along(name, low).to(torch.int64)).to(x.dtype)
 
 

@@ -23,7 +23,9 @@ class _Gradients:
     to the folds at the end, which is right because all that lies between is linear.
     """
 
-    def __init__(self, program: Program, layouts: list[int], short: Sequence[int], sums: Sums) -> None:
+    def __init__(
+        self, program: Program, layouts: list[int], short: Sequence[int], sums: Sums
+    ) -> None:
         self._sums = sums
         self._short = {layouts[layout] for layout in short}
         lengths = rows.lengths(program, short) if program.has_rows else [None] * len(program.nodes)
@@ -42,7 +44,9 @@ class _Gradients:
 
     def total(self, at: int) -> Value:
         terms = self._terms[at].items()
-        sums = (term if length is None else self._sums.total(term, length) for length, term in terms)
+        sums = (
+            term if length is None else self._sums.total(term, length) for length, term in terms
+        )
         return functools.reduce(operator.add, sums)
 
 

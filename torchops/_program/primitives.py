@@ -143,7 +143,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "float_remainder": _c("fmod", lambda g, y, a, b: (g, -g * (a / b).trunc()), 2),
     "power": _c("pow", _pow, 2),
     "sqrt": _c("sqrt", lambda g, y, a: g / (2 * y)),
-    "rsqrt": Primitive("T(1) / c_sqrt({0})", lambda g, y, a: -0.5 * g * (y * y * y), library="sqrt"),
+    "rsqrt": Primitive(
+        "T(1) / c_sqrt({0})", lambda g, y, a: -0.5 * g * (y * y * y), library="sqrt"
+    ),
     "hypot": _c("hypot", lambda g, y, a, b: (g * (a / y), g * (b / y)), 2),
     "exp": _c("exp", lambda g, y, a: g * y),
     "exp2": _c("exp2", lambda g, y, a: g * y * math.log(2)),

@@ -166,7 +166,9 @@ class Program:
 
     def loop_of(self, number: int) -> int:
         """The layout of the elements that an output is computed from."""
-        return self.folds[number].layouts[0] if number in self.folds else self.outputs[number].layout
+        return (
+            self.folds[number].layouts[0] if number in self.folds else self.outputs[number].layout
+        )
 
     def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
         """The nodes that `roots` are computed from, or that their derivatives reach, in order."""

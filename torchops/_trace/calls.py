@@ -210,7 +210,9 @@ def _elementwise(
         ]
         return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
     value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
-    return Outcome(value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, dropped=dropped)
+    return Outcome(
+        value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, dropped=dropped
+    )
 
 
 _RENAMED = {"self": "input"}

@@ -25,7 +25,9 @@ def _row(trace: Recording, name: str, tensor: Any, dim: Any) -> Symbol:
     return x
 
 
-def _part(trace: Recording, x: Symbol, start: int, length: int, whole: int | None = None) -> Outcome:
+def _part(
+    trace: Recording, x: Symbol, start: int, length: int, whole: int | None = None
+) -> Outcome:
     whole = x.layout if whole is None else whole
     layout = trace.graph.step("resize", whole, length)
     return views.alias(x, rows.cut(x.value, whole, start, layout), layout, x.rank)

@@ -58,7 +58,9 @@ def rand_like(trace: Recording, input: Tensor, *, dtype: torch.dtype | None = No
     return Outcome.like(x, _uniform(trace, x.layout, dtype), dtype, differentiable=False)
 
 
-def dropout(trace: Recording, input: Tensor, p: Any = 0.5, training: Any = True) -> Outcome | Tensor:
+def dropout(
+    trace: Recording, input: Tensor, p: Any = 0.5, training: Any = True
+) -> Outcome | Tensor:
     if not 0 <= p <= 1:
         raise names.refused(f"calls dropout with p={p}", "pass a probability from 0 to 1")
     if not training or p == 0:

@@ -189,7 +189,9 @@ def derive(function: Callable[..., Any], *operands: Any, quiet: bool = False) ->
     is_of_sizes = all(
         x._place in tape.quiet if type(x) is Number else type(x) is int for x in operands
     )
-    result = Number(tape, tape.step(function, places, quiet or (is_of_sizes and function in _EXACT)))
+    result = Number(
+        tape, tape.step(function, places, quiet or (is_of_sizes and function in _EXACT))
+    )
     if result._place in tape.quiet:
         tape.formulas[result._place] = (function, operands)
     if function is operator.pow:  # the one operator whose type depends on the values

@@ -158,7 +158,9 @@ class Recording:
         symbol.is_aliased = True
         return symbol
 
-    def new_symbol(self, tensor: Tensor, value: Value, layout: int, rank: int, dropped: bool = False) -> Symbol:
+    def new_symbol(
+        self, tensor: Tensor, value: Value, layout: int, rank: int, dropped: bool = False
+    ) -> Symbol:
         symbol = self.symbols[id(tensor)] = Symbol(tensor, value, layout, rank, dropped)
         self._made.append(tensor)
         self.note_edge(symbol)
@@ -223,7 +225,9 @@ class Recording:
         """The place of a tensor with a new dimension, which has `back` others after it."""
         made = next((at for at, view in self.views.items() if view == (place, back)), None)
         if made is None:
-            made = self.tape.later(lambda x: x.unsqueeze(-1 - back), [place], self.tape.values[place])
+            made = self.tape.later(
+                lambda x: x.unsqueeze(-1 - back), [place], self.tape.values[place]
+            )
             self.views[made] = (place, back)
         return made
 

@@ -36,7 +36,9 @@ class _Row:
         except RuntimeError as error:
             raise names.not_allowed(name, error) from None
         if self.dtype not in CPP_NAMES:
-            raise TypeError(f"torchops.transform: {name} gives {self.dtype}, which is not supported")
+            raise TypeError(
+                f"torchops.transform: {name} gives {self.dtype}, which is not supported"
+            )
         value = self.symbol.value if dtype in (None, tensor.dtype) else self.symbol.value.to(dtype)
         self.x, self.layout = value.to(compute_type(self.dtype)), self.symbol.layout
 
@@ -170,7 +172,9 @@ def softmax(
     row = _Row(trace, name, input, dim, torch.softmax, dtype)
     shifted = row.x - row.extreme("row_max", row.x).detach()
     weights = row.sum(shifted.exp())
-    return row.elements(shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log())
+    return row.elements(
+        shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log()
+    )
 
 
 def vector_norm(

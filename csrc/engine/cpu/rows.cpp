@@ -121,7 +121,8 @@ class Rows {
       for (i64 at = begin; at < end; ++at) {
         const i64 result = at / blocks, first = at % blocks * kBlock;
         const i64 count = std::min(kBlock, sums.width - first);
-        f64* total = reinterpret_cast<f64*>(sums.partial) + result * sums.terms * sums.width + first;
+        f64* total =
+            reinterpret_cast<f64*>(sums.partial) + result * sums.terms * sums.width + first;
         for (i64 term = 1; term < sums.terms; ++term) {
           for (i64 c = 0; c < count; ++c) total[c] += total[term * sums.width + c];
         }

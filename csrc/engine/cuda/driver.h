@@ -42,8 +42,9 @@ inline void start_generated(void* kernel, int device, const Grid& grid, cudaStre
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
   CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
   cluster.value.clusterDim = {grid.cluster, 1, 1};
-  const CUlaunchConfig config{grid.blocks, 1, 1, grid.threads.x, grid.threads.y, 1,
-                              grid.shared_bytes, stream, &cluster, grid.cluster > 1};
+  const CUlaunchConfig config{
+      grid.blocks,       1,      1,        grid.threads.x,  grid.threads.y, 1,
+      grid.shared_bytes, stream, &cluster, grid.cluster > 1};
   const CUresult status = launch(&config, static_cast<CUfunction>(kernel),
                                  const_cast<void**>(arguments.begin()), nullptr);
   if (status == CUDA_SUCCESS) return;

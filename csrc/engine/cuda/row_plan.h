@@ -37,9 +37,17 @@ struct RowMemory {
     if (sums.terms >= kTwoSummingsFrom && sums.terms % kTermsAbreast == 0) {
       const i64 width = sums.width * kTermsAbreast, size = sums.summand_size;
       const u64 between = take(sums.results * width * size);
-      folds[0].push_back({sums.partial, between, sums.results, sums.terms / kTermsAbreast, width,
-                          size, size == 4 ? DType::f32 : DType::f64, sums.summand_size, 1,
-                          {sums.results}, {width * size}});
+      folds[0].push_back({sums.partial,
+                          between,
+                          sums.results,
+                          sums.terms / kTermsAbreast,
+                          width,
+                          size,
+                          size == 4 ? DType::f32 : DType::f64,
+                          sums.summand_size,
+                          1,
+                          {sums.results},
+                          {width * size}});
       sums.partial = between, sums.terms = kTermsAbreast;
     }
     folds[1].push_back(sums);
@@ -83,7 +91,8 @@ class RowLaunch {
     if (variant.saves_totals) memory.totals = memory.take(loop_.rows() * loop_.reductions * 8);
     const u64 group_rows = loop_.rows() / loop_.groups();
     put(RowsHeader{workers_, group_rows, ceil_div<u64>(group_rows, slices), Dim::of(slices),
-                   Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals, u64(loop_.reductions)});
+                   Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals,
+                   u64(loop_.reductions)});
     for (int d = 1; d < loop_.rank; ++d) put(Dim::of(loop_.size[d]));
     for (int s = 0; s < std::max(loop_.sweeps, 1); ++s) put(s < loop_.sweeps ? loop_.length[s] : 0);
     for (int k = 0; k < loop_.count; ++k) {
@@ -204,7 +213,9 @@ class RowLaunch {
 
   // It limits a thread's registers, of which `held` are for its packs.
   int launch_bound(int held) const {
-    if (variant.folds) return reduces_ && !variant.clustered && threads <= kWorkerThreads ? kWorkerThreads : kTeamThreads;
+    if (variant.folds)
+      return reduces_ && !variant.clustered && threads <= kWorkerThreads ? kWorkerThreads
+                                                                         : kTeamThreads;
     const bool is_heavy = is_wide() && (loop_.is_backward || variant.packs > kPacks);
     return is_heavy && held <= 32 ? 2 * kMostTeamThreads : kMostTeamThreads;
   }

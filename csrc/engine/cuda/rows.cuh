@@ -123,7 +123,8 @@ class Row {
         if constexpr (holds_sums<k.value>())
           sums_.template at<k.value>() = repeat<P>(repeat<N>(typename UseOf<k.value>::Summand(0)));
       });
-      // A slice takes every so many rows of its group. Teams that share a warp go round equally often.
+      // A slice takes every so many rows of its group. Teams that share a warp go round equally
+      // often.
       const bool works = worker_ < rows_.workers;
       const u64 group = rows_.slices.quotient(worker_, rows_.is_huge);
       const u64 end = works ? (group + 1) * rows_.group_rows : 0;
@@ -161,7 +162,8 @@ class Row {
         each_pack<S>(first, body);
       }
     } else {
-      if constexpr (Hints::tight) each_index<F::operands>([&](auto k) TORCHOPS_STEP { forget<k.value>(); });
+      if constexpr (Hints::tight)
+        each_index<F::operands>([&](auto k) TORCHOPS_STEP { forget<k.value>(); });
       each_pack<S>(first_column(), body);
     }
   }
@@ -170,7 +172,8 @@ class Row {
   TORCHOPS_TEAM void combine(Totals&... totals) {
     u64* at = global<u64>(veiled(rows_.totals)) + row_ * rows_.reductions + totals_;
     totals_ += sizeof...(Totals);
-    if constexpr (Hints::loads_totals) ((totals.value = from_word<decltype(totals.value)>(*at++)), ...);
+    if constexpr (Hints::loads_totals)
+      ((totals.value = from_word<decltype(totals.value)>(*at++)), ...);
     else combiner_.template combine<true>(totals...);
     if (Hints::saves_totals && leads()) ((*at++ = word_of(totals.value)), ...);
   }
@@ -205,9 +208,9 @@ class Row {
   template <int K>
   using Kept = Pack<Pack<At<K, typename F::Kept>, N>, P>;
   template <int K>
-  using Sums = Choose<UseOf<K>::fold == Fold::total,
-                      cuda::Total<Sum<typename UseOf<K>::Summand>, f64>,
-                      Choose<holds_sums<K>(), Pack<Pack<typename UseOf<K>::Summand, N>, P>, u8>>;
+  using Sums =
+      Choose<UseOf<K>::fold == Fold::total, cuda::Total<Sum<typename UseOf<K>::Summand>, f64>,
+             Choose<holds_sums<K>(), Pack<Pack<typename UseOf<K>::Summand, N>, P>, u8>>;
 
   TORCHOPS_TEAM static int threads() {
     return Hints::width == kWarps ? Team::threads() : Hints::width;
@@ -262,7 +265,7 @@ class Row {
     each_pack<S>(first, [&](const Step& io) TORCHOPS_STEP {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
         constexpr int K = decltype(k)::value;
-        if constexpr (is_held<K>() && UseOf<K>::sweep == S) 
+        if constexpr (is_held<K>() && UseOf<K>::sweep == S)
           held_.template at<K>()[io.p] = io.template pack<K>().load();
       });
     });

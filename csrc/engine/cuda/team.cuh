@@ -44,9 +44,9 @@ struct Team {
   // A gate counts the words that other blocks send. Unlike meet_cluster, it does not wait for the
   // stores to global memory, and leaves the L1 cache as it is.
   TORCHOPS_DEVICE static void make_gate(u64* gate) {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                     local(gate))
-                 : "memory");
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(local(gate))
+        : "memory");
   }
   TORCHOPS_DEVICE static void expect(u64* gate, u32 words) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(gate)),

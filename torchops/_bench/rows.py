@@ -51,7 +51,7 @@ def cases(config: Config) -> Iterator[Case]:
     random = partial(data.random, dtype=dtype, device=config.device, between=(-3, 3))
 
     def rows(layer: Layer, length: int, count: int = config.elements) -> Inputs:
-        shapes = [(max(count // length, 2), length), *[length] * layer.weights]
+        shapes = [(max(count // length, 2), length), *[(length,)] * layer.weights]
         return lambda: [random(shape) for shape in shapes]
 
     def heads() -> list[Tensor]:
@@ -107,7 +107,7 @@ def cases(config: Config) -> Iterator[Case]:
 
 def _ways(config: Config, layer: Layer, args: Sequence[Tensor]) -> dict[str, Callable[[], Call]]:
     """For each contender, what sets up its forward."""
-    functions = {
+    functions: dict[str, Call | None] = {
         OURS: partial(torchops.transform, layer.formula),
         EAGER: layer.formula,
         BUILT_IN: layer.built_in,

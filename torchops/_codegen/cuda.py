@@ -30,8 +30,8 @@ _ENTRIES = {
 }
 
 _ROW_ENTRY = """
-extern "C" __global__ void __launch_bounds__(Hints::most_threads, cuda::fills_registers<Hints>) kernel(
-    TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::RowsOf<Functor, Hints> rows) {
+extern "C" __global__ void __launch_bounds__(Hints::most_threads, cuda::fills_registers<Hints>)
+kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::RowsOf<Functor, Hints> rows) {
   cuda::row_step<Hints, cuda::Team>(f, rows);
 }
 """

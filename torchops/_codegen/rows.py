@@ -32,7 +32,7 @@ class _Sweep:
 
 
 def source(writer: Writer, variant: Any) -> str:
-    """The functor, and as `Hints` the RowVariant (csrc/engine/row_loop.h) that it is compiled for."""
+    """The functor, and as `Hints` its RowVariant (csrc/engine/row_loop.h)."""
     numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in (*_FLAGS, *_PASSES))
     operands = range(len(writer.launch.operands))

@@ -57,7 +57,8 @@ class Step(NamedTuple):
         """None if it is malformed."""
         if not isinstance(entry, list):
             return None
-        op, *args = entry if entry and isinstance(entry[0], str) else ["broadcast", *entry]
+        is_named = entry and isinstance(entry[0], str)
+        op, args = (entry[0], entry[1:]) if is_named else ("broadcast", entry)
         if any(type(x) is not int for x in args):
             return None
         if op == "size":

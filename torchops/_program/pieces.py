@@ -214,8 +214,8 @@ class _Planner:
             return self._piece(Role.position, _COLUMNS, torch.uint64, place).to(torch.int64)
         if node.op == "noise":
             seed = yield node.args[0], place
-            position = self._piece(Role.position, node.value[1], torch.uint64, place)
-            args = (seed.index, position.index)
+            counter = self._piece(Role.position, node.value[1], torch.uint64, place)
+            args = (seed.index, counter.index)
             return graph.add(Node("noise_at", node.dtype, args, node.value[0]))
         if node.op == "slice":
             start = place.start.plus(ruler.length(node.layouts[1]))

@@ -52,6 +52,7 @@ def lengths(program: Program, short: Collection[int]) -> list[int | None]:
         at: node.value[1] for node in program.nodes if node.op == "custom" for at in node.args[2:]
     }
     found: list[int | None] = []
+    own: int | None
     for at, node in enumerate(program.nodes):
         if node.op in ("noise", "custom", "column", "expand", "slice", "cat", "fold"):
             own = node.layouts[-1]

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops._dtypes import CPP_NAMES, compute_type
-from torchops._program.graph import Value
 from torchops._program.program import Node
 from torchops._trace import casts, limits, names, number, promotion, row_calls, views
 from torchops._trace.functions import EASY_POWERS, FUNCTIONS, OF_ROUNDED, TESTS

@@ -101,7 +101,7 @@ def _symbolic(trace: Recording, expression: Any) -> int | None:
         return trace.graph.size(int(expression))
     for layout, place in enumerate(trace.places):
         x = trace.tape.values[place]
-        length = x.shape[-1] if isinstance(x, Tensor) and x.dim() else None
+        length: Any = x.shape[-1] if isinstance(x, Tensor) and x.dim() else None
         if type(length) is torch.SymInt and length.node.expr == expression:
             return layout if trace.is_for_one_call and place not in trace.views else None
     op = _SYMBOLIC_STEPS.get(type(expression).__name__)

@@ -38,13 +38,11 @@ def _as_int64(seed: int) -> int:
 def _uniform(trace: Recording, layout: int, dtype: torch.dtype) -> Value:
     """In [0, 1), and exact in `dtype`, so that it never rounds to 1."""
     digits, kind = 1 - round(math.log2(torch.finfo(dtype).eps)), compute_type(dtype)
-    value = None
+    parts: list[Value] = []
     for done in range(0, digits, 32):
         mask = 2**32 - 2 ** max(32 + done - digits, 0)
-        part = (bits(trace, None, layout) & mask).to(kind) * 2.0 ** -(32 + done)
-        value = part if value is None else value + part
-    assert value is not None
-    return value
+        parts.append((bits(trace, None, layout) & mask).to(kind) * 2.0 ** -(32 + done))
+    return sum(parts[1:], parts[0])
 
 
 def _check_float(name: str, dtype: torch.dtype) -> None:

@@ -298,7 +298,7 @@ def transform_of_rows_in_place(mesh):
     torchops.transform(lambda x: x.softmax(-1), x, out=x)
     assert_whole(x, whole.softmax(-1), Shard(0))
     x = spread(whole, mesh, Shard(1))
-    with pytest.raises(ValueError, match="row"):
+    with pytest.raises(ValueError, match="out must have placements"):
         torchops.transform(lambda x: x.softmax(-1), x, out=x)
     assert_whole(x, whole)
 

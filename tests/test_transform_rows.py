@@ -1,5 +1,6 @@
 """Reductions, cuts and noise in a transform: their values, and what is refused."""
 
+import inspect
 import math
 
 import numpy
@@ -249,9 +250,13 @@ def test_transformers_code_traces_as_written(device, recwarn):
         x[:, :, :2].transpose(1, 2),
         torch.randn_like(x[:, :, 0].expand(2, 2, 5, 64)),
     )
-    check(llama.apply_rotary_pos_emb, q, k, cos, sin)
-    assert transform(llama.apply_rotary_pos_emb, q, k, cos, sin)[0].stride() == q.stride()
+    rotate = wrapped = llama.apply_rotary_pos_emb
+    if isinstance(wrapped, torch.nn.Module):
+        rotate = inspect.getclosurevars(wrapped.forward).nonlocals["func"]
+    check(rotate, q, k, cos, sin)
+    assert transform(rotate, q, k, cos, sin)[0].stride() == q.stride()
     assert not [w for w in recwarn if "traced again" in str(w.message)]
+    check(wrapped, q, k, cos, sin)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,10 @@ _SYMBOLIC_STEPS = {
 def shape(trace: Recording, x: Symbol) -> tuple[Any, ...]:
     backs = reversed(range(x.dropped, x.rank + x.dropped))
     sizes = tuple(size(trace, x.layout, back) for back in backs)
-    return torch.Size(map(number.pinned, sizes)) if x.real else sizes
+    if not x.real:
+        return sizes
+    # A compiler guards its own sizes, and they stay symbolic.
+    return torch.Size(map(number.current if trace.is_for_one_call else number.pinned, sizes))
 
 
 def size(trace: Recording, layout: int, back: int = 0) -> Any:

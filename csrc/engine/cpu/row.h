@@ -7,6 +7,7 @@
 #include "../uses.h"
 #include "packs.h"
 #include "row_run.h"
+#include "total.h"
 
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
@@ -17,25 +18,7 @@ class Row {
   static constexpr int lanes = Hints::lanes;
 
   template <class Rule>
-  struct Total {
-    using T = typename Rule::Type;
-    static constexpr int width = lesser<int>(lanes, 32 / sizeof(T));
-
-    Pack<T, width> recent = repeat<width>(Rule::neutral());
-    typename Rule::Long earlier = Rule::neutral();
-    T value;
-
-    TORCHOPS_HOST void add(const Pack<T, lanes>& values) {
-      const Pack<T, width> part = halved<Rule, width>(values);
-      TORCHOPS_EACH_LANE(e, width) recent[e] = Rule::merge(recent[e], part[e]);
-    }
-    TORCHOPS_HOST void settle() {
-      earlier = Rule::merge(earlier, typename Rule::Long(halved<Rule, 1>(recent)[0]));
-      recent = repeat<width>(Rule::neutral());
-      value = T(earlier);
-    }
-    TORCHOPS_HOST static T neutral() { return Rule::neutral(); }
-  };
+  using Total = cpu::Total<Rule>;
 
   // One pack of a sweep. Only the lanes from `from` up to `to` are new.
   struct Step {
@@ -165,7 +148,14 @@ class Row {
   TORCHOPS_HOST void sweep(const Body& body) {
     const i64 length = lengths_[S];
     const bool pads = Hints::ragged && (length < lanes || writes_in_place_);
-    for (i64 next = 0; next < length; next += lanes) {
+    i64 next = 0;
+    if constexpr (!Hints::ragged) {
+      for (; next + lanes <= length; next += lanes) {
+        const Step io{*this, next, i64(u64(next) / lanes), 0, lanes};
+        body(io);
+      }
+    }
+    for (; next < length; next += lanes) {
       const int left = lesser<i64>(length - next, lanes), back = pads ? 0 : lanes - left;
       const Step io{*this, next - back, i64(u64(next) / lanes), back, back + left};
       body(io);
@@ -186,7 +176,7 @@ class Row {
 
   template <int K, class T>
   TORCHOPS_HOST void fold(T value) {
-    if (is_first_part_) totals_.template at<K>().earlier += value;
+    if (is_first_part_) totals_.template at<K>().add(value);
   }
 
  private:

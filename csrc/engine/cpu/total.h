@@ -61,7 +61,9 @@ class Total {
   TORCHOPS_HOST void across() {
     const Register& x = recent_;
     if constexpr (width == 4) merge(recent_, Register{x[M], x[1 ^ M], x[2 ^ M], x[3 ^ M]});
-    else merge(recent_, Register{x[M], x[1 ^ M], x[2 ^ M], x[3 ^ M], x[4 ^ M], x[5 ^ M], x[6 ^ M], x[7 ^ M]});
+    else
+      merge(recent_,
+            Register{x[M], x[1 ^ M], x[2 ^ M], x[3 ^ M], x[4 ^ M], x[5 ^ M], x[6 ^ M], x[7 ^ M]});
     if constexpr (M > 1) across<M / 2>();
   }
 

@@ -111,8 +111,9 @@ struct RowVariant {
 #define TORCHOPS_EACH_ROW_FIELD(X)                                                                 \
   X(lanes)                                                                                         \
   X(ragged)                                                                                        \
-  X(keeps) X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) X(streamed) X(in_place) \
-      X(folds) X(tight) X(saves_totals) X(loads_totals)
+  X(keeps)                                                                                         \
+  X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) X(streamed) X(in_place) X(folds) \
+      X(tight) X(saves_totals) X(loads_totals)
 
   bool operator==(const RowVariant& v) const {
 #define TORCHOPS_SAME(field) field == v.field&&

@@ -146,11 +146,11 @@ struct Request {
   }
 };
 
-#define TORCHOPS_EACH_LAYOUT_STEP(X)                                                        \
-  X(broadcast)                                                                              \
-  X(size)                                                                                   \
-  X(add) X(sub) X(mul) X(floordiv) X(mod) X(min) X(max) X(resize) X(join) X(same) X(filled) \
-      X(aligned)
+#define TORCHOPS_EACH_LAYOUT_STEP(X) \
+  X(broadcast)                       \
+  X(size)                            \
+  X(add)                             \
+  X(sub) X(mul) X(floordiv) X(mod) X(min) X(max) X(resize) X(join) X(same) X(filled) X(aligned)
 
 struct LayoutStep {
 #define TORCHOPS_ENUMERATOR(name) name,

@@ -59,6 +59,7 @@ class Combiner {
         if (lane < parts_) (Team::send(slot += slots, gate, lane, word_of(totals.running)), ...);
         Team::await(gate, sent_++ / 2 % 2);
       } else {
+        if constexpr (Clustered) Team::meet_block();  // a gate orders only what is sent through it
         if (lane == 0) ((*(slot += slots) = word_of(totals.running)), ...);
         Team::meet_block();
       }

@@ -147,7 +147,7 @@ class RowLaunch {
   void choose_short_team(i64 packs) {
     const bool is_fitted = loop_.is_backward && packs > 4;
     const int usual = packs <= 4 ? 1 : packs <= 64 ? 2 : kPacks;
-    variant.packs = std::min(variant.packs, !is_fitted ? usual : packs <= 16 ? 3 : kPacks);
+    variant.packs = std::min(variant.packs, !is_fitted ? usual : packs <= 64 ? 3 : kPacks);
     variant.ragged |= packs == 1;
     for (threads = packs == 1 ? 1 : 4; threads * variant.packs < packs;) threads *= 2;
     if (is_fitted) variant.packs = ceil_div<i64>(packs, threads);
@@ -158,11 +158,20 @@ class RowLaunch {
   // Threads that `never_meet` need not have a block to themselves, nor be whole warps.
   void choose_split_team(i64 packs, bool never_meet) {
     variant.split = true;
-    const i64 block = variant.folds ? kTeamThreads : kSplitThreads;
-    const i64 most = never_meet && variant.ragged ? kSplitThreads : block;
     const i64 most_parts = loop_.has(Fold::total) ? kMostSummedParts : 1 << 30;
-    spread(packs, most, most_parts, never_meet && !variant.ragged ? 1 : 32);
-    if (never_meet) teams = block / threads;
+    if (!never_meet)
+      return spread(packs, variant.folds ? kTeamThreads : kSplitThreads, most_parts, 32);
+    const auto rows_at_once = [&](i64 most) {
+      const bool fits = packs <= most * variant.packs;
+      spread(packs, most, most_parts, variant.ragged ? 32 : fits ? 1 : 8);
+      teams = kTeamThreads / threads;
+      return f64(teams) / parts;
+    };
+    i64 best = kTeamThreads;
+    for (i64 most = best / 2; most >= 32; most /= 2) {
+      if (rows_at_once(most) > 1.05 * rows_at_once(best)) best = most;
+    }
+    rows_at_once(best);
   }
 
   void choose_long_team(i64 packs) {
@@ -174,8 +183,12 @@ class RowLaunch {
         2 * variant.packs * read_bytes_ <= kMostReadBytes) {
       variant.packs *= 2;
     }
-    const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads);
+    const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads) &&
+                          (!loop_.is_backward || variant.ragged);
     spread(packs, is_small ? kClusterThreads : kTeamThreads, most_parts, 32);
+    // Fewer clusters of another size run at once than share_rows counts on.
+    while (loop_.is_backward && (parts & (parts - 1)))
+      threads = round_up<i64>(ceil_div<i64>(packs, ++parts * variant.packs), 32);
     variant.clustered = parts > 1;
   }
 
@@ -213,9 +226,10 @@ class RowLaunch {
 
   // It limits a thread's registers, of which `held` are for its packs.
   int launch_bound(int held) const {
-    if (variant.folds)
-      return reduces_ && !variant.clustered && threads <= kWorkerThreads ? kWorkerThreads
-                                                                         : kTeamThreads;
+    if (variant.folds) {
+      const bool fills = kWorkerThreads / threads * threads >= 2 * kWorkerThreads / 3;
+      return reduces_ && fills ? kWorkerThreads : kTeamThreads;
+    }
     const bool is_heavy = is_wide() && (loop_.is_backward || variant.packs > kPacks);
     return is_heavy && held <= 32 ? 2 * kMostTeamThreads : kMostTeamThreads;
   }

@@ -59,21 +59,39 @@ constexpr i64 kShuffleTileMost = 24 << 10;
 constexpr i64 kShuffleTileLeast = 4 << 10;
 constexpr i64 kShuffleTilesWanted = 512;
 
-// The walk over rows. These also decide the order in which a row is summed.
+// The walk over rows. These also decide the order in which a row is summed. The figures are shares
+// of a copy's bandwidth, for bfloat16 (`python -m torchops bench rows`).
 
 constexpr int kMostRowLanes = 8;
+
+// Packs that a thread holds. A LayerNorm's backward at 4096: 92% with 4, and 85% with 2.
+// A worker that reduces nothing has no use for so many.
 constexpr int kPacks = 4;
 constexpr int kPacksUnreduced = 2;
+
+// Bytes that a thread reads of a row, which must fit its registers; and the most for a long row.
+// A LayerNorm of 262144: 80% held, 67% streamed.
 constexpr int kReadBytes = 256;
 constexpr int kMostReadBytes = 384;
+
+// Threads in a block: of teams within a warp; of one team; of a forward's cluster, so that several
+// share a processor; and of a part that reduces nothing.
 constexpr int kShortRowThreads = 128;
 constexpr int kTeamThreads = 512;
 constexpr int kClusterThreads = 256;
 constexpr int kSplitThreads = 128;
-constexpr i64 kWideRow = 4096;
-constexpr int kMostSummedParts = 1024;
+
+// Threads on a processor, for workers that reduce. A LayerNorm's backward at 4096: 76% with 512.
 constexpr int kWorkerThreads = 384;
+
+// Longer rows get kernels that gain a little by knowing more. Shorter ones share few kernels.
+constexpr i64 kWideRow = 4096;
+
+// Bounds on the partial sums: a row's parts that have a total each, and the rows that pay for one.
+constexpr int kMostSummedParts = 1024;
 constexpr i64 kLeastRowsOfWorker = 4;
+
+// From this many partial sums of a column on, they are added up in two launches.
 constexpr i64 kTwoSummingsFrom = 2048;
 constexpr i64 kTermsAbreast = 64;
 

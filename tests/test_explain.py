@@ -19,7 +19,9 @@ def test_program_launches_and_source(device):
     assert "v0: float32 = input(args[0], shape (48, 64))" in text and "input(k, now 0.5)" in text
     assert "= sin(v0)" in text
     assert "loop [48, 64]" in text and "input 1: strides [0, 2] in bytes" in text
-    assert "scalar values: v2" in text and "launch 2" in text and "launch 3" not in text
+    assert (
+        "scalar values of the source: v2" in text and "launch 2" in text and "launch 3" not in text
+    )
     assert ("strided walk" in text) == (device == "cuda")
 
 

@@ -328,6 +328,21 @@ def test_out_of_a_statistic(device):
     equal(out, torch.stack([torch.zeros_like(column), x.amax(-1)], 1))
 
 
+def test_a_wrong_out_for_a_statistic_explains_its_shapes():
+    with pytest.raises(ValueError, match=r"got \(3, 1, 1\).*last dimension of 1 added"):
+        transform(lambda x: x.sum(-1), torch.ones(3, 4), out=torch.empty(3, 1))
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_statistics_have_eager_strides(device, keepdim):
+    def fn(x):
+        centred = x - x.mean(-1, True)
+        return x.sum(-1, keepdim), x.amax(-1, keepdim), centred, x.sum(-1, True).abs() * x
+
+    x = torch.randn(2, 3, 4, 6, device=device).transpose(1, 2)
+    assert [y.stride()[:3] for y in transform(fn, x)] == [y.stride()[:3] for y in fn(x)]
+
+
 def test_dropout(device):
     def fn(x, p):
         return F.dropout(x, p).softmax(-1), F.dropout(x, p), F.dropout(x, p, training=False)

@@ -1,5 +1,7 @@
 """The derivatives of rows and of broadcast inputs, and rows under torch's other machinery."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -208,6 +210,20 @@ class Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad.unsqueeze(-1).clamp(-0.5, 0.5) + torch.zeros_like(ctx.saved_tensors[0])
+
+
+def test_strict_export_of_functions_of_a_length():
+    def fn(x):
+        return x[..., : min(5, x.shape[-1])] / math.sqrt(x.shape[-1]) * float(x.size(0))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return transform(fn, x)
+
+    sizes = (dict.fromkeys((0, 1), torch.export.Dim.AUTO),)
+    exported = torch.export.export(Model(), (torch.ones(3, 6),), dynamic_shapes=sizes, strict=True)
+    x = torch.randn(4, 10)
+    torch.testing.assert_close(exported.module()(x), fn(x))
 
 
 @pytest.mark.parametrize("shape", [(9,), (4, 1), ()])

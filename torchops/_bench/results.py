@@ -21,7 +21,14 @@ from torchops._extension import build_record, native
 
 Record = dict[str, Any]
 
-_PEER_PACKAGES = ("triton", "torchvision", "cupy-cuda12x", "cupy-cuda13x", "onnxruntime")
+_PEER_PACKAGES = (
+    "triton",
+    "liger-kernel",
+    "torchvision",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "onnxruntime",
+)
 
 
 @dataclass

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._interop import traces
-from torchops._trace import names, recorder, tracing
+from torchops._trace import names, number, recorder, tracing
 from torchops._trace.recording import Recording
 
 
@@ -80,6 +80,8 @@ class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         is_symbolic = any(isinstance(x, arguments.SYMBOLIC) for x in args)
         if is_symbolic and all(isinstance(x, arguments.NUMBERS) for x in args):
+            if getattr(target, "__module__", None) != "_operator":  # such as torch.sym_min
+                args = [number.current(x) for x in args]
             with contextlib.nullcontext() if names.is_torchs(target) else self.tracer.caller:
                 return target(*args, **kwargs)
         return target(*args, **kwargs)

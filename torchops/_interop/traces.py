@@ -25,13 +25,22 @@ def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
 def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
     outs = out_list(trace, out)
     tensors = arguments.tensor_list("transform", "args", [arguments.as_tensor(x) for x in inputs])
-    if arguments.has_sharded(*tensors, *(outs or [])):
-        from torchops._interop import dtensor
-
-        results = dtensor.transform(trace, tensors, outs)
-    else:
-        results = operators.call("transform", outs, tensors, trace.program)
+    try:
+        results = _call(trace, tensors, outs)
+    except ValueError as error:
+        if not trace.dropped or "shape" not in str(error):
+            raise
+        added = "a reduced result, and what goes with it, is shown with a last dimension of 1 added"
+        raise ValueError(f"{error}; {added}") from None
     if out is not None:
         return tuple(out) if trace.returns_tuple else out
     results = [y.squeeze(-1) if at in trace.dropped else y for at, y in enumerate(results)]
     return tuple(results) if trace.returns_tuple else results[0]
+
+
+def _call(trace: Trace, tensors: list[Tensor], outs: list[Tensor] | None) -> Any:
+    if arguments.has_sharded(*tensors, *(outs or [])):
+        from torchops._interop import dtensor
+
+        return dtensor.transform(trace, tensors, outs)
+    return operators.call("transform", outs, tensors, trace.program)

@@ -76,4 +76,4 @@ def _launch(planned: Any, variant: Any) -> Iterator[str]:
         yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"
     for domain in sorted(set(launch.domains.values())):
         values = (f"v{at}" for at, own in launch.domains.items() if own == domain)
-        yield f"{domain.name.lower()} values: {' '.join(values)}"
+        yield f"{domain.name.lower()} values of the source: {' '.join(values)}"

@@ -129,7 +129,8 @@ class Recording:
             return found
         if id(x) not in self.state:
             raise names.refused(
-                "uses a captured tensor, one that is neither among its arguments nor a module's",
+                "uses a captured tensor, or one from a factory such as torch.arange: it is neither "
+                "among its arguments nor a module's",
                 "pass it as an argument",
             )
         symbol = self.symbols[id(x)] = self.tensor_input(self.state[id(x)], "a module's tensor")

@@ -73,7 +73,7 @@ class _Row:
     def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> Outcome:
         graph, rank = self.trace.graph, self.symbol.rank
         drops = rank > 0 and not keepdim
-        layout = graph.step("resize", self.layout, graph.size(1))
+        layout = graph.row_major(graph.step("resize", self.layout, graph.size(1)))
         return Outcome(value, dtype or self.dtype, rank - drops, layout, dropped=drops)
 
     def elements(self, value: Value) -> Outcome:

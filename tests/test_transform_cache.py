@@ -102,6 +102,8 @@ for offset in (0, 1, 3):
     a, b = torch.rand(100_003).half()[offset:], torch.rand(100_003)[offset:]
     outs = [y.new_empty(len(y) + offset)[offset:] for y in fn(a, b)]
     torch.testing.assert_close(torchops.transform(fn, a, b, out=outs), fn(a, b))
+rows = torch.randn(5, 99)
+torch.testing.assert_close(torchops.transform(lambda x: x.softmax(-1), rows), rows.softmax(-1))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert any(b"clang version" in entry.read_bytes() for entry in tmp_path.glob("kernels/*"))

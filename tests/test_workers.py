@@ -89,6 +89,7 @@ def test_portable_kernels_follow_the_oracle():
         "test_cast_views.py::test_memory_format",
         "test_shuffle_channel.py::test_shape_and_layout",
         "test_shuffle_cat.py::test_shape_and_layout",
+        "test_transform_rows.py::test_special_values",
     ]
     report = run_portable("-m", "pytest", "-q", "-pno:cacheprovider", "-m", "not cuda", *chosen)
     assert " passed" in report

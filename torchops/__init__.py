@@ -1,4 +1,4 @@
-"""Casts, channel shuffles and fused elementwise functions for PyTorch, at the memory limit."""
+"""Casts, shuffles and fused functions of elements and rows for PyTorch, at the memory limit."""
 
 import importlib as _importlib
 import sys as _sys

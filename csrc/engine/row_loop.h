@@ -108,12 +108,15 @@ struct RowVariant {
   bool split = false, clustered = false, streamed = false, in_place = false;
   bool folds = false, tight = false, saves_totals = false, loads_totals = false;
 
-#define TORCHOPS_EACH_ROW_FIELD(X)                                                                 \
-  X(lanes)                                                                                         \
-  X(ragged)                                                                                        \
-  X(keeps)                                                                                         \
-  X(rank) X(packs) X(width) X(most_threads) X(split) X(clustered) X(streamed) X(in_place) X(folds) \
-      X(tight) X(saves_totals) X(loads_totals)
+#define TORCHOPS_EACH_ROW_FIELD(X) \
+  X(lanes)                         \
+  X(ragged)                        \
+  X(keeps)                         \
+  X(rank)                          \
+  X(packs)                         \
+  X(width)                         \
+  X(most_threads)                  \
+  X(split) X(clustered) X(streamed) X(in_place) X(folds) X(tight) X(saves_totals) X(loads_totals)
 
   bool operator==(const RowVariant& v) const {
 #define TORCHOPS_SAME(field) field == v.field&&

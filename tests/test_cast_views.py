@@ -36,6 +36,8 @@ LAYOUTS = {
     "volume": channels_last((2, 5, 3, 7, 9)),
     "padded_rows": layout((49, 300), pads={1: 3}),
     "aligned_rows": layout((33, 256), pads={1: 16}),
+    "runs_of_whole_packs": layout((3, 50, 96), pads={2: 5, 1: 1}),
+    "long_runs_of_whole_packs": layout((3, 2112), pads={1: 1}),
     "short_rows": layout((1031, 3), pads={1: 1}),
     "permuted_with_gaps": layout((7, 33, 49), (2, 0, 1), steps={1: 2}, pads={0: 5}),
     "expanded_rows": layout((49, 130), expanded={0}),

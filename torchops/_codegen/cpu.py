@@ -34,8 +34,8 @@ _GCC_FLAGS = (
 
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(
-    const void* functor, char* const* data, i64 packs, bool streaming) {
-  cpu::run_packs<Functor>(functor, data, packs, streaming);
+    const void* functor, char* const* data, i64 packs, cpu::Traffic traffic) {
+  cpu::run_packs<Functor>(functor, data, packs, traffic);
 }
 """
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../numeric/pack.h"
+#include "traffic.h"
 #include "tuning.h"
 
 namespace torchops::detail::cpu {
@@ -46,14 +47,13 @@ struct Cursor {
 
   char* const* data;
   i64 pack;
-  bool streaming;
-  bool prefetches;
+  Traffic traffic;
 
   // A view of the operand itself: read it before storing to an output that may be the same memory.
   template <class T, int K>
   TORCHOPS_HOST const Pack<T, lanes>& load() const {
     const auto* from = reinterpret_cast<const Pack<T, lanes>*>(data[K]) + pack;
-    if (prefetches) prefetch<sizeof(*from), kLoadAhead>(from);
+    if (traffic.prefetches) prefetch<sizeof(*from), kLoadAhead>(from);
     return *from;
   }
 
@@ -77,13 +77,13 @@ struct Cursor {
     constexpr int registers = sizeof(values) / kRegisterBytes;
     const Register* from = reinterpret_cast<const Register*>(&values);
     Register* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
-    if (streaming) {
+    if (traffic.streams) {
 #ifndef __CUDACC__
 #pragma GCC unroll 16
 #endif
       for (int r = 0; r < registers; ++r) stream_register(to + r, from[r]);
     } else {
-      if (prefetches) prefetch<sizeof(values), kStoreAhead>(to);
+      if (traffic.prefetches) prefetch<sizeof(values), kStoreAhead>(to);
 #ifndef __CUDACC__
 #pragma GCC unroll 16
 #endif
@@ -93,14 +93,13 @@ struct Cursor {
 };
 
 template <class F>
-void run_packs(const void* functor, char* const* data, i64 packs, bool streaming) {
+void run_packs(const void* functor, char* const* data, i64 packs, Traffic traffic) {
   // Local copies, which the stores cannot alias, stay in registers.
   const F local = *static_cast<const F*>(functor);
   char* pointers[F::operands];
   for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
-  const bool prefetches = packs >= kPrefetchFrom;
-  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, streaming, prefetches});
-  if (streaming) finish_streaming();
+  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, traffic});
+  if (traffic.streams) finish_streaming();
 }
 
 }  // namespace TORCHOPS_ISA

@@ -14,6 +14,9 @@ inline namespace TORCHOPS_ISA {
 
 template <class F, class Hints>
 class Row {
+  template <int K>
+  using UseOf = At<K, typename F::Uses>;
+
  public:
   static constexpr int lanes = Hints::lanes;
 
@@ -88,6 +91,8 @@ class Row {
     template <int I, class T>
     TORCHOPS_HOST void keep(const Pack<T, lanes>& values) const {
       kept<I>() = values;
+      if (I == 0 && row.prefetches_)
+        each_index<F::operands>([&](auto k) TORCHOPS_STEP { ask_ahead<k.value>(); });
     }
 
     template <int I>
@@ -98,6 +103,18 @@ class Row {
     }
 
    private:
+    // A phase that keeps values is busy computing, so memory has time for this row's results and
+    // the next row.
+    template <int K, class T = typename UseOf<K>::Type>
+    TORCHOPS_HOST void ask_ahead() const {
+      using Use = UseOf<K>;
+      if constexpr (Use::in_memory && Use::sweep >= 0 && Use::fold == Fold::none &&
+                    Hints::access(K) == Access::adjacent) {
+        const u64 address = row.template at<K, T>(column) + Use::is_read * row.pieces_[K].stride;
+        prefetch<sizeof(T) * lanes, 0>(reinterpret_cast<const void*>(address));
+      }
+    }
+
     TORCHOPS_HOST bool is_whole() const { return !Hints::ragged || to == lanes; }
 
     template <class T>
@@ -180,8 +197,6 @@ class Row {
   }
 
  private:
-  template <int K>
-  using UseOf = At<K, typename F::Uses>;
   template <int K>
   using TotalOf = Choose<UseOf<K>::fold == Fold::total, Total<Sum<typename UseOf<K>::Summand>>, u8>;
 

@@ -16,7 +16,7 @@ struct Task {
   Kernel kernel;
   const void* functor;
   const Loop& loop;
-  bool streaming;
+  Traffic traffic;
 };
 
 // Bytes an element, as the kernel sees the operand.
@@ -42,7 +42,7 @@ void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count)
       std::copy_n(from, count, reinterpret_cast<T*>(padded[k]));
     });
   }
-  task.kernel(task.functor, pointers, 1, false);
+  task.kernel(task.functor, pointers, 1, {});
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     if (x.role == Role::output) std::memcpy(data[k] + first * x.size, padded[k], count * x.size);
@@ -52,8 +52,8 @@ void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count)
 // Runs elements [first, last) of operands that are all adjacent.
 void run_span(const Task& task, char* const* data, i64 first, i64 last) {
   const Loop& loop = task.loop;
-  bool streaming = task.streaming;
-  if (streaming) {
+  Traffic traffic = task.traffic;
+  if (traffic.streams) {
     const int size = loop.operand[0].size;
     const i64 to_boundary = (-reinterpret_cast<u64>(data[0] + first * size) & 31) / size;
     const i64 head = std::min(last - first, to_boundary);
@@ -64,10 +64,11 @@ void run_span(const Task& task, char* const* data, i64 first, i64 last) {
   for (int k = 0; k < loop.count; ++k) {
     const u64 address = reinterpret_cast<u64>(data[k]) + first * width(loop.operand[k]);
     pointers[k] = reinterpret_cast<char*>(address);
-    if (loop.operand[k].role == Role::output && address % 32 != 0) streaming = false;
+    if (loop.operand[k].role == Role::output && address % 32 != 0) traffic.streams = false;
   }
   const i64 packs = (last - first) / kLanes;
-  if (packs > 0) task.kernel(task.functor, pointers, packs, streaming);
+  traffic.prefetches |= packs >= kPrefetchFrom;
+  if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
   run_partial_pack(task, data, first + packs * kLanes, (last - first) % kLanes);
 }
 
@@ -81,9 +82,27 @@ struct Block {
   }
 };
 
-bool is_adjacent(const Operand& x, const Block& block) {
-  return x.in_memory() && x.stride[0] == x.size &&
-         (block.rows == 1 || x.stride[1] == block.columns * x.size);
+bool is_adjacent(const Operand& x) { return x.in_memory() && x.stride[0] == x.size; }
+
+// Whether it moves along both dimensions, but skips elements between its runs of `columns`.
+bool has_gaps(const Operand& x, i64 columns) {
+  return is_adjacent(x) && x.stride[1] != 0 && x.stride[1] != columns * x.size;
+}
+
+// A call of the kernel for each run is quicker than packing the runs together.
+bool goes_run_by_run(const Loop& loop, i64 columns) {
+  return columns % kLanes == 0 && loop.size[0] % kLanes == 0 &&
+         std::any_of(loop.operand, loop.operand + loop.count,
+                     [&](const Operand& x) { return has_gaps(x, columns); });
+}
+
+// Lines ahead must mostly be wanted: so runs are long, or the gaps no longer than they.
+bool worth_prefetching(const Loop& loop) {
+  return loop.elements() >= 2 * kPrefetchFrom * kLanes &&
+         std::all_of(loop.operand, loop.operand + loop.count, [&](const Operand& x) {
+           const i64 run = loop.size[0] * x.size;
+           return is_adjacent(x) && (run >= 2 * kLoadAhead || x.stride[1] <= 2 * run);
+         });
 }
 
 // Copies between a block and its row-major buffer, in the direction that the role asks for.
@@ -145,8 +164,9 @@ void run_blocks(const Task& task, i64 columns, i64 rows, i64 begin, i64 end) {
   const std::unique_ptr<char[]> storage(new char[loop.count * kBufferBytes + 64]);
   char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
   std::vector<Block> held(loop.count, Block{0, 0, 0});
+  const bool by_runs = goes_run_by_run(loop, columns);
   char* data[kMaxOperands];
-  i64 extent[kMaxRank], index[kMaxRank];
+  i64 down[kMaxOperands], extent[kMaxRank], index[kMaxRank];
   for (i64 d = 0, rest = begin; d < loop.rank; ++d) {
     extent[d] = d == 0 ? columns : d == 1 ? rows : 1;
     const i64 blocks = ceil_div(loop.size[d], extent[d]);
@@ -160,18 +180,24 @@ void run_blocks(const Task& task, i64 columns, i64 rows, i64 begin, i64 end) {
       const Operand& x = loop.operand[k];
       block.address = x.address;
       for (int d = 0; d < loop.rank; ++d) block.address += index[d] * x.stride[d];
-      const bool direct = x.role == Role::immediate || is_adjacent(x, block);
+      const bool is_one_run = block.rows == 1 || x.stride[1] == block.columns * x.size;
+      const bool direct = x.role == Role::immediate || (is_adjacent(x) && (by_runs || is_one_run));
+      down[k] = direct ? x.stride[1] : block.columns * width(x);
       data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + k * kBufferBytes;
       if (direct || held[k] == block) continue;  // a broadcast operand is often there already
       held[k] = block;
       if (x.role == Role::position) count_positions(x, block, reinterpret_cast<u64*>(data[k]));
       else if (x.role == Role::input) transfer<true>(x, block, data[k]);
     }
-    run_span(task, data, 0, block.columns * block.rows);
+    if (!by_runs) run_span(task, data, 0, block.columns * block.rows);
+    for (i64 r = 0; by_runs && r < block.rows; ++r) {
+      task.kernel(task.functor, data, block.columns / kLanes, task.traffic);
+      for (int k = 0; k < loop.count; ++k)
+        data[k] = reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + down[k]);
+    }
     for (int k = 0; k < loop.count; ++k) {
-      if (loop.operand[k].role == Role::output && data[k] == buffers + k * kBufferBytes) {
-        transfer<false>(loop.operand[k], held[k], data[k]);
-      }
+      if (loop.operand[k].role == Role::output && held[k].rows != 0)
+        transfer<false>(loop.operand[k], std::exchange(held[k], {}), buffers + k * kBufferBytes);
     }
     for (int d = 0; d < loop.rank && (index[d] += extent[d]) >= loop.size[d]; ++d) index[d] = 0;
   }
@@ -195,7 +221,7 @@ void run(Kernel kernel, const void* functor, const Loop& given, int cost) {
   const bool counts = std::any_of(given.operand, given.operand + given.count,
                                   [](const Operand& x) { return x.role == Role::position; });
   if (given.is_flat() && !counts) {
-    const Task task{kernel, functor, given, worth_streaming(given)};
+    const Task task{kernel, functor, given, {false, worth_streaming(given)}};
     char* data[kMaxOperands];
     for (int k = 0; k < given.count; ++k)
       data[k] = reinterpret_cast<char*>(given.operand[k].address);
@@ -216,7 +242,7 @@ void run(Kernel kernel, const void* functor, const Loop& given, int cost) {
   const i64 rows = columns >= 512 && !transposed ? 1 : std::min(loop.size[1], kBlock / columns);
   const i64 blocks = ceil_div(loop.size[0], columns) * ceil_div(loop.size[1], rows) *
                      (loop.elements() / loop.size[0] / loop.size[1]);
-  const Task task{kernel, functor, loop, false};
+  const Task task{kernel, functor, loop, {worth_prefetching(loop)}};
   parallel_for(blocks, ceil_div(grain, columns * rows),
                [&](i64 begin, i64 end) { run_blocks(task, columns, rows, begin, end); });
 }

@@ -5,12 +5,12 @@
 
 #include "../row_loop.h"
 #include "row_run.h"
+#include "traffic.h"
 
 namespace torchops::detail::cpu {
 
-// Runs a functor over `packs` whole packs of adjacent elements. `streaming` asks for stores that
-// bypass the cache; the outputs are then 32-byte aligned.
-using Kernel = void (*)(const void* functor, char* const* data, i64 packs, bool streaming);
+// Runs a functor over `packs` whole packs of adjacent elements.
+using Kernel = void (*)(const void* functor, char* const* data, i64 packs, Traffic traffic);
 
 // Supplied by the caller's thread pool: calls `body(begin, end)` on parts of [0, count).
 void parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body);

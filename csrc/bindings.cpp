@@ -2,6 +2,7 @@
 #include "cast/cast.h"
 #include "python/compiler.h"
 #include "python/guards.h"
+#include "python/schemes.h"
 #include "python/short_cuts.h"
 #include "python/thread_state.h"
 

@@ -7,11 +7,14 @@ import torch
 from row_functions import rotate_half
 from test_native import NATIVE, SANITIZE, run
 
+from torchops import Quantized, dequantize, quantize
+from torchops._arguments import as_tensor
 from torchops._build import recipe, tools
 from torchops._codegen import cuda, nvrtc, rows, service
 from torchops._codegen.source import Writer
-from torchops._dtypes import CPP_NAMES
+from torchops._dtypes import STORED_AS
 from torchops._extension import native
+from torchops._program.program import Node
 from torchops._trace import tracing
 
 pytestmark = pytest.mark.slow
@@ -34,6 +37,24 @@ def pieces(x, w):
     return rotate_half(x) * w + x.gather(-1, (w[..., :1] * 3).long() + largest[1] * 0) * largest[0]
 
 
+def quantised(format, **options):
+    """With a reduction that is exact, so that both walks give the same bytes."""
+
+    def fn(x, w):
+        q = quantize(x * x.amax(-1, keepdim=True) * w if w.dim() else x, format, **options)
+        return q.data, q.scale
+
+    return fn
+
+
+def float4(x, w):
+    return dequantize(Quantized(x.view(torch.float4_e2m1fn_x2), w.view(torch.float8_e8m0fnu), "mxfp4"))
+
+
+def rounded(x, w):
+    return x * w * dequantize(quantize(x.detach(), "int8", block=48))
+
+
 # The function, the shapes, and the kind of call.
 CALLS = [
     (softmax, (300, 3), (3,), "forward"),
@@ -54,20 +75,30 @@ CALLS = [
     (scaled, (9, 4099), (4099,), "backward"),
     (scaled, (30, 2500), (2500,), "backward"),
     (scaled, (20, 3, 50), (3, 1), "backward"),
+    (quantised("mxfp4", scale_layout="swizzled"), (131, 576), (), "bfloat16"),
+    (quantised("nvfp4", tensor_scale=0.01), (5, 1040), (1040,), "bfloat16"),
+    (quantised("mxfp4", rounding="stochastic", seed=1), (9, 70), (70,), "forward"),
+    (quantised("mxfp4", scale_layout="swizzled"), (40, 24), (), "forward"),
+    (quantised("fp8", block=128), (2, 20_000), (20_000,), "forward"),
+    (quantised("int8", block=1000), (3, 4097), (), "bfloat16"),
+    (float4, (7, 288), (7, 18), "bytes"),
+    (float4, (7, 33), (7, 3), "bytes"),
+    (rounded, (11, 200), (200,), "backward"),
 ]
 
 
 def plan(fn, shape, weight, kind):
-    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    dtype = {"bfloat16": torch.bfloat16, "bytes": torch.uint8}.get(kind, torch.float32)
     x, w = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype, device="meta")
     x = (x.transpose(0, -1).contiguous().transpose(0, -1) if kind == "transposed" else x).to("meta")
     trace, inputs = tracing.find(fn, (x, w), {})
-    text = trace.program
+    text, inputs = trace.program, [as_tensor(each) for each in inputs]
     if kind == "backward":
         text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
         inputs = [*inputs, torch.empty_like(x)]
     (planned,) = native.plan_transform(inputs, text, [x] if kind == "in place" else None)
-    return planned, [0] * len(inputs) + service.outline(text).constants + planned.extents
+    numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
+    return planned, numbers + service.outline(text).constants + planned.extents
 
 
 @functools.cache
@@ -102,12 +133,12 @@ def listed(values):
 def case(number, planned, slots):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
-        listed([x.role, f"DType::{CPP_NAMES[x.dtype]}", x.sweep, x.fold, listed(strides)])
+        listed([x.role, f"DType::{STORED_AS[x.dtype]}", x.sweep, x.fold, x.grain, int(x.swizzles >= 0), listed(strides)])
         for x, strides in zip(launch.operands, planned.strides, strict=True)
     )
     processors = 20 if planned.sizes[1] > 5000 else 1
     flags = (
-        int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place)
+        int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place, launch.group, launch.reduces_groups)
     )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
     return f"""
@@ -122,13 +153,17 @@ void check() {{
 }}"""
 
 
-def test_both_walks_agree_under_sanitizers(tmp_path):
-    cases = [case(number, *each) for number, each in enumerate(plans())]
+def run_cases(tmp_path, header, cases, *sources):
     calls = "".join(f"case{number}::check(); " for number in range(len(cases)))
-    head = '#include "rows.h"\n#define TORCHOPS_FUNCTOR'
+    head = f'#include "{header}"\n#define TORCHOPS_FUNCTOR'
     tail = f'int main() {{ {calls}std::printf("%d cases", current_case); }}'
     (tmp_path / "cases.cpp").write_text("\n".join([head, *cases, tail]))
     flags = [*recipe.CPU_FLAGS, *SANITIZE, "-O0", "-iquote", recipe.SOURCES, "-iquote", NATIVE]
-    sources = [tmp_path / "cases.cpp", recipe.SOURCES / "engine/cpu/rows.cpp"]
+    sources = [tmp_path / "cases.cpp", *(recipe.SOURCES / source for source in sources)]
     run(*tools.cxx_compiler("to test"), *flags, *sources, "-o", tmp_path / "test")
-    assert f"{len(cases)} cases" in run(tmp_path / "test")
+    return run(tmp_path / "test")
+
+
+def test_both_walks_agree_under_sanitizers(tmp_path):
+    cases = [case(number, *each) for number, each in enumerate(plans())]
+    assert f"{len(cases)} cases" in run_cases(tmp_path, "rows.h", cases, "engine/cpu/rows.cpp")

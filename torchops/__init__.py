@@ -1,4 +1,4 @@
-"""Casts, shuffles and fused functions of elements and rows for PyTorch, at the memory limit."""
+"""Casts, quantisation, shuffles and fused functions of elements and rows, at the memory limit."""
 
 import importlib as _importlib
 import sys as _sys
@@ -8,23 +8,29 @@ from torchops import nn, reference
 from torchops._build import recipe as _recipe
 from torchops._interop import fake as _fake  # noqa: F401
 from torchops._interop import functional as _functional  # noqa: F401
+from torchops._interop import records as _records  # noqa: F401
 from torchops._interop import vmap as _vmap  # noqa: F401
 from torchops._ops.casts import cast, cast_many, convert_halfs
 from torchops._ops.explain import explain
+from torchops._ops.quantisation import dequantize, quantize
 from torchops._ops.shuffles import cat_shuffle, shuffle_channel
 from torchops._ops.transform import elementwise, transform
+from torchops._quantized import Quantized
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Quantized",
     "cast",
     "cast_many",
     "cat_shuffle",
     "convert_halfs",
+    "dequantize",
     "elementwise",
     "explain",
     "get_include",
     "nn",
+    "quantize",
     "reference",
     "shuffle_channel",
     "transform",
@@ -37,7 +43,9 @@ for _function in (
     cast_many,
     cat_shuffle,
     convert_halfs,
+    dequantize,
     elementwise,
+    quantize,
     shuffle_channel,
     transform,
 ):

@@ -1,4 +1,4 @@
-"""The 17 dtypes, and their names in the kernels' sources."""
+"""The dtypes, and their names in the kernels' sources."""
 
 import torch
 
@@ -22,6 +22,11 @@ CPP_NAMES: dict[torch.dtype, str] = {
     torch.float8_e5m2fnuz: "e5m2fnuz",
 }
 DTYPES = tuple(CPP_NAMES)
+
+# Quantised tensors have two more. To a kernel they are bytes, with no arithmetic and no cast.
+FLOAT4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+OPAQUE = (FLOAT4, E8M0)
+STORED_AS = CPP_NAMES | dict.fromkeys(OPAQUE, "u8")
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -13,7 +13,8 @@ enum class Access : u8 {
   uniform,   // every stride 0
   scattered,
   staged,
-  aligned,  // adjacent, and every pack of every row starts where one instruction can move it
+  aligned,   // adjacent, and every pack of every row starts where one instruction can move it
+  swizzled,  // see swizzle.h
 };
 
 }  // namespace torchops::detail

@@ -2,7 +2,7 @@
 // with the length of its sweep; the other dimensions count the rows.
 //
 // A fold is an output with stride 0 along the dimensions that it sums. The rows that no fold tells
-// apart are a *group*. A device cuts each group into slices, sums each slice on its own, and adds
+// apart are a *batch*. A device cuts each batch into slices, sums each slice on its own, and adds
 // up those partial sums in a fixed order. Of two folds, one keeps every dimension that the other
 // keeps.
 #pragma once
@@ -15,6 +15,7 @@
 
 #include "../numeric/dtype.h"
 #include "loop.h"
+#include "swizzle.h"
 #include "uses.h"
 
 namespace torchops::detail {
@@ -25,21 +26,38 @@ struct RowLoop : Loop {
     Fold fold;
     DType dtype;       // of a fold
     int summand_size;  // and of what it adds: float32 or float64
+    Grain grain = Grain::element;
+    bool is_swizzled = false;  // the loop then has one dimension of rows, with that of its tiles
   } piece[kMaxOperands];
   int sweeps = 0;
   i64 length[kMaxOperands];
+  i64 group = 0;  // elements in a group, if the functor has groups
   int reductions = 0;
   bool is_backward = false, in_place = false;
+  bool reduces_groups = false, folds_largest = false;
 
   RowLoop() {}
 
   i64 rows() const { return product(1, rank); }
   i64 longest() const { return sweeps ? *std::max_element(length, length + sweeps) : 1; }
   bool is_fold(int k) const { return piece[k].fold != Fold::none; }
+  bool is_packed(int k) const { return piece[k].sweep >= 0 && piece[k].grain != Grain::group; }
   bool has(Fold fold) const {
     return std::any_of(piece, piece + count, [&](const Piece& x) { return x.fold == fold; });
   }
   bool folds() const { return has(Fold::columns) || has(Fold::total); }
+
+  // The elements that one entry of an operand stands for.
+  i64 per(int k) const {
+    return piece[k].grain == Grain::group ? group : piece[k].grain == Grain::pair ? 2 : 1;
+  }
+
+  // Whether rows that follow each other in memory may be walked as one.
+  bool may_join_rows() const {
+    const auto is_swizzled = [](const Piece& x) { return x.is_swizzled; };
+    return group && is_separable() && !folds() && length[0] % group == 0 &&
+           std::none_of(piece, piece + count, is_swizzled);
+  }
 
   // Whether a row may be cut into parts that know nothing of each other.
   bool is_separable() const { return !reductions && !in_place && sweeps == 1; }
@@ -54,8 +72,8 @@ struct RowLoop : Loop {
     }
     int kept = 1;
     for (int d = 1; d < rank; ++d) {
-      int into = into_row ? 0 : 1;
-      while (into < kept && !continues(into, d)) ++into;
+      int into = into_row && continues_row(d) ? 0 : 1;
+      while (0 < into && into < kept && !continues(into, d)) ++into;
       if (into < kept) size[into] *= size[d];
       else swap_dims(kept++, d);
     }
@@ -64,7 +82,7 @@ struct RowLoop : Loop {
     if (into_row) length[0] = size[0];
   }
 
-  i64 groups() const {
+  i64 batches() const {
     int d = 1;
     while (d < rank && keepers(d) == 0) ++d;
     return product(d, rank);
@@ -72,6 +90,7 @@ struct RowLoop : Loop {
 
   Access access(int k) const {
     const Operand& x = operand[k];
+    if (piece[k].is_swizzled) return Access::swizzled;
     if (piece[k].sweep < 0 || is_fold(k) || x.stride[0] == x.size) return Access::adjacent;
     return x.stride[0] == 0 ? Access::repeated : Access::scattered;
   }
@@ -79,11 +98,27 @@ struct RowLoop : Loop {
   // Where an operand's piece of a row starts.
   u64 address(int k, i64 row) const {
     u64 at = operand[k].address;
+    if (piece[k].is_swizzled)
+      return at + swizzle::of_row(row, operand[k].stride[0], operand[k].stride[1]);
     for (int d = 1; d < rank; row /= size[d++]) at += row % size[d] * operand[k].stride[d];
     return at;
   }
 
+  // From there to a column, which for a swizzled operand begins a tile.
+  i64 offset(int k, i64 column) const {
+    if (piece[k].sweep < 0) return 0;
+    const i64 entry = column / per(k);
+    return (piece[k].is_swizzled ? swizzle::of_column(entry) : entry) * operand[k].stride[0];
+  }
+
  private:
+  bool continues_row(int d) const {
+    for (int k = 0; k < count; ++k) {
+      if (operand[k].stride[d] != size[0] / per(k) * operand[k].stride[0]) return false;
+    }
+    return true;
+  }
+
   i64 product(int from, int to) const {
     i64 result = 1;
     for (int d = from; d < to; ++d) result *= size[d];
@@ -101,17 +136,20 @@ struct RowLoop : Loop {
 // three lines.
 struct RowVariant {
   int lanes = 0;
-  bool ragged = false, keeps = false;
+  bool ragged = false, keeps = false, carries = false;
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> common;  // read again for the next row, as a weight is
-  int rank = 0, packs = 0, width = 0, most_threads = 0;
-  bool split = false, clustered = false, streamed = false, in_place = false;
+  int rank = 0, packs = 0, width = 0, group_width = 0, most_threads = 0;
+  bool split = false, clustered = false, streamed = false, in_place = false, holds_groups = false;
   bool folds = false, tight = false, saves_totals = false, loads_totals = false;
 
 #define TORCHOPS_EACH_ROW_FIELD(X) \
   X(lanes)                         \
   X(ragged)                        \
   X(keeps)                         \
+  X(carries)                       \
+  X(group_width)                   \
+  X(holds_groups)                  \
   X(rank)                          \
   X(packs)                         \
   X(width)                         \
@@ -126,25 +164,34 @@ struct RowVariant {
   }
 };
 
+// Of two partial results of a fold.
+TORCHOPS_INLINE f64 merged(bool takes_largest, f64 a, f64 b) {
+  return takes_largest ? Largest<f64>::merge(a, b) : a + b;
+}
+
 // The partial sums of one fold, as an array [results][terms][width], and where their totals go.
 struct PartialSums {
   u64 partial, out;
   i64 results, terms, width, step;
   DType dtype;
-  int summand_size, rank;
+  int summand_size;
+  bool takes_largest;
+  int rank;
   i64 size[kMaxRank], stride[kMaxRank];  // of the results
 
-  // Each slice of each group has a row of columns, or one total for each of the row's `parts`.
+  // Each slice of each batch has a row of columns, or one total for each of the row's `parts`.
   static i64 count(const RowLoop& loop, int k, i64 slices, i64 parts) {
     const bool is_total = loop.piece[k].fold == Fold::total;
-    return loop.groups() * slices * (is_total ? parts : loop.length[loop.piece[k].sweep]);
+    return loop.batches() * slices * (is_total ? parts : loop.length[loop.piece[k].sweep]);
   }
 
   static PartialSums of(const RowLoop& loop, int k, i64 slices, i64 parts, u64 partial) {
     const Operand& x = loop.operand[k];
     const RowLoop::Piece& piece = loop.piece[k];
     const i64 width = piece.fold == Fold::total ? 1 : loop.length[piece.sweep];
-    PartialSums sums{partial, x.address, 1, 0, width, x.stride[0], piece.dtype, piece.summand_size};
+    PartialSums sums{
+        partial,           x.address, 1, 0, width, x.stride[0], piece.dtype, piece.summand_size,
+        loop.folds_largest};
     for (int d = 1; d < loop.rank; ++d) {
       if (x.stride[d] == 0) continue;
       sums.results *= sums.size[sums.rank] = loop.size[d];

@@ -21,23 +21,33 @@ constexpr int kCombinedAtOnce = 4;
 // What remains of an output that is summed over rows.
 enum class Fold : u8 { none, columns, total };
 
-template <class T, int Sweep, bool IsRead, bool InMemory, Fold F = Fold::none, class Summed = T>
+// What one entry of an operand stands for. A row's *groups* are its runs of `F::group` elements.
+enum class Grain : u8 { element, pair, group };
+
+template <class T>
+struct Sum;
+
+template <class T, int Sweep, bool IsRead, bool InMemory, Grain G = Grain::element,
+          Fold F = Fold::none, class Merge = Sum<T>>
 struct Use {
   using Type = T;
-  using Summand = Summed;
+  using Rule = Merge;
+  static constexpr Grain grain = G;
+  static constexpr int lanes_in_entry = G == Grain::pair ? 2 : 1;
   static constexpr int sweep = Sweep;
   static constexpr bool is_read = IsRead, in_memory = InMemory;
   static constexpr Fold fold = F;
 };
 
-template <class T, int Sweep>
-using Reads = Use<T, Sweep, true, true>;
+template <class T, int Sweep, Grain G>
+using Reads = Use<T, Sweep, true, true, G>;
 template <class T, int Sweep>
 using Counts = Use<T, Sweep, false, false>;
-template <class T, int Sweep>
-using Writes = Use<T, Sweep, false, true>;
-template <class T, int Sweep, Fold F, class Summed>
-using Folds = Use<T, Sweep, false, true, F, Summed>;
+template <class T, int Sweep, Grain G>
+using Writes = Use<T, Sweep, false, true, G>;
+// The rule is Sum, or Largest for terms that are not negative.
+template <class T, int Sweep, Fold F, class Rule>
+using Folds = Use<T, Sweep, false, true, Grain::element, F, Rule>;
 
 template <class... Items>
 struct List {

@@ -61,6 +61,14 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   }
 }
 
+// One value of a generated kernel. On the GPU, even half of a pair's instruction beats software.
+template <class To, class From>
+TORCHOPS_INLINE To convert_one(From x) {
+  if constexpr (Instruction<To, From>::lanes == 2 && !same<From, bf16>)
+    return convert<To>(Pack<From, 2>{From{}, x})[1];
+  else return convert<To>(x);
+}
+
 // For generated kernels, which know both dtypes: the steps that come before `convert<To>`.
 template <class To, class From>
 struct CarrierOf {

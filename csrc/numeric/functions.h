@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert.h"
+#include "float4.h"
 
 namespace torchops::detail {
 
@@ -65,6 +66,17 @@ TORCHOPS_INLINE T copy_sign(T a, T b) {
   using U = Unsigned<sizeof(T)>;
   constexpr U sign = U(1) << (8 * sizeof(T) - 1);
   return bit_cast<T>((bit_cast<U>(a) & ~sign) | (bit_cast<U>(b) & sign));
+}
+
+// a / b, rounded as a true division is, where b and 1 / b are normal and `a` is 2^-100 or more.
+// Elements that share `b` share its reciprocal (Brisebarre, Muller and Raina, 2004).
+TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b) {
+#if TORCHOPS_ARCH
+  const f32 reciprocal = 1 / b, near = a * reciprocal;
+  return fmaf(-fmaf(near, b, -a), reciprocal, near);
+#else
+  return a / b;
+#endif
 }
 
 // `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.

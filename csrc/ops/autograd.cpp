@@ -20,6 +20,10 @@ auto below_autograd(Keys keys, const Args&... args) {
 
 bool is_tracked(TensorList tensors) { return needs_backward(tensors) || needs_tangent(tensors); }
 
+constexpr const char* kNoDerivative =
+    " no derivative, but an argument requires grad; pass x.detach(), or call it under "
+    "torch.no_grad(). For a straight-through gradient write x + (dequantised - x).detach()";
+
 // Casts: the gradient goes straight through, scaled as the value was.
 
 Tensor cast_by_default(const Tensor& x, ScalarType dtype, const OptionalTensor& scale = {}) {
@@ -225,10 +229,19 @@ void transform_tangents(Program& program, TensorList inputs, TensorList results)
   }
 }
 
+void check_not_quantised(const Program& program, TensorList inputs) {
+  for (size_t i = 0; i < std::min(inputs.size(), program.inputs.size()); ++i) {
+    const bool is_refused = (program.refused_gradients[i] && needs_backward(inputs[i])) ||
+                            (program.refused_tangents[i] && has_tangent(inputs[i]));
+    TORCH_CHECK(!is_refused, "torchops.transform: quantize and dequantize have", kNoDerivative);
+  }
+}
+
 Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
-  Tensors results = below_autograd<transform>(keys, inputs, text);
-  if (!is_tracked(inputs)) return results;
+  if (!is_tracked(inputs)) return below_autograd<transform>(keys, inputs, text);
   const auto program = Program::find(text);
+  check_not_quantised(*program, inputs);
+  Tensors results = below_autograd<transform>(keys, inputs, text);
   if (needs_backward(inputs)) {
     const Members tracked =
         members_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
@@ -266,6 +279,21 @@ void refuse_autograd(Keys keys, Args... args) {
   below_autograd<Kernel>(keys, args...);
 }
 
+void transform_out_autograd(Keys keys, TensorList inputs, Text text, TensorList out) {
+  if (is_tracked(inputs)) check_not_quantised(*Program::find(text), inputs);
+  refuse_autograd<transform_out>(keys, inputs, text, out);
+}
+
+// quantize and dequantize have none in any form.
+template <auto Kernel, class... Args>
+auto refuse_derivative(Keys keys, Args... args) {
+  if ((is_tracked(tensors_in(args)) || ...)) {
+    const std::string name = name_of<Kernel>();
+    TORCH_CHECK(false, "torchops.", name.substr(0, name.find('.')), " has", kNoDerivative);
+  }
+  return below_autograd<Kernel>(keys, args...);
+}
+
 template <auto Kernel, auto Derivative>
 void attach(torch::Library& library) {
   library.impl(name_of<Kernel>().c_str(), TORCH_FN(*Derivative));
@@ -274,6 +302,11 @@ void attach(torch::Library& library) {
 template <auto Kernel, class... Args>
 void attach_refusal(torch::Library& library, void (*)(Args...)) {
   attach<Kernel, &refuse_autograd<Kernel, Args...>>(library);
+}
+
+template <auto Kernel, class Result, class... Args>
+void attach_none(torch::Library& library, Result (*)(Args...)) {
+  attach<Kernel, &refuse_derivative<Kernel, Args...>>(library);
 }
 
 }  // namespace
@@ -290,7 +323,10 @@ TORCH_LIBRARY_IMPL(torchops, Autograd, library) {
   attach_refusal<cast_out>(library, cast_out);
   attach_refusal<cast_many_out>(library, cast_many_out);
   attach_refusal<convert_halfs_out>(library, convert_halfs_out);
-  attach_refusal<transform_out>(library, transform_out);
+  attach<transform_out, transform_out_autograd>(library);
+  attach_none<quantize>(library, quantize);
+  attach_none<dequantize>(library, dequantize);
+  attach_none<dequantize_out>(library, dequantize_out);
 }
 
 }  // namespace torchops::detail::ops

@@ -113,15 +113,8 @@ class Casts {
   void check_seed(const OptionalTensor& seed) {
     TORCH_CHECK_TYPE(format(to_).is_float(), (Argument{op_, "dtype"}),
                      " must be a float dtype for rounding='stochastic', got ", describe(dtype_));
-    const Argument argument{op_, "seed"};
-    TORCH_CHECK_VALUE(seed && seed->defined(), argument,
-                      " is required by the operator for rounding='stochastic'");
+    ops::check_seed(op_, seed);
     seed_ = *seed;
-    check_tensor(argument, seed_);
-    TORCH_CHECK_TYPE(c10::isIntegralType(seed_.scalar_type(), false), argument,
-                     " must be an integer, got ", describe(seed_.scalar_type()));
-    TORCH_CHECK_VALUE(seed_.sym_numel() == 1, argument, " must have one element, got shape ",
-                      describe(seed_.sym_sizes()));
   }
 
   void check_scale(size_t i) const {

@@ -47,6 +47,17 @@ void check_device(const Argument& argument, const Tensor& x, at::Device device) 
                     x.device());
 }
 
+void check_seed(const char* op, const OptionalTensor& seed) {
+  const Argument argument{op, "seed"};
+  TORCH_CHECK_VALUE(seed && seed->defined(), argument,
+                    " is required by the operator for rounding='stochastic'");
+  check_tensor(argument, *seed);
+  TORCH_CHECK_TYPE(c10::isIntegralType(seed->scalar_type(), false), argument,
+                   " must be an integer, got ", describe(seed->scalar_type()));
+  TORCH_CHECK_VALUE(seed->sym_numel() == 1, argument, " must have one element, got shape ",
+                    describe(seed->sym_sizes()));
+}
+
 void check_like(const Argument& argument, const Tensor& x, at::SymIntArrayRef shape,
                 ScalarType dtype, at::Device device) {
   check_tensor(argument, x);

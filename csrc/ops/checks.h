@@ -27,6 +27,9 @@ void check_tensor(const Argument& argument, const Tensor& x);
 
 void check_device(const Argument& argument, const Tensor& x, at::Device device);
 
+// The seed of rounding="stochastic", but for its device.
+void check_seed(const char* op, const OptionalTensor& seed);
+
 // A size that is not known yet is taken to be equal, and checked when the compiled code runs.
 inline bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
   if (!a.is_heap_allocated() && !b.is_heap_allocated())

@@ -20,6 +20,9 @@ inline constexpr const char* kSchema = nullptr;
 #define TORCHOPS_CAST_MANY \
   "Tensor[] tensors, " TORCHOPS_CAST_OPTIONS "Tensor[]? scale=None, Tensor? seed=None"
 #define TORCHOPS_HALFS "Tensor x, ScalarType dtype, *, str overflow=\"default\""
+#define TORCHOPS_DEQUANTIZE                                                         \
+  "Tensor data, Tensor scale, str format, ScalarType dtype, *, int[]? block=None, " \
+  "Tensor? tensor_scale=None, str scale_layout=\"rows\""
 #define TORCHOPS_SCHEMA(kernel, text) \
   template <>                         \
   inline constexpr const char* kSchema<kernel> = text;
@@ -37,6 +40,12 @@ TORCHOPS_SCHEMA(unshuffle_split, "_unshuffle_split(Tensor[] chunks, int parts) -
 TORCHOPS_SCHEMA(transform, "transform(Tensor[] inputs, str program) -> Tensor[]")
 TORCHOPS_SCHEMA(transform_out,
                 "transform.out(Tensor[] inputs, str program, *, Tensor(a!)[] out) -> ()")
+TORCHOPS_SCHEMA(quantize,
+                "quantize(Tensor x, str format, *, int[]? block=None, str? scale_rounding=None, "
+                "Tensor? tensor_scale=None, str scale_layout=\"rows\", str rounding=\"nearest\", "
+                "Tensor? seed=None) -> Tensor[]")
+TORCHOPS_SCHEMA(dequantize, "dequantize(" TORCHOPS_DEQUANTIZE ") -> Tensor")
+TORCHOPS_SCHEMA(dequantize_out, "dequantize.out(" TORCHOPS_DEQUANTIZE ", Tensor(a!) out) -> ()")
 
 // "cast" or "cast.out".
 template <auto Kernel>

@@ -1,5 +1,7 @@
 #include "launches.h"
 
+#include "scale_layouts.h"
+
 namespace torchops::detail::ops {
 namespace {
 
@@ -122,16 +124,23 @@ void Launches::check_in_place(const Launch& launch) const {
   TORCH_CHECK_VALUE(program_.folds.none(), (Argument{"transform", "out"}),
                     " must not be an input of a program that sums over rows");
   for (const Launch::Operand& read : launch.operands) {
-    if (!read.is_read_late || read.role != Role::input) continue;
+    if (read.role != Role::input) continue;
     for (const Launch::Operand& written : launch.operands) {
       if (written.role != Role::output ||
           !is_same_memory(outs_[written.index], inputs_[read.index])) {
         continue;
       }
+      const auto is_scale = [](const Launch::Operand& x) {
+        return x.grain != Grain::element || x.swizzles >= 0;
+      };
+      const Argument out{"transform", "out", outs_.size() > 1 ? written.index : -1};
+      TORCH_CHECK_VALUE(
+          !is_scale(read) && !is_scale(written), out,
+          " is also an argument, which scales and float4 data cannot be; give out= other memory");
+      if (!read.is_read_late) continue;
       const i64 a = measure(read.start), b = measure(written.start);
       const bool apart = a + measure(read.length) <= b || b + measure(written.length) <= a;
-      TORCH_CHECK_VALUE(apart || (a == b && read.sweep == written.sweep),
-                        (Argument{"transform", "out", outs_.size() > 1 ? written.index : -1}),
+      TORCH_CHECK_VALUE(apart || (a == b && read.sweep == written.sweep), out,
                         " is also an argument, whose elements fn moves along the row, so some "
                         "would be overwritten before they are read; give out= other memory");
     }
@@ -149,14 +158,15 @@ void Launches::make_loop(const Job& job, RowLoop& loop) const {
   for (int d = 0; d < int(job.shape.size()); ++d) {
     if (size_at(job.shape, d) != 1 && d != job.row_dim) loop.add_dim(size_at(job.shape, d));
   }
+  loop.group = launch.group, loop.reduces_groups = launch.reduces_groups;
   for (const Launch::Operand& x : launch.operands) add_operand(job, x, loop);
   if (!launch.walks_rows) return loop.simplify();
 
   loop.reductions = launch.reductions, loop.is_backward = launch.is_backward;
   loop.in_place = job.in_place;
   int lead = 0;
-  while (lead < loop.count - 1 && (loop.is_fold(lead) || loop.piece[lead].sweep < 0)) ++lead;
-  loop.arrange(lead, !program_.has_rows);
+  while (lead < loop.count - 1 && (loop.is_fold(lead) || !loop.is_packed(lead))) ++lead;
+  loop.arrange(lead, !program_.has_rows || loop.may_join_rows());
 }
 
 void Launches::add_operand(const Job& job, const Launch::Operand& x, RowLoop& loop) const {
@@ -165,7 +175,8 @@ void Launches::add_operand(const Job& job, const Launch::Operand& x, RowLoop& lo
   std::optional<Layout> dense;
   u64 address = 0;
   int size = 1;
-  RowLoop::Piece& piece = loop.piece[loop.count] = {x.sweep, x.fold, {}, x.summand_size};
+  RowLoop::Piece& piece =
+      loop.piece[loop.count] = {x.sweep, x.fold, {}, x.summand_size, x.grain, x.swizzles >= 0};
   if (x.role != Role::position) {
     const Tensor& tensor = (x.role == Role::output ? outs_ : inputs_)[x.index];
     address = reinterpret_cast<u64>(x.role == Role::output ? tensor.mutable_data_ptr()
@@ -177,9 +188,23 @@ void Launches::add_operand(const Job& job, const Launch::Operand& x, RowLoop& lo
     sizes = known(dense->sizes), strides = known(dense->strides);
   }
 
+  const int k = loop.count;
   Operand& added = loop.add(x.role, address, size);
+  if (piece.is_swizzled) {
+    const at::IntArrayRef matrix = known(shapes_.layouts[x.swizzles]->sizes);
+    const i64 start = measure(x.start), end = start + measure(x.length);
+    require(matrix.size() == 2 && job.shape == matrix.slice(0, 1) && sizes.size() == 1 &&
+                sizes[0] == ceil_div<i64>(matrix[0], swizzle::kRows) * swizzled_band(matrix[1]) &&
+                start >= 0 && ceil_div(end, loop.per(k)) <= matrix[1],
+            "swizzled scales do not have the shape of their loop");
+    added.stride[0] = strides[0] * size;
+    added.address += loop.offset(k, start);
+    if (loop.rank > 1) added.stride[1] = swizzled_band(matrix[1]) * added.stride[0];
+    return;
+  }
   if (program_.has_rows) {
-    const i64 start = measure(x.start), length = measure(x.length);
+    const i64 per = loop.per(k), start = measure(x.start) / per,
+              length = ceil_div(measure(x.length), per);
     const i64 step = sizes.empty() ? 0 : strides.back() * size;
     require(start >= 0 && length > 0 && start <= size_at(sizes, 0) - length,
             "a slice lies outside its row");

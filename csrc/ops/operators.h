@@ -6,6 +6,7 @@
 namespace torchops::detail::ops {
 
 using Text = std::string_view;
+using OptionalText = std::optional<Text>;
 using OptionalFormat = std::optional<at::MemoryFormat>;
 
 Tensor cast(const Tensor& x, ScalarType dtype, Text overflow, Text rounding,
@@ -32,6 +33,18 @@ Tensors unshuffle_split(TensorList chunks, int64_t parts);
 
 Tensors transform(TensorList inputs, Text program);
 void transform_out(TensorList inputs, Text program, TensorList out);
+
+// A block is its rows and columns, with -1 for all of them; or empty, for the whole tensor. The
+// results are the data, the scale, and the tensor scale of a format that has one.
+Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,
+                 OptionalText scale_rounding, const OptionalTensor& tensor_scale, Text scale_layout,
+                 Text rounding, const OptionalTensor& seed);
+Tensor dequantize(const Tensor& data, const Tensor& scale, Text format, ScalarType dtype,
+                  at::OptionalIntArrayRef block, const OptionalTensor& tensor_scale,
+                  Text scale_layout);
+void dequantize_out(const Tensor& data, const Tensor& scale, Text format, ScalarType dtype,
+                    at::OptionalIntArrayRef block, const OptionalTensor& tensor_scale,
+                    Text scale_layout, const Tensor& out);
 
 // The plain kernels, which the dispatcher does not know.
 Tensor reference_cast(const Tensor& x, ScalarType dtype);

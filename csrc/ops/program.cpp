@@ -44,7 +44,8 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
 
 Launch& Program::launch(const LaunchKey& key, Lengths lengths) {
   const auto holds = [&](const Launch::Guard& guard) {
-    const i64 value = guard.extent.at(lengths);
+    const i64 whole = guard.extent.at(lengths),
+              value = guard.modulus ? whole % guard.modulus : whole;
     return (guard.tests_equal ? value == 0 : value < 0) == guard.outcome;
   };
   return launches_.get(

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <variant>
 
+#include "../engine/cuda/block_plan.h"
 #include "../engine/cuda/plan.h"
 #include "../engine/row_loop.h"
 #include "tensors.h"
@@ -66,7 +67,7 @@ struct CompiledKernel {
   std::atomic<bool> in_graph{false};
 };
 
-using AnyVariant = std::variant<cuda::Variant, RowVariant>;
+using AnyVariant = std::variant<cuda::Variant, RowVariant, cuda::BlockVariant>;
 
 // What a kernel depends on besides its launch.
 struct Target {
@@ -102,11 +103,14 @@ struct Launch {
     Fold fold;
     int summand_size;
     bool is_read_late;
+    Grain grain;
+    int swizzles;  // if it is swizzled, the layout of its matrix; else -1
   };
 
   // The launch serves only calls in which `extent` compares with 0 as it did.
   struct Guard {
     Extent extent;
+    i64 modulus;  // unless it is 0, the remainder is compared
     bool tests_equal, outcome;
   };
 
@@ -116,6 +120,8 @@ struct Launch {
   int cost;
   bool walks_rows, is_backward;
   int reductions;
+  i64 group;
+  bool reduces_groups;
   std::shared_ptr<void> planned;  // as Python has it
   Memo<Target, CompiledKernel> kernels;
 
@@ -125,11 +131,11 @@ struct Launch {
 // As schedule.Request.
 struct LaunchKey {
   Members outputs, numbers, summed, along;
-  bool in_place = false;
+  bool in_place = false, takes_largest = false;
 
   bool operator==(const LaunchKey& k) const {
     return outputs == k.outputs && numbers == k.numbers && summed == k.summed && along == k.along &&
-           in_place == k.in_place;
+           in_place == k.in_place && takes_largest == k.takes_largest;
   }
 };
 
@@ -146,11 +152,15 @@ struct Request {
   }
 };
 
-#define TORCHOPS_EACH_LAYOUT_STEP(X) \
-  X(broadcast)                       \
-  X(size)                            \
-  X(add)                             \
-  X(sub) X(mul) X(floordiv) X(mod) X(min) X(max) X(resize) X(join) X(same) X(filled) X(aligned)
+#define TORCHOPS_EACH_LAYOUT_STEP(X)                                                               \
+  X(broadcast)                                                                                     \
+  X(size)                                                                                          \
+  X(add)                                                                                           \
+  X(sub)                                                                                           \
+  X(mul)                                                                                           \
+  X(floordiv)                                                                                      \
+  X(mod) X(min) X(max) X(resize) X(join) X(same) X(filled) X(aligned) X(even) X(scales) X(columns) \
+      X(swizzled)
 
 struct LayoutStep {
 #define TORCHOPS_ENUMERATOR(name) name,
@@ -165,7 +175,7 @@ class Program {
   struct Output {
     ScalarType dtype;
     int layout, loop;
-    bool is_fold;
+    bool is_fold, is_swizzled;
     Members shaped_by, gradient_reaches, tangent_from;  // inputs
   };
 
@@ -176,6 +186,8 @@ class Program {
   std::vector<u64> constants;
   bool has_rows;
   Members folds;  // outputs
+  // The inputs whose derivatives would have to pass through quantisation.
+  Members refused_gradients, refused_tangents;
 
   static std::shared_ptr<Program> find(std::string_view text);
 

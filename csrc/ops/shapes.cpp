@@ -1,5 +1,7 @@
 #include "shapes.h"
 
+#include "scale_layouts.h"
+
 namespace torchops::detail::ops {
 namespace {
 
@@ -53,7 +55,8 @@ Shapes::Shapes(const Program& program, TensorList inputs) {
   for (const LayoutStep& step : program.layouts) layouts.push_back(after(step));
   for (const Program::Output& output : program.outputs) {
     loops.push_back(widened(output.loop, output.shaped_by, inputs.size()));
-    results.push_back(output.is_fold ? combine({layouts[output.layout]}) : loops.back());
+    const bool differ = output.is_fold || output.is_swizzled;
+    results.push_back(differ ? combine({layouts[output.layout]}) : loops.back());
   }
 }
 
@@ -85,6 +88,26 @@ const Layout* Shapes::after(const LayoutStep& step) {
                         " must give gather one index for each row of shape ", describe(x[1]->sizes),
                         ", got an index of shape ", describe(x[0]->sizes));
       return x[0];
+    case Op::even:
+      TORCH_CHECK_VALUE(
+          expect_equal(length_of(*x[0]) % 2, 0), kArgs,
+          " must have rows of even length where fn quantises them to float4, got shape ",
+          describe(x[0]->sizes));
+      return x[0];
+    case Op::scales:
+      TORCH_CHECK_VALUE(
+          expect_equal(length_of(*x[1]), length_of(*x[2])) && have_equal_rows(*x[1], *x[2]), kArgs,
+          " must give dequantize a scale of shape ", describe(x[2]->sizes), ", got ",
+          describe(x[1]->sizes));
+      return x[0];
+    case Op::columns:
+    case Op::swizzled:
+      TORCH_CHECK_VALUE(
+          x[0]->rank() == 2 || (x[0]->rank() > 2 && step.op == Op::columns), kArgs,
+          " must give matrices to a scale_layout other than 'rows', got scales of shape ",
+          describe(x[0]->sizes));
+      return &storage_.emplace_back(step.op == Op::columns ? dense_layout(x[0]->sizes, true)
+                                                           : swizzled_layout(x[0]->sizes));
     default:
       return number(arithmetic(step.op, length_of(*x[0]), length_of(*x[1])));
   }
@@ -111,22 +134,16 @@ const Layout* Shapes::resize(const Layout* x, const c10::SymInt& length) {
 }
 
 const Layout* Shapes::join(const Operands& parts) {
-  Layout& made = storage_.emplace_back();
-  made.sizes = parts[0]->sizes;
-  c10::SymInt length = 0, stride = 1;
+  at::SymDimVector sizes = parts[0]->sizes;
+  c10::SymInt length = 0;
   for (const Layout* part : parts) {
-    TORCH_CHECK_VALUE(part->rank() > 0 && have_equal_rows(*part, made), kArgs,
+    TORCH_CHECK_VALUE(part->rank() > 0 && have_equal_rows(*part, *parts[0]), kArgs,
                       " must differ only in their last dimension where fn joins them, got shapes ",
-                      describe(made.sizes), " and ", describe(part->sizes));
+                      describe(sizes), " and ", describe(part->sizes));
     length = arithmetic(Op::add, length, length_of(*part));
   }
-  made.sizes.back() = length;
-  made.strides.resize(made.rank());
-  for (int d = made.rank() - 1; d >= 0; --d) {
-    made.strides[d] = stride;
-    stride *= made.sizes[d].max(1);
-  }
-  return &made;
+  sizes.back() = length;
+  return &storage_.emplace_back(dense_layout(sizes));
 }
 
 // The program names a layout; whatever else a result reads can only widen it.

@@ -18,7 +18,8 @@ class Shapes {
   Shapes(const Shapes&) = delete;
 
   c10::SmallVector<const Layout*, 16> layouts;
-  // For each output, its own, and that of the elements it is computed from. They differ for a fold.
+  // For each output, its own, and that of the elements it is computed from. They differ for a fold,
+  // and for a swizzled one.
   c10::SmallVector<const Layout*, 8> results, loops;
 
  private:

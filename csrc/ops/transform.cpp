@@ -2,14 +2,10 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "../engine/cuda/row_plan.h"
-#include "device.h"
 #include "launches.h"
 #include "operators.h"
-
-#ifdef TORCHOPS_CUDA
-#include "../engine/cuda/driver.h"
-#include "../engine/cuda/partial_sums.cuh"
-#endif
+#include "scale_layouts.h"
+#include "starter.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -18,58 +14,6 @@ constexpr const char* kOp = "transform";
 
 // The GPU that calls are planned for when they are only described.
 constexpr cuda::Machine kH100{132, true};
-
-// Starts the launches of one call.
-class Starter {
- public:
-  Starter(at::Device device, const u64* slots) : place_(device), device_(device), slots_(slots) {}
-
-  void start(Launch& launch, const RowLoop& loop) {
-    const Scratch scratch = [&](i64 bytes) {
-      return held_.emplace_back(allocate(bytes, 1, at::kByte, place_)).mutable_data_ptr();
-    };
-    if (device_.is_cuda) return start_on_cuda(launch, loop, scratch);
-    if (!launch.walks_rows) {
-      void* entry = launch.kernel({}).entry;
-      return cpu::run(reinterpret_cast<cpu::Kernel>(entry), slots_, loop, launch.cost);
-    }
-    void* entry = launch.kernel({-1, cpu::variant_for(loop)}).entry;
-    cpu::run(reinterpret_cast<cpu::RowKernel>(entry), slots_, loop, launch.cost, scratch);
-  }
-
- private:
-#ifdef TORCHOPS_CUDA
-  void start_on_cuda(Launch& launch, const RowLoop& loop, const Scratch& scratch) const {
-    if (!launch.walks_rows) {
-      return cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto& grid) {
-        start(launch.kernel({place_.index(), variant}), {grid.blocks, grid.shared_bytes},
-              {slots_, grid.geometry(), &grid.tiling});
-      });
-    }
-    cuda::RowMemory memory{scratch};
-    cuda::plan_rows(loop, cuda::machine(place_.index()), [&](cuda::RowLaunch& rows) {
-      const cuda::Grid grid{rows.blocks, 0, dim3(rows.threads, rows.teams), rows.cluster()};
-      start(launch.kernel({place_.index(), rows.variant}), grid, {slots_, rows.geometry(memory)});
-    });
-    for (const auto& folds : memory.folds) cuda::add_up(folds, device_.stream);
-  }
-
-  void start(CompiledKernel& kernel, const cuda::Grid& grid,
-             std::initializer_list<const void*> arguments) const {
-    // A graph may be replayed at any later time, so its kernels stay loaded for good.
-    if (!kernel.in_graph && device_.is_capturing() && !kernel.in_graph.exchange(true))
-      new auto(kernel.owner);
-    cuda::start_generated(kernel.entry, place_.index(), grid, device_.stream, arguments);
-  }
-#else
-  void start_on_cuda(Launch&, const RowLoop&, const Scratch&) const {}
-#endif
-
-  at::Device place_;
-  OnDevice device_;
-  const u64* slots_;
-  Tensors held_;
-};
 
 // Gives their device.
 at::Device check_inputs(const Program& program, TensorList inputs) {
@@ -124,18 +68,16 @@ class Transform {
 
   void run(TensorList outs) const {
     if (!has_data(outs[0]) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
-    u64 slots[kMaxSlots];
-    Starter starter(device_, slots);
+    Starter starter(device_);
     Tensors held;
     const TensorList inputs = readable(inputs_, held);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const Tensor& x = inputs[i];
-      slots[i] = 0;
-      if (is_number(x)) std::memcpy(&slots[i], x.const_data_ptr(), x.element_size());
-    }
-    u64* const extents =
-        std::copy(program_->constants.begin(), program_->constants.end(), slots + inputs.size());
+    u64* const extents = starter.set_numbers(*program_, inputs);
     const Launches launches(*program_, shapes_, inputs, outs);
+    for (size_t j = 0; j < outs.size(); ++j) {
+      if (program_->outputs[j].is_swizzled)
+        clear_padding(outs[j],
+                      c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(shapes_.loops[j]->sizes)));
+    }
     for (const Launches::Job& job : launches.jobs) {
       RowLoop loop;
       launches.make_loop(job, loop);

@@ -43,6 +43,14 @@ struct OperandList : BorrowedList {};
 
 struct OptionalOperand : OptionalTensor {};
 
+struct OptionalSizes {
+  std::optional<at::DimVector> sizes;
+
+  operator at::OptionalIntArrayRef() const {
+    return sizes ? at::OptionalIntArrayRef(at::IntArrayRef(*sizes)) : std::nullopt;
+  }
+};
+
 // Each `read` fills in its second argument, or returns false to decline the short cut.
 
 inline bool read(py::handle given, Borrowed& x) {
@@ -80,6 +88,15 @@ inline bool read(py::handle given, int64_t& value) {
 template <class T>
 bool read(py::handle given, std::optional<T>& value) {
   return given.is_none() || read(given, value.emplace());
+}
+
+inline bool read(py::handle given, OptionalSizes& listed) {
+  if (!PyTuple_CheckExact(given.ptr())) return given.is_none();
+  at::DimVector& sizes = listed.sizes.emplace();
+  for (const py::handle size : py::reinterpret_borrow<py::tuple>(given)) {
+    if (!read(size, sizes.emplace_back())) return false;
+  }
+  return true;
 }
 
 // A number as a 0-d CPU tensor.

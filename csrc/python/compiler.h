@@ -53,6 +53,9 @@ void python::describe(Program& program) {
   program.inputs = outline.attr("inputs").cast<decltype(program.inputs)>();
   program.constants = outline.attr("constants").cast<decltype(program.constants)>();
   program.has_rows = outline.attr("has_rows").cast<bool>();
+  const py::tuple quantised = outline.attr("quantised");
+  program.refused_gradients = members_of(quantised[0]);
+  program.refused_tangents = members_of(quantised[1]);
   for (const py::handle step : outline.attr("layouts")) {
     program.layouts.push_back(
         {py::cast(LayoutStep::Op{}).attr(step.attr("op")).cast<LayoutStep::Op>(),
@@ -61,7 +64,8 @@ void python::describe(Program& program) {
   for (const py::handle y : outline.attr("results")) {
     const bool is_fold = program.folds[program.outputs.size()] = y.attr("is_fold").cast<bool>();
     program.outputs.push_back({y.attr("dtype").cast<ScalarType>(), y.attr("layout").cast<int>(),
-                               y.attr("loop").cast<int>(), is_fold, members_of(y.attr("shaped_by")),
+                               y.attr("loop").cast<int>(), is_fold,
+                               y.attr("is_swizzled").cast<bool>(), members_of(y.attr("shaped_by")),
                                members_of(y.attr("gradient_reaches")),
                                members_of(y.attr("tangent_from"))});
   }
@@ -72,28 +76,30 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   const py::gil_scoped_acquire gil;
   const py::tuple request =
       py::make_tuple(indices_of(key.outputs), indices_of(key.numbers), indices_of(key.summed),
-                     indices_of(key.along), key.in_place);
+                     indices_of(key.along), key.in_place, key.takes_largest);
   const py::object made = ask("launch", program, request, lengths.vec());
   const Members wide = members_of(made.attr("summed_in_float64"));
   const Members late = members_of(made.attr("read_late"));
   for (const py::handle x : made.attr("operands")) {
     const size_t k = launch.operands.size();
-    launch.operands.push_back({x.attr("role").cast<Role>(), x.attr("number").cast<int>(),
-                               x.attr("sweep").cast<int>(), extent_of(x.attr("start")),
-                               extent_of(x.attr("length")), x.attr("fold").cast<Fold>(),
-                               wide[k] ? 8 : 4, late[k]});
+    launch.operands.push_back(
+        {x.attr("role").cast<Role>(), x.attr("number").cast<int>(), x.attr("sweep").cast<int>(),
+         extent_of(x.attr("start")), extent_of(x.attr("length")), x.attr("fold").cast<Fold>(),
+         wide[k] ? 8 : 4, late[k], x.attr("grain").cast<Grain>(), x.attr("swizzles").cast<int>()});
   }
   for (const py::handle x : made.attr("sweeps")) launch.sweeps.push_back(extent_of(x));
   for (const py::handle x : made.attr("extents")) launch.extents.push_back(extent_of(x));
   for (const py::handle x : made.attr("guards")) {
     launch.guards.push_back(
-        {extent_of(x.attr("extent")),
+        {extent_of(x.attr("extent")), x.attr("modulus").cast<i64>(),
          x.attr("test").cast<std::string>() == "==", x.attr("outcome").cast<bool>()});
   }
   launch.cost = made.attr("cost").cast<int>();
   launch.walks_rows = made.attr("walks_rows").cast<bool>();
   launch.reductions = made.attr("reductions").cast<int>();
   launch.is_backward = made.attr("is_backward").cast<bool>();
+  launch.group = made.attr("group").cast<i64>();
+  launch.reduces_groups = made.attr("reduces_groups").cast<bool>();
   launch.planned = shared(made);
 }
 
@@ -131,7 +137,12 @@ inline void bind_compiler(py::module_& module) {
       .value("uniform", Access::uniform)
       .value("scattered", Access::scattered)
       .value("staged", Access::staged)
-      .value("aligned", Access::aligned);
+      .value("aligned", Access::aligned)
+      .value("swizzled", Access::swizzled);
+  py::enum_<Grain>(module, "Grain")
+      .value("element", Grain::element)
+      .value("pair", Grain::pair)
+      .value("group", Grain::group);
   py::enum_<Fold>(module, "Fold")
       .value("none", Fold::none)
       .value("columns", Fold::columns)
@@ -152,6 +163,10 @@ inline void bind_compiler(py::module_& module) {
 #undef TORCHOPS_FIELD
   rows.def("access", [](const RowVariant& variant, int k) { return variant.accesses.at(k); })
       .def("is_common", [](const RowVariant& variant, int k) { return variant.common.test(k); });
+  py::class_<BlockVariant> blocks(module, "BlockVariant");
+#define TORCHOPS_FIELD(name) blocks.def_readonly(#name, &BlockVariant::name);
+  TORCHOPS_EACH_BLOCK_FIELD(TORCHOPS_FIELD)
+#undef TORCHOPS_FIELD
   py::class_<PlannedLaunch>(module, "PlannedLaunch")
       .def_property_readonly("launch", [](const PlannedLaunch& p) { return borrowed(p.launch); })
       .def_readonly("sizes", &PlannedLaunch::sizes)

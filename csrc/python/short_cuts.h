@@ -52,6 +52,14 @@ inline void bind_short_cuts(py::module_& module) {
   module.def("cat_shuffle", short_cut<cat_shuffle, Many, std::optional<int64_t>>);
   module.def("transform", short_cut<transform, Numbers, Text>);
   module.def("transform_out", short_cut<transform_out, Numbers, Text, Many>);
+  module.def(
+      "quantize",
+      short_cut<quantize, One, Text, OptionalSizes, OptionalText, Number, Text, Text, Number>);
+  module.def("dequantize",
+             short_cut<dequantize, One, One, Text, ScalarType, OptionalSizes, Number, Text>);
+  module.def(
+      "dequantize_out",
+      short_cut<dequantize_out, One, One, Text, ScalarType, OptionalSizes, Number, Text, One>);
 }
 
 }  // namespace torchops::detail::ops

@@ -23,6 +23,8 @@ struct Described {
   DType dtype;
   int sweep;
   Fold fold;
+  Grain grain;
+  bool is_swizzled;
   std::vector<i64> strides;
 };
 
@@ -32,6 +34,8 @@ struct RowCase {
   std::vector<Described> operands;
   int processors, reductions;
   bool is_backward, in_place;
+  i64 group;
+  bool reduces_groups;
 };
 
 // Each piece gets a buffer of its own, which ends where it does.
@@ -42,24 +46,27 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
   for (const i64 length : given.lengths) loop.length[loop.sweeps++] = length;
   loop.reductions = given.reductions, loop.is_backward = given.is_backward;
   loop.in_place = given.in_place;
+  loop.group = given.group, loop.reduces_groups = given.reduces_groups;
   std::vector<Buffer> buffers;
   buffers.reserve(given.operands.size());
   for (const Described& x : given.operands) {
     with_dtype(x.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const int k = loop.count, size = x.role == Role::position ? 1 : sizeof(T);
-      loop.piece[k] = {x.sweep, x.fold, x.dtype, 4};
+      loop.piece[k] = {x.sweep, x.fold, x.dtype, 4, x.grain, x.is_swizzled};
       Operand& added = loop.add(x.role, 0, size);
       size_t span = size;
       for (int d = 0; d < loop.rank; ++d) {
-        const i64 count = d == 0 && x.sweep >= 0 ? given.lengths[x.sweep] : given.sizes[d];
+        const i64 count = d == 0 && x.sweep >= 0 ? ceil_div(given.lengths[x.sweep], loop.per(k)) : given.sizes[d];
         span += (added.stride[d] = x.strides[d]) * (count - 1);
       }
+      if (x.is_swizzled) span = ceil_div<i64>(given.sizes[1], swizzle::kRows) * x.strides[1];
       if (!added.in_memory()) return void(buffers.emplace_back(0));
       char* data =
           buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
       for (size_t at = 0; at < span / size; ++at)
-        reinterpret_cast<T*>(data)[at] = convert<T>(between(-2000, 2000) / 1000.0);
+        reinterpret_cast<T*>(data)[at] = 
+ same<T, u8> ? convert<T>(between(100, 140)) : convert<T>(between(-2000, 2000) / 1000.0);
       added.address = u64(data);
     });
   }
@@ -70,7 +77,7 @@ template <class F, class Hints>
 void run_pass(const RowCase& given, cuda::RowLaunch& launch, cuda::RowMemory& memory) {
   const RowVariant& variant = launch.variant;
   expect(variant.packs == Hints::packs && variant.width == Hints::width &&
-             variant.tight == Hints::tight,
+             variant.tight == Hints::tight && variant.holds_groups == Hints::holds_groups,
          "the variant");
   expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
   const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(memory));
@@ -106,7 +113,7 @@ void check_rows(const RowCase& given) {
       using T = typename decltype(tag)::type;
       const auto at = [&](Buffer& x, size_t i) { return convert<f64>(((T*)x.data())[i]); };
       for (size_t i = 0; i < (got[k].storage.size() - got[k].skew) / sizeof(T); ++i) {
-        const f64 a = at(got[k], i), b = at(wanted[k], i), slack = sizeof(T) < 4 ? 1e-2 : 1e-4;
+        const f64 a = at(got[k], i), b = at(wanted[k], i), slack = sizeof(T) == 1 ? 0 : sizeof(T) == 2 ? 1e-2 : 1e-4;
         expect(std::abs(a - b) <= slack * std::abs(b) + 1e-4 || (a != a && b != b), "a value");
       }
     });

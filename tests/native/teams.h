@@ -43,6 +43,12 @@ class HostTeam {
     return words.data();
   }
 
+  static void raise(u32* slot, u32 value) { *slot = std::max(*slot, value); }
+  static void raise(u32* slot, u32 value, u32 part) {
+    const auto words = [](u32 block) { return reinterpret_cast<u32*>(shared_.at(block).data()); };
+    raise(words(part) + (slot - words(now_ / size())), value);
+  }
+
   static void make_gate(u64* gate) { gates_[gate] = {}; }
   static void expect(u64* gate, u32 words) {
     gates_.at(gate).is_expected = true;

@@ -20,6 +20,7 @@ SUITES = (
     "calls",
     "transform",
     "rows",
+    "quantize",
     "header",
     "fused",
     "many",

@@ -7,10 +7,11 @@ import torch
 from torchops._bench import harness, report
 from torchops._bench.case import COMPILE, COPY, EAGER, OURS, PLAIN, Config
 from torchops._bench.gate import CUDA_PEERS
+from torchops._bench.quantize import TORCHAO
 from torchops._bench.results import Record, Run, ratio, seconds
 from torchops._bench.rows import BUILT_IN, LIGER
 
-_SUITES = ("cast", "shuffle", "transform", "rows", "fused", "many")
+_SUITES = ("cast", "shuffle", "transform", "rows", "quantize", "fused", "many")
 _ROW = "{:<42} {:>10} {:>10} {:>9} {:>8}"
 # The checks hold several float32 tensors at once.
 _BYTES_PER_ELEMENT = 64
@@ -22,7 +23,7 @@ def run(device: torch.device) -> int:
     if device.type == "cuda":
         limit = torch.cuda.mem_get_info()[0] // _BYTES_PER_ELEMENT
     config = Config(
-        device, skip=frozenset({COMPILE, PLAIN, BUILT_IN, LIGER, *CUDA_PEERS}), limit=limit
+        device, skip=frozenset({COMPILE, PLAIN, BUILT_IN, LIGER, TORCHAO, *CUDA_PEERS}), limit=limit
     )
     print(f"{report.machine(Run.start(config))}\n")
     print(_ROW.format("", OURS, EAGER, "speed-up", "of copy"), flush=True)

@@ -11,6 +11,7 @@ import torch
 
 from torchops._codegen import disk, nvrtc, rows
 from torchops._codegen.source import CFunction, Writer
+from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
 from torchops._program.schedule import Launch
 
@@ -35,6 +36,14 @@ kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::RowsOf<Functor, Hint
   cuda::row_step<Hints, cuda::Team>(f, rows);
 }
 """
+
+_BLOCK_ENTRY = """
+extern "C" __global__ void __launch_bounds__(cuda::kMostTeamThreads)
+kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Blocks blocks) {
+  cuda::Square<Hints, cuda::Team>(blocks).run(f);
+}
+"""
+BLOCK_FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "ragged")
 
 # Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
 # queued, so they are unloaded later, in bulk, after a wait for the device.
@@ -62,6 +71,8 @@ def source(launch: Launch, variant: Any) -> str:
     if launch.walks_rows:
         writer = Writer(launch)
         return unit(writer, "engine/cuda/rows.cuh", rows.source(writer, variant) + _ROW_ENTRY)
+    if isinstance(variant, native.BlockVariant):
+        return block_source(launch, variant)
     writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
@@ -71,6 +82,22 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
 """
     body = writer.engine_functor(variant.lanes) + hints(launch, variant) + entry
     return unit(writer, "engine/cuda/walks.cuh", body)
+
+
+def block_source(launch: Launch, variant: Any) -> str:
+    writer = Writer(launch)
+    return unit(writer, "engine/cuda/blocks.cuh", over_blocks(writer, variant) + _BLOCK_ENTRY)
+
+
+def over_blocks(writer: Writer, variant: Any) -> str:
+    """The functor, and as `Hints` its BlockVariant (csrc/engine/cuda/block_plan.h)."""
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in BLOCK_FLAGS)
+    return f"""{writer.engine_functor(0)}
+struct Hints {{
+  using Input = {CPP_NAMES[writer.program.inputs[0]]};
+  static constexpr int abreast = {variant.abreast};
+  static constexpr bool {", ".join(flags)};
+}};"""
 
 
 def hints(launch: Launch, variant: Any) -> str:

@@ -9,24 +9,26 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchops._codegen.source import Sink, Writer, block, stored
-from torchops._dtypes import CPP_NAMES
+from torchops._codegen import groups
+from torchops._codegen.source import Sink, Writer, block, step, stored
+from torchops._dtypes import STORED_AS
 from torchops._extension import native
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import REDUCTIONS
-from torchops._program.schedule import ONCE, Domain, Fold, Role
+from torchops._program.schedule import ONCE, Domain, Fold, Grain, Role
 
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
-_NUMBERS = ("rank", "lanes", "packs", "width", "most_threads")
-_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds")
+_NUMBERS = ("rank", "lanes", "packs", "width", "group_width", "most_threads")
+_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds", "holds_groups")
 _PASSES = ("saves_totals", "loads_totals")
 
 
 @dataclass
 class _Sweep:
     number: int
-    roots: list[int] = field(default_factory=list)
-    sinks: list[Sink] = field(default_factory=list)
+    sinks: list[tuple[int, Sink]] = field(default_factory=list)  # each with its node
+    puts: list[tuple[int, str]] = field(default_factory=list)  # and the results for each group
+    has_pairs: bool = False
     computed: list[int] = field(default_factory=list)
     recalled: list[int] = field(default_factory=list)
 
@@ -37,7 +39,7 @@ def source(writer: Writer, variant: Any) -> str:
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in (*_FLAGS, *_PASSES))
     operands = range(len(writer.launch.operands))
     accesses = (f"Access::{variant.access(k).name}" for k in operands)
-    return f"""{_functor(writer, variant.keeps)}
+    return f"""{_functor(writer, variant.keeps, variant.carries)}
 struct Hints {{
   static constexpr int {", ".join(numbers)};
   static constexpr bool {", ".join(flags)};
@@ -52,7 +54,7 @@ struct Hints {{
 }};"""
 
 
-def _functor(writer: Writer, keeps: bool) -> str:
+def _functor(writer: Writer, keeps: bool, carries: bool) -> str:
     """With `keeps`, a costly value that a later phase needs is kept, and not computed again."""
     launch, nodes = writer.launch, writer.program.nodes
     levels: dict[int, int] = {}  # the phases that must end before a value is known
@@ -68,12 +70,17 @@ def _functor(writer: Writer, keeps: bool) -> str:
         body += (writer.statements[at] for at in writer.nodes_in(Domain.ROW) if levels[at] == level)
         totals = [at for at in levels if nodes[at].op in REDUCTIONS and levels[at] == level + 1]
         for at in totals:
-            rule = f"{_RULES[nodes[at].op]}<{CPP_NAMES[nodes[at].dtype]}>"
+            rule = f"{_RULES[nodes[at].op]}<{STORED_AS[nodes[at].dtype]}>"
             body.append(f"typename Row::template Total<{rule}> t{at};")
         if not totals:
             body.append("row.finish_reading();")
         for sweep in sweeps.values():
-            body += _sweep(writer, sweep, kept)
+            roots = [at for at, _ in sweep.sinks]
+            if sweep.puts or sweep.has_pairs or groups.needs_groups(writer, roots):
+                lines = groups.sweep(writer, sweep.sinks, sweep.puts, carries)
+                body += step(f"row.template groups<{sweep.number}>", "group", lines)
+            else:
+                body += _sweep(writer, sweep, kept)
         for first in range(0, len(totals), native.COMBINED_AT_ONCE):
             names = (f"t{at}" for at in totals[first : first + native.COMBINED_AT_ONCE])
             body.append(f"row.combine({', '.join(names)});")
@@ -84,8 +91,9 @@ def _functor(writer: Writer, keeps: bool) -> str:
 
     return writer.struct(
         f"static constexpr int operands = {len(launch.operands)}, sweeps = {len(launch.sweeps)};",
+        f"static constexpr i64 group = {launch.group};",
         f"using Uses = List<{', '.join(_use(writer, k) for k in range(len(launch.operands)))}>;",
-        f"using Kept = List<{', '.join(CPP_NAMES[nodes[at].dtype] for at in kept)}>;",
+        f"using Kept = List<{', '.join(STORED_AS[nodes[at].dtype] for at in kept)}>;",
         "template <class Row>",
         *block("TORCHOPS_FUNCTOR void operator()(Row& row) const", body),
     )
@@ -95,37 +103,38 @@ def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Sweep]]:
     launch, nodes = writer.launch, writer.program.nodes
     phases: list[dict[int, _Sweep]] = [{} for _ in range(max(levels.values()) + 1)]
 
-    def add(level: int, number: int, root: int, sink: Sink) -> None:
-        sweep = phases[level].setdefault(number, _Sweep(number))
-        sweep.roots.append(root)
-        sweep.sinks.append(sink)
+    def sweep(level: int, number: int) -> _Sweep:
+        return phases[level].setdefault(number, _Sweep(number))
 
     for at, level in levels.items():
         if nodes[at].op in REDUCTIONS:
-            (source,), kind = nodes[at].args, CPP_NAMES[nodes[at].dtype]
+            (source,), kind = nodes[at].args, STORED_AS[nodes[at].dtype]
             sink = Sink(kind, f"v{source}", f"io.reduce(t{at}, {{}});")
-            add(level - 1, nodes[at].value[0], source, sink)
+            sweep(level - 1, nodes[at].value[0]).sinks.append((source, sink))
     for k, (at, y) in enumerate(zip(launch.results, writer.results, strict=True)):
-        if (x := launch.operands[k]).sweep != ONCE:
-            folded = Sink(CPP_NAMES[y.dtype], y.name, f"io.template fold<{k}>({{}});")
-            add(-1, x.sweep, at, writer.store(k, y) if x.fold == Fold.none else folded)
+        if (x := launch.operands[k]).grain == Grain.group:
+            sweep(-1, x.sweep).puts.append((at, f"group.template put<{k}>({stored(y)});"))
+        elif x.sweep != ONCE:
+            folded = Sink(STORED_AS[y.dtype], y.name, f"io.template fold<{k}>({{}});")
+            last = sweep(-1, x.sweep)
+            last.sinks.append((at, writer.store(k, y) if x.fold == Fold.none else folded))
+            last.has_pairs |= x.grain == Grain.pair
     return phases
 
 
 def _fill(writer: Writer, phases: list[dict[int, _Sweep]], keeps: bool) -> list[int]:
     """Finds the elements that each sweep computes. Returns those that are kept."""
-    nodes, elements = writer.program.nodes, writer.nodes_in(Domain.ELEMENT)
+    nodes = writer.program.nodes
     costly: set[int] = set()
     kept: list[int] = []
+
+    def is_kept(at: int) -> bool:
+        if at in costly and at not in kept and len(kept) < native.MAX_KEPT:
+            kept.append(at)
+        return at in kept
+
     for sweep in (sweep for sweeps in phases for sweep in sweeps.values()):
-        reached = set(sweep.roots)
-        for at in filter(reached.__contains__, reversed(elements)):
-            if at in kept or (at in costly and len(kept) < native.MAX_KEPT):
-                sweep.recalled.append(at)
-                kept += [] if at in kept else [at]
-            else:
-                sweep.computed.insert(0, at)
-                reached.update(nodes[at].args)
+        sweep.computed, sweep.recalled = writer.gather([at for at, _ in sweep.sinks], is_kept)
         for at in sweep.computed if keeps else ():
             primitive = PRIMITIVES.get(nodes[at].op)
             if nodes[at].op == "div" or (primitive and primitive.library):
@@ -134,25 +143,24 @@ def _fill(writer: Writer, phases: list[dict[int, _Sweep]], keeps: bool) -> list[
 
 
 def _sweep(writer: Writer, sweep: _Sweep, kept: list[int]) -> list[str]:
-    kinds = {at: CPP_NAMES[writer.program.nodes[at].dtype] for at in kept}
+    kinds = {at: STORED_AS[writer.program.nodes[at].dtype] for at in kept}
     keeping = [
         Sink(kinds[at], f"v{at}", f"io.template keep<{kept.index(at)}>({{}});")
         for at in sweep.computed
         if at in kept
     ]
-    packs = [f"const auto& k{at} = io.template kept<{kept.index(at)}>();" for at in sweep.recalled]
-    lanes = [f"const {kinds[at]} v{at} = k{at}[e];" for at in sweep.recalled]
-    step = packs + writer.pack_step(sweep.computed, keeping + sweep.sinks, lanes)
-    *lines, end = block(f"row.template sweep<{sweep.number}>([&](auto& io) TORCHOPS_STEP", step)
-    return [*lines, end + ");"]
+    packs = {at: f"io.template kept<{kept.index(at)}>()" for at in sweep.recalled}
+    lines = writer.pack_step(sweep.computed, keeping + [sink for _, sink in sweep.sinks], packs)
+    return step(f"row.template sweep<{sweep.number}>", "io", lines)
 
 
 def _use(writer: Writer, k: int) -> str:
     x = writer.launch.operands[k]
-    kind = CPP_NAMES[x.dtype]
-    if x.role != Role.output:
-        return f"{'Reads' if x.role == Role.input else 'Counts'}<{kind}, {x.sweep}>"
+    kind = STORED_AS[x.dtype]
+    if x.role == Role.position:
+        return f"Counts<{kind}, {x.sweep}>"
     if x.fold == Fold.none:
-        return f"Writes<{kind}, {x.sweep}>"
-    summed = CPP_NAMES[writer.results[k].dtype]
-    return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {summed}>"
+        verb = "Reads" if x.role == Role.input else "Writes"
+        return f"{verb}<{kind}, {x.sweep}, Grain::{x.grain.name}>"
+    rule = "Largest" if writer.launch.takes_largest else "Sum"
+    return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {rule}<{STORED_AS[writer.results[k].dtype]}>>"

@@ -1,4 +1,4 @@
-"""What the transform operator asks of Python, once each (see csrc/python/compiler.h)."""
+"""What the operators ask of Python, once each (see csrc/python/compiler.h and schemes.h)."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from torchops._codegen import cpu, cuda
-from torchops._program import derivative, pieces, schedule
+from torchops._program import derivative, pieces, quantisation, schedule, schemes
 from torchops._program.program import parse
 
 Indices = tuple[int, ...]
@@ -38,6 +40,26 @@ def backward(
 
 def forward(text: bytes, given: Indices, wanted: Indices) -> str:
     return derivative.forward(parse(text), given, wanted).text()
+
+
+def scheme(
+    format: str,
+    block: Sequence[int] | None,
+    scale_rounding: str | None,
+    scale_layout: str,
+    rounding: str,
+    has_tensor_scale: bool,
+    dtypes: Sequence[torch.dtype],
+) -> tuple[schemes.Scheme, quantisation.Programs]:
+    """`dtypes` is that of x; or, for dequantize, those of the result, the data and the scale."""
+    dtype, *stored = dtypes
+    if stored:
+        made = schemes.for_dequantize(dtype, format, block, has_tensor_scale, scale_layout, *stored)
+        return made, quantisation.for_dequantize(made, dtype, stored[1])
+    made = schemes.for_quantize(
+        dtype, format, block, scale_rounding, has_tensor_scale, scale_layout, rounding
+    )
+    return made, quantisation.for_quantize(made, dtype)
 
 
 def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:

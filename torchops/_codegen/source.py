@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from torchops._dtypes import CPP_NAMES, is_narrow_float
+from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._program.interpreter import interpret
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import Node
-from torchops._program.schedule import Domain, Launch, Operand, Role
+from torchops._program.program import CODECS, Node
+from torchops._program.schedule import Domain, Grain, Launch, Operand, Role
 
 
 class CFunction(NamedTuple):
@@ -27,7 +27,7 @@ class CFunction(NamedTuple):
 
     @property
     def head(self) -> str:
-        kind = CPP_NAMES[self.dtype]
+        kind = STORED_AS[self.dtype]
         return f"{kind} c_{self.name}({', '.join(f'{kind} {x}' for x in 'ab'[: self.arity])})"
 
     @property
@@ -90,18 +90,22 @@ class Writer:
             return self._define(at, f"i64(number[{slot}])")
         if node.op == "noise_at":
             return self._noise(at, operands[0], operands[1].name, node.value)
+        if node.op in CODECS:
+            return self._define(at, f"{node.op}({', '.join(x.name for x in operands)})")
         if node.op != "piece":
             return self._define(at, f"t{at}.value")
         if self.launch.domains[at] == Domain.ELEMENT:
             return self._load(at, node.value)
         k, column = self.launch.operands.index(node.value), operands[0].name if operands else "0"
-        fetch = f"row.template fetch<{CPP_NAMES[node.dtype]}, {k}>({column})"
+        fetch = f"row.template fetch<{STORED_AS[node.dtype]}, {k}>({column})"
+        if self.launch.domains[at] == Domain.GROUP:
+            fetch = f"group.template fetch<{STORED_AS[node.dtype]}, {k}>()"
         return self._define(at, _loaded(node.dtype, fetch))
 
     def cast(
         self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, noise: Variable | None
     ) -> Variable:
-        kind = CPP_NAMES[dtype]
+        kind = STORED_AS[dtype]
         if (
             x.pack
             and is_narrow_float(x.dtype)
@@ -113,11 +117,11 @@ class Writer:
         value = f"u8({x.name})" if x.dtype == torch.bool else x.name
         value = f"saturate<{kind}>({value})" if saturate else value
         value = f"pick_neighbour<{kind}>({value}, {noise.name})" if noise else value
-        converted = _loaded(dtype, f"convert<{kind}>({value})")
+        converted = _loaded(dtype, f"convert_one<{kind}>({value})")
         return self._define(at, converted)._replace(unconverted=value)
 
     def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
-        return self._define(at, f"bit_cast<{CPP_NAMES[dtype]}>({x.name})")
+        return self._define(at, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
 
     def primitive(self, at: int, op: str, operands: list[Variable]) -> Variable:
         primitive, dtype = PRIMITIVES[op], operands[-1].dtype
@@ -142,8 +146,11 @@ class Writer:
 
     def _ask_for(self, at: int, x: Operand) -> None:
         k = self.launch.operands.index(x)
-        call = f"positions<{k}>" if x.role == Role.position else f"load<{CPP_NAMES[x.dtype]}, {k}>"
-        self.before_lanes[at] = f"const auto& p{at} = io.template {call}();"
+        call = f"positions<{k}>" if x.role == Role.position else f"load<{STORED_AS[x.dtype]}, {k}>"
+        pack = (
+            f"unpaired(io.template {call}())" if x.grain == Grain.pair else f"io.template {call}()"
+        )
+        self.before_lanes[at] = f"const auto& p{at} = {pack};"
 
     def unit(
         self, header: str, body: str, qualifier: str, declare: Callable[[CFunction], str]
@@ -176,26 +183,44 @@ class Writer:
     def scalar_functor(self) -> str:
         """A function of one element of each input, for the plain loop."""
         inputs = enumerate(self.program.inputs)
-        parameters = ", ".join(f"{CPP_NAMES[dtype]} p{at}" for at, dtype in inputs)
+        parameters = ", ".join(f"{STORED_AS[dtype]} p{at}" for at, dtype in inputs)
         body = [*self.statements.values(), f"return {stored(self.results[0])};"]
         return self.struct(*block(f"TORCHOPS_FUNCTOR auto operator()({parameters}) const", body))
 
     def nodes_in(self, domain: Domain) -> list[int]:
         return [at for at in self.statements if self.launch.domains[at] == domain]
 
+    def gather(
+        self, roots: Sequence[int], is_known: Callable[[int], bool]
+    ) -> tuple[list[int], list[int]]:
+        """The elements to compute for the roots, in order; and the known ones that they use."""
+        reached, computed, recalled = set(roots), list[int](), list[int]()
+        for at in filter(reached.__contains__, reversed(self.nodes_in(Domain.ELEMENT))):
+            if is_known(at):
+                recalled.append(at)
+            else:
+                computed.append(at)
+                reached.update(self.program.nodes[at].args)
+        return computed[::-1], recalled
+
     def store(self, k: int, y: Variable) -> Sink:
-        kind = CPP_NAMES[y.dtype]
+        kind = STORED_AS[y.dtype]
+        if self.launch.operands[k].grain == Grain.pair:
+            return Sink(kind, y.name, f"io.template store<{k}>(paired({{}}));")
         if y.unconverted and is_narrow_float(y.dtype):  # hardware narrows a pack at a time
             lane = f"before_narrowing({y.unconverted})"
             return Sink("f32", lane, f"io.template store<{k}>(convert<{kind}>({{}}));")
         return Sink(kind, stored(y), f"io.template store<{k}>({{}});")
 
     def pack_step(
-        self, nodes: Sequence[int], sinks: Sequence[Sink], first: Sequence[str] = ()
+        self, nodes: Sequence[int], sinks: Sequence[Sink], recalled: Mapping[int, str] = {}
     ) -> list[str]:
-        lanes = [*first, *(self.statements[at] for at in nodes)]
+        """`recalled` gives the packs of the values that are known."""
+        lanes = [f"const auto v{at} = k{at}[e];" for at in recalled]
+        lanes += (self.statements[at] for at in nodes)
         lanes += [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
         return [
+            *(f"const auto& k{at} = {pack};" for at, pack in recalled.items()),
             *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
             *(f"Pack<{sink.kind}, N> r{k};" for k, sink in enumerate(sinks)),
             *block("TORCHOPS_EACH_LANE(e, N)", lanes),
@@ -211,11 +236,17 @@ def block(head: str, lines: Sequence[str]) -> list[str]:
     return [head + " {", *("  " + line for line in lines), "}"]
 
 
+def step(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
+    """A call that takes the lines as a function of a cursor."""
+    *most, end = block(f"{call}([&](auto& {cursor}) TORCHOPS_STEP", lines)
+    return [*most, end + ");"]
+
+
 # A bool is a C++ bool while it is computed with, and a byte in memory.
 
 
 def _type(dtype: torch.dtype) -> str:
-    return "bool" if dtype == torch.bool else CPP_NAMES[dtype]
+    return "bool" if dtype == torch.bool else STORED_AS[dtype]
 
 
 def _loaded(dtype: torch.dtype, bits: str) -> str:
@@ -227,4 +258,4 @@ def stored(x: Variable) -> str:
 
 
 def _from_slot(dtype: torch.dtype, slot: str) -> str:
-    return _loaded(dtype, f"from_slot<{CPP_NAMES[dtype]}>({slot})")
+    return _loaded(dtype, f"from_slot<{STORED_AS[dtype]}>({slot})")

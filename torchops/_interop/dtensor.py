@@ -50,7 +50,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _Sharding:
+class Sharding:
     """How a result of `shape` lies on the mesh."""
 
     op: str
@@ -61,7 +61,7 @@ class _Sharding:
     @staticmethod
     def choose(
         op: str, operands: Sequence[Any], shape: torch.Size, outs: Sequence[Tensor] | None
-    ) -> _Sharding:
+    ) -> Sharding:
         """As `out` lies, or else as the first operand that is sharded on each mesh dimension.
 
         Partial sums are reduced first, because no operator here is linear.
@@ -75,7 +75,7 @@ class _Sharding:
         for axis in range(leaders[0].device_mesh.ndim):
             candidates = (_aligned(x.placements[axis], x.shape, shape) for x in leaders)
             placements.append(next((p for p in candidates if not p.is_replicate()), Replicate()))
-        return _Sharding(op, leaders[0].device_mesh, tuple(placements), shape)
+        return Sharding(op, leaders[0].device_mesh, tuple(placements), shape)
 
     def local(self, name: str, x: Any) -> Any:
         """The part of an operand that this rank needs. A plain 0-d tensor counts as replicated."""
@@ -177,7 +177,7 @@ def _whole(x: Any) -> Any:
 
 @torch.no_grad()
 def _raise_together(
-    shardings: Sequence[_Sharding], on_shards: Callable[[], object], on_wholes: Callable[[], object]
+    shardings: Sequence[Sharding], on_shards: Callable[[], object], on_wholes: Callable[[], object]
 ) -> None:
     """Checks overflow="raise" before any write. A rank that raised alone would hang the others.
 
@@ -197,7 +197,7 @@ def _raise_together(
         on_wholes()
 
 
-def _written(outs: Sequence[Tensor]) -> None:
+def mark_written(outs: Sequence[Tensor]) -> None:
     torch.autograd.graph.increment_version(outs)
 
 
@@ -213,7 +213,7 @@ def cast(
 ) -> Tensor:
     arguments.check("cast", "x", x, DTensor, "a DTensor when scale or out is one")
     like = operators.cast(outline(x), dtype, outline(scale), _checked_seed(seed), None, options)
-    sharding = _Sharding.choose("cast", [x], x.shape, None if out is None else [out])
+    sharding = Sharding.choose("cast", [x], x.shape, None if out is None else [out])
     source, local_scale = sharding.local("x", x), sharding.local("scale", scale)
     if options["overflow"] == "raise":
         _raise_together(
@@ -226,7 +226,7 @@ def cast(
     local = operators.cast(source, dtype, local_scale, seed, target, options)
     if out is None:
         return sharding.wrap(local, like)
-    _written([out])
+    mark_written([out])
     return out
 
 
@@ -252,7 +252,7 @@ def cast_many(
         options,
     )
     shardings = [
-        _Sharding.choose("cast_many", [x], x.shape, None if outs is None else [outs[index]])
+        Sharding.choose("cast_many", [x], x.shape, None if outs is None else [outs[index]])
         for index, x in enumerate(tensors)
     ]
     sources = [s.local("tensors", x) for s, x in zip(shardings, tensors, strict=True)]
@@ -286,7 +286,7 @@ def cast_many(
         if outs is None:
             for index, local in zip(members, locals_, strict=True):
                 results[index] = shardings[index].wrap(local, likes[index])
-    _written(outs or [])
+    mark_written(outs or [])
     return results
 
 
@@ -305,10 +305,10 @@ def transform(
     likes = operators.call("transform", outlines, [outline(x) for x in inputs], trace.program)
     has_rows = parse(trace.program).has_rows
     shape = _shared_rows(likes) if has_rows else likes[0].shape
-    sharding = _Sharding.choose("transform", inputs, shape, outs)
+    sharding = Sharding.choose("transform", inputs, shape, outs)
     if not has_rows and any(like.shape != shape for like in likes):
         # Results of different shapes cannot share a sharding, so every rank computes them whole.
-        sharding = _Sharding("transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, shape)
+        sharding = Sharding("transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, shape)
     locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
     program = trace.program
     if parse(program).positions:
@@ -320,5 +320,5 @@ def transform(
         results = operators.call("transform", None, locals_, program)
         return [sharding.wrap(local, like) for local, like in zip(results, likes, strict=True)]
     operators.call("transform", [sharding.local_out(y, y.shape) for y in outs], locals_, program)
-    _written(outs)
+    mark_written(outs)
     return outs

@@ -11,7 +11,10 @@ from torch._C import DispatchKey, DispatchKeySet
 from torchops import _extension  # noqa: F401
 
 _library = torch.library.Library("torchops", "FRAGMENT")
-_NAMES = "cast cast_many convert_halfs shuffle_channel cat_shuffle _unshuffle_split transform"
+_NAMES = """
+    cast cast_many convert_halfs shuffle_channel cat_shuffle _unshuffle_split transform quantize
+    dequantize
+"""
 
 
 def _fake(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -95,7 +95,7 @@ def _save_for_backward(seed: Tensor) -> None:
         )
 
 
-for _name in ("cast", "cast_many", "convert_halfs", "transform"):
+for _name in ("cast", "cast_many", "convert_halfs", "transform", "dequantize"):
     for _overload, _rule in (("default", _computed), ("out", _written)):
         torch.library.register_torch_dispatch(
             getattr(getattr(_ops, _name), _overload),

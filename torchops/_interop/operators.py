@@ -39,6 +39,22 @@ def cast(
     return call("cast", out, x, dtype, scale=scale, seed=seed, **options)
 
 
+def quantize(x: Tensor, format: str, *, tensor_scale: Any, seed: Any, **options: Any) -> Any:
+    seed = arguments.seed_for("quantize", seed, options["rounding"], x.device)
+    factor = _tensor_scale("quantize", tensor_scale)
+    return call("quantize", None, x, format, tensor_scale=factor, seed=seed, **options)
+
+
+def dequantize(*args: Any, tensor_scale: Any, out: Tensor | None, **options: Any) -> Any:
+    return call(
+        "dequantize", out, *args, tensor_scale=_tensor_scale("dequantize", tensor_scale), **options
+    )
+
+
+def _tensor_scale(op: str, given: Any) -> Tensor | None:
+    return None if given is None else arguments.scale_tensor(op, "tensor_scale", given)
+
+
 def cast_many(
     tensors: list[Tensor],
     dtype: torch.dtype,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchops import _arguments as arguments
+from torchops._dtypes import OPAQUE
 from torchops._program.program import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -53,7 +54,13 @@ def _one_by_one(op: Any, size: int, *args: Any, **kwargs: Any) -> Any:
         return op(*one_args, **one_kwargs)
 
     examples = [example(index) for index in range(max(size, 1))]
-    return tree_map(lambda *xs: _Batch(torch.stack(xs)[:size]), *examples)
+    return tree_map(lambda *xs: _Batch(_stacked(xs)[:size]), *examples)
+
+
+def _stacked(xs: Sequence[Tensor]) -> Tensor:
+    if xs[0].dtype not in OPAQUE:
+        return torch.stack(list(xs))
+    return torch.stack([x.view(torch.uint8) for x in xs]).view(xs[0].dtype)
 
 
 def _cast(op: Any, size: int, x: Any, dtype: torch.dtype, **options: Any) -> Any:
@@ -91,9 +98,28 @@ def _shuffle(op: Any, size: int, given: Any, *args: Any, **kwargs: Any) -> Any:
     return tree_map(lambda x: _Batch(x.unflatten(0, images)), results)
 
 
+def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
+    """quantize and dequantize: the batch is one more dimension, unless something spans a tensor."""
+    tensors = [x for x in args if isinstance(x, Tensor | _Batch)]
+    block, layout = options.get("block"), options.get("scale_layout", "rows")
+    is_along_rows = layout == "rows" and (not block or block[0] == 1)
+    if (
+        (block is not None and not block)
+        or layout == "swizzled"
+        or options.get("rounding") == "stochastic"
+        or args[len(tensors)] == "nvfp4"
+        or any(_rank(x) < 2 - is_along_rows for x in tensors)
+    ):
+        return _one_by_one(op, size, *args, **options)
+    options.pop("seed", None)
+    batched = (_expanded(x, size) for x in tensors)
+    return tree_map(_Batch, op(*batched, *args[len(tensors) :], **options))
+
+
 def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     program = parse(text)
-    if program.positions or len(inputs) != len(program.inputs):
+    swizzles = any(step.op == "swizzled" for step in program.layouts)
+    if program.positions or swizzles or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
     if program.has_rows or program.folds:
         # Rows that are joined must match, and each example needs its own sums.
@@ -150,6 +176,8 @@ _VMAP_RULES: dict[str, Callable[..., Any]] = {
     "cat_shuffle": _shuffle,
     "_unshuffle_split": _shuffle,
     "transform": _transform,
+    "quantize": _blocks,
+    "dequantize": _blocks,
 }
 
 for _name, _rule in _VMAP_RULES.items():

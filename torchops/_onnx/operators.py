@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchops import _arguments as arguments
-from torchops._dtypes import is_float8
+from torchops._dtypes import OPAQUE, is_float8
 from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert
@@ -20,7 +20,7 @@ from torchops._onnx.term import Term, number, op, sizes
 from torchops._ort.dtypes import BY_CODE
 from torchops._program import casts
 from torchops._program.interpreter import interpret
-from torchops._program.program import Node, Program, parse
+from torchops._program.program import WITHOUT_DERIVATIVE, Node, Program, parse
 
 _STOCHASTIC = (
     'torchops.onnx: rounding="stochastic" cannot be exported, as ONNX has no such rounding; '
@@ -29,6 +29,10 @@ _STOCHASTIC = (
 _NOISE = (
     'torchops.onnx: the noise of dropout, rand_like and rounding="stochastic" cannot be exported, '
     'as ONNX has no such noise; export in eval mode, and with rounding="nearest"'
+)
+_QUANTISED = (
+    "torchops.onnx: quantize and dequantize cannot be exported, as ONNX's own operators have other "
+    "rules; export the model before quantising it"
 )
 _RAISE = (
     'torchops.onnx: overflow="raise" cannot be exported, as an ONNX model cannot raise; '
@@ -104,7 +108,34 @@ def transform(inputs: Sequence[Any], program: str) -> list[Any]:
     return _exported(parse(program), inputs)
 
 
+def quantize(
+    x: Any,
+    format: str,
+    block: Sequence[int] | None = None,
+    scale_rounding: str | None = None,
+    tensor_scale: Any = None,
+    scale_layout: str = "rows",
+    rounding: str = "nearest",
+    seed: Any = None,
+) -> list[Any]:
+    raise ValueError(_QUANTISED)
+
+
+def dequantize(
+    data: Any,
+    scale: Any,
+    format: str,
+    dtype: int,
+    block: Sequence[int] | None = None,
+    tensor_scale: Any = None,
+    scale_layout: str = "rows",
+) -> Any:
+    raise ValueError(_QUANTISED)
+
+
 def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    if any(node.op in WITHOUT_DERIVATIVE or node.dtype in OPAQUE for node in program.nodes):
+        raise ValueError(_QUANTISED)
     rows, ranks = Rows(program, inputs), program.ranks([len(x.shape) for x in inputs])
     terms = interpret(program, _Reader(inputs, rows), [output.node for output in program.outputs])
     results = []
@@ -153,5 +184,14 @@ class _Reader:
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(torch.ops.torchops, function.__name__).default: function
-    for function in (cast, cast_many, convert_halfs, shuffle_channel, cat_shuffle, transform)
+    for function in (
+        cast,
+        cast_many,
+        convert_halfs,
+        shuffle_channel,
+        cat_shuffle,
+        transform,
+        quantize,
+        dequantize,
+    )
 }

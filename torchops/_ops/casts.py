@@ -48,7 +48,7 @@ def cast(
         memory_format: the layout of the result.
         out: is written and returned, in place of a new tensor.
     """
-    if seed is None and rounding == "stochastic" and type(x) is Tensor and not _recorder():
+    if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
         seed = arguments.draw_seed(x.device)
     if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
         if out is None:
@@ -73,7 +73,7 @@ def cast(
         )
     if out is not None:
         arguments.check_tensor("cast", "out", out)
-    if tracer := _recorder():
+    if tracer := recorder.tracing():
         options |= {"scale": scale, "seed": seed, "out": out}
         return tracer.call(cast, "torchops::cast", [x, dtype], options)  # type: ignore[no-any-return]
     if arguments.has_sharded(x, scale, out):
@@ -154,11 +154,6 @@ def convert_halfs(
     if out is not None:
         arguments.check_tensor("convert_halfs", "out", out)
     return operators.call("convert_halfs", out, x, dtype, overflow=overflow)  # type: ignore[no-any-return]
-
-
-def _recorder() -> recorder.Recorder | None:
-    """Set inside a function that transform is tracing."""
-    return None if is_dynamo_compiling() else recorder.current()
 
 
 def _check_options(op: str, dtype: object, overflow: object, rounding: object) -> None:

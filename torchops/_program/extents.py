@@ -34,6 +34,7 @@ class Guard(NamedTuple):
     extent: Extent
     test: str  # "==" or "<", with 0 on the right
     outcome: bool
+    modulus: int = 0  # unless it is 0, the remainder is compared
 
 
 class Ruler:
@@ -57,6 +58,9 @@ class Ruler:
     def less(self, a: Extent, b: Extent) -> bool:
         return self._test(a.minus(b), "<")
 
+    def divides(self, divisor: int, extent: Extent) -> bool:
+        return self._test(extent, "==", divisor)
+
     def place_in(self, known: list[Extent], extent: Extent) -> int:
         """The index of its equal among the `known`, to which it is added if it has none."""
         if extent in known:
@@ -75,9 +79,10 @@ class Ruler:
         if at == len(ordered) or not self.equal(ordered[at], extent):
             ordered.insert(at, extent)
 
-    def _test(self, extent: Extent, test: str) -> bool:
+    def _test(self, extent: Extent, test: str, modulus: int = 0) -> bool:
         value = extent.constant + sum(self._lengths[at] * times for at, times in extent.terms)
+        value = value % modulus if modulus else value
         outcome = value == 0 if test == "==" else value < 0
         if extent.terms:
-            self.guards[Guard(extent, test, outcome)] = None
+            self.guards[Guard(extent, test, outcome, modulus)] = None
         return outcome

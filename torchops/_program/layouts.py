@@ -10,12 +10,16 @@ that length and no other dimension. csrc/ops/shapes.h works the steps out for ea
                 Python's arithmetic on two lengths
     resize      the first operand, with the length of the second
     join        the operands side by side, as from torch.cat
+    columns     the operand's shape, column-major in its last two dimensions
+    swizzled    the one dimension that holds a matrix under scale_layout="swizzled"
 
 These are their first operand, once it has passed a check:
 
     same        its length is the second's
     filled      its length is not 0
     aligned     it has one element for each row of the second
+    even        its length is even
+    scales      the second operand has the shape of the third
 """
 
 from __future__ import annotations
@@ -23,8 +27,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
-CHECKS = ("same", "filled", "aligned")
-_ARITIES = {"resize": 2, "same": 2, "filled": 1, "aligned": 2} | dict.fromkeys(ARITHMETIC, 2)
+CHECKS = ("same", "filled", "aligned", "even", "scales")
+_ARITIES = {
+    **dict.fromkeys(("filled", "even", "columns", "swizzled"), 1),
+    **dict.fromkeys(("resize", "same", "aligned", *ARITHMETIC), 2),
+    "scales": 3,
+}
 
 
 class Step(NamedTuple):
@@ -42,7 +50,7 @@ class Step(NamedTuple):
     @property
     def length_of(self) -> int | None:
         """The operand whose length it has, if that is known."""
-        if self.op in CHECKS or (self.op == "broadcast" and len(self.args) == 1):
+        if self.op in (*CHECKS, "columns") or (self.op == "broadcast" and len(self.args) == 1):
             return self.args[0]
         return self.args[1] if self.op == "resize" else None
 

@@ -7,6 +7,7 @@ the values that they have in common. The launch's program has these operations i
     piece      an operand of the launch; with an index, its element there, or 0 for an index below 0
     extent     the launch's extent of that number
     noise_at   32 random bits from a seed and a position; its value is the stream
+    group_max  the largest of each group (grains.py)
 
 and its reductions name a sweep where they named a layout.
 """
@@ -23,9 +24,20 @@ import torch
 from torchops._extension import native
 from torchops._program import rows
 from torchops._program.extents import ONE, ZERO, Extent, Ruler
+from torchops._program.grains import Grains, refused
 from torchops._program.graph import Graph, Value
-from torchops._program.program import MAX_NODES, REDUCTIONS, Node, Program
-from torchops._program.schedule import ANYWHERE, ONCE, Domain, Fold, Launch, Operand, Request, Role
+from torchops._program.program import MAX_NODES, ON_BLOCKS, REDUCTIONS, Node, Program
+from torchops._program.schedule import (
+    ANYWHERE,
+    ONCE,
+    Domain,
+    Fold,
+    Grain,
+    Launch,
+    Operand,
+    Request,
+    Role,
+)
 
 _COLUMNS = -1  # in place of a layout: the positions are the columns of each row
 _MERGES = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum"}
@@ -38,6 +50,7 @@ class _Place(NamedTuple):
     start: Extent = ZERO
     length: Extent = ONE
     column: int | None = None  # for ANYWHERE, the node that counts from `start`
+    grain: object = Grain.element
 
 
 # Yields each node and place whose value it needs. A program can be too deep for recursion.
@@ -51,7 +64,7 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
 class _Planner:
     def __init__(self, program: Program, request: Request, lengths: Sequence[int]) -> None:
         self.program, self.request, self.ruler = program, request, Ruler(program, lengths)
-        self.graph = Graph()
+        self.graph, self.grains = Graph(), Grains(program, self.ruler)
         self.sweeps: list[Extent] = []
         self.starts, self.extents = [ZERO], list[Extent]()
         # Inputs and constants keep their order, and so their slots.
@@ -61,13 +74,16 @@ class _Planner:
         # Where each node changes its source; None if it is the same all along its row.
         self.cuts: dict[int, list[Extent] | None] = {}
         for at in program.needed([program.outputs[number].node for number in request.outputs]):
-            self.cuts[at] = self._cuts(at, program.nodes[at])
+            node = program.nodes[at]
+            if node.op not in ON_BLOCKS:
+                self.grains.follow(at, node, self.cuts)
+            self.cuts[at] = self._cuts(at, node)
 
     def launch(self) -> Launch:
         stores = dict(store for number in self.request.outputs for store in self._stores(number))
         flat = Program(self.program.inputs, tuple(self.graph.nodes), (), ())
         results = [value.index for value in stores.values()]
-        needed = flat.needed(results) if results else []
+        needed = flat.needed(results)
         loads = [flat.nodes[at].value for at in needed if flat.nodes[at].op == "piece"]
         operands = (*stores, *dict.fromkeys(loads))
         slots = len(self.slots) + len(self.extents)
@@ -78,7 +94,8 @@ class _Planner:
         walks_rows = (
             len(self.sweeps) > 1
             or any(flat.nodes[at].op in REDUCTIONS for at in needed)
-            or any(x.fold != Fold.none or x.sweep == ANYWHERE for x in operands)
+            or any(x.fold != Fold.none or x.sweep == ANYWHERE or x.swizzles >= 0 for x in operands)
+            or bool(self.grains.group)
             or (bool(self.sweeps) and any(x.sweep == ONCE for x in stores))
             or (self.request.in_place and any(x.sweep == ONCE for x in loads))
         )
@@ -87,9 +104,10 @@ class _Planner:
             node = flat.nodes[at]
             if node.op == "piece":
                 is_row = walks_rows and node.value.sweep < 0
-                domains[at] = Domain.ROW if is_row else Domain.ELEMENT
-            elif node.op in REDUCTIONS:
-                domains[at] = Domain.ROW
+                swept = Domain.GROUP if node.value.grain == Grain.group else Domain.ELEMENT
+                domains[at] = Domain.ROW if is_row else swept
+            elif node.op in (*REDUCTIONS, "group_max"):
+                domains[at] = Domain.ROW if node.op in REDUCTIONS else Domain.GROUP
             else:
                 domains[at] = max((domains[arg] for arg in node.args), default=Domain.SCALAR)
         return Launch(
@@ -102,6 +120,8 @@ class _Planner:
             tuple(self.sweeps),
             tuple(self.extents),
             tuple(self.ruler.guards),
+            self.grains.group if self.sweeps else 0,
+            self.request.takes_largest,
         )
 
     def _stores(self, number: int) -> Iterator[tuple[Operand, Value]]:
@@ -109,6 +129,10 @@ class _Planner:
         dtype = self.program.nodes[at].dtype
         if number in self.program.folds:
             at = self.program.folds[number].args[0]
+        origin = self.program.nodes[self.program.origin(at)]
+        if origin.op in ("pairs", "swizzle") or at in self.grains.grouped:
+            yield from self._quantised_stores(number, at, origin)
+            return
         for place in self._places(at, layout):
             value, fold = self._value(at, place), Fold.none
             if number in self.request.summed:
@@ -116,6 +140,36 @@ class _Planner:
                 fold = Fold.total if is_total else Fold.columns
             piece = Operand(Role.output, number, dtype, *place[:3], fold)
             yield piece, value.to(dtype) if fold == Fold.none else value
+
+    def _quantised_stores(
+        self, number: int, at: int, origin: Node
+    ) -> Iterator[tuple[Operand, Value]]:
+        grains, dtype, swizzles = self.grains, self.program.nodes[at].dtype, -1
+        if number in self.program.folds:
+            raise refused("needs a gradient that has the shape of a block's scales")
+        if origin.op == "swizzle":
+            swizzles = origin.layouts[0]
+        if origin.op == "pairs":
+            at, grain, length = origin.args[0], Grain.pair, self.ruler.length(origin.layouts[0])
+        elif at in grains.grouped:
+            grain, length = Grain.group, grains.grouped[at]
+        elif self.cuts[at] is None:
+            yield (
+                Operand(Role.output, number, dtype, ONCE, swizzles=swizzles),
+                self._value(at, _Place()),
+            )
+            return
+        else:
+            raise refused("swizzles what are not scales")
+        for start, part in self._bounds(at, length):
+            place = self._swept(start, part)
+            if grain == Grain.pair:
+                grains.check_pairs(start, part)
+            else:
+                grains.check_start(start, swizzles >= 0)
+                place = place._replace(grain=grain)
+            piece = Operand(Role.output, number, dtype, *place[:3], Fold.none, grain, swizzles)
+            yield piece, self._value(at, place)
 
     def _cuts(self, at: int, node: Node) -> list[Extent] | None:
         ruler = self.ruler
@@ -125,7 +179,10 @@ class _Planner:
                 self.program.has_rows and ruler.equal(ruler.length(layout), ONE)
             ):
                 return None
-        sources = [self.cuts[node.args[position]] for position in node.sources("value")]
+        operands = [node.args[position] for position in node.sources("value")]
+        sources = [self.cuts[operand] for operand in operands]
+        if node.op in ON_BLOCKS:
+            return self.grains.cuts(at, node, sources[0])
         if node.op in (*REDUCTIONS, "pick", "length"):
             return None
         cuts: list[Extent] = []
@@ -155,9 +212,8 @@ class _Planner:
             if self.ruler.less(ZERO, length):
                 yield position, start, (start := start.plus(length))
 
-    def _bounds(self, at: int, layout: int) -> list[tuple[Extent, Extent]]:
-        """The start and length of each piece of a node, in a row of that layout."""
-        length = self.ruler.length(layout)
+    def _bounds(self, at: int, length: Extent) -> list[tuple[Extent, Extent]]:
+        """The start and length of each piece of a node, in a row of that length."""
         if not self.ruler.less(ZERO, length):
             return []
         edges = [ZERO, *(self.cuts[at] or ()), length]
@@ -167,14 +223,14 @@ class _Planner:
         if not self.program.has_rows:  # the operator picks the dimension of the one sweep
             self.sweeps = [ZERO]
             return [_Place(0, ZERO, ZERO)]
-        places = []
-        for start, length in self._bounds(at, layout):
-            if self.ruler.equal(length, ONE):
-                places.append(_Place(ONCE, start))
-            else:
-                sweep = self.ruler.place_in(self.sweeps, length)
-                places.append(_Place(sweep, start, self.sweeps[sweep]))
-        return places
+        return [
+            _Place(ONCE, start) if self.ruler.equal(length, ONE) else self._swept(start, length)
+            for start, length in self._bounds(at, self.ruler.length(layout))
+        ]
+
+    def _swept(self, start: Extent, length: Extent) -> _Place:
+        sweep = self.ruler.place_in(self.sweeps, length)
+        return _Place(sweep, start, self.sweeps[sweep])
 
     def _value(self, at: int, place: _Place) -> Value:
         pending: list[tuple[tuple[int, _Place], _Steps]] = []
@@ -208,6 +264,10 @@ class _Planner:
             return self.slots[at]
         if node.op == "input":
             return self._piece(Role.input, at, node.dtype, place)
+        if node.op in ON_BLOCKS:
+            return (yield from self._on_blocks(at, node, place))
+        if place.grain == Grain.group and node.op in ("column", "noise", "cat"):
+            raise refused("makes scales with cat, noise or indices")
         if node.op == "length":
             return self._extent(ruler.length(node.layouts[0]))
         if node.op == "column":
@@ -218,7 +278,8 @@ class _Planner:
             args = (seed.index, counter.index)
             return graph.add(Node("noise_at", node.dtype, args, node.value[0]))
         if node.op == "slice":
-            start = place.start.plus(ruler.length(node.layouts[1]))
+            per = self.grains.group if place.grain == Grain.group else 1
+            start = place.start.plus(ruler.length(node.layouts[1]), per)
             return (yield node.args[0], place._replace(start=start))
         if node.op == "cat":
             for position, start, end in self._parts(node):
@@ -237,6 +298,38 @@ class _Planner:
             return operands[0]
         return graph.add(node._replace(args=tuple(x.index for x in operands)))
 
+    def _on_blocks(self, at: int, node: Node, place: _Place) -> _Steps:
+        (operand,), grains = node.args, self.grains
+        source = self.program.origin(operand)
+        origin = self.program.nodes[source]
+        if self.cuts[at] is not None and place.sweep < 0:
+            raise refused("takes single elements of a quantised row")
+        if node.op == "block_max":
+            if self.cuts[at] is None:
+                return (
+                    yield from self._reduced(node._replace(op="row_max", value=node.layouts[:1]))
+                )
+            grains.check_whole(place.start, place.length, grains.grouped[at])
+            x = yield operand, place._replace(grain=Grain.element)
+            return self.graph.add(Node("group_max", node.dtype, (x.index,), (place.sweep,)))
+        if node.op == "spread" and self.cuts[at] is not None:
+            grains.check_start(place.start)
+            place = place._replace(grain=Grain.group)
+        elif node.op == "unpairs":
+            if origin.op == "pairs":
+                return (yield origin.args[0], place)
+            grains.check_pairs(place.start, place.length)
+            piece = Operand(Role.input, source, origin.dtype, *place[:3], grain=Grain.pair)
+            return self.graph.add(Node("piece", node.dtype, (), piece))
+        elif node.op == "unswizzle" and origin.op == "input":
+            if place.sweep >= 0:
+                grains.check_start(place.start, True)
+            piece = Operand(
+                Role.input, source, node.dtype, *place[:3], Fold.none, place.grain, node.layouts[0]
+            )
+            return self.graph.add(Node("piece", node.dtype, (), piece))
+        return (yield operand, place)
+
     def _reduced(self, node: Node) -> _Steps:
         result = None
         for place in self._places(node.args[0], node.layouts[0]):
@@ -248,7 +341,7 @@ class _Planner:
     def _picked(self, node: Node) -> _Steps:
         index = yield node.args[1], _Place()
         result = self.graph.number("literal", 0, node.dtype)
-        for start, length in self._bounds(node.args[0], node.layouts[0]):
+        for start, length in self._bounds(node.args[0], self.ruler.length(node.layouts[0])):
             column = index - self._extent(start)
             inside = (column >= 0) & (column < self._extent(length))
             place = _Place(ANYWHERE, start, length, inside.where(column, -1).index)
@@ -257,7 +350,8 @@ class _Planner:
 
     def _piece(self, role: object, number: int, dtype: torch.dtype, place: _Place) -> Value:
         args = () if place.column is None else (place.column,)
-        return self.graph.add(Node("piece", dtype, args, Operand(role, number, dtype, *place[:3])))
+        piece = Operand(role, number, dtype, *place[:3], grain=place.grain)
+        return self.graph.add(Node("piece", dtype, args, piece))
 
     def _extent(self, extent: Extent) -> Value:
         if extent == ZERO:

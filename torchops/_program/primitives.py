@@ -176,6 +176,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),
     "opaque": Primitive(None, _refusing(_OPAQUE)),
+    # A call in which a derivative would reach this one is refused.
+    "quantised": Primitive(None),
     # The first operand's value. Its gradient goes to the second, and its tangent is the third's.
     "steer": Primitive(None, lambda g, y, a, b, c: (None, g, g), 3),
 }

@@ -34,6 +34,17 @@ and, on rows, with layouts as their value. An operand is first broadcast to its 
     fold       sums what broadcasting repeats; [the operand's, the result's]. It may only be a
                result, or be cast to one
 
+and, for quantisation, where a block is so many elements along a row:
+
+    block_max  the largest of each block; [its length, the operand's layout, the result's]
+    spread     for each element, its block's entry; [the length, the result's layout]
+    pairs      float4 codes, two to a byte; [the operand's layout, the result's]
+    unpairs    the reverse; [the result's]
+    swizzle    a matrix under scale_layout="swizzled"; [the operand's, the result's]
+    unswizzle  the reverse; [the result's]
+    float4_code, float4_value, divide_by_scale
+               as in csrc/numeric. None of these has a derivative
+
 and, for a backward that the function's author wrote:
 
     unknown    stands for a value that only the backward has; its value is a serial number
@@ -57,7 +68,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
+from torchops._dtypes import DTYPES, FLOAT4, OPAQUE, is_narrow_float, name_of, wrap
 from torchops._extension import native
 from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
@@ -69,14 +80,25 @@ CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
 REDUCTIONS = ("row_sum", "row_max", "row_min")
 ON_ROWS = (*REDUCTIONS, "pick", "slice", "cat", "length", "column")
+ON_BLOCKS = ("block_max", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
+# The types of their operands and their result.
+CODECS = {
+    "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
+    "float4_value": [(torch.uint32, torch.float32)],
+    "divide_by_scale": [(torch.float32,) * 3],
+}
+WITHOUT_DERIVATIVE = ("quantised", *ON_BLOCKS, *CODECS)
 # Where the layouts begin in the value of each operation that has some.
-_FIRST_LAYOUT = {"noise": 1, "custom": 1} | dict.fromkeys((*ON_ROWS, "expand", "fold"), 0)
+_FIRST_LAYOUT = dict.fromkeys((*ON_ROWS, *ON_BLOCKS, "expand", "fold"), 0)
+_FIRST_LAYOUT |= dict.fromkeys(("noise", "custom", "block_max", "spread"), 1)
 
 Flow = Literal["value", "gradient", "tangent"]
 # The operands that each of those depends on, where that is not all of them.
 _FLOWS = {
-    "detach": {"gradient": slice(0), "tangent": slice(0)},
-    "bits": {"gradient": slice(0), "tangent": slice(0)},
+    **{
+        op: {"gradient": slice(0), "tangent": slice(0)}
+        for op in ("detach", "bits", *WITHOUT_DERIVATIVE)
+    },
     "steer": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2, 3)},
     "custom": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2)},
     "pullback": {"gradient": slice(0, None, 2), "tangent": slice(0, None, 2)},
@@ -84,7 +106,7 @@ _FLOWS = {
 
 _COMPUTED_FLOATS = (torch.float32, torch.float64)
 _REDUCED = (*_COMPUTED_FLOATS, torch.int32, torch.int64, torch.uint64)
-_BY_NAME = {name_of(dtype): dtype for dtype in DTYPES}
+_BY_NAME = {name_of(dtype): dtype for dtype in (*DTYPES, *OPAQUE)}
 
 
 class Node(NamedTuple):
@@ -147,7 +169,7 @@ class Program:
     def has_rows(self) -> bool:
         """Whether the last dimension differs from the others."""
         steps = (step.op != "broadcast" for step in self.layouts)
-        return any(steps) or any(node.op in ON_ROWS for node in self.nodes)
+        return any(steps) or any(node.op in (*ON_ROWS, *ON_BLOCKS) for node in self.nodes)
 
     @functools.cached_property
     def folds(self) -> dict[int, Node]:
@@ -164,17 +186,28 @@ class Program:
     def step(self, layout: int) -> Step:
         return self.layouts[layout - len(self.inputs)]
 
+    @functools.cached_property
+    def swizzles(self) -> dict[int, Node]:
+        """By the number of the output that each gives."""
+        origins = (self.nodes[self.origin(output.node)] for output in self.outputs)
+        return {number: node for number, node in enumerate(origins) if node.op == "swizzle"}
+
+    def origin(self, at: int) -> int:
+        """The first node that has the same bits."""
+        while self.nodes[at].op == "bits" or self.nodes[at].passes_on:
+            at = self.nodes[at].args[0]
+        return at
+
     def loop_of(self, number: int) -> int:
         """The layout of the elements that an output is computed from."""
-        return (
-            self.folds[number].layouts[0] if number in self.folds else self.outputs[number].layout
-        )
+        last = self.folds.get(number) or self.swizzles.get(number)
+        return last.layouts[0] if last else self.outputs[number].layout
 
     def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
         """The nodes that `roots` are computed from, or that their derivatives reach, in order."""
         reached = set(roots)
         found = []
-        for index in range(max(roots), -1, -1):
+        for index in range(max(roots, default=-1), -1, -1):
             node = self.nodes[index]
             if index in reached and (node.dtype.is_floating_point or flow == "value"):
                 found.append(index)
@@ -193,7 +226,8 @@ class Program:
         ranks = list(of_inputs)
         for step in self.layouts:
             is_row = not step.shaping and step.op != "broadcast"
-            ranks.append(max(int(is_row), *(ranks[at] for at in step.shaping), 0))
+            rank = max(int(is_row), *(ranks[at] for at in step.shaping), 0)
+            ranks.append(1 if step.op == "swizzled" else rank)
         return ranks
 
     def shaped_by(self, output: Output) -> list[int]:
@@ -326,7 +360,15 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
         f"{entry!r} has a missing or stray value",
     )
     value: Any = None
-    if op in NUMBERS:
+    if op not in ("bits", *ON_BLOCKS) and not {dtype, *types}.isdisjoint(OPAQUE):
+        fits = False
+    elif op in CODECS:
+        fits = (*types, dtype) in CODECS[op]
+    elif op in ON_BLOCKS:
+        value, first = _indices(entry[3], 2**62), _FIRST_LAYOUT[op]
+        _indices(entry[3][first:], layout_count)
+        fits = 0 not in value[:first] and _fits_blocks(op, dtype, types, len(value) - first)
+    elif op in NUMBERS:
         fits, value = not args, _number(entry[3], dtype)
     elif op == "noise":
         fits, value = (
@@ -366,6 +408,13 @@ def _fits_rows(op: str, dtype: torch.dtype, types: list[torch.dtype], layouts: i
         return set(types) == {dtype} and layouts == len(types) + 1
     takes = _REDUCED if op in REDUCTIONS else _COMPUTED_FLOATS if op == "fold" else DTYPES
     return dtype in takes and (types, layouts) == ([dtype], {"slice": 3, "fold": 2}.get(op, 1))
+
+
+def _fits_blocks(op: str, dtype: torch.dtype, types: list[torch.dtype], layouts: int) -> bool:
+    codes = {"pairs": (torch.uint32, FLOAT4), "unpairs": (FLOAT4, torch.uint32)}
+    kept = (dtype if op.endswith("swizzle") else torch.float32,) * 2
+    count = 2 if op in ("block_max", "pairs", "swizzle") else 1
+    return (*types, dtype) == codes.get(op, kept) and layouts == count
 
 
 def _number(value: Any, dtype: torch.dtype) -> bool | int | float:

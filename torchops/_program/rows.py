@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from torchops._program.graph import Graph, Value
-from torchops._program.program import Node, Program
+from torchops._program.program import ON_BLOCKS, Node, Program
 
 # A part of a gradient, and the layout whose length it has; None for 1.
 Term = tuple[Value, int | None]
@@ -54,7 +54,7 @@ def lengths(program: Program, short: Collection[int]) -> list[int | None]:
     found: list[int | None] = []
     own: int | None
     for at, node in enumerate(program.nodes):
-        if node.op in ("noise", "custom", "column", "expand", "slice", "cat", "fold"):
+        if node.op in ("noise", "custom", "column", "expand", "slice", "cat", "fold", *ON_BLOCKS):
             own = node.layouts[-1]
         elif node.op in ("input", "unknown"):
             own = at if node.op == "input" else unknowns.get(at)

@@ -16,9 +16,9 @@ from torchops._extension import native
 from torchops._program.extents import ONE, ZERO, Extent, Guard
 from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import REDUCTIONS, Flow, Output, Program
+from torchops._program.program import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output, Program
 
-Role, Fold = native.Role, native.Fold
+Role, Fold, Grain = native.Role, native.Fold, native.Grain
 # In place of a sweep: one element of each row; and one at a column that the kernel computes.
 ONCE, ANYWHERE = -1, -2
 
@@ -28,7 +28,8 @@ class Domain(enum.IntEnum):
 
     SCALAR = 0  # one value for the whole launch
     ROW = 1
-    ELEMENT = 2
+    GROUP = 2
+    ELEMENT = 3
 
 
 class Request(NamedTuple):
@@ -39,6 +40,7 @@ class Request(NamedTuple):
     summed: tuple[int, ...] = ()  # the outputs whose folds have something to sum
     along: tuple[int, ...] = ()  # and of those, the ones that also sum along the sweep
     in_place: bool = False
+    takes_largest: bool = False  # in place of each sum, of terms that are not negative
 
 
 class Operand(NamedTuple):
@@ -51,6 +53,8 @@ class Operand(NamedTuple):
     start: Extent = ZERO
     length: Extent = ONE
     fold: Any = Fold.none
+    grain: Any = Grain.element
+    swizzles: int = -1  # if it is swizzled, the layout of its matrix
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Launch:
     sweeps: tuple[Extent, ...] = ()  # their lengths
     extents: tuple[Extent, ...] = ()  # for the slots after the constants'
     guards: tuple[Guard, ...] = ()
+    group: int = 0  # the elements in one (grains.py)
+    takes_largest: bool = False
 
     @property
     def cost(self) -> int:
@@ -79,11 +85,15 @@ class Launch:
         return sum(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
 
     @property
+    def reduces_groups(self) -> bool:
+        return any(self.program.nodes[at].op == "group_max" for at in self.domains)
+
+    @property
     def read_late(self) -> list[int]:
         """The operands that are still being read while results are written."""
         reached = set(self.results)
         for at in reversed(self.domains):
-            if at in reached and self.domains[at] == Domain.ELEMENT:
+            if at in reached and self.domains[at] >= Domain.GROUP:
                 reached.update(self.program.nodes[at].args)
         nodes = (self.program.nodes[at] for at in reached)
         pieces = {node.value for node in nodes if node.op == "piece"}
@@ -123,6 +133,7 @@ class Result(NamedTuple):
     layout: int
     loop: int  # the layout of what it is computed from, which for a fold is larger
     is_fold: bool
+    is_swizzled: bool
     shaped_by: list[int]  # those that may widen the loop
     gradient_reaches: list[int]
     tangent_from: list[int]
@@ -136,11 +147,13 @@ class Outline(NamedTuple):
     has_rows: bool
     constants: list[int]  # the bits of each, for the slots after the inputs'
     results: list[Result]
+    # The inputs whose gradients, and whose tangents, would have to pass through quantisation.
+    quantised: tuple[list[int], list[int]]
 
 
 def outline(program: Program) -> Outline:
-    def inputs(node: int, flow: Flow) -> list[int]:
-        return [at for at in program.needed([node], flow) if at < len(program.inputs)]
+    def inputs(roots: list[int], flow: Flow) -> list[int]:
+        return [at for at in program.needed(roots, flow) if at < len(program.inputs)]
 
     results = [
         Result(
@@ -148,11 +161,15 @@ def outline(program: Program) -> Outline:
             y.layout,
             program.loop_of(number),
             number in program.folds,
+            number in program.swizzles,
             [] if program.has_rows else program.shaped_by(Output(y.node, program.loop_of(number))),
-            inputs(y.node, "gradient"),
-            inputs(y.node, "tangent"),
+            inputs([y.node], "gradient"),
+            inputs([y.node], "tangent"),
         )
         for number, y in enumerate(program.outputs)
     ]
     constants = [program.nodes[at].slot() for at in program.constants]
-    return Outline(program.inputs, program.layouts, program.has_rows, constants, results)
+    computed = (program.nodes[at] for at in program.needed([y.node for y in program.outputs]))
+    entering = [at for node in computed if node.op in WITHOUT_DERIVATIVE for at in node.args]
+    quantised = (inputs(entering, "gradient"), inputs(entering, "tangent"))
+    return Outline(program.inputs, program.layouts, program.has_rows, constants, results, quantised)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._dtypes import CPP_NAMES, compute_type
+from torchops._dtypes import OPAQUE, STORED_AS, compute_type
 from torchops._program.program import Node
-from torchops._trace import casts, limits, names, number, promotion, row_calls, views
+from torchops._torch import tree_leaves
+from torchops._trace import casts, limits, names, number, promotion, quantisation, row_calls, views
 from torchops._trace.functions import EASY_POWERS, FUNCTIONS, OF_ROUNDED, TESTS
 from torchops._trace.recording import Outcome, Recording
 
@@ -40,12 +41,22 @@ def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[
 
 def record(
     trace: Recording, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
-) -> Outcome | tuple[Outcome, ...] | Tensor:
+) -> Outcome | Sequence[Outcome] | Tensor:
     """A tensor is one of the operands, which the call returns as it is."""
     if kwargs.pop("out", None) is not None:
         raise names.refused(
             f"passes out= to {name}", "return the value, and pass out= to transform"
         )
+    if name in ("torchops::quantize", "torchops::dequantize"):
+        return getattr(quantisation, name.partition("::")[2])(trace, *args, **kwargs)  # type: ignore[no-any-return]
+    if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
+        return _view(trace, args[0], dtype)
+    for operand in tree_leaves((args, kwargs)):
+        if isinstance(operand, Tensor) and operand.dtype in OPAQUE:
+            raise TypeError(
+                f"torchops.transform: fn calls {name} on {operand.dtype}, which it can only "
+                "return, dequantize, or view as torch.uint8"
+            )
     if name in ("torchops::cast", "torchops::convert_halfs"):
         if name.endswith("halfs"):
             func(trace.example(args[0]), args[1])  # checks the dtypes
@@ -57,8 +68,6 @@ def record(
         x.is_aliased = True
         value = x.value.steered(None, None) if name == "data" else x.value
         return Outcome.like(x, value, differentiable=name != "data", is_alias=True)
-    if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
-        return _view(trace, args[0], dtype)
 
     given = [*args, *kwargs.values()]
     is_on_rows = row_calls.has(name, given)
@@ -143,7 +152,7 @@ def _conversion(
 
 
 def _view(trace: Recording, tensor: Tensor, dtype: torch.dtype) -> Outcome:
-    if dtype not in CPP_NAMES or dtype.itemsize != tensor.dtype.itemsize:
+    if dtype not in STORED_AS or dtype.itemsize != tensor.dtype.itemsize:
         raise names.refused(
             f"views {tensor.dtype} as {dtype}, which is not a supported dtype of the same width",
             "do that outside",

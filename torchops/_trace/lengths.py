@@ -52,6 +52,9 @@ def _size(trace: Recording, layout: int, back: int) -> Any:
     step = trace.graph.step_of(layout)
     if step is None:
         return _input_size(trace, trace.places[layout], back)
+    if step.op == "swizzled":
+        matrix = (size(trace, step.args[0], each) for each in (1, 0))
+        return 1 if back else number.derive_quietly(_swizzled, *matrix)
     if back or step.op == "broadcast":
         sizes = [size(trace, each, back) for each in step.shaping]
         moving = [x for x in sizes if type(x) is Number or x != 1] or [1]
@@ -71,6 +74,10 @@ def _input_size(trace: Recording, place: int, back: int) -> Any:
     if back >= trace.rank_at(place):
         return 1
     return Number(trace.tape, trace.tape.step(lambda x: x.shape[-1 - back], [place], quiet=True))
+
+
+def _swizzled(rows: Any, columns: Any) -> Any:
+    return (rows + 127) // 128 * ((columns + 3) // 4) * 512
 
 
 def _wider(a: Any, b: Any) -> Any:

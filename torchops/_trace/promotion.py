@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._dtypes import is_float8
+from torchops._dtypes import OPAQUE, is_float8
 
 
 def stand_in(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
     """With `tracked`, a float one is the result of an operation that autograd recorded."""
     shape = () if is_scalar else (1,)
+    if dtype in OPAQUE:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     if not (tracked and dtype.is_floating_point):
         return torch.ones(shape, dtype=dtype, device="cpu")
     with torch.enable_grad():

@@ -30,6 +30,11 @@ def current() -> Recorder | None:
     return active.get(threading.get_ident())
 
 
+def tracing() -> Recorder | None:
+    """As `current`, for code that Dynamo may be reading."""
+    return None if torch.compiler.is_dynamo_compiling() else current()
+
+
 def _item(results: Callable[[], Any], at: int) -> Any:
     return results()[at]
 
@@ -209,10 +214,11 @@ class Recorder(TorchFunctionMode):
                 symbol.tensor.copy_(tensor)
                 trace.note_edge(symbol)
 
+        may_have_gradient = (self._with_grad or self._backwards) and (outcome.differentiable or outcome.target)
         if custom.is_inside_forward():
             if symbol not in self._unsettled:
                 self._unsettled.append(symbol)
-        elif not torch.is_grad_enabled() and (self._with_grad or self._backwards):
+        elif may_have_gradient and not torch.is_grad_enabled():
             # A tensor that is changed under no_grad keeps its gradient, and tangents still flow.
             before = trace.edges.get(edge_of(symbol.tensor))  # type: ignore[arg-type]
             symbol.value = value.steered(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from torchops import _arguments as arguments
-from torchops._dtypes import CPP_NAMES, compute_type
+from torchops._dtypes import STORED_AS, compute_type
 from torchops._program.graph import Graph, Value
 from torchops._trace import names, number, promotion
 from torchops._trace.number import Number, Tape
@@ -144,7 +144,7 @@ class Recording:
 
     def tensor_input(self, place: int, name: str) -> Symbol:
         x = self.tape.values[place]
-        if x.dtype not in CPP_NAMES:
+        if x.dtype not in STORED_AS:
             raise TypeError(
                 f"torchops.transform: {name} is {x.dtype}; supported are bool and the integer and "
                 "real float dtypes"

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../uses.h"
+#include "group.h"
 #include "packs.h"
 #include "row_run.h"
 #include "total.h"
@@ -16,9 +17,12 @@ template <class F, class Hints>
 class Row {
   template <int K>
   using UseOf = At<K, typename F::Uses>;
+  friend cpu::Group<Row, F, Hints>;
 
  public:
   static constexpr int lanes = Hints::lanes;
+
+  using Group = cpu::Group<Row, F, Hints>;
 
   template <class Rule>
   using Total = cpu::Total<Rule>;
@@ -28,22 +32,25 @@ class Row {
     Row& row;
     i64 column, pack;
     int from, to;
+    i64 in_group = 0;  // the packs before it
 
     template <class T, int K>
     TORCHOPS_HOST decltype(auto) load() const {
-      const T* first = reinterpret_cast<const T*>(row.template at<K, T>(column));
+      constexpr int per = UseOf<K>::lanes_in_entry, count = lanes / per;
+      using Values = Pack<T, count>;
+      const T* first = reinterpret_cast<const T*>(row.template at<K, T>(u64(column) / per));
       if constexpr (Hints::access(K) == Access::repeated) {
-        return repeat<lanes>(*first);
+        return repeat<count>(*first);
       } else if constexpr (Hints::access(K) == Access::adjacent && !Hints::ragged) {
-        if (row.prefetches_) prefetch<sizeof(T) * lanes, kLoadAhead>(first);
-        return *reinterpret_cast<const Pack<T, lanes>*>(first);
+        if (row.prefetches_) prefetch<sizeof(Values), kLoadAhead>(first);
+        return *reinterpret_cast<const Values*>(first);
       } else {
-        Pack<T, lanes> values;
+        Values values;
         if (Hints::access(K) == Access::adjacent && is_whole()) {
-          values = *reinterpret_cast<const Pack<T, lanes>*>(first);
+          values = *reinterpret_cast<const Values*>(first);
         } else {
           const i64 step = row.template step<K, T>() / i64(sizeof(T));
-          TORCHOPS_EACH_LANE(e, lanes) values[e] = first[is_whole() || e < to ? e * step : 0];
+          TORCHOPS_EACH_LANE(e, count) values[e] = first[is_whole() || e * per < to ? e * step : 0];
         }
         return values;
       }
@@ -56,16 +63,17 @@ class Row {
       return result;
     }
 
-    template <int K, class T>
-    TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
-      T* first = reinterpret_cast<T*>(row.template at<K, T>(column));
+    template <int K, class T, int Count>
+    TORCHOPS_HOST void store(const Pack<T, Count>& values) const {
+      constexpr int per = lanes / Count;
+      T* first = reinterpret_cast<T*>(row.template at<K, T>(u64(column) / per));
       if (Hints::access(K) == Access::adjacent && is_whole()) {
         if (row.prefetches_) prefetch<sizeof(values), kStoreAhead>(first);
-        *reinterpret_cast<Pack<T, lanes>*>(first) = values;
+        *reinterpret_cast<Pack<T, Count>*>(first) = values;
       } else {
         const i64 step = row.template step<K, T>() / i64(sizeof(T));
-        TORCHOPS_EACH_LANE(e, lanes) {
-          if (is_whole() || e < to) first[e * step] = values[e];
+        TORCHOPS_EACH_LANE(e, Count) {
+          if (is_whole() || e * per < to) first[e * step] = values[e];
         }
       }
     }
@@ -84,7 +92,7 @@ class Row {
       } else {  // the sums have room for whole packs
         auto& sums = *reinterpret_cast<Pack<T, lanes>*>(row.template at<K, T>(column));
         const Pack<T, lanes> terms = from == 0 && is_whole() ? values : only_new(values, T(0));
-        TORCHOPS_EACH_LANE(e, lanes) sums[e] += terms[e];
+        TORCHOPS_EACH_LANE(e, lanes) sums[e] = UseOf<K>::Rule::merge(sums[e], terms[e]);
       }
     }
 
@@ -100,6 +108,11 @@ class Row {
       using Values = Pack<At<I, typename F::Kept>, lanes>;
       return *reinterpret_cast<Values*>(row.kept_ + I * row.kept_bytes_ +
                                         column * sizeof(Values) / lanes);
+    }
+
+    template <class T>
+    TORCHOPS_HOST Pack<T, lanes>& carried(Pack<T, lanes>* values) const {
+      return values[in_group];
     }
 
    private:
@@ -148,7 +161,8 @@ class Row {
       if constexpr (UseOf<k.value>::fold == Fold::total) {
         auto& total = totals_.template at<k.value>();
         total.settle();
-        *reinterpret_cast<decltype(total.value)*>(pieces_[k.value].address) += total.value;
+        auto& sum = *reinterpret_cast<decltype(total.value)*>(pieces_[k.value].address);
+        sum = UseOf<k.value>::Rule::merge(sum, total.value);
       }
     });
   }
@@ -179,6 +193,11 @@ class Row {
     }
   }
 
+  template <int S, class Body>
+  TORCHOPS_HOST void groups(const Body& body) {
+    Group::each(*this, lengths_[S], body);
+  }
+
   template <class... Totals>
   TORCHOPS_HOST void combine(Totals&... totals) const {
     (totals.settle(), ...);
@@ -198,7 +217,7 @@ class Row {
 
  private:
   template <int K>
-  using TotalOf = Choose<UseOf<K>::fold == Fold::total, Total<Sum<typename UseOf<K>::Summand>>, u8>;
+  using TotalOf = Choose<UseOf<K>::fold == Fold::total, Total<typename UseOf<K>::Rule>, u8>;
 
   template <int K, class T>
   TORCHOPS_HOST i64 step() const {

@@ -2,6 +2,7 @@
 // on the shapes alone, and so not on the number of threads.
 #include <cstring>
 #include <memory>
+#include <numeric>
 
 #include "../../numeric/scalar.h"
 #include "run.h"
@@ -16,22 +17,23 @@ void with_summand(int size, Visit visit) {
   size == sizeof(f32) ? visit(static_cast<f32*>(nullptr)) : visit(static_cast<f64*>(nullptr));
 }
 
-// A task is one part of the rows in one slice of one group. Without folds, a slice is a row.
+// A task is one part of the rows in one slice of one batch. Without folds, a slice is a row.
 class Rows {
  public:
   Rows(RowKernel kernel, const void* functor, const RowLoop& loop, int cost)
-      : kernel_(kernel), functor_(functor), loop_(loop), groups_(loop.groups()) {
+      : kernel_(kernel), functor_(functor), loop_(loop), batches_(loop.batches()) {
     const i64 length = loop.longest(), grain = std::max(kGrain / cost, kBlock);
-    rows_ = loop.rows() / groups_;
+    rows_ = loop.rows() / batches_;
+    const i64 unit = loop.group ? std::lcm(swizzle::kColumns * loop.group, kLanes) : kLanes;
     if (loop.is_separable()) {
-      parts_ = std::max<i64>(length / kPartColumns, 1);
+      parts_ = std::max<i64>(length / std::max(kPartColumns, unit), 1);
       if (loop.has(Fold::total)) parts_ = std::min(parts_, kMostSlices);
     }
-    part_ = parts_ == 1 ? length : length / parts_ / kLanes * kLanes;
+    part_ = parts_ == 1 ? length : length / parts_ / unit * unit;
     slices_ = rows_;
     if (loop.folds()) {
       const i64 least = std::max(grain / part_, kLeastRowsInSlice);
-      slices_ = std::max<i64>(std::min(kMostSlices / (groups_ * parts_), rows_ / least), 1);
+      slices_ = std::max<i64>(std::min(kMostSlices / (batches_ * parts_), rows_ / least), 1);
     }
     slice_ = ceil_div(rows_, slices_);
     slices_ = ceil_div(rows_, slice_);
@@ -44,7 +46,7 @@ class Rows {
       const i64 bytes = PartialSums::count(loop_, k, slices_, parts_) * sizeof(f64);
       folds_.push_back({k, static_cast<f64*>(std::memset(scratch(bytes), 0, bytes))});
     }
-    const i64 tasks = groups_ * slices_ * parts_;
+    const i64 tasks = batches_ * slices_ * parts_;
     if (tasks <= grain_) run_tasks(0, tasks);
     else parallel_for(tasks, grain_, [&](i64 begin, i64 end) { run_tasks(begin, end); });
     for (const auto [k, partial] : folds_)
@@ -73,14 +75,17 @@ class Rows {
     run.prefetches = loop_.rows() * loop_.longest() >= kPrefetchFrom * kLanes;
     // Calls the kernel for the rows from `row` up to `last`, or as many as lie evenly.
     const auto start = [&](i64 row, i64 last, i64 column) {
+      run.rows = std::min(last - row, loop_.size[1] - row % loop_.size[1]);
       for (int k = 0; k < loop_.count; ++k) {
         const i64* stride = loop_.operand[k].stride;
-        const i64 skipped = loop_.piece[k].sweep < 0 ? 0 : column * stride[0];
-        pieces[k] = {loop_.address(k, row) + skipped, stride[0], stride[1]};
+        pieces[k] = {loop_.address(k, row) + loop_.offset(k, column), stride[0], stride[1]};
+        if (loop_.piece[k].is_swizzled) {
+          pieces[k].stride = swizzle::kPitch * stride[0];
+          run.rows = std::min(run.rows, swizzle::kRun - row % swizzle::kRun);
+        }
       }
       for (size_t f = 0; f < folds_.size(); ++f)
         pieces[folds_[f].operand] = {reinterpret_cast<u64>(sums + f * sum_bytes), 0, 0};
-      run.rows = std::min(last - row, loop_.size[1] - row % loop_.size[1]);
       kernel_(functor_, run);
       return run.rows;
     };
@@ -89,11 +94,11 @@ class Rows {
       return;
     }
     for (i64 task = begin; task < end; ++task) {
-      const i64 worker = task / parts_, part = task % parts_, group = worker / slices_;
+      const i64 worker = task / parts_, part = task % parts_, batch = worker / slices_;
       const i64 length = part == parts_ - 1 ? widest : part_;
       if (parts_ > 1) run.lengths = &length, run.is_first_part = part == 0;
-      i64 row = group * rows_ + worker % slices_ * slice_;
-      for (const i64 last = std::min(row + slice_, (group + 1) * rows_); row < last;) {
+      i64 row = batch * rows_ + worker % slices_ * slice_;
+      for (const i64 last = std::min(row + slice_, (batch + 1) * rows_); row < last;) {
         const i64 stop = std::min(last, row + kRowsInOneSum);
         while (row < stop) row += start(row, stop, part * part_);
         for (size_t f = 0; f < folds_.size(); ++f)
@@ -110,7 +115,8 @@ class Rows {
                                        : worker * loop_.length[piece.sweep] + part * part_);
     with_summand(piece.summand_size, [&](auto* from) {
       from = reinterpret_cast<decltype(from)>(sums);
-      for (i64 c = 0; c < count; ++c) to[c] += std::exchange(from[c], 0);
+      for (i64 c = 0; c < count; ++c)
+        to[c] = merged(loop_.folds_largest, to[c], std::exchange(from[c], 0));
     });
   }
 
@@ -124,7 +130,8 @@ class Rows {
         f64* total =
             reinterpret_cast<f64*>(sums.partial) + result * sums.terms * sums.width + first;
         for (i64 term = 1; term < sums.terms; ++term) {
-          for (i64 c = 0; c < count; ++c) total[c] += total[term * sums.width + c];
+          for (i64 c = 0; c < count; ++c)
+            total[c] = merged(sums.takes_largest, total[c], total[term * sums.width + c]);
         }
         with_dtype(sums.dtype, [&](auto tag) {
           using T = typename decltype(tag)::type;
@@ -139,7 +146,7 @@ class Rows {
   RowKernel kernel_;
   const void* functor_;
   const RowLoop& loop_;
-  i64 groups_, rows_, slices_, slice_, parts_ = 1, part_, grain_;
+  i64 batches_, rows_, slices_, slice_, parts_ = 1, part_, grain_;
   std::vector<Folded> folds_;
 };
 
@@ -149,10 +156,14 @@ RowVariant variant_for(const RowLoop& loop) {
   RowVariant variant;
   const i64* end = loop.length + loop.sweeps;
   variant.lanes = loop.longest() < kLanes ? kShortRowLanes : kLanes;
-  variant.ragged = std::any_of(loop.length, end, [&](i64 length) {
-    return length < variant.lanes || (loop.in_place && length % variant.lanes != 0);
-  });
-  variant.keeps = loop.reductions && loop.longest() <= kKeepUpTo;
+  while (loop.group % variant.lanes != 0 && variant.lanes > kShortRowLanes) variant.lanes /= 2;
+  const bool pads = loop.in_place || loop.group;
+  variant.ragged =
+      loop.group % variant.lanes != 0 || std::any_of(loop.length, end, [&](i64 length) {
+        return length < variant.lanes || (pads && length % variant.lanes != 0);
+      });
+  variant.keeps = loop.reductions && !loop.group && loop.longest() <= kKeepUpTo;
+  variant.carries = loop.group <= kCarryUpTo;
   for (int k = 0; k < loop.count; ++k) variant.accesses[k] = loop.access(k);
   return variant;
 }

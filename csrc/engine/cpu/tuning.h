@@ -49,6 +49,9 @@ constexpr int kStoreAhead = 2048;
 // Rows up to this length keep costly values between their phases, in the cache.
 constexpr i64 kKeepUpTo = 1 << 18;
 
+// And groups up to this length, on the stack.
+constexpr i64 kCarryUpTo = 1024;
+
 // The lanes for rows that are shorter than a pack: one register of float32.
 constexpr int kShortRowLanes = 8;
 

@@ -73,7 +73,7 @@ struct Dim {
 
 // Rows (row_plan.h). Every field is whole words, so that the host can write them one by one.
 struct RowsHeader {
-  u64 workers, group_rows, rounds;
+  u64 workers, batch_rows, rounds;
   Dim slices;
   Divider parts;
   u32 is_huge;
@@ -88,6 +88,11 @@ struct Rows : RowsHeader {
     u64 address;  // for a fold, of its partial sums
     i64 step, stride[Rank];
   } operand[K];
+};
+
+struct Machine {
+  int processors;
+  bool has_clusters;
 };
 
 // In place of a team's threads: several warps, as many as the block has.

@@ -24,7 +24,7 @@ struct Summing {
 };
 
 // Every `step`th term from `first`. Eight at a time are added in their own type.
-template <class T>
+template <class Rule, class T = typename Rule::Type>
 TORCHOPS_INLINE f64 sum_of_terms(const PartialSums& sums, i64 start, i64 first, i64 step) {
   const T* terms = global<const T>(sums.partial) + start;
   f64 total = 0;
@@ -35,7 +35,7 @@ TORCHOPS_INLINE f64 sum_of_terms(const PartialSums& sums, i64 start, i64 first, 
       const i64 at = term + e * step;
       some[e] = at < sums.terms ? terms[at * sums.width] : 0;
     }
-    total += halved<Sum<T>, 1>(some)[0];
+    total = merged(sums.takes_largest, total, halved<Rule, 1>(some)[0]);
   }
   return total;
 }
@@ -50,14 +50,16 @@ TORCHOPS_TEAM void summing_step(const Summing& job) {
   const i64 start = result * sums.terms * sums.width + column;
   f64 total = 0;
   if (result < sums.results) {
-    total = sums.summand_size == 4 ? sum_of_terms<f32>(sums, start, t / job.across, step)
-                                   : sum_of_terms<f64>(sums, start, t / job.across, step);
+    const u32 first = t / job.across;
+    if (sums.takes_largest) total = sum_of_terms<Largest<f32>>(sums, start, first, step);
+    else if (sums.summand_size == 4) total = sum_of_terms<Sum<f32>>(sums, start, first, step);
+    else total = sum_of_terms<Sum<f64>>(sums, start, first, step);
   }
   u64* const shared = Team::template shared<kSummingThreads>();
   for (u32 half = kSummingThreads / 2; half >= job.across; half /= 2) {
     if (t >= half && t < 2 * half) shared[t] = bit_cast<u64>(total);
     Team::meet_block();
-    if (t < half) total += bit_cast<f64>(shared[t + half]);
+    if (t < half) total = merged(sums.takes_largest, total, bit_cast<f64>(shared[t + half]));
   }
   if (t >= job.across || result >= sums.results) return;
   const u64 target = sums.target(result, column);

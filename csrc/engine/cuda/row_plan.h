@@ -5,7 +5,7 @@
 // What is added to what within a row follows from this alone, so it may depend on the row's
 // lengths and dtypes, and never on strides, addresses or the number of rows.
 //
-// Without folds, a team takes one row. With them it is a *worker*, which takes a slice of a group's
+// Without folds, a team takes one row. With them it is a *worker*, which takes a slice of a batch's
 // rows and has its own partial sums; there are as many as the GPU runs at once.
 //
 // Where a row and its partial sums are too much for a cluster, there are two passes. The first
@@ -18,11 +18,6 @@
 #include "geometry.h"
 
 namespace torchops::detail::cuda {
-
-struct Machine {
-  int processors;
-  bool has_clusters;
-};
 
 // What the launches of one loop keep in scratch memory.
 struct RowMemory {
@@ -45,6 +40,7 @@ struct RowMemory {
                           size,
                           size == 4 ? DType::f32 : DType::f64,
                           sums.summand_size,
+                          sums.takes_largest,
                           1,
                           {sums.results},
                           {width * size}});
@@ -68,6 +64,7 @@ class RowLaunch {
     reduces_ = loop.reductions && pass != Pass::second;
     choose_packs();
     choose_team();
+    if (loop.group) share_groups();
     describe_operands();
     share_rows();
   }
@@ -89,8 +86,8 @@ class RowLaunch {
       at += sizeof(field) / 8;
     };
     if (variant.saves_totals) memory.totals = memory.take(loop_.rows() * loop_.reductions * 8);
-    const u64 group_rows = loop_.rows() / loop_.groups();
-    put(RowsHeader{workers_, group_rows, ceil_div<u64>(group_rows, slices), Dim::of(slices),
+    const u64 batch_rows = loop_.rows() / loop_.batches();
+    put(RowsHeader{workers_, batch_rows, ceil_div<u64>(batch_rows, slices), Dim::of(slices),
                    Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals,
                    u64(loop_.reductions)});
     for (int d = 1; d < loop_.rank; ++d) put(Dim::of(loop_.size[d]));
@@ -112,20 +109,28 @@ class RowLaunch {
   // Rows from which an index may be too large for a Divider.
   static constexpr i64 kHugeRows = (1ll << 31) - (1 << 16);
 
-  bool is_swept(int k) const { return loop_.piece[k].sweep >= 0 && loop_.operand[k].in_memory(); }
-
   void choose_packs() {
-    int narrowest = 8, read = 0;
+    int narrowest = 8, widest = 1, read = 0;
     for (int k = 0; k < loop_.count; ++k) {
-      if (!is_swept(k)) continue;
+      if (!loop_.is_packed(k) || !loop_.operand[k].in_memory()) continue;
       narrowest = std::min(narrowest, loop_.operand[k].size);
+      widest = std::max(widest, loop_.operand[k].size);
       if (loop_.operand[k].role == Role::input) read += loop_.operand[k].size;
     }
     variant.lanes = std::min(kPackBytes / narrowest, kMostRowLanes);
-    variant.ragged = std::any_of(loop_.length, loop_.length + loop_.sweeps,
-                                 [&](i64 length) { return length % variant.lanes != 0; });
+    const auto divides_rows = [&](int lanes) {
+      return std::all_of(loop_.length, loop_.length + loop_.sweeps,
+                         [&](i64 length) { return length % lanes == 0; });
+    };
+    const bool only_groups = loop_.reduces_groups && !loop_.reductions && !variant.folds &&
+                             widest <= 2 && loop_.group % kGroupLanes == 0 &&
+                             divides_rows(kGroupLanes);
+    if (only_groups) variant.lanes = kGroupLanes;
+    variant.ragged = !divides_rows(variant.lanes);
     read_bytes_ = read * variant.lanes;
-    variant.packs = variant.folds && !reduces_ ? kPacksUnreduced : kPacks;
+    variant.packs = only_groups                  ? kGroupPacks
+                    : variant.folds && !reduces_ ? kPacksUnreduced
+                                                 : kPacks;
     while (variant.packs > 1 && variant.packs * read_bytes_ > kReadBytes) variant.packs /= 2;
     variant.streamed = read_bytes_ > kReadBytes;
   }
@@ -133,7 +138,7 @@ class RowLaunch {
   void choose_team() {
     const i64 packs = ceil_div<i64>(loop_.longest(), variant.lanes);
     const bool may_split = !reduces_ && !loop_.in_place;
-    const bool never_meet = may_split && variant.folds && !loop_.has(Fold::total);
+    const bool never_meet = may_split && variant.folds && !loop_.has(Fold::total) && !loop_.group;
     if (packs <= 32 * variant.packs && (!never_meet || variant.ragged)) choose_short_team(packs);
     else if (may_split) choose_split_team(packs, never_meet);
     else choose_long_team(packs);
@@ -200,21 +205,34 @@ class RowLaunch {
     threads = std::min(round_up<i64>(ceil_div<i64>(needed, parts), multiple), most_threads);
   }
 
+  // A group is held where it is the packs of a few neighbouring threads.
+  void share_groups() {
+    const i64 size = loop_.group;
+    int& width = variant.group_width = 1;
+    while (width < std::min(variant.width, 32) && width * variant.lanes < size) width *= 2;
+    variant.carries = size <= width * variant.lanes;
+    variant.holds_groups = size == width * variant.lanes && !variant.ragged && !variant.streamed;
+    variant.streamed |= variant.folds && !variant.holds_groups;
+    variant.tight &= variant.holds_groups;
+  }
+
   bool is_wide() const { return threads * parts * variant.packs * variant.lanes > kWideRow; }
 
   void describe_operands() {
     variant.rank = loop_.rank - 1;
     variant.in_place = loop_.in_place;
-    variant.keeps = reduces_ && !variant.streamed && (variant.packs <= kPacks || loop_.is_backward);
+    variant.keeps = reduces_ && !variant.streamed && !loop_.group &&
+                    (variant.packs <= kPacks || loop_.is_backward);
     int held = 0;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       variant.accesses[k] = loop_.access(k);
-      if (!is_swept(k) || loop_.is_fold(k)) continue;
+      if (!loop_.is_packed(k) || loop_.is_fold(k)) continue;
       u64 strides = 0;
       for (int d = 1; d < loop_.rank; ++d) strides |= x.stride[d];
       if (variant.accesses[k] == Access::adjacent && !variant.ragged &&
-          (x.address | strides) % std::min(x.size * variant.lanes, 16) == 0) {
+          loop_.group % variant.lanes == 0 &&
+          (x.address | strides) % std::min<i64>(x.size * variant.lanes / loop_.per(k), 16) == 0) {
         variant.accesses[k] = Access::aligned;
       }
       if (x.role != Role::input) continue;
@@ -237,18 +255,18 @@ class RowLaunch {
   void share_rows() {
     workers_ = loop_.rows();
     if (variant.folds) {
-      const i64 groups = loop_.groups(), rows = loop_.rows() / groups;
+      const i64 batches = loop_.batches(), rows = loop_.rows() / batches;
       // Clusters do not fill every processor: each must lie within one group of them.
       const i64 processors = machine_.processors - (cluster() > 2 ? machine_.processors / 11 : 0);
       const i64 resident = variant.most_threads / round_up<u32>(threads * teams, 32);
       const i64 at_once = processors * resident / parts * teams;
-      slices = std::clamp<i64>(at_once / groups, 1, ceil_div(rows, kLeastRowsOfWorker));
+      slices = std::clamp<i64>(at_once / batches, 1, ceil_div(rows, kLeastRowsOfWorker));
       slices = ceil_div(rows, ceil_div(rows, slices));
       if (slices >= kTwoSummingsFrom) {
-        slices = std::min(round_up(slices, kTermsAbreast), at_once / groups);
+        slices = std::min(round_up(slices, kTermsAbreast), at_once / batches);
         slices -= slices % kTermsAbreast;
       }
-      workers_ = groups * slices;
+      workers_ = batches * slices;
     }
     const u64 count = ceil_div<u64>(workers_, teams) * parts;
     if (count >= 1u << 31) throw std::invalid_argument("torchops.transform: too many rows");

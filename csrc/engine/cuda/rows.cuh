@@ -6,6 +6,7 @@
 #pragma once
 
 #include "combine.cuh"
+#include "groups.cuh"
 #include "row_pieces.cuh"
 
 #ifdef __CUDACC__
@@ -28,17 +29,32 @@ class Row {
 
   template <int K>
   using UseOf = At<K, typename F::Uses>;
-  template <int K, class T = typename UseOf<K>::Type>
-  using PackOf = PackAt<T, Hints, Hints::access(K), Hints::is_common(K)>;
+  template <int K>
+  using Type = typename UseOf<K>::Type;
+  template <int K>
+  using Summand = typename UseOf<K>::Rule::Type;
+
+  // A *loose* pack is one of a group that is not held. It is adjacent elements, and may be cut
+  // short.
+  TORCHOPS_INLINE static constexpr int spacing(bool loose) {
+    return loose ? Hints::ragged || F::group % N != 0 : Hints::ragged * warp;
+  }
+  template <int K, bool Loose = false, class T = Type<K>>
+  using PackOf = PackAt<T, N / UseOf<K>::lanes_in_entry, spacing(Loose), Hints::access(K),
+                        Hints::is_common(K)>;
+  friend cuda::Group<Row, F, Hints, Team>;
 
  public:
   static constexpr int lanes = N;
+
+  using Group = cuda::Group<Row, F, Hints, Team>;
 
   template <class Rule>
   using Total =
       cuda::Total<Rule, Choose<Hints::streamed, typename Rule::Long, typename Rule::Type>>;
 
   // The thread's pack `p` of a sweep.
+  template <bool Loose>
   struct Step {
     Row& row;
     int p;
@@ -46,39 +62,47 @@ class Row {
     int left;
 
     template <class T, int K>
-    TORCHOPS_TEAM Pack<T, N> load() const {
-      if constexpr (Hints::is_common(K)) return bit_cast<Pack<T, N>>(pack<K>().load());
-      else return bit_cast<Pack<T, N>>(row.held_.template at<K>()[p]);
+    TORCHOPS_TEAM auto load() const {
+      using Values = Pack<T, N / UseOf<K>::lanes_in_entry>;
+      if constexpr (Loose || Hints::is_common(K)) return bit_cast<Values>(pack<K>().load());
+      else return bit_cast<Values>(row.held_.template at<K>()[p]);
     }
 
     template <int K>
     TORCHOPS_TEAM Pack<u64, N> positions() const {
+      const auto places = pack<K, u8>();
       Pack<u64, N> result;
-      TORCHOPS_EACH_LANE(e, N) result[e] = pack<K, u8>().lane(e);
+      // The compiler then sees that the lanes share their upper words.
+      TORCHOPS_EACH_LANE(e, N)
+        result[e] =
+            Hints::access(K) == Access::aligned ? places.address / N * N + e : places.lane(e);
       return result;
     }
 
-    template <int K, class T>
-    TORCHOPS_TEAM void store(const Pack<T, N>& values) const {
+    template <int K, class Values>
+    TORCHOPS_TEAM void store(const Values& values) const {
       pack<K>().store(values);
     }
 
     template <class Total, class T>
     TORCHOPS_TEAM void reduce(Total& total, Pack<T, N> values) const {
-      TORCHOPS_EACH_LANE(e, N) values[e] = pack<0>().has(e) ? values[e] : Total::neutral();
+      const PackAt<T, N, spacing(Loose), Access::adjacent> lanes{0, 0, left};
+      TORCHOPS_EACH_LANE(e, N) values[e] = lanes.has(e) ? values[e] : Total::neutral();
       total.add(values);
     }
 
     template <int K, class T>
     TORCHOPS_TEAM void fold(const Pack<T, N>& values) const {
+      using Rule = typename UseOf<K>::Rule;
       if constexpr (UseOf<K>::fold == Fold::total) {
         reduce(row.sums_.template at<K>(), values);
       } else if constexpr (Hints::streamed) {
         auto sums = row.round_ ? bit_cast<Pack<T, N>>(partial<K>().load()) : repeat<N>(T(0));
-        TORCHOPS_EACH_LANE(e, N) sums[e] += values[e];
+        TORCHOPS_EACH_LANE(e, N) sums[e] = Rule::merge(sums[e], values[e]);
         partial<K>().store(sums);
       } else {
-        TORCHOPS_EACH_LANE(e, N) row.sums_.template at<K>()[p][e] += values[e];
+        auto& sums = row.sums_.template at<K>()[p];
+        TORCHOPS_EACH_LANE(e, N) sums[e] = Rule::merge(sums[e], values[e]);
       }
     }
 
@@ -92,15 +116,21 @@ class Row {
       return row.kept_.template at<I>()[p];
     }
 
-    template <int K, class T = typename UseOf<K>::Type>
-    TORCHOPS_TEAM PackOf<K, T> pack() const {
-      const i64 step = PackOf<K, T>::is_adjacent ? sizeof(T) : row.rows_.operand[K].step;
-      return {row.template start<K>() + column * step, step, left};
+    template <class T>
+    TORCHOPS_TEAM Pack<T, N>& carried(Pack<T, N>& values) const {
+      return values;
+    }
+
+    template <int K, class T = Type<K>>
+    TORCHOPS_TEAM PackOf<K, Loose, T> pack() const {
+      constexpr int shift = UseOf<K>::lanes_in_entry - 1;
+      const i64 step = PackOf<K>::is_adjacent ? sizeof(T) : row.rows_.operand[K].step;
+      return {row.template start<K>() + (column >> shift) * step, step, left >> shift};
     }
 
     // Of this worker's partial sums.
-    template <int K, class T = typename UseOf<K>::Summand>
-    TORCHOPS_TEAM PackAt<T, Hints, Access::aligned> partial() const {
+    template <int K, class T = Summand<K>>
+    TORCHOPS_TEAM PackAt<T, N, spacing(Loose), Access::aligned> partial() const {
       const u64 first = row.worker_ * row.rows_.length[UseOf<K>::sweep] + column;
       return {row.rows_.operand[K].address + first * sizeof(T), sizeof(T), left};
     }
@@ -121,14 +151,14 @@ class Row {
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
         if constexpr (holds_sums<k.value>())
-          sums_.template at<k.value>() = repeat<P>(repeat<N>(typename UseOf<k.value>::Summand(0)));
+          sums_.template at<k.value>() = repeat<P>(repeat<N>(Summand<k.value>(0)));
       });
-      // A slice takes every so many rows of its group. Teams that share a warp go round equally
+      // A slice takes every so many rows of its batch. Teams that share a warp go round equally
       // often.
       const bool works = worker_ < rows_.workers;
-      const u64 group = rows_.slices.quotient(worker_, rows_.is_huge);
-      const u64 end = works ? (group + 1) * rows_.group_rows : 0;
-      u64 row = group * (rows_.group_rows - rows_.slices.size) + worker_;
+      const u64 batch = rows_.slices.quotient(worker_, rows_.is_huge);
+      const u64 end = works ? (batch + 1) * rows_.batch_rows : 0;
+      u64 row = batch * (rows_.batch_rows - rows_.slices.size) + worker_;
       for (; round_ < rows_.rounds && !(Hints::tight && row >= end); ++round_) {
         const u64 next = row + rows_.slices.size;
         go_to(row, row < end);
@@ -154,7 +184,7 @@ class Row {
 
   template <int S, class Body>
   TORCHOPS_TEAM void sweep(const Body& body) {
-    if (is_last_phase_ ? Hints::saves_totals : Hints::loads_totals) return;
+    if (skips_phase()) return;
     if constexpr (Hints::streamed) {
       const Column chunk = Column(P) * across();
       for (Column first = first_column(); first < length<S>(); first += chunk) {
@@ -162,9 +192,22 @@ class Row {
         each_pack<S>(first, body);
       }
     } else {
-      if constexpr (Hints::tight)
-        each_index<F::operands>([&](auto k) TORCHOPS_STEP { forget<k.value>(); });
+      forget();
       each_pack<S>(first_column(), body);
+    }
+  }
+
+  template <int S, class Body>
+  TORCHOPS_TEAM void groups(const Body& body) {
+    if (skips_phase()) return;
+    if constexpr (Hints::holds_groups) {
+      forget();
+      TORCHOPS_EACH_LANE(p, P) {
+        const Group group = group_of(step<S>(first_column(), p));
+        body(group);
+      }
+    } else {
+      Group::each(*this, rows_.length[S], body);
     }
   }
 
@@ -196,7 +239,8 @@ class Row {
  private:
   template <int K>
   TORCHOPS_INLINE static constexpr bool is_held() {
-    return UseOf<K>::is_read && UseOf<K>::sweep >= 0 && !Hints::is_common(K);
+    return UseOf<K>::is_read && UseOf<K>::sweep >= 0 && !Hints::is_common(K) &&
+           (UseOf<K>::grain == Grain::element || Hints::holds_groups);
   }
   template <int K>
   TORCHOPS_INLINE static constexpr bool holds_sums() {
@@ -204,13 +248,15 @@ class Row {
   }
 
   template <int K>
-  using Held = Choose<is_held<K>(), Pack<typename PackOf<K>::Held, P>, u8>;
+  using Entry = Choose<UseOf<K>::grain == Grain::group, Type<K>, typename PackOf<K>::Held>;
+  template <int K>
+  using Held = Choose<is_held<K>(), Pack<Entry<K>, P>, u8>;
   template <int K>
   using Kept = Pack<Pack<At<K, typename F::Kept>, N>, P>;
   template <int K>
-  using Sums =
-      Choose<UseOf<K>::fold == Fold::total, cuda::Total<Sum<typename UseOf<K>::Summand>, f64>,
-             Choose<holds_sums<K>(), Pack<Pack<typename UseOf<K>::Summand, N>, P>, u8>>;
+  using Sums = Choose<UseOf<K>::fold == Fold::total,
+                      cuda::Total<typename UseOf<K>::Rule, typename UseOf<K>::Rule::Long>,
+                      Choose<holds_sums<K>(), Pack<Pack<Summand<K>, N>, P>, u8>>;
 
   TORCHOPS_TEAM static int threads() {
     return Hints::width == kWarps ? Team::threads() : Hints::width;
@@ -220,6 +266,10 @@ class Row {
     return Column(Hints::split || Hints::clustered ? rows_.parts.divisor : 1) * N * threads();
   }
   TORCHOPS_TEAM bool leads() const { return is_active_ && part_ == 0 && Team::thread() == 0; }
+
+  TORCHOPS_TEAM bool skips_phase() const {
+    return is_last_phase_ ? Hints::saves_totals : Hints::loads_totals;
+  }
 
   TORCHOPS_TEAM Column first_column() const {
     const int t = Team::thread(), own = Hints::ragged ? t / warp * warp * N + t % warp : t * N;
@@ -246,39 +296,58 @@ class Row {
   TORCHOPS_TEAM u64 start() const {
     u64 address = rows_.operand[K].address;
     if (Hints::is_common(K)) return veiled(address);
+    if (Hints::access(K) == Access::swizzled)
+      return address + swizzle::of_row(row_, rows_.operand[K].step, rows_.operand[K].stride[0]);
     TORCHOPS_EACH_LANE(d, Hints::rank) address += index_[d] * rows_.operand[K].stride[d];
     return address;
+  }
+
+  // Past the end of the row, its `left` is not positive.
+  template <int S>
+  TORCHOPS_TEAM Step<false> step(Column first, int p) {
+    const Column column = first + p * across();
+    const Column left = Hints::tight && p < P - 1 ? N * warp : length<S>() - column;
+    return {*this, p, column, int(lesser<Column>(left, N * warp))};
+  }
+
+  TORCHOPS_TEAM Group group_of(const Step<false>& io) {
+    return {*this, io.p, Column(Unsigned<sizeof(Column)>(io.column) / F::group), io.column,
+            io.left};
   }
 
   template <int S, class Body>
   TORCHOPS_TEAM void each_pack(Column first, const Body& body) {
     TORCHOPS_EACH_LANE(p, P) {
-      const Column column = first + p * across();
-      const Column left = Hints::tight && p < P - 1 ? N * warp : length<S>() - column;
-      const Step io{*this, p, column, int(lesser<Column>(left, N * warp))};
-      if (left > 0) body(io);
+      const Step<false> io = step<S>(first, p);
+      if (io.left > 0) body(io);
     }
   }
 
   template <int S>
   TORCHOPS_TEAM void read(Column first) {
-    each_pack<S>(first, [&](const Step& io) TORCHOPS_STEP {
+    each_pack<S>(first, [&](const Step<false>& io) TORCHOPS_STEP {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
         constexpr int K = decltype(k)::value;
-        if constexpr (is_held<K>() && UseOf<K>::sweep == S)
-          held_.template at<K>()[io.p] = io.template pack<K>().load();
+        if constexpr (is_held<K>() && UseOf<K>::sweep == S) {
+          auto& held = held_.template at<K>()[io.p];
+          if constexpr (UseOf<K>::grain == Grain::group)
+            held = group_of(io).template read<Type<K>, K>();
+          else held = io.template pack<K>().load();
+        }
       });
     });
   }
 
   // Or the compiler keeps all that it has computed from the packs, and runs out of registers.
-  template <int K>
   TORCHOPS_TEAM void forget() {
-    if constexpr (is_held<K>() && sizeof(Held<K>) % 4 == 0 && !Hints::ragged) {
-      auto words = bit_cast<Raw<sizeof(Held<K>)>>(held_.template at<K>());
-      TORCHOPS_EACH_LANE(w, int(sizeof(words) / 4)) asm volatile("" : "+r"(words[w]));
-      held_.template at<K>() = bit_cast<Held<K>>(words);
-    }
+    each_index<F::operands>([&](auto k) TORCHOPS_STEP {
+      constexpr int K = decltype(k)::value;
+      if constexpr (Hints::tight && !Hints::ragged && is_held<K>() && sizeof(Entry<K>) % 4 == 0) {
+        auto words = bit_cast<Raw<sizeof(Held<K>)>>(held_.template at<K>());
+        TORCHOPS_EACH_LANE(w, int(sizeof(words) / 4)) asm volatile("" : "+r"(words[w]));
+        held_.template at<K>() = bit_cast<Held<K>>(words);
+      }
+    });
   }
 
   TORCHOPS_TEAM void read_row() {
@@ -292,8 +361,8 @@ class Row {
     go_to(row, true);
     each_index<F::operands>([&](auto k) TORCHOPS_STEP {
       constexpr int K = decltype(k)::value;
-      if constexpr (is_held<K>() && PackOf<K>::is_adjacent) {
-        each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
+      if constexpr (is_held<K>() && PackOf<K>::is_adjacent && UseOf<K>::grain != Grain::group) {
+        each_pack<UseOf<K>::sweep>(first_column(), [&](const Step<false>& io) TORCHOPS_STEP {
           const auto pack = io.template pack<K>();
           const int e = Hints::ragged ? Team::thread() % N : 0;
           if (pack.has(e)) prefetch_to_l2(pack.lane(e));
@@ -306,7 +375,7 @@ class Row {
   TORCHOPS_TEAM void write_sums() {
     [[maybe_unused]] auto& sums = sums_.template at<K>();
     if constexpr (holds_sums<K>()) {
-      each_pack<UseOf<K>::sweep>(first_column(), [&](const Step& io) TORCHOPS_STEP {
+      each_pack<UseOf<K>::sweep>(first_column(), [&](const Step<false>& io) TORCHOPS_STEP {
         io.template partial<K>().store(sums[io.p]);
       });
     } else if constexpr (UseOf<K>::fold == Fold::total) {

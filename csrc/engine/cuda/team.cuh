@@ -27,6 +27,9 @@ struct Team {
     return words;
   }
 
+  // Makes a word of shared memory at least `value`.
+  TORCHOPS_DEVICE static void raise(u32* slot, u32 value) { atomicMax(slot, value); }
+
   // Clusters came with compute capability 9.0, and are not planned for earlier GPUs.
 
   // Says that this block runs, and so has shared memory that others may write.
@@ -39,6 +42,12 @@ struct Team {
   TORCHOPS_DEVICE static void meet_cluster() {
     asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
     await_cluster();
+  }
+
+  TORCHOPS_DEVICE static void raise(u32* slot, u32 value, u32 part) {
+    asm volatile("red.relaxed.cluster.shared::cluster.max.u32 [%0], %1;" ::"r"(remote(slot, part)),
+                 "r"(value)
+                 : "memory");
   }
 
   // A gate counts the words that other blocks send. Unlike meet_cluster, it does not wait for the

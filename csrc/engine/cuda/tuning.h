@@ -87,6 +87,10 @@ constexpr int kWorkerThreads = 384;
 // Longer rows get kernels that gain a little by knowing more. Shorter ones share few kernels.
 constexpr i64 kWideRow = 4096;
 
+// Lanes and packs for a kernel that reduces only groups, of two-byte elements.
+constexpr int kGroupLanes = 16;
+constexpr int kGroupPacks = 2;
+
 // Bounds on the partial sums: a row's parts that have a total each, and the rows that pay for one.
 constexpr int kMostSummedParts = 1024;
 constexpr i64 kLeastRowsOfWorker = 4;
@@ -94,5 +98,11 @@ constexpr i64 kLeastRowsOfWorker = 4;
 // From this many partial sums of a column on, they are added up in two launches.
 constexpr i64 kTwoSummingsFrom = 2048;
 constexpr i64 kTermsAbreast = 64;
+
+// The walk over blocks, in squares of 8 x 8 elements: the least side of a tile, where it can have
+// it; the fewest side by side; and the height past which a cluster takes it.
+constexpr int kSquaresInLine = 16;
+constexpr int kSquaresAbreast = 4;
+constexpr int kTallestTile = 64;
 
 }  // namespace torchops::detail::cuda

@@ -1,0 +1,211 @@
+// The GPU's walk over the blocks of a matrix that do not lie along its input's memory: those of two
+// dimensions, of columns, and of a transposed input. block_plan.h says how threads share them.
+//
+// A thread holds 8 packs from 8 lines of the input. It finds their largest magnitudes, and merges
+// them with the other threads' in shared memory. An elementwise functor then gets each element with
+// its block's largest magnitude, in packs that lie along the output, which may be the other way.
+#pragma once
+
+#include "../../numeric/float4.h"
+#include "../swizzle.h"
+#include "../uses.h"
+#include "block_geometry.h"
+#include "row_pieces.cuh"
+
+#ifdef __CUDACC__
+#include "team.cuh"
+#endif
+
+namespace torchops::detail::cuda {
+
+template <class Hints, class Team>
+class Square {
+  static constexpr int N = kSquareSide;
+  using T = typename Hints::Input;
+  template <class Element, int Lanes = N>
+  using Line =
+      PackAt<Element, Lanes, Hints::ragged, Hints::ragged ? Access::adjacent : Access::aligned>;
+  using Words = Raw<N * sizeof(T)>;
+  static constexpr int words = sizeof(Words) / 4;
+
+ public:
+  // One line of the output.
+  struct Cursor {
+    static constexpr int lanes = N;
+
+    const Square& square;
+    int line;
+
+    template <class Wanted, int K>
+    TORCHOPS_TEAM Pack<Wanted, N> load() const {
+      Pack<Wanted, N> values;
+      TORCHOPS_EACH_LANE(e, N) {
+        if constexpr (K == Blocks::kInput)
+          values[e] = bit_cast<Pack<T, N>>(square.held_[v(e)])[u(e)];
+        else if constexpr (K == Blocks::kLargest) values[e] = square.largest_[owner(u(e), v(e))];
+        else values[e] = bit_cast<Wanted>(load_aligned<true, sizeof(Wanted)>(uniform<K>()));
+      }
+      return values;
+    }
+
+    template <int K>
+    TORCHOPS_TEAM Pack<u64, N> positions() const {
+      Pack<u64, N> result;
+      TORCHOPS_EACH_LANE(e, N) result[e] = square.at(square.blocks_.position, u(e), v(e));
+      return result;
+    }
+
+    template <int K, class Out>
+    TORCHOPS_TEAM void store(const Pack<Out, N>& values) const {
+      if constexpr (K == Blocks::kScale) {
+        TORCHOPS_EACH_LANE(e, N) square.put_scale(u(e), v(e), values[e]);
+      } else if constexpr (same<Out, u32>) {
+        write(paired(values));
+      } else {
+        write(values);
+      }
+    }
+
+   private:
+    TORCHOPS_TEAM int u(int e) const { return Hints::transposes ? line : e; }
+    TORCHOPS_TEAM int v(int e) const { return Hints::transposes ? e : line; }
+
+    template <int K>
+    TORCHOPS_TEAM u64 uniform() const {
+      return veiled(square.blocks_.uniform[K - Blocks::kUniform]);
+    }
+
+    template <class Out, int Lanes>
+    TORCHOPS_TEAM void write(const Pack<Out, Lanes>& values) const {
+      if (!square.has(u(0), v(0))) return;
+      const Blocks& blocks = square.blocks_;
+      const u32 along = Hints::transposes ? square.v_ : square.u_;
+      const u32 across = (Hints::transposes ? square.u_ : square.v_) + line;
+      const i64 pitch = Hints::transposes ? blocks.data.u : blocks.data.v;
+      const int left = (Hints::transposes ? blocks.size_v : blocks.size_u) - along;
+      const u64 first = square.origin(blocks.data) + across * pitch + along / (N / Lanes);
+      Line<Out, Lanes>{first, 1, left / (N / Lanes)}.store(values);
+    }
+  };
+
+  TORCHOPS_TEAM explicit Square(const Blocks& blocks) : blocks_(blocks) {
+    const Division part = blocks.parts.divide(Team::block());
+    const Division across = blocks.tiles_u.divide(part.quotient);
+    const Division down = blocks.tiles_v.divide(across.quotient);
+    matrix_ = blocks.matrices.divide(down.quotient);
+    const u32 threads_v = Team::threads() / Hints::abreast;
+    own_u_ = (Team::team() * Hints::abreast + Team::thread() % Hints::abreast) * N;
+    own_v_ = Team::thread() / Hints::abreast * N;
+    u_ = across.remainder * Team::teams() * Hints::abreast * N + own_u_;
+    v_ = (down.remainder * blocks.parts.divisor + part.remainder) * threads_v * N + own_v_;
+  }
+
+  template <class F>
+  TORCHOPS_TEAM void run(const F& f) {
+    TORCHOPS_EACH_LANE(v, N) {
+      const Line<T> line{at(blocks_.input, 0, v), sizeof(T), int(blocks_.size_u - u_)};
+      held_[v] = has(0, v) ? bit_cast<Words>(line.load()) : repeat<words>(0u);
+    }
+    find_largest();
+    TORCHOPS_EACH_LANE(line, N) {
+      const Cursor io{*this, line};
+      f(io);
+    }
+  }
+
+ private:
+  // The blocks that a square has a share in: one, or one for each of its lines or columns.
+  static constexpr int shares = Hints::spans_u && Hints::spans_v ? 1 : N;
+
+  TORCHOPS_TEAM static int owner(int u, int v) {
+    return !Hints::spans_u ? u : !Hints::spans_v ? v : 0;
+  }
+
+  TORCHOPS_TEAM bool has(int u, int v) const {
+    return u_ + Hints::ragged * u < blocks_.size_u && v_ + Hints::ragged * v < blocks_.size_v;
+  }
+
+  TORCHOPS_TEAM u64 origin(const Plane& x) const {
+    return x.address + matrix_.remainder * x.matrix[0] + matrix_.quotient * x.matrix[1];
+  }
+
+  TORCHOPS_TEAM u64 at(const Plane& x, int u, int v) const {
+    return origin(x) + u_ * x.u + v_ * x.v + u * x.u + v * x.v;
+  }
+
+  // A block's first element writes it.
+  template <class Scale>
+  TORCHOPS_TEAM void put_scale(int u, int v, Scale value) const {
+    if ((Hints::spans_u && u) || (Hints::spans_v && v) || !has(u, v)) return;
+    const u32 block_u = u_ >> blocks_.shift_u, block_v = v_ >> blocks_.shift_v;
+    if (block_u << blocks_.shift_u != u_ || block_v << blocks_.shift_v != v_) return;
+    const Plane& scale = blocks_.scale;
+    const i64 offset = Hints::swizzles
+                           ? swizzle::of_row(block_u + u, 1, scale.u) + swizzle::of_column(block_v)
+                           : (block_u + u) * scale.u + (block_v + v) * scale.v;
+    *global<Scale>(origin(scale) + offset) = value;
+  }
+
+  // Of each element in two words. Magnitudes are ordered as their bits are, with NaN last.
+  TORCHOPS_TEAM static u32 larger(u32 a, u32 b) {
+    if constexpr (sizeof(T) == 4) return greater(a, b);
+#if TORCHOPS_ARCH
+    else return __vmaxu2(a, b);
+#else
+    else return greater(a & 0xffff, b & 0xffff) | greater(a >> 16, b >> 16) << 16;
+#endif
+  }
+
+  TORCHOPS_TEAM Pack<u32, shares> own_largest() const {
+    constexpr u32 magnitudes = sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff;
+    Pack<u32, shares> found = repeat<shares>(0u);
+    TORCHOPS_EACH_LANE(v, N) {
+      TORCHOPS_EACH_LANE(w, words) {
+        u32& word = found[owner(w * N / words, v)];
+        word = larger(word, held_[v][w] & magnitudes);
+      }
+    }
+    if constexpr (sizeof(T) == 2) {
+      TORCHOPS_EACH_LANE(s, shares) {
+        if (Hints::spans_u) found[s] = greater(found[s] & 0xffff, found[s] >> 16);
+        else if (s % 2) found[s] = found[s - 1] >> 16, found[s - 1] &= 0xffff;
+      }
+    }
+    return found;
+  }
+
+  TORCHOPS_TEAM void find_largest() {
+    u32* slots = reinterpret_cast<u32*>(Team::template shared<kMostBlockSlots / 2>());
+    const u32 thread = Team::team() * Team::threads() + Team::thread();
+    const u32 threads = Team::teams() * Team::threads(), count = blocks_.slots;
+    for (u32 s = thread; s < count * (1 + Hints::clustered); s += threads) slots[s] = 0;
+    if constexpr (Hints::clustered) Team::meet_cluster();
+    else Team::meet_block();
+
+    const u32 place_u = own_u_ >> blocks_.shift_u, place_v = own_v_ >> blocks_.shift_v;
+    const u32 first =
+        Hints::spans_v ? place_v * blocks_.pitch + place_u : place_u * blocks_.pitch + place_v;
+    const Pack<u32, shares> own = own_largest();
+    TORCHOPS_EACH_LANE(s, shares) Team::raise(slots + first + s, own[s]);
+    Team::meet_block();
+    if constexpr (Hints::clustered) {
+      for (u32 job = thread; job < count * blocks_.parts.divisor; job += threads) {
+        const Division place = blocks_.parts.divide(job);
+        Team::raise(slots + count + place.quotient, slots[place.quotient], place.remainder);
+      }
+      Team::meet_cluster();
+      slots += count;
+    }
+    TORCHOPS_EACH_LANE(s, shares)
+      largest_[s] = convert<f32>(bit_cast<T>(Unsigned<sizeof(T)>(slots[first + s])));
+  }
+
+  const Blocks& blocks_;
+  Division matrix_;
+  u32 own_u_, own_v_;  // within the tile
+  u32 u_, v_;
+  Pack<Words, N> held_;
+  Pack<f32, shares> largest_;
+};
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,86 @@
+// Float4 (e2m1): 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and their negatives. While it is computed with, a
+// code is the top four bits of a word, and the other bits mean nothing.
+#pragma once
+
+#include "pack.h"
+#include "scalar.h"
+
+namespace torchops::detail {
+inline namespace TORCHOPS_ISA {
+
+// For a power of two as `b`, which makes the product exact.
+TORCHOPS_INLINE f32 scale_and_add(f32 a, f32 b, f32 c) {
+#if TORCHOPS_ARCH
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// `origin` plus the place of |x| among the codes, which is the least of four straight lines.
+TORCHOPS_INLINE u32 among_float4(f32 x, f32 origin) {
+  const f32 size = magnitude(x);
+  const auto place = [&](f32 slope, f32 start) {
+    return scale_and_add(size, slope, origin + start);
+  };
+  const i32 low = lesser(bit_cast<i32>(place(2, 0)), bit_cast<i32>(place(1, 2)));
+  const i32 high = lesser(bit_cast<i32>(place(0.5f, 4)), bit_cast<i32>(origin + 7));
+  return lesser(low, high);
+}
+
+TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
+  return (word & 0x7fffffff) | (bit_cast<u32>(x) & 0x80000000);
+}
+
+// The nearest code, with ties to the even one; it saturates. `x` is not NaN.
+TORCHOPS_INLINE u32 float4_code(f32 x) { return with_sign_of(x, among_float4(x, 0x1p23f) << 28); }
+
+// One of the two neighbours, by distance. Above 8, a float32 has 20 bits for the fraction.
+TORCHOPS_INLINE u32 float4_code(f32 x, u32 random) {
+  return with_sign_of(x, (among_float4(x, 8) << 8) + (random >> 4));
+}
+
+TORCHOPS_INLINE f32 float4_value(u32 code) {
+#if TORCHOPS_ARCH
+  return bit_cast<f32>(i32(code) >> 6 & 0x81c00000) * 0x1p126f;
+#else
+  const i32 size = code >> 28 & 7;
+  const u32 bits = size < 2 ? -size & 0x3f000000 : (size + 252) << 22;
+  return bit_cast<f32>(bits | (code & 0x80000000));
+#endif
+}
+
+// Two codes to a byte, the even one low.
+template <int N>
+TORCHOPS_INLINE Pack<u8, N / 2> paired(const Pack<u32, N>& codes) {
+#if TORCHOPS_ARCH
+  constexpr int lanes = lesser(N, 8);
+  Pack<Unsigned<lanes / 2>, N / lanes> words;
+  TORCHOPS_EACH_LANE(w, N / lanes) {
+    u32 word = 0;
+    TORCHOPS_EACH_LANE(e, lanes) word = __funnelshift_l(codes[(w + 1) * lanes - 1 - e], word, 4);
+    words[w] = word;
+  }
+  return bit_cast<Pack<u8, N / 2>>(words);
+#else
+  Pack<u8, N> nibbles;
+  Pack<u8, N / 2> bytes;
+  TORCHOPS_EACH_LANE(e, N) nibbles[e] = codes[e] >> 28;
+  TORCHOPS_EACH_LANE(e, N / 2) bytes[e] = nibbles[2 * e] + nibbles[2 * e + 1] * 16;
+  return bytes;
+#endif
+}
+
+template <int N>
+TORCHOPS_INLINE Pack<u32, 2 * N> unpaired(const Pack<u8, N>& bytes) {
+  constexpr int size = TORCHOPS_ARCH ? lesser(N, 4) : 1;
+  const auto words = bit_cast<Pack<Unsigned<size>, N / size>>(bytes);
+  Pack<u32, 2 * N> codes;
+  TORCHOPS_EACH_LANE(w, N / size) {
+    TORCHOPS_EACH_LANE(e, 2 * size) codes[2 * size * w + e] = u32(words[w]) << (28 - 4 * e);
+  }
+  return codes;
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail

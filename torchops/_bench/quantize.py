@@ -1,0 +1,175 @@
+"""quantize and dequantize: each format and block, fused with a layer, and before a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchops
+from torchops._bench import data, layers, stock_formats
+from torchops._bench.case import (
+    COMPILE,
+    COPY,
+    EAGER,
+    OURS,
+    Case,
+    Config,
+    Contender,
+    Deferred,
+    Target,
+    Work,
+    at_most,
+    compiled,
+    speedup,
+    stock,
+)
+from torchops._bench.layers import Layer
+from torchops._bench.stock_formats import as_stock
+from torchops._quantized import Quantized
+
+TORCHAO = "torchao"
+
+_LENGTH = 4096
+Options = dict[str, Any]
+# The format, its options, and the share of a copy's bandwidth that it must reach.
+_SCHEMES: dict[str, tuple[str, Options, float]] = {
+    "fp8, row": ("fp8", {}, 0.95),
+    "int8, row": ("int8", {}, 0.95),
+    "fp8, 1x128": ("fp8", {"block": 128}, 0.95),
+    "fp8, 128x128": ("fp8", {"block": (128, 128)}, 0.95),
+    "mxfp8": ("mxfp8", {}, 0.95),
+    "fp8, 128x1": ("fp8", {"block": (128, 1)}, 0.9),
+    "fp8, tensor": ("fp8", {"block": "tensor"}, 0.9),
+    "mxfp4": ("mxfp4", {}, 0.9),
+    "nvfp4": ("nvfp4", {}, 0.9),
+    "nvfp4, given tensor scale": ("nvfp4", {"tensor_scale": 0.002}, 0.9),
+}
+_LAYOUTS = {"fp8, 1x128": "columns", "mxfp8": "swizzled", "nvfp4, given tensor scale": "swizzled"}
+_TRANSPOSED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4")
+_STOCHASTIC = ("fp8, row", "mxfp8", "mxfp4")
+_DECODED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4", "nvfp4")
+_FUSED = ("fp8, row", "fp8, 1x128", "mxfp8")
+
+
+def cases(config: Config) -> Iterator[Case]:
+    def targets(label: str, share: float) -> list[Target]:
+        if config.cuda:
+            return [speedup(f"{label}, {share:.0%} class", share, COPY)]
+        return [speedup("quantize, against torch.compile", 1, COMPILE)]
+
+    for name, (format, options, share) in _SCHEMES.items():
+        headline = {"fp8, row": "quantize to fp8, by row", "mxfp4": "quantize to MXFP4"}.get(name)
+        yield Case(name, partial(_encode, config, format, options), targets("quantize", share), headline)
+    others = [
+        *((name, layout, {"scale_layout": layout}) for name, layout in _LAYOUTS.items()),
+        *((name, "transposed", {}) for name in _TRANSPOSED),
+        *((name, "stochastic", {"rounding": "stochastic", "seed": 1}) for name in _STOCHASTIC),
+    ]
+    for name, kind, more in others:
+        format, options, _ = _SCHEMES[name]
+        prepare = partial(_encode, config, format, options | more, transposed=kind == "transposed")
+        has_target = config.cuda or kind != "stochastic"  # stock torch has no such rounding
+        yield Case(f"{name}, {kind}", prepare, targets("quantize", 0.8) * has_target)
+    for name in _DECODED:
+        prepare = partial(_decode, config, *_SCHEMES[name][:2])
+        yield Case(f"dequantize {name}", prepare, targets("dequantize", 0.9))
+    for label, layer in {"RMSNorm": layers.RMS_NORM, "SwiGLU": layers.SWIGLU}.items():
+        for name in _FUSED:
+            prepare = partial(_fused, config, layer, *_SCHEMES[name][:2])
+            yield Case(f"{label} and {name}", prepare, targets("a layer and quantize", 0.9))
+    small = partial(_encode, config, "fp8", {}, small=True)
+    yield Case("small call, fp8, row", small, [at_most("quantize, a small call", 15e-6)] * config.cuda)
+    if config.cuda:
+        faster = speedup("a float8 linear layer, against bfloat16", 1.4, EAGER)
+        yield Case("float8 linear layer", partial(_linear, config), [faster])
+
+
+def _matrix(config: Config, length: int = _LENGTH, count: int | None = None) -> Tensor:
+    length = length // 16 if config.quick else length
+    shape = ((count or config.elements) // length, length)
+    return data.random(shape, torch.bfloat16, config.device, between=(-3, 3))
+
+
+def _bytes(q: Quantized) -> int:
+    return q.data.nbytes + q.scale.nbytes
+
+
+def _assert_near(q: Quantized, x: Tensor) -> None:
+    """Within a step between the largest codes."""
+    step = 1 / 3 if "4" in q.format else 1 / 7
+    if not ((torchops.dequantize(q) - x).abs() <= step * x.abs().max()).all():
+        raise AssertionError("the result does not decode to its input")
+
+
+def _encode(
+    config: Config, format: str, options: Options, transposed: bool = False, small: bool = False
+) -> Work:
+    x = _matrix(config, 1024, 2**13) if small else _matrix(config)
+    x = x.view(x.shape[::-1]).mT if transposed else x
+    if "tensor_scale" in options:
+        options = options | {"tensor_scale": torch.tensor(options["tensor_scale"], device=x.device)}
+    ours = partial(torchops.quantize, x, format, **options)
+    reads = 2 if options.get("block") == "tensor" or (format, options) == ("nvfp4", {}) else 1
+    traffic = None if small else reads * x.nbytes + _bytes(ours())
+    if "seed" in options:
+        return Work({OURS: ours}, lambda: _assert_near(ours(), x), traffic=traffic)
+
+    plain = partial(stock_formats.quantize, name=format, **options)
+    contenders: dict[str, Contender] = {OURS: ours, **stock(plain, x)}
+    if config.cuda and format != "int8":
+        contenders[TORCHAO] = Deferred(lambda: compiled(stock_formats.in_torchao(format, **options), x).make())
+
+    def check() -> None:
+        q, (wanted, scale) = ours(), plain(x)
+        data.assert_same([as_stock(q.data), as_stock(q.scale).view(scale.shape)], [wanted, scale])
+
+    return Work(contenders, check, "wall" if small else "device", traffic)
+
+
+def _decode(config: Config, format: str, options: Options) -> Work:
+    x = _matrix(config)
+    q = torchops.quantize(x, format, **options)
+    ours, plain = partial(torchops.dequantize, q, x.dtype), stock_formats.dequantize(q, x.dtype)
+    return Work(
+        {OURS: ours, **stock(plain)},
+        lambda: data.assert_same(ours(), plain()),
+        traffic=x.nbytes + _bytes(q),
+    )
+
+
+def _fused(config: Config, layer: Layer, format: str, options: Options) -> Work:
+    x = _matrix(config, _LENGTH if layer.weights else 2 * _LENGTH)
+    args, formula, block = [x, *[x[0].clone()] * layer.weights], layer.formula, options.get("block")
+
+    def fn(*args: Tensor) -> tuple[Tensor, Tensor]:
+        q = torchops.quantize(formula(*args), format, block=block)
+        return q.data, q.scale
+
+    ours: Callable[[], Any] = partial(torchops.transform, fn, *args)
+    q = Quantized(*ours()[:2], format, block)  # type: ignore[call-arg]
+    return Work(
+        {OURS: ours, **stock(lambda *args: stock_formats.quantize(formula(*args), format, block), *args)},
+        lambda: _assert_near(q, formula(*args)),
+        traffic=x.nbytes + _bytes(q),
+    )
+
+
+def _linear(config: Config) -> Work:
+    m, k, n = (256, 256, 256) if config.quick else (8192, 4096, 14336)
+    x, weight = (torch.randn(rows, k, dtype=torch.bfloat16, device=config.device) for rows in (m, n))
+    w = torchops.quantize(weight, "fp8")
+
+    def ours() -> Tensor:
+        q = torchops.quantize(x, "fp8")
+        return torch._scaled_mm(q.data, w.data.mT, q.scale, w.scale.mT, out_dtype=x.dtype)
+
+    def check() -> None:
+        wanted = (x @ weight.mT).float()
+        if (ours() - wanted).norm() > 0.05 * wanted.norm():
+            raise AssertionError("the product is over 5% off that in bfloat16")
+
+    return Work({OURS: ours, EAGER: lambda: x @ weight.mT}, check, lean=False)

@@ -1,0 +1,120 @@
+"""quantize and dequantize on DTensors. Shards stay where they hold whole blocks, and else are gathered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from torchops import _arguments as arguments
+from torchops._arguments import outline
+from torchops._interop import operators
+from torchops._interop.dtensor import Sharding, mark_written
+from torchops._program.schemes import FORMATS
+
+
+def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str, Any]) -> Sharding:
+    """That of the data and the scale alike. `x` has the elements' shape, or float4's."""
+    block = options["block"] or (1, FORMATS[format].block or -1)
+    extents = [*[1] * x.dim(), *block][len(block) :]
+    is_one_job = (
+        options["block"] is not None
+        and not options["block"]
+        or options["scale_layout"] == "swizzled"
+        or options.get("rounding") == "stochastic"
+        or (FORMATS[format].has_tensor_scale and options["tensor_scale"] is None)
+    )
+
+    def holds_whole_blocks(dim: int) -> bool:
+        ways = [
+            n for n, p in zip(x.device_mesh.shape, x.placements, strict=True) if p == Shard(dim)
+        ]
+        if extents[dim] == 1:
+            return True
+        per_entry = 2 if dim == x.dim() - 1 and x.dtype == torch.float4_e2m1fn_x2 else 1
+        fills = scale.shape[dim] * extents[dim] == x.shape[dim] * per_entry
+        return fills and scale.shape[dim] % torch.Size(ways).numel() == 0
+
+    has_strided = any(hasattr(p, "split_factor") for p in x.placements)
+    placements = tuple(
+        p
+        if type(p) is Shard and not (is_one_job or has_strided) and holds_whole_blocks(p.dim)
+        else Replicate()
+        for p in x.placements
+    )
+    return Sharding(op, x.device_mesh, placements, x.shape)
+
+
+def _local(sharding: Sharding, name: str, x: Any) -> Any:
+    """Moved as bytes: the collectives take neither float4 nor float8."""
+    if not isinstance(x, DTensor):
+        return sharding.local(name, x)
+    own = Sharding(sharding.op, sharding.mesh, sharding.placements, x.shape)
+    if x.element_size() > 1:
+        return own.local(name, x)
+    local = x.to_local().view(torch.uint8)
+    as_bytes = DTensor.from_local(
+        local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride()
+    )
+    return own.local(name, as_bytes).view(x.dtype)
+
+
+def _outlines(options: dict[str, Any]) -> dict[str, Any]:
+    """Unlike the tensors' own, these ask for gradients, so that a call on them is refused."""
+    return {name: _tracked_outline(x) for name, x in options.items()}
+
+
+def _tracked_outline(x: Any) -> Any:
+    return outline(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+# Dynamo leaves these two alone. They run as they do eagerly, when its graph is traced again.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def quantize(x: Any, format: str, **options: Any) -> list[Tensor]:
+    arguments.check("quantize", "x", x, DTensor, "a DTensor when tensor_scale or seed is one")
+    seed = options["seed"]
+    likes = operators.quantize(
+        _tracked_outline(x), format, **_outlines(options | {"seed": 0 if seed is None else seed})
+    )
+    sharding = _sharding("quantize", x, likes[1], format, options)
+    if options["rounding"] == "stochastic" and seed is None:
+        seed = sharding.agree(arguments.draw_seed(torch.device(x.device_mesh.device_type)))
+    options |= {"seed": _whole(seed), "tensor_scale": _whole(options["tensor_scale"])}
+    results = operators.quantize(sharding.local("x", x), format, **options)
+    wrapped = [sharding.wrap(y, like) for y, like in zip(results[:2], likes, strict=False)]
+    return wrapped + [DTensor.from_local(g, sharding.mesh) for g in results[2:]]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def dequantize(data: Any, scale: Any, format: str, dtype: torch.dtype, **options: Any) -> Tensor:
+    arguments.check("dequantize", "q.data", data, DTensor, "a DTensor when another tensor is one")
+    like = operators.dequantize(
+        _tracked_outline(data), _tracked_outline(scale), format, dtype, **_outlines(options)
+    )
+    sharding, out = _sharding("dequantize", data, scale, format, options), options["out"]
+    if out is not None:
+        arguments.check("dequantize", "out", out, DTensor, "a DTensor when q.data is one")
+    options |= {"out": None, "tensor_scale": _whole(options["tensor_scale"])}
+    is_in_place = out is not None and (out.device_mesh, out.placements) == (
+        sharding.mesh,
+        sharding.placements,
+    )
+    if is_in_place:
+        options["out"] = out.to_local()
+    local = operators.dequantize(
+        _local(sharding, "q.data", data),
+        _local(sharding, "q.scale", scale),
+        format,
+        dtype,
+        **options,
+    )
+    if is_in_place:
+        mark_written([out])
+        return out  # type: ignore[no-any-return]
+    return sharding.wrap(local, like) if out is None else out.copy_(sharding.wrap(local, like))

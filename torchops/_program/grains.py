@@ -1,0 +1,108 @@
+"""What the entries of a value stand for, while a launch is planned.
+
+A scale has one for each *group* of a row, and float4 data one for each *pair* of elements. Both are
+computed in the sweep of those elements, so all their bounds are counted in elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torchops._program.extents import ONE, Extent, Ruler
+from torchops._program.program import Node, Program
+
+Cuts = list[Extent] | None
+
+_GROUP_FOR_PAIRS = 32  # any even length would do
+_SWIZZLED_COLUMNS = 4
+
+
+class Grains:
+    """Attributes:
+    grouped: for each node with an entry for each group, the length of its row of elements.
+    """
+
+    def __init__(self, program: Program, ruler: Ruler) -> None:
+        self._program, self._ruler = program, ruler
+        self.grouped: dict[int, Extent] = {}
+        self._size, self._has_pairs = 0, False
+
+    @property
+    def group(self) -> int:
+        """The elements in a group; 0 if the launch has neither groups nor pairs."""
+        if self._has_pairs and self._size % 2:
+            raise refused(f"has float4 data beside blocks of {self._size}")
+        return self._size or _GROUP_FOR_PAIRS * self._has_pairs
+
+    def cuts(self, at: int, node: Node, source: Cuts) -> Cuts:
+        """Those of one of the operations on blocks, from its operand's."""
+        (operand,), ruler = node.args, self._ruler
+        origin = self._program.nodes[self._program.origin(operand)]
+        if node.op in ("unpairs", "unswizzle"):
+            if origin.op not in ("input", node.op.removeprefix("un")):
+                raise refused("computes with float4 data or swizzled scales before dequantize")
+        else:
+            self._check_unpacked(operand)
+        if node.op in ("pairs", "block_max") and operand in self.grouped:
+            raise refused("quantises scales")
+        if node.op in ("pairs", "unpairs"):
+            self._has_pairs = True
+            return source or []
+        if node.op in ("swizzle", "unswizzle"):
+            if operand in self.grouped:
+                self.grouped[at] = self.grouped[operand]
+            return None if ruler.equal(ruler.length(node.layouts[0]), ONE) else source
+        size, length = node.value[0], ruler.length(node.layouts[0])
+        if (
+            ruler.equal(ruler.length(node.layouts[1]), ONE)
+            if node.op == "block_max"
+            else source is None
+        ):
+            return None  # the block is the row
+        if self._size not in (0, size):
+            raise refused(f"has blocks of both {self._size} and {size} elements")
+        self._size = size
+        if node.op == "block_max":
+            self.grouped[at] = length
+        elif source and operand not in self.grouped:
+            raise refused("joins scales with cat")
+        return source or []
+
+    def follow(self, at: int, node: Node, cuts: Mapping[int, Cuts]) -> None:
+        """Any other operation."""
+        operands = [node.args[position] for position in node.sources("value")]
+        for operand in operands if self._program.origin(at) == at else ():
+            self._check_unpacked(operand)
+        lengths = [self.grouped[operand] for operand in operands if operand in self.grouped]
+        if not lengths:
+            return
+        others = (cuts[operand] for operand in operands if operand not in self.grouped)
+        if (node.layouts and not node.passes_on) or any(others):
+            raise refused("reduces, cuts or joins the scales of blocks")
+        if not all(self._ruler.equal(length, lengths[0]) for length in lengths):
+            raise refused("combines the scales of rows of different lengths")
+        self.grouped[at] = lengths[0]
+
+    def check_start(self, start: Extent, is_swizzled: bool = False) -> None:
+        self._check_bound(start, self._size * (_SWIZZLED_COLUMNS if is_swizzled else 1))
+
+    def check_whole(self, start: Extent, length: Extent, row: Extent) -> None:
+        self.check_start(start)
+        if not self._ruler.equal(start.plus(length), row):
+            self._check_bound(length, self._size)
+
+    def check_pairs(self, start: Extent, length: Extent) -> None:
+        self._check_bound(start, 2)
+        self._check_bound(length, 2)
+
+    def _check_bound(self, bound: Extent, multiple: int) -> None:
+        if not self._ruler.divides(multiple, bound):
+            raise refused(f"cuts or joins a quantised row at other than a multiple of {multiple}")
+
+    def _check_unpacked(self, at: int) -> None:
+        if self._program.nodes[self._program.origin(at)].op in ("pairs", "swizzle"):
+            raise refused("computes with float4 data or swizzled scales")
+
+
+def refused(what: str) -> ValueError:
+    return ValueError(f"torchops.transform: fn {what}; do that, or the quantising, outside")

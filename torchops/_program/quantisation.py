@@ -1,0 +1,152 @@
+"""quantize and dequantize, as parts of a program or as whole ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from torchops._program import casts, rows, scaling
+from torchops._program.graph import Graph, Value
+from torchops._program.program import Node
+from torchops._program.schemes import ALL, Scheme
+
+Laid = tuple[Value, int]  # a value and its layout
+
+
+def encoded(
+    scheme: Scheme, x: Value, layout: int, tensor_scale: Value | None, noise: Value | None
+) -> tuple[Laid, Laid]:
+    """The data and the scale of a float32 value, for blocks along its rows."""
+    graph, format, length = x.graph, scheme.format, _length(scheme)
+    layout = graph.step("even", layout) if format.pairs else layout
+    matrix = _scale_matrix(graph, layout, length)
+    if length == ALL:
+        largest = rows.reduce("row_max", x.magnitude(), layout)
+    else:
+        largest = _node("block_max", x.magnitude(), length, layout, matrix)
+    scale, factor = scaling.scales(scheme, largest, tensor_scale)
+    data = scaling.elements(format, x, _spread(factor, length, layout), noise)
+
+    data_layout = graph.row_major(layout)
+    if format.pairs:
+        halved = graph.step("floordiv", layout, graph.size(2))
+        data_layout = graph.row_major(graph.step("resize", layout, halved))
+        data = _node("pairs", data, layout, data_layout, dtype=format.data)
+    if scheme.scale_layout == "rows":
+        return (data, data_layout), (scale, matrix)
+    scale_layout = graph.step(scheme.scale_layout, matrix)
+    if scheme.scale_layout == "swizzled":
+        scale = _node("swizzle", scale, matrix, scale_layout)
+    return (data, data_layout), (scale, scale_layout)
+
+
+def decoded(
+    scheme: Scheme,
+    data: Laid,
+    scale: Laid,
+    tensor_scale: Value | None,
+    dtype: torch.dtype,
+    entering: Callable[[Value], Value] = lambda x: x,
+) -> Laid:
+    """For blocks along the rows, or one for all. `entering` sees each operand, as a float32."""
+    (x, layout), (factor, given) = data, scale
+    graph, length = x.graph, _length(scheme)
+    if scheme.format.pairs:
+        layout = graph.step("resize", layout, graph.step("mul", layout, graph.size(2)))
+        x = _node("unpairs", x, layout, dtype=torch.uint32)
+    if scheme.block:
+        wanted = matrix = _scale_matrix(graph, layout, length)
+        if scheme.scale_layout == "swizzled":
+            wanted, factor = graph.step("swizzled", matrix), _node("unswizzle", factor, matrix)
+        layout = graph.step("scales", layout, given, wanted)
+    factor = entering(scaling.decoded_scale(factor))
+    factor = _spread(factor if tensor_scale is None else factor * tensor_scale, length, layout)
+    product = entering(scaling.decoded_element(scheme.format, x)) * factor
+    return _rounded(product, dtype), graph.row_major(layout)
+
+
+def _length(scheme: Scheme) -> int:
+    return scheme.block[1] if scheme.block else ALL
+
+
+def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
+    count = graph.size(1)
+    if length != ALL:
+        padded = graph.step("add", layout, graph.size(length - 1))
+        count = graph.step("floordiv", padded, graph.size(length))
+    return graph.row_major(graph.step("resize", layout, count))
+
+
+def _spread(x: Value, length: int, layout: int) -> Value:
+    return x if length == ALL else _node("spread", x, length, layout)
+
+
+def _node(op: str, x: Value, *value: int, dtype: torch.dtype | None = None) -> Value:
+    return x.graph.add(Node(op, dtype or x.dtype, (x.index,), value))
+
+
+def _rounded(x: Value, dtype: torch.dtype) -> Value:
+    return casts.converted(x, dtype if dtype.itemsize < 8 else x.dtype, True).to(dtype)
+
+
+class Programs(NamedTuple):
+    """The texts that the operators choose from (csrc/ops/quantize.cpp).
+
+    Inputs are x or the data; then what the program is given; then the tensor scale and the seed,
+    where there are any.
+    """
+
+    along_rows: str = ""  # the whole job
+    given_largest: str = ""  # the data and the scale, from each element's block's largest magnitude
+    # And the three steps of the general path:
+    largest: str = ""  # x's magnitudes, as a fold
+    scale: str = ""  # from those to the scales, or to the tensor scale
+    given_scale: str = ""  # from each element's scale to the data; or for dequantize, the result
+
+
+def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
+    format = scheme.format
+
+    def text(build: Callable[..., list[Laid]], is_given: bool) -> str:
+        graph = Graph()
+        x, layout = graph.input(dtype)
+        given = graph.input(torch.float32)[0] if is_given else None
+        tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
+        noise = None
+        if scheme.is_stochastic:
+            noise = _node("noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32)
+        return graph.finish(build(x.to(torch.float32), layout, given, tensor_scale, noise)).text()
+
+    def along_rows(x: Value, layout: int, _: None, g: Value, noise: Value) -> list[Laid]:
+        return list(encoded(scheme, x, layout, g, noise))
+
+    def given_largest(x: Value, layout: int, largest: Value, g: Value, noise: Value) -> list[Laid]:
+        scale, factor = scaling.scales(scheme, largest, g)
+        return [(scaling.elements(format, x, factor, noise), layout), (scale, layout)]
+
+    def largest(x: Value, layout: int, *_: Value) -> list[Laid]:
+        return [(rows.fold(x.magnitude(), layout, layout), layout)]
+
+    def given_scale(x: Value, layout: int, scale: Value, _: None, noise: Value) -> list[Laid]:
+        return [(scaling.elements(format, x, scale, noise), layout)]
+
+    graph = Graph()
+    magnitudes, layout = graph.input(torch.float32)
+    return Programs(
+        text(along_rows, False),
+        text(given_largest, True),
+        text(largest, False),
+        graph.finish([(scaling.plain_scale(format, magnitudes), layout)]).text(),
+        "" if format.block else text(given_scale, True),
+    )
+
+
+def for_dequantize(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Programs:
+    graph, format = Graph(), scheme.format
+    data, scale = graph.input(format.data), graph.input(scale_dtype)
+    tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
+    whole = scheme if format.block else scheme._replace(block=())
+    text = graph.finish([decoded(whole, data, scale, tensor_scale, dtype)]).text()
+    return Programs(along_rows=text) if format.block else Programs(given_scale=text)

@@ -1,0 +1,152 @@
+"""The formats of quantize, and the options that each takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchops._dtypes import E8M0, FLOAT4
+
+ALL = -1  # in a block: the whole dimension
+ROW, TENSOR = (1, ALL), ()
+
+_HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Format(NamedTuple):
+    name: str
+    data: torch.dtype
+    largest: float  # of an element
+    scale: torch.dtype = torch.float32
+    block: int | None = None  # its length along the row, if that is fixed
+
+    @property
+    def pairs(self) -> bool:
+        return self.data == FLOAT4
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.scale == torch.float8_e4m3fn
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("fp8", torch.float8_e4m3fn, 448),
+        Format("fp8_e5m2", torch.float8_e5m2, 57344),
+        Format("int8", torch.int8, 127),
+        Format("mxfp8", torch.float8_e4m3fn, 448, E8M0, 32),
+        Format("mxfp4", FLOAT4, 6, E8M0, 32),
+        Format("nvfp4", FLOAT4, 6, torch.float8_e4m3fn, 16),
+    )
+}
+
+
+class Scheme(NamedTuple):
+    format: Format
+    block: tuple[int, ...]  # rows and columns, or TENSOR
+    scale_layout: str
+    rounds_scale_up: bool = True
+    is_stochastic: bool = False
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.block[:1] == (1,)
+
+
+def for_quantize(
+    dtype: torch.dtype,
+    name: str,
+    block: Sequence[int] | None,
+    scale_rounding: str | None,
+    has_tensor_scale: bool,
+    scale_layout: str,
+    rounding: str,
+) -> Scheme:
+    check = _Checker("quantize", "", name)
+    check.dtype("x", dtype, _HALVES_AND_SINGLE)
+    scheme, format = check.scheme(block, has_tensor_scale, scale_layout), check.format
+    if scale_rounding is not None:
+        check.choice("scale_rounding", scale_rounding, ("up", "floor") * (format.scale == E8M0))
+    check.choice(
+        "rounding", rounding, ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
+    )
+    return scheme._replace(
+        rounds_scale_up=scale_rounding != "floor", is_stochastic=rounding == "stochastic"
+    )
+
+
+def for_dequantize(
+    dtype: torch.dtype,
+    name: str,
+    block: Sequence[int] | None,
+    has_tensor_scale: bool,
+    scale_layout: str,
+    data: torch.dtype,
+    scale: torch.dtype,
+) -> Scheme:
+    check = _Checker("dequantize", "q.", name)
+    format = check.format
+    _Checker("dequantize", "", name).dtype("dtype", dtype, (*_HALVES_AND_SINGLE, torch.float64))
+    check.dtype("data", data, [format.data])
+    check.dtype("scale", scale, _HALVES_AND_SINGLE if format.block is None else [format.scale])
+    if format.has_tensor_scale and not has_tensor_scale:
+        raise check.error("tensor_scale", f"given for {name!r} (1.0 if there is none)", None)
+    return check.scheme(block, has_tensor_scale, scale_layout)
+
+
+class _Checker:
+    def __init__(self, op: str, prefix: str, name: str) -> None:
+        self._head = f"torchops.{op}: {prefix}"
+        if name not in FORMATS:
+            raise self.error("format", _one_of(map(repr, FORMATS)), name)
+        self.format = FORMATS[name]
+
+    def error(self, argument: str, wanted: str, given: object) -> ValueError:
+        return ValueError(f"{self._head}{argument} must be {wanted}, got {given!r}")
+
+    def choice(self, argument: str, given: object, allowed: Sequence[object]) -> None:
+        if given not in allowed:
+            wanted = _one_of(map(repr, allowed or [None]))
+            raise self.error(argument, f"{wanted} for {self.format.name!r}", given)
+
+    def dtype(self, argument: str, given: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+        if given not in allowed:
+            are_bytes = given == torch.uint8 and allowed[0].itemsize == 1
+            way_out = f"; if those are its bytes, pass .view({allowed[0]})" if are_bytes else ""
+            raise TypeError(
+                f"{self._head}{argument} must be {_one_of(map(str, allowed))}, got {given}{way_out}"
+            )
+
+    def scheme(self, given: Sequence[int] | None, has_tensor_scale: bool, layout: str) -> Scheme:
+        format = self.format
+        block = (1, format.block or ALL) if given is None else tuple(given)
+        if format.block:
+            self.choice("block", spelled(block), [format.block])
+        elif len(block) not in (0, 2) or any(size < 1 and size != ALL for size in block):
+            wanted = "'row', 'tensor', a length, or (rows, columns), each positive or -1"
+            raise self.error("block", wanted, spelled(block))
+        if has_tensor_scale and not format.has_tensor_scale:
+            raise ValueError(
+                f"{self._head}tensor_scale must be None for {format.name!r}; only 'nvfp4' has one"
+            )
+        self.choice(
+            "scale_layout", layout, ("rows", "columns", "swizzled")[: 2 + bool(format.block)]
+        )
+        if block == TENSOR and layout != "rows":
+            raise self.error("scale_layout", "'rows' for block='tensor'", layout)
+        return Scheme(format, tuple(min(size, 2**61) for size in block), layout)
+
+
+def spelled(block: tuple[int, ...]) -> str | int | tuple[int, ...]:
+    """As the Python functions take it."""
+    if block in (ROW, TENSOR):
+        return "row" if block else "tensor"
+    return block[1] if len(block) == 2 and block[0] == 1 else block
+
+
+def _one_of(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last

@@ -110,7 +110,11 @@ def scaled(x, format, block=None, scale_rounding=None, tensor_scale=None):
     else:
         scale = _plain_scale(largest, limit)
         elements = x / spread(scale, x.shape, sizes)
-    return np.where(spread(np.asarray(is_sound), x.shape, sizes), elements, F32(0)), scale, tensor_scale
+    return (
+        np.where(spread(np.asarray(is_sound), x.shape, sizes), elements, F32(0)),
+        scale,
+        tensor_scale,
+    )
 
 
 def _tensor(array, dtype):
@@ -147,7 +151,9 @@ def elements(q):
     if dtype == torch.int8:
         return codes.view(np.int8).astype(F32)
     if dtype == FLOAT4:
-        codes = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+        codes = np.stack([codes % 16, codes // 16], -1).reshape(
+            *codes.shape[:-1], 2 * codes.shape[-1]
+        )
     sign = 8 if dtype == FLOAT4 else 128
     return (np.where(codes >= sign, -1, 1) * table[codes % sign]).astype(F32)
 

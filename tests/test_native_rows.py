@@ -48,7 +48,9 @@ def quantised(format, **options):
 
 
 def float4(x, w):
-    return dequantize(Quantized(x.view(torch.float4_e2m1fn_x2), w.view(torch.float8_e8m0fnu), "mxfp4"))
+    return dequantize(
+        Quantized(x.view(torch.float4_e2m1fn_x2), w.view(torch.float8_e8m0fnu), "mxfp4")
+    )
 
 
 def rounded(x, w):
@@ -133,12 +135,30 @@ def listed(values):
 def case(number, planned, slots):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
-        listed([x.role, f"DType::{STORED_AS[x.dtype]}", x.sweep, x.fold, x.grain, int(x.swizzles >= 0), listed(strides)])
+        listed(
+            [
+                x.role,
+                f"DType::{STORED_AS[x.dtype]}",
+                x.sweep,
+                x.fold,
+                x.grain,
+                int(x.swizzles >= 0),
+                listed(strides),
+            ]
+        )
         for x, strides in zip(launch.operands, planned.strides, strict=True)
     )
     processors = 20 if planned.sizes[1] > 5000 else 1
     flags = (
-        int(flag) for flag in (processors, launch.reductions, launch.is_backward, variant.in_place, launch.group, launch.reduces_groups)
+        int(flag)
+        for flag in (
+            processors,
+            launch.reductions,
+            launch.is_backward,
+            variant.in_place,
+            launch.group,
+            launch.reduces_groups,
+        )
     )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
     return f"""

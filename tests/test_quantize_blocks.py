@@ -103,7 +103,11 @@ def test_the_shape_of_scales():
         return tuple(quantize(torch.empty(200, 130, device="meta"), format, **options).scale.shape)
 
     assert shape("fp8", block=(128, 128)) == (2, 2)
-    assert [shape("int8", block=block) for block in (None, "tensor", 64)] == [(200, 1), (), (200, 3)]
+    assert [shape("int8", block=block) for block in (None, "tensor", 64)] == [
+        (200, 1),
+        (),
+        (200, 3),
+    ]
     assert shape("nvfp4") == (200, 9)
     assert shape("mxfp4", scale_layout="swizzled") == (256 * 8,)
 
@@ -120,7 +124,9 @@ def test_a_negated_view(device):
     ("format", "options"),
     [("int8", {"block": (16, 48)}), ("mxfp8", {}), ("nvfp4", {"scale_layout": "swizzled"})],
 )
-@pytest.mark.parametrize("form", [{"order": (1, 0)}, {"offset": 1, "pads": {1: 3}}, {"steps": {1: 2}}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{"order": (1, 0)}, {"offset": 1, "pads": {1: 3}}, {"steps": {1: 2}}], ids=str
+)
 def test_dequantize_reads_and_writes_any_view(device, format, options, form):
     q = quantize(draw((70, 160)).to(device), format, **options)
     data = layout(q.data.shape, **form).holding(q.data, device)
@@ -138,7 +144,9 @@ def test_dequantize_reads_and_writes_any_view(device, format, options, form):
 @given(data=st.data())
 def test_random_views(device, data):
     shape = data.draw(views.shapes(min_rank=2, max_rank=4))
-    format = data.draw(st.sampled_from([f for f in rules.FORMATS if shape[-1] % 2 == 0 or "4" not in f]))
+    format = data.draw(
+        st.sampled_from([f for f in rules.FORMATS if shape[-1] % 2 == 0 or "4" not in f])
+    )
     sizes = st.sampled_from([1, 7, 16, 32, 128, -1])
     block = rules.FORMATS[format][2] or data.draw(st.just("tensor") | st.tuples(sizes, sizes))
     dtype = data.draw(st.sampled_from([torch.float16, BF16, F32]))

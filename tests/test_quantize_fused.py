@@ -85,7 +85,10 @@ def test_dequantize_of_arguments(device, format, options):
 
     tensor_scale = options.get("tensor_scale")
     for shape in [(140, 2080), (3, 66), (2, 2)]:
-        stored, bias = quantize(draw(shape).to(device), format, **options), draw(shape[1:]).to(device)
+        stored, bias = (
+            quantize(draw(shape).to(device), format, **options),
+            draw(shape[1:]).to(device),
+        )
         assert_same(transform(fn, *parts(stored), bias), fn(*parts(stored), bias), shape)
 
 
@@ -113,7 +116,9 @@ def test_function(device, fn):
 
 def test_numbers_and_tensors_may_change_without_a_new_trace(device, traces):
     def fn(x, tensor_scale, seed):
-        return parts(quantize(x, "nvfp4", tensor_scale=tensor_scale, rounding="stochastic", seed=seed))
+        return parts(
+            quantize(x, "nvfp4", tensor_scale=tensor_scale, rounding="stochastic", seed=seed)
+        )
 
     x = draw((5, 64)).to(device)
     tensors = [(torch.tensor(g, device=device), torch.tensor(3, device=device)) for g in (0.5, 0.1)]
@@ -158,7 +163,9 @@ def test_gradients_go_round_it(device, rounded):
 
     inputs = [draw(shape).to(device).requires_grad_() for shape in [(70, 1056), (1056,)]]
     grad = torch.randn_like(inputs[0])
-    got, wanted = (torch.autograd.grad(y, inputs, grad) for y in (transform(fn, *inputs), fn(*inputs)))
+    got, wanted = (
+        torch.autograd.grad(y, inputs, grad) for y in (transform(fn, *inputs), fn(*inputs))
+    )
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-3)
 
 
@@ -186,7 +193,10 @@ REFUSED = {
     "more than one row": lambda x: quantize(x, "fp8", block="tensor").data,
     "for more than one row": lambda x: quantize(x, "fp8", block=(2, 2)).data,
     "without a tensor_scale": lambda x: quantize(x, "nvfp4").data,
-    "blocks of both 32 and 64": lambda x: (quantize(x, "mxfp8").data, quantize(x, "fp8", block=64).data),
+    "blocks of both 32 and 64": lambda x: (
+        quantize(x, "mxfp8").data,
+        quantize(x, "fp8", block=64).data,
+    ),
     "multiple of 32": lambda x: quantize(x, "mxfp8").data[..., 8:],
     "multiple of 64": lambda x: quantize(rotate_half(x), "fp8", block=64).data,
     "single elements": lambda x: quantize(x, "mxfp8").data[..., 0],

@@ -32,7 +32,10 @@ def test_fp8(device):
 
 
 def test_mxfp8(device):
-    q = quantize(torch.tensor([448, 600, 458752.03125, 2**-120], device=device)[:, None].expand(4, 32), "mxfp8")
+    q = quantize(
+        torch.tensor([448, 600, 458752.03125, 2**-120], device=device)[:, None].expand(4, 32),
+        "mxfp8",
+    )
     assert as_bytes(q.scale)[:, 0].tolist() == [127, 128, 138, 0]
     assert (as_bytes(q.data)[3] == 0x70).all()
     assert (dequantize(q)[3] == 2**-120).all()
@@ -55,7 +58,9 @@ def test_zeros_come_back(device, format):
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_a_value_that_is_not_finite_spoils_what_shares_its_scale(device, format, poison):
     x = draw((4, 64)).to(device)
-    options = {"block": FORMATS[format][2] or 32} | ({"tensor_scale": 0.5} if format == "nvfp4" else {})
+    options = {"block": FORMATS[format][2] or 32} | (
+        {"tensor_scale": 0.5} if format == "nvfp4" else {}
+    )
     clean = dequantize(quantize(x, format, **options))
     x[2, 35] = poison
     q = quantize(x, format, **options)
@@ -64,7 +69,9 @@ def test_a_value_that_is_not_finite_spoils_what_shares_its_scale(device, format,
     assert_same(dequantize(q), clean)
 
 
-@pytest.mark.parametrize(("format", "block"), [("nvfp4", None), ("fp8", "tensor"), ("int8", (-1, -1))])
+@pytest.mark.parametrize(
+    ("format", "block"), [("nvfp4", None), ("fp8", "tensor"), ("int8", (-1, -1))]
+)
 @pytest.mark.parametrize("poison", [math.nan, -math.inf])
 def test_or_its_tensor_scale(device, format, block, poison):
     x = draw((300, 512)).to(device)
@@ -117,7 +124,9 @@ def test_scales_at_each_power_of_two(device, format, scale_rounding):
     assert_same(dequantize(q), rules.dequantize(q))
 
 
-@pytest.mark.parametrize("given", [0.01, 3, np.float32(0.25), torch.tensor([0.3], dtype=BF16)], ids=str)
+@pytest.mark.parametrize(
+    "given", [0.01, 3, np.float32(0.25), torch.tensor([0.3], dtype=BF16)], ids=str
+)
 def test_a_given_tensor_scale(device, given):
     x = draw((9, 96))
     given = given.to(device) if isinstance(given, torch.Tensor) else given
@@ -144,7 +153,8 @@ def test_a_checkpoint_may_have_narrow_scales(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("format", "block"), [("fp8", "row"), ("fp8", "tensor"), ("fp8_e5m2", (128, 128)), ("mxfp8", None)]
+    ("format", "block"),
+    [("fp8", "row"), ("fp8", "tensor"), ("fp8_e5m2", (128, 128)), ("mxfp8", None)],
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_stochastic_float8_is_a_stochastic_cast(device, format, block, transposed):
@@ -158,9 +168,13 @@ def test_stochastic_float8_is_a_stochastic_cast(device, format, block, transpose
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_stochastic_float4_picks_a_neighbour_by_distance(device, format):
-    values = torch.tensor([6, 0, -0.1, 0.5, 0.75, 1.2, -1.9, 2, 2.5, 3.25, -4.2, 5, 5.9, -6, 1.5, 1e-3])
+    values = torch.tensor(
+        [6, 0, -0.1, 0.5, 0.75, 1.2, -1.9, 2, 2.5, 3.25, -4.2, 5, 5.9, -6, 1.5, 1e-3]
+    )
     x, table = values.repeat(4096, 4), FORMATS[format][1]
-    options = {"rounding": "stochastic", "seed": 1} | ({"tensor_scale": 1} if format == "nvfp4" else {})
+    options = {"rounding": "stochastic", "seed": 1} | (
+        {"tensor_scale": 1} if format == "nvfp4" else {}
+    )
     q = quantize(x.to(device), format, **options)
     assert_same(q.data, quantize(x, format, **options).data)
     got = dequantize(q).cpu().view(-1, 16)

@@ -20,6 +20,18 @@ TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
   return y;
 }
 
+// Left to join them, the compiler takes the bytes apart first.
+template <class To, class From>
+TORCHOPS_INLINE u32 two_pairs(const From* x) {
+  Pack<To, 2> low, high;
+  Instruction<To, From>::run(x, &low[0]), Instruction<To, From>::run(x + 2, &high[0]);
+  u32 word = 0;
+#if TORCHOPS_ARCH
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(bit_cast<u16>(low)), "h"(bit_cast<u16>(high)));
+#endif
+  return word;
+}
+
 template <class To, class From, int N>
 TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   constexpr Format to = format<To>(), from = format<From>();
@@ -27,6 +39,11 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   constexpr bool through_i32 = has_instruction<i32, f32, N>;
   if constexpr (same<To, From> && !same<To, b8>) {
     return x;
+  } else if constexpr (TORCHOPS_ARCH && has_instruction<To, From, N> && to.size == 1 &&
+                       N % 4 == 0) {
+    Pack<u32, N / 4> words;
+    TORCHOPS_EACH_LANE(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);
+    return bit_cast<Pack<To, N>>(words);
   } else if constexpr (has_instruction<To, From, N>) {
     constexpr int lanes = Instruction<To, From>::lanes;
     Pack<To, N> y;
@@ -67,6 +84,19 @@ TORCHOPS_INLINE To convert_one(From x) {
   if constexpr (Instruction<To, From>::lanes == 2 && !same<From, bf16>)
     return convert<To>(Pack<From, 2>{From{}, x})[1];
   else return convert<To>(x);
+}
+
+// The float32 value of `x` once it is rounded to a narrow float.
+template <class Narrow>
+TORCHOPS_INLINE f32 rounded_to(f32 x) {
+#if TORCHOPS_ARCH >= 800
+  if constexpr (same<Narrow, bf16>) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+    return bit_cast<f32>(pair);
+  }
+#endif
+  return convert_one<f32>(convert_one<Narrow>(x));
 }
 
 // For generated kernels, which know both dtypes: the steps that come before `convert<To>`.

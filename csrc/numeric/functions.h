@@ -68,11 +68,11 @@ TORCHOPS_INLINE T copy_sign(T a, T b) {
   return bit_cast<T>((bit_cast<U>(a) & ~sign) | (bit_cast<U>(b) & sign));
 }
 
-// a / b, rounded as a true division is, where b and 1 / b are normal and `a` is 2^-100 or more.
-// Elements that share `b` share its reciprocal (Brisebarre, Muller and Raina, 2004).
-TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b) {
+// a / b, rounded as a true division is, where b and its reciprocal are normal and `a` is 2^-100 or
+// more (Brisebarre, Muller and Raina, 2004). A smaller `a` gives a quotient as small.
+TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciprocal) {
 #if TORCHOPS_ARCH
-  const f32 reciprocal = 1 / b, near = a * reciprocal;
+  const f32 near = a * reciprocal;
   return fmaf(-fmaf(near, b, -a), reciprocal, near);
 #else
   return a / b;

@@ -21,7 +21,7 @@ TORCHOPS_INLINE u64 noise_key(u64 seed) {
 TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
   u32 x = (u32(position) + u32(key)) * 0x9e3779b1u;
   x ^= x >> 16;
-  x = (x + u32(key >> 32) + u32(position >> 32) * 0x85ebca6bu) * 0x21f0aaadu;
+  x = x * 0x21f0aaadu + (u32(key >> 32) + u32(position >> 32) * 0x85ebca6bu) * 0x21f0aaadu;
   x ^= x >> 15;
   x *= 0x735a2d97u;
   return x ^ x >> 15;
@@ -35,14 +35,19 @@ struct Neighbours {
   C max;
   C min_normal;  // 0 where the carrier's subnormals begin at the same place
   C step, steps_per_unit;
+  bool saturates = false;  // so that a value past max may move
 
   TORCHOPS_INLINE static constexpr Neighbours of(DType to) {
     const Format c = format<C>(), t = format(to);
     if (t.size >= c.size) return {0, 0, 0, 0, 0};
     if (t.bias == c.bias) return {c.mantissa - t.mantissa, C(t.max()), 0, 0, 0};
     const int step = t.min_exponent() - t.mantissa;
-    return {c.mantissa - t.mantissa, C(t.max()), C(power_of_two(t.min_exponent())),
-            C(power_of_two(step)), C(power_of_two(-step))};
+    return {c.mantissa - t.mantissa,
+            C(t.max()),
+            C(power_of_two(t.min_exponent())),
+            C(power_of_two(step)),
+            C(power_of_two(-step)),
+            !t.has_inf()};
   }
 
   TORCHOPS_INLINE bool has_own_subnormals() const { return min_normal > 0; }
@@ -59,7 +64,17 @@ struct Neighbours {
     const C size = magnitude(x);
     const U fraction = U(random) << (top - 31) >> 1 >> (top - dropped);
     U picked = (bits + fraction) & ~U(0) << dropped;
-    if constexpr (OwnSubnormals) {
+#if TORCHOPS_ARCH
+    if constexpr (OwnSubnormals && same<C, f32>) {
+      // The same choice: the first multiple of the step from `uniform` steps below.
+      const f32 above_one = bit_cast<f32>(__funnelshift_r(random, 0x7f, 9));
+      const f32 below = __fadd_ru(size, fmaf(above_one, -step, (1 - 0x1p-24f) * step));
+      const f32 anchor = 0x1.8p23f * step, rounded = __fadd_ru(below, anchor) - anchor;
+      picked = size >= min_normal ? picked : bit_cast<U>(rounded) | (bits & U(1) << top);
+      return saturates || size <= max ? bit_cast<C>(picked) : x;
+    } else
+#endif
+        if constexpr (OwnSubnormals) {
       const C steps = lesser(size, min_normal) * steps_per_unit;
       const C down = C(i32(steps));
       const C uniform = C(i32(random >> 8 | 1)) * C(1.0 / (1 << 24));

@@ -152,15 +152,16 @@ struct Request {
   }
 };
 
-#define TORCHOPS_EACH_LAYOUT_STEP(X)                                                               \
-  X(broadcast)                                                                                     \
-  X(size)                                                                                          \
-  X(add)                                                                                           \
-  X(sub)                                                                                           \
-  X(mul)                                                                                           \
-  X(floordiv)                                                                                      \
-  X(mod) X(min) X(max) X(resize) X(join) X(same) X(filled) X(aligned) X(even) X(scales) X(columns) \
-      X(swizzled)
+#define TORCHOPS_EACH_LAYOUT_STEP(X) \
+  X(broadcast)                       \
+  X(size)                            \
+  X(add)                             \
+  X(sub)                             \
+  X(mul)                             \
+  X(floordiv)                        \
+  X(mod)                             \
+  X(min)                             \
+  X(max) X(resize) X(join) X(same) X(filled) X(aligned) X(even) X(scales) X(columns) X(swizzled)
 
 struct LayoutStep {
 #define TORCHOPS_ENUMERATOR(name) name,

@@ -57,7 +57,8 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
       Operand& added = loop.add(x.role, 0, size);
       size_t span = size;
       for (int d = 0; d < loop.rank; ++d) {
-        const i64 count = d == 0 && x.sweep >= 0 ? ceil_div(given.lengths[x.sweep], loop.per(k)) : given.sizes[d];
+        const i64 count =
+            d == 0 && x.sweep >= 0 ? ceil_div(given.lengths[x.sweep], loop.per(k)) : given.sizes[d];
         span += (added.stride[d] = x.strides[d]) * (count - 1);
       }
       if (x.is_swizzled) span = ceil_div<i64>(given.sizes[1], swizzle::kRows) * x.strides[1];
@@ -65,8 +66,8 @@ std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
       char* data =
           buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
       for (size_t at = 0; at < span / size; ++at)
-        reinterpret_cast<T*>(data)[at] = 
- same<T, u8> ? convert<T>(between(100, 140)) : convert<T>(between(-2000, 2000) / 1000.0);
+        reinterpret_cast<T*>(data)[at] =
+            same<T, u8> ? convert<T>(between(100, 140)) : convert<T>(between(-2000, 2000) / 1000.0);
       added.address = u64(data);
     });
   }
@@ -113,7 +114,10 @@ void check_rows(const RowCase& given) {
       using T = typename decltype(tag)::type;
       const auto at = [&](Buffer& x, size_t i) { return convert<f64>(((T*)x.data())[i]); };
       for (size_t i = 0; i < (got[k].storage.size() - got[k].skew) / sizeof(T); ++i) {
-        const f64 a = at(got[k], i), b = at(wanted[k], i), slack = sizeof(T) == 1 ? 0 : sizeof(T) == 2 ? 1e-2 : 1e-4;
+        const f64 a = at(got[k], i), b = at(wanted[k], i),
+                  slack = sizeof(T) == 1   ? 0
+                          : sizeof(T) == 2 ? 1e-2
+                                           : 1e-4;
         expect(std::abs(a - b) <= slack * std::abs(b) + 1e-4 || (a != a && b != b), "a value");
       }
     });

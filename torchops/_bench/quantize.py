@@ -63,7 +63,9 @@ def cases(config: Config) -> Iterator[Case]:
 
     for name, (format, options, share) in _SCHEMES.items():
         headline = {"fp8, row": "quantize to fp8, by row", "mxfp4": "quantize to MXFP4"}.get(name)
-        yield Case(name, partial(_encode, config, format, options), targets("quantize", share), headline)
+        yield Case(
+            name, partial(_encode, config, format, options), targets("quantize", share), headline
+        )
     others = [
         *((name, layout, {"scale_layout": layout}) for name, layout in _LAYOUTS.items()),
         *((name, "transposed", {}) for name in _TRANSPOSED),
@@ -82,7 +84,9 @@ def cases(config: Config) -> Iterator[Case]:
             prepare = partial(_fused, config, layer, *_SCHEMES[name][:2])
             yield Case(f"{label} and {name}", prepare, targets("a layer and quantize", 0.9))
     small = partial(_encode, config, "fp8", {}, small=True)
-    yield Case("small call, fp8, row", small, [at_most("quantize, a small call", 15e-6)] * config.cuda)
+    yield Case(
+        "small call, fp8, row", small, [at_most("quantize, a small call", 15e-6)] * config.cuda
+    )
     if config.cuda:
         faster = speedup("a float8 linear layer, against bfloat16", 1.4, EAGER)
         yield Case("float8 linear layer", partial(_linear, config), [faster])
@@ -121,7 +125,9 @@ def _encode(
     plain = partial(stock_formats.quantize, name=format, **options)
     contenders: dict[str, Contender] = {OURS: ours, **stock(plain, x)}
     if config.cuda and format != "int8":
-        contenders[TORCHAO] = Deferred(lambda: compiled(stock_formats.in_torchao(format, **options), x).make())
+        contenders[TORCHAO] = Deferred(
+            lambda: compiled(stock_formats.in_torchao(format, **options), x).make()
+        )
 
     def check() -> None:
         q, (wanted, scale) = ours(), plain(x)
@@ -152,7 +158,10 @@ def _fused(config: Config, layer: Layer, format: str, options: Options) -> Work:
     ours: Callable[[], Any] = partial(torchops.transform, fn, *args)
     q = Quantized(*ours()[:2], format, block)  # type: ignore[call-arg]
     return Work(
-        {OURS: ours, **stock(lambda *args: stock_formats.quantize(formula(*args), format, block), *args)},
+        {
+            OURS: ours,
+            **stock(lambda *args: stock_formats.quantize(formula(*args), format, block), *args),
+        },
         lambda: _assert_near(q, formula(*args)),
         traffic=x.nbytes + _bytes(q),
     )
@@ -160,7 +169,9 @@ def _fused(config: Config, layer: Layer, format: str, options: Options) -> Work:
 
 def _linear(config: Config) -> Work:
     m, k, n = (256, 256, 256) if config.quick else (8192, 4096, 14336)
-    x, weight = (torch.randn(rows, k, dtype=torch.bfloat16, device=config.device) for rows in (m, n))
+    x, weight = (
+        torch.randn(rows, k, dtype=torch.bfloat16, device=config.device) for rows in (m, n)
+    )
     w = torchops.quantize(weight, "fp8")
 
     def ours() -> Tensor:

@@ -45,7 +45,10 @@ def quantize(
         bits = largest.view(torch.int32)
         exponent = (bits >> 23) + (bits & 0x7FFFFF > int((limit - 1) * 2**23))
         exponent = (exponent - int(math.log2(format.largest))).clamp_min(0)
-        scale, scaled = exponent.to(torch.uint8), blocks * ((254 - exponent) << 23).view(torch.float32)
+        scale, scaled = (
+            exponent.to(torch.uint8),
+            blocks * ((254 - exponent) << 23).view(torch.float32),
+        )
     elif format.has_tensor_scale:
         if tensor_scale is None:
             tensor_scale = _over(largest.max().clamp_min(1e-10), 2688)
@@ -55,7 +58,11 @@ def quantize(
         scale = _over(largest.clamp_min(1e-10), format.largest)
         scaled = blocks / scale
     scaled = scaled.reshape(x.shape)
-    data = _float4(scaled) if format.pairs else (scaled.round() if name == "int8" else scaled).to(format.data)
+    data = (
+        _float4(scaled)
+        if format.pairs
+        else (scaled.round() if name == "int8" else scaled).to(format.data)
+    )
     return data.contiguous(), _laid_out(scale[:, 0, :, 0], scale_layout)
 
 
@@ -79,7 +86,11 @@ def dequantize(q: Quantized, dtype: torch.dtype) -> Callable[[], Tensor]:
     table, limit = torch.cat([table, -table]), torch.finfo(dtype).max
 
     def call() -> Tensor:
-        values = table[torch.stack([data & 15, data >> 4], -1).flatten(1).int()] if format.pairs else data.float()
+        values = (
+            table[torch.stack([data & 15, data >> 4], -1).flatten(1).int()]
+            if format.pairs
+            else data.float()
+        )
         factor = (scale.int() << 23).view(torch.float32) if format.scale == E8M0 else scale.float()
         factor = factor if q.tensor_scale is None else factor * q.tensor_scale
         blocks = _in_blocks(values, format, None if q.block == "row" else q.block)
@@ -109,12 +120,16 @@ def in_torchao(
         if format.scale == E8M0:
             scale, data = mx.to_mx(x, format.data, 32, mx.ScaleCalculationMode.RCEIL)
         elif format.has_tensor_scale:
-            given = nv.per_tensor_amax_to_scale(x.abs().max()) if tensor_scale is None else tensor_scale
+            given = (
+                nv.per_tensor_amax_to_scale(x.abs().max()) if tensor_scale is None else tensor_scale
+            )
             scale, data = nv.nvfp4_quantize(x, 16, given)
         else:
             sizes = list(_in_blocks(x, format, block).shape[1::2])
             scale = primitives._choose_scale_float8(x, sizes, format.data)
             data = primitives._quantize_affine_float8(x, scale, format.data)
-        return data, utils.to_blocked(scale) if scale_layout == "swizzled" else _laid_out(scale, scale_layout)
+        return data, utils.to_blocked(scale) if scale_layout == "swizzled" else _laid_out(
+            scale, scale_layout
+        )
 
     return call

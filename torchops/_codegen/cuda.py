@@ -92,11 +92,12 @@ def block_source(launch: Launch, variant: Any) -> str:
 def over_blocks(writer: Writer, variant: Any) -> str:
     """The functor, and as `Hints` its BlockVariant (csrc/engine/cuda/block_plan.h)."""
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in BLOCK_FLAGS)
+    pairs = writer.results[0].dtype == torch.uint32  # float4's codes
     return f"""{writer.engine_functor(0)}
 struct Hints {{
   using Input = {CPP_NAMES[writer.program.inputs[0]]};
   static constexpr int abreast = {variant.abreast};
-  static constexpr bool {", ".join(flags)};
+  static constexpr bool {", ".join(flags)}, pairs = {str(pairs).lower()};
 }};"""
 
 

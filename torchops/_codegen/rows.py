@@ -6,15 +6,18 @@ known by then, and the last one writes the results.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from torchops._codegen import groups
 from torchops._codegen.source import Sink, Writer, block, step, stored
-from torchops._dtypes import STORED_AS
+from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._extension import native
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import REDUCTIONS
+from torchops._program.program import REDUCTIONS, Node
 from torchops._program.schedule import ONCE, Domain, Fold, Grain, Role
 
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
@@ -136,10 +139,16 @@ def _fill(writer: Writer, phases: list[dict[int, _Sweep]], keeps: bool) -> list[
     for sweep in (sweep for sweeps in phases for sweep in sweeps.values()):
         sweep.computed, sweep.recalled = writer.gather([at for at, _ in sweep.sinks], is_kept)
         for at in sweep.computed if keeps else ():
-            primitive = PRIMITIVES.get(nodes[at].op)
-            if nodes[at].op == "div" or (primitive and primitive.library):
+            if _is_costly(nodes, nodes[at]):
                 costly.add(at)
     return kept
+
+
+def _is_costly(nodes: Sequence[Node], node: Node) -> bool:
+    """A division, a library call, or a result that has been rounded to a narrow float."""
+    if node.op == "cast" and node.dtype == torch.float32:
+        return nodes[node.args[0]].op == "cast" and is_narrow_float(nodes[node.args[0]].dtype)
+    return node.op == "div" or (node.op in PRIMITIVES and PRIMITIVES[node.op].library is not None)
 
 
 def _sweep(writer: Writer, sweep: _Sweep, kept: list[int]) -> list[str]:

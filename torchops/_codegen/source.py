@@ -106,14 +106,15 @@ class Writer:
         self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, noise: Variable | None
     ) -> Variable:
         kind = STORED_AS[dtype]
-        if (
-            x.pack
-            and is_narrow_float(x.dtype)
-            and dtype == torch.float32
-            and not (saturate or noise)
-        ):
+        is_plain_widening = (
+            is_narrow_float(x.dtype) and dtype == torch.float32 and not (saturate or noise)
+        )
+        if x.pack and is_plain_widening:
             self.before_lanes[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
             return self._define(at, f"p{at}[e]")
+        if x.unconverted and is_plain_widening:
+            narrow = STORED_AS[x.dtype]
+            return self._define(at, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
         value = f"u8({x.name})" if x.dtype == torch.bool else x.name
         value = f"saturate<{kind}>({value})" if saturate else value
         value = f"pick_neighbour<{kind}>({value}, {noise.name})" if noise else value

@@ -85,7 +85,7 @@ ON_BLOCKS = ("block_max", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
 CODECS = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
     "float4_value": [(torch.uint32, torch.float32)],
-    "divide_by_scale": [(torch.float32,) * 3],
+    "divide_by_scale": [(torch.float32,) * 4],
 }
 WITHOUT_DERIVATIVE = ("quantised", *ON_BLOCKS, *CODECS)
 # Where the layouts begin in the value of each operation that has some.

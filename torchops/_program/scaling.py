@@ -53,7 +53,10 @@ def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
 
 def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Value:
     """The data; for float4, its codes."""
-    scaled = x * factor if format.block else _codec("divide_by_scale", torch.float32, x, factor)
+    if format.block:
+        scaled = x * factor
+    else:
+        scaled = _codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
     scaled = factor.eq(factor).where(scaled, 0)
     if format.pairs:
         return _codec("float4_code", torch.uint32, scaled, *filter(None, [noise]))

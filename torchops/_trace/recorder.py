@@ -214,7 +214,9 @@ class Recorder(TorchFunctionMode):
                 symbol.tensor.copy_(tensor)
                 trace.note_edge(symbol)
 
-        may_have_gradient = (self._with_grad or self._backwards) and (outcome.differentiable or outcome.target)
+        may_have_gradient = (self._with_grad or self._backwards) and (
+            outcome.differentiable or outcome.target
+        )
         if custom.is_inside_forward():
             if symbol not in self._unsettled:
                 self._unsettled.append(symbol)

@@ -59,7 +59,7 @@ class Square {
     TORCHOPS_TEAM void store(const Pack<Out, N>& values) const {
       if constexpr (K == Blocks::kScale) {
         TORCHOPS_EACH_LANE(e, N) square.put_scale(u(e), v(e), values[e]);
-      } else if constexpr (same<Out, u32>) {
+      } else if constexpr (Hints::pairs) {
         write(paired(values));
       } else {
         write(values);
@@ -77,14 +77,11 @@ class Square {
 
     template <class Out, int Lanes>
     TORCHOPS_TEAM void write(const Pack<Out, Lanes>& values) const {
-      if (!square.has(u(0), v(0))) return;
       const Blocks& blocks = square.blocks_;
-      const u32 along = Hints::transposes ? square.v_ : square.u_;
-      const u32 across = (Hints::transposes ? square.u_ : square.v_) + line;
       const i64 pitch = Hints::transposes ? blocks.data.u : blocks.data.v;
-      const int left = (Hints::transposes ? blocks.size_v : blocks.size_u) - along;
-      const u64 first = square.origin(blocks.data) + across * pitch + along / (N / Lanes);
-      Line<Out, Lanes>{first, 1, left / (N / Lanes)}.store(values);
+      const int left = Hints::transposes ? blocks.size_v - square.v_ : blocks.size_u - square.u_;
+      const Line<Out, Lanes> to{square.data_ + line * pitch, 1, left / (N / Lanes)};
+      if (square.has(u(0), v(0))) to.store(values);
     }
   };
 
@@ -102,11 +99,10 @@ class Square {
 
   template <class F>
   TORCHOPS_TEAM void run(const F& f) {
-    TORCHOPS_EACH_LANE(v, N) {
-      const Line<T> line{at(blocks_.input, 0, v), sizeof(T), int(blocks_.size_u - u_)};
-      held_[v] = has(0, v) ? bit_cast<Words>(line.load()) : repeat<words>(0u);
-    }
+    if (!has(0, 0)) held_ = repeat<N>(repeat<words>(0u));
+    else read();
     find_largest();
+    locate_results();
     TORCHOPS_EACH_LANE(line, N) {
       const Cursor io{*this, line};
       f(io);
@@ -133,17 +129,32 @@ class Square {
     return origin(x) + u_ * x.u + v_ * x.v + u * x.u + v * x.v;
   }
 
+  TORCHOPS_TEAM void read() {
+    const u64 first = at(blocks_.input, 0, 0);
+    TORCHOPS_EACH_LANE(v, N) {
+      const Line<T> line{first + v * blocks_.input.v, sizeof(T), int(blocks_.size_u - u_)};
+      held_[v] = !Hints::ragged || has(0, v) ? bit_cast<Words>(line.load()) : repeat<words>(0u);
+    }
+  }
+
+  TORCHOPS_TEAM void locate_results() {
+    const Plane &data = blocks_.data, &scale = blocks_.scale;
+    data_ =
+        origin(data) + (Hints::transposes ? u_ * data.u + (v_ >> Hints::pairs) : v_ * data.v + u_);
+    const u32 block_u = u_ >> blocks_.shift_u, block_v = v_ >> blocks_.shift_v;
+    begins_block_ = block_u << blocks_.shift_u == u_ && block_v << blocks_.shift_v == v_;
+    scale_ = origin(scale) +
+             (Hints::swizzles ? swizzle::of_row(block_u, 1, scale.u) + swizzle::of_column(block_v)
+                              : block_u * scale.u + block_v * scale.v);
+  }
+
   // A block's first element writes it.
   template <class Scale>
   TORCHOPS_TEAM void put_scale(int u, int v, Scale value) const {
-    if ((Hints::spans_u && u) || (Hints::spans_v && v) || !has(u, v)) return;
-    const u32 block_u = u_ >> blocks_.shift_u, block_v = v_ >> blocks_.shift_v;
-    if (block_u << blocks_.shift_u != u_ || block_v << blocks_.shift_v != v_) return;
-    const Plane& scale = blocks_.scale;
-    const i64 offset = Hints::swizzles
-                           ? swizzle::of_row(block_u + u, 1, scale.u) + swizzle::of_column(block_v)
-                           : (block_u + u) * scale.u + (block_v + v) * scale.v;
-    *global<Scale>(origin(scale) + offset) = value;
+    if ((Hints::spans_u && u) || (Hints::spans_v && v)) return;
+    const i64 offset =
+        Hints::swizzles ? u * swizzle::kPitch : u * blocks_.scale.u + v * blocks_.scale.v;
+    if (begins_block_ && has(u, v)) *global<Scale>(scale_ + offset) = value;
   }
 
   // Of each element in two words. Magnitudes are ordered as their bits are, with NaN last.
@@ -204,6 +215,8 @@ class Square {
   Division matrix_;
   u32 own_u_, own_v_;  // within the tile
   u32 u_, v_;
+  u64 data_, scale_;
+  bool begins_block_;
   Pack<Words, N> held_;
   Pack<f32, shares> largest_;
 };

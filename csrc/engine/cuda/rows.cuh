@@ -72,10 +72,11 @@ class Row {
     TORCHOPS_TEAM Pack<u64, N> positions() const {
       const auto places = pack<K, u8>();
       Pack<u64, N> result;
-      // The compiler then sees that the lanes share their upper words.
-      TORCHOPS_EACH_LANE(e, N)
-        result[e] =
-            Hints::access(K) == Access::aligned ? places.address / N * N + e : places.lane(e);
+      // The compiler then sees that the lanes share their upper word.
+      TORCHOPS_EACH_LANE(e, N) {
+        const u64 within = places.address >> 32 << 32 | (u32(places.address) + e);
+        result[e] = Hints::access(K) == Access::aligned ? within : places.lane(e);
+      }
       return result;
     }
 

@@ -4,6 +4,7 @@ This is the program to run under compute-sanitizer (memcheck, racecheck and init
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 so that each tensor is an allocation of its own.
 """
 
+import functools
 import itertools
 
 import torch
@@ -111,6 +112,27 @@ def check_rows():
             torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_device=False)
 
 
+def check_quantisation():
+    """Groups that are held or not, each kind of tile, and the general path."""
+
+    def there_and_back(x, format, options):
+        q = torchops.quantize(x, format, **options)
+        return [q.data, q.scale.reshape(-1), torchops.dequantize(q)]
+
+    schemes = [
+        *(
+            ("fp8", {"block": block})
+            for block in ("row", "tensor", 48, 128, (128, 128), (128, 1), (-1, 1), (3, 5))
+        ),
+        ("mxfp4", {"rounding": "stochastic", "seed": 1}),
+        ("nvfp4", {"scale_layout": "swizzled"}),
+    ]
+    for shape, (format, options) in itertools.product([(144, 1040), (1030, 70)], schemes):
+        call = functools.partial(there_and_back, format=format, options=options)
+        compare(call, data(torch.bfloat16, *shape))
+        compare(call, data(torch.bfloat16, *shape[::-1]).t())
+
+
 def main():
     torch.manual_seed(0)
     for pair in itertools.product(DTYPES, repeat=2):
@@ -126,6 +148,7 @@ def main():
         check_shuffles(*case)
     check_transforms()
     check_rows()
+    check_quantisation()
     print("every kernel agrees with the CPU")
 
 

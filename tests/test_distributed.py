@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import quantize_oracle
 import torch
 import torch.distributed as dist
 
@@ -307,6 +308,67 @@ def transform_of_rows_in_place(mesh):
 def transform_noise(mesh):
     check_noise(mesh, lambda x: torchops.transform(noisy, x))
     check_noise(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))
+
+
+def assert_whole_bits(got, expected):
+    local = got.to_local().view(torch.uint8 if got.element_size() == 1 else got.dtype)
+    parts = DTensor.from_local(
+        local, got.device_mesh, got.placements, shape=got.shape, stride=got.stride()
+    )
+    quantize_oracle.assert_same(parts.full_tensor().view(got.dtype), expected)
+
+
+@on_both_ranks
+def quantize_gives_the_result_of_the_whole(mesh):
+    for shape in [(64, 128), (35, 70), (1, 96)]:
+        x = quantize_oracle.draw(shape)
+        for format, options in [
+            *(("fp8", {"block": block}) for block in ("row", "tensor", 32, (16, 16), (-1, 1))),
+            ("int8", {"block": 32, "scale_layout": "columns"}),
+            ("mxfp4", {}),
+            ("mxfp8", {"scale_layout": "swizzled"}),
+            ("mxfp8", {"rounding": "stochastic", "seed": 2}),
+            ("nvfp4", {}),
+            ("nvfp4", {"tensor_scale": 0.5}),
+        ]:
+            wanted = torchops.quantize(x, format, **options)
+            for placement in PLACEMENTS:
+                q = torchops.quantize(spread(x, mesh, placement), format, **options)
+                assert_whole_bits(q.data, wanted.data)
+                assert_whole_bits(q.scale, wanted.scale)
+                assert_whole_bits(torchops.dequantize(q), torchops.dequantize(wanted))
+                out = spread(x, mesh, Shard(0))
+                assert_whole_bits(torchops.dequantize(q, out=out), torchops.dequantize(wanted))
+
+
+@on_both_ranks
+def quantize_keeps_shards_of_whole_blocks(mesh):
+    x = quantize_oracle.draw((64, 128))
+    for format, block, placement, kept in [
+        ("fp8", "row", Shard(0), True),
+        ("fp8", "row", Shard(1), False),
+        ("fp8", (32, 32), Shard(0), True),
+        ("fp8", (64, 32), Shard(0), False),
+        ("mxfp4", None, Shard(1), True),
+    ]:
+        q = torchops.quantize(spread(x, mesh, placement), format, block=block)
+        for result in (q.data, q.scale, torchops.dequantize(q)):
+            assert result.placements == (placement if kept else Replicate(),)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        torchops.quantize(spread(x, mesh, Shard(0)).requires_grad_(), "fp8")
+
+
+@on_both_ranks
+def quantize_compiled_and_in_a_transform(mesh):
+    def fn(x):
+        q = torchops.quantize(x * 2, "mxfp8")
+        return q.data, torchops.dequantize(q)
+
+    x = quantize_oracle.draw((6, 128))
+    for call in (torch.compile(fn, backend="aot_eager", fullgraph=True), torchops.elementwise(fn)):
+        for placement in PLACEMENTS:
+            for got, wanted in zip(call(spread(x, mesh, placement)), fn(x), strict=True):
+                assert_whole_bits(got, wanted)
 
 
 @pytest.fixture(scope="module")

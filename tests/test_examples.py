@@ -33,6 +33,24 @@ def test_rows_agree_with_torch(name):
     assert example(name)["main"]() < 1e-4
 
 
+def test_float8_linear():
+    assert 0.01 < example("float8_linear.py")["main"]() < 0.05
+
+
+@pytest.mark.slow
+def test_quantized_checkpoint():
+    pytest.importorskip("transformers")
+    module = example("quantized_checkpoint.py")
+    try:
+        module["AutoTokenizer"].from_pretrained(module["MODEL"])
+    except OSError as error:
+        pytest.skip(f"{module['MODEL']} cannot be downloaded: {type(error).__name__}")
+    losses = module["main"]()
+    original = losses.pop("bfloat16")
+    for format, loss in losses.items():
+        assert 0 < abs(loss / original - 1) < (0.3 if "4" in format else 0.05), format
+
+
 def test_nearest_stalls_where_stochastic_follows_float32():
     losses = example("adamw_bfloat16.py")["main"]()
     stalled = losses["bfloat16, nearest"]

@@ -4,6 +4,7 @@ import math
 
 import oracle
 import pytest
+import quantize_oracle
 import torch
 
 import torchops
@@ -245,3 +246,40 @@ def test_every_float32_converts_alike_on_cpu_and_cuda(dtype):
                 overflow,
                 [hex(p % 2**32) for p in patterns[wrong][:4].tolist()],
             )
+
+
+@pytest.mark.parametrize(
+    ("format", "block"),
+    [("fp8", "row"), ("fp8", "tensor"), ("int8", (128, 128)), ("fp8", (3, 5)), ("mxfp4", None)],
+    ids=str,
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantize(format, block, transposed):
+    """Past 2^32 elements, against parts of it that hold whole blocks and the largest value."""
+    shape = (65_664, 65_540)
+    x = counting(*shape[::-1], dtype=F16).t() if transposed else counting(*shape, dtype=F16)
+    q = torchops.quantize(x, format, block=block)
+    back = torchops.dequantize(q, F16)
+    for first in range(0, len(x), 3840):
+        rows = slice(first, first + 3840)
+        part = torchops.quantize(x[rows].contiguous(), format, block=block)
+        assert torch.equal(q.data[rows].view(torch.uint8), part.data.view(torch.uint8))
+        assert torch.equal(back[rows], torchops.dequantize(part, F16))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "int8"])
+def test_the_quotients_of_quantize_are_true_ones(format):
+    """For every float32 mantissa of a scale, with elements next to the ties between codes."""
+    dtype, table, _ = quantize_oracle.FORMATS[format]
+    ties = torch.tensor((table[1:] + table[:-1]) / 2, dtype=torch.float32, device="cuda")
+    largest = (torch.arange(2**23, dtype=torch.int32, device="cuda") + (127 << 23)).view(
+        torch.float32
+    )[:, None]
+    scale = largest / torch.tensor(table[-1], dtype=torch.float32, device="cuda")
+    for step in (-1, 0, 1):
+        near = ((ties * scale).view(torch.int32) + step).view(torch.float32)
+        x = torch.cat([near, largest], -1)
+        q, wanted = torchops.quantize(x, format), x / scale
+        wanted = (wanted.round() if format == "int8" else wanted).to(dtype)
+        assert torch.equal(q.scale, scale)
+        assert torch.equal(q.data.view(torch.uint8), wanted.view(torch.uint8))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -98,23 +100,18 @@ def dequantize(data: Any, scale: Any, format: str, dtype: torch.dtype, **options
         _tracked_outline(data), _tracked_outline(scale), format, dtype, **_outlines(options)
     )
     sharding, out = _sharding("dequantize", data, scale, format, options), options["out"]
-    if out is not None:
-        arguments.check("dequantize", "out", out, DTensor, "a DTensor when q.data is one")
+    stored = (_local(sharding, "q.data", data), _local(sharding, "q.scale", scale))
     options |= {"out": None, "tensor_scale": _whole(options["tensor_scale"])}
-    is_in_place = out is not None and (out.device_mesh, out.placements) == (
-        sharding.mesh,
-        sharding.placements,
-    )
-    if is_in_place:
-        options["out"] = out.to_local()
-    local = operators.dequantize(
-        _local(sharding, "q.data", data),
-        _local(sharding, "q.scale", scale),
-        format,
-        dtype,
-        **options,
-    )
-    if is_in_place:
-        mark_written([out])
-        return out  # type: ignore[no-any-return]
-    return sharding.wrap(local, like) if out is None else out.copy_(sharding.wrap(local, like))
+    decode = functools.partial(operators.dequantize, *stored, format, dtype, **options)
+    if out is None:
+        return sharding.wrap(decode(), like)
+
+    arguments.check("dequantize", "out", out, DTensor, "a DTensor when q.data is one")
+    target = Sharding.choose("dequantize", [], like.shape, [out])
+    local = dataclasses.replace(target, mesh=sharding.mesh).local_out(out, like.shape)
+    if target.placements == sharding.placements:
+        decode(out=local)
+    else:
+        local.copy_(target.local("out", sharding.wrap(decode(), like)))
+    mark_written([out])
+    return out  # type: ignore[no-any-return]

@@ -35,7 +35,7 @@ def plan(format, dtype, shape, block, facts):
     seeds = (2 + has_tensor_scale,) * is_stochastic
     launch = service.launch(programs.given_largest, ((0, 1), seeds))
     flags = {name: name in facts for name in cuda.BLOCK_FLAGS}
-    abreast = 4 if flags["transposes"] else 8 if "narrow" in facts else 16
+    abreast = 4 if scheme.format.pairs else 8 if flags["transposes"] or "narrow" in facts else 16
     return scheme.format, launch, SimpleNamespace(abreast=abreast, **flags)
 
 

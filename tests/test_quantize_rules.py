@@ -182,7 +182,7 @@ def test_stochastic_float4_picks_a_neighbour_by_distance(device, format):
         low, high = table[table <= abs(value)].max(), table[table >= abs(value)].min()
         assert set((drawn * math.copysign(1, value)).tolist()) <= {low, high}
         deviation = math.sqrt((abs(value) - low) * (high - abs(value)) / len(drawn))
-        assert abs(drawn.double().mean() - value) <= 4 * deviation
+        assert abs(drawn.double().mean() - value) <= 4 * deviation + 2**-17
 
 
 @float_formats

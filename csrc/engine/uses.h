@@ -45,7 +45,7 @@ template <class T, int Sweep>
 using Counts = Use<T, Sweep, false, false>;
 template <class T, int Sweep, Grain G>
 using Writes = Use<T, Sweep, false, true, G>;
-// The rule is Sum, or Largest for terms that are not negative.
+// The rule is Sum or LargestMagnitude, whose partial results can both begin as 0.
 template <class T, int Sweep, Fold F, class Rule>
 using Folds = Use<T, Sweep, false, true, Grain::element, F, Rule>;
 
@@ -140,6 +140,10 @@ template <class T>
 using Largest = Extreme<T, true>;
 template <class T>
 using Smallest = Extreme<T, false>;
+
+// Largest, of terms whose sign bit is clear. Their bits are then ordered as they are.
+template <class T>
+struct LargestMagnitude : Largest<T> {};
 
 // Merges the upper half of the lanes into the lower, until `To` are left.
 template <class Rule, int To, class T, int N>

@@ -109,10 +109,19 @@ struct CarrierOf {
 template <class To, class From>
 using Carrier = typename CarrierOf<To, From>::type;
 
+#ifndef __CUDACC__
+// Not const: g++ uses the instructions for the minimum and maximum only with unknown bounds.
+template <class To, class C>
+inline Bounds<C> unknown_bounds = Bounds<C>::of(Tag<To>::dtype);
+#endif
+
 template <class To, class From>
 TORCHOPS_INLINE Carrier<To, From> saturate(From x) {
   using C = Carrier<To, From>;
   constexpr Bounds<C> bounds = Bounds<C>::of(Tag<To>::dtype);
+#ifndef __CUDACC__
+  if constexpr (bounds.active && is_float<C>) return unknown_bounds<To, C>.clamp(convert<C>(x));
+#endif
   return bounds.active ? bounds.clamp(convert<C>(x)) : convert<C>(x);
 }
 

@@ -35,9 +35,10 @@ TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
 // The nearest code, with ties to the even one; it saturates. `x` is not NaN.
 TORCHOPS_INLINE u32 float4_code(f32 x) { return with_sign_of(x, among_float4(x, 0x1p23f) << 28); }
 
-// One of the two neighbours, by distance. Above 8, a float32 has 20 bits for the fraction.
+// One of the two neighbours, by distance, in steps of 2^-15: the noise's other bits cost more.
+// Above 256, a float32 has that many for the fraction.
 TORCHOPS_INLINE u32 float4_code(f32 x, u32 random) {
-  return with_sign_of(x, (among_float4(x, 8) << 8) + (random >> 4));
+  return with_sign_of(x, (among_float4(x, 256) + (random >> 17)) << 13);
 }
 
 TORCHOPS_INLINE f32 float4_value(u32 code) {

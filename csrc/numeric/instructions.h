@@ -110,6 +110,79 @@ struct Instruction<f16, f32> {
   }
 };
 
+typedef i16 SixteenShorts __attribute__((vector_size(32), aligned(2), may_alias));
+
+// NaN becomes all ones, which saves a blend.
+template <>
+struct Instruction<bf16, f32> {
+  static constexpr int lanes = 16;
+  TORCHOPS_INLINE static void run(const f32* x, bf16* y) {
+    typedef u32 Bits __attribute__((vector_size(32)));
+    EightWords halves[2];
+#pragma GCC unroll 2
+    for (int r = 0; r < 2; ++r) {
+      const EightFloats floats = reinterpret_cast<const EightFloats*>(x)[r];
+      halves[r] =
+          EightWords(Bits(floats) + 0x7fff + (Bits(floats) >> 16 & 1)) >> 16 | (floats != floats);
+    }
+    asm("vpackssdw %1, %0, %0; vpermq $0xd8, %0, %0" : "+x"(halves[0]) : "x"(halves[1]));
+    *reinterpret_cast<EightWords*>(y) = halves[0];
+  }
+};
+
+// Each word as a signed byte, clamped, with the words of the four registers interleaved.
+TORCHOPS_INLINE EightWords packed(const EightWords (&words)[4]) {
+  EightWords low, high;
+  asm("vpackssdw %3, %2, %0; vpackssdw %5, %4, %1; vpacksswb %1, %0, %0"
+      : "=&x"(low), "=&x"(high)
+      : "x"(words[0]), "x"(words[1]), "x"(words[2]), "x"(words[3]));
+  return low;
+}
+
+// As nearest_code, but the signs are added to the bytes, and NaN is a value past the largest.
+template <class To>
+struct Instruction<To, f32, Choose<same<To, e4m3fn> || same<To, e5m2>, void, bool>> {
+  static constexpr int lanes = 32;
+  TORCHOPS_INLINE static void run(const f32* x, To* y) {
+    constexpr Format f = format<To>();
+    constexpr int dropped = 23 - f.mantissa, least = (127 + f.min_exponent()) << 23;
+    constexpr f32 limit = f32(f.has_inf() ? power_of_two(f.max_exponent() + 1) : f.max());
+    constexpr i32 nan = (0x7f << dropped) + least - (1 << 23);
+    EightWords bits[4], codes[4];
+#pragma GCC unroll 4
+    for (int r = 0; r < 4; ++r) {
+      bits[r] = reinterpret_cast<const EightWords*>(x)[r];
+      EightWords size = bits[r] & 0x7fffffff, exponent;
+      asm("vminps %0, %2, %0; vpminsd %3, %0, %0; vpand %4, %0, %1; vpmaxsd %5, %1, %1"
+          : "+&x"(size), "=&x"(exponent)
+          : "x"(EightFloats{} + limit), "xm"(EightWords{} + nan), "xm"(EightWords{} + 0x7f800000),
+            "xm"(EightWords{} + least));
+      const EightWords anchor =
+          exponent + (exponent >> dropped) + ((dropped << 23) - (least >> dropped));
+      codes[r] = EightWords(EightFloats(size) + EightFloats(anchor)) & 0x7f;
+    }
+    const EightWords b = packed(codes) | (packed(bits) & i32(0x80808080));
+    *reinterpret_cast<EightWords*>(y) = EightWords{b[0], b[4], b[1], b[5], b[2], b[6], b[3], b[7]};
+  }
+};
+
+// Moved down by a bit, an e4m3 is a float16 that is 256 times too small.
+template <>
+struct Instruction<f32, e4m3fn> {
+  static constexpr int lanes = 16;
+  TORCHOPS_INLINE static void run(const e4m3fn* x, f32* y) {
+    SixteenShorts halves;
+    asm("vpmovsxbw %1, %0" : "=x"(halves) : "xm"(*reinterpret_cast<const EightHalves*>(x)));
+    halves = (halves << 7 & i16(0xbfff)) | ((halves & 0x7f) == 0x7f);
+    EightFloats low, high;
+    asm("vcvtph2ps %x2, %0; vextracti128 $1, %2, %x1; vcvtph2ps %x1, %1"
+        : "=&x"(low), "=x"(high)
+        : "x"(halves));
+    reinterpret_cast<EightFloats*>(y)[0] = low * 256,
+    reinterpret_cast<EightFloats*>(y)[1] = high * 256;
+  }
+};
+
 // Left alone, the compiler takes five permutes for this.
 struct LowWords {
   static constexpr int lanes = 8;

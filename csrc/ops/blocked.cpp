@@ -109,6 +109,7 @@ bool Blocked::try_in_tiles(TensorList given, const Tensor& data, const Tensor& s
     for (int k = 0; k < loop.count; ++k) loop.operand[k].stride[added] = views[k].strides[d];
   }
   loop.block[0] = block_of(last), loop.block[1] = block_of(last - 1);
+  loop.pairs = scheme_.pairs;
   if ((loop.swizzles = scheme_.is_swizzled)) {
     const i64 columns = ceil_div(loop.size[0], loop.block[0]);
     loop.operand[cuda::Blocks::kScale].stride[1] = swizzled_band(columns);

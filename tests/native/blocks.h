@@ -56,6 +56,7 @@ void check_blocks(const BlockCase& c, int scale_size, int per_byte, std::vector<
   cuda::BlockLoop loop;
   for (const i64 size : {c.columns, c.rows, c.matrices}) loop.add_dim(size);
   loop.block[0] = c.block_columns, loop.block[1] = c.block_rows, loop.swizzles = Hints::swizzles;
+  loop.pairs = Hints::pairs;
   const auto add = [&](Role role, const void* address, int size, std::array<i64, 3> strides) {
     Operand& added = loop.add(role, u64(address), size);
     for (int d = 0; d < 3; ++d) added.stride[d] = strides[d] * size;

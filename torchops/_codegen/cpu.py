@@ -24,12 +24,14 @@ from torchops._program.schedule import Launch
 _BUILT_IN = ("floor", "ceil", "trunc", "rint", "sqrt")
 
 # g++ would move calls into the branches of `where`, and then not vectorise the loop; and it would
-# turn a loop that passes values on into a memcpy of narrow moves, which stall the next load.
+# turn a loop that passes values on into a memcpy of narrow moves, which stall the next load. It
+# would also unroll a loop over 8 or 16 lanes before it looks for vectors, and then find none.
 _GCC_FLAGS = (
     "-fno-tree-sink",
     "-fno-thread-jumps",
     "-fno-tree-pre",
     "-fno-tree-loop-distribute-patterns",
+    "--param=max-completely-peel-times=6",
 )
 
 _ENTRY = """

@@ -58,7 +58,7 @@ def sweep(
         known.update(at for at in work[-1][0] if carries and _can_carry(nodes[at].dtype))
     kinds = {at: CPP_NAMES[nodes[at].dtype] for _, recalled in work for at in recalled}
 
-    body = [f"typename Row::template Total<Largest<f32>> t{at};" for at in totals]
+    body = [writer.total(at) for at in totals]
     body += (f"typename Row::Group::template Carried<{kinds[at]}> c{at};" for at in kinds)
     for depth, (each, (computed, recalled)) in enumerate(zip(passes, work, strict=True)):
         body += (

@@ -20,7 +20,6 @@ from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import REDUCTIONS, Node
 from torchops._program.schedule import ONCE, Domain, Fold, Grain, Role
 
-_RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest"}
 _NUMBERS = ("rank", "lanes", "packs", "width", "group_width", "most_threads")
 _FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds", "holds_groups")
 _PASSES = ("saves_totals", "loads_totals")
@@ -72,9 +71,7 @@ def _functor(writer: Writer, keeps: bool, carries: bool) -> str:
     for level, sweeps in enumerate(phases):
         body += (writer.statements[at] for at in writer.nodes_in(Domain.ROW) if levels[at] == level)
         totals = [at for at in levels if nodes[at].op in REDUCTIONS and levels[at] == level + 1]
-        for at in totals:
-            rule = f"{_RULES[nodes[at].op]}<{STORED_AS[nodes[at].dtype]}>"
-            body.append(f"typename Row::template Total<{rule}> t{at};")
+        body += map(writer.total, totals)
         if not totals:
             body.append("row.finish_reading();")
         for sweep in sweeps.values():
@@ -171,5 +168,5 @@ def _use(writer: Writer, k: int) -> str:
     if x.fold == Fold.none:
         verb = "Reads" if x.role == Role.input else "Writes"
         return f"{verb}<{kind}, {x.sweep}, Grain::{x.grain.name}>"
-    rule = "Largest" if writer.launch.takes_largest else "Sum"
+    rule = "LargestMagnitude" if writer.launch.takes_largest else "Sum"
     return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {rule}<{STORED_AS[writer.results[k].dtype]}>>"

@@ -13,6 +13,8 @@ from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import CODECS, Node
 from torchops._program.schedule import Domain, Grain, Launch, Operand, Role
 
+_RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest", "group_max": "Largest"}
+
 
 class CFunction(NamedTuple):
     """A function of the C math library, which the primitives call as c_<name>."""
@@ -190,6 +192,14 @@ class Writer:
 
     def nodes_in(self, domain: Domain) -> list[int]:
         return [at for at in self.statements if self.launch.domains[at] == domain]
+
+    def total(self, at: int) -> str:
+        """Declares what a reduction gathers its terms in."""
+        node = self.program.nodes[at]
+        rule = _RULES[node.op]
+        if rule == "Largest" and self.program.nodes[node.args[0]].op == "magnitude":
+            rule = "LargestMagnitude"
+        return f"typename Row::template Total<{rule}<{STORED_AS[node.dtype]}>> t{at};"
 
     def gather(
         self, roots: Sequence[int], is_known: Callable[[int], bool]

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "../../numeric/scalar.h"
+#include "panel.h"
 #include "run.h"
 #include "tuning.h"
 
@@ -70,6 +71,11 @@ class Rows {
     char* const sums = buffers + kept * row_bytes;
     std::memset(sums, 0, folds_.size() * sum_bytes);
 
+    std::vector<Panel> panels;
+    for (int k = 0; k < loop_.count; ++k) {
+      if (Panel::is_for(loop_, k)) panels.emplace_back(loop_, k);
+    }
+
     RowRun::Piece pieces[kMaxOperands];
     RowRun run{0, pieces, loop_.length, buffers, row_bytes, true, loop_.in_place};
     run.prefetches = loop_.rows() * loop_.longest() >= kPrefetchFrom * kLanes;
@@ -86,6 +92,8 @@ class Rows {
       }
       for (size_t f = 0; f < folds_.size(); ++f)
         pieces[folds_[f].operand] = {reinterpret_cast<u64>(sums + f * sum_bytes), 0, 0};
+      if (!panels.empty()) run.rows = std::min(run.rows, kPanelRows);
+      for (Panel& panel : panels) panel.fill(pieces, run);
       kernel_(functor_, run);
       return run.rows;
     };
@@ -164,7 +172,8 @@ RowVariant variant_for(const RowLoop& loop) {
       });
   variant.keeps = loop.reductions && !loop.group && loop.longest() <= kKeepUpTo;
   variant.carries = loop.group <= kCarryUpTo;
-  for (int k = 0; k < loop.count; ++k) variant.accesses[k] = loop.access(k);
+  for (int k = 0; k < loop.count; ++k)
+    variant.accesses[k] = Panel::is_for(loop, k) ? Access::adjacent : loop.access(k);
   return variant;
 }
 

@@ -12,6 +12,7 @@ class Total {
   static constexpr int width = 32 / sizeof(T);
   typedef T Register __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
   typedef Unsigned<sizeof(T)> Bits __attribute__((vector_size(32)));
+  typedef Choose<sizeof(T) == 4, i32, i64> Signed __attribute__((vector_size(32)));
 
  public:
   T value;
@@ -40,8 +41,10 @@ class Total {
   TORCHOPS_HOST void clear() { recent_ = Register{} + neutral(); }
 
   TORCHOPS_HOST static void merge(Register& a, const Register& b) {
-    if constexpr (same<Rule, Largest<T>>) a = (a > b) | (a != a) ? a : b;
-    else if constexpr (same<Rule, Smallest<T>>) a = (a < b) | (a != a) ? a : b;
+    if constexpr (same<Rule, LargestMagnitude<T>>)
+      a = Register(Signed(a) > Signed(b) ? Signed(a) : Signed(b));
+    else if constexpr (same<Rule, Largest<T>>) a = Register(Bits(a > b ? a : b) | Bits(a != a));
+    else if constexpr (same<Rule, Smallest<T>>) a = Register(Bits(a < b ? a : b) | Bits(a != a));
     else if constexpr (same<T, f32> || same<T, f64>) a += b;
     else a = Register(Bits(a) + Bits(b));
   }

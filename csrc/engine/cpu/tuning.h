@@ -52,6 +52,10 @@ constexpr i64 kKeepUpTo = 1 << 18;
 // And groups up to this length, on the stack.
 constexpr i64 kCarryUpTo = 1024;
 
+// Rows of a transposed input that are copied together, and the longest that are.
+constexpr i64 kPanelRows = 32;
+constexpr i64 kLongestPanel = 1 << 16;
+
 // The lanes for rows that are shorter than a pack: one register of float32.
 constexpr int kShortRowLanes = 8;
 

@@ -32,7 +32,7 @@ struct BlockVariant {
 // the functor's. The data is adjacent along dimension 0, and the scale's strides are for blocks.
 struct BlockLoop : Loop {
   i64 block[2];
-  bool swizzles;
+  bool pairs, swizzles;
 
   BlockLoop() {}
 
@@ -89,14 +89,16 @@ struct BlockLaunch {
     while (tall > parts * kTallestTile && parts < (machine.has_clusters ? kMostCluster : 1))
       parts *= 2;
     const i64 down = round_up<i64>(ceil_div<i64>(tall, parts), 8);
-    i64 across = kSquaresAbreast;
+    const bool is_narrow = loop.pairs || down * kSquaresAbreast > kMostTeamThreads;
+    const i64 abreast = is_narrow ? kSquaresAbreast / 2 : kSquaresAbreast;
+    i64 across = abreast;
     while (across < squares(u) || (across < kSquaresInLine && across * down < kThreads))
       across *= 2;
     if (across * down > kMostTeamThreads) return false;
 
     variant.transposes = u == 1, variant.clustered = parts > 1;
     variant.spans_u = shift_u != 0, variant.spans_v = shift_v != 0;
-    variant.abreast = variant.transposes ? kSquaresAbreast : std::min<i64>(across, kSquaresInLine);
+    variant.abreast = variant.transposes ? abreast : std::min<i64>(across, kSquaresInLine);
     threads = variant.abreast * down, teams = across / variant.abreast;
     const u32 slots_u = std::max<u32>(across * N >> shift_u, 1);
     const u32 slots_v = std::max<u32>(down * N >> shift_v, 1);

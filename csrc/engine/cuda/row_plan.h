@@ -115,6 +115,7 @@ class RowLaunch {
       if (!loop_.is_packed(k) || !loop_.operand[k].in_memory()) continue;
       narrowest = std::min(narrowest, loop_.operand[k].size);
       widest = std::max(widest, loop_.operand[k].size);
+      writes_bytes_ |= loop_.operand[k].role == Role::output && loop_.operand[k].size == 1;
       if (loop_.operand[k].role == Role::input) read += loop_.operand[k].size;
     }
     variant.lanes = std::min(kPackBytes / narrowest, kMostRowLanes);
@@ -128,9 +129,8 @@ class RowLaunch {
     if (only_groups) variant.lanes = kGroupLanes;
     variant.ragged = !divides_rows(variant.lanes);
     read_bytes_ = read * variant.lanes;
-    variant.packs = only_groups                  ? kGroupPacks
-                    : variant.folds && !reduces_ ? kPacksUnreduced
-                                                 : kPacks;
+    variant.packs = variant.folds && !reduces_ ? kPacksUnreduced : kPacks;
+    if (loop_.group && !loop_.reductions) variant.packs = kGroupPacks;
     while (variant.packs > 1 && variant.packs * read_bytes_ > kReadBytes) variant.packs /= 2;
     variant.streamed = read_bytes_ > kReadBytes;
   }
@@ -144,8 +144,10 @@ class RowLaunch {
     else choose_long_team(packs);
 
     const i64 shortest = *std::min_element(loop_.length, loop_.length + std::max(loop_.sweeps, 1));
-    // A forward on short rows gains too little from it to have twice the kernels.
-    variant.tight = variant.width >= 32 && !variant.streamed && (variant.folds || is_wide()) &&
+    // A forward on short rows gains too little from it to have twice the kernels, unless it
+    // moves so few bytes that instructions count.
+    variant.tight = variant.width >= 32 && !variant.streamed &&
+                    (variant.folds || is_wide() || writes_bytes_) &&
                     shortest >= i64(variant.packs - 1) * variant.lanes * threads * parts;
   }
 
@@ -275,7 +277,7 @@ class RowLaunch {
 
   const RowLoop& loop_;
   Machine machine_;
-  bool reduces_;
+  bool reduces_, writes_bytes_ = false;
   int read_bytes_;  // of one pack of every input
   u64 workers_;
   u64 words_[2048];

@@ -87,9 +87,10 @@ constexpr int kWorkerThreads = 384;
 // Longer rows get kernels that gain a little by knowing more. Shorter ones share few kernels.
 constexpr i64 kWideRow = 4096;
 
-// Lanes and packs for a kernel that reduces only groups, of two-byte elements.
-constexpr int kGroupLanes = 16;
+// For groups in a row that is not reduced: the packs; and the lanes, to quantise two-byte elements.
+// MXFP4: 101%; with 8 lanes 90%; with 1 or 4 packs 98%. SwiGLU with 1x128 blocks: 85% with 4 packs.
 constexpr int kGroupPacks = 2;
+constexpr int kGroupLanes = 16;
 
 // Bounds on the partial sums: a row's parts that have a total each, and the rows that pay for one.
 constexpr int kMostSummedParts = 1024;
@@ -99,10 +100,16 @@ constexpr i64 kLeastRowsOfWorker = 4;
 constexpr i64 kTwoSummingsFrom = 2048;
 constexpr i64 kTermsAbreast = 64;
 
-// The walk over blocks, in squares of 8 x 8 elements: the least side of a tile, where it can have
-// it; the fewest side by side; and the height past which a cluster takes it.
+// The walk over blocks, counted in its squares of 8 x 8 elements.
+
+// The side of a tile, where its blocks allow. Transposed MXFP8: 85%; with 8, 83%; with 32, 81%.
 constexpr int kSquaresInLine = 16;
-constexpr int kSquaresAbreast = 4;
+
+// Side by side in a warp that transposes; half as many for float4, and in the tallest tiles.
+// Transposed 1x128 blocks: 88%; with 4, 85%; with 16, 59%. MXFP4: 88% with 4, and 66% with 8.
+constexpr int kSquaresAbreast = 8;
+
+// The height past which a cluster takes a tile. Transposed rows of 4096: 1% slower with 128.
 constexpr int kTallestTile = 64;
 
 }  // namespace torchops::detail::cuda

@@ -1,4 +1,4 @@
-"""Quantises a language model's linear layers to a safetensors file, in each format, and reads it back.
+"""Quantises a language model's weights to a safetensors file in each format, and reads it back.
 
 It needs transformers and safetensors, and downloads HuggingFaceTB/SmolLM2-135M-Instruct. That model
 is 576 wide, so blocks of 128 end in a short one.

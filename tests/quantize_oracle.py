@@ -90,7 +90,7 @@ def _exponents(largest, limit, rounding):
 
 @np.errstate(all="ignore")
 def scaled(x, format, block=None, scale_rounding=None, tensor_scale=None):
-    """The elements before they are rounded, the scales (as bytes, if they are), and the tensor's."""
+    """The elements before they are rounded, the scales (as bytes, if narrow), and the tensor's."""
     x = x.detach().cpu().float().resolve_neg().numpy()
     limit, sizes = FORMATS[format][1][-1], extents(x.shape, format, block)
     largest = largest_of_blocks(x, sizes)

@@ -52,11 +52,12 @@ def case(number, described):
     _, dtype, shape, block, facts = described
     geometry = [*shape, *block, int(variant.transposes), dtype.itemsize * ("misaligned" in facts)]
     roles = listed(f"Role::{x.role.name}" for x in launch.operands[4:])
+    sizes = f"{format.scale.itemsize}, {1 + format.pairs}"
     return f"""
 namespace case{number} {{
 {cuda.over_blocks(Writer(launch), variant)}
 void check() {{
-  check_blocks<Functor, Hints>({listed(geometry)}, {format.scale.itemsize}, {1 + format.pairs}, {roles});
+  check_blocks<Functor, Hints>({listed(geometry)}, {sizes}, {roles});
 }}
 }}"""
 

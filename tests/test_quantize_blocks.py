@@ -58,7 +58,10 @@ def test_view(device, view, format, block):
     check(holding(LAYOUTS[view], device), format, block=block)
 
 
-BLOCKS = [1, 3, 8, 48, 256, 1000, 2048, 5000, 2**62, (3, 5), (16, 32), (256, 256), (-1, 1), (-1, 64), (64, -1), (-1, -1), (512, 1)]  # fmt: skip
+BLOCKS = [
+    *(1, 3, 8, 48, 256, 1000, 2048, 5000, 2**62),
+    *((3, 5), (16, 32), (256, 256), (512, 1), (-1, 1), (-1, 64), (64, -1), (-1, -1)),
+]
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)

@@ -1,4 +1,4 @@
-"""What others make of quantize's results: torchao, where it follows the rules, and matrix kernels."""
+"""quantize beside torchao, where that follows the rules, and before torch's matrix kernels."""
 
 import pytest
 import torch

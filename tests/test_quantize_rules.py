@@ -82,7 +82,7 @@ def test_or_its_tensor_scale(device, format, block, poison):
 
 
 def near_ties(format):
-    """Blocks of 16 whose largest is the format's, with each tie between codes and its neighbours."""
+    """Blocks whose largest is the format's, with each tie between codes and its neighbours."""
     table = FORMATS[format][1]
     ties = torch.tensor((table[1:] + table[:-1]) / 2, dtype=F32)
     values = torch.cat([ties, ties.nextafter(ties * 0), ties.nextafter(ties * 2), ties * 0])

@@ -141,13 +141,15 @@ struct RowVariant {
   std::bitset<kMaxOperands> common;  // read again for the next row, as a weight is
   int rank = 0, packs = 0, width = 0, group_width = 0, most_threads = 0;
   bool split = false, clustered = false, streamed = false, in_place = false, holds_groups = false;
-  bool folds = false, tight = false, saves_totals = false, loads_totals = false;
+  bool looks_ahead = false, folds = false, tight = false, saves_totals = false,
+       loads_totals = false;
 
 #define TORCHOPS_EACH_ROW_FIELD(X) \
   X(lanes)                         \
   X(ragged)                        \
   X(keeps)                         \
   X(carries)                       \
+  X(looks_ahead)                   \
   X(group_width)                   \
   X(holds_groups)                  \
   X(rank)                          \

@@ -43,7 +43,6 @@ def cases(config: Config) -> Iterator[Case]:
             f"{data.pair_name(*pair)}, {unit} scale",
             partial(_scaled, config, *pair, unit),
             of_copy("scaled cast", 0.9),
-            "bfloat16 to float8, block scales" if (pair[1], unit) == (_FLOAT8, "block") else None,
         )
     for pair in [(torch.float32, torch.float16), (torch.bfloat16, _FLOAT8)]:
         yield Case(f"{data.pair_name(*pair)}, saturate", partial(_saturated, config, *pair))

@@ -1,4 +1,4 @@
-"""quantize and dequantize: each format and block, fused with a layer, and before a matrix product."""
+"""quantize and dequantize: each format and block, after a layer, and before a matrix product."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def cases(config: Config) -> Iterator[Case]:
         yield Case(
             name, partial(_encode, config, format, options), targets("quantize", share), headline
         )
-    others = [
+    others: list[tuple[str, str, Options]] = [
         *((name, layout, {"scale_layout": layout}) for name, layout in _LAYOUTS.items()),
         *((name, "transposed", {}) for name in _TRANSPOSED),
         *((name, "stochastic", {"rounding": "stochastic", "seed": 1}) for name in _STOCHASTIC),
@@ -122,7 +122,7 @@ def _encode(
     if "seed" in options:
         return Work({OURS: ours}, lambda: _assert_near(ours(), x), traffic=traffic)
 
-    plain = partial(stock_formats.quantize, name=format, **options)
+    plain: Callable[..., Any] = partial(stock_formats.quantize, name=format, **options)
     contenders: dict[str, Contender] = {OURS: ours, **stock(plain, x)}
     if config.cuda and format != "int8":
         contenders[TORCHAO] = Deferred(

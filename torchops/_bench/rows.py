@@ -35,9 +35,10 @@ BUILT_IN, LIGER = "built in", "Liger"
 _NORMS = {"RMSNorm": layers.RMS_NORM, "LayerNorm": layers.LAYER_NORM, "softmax": layers.SOFTMAX}
 # Kinds of row, with their lengths and the share of a copy's bandwidth that a forward must reach.
 _LENGTHS = {
-    "rows of 64 to 16384": ((64, 128, 576, 1024, 4096, 5120, 16384), 0.95),
+    "rows of 64 to 16384": ((64, 128, 576, 1024, 4096, 5120, 7168, 8192, 16384), 0.95),
     "odd rows": ((1001, 4097), 0.85),
     "long rows": ((32768, 131072, 262144), 0.75),
+    "long odd rows": ((50257,), 0.75),
 }
 _CPU_LENGTHS = (64, 1001, 4096)
 _HEAD, _HEADS, _KEY_HEADS = 128, 32, 8

@@ -21,8 +21,10 @@ from torchops._program.program import REDUCTIONS, Node
 from torchops._program.schedule import ONCE, Domain, Fold, Grain, Role
 
 _NUMBERS = ("rank", "lanes", "packs", "width", "group_width", "most_threads")
-_FLAGS = ("ragged", "tight", "split", "clustered", "streamed", "in_place", "folds", "holds_groups")
-_PASSES = ("saves_totals", "loads_totals")
+_FLAGS = """
+    ragged tight split clustered streamed in_place folds holds_groups looks_ahead saves_totals
+    loads_totals
+""".split()
 
 
 @dataclass
@@ -38,7 +40,7 @@ class _Sweep:
 def source(writer: Writer, variant: Any) -> str:
     """The functor, and as `Hints` its RowVariant (csrc/engine/row_loop.h)."""
     numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
-    flags = (f"{name} = {getattr(variant, name)}".lower() for name in (*_FLAGS, *_PASSES))
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
     operands = range(len(writer.launch.operands))
     accesses = (f"Access::{variant.access(k).name}" for k in operands)
     return f"""{_functor(writer, variant.keeps, variant.carries)}
@@ -169,4 +171,5 @@ def _use(writer: Writer, k: int) -> str:
         verb = "Reads" if x.role == Role.input else "Writes"
         return f"{verb}<{kind}, {x.sweep}, Grain::{x.grain.name}>"
     rule = "LargestMagnitude" if writer.launch.takes_largest else "Sum"
-    return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {rule}<{STORED_AS[writer.results[k].dtype]}>>"
+    summed = STORED_AS[writer.results[k].dtype]
+    return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {rule}<{summed}>>"

@@ -1,4 +1,4 @@
-"""quantize and dequantize on DTensors. Shards stay where they hold whole blocks, and else are gathered."""
+"""quantize and dequantize on DTensors. Shards stay if they hold whole blocks, or are gathered."""
 
 from __future__ import annotations
 

@@ -64,8 +64,7 @@ def quantize(
             x, format, sizes, scale_rounding, tensor_scale, scale_layout, rounding, seed
         )
     if results is NotImplemented:
-        options = {"scale_rounding": scale_rounding, "scale_layout": scale_layout}
-        options |= {"rounding": rounding}
+        options = dict(scale_rounding=scale_rounding, scale_layout=scale_layout, rounding=rounding)
         given: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
         if arguments.has_proxy(x, tensor_scale, seed):
             return arguments.as_leaf(quantize, x, format, block=block, **given)  # type: ignore[no-any-return]

@@ -82,7 +82,7 @@ REDUCTIONS = ("row_sum", "row_max", "row_min")
 ON_ROWS = (*REDUCTIONS, "pick", "slice", "cat", "length", "column")
 ON_BLOCKS = ("block_max", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
 # The types of their operands and their result.
-CODECS = {
+CODECS: dict[str, list[tuple[torch.dtype, ...]]] = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
     "float4_value": [(torch.uint32, torch.float32)],
     "divide_by_scale": [(torch.float32,) * 4],

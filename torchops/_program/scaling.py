@@ -57,7 +57,7 @@ def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Va
         scaled = x * factor
     else:
         scaled = _codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
-    scaled = factor.eq(factor).where(scaled, 0)
+    scaled = factor.apply("eq", factor).apply("where", scaled, 0)
     if format.pairs:
         return _codec("float4_code", torch.uint32, scaled, *filter(None, [noise]))
     if format.data == torch.int8:  # this sum has the nearest integer in its low bits

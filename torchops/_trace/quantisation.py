@@ -1,4 +1,4 @@
-"""Records torchops.quantize and dequantize inside a traced function, with the operators' parameters."""
+"""Records quantize and dequantize inside a traced function. Each has its operator's parameters."""
 
 from __future__ import annotations
 

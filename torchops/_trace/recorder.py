@@ -196,7 +196,7 @@ class Recorder(TorchFunctionMode):
             self._commit(each, tracked, real and functools.partial(_item, real, at)).tensor
             for at, each in enumerate(recorded)
         ]
-        return type(recorded)(results)
+        return type(recorded)(results)  # type: ignore[call-arg]
 
     def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
         trace, value, symbol = self.trace, outcome.value, outcome.target

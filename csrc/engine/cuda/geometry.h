@@ -73,7 +73,7 @@ struct Dim {
 
 // Rows (row_plan.h). Every field is whole words, so that the host can write them one by one.
 struct RowsHeader {
-  u64 workers, batch_rows, rounds;
+  u64 workers, ahead, batch_rows, rounds;
   Dim slices;
   Divider parts;
   u32 is_huge;

@@ -87,7 +87,7 @@ class RowLaunch {
     };
     if (variant.saves_totals) memory.totals = memory.take(loop_.rows() * loop_.reductions * 8);
     const u64 batch_rows = loop_.rows() / loop_.batches();
-    put(RowsHeader{workers_, batch_rows, ceil_div<u64>(batch_rows, slices), Dim::of(slices),
+    put(RowsHeader{workers_, ahead_, batch_rows, ceil_div<u64>(batch_rows, slices), Dim::of(slices),
                    Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals,
                    u64(loop_.reductions)});
     for (int d = 1; d < loop_.rank; ++d) put(Dim::of(loop_.size[d]));
@@ -192,11 +192,24 @@ class RowLaunch {
     }
     const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads) &&
                           (!loop_.is_backward || variant.ragged);
-    spread(packs, is_small ? kClusterThreads : kTeamThreads, most_parts, 32);
+    const i64 usual = is_small ? kClusterThreads : kTeamThreads;
+    spread(packs, would_run_alone(packs) ? kWorkerThreads / 3 : usual, most_parts, 32);
     // Fewer clusters of another size run at once than share_rows counts on.
     while (loop_.is_backward && (parts & (parts - 1)))
       threads = round_up<i64>(ceil_div<i64>(packs, ++parts * variant.packs), 32);
     variant.clustered = parts > 1;
+  }
+
+  // Whether one block of a backward would leave a processor's registers too full for a second, and
+  // so wait with nothing else to run. A cluster of small blocks lets three rows share it.
+  bool would_run_alone(i64 packs) const {
+    if (!loop_.is_backward || !machine_.has_clusters || variant.ragged || variant.packs != kPacks)
+      return false;
+    const auto is_output = [](const Operand& x) { return x.role == Role::output; };
+    const bool is_heavy = std::count_if(loop_.operand, loop_.operand + loop_.count, is_output) > 2;
+    const i64 needed = ceil_div<i64>(packs, kPacks);
+    return (kWorkerThreads < needed && needed <= kTeamThreads) ||
+           (is_heavy && kWorkerThreads / 2 < needed && needed <= kTeamThreads / 2);
   }
 
   void spread(i64 packs, i64 most_threads, i64 most_parts, i64 multiple) {
@@ -225,7 +238,7 @@ class RowLaunch {
     variant.in_place = loop_.in_place;
     variant.keeps = reduces_ && !variant.streamed && !loop_.group &&
                     (variant.packs <= kPacks || loop_.is_backward);
-    int held = 0;
+    int held = 0, row_bytes = 0;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       variant.accesses[k] = loop_.access(k);
@@ -239,8 +252,14 @@ class RowLaunch {
       }
       if (x.role != Role::input) continue;
       variant.common[k] = strides == 0 && loop_.rows() > 1 && !loop_.in_place;
-      if (!variant.common[k]) held += variant.ragged ? std::max(x.size, 4) : x.size;
+      if (variant.common[k]) continue;
+      held += variant.ragged ? std::max(x.size, 4) : x.size;
+      row_bytes += variant.streamed || !reduces_ ? 0 : x.size * loop_.length[loop_.piece[k].sweep];
     }
+    variant.looks_ahead = !loop_.is_backward && !variant.folds && row_bytes != 0 &&
+                          variant.width == kWarps && (variant.clustered || variant.ragged);
+    if (variant.looks_ahead)
+      ahead_ = (variant.ragged ? kRaggedAhead : kClusterAhead) / row_bytes + 1;
     variant.most_threads = launch_bound(held * variant.lanes * variant.packs / 4);
   }
 
@@ -279,7 +298,7 @@ class RowLaunch {
   Machine machine_;
   bool reduces_, writes_bytes_ = false;
   int read_bytes_;  // of one pack of every input
-  u64 workers_;
+  u64 workers_, ahead_ = 0;
   u64 words_[2048];
 };
 

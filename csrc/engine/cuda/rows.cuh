@@ -2,12 +2,12 @@
 //
 // A thread reads its packs of a row at the start, and holds them through every phase. A `streamed`
 // kernel goes along the row in chunks instead, and reads it again for each phase. A worker
-// asks for its next row before it computes this one.
+// asks for its next row before it computes this one; a team that `looks_ahead`, for another's.
 #pragma once
 
 #include "combine.cuh"
 #include "groups.cuh"
-#include "row_pieces.cuh"
+#include "row_step.cuh"
 
 #ifdef __CUDACC__
 #include "team.cuh"
@@ -34,14 +34,16 @@ class Row {
   template <int K>
   using Summand = typename UseOf<K>::Rule::Type;
 
-  // A *loose* pack is one of a group that is not held. It is adjacent elements, and may be cut
-  // short.
   TORCHOPS_INLINE static constexpr int spacing(bool loose) {
     return loose ? Hints::ragged || F::group % N != 0 : Hints::ragged * warp;
   }
   template <int K, bool Loose = false, class T = Type<K>>
   using PackOf = PackAt<T, N / UseOf<K>::lanes_in_entry, spacing(Loose), Hints::access(K),
                         Hints::is_common(K)>;
+  template <bool Loose>
+  using Step = RowStep<Row, F, Hints, Loose>;
+  friend Step<false>;
+  friend Step<true>;
   friend cuda::Group<Row, F, Hints, Team>;
 
  public:
@@ -52,90 +54,6 @@ class Row {
   template <class Rule>
   using Total =
       cuda::Total<Rule, Choose<Hints::streamed, typename Rule::Long, typename Rule::Type>>;
-
-  // The thread's pack `p` of a sweep.
-  template <bool Loose>
-  struct Step {
-    Row& row;
-    int p;
-    Column column;
-    int left;
-
-    template <class T, int K>
-    TORCHOPS_TEAM auto load() const {
-      using Values = Pack<T, N / UseOf<K>::lanes_in_entry>;
-      if constexpr (Loose || Hints::is_common(K)) return bit_cast<Values>(pack<K>().load());
-      else return bit_cast<Values>(row.held_.template at<K>()[p]);
-    }
-
-    template <int K>
-    TORCHOPS_TEAM Pack<u64, N> positions() const {
-      const auto places = pack<K, u8>();
-      Pack<u64, N> result;
-      // The compiler then sees that the lanes share their upper word.
-      TORCHOPS_EACH_LANE(e, N) {
-        const u64 within = places.address >> 32 << 32 | (u32(places.address) + e);
-        result[e] = Hints::access(K) == Access::aligned ? within : places.lane(e);
-      }
-      return result;
-    }
-
-    template <int K, class Values>
-    TORCHOPS_TEAM void store(const Values& values) const {
-      pack<K>().store(values);
-    }
-
-    template <class Total, class T>
-    TORCHOPS_TEAM void reduce(Total& total, Pack<T, N> values) const {
-      const PackAt<T, N, spacing(Loose), Access::adjacent> lanes{0, 0, left};
-      TORCHOPS_EACH_LANE(e, N) values[e] = lanes.has(e) ? values[e] : Total::neutral();
-      total.add(values);
-    }
-
-    template <int K, class T>
-    TORCHOPS_TEAM void fold(const Pack<T, N>& values) const {
-      using Rule = typename UseOf<K>::Rule;
-      if constexpr (UseOf<K>::fold == Fold::total) {
-        reduce(row.sums_.template at<K>(), values);
-      } else if constexpr (Hints::streamed) {
-        auto sums = row.round_ ? bit_cast<Pack<T, N>>(partial<K>().load()) : repeat<N>(T(0));
-        TORCHOPS_EACH_LANE(e, N) sums[e] = Rule::merge(sums[e], values[e]);
-        partial<K>().store(sums);
-      } else {
-        auto& sums = row.sums_.template at<K>()[p];
-        TORCHOPS_EACH_LANE(e, N) sums[e] = Rule::merge(sums[e], values[e]);
-      }
-    }
-
-    template <int I, class T>
-    TORCHOPS_TEAM void keep(const Pack<T, N>& values) const {
-      kept<I>() = values;
-    }
-
-    template <int I>
-    TORCHOPS_TEAM auto& kept() const {
-      return row.kept_.template at<I>()[p];
-    }
-
-    template <class T>
-    TORCHOPS_TEAM Pack<T, N>& carried(Pack<T, N>& values) const {
-      return values;
-    }
-
-    template <int K, class T = Type<K>>
-    TORCHOPS_TEAM PackOf<K, Loose, T> pack() const {
-      constexpr int shift = UseOf<K>::lanes_in_entry - 1;
-      const i64 step = PackOf<K>::is_adjacent ? sizeof(T) : row.rows_.operand[K].step;
-      return {row.template start<K>() + (column >> shift) * step, step, left >> shift};
-    }
-
-    // Of this worker's partial sums.
-    template <int K, class T = Summand<K>>
-    TORCHOPS_TEAM PackAt<T, N, spacing(Loose), Access::aligned> partial() const {
-      const u64 first = row.worker_ * row.rows_.length[UseOf<K>::sweep] + column;
-      return {row.rows_.operand[K].address + first * sizeof(T), sizeof(T), left};
-    }
-  };
 
   TORCHOPS_TEAM Row(const RowsOf<F, Hints>& rows, Division block)
       : rows_(rows),
@@ -148,6 +66,9 @@ class Row {
       go_to(worker_, worker_ < rows_.workers);
       if (Hints::tight && !is_active_) return;
       read_row();
+      if (Hints::looks_ahead && worker_ + rows_.ahead < rows_.workers)
+        prefetch(worker_ + rows_.ahead);
+      go_to(worker_, worker_ < rows_.workers);
       f(*this);
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {

@@ -82,7 +82,13 @@ constexpr int kClusterThreads = 256;
 constexpr int kSplitThreads = 128;
 
 // Threads on a processor, for workers that reduce. A LayerNorm's backward at 4096: 76% with 512.
+// At 8192: 81% as one block, and 88% as two of a third of these.
 constexpr int kWorkerThreads = 384;
+
+// How many bytes on a forward asks for rows, if it is clustered and if its long rows are ragged.
+// RMSNorm of 50257: 77% without, 84% with 2 MiB, 90% with 8. Of 32768: 99.5%, 100% and 92%.
+constexpr i64 kClusterAhead = 2 << 20;
+constexpr i64 kRaggedAhead = 8 << 20;
 
 // Longer rows get kernels that gain a little by knowing more. Shorter ones share few kernels.
 constexpr i64 kWideRow = 4096;

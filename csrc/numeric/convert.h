@@ -24,7 +24,8 @@ TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
 template <class To, class From>
 TORCHOPS_INLINE u32 two_pairs(const From* x) {
   Pack<To, 2> low, high;
-  Instruction<To, From>::run(x, &low[0]), Instruction<To, From>::run(x + 2, &high[0]);
+  Instruction<To, From>::run(x, &low[0]);
+  Instruction<To, From>::run(x + 2, &high[0]);
   u32 word = 0;
 #if TORCHOPS_ARCH
   asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(bit_cast<u16>(low)), "h"(bit_cast<u16>(high)));

@@ -178,7 +178,7 @@ struct Instruction<f32, e4m3fn> {
     asm("vcvtph2ps %x2, %0; vextracti128 $1, %2, %x1; vcvtph2ps %x1, %1"
         : "=&x"(low), "=x"(high)
         : "x"(halves));
-    reinterpret_cast<EightFloats*>(y)[0] = low * 256,
+    reinterpret_cast<EightFloats*>(y)[0] = low * 256;
     reinterpret_cast<EightFloats*>(y)[1] = high * 256;
   }
 };

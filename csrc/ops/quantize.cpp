@@ -108,7 +108,8 @@ class Decoding {
            at::OptionalIntArrayRef block, const OptionalTensor& tensor_scale, Text scale_layout)
       : inputs_{data, scale}, dtype_(dtype) {
     constexpr Argument data_name{kOp, "q.data"}, scale_name{kOp, "q.scale"};
-    check_tensor(data_name, data), check_tensor(scale_name, scale);
+    check_tensor(data_name, data);
+    check_tensor(scale_name, scale);
     const bool has_tensor_scale = !as_list(tensor_scale).empty();
     scheme_ = Scheme::find({format,
                             block,

@@ -46,9 +46,8 @@ def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
     biased = (largest.bits(torch.int32) + carry).bitwise_right_shift(_MANTISSA)
     byte, is_sound = (biased - (exponent - 1)).maximum(0), largest < math.inf
     reciprocal = (254 - byte).bitwise_left_shift(_MANTISSA).bits(torch.float32)
-    return is_sound.where(byte, 255).to(torch.uint8).bits(E8M0), is_sound.where(
-        reciprocal, math.nan
-    )
+    stored = is_sound.where(byte, 255).to(torch.uint8).bits(E8M0)
+    return stored, is_sound.where(reciprocal, math.nan)
 
 
 def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Value:
@@ -61,7 +60,8 @@ def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Va
     if format.pairs:
         return _codec("float4_code", torch.uint32, scaled, *filter(None, [noise]))
     if format.data == torch.int8:  # this sum has the nearest integer in its low bits
-        return (scaled + 1.5 * 2**_MANTISSA).bits(torch.int32).to(torch.int8)
+        total: Value = scaled + 1.5 * 2**_MANTISSA
+        return total.bits(torch.int32).to(torch.int8)
     # No element lies so far past the largest value that e5m2 would make it infinite.
     return casts.converted(scaled, format.data, False, noise)
 

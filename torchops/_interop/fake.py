@@ -9,6 +9,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from torchops import _extension  # noqa: F401
+from torchops._interop import inductor
 
 _library = torch.library.Library("torchops", "FRAGMENT")
 _NAMES = """
@@ -18,6 +19,7 @@ _NAMES = """
 
 
 def _fake(op: Any, *args: Any, **kwargs: Any) -> Any:
+    inductor.prepare()
     return op.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
 
 

@@ -11,8 +11,9 @@ import torch
 
 from torchops._dtypes import is_float8
 from torchops._onnx import floats
-from torchops._onnx.conversion import MANTISSA, convert
+from torchops._onnx.conversion import convert
 from torchops._onnx.term import Term
+from torchops._program.ranges import MANTISSA
 
 
 def reinterpret(x: Term, dtype: torch.dtype) -> Term:

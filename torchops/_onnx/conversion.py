@@ -12,19 +12,9 @@ import torch
 
 from torchops._dtypes import compute_type, is_float8, is_narrow_float
 from torchops._onnx.term import Term
+from torchops._program import ranges
+from torchops._program.ranges import MANTISSA
 
-# The bits after the point. torch.finfo's eps is wrong for float8_e5m2fnuz.
-MANTISSA = {
-    torch.float64: 52,
-    torch.float32: 23,
-    torch.float16: 10,
-    torch.bfloat16: 7,
-    torch.float8_e4m3fn: 3,
-    torch.float8_e4m3fnuz: 3,
-    torch.float8_e5m2: 2,
-    torch.float8_e5m2fnuz: 2,
-}
-_FLOAT64_DIGITS = 53
 _E5M2_OVERFLOWS = 61440
 
 
@@ -37,14 +27,9 @@ def convert(x: Term, dtype: torch.dtype, *, saturate: bool = False) -> Term:
     if dtype.is_floating_point:
         return _to_float(x, dtype, saturate)
     if x.is_float:
-        return _float_to_integer(x, dtype)
-    if saturate and x.dtype != torch.bool:
-        have, want = torch.iinfo(x.dtype), torch.iinfo(dtype)
-        if want.min > have.min:
-            x = (x < want.min).where(want.min, x)
-        if want.max < have.max:
-            x = (x > want.max).where(want.max, x)
-    return x.to(dtype)
+        wide = x.to(torch.float64) if dtype.itemsize >= 4 else x
+        return ranges.truncated(wide, dtype, dtype)  # type: ignore[no-any-return]
+    return (ranges.within(x, dtype) if saturate and x.dtype != torch.bool else x).to(dtype)
 
 
 def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
@@ -53,7 +38,7 @@ def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
             return x.to(dtype)
         # What float32 cannot hold exactly overflows every narrow float but bfloat16.
         exact = dtype != torch.bfloat16 or x.dtype.itemsize <= 2
-        x = x.to(torch.float32) if exact else _sticky_float64(x)
+        x = x.to(torch.float32) if exact else ranges.sticky_float64(x)
     elif dtype == torch.float64:
         x = x.to(dtype)
     elif is_narrow_float(dtype) and not is_float8(dtype) and _was_rounded_by_a_cast(x):
@@ -61,7 +46,7 @@ def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
 
     if saturate or (is_float8(dtype) and dtype != torch.float8_e5m2):
         largest = torch.finfo(dtype).max
-        x = (x > largest).where(largest, (x < -largest).where(-largest, x))
+        x = ranges.clamped(x, -largest, largest)
     if is_narrow_float(dtype) and x.dtype == torch.float64:
         x = _round_to_grid(x, dtype).to(torch.float32)
     if dtype == torch.float8_e5m2 and not saturate:
@@ -89,23 +74,3 @@ def _round_to_grid(x: Term, dtype: torch.dtype) -> Term:
     exponent = exponent.clip(math.log2(info.tiny), math.ceil(math.log2(info.max)))
     step = x.like(2).apply("Pow", exponent - MANTISSA[dtype])
     return (x / step).apply("Round") * step
-
-
-def _sticky_float64(x: Term) -> Term:
-    """An integer as a float64 whose last bit records whether any bit was dropped."""
-    if x.dtype.itemsize == 8:
-        low = (1 << 64 - _FLOAT64_DIGITS) - 1
-        folded = (x | ((x & low) + low)) & ~low
-        x = (abs(x.to(torch.float64)) < 2.0**_FLOAT64_DIGITS).where(x, folded)
-    return x.to(torch.float64)
-
-
-def _float_to_integer(x: Term, dtype: torch.dtype) -> Term:
-    info = torch.iinfo(dtype)
-    x = x.is_nan().where(0, x)
-    if info.bits >= 32:
-        x = x.to(torch.float64)
-    if info.bits < 64:
-        return x.clip(info.min, info.max).to(dtype)
-    limit = float(info.max + 1)
-    return (x >= limit).where(info.max, x.clip(info.min, math.nextafter(limit, 0)).to(dtype))

@@ -32,11 +32,18 @@ def converted(x: Value, dtype: torch.dtype, saturate: bool, noise: Value | None 
 
 
 def program(
-    source: torch.dtype, target: torch.dtype, saturate: bool, scale: torch.dtype | None
+    source: torch.dtype,
+    target: torch.dtype,
+    saturate: bool,
+    scale: torch.dtype | None,
+    stream: int | None = None,
 ) -> Program:
-    """A cast with nearest rounding. Its second input, if any, is the scale."""
-    graph = Graph()
+    """Its inputs are x; the scale, if any; and with a `stream` of noise, the seed."""
+    graph, noise = Graph(), None
     x, layout = graph.input(source)
     if scale is not None:
         x = scaled(x, graph.input(scale)[0], source, target)
-    return graph.finish([(converted(x, target, saturate), layout)])
+    if stream is not None:
+        seed = graph.input(torch.int64)[0]
+        noise = graph.add(Node("noise", torch.uint32, (seed.index,), (stream, layout)))
+    return graph.finish([(converted(x, target, saturate, noise), layout)])

@@ -78,6 +78,9 @@ class Value:
     def __neg__(self) -> Value:
         return self.apply("neg")
 
+    def __abs__(self) -> Value:
+        return self.apply("magnitude")
+
     def __invert__(self) -> Value:
         return self.apply("bitwise_xor", -1)
 
@@ -93,6 +96,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
+    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
     __and__, __or__, __xor__ = (
         _operator("bitwise_and"),
         _operator("bitwise_or"),

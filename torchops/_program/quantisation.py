@@ -9,8 +9,8 @@ import torch
 
 from torchops._program import casts, rows, scaling
 from torchops._program.graph import Graph, Value
-from torchops._program.program import Node
-from torchops._program.schemes import ALL, Scheme
+from torchops._program.program import Node, Program
+from torchops._program.schemes import ALL, TENSOR, Scheme
 
 Laid = tuple[Value, int]  # a value and its layout
 
@@ -143,10 +143,14 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     )
 
 
-def for_dequantize(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Programs:
+def decoding(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Program:
     graph, format = Graph(), scheme.format
     data, scale = graph.input(format.data), graph.input(scale_dtype)
     tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
-    whole = scheme if format.block else scheme._replace(block=())
-    text = graph.finish([decoded(whole, data, scale, tensor_scale, dtype)]).text()
-    return Programs(along_rows=text) if format.block else Programs(given_scale=text)
+    return graph.finish([decoded(scheme, data, scale, tensor_scale, dtype)])
+
+
+def for_dequantize(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Programs:
+    if scheme.format.block:
+        return Programs(along_rows=decoding(scheme, dtype, scale_dtype).text())
+    return Programs(given_scale=decoding(scheme._replace(block=TENSOR), dtype, scale_dtype).text())

@@ -1,0 +1,89 @@
+"""Inductor's operations for the basic ones (torchops/_program/basic.py), with their bits intact."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor.index_propagation import IndexPropVar
+from torch._inductor.virtualized import OpsValue, V, ops
+
+_NAMES = {
+    "div": "truediv",
+    "magnitude": "abs",
+    "quotient": "truncdiv",
+    "rint": "round",
+    "power": "pow",
+}
+
+# Triton would contract a product and a sum, divide approximately, negate as 0 - x, and flush
+# subnormals in the others.
+_PTX = {
+    **{op: f"{op}.rn.T" for op in ("add", "sub", "mul", "div", "sqrt")},
+    "neg": "neg.T",
+    "fma": "fma.rn.T",
+    "floor": "cvt.rmi.T.T",
+    "ceil": "cvt.rpi.T.T",
+    "trunc": "cvt.rzi.T.T",
+    "rint": "cvt.rni.T.T",
+}
+_REGISTERS = {torch.float32: ("f32", "f"), torch.float64: ("f64", "d")}
+_E4M3_CODE = "{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, 0f00000000, $1; cvt.u32.u16 $0, h;}"
+_E4M3_VALUE = (
+    "{.reg .b16 h; .reg .b32 w; cvt.u16.u32 h, $1; cvt.rn.f16x2.e4m3x2 w, h; "
+    "cvt.u16.u32 h, w; cvt.f32.f16 $0, h;}"
+)
+
+
+def opaque(x: Any) -> Any:
+    """Inductor would compute with a constant or an index exactly, and neither round nor wrap."""
+    value = x.value if isinstance(x, OpsValue) else x
+    if isinstance(value, IndexPropVar):
+        return OpsValue(IndexPropVar(V.ops.unwrap(value)))
+    return x
+
+
+def number(value: Any, dtype: torch.dtype) -> Any:
+    return opaque(ops.constant(value, dtype))
+
+
+def rounded(x: Any, half: torch.dtype) -> Any:
+    """Inductor drops a cast to a half type and back, but must round to take a value's bits."""
+    return ops.to_dtype_bitcast(x, half, half)
+
+
+def converted(x: Any, source: torch.dtype, dtype: torch.dtype) -> Any:
+    return ops.to_dtype(x, dtype, src_dtype=source)
+
+
+def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
+    """`dtype` is that of the last operand."""
+    if op in ("maximum", "minimum") and dtype.is_floating_point:
+        a, b = operands
+        return ops.where(
+            ops.logical_or((ops.gt if op == "maximum" else ops.lt)(a, b), ops.ne(a, a)), a, b
+        )
+    if op == "e4m3_code":
+        return _assembly(_E4M3_CODE, "=r,f", torch.int32, *operands)
+    if op == "e4m3_value":
+        return _assembly(_E4M3_VALUE, "=f,r", torch.float32, *operands)
+    if op == "divide_by_scale":
+        a, b, reciprocal = operands
+        if not on_gpu:
+            return ops.truediv(a, b)
+        near = computed("mul", dtype, True, a, reciprocal)
+        excess = computed("fma", dtype, True, near, b, computed("neg", dtype, True, a))
+        return computed("fma", dtype, True, computed("neg", dtype, True, excess), reciprocal, near)
+    if on_gpu and op in _PTX and dtype.is_floating_point:
+        kind, register = _REGISTERS[dtype]
+        places = ", ".join(f"${at}" for at in range(len(operands) + 1))
+        constraints = "=" + ",".join(register * (len(operands) + 1))
+        return _assembly(f"{_PTX[op].replace('T', kind)} {places};", constraints, dtype, *operands)
+    if op == "sigmoid":
+        one = number(1.0, dtype)
+        return ops.truediv(one, ops.add(one, ops.exp(ops.neg(*operands))))
+    return getattr(ops, _NAMES.get(op, op))(*operands)
+
+
+def _assembly(text: str, constraints: str, dtype: torch.dtype, *operands: Any) -> Any:
+    return ops.inline_asm_elementwise(*operands, asm=text, constraints=constraints, dtype=dtype)

@@ -1,0 +1,129 @@
+"""Each operator's call in a graph, as programs. Each function has its operator's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from torchops import _arguments as arguments
+from torchops._program import casts, quantisation, schemes
+from torchops._program.program import Program, parse
+
+
+class Job(NamedTuple):
+    """Attributes:
+    block: for quantisation, as in its scheme. The program is then elementwise, and its second
+        input has an entry for each block.
+    measures: that input is not among `inputs`: it is each block's largest magnitude.
+    is_numbered_as_input: its noise follows the strides that `empty_like` gives the first input.
+    """
+
+    program: Program
+    inputs: list[fx.Node]
+    block: tuple[int, ...] | None = None
+    measures: bool = False
+    is_numbered_as_input: bool = False
+
+
+def fake(node: fx.Node) -> Tensor:
+    return node.meta["val"]  # type: ignore[no-any-return]
+
+
+def results(node: fx.Node) -> list[Tensor]:
+    return tree_leaves(node.meta["val"])
+
+
+def cast_many(
+    tensors: Sequence[fx.Node],
+    dtype: torch.dtype,
+    overflow: str = "default",
+    rounding: str = "nearest",
+    scale: Sequence[fx.Node] | None = None,
+    seed: fx.Node | None = None,
+) -> list[Job]:
+    jobs, is_noisy = [], rounding == "stochastic"
+    for at, (x, by) in enumerate(
+        zip(tensors, arguments.one_each(scale, len(tensors)), strict=True)
+    ):
+        program = casts.program(
+            fake(x).dtype,
+            dtype,
+            overflow == "saturate",
+            by and fake(by).dtype,
+            at if is_noisy else None,
+        )
+        jobs.append(
+            Job(
+                program,
+                [each for each in (x, by, is_noisy and seed) if each],
+                is_numbered_as_input=is_noisy,
+            )
+        )
+    return [] if overflow == "raise" else jobs
+
+
+def cast(
+    x: fx.Node, dtype: torch.dtype, scale: Any = None, memory_format: Any = None, **options: Any
+) -> list[Job]:
+    return cast_many([x], dtype, scale=scale and [scale], **options)
+
+
+def transform(inputs: list[fx.Node], program: str) -> list[Job]:
+    return [Job(parse(program), inputs)]
+
+
+def quantize(
+    x: fx.Node,
+    format: str,
+    block: Sequence[int] | None = None,
+    scale_rounding: str | None = None,
+    tensor_scale: fx.Node | None = None,
+    scale_layout: str = "rows",
+    rounding: str = "nearest",
+    seed: Any = None,
+) -> list[Job]:
+    dtype = fake(x).dtype
+    scheme = schemes.for_quantize(
+        dtype, format, block, scale_rounding, bool(tensor_scale), scale_layout, rounding
+    )
+    program = parse(quantisation.for_quantize(scheme, dtype).given_largest)
+    return [
+        Job(program, [x] + [seed] * scheme.is_stochastic, scheme.block, True, scheme.is_stochastic)
+    ] * _is_taken(scheme)
+
+
+def dequantize(
+    data: fx.Node,
+    scale: fx.Node,
+    format: str,
+    dtype: torch.dtype,
+    block: Sequence[int] | None = None,
+    tensor_scale: fx.Node | None = None,
+    scale_layout: str = "rows",
+) -> list[Job]:
+    stored = (fake(data).dtype, fake(scale).dtype)
+    scheme = schemes.for_dequantize(dtype, format, block, bool(tensor_scale), scale_layout, *stored)
+    program = quantisation.decoding(scheme._replace(block=schemes.TENSOR), dtype, stored[1])
+    return [Job(program, [data, scale], scheme.block)] * _is_taken(scheme)
+
+
+def _is_taken(scheme: schemes.Scheme) -> bool:
+    return not scheme.format.pairs and scheme.scale_layout != "swizzled"
+
+
+# A call without jobs is not one that Inductor can do.
+BY_OPERATOR: dict[Any, Callable[..., list[Job]]] = {
+    torch.ops.torchops.convert_halfs.default: cast,
+    **{
+        getattr(torch.ops.torchops, each.__name__).default: each
+        for each in (cast, cast_many, transform, quantize, dequantize)
+    },
+}
+
+
+def of(node: fx.Node) -> list[Job]:
+    return BY_OPERATOR[node.target](*node.args, **node.kwargs)

@@ -1,0 +1,191 @@
+"""Inductor's loops for a program in basic operations: the third reader of the interpreter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import lowerings, pointwise_cat, view
+from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv
+
+from torchops._interop.inductor import instructions
+from torchops._program.program import Node, Program
+
+aten = torch.ops.aten
+
+Box = Any  # one of Inductor's tensors, which may still be a formula
+Shape = list[Any]
+Index = Sequence[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A value that can be had at any index, which is aligned at the last dimension."""
+
+    dtype: torch.dtype
+    make: Callable[..., Any]  # from the operands' values; without operands, from the index
+    operands: tuple[Term, ...] = ()
+
+    def then(self, dtype: torch.dtype, make: Callable[[Any], Any]) -> Term:
+        return Term(dtype, make, (self,))
+
+    def at(self, index: Index) -> Any:
+        values: dict[Term, Any] = {}
+        pending = [self]
+        while pending:
+            term = pending[-1]
+            if missing := [x for x in term.operands if x not in values]:
+                pending += reversed(missing)
+            elif pending.pop() not in values:
+                given = [values[x] for x in term.operands] or [index]
+                values[term] = term.make(*given)
+        return values[self]
+
+    def boxed(self, shape: Shape, device: torch.device) -> Box:
+        box = ir.Pointwise.create(device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape)
+        box.data.data.inner_fn_opcount()  # which fails now, if it is to fail
+        return box
+
+
+def within(shape: Shape) -> Callable[[Index], list[Any]]:
+    """From an index to that of a tensor which is broadcast to it."""
+    ones = [V.graph.sizevars.guard_or_false(sympy.Eq(size, 1)) for size in shape]
+    return lambda index: [
+        sympy.S.Zero if is_one else index[at] for at, is_one in enumerate(ones, -len(shape))
+    ]
+
+
+def read(box: Box) -> Term:
+    place, load = within(box.get_size()), box.make_loader()
+    return Term(box.get_dtype(), lambda index: instructions.opaque(load(place(index))))
+
+
+def numbered(shape: Shape, strides: Shape) -> Term:
+    place = within(shape)
+
+    def position(index: Index) -> Any:
+        offset = sum(
+            (i * step for i, step in zip(place(index), strides, strict=True)), sympy.S.Zero
+        )
+        return instructions.opaque(ops.index_expr(offset, torch.int64))
+
+    return Term(torch.int64, position).then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
+
+
+@dataclass
+class Reader:
+    program: Program
+    inputs: Sequence[Term]
+    device: torch.device
+    shape_of: Callable[[int], Shape]
+    positions: Callable[[int], Term]
+
+    def input(self, at: int) -> Term:
+        return self.inputs[at]
+
+    def number(self, at: int, node: Node) -> Term:
+        return Term(node.dtype, lambda index: instructions.number(node.value, node.dtype))
+
+    def noise(self, at: int, seed: Term, stream: int, layout: int) -> Term:
+        raise AssertionError("noise is not a basic operation")
+
+    def cast(
+        self, at: int, x: Term, dtype: torch.dtype, saturate: bool, noise: Term | None
+    ) -> Term:
+        return x.then(dtype, lambda value: instructions.converted(value, x.dtype, dtype))
+
+    def bits(self, at: int, x: Term, dtype: torch.dtype) -> Term:
+        return x.then(dtype, lambda value: ops.to_dtype_bitcast(value, dtype, x.dtype))
+
+    def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
+        on_gpu = self.device.type == "cuda"
+        make = functools.partial(instructions.computed, op, operands[-1].dtype, on_gpu)
+        return Term(self.program.nodes[at].dtype, make, tuple(operands))
+
+    def on_rows(self, at: int, node: Node, operands: list[Term]) -> Term:
+        if node.op == "round":
+            return operands[0].then(node.dtype, lambda x: instructions.rounded(x, node.value))
+        if node.op == "position":
+            return self.positions(node.value)
+        if not node.layouts:
+            return self.primitive(at, node.op, operands)
+        shapes = [self.shape_of(layout) or [sympy.S.One] for layout in node.layouts]
+        return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
+
+    def _boxed(self, x: Term, shape: Shape) -> Box:
+        return x.boxed(shape, self.device)
+
+    def _row_sum(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        box = self._boxed(x[0], shape)
+        return read(lowerings[aten.sum.dim_IntList](box, [-1], True, dtype=node.dtype))
+
+    def _row_max(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        return read(lowerings[aten.amax.default](self._boxed(x[0], shape), [-1], True))
+
+    def _row_min(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        return read(lowerings[aten.amin.default](self._boxed(x[0], shape), [-1], True))
+
+    def _fold(self, node: Node, x: list[Term], source: Shape, target: Shape) -> Term:
+        kept = within(target)(range(1, len(source) + 1))
+        dims = [dim for dim in range(len(source)) if dim + 1 not in kept]
+        box = self._boxed(x[0], source)
+        return read(lowerings[aten.sum.dim_IntList](box, dims, True) if dims else box)
+
+    def _length(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        length = Term(torch.int64, lambda index: ops.index_expr(shape[-1], torch.int64))
+        return length.then(torch.int64, lambda n: ops.to_dtype(instructions.opaque(n), torch.int64))
+
+    def _column(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        return numbered(shape[-1:], [1])
+
+    def _pick(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        rows = within(shape)
+
+        def picked(index: Index) -> Any:
+            column, zero = x[1].at(index), instructions.number(0, torch.int64)
+            length = self._length(node, [], shape).at(index)
+            inside = ops.logical_and(ops.le(zero, column), ops.lt(column, length))
+            safe = ops.indirect_indexing(ops.where(inside, column, zero), shape[-1], check=False)
+            return ops.where(
+                inside, x[0].at([*rows(index)[:-1], safe]), instructions.number(0, node.dtype)
+            )
+
+        return read(self._reused(Term(node.dtype, picked), [*shape[:-1], sympy.S.One]))
+
+    def _slice(self, node: Node, x: list[Term], whole: Shape, start: Shape, part: Shape) -> Term:
+        place, source = within(part), read(self._reused(x[0], whole))
+        return Term(node.dtype, lambda i: source.at([*i[:-1], place(i)[-1] + start[-1]]))
+
+    def _cat(self, node: Node, x: list[Term], *shapes: Shape) -> Term:
+        rows = shapes[-1][:-1]
+        parts = [
+            self._reused(part, [*rows, shape[-1]])
+            for part, shape in zip(x, shapes, strict=False)
+            if not V.graph.sizevars.guard_or_false(sympy.Eq(shape[-1], 0))
+        ]
+        if not parts:
+            return Term(node.dtype, lambda index: instructions.number(0, node.dtype))
+        return read(parts[0] if len(parts) == 1 else pointwise_cat(parts, len(rows)))
+
+    def _block_max(self, node: Node, x: list[Term], shape: Shape, result: Shape) -> Term:
+        blocks = view(self._boxed(x[0], shape), [*result, node.value[0]])
+        return read(lowerings[aten.amax.default](blocks, [-1], False))
+
+    def _spread(self, node: Node, x: list[Term], shape: Shape) -> Term:
+        return Term(node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], node.value[0])]))
+
+    def _reused(self, x: Term, shape: Shape) -> Box:
+        """Each piece of a row repeats its formula, so nested ones would grow without bound."""
+        box = self._boxed(x, shape)
+        if box.data.data.inner_fn_opcount().num_ops > _LARGEST_REPEATED:
+            box.realize()
+        return box
+
+
+_LARGEST_REPEATED = 200

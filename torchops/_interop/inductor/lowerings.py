@@ -1,0 +1,77 @@
+"""The operators' lowerings. What is not fused becomes the call that it would be without them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import pointwise_ops
+from torch._inductor import lowering
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from torchops._interop.inductor import jobs, programs, rule, shuffles
+
+_OPERATORS = (*jobs.BY_OPERATOR, *shuffles.BY_OPERATOR)
+
+
+def register(fuses: bool) -> None:
+    # Of these, autograd's partitioner saves what it likes and computes the rest again.
+    cheap, ours = pointwise_ops(), [op.overloadpacket for op in _OPERATORS]
+    cheap[:] = [op for op in cheap if op not in ours] + ours * fuses
+    for op in _OPERATORS:
+        lowering.register_lowering(op, type_promotion_kind=None)(_lowered if fuses else _called)
+
+
+def _lowered(*args: Any, **kwargs: Any) -> Any:
+    node = V.graph.current_node
+    try:
+        if rule.fuses(node):
+            if node.target in shuffles.BY_OPERATOR:
+                return shuffles.BY_OPERATOR[node.target](*args, **kwargs)
+            return _fused(node)
+    except (AttributeError, TypeError, AssertionError, NotImplementedError) as error:
+        warnings.warn(
+            f"torchops: Inductor could not fuse {node.target}, and will call it ({error!r})",
+            stacklevel=1,
+        )
+    return _called(*args, **kwargs)
+
+
+def _fused(node: fx.Node) -> Any:
+    examples, results = _examples(node), jobs.results(node)
+    made: list[Any] = []
+    for job in jobs.of(node):
+        own = range(len(made), len(made) + len(job.program.outputs))
+        made += programs.lowered(
+            job,
+            [V.graph.env[x] for x in job.inputs],
+            [examples[x] for x in job.inputs],
+            [results[at] for at in own],
+            [all(map(_only_stores, rule.consumers(node, at))) for at in own],
+        )
+    return made[0] if isinstance(node.meta["val"], torch.Tensor) else made
+
+
+def _only_stores(node: fx.Node) -> bool:
+    return node.op == "output"
+
+
+def _examples(node: fx.Node) -> dict[fx.Node, Any]:
+    """Its operands with the strides that they would have eagerly, which a pass may have changed."""
+    given = (node.args, node.kwargs)
+    eager = node.meta.get("eager_input_vals") or fx.map_arg(given, jobs.fake)
+    nodes: list[fx.Node] = []
+    fx.map_arg(given, nodes.append)
+    operands = [x for x in nodes if isinstance(jobs.fake(x), torch.Tensor)]
+    tensors = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
+    return dict(zip(operands, tensors, strict=True))
+
+
+def _called(*args: Any, **kwargs: Any) -> Any:
+    node = V.graph.current_node
+    eager = fx.map_arg((node.args, node.kwargs), lambda x: _examples(node).get(x))
+    args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *eager)
+    return lowering.fallback_handler(node.target, add_to_fallback_set=False)(*args, **kwargs)

@@ -1,0 +1,101 @@
+"""Lowers one job: its shapes, its blocks, and the loops of its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor.lowering import lowerings, view
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv
+
+from torchops._interop.inductor import loops, operands
+from torchops._interop.inductor.jobs import Job
+from torchops._interop.inductor.loops import Box, Shape, Term
+from torchops._program import basic
+from torchops._program.interpreter import interpret
+from torchops._program.program import Node, Output, Program
+from torchops._program.schemes import ALL
+
+
+def layout_of(program: Program, examples: Sequence[Tensor], layout: int) -> Tensor:
+    """A fake tensor that has it, densely: the operator's result for a program that asks for it."""
+    count = len(program.inputs)
+    nodes = (*program.nodes[:count], Node("literal", torch.bool, (), False))
+    asking = Program(program.inputs, nodes, program.layouts, (Output(count, layout),))
+    with V.fake_mode, torch.no_grad():
+        return torch.ops.torchops.transform(list(examples), asking.text())[0]  # type: ignore[no-any-return]
+
+
+def _shape(x: Tensor) -> Shape:
+    return convert_shape_to_inductor(x.shape)
+
+
+def _numbered(x: Tensor) -> Term:
+    return loops.numbered(_shape(x), convert_shape_to_inductor(x.stride()))
+
+
+def lowered(
+    job: Job, boxes: list[Box], examples: list[Tensor], results: list[Tensor], is_last: list[bool]
+) -> list[Box]:
+    """Args:
+    examples: the inputs as they would lie eagerly, which numbers their elements for the noise.
+    is_last: for each result, whether it is only stored, which rounds it anyway.
+    """
+    device, on_gpu = results[0].device, results[0].is_cuda
+    program = basic.rewritten(job.program, has_e4m3=operands.has_e4m3(device), flushes=on_gpu)
+    boxes = [operands.loadable(box, device) for box in boxes]
+    if job.measures or len(results) > 1 or program.has_rows:
+        for box in boxes:
+            box.mark_reuse(2)
+
+    layouts = functools.cache(functools.partial(layout_of, job.program, examples))
+    reader = loops.Reader(
+        program, [], device, lambda at: _shape(layouts(at)), lambda at: _numbered(layouts(at))
+    )
+    shapes = [_shape(y) for y in results]
+    if job.block is not None:
+        elements, blocks = _in_blocks(shapes[0], job.block)
+        boxes[0], shapes = view(boxes[0], elements), [elements, blocks]
+        if job.measures:
+            boxes.insert(1, _largest(boxes[0], device))
+        boxes[1] = view(boxes[1], blocks)
+    if job.is_numbered_as_input:
+        with V.fake_mode:
+            positions = _numbered(torch.empty_like(examples[0])).boxed(_shape(examples[0]), device)
+        reader.positions = lambda layout: loops.read(view(positions, shapes[0]))
+    reader.inputs = list(map(operands.entering, boxes, program.inputs))
+
+    roots = [
+        program.nodes[y.node].args[0] if last and program.nodes[y.node].op == "round" else y.node
+        for y, last in zip(program.outputs, is_last, strict=True)
+    ]
+    made = []
+    for x, shape, like in zip(interpret(program, reader, roots), shapes, results, strict=False):
+        box = operands.leaving(x, like.dtype, shape, device)
+        if job.measures:  # in the shape of its blocks, it joins their reduction
+            box.realize()
+        made.append(operands.finished(view(box, _shape(like)), like))
+    return made
+
+
+def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
+    """The shape of the elements and that of the blocks, with two dimensions for each."""
+    extents = [*[1] * len(shape), *block][len(block) :] if block else [ALL] * len(shape)
+    elements, blocks = [], []
+    for size, extent in zip(shape, extents, strict=True):
+        is_whole = extent == ALL or V.graph.sizevars.guard_or_false(sympy.Le(size, extent))
+        count = sympy.S.One if is_whole else FloorDiv(size, extent)
+        elements += [count, size if is_whole else sympy.Integer(extent)]
+        blocks += [count, sympy.S.One]
+    return elements, blocks
+
+
+def _largest(x: Box, device: torch.device) -> Box:
+    shape = x.get_size()
+    sizes = operands.entering(x, torch.float32).then(torch.float32, ops.abs).boxed(shape, device)
+    return lowerings[torch.ops.aten.amax.default](sizes, list(range(1, len(shape), 2)), True)

@@ -1,0 +1,43 @@
+"""The shuffles, in Inductor's own lowerings. Each function has its operator's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.lowering import cat, clone, permute, slice_, view
+from torch.utils._sympy.functions import FloorDiv
+
+from torchops._interop.inductor.loops import Box
+
+
+def shuffle_channel(x: Box, groups: Any) -> Box:
+    images, channels, *others = x.get_size()
+    grouped = view(x, [images, groups, FloorDiv(channels, groups), *others])
+    return view(clone(permute(grouped, [0, 2, 1, *range(3, len(others) + 3)])), x.get_size())
+
+
+def _regrouped(parts: Sequence[Box], groups: Callable[[Any], Any], count: int) -> list[Box]:
+    joined = cat(parts, 1)
+    channels = joined.get_size()[1]
+    shuffled, each = shuffle_channel(joined, groups(channels)), FloorDiv(channels, count)
+    if count == 1:
+        return [shuffled]
+    return [
+        clone(slice_(shuffled, 1, at * each, (at + 1) * each, clamp=False)) for at in range(count)
+    ]
+
+
+def cat_shuffle(tensors: Sequence[Box], chunks: int | None = None) -> list[Box]:
+    return _regrouped(tensors, lambda channels: len(tensors), chunks or 1)
+
+
+def _unshuffle_split(chunks: Sequence[Box], parts: int) -> list[Box]:
+    return _regrouped(chunks, lambda channels: FloorDiv(channels, parts), parts)
+
+
+BY_OPERATOR: dict[Any, Callable[..., Any]] = {
+    getattr(torch.ops.torchops, each.__name__).default: each
+    for each in (shuffle_channel, cat_shuffle, _unshuffle_split)
+}

@@ -1,0 +1,179 @@
+"""A program in *basic* operations, which leave another compiler nothing to decide.
+
+No cast in it overflows, no shift is too far, and no integer is divided by zero. Half types are held
+in float32, and smaller integers and the bytes of other floats in int32. It has more operations:
+
+    round       a float32, rounded to the half type that is its value
+    e4m3_code   the byte of the nearest float8_e4m3fn
+    e4m3_value  the reverse
+    position    each element's number in the layout that is its value, as an int64
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from torchops._dtypes import compute_type, is_float8, is_narrow_float
+from torchops._program import floats, ranges
+from torchops._program.floats import F32, I32
+from torchops._program.graph import Graph, Value
+from torchops._program.interpreter import interpret
+from torchops._program.program import Node, Program
+
+_WRAPPING = ("add", "sub", "mul", "neg", "bitwise_left_shift")
+_LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
+
+
+def held_as(dtype: torch.dtype) -> torch.dtype:
+    if dtype == torch.bool or dtype.itemsize >= 4:
+        return dtype
+    return F32 if dtype.is_floating_point and dtype.itemsize == 2 else I32
+
+
+def rewritten(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
+    """With the same layouts.
+
+    Args:
+        has_e4m3: whether the two operations on float8_e4m3fn may be used.
+        flushes: whether a logarithm takes a subnormal float32 for zero.
+    """
+    reader = _Rewriter(program, has_e4m3, flushes)
+    results = interpret(program, reader, [y.node for y in program.outputs])
+    return replace(
+        program,
+        inputs=tuple(map(held_as, program.inputs)),
+        nodes=tuple(reader.graph.nodes),
+        outputs=tuple(
+            y._replace(node=x.index) for y, x in zip(program.outputs, results, strict=True)
+        ),
+    )
+
+
+def _wrapped(x: Value, dtype: torch.dtype) -> Value:
+    """An integer, modulo the range of `dtype`."""
+    if dtype.itemsize >= 4:
+        return x.to(dtype)
+    info = torch.iinfo(dtype)
+    low = (x & 2**info.bits - 1).to(I32) if x.dtype.itemsize == 8 else x.to(I32) & 2**info.bits - 1
+    return (low ^ -info.min) + info.min if info.min else low
+
+
+def _truth(x: Value) -> Value:
+    return x if x.dtype == torch.bool else x.ne(0)
+
+
+class _Rewriter:
+    def __init__(self, program: Program, has_e4m3: bool, flushes: bool) -> None:
+        self.graph, self._nodes = Graph(), program.nodes
+        self._has_e4m3, self._flushes = has_e4m3, flushes
+        self._inputs = [self.graph.input(held_as(dtype))[0] for dtype in program.inputs]
+
+    def input(self, at: int) -> Value:
+        return self._inputs[at]
+
+    def number(self, at: int, node: Node) -> Value:
+        if node.dtype.is_floating_point and node.value == 0 and math.copysign(1, node.value) < 0:
+            return -self.graph.number("literal", 0, node.dtype)  # Triton would drop its sign
+        return self.graph.number("literal", node.value, held_as(node.dtype))
+
+    def noise(self, at: int, seed: Value, stream: int, layout: int) -> Value:
+        return floats.noise(seed, self.graph.add(Node("position", torch.int64, (), layout)), stream)
+
+    def cast(
+        self, at: int, x: Value, dtype: torch.dtype, saturate: bool, noise: Value | None
+    ) -> Value:
+        source = self._source(at)
+        if source == dtype and not saturate:
+            return x
+        if source == torch.float8_e4m3fn and self._has_e4m3:
+            x = self._add("e4m3_value", F32, x)
+        elif is_float8(source):
+            x = floats.float8_value(x, source)
+        if dtype == torch.bool:
+            return _truth(x)
+        x = x.to(I32) if source == torch.bool else x
+        if not dtype.is_floating_point:
+            if x.is_float:
+                return ranges.truncated(x, dtype, held_as(dtype))  # type: ignore[no-any-return]
+            return _wrapped(ranges.within(x, dtype) if saturate else x, dtype)
+
+        if not x.is_float and is_narrow_float(dtype):
+            x = x.to(F32) if source.itemsize <= 2 else ranges.sticky_float64(x)
+        if saturate and x.is_float:
+            x, largest = (
+                x.to(torch.promote_types(x.dtype, compute_type(dtype))),
+                torch.finfo(dtype).max,
+            )
+            x = ranges.clamped(x, -largest, largest)
+        x = floats.neighbour(x, dtype, noise) if noise else x
+        return (
+            self._narrowed(floats.before_narrowing(x), dtype) if dtype.itemsize < 4 else x.to(dtype)
+        )
+
+    def _narrowed(self, x: Value, dtype: torch.dtype) -> Value:
+        if dtype.itemsize == 2:
+            return self.graph.add(Node("round", F32, (x.index,), dtype))
+        if dtype == torch.float8_e4m3fn and self._has_e4m3:
+            return self._add("e4m3_code", I32, x)
+        return floats.float8_code(x, dtype)
+
+    def bits(self, at: int, x: Value, dtype: torch.dtype) -> Value:
+        if dtype.itemsize < 4:
+            return _wrapped(x, torch.uint8 if dtype.is_floating_point else dtype)
+        return x.bits(dtype) if dtype.is_floating_point or x.is_float else x.to(dtype)
+
+    def primitive(self, at: int, op: str, operands: list[Value]) -> Value:
+        dtype = self._source(at, -1)
+        if dtype.is_floating_point:
+            return self._on_floats(op, *operands)
+        if dtype != torch.bool:
+            return self._on_integers(op, dtype, *operands)
+        if op.startswith("bitwise"):
+            return operands[0].apply(op, *operands[1:])
+        first, *others = (x.to(I32) for x in operands)
+        return _truth((operands[0] if op == "where" else first).apply(op, *others))
+
+    def _on_floats(self, op: str, x: Value, *others: Value) -> Value:
+        if op == "sign_bit":
+            return floats.words(x) < 0
+        if op == "copysign":
+            return floats.with_sign_of(abs(x), others[0])
+        if op == "rsqrt":
+            return 1 / x.apply("sqrt")
+        if op in _LOGARITHMS and self._flushes and x.dtype == F32:
+            is_tiny = x < torch.finfo(F32).tiny
+            y = is_tiny.where(x * 2**24, x).apply(op)
+            return is_tiny.where(y - _LOGARITHMS[op](2**24), y)  # type: ignore[no-any-return]
+        return x.apply(op, *others)
+
+    def _on_integers(self, op: str, dtype: torch.dtype, a: Value, *others: Value) -> Value:
+        b, last = (a, *others)[-1], 8 * dtype.itemsize - 1
+        if op == "quotient":
+            negates = b.eq(-1) if dtype.is_signed else b.ne(b)
+            quotient = a.quotient((b.eq(0) | negates).where(1, b))
+            negated = self._on_integers("neg", dtype, a)
+            return b.eq(0).where(0, negates.where(negated, quotient))  # type: ignore[no-any-return]
+        if op.endswith("shift") and not 0 <= (-1 if b.known is None else b.known) <= last:
+            fits = (b >= 0) & (b <= last)
+            count = fits.where(b, last)
+            shifted = self._on_integers(op, dtype, a, Value(self.graph, count.index, last))
+            keeps_sign = dtype.is_signed and op == "bitwise_right_shift"
+            return shifted if keeps_sign else fits.where(shifted, 0)
+        if op not in _WRAPPING:
+            return a.apply(op, *others)
+        # In C++ an int32 may not overflow.
+        a, *wide = (x.to(torch.int64) if dtype == I32 else x for x in (a, *others))
+        return _wrapped(0 - a if op == "neg" else a.apply(op, *wide), dtype)
+
+    def on_rows(self, at: int, node: Node, operands: list[Value]) -> Value:
+        args = tuple(x.index for x in operands)
+        return self.graph.add(node._replace(dtype=held_as(node.dtype), args=args))
+
+    def _source(self, at: int, position: int = 0) -> torch.dtype:
+        return self._nodes[self._nodes[at].args[position]].dtype
+
+    def _add(self, op: str, dtype: torch.dtype, x: Value) -> Value:
+        return self.graph.add(Node(op, dtype, (x.index,)))

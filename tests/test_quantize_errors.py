@@ -39,7 +39,7 @@ WRONG_KINDS = {
     ),
     "got torch.int32": lambda: quantize(ones(dtype=torch.int32), "int8"),
     "format must be a string, got dtype": having(torch.float8_e4m3fn),
-    "block must be an int, got float": having("fp8", block=32.0),
+    r"a length or \(rows, columns\), got float": having("fp8", block=32.0),
     "block must be an int, got bool": having("fp8", block=True),
     r"block\[1\] must be an int, got NoneType": having("fp8", block=(1, None)),
     "scale_layout must be a string, got NoneType": having("fp8", scale_layout=None),

@@ -5,11 +5,13 @@ import dataclasses
 import io
 import pickle
 
+import numpy as np
 import pytest
 import quantize_oracle as rules
 import torch
 from quantize_oracle import draw
 from test_operators import OperatorCalls, compiled, fresh_compiler  # noqa: F401
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchops
@@ -195,6 +197,37 @@ def test_a_record_can_be_stored(x, name):
     assert b"torchops._" not in pickle.dumps(Quantized)
     with pytest.raises(dataclasses.FrozenInstanceError):
         q.format = "int8"
+
+
+def test_a_record_with_numpy_numbers_can_be_stored(x):
+    q, file = quantize(x, "nvfp4", tensor_scale=0.25), io.BytesIO()
+    torch.save(dataclasses.replace(q, block=(1, np.int64(16)), tensor_scale=np.float32(0.25)), file)
+    file.seek(0)
+    assert_same(dequantize(torch.load(file, weights_only=True)), dequantize(q))
+
+
+def test_transform_asks_for_the_tensors_of_a_record(x):
+    with pytest.raises(TypeError, match="got a Quantized of them; pass each"):
+        transform(dequantize, quantize(x, "fp8"))
+
+
+def test_a_compiled_tensor_scale_may_change_and_is_checked(x):
+    def call(x, g):
+        return dequantize(quantize(x, "nvfp4", tensor_scale=g))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    run = torch.compile(call, backend=counter)
+    for g in (0.5, 0.3, 0.2, 0.1, 0.7):
+        assert_same(run(x, g), call(x, g))
+    assert counter.frame_count <= 2
+    for g in (0.0, -1.0):
+        with pytest.raises(ValueError, match="must lie from"):
+            run(x, g)
+
+
+def test_float4_within_a_transform_can_be_saved_in_an_export(x):
+    call = torchops.elementwise(lambda a: dequantize(quantize(a, "mxfp4")))
+    assert_same(exported(call, x)(x), call(x))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,16 @@ class Quantized:
     block: Block = None
     tensor_scale: Tensor | float | None = None
     scale_layout: str = "rows"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without NumPy's numbers, which `torch.load` would refuse."""
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, tuple | list):
+        return tuple(map(_plain, x))
+    return x.tolist() if type(x).__module__ == "numpy" else x
 
 
 Quantized.__module__ = "torchops"  # as pickles name it

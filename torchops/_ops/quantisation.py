@@ -135,6 +135,8 @@ def _block(op: str, name: str, block: Any) -> tuple[Block, tuple[int, ...]]:
             raise ValueError(f"torchops.{op}: {name} must be {wanted}, got {block!r}")
         return block, _NAMED_BLOCKS[block]
     if not isinstance(block, tuple | list):
+        if not isinstance(block, int):
+            arguments.check(op, name, arguments.plain_number(block), arguments.INTEGERS, wanted)
         length = _size(op, name, block)
         return length, (1, length)
     if len(block) != 2:
@@ -148,8 +150,10 @@ def _size(op: str, name: str, size: Any) -> int:
 
 
 def _tensor_scale(op: str, name: str, given: Any) -> Any:
-    if isinstance(given, Tensor | torch.fx.Proxy) or is_dynamo_compiling():
+    if isinstance(given, Tensor | torch.fx.Proxy):
         return given
+    if is_dynamo_compiling() and not isinstance(given, int | float):
+        return given  # a NumPy number is a tensor there
     given = arguments.plain_number(given)
     arguments.check(op, name, given, arguments.NUMBERS, "a number or a tensor")
     if isinstance(given, arguments.SYMBOLIC):

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._interop.traces import run
+from torchops._quantized import Quantized
 from torchops._torch import tree_leaves
 from torchops._trace import purity, recorder, tracing
 from torchops._trace.recorder import active as traces_in_progress
@@ -96,7 +97,7 @@ def _argument(name: str, value: Any) -> Any:
     if isinstance(value, (Tensor, *arguments.NUMBERS)) and type(value).__module__ != "numpy":
         return value
     value = value if isinstance(value, enum.Enum) else arguments.plain_number(value)
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, tuple | list | dict | Quantized):
         if any(isinstance(x, Tensor) for x in tree_leaves(value)):
             raise TypeError(
                 f"torchops.transform: {name} must not hold tensors, got a {type(value).__name__} "

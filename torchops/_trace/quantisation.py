@@ -32,11 +32,11 @@ def quantize(
     scheme = schemes.for_quantize(
         x.dtype, format, _pinned(block), scale_rounding, is_given, scale_layout, rounding
     )
-    if not scheme.is_along_rows or scheme.format.has_tensor_scale != is_given:
+    if not scheme.is_along_rows:
+        raise names.refused("calls quantize with a scale for more than one row", _OUTSIDE)
+    if scheme.format.has_tensor_scale and not is_given:
         raise names.refused(
-            "calls quantize with a scale for more than one row, or for 'nvfp4' without a "
-            "tensor_scale, which takes another pass",
-            _OUTSIDE,
+            "calls quantize for 'nvfp4' without a tensor_scale, which takes another pass", _OUTSIDE
         )
     source = _rows(trace, "quantize", x, scheme)
     factor, bits = _tensor_scale(trace, "quantize", tensor_scale), None

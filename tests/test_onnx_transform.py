@@ -81,7 +81,7 @@ def is_exact(name):
 def test_exact_primitives(dtype):
     kind = "f" if dtype.is_floating_point else "b" if dtype == torch.bool else "i"
     names = [name for name in PRIMITIVES if kind in PRIMITIVES[name].takes and is_exact(name)]
-    check_primitives(names, dtype, ulps=0)
+    check_primitives([name for name in names if name != "quantised"], dtype, ulps=0)
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def _can_do(job: Job, device: str) -> bool:
             return False
         if device == "cpu" and at in varying and not _suits_cpu(program, node):
             return False
-        if node.layouts and node.op != "custom":
+        if node.layouts and node.op not in ("custom", "noise"):
             shape = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)
             block = node.value[0] if node.op in ("block_max", "spread") else 1
             if node.op != "cat" and not guard_or_false((shape[-1] % block == 0) & (shape[-1] != 0)):

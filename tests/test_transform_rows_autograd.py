@@ -47,6 +47,12 @@ def test_gradients_of_broadcast_inputs(device, fn, shapes):
     check(fn, *(torch.randn(shape, device=device) for shape in shapes))
 
 
+@pytest.mark.parametrize("length", [4097, 50257, 50304])
+def test_a_bias_of_a_length_that_does_not_share_out_evenly(length, device):
+    x, w, b = (torch.randn(shape, device=device) for shape in ((70, length), length, length))
+    check(affine, x.bfloat16(), w.bfloat16(), b.bfloat16())
+
+
 def test_a_bias_in_channels_last(device):
     x = torch.randn(4, 24, 5, 6, device=device).to(memory_format=torch.channels_last)
     check(affine, x.bfloat16(), *torch.randn(2, 24, 1, 1, device=device))

@@ -160,4 +160,4 @@ def _tensor_scale(op: str, name: str, given: Any) -> Any:
         return given
     if not _TENSOR_SCALES[0] <= given <= _TENSOR_SCALES[1]:
         raise ValueError(f"torchops.{op}: {name} must lie from 2^-121 to 2^126, got {given}")
-    return given * 1.0
+    return given if isinstance(given, float) else given * 1.0

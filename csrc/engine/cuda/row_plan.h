@@ -168,17 +168,23 @@ class RowLaunch {
     const i64 most_parts = loop_.has(Fold::total) ? kMostSummedParts : 1 << 30;
     if (!never_meet)
       return spread(packs, variant.folds ? kTeamThreads : kSplitThreads, most_parts, 32);
-    const auto rows_at_once = [&](i64 most) {
-      const bool fits = packs <= most * variant.packs;
+    // A processor runs one block, and every part of a row needs one, so some may be left over.
+    const auto pace = [&](i64 most, int held) {
+      variant.packs = held;
+      const bool fits = packs <= most * held;
       spread(packs, most, most_parts, variant.ragged ? 32 : fits ? 1 : 8);
       teams = kTeamThreads / threads;
-      return f64(teams) / parts;
+      return f64(machine_.processors / parts * teams) / held;
     };
-    i64 best = kTeamThreads;
-    for (i64 most = best / 2; most >= 32; most /= 2) {
-      if (rows_at_once(most) > 1.05 * rows_at_once(best)) best = most;
+    const int usual = variant.packs,
+              most_held = usual + (variant.ragged && usual == kPacksUnreduced);
+    std::pair<i64, int> best{kTeamThreads, usual};
+    for (int held = usual; held <= most_held; ++held) {
+      for (i64 most = kTeamThreads; most >= 32; most /= 2) {
+        if (pace(most, held) > 1.04 * pace(best.first, best.second)) best = {most, held};
+      }
     }
-    rows_at_once(best);
+    pace(best.first, best.second);
   }
 
   void choose_long_team(i64 packs) {

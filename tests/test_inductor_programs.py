@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 EXACT_CALLS = {"floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "float_remainder"}
 STAYING = {
-    "cpu": {"float_remainder", "integer_power", "expm1"},
+    "cpu": {"float_remainder", "integer_power", "expm1", "atanh"},
     "cuda": {"float_remainder", "integer_power", "power", "atan2"},
 }
 

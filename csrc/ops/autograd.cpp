@@ -11,6 +11,7 @@ namespace torchops::detail::ops {
 namespace {
 
 using Keys = c10::DispatchKeySet;
+using Wanted = Backward::Wanted;
 
 template <auto Kernel, class... Args>
 auto below_autograd(Keys keys, const Args&... args) {
@@ -79,7 +80,8 @@ void differentiate_casts(TensorList sources, TensorList scales, TensorList resul
         "TorchopsCastBackward", part, results.slice(first, count),
         [&](size_t i) { return part[i].requires_grad(); },
         scales.size() > 1 ? scales.slice(first, count) : scales,
-        [dtypes](Backward&, const Tensors& grads, const Tensors& saved) {
+        [dtypes] { return c10::Join(" ", dtypes); },
+        [dtypes](const Wanted&, const Tensors& grads, const Tensors& saved) {
           return cast_derivatives(grads, dtypes, saved);
         });
   }
@@ -121,14 +123,16 @@ Tensor convert_halfs_autograd(Keys keys, const Tensor& x, ScalarType dtype, Text
 // Shuffles: a permutation is its own forward derivative, and its inverse is its backward.
 
 template <class Same, class Inverse>
-void differentiate_permutation(TensorList sources, TensorList results, Same same, Inverse inverse) {
+void differentiate_permutation(TensorList sources, TensorList results, Backward::Key key, Same same,
+                               Inverse inverse) {
   if (needs_backward(sources)) {
     record(
         "TorchopsShuffleBackward", sources, results, [](size_t) { return true; }, {},
-        [inverse](Backward& node, Tensors grads, const Tensors&) {
+        std::move(key),
+        [inverse](const Wanted& wanted, Tensors grads, const Tensors&) {
           const auto given =
               std::find_if(grads.begin(), grads.end(), [](const Tensor& x) { return x.defined(); });
-          if (given == grads.end()) return Tensors(node.num_outputs());
+          if (given == grads.end()) return Tensors(wanted.size());
           for (Tensor& grad : grads) {
             if (!grad.defined()) grad = at::zeros_like(*given);
           }
@@ -147,7 +151,7 @@ void differentiate_permutation(TensorList sources, TensorList results, Same same
 Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, c10::SymInt groups) {
   Tensor result = below_autograd<shuffle_channel>(keys, x, groups);
   differentiate_permutation(
-      x, result,
+      x, result, [groups] { return c10::str(groups); },
       [&](const Tensors& xs) { return Tensors{op<shuffle_channel>().call(xs[0], groups)}; },
       [groups](const Tensors& xs) {
         const c10::SymInt group_size = xs[0].sym_size(1) / groups;
@@ -162,16 +166,19 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
   Tensors held;
   const TensorList sources = promoted(given, held);
   Tensors results = below_autograd<Kernel>(keys, sources, count);
+  const int64_t back = sources.size();
   differentiate_permutation(
-      sources, results, [&](const Tensors& xs) { return op<Kernel>().call(xs, count); },
-      [back = int64_t(sources.size())](const Tensors& xs) { return op<Inverse>().call(xs, back); });
+      sources, results, [back] { return c10::str(name_of<Kernel>(), back); },
+      [&](const Tensors& xs) { return op<Kernel>().call(xs, count); },
+      [back](const Tensors& xs) { return op<Inverse>().call(xs, back); });
   return results;
 }
 
 // Transform: each derivative is another program.
 
 // One program for each loop that the results came from.
-Tensors transform_backward(Program& program, Backward& node, Tensors grads, const Tensors& inputs) {
+Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads,
+                           const Tensors& inputs) {
   const Shapes shapes(program, inputs);
   const auto rows_of = [&](const Layout* x) {
     return program.has_rows ? leading(x->sizes) : at::SymIntArrayRef(x->sizes);
@@ -193,7 +200,7 @@ Tensors transform_backward(Program& program, Backward& node, Tensors grads, cons
       arguments.push_back(std::exchange(grads[j], Tensor()));
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!node.task_should_compute_output(i)) request.wanted.reset(i);
+      if (!wanted[i]) request.wanted.reset(i);
       request.broadcast[i] = !known_equal(rows_of(shapes.layouts[i]), shape);
     }
     if (request.wanted.none()) continue;
@@ -248,8 +255,9 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
     record(
         "TorchopsTransformBackward", inputs, results,
         [&](size_t j) { return (program->outputs[j].gradient_reaches & tracked).any(); }, inputs,
-        [program](Backward& node, const Tensors& grads, const Tensors& saved) {
-          return transform_backward(*program, node, grads, saved);
+        [program] { return program->text; },
+        [program](const Wanted& wanted, const Tensors& grads, const Tensors& saved) {
+          return transform_backward(*program, wanted, grads, saved);
         });
   }
   if (needs_tangent(inputs)) transform_tangents(*program, inputs, results);

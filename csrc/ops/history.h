@@ -4,6 +4,7 @@
 
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "tensors.h"
 
@@ -11,12 +12,15 @@ namespace torchops::detail::ops {
 
 class Backward : public torch::autograd::Node {
  public:
+  using Wanted = std::vector<bool>;
   // Gives a gradient for each input from those of the outputs, any of which may be undefined.
   using Formula =
-      std::function<Tensors(Backward& node, const Tensors& grads, const Tensors& saved)>;
+      std::function<Tensors(const Wanted& wanted, const Tensors& grads, const Tensors& saved)>;
+  // Gives all that the formula captures, which compiled autograd finds its graphs by.
+  using Key = std::function<std::string()>;
 
-  Backward(const char* name, TensorList saved, Formula formula)
-      : name_(name), formula_(std::move(formula)) {
+  Backward(const char* name, TensorList saved, Key key, Formula formula)
+      : name_(name), key_(std::move(key)), formula_(std::move(formula)) {
     for (const Tensor& x : saved) saved_.emplace_back(x, false);
   }
 
@@ -30,12 +34,49 @@ class Backward : public torch::autograd::Node {
  private:
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard lock(mutex_);
+    return formula_(wanted(), grads, unpacked());
+  }
+
+  void compiled_args(torch::autograd::CompiledNodeArgs& args) const override {
+    args.collect(name_ + key_());
+    args.collect(saved_, false);
+    for (const bool is_wanted : wanted()) args.collect(is_wanted);
+  }
+
+  // Puts a call of the formula into compiled autograd's graph, which is traced later.
+  Tensors apply_with_saved(const Tensors& grads,
+                           torch::autograd::SwapSavedVariables& swap) override {
+    namespace compiled = torch::dynamo::autograd;
+    const auto call = [formula = formula_, wanted = wanted()](const Tensors& given,
+                                                              const std::vector<c10::IValue>& x) {
+      return formula(wanted, given, x[0].toTensorVector());
+    };
+    const auto& compiler = compiled::getPyCompilerInterface();
+    const std::string function = compiler->bind_function(swap.get_py_compiler(), name_, call,
+                                                         {c10::ListType::ofTensors()}, true);
+    const auto metadata = compiled::get_input_metadata(next_edges());
+    swap.before(saved_);
+    const Tensors results = compiler->call_function(
+        swap.get_py_compiler(), "apply_functional", function, grads, {unpacked()},
+        compiled::IValuePacker<std::decay_t<decltype(metadata)>>::pack(metadata));
+    swap.after(saved_);
+    return results;
+  }
+
+  Wanted wanted() const {
+    Wanted found(num_outputs());
+    for (size_t i = 0; i < found.size(); ++i) found[i] = task_should_compute_output(i);
+    return found;
+  }
+
+  Tensors unpacked() const {
     Tensors saved;
     for (const auto& x : saved_) saved.push_back(x.unpack());
-    return formula_(*this, grads, saved);
+    return saved;
   }
 
   const char* name_;
+  Key key_;
   std::vector<torch::autograd::SavedVariable> saved_;
   Formula formula_;
 };
@@ -54,9 +95,9 @@ c10::intrusive_ptr<Base> make_node(const c10::intrusive_ptr<Base>*, Args&&... ar
 // Makes the outputs for which `differentiable(j)` holds depend on the inputs.
 template <class Predicate>
 void record(const char* name, TensorList inputs, TensorList outputs, Predicate differentiable,
-            TensorList saved, Backward::Formula formula) {
+            TensorList saved, Backward::Key key, Backward::Formula formula) {
   const decltype(torch::autograd::Edge::function)* kind = nullptr;
-  const auto node = make_node(kind, name, saved, std::move(formula));
+  const auto node = make_node(kind, name, saved, std::move(key), std::move(formula));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (size_t j = 0; j < outputs.size(); ++j) {
     torch::autograd::set_history(differentiable(j) ? outputs[j] : Tensor(), node);

@@ -6,7 +6,8 @@ namespace {
 
 template <auto Kernel>
 void define(torch::Library& library) {
-  library.def(kSchema<Kernel>, {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  // With a tag for their strides, Inductor would store the operands even where it fuses the call.
+  library.def(kSchema<Kernel>, {at::Tag::pt2_compliant_tag});
   library.impl(name_of<Kernel>().c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*Kernel)));
   // The kernels resolve lazy views after their checks. torch would do it before, and so hide an

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import get_default_op_list
 from torch._inductor import config
-from torch._inductor.utils import is_view
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
 from torchops._dtypes import DTYPES, FLOAT4, is_float8
@@ -34,7 +33,7 @@ _ALSO_FUSIBLE = (
 
 # Inductor has no such operation, or its own is wrong for some values.
 _NEVER = {"integer_power", "float_remainder", "pairs", "unpairs", "swizzle", "unswizzle"}
-_NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1"}}
+_NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "atanh"}}
 # A loop with one of these is not vectorised.
 _SCALAR_ON_CPU = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
 _OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
@@ -68,7 +67,7 @@ def _size(x: Tensor) -> int:
 
 def _passes_on(node: fx.Node) -> bool:
     is_operator = isinstance(node.target, torch._ops.OpOverload)
-    return node.target is operator.getitem or (is_operator and is_view(node.target))
+    return node.target is operator.getitem or (is_operator and node.target.is_view)
 
 
 def _producer(node: Any) -> Any:

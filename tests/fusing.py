@@ -5,11 +5,22 @@ import warnings
 
 import pytest
 import torch
+from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map_only
 
+from torchops._interop.inductor import rule
+
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FOREIGN = (*FNUZ, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # to Inductor's own operators
+
+
+@pytest.fixture
+def whatever_its_speed(monkeypatch):
+    """Inductor fuses all that it can do exactly, as it does for small tensors."""
+    monkeypatch.setattr(rule, "_SMALL", dict.fromkeys(rule._SMALL, 2**40))
+    with config.patch(fx_graph_cache=False):
+        yield
 
 
 def beyond_ci(*values, **options):

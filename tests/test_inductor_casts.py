@@ -5,21 +5,25 @@ import math
 import oracle
 import pytest
 import torch
-from fusing import between_neighbours, cases, compiled
+from fusing import (
+    between_neighbours,
+    cases,
+    compiled,
+    whatever_its_speed,  # noqa: F401
+)
 
 from torchops import cast, cast_many, convert_halfs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 E4M3 = torch.float8_e4m3fn
-SCALAR_ON_CPU = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 def stays_a_call(source, target, device):
     pair = (source, target)
     mixes = torch.int64 in pair and any(dtype.is_floating_point for dtype in pair)
-    return device == "cpu" and (mixes or any(dtype in SCALAR_ON_CPU for dtype in pair))
+    return device == "cpu" and (mixes or torch.uint32 in pair or torch.uint64 in pair)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +37,7 @@ def test_every_pair(source, device):
     )
     for (dtype, overflow), y in zip(jobs, results, strict=True):
         oracle.assert_same(y, oracle.cast(x, dtype, overflow=overflow), x, f"{dtype} {overflow}")
-    if source not in oracle.FLOAT8S:  # between two fnuz types there is no neighbour
-        assert len(calls) == sum(stays_a_call(source, dtype, device) for dtype, _ in jobs)
+    assert len(calls) == sum(stays_a_call(source, dtype, device) for dtype, _ in jobs)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_a_seed_gives_the_same_bits(source, device):
     results, calls = between_neighbours(noisy, x)
     for y, expected in zip(results, noisy(x), strict=True):
         oracle.assert_same(y, expected)
-    assert bool(calls) == (device == "cpu")
+    assert not calls
 
 
 @pytest.mark.parametrize("half", [BF16, F16], ids=oracle.name)

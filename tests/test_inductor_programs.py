@@ -9,7 +9,14 @@ import row_functions
 import torch
 import torch.nn.functional as F
 import views
-from fusing import between_neighbours, calls_in, cases, compiled, sources
+from fusing import (
+    between_neighbours,
+    calls_in,
+    cases,
+    compiled,
+    sources,
+    whatever_its_speed,  # noqa: F401
+)
 from test_transform_functions import INTEGER
 from torch.testing import assert_close
 
@@ -18,7 +25,7 @@ from torchops import cast, cat_shuffle, dequantize, quantize, shuffle_channel, t
 from torchops._program.graph import Graph
 from torchops._program.primitives import PRIMITIVES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 EXACT_CALLS = {"floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "float_remainder"}
@@ -70,8 +77,8 @@ def test_every_primitive(dtype, device):
     results, calls = between_neighbours(run, a, b)
     for name, wanted in run(a, b).items():
         if PRIMITIVES[name].library and name not in EXACT_CALLS:
-            # Its digits count too, but for erf, which torch itself has to 1e-7 near zero.
-            atol = 2e-7 if name == "erf" else 1e-37
+            # Its digits count too, but for erf, which torch itself has to 5e-7 near zero.
+            atol = 1e-6 if name == "erf" else 1e-37
             assert_close(
                 results[name],
                 wanted,
@@ -82,7 +89,7 @@ def test_every_primitive(dtype, device):
             )
         else:
             oracle.assert_same(results[name], wanted, a, name)
-    if device == "cuda" or dtype in (F32, F64, torch.int32):
+    if device == "cuda" or dtype not in (torch.int64, torch.uint32, torch.uint64):
         assert len(calls) == len(STAYING[device] & programs.keys())
 
 
@@ -106,7 +113,7 @@ def test_arithmetic_keeps_its_bits(device):
         )
 
     args = (*torch.randn(3, 9000, device=device), 0.999)
-    results, calls = compiled(run, *args)
+    results, calls = between_neighbours(run, *args)
     for y, wanted in zip(results, run(*args), strict=True):
         oracle.assert_same(y, wanted)
     assert not calls
@@ -134,7 +141,7 @@ def test_rows(name, device):
     wanted = values_and_gradients(fn, *(row_functions.tracked(y, F64) for y in (x, w)))
     for y, expected in zip(got, wanted, strict=True):
         row_functions.assert_near(y, expected, terms=46)
-    assert name in ("norms", "truth") or not calls_in(code)
+    assert name in ("norms", "truth", "slices") or not calls_in(code)
 
 
 def test_an_index_out_of_range_reads_nothing(device):
@@ -146,7 +153,7 @@ def test_an_index_out_of_range_reads_nothing(device):
 
     got, code = sources(lambda: values_and_gradients(torch.compile(run), logits, target))
     assert_close(got, values_and_gradients(run, logits, target), equal_nan=True)
-    assert not calls_in(code)
+    assert device == "cpu" or not calls_in(code)
 
 
 def test_noise_is_the_same_forward_and_backward(device):
@@ -208,7 +215,7 @@ def test_quantisation(name, device):
     results, calls = between_neighbours(run, *tensors)
     for y, wanted in zip(results, run(*tensors), strict=True):
         quantize_oracle.assert_same(y, wanted)
-    stays = name in ("short", "swizzled", "nvfp4") or (name, device) == ("stochastic", "cpu")
+    stays = name in ("short", "swizzled", "nvfp4")
     assert bool(calls) == stays
 
 
@@ -228,7 +235,7 @@ def test_quantisation_in_a_transform(name, device):
     for y, wanted in zip(results, run(x), strict=True):
         quantize_oracle.assert_same(y, wanted)
         assert y.stride() == wanted.stride()
-    assert (name, device) == ("stochastic", "cpu") or not calls
+    assert not calls
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

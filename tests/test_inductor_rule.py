@@ -77,6 +77,13 @@ def test_what_stays_a_call(name, device):
     assert calls == staying
 
 
+def test_the_cpu_keeps_what_it_would_not_vectorise(device):
+    def fn(x):
+        return cast(x + 1, torch.float8_e5m2), cast(x * 2, BF16, rounding="stochastic", seed=1)
+
+    assert compiled(fn, large(device))[1] == ["cast"] * 2 * (device == "cpu")
+
+
 def test_a_layer_is_fused_both_ways_and_saves_no_wide_copy(device):
     args, saved = layer_inputs(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

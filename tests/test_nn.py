@@ -163,7 +163,7 @@ def test_autocast(stock, fused, images, device):
     torch.testing.assert_close(got, expected, atol=0.05, rtol=0.05)
 
 
-def test_compile_leaves_the_shuffles_to_the_compiler(stock, fused, images):
+def test_compile_keeps_cat_shuffle(stock, fused, images):
     graphs = []
 
     def backend(graph, inputs):
@@ -173,7 +173,7 @@ def test_compile_leaves_the_shuffles_to_the_compiler(stock, fused, images):
     torch.compiler.reset()
     got = torch.compile(fused, backend=backend, fullgraph=True)(images)
     torch.testing.assert_close(got, stock(images))
-    assert len(graphs) == 1 and "torchops" not in graphs[0]
+    assert len(graphs) == 1 and graphs[0].count("= torch.ops.torchops.cat_shuffle") == 6
 
 
 @pytest.mark.parametrize("strict", [False, True])

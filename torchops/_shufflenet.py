@@ -58,14 +58,8 @@ def fuse(model: torch.nn.Module) -> bool:
 
 
 def _wants_stock(x: object) -> bool:
-    """Whether a tracer is at work that is better served by torch's own operators.
-
-    torch.compile merges the stock shuffle into the batch norm before it, which an operator would
-    stop. The tools built on torch.fx.symbolic_trace, such as quantisation, know only stock ones.
-    """
-    if isinstance(x, torch.fx.Proxy):
-        return True
-    return torch.compiler.is_compiling() and not _torch.is_exporting()
+    """Tools built on torch.fx.symbolic_trace, such as quantisation, know only stock operators."""
+    return isinstance(x, torch.fx.Proxy)
 
 
 def _may_open(block: torch.nn.Module) -> bool:

@@ -21,6 +21,7 @@ SUITES = (
     "transform",
     "rows",
     "quantize",
+    "inductor",
     "header",
     "fused",
     "many",

@@ -77,7 +77,7 @@ def measure(suite: str, case: Case, config: Config) -> Record:
         with contextlib.ExitStack() as cleanup:
             if work.close:
                 cleanup.callback(work.close)
-            if COMPILE in work.contenders and COMPILE not in config.skip:
+            if COMPILE in (*work.contenders, case.requires) and COMPILE not in config.skip:
                 torch.compiler.reset()
             work.check()
             _compare(work, config, record)

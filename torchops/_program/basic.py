@@ -62,7 +62,7 @@ def _wrapped(x: Value, dtype: torch.dtype) -> Value:
 
 
 def _truth(x: Value) -> Value:
-    return x if x.dtype == torch.bool else x.ne(0)
+    return x if x.dtype == torch.bool else x.apply("ne", 0)
 
 
 class _Rewriter:

@@ -19,7 +19,9 @@ def prepare() -> None:
     if config := sys.modules.get("torch._inductor.config"):
         fuses = os.environ.get("TORCHOPS_FUSE") != "0" and torch.__version__ < _CHECKED_BELOW
         # Its caches know only the graph and the configuration.
-        config.unsafe_marked_cacheable_functions["torchops"] = _digest() * fuses
+        marks = config.unsafe_marked_cacheable_functions | {"torchops": _digest() * fuses}
+        if marks != config.unsafe_marked_cacheable_functions:
+            config.unsafe_marked_cacheable_functions = marks  # type: ignore[attr-defined]
         if "torch._inductor.compile_fx" in sys.modules:
             _register(fuses)
 

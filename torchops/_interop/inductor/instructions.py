@@ -39,7 +39,7 @@ def opaque(x: Any) -> Any:
     """Inductor would compute with a constant or an index exactly, and neither round nor wrap."""
     value = x.value if isinstance(x, OpsValue) else x
     if isinstance(value, IndexPropVar):
-        return OpsValue(IndexPropVar(V.ops.unwrap(value)))
+        return OpsValue(IndexPropVar(V.ops.unwrap(value)))  # type: ignore[attr-defined]
     return x
 
 

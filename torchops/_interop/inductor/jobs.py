@@ -33,6 +33,12 @@ def fake(node: fx.Node) -> Tensor:
     return node.meta["val"]  # type: ignore[no-any-return]
 
 
+def count_of(x: Tensor) -> int:
+    """Its elements, in the call that is being compiled."""
+    count = x.numel()
+    return int(count.node.hint) if isinstance(count, torch.SymInt) else count
+
+
 def results(node: fx.Node) -> list[Tensor]:
     return tree_leaves(node.meta["val"])
 

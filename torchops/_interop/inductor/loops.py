@@ -48,7 +48,9 @@ class Term:
         return values[self]
 
     def boxed(self, shape: Shape, device: torch.device) -> Box:
-        box = ir.Pointwise.create(device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape)
+        box: Box = ir.Pointwise.create(
+            device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape
+        )
         box.data.data.inner_fn_opcount()  # which fails now, if it is to fail
         return box
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch.partitioners import pointwise_ops
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from torchops._interop.inductor import jobs, programs, rule, shuffles
+from torchops._interop.inductor import jobs, operands, programs, rule, shuffles
 
 _OPERATORS = (*jobs.BY_OPERATOR, *shuffles.BY_OPERATOR)
 
@@ -30,7 +30,8 @@ def _lowered(*args: Any, **kwargs: Any) -> Any:
     try:
         if rule.fuses(node):
             if node.target in shuffles.BY_OPERATOR:
-                return shuffles.BY_OPERATOR[node.target](*args, **kwargs)
+                given, named = fx.map_arg((node.args, node.kwargs), _operand)
+                return shuffles.BY_OPERATOR[node.target](*given, **named)
             return _fused(node)
     except (AttributeError, TypeError, AssertionError, NotImplementedError) as error:
         warnings.warn(
@@ -44,15 +45,24 @@ def _fused(node: fx.Node) -> Any:
     examples, results = _examples(node), jobs.results(node)
     made: list[Any] = []
     for job in jobs.of(node):
+        if job.program.has_rows or len(job.program.outputs) > 1:
+            for x in job.inputs:
+                V.graph.env[x].mark_reuse(2)
         own = range(len(made), len(made) + len(job.program.outputs))
         made += programs.lowered(
             job,
-            [V.graph.env[x] for x in job.inputs],
+            list(map(_operand, job.inputs)),
             [examples[x] for x in job.inputs],
             [results[at] for at in own],
             [all(map(_only_stores, rule.consumers(node, at))) for at in own],
         )
     return made[0] if isinstance(node.meta["val"], torch.Tensor) else made
+
+
+def _operand(node: fx.Node) -> Any:
+    x = V.graph.env[node]
+    is_theirs = isinstance(x, ir.IRNode) and rule.producer(node).target not in _OPERATORS
+    return operands.settled(x) if is_theirs else x
 
 
 def _only_stores(node: fx.Node) -> bool:

@@ -38,22 +38,33 @@ def _is_in_memory(box: Box) -> bool:
     return isinstance(box, ir.InputBuffer | ir.ExternKernel)
 
 
-def entering(box: Box, dtype: torch.dtype) -> Term:
+def settled(box: Box) -> Box:
     """A neighbour may hand over more digits than its dtype has, or an index in fewer bits."""
+    dtype, x = box.get_dtype(), loops.read(box)
+    if (
+        _is_in_memory(box)
+        or dtype == torch.bool
+        or (dtype.is_floating_point and dtype not in HALVES)
+    ):
+        return box
+    if dtype in HALVES:
+        x = x.then(dtype, lambda value: instructions.rounded(value, dtype))
+    else:
+        x = x.then(dtype, lambda value: ops.to_dtype(value, dtype))
+    return x.boxed(box.get_size(), box.get_device())
+
+
+def entering(box: Box, dtype: torch.dtype) -> Term:
     x, given = loops.read(box), box.get_dtype()
-    if given in HALVES and not _is_in_memory(box):
-        x = x.then(given, lambda value: instructions.rounded(value, given))
     if is_float8(given):
         x = x.then(torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, given))
-    if not _is_in_memory(box) and not given.is_floating_point and given != torch.bool:
-        x = x.then(given, lambda value: ops.to_dtype(value, given))
     return x.then(dtype, lambda value: ops.to_dtype(value, dtype))
 
 
 def leaving(x: Term, dtype: torch.dtype, shape: Shape, device: torch.device) -> Box:
     """Bytes, if `dtype` is foreign."""
     if dtype in HALVES:
-        x = x.then(dtype, lambda value: value)
+        x = x.then(dtype, lambda value: ops.to_dtype(value, dtype))
     elif held_as(dtype) != dtype:
         stored = torch.uint8 if is_float8(dtype) else dtype
         x = x.then(stored, lambda value: instructions.converted(value, torch.int32, stored))

@@ -49,9 +49,6 @@ def lowered(
     device, on_gpu = results[0].device, results[0].is_cuda
     program = basic.rewritten(job.program, has_e4m3=operands.has_e4m3(device), flushes=on_gpu)
     boxes = [operands.loadable(box, device) for box in boxes]
-    if job.measures or len(results) > 1 or program.has_rows:
-        for box in boxes:
-            box.mark_reuse(2)
 
     layouts = functools.cache(functools.partial(layout_of, job.program, examples))
     reader = loops.Reader(

@@ -1,0 +1,108 @@
+"""What Inductor cannot do exactly, and what it would do more slowly than the operator's kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from torchops._dtypes import FLOAT4
+from torchops._interop.inductor import programs
+from torchops._interop.inductor.jobs import Job, count_of, fake
+from torchops._program import basic
+from torchops._program.program import CASTS, Node, Program
+
+_MOST_NODES = 1000
+
+# Inductor has no such operation, or its own is wrong for some values.
+_NEVER = {"integer_power", "float_remainder", "pairs", "unpairs", "swizzle", "unswizzle"}
+_NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "atanh"}}
+_OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
+
+# A loop with one of these is not vectorised.
+SCALAR_ON_CPU = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
+
+
+def keeps_bits(device: str) -> bool:
+    """Whether Inductor's settings do."""
+    if device == "cuda":
+        upcasts = config.triton.codegen_upcast_to_fp32
+        return config.cuda_backend == "triton" and upcasts and not config.use_fast_math
+    contracts = config.cpp.enable_floating_point_contract_flag != "off"
+    is_loose = contracts or config.cpp.enable_unsafe_math_opt_flag
+    return device == "cpu" and config.cpu_backend == "cpp" and not is_loose
+
+
+def is_exact(job: Job, device: str) -> bool:
+    program, examples = job.program, [fake(x) for x in job.inputs]
+    nodes = [program.nodes[at] for at in program.needed([y.node for y in program.outputs])]
+    if len(nodes) > _MOST_NODES or not _has_whole_blocks(job, examples[0]):
+        return False
+    if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, job)):
+        return False
+    return all(
+        _has_operation(program, node, device) and _has_whole_rows(program, examples, node)
+        for node in nodes
+    )
+
+
+def is_slower(job: Job, device: str) -> bool:
+    """For large tensors, and with a neighbour to save."""
+    if device == "cuda":
+        return False
+    # Inductor takes a vector apart to get at its bits, as for float8.
+    rewritten = basic.rewritten(job.program, has_e4m3=False, flushes=False)
+    nodes = [*_varying(job.program, job), *_varying(rewritten, job)]
+    return any(node.dtype in SCALAR_ON_CPU or node.op == "bits" for node in nodes)
+
+
+def _varying(program: Program, job: Job) -> Iterator[Node]:
+    """The nodes that are not computed from single numbers alone."""
+    reached = {at for at, x in enumerate(job.inputs) if count_of(fake(x)) > 1}
+    for at in program.needed([y.node for y in program.outputs]):
+        node = program.nodes[at]
+        if at in reached or node.op in ("noise", "column") or not reached.isdisjoint(node.args):
+            reached.add(at)
+            yield node
+
+
+def _dtypes(program: Program, node: Node) -> list[torch.dtype]:
+    return [node.dtype, *(program.nodes[at].dtype for at in node.args)]
+
+
+def _loses_int64(program: Program, node: Node) -> bool:
+    """It may not overflow in C++, and ATen's vectors convert it exactly only up to 2^51."""
+    dtypes = _dtypes(program, node)
+    converts = node.op in CASTS and any(dtype.is_floating_point for dtype in dtypes)
+    return torch.int64 in dtypes and (converts or node.op in _OVERFLOWING)
+
+
+def _has_operation(program: Program, node: Node, device: str) -> bool:
+    dtypes = _dtypes(program, node)
+    if node.op in _NEVER | _NOT_ON[device] or FLOAT4 in dtypes:
+        return False
+    if node.op == "bits":  # Inductor holds a half in a float32, which changes a NaN's payload
+        return not any(dtype.is_floating_point and dtype.itemsize == 2 for dtype in dtypes)
+    if node.op == "noise" or (node.op in CASTS and len(node.args) > 1):
+        return node.op == "noise" or dtypes[1].is_floating_point
+    return device == "cuda" or {torch.uint32, torch.uint64}.isdisjoint(dtypes)
+
+
+def _has_whole_rows(program: Program, examples: list[Tensor], node: Node) -> bool:
+    """They are not empty, and their last blocks are not short."""
+    if not node.layouts or node.op in ("cat", "custom", "noise"):
+        return True
+    *_, length = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)
+    block = node.value[0] if node.op in ("block_max", "spread") else 1
+    return guard_or_false(length != 0) and guard_or_false(length % block == 0)
+
+
+def _has_whole_blocks(job: Job, x: Tensor) -> bool:
+    sizes = zip(reversed(x.shape), reversed(job.block or ()), strict=False)
+    return all(
+        extent < 2 or guard_or_false(size <= extent) or guard_or_false(size % extent == 0)
+        for size, extent in sizes
+    )

@@ -28,11 +28,6 @@ is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
 
 
-def is_exporting() -> bool:
-    """Dynamo in torch 2.11 takes torch.compiler.is_exporting() to be always true."""
-    return torch.compiler._is_exporting_flag
-
-
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Whether its class runs operators itself, as DTensor and fake tensors do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

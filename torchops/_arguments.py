@@ -159,6 +159,8 @@ def outline(x: Any) -> Any:
 
 def has_proxy(*values: Any) -> bool:
     """Whether torch.fx.symbolic_trace is at work."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return any(isinstance(x, torch.fx.Proxy) for x in tree_leaves(values))
 
 

@@ -50,8 +50,10 @@ def transform(
         return copies[0] if isinstance(results, Tensor) else copies
 
     device = tensors[0].device.type
-    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            results = dynamo_bypassing_wrapper(_fused, body)
+    else:
         results = dynamo_bypassing_wrapper(_fused, body)
     if out is None:
         return results

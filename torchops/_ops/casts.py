@@ -23,6 +23,9 @@ Overflow = Literal["default", "saturate", "raise"]
 Rounding = Literal["nearest", "stochastic"]
 Scale = float | Tensor
 
+# Dynamo guards each name on the way to a value, in every call of the compiled function.
+_CAST, _DTYPE, _PRESERVE = torch.ops.torchops.cast.default, torch.dtype, torch.preserve_format
+
 
 @purity.pure
 def cast(
@@ -48,6 +51,10 @@ def cast(
         memory_format: the layout of the result.
         out: is written and returned, in place of a new tensor.
     """
+    if is_dynamo_compiling() and scale is seed is out is None and type(x) is Tensor:
+        is_plain = overflow == "default" and rounding == "nearest" and type(dtype) is _DTYPE
+        if is_plain and memory_format is _PRESERVE:
+            return _CAST(x, dtype)  # type: ignore[no-any-return]
     if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
         seed = arguments.draw_seed(x.device)
     if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):

@@ -12,6 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._extension import native
 
+# Dynamo guards each name on the way to a value, in every call of the compiled function.
+_SHUFFLE = torch.ops.torchops.shuffle_channel.default
+
 
 def shuffle_channel(x: Tensor, groups: int) -> Tensor:
     """Moves channel ``i * n + j`` to ``j * groups + i``, where dimension 1 has ``groups * n``.
@@ -22,6 +25,8 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
         result: Tensor = native.shuffle_channel(x, groups)
         if result is not NotImplemented:
             return result
+    elif type(x) is Tensor and type(groups) is int and 0 < groups < 2**63:
+        return _SHUFFLE(x, groups)  # type: ignore[no-any-return]
     if arguments.has_proxy(x, groups):
         return torch.ops.torchops.shuffle_channel.default(x, arguments.plain_number(groups))  # type: ignore[no-any-return]
     arguments.check_tensor("shuffle_channel", "x", x)

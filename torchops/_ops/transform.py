@@ -34,9 +34,12 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
     that needs no new trace. `out` is a tensor, or a tuple for a tuple result, and may hold inputs.
     """
     if is_dynamo_compiling():
-        from torchops._interop import dynamo
+        from torchops._interop.dynamo import transform as compiled
 
-        return dynamo.transform(transform, fn, *checked(fn, args, kwargs), out)  # type: ignore[no-any-return]
+        # Dynamo guards each name that the checks read, in every call of the compiled function.
+        if kwargs or not args or not callable(fn) or [x for x in args if type(x) is not Tensor]:
+            args, kwargs = checked(fn, args, kwargs)
+        return compiled(transform, fn, args, kwargs, out)  # type: ignore[no-any-return]
     if traces_in_progress and recorder.current():  # it becomes part of the outer function
         if out is not None:
             raise ValueError(recorder.NESTED_OUT)

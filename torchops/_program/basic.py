@@ -57,7 +57,8 @@ def _wrapped(x: Value, dtype: torch.dtype) -> Value:
     if dtype.itemsize >= 4:
         return x.to(dtype)
     info = torch.iinfo(dtype)
-    low = (x & 2**info.bits - 1).to(I32) if x.dtype.itemsize == 8 else x.to(I32) & 2**info.bits - 1
+    mask = 2**info.bits - 1
+    low: Value = (x & mask).to(I32) if x.dtype.itemsize == 8 else x.to(I32) & mask
     return (low ^ -info.min) + info.min if info.min else low
 
 

@@ -12,7 +12,7 @@ from fusing import (
     whatever_its_speed,  # noqa: F401
 )
 
-from torchops import cast, cast_many, convert_halfs
+from torchops import cast, cast_many, convert_halfs, shuffle_channel
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
 
@@ -87,6 +87,15 @@ def test_roundings_are_kept(half, device):
     assert all(map(torch.equal, results, fn(*args))) and not calls
     assert torch.equal(results[0], (x + y).to(half).float())
     assert torch.equal(results[1], results[1].to(half).float())
+
+
+def test_a_cast_after_a_shuffle_still_gets_a_rounded_product(device):
+    def fn(a, b):
+        return cast(shuffle_channel(a * b, 3), F32)
+
+    args = torch.randn(2, 5, 60, device=device, dtype=BF16)
+    result, calls = compiled(fn, *args)
+    assert torch.equal(result, fn(*args)) and not calls
 
 
 def test_where_stock_casts_go_wrong(device):

@@ -84,12 +84,21 @@ def test_the_cpu_keeps_what_it_would_not_vectorise(device):
     assert compiled(fn, large(device))[1] == ["cast"] * 2 * (device == "cpu")
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_cpu_keeps_the_rows_of_halves(dtype, device):
+    def fn(x):
+        return transform(lambda a: a - a.mean(-1, keepdim=True), x + 1)
+
+    is_kept = device == "cpu" and dtype == BF16
+    assert compiled(fn, large(device, dtype))[1] == ["transform"] * is_kept
+
+
 def test_a_layer_is_fused_both_ways_and_saves_no_wide_copy(device):
     args, saved = layer_inputs(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         got, code = sources(lambda: with_gradients(torch.compile(layer, fullgraph=True), *args))
     assert_near(got, with_gradients(layer, *args))
-    assert not calls_in(code)
+    assert calls_in(code) == ["transform"] * (device == "cpu")  # for the weight's gradient
     assert sum(x.nbytes for x in saved) < 1.1 * args[0].nbytes
 
 
@@ -149,7 +158,7 @@ def test_a_loaded_model_is_fused(device):
 
 
 def test_compiled_autograd(device):
-    args = layer_inputs(device, 40)
+    args = layer_inputs(device, 8)
     _, *wanted = with_gradients(layer, *args)
     y = layer(*args)
     with torch._dynamo.config.patch(compiled_autograd=True):

@@ -10,10 +10,10 @@ from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torchops._dtypes import FLOAT4
-from torchops._interop.inductor import programs
+from torchops._interop.inductor import operands, programs
 from torchops._interop.inductor.jobs import Job, count_of, fake
 from torchops._program import basic
-from torchops._program.program import CASTS, Node, Program
+from torchops._program.program import CASTS, REDUCTIONS, Node, Program
 
 _MOST_NODES = 1000
 
@@ -53,6 +53,10 @@ def is_slower(job: Job, device: str) -> bool:
     """For large tensors, and with a neighbour to save."""
     if device == "cuda":
         return False
+    # Inductor sums across rows in a pass of its own, and converts halves again for each sum.
+    has_halves = any(dtype in operands.HALVES for dtype in job.program.inputs)
+    if job.program.folds or (has_halves and any(x.op in REDUCTIONS for x in job.program.nodes)):
+        return True
     # Inductor takes a vector apart to get at its bits, as for float8.
     rewritten = basic.rewritten(job.program, has_e4m3=False, flushes=False)
     nodes = [*_varying(job.program, job), *_varying(rewritten, job)]

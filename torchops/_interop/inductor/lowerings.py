@@ -30,8 +30,7 @@ def _lowered(*args: Any, **kwargs: Any) -> Any:
     try:
         if rule.fuses(node):
             if node.target in shuffles.BY_OPERATOR:
-                given, named = fx.map_arg((node.args, node.kwargs), _operand)
-                return shuffles.BY_OPERATOR[node.target](*given, **named)
+                return shuffles.BY_OPERATOR[node.target](*args, **kwargs)
             return _fused(node)
     except (AttributeError, TypeError, AssertionError, NotImplementedError) as error:
         warnings.warn(
@@ -60,8 +59,9 @@ def _fused(node: fx.Node) -> Any:
 
 
 def _operand(node: fx.Node) -> Any:
+    """A shuffle only moves what its own neighbour hands over, so it counts as one."""
     x = V.graph.env[node]
-    is_theirs = isinstance(x, ir.IRNode) and rule.producer(node).target not in _OPERATORS
+    is_theirs = isinstance(x, ir.IRNode) and rule.producer(node).target not in jobs.BY_OPERATOR
     return operands.settled(x) if is_theirs else x
 
 

@@ -18,6 +18,7 @@ from fusing import (
     whatever_its_speed,  # noqa: F401
 )
 from test_transform_functions import INTEGER
+from test_transform_rows_random import random_call
 from torch.testing import assert_close
 
 import torchops
@@ -142,6 +143,26 @@ def test_rows(name, device):
     for y, expected in zip(got, wanted, strict=True):
         row_functions.assert_near(y, expected, terms=46)
     assert name in ("norms", "truth", "slices") or not calls_in(code)
+
+
+def check_compiled(fn, *args):
+    run = torch.compile(lambda *xs: transform(fn, *xs), fullgraph=True)
+    got, _ = sources(lambda: values_and_gradients(run, *map(row_functions.tracked, args)))
+    wanted = values_and_gradients(fn, *map(row_functions.tracked, args))
+    assert_close(got, wanted, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(10,), (1, 1, 10), (3, 1, 10)], ids=str)
+def test_a_gradient_with_more_rows_than_its_value(shape, device):
+    def fn(x, w):
+        return x * row_functions.rotate_half(w.softmax(-1)) + x.mean(-1, keepdim=True) * w
+
+    check_compiled(fn, *(torch.randn(s, dtype=F64, device=device) for s in ((3, 4, 10), shape)))
+
+
+@pytest.mark.parametrize(("seed", "device"), cases(range(24), quick=[1, 2]))
+def test_random_rows(seed, device):
+    check_compiled(*random_call(seed, device))
 
 
 def test_an_index_out_of_range_reads_nothing(device):

@@ -64,8 +64,7 @@ def operand(chooser, shape, device):
     return torch.cat([x, x], -1)[..., 1 : shape[-1] + 1] if chooser.random() < 0.3 else x
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_program(device, seed):
+def random_call(seed, device):
     chooser = random.Random(seed)
     shape = [chooser.randint(1, 5) for _ in range(chooser.randint(0, 3))]
     shape.append(chooser.choice([1, 2, 5, 48, 131, 1536, 9001]))
@@ -73,4 +72,9 @@ def test_random_program(device, seed):
     for _ in range(2):
         kept = shape[chooser.randrange(len(shape)) :]
         shapes.append([size if chooser.random() < 0.7 else 1 for size in kept])
-    check(program(chooser), *(operand(chooser, each, device) for each in shapes))
+    return program(chooser), *(operand(chooser, each, device) for each in shapes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_program(device, seed):
+    check(*random_call(seed, device))

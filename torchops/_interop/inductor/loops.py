@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,9 +32,10 @@ class Term:
     dtype: torch.dtype
     make: Callable[..., Any]  # from the operands' values; without operands, from the index
     operands: tuple[Term, ...] = ()
+    rows: Sequence[Any] = ()  # its shape without the last dimension
 
     def then(self, dtype: torch.dtype, make: Callable[[Any], Any]) -> Term:
-        return Term(dtype, make, (self,))
+        return Term(dtype, make, (self,), self.rows)
 
     def at(self, index: Index) -> Any:
         values: dict[Term, Any] = {}
@@ -55,17 +57,26 @@ class Term:
         return box
 
 
+def _is_one(size: Any) -> bool:
+    return V.graph.sizevars.guard_or_false(sympy.Eq(size, 1))  # type: ignore[no-any-return]
+
+
+def _common_rows(terms: Sequence[Term]) -> Shape:
+    dims = itertools.zip_longest(*(reversed(x.rows) for x in terms), fillvalue=sympy.S.One)
+    return [next((n for n in sizes if not _is_one(n)), sympy.S.One) for sizes in dims][::-1]
+
+
 def within(shape: Shape) -> Callable[[Index], list[Any]]:
     """From an index to that of a tensor which is broadcast to it."""
-    ones = [V.graph.sizevars.guard_or_false(sympy.Eq(size, 1)) for size in shape]
+    ones = list(map(_is_one, shape))
     return lambda index: [
         sympy.S.Zero if is_one else index[at] for at, is_one in enumerate(ones, -len(shape))
     ]
 
 
 def read(box: Box) -> Term:
-    place, load = within(box.get_size()), box.make_loader()
-    return Term(box.get_dtype(), lambda index: instructions.opaque(load(place(index))))
+    place, load, rows = within(box.get_size()), box.make_loader(), box.get_size()[:-1]
+    return Term(box.get_dtype(), lambda index: instructions.opaque(load(place(index))), rows=rows)
 
 
 def numbered(shape: Shape, strides: Shape) -> Term:
@@ -77,7 +88,8 @@ def numbered(shape: Shape, strides: Shape) -> Term:
         )
         return instructions.opaque(ops.index_expr(offset, torch.int64))
 
-    return Term(torch.int64, position).then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
+    places = Term(torch.int64, position, rows=shape[:-1])
+    return places.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
 
 
 @dataclass
@@ -108,7 +120,7 @@ class Reader:
     def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
         on_gpu = self.device.type == "cuda"
         make = functools.partial(instructions.computed, op, operands[-1].dtype, on_gpu)
-        return Term(self.program.nodes[at].dtype, make, tuple(operands))
+        return Term(self.program.nodes[at].dtype, make, tuple(operands), _common_rows(operands))
 
     def on_rows(self, at: int, node: Node, operands: list[Term]) -> Term:
         if node.op == "round":
@@ -118,6 +130,8 @@ class Reader:
         if not node.layouts:
             return self.primitive(at, node.op, operands)
         shapes = [self.shape_of(layout) or [sympy.S.One] for layout in node.layouts]
+        if node.op != "fold":  # a layout gives only a length: a gradient can have more rows than it
+            shapes = [[*_common_rows(operands), shape[-1]] for shape in shapes]
         return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
 
     def _boxed(self, x: Term, shape: Shape) -> Box:
@@ -162,7 +176,9 @@ class Reader:
 
     def _slice(self, node: Node, x: list[Term], whole: Shape, start: Shape, part: Shape) -> Term:
         place, source = within(part), read(self._reused(x[0], whole))
-        return Term(node.dtype, lambda i: source.at([*i[:-1], place(i)[-1] + start[-1]]))
+        return Term(
+            node.dtype, lambda i: source.at([*i[:-1], place(i)[-1] + start[-1]]), rows=x[0].rows
+        )
 
     def _cat(self, node: Node, x: list[Term], *shapes: Shape) -> Term:
         rows = shapes[-1][:-1]
@@ -180,7 +196,8 @@ class Reader:
         return read(lowerings[aten.amax.default](blocks, [-1], False))
 
     def _spread(self, node: Node, x: list[Term], shape: Shape) -> Term:
-        return Term(node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], node.value[0])]))
+        block, rows = node.value[0], x[0].rows
+        return Term(node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], block)]), rows=rows)
 
     def _reused(self, x: Term, shape: Shape) -> Box:
         """Each piece of a row repeats its formula, so nested ones would grow without bound."""

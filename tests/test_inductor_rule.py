@@ -184,6 +184,14 @@ def test_cuda_graphs():
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
+@pytest.mark.cuda
+def test_a_seed_is_drawn_on_the_gpu():
+    run = torch.compile(lambda x: transform(F.dropout, x + 1), fullgraph=True)
+    x = torch.zeros(9, 300, device="cuda")
+    first, code = sources(lambda: run(x))
+    assert "cpp_fused" not in code and not torch.equal(first, run(x))
+
+
 def neighboured(x):
     return cast(x + 1, BF16)
 

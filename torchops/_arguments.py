@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._torch import tree_leaves
+from torchops._torch import is_compiling, tree_leaves
 
 INTEGERS = (int, torch.SymInt)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -125,7 +125,7 @@ def seed_tensor(op: str, seed: Any) -> Tensor:
 def draw_seed(device: torch.device) -> Tensor:
     """Draws on the CPU, which saves a launch, unless a CUDA graph may have to draw again."""
     on_device = device.type == "cuda" and (
-        torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+        is_compiling() or torch.cuda.is_current_stream_capturing()
     )
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device if on_device else "cpu")
 

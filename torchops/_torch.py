@@ -28,6 +28,11 @@ is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
 
 
+def is_compiling() -> bool:
+    """Also while the backend traces Dynamo's graph again, which torch 2.11 does not count."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Whether its class runs operators itself, as DTensor and fake tensors do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -18,7 +18,7 @@ FOREIGN = (*FNUZ, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # to Inductor's
 @pytest.fixture
 def whatever_its_speed(monkeypatch):
     """Inductor fuses all that it can do exactly, as it does for small tensors."""
-    monkeypatch.setattr(rule, "_SMALL", dict.fromkeys(rule._SMALL, 2**40))
+    monkeypatch.setattr(rule, "SMALL", dict.fromkeys(rule.SMALL, 2**40))
     with config.patch(fx_graph_cache=False):
         yield
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,6 +27,7 @@ from torchops._bench.case import (
     speedup,
 )
 from torchops._bench.stock_formats import as_stock
+from torchops._interop.inductor.rule import SMALL
 from torchops._torch import tree_leaves
 
 UNFUSED, UNCOMPILED = "unfused", "uncompiled"
@@ -108,7 +110,7 @@ _SINGLE: dict[str, tuple[Function, str]] = {
 }
 _ALONE = ("cast", "shuffle", "softmax", "fp8, row")
 _TRAINED = ("gelu(x + bias)", "RMSNorm", "softmax")
-_KINDS = {"": {}, ", with its backward": {"trains": True}, ", small call": {"small": True}}
+_KINDS = {"": {}, ", with its backward": {"trains": True}, ", small call": {"small": 2**12}}
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -126,6 +128,10 @@ def cases(config: Config) -> Iterator[Case]:
     for name in _ALONE:
         single, inputs = _SINGLE[name]
         yield case(f"{name}, alone", "alone", UNCOMPILED, single, single, inputs)
+    for name in _ALONE:
+        single, inputs = _SINGLE[name]
+        most = SMALL[config.device.type]
+        yield case(f"{name}, small enough", "the rule", UNFUSED, single, single, inputs, small=most)
     for name, (single, inputs) in _SINGLE.items():
         after = partial(_after_a_neighbour, single)
         for kind in list(_KINDS)[: 1 + (name in _TRAINED)]:
@@ -137,14 +143,14 @@ def _after_a_neighbour(fn: Function, x: Tensor, *others: Tensor) -> Any:
     return fn(x * 0.5, *others)
 
 
-def _inputs(config: Config, kinds: str, small: bool) -> list[Tensor]:
-    count = 2**12 if small else config.elements
+def _inputs(config: Config, kinds: str, small: int) -> list[Tensor]:
+    count, image = small or config.elements, (16, 14, 14) if small else (116, 28, 28)
     length = 256 if small or config.quick else 4096
     shapes = {
         "x": (count // length, length),
         "l": (max(count // (16 * length), 1), 16 * length),
         "w": (length,),
-        "i": (1, 16, 14, 14) if small else (max(count // (116 * 28 * 28), 1), 116, 28, 28),
+        "i": (max(count // math.prod(image), 1), *image),
     }
     return [
         data.random(shapes[k], torch.float16 if k == "i" else BF16, config.device, between=(-3, 3))
@@ -159,8 +165,9 @@ def _work(
     theirs: Function,
     kinds: str,
     trains: bool = False,
-    small: bool = False,
+    small: int = 0,
 ) -> Work:
+    """`small` is the number of elements of a call whose time is the host's."""
     args = [x.requires_grad_(trains) for x in _inputs(config, kinds, small)]
     incoming = torch.randn_like(args[0])
 

@@ -35,7 +35,7 @@ _KINDS = {
     r"quantize .*(transposed|stochastic)": r"`quantize`, \1",
     r"quantize .*(columns|swizzled)": "`quantize`, other scale layouts",
     r"quantize (.*)": r"`quantize`: \1",
-    r"inductor .*(alone|small call|after a neighbour)": r"compiled, \1",
+    r"inductor .*(alone|small call|small enough|after a neighbour)": r"compiled, \1",
     r"inductor (.*)": r"compiled: \1",
     r"fused .*(normalised)": "`transform`, normalising images",
     r"fused (AdamW step)": r"`transform`, \1",

@@ -19,7 +19,7 @@ from torchops._interop.inductor.jobs import count_of, fake
 aten = torch.ops.aten
 
 # Elements, up to which the call of an operator costs more than Inductor's kernel can lose.
-_SMALL = {"cuda": 2**18, "cpu": 2**12}
+SMALL = {"cuda": 2**18, "cpu": 2**12}
 # A neighbour counts if what it shares with the call is this part of the call's largest tensor.
 _LEAST_SHARE = 1 / 4
 
@@ -85,7 +85,7 @@ def _tensors(node: fx.Node) -> list[Tensor]:
 
 def _is_small(node: fx.Node) -> bool:
     tensors = _tensors(node)
-    return max(map(count_of, tensors)) <= _SMALL[tensors[0].device.type]
+    return max(map(count_of, tensors)) <= SMALL[tensors[0].device.type]
 
 
 def _can_fuse(node: fx.Node) -> bool:

@@ -42,7 +42,8 @@ class Row {
       if constexpr (Hints::access(K) == Access::repeated) {
         return repeat<count>(*first);
       } else if constexpr (Hints::access(K) == Access::adjacent && !Hints::ragged) {
-        if (row.prefetches_) prefetch<sizeof(Values), kLoadAhead>(first);
+        const u64 later = reinterpret_cast<u64>(first) + row.pieces_[K].ahead;
+        if (row.prefetches_) prefetch<sizeof(Values), 0>(reinterpret_cast<const void*>(later));
         return *reinterpret_cast<const Values*>(first);
       } else {
         Values values;

@@ -10,6 +10,7 @@ struct RowRun {
   struct Piece {
     u64 address;
     i64 step, stride;  // along a row, and to the next
+    i64 ahead = 0;     // from an element to the one that is prefetched
   };
 
   i64 rows;

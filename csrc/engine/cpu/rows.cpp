@@ -60,6 +60,15 @@ class Rows {
     f64* partial;
   };
 
+  // What follows a short row in memory may be read much later, as in a block of a matrix.
+  i64 look_ahead(int k) const {
+    const int sweep = loop_.piece[k].sweep;
+    const i64* stride = loop_.operand[k].stride;
+    const i64 bytes = sweep < 0 ? 0 : loop_.length[sweep] / loop_.per(k) * stride[0];
+    const bool skips = 0 < bytes && bytes < kLoadAhead && bytes < stride[1];
+    return skips ? kLoadAhead / bytes * stride[1] : kLoadAhead;
+  }
+
   void run_tasks(i64 begin, i64 end) const {
     const i64 widest = loop_.longest() - (parts_ - 1) * part_;
     const i64 row_bytes = round_up<i64>(widest, kLanes) * sizeof(f64) + 64;
@@ -76,6 +85,9 @@ class Rows {
       if (Panel::is_for(loop_, k)) panels.emplace_back(loop_, k);
     }
 
+    i64 ahead[kMaxOperands];
+    for (int k = 0; k < loop_.count; ++k) ahead[k] = look_ahead(k);
+
     RowRun::Piece pieces[kMaxOperands];
     RowRun run{0, pieces, loop_.length, buffers, row_bytes, true, loop_.in_place};
     run.prefetches = loop_.rows() * loop_.longest() >= kPrefetchFrom * kLanes;
@@ -84,7 +96,8 @@ class Rows {
       run.rows = std::min(last - row, loop_.size[1] - row % loop_.size[1]);
       for (int k = 0; k < loop_.count; ++k) {
         const i64* stride = loop_.operand[k].stride;
-        pieces[k] = {loop_.address(k, row) + loop_.offset(k, column), stride[0], stride[1]};
+        pieces[k] = {loop_.address(k, row) + loop_.offset(k, column), stride[0], stride[1],
+                     ahead[k]};
         if (loop_.piece[k].is_swizzled) {
           pieces[k].stride = swizzle::kPitch * stride[0];
           run.rows = std::min(run.rows, swizzle::kRun - row % swizzle::kRun);

@@ -259,6 +259,17 @@ def test_quantisation_in_a_transform(name, device):
     assert not calls
 
 
+@pytest.mark.parametrize("dtype", [F32, torch.uint8], ids=oracle.name)
+def test_a_shuffle_of_parts_of_one_tensor(dtype, device):
+    def run(x):
+        a, b = x.chunk(2, 1)
+        return cat_shuffle([a, b * 2]), cat_shuffle([x, x]), *cat_shuffle([a * b, a + b], chunks=2)
+
+    x = torch.randint(9, (2, 12, 5, 7), device=device, dtype=dtype)
+    results, calls = compiled(run, x)
+    assert all(map(torch.equal, results, run(x))) and not calls
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_shuffles(memory_format, device):
     def run(a, b):

@@ -93,6 +93,20 @@ def test_the_cpu_keeps_the_rows_of_halves(dtype, device):
     assert compiled(fn, large(device, dtype))[1] == ["transform"] * is_kept
 
 
+def test_deterministic_mode_keeps_the_bits_of_a_sum(device):
+    def fn(x):
+        return transform(lambda a: a.sum(-1), x * 2), transform(lambda a: a.amax(-1), x * 4)
+
+    x = torch.randn(8, 512, device=device)
+    assert not compiled(fn, x)[1]
+    torch.use_deterministic_algorithms(True)
+    try:
+        results, calls = compiled(fn, x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls == ["transform"] and all(map(torch.equal, results, fn(x)))
+
+
 def test_a_layer_is_fused_both_ways_and_saves_no_wide_copy(device):
     args, saved = layer_inputs(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -41,6 +41,8 @@ def is_exact(job: Job, device: str) -> bool:
     nodes = [program.nodes[at] for at in program.needed([y.node for y in program.outputs])]
     if len(nodes) > _MOST_NODES or not _has_whole_blocks(job, examples[0]):
         return False
+    if torch.are_deterministic_algorithms_enabled() and any(map(_depends_on_order, nodes)):
+        return False
     if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, job)):
         return False
     return all(
@@ -75,6 +77,11 @@ def _varying(program: Program, job: Job) -> Iterator[Node]:
 
 def _dtypes(program: Program, node: Node) -> list[torch.dtype]:
     return [node.dtype, *(program.nodes[at].dtype for at in node.args)]
+
+
+def _depends_on_order(node: Node) -> bool:
+    """Inductor chooses a sum's order by the shapes and strides, and on the GPU by timing."""
+    return node.op in ("row_sum", "fold") and node.dtype.is_floating_point
 
 
 def _loses_int64(program: Program, node: Node) -> bool:

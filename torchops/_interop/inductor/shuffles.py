@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._inductor.lowering import cat, clone, permute, slice_, view
+from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 from torchops._interop.inductor.loops import Box
@@ -19,7 +21,9 @@ def shuffle_channel(x: Box, groups: Any) -> Box:
 
 
 def _regrouped(parts: Sequence[Box], groups: Callable[[Any], Any], count: int) -> list[Box]:
-    joined = cat(parts, 1)
+    node = V.graph.current_node
+    with patch.dict(node.meta, val=node.meta["val"][0]):  # cat takes the node for its own
+        joined = cat(parts, 1)
     channels = joined.get_size()[1]
     shuffled, each = shuffle_channel(joined, groups(channels)), FloorDiv(channels, count)
     if count == 1:

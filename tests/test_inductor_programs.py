@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 EXACT_CALLS = {"floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "float_remainder"}
 STAYING = {
-    "cpu": {"float_remainder", "integer_power", "expm1", "atanh"},
+    "cpu": {"float_remainder", "integer_power", "expm1", "sinh", "cosh", "asinh", "acosh", "atanh"},
     "cuda": {"float_remainder", "integer_power", "power", "atan2"},
 }
 

@@ -19,7 +19,7 @@ _MOST_NODES = 1000
 
 # Inductor has no such operation, or its own is wrong for some values.
 _NEVER = {"integer_power", "float_remainder", "pairs", "unpairs", "swizzle", "unswizzle"}
-_NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "atanh"}}
+_NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "sinh", "cosh", "asinh", "acosh", "atanh"}}
 _OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
 
 # A loop with one of these is not vectorised.

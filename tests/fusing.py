@@ -17,7 +17,7 @@ FOREIGN = (*FNUZ, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # to Inductor's
 
 @pytest.fixture
 def whatever_its_speed(monkeypatch):
-    """Inductor fuses all that it can do exactly, as it does for small tensors."""
+    """Inductor fuses all that it can do exactly, as it does for small CPU tensors."""
     monkeypatch.setattr(rule, "SMALL", dict.fromkeys(rule.SMALL, 2**40))
     with config.patch(fx_graph_cache=False):
         yield

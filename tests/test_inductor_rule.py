@@ -63,7 +63,6 @@ STAYING = {
         lambda x: shuffle_channel(torch.view_as_complex(x.view(1100, -1, 2)), 2),
         ["shuffle_channel"],
     ),
-    "small": (lambda x: cast(x[:2], BF16), []),
     "beside each other": (lambda x: shuffle_channel(cast(x, BF16), 2), []),
     "a list with neighbours": (lambda x: cast_many([x + 1, x * 2], BF16), []),
 }
@@ -75,6 +74,12 @@ def test_what_stays_a_call(name, device):
     result, calls = compiled(fn, x)
     assert_close(result, fn(x))
     assert calls == staying
+
+
+def test_a_small_call_alone_is_fused_on_the_cpu(device):
+    x = large(device)[:2]
+    result, calls = compiled(lambda x: cast(x, BF16), x)
+    assert torch.equal(result, x.bfloat16()) and calls == ["cast"] * (device == "cuda")
 
 
 def test_the_cpu_keeps_what_it_would_not_vectorise(device):

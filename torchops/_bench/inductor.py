@@ -128,9 +128,8 @@ def cases(config: Config) -> Iterator[Case]:
     for name in _ALONE:
         single, inputs = _SINGLE[name]
         yield case(f"{name}, alone", "alone", UNCOMPILED, single, single, inputs)
-    for name in _ALONE:
+    for name in _ALONE if (most := SMALL[config.device.type]) else ():
         single, inputs = _SINGLE[name]
-        most = SMALL[config.device.type]
         yield case(f"{name}, small enough", "the rule", UNFUSED, single, single, inputs, small=most)
     for name, (single, inputs) in _SINGLE.items():
         after = partial(_after_a_neighbour, single)

@@ -19,7 +19,8 @@ from torchops._interop.inductor.jobs import count_of, fake
 aten = torch.ops.aten
 
 # Elements, up to which the call of an operator costs more than Inductor's kernel can lose.
-SMALL = {"cuda": 2**18, "cpu": 2**12}
+# On the H100, a fused call of 2^18 elements with no neighbour had 0.89 to 0.99 of the call's speed.
+SMALL = {"cuda": 0, "cpu": 2**12}
 # A neighbour counts if what it shares with the call is this part of the call's largest tensor.
 _LEAST_SHARE = 1 / 4
 

@@ -2,12 +2,12 @@
 // would bring a cache line of its own.
 #pragma once
 
-#include <cstring>
 #include <memory>
 
 #include "../row_loop.h"
 #include "packs.h"
 #include "row_run.h"
+#include "square.h"
 
 namespace torchops::detail::cpu {
 
@@ -52,38 +52,12 @@ class Panel {
         const u64 ahead = from.address + (c + e + 2 * kColumnsAhead) * from.step;
         prefetch<kPanelRows * sizeof(T), 0>(reinterpret_cast<const void*>(ahead));
       }
-      for (i64 r = 0; r < whole_rows; r += side) transpose(source(r, c), from.step, target(r, c));
+      for (i64 r = 0; r < whole_rows; r += side)
+        transpose(source(r, c), from.step, target(r, c), pitch_);
     }
     for (i64 c = 0; c < length; ++c) {
       for (i64 r = c < whole_columns ? whole_rows : 0; r < rows; ++r) *target(r, c) = *source(r, c);
     }
-  }
-
-  // A square of 16 bytes a side. Each round interleaves its upper half with its lower.
-  template <class T>
-  void transpose(const T* from, i64 step, T* to) const {
-    constexpr int side = 16 / sizeof(T);
-    typedef T Line __attribute__((vector_size(16)));
-    Line lines[side], next[side];
-    for (int i = 0; i < side; ++i)
-      std::memcpy(&lines[i], reinterpret_cast<const char*>(from) + i * step, 16);
-#pragma GCC unroll 4
-    for (int done = 1; done < side; done *= 2) {
-#pragma GCC unroll 16
-      for (int i = 0; i < side; ++i)
-        next[i] =
-            zip<T>(lines[i / 2], lines[i / 2 + side / 2], i % 2, std::make_index_sequence<side>());
-      std::memcpy(lines, next, sizeof(lines));
-    }
-    for (int i = 0; i < side; ++i)
-      std::memcpy(reinterpret_cast<char*>(to) + i * pitch_, &lines[i], 16);
-  }
-
-  template <class T, class Line, size_t... E>
-  static Line zip(Line a, Line b, bool upper, std::index_sequence<E...>) {
-    constexpr size_t half = sizeof...(E) / 2;
-    if (upper) return Line{(E % 2 ? b : a)[half + E / 2]...};
-    return Line{(E % 2 ? b : a)[E / 2]...};
   }
 
   int operand_, sweep_, size_;

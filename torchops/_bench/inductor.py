@@ -110,7 +110,11 @@ _SINGLE: dict[str, tuple[Function, str]] = {
 }
 _ALONE = ("cast", "shuffle", "softmax", "fp8, row")
 _TRAINED = ("gelu(x + bias)", "RMSNorm", "softmax")
-_KINDS = {"": {}, ", with its backward": {"trains": True}, ", small call": {"small": 2**12}}
+_KINDS: dict[str, dict[str, Any]] = {
+    "": {},
+    ", with its backward": {"trains": True},
+    ", small call": {"small": 2**12},
+}
 
 
 def cases(config: Config) -> Iterator[Case]:

@@ -194,7 +194,8 @@ def test_a_method_with_parameters_and_keywords(backend, device):
     compiled = torch.compile(norm, backend=backend, fullgraph=True)
     for kwargs in ({}, {"shift": x, "dtype": F32}):
         got, wanted = compiled(x, **kwargs), norm(x, **kwargs)
-        assert torch.equal(got, wanted)
+        assert_close(got, wanted)
+        assert backend == "inductor" or torch.equal(got, wanted)  # it has its own erf and sin
         assert_close(*(torch.autograd.grad(y.sum(), norm.weight) for y in (got, wanted)))
 
 

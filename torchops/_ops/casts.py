@@ -51,13 +51,14 @@ def cast(
         memory_format: the layout of the result.
         out: is written and returned, in place of a new tensor.
     """
-    if is_dynamo_compiling() and scale is seed is out is None and type(x) is Tensor:
+    is_compiled = is_dynamo_compiling()
+    if is_compiled and scale is seed is out is None and type(x) is Tensor:
         is_plain = overflow == "default" and rounding == "nearest" and type(dtype) is _DTYPE
         if is_plain and memory_format is _PRESERVE:
             return _CAST(x, dtype)  # type: ignore[no-any-return]
     if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
         seed = arguments.draw_seed(x.device)
-    if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
+    if not is_compiled and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
         if out is None:
             result: Tensor = native.cast(x, dtype, overflow, rounding, scale, seed, memory_format)
             if result is not NotImplemented:

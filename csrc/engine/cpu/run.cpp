@@ -123,16 +123,22 @@ void transfer(const Operand& x, const Block& block, T* __restrict buffer) {
     }
   };
   if (rows >= 8 && (columns < 8 || (down == 1 && across > 1))) {
-    if (Gather && down == 1) {
-      return gather_rows<kBlock / kTileColumns, kColumnsAhead>(block.address, x.stride[0], buffer,
-                                                               columns * sizeof(T), rows, columns);
-    }
+    constexpr i64 side = 16 / sizeof(T);
+    const bool by_squares = Gather && down == 1 && side > 2;
+    const i64 square_rows = rows / side * side, square_columns = by_squares * columns / side * side;
     for (i64 c = 0; c < columns; ++c) {
       if (down == 1)
         prefetch<kBlock / kTileColumns * sizeof(T), 0>(
             reinterpret_cast<const void*>(block.address + (c + kColumnsAhead) * x.stride[0]));
+      i64 r = 0;
+      if (c < square_columns) {
+        for (; c % side == 0 && r < square_rows; r += side)
+          transpose(memory + r + c * across, x.stride[0], buffer + r * columns + c,
+                    columns * sizeof(T));
+        r = square_rows;
+      }
 #pragma GCC unroll 4
-      for (i64 r = 0; r < rows; ++r) move(r * columns + c, r * down + c * across);
+      for (; r < rows; ++r) move(r * columns + c, r * down + c * across);
     }
   } else if (across == 0) {
     by_rows(std::integral_constant<i64, 0>{});

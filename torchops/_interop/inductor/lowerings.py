@@ -82,6 +82,6 @@ def _examples(node: fx.Node) -> dict[fx.Node, Any]:
 
 def _called(*args: Any, **kwargs: Any) -> Any:
     node = V.graph.current_node
-    eager = fx.map_arg((node.args, node.kwargs), lambda x: _examples(node).get(x))
+    eager = fx.map_arg((node.args, node.kwargs), _examples(node).get)
     args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *eager)
     return lowering.fallback_handler(node.target, add_to_fallback_set=False)(*args, **kwargs)

@@ -28,10 +28,10 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
     elif type(x) is Tensor and type(groups) is int and 0 < groups < 2**63:
         return _SHUFFLE(x, groups)  # type: ignore[no-any-return]
     if arguments.has_proxy(x, groups):
-        return torch.ops.torchops.shuffle_channel.default(x, arguments.plain_number(groups))  # type: ignore[no-any-return]
+        return _SHUFFLE(x, arguments.plain_number(groups))  # type: ignore[no-any-return]
     arguments.check_tensor("shuffle_channel", "x", x)
     groups = arguments.integer("shuffle_channel", "groups", groups)
-    return torch.ops.torchops.shuffle_channel.default(x, groups)  # type: ignore[no-any-return]
+    return _SHUFFLE(x, groups)  # type: ignore[no-any-return]
 
 
 @overload

@@ -4,7 +4,7 @@ import importlib as _importlib
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from torchops import nn, reference
+from torchops import nn, optim, reference
 from torchops._build import recipe as _recipe
 from torchops._interop import fake as _fake  # noqa: F401
 from torchops._interop import functional as _functional  # noqa: F401
@@ -15,6 +15,7 @@ from torchops._ops.explain import explain
 from torchops._ops.quantisation import dequantize, quantize
 from torchops._ops.shuffles import cat_shuffle, shuffle_channel
 from torchops._ops.transform import elementwise, transform
+from torchops._ops.transform_many import transform_many
 from torchops._quantized import Quantized
 
 __version__ = "0.1.0"
@@ -30,10 +31,12 @@ __all__ = [
     "explain",
     "get_include",
     "nn",
+    "optim",
     "quantize",
     "reference",
     "shuffle_channel",
     "transform",
+    "transform_many",
 ]
 
 
@@ -48,6 +51,7 @@ for _function in (
     quantize,
     shuffle_channel,
     transform,
+    transform_many,
 ):
     _function.__module__ = __name__
 for _name in ("_casts", "_shuffles", "_transform"):

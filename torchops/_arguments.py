@@ -5,10 +5,11 @@ Values, shapes and devices are checked by the operators themselves.
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -141,12 +142,12 @@ def one_each(scales: Sequence[Any] | None, count: int) -> list[Any]:
     return list(scales) if scales and len(scales) > 1 else list(scales or [None]) * count
 
 
-def as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any, op: str = "transform") -> Tensor:
     """An input of a transform."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, INTEGERS) and not fits_int64(value):
-        raise ValueError(f"torchops.transform: an int in args must fit in int64, got {int(value)}")
+        raise ValueError(f"torchops.{op}: an int in args must fit in int64, got {int(value)}")
     return number_tensor(value, number_dtype(value))
 
 
@@ -173,3 +174,8 @@ def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def has_sharded(*values: object) -> bool:
     """Whether one is a DTensor. Importing that class would take most of a second."""
     return any(type(value).__name__ == "DTensor" for value in values)
+
+
+def holds_sharded(lists: Iterable[Iterable[object]]) -> bool:
+    """`has_sharded`, for long lists."""
+    return any(kind.__name__ == "DTensor" for kind in set(map(type, itertools.chain(*lists))))

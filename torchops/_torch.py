@@ -26,6 +26,15 @@ is_forward_grad_enabled = _C._is_fwd_grad_enabled
 has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
+# As torch.compiler.disable, which would import Dynamo along with torchops.
+outside_dynamo: Any = torch._disable_dynamo
+
+
+def add_to_each(tensors: list[torch.Tensor], value: float | torch.Tensor) -> None:
+    if isinstance(value, torch.Tensor):
+        torch._foreach_add_(tensors, value, alpha=1)
+    else:
+        torch._foreach_add_(tensors, value)
 
 
 def is_compiling() -> bool:

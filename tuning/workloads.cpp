@@ -9,6 +9,8 @@
 
 #ifdef __CUDACC__
 #include "cast/lean_hints.h"
+#include "engine/cuda/batch_plan.h"
+#include "engine/cuda/batches.cuh"
 #include "shuffle/tuned_shuffle.cu"
 #else
 #include <omp.h>
@@ -87,18 +89,17 @@ void cast_list(int count, std::vector<Dim> dims) {
   using namespace cuda;
   using F = GeneralCast<f32, 4, 2>;
   const F f({DType::f32, DType::bf16});
-  Batch<Nest<kCastOperands, Rank>> batch;
+  using Entry = Nest<kCastOperands, Rank>;
+  Queue queue(sizeof(Entry), [&](u32 blocks, u32, const void* batch) {
+    start(batch_kernel<F, Entry>, blocks, 0, nullptr, {&f, batch});
+  });
   for (i64 i = 0, offset = 0; i < count; ++i) {
     const Loop loop = loop_of<bf16, f32>(dims, offset);
     offset += loop.elements();
-    if (Rank > 1 && loop.elements() > kLaunchAloneAbove) {
-      cast<bf16, f32>(loop);
-    } else if (const u32 blocks = plan_batched(batch, loop, F::gpu_lanes);
-               batch.count == batch.capacity || i == count - 1) {
-      start(batch_kernel<F, decltype(batch)>, blocks, 0, nullptr, {&f, &batch});
-      batch.count = 0;
-    }
+    if (Rank > 1 && loop.elements() > kLaunchAloneAbove) cast<bf16, f32>(loop);
+    else queue.add_strided<Entry>(loop, F::gpu_lanes);
   }
+  queue.flush();
 }
 #else
 void wait() {}

@@ -1,69 +1,62 @@
-// Many casts in few launches. The loops travel as kernel arguments, so nothing is copied to the
-// device beforehand and a CUDA graph can hold the launch.
-#include <vector>
+// Many casts in few launches.
+#include <list>
 
+#include "../engine/cuda/batch_plan.h"
+#include "../engine/cuda/batches.cuh"
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {
 namespace {
 
-using RunBatch = Batch<Nest<kCastOperands, 1>>;
-using StridedBatch = Batch<Nest<kCastOperands, 4>>;
-
-// The loops that wait for one functor.
-template <class BatchType>
-struct Queue {
-  CastRule rule;
-  int lanes;
-  BatchType batch;
-
-  template <class Visit>
-  void with_functor(Visit&& visit) const {
-    if constexpr (same<BatchType, RunBatch>) with_general_cast(rule, visit);
-    else with_any_size_cast(rule, visit);
+// The queues for loops of up to so many dimensions: one for each functor.
+template <int Rank>
+class CastQueues {
+ public:
+  void add(const CastRule& rule, const Loop& loop, Stream stream) {
+    Waiting& found = waiting_for(rule, stream);
+    found.queue.template add_strided<Entry>(loop, found.lanes);
   }
 
-  explicit Queue(const CastRule& rule) : rule(rule) {
-    with_functor([&](const auto& functor) { lanes = std::decay_t<decltype(functor)>::gpu_lanes; });
+  void flush() {
+    for (Waiting& each : waiting_) each.queue.flush();
   }
 
-  bool serves(const CastRule& other) const {
-    return rule.from == other.from && rule.scaling == other.scaling &&
-           rule.scale_type == other.scale_type;
+ private:
+  using Entry = Nest<kCastOperands, Rank>;
+
+  struct Waiting {
+    CastRule rule;
+    int lanes;
+    Queue queue;
+  };
+
+  Waiting& waiting_for(const CastRule& rule, Stream stream) {
+    for (Waiting& each : waiting_) {
+      const CastRule& own = each.rule;
+      if (own.from == rule.from && own.scaling == rule.scaling && own.scale_type == rule.scale_type)
+        return each;
+    }
+    const auto add_queue = [&](const auto& functor) {
+      using F = std::decay_t<decltype(functor)>;
+      const auto start_batch = [functor, stream](u32 blocks, u32, const void* batch) {
+        start(batch_kernel<F, Entry>, blocks, 0, stream, {&functor, batch});
+      };
+      waiting_.push_back({rule, F::gpu_lanes, Queue(sizeof(Entry), start_batch)});
+    };
+    if constexpr (Rank == 1) with_general_cast(rule, add_queue);
+    else with_any_size_cast(rule, add_queue);
+    return waiting_.back();
   }
 
-  void add(const Loop& loop, Stream stream) {
-    plan_batched(batch, loop, lanes);
-    if (batch.count == batch.capacity) flush(stream);
-  }
-
-  void flush(Stream stream) {
-    if (batch.count == 0) return;
-    with_functor([&](const auto& functor) {
-      start(batch_kernel<std::decay_t<decltype(functor)>, BatchType>, batch.ends[batch.count - 1],
-            0, stream, {&functor, &batch});
-    });
-    batch.count = 0;
-  }
+  std::list<Waiting> waiting_;
 };
-
-template <class BatchType>
-using QueueList = std::vector<std::unique_ptr<Queue<BatchType>>>;
-
-template <class BatchType>
-Queue<BatchType>& queue_for(QueueList<BatchType>& queues, const CastRule& rule) {
-  for (const auto& queue : queues) {
-    if (queue->serves(rule)) return *queue;
-  }
-  return *queues.emplace_back(std::make_unique<Queue<BatchType>>(rule));
-}
 
 }  // namespace
 
 struct CastBatch::Queues {
   Stream stream;
-  QueueList<RunBatch> runs;
-  QueueList<StridedBatch> strided;
+  CastQueues<1> runs;
+  CastQueues<4> strided;
 };
 
 CastBatch::CastBatch(Stream stream) : queues_(new Queues{stream, {}, {}}) {}
@@ -73,17 +66,17 @@ CastBatch::~CastBatch() = default;
 void CastBatch::add(const CastRule& rule, const Loop& loop) {
   const Stream stream = queues_->stream;
   if (fits_one_launch(loop, 1, 1)) {
-    queue_for(queues_->runs, rule).add(loop, stream);
+    queues_->runs.add(rule, loop, stream);
   } else if (loop.rank <= 4 && loop.elements() <= kLaunchAloneAbove) {
-    queue_for(queues_->strided, rule).add(loop, stream);
+    queues_->strided.add(rule, loop, stream);
   } else {
     cast(rule, loop, stream);
   }
 }
 
 void CastBatch::finish() {
-  for (const auto& queue : queues_->runs) queue->flush(queues_->stream);
-  for (const auto& queue : queues_->strided) queue->flush(queues_->stream);
+  queues_->runs.flush();
+  queues_->strided.flush();
 }
 
 }  // namespace torchops::detail::cuda

@@ -5,8 +5,11 @@
 
 namespace torchops::detail {
 
-// Each tensor of a list, and each stochastic cast of a function, has 2^40 positions to itself.
+// Each tensor of cast_many, and each use of noise in a program, has 2^40 positions to itself.
 constexpr int kStreamShift = 40;
+// And each item of transform_many has the 64 streams that a program can use.
+constexpr int kItemShift = kStreamShift + 6;
+constexpr i64 kMostNoisyItems = 1ll << (64 - kItemShift);
 
 // Spreads a seed over all 64 bits (the SplitMix64 finaliser), so that seeds 1, 2, 3 are unrelated.
 TORCHOPS_INLINE u64 noise_key(u64 seed) {

@@ -5,6 +5,7 @@
 #include "checks.h"
 #include "dispatch.h"
 #include "history.h"
+#include "runs.h"
 #include "shapes.h"
 
 namespace torchops::detail::ops {
@@ -264,6 +265,25 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
   return results;
 }
 
+// transform_many has none.
+Tensors transform_many_autograd(Keys keys, TensorList inputs, Text programs, at::IntArrayRef counts,
+                                at::IntArrayRef lengths, at::IntArrayRef places) {
+  if (is_tracked(inputs)) {
+    for (const Run& run : runs_of(inputs, programs, counts, lengths, places)) {
+      for (size_t k = 0; k < run.columns.size(); ++k) {
+        const TensorList column = inputs.slice(run.columns[k].first, run.columns[k].length);
+        for (const Program::Output& output : run.program->outputs) {
+          TORCH_CHECK(!(output.gradient_reaches[k] && needs_backward(column)) &&
+                          !(output.tangent_from[k] && needs_tangent(column)),
+                      "torchops.transform_many has no derivative, but an argument requires grad; "
+                      "call it under torch.no_grad(), or call torchops.transform for each item");
+        }
+      }
+    }
+  }
+  return below_autograd<transform_many>(keys, inputs, programs, counts, lengths, places);
+}
+
 // The out= forms have no derivative. Their last argument is the output.
 
 template <class T>
@@ -328,6 +348,8 @@ TORCH_LIBRARY_IMPL(torchops, Autograd, library) {
       library);
   attach<unshuffle_split, &regroup_autograd<unshuffle_split, cat_shuffle, int64_t>>(library);
   attach<transform, transform_autograd>(library);
+  attach<transform_many, transform_many_autograd>(library);
+  attach_refusal<transform_many_out>(library, transform_many_out);
   attach_refusal<cast_out>(library, cast_out);
   attach_refusal<cast_many_out>(library, cast_many_out);
   attach_refusal<convert_halfs_out>(library, convert_halfs_out);

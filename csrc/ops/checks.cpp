@@ -2,7 +2,10 @@
 
 namespace torchops::detail::ops {
 
-std::string Argument::label() const { return index < 0 ? name : c10::str(name, "[", index, "]"); }
+std::string Argument::label() const {
+  const std::string indexed = index < 0 ? name : c10::str(name, "[", index, "]");
+  return item < 0 ? indexed : c10::str(indexed, " of item ", item);
+}
 
 std::ostream& operator<<(std::ostream& stream, const Argument& argument) {
   return stream << "torchops." << argument.op << ": " << argument.label();

@@ -5,11 +5,12 @@
 
 namespace torchops::detail::ops {
 
-// Prints as "torchops.cast: out", or with an index as "torchops.cast_many: out[2]".
+// Prints as "torchops.cast: out", "torchops.cast_many: out[2]", or in full with "of item 7".
 struct Argument {
   const char* op;
   const char* name;
   i64 index = -1;
+  i64 item = -1;
 
   std::string label() const;
 };
@@ -48,7 +49,11 @@ struct Listed {
   Argument argument;
   TensorList tensors;
   Reuse reuse = Reuse::never;
+  c10::ArrayRef<Argument> names = {};  // if given, one for each, in place of `argument`
 };
+
+// Whether they have the same address, shape, strides and element size.
+bool is_same_view(const Tensor& a, const Tensor& b);
 
 // The first list is written and the others are read. Refuses memory that is both, or written twice.
 void check_overlap(c10::ArrayRef<Listed> lists);

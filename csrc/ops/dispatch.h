@@ -20,6 +20,7 @@ inline constexpr const char* kSchema = nullptr;
 #define TORCHOPS_CAST_MANY \
   "Tensor[] tensors, " TORCHOPS_CAST_OPTIONS "Tensor[]? scale=None, Tensor? seed=None"
 #define TORCHOPS_HALFS "Tensor x, ScalarType dtype, *, str overflow=\"default\""
+#define TORCHOPS_LISTS "Tensor[] inputs, str programs, int[] counts, int[] lengths, int[] places"
 #define TORCHOPS_DEQUANTIZE                                                         \
   "Tensor data, Tensor scale, str format, ScalarType dtype, *, int[]? block=None, " \
   "Tensor? tensor_scale=None, str scale_layout=\"rows\""
@@ -40,6 +41,9 @@ TORCHOPS_SCHEMA(unshuffle_split, "_unshuffle_split(Tensor[] chunks, int parts) -
 TORCHOPS_SCHEMA(transform, "transform(Tensor[] inputs, str program) -> Tensor[]")
 TORCHOPS_SCHEMA(transform_out,
                 "transform.out(Tensor[] inputs, str program, *, Tensor(a!)[] out) -> ()")
+TORCHOPS_SCHEMA(transform_many, "transform_many(" TORCHOPS_LISTS ") -> Tensor[]")
+TORCHOPS_SCHEMA(transform_many_out,
+                "transform_many.out(" TORCHOPS_LISTS ", *, Tensor(a!)[] out) -> ()")
 TORCHOPS_SCHEMA(quantize,
                 "quantize(Tensor x, str format, *, int[]? block=None, str? scale_rounding=None, "
                 "Tensor? tensor_scale=None, str scale_layout=\"rows\", str rounding=\"nearest\", "

@@ -30,8 +30,13 @@ bool is_same_memory(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs)
-    : program_(program), shapes_(shapes), inputs_(inputs), outs_(outs) {
+Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs,
+                   bool (*is_argument)(const Tensor&))
+    : program_(program),
+      shapes_(shapes),
+      inputs_(inputs),
+      outs_(outs),
+      numbers_(members_where(inputs, is_argument)) {
   if (program.has_rows) {
     for (const Layout* x : shapes.layouts) lengths_.push_back(length_of(*x).expect_int());
   }
@@ -58,7 +63,7 @@ at::IntArrayRef Launches::shape_of(size_t output) const {
 }
 
 void Launches::add_jobs(const Members& outputs, at::IntArrayRef shape) {
-  LaunchKey first{outputs, members_where(inputs_, is_number)};
+  LaunchKey first{outputs, numbers_};
   if ((outputs & program_.folds).none()) return add_job(first, shape, -1);
 
   TORCH_CHECK_VALUE(shape.size() < 64, "torchops.transform: too many dimensions");

@@ -15,8 +15,10 @@ class Launches {
     bool in_place;
   };
 
-  // Refuses, before anything is written, what cannot be run.
-  Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs);
+  // Refuses, before anything is written, what cannot be run. The inputs for which
+  // `is_argument` holds reach the kernel in its slots.
+  Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs,
+           bool (*is_argument)(const Tensor&) = is_number);
 
   // The largest first: a result written in place can be read only by results of its own shape or
   // a larger one.
@@ -37,6 +39,7 @@ class Launches {
   Program& program_;
   const Shapes& shapes_;
   TensorList inputs_, outs_;
+  Members numbers_;
   c10::SmallVector<i64, 32> lengths_;  // of the layouts
 };
 

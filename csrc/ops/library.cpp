@@ -48,12 +48,14 @@ TORCH_LIBRARY(torchops, library) {
   define<cat_shuffle>(library);
   define<unshuffle_split>(library);
   define<transform>(library);
+  define<transform_many>(library);
   define<quantize>(library);
   define<dequantize>(library);
   define_writing<cast_out>(library, cast_out);
   define_writing<cast_many_out>(library, cast_many_out);
   define_writing<convert_halfs_out>(library, convert_halfs_out);
   define_writing<transform_out>(library, transform_out);
+  define_writing<transform_many_out>(library, transform_many_out);
   define_writing<dequantize_out>(library, dequantize_out);
 }
 

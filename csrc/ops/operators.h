@@ -34,6 +34,11 @@ Tensors unshuffle_split(TensorList chunks, int64_t parts);
 Tensors transform(TensorList inputs, Text program);
 void transform_out(TensorList inputs, Text program, TensorList out);
 
+Tensors transform_many(TensorList inputs, Text programs, at::IntArrayRef counts,
+                       at::IntArrayRef lengths, at::IntArrayRef places);
+void transform_many_out(TensorList inputs, Text programs, at::IntArrayRef counts,
+                        at::IntArrayRef lengths, at::IntArrayRef places, TensorList out);
+
 // A block is its rows and columns, with -1 for all of them; or empty, for the whole tensor. The
 // results are the data, the scale, and the tensor scale of a format that has one.
 Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,

@@ -37,11 +37,21 @@ struct Use {
 
   const Tensor& tensor() const { return list->tensors[at]; }
   Argument name() const {
+    if (!list->names.empty()) return list->names[at];
     return {list->argument.op, list->argument.name, list->argument.index < 0 ? -1 : i64(at)};
   }
 };
 
 }  // namespace
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (a.is_same(b)) return true;
+  for (const Tensor* x : {&a, &b}) {
+    if (x->unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return false;
+  }
+  std::map<const void*, u64> fakes;
+  return address_of(a, fakes) == address_of(b, fakes) && same_steps(a, b);
+}
 
 void check_overlap(c10::ArrayRef<Listed> lists) {
   std::map<const void*, u64> fakes;
@@ -77,8 +87,7 @@ void check_overlap(c10::ArrayRef<Listed> lists) {
     const Use a = find(written), b = find(other);
     const Reuse reuse = b.list->reuse;
     const bool in_place = (reuse == Reuse::any || (reuse == Reuse::in_pairs && a.at == b.at)) &&
-                          address_of(a.tensor(), fakes) == address_of(b.tensor(), fakes) &&
-                          same_steps(a.tensor(), b.tensor());
+                          is_same_view(a.tensor(), b.tensor());
     TORCH_CHECK_VALUE(in_place || !share_memory(view(written), view(other)), a.name(), " overlaps ",
                       b.name().label(),
                       " in memory; an output must be apart from every other tensor, or be its own "

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <variant>
 
+#include "../engine/cuda/batch_plan.h"
 #include "../engine/cuda/block_plan.h"
-#include "../engine/cuda/plan.h"
 #include "../engine/row_loop.h"
 #include "tensors.h"
 
@@ -67,7 +67,7 @@ struct CompiledKernel {
   std::atomic<bool> in_graph{false};
 };
 
-using AnyVariant = std::variant<cuda::Variant, RowVariant, cuda::BlockVariant>;
+using AnyVariant = std::variant<cuda::Variant, RowVariant, cuda::BlockVariant, cuda::BatchVariant>;
 
 // What a kernel depends on besides its launch.
 struct Target {
@@ -184,8 +184,9 @@ class Program {
   std::vector<ScalarType> inputs;
   std::vector<Output> outputs;
   std::vector<LayoutStep> layouts;  // numbered on from the inputs
+  std::vector<Members> under;  // for the inputs and the layouts: the inputs that each is made from
   std::vector<u64> constants;
-  bool has_rows;
+  bool has_rows, has_noise;
   Members folds;  // outputs
   // The inputs whose derivatives would have to pass through quantisation.
   Members refused_gradients, refused_tangents;

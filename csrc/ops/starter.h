@@ -52,6 +52,8 @@ class Starter {
   }
 
  private:
+  friend class BatchStarter;
+
 #ifdef TORCHOPS_CUDA
   void start_on_cuda(Launch& launch, const RowLoop& loop, const Scratch& scratch) const {
     if (!launch.walks_rows) {

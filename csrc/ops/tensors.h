@@ -14,6 +14,29 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalList = std::optional<TensorList>;
 using Tensors = std::vector<Tensor>;
 
+// Tensors that something else keeps alive, without a reference of their own: taking one costs a
+// round trip to the interpreter.
+class BorrowedTensors {
+ public:
+  BorrowedTensors() = default;
+  BorrowedTensors(const BorrowedTensors&) = delete;
+  ~BorrowedTensors() { clear(); }
+
+  void reserve(size_t count) { tensors_.reserve(count); }
+  void push_back(const Tensor& x) {
+    tensors_.push_back(c10::MaybeOwnedTraits<Tensor>::createBorrow(x));
+  }
+  void clear() {
+    for (Tensor& x : tensors_) x.unsafeReleaseTensorImpl();
+    tensors_.clear();
+  }
+
+  operator TensorList() const { return tensors_; }
+
+ private:
+  c10::SmallVector<Tensor, 8> tensors_;
+};
+
 inline TensorList as_list(const OptionalTensor& x) {
   return x && x->defined() ? TensorList(*x) : TensorList();
 }

@@ -1,4 +1,6 @@
 // transform: runs a program's generated kernel through the engine.
+#include "transform.h"
+
 #include <ATen/ops/empty_strided.h>
 
 #include "../engine/cuda/row_plan.h"
@@ -15,7 +17,65 @@ constexpr const char* kOp = "transform";
 // The GPU that calls are planned for when they are only described.
 constexpr cuda::Machine kH100{132, true};
 
-// Gives their device.
+Argument out_name(TensorList outs, i64 j) { return {kOp, "out", outs.size() > 1 ? j : -1}; }
+
+void check_all_outs(const Transform& call, TensorList outs) {
+  call.check_outs(outs);
+  check_overlap({{out_name(outs, 0), outs}, {{kOp, "args", 0}, call.inputs, Reuse::any}});
+}
+
+void run(const Transform& call, TensorList outs) {
+  if (!has_data(outs[0]) || !std::all_of(call.inputs.begin(), call.inputs.end(), has_data)) return;
+  Starter starter(call.device);
+  Tensors held;
+  const TensorList inputs = readable(call.inputs, held);
+  u64* const extents = starter.set_numbers(*call.program, inputs);
+  const Launches launches(*call.program, call.shapes, inputs, outs);
+  for (size_t j = 0; j < outs.size(); ++j) {
+    if (call.program->outputs[j].is_swizzled)
+      clear_padding(outs[j],
+                    c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(call.shapes.loops[j]->sizes)));
+  }
+  for (const Launches::Job& job : launches.jobs) {
+    RowLoop loop;
+    launches.make_loop(job, loop);
+    std::transform(job.launch->extents.begin(), job.launch->extents.end(), extents,
+                   [&](const Extent& extent) { return launches.measure(extent); });
+    starter.start(*job.launch, loop);
+  }
+  for (size_t j = 0; j < outs.size(); ++j) {
+    if (launches.zeros[j]) outs[j].zero_();
+    finish_writing(outs[j]);
+  }
+}
+
+std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs) {
+  std::vector<PlannedLaunch> planned;
+  const Launches launches(*call.program, call.shapes, call.inputs, outs);
+  for (const Launches::Job& job : launches.jobs) {
+    RowLoop loop;
+    launches.make_loop(job, loop);
+    PlannedLaunch& made = planned.emplace_back();
+    made.launch = job.launch->planned;
+    made.sizes.assign(loop.size, loop.size + loop.rank);
+    made.lengths.assign(loop.length, loop.length + loop.sweeps);
+    for (const Extent& x : job.launch->extents) made.extents.push_back(launches.measure(x));
+    for (int k = 0; k < loop.count; ++k)
+      made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
+    if (job.launch->walks_rows) {
+      made.on_cpu = cpu::variant_for(loop);
+      cuda::plan_rows(loop, kH100, [&](auto& rows) { made.variants.push_back(rows.variant); });
+    } else {
+      cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto&) {
+        made.variants.push_back(variant);
+      });
+    }
+  }
+  return planned;
+}
+
+}  // namespace
+
 at::Device check_inputs(const Program& program, TensorList inputs) {
   TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
                     " must hold the program's ", program.inputs.size(), " tensors, got ",
@@ -34,115 +94,53 @@ at::Device check_inputs(const Program& program, TensorList inputs) {
   return device.value_or(at::kCPU);
 }
 
-class Transform {
- public:
-  Transform(TensorList inputs, Text text)
-      : program_(Program::find(text)),
-        inputs_(inputs),
-        device_(check_inputs(*program_, inputs)),
-        shapes_(*program_, inputs) {}
+Transform::Transform(std::shared_ptr<Program> found, TensorList inputs)
+    : program(std::move(found)),
+      inputs(inputs),
+      device(check_inputs(*program, inputs)),
+      shapes(*program, inputs) {}
 
-  Tensors allocate(bool as_meta = false) const {
-    const bool real = !as_meta && std::all_of(inputs_.begin(), inputs_.end(), has_data);
-    const at::TensorOptions options(as_meta ? at::kMeta : device_);
-    Tensors outs;
-    for (size_t j = 0; j < shapes_.results.size(); ++j) {
-      const Layout& layout = *shapes_.results[j];
-      const ScalarType dtype = program_->outputs[j].dtype;
-      outs.push_back(
-          real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
-                               C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device_)
-               : at::empty_strided_symint(layout.sizes, layout.strides, options.dtype(dtype)));
-    }
-    return outs;
+Tensors Transform::allocate(bool as_meta) const {
+  const bool real = !as_meta && std::all_of(inputs.begin(), inputs.end(), has_data);
+  const at::TensorOptions options(as_meta ? at::kMeta : device);
+  Tensors outs;
+  for (size_t j = 0; j < shapes.results.size(); ++j) {
+    const Layout& layout = *shapes.results[j];
+    const ScalarType dtype = program->outputs[j].dtype;
+    outs.push_back(
+        real ? ops::allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes),
+                             C10_AS_INTARRAYREF_SLOW(layout.strides), dtype, device)
+             : at::empty_strided_symint(layout.sizes, layout.strides, options.dtype(dtype)));
   }
+  return outs;
+}
 
-  void check_outs(TensorList outs) const {
-    TORCH_CHECK_VALUE(outs.size() == shapes_.results.size(), (Argument{kOp, "out"}), " must hold ",
-                      shapes_.results.size(), " tensors, one for each result, got ", outs.size());
-    const auto name = [&](i64 j) { return Argument{kOp, "out", outs.size() > 1 ? j : -1}; };
-    for (size_t j = 0; j < outs.size(); ++j)
-      check_like(name(j), outs[j], shapes_.results[j]->sizes, program_->outputs[j].dtype, device_);
-    check_overlap({{name(0), outs}, {{kOp, "args", 0}, inputs_, Reuse::any}});
-  }
-
-  void run(TensorList outs) const {
-    if (!has_data(outs[0]) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
-    Starter starter(device_);
-    Tensors held;
-    const TensorList inputs = readable(inputs_, held);
-    u64* const extents = starter.set_numbers(*program_, inputs);
-    const Launches launches(*program_, shapes_, inputs, outs);
-    for (size_t j = 0; j < outs.size(); ++j) {
-      if (program_->outputs[j].is_swizzled)
-        clear_padding(outs[j],
-                      c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(shapes_.loops[j]->sizes)));
-    }
-    for (const Launches::Job& job : launches.jobs) {
-      RowLoop loop;
-      launches.make_loop(job, loop);
-      std::transform(job.launch->extents.begin(), job.launch->extents.end(), extents,
-                     [&](const Extent& extent) { return launches.measure(extent); });
-      starter.start(*job.launch, loop);
-    }
-    for (size_t j = 0; j < outs.size(); ++j) {
-      if (launches.zeros[j]) outs[j].zero_();
-      finish_writing(outs[j]);
-    }
-  }
-
-  std::vector<PlannedLaunch> plan(TensorList outs) const {
-    std::vector<PlannedLaunch> planned;
-    const Launches launches(*program_, shapes_, inputs_, outs);
-    for (const Launches::Job& job : launches.jobs) {
-      RowLoop loop;
-      launches.make_loop(job, loop);
-      PlannedLaunch& made = planned.emplace_back();
-      made.launch = job.launch->planned;
-      made.sizes.assign(loop.size, loop.size + loop.rank);
-      made.lengths.assign(loop.length, loop.length + loop.sweeps);
-      for (const Extent& x : job.launch->extents) made.extents.push_back(launches.measure(x));
-      for (int k = 0; k < loop.count; ++k)
-        made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
-      if (job.launch->walks_rows) {
-        made.on_cpu = cpu::variant_for(loop);
-        cuda::plan_rows(loop, kH100, [&](auto& rows) { made.variants.push_back(rows.variant); });
-      } else {
-        cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto&) {
-          made.variants.push_back(variant);
-        });
-      }
-    }
-    return planned;
-  }
-
- private:
-  std::shared_ptr<Program> program_;
-  TensorList inputs_;
-  at::Device device_;
-  Shapes shapes_;
-};
-
-}  // namespace
+void Transform::check_outs(TensorList outs) const {
+  TORCH_CHECK_VALUE(outs.size() == shapes.results.size(), (Argument{kOp, "out"}), " must hold ",
+                    shapes.results.size(), " tensors, one for each result, got ", outs.size());
+  for (size_t j = 0; j < outs.size(); ++j)
+    check_like(out_name(outs, j), outs[j], shapes.results[j]->sizes, program->outputs[j].dtype,
+               device);
+}
 
 Tensors transform(TensorList inputs, Text program) {
-  const Transform call(inputs, program);
+  const Transform call(Program::find(program), inputs);
   Tensors outs = call.allocate();
-  call.run(outs);
+  run(call, outs);
   return outs;
 }
 
 void transform_out(TensorList inputs, Text program, TensorList out) {
-  const Transform call(inputs, program);
-  call.check_outs(out);
-  call.run(out);
+  const Transform call(Program::find(program), inputs);
+  check_all_outs(call, out);
+  run(call, out);
 }
 
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
                                           const std::optional<Tensors>& given) {
-  const Transform call(inputs, program);
-  if (given) call.check_outs(*given);
-  return call.plan(given ? *given : call.allocate(true));
+  const Transform call(Program::find(program), inputs);
+  if (given) check_all_outs(call, *given);
+  return plan(call, given ? *given : call.allocate(true));
 }
 
 }  // namespace torchops::detail::ops

@@ -11,8 +11,7 @@
 
 namespace torchops::detail::ops {
 
-// Tensors that Python keeps alive during the call are used without a reference of their own:
-// taking one costs a round trip to the interpreter.
+// Python keeps the tensors alive during the call.
 struct Borrowed {
   const Tensor* tensor = nullptr;
 
@@ -21,12 +20,6 @@ struct Borrowed {
 
 class BorrowedList {
  public:
-  BorrowedList() = default;
-  BorrowedList(const BorrowedList&) = delete;
-  ~BorrowedList() {
-    for (Tensor& x : tensors_) x.unsafeReleaseTensorImpl();
-  }
-
   // Takes a list or tuple of tensors, and with `numbers` of numbers too.
   bool read(py::handle given, bool numbers);
 
@@ -36,15 +29,21 @@ class BorrowedList {
  private:
   py::tuple items_;  // a copy, because another thread may change a list
   Tensors made_;
-  c10::SmallVector<Tensor, 8> tensors_;
+  BorrowedTensors tensors_;
 };
 
 struct OperandList : BorrowedList {};
 
 struct OptionalOperand : OptionalTensor {};
 
+struct Integers {
+  at::DimVector values;
+
+  operator at::IntArrayRef() const { return values; }
+};
+
 struct OptionalSizes {
-  std::optional<at::DimVector> sizes;
+  std::optional<Integers> sizes;
 
   operator at::OptionalIntArrayRef() const {
     return sizes ? at::OptionalIntArrayRef(at::IntArrayRef(*sizes)) : std::nullopt;
@@ -90,14 +89,15 @@ bool read(py::handle given, std::optional<T>& value) {
   return given.is_none() || read(given, value.emplace());
 }
 
-inline bool read(py::handle given, OptionalSizes& listed) {
-  if (!PyTuple_CheckExact(given.ptr())) return given.is_none();
-  at::DimVector& sizes = listed.sizes.emplace();
-  for (const py::handle size : py::reinterpret_borrow<py::tuple>(given)) {
-    if (!read(size, sizes.emplace_back())) return false;
+inline bool read(py::handle given, Integers& listed) {
+  if (!PyTuple_CheckExact(given.ptr())) return false;
+  for (const py::handle each : py::reinterpret_borrow<py::tuple>(given)) {
+    if (!read(each, listed.values.emplace_back())) return false;
   }
   return true;
 }
+
+inline bool read(py::handle given, OptionalSizes& listed) { return read(given, listed.sizes); }
 
 // A number as a 0-d CPU tensor.
 inline bool wrap_number(py::handle given, Tensor& x) {
@@ -123,7 +123,7 @@ inline bool BorrowedList::read(py::handle given, bool numbers) {
       if (!numbers || !wrap_number(item, made_.emplace_back())) return false;
       x.tensor = &made_.back();
     }
-    tensors_.push_back(c10::MaybeOwnedTraits<Tensor>::createBorrow(x));
+    tensors_.push_back(x);
   }
   return true;
 }

@@ -53,6 +53,8 @@ void python::describe(Program& program) {
   program.inputs = outline.attr("inputs").cast<decltype(program.inputs)>();
   program.constants = outline.attr("constants").cast<decltype(program.constants)>();
   program.has_rows = outline.attr("has_rows").cast<bool>();
+  program.has_noise = outline.attr("has_noise").cast<bool>();
+  for (size_t i = 0; i < program.inputs.size(); ++i) program.under.emplace_back().set(i);
   const py::tuple quantised = outline.attr("quantised");
   program.refused_gradients = members_of(quantised[0]);
   program.refused_tangents = members_of(quantised[1]);
@@ -60,6 +62,9 @@ void python::describe(Program& program) {
     program.layouts.push_back(
         {py::cast(LayoutStep::Op{}).attr(step.attr("op")).cast<LayoutStep::Op>(),
          step.attr("args").cast<std::vector<int>>(), step.attr("number").cast<i64>()});
+    Members under;
+    for (const int source : program.layouts.back().args) under |= program.under[source];
+    program.under.push_back(under);
   }
   for (const py::handle y : outline.attr("results")) {
     const bool is_fold = program.folds[program.outputs.size()] = y.attr("is_fold").cast<bool>();
@@ -157,6 +162,8 @@ inline void bind_compiler(py::module_& module) {
       .def_readonly("lanes", &Variant::lanes)
       .def_readonly("ragged", &Variant::ragged)
       .def("access", [](const Variant& variant, int k) { return variant.accesses.at(k); });
+  py::class_<BatchVariant, Variant>(module, "BatchVariant")
+      .def("fetches", [](const BatchVariant& variant, int k) { return variant.fetched.test(k); });
   py::class_<RowVariant> rows(module, "RowVariant");
 #define TORCHOPS_FIELD(name) rows.def_readonly(#name, &RowVariant::name);
   TORCHOPS_EACH_ROW_FIELD(TORCHOPS_FIELD)

@@ -52,6 +52,10 @@ inline void bind_short_cuts(py::module_& module) {
   module.def("cat_shuffle", short_cut<cat_shuffle, Many, std::optional<int64_t>>);
   module.def("transform", short_cut<transform, Numbers, Text>);
   module.def("transform_out", short_cut<transform_out, Numbers, Text, Many>);
+  module.def("transform_many",
+             short_cut<transform_many, Numbers, Text, Integers, Integers, Integers>);
+  module.def("transform_many_out",
+             short_cut<transform_many_out, Numbers, Text, Integers, Integers, Integers, Many>);
   module.def(
       "quantize",
       short_cut<quantize, One, Text, OptionalSizes, OptionalText, Number, Text, Text, Number>);

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/cuda/plan.h"
-#include "engine/cuda/walks.cuh"
+#include "engine/cuda/batch_plan.h"
+#include "engine/cuda/batches.cuh"
 
 using namespace torchops::detail;
 

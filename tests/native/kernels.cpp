@@ -65,20 +65,22 @@ void emulate_cast(const F& f, const CastRule& rule, const Loop& loop) {
 // As a batch of uneven parts of the loop, which cast_many makes of tensors.
 template <int Rank, class F>
 void emulate_batch(const F& f, const Loop& loop) {
-  cuda::Batch<cuda::Nest<kCastOperands, Rank>> batch;
+  using Entry = cuda::Nest<kCastOperands, Rank>;
+  cuda::Queue queue(sizeof(Entry), [&](u32 blocks, u32, const void* given) {
+    const auto batch = *static_cast<const cuda::Batch<Entry>*>(given);
+    for (u32 block = 0; block < blocks; ++block)
+      each_thread([&](u32 t) { cuda::batch_step(f, batch, block, t); });
+  });
   const int outer = loop.rank - 1;
-  u32 blocks = 0;
   for (i64 first = 0, count; first < loop.size[outer]; first += count) {
     const i64 left = loop.size[outer] - first;
-    count =
-        batch.count + 1 == batch.capacity ? left : between(1, std::min(left, one_of({9, 9000})));
+    count = between(1, std::min(left, one_of({9, 9000})));
     Loop part(loop);
     part.narrow(outer, first, count);
-    blocks = cuda::plan_batched(batch, part, F::gpu_lanes);
+    queue.add_strided<Entry>(part, F::gpu_lanes);
   }
+  queue.flush();
   ++reached[Rank == 1 ? "batch of runs" : "batch of nests"];
-  for (u32 block = 0; block < blocks; ++block)
-    each_thread([&](u32 t) { cuda::batch_step(f, batch, block, t); });
 }
 
 template <class T>

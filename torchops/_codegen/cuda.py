@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,9 +27,22 @@ _ENTRIES = {
     ),
     native.Walk.tiled: (
         "TORCHOPS_ARGUMENT cuda::Nest<K> nest, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
-        "cuda::run_tile<Hints>(f, nest, tiling)",
+        "cuda::run_tile<Hints>(f, nest, tiling, blockIdx.x)",
     ),
 }
+
+_GEOMETRIES = {
+    native.Walk.flat: "Flat<Functor::operands>",
+    native.Walk.strided: "Nest<Functor::operands, Hints::rank>",
+    native.Walk.tiled: "Tiles<Functor::operands, Hints::rank>",
+}
+
+_BATCH_ENTRY = """
+extern "C" TORCHOPS_KERNEL
+kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Batch<Item> batch) {
+  cuda::run_item<Hints>(f, batch);
+}
+"""
 
 _ROW_ENTRY = """
 extern "C" __global__ void __launch_bounds__(Hints::most_threads, cuda::fills_registers<Hints>)
@@ -73,6 +87,8 @@ def source(launch: Launch, variant: Any) -> str:
         return unit(writer, "engine/cuda/rows.cuh", rows.source(writer, variant) + _ROW_ENTRY)
     if isinstance(variant, native.BlockVariant):
         return block_source(launch, variant)
+    if isinstance(variant, native.BatchVariant):
+        return batch_source(launch, variant, variant.fetches)
     writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
@@ -82,6 +98,19 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
 """
     body = writer.engine_functor(variant.lanes) + hints(launch, variant) + entry
     return unit(writer, "engine/cuda/walks.cuh", body)
+
+
+def batch_source(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
+    writer = Writer(launch)
+    functor = writer.engine_functor(variant.lanes) + hints(launch, variant)
+    body = functor + item(launch, variant, fetches) + _BATCH_ENTRY
+    return unit(writer, "engine/cuda/batches.cuh", body)
+
+
+def item(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
+    """The entry of a batch. `fetches` tells the inputs that are 0-d tensors on the GPU."""
+    sizes = (str(x.itemsize * fetches(at)) for at, x in enumerate(launch.program.inputs))
+    return f"\nusing Item = cuda::Item<cuda::{_GEOMETRIES[variant.walk]}, {', '.join(sizes)}>;"
 
 
 def block_source(launch: Launch, variant: Any) -> str:

@@ -77,6 +77,23 @@ class Sharding:
             placements.append(next((p for p in candidates if not p.is_replicate()), Replicate()))
         return Sharding(op, leaders[0].device_mesh, tuple(placements), shape)
 
+    @staticmethod
+    def for_results(
+        op: str, inputs: Sequence[Any], results: Sequence[Tensor], outs: Sequence[Tensor] | None
+    ) -> Sharding:
+        """Of an elementwise program."""
+        shape = results[0].shape
+        chosen = Sharding.choose(op, inputs, shape, outs)
+        if all(y.shape == shape for y in results):
+            return chosen
+        # Results of different shapes cannot share a sharding, so every rank computes them whole.
+        return Sharding(op, chosen.mesh, (Replicate(),) * chosen.mesh.ndim, shape)
+
+    @property
+    def replicas(self) -> tuple[DeviceMesh, tuple[bool, ...]]:
+        """Tells apart the ways of replicating."""
+        return self.mesh, tuple(p.is_replicate() for p in self.placements)
+
     def local(self, name: str, x: Any) -> Any:
         """The part of an operand that this rank needs. A plain 0-d tensor counts as replicated."""
         if not isinstance(x, Tensor):
@@ -130,14 +147,17 @@ class Sharding:
                 drawn = _sum(drawn, self.mesh, axis)
         return drawn
 
-    def seed_offset(self, group: int = 0) -> Tensor:
+    def number(self, group: int = 0) -> int:
         """Differs between shards and between groups of tensors, but not between replicas."""
         index = group
         for axis, (placement, at) in enumerate(
             zip(self.placements, self.mesh.get_coordinate() or (), strict=False)
         ):
             index = index * self.mesh.size(axis) + (0 if placement.is_replicate() else at)
-        return arguments.seed_tensor(self.op, index * _SEED_STEP)
+        return index
+
+    def seed_offset(self, group: int = 0) -> Tensor:
+        return arguments.seed_tensor(self.op, self.number(group) * _SEED_STEP)
 
     def seed(self, given: Any, rounding: str, group: int = 0) -> Tensor | None:
         if rounding != "stochastic":
@@ -260,10 +280,8 @@ def cast_many(
     targets = [s.local_out(out, s.shape) for s, out in zip(shardings, outs or [], strict=False)]
     groups: dict[Any, list[int]] = {}
     for index, sharding in enumerate(shardings):
-        replicas = (sharding.mesh, tuple(p.is_replicate() for p in sharding.placements))
-        groups.setdefault(replicas if options["rounding"] == "stochastic" else None, []).append(
-            index
-        )
+        replicas = sharding.replicas if options["rounding"] == "stochastic" else None
+        groups.setdefault(replicas, []).append(index)
     if options["overflow"] == "raise":
         _raise_together(
             shardings,
@@ -303,12 +321,10 @@ def transform(
 ) -> list[Tensor]:
     outlines = None if outs is None else [outline(out) for out in outs]
     likes = operators.call("transform", outlines, [outline(x) for x in inputs], trace.program)
-    has_rows = parse(trace.program).has_rows
-    shape = _shared_rows(likes) if has_rows else likes[0].shape
-    sharding = Sharding.choose("transform", inputs, shape, outs)
-    if not has_rows and any(like.shape != shape for like in likes):
-        # Results of different shapes cannot share a sharding, so every rank computes them whole.
-        sharding = Sharding("transform", sharding.mesh, (Replicate(),) * sharding.mesh.ndim, shape)
+    if parse(trace.program).has_rows:
+        sharding = Sharding.choose("transform", inputs, _shared_rows(likes), outs)
+    else:
+        sharding = Sharding.for_results("transform", inputs, likes, outs)
     locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
     program = trace.program
     if parse(program).positions:

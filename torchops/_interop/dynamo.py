@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,22 +42,25 @@ def transform(
     sizes = [size for x in tensors for size in x.shape]
 
     def body() -> Any:
-        symbols = list(_enter(tensors, sizes))
+        symbols = list(enter(tensors, sizes))
         given = [symbols.pop(0) if isinstance(x, Tensor) else x for x in args]
         named = {k: symbols.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
         results = fn(*given, **named)
-        copies = tuple(_leave(results, outs))
+        copies = tuple(leave(results, outs))
         return copies[0] if isinstance(results, Tensor) else copies
 
-    device = tensors[0].device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            results = dynamo_bypassing_wrapper(_fused, body)
-    else:
-        results = dynamo_bypassing_wrapper(_fused, body)
+    results = without_autocast(_fused, body, tensors[0].device.type)
     if out is None:
         return results
     return out if isinstance(out, Tensor) else tuple(outs)
+
+
+def without_autocast(wrapper: Callable[..., Any], body: Callable[[], Any], device: str) -> Any:
+    """Has Dynamo trace `body` into a graph, and call ``wrapper(graph)`` in its place."""
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return dynamo_bypassing_wrapper(wrapper, body)
+    return dynamo_bypassing_wrapper(wrapper, body)
 
 
 # Dynamo still inlines it, but after a graph break does not try it again as a frame of its own.
@@ -72,11 +75,11 @@ class _GraphRecorder(recorder.Recorder):
     out: Any = None
 
 
-class _Interpreter(torch.fx.Interpreter):
+class Interpreter(torch.fx.Interpreter):
     """Computes symbolic numbers where the outer graph's tracer sees it."""
 
     def __init__(self, graph: torch.fx.GraphModule, tracer: recorder.Recorder) -> None:
-        super().__init__(graph)
+        super().__init__(graph, garbage_collect_values=False)
         self.tracer, self.extra_traceback = tracer, False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -92,21 +95,28 @@ class _Interpreter(torch.fx.Interpreter):
 def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         if outer := recorder.current():  # it becomes part of the outer function
-            return _Interpreter(graph, outer).run(*operands)
-        recording = Recording(operands, lambda x: x.requires_grad)
-        recording.is_for_one_call = True
-        recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
-        tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
-        trace = tracing.traced(tracer, lambda: _Interpreter(graph, tracer).run(*operands))
-        trace = dataclasses.replace(trace, returns_tuple=tracer.returns_tuple)
-        results = traces.run(trace, tracing.inputs_of(trace, operands), tracer.out)
+            return Interpreter(graph, outer).run(*operands)
+        trace, out = record(operands, lambda tracer: Interpreter(graph, tracer).run(*operands))
+        results = traces.run(trace, tracing.inputs_of(trace, operands), out)
         return results if trace.returns_tuple else (results,)
 
     return call
 
 
+def record(
+    operands: Sequence[Any], run: Callable[[recorder.Recorder], Any]
+) -> tuple[tracing.Trace, Any]:
+    """The trace of a graph that goes from `enter` to `leave`, and the `out` that it names."""
+    recording = Recording(operands, lambda x: x.requires_grad)
+    recording.is_for_one_call = True
+    recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
+    tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
+    trace = tracing.traced(tracer, lambda: run(tracer))
+    return dataclasses.replace(trace, returns_tuple=tracer.returns_tuple), tracer.out
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     tracer = recorder.current()
     if not isinstance(tracer, _GraphRecorder):  # Dynamo is asking for shapes and dtypes
         return list(tensors)
@@ -120,7 +130,7 @@ def _enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _leave(results: Any, out: Any) -> list[Tensor]:
+def leave(results: Any, out: Any) -> list[Tensor]:
     tracer = recorder.current()
     if isinstance(tracer, _GraphRecorder):
         tracer.depth -= 1

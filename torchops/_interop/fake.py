@@ -13,8 +13,8 @@ from torchops._interop import inductor
 
 _library = torch.library.Library("torchops", "FRAGMENT")
 _NAMES = """
-    cast cast_many convert_halfs shuffle_channel cat_shuffle _unshuffle_split transform quantize
-    dequantize
+    cast cast_many convert_halfs shuffle_channel cat_shuffle _unshuffle_split transform
+    transform_many quantize dequantize
 """
 
 

@@ -60,8 +60,9 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
 
 
 def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    if name == "transform":
-        has_noise = parse(args[1]).positions
+    if name in ("transform", "transform_many"):
+        texts = args[1].splitlines() if name == "transform_many" else [args[1]]
+        has_noise = any(parse(text).positions for text in texts)
         seeds = [x for x in args[0] if has_noise and x.dtype == torch.int64 and x.dim() == 0]
     else:
         seeds = tree_leaves(kwargs.get("seed") if kwargs.get("rounding") == "stochastic" else ())
@@ -95,7 +96,7 @@ def _save_for_backward(seed: Tensor) -> None:
         )
 
 
-for _name in ("cast", "cast_many", "convert_halfs", "transform", "dequantize"):
+for _name in ("cast", "cast_many", "convert_halfs", "transform", "transform_many", "dequantize"):
     for _overload, _rule in (("default", _computed), ("out", _written)):
         torch.library.register_torch_dispatch(
             getattr(getattr(_ops, _name), _overload),

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchops import _arguments as arguments
 from torchops._dtypes import OPAQUE
+from torchops._program import lists
 from torchops._program.program import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -149,6 +150,13 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     return results
 
 
+def _transform_many(op: Any, size: int, *args: Any) -> Any:
+    items = list(lists.from_arguments(*args))
+    if any(parse(item.program).positions or parse(item.program).has_rows for item in items):
+        return _one_by_one(op, size, *args)  # which also reports the rows
+    return [y for x in items for y in _transform(_ops.transform.default, size, x.inputs, x.program)]
+
+
 def _vmap(op: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """torch.library.register_vmap would do this, but refuses keyword-only tensors."""
     interpreter: Any = retrieve_current_functorch_interpreter()
@@ -176,6 +184,7 @@ _VMAP_RULES: dict[str, Callable[..., Any]] = {
     "cat_shuffle": _shuffle,
     "_unshuffle_split": _shuffle,
     "transform": _transform,
+    "transform_many": _transform_many,
     "quantize": _blocks,
     "dequantize": _blocks,
 }

@@ -18,7 +18,7 @@ from torchops._onnx.primitives import PRIMITIVES
 from torchops._onnx.rows import Rows
 from torchops._onnx.term import Term, number, op, sizes
 from torchops._ort.dtypes import BY_CODE
-from torchops._program import casts
+from torchops._program import casts, lists
 from torchops._program.interpreter import interpret
 from torchops._program.program import WITHOUT_DERIVATIVE, Node, Program, parse
 
@@ -108,6 +108,17 @@ def transform(inputs: Sequence[Any], program: str) -> list[Any]:
     return _exported(parse(program), inputs)
 
 
+def transform_many(
+    inputs: Sequence[Any],
+    programs: str,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    places: Sequence[int],
+) -> list[Any]:
+    items = lists.from_arguments(inputs, programs, counts, lengths, places)
+    return [y for item in items for y in transform(item.inputs, item.program)]
+
+
 def quantize(
     x: Any,
     format: str,
@@ -191,6 +202,7 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
         shuffle_channel,
         cat_shuffle,
         transform,
+        transform_many,
         quantize,
         dequantize,
     )

@@ -145,6 +145,7 @@ class Outline(NamedTuple):
     inputs: tuple[torch.dtype, ...]
     layouts: tuple[Step, ...]
     has_rows: bool
+    has_noise: bool
     constants: list[int]  # the bits of each, for the slots after the inputs'
     results: list[Result]
     # The inputs whose gradients, and whose tangents, would have to pass through quantisation.
@@ -172,4 +173,5 @@ def outline(program: Program) -> Outline:
     computed = (program.nodes[at] for at in program.needed([y.node for y in program.outputs]))
     entering = [at for node in computed if node.op in WITHOUT_DERIVATIVE for at in node.args]
     quantised = (inputs(entering, "gradient"), inputs(entering, "tangent"))
-    return Outline(program.inputs, program.layouts, program.has_rows, constants, results, quantised)
+    flags = (program.has_rows, bool(program.positions))
+    return Outline(program.inputs, program.layouts, *flags, constants, results, quantised)

@@ -7,6 +7,7 @@ holds only while that value stays the same.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -18,6 +19,10 @@ from torchops import _arguments as arguments
 
 # Makes a program's inputs from a call's operands, or gives None if the trace does not hold.
 Inputs = Callable[[Sequence[Any]], Sequence[Any] | None]
+
+Draw = Callable[[torch.device], Any]
+# The same for many calls at once. Each operand and input is a column: one value, or one for each.
+Columns = Callable[[Sequence[Sequence[Any]], Draw], Sequence[Sequence[Any]] | None]
 
 # Steps past which repeating the arithmetic on each call is not worth it.
 _MAX_STEPS = 512
@@ -88,11 +93,7 @@ class Tape:
     def inputs(self, places: Sequence[int]) -> Inputs | None:
         """None where the inputs are the operands."""
         pick, rest = _picker(places), self.values[self._operands :]
-        used, steps, draws = set(places), list[Any](), self._draws
-        for place, function, sources in reversed(self._steps):
-            if place in used or place not in self.quiet:
-                used.update(sources)
-                steps.insert(0, (place, function, _picker(sources)))
+        steps, draws = self._steps_for(places), self._draws
         if not steps and all(place < self._operands for place in places):
             return None if list(places) == list(range(self._operands)) else pick
 
@@ -108,6 +109,33 @@ class Tape:
             return pick(values)  # type: ignore[no-any-return]
 
         return run
+
+    def columns(self, places: Sequence[int]) -> Columns:
+        pick, rest = _picker(places), [(x,) for x in self.values[self._operands :]]
+        steps, draws = self._steps_for(places), self._draws
+
+        def run(operands: Sequence[Sequence[Any]], draw: Draw) -> Sequence[Sequence[Any]] | None:
+            values = [*operands, *rest]
+            try:
+                for place, function, take in steps:
+                    count = max(map(len, sources := take(values)))
+                    cycled = (itertools.islice(itertools.cycle(x), count) for x in sources)
+                    values[place] = list(map(function, *cycled))
+            except (ArithmeticError, ValueError, TypeError):
+                return None
+            for place, device in draws:
+                values[place] = (draw(device),)
+            return pick(values)  # type: ignore[no-any-return]
+
+        return run
+
+    def _steps_for(self, places: Sequence[int]) -> list[Any]:
+        used, steps = set(places), list[Any]()
+        for place, function, sources in reversed(self._steps):
+            if place in used or place not in self.quiet:
+                used.update(sources)
+                steps.insert(0, (place, function, _picker(sources)))
+        return steps
 
 
 def _picker(places: Sequence[int]) -> Callable[[Any], Any]:

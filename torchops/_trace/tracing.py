@@ -15,7 +15,7 @@ from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._extension import native
 from torchops._trace.guards import Walk
-from torchops._trace.number import Inputs, Number
+from torchops._trace.number import Columns, Inputs, Number
 from torchops._trace.recorder import Recorder
 from torchops._trace.recording import Recording
 
@@ -32,6 +32,7 @@ _WARN_AFTER = 200
 class Trace:
     program: str
     inputs: Inputs | None  # None where the inputs are the operands
+    columns: Columns
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
     dropped: tuple[int, ...] = ()  # the results that lose their last dimension after the call
@@ -53,12 +54,14 @@ def find(
         inputs = operands if trace.inputs is None else trace.inputs(operands)
         if inputs is not None:
             return trace, inputs
-    return record(fn, args, kwargs)
+    trace, operands = record(fn, args, kwargs)
+    return trace, inputs_of(trace, operands)
 
 
 def record(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
+    """A new trace, and the operands that it takes its inputs from."""
     walk = Walk(fn, args, kwargs)
     if walk.sees_grad:
         walk.add_grad_state()
@@ -78,7 +81,7 @@ def record(
         problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"
     if problem := problem or _remember(trace, native.family(fn), guard, key, walk):
         _warn(fn, problem)
-    return trace, inputs_of(trace, operands)
+    return trace, operands
 
 
 def watched(trace: Trace, results: Any) -> Any:
@@ -171,6 +174,7 @@ def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) ->
     return Trace(
         recording.graph.finish(outputs).text(),
         recording.tape.inputs(recording.places),
+        recording.tape.columns(recording.places),
         not isinstance(results, Tensor),
         None if seed is None else recording.places.index(seed),
         tuple(at for at, x in enumerate(symbols) if x.dropped),

@@ -27,6 +27,9 @@ constexpr i64 kColumnsAhead = 16;
 // 4096 costs a cast of 2^13 elements +180%; 262144 costs one of 2^17 +35%.
 constexpr i64 kGrain = 32768;
 
+// What starting a loop of a batch is taken to cost, in its elements.
+constexpr i64 kLoopOverhead = 256;
+
 // Bytes that a shuffle gives a thread at least.
 // 4 KiB costs a shuffle of 11 KiB +142 to 148%; 1 MiB costs one of 710 KiB +88 to 97%.
 constexpr i64 kShuffleGrain = 64 << 10;

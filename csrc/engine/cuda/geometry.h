@@ -50,12 +50,22 @@ struct Tiling {
   } operand[K];
 };
 
+template <int K, int Rank>
+struct Tiles {
+  Nest<K, Rank> nest;
+  Tiling<K> tiling;
+};
+
+TORCHOPS_INLINE constexpr int batch_capacity(int entry_bytes) {
+  return greater(kBatchBytes / entry_bytes, 1);
+}
+
 // Several loops for one launch. Loop i owns the blocks from ends[i - 1] up to ends[i].
 template <class Entry>
 struct Batch {
-  static constexpr int capacity = kBatchBytes / sizeof(Entry);
+  static constexpr int capacity = batch_capacity(sizeof(Entry));
 
-  int count = 0;
+  int count;
   u32 ends[capacity];
   Entry entry[capacity];
 };

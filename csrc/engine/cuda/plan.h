@@ -67,14 +67,6 @@ u32 plan_strided(Nest<K, Rank>& nest, const Loop& loop, int lanes) {
   return ceil_div<u32>(nest.count, lanes * kThreads);
 }
 
-// Adds a loop that fits one launch to a batch with room. Returns the blocks of the whole batch.
-template <class Entry>
-u32 plan_batched(Batch<Entry>& batch, const Loop& loop, int lanes) {
-  const u32 before = batch.count ? batch.ends[batch.count - 1] : 0;
-  const u32 blocks = plan_strided(batch.entry[batch.count], loop, lanes);
-  return batch.ends[batch.count++] = before + ceil_div<u32>(blocks, kBatchRepeats);
-}
-
 // Moves the two dimensions of the tiles to the front. Packs lie along the output's own innermost
 // dimension unless that is very short, like the 3 channels of a channels_last image.
 inline bool orient_for_tiles(Loop& loop) {

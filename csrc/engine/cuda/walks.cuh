@@ -27,34 +27,19 @@ TORCHOPS_INLINE void strided_step(const F& f, const NestType& nest, u32 block, u
   if (first < nest.count) f(StridedCursor<F::gpu_lanes, Hints, NestType>(nest, first));
 }
 
-template <class F, class BatchType>
-TORCHOPS_INLINE void batch_step(const F& f, const BatchType& batch, u32 block, u32 thread) {
-  int low = 0, high = batch.count - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (block < batch.ends[middle]) high = middle;
-    else low = middle + 1;
-  }
-  const u32 first = (block - (low ? batch.ends[low - 1] : 0)) * kBatchRepeats;
-  TORCHOPS_UNROLL_BY(1)
-  for (int repeat = 0; repeat < kBatchRepeats; ++repeat) {
-    strided_step<NoHints>(f, batch.entry[low], first + repeat, thread);
-  }
-}
-
 // One block's tile, for loops in which operands are contiguous along different dimensions. Those
 // that are contiguous along the rows pass through shared memory. The three steps are `copy<true>`,
 // `compute` and `copy<false>`, with a barrier between them.
-template <class F, class Hints>
+template <class F, class Hints, class NestType = Nest<F::operands>>
 struct Tile {
   static constexpr int K = F::operands, N = F::gpu_lanes;
 
-  const Nest<K>& nest;
+  const NestType& nest;
   const Tiling<K>& tiling;
   u32 columns, rows;
   u64 origin[K];
 
-  TORCHOPS_INLINE Tile(const Nest<K>& nest, const Tiling<K>& tiling, u32 block)
+  TORCHOPS_INLINE Tile(const NestType& nest, const Tiling<K>& tiling, u32 block)
       : nest(nest), tiling(tiling) {
     const Division across = nest.dim[0].divide(block), down = nest.dim[1].divide(across.quotient);
     const u32 column = across.remainder * tiling.width,
@@ -119,10 +104,10 @@ struct Tile {
 
 #ifdef __CUDACC__
 
-template <class Hints, class F>
-TORCHOPS_DEVICE void run_tile(const F& f, const Nest<F::operands>& nest,
-                              const Tiling<F::operands>& tiling) {
-  const Tile<F, Hints> tile(nest, tiling, blockIdx.x);
+template <class Hints, class F, class NestType>
+TORCHOPS_DEVICE void run_tile(const F& f, const NestType& nest, const Tiling<F::operands>& tiling,
+                              u32 block) {
+  const Tile<F, Hints, NestType> tile(nest, tiling, block);
   tile.template copy<true>(shared_memory(), threadIdx.x);
   await_staging();
   tile.compute(f, shared_memory(), threadIdx.x);
@@ -146,12 +131,7 @@ TORCHOPS_KERNEL strided_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::
 template <class F, class Hints = NoHints>
 TORCHOPS_KERNEL tiled_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::operands> nest,
                              TORCHOPS_ARGUMENT Tiling<F::operands> tiling) {
-  run_tile<Hints>(f, nest, tiling);
-}
-
-template <class F, class BatchType>
-TORCHOPS_KERNEL batch_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT BatchType batch) {
-  batch_step(f, batch, blockIdx.x, threadIdx.x);
+  run_tile<Hints>(f, nest, tiling, blockIdx.x);
 }
 
 #endif

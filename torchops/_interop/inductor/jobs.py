@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from torchops import _arguments as arguments
-from torchops._program import casts, quantisation, schemes
+from torchops._program import casts, lists, quantisation, schemes
 from torchops._program.program import Program, parse
 
 
@@ -82,6 +82,10 @@ def transform(inputs: list[fx.Node], program: str) -> list[Job]:
     return [Job(parse(program), inputs)]
 
 
+def transform_many(*args: Any) -> list[Job]:
+    return [Job(lists.with_own_noise(item), item.inputs) for item in lists.from_arguments(*args)]
+
+
 def quantize(
     x: fx.Node,
     format: str,
@@ -126,7 +130,7 @@ BY_OPERATOR: dict[Any, Callable[..., list[Job]]] = {
     torch.ops.torchops.convert_halfs.default: cast,
     **{
         getattr(torch.ops.torchops, each.__name__).default: each
-        for each in (cast, cast_many, transform, quantize, dequantize)
+        for each in (cast, cast_many, transform, transform_many, quantize, dequantize)
     },
 }
 

@@ -24,6 +24,7 @@ SMALL = {"cuda": 0, "cpu": 2**12}
 # A neighbour counts if what it shares with the call is this part of the call's largest tensor.
 _LEAST_SHARE = 1 / 4
 
+_OVER_LISTS = (torch.ops.torchops.cast_many.default, torch.ops.torchops.transform_many.default)
 _ALSO_FUSIBLE = (
     *(aten.cat, aten.constant_pad_nd, aten.copy, aten.copy_, aten.embedding, aten.repeat),
     *(aten.select_scatter, aten.slice_scatter, torch.ops.prims.rev),
@@ -34,12 +35,8 @@ def fuses(node: fx.Node) -> bool:
     if not _can_fuse(node):
         return False
     results = jobs.results(node)
-    if node.target is torch.ops.torchops.cast_many.default and len(results) > 1:
-        # Each tensor would get a launch, so each must have one already.
-        return all(
-            _is_fusible(producer(x)) or any(map(_is_fusible, consumers(node, at)))
-            for at, x in enumerate(job.inputs[0] for job in jobs.of(node))
-        )
+    if node.target in _OVER_LISTS and len(found := jobs.of(node)) > 1:
+        return _each_has_a_neighbour(node, found)
     if _is_small(node):
         return True
     sources = [x for x in node.all_input_nodes if isinstance(fake(x), Tensor)]
@@ -48,6 +45,24 @@ def fuses(node: fx.Node) -> bool:
     for at, y in enumerate(results):
         neighbours += consumers(node, at) if count_of(y) >= least else ()
     return any(map(_is_fusible, neighbours))
+
+
+def _each_has_a_neighbour(node: fx.Node, found: list[jobs.Job]) -> bool:
+    """Each item would get a launch, so each must have one already."""
+    results, width = jobs.results(node), len(found[0].program.outputs)
+    read_by_one = {
+        user.args[1] // width  # type: ignore[operator]
+        for user in node.users
+        if user.target is operator.getitem and any(map(_is_fusible, consumers(user)))
+    }
+    return all(
+        at in read_by_one
+        or any(
+            count_of(fake(x)) >= count_of(results[at * width]) and _is_fusible(producer(x))
+            for x in job.inputs
+        )
+        for at, job in enumerate(found)
+    )
 
 
 def _passes_on(node: fx.Node) -> bool:

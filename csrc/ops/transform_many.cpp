@@ -1,0 +1,235 @@
+// transform_many: checks every item of the lists, and then runs them all in batches.
+#include "../numeric/stochastic.h"
+#include "batch_starter.h"
+#include "launches.h"
+#include "operators.h"
+#include "runs.h"
+#include "transform.h"
+
+namespace torchops::detail::ops {
+namespace {
+
+constexpr const char* kOp = "transform_many";
+
+template <class Error>
+[[noreturn]] void throw_for_item(const Error& error, i64 place) {
+  const std::string& message = error.msg();
+  throw Error({__func__, __FILE__, __LINE__}, c10::str("torchops.", kOp, ": in item ", place, ", ",
+                                                       message.substr(message.find(' ') + 1)));
+}
+
+// The usual item needs no layouts worked out: its tensors are 0-d, or contiguous with one shape,
+// which every result has too. Gives an input of that shape, or null for any other item.
+const Tensor* model_of(const Program& program, TensorList inputs) {
+  const Tensor* model = &inputs[0];
+  Members whole;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor& x = inputs[i];
+    if (!has_data(x)) return nullptr;
+    if (x.dim() == 0) continue;
+    if (whole.none()) model = &x;
+    whole.set(i);
+    if (!x.is_contiguous() || x.sizes() != model->sizes()) return nullptr;
+  }
+  for (const Program::Output& output : program.outputs) {
+    if (whole.any() && (output.shaped_by & whole).none()) return nullptr;
+  }
+  return model;
+}
+
+struct Item {
+  const Run* run;
+  size_t at;  // in its run
+  i64 place;
+  size_t first_out;
+  at::Device device = at::kCPU;
+  i64 elements = 0;                    // of a usual item
+  std::unique_ptr<Transform> unusual;  // only its shapes are used after the checks
+};
+
+class Lists {
+ public:
+  Lists(TensorList inputs, Text programs, at::IntArrayRef counts, at::IntArrayRef lengths,
+        at::IntArrayRef places)
+      : inputs_(inputs), runs_(runs_of(inputs, programs, counts, lengths, places)) {
+    items_.reserve(places.size());
+    for (const Run& run : runs_) {
+      for (size_t at = 0; at < run.count; ++at, results_ += run.program->outputs.size()) {
+        const i64 place = places[items_.size()];
+        TORCH_CHECK_VALUE(!run.program->has_noise || (place >= 0 && place < kMostNoisyItems),
+                          (Argument{kOp, "args"}), " must hold at most ", kMostNoisyItems,
+                          " items where fn draws noise, got item ", place);
+        items_.push_back({&run, at, place, results_});
+      }
+    }
+  }
+
+  Tensors allocate() {
+    Tensors outs;
+    outs.reserve(results_);
+    check_each([&](Item& item, TensorList inputs, const Tensor* model) {
+      if (!model) {
+        for (Tensor& out : plan(item, inputs).allocate()) outs.push_back(std::move(out));
+        return;
+      }
+      for (const Program::Output& output : item.run->program->outputs)
+        outs.push_back(ops::allocate(model->sizes(), model->strides(), output.dtype, item.device));
+    });
+    return outs;
+  }
+
+  void check_outs(TensorList all) {
+    TORCH_CHECK_VALUE(all.size() == results_, (Argument{kOp, "out"}), " must hold ", results_,
+                      " tensors, one for each result of each item, got ", all.size());
+    BorrowedTensors read;
+    std::vector<Argument> written_names, read_names;
+    check_each([&](Item& item, TensorList inputs, const Tensor* model) {
+      const TensorList outs = outs_of(item, all);
+      bool is_usual = model != nullptr;
+      for (size_t j = 0; j < outs.size(); ++j) {
+        const Argument name{kOp, "out", outs.size() > 1 ? i64(j) : -1};
+        written_names.push_back({kOp, "out", name.index, item.place});
+        if (!is_usual) continue;
+        const ScalarType dtype = item.run->program->outputs[j].dtype;
+        check_like(name, outs[j], model->sym_sizes(), dtype, item.device);
+        is_usual = has_data(outs[j]) && outs[j].is_contiguous();
+      }
+      if (!is_usual) plan(item, inputs).check_outs(outs);
+      // Only an item's own input may be written, and so only one that no other item reads.
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const auto is_this = [&](const Tensor& out) { return is_same_view(out, inputs[i]); };
+        const bool is_shared = item.run->columns[i].length < item.run->count;
+        if (is_shared ? item.at > 0 : std::any_of(outs.begin(), outs.end(), is_this)) continue;
+        read.push_back(inputs[i]);
+        read_names.push_back({kOp, "args", i64(i), is_shared ? -1 : item.place});
+      }
+    });
+    check_overlap({{{}, all, Reuse::never, written_names}, {{}, read, Reuse::never, read_names}});
+  }
+
+  void run(TensorList outs) {
+    if (std::none_of(outs.begin(), outs.end(), has_data)) return;
+    inputs_ = readable(inputs_, held_);
+    c10::SmallVector<at::Device, 2> done;
+    for (const Item& item : items_) {
+      if (std::find(done.begin(), done.end(), item.device) != done.end()) continue;
+      done.push_back(item.device);
+      run_on(item.device, outs);
+    }
+    for (const Tensor& out : outs) finish_writing(out);
+  }
+
+ private:
+  TensorList inputs_of(const Item& item) {
+    own_.clear();
+    for (const Run::Column& column : item.run->columns)
+      own_.push_back(inputs_[column.first + (column.length > 1 ? item.at : 0)]);
+    return own_;
+  }
+
+  static TensorList outs_of(const Item& item, TensorList all) {
+    return all.slice(item.first_out, item.run->program->outputs.size());
+  }
+
+  template <class Check>
+  void check_each(Check check) {
+    for (Item& item : items_) {
+      try {
+        const TensorList inputs = inputs_of(item);
+        item.device = check_inputs(*item.run->program, inputs);
+        const Tensor* model = model_of(*item.run->program, inputs);
+        if (model) item.elements = model->numel();
+        check(item, inputs, model);
+      } catch (const c10::ValueError& error) {
+        throw_for_item(error, item.place);
+      } catch (const c10::TypeError& error) {
+        throw_for_item(error, item.place);
+      }
+    }
+  }
+
+  static const Transform& plan(Item& item, TensorList inputs) {
+    return *(item.unusual = std::make_unique<Transform>(item.run->program, inputs));
+  }
+
+  // An item with results of several shapes has a launch for each, and their order matters. So
+  // every item's first launch goes in the first round, and so on.
+  void run_on(at::Device device, TensorList all) {
+    std::optional<BatchStarter> starter;
+    RowLoop loop;
+    for (size_t round = 0, rounds = 1; round < rounds; ++round) {
+      for (const Item& item : items_) {
+        if (item.device != device || !(item.unusual || (round == 0 && item.elements))) continue;
+        Program& program = *item.run->program;
+        const TensorList inputs = inputs_of(item), outs = outs_of(item, all);
+        loop.rank = loop.count = 0;
+        Launch* launch = nullptr;
+        if (!item.unusual) {
+          launch = &make_usual_loop(program, inputs, outs, item.elements, loop);
+        } else if (has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data)) {
+          const Launches launches(program, item.unusual->shapes, inputs, outs,
+                                  BatchStarter::is_scalar);
+          rounds = std::max(rounds, launches.jobs.size());
+          if (round < launches.jobs.size()) {
+            launches.make_loop(launches.jobs[round], loop);
+            launch = launches.jobs[round].launch;
+          }
+        }
+        if (!launch) continue;
+        for (int k = 0; k < loop.count; ++k) {
+          if (loop.operand[k].role == Role::position)
+            loop.operand[k].address += u64(item.place) << kItemShift;
+        }
+        if (!starter) starter.emplace(device);
+        starter->add(program, inputs, *launch, loop);
+      }
+      if (starter) starter->flush();
+    }
+  }
+
+  static Launch& make_usual_loop(Program& program, TensorList inputs, TensorList outs, i64 elements,
+                                 Loop& loop) {
+    const LaunchKey key{members_where(outs, [](const Tensor&) { return true; }),
+                        members_where(inputs, BatchStarter::is_scalar)};
+    Launch& launch = program.launch(key, {});
+    loop.add_dim(elements);
+    for (const Launch::Operand& x : launch.operands) {
+      if (x.role == Role::position) {
+        loop.add(x.role, 0, 1).stride[0] = (program.under[x.index] & ~key.numbers).any();
+        continue;
+      }
+      const Tensor& tensor = (x.role == Role::output ? outs : inputs)[x.index];
+      const void* data =
+          x.role == Role::output ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+      loop.add(x.role, reinterpret_cast<u64>(data), tensor.element_size()).stride[0] =
+          tensor.element_size();
+    }
+    return launch;
+  }
+
+  TensorList inputs_;
+  Tensors held_;
+  std::vector<Run> runs_;
+  std::vector<Item> items_;
+  size_t results_ = 0;
+  BorrowedTensors own_;  // the inputs of the item in hand
+};
+
+}  // namespace
+
+Tensors transform_many(TensorList inputs, Text programs, at::IntArrayRef counts,
+                       at::IntArrayRef lengths, at::IntArrayRef places) {
+  Lists lists(inputs, programs, counts, lengths, places);
+  Tensors outs = lists.allocate();
+  lists.run(outs);
+  return outs;
+}
+
+void transform_many_out(TensorList inputs, Text programs, at::IntArrayRef counts,
+                        at::IntArrayRef lengths, at::IntArrayRef places, TensorList out) {
+  Lists lists(inputs, programs, counts, lengths, places);
+  lists.check_outs(out);
+  lists.run(out);
+}
+
+}  // namespace torchops::detail::ops

@@ -1,0 +1,84 @@
+"""Lists of DTensors: each item agrees on a sharding, and one call takes all the local shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torchops import _arguments as arguments
+from torchops._interop import dtensor
+from torchops._program import graph, lists
+from torchops._program.program import parse
+from torchops._trace.lists import Traced
+
+_OP = "transform_many"
+
+Call = Callable[[Sequence[lists.Run], list[Tensor] | None], list[Tensor]]
+
+
+def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Call) -> list[Tensor]:
+    """`outs` and the results are in the order of the items of `found`."""
+    runs = [own for _, own in found]
+    outlined = [
+        own._replace(columns=[list(map(arguments.outline, x)) for x in own.columns]) for own in runs
+    ]
+    likes = call(outlined, None if outs is None else list(map(arguments.outline, outs)))
+    width = len(parse(runs[0].program).outputs)
+    seeds: dict[Any, Tensor] = {}  # a drawn one, for each way of replicating
+    shardings: list[dtensor.Sharding | None] = []
+    items: list[lists.Item] = []
+    for trace, own in found:
+        for item in lists.items_of([own]):
+            results = slice(width * len(items), width * (len(items) + 1))
+            targets = None if outs is None else outs[results]
+            sharding = None
+            if arguments.has_sharded(*item.inputs, *(targets or ())):
+                sharding = dtensor.Sharding.for_results(_OP, item.inputs, likes[results], targets)
+                item = _local(item, sharding, trace.drawn_seed, seeds)
+            items.append(item)
+            shardings += [sharding] * width
+
+    local_runs = lists.runs_of(items)
+    first = {item.place: at * width for at, item in enumerate(items)}
+    order = [first[place] + j for own in local_runs for place in own.places for j in range(width)]
+    if outs is not None:
+        pairs = ((shardings[at], outs[at]) for at in order)
+        call(local_runs, [s.local_out(y, y.shape) if s else y for s, y in pairs])
+        dtensor.mark_written([y for y in outs if isinstance(y, DTensor)])
+        return outs
+    for at, local in zip(order, call(local_runs, None), strict=True):
+        sharding = shardings[at]
+        likes[at] = sharding.wrap(local, likes[at]) if sharding else local
+    return likes
+
+
+def _local(
+    item: lists.Item, sharding: dtensor.Sharding, drawn: int | None, seeds: dict[Any, Tensor]
+) -> lists.Item:
+    names = (f"args[{at}] of item {item.place}" for at in range(len(item.inputs)))
+    inputs = list(map(sharding.local, names, item.inputs))
+    if not parse(item.program).positions:
+        return item._replace(inputs=inputs)
+    if drawn is not None:
+        if sharding.replicas not in seeds:
+            seeds[sharding.replicas] = sharding.agree(inputs[drawn])
+        inputs[drawn] = seeds[sharding.replicas]
+    program = graph.with_seed_offset(item.program)
+    return lists.Item(program, [*inputs, sharding.seed_offset()], item.place)
+
+
+def shards(p: Any, tensors: Sequence[Any]) -> tuple[int, list[Tensor]]:
+    """The number of this rank's shard of a parameter, and the same shard of each tensor."""
+    mesh, placements = p.device_mesh, p.placements
+    alike = (x if x.placements == placements else x.redistribute(mesh, placements) for x in tensors)
+    return _shard_number(mesh, placements), [x.to_local() for x in alike]
+
+
+@functools.lru_cache(maxsize=64)
+def _shard_number(mesh: Any, placements: Any) -> int:
+    return dtensor.Sharding(_OP, mesh, placements, torch.Size()).number()

@@ -1,0 +1,98 @@
+"""transform_many under torch.compile, without a graph break. Imported only while compiling.
+
+As for transform (dynamo.py), but the inner graph holds `fn` once for each item. Each of those
+stretches is recorded on its own, and one operator takes them all.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops._interop import dynamo, lists
+from torchops._program.lists import Item, items_of, runs_of
+from torchops._trace.lists import Args, run_of
+from torchops._trace.tracing import Trace
+
+
+def transform_many(
+    eager: Callable[..., Any], fn: Callable[..., Any], args: Args, calls: list[Args], out: Any
+) -> Any:
+    if not is_dynamo_compiling():  # something in `fn` broke the graph
+        return torch.compiler.disable(eager)(fn, *args, out=out)
+    tensors = [[x for x in call if isinstance(x, Tensor)] for call in calls]
+    sizes = [[size for x in own for size in x.shape] for own in tensors]
+    outs = [list(y) if isinstance(y, list | tuple) else y for y in out] if out else out
+
+    def body() -> Any:
+        rows = []
+        for at, call in enumerate(calls):
+            symbols = list(dynamo.enter(tensors[at], sizes[at]))
+            results = fn(*[symbols.pop(0) if isinstance(x, Tensor) else x for x in call])
+            copies = tuple(dynamo.leave(results, outs if at == 0 else None))
+            rows.append(copies[0] if isinstance(results, Tensor) else copies)
+        return rows
+
+    rows = dynamo.without_autocast(_fused, body, tensors[0][0].device.type)
+    if isinstance(rows[0], Tensor):
+        return list(rows if out is None else out)
+    if out is not None:
+        return tuple([list(column) for column in out])
+    return tuple([[row[j] for row in rows] for j in range(len(rows[0]))])
+
+
+skip_code(transform_many.__code__)
+
+
+def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    """Each ends where an item's `fn` does."""
+    nodes, depth = [], 0
+    for node in graph.nodes:
+        nodes += [node] if node.op != "placeholder" else []
+        depth += (node.target is dynamo.enter) - (node.target is dynamo.leave)
+        if node.target is dynamo.leave and depth == 0:
+            yield nodes
+            nodes = []
+
+
+def _fused(module: fx.GraphModule) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        given, draw = set(values), functools.cache(arguments.draw_seed)
+        traces: dict[str, Trace] = {}
+        items: list[Item] = []
+        numbers: dict[object, Any] = {}
+        outs = []
+        for place, nodes in enumerate(_stretches(module.graph)):
+            read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x in given)
+            own = [values[x] for x in read]
+            trace, out = dynamo.record(own, functools.partial(_run, module, nodes, values))
+            (item,) = items_of([run_of(trace, own, place, draw)])
+            # Items compute a shared symbolic number anew, and each would become a tensor.
+            inputs = [
+                x if isinstance(x, Tensor) else numbers.setdefault((type(x), repr(x)), x)
+                for x in item.inputs
+            ]
+            traces[item.program] = trace
+            items.append(item._replace(inputs=inputs))
+            outs.append(out)
+        results = lists.run([(traces[own.program], own) for own in runs_of(items)], outs[0])
+        columns = results if isinstance(results, tuple) else (results,)
+        return tuple(y for row in zip(*columns, strict=True) for y in row)
+
+    return call
+
+
+def _run(module: fx.GraphModule, nodes: list[fx.Node], values: Any, tracer: Any) -> Any:
+    interpreter = dynamo.Interpreter(module, tracer)
+    interpreter.env = values
+    for node in nodes:
+        values[node] = interpreter.run_node(node)
+    return values[nodes[-1]]

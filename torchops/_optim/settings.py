@@ -1,0 +1,107 @@
+"""Checks the settings and the parameters of an optimizer's group."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+
+OP = "optim.AdamW"
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOATS = "float16, bfloat16, float32 or float64"
+
+Group = dict[str, Any]
+
+
+def numbers(group: Group, *, may_wait: bool = False) -> list[float | Tensor]:
+    """lr, the betas, eps and weight_decay, having checked every setting.
+
+    The value of a tensor on a GPU is checked only with `may_wait`.
+    """
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise ValueError(f"torchops.{OP}: betas must be two numbers, got {betas!r}")
+    if group["differentiable"]:
+        raise ValueError(f"torchops.{OP}: differentiable must be False; a step has no derivative")
+    if group["rounding"] not in ("nearest", "stochastic"):
+        raise ValueError(
+            f"torchops.{OP}: rounding must be 'nearest' or 'stochastic', got {group['rounding']!r}"
+        )
+    if group["state_dtype"] is not None and group["state_dtype"] not in FLOATS:
+        raise TypeError(
+            f"torchops.{OP}: state_dtype must be None, {_FLOATS}, got {group['state_dtype']!r}"
+        )
+    seed(group)
+    return [
+        _number("lr", group["lr"], math.inf, may_wait),
+        _number("betas[0]", betas[0], 1, may_wait),
+        _number("betas[1]", betas[1], 1, may_wait),
+        _number("eps", group["eps"], math.inf, may_wait),
+        _number("weight_decay", group["weight_decay"], math.inf, may_wait),
+    ]
+
+
+def seed(group: Group) -> int:
+    given = arguments.plain_number(group["seed"])
+    arguments.check(OP, "seed", given, int, "an int")
+    return int(given)
+
+
+def _number(name: str, given: Any, bound: float, may_wait: bool) -> float | Tensor:
+    value = given if type(given) is float else arguments.plain_number(given)
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise ValueError(
+                f"torchops.{OP}: {name} must be one real number, got a {value.dtype} tensor of "
+                f"shape {tuple(value.shape)}"
+            )
+        value = value.detach().reshape(())
+        if not value.is_cpu:
+            if may_wait and not value.is_meta:
+                _number(name, value.item(), bound, False)
+            return value  # type: ignore[no-any-return]
+        value = value.item()
+    arguments.check(OP, name, value, (int, float), "a number or a tensor")
+    if not 0 <= value < bound:
+        wanted = "at least 0 and " + ("below 1" if bound == 1 else "finite")
+        raise ValueError(f"torchops.{OP}: {name} must be {wanted}, got {value}")
+    return float(value)
+
+
+def check_kind(name: str, p: Tensor) -> None:
+    if p.layout != torch.strided:
+        raise TypeError(
+            f"torchops.{OP}: {name} must be dense, got layout {p.layout}; "
+            "torch.optim.SparseAdam takes sparse gradients"
+        )
+    if p.dtype not in FLOATS:
+        raise TypeError(f"torchops.{OP}: {name} must be {_FLOATS}, got {p.dtype}")
+
+
+def check_parameter(name: str, p: Tensor) -> None:
+    check_kind(name, p)
+    if any(placement.is_partial() for placement in getattr(p, "placements", ())):
+        raise ValueError(f"torchops.{OP}: {name} must not be partial, got {p.placements}")  # type: ignore[attr-defined]
+
+
+def moment_dtype(group: Group, p: Tensor) -> torch.dtype:
+    """The squares of ordinary gradients underflow float16."""
+    return group["state_dtype"] or (torch.float32 if p.dtype == torch.float16 else p.dtype)
+
+
+def check_group(group: Group, first: int) -> None:
+    """`first` is the place of its first parameter. One that is frozen may be of any kind."""
+    numbers(group, may_wait=True)
+    places: dict[int, int] = {}
+    for place, p in enumerate(group["params"], first):
+        if p.requires_grad:
+            check_parameter(f"parameter {place}", p)
+        if places.setdefault(id(p), place) != place:
+            raise ValueError(
+                f"torchops.{OP}: params must hold each parameter once, but {place} is "
+                f"{places[id(p)]} again; dict.fromkeys(params) drops the repeats"
+            )

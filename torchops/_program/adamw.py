@@ -1,0 +1,82 @@
+"""A step of AdamW as a program."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from torchops._program import casts
+from torchops._program.graph import Graph, Value
+from torchops._program.program import Node
+
+# One word of noise serves an element's parameter and moments. Each further use multiplies it by
+# this odd number, which leaves it uniform; so every rounding is right on average.
+_REDRAW = 0x9E3779B1
+
+
+class Form(NamedTuple):
+    """The program's inputs are, in this order:
+
+    - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
+    - the steps taken so far, as float32, and an int64 seed;
+    - the `settings`: lr, the two betas, eps and weight_decay;
+    - with `may_skip`, a float32 that is not 0 to skip the step;
+    - with `is_scaled`, the float32 that the gradient has been multiplied by.
+
+    It gives the parameter, the moments and, with `is_scaled`, the gradient without its scale.
+    """
+
+    parameter: torch.dtype
+    gradient: torch.dtype
+    moment: torch.dtype
+    settings: tuple[torch.dtype, ...]
+    amsgrad: bool
+    maximize: bool
+    is_stochastic: bool
+    may_skip: bool
+    is_scaled: bool
+
+
+@functools.cache
+def program(form: Form) -> str:
+    graph = Graph()
+    wide = torch.float64 if form.parameter == torch.float64 else torch.float32
+    dtypes = [form.parameter, form.gradient, *[form.moment] * (2 + form.amsgrad)]
+    tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
+    p, given, *moments = (x.to(wide) for x in tensors)
+    step, seed = graph.input(torch.float32)[0] + 1, graph.input(torch.int64)[0]
+    lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in form.settings)
+    skips = graph.input(torch.float32)[0].truth() if form.may_skip else None
+    unscaled = given * (1 / graph.input(torch.float32)[0].to(wide)) if form.is_scaled else given
+    g = -unscaled if form.maximize else unscaled
+
+    def correction(beta: Value) -> Value:
+        """1 - beta^step, which that formula would give to only four digits in float32."""
+        return -(step.to(wide) * (beta - 1).to(wide).log1p()).expm1()  # type: ignore[no-any-return]
+
+    m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
+    v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
+    averages = [m, v, *(most.maximum(v) for most in moments[2:])]
+    size = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
+    moved = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / size
+
+    results = [moved, *averages, *[unscaled] * form.is_scaled]
+    if skips:
+        pairs = zip((p, *moments, given), results, strict=False)
+        results = [skips.where(old, new) for old, new in pairs]
+
+    # Elements are numbered in row-major order, so that no layout changes their noise.
+    numbered = graph.row_major(layouts[0])
+    noise = graph.add(
+        Node("noise", torch.uint32, ((seed + step.to(torch.int64)).index,), (0, numbered))
+    )
+    outputs = []
+    for x, dtype in zip(results, [form.parameter, *dtypes[2:]], strict=False):
+        is_noisy = form.is_stochastic and dtype.itemsize < wide.itemsize
+        outputs.append(casts.converted(x, dtype, False, noise if is_noisy else None))
+        noise = noise * _REDRAW
+    outputs += [results[-1].to(form.gradient)] * form.is_scaled
+    layout = graph.layout(layouts)
+    return graph.finish([(y, layout) for y in outputs]).text()

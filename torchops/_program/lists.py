@@ -1,0 +1,95 @@
+"""Programs over lists, and the form in which the operator transform_many takes them.
+
+An *item* is one call of a program. Items that share a program make a *run*, which has a *column*
+for each of the program's inputs: one value for all its items, or one for each.
+
+    inputs     the columns of every run, one after another
+    programs   each run's program, on a line of its own
+    counts     each run's number of items
+    lengths    each column's length
+    places     each item's number, which names it in messages and sets its noise apart
+
+The results come item by item, in that same order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torchops._program.program import MAX_STREAMS, Program, parse
+
+
+class Item(NamedTuple):
+    program: str
+    inputs: list[Any]
+    place: int
+
+
+class Run(NamedTuple):
+    program: str
+    columns: Sequence[Sequence[Any]]
+    places: Sequence[int]
+
+
+def columns_of(rows: Iterable[Sequence[Any]]) -> list[Sequence[Any]]:
+    """A column that is one object throughout keeps it once."""
+    return [
+        column[:1] if column[0] is column[-1] and len(set(map(id, column))) == 1 else column
+        for column in zip(*rows, strict=True)
+    ]
+
+
+def runs_of(items: Iterable[Item]) -> list[Run]:
+    by_program: dict[str, list[Item]] = {}
+    for item in items:
+        by_program.setdefault(item.program, []).append(item)
+    return [
+        Run(program, columns_of(x.inputs for x in own), [x.place for x in own])
+        for program, own in by_program.items()
+    ]
+
+
+def items_of(runs: Iterable[Run]) -> Iterator[Item]:
+    for program, columns, places in runs:
+        for at, place in enumerate(places):
+            yield Item(program, [column[at % len(column)] for column in columns], place)
+
+
+def to_arguments(runs: Sequence[Run]) -> tuple[Any, ...]:
+    columns = [column for run in runs for column in run.columns]
+    return (
+        list(itertools.chain.from_iterable(columns)),
+        "\n".join(run.program for run in runs),
+        tuple(len(run.places) for run in runs),
+        tuple(map(len, columns)),
+        tuple(itertools.chain.from_iterable(run.places for run in runs)),
+    )
+
+
+def from_arguments(
+    inputs: Sequence[Any],
+    programs: str,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    places: Sequence[int],
+) -> Iterator[Item]:
+    values, sizes, numbers = iter(inputs), iter(lengths), iter(places)
+    for program, count in zip(programs.splitlines(), counts, strict=True):
+        own = itertools.islice(sizes, len(parse(program).inputs))
+        columns = [list(itertools.islice(values, size)) for size in own]
+        yield from items_of([Run(program, columns, list(itertools.islice(numbers, count)))])
+
+
+def with_own_noise(item: Item) -> Program:
+    """The item's program, with the streams that its place gives it. That has no text form."""
+    program = parse(item.program)
+    nodes = tuple(
+        node._replace(value=(node.value[0] + item.place * MAX_STREAMS, node.value[1]))
+        if node.op == "noise"
+        else node
+        for node in program.nodes
+    )
+    return dataclasses.replace(program, nodes=nodes) if program.positions else program

@@ -1,0 +1,97 @@
+"""Optimizers whose step is a few launches, and can round stochastically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchops import _torch
+from torchops._optim import loading as _loading
+from torchops._optim import settings as _settings
+from torchops._optim.step import Step as _Step
+
+__all__ = ["AdamW"]
+
+
+class AdamW(torch.optim.Optimizer):
+    """torch.optim.AdamW, with which bfloat16 parameters train as well as float32 ones.
+
+    A step computes in float32, or in float64 for such parameters. `foreach` and `fused` are
+    ignored. The arguments below may also be set for each group.
+
+    Args:
+        rounding: how narrower parameters and moments are stored: "stochastic" or "nearest".
+        seed: with the step, the parameter's place and the element, it alone decides the noise.
+        state_dtype: of the moments. By default the parameter's, but float32 for float16.
+    """
+
+    # GradScaler then leaves unscaling and skipping to the step, and does not wait for the GPU.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        rounding: Literal["nearest", "stochastic"] = "stochastic",
+        seed: int = 0,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": True,
+            "rounding": rounding,
+            "seed": seed,
+            "state_dtype": state_dtype,
+        }
+        _settings.numbers(defaults, may_wait=True)
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            first = sum(len(group["params"]) for group in self.param_groups[:-1])
+            _settings.check_group(param_group, first)
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    @_torch.outside_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` does."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            scaler = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
+            _Step(self.state, *scaler).take(self.param_groups)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes that of torch.optim.AdamW. The moments get `state_dtype`."""
+        with self.register_load_state_dict_pre_hook(_loading.prepared):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_loading.finished(state))

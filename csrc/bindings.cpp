@@ -1,6 +1,7 @@
 // The Python module.
 #include "cast/cast.h"
 #include "python/compiler.h"
+#include "python/counters.h"
 #include "python/guards.h"
 #include "python/schemes.h"
 #include "python/short_cuts.h"
@@ -19,6 +20,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("reference_convert_halfs", wrap_pybind_function_no_gil(reference_convert_halfs));
   module.def("reference_shuffle_channel", wrap_pybind_function_no_gil(reference_shuffle_channel));
   module.def("reference_transform", wrap_pybind_function_no_gil(reference_transform));
+  module.def("count_up", count_up);
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });

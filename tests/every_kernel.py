@@ -87,6 +87,18 @@ def check_transforms():
     compare(lambda a: torchops.reference.cast(a, torch.int32), data(torch.int64, 1001))
 
 
+def check_lists():
+    def fn(a, b, k):
+        return torchops.cast(a * k + b, torch.bfloat16, rounding="stochastic", seed=3)
+
+    def call(x, y):
+        xs = [x, x.flatten()[1:], x[:, 1:], y.t(), y[:30].t(), x[0, 0], *x[:70]]
+        others = [y.t(), 2.5, x[0, 1:], x, x[:, :30], x[1, 1], *[y[3, 3]] * 70]
+        return torchops.transform_many(fn, xs, others, list(range(len(xs))))
+
+    compare(call, data(torch.float16, 131, 77), data(torch.float32, 77, 131))
+
+
 def check_rows():
     """Every size of team, with sums over rows and in place."""
 
@@ -147,6 +159,7 @@ def main():
     for case in itertools.product(SIZED, shapes, (torch.contiguous_format, LAST)):
         check_shuffles(*case)
     check_transforms()
+    check_lists()
     check_rows()
     check_quantisation()
     print("every kernel agrees with the CPU")

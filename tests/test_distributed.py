@@ -1,25 +1,14 @@
 """DTensors, on two gloo processes. Each `on_both_ranks` function is one test, run by both."""
 
-import datetime
-import json
-import os
-import subprocess
-import sys
-import traceback
-from pathlib import Path
-
 import pytest
 import quantize_oracle
 import torch
 import torch.distributed as dist
-
-import torchops
-
-if not (dist.is_available() and dist.is_gloo_available()):
-    pytest.skip("needs torch.distributed with gloo", allow_module_level=True)
-
+import two_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import torchops
 
 pytestmark = pytest.mark.slow
 
@@ -373,45 +362,13 @@ def quantize_compiled_and_in_a_transform(mesh):
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    """For each rank, the traceback of each case that it ran; empty where the case passed."""
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), str(folder)], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        for process in ranks:
-            process.wait(600)
-    finally:
-        for process in ranks:
-            process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return two_ranks.run_both(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_on_both_ranks(failures, case):
-    for rank, outcomes in enumerate(failures):
-        assert case in outcomes, f"rank {rank} ended early"
-        assert not outcomes[case], f"rank {rank}: {outcomes[case]}"
-
-
-def run_rank(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 2)
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
-    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
-    for name, case in CASES.items():
-        torch.manual_seed(0)
-        try:
-            case(mesh)
-            outcomes[name] = ""
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
+    two_ranks.assert_passed(failures, case)
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    two_ranks.run_rank(CASES)

@@ -51,11 +51,32 @@ def test_quantized_checkpoint():
         assert 0 < abs(loss / original - 1) < (0.3 if "4" in format else 0.05), format
 
 
-def test_nearest_stalls_where_stochastic_follows_float32():
-    losses = example("adamw_bfloat16.py")["main"]()
-    stalled = losses["bfloat16, nearest"]
-    assert stalled > 1
-    assert abs(losses["bfloat16, stochastic"] - losses["float32"]) < stalled / 20
+def test_lion_trains_and_takes_its_step():
+    module = example("lion.py")
+    before, after = module["main"]()
+    assert after < before / 20
+    p = torch.tensor([1.0, 2.0], requires_grad=True)
+    optimizer, p.grad = module["Lion"]([p], 0.125, 2.0), torch.tensor([3.0, -0.5])
+    optimizer.step()
+    assert p.tolist() == [0.625, 1.625]
+    torch.testing.assert_close(optimizer.state[p]["m"], p.grad / 100)
+
+
+@pytest.mark.slow
+def test_finetuning_stalls_only_with_nearest_rounding(tmp_path):
+    pytest.importorskip("accelerate")
+    transformers, module = pytest.importorskip("transformers"), example("finetune.py")
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(at): at for at in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    outcomes = module["main"](str(tmp_path), steps=60, length=32)
+    wide, nearest, stochastic = (x.losses[0] - x.losses[60] for x in outcomes.values())
+    assert nearest < wide / 3 and stochastic == pytest.approx(wide, rel=0.1)
+    held = [x.held_bytes for x in outcomes.values()]
+    assert held[2] == pytest.approx(held[0] / 2, rel=0.001)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from test_native import NATIVE, SANITIZE, run
 import torchops
 from torchops._arguments import as_tensor
 from torchops._build import recipe, tools
-from torchops._codegen import cuda
+from torchops._codegen import cuda, nvrtc
 from torchops._codegen.source import Writer
 from torchops._extension import native
 from torchops._trace import tracing
@@ -65,6 +65,7 @@ def case(number, launch, planned, variant):
         return "{" + ", ".join(map(str, values)) + "}"
 
     writer = Writer(launch)
+    item = cuda.item(launch, variant, lambda at: at == len(launch.program.inputs) - 1)
     dtypes = {"output": [y.dtype for y in writer.results], "input": launch.program.inputs}
     operands = [
         listed(
@@ -78,12 +79,20 @@ def case(number, launch, planned, variant):
     ]
     return f"""
 namespace case{number} {{
-{writer.engine_functor(variant.lanes)}{cuda.hints(launch, variant)}
+{writer.engine_functor(variant.lanes)}{cuda.hints(launch, variant)}{item}
 void check() {{
-  check_generated<cuda::Walk::{variant.walk.name}, Hints, Functor>(
+  check_generated<cuda::Walk::{variant.walk.name}, Hints, Functor, Item>(
       {listed(planned.sizes)}, {listed(operands)});
 }}
 }}"""
+
+
+def test_batches_compile_for_the_gpu():
+    if torch.version.cuda is None:
+        pytest.skip("needs NVRTC")
+    by_walk = {variant.walk: (launch, variant) for launch, _, variant, _ in planned_launches()}
+    for launch, variant in by_walk.values():
+        assert nvrtc.compile_for(cuda.batch_source(launch, variant, lambda at: at == 2), (9, 0))
 
 
 def test_generated_functors_under_sanitizers(tmp_path):

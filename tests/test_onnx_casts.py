@@ -144,6 +144,14 @@ def test_constant_input():
     exported.check(torch.ones(3))
 
 
+def test_transform_many():
+    def scaled(*tensors):
+        return torchops.transform_many(lambda x, k: x * k + 1, tensors, [2, 3])
+
+    exported = Exported(scaled, torch.ones(2, 3), torch.ones(4, dtype=torch.int64))
+    exported.check(torch.randn(5, 7), torch.arange(-200, 200))
+
+
 def test_cast_many():
     def casts(*tensors):
         return [

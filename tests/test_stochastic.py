@@ -127,6 +127,14 @@ def test_nan_with_every_bit_set(device, target):
     assert rounded(x.to(device), target).cpu().float().isnan().all()
 
 
+def test_a_transform_rounds_the_ends_of_bfloat16_as_a_cast_does(device):
+    words = [0x7F7E8000, 0x7F7F0000, 0x7F7F0001, 0x7F7F7FFF, 0x7F7F8000, 0x7F800000, 0x7FFFFFFF, 1]
+    ends = torch.tensor(words, dtype=torch.int32).view(torch.float32)
+    x = torch.randn(16, 64, 64, device=device)
+    x.diagonal(dim1=1, dim2=2).copy_(torch.cat([ends, -ends])[:, None])
+    oracle.assert_same(torchops.transform(rounded, x, seed=1), rounded(x, seed=1).cpu())
+
+
 def test_small_updates_accumulate(device):
     x = torch.ones(2048, dtype=torch.bfloat16, device=device)
     for _ in range(1000):

@@ -139,6 +139,15 @@ def test_transform(shape, walk):
     assert_pieces(got, blend, x, y.expand(shape))
 
 
+@past_the_limits
+@every_walk
+def test_transform_many(shape, walk):
+    xs = [counting(5), arranged(shape, walk), counting(3, 700)]
+    outs = [torch.zeros(x.shape, dtype=x.dtype, device="cuda") for x in xs]
+    for got, x in zip(torchops.transform_many(blend, xs, xs, out=outs), xs, strict=True):
+        assert_pieces(got, blend, x, x)
+
+
 def test_plain_transform():
     x = counting(2**32 + 3)
     assert_pieces(torchops.reference.transform(blend, x, x), blend, x, x)

@@ -23,18 +23,12 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 DisableTorchFunction = _C.DisableTorchFunction
 are_transforms_active = _C._are_functorch_transforms_active
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
+foreach_add_ = torch._foreach_add_
 has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
 # As torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Any = torch._disable_dynamo
-
-
-def add_to_each(tensors: list[torch.Tensor], value: float | torch.Tensor) -> None:
-    if isinstance(value, torch.Tensor):
-        torch._foreach_add_(tensors, value, alpha=1)
-    else:
-        torch._foreach_add_(tensors, value)
 
 
 def is_compiling() -> bool:

@@ -156,9 +156,7 @@ struct GeneralCast {
   TORCHOPS_INLINE void pick_neighbours(const IO& io, Pack<C, IO::lanes>& values) const {
     const CastRule& rule = source.rule;
     const u64 key = noise_key(rule.seed_address ? *rule.seed_address : rule.seed);
-    const auto& positions = io.template positions<kCastPosition>();
-    Pack<u32, IO::lanes> random;
-    TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, positions[e]);
+    const auto random = noise_of<kCastPosition>(io, key, 0);
     if constexpr (is_float<C>) {
       if (neighbours.has_own_subnormals()) {
         TORCHOPS_EACH_LANE(e, IO::lanes)

@@ -133,5 +133,31 @@ TORCHOPS_INLINE Carrier<To, From> pick_neighbour(From x, u32 random) {
   return neighbours.pick(convert<C>(x), random);
 }
 
+// The noise for a cursor's pack, whose positions are operand K plus `offset`.
+template <int K, class IO>
+TORCHOPS_INLINE Pack<u32, IO::lanes> noise_of(const IO& io, u64 key, u64 offset) {
+  const auto& positions = io.template positions<K>();
+  Pack<u32, IO::lanes> random;
+  TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, positions[e] + offset);
+  return random;
+}
+
+// Stochastic rounding to bfloat16. Up to its largest value, that is an addition and a shift.
+template <int N>
+TORCHOPS_INLINE Pack<bf16, N> noisy_bf16(const Pack<f32, N>& x, const Pack<u32, N>& random) {
+#ifdef TORCHOPS_AVX2
+  if constexpr (N % 16 == 0) {
+    if (__builtin_expect(are_within_bf16<N>(&x[0]), true)) {
+      Pack<bf16, N> y;
+      TORCHOPS_EACH_LANE(e, N / 16) add_and_shorten(&x[16 * e], &random[16 * e], &y[16 * e]);
+      return y;
+    }
+  }
+#endif
+  Pack<f32, N> picked;
+  TORCHOPS_EACH_LANE(e, N) picked[e] = pick_neighbour<bf16>(x[e], random[e]);
+  return convert<bf16>(picked);
+}
+
 }  // namespace TORCHOPS_ISA
 }  // namespace torchops::detail

@@ -130,6 +130,32 @@ struct Instruction<bf16, f32> {
   }
 };
 
+// Whether no value is NaN, or past the largest bfloat16.
+template <int N>
+TORCHOPS_INLINE bool are_within_bf16(const f32* x) {
+  typedef u32 Bits __attribute__((vector_size(32), aligned(4), may_alias));
+  Bits largest = reinterpret_cast<const Bits*>(x)[0] << 1;
+#pragma GCC unroll 4
+  for (int r = 1; r < N / 8; ++r) {
+    const Bits size = reinterpret_cast<const Bits*>(x)[r] << 1;
+    largest = largest > size ? largest : size;
+  }
+  return !__builtin_ia32_movmskps256(EightFloats((largest >> 1) + (0x7fffffff - 0x7f7f0000)));
+}
+
+// The high halves of 16 values, once the high halves of `random` are added to their low ones.
+TORCHOPS_INLINE void add_and_shorten(const f32* x, const u32* random, bf16* y) {
+  typedef u32 Bits __attribute__((vector_size(32), aligned(4), may_alias));
+  EightWords halves[2];
+#pragma GCC unroll 2
+  for (int r = 0; r < 2; ++r) {
+    const Bits fraction = reinterpret_cast<const Bits*>(random)[r] >> 16;
+    halves[r] = EightWords(reinterpret_cast<const Bits*>(x)[r] + fraction) >> 16;
+  }
+  asm("vpackssdw %1, %0, %0; vpermq $0xd8, %0, %0" : "+x"(halves[0]) : "x"(halves[1]));
+  *reinterpret_cast<EightWords*>(y) = halves[0];
+}
+
 // Each word as a signed byte, clamped, with the words of the four registers interleaved.
 TORCHOPS_INLINE EightWords packed(const EightWords (&words)[4]) {
   EightWords low, high;

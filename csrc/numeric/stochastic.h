@@ -21,13 +21,17 @@ TORCHOPS_INLINE u64 noise_key(u64 seed) {
 
 // 32 uniform bits: three multiply-xorshift rounds. The key enters both before and after the first,
 // so that two keys do not give one sequence in a different order.
-TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
-  u32 x = (u32(position) + u32(key)) * 0x9e3779b1u;
+TORCHOPS_INLINE u32 noise(u64 key, u32 low, u32 high) {
+  u32 x = (low + u32(key)) * 0x9e3779b1u;
   x ^= x >> 16;
-  x = x * 0x21f0aaadu + (u32(key >> 32) + u32(position >> 32) * 0x85ebca6bu) * 0x21f0aaadu;
+  x = x * 0x21f0aaadu + (u32(key >> 32) + high * 0x85ebca6bu) * 0x21f0aaadu;
   x ^= x >> 15;
   x *= 0x735a2d97u;
   return x ^ x >> 15;
+}
+
+TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
+  return noise(key, u32(position), u32(position >> 32));
 }
 
 // The values of a float format, as seen from the carrier type C. `pick` returns one of the two

@@ -49,8 +49,10 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   for (const Tensor* x : {&a, &b}) {
     if (x->unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return false;
   }
-  std::map<const void*, u64> fakes;
-  return address_of(a, fakes) == address_of(b, fakes) && same_steps(a, b);
+  const bool starts_alike = has_data(a) && has_data(b)
+                                ? a.const_data_ptr() == b.const_data_ptr()
+                                : a.is_alias_of(b) && a.storage_offset() == b.storage_offset();
+  return starts_alike && same_steps(a, b);
 }
 
 void check_overlap(c10::ArrayRef<Listed> lists) {

@@ -97,7 +97,9 @@ class Lists {
       if (!is_usual) plan(item, inputs).check_outs(outs);
       // Only an item's own input may be written, and so only one that no other item reads.
       for (size_t i = 0; i < inputs.size(); ++i) {
-        const auto is_this = [&](const Tensor& out) { return is_same_view(out, inputs[i]); };
+        const auto is_this = [&](const Tensor& out) {
+          return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
+        };
         const bool is_shared = item.run->columns[i].length < item.run->count;
         if (is_shared ? item.at > 0 : std::any_of(outs.begin(), outs.end(), is_this)) continue;
         read.push_back(inputs[i]);

@@ -61,6 +61,17 @@ void each_element(const Loop& loop, Visit visit) {
   }
 }
 
+template <class Hints, class F, class NestType>
+void emulate_tile(const F& f, const NestType& nest, const cuda::Tiling<F::operands>& tiling,
+                  u32 block, u32 shared_bytes) {
+  std::vector<char> shared(shared_bytes);
+  const cuda::Tile<F, Hints, NestType> tile(nest, tiling, block);
+  each_thread([&](u32 t) { tile.template copy<true>(shared.data(), t); });
+  each_thread([&](u32 t) { tile.compute(f, shared.data(), t); });
+  if (tiling.stages_outputs)
+    each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
+}
+
 // What the kernel for this walk and these hints does. Like that, it sees only its own operands.
 template <cuda::Walk Walk, class Hints, class F>
 void emulate(const F& f, const cuda::Launch& launch) {
@@ -75,12 +86,8 @@ void emulate(const F& f, const cuda::Launch& launch) {
     } else if constexpr (Walk == Walk::strided) {
       each_thread([&](u32 t) { strided_step<Hints>(f, nest, block, t); });
     } else {
-      std::vector<char> shared(launch.shared_bytes);
-      const Tile<F, Hints> tile(nest, reinterpret_cast<const Tiling<K>&>(launch.tiling), block);
-      each_thread([&](u32 t) { tile.template copy<true>(shared.data(), t); });
-      each_thread([&](u32 t) { tile.compute(f, shared.data(), t); });
-      if (!launch.tiling.stages_outputs) continue;
-      each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
+      const auto& tiling = reinterpret_cast<const Tiling<K>&>(launch.tiling);
+      emulate_tile<Hints>(f, nest, tiling, block, launch.shared_bytes);
     }
   }
 }

@@ -10,10 +10,39 @@ struct Described {
   std::vector<i64> strides;
 };
 
+// As the second item of a batch. Its slots differ from the functor's, and the last is fetched.
+template <class Item, class Hints, class F>
+void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Launch& launch) {
+  constexpr int kInputs = sizeof(Item::number) / 8;
+  const cuda::ItemLayout layout{variant.walk, kInputs, F::operands, variant.rank};
+  expect(layout.bytes() == sizeof(Item), "an item's size");
+  F common = f, own = f;
+  std::fill_n(common.number, kInputs, 0);
+  own.number[kInputs - 1] = u64(&f.number[kInputs - 1]);
+  cuda::Queue queue(layout.bytes(), [&](u32 blocks, u32 shared_bytes, const void* given) {
+    const auto batch = *static_cast<const cuda::Batch<Item>*>(given);
+    for (u32 block = 0; block < blocks; ++block) {
+      const cuda::Share share = cuda::share_of(batch, block);
+      const Item& item = batch.entry[share.entry];
+      if constexpr (same<decltype(item.geometry), cuda::Tiles<F::operands, Hints::rank>>) {
+        const auto& [nest, tiling] = item.geometry;
+        emulate_tile<Hints>(item.own(common), nest, tiling, share.block, shared_bytes);
+      } else {
+        each_thread([&](u32 t) {
+          cuda::shared_step<Hints>(item.own(common), item.geometry, share.block, t);
+        });
+      }
+    }
+  });
+  queue.add(variant.walk, 0);
+  layout.add(queue, own.number, launch);
+  queue.flush();
+}
+
 // Against the same functor on one element at a time, at several alignments.
-template <cuda::Walk Walk, class Hints, class F>
+template <cuda::Walk Walk, class Hints, class F, class Item>
 void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < 4; ++round) {
     F f;
     for (u64& slot : f.number) slot = rng();
     Loop loop;
@@ -37,7 +66,8 @@ void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
       expect(variant.lanes == F::gpu_lanes && variant.ragged == Hints::ragged, "the variant");
       for (int k = 0; k < loop.count; ++k)
         expect(variant.accesses[k] == Hints::access(k), "a hint");
-      emulate<Walk, Hints>(f, launch);
+      if (round < 3) emulate<Walk, Hints>(f, launch);
+      else emulate_item<Item, Hints>(f, variant, launch);
     });
     for (size_t k = 0; k < buffers.size(); ++k)
       expect(buffers[k].storage == wanted[k].storage, "an operand's bytes");

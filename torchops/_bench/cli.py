@@ -25,6 +25,7 @@ SUITES = (
     "header",
     "fused",
     "many",
+    "optim",
     "models",
     "sweep",
     "ort",

@@ -43,6 +43,8 @@ _KINDS = {
     r"fused .*(scale|saturate|stochastic)": r"cast with an option: \1",
     r"header ": "the C++ header",
     r"many (.*)": r"`cast_many`, \1",
+    r"optim transform_many(.*)": r"`transform_many`\1",
+    r"optim AdamW(.*)": r"`optim.AdamW`\1",
     r"models (.*)": r"ShuffleNetV2, \1",
     r"ort (.*)": r"ONNX Runtime, \1",
     r"(\w+) ": r"\1",
@@ -79,7 +81,8 @@ def _kind(case: str) -> str:
 
 def _own(cases: Sequence[Record]) -> list[str]:
     times = map(report.duration, sorted(seconds(case) or 0 for case in cases))
-    shares = sorted(filter(None, (ratio(case, COPY) for case in cases if case["clock"] != "wall")))
+    moving = (case for case in cases if case["clock"] != "wall" or case["suite"] == "optim")
+    shares = sorted(filter(None, (ratio(case, COPY) for case in moving)))
     spans = ([*times], [f"{share:.0%}" for share in shares])
     return [" to ".join(dict.fromkeys(span[:1] + span[-1:])) for span in spans]
 

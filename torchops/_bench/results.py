@@ -24,6 +24,8 @@ Record = dict[str, Any]
 _PEER_PACKAGES = (
     "triton",
     "liger-kernel",
+    "torchao",
+    "torch-optimi",
     "torchvision",
     "cupy-cuda12x",
     "cupy-cuda13x",

@@ -42,6 +42,7 @@ class Variable(NamedTuple):
     dtype: torch.dtype
     pack: str | None = None  # that it is a lane of
     unconverted: str | None = None  # for a cast, the expression that it converts
+    noisy: tuple[str, str] | None = None  # for float32 rounded to bfloat16, that and the noise
 
 
 class Sink(NamedTuple):
@@ -50,6 +51,7 @@ class Sink(NamedTuple):
     kind: str
     lane: str
     statement: str
+    noise: str | None = None  # the lane of a second pack, which the statement takes after the first
 
 
 class Writer:
@@ -82,8 +84,14 @@ class Writer:
         return self._define(at, _from_slot(node.dtype, f"number[{slot}]"))
 
     def noise(self, at: int, seed: Variable, stream: int, layout: int) -> Variable:
-        self._ask_for(at, Operand(Role.position, layout, torch.uint64))
-        return self._noise(at, seed, f"p{at}[e]", stream)
+        positions = Operand(Role.position, layout, torch.uint64)
+        if self.launch.domains[self.program.nodes[at].args[0]] != Domain.SCALAR:
+            self._ask_for(at, positions)
+            return self._noise(at, seed, f"p{at}[e]", stream)
+        given = f"io, noise_key({seed.name}), {stream}ull << kStreamShift"
+        k = self.launch.operands.index(positions)
+        self.before_lanes[at] = f"const auto p{at} = noise_of<{k}>({given});"
+        return self._define(at, f"p{at}[e]")
 
     def on_rows(self, at: int, node: Node, operands: list[Variable]) -> Variable:
         """The operations that pieces.py leaves."""
@@ -119,9 +127,11 @@ class Writer:
             return self._define(at, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
         value = f"u8({x.name})" if x.dtype == torch.bool else x.name
         value = f"saturate<{kind}>({value})" if saturate else value
+        is_noisy = noise and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
+        noisy = (value, noise.name) if noise and is_noisy else None
         value = f"pick_neighbour<{kind}>({value}, {noise.name})" if noise else value
         converted = _loaded(dtype, f"convert_one<{kind}>({value})")
-        return self._define(at, converted)._replace(unconverted=value)
+        return self._define(at, converted)._replace(unconverted=value, noisy=noisy)
 
     def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
         return self._define(at, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
@@ -218,6 +228,9 @@ class Writer:
         kind = STORED_AS[y.dtype]
         if self.launch.operands[k].grain == Grain.pair:
             return Sink(kind, y.name, f"io.template store<{k}>(paired({{}}));")
+        if y.noisy:
+            lane, noise = y.noisy
+            return Sink("f32", lane, f"io.template store<{k}>(noisy_bf16({{}}, {{}}));", noise)
         if y.unconverted and is_narrow_float(y.dtype):  # hardware narrows a pack at a time
             lane = f"before_narrowing({y.unconverted})"
             return Sink("f32", lane, f"io.template store<{k}>(convert<{kind}>({{}}));")
@@ -230,12 +243,15 @@ class Writer:
         lanes = [f"const auto v{at} = k{at}[e];" for at in recalled]
         lanes += (self.statements[at] for at in nodes)
         lanes += [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
+        noises = {k: sink.noise for k, sink in enumerate(sinks) if sink.noise}
+        lanes += [f"n{k}[e] = {noise};" for k, noise in noises.items()]
         return [
             *(f"const auto& k{at} = {pack};" for at, pack in recalled.items()),
             *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
             *(f"Pack<{sink.kind}, N> r{k};" for k, sink in enumerate(sinks)),
+            *(f"Pack<u32, N> n{k};" for k in noises),
             *block("TORCHOPS_EACH_LANE(e, N)", lanes),
-            *(sink.statement.format(f"r{k}") for k, sink in enumerate(sinks)),
+            *(sink.statement.format(f"r{k}", f"n{k}") for k, sink in enumerate(sinks)),
         ]
 
     def struct(self, *members: str) -> str:

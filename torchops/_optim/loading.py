@@ -30,9 +30,7 @@ def prepared(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[st
                 f"torchops.{OP}: state_dict must be AdamW's, got one whose weight decay is not "
                 "decoupled, as torch.optim.Adam saves"
             )
-        group |= {
-            name: own[name] for name in optimizer.defaults if name not in group and name in own
-        }
+        group |= {name: own[name] for name in optimizer.defaults if name not in group}
         group["state_dtype"] = own["state_dtype"] or group["state_dtype"]
     numbers = {number for group in groups for number in group["params"]}
     state = {at: _Sealed(x) if at in numbers else x for at, x in saved["state"].items()}

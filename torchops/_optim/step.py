@@ -13,6 +13,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._dtypes import wrap
+from torchops._extension import native
 from torchops._interop import lists
 from torchops._optim import settings
 from torchops._optim.settings import OP, Group
@@ -95,8 +96,10 @@ class Step:
         if self._wholes:
             torch.autograd.graph.increment_version(self._wholes)
         for device, steps in self._counters.items():
-            taken = 1 if self._found_inf is None else (_on(device, self._found_inf) == 0).float()
-            _torch.add_to_each(steps, taken)
+            if self._found_inf is not None:
+                _torch.foreach_add_(steps, (_on(device, self._found_inf) == 0).float(), alpha=1)
+            elif not native.count_up(steps):
+                _torch.foreach_add_(steps, 1)
 
 
 def _sorted(group: Group, first: int, state: States) -> list[list[Member]]:

@@ -11,9 +11,9 @@ from torchops._program import casts
 from torchops._program.graph import Graph, Value
 from torchops._program.program import Node
 
-# One word of noise serves an element's parameter and moments. Each further use multiplies it by
-# this odd number, which leaves it uniform; so every rounding is right on average.
-_REDRAW = 0x9E3779B1
+# One word of noise serves an element's parameter and moments. The top bits decide a rounding, and
+# each shifts others there. The largest second moment shares its bits, and so stays the larger.
+_SHIFTS = (0, 8, 16, 16)
 
 
 class Form(NamedTuple):
@@ -69,14 +69,12 @@ def program(form: Form) -> str:
 
     # Elements are numbered in row-major order, so that no layout changes their noise.
     numbered = graph.row_major(layouts[0])
-    noise = graph.add(
-        Node("noise", torch.uint32, ((seed + step.to(torch.int64)).index,), (0, numbered))
-    )
+    seed += step.to(torch.int64)
+    noise = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
     outputs = []
-    for x, dtype in zip(results, [form.parameter, *dtypes[2:]], strict=False):
+    for x, dtype, shift in zip(results, [form.parameter, *dtypes[2:]], _SHIFTS, strict=False):
         is_noisy = form.is_stochastic and dtype.itemsize < wide.itemsize
-        outputs.append(casts.converted(x, dtype, False, noise if is_noisy else None))
-        noise = noise * _REDRAW
+        outputs.append(casts.converted(x, dtype, False, noise << shift if is_noisy else None))
     outputs += [results[-1].to(form.gradient)] * form.is_scaled
     layout = graph.layout(layouts)
     return graph.finish([(y, layout) for y in outputs]).text()

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../numeric/pack.h"
+#include "../../numeric/stochastic.h"
 #include "traffic.h"
 #include "tuning.h"
 
@@ -63,8 +64,11 @@ struct Cursor {
   }
 
   template <int K>
-  TORCHOPS_HOST const Pack<u64, lanes>& positions() const {
-    return load<u64, K>();
+  TORCHOPS_HOST Pack<u64, lanes> positions() const {
+    if (!traffic.counts) return load<u64, K>();
+    Pack<u64, lanes> counted;
+    TORCHOPS_EACH_LANE(e, lanes) counted[e] = immediate<K>() + pack * lanes + e;
+    return counted;
   }
 
   template <int K>
@@ -91,6 +95,22 @@ struct Cursor {
     }
   }
 };
+
+// As in convert.h, but a run of positions shares its high half, and so needs only 32-bit lanes.
+template <int K>
+TORCHOPS_HOST Pack<u32, kLanes> noise_of(const Cursor& io, u64 key, u64 offset) {
+  const u64 first = io.immediate<K>() + io.pack * kLanes + offset;
+  Pack<u32, kLanes> random;
+  if (io.traffic.counts && u32(first) <= u32(-kLanes)) {
+    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, u32(first) + e, u32(first >> 32));
+  } else if (io.traffic.counts) {
+    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, first + e);
+  } else {
+    const auto& listed = io.load<u64, K>();
+    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, listed[e] + offset);
+  }
+  return random;
+}
 
 template <class F>
 void run_packs(const void* functor, char* const* data, i64 packs, Traffic traffic) {

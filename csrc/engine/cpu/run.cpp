@@ -21,8 +21,9 @@ struct Task {
 };
 
 // Bytes an element, as the kernel sees the operand.
-int width(const Operand& x) {
-  return x.role == Role::immediate ? 0 : x.role == Role::position ? sizeof(u64) : x.size;
+int width(const Operand& x, Traffic traffic) {
+  if (x.role == Role::position) return traffic.counts ? 1 : sizeof(u64);
+  return x.role == Role::immediate ? 0 : x.size;
 }
 
 // Fewer elements than a pack go through padded copies. The padding repeats the first element, so
@@ -33,9 +34,12 @@ void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count)
   char* pointers[kMaxOperands];
   const Loop& loop = task.loop;
   for (int k = 0; k < loop.count; ++k) {
-    const int size = width(loop.operand[k]);
-    pointers[k] = size == 0 ? data[k] : padded[k];
-    if (size == 0 || loop.operand[k].role == Role::output) continue;
+    const Operand& x = loop.operand[k];
+    const int size = width(x, task.traffic);
+    const bool is_value = size == 0 || (x.role == Role::position && task.traffic.counts);
+    pointers[k] = is_value ? reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + first * size)
+                           : padded[k];
+    if (is_value || x.role == Role::output) continue;
     with_size(size, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const T* from = reinterpret_cast<const T*>(data[k]) + first;
@@ -43,7 +47,7 @@ void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count)
       std::copy_n(from, count, reinterpret_cast<T*>(padded[k]));
     });
   }
-  task.kernel(task.functor, pointers, 1, {});
+  task.kernel(task.functor, pointers, 1, {false, false, task.traffic.counts});
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     if (x.role == Role::output) std::memcpy(data[k] + first * x.size, padded[k], count * x.size);
@@ -63,7 +67,7 @@ void run_span(const Task& task, char* const* data, i64 first, i64 last) {
   }
   char* pointers[kMaxOperands];
   for (int k = 0; k < loop.count; ++k) {
-    const u64 address = reinterpret_cast<u64>(data[k]) + first * width(loop.operand[k]);
+    const u64 address = reinterpret_cast<u64>(data[k]) + first * width(loop.operand[k], traffic);
     pointers[k] = reinterpret_cast<char*>(address);
     if (loop.operand[k].role == Role::output && address % 32 != 0) traffic.streams = false;
   }
@@ -193,7 +197,7 @@ void run_blocks(const Task& task, i64 columns, i64 rows, i64 begin, i64 end) {
       for (int d = 0; d < loop.rank; ++d) block.address += index[d] * x.stride[d];
       const bool is_one_run = block.rows == 1 || x.stride[1] == block.columns * x.size;
       const bool direct = x.role == Role::immediate || (is_adjacent(x) && (by_runs || is_one_run));
-      down[k] = direct ? x.stride[1] : block.columns * width(x);
+      down[k] = direct ? x.stride[1] : block.columns * width(x, task.traffic);
       data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + k * kBufferBytes;
       if (direct || held[k] == block) continue;  // a broadcast operand is often there already
       held[k] = block;
@@ -229,10 +233,8 @@ bool worth_streaming(const Loop& loop) {
 
 void run(Kernel kernel, const void* functor, const Loop& given, int cost) {
   const i64 grain = std::max(kGrain / cost, kBlock);
-  const bool counts = std::any_of(given.operand, given.operand + given.count,
-                                  [](const Operand& x) { return x.role == Role::position; });
-  if (given.is_flat() && !counts) {
-    const Task task{kernel, functor, given, {false, worth_streaming(given)}};
+  if (given.is_flat()) {
+    const Task task{kernel, functor, given, {false, worth_streaming(given), true}};
     char* data[kMaxOperands];
     for (int k = 0; k < given.count; ++k)
       data[k] = reinterpret_cast<char*>(given.operand[k].address);

@@ -1,4 +1,4 @@
-// How an elementwise CPU kernel treats the caches.
+// How an elementwise CPU kernel reaches its operands.
 #pragma once
 
 namespace torchops::detail::cpu {
@@ -6,6 +6,7 @@ namespace torchops::detail::cpu {
 struct Traffic {
   bool prefetches = false;
   bool streams = false;  // stores bypass the cache; the outputs are then 32-byte aligned
+  bool counts = false;   // in place of a list of positions, the pointer holds the first of a run
 };
 
 }  // namespace torchops::detail::cpu

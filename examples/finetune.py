@@ -1,0 +1,105 @@
+"""Fine-tunes a language model with transformers.Trainer: in float32, and in bfloat16 both ways.
+
+It needs transformers and accelerate, downloads HuggingFaceTB/SmolLM2-135M-Instruct, and wants a
+GPU. The text is the Python language reference that comes with Python. `--chart FILE` draws the
+losses, with matplotlib.
+"""
+
+import argparse
+import gc
+import tempfile
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import torchops
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUNS = {
+    "float32": (torch.float32, "nearest"),
+    "bfloat16, nearest": (torch.bfloat16, "nearest"),
+    "bfloat16, stochastic": (torch.bfloat16, "stochastic"),
+}
+
+Examples = list[dict[str, torch.Tensor]]
+
+
+class Outcome(NamedTuple):
+    losses: dict[int, float]  # on text that is held out, by step
+    held_bytes: int  # of the parameters, their gradients and the optimizer's state
+    peak_bytes: int  # on a GPU
+
+
+def examples(model: str, length: int) -> Examples:
+    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
+    tokens = AutoTokenizer.from_pretrained(model)("\n\n".join(paragraphs), verbose=False).input_ids
+    return [{"input_ids": x, "labels": x} for x in torch.tensor(tokens).split(length)[:-1]]
+
+
+def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: int) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = TrainingArguments(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=4,
+            lr_scheduler_type="constant",
+            eval_strategy="steps",
+            eval_steps=0.1,
+            eval_on_start=True,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = Trainer(
+            AutoModelForCausalLM.from_pretrained(model, dtype=dtype),
+            settings,
+            train_dataset=[x for at, x in enumerate(data) if at % 20],
+            eval_dataset=data[::20][:16],
+            optimizer_cls_and_kwargs=(torchops.optim.AdamW, {"lr": 1e-5, "rounding": rounding}),
+        )
+        trainer.train()
+    history = trainer.state.log_history
+    state = [x for own in trainer.optimizer.state.values() for x in own.values()]
+    return Outcome(
+        {entry["step"]: entry["eval_loss"] for entry in history if "eval_loss" in entry},
+        sum(x.nbytes for x in (*trainer.model.parameters(), *trainer.model.parameters(), *state)),
+        torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
+    )
+
+
+def main(model: str = MODEL, steps: int = 200, length: int = 256) -> dict[str, Outcome]:
+    data, outcomes = examples(model, length), {}
+    for name, (dtype, rounding) in RUNS.items():
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        outcomes[name] = train(model, data, dtype, rounding, steps)
+    for name, (losses, held, peak) in outcomes.items():
+        print(
+            f"{name:<21} loss {losses[0]:.3f} to {losses[steps]:.3f}; "
+            f"{held / 1e9:.2f} GB held, {peak / 1e9:.2f} GB at the GPU's peak"
+        )
+    return outcomes
+
+
+def draw(outcomes: dict[str, Outcome], path: str) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rc("svg", fonttype="none")
+    figure, axes = pyplot.subplots(figsize=(5.6, 3.2), layout="constrained")
+    for (name, outcome), style in zip(outcomes.items(), ("-", ":", "--"), strict=True):
+        axes.plot(list(outcome.losses), list(outcome.losses.values()), style, label=name)
+    axes.set(xlabel="step", ylabel="loss on held-out text")
+    axes.legend()
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--chart", metavar="FILE")
+    options = parser.parse_args()
+    results = main(options.model)
+    if options.chart:
+        draw(results, options.chart)

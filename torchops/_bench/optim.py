@@ -1,0 +1,146 @@
+"""An optimizer's step on a model's parameters, and transform_many on the same lists."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchops
+from torchops._bench import data, gpu
+from torchops._bench.case import (
+    COMPILE,
+    COPY,
+    OURS,
+    Call,
+    Case,
+    Config,
+    Contender,
+    Deferred,
+    Work,
+    at_most,
+    speedup,
+)
+from torchops._dtypes import name_of
+
+FUSED, _FOREACH = "torch fused", "foreach"
+BF16, F32 = torch.bfloat16, torch.float32
+
+Shapes = list[tuple[int, ...]]
+
+
+def _decoder(layers: int, width: int, keys: int, inner: int, words: int, heads: int) -> Shapes:
+    """A Llama's parameters. With two `heads`, its output layer is not tied to the embedding."""
+    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    layer: Shapes = [*attention, (inner, width), (inner, width), (width, inner), (width,), (width,)]
+    return [*[(words, width)] * heads, *layer * layers, (width,)]
+
+
+def _convolutions() -> Shapes:
+    """About those of ResNet-50."""
+    shapes: Shapes = []
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for shape in [(width, 4 * width, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]:
+            shapes += [shape, shape[:1], shape[:1]] * blocks
+    return shapes
+
+
+_MODELS = {
+    "135M": _decoder(30, 576, 192, 1536, 49152, 1),  # SmolLM2, with 272 tensors
+    "1B": _decoder(16, 2048, 2048, 5632, 32000, 2),
+    "convolutions, channels_last": _convolutions(),
+}
+
+
+def cases(config: Config) -> Iterator[Case]:
+    def case(model: str, dtype: torch.dtype, *targets: Any, graph: bool = False) -> Case:
+        name = f"AdamW, {model}, {name_of(dtype)}" + ", CUDA graph" * graph
+        return Case(name, partial(_step, config, model, dtype, graph), targets)
+
+    level = speedup("AdamW, against torch's fused step", 1, FUSED)
+    if config.cuda:
+        label = "AdamW, 135M in bfloat16"
+        yield case("135M", BF16, at_most(label, 1.1e-3), speedup(label, 2, FUSED))
+        yield case("135M", BF16, level, graph=True)
+        yield case("1B", BF16, speedup("AdamW, 1B", 0.9, COPY))
+        yield case("1B", F32, level, speedup("AdamW, 1B", 0.9, COPY))
+    else:
+        yield case("135M", BF16, level)
+    yield case("135M", F32, level)
+    yield case("convolutions, channels_last", BF16, level)
+    yield Case("transform_many, 135M, bfloat16", partial(_average, config))
+
+
+def _parameters(config: Config, model: str, dtype: torch.dtype) -> list[Tensor]:
+    shapes = _MODELS[model]
+    if config.quick:
+        shapes = [tuple(min(size, 48) for size in shape) for shape in shapes[:12]]
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        x = data.random(shape, dtype, config.device, between=(-1, 1))
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    params = list(map(draw, shapes))
+    for p in params:
+        p.requires_grad_().grad = draw(p.shape)
+    return params
+
+
+def _step(config: Config, model: str, dtype: torch.dtype, graph: bool) -> Work:
+    """The contenders share the parameters, and each has its own state."""
+    params = _parameters(config, model, dtype)
+    ours = torchops.optim.AdamW(params, capturable=graph)
+
+    def peer(module: str, name: str, **options: Any) -> Contender:
+        def make() -> Call:
+            return getattr(importlib.import_module(module), name)(params, 1e-3, **options).step  # type: ignore[no-any-return]
+
+        return Deferred(make)
+
+    def check() -> None:
+        exact = [p.detach().to(F32, copy=True) for p in params[-9:]]
+        for copy, p in zip(exact, params[-9:], strict=True):
+            copy.grad = p.grad.float()  # type: ignore[union-attr]
+        torch.optim.AdamW(exact).step()
+        ours.step()
+        for p, wanted in zip(params[-9:], exact, strict=True):
+            torch.testing.assert_close(
+                p.float(), wanted, rtol=2 * torch.finfo(dtype).eps, atol=1e-6
+            )
+
+    contenders = {
+        OURS: ours.step,
+        FUSED: peer("torch.optim", "AdamW", fused=True, capturable=graph),
+    }
+    if graph:
+        contenders = {name: gpu.graphed(step) for name, step in contenders.items()}
+    else:
+        contenders["optimi"] = peer("optimi", "AdamW")
+    # torchao compiles its step, for each shape.
+    if config.cuda and dtype == BF16 and model in ("135M", "1B") and not graph:
+        if COMPILE not in config.skip:
+            contenders["torchao"] = peer("torchao.optim", "_AdamW", bf16_stochastic_round=True)
+    return Work(contenders, check, "wall", 7 * sum(p.nbytes for p in params), lean=not graph)
+
+
+def _toward(average: Tensor, x: Tensor, decay: float) -> Tensor:
+    return average + (1 - decay) * (x - average)
+
+
+def _average(config: Config) -> Work:
+    """A moving average of the weights."""
+    weights, averages = ([p.detach() for p in _parameters(config, "135M", BF16)] for _ in range(2))
+
+    def ours() -> Any:
+        return torchops.transform_many(_toward, averages, weights, 0.75, out=averages)
+
+    def check() -> None:
+        wanted = _toward(averages[-2].float(), weights[-2].float(), 0.75).to(BF16)
+        data.assert_same(ours()[-2], wanted)
+
+    contenders = {OURS: ours, _FOREACH: lambda: torch._foreach_lerp_(averages, weights, 0.25)}
+    return Work(contenders, check, "wall", 3 * sum(x.nbytes for x in weights))

@@ -80,8 +80,11 @@ def case(number, launch, planned, variant):
     return f"""
 namespace case{number} {{
 {writer.engine_functor(variant.lanes)}{cuda.hints(launch, variant)}{item}
+namespace batched {{
+{writer.engine_functor(variant.lanes, is_batched=True)}
+}}
 void check() {{
-  check_generated<cuda::Walk::{variant.walk.name}, Hints, Functor, Item>(
+  check_generated<cuda::Walk::{variant.walk.name}, Hints, Functor, batched::Functor, Item>(
       {listed(planned.sizes)}, {listed(operands)});
 }}
 }}"""

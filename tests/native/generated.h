@@ -26,10 +26,10 @@ void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Launch& 
       const Item& item = batch.entry[share.entry];
       if constexpr (same<decltype(item.geometry), cuda::Tiles<F::operands, Hints::rank>>) {
         const auto& [nest, tiling] = item.geometry;
-        emulate_tile<Hints>(item.own(common), nest, tiling, share.block, shared_bytes);
+        emulate_tile<Hints>(item.own(common).prepare(), nest, tiling, share.block, shared_bytes);
       } else {
         each_thread([&](u32 t) {
-          cuda::shared_step<Hints>(item.own(common), item.geometry, share.block, t);
+          cuda::shared_step<Hints>(item.own(common).prepare(), item.geometry, share.block, t);
         });
       }
     }
@@ -40,7 +40,7 @@ void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Launch& 
 }
 
 // Against the same functor on one element at a time, at several alignments.
-template <cuda::Walk Walk, class Hints, class F, class Item>
+template <cuda::Walk Walk, class Hints, class F, class Batched, class Item>
 void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
   for (int round = 0; round < 4; ++round) {
     F f;
@@ -67,7 +67,7 @@ void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
       for (int k = 0; k < loop.count; ++k)
         expect(variant.accesses[k] == Hints::access(k), "a hint");
       if (round < 3) emulate<Walk, Hints>(f, launch);
-      else emulate_item<Item, Hints>(f, variant, launch);
+      else emulate_item<Item, Hints>(bit_cast<Batched>(f), variant, launch);
     });
     for (size_t k = 0; k < buffers.size(); ++k)
       expect(buffers[k].storage == wanted[k].storage, "an operand's bytes");

@@ -102,7 +102,7 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
 
 def batch_source(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
     writer = Writer(launch)
-    functor = writer.engine_functor(variant.lanes) + hints(launch, variant)
+    functor = writer.engine_functor(variant.lanes, is_batched=True) + hints(launch, variant)
     body = functor + item(launch, variant, fetches) + _BATCH_ENTRY
     return unit(writer, "engine/cuda/batches.cuh", body)
 

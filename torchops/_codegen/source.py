@@ -180,17 +180,27 @@ class Writer:
         ]
         return "\n".join(lines)
 
-    def engine_functor(self, gpu_lanes: int) -> str:
-        """Loads packs, computes lane by lane, and stores only after everything has been read."""
+    def engine_functor(self, gpu_lanes: int, *, is_batched: bool = False) -> str:
+        """Loads packs, computes lane by lane, and stores only after everything has been read.
+
+        A thread of a batch takes several packs, and calls `prepare` for the scalars only once.
+        """
         sinks = [self.store(k, y) for k, y in enumerate(self.results)]
-        scalars, elements = (self.nodes_in(domain) for domain in (Domain.SCALAR, Domain.ELEMENT))
-        body = ["constexpr int N = IO::lanes;", *(self.statements[at] for at in scalars)]
-        body += self.pack_step(elements, sinks)
+        scalars = [self.statements[at] for at in self.nodes_in(Domain.SCALAR)]
+        pack = [
+            "constexpr int N = IO::lanes;",
+            *self.pack_step(self.nodes_in(Domain.ELEMENT), sinks),
+        ]
+        members = block("TORCHOPS_FUNCTOR void operator()(const IO& io) const", scalars + pack)
+        members.insert(0, "template <class IO>")
+        if is_batched:
+            each = block("[=](auto io) TORCHOPS_STEP", ["using IO = decltype(io);", *pack])
+            body = [*scalars, "return cuda::prepared(*this,", *each, ");"]
+            members = block("TORCHOPS_FUNCTOR auto prepare() const", body)
         return self.struct(
             f"static constexpr int operands = {len(self.launch.operands)}, "
             f"outputs = {len(self.results)}, gpu_lanes = {gpu_lanes};",
-            "template <class IO>",
-            *block("TORCHOPS_FUNCTOR void operator()(const IO& io) const", body),
+            *members,
         )
 
     def scalar_functor(self) -> str:

@@ -1,6 +1,7 @@
 // The GPU side of a batch: each block finds its loop, and takes an ordinary walk over it.
 #pragma once
 
+#include "../uses.h"
 #include "walks.cuh"
 
 namespace torchops::detail::cuda {
@@ -44,6 +45,18 @@ TORCHOPS_INLINE void batch_step(const F& f, const Batch<Entry>& batch, u32 block
   shared_step<NoHints>(f, batch.entry[share.entry], share.block, thread);
 }
 
+// What remains of a generated functor F once its scalars are computed. The compiler would compute
+// them again for each pack of a thread, if they hold a division or a math function.
+template <class F, class Step>
+struct Prepared : Step {
+  static constexpr int operands = F::operands, outputs = F::outputs, gpu_lanes = F::gpu_lanes;
+};
+
+template <class F, class Step>
+TORCHOPS_TEAM Prepared<F, Step> prepared(const F&, const Step& step) {
+  return {step};
+}
+
 // The entry for a generated functor: a loop, and its own values for the functor's first slots.
 // `Fetched` has a size for each. Unless that is 0, the slot holds the address of so many bytes.
 template <class Geometry, int... Fetched>
@@ -77,7 +90,7 @@ template <class Hints, class F, class Entry>
 TORCHOPS_DEVICE void run_item(const F& f, const Batch<Entry>& batch) {
   const Share share = share_of(batch, blockIdx.x);
   const Entry& item = batch.entry[share.entry];
-  shared_step<Hints>(item.own(f), item.geometry, share.block, threadIdx.x);
+  shared_step<Hints>(item.own(f).prepare(), item.geometry, share.block, threadIdx.x);
 }
 
 template <class F, class Entry>

@@ -1,8 +1,8 @@
 // The Python module.
 #include "cast/cast.h"
 #include "python/compiler.h"
-#include "python/counters.h"
 #include "python/guards.h"
+#include "python/lists.h"
 #include "python/schemes.h"
 #include "python/short_cuts.h"
 #include "python/thread_state.h"
@@ -12,6 +12,7 @@ namespace torchops::detail::ops {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_short_cuts(module);
   bind_guards(module);
+  bind_lists(module);
   bind_compiler(module);
   bind_thread_state(module);
 
@@ -20,7 +21,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("reference_convert_halfs", wrap_pybind_function_no_gil(reference_convert_halfs));
   module.def("reference_shuffle_channel", wrap_pybind_function_no_gil(reference_shuffle_channel));
   module.def("reference_transform", wrap_pybind_function_no_gil(reference_transform));
-  module.def("count_up", count_up);
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });

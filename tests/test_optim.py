@@ -346,9 +346,10 @@ def test_parameters_that_share_memory_are_refused():
     with pytest.raises(ValueError, match="each parameter once, but 5 is 1 again"):
         AdamW([*params, params[1]])
     optimizer = AdamW([*params, params[0].detach()[3].requires_grad_()])
-    with pytest.raises(ValueError, match="(?s)of item [05] overlaps.*an item is a parameter"):
+    with pytest.raises(ValueError, match="AdamW: parameter [05] overlaps parameter [05] in memory"):
         train(optimizer, 1)
     assert_close(params, parameters(), rtol=0, atol=0)
+    assert not optimizer.state
 
 
 @pytest.mark.cuda

@@ -3,9 +3,15 @@
 import copy
 import io
 
+import numpy
 import pytest
 import torch
 from test_optim import BF16, F16, F32, assert_follows, assert_same, contents, parameters, train
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.testing import assert_close
 
 from torchops.optim import AdamW
@@ -66,6 +72,29 @@ def test_a_given_state_dtype_outranks_the_saved_one():
     assert {contents(narrow)[0][name].dtype for name in ("exp_avg", "exp_avg_sq")} == {BF16}
 
 
+@pytest.mark.parametrize("change", ["amsgrad", "state_dtype", "model", "one moment"])
+def test_a_run_resumes_after_a_change_between_steps(change):
+    optimizer = train(AdamW(params := parameters(), seed=numpy.int64(3)), 2)
+    if change == "model":
+        for p in params:
+            p.data, p.grad = p.data.bfloat16(), None
+    elif change == "one moment":
+        optimizer.state[params[0]]["exp_avg_sq"] = optimizer.state[params[0]]["exp_avg_sq"].double()
+    else:
+        optimizer.param_groups[0][change] = {"amsgrad": True, "state_dtype": BF16}[change]
+    assert_same(train(resumed(optimizer), 3), train(optimizer, 3))
+
+
+def test_a_whole_state_for_a_distributed_checkpoint():
+    model = torch.nn.Linear(3, 4, dtype=BF16)
+    first, second = train(AdamW(model.parameters(), state_dtype=F32), 2), AdamW(model.parameters())
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    saved = get_optimizer_state_dict(model, first, options=options)
+    model.zero_grad()
+    set_optimizer_state_dict(model, second, saved, options=options)
+    assert_same(first, second)
+
+
 def test_hooks_see_ordinary_state_and_the_saved_state_stays():
     saved = train(torch.optim.AdamW(parameters()), 1).state_dict()
     saved["state"][0]["step"] = 1  # as torch 1.11 saved it
@@ -82,7 +111,8 @@ def test_hooks_see_ordinary_state_and_the_saved_state_stays():
     [
         (lambda: AdamW(parameters()[::-1]), r"parameter 0 an exp_avg of shape \(33, 70\)"),
         (lambda: AdamW(parameters()[:2]), "doesn't match the size"),
-        (lambda: torch.optim.SGD(parameters(), momentum=0.9), "no 'step' for parameter 0"),
+        (lambda: torch.optim.SGD(parameters(), momentum=0.9), "without betas"),
+        (lambda: torch.optim.Adamax(parameters()), "no 'exp_avg_sq' for parameter 0"),
         (lambda: torch.optim.Adam(parameters(), weight_decay=0.1), "not decoupled"),
     ],
 )

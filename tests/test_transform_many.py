@@ -143,6 +143,15 @@ def test_each_item_takes_its_own_branch(device):
         assert_all_same(transform_many(fn, xs, ks), [*map(fn, xs, ks)])
 
 
+def test_items_differ_in_what_fn_reads_of_them(device):
+    xs = drawn(device, shapes=[(3,)] * 4)
+    for at, x in enumerate(xs):
+        x.gain = at
+    for fn in (lambda x, y: x * x.gain, lambda x, y: x + 1 if x is y else x - 1):
+        for _ in range(2):
+            assert_all_same(transform_many(fn, xs, xs[2]), [fn(x, xs[2]) for x in xs])
+
+
 def test_changing_numbers_and_sizes_need_no_trace(device, traces):
     def fn(x, rate, own):
         return x * (1 - rate) + own * 2
@@ -264,13 +273,21 @@ BAD_CALLS = {
         ValueError,
         lambda xs, ys, out: transform_many(torch.neg, replaced(xs, 2, out[0]), out=out),
     ),
-    r"out of item 1 overlaps args\[1\] in": (
+    r"out of item 1 overlaps args\[1\]": (
         ValueError,
         lambda xs, ys, out: transform_many(affine, xs, out[1], 1, out=out),
     ),
     "fn must be elementwise": (
         ValueError,
         lambda xs, ys, out: transform_many(lambda x: x.softmax(-1), xs, out=out),
+    ),
+    "in item 1, .*complex64": (
+        TypeError,
+        lambda xs, ys, out: transform_many(torch.neg, replaced(xs, 1, xs[1] * 1j), out=out),
+    ),
+    "in item 2": (
+        TypeError,
+        lambda xs, ys, out: transform_many(affine, xs, replaced(ys, 2, None), 1, out=out),
     ),
     "for every item": (
         ValueError,
@@ -318,8 +335,8 @@ def test_opcheck(device):
     "at, wrong, message",
     [
         (0, lambda inputs: inputs[:-1], "inputs must hold as many"),
-        (1, lambda programs: programs + "\n" + programs, "programs must hold a line"),
-        (1, lambda programs: "", "programs must hold a line"),
+        (1, lambda programs: f"{programs}\t{programs}", "programs must hold a program"),
+        (1, lambda programs: "", "programs must hold a program"),
         (2, lambda counts: [0], "counts must hold positive"),
         (3, lambda lengths: [2, *lengths[1:]], "lengths must hold 1 or the count"),
         (3, lambda lengths: lengths[:-1], "lengths must hold 1 or the count"),

@@ -29,7 +29,7 @@ def blend(m, g, weight):
 def update(p, m, g, rate, seed):
     m = blend(m.float(), g, 0.25)
     m.mul_(0.5)
-    return torchops.cast(p - (rate * 2) * m, p.dtype, rounding="stochastic", seed=seed), m
+    return torchops.cast(p - rate * m * 2, p.dtype, rounding="stochastic", seed=seed), m
 
 
 def state(device):
@@ -89,7 +89,7 @@ def test_lists_of_numbers_and_a_modules_tensors(device):
 
     @torch.no_grad()
     def call(xs, ks):
-        return transform_many(lambda x, k: x * k + layer.weight, xs, ks)
+        return transform_many(lambda x, k: x * (k + 1) + layer.weight, xs, ks)
 
     for ks in ([1, 2.5, 3, 4], [5, 0.5, 6, 7]):
         got = torch.compile(call, backend="aot_eager", fullgraph=True)(xs, ks)

@@ -5,11 +5,10 @@ Values, shapes and devices are checked by the operators themselves.
 
 from __future__ import annotations
 
-import itertools
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -174,8 +173,3 @@ def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def has_sharded(*values: object) -> bool:
     """Whether one is a DTensor. Importing that class would take most of a second."""
     return any(type(value).__name__ == "DTensor" for value in values)
-
-
-def holds_sharded(lists: Iterable[Iterable[object]]) -> bool:
-    """`has_sharded`, for long lists."""
-    return any(kind.__name__ == "DTensor" for kind in set(map(type, itertools.chain(*lists))))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchops import _torch
-from torchops._optim import loading as _loading
+from torchops._optim import saving as _saving
 from torchops._optim import settings as _settings
 from torchops._optim.step import Step as _Step
 
@@ -88,10 +88,15 @@ class AdamW(torch.optim.Optimizer):
             _Step(self.state, *scaler).take(self.param_groups)
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """As that of torch.optim.AdamW, with this one's three further settings in each group."""
+        with self.register_state_dict_post_hook(_saving.to_save, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes that of torch.optim.AdamW. The moments get `state_dtype`."""
-        with self.register_load_state_dict_pre_hook(_loading.prepared):
+        with self.register_load_state_dict_pre_hook(_saving.to_load):
             super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_loading.finished(state))
+        super().__setstate__(_saving.unsealed(state))

@@ -1,6 +1,8 @@
 // The argument checks that the operators share. They take real and fake tensors alike.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "tensors.h"
 
 namespace torchops::detail::ops {
@@ -49,7 +51,7 @@ struct Listed {
   Argument argument;
   TensorList tensors;
   Reuse reuse = Reuse::never;
-  c10::ArrayRef<Argument> names = {};  // if given, one for each, in place of `argument`
+  c10::function_ref<Argument(size_t)> name_of = nullptr;  // if given, in place of `argument`
 };
 
 // Whether they have the same address, shape, strides and element size.

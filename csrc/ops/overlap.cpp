@@ -37,7 +37,7 @@ struct Use {
 
   const Tensor& tensor() const { return list->tensors[at]; }
   Argument name() const {
-    if (!list->names.empty()) return list->names[at];
+    if (list->name_of) return list->name_of(at);
     return {list->argument.op, list->argument.name, list->argument.index < 0 ? -1 : i64(at)};
   }
 };

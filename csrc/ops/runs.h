@@ -15,6 +15,7 @@ struct Run {
   std::shared_ptr<Program> program;
   size_t count;
   c10::SmallVector<Column, 16> columns;  // one for each of the program's inputs
+  Members shared;                        // the inputs that are one tensor for several items
 };
 
 inline std::vector<Run> runs_of(TensorList inputs, std::string_view programs,
@@ -28,24 +29,25 @@ inline std::vector<Run> runs_of(TensorList inputs, std::string_view programs,
   size_t tensors = 0, items = 0;
   for (const int64_t count : counts) {
     require(count > 0, "counts", "positive numbers");
-    require(!programs.empty(), "programs", "a line for each count");
-    const std::string_view line = programs.substr(0, programs.find('\n'));
-    programs.remove_prefix(std::min(line.size() + 1, programs.size()));
-    Run& run = runs.emplace_back(Run{Program::find(line), size_t(count)});
+    require(!programs.empty(), "programs", "a program for each count");
+    const std::string_view text = programs.substr(0, programs.find('\t'));
+    programs.remove_prefix(std::min(text.size() + 1, programs.size()));
+    Run& run = runs.emplace_back(Run{Program::find(text), size_t(count)});
     TORCH_CHECK_VALUE(!run.program->has_rows && run.program->folds.none(),
                       "torchops.transform_many: fn must be elementwise, but works on rows (a "
-                      "reduction, a slice, a row's length or quantisation); call "
+                      "reduction, a slice or quantisation); call "
                       "torchops.transform for each item");
     items += count;
     require(items <= places.size(), "places", "a number for each item");
     for (size_t k = 0; k < run.program->inputs.size(); ++k, lengths = lengths.slice(1)) {
       require(!lengths.empty() && (lengths[0] == 1 || lengths[0] == count), "lengths",
               "1 or the count for each input of each program");
+      run.shared[k] = lengths[0] < count;
       run.columns.push_back({tensors, size_t(lengths[0])});
       tensors += lengths[0];
     }
   }
-  require(programs.empty(), "programs", "a line for each count");
+  require(programs.empty(), "programs", "a program for each count");
   require(lengths.empty(), "lengths", "1 or the count for each input of each program");
   require(items == places.size(), "places", "a number for each item");
   require(tensors == inputs.size(), "inputs", "as many tensors as the lengths add up to");

@@ -17,8 +17,6 @@ constexpr const char* kOp = "transform";
 // The GPU that calls are planned for when they are only described.
 constexpr cuda::Machine kH100{132, true};
 
-Argument out_name(TensorList outs, i64 j) { return {kOp, "out", outs.size() > 1 ? j : -1}; }
-
 void check_all_outs(const Transform& call, TensorList outs) {
   call.check_outs(outs);
   check_overlap({{out_name(outs, 0), outs}, {{kOp, "args", 0}, call.inputs, Reuse::any}});
@@ -76,7 +74,7 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs) {
 
 }  // namespace
 
-at::Device check_inputs(const Program& program, TensorList inputs) {
+at::Device check_inputs(const Program& program, TensorList inputs, const Members& checked) {
   TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
                     " must hold the program's ", program.inputs.size(), " tensors, got ",
                     inputs.size());
@@ -84,7 +82,7 @@ at::Device check_inputs(const Program& program, TensorList inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Argument name{kOp, "args", i64(i)};
     const Tensor& x = inputs[i];
-    check_tensor(name, x);
+    if (!checked[i]) check_tensor(name, x);
     TORCH_CHECK_TYPE(x.scalar_type() == program.inputs[i], name, " must have the program's dtype ",
                      describe(program.inputs[i]), ", got ", describe(x.scalar_type()));
     if (is_number(x)) continue;

@@ -5,8 +5,12 @@
 
 namespace torchops::detail::ops {
 
-// Gives their device.
-at::Device check_inputs(const Program& program, TensorList inputs);
+// Gives their device. The `checked` ones have been through check_tensor.
+at::Device check_inputs(const Program& program, TensorList inputs, const Members& checked = {});
+
+inline Argument out_name(TensorList outs, i64 j) {
+  return {"transform", "out", outs.size() > 1 ? j : -1};
+}
 
 struct Transform {
   Transform(std::shared_ptr<Program> found, TensorList inputs);

@@ -82,17 +82,21 @@ class Lists {
     TORCH_CHECK_VALUE(all.size() == results_, (Argument{kOp, "out"}), " must hold ", results_,
                       " tensors, one for each result of each item, got ", all.size());
     BorrowedTensors read;
-    std::vector<Argument> written_names, read_names;
+    std::vector<std::pair<const Item*, i64>> readers;
     check_each([&](Item& item, TensorList inputs, const Tensor* model) {
       const TensorList outs = outs_of(item, all);
+      Members in_place;
       bool is_usual = model != nullptr;
       for (size_t j = 0; j < outs.size(); ++j) {
-        const Argument name{kOp, "out", outs.size() > 1 ? i64(j) : -1};
-        written_names.push_back({kOp, "out", name.index, item.place});
+        const Tensor& out = outs[j];
+        const auto is_out = [&](const Tensor& x) { return x.is_same(out); };
+        const size_t i = std::find_if(inputs.begin(), inputs.end(), is_out) - inputs.begin();
+        if (i < inputs.size()) in_place.set(i);
         if (!is_usual) continue;
         const ScalarType dtype = item.run->program->outputs[j].dtype;
-        check_like(name, outs[j], model->sym_sizes(), dtype, item.device);
-        is_usual = has_data(outs[j]) && outs[j].is_contiguous();
+        if (i < inputs.size() && out.dim() != 0 && out.scalar_type() == dtype) continue;
+        check_like(out_name(outs, j), out, model->sym_sizes(), dtype, item.device);
+        is_usual = has_data(out) && out.is_contiguous();
       }
       if (!is_usual) plan(item, inputs).check_outs(outs);
       // Only an item's own input may be written, and so only one that no other item reads.
@@ -100,13 +104,24 @@ class Lists {
         const auto is_this = [&](const Tensor& out) {
           return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
         };
-        const bool is_shared = item.run->columns[i].length < item.run->count;
-        if (is_shared ? item.at > 0 : std::any_of(outs.begin(), outs.end(), is_this)) continue;
+        if (item.run->shared[i] ? item.at > 0
+                                : in_place[i] || std::any_of(outs.begin(), outs.end(), is_this))
+          continue;
         read.push_back(inputs[i]);
-        read_names.push_back({kOp, "args", i64(i), is_shared ? -1 : item.place});
+        readers.emplace_back(&item, i);
       }
     });
-    check_overlap({{{}, all, Reuse::never, written_names}, {{}, read, Reuse::never, read_names}});
+    const auto written_name = [&](size_t at) {
+      const auto is_before = [&](const Item& item) { return item.first_out <= at; };
+      const Item& item = std::partition_point(items_.begin(), items_.end(), is_before)[-1];
+      return Argument{kOp, "out", out_name(outs_of(item, all), at - item.first_out).index,
+                      item.place};
+    };
+    const auto read_name = [&](size_t at) {
+      const auto& [item, i] = readers[at];
+      return Argument{kOp, "args", i, item->run->shared[i] ? -1 : item->place};
+    };
+    check_overlap({{{}, all, Reuse::never, written_name}, {{}, read, Reuse::never, read_name}});
   }
 
   void run(TensorList outs) {
@@ -138,7 +153,8 @@ class Lists {
     for (Item& item : items_) {
       try {
         const TensorList inputs = inputs_of(item);
-        item.device = check_inputs(*item.run->program, inputs);
+        const Members checked = item.at > 0 ? item.run->shared : Members();
+        item.device = check_inputs(*item.run->program, inputs, checked);
         const Tensor* model = model_of(*item.run->program, inputs);
         if (model) item.elements = model->numel();
         check(item, inputs, model);

@@ -17,9 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._interop import dynamo, lists
-from torchops._program.lists import Item, items_of, runs_of
-from torchops._trace.lists import Args, run_of
-from torchops._trace.tracing import Trace
+from torchops._trace.lists import Args, item_of, merged
 
 
 def transform_many(
@@ -66,24 +64,22 @@ def _fused(module: fx.GraphModule) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         given, draw = set(values), functools.cache(arguments.draw_seed)
-        traces: dict[str, Trace] = {}
-        items: list[Item] = []
+        singles = []
         numbers: dict[object, Any] = {}
         outs = []
         for place, nodes in enumerate(_stretches(module.graph)):
             read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x in given)
             own = [values[x] for x in read]
             trace, out = dynamo.record(own, functools.partial(_run, module, nodes, values))
-            (item,) = items_of([run_of(trace, own, place, draw)])
+            _, item = item_of([trace], tuple(own), place, draw)  # type: ignore[misc]
             # Items compute a shared symbolic number anew, and each would become a tensor.
             inputs = [
                 x if isinstance(x, Tensor) else numbers.setdefault((type(x), repr(x)), x)
                 for x in item.inputs
             ]
-            traces[item.program] = trace
-            items.append(item._replace(inputs=inputs))
+            singles.append((trace, item._replace(inputs=inputs)))
             outs.append(out)
-        results = lists.run([(traces[own.program], own) for own in runs_of(items)], outs[0])
+        results = lists.run(merged(singles), outs[0])
         columns = results if isinstance(results, tuple) else (results,)
         return tuple(y for row in zip(*columns, strict=True) for y in row)
 

@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchops import _extension  # noqa: F401
+from torchops._program import lists
 from torchops._program.program import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -61,7 +62,7 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
 
 def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if name in ("transform", "transform_many"):
-        texts = args[1].splitlines() if name == "transform_many" else [args[1]]
+        texts = lists.texts_of(args[1]) if name == "transform_many" else [args[1]]
         has_noise = any(parse(text).positions for text in texts)
         seeds = [x for x in args[0] if has_noise and x.dtype == torch.int64 and x.dim() == 0]
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,15 +21,19 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
 def call(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor]:
-    """The operator's results, which are `outs` if those are given."""
-    inputs, *rest = lists.to_arguments(runs)
-    if outs is None:
-        if (results := native.transform_many(inputs, *rest)) is not NotImplemented:
-            return results  # type: ignore[no-any-return]
-    elif native.transform_many_out(inputs, *rest, outs) is None:
-        return outs
-    tensors = [arguments.as_tensor(x, _OP) for x in inputs]
-    return operators.call(_OP, outs, arguments.tensor_list(_OP, "args", tensors), *rest)  # type: ignore[no-any-return]
+    """The operator's results, which are `outs` if those are given. No tensor is a DTensor."""
+    if (results := _short_cut(runs, outs)) is not None:
+        return results
+    inputs, *table = lists.to_arguments(runs)
+    tensors = arguments.tensor_list(_OP, "args", [arguments.as_tensor(x, _OP) for x in inputs])
+    return operators.call(_OP, outs, tensors, *table)  # type: ignore[no-any-return]
+
+
+def _short_cut(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor] | None:
+    if outs is not None:
+        return outs if native.transform_many_out(*lists.to_arguments(runs), outs) is None else None
+    results = native.transform_many(*lists.to_arguments(runs))
+    return None if results is NotImplemented else results
 
 
 def run(found: Sequence[Traced], out: Any) -> Any:
@@ -41,20 +46,20 @@ def run(found: Sequence[Traced], out: Any) -> Any:
     ((returns_tuple, width),) = forms
     runs = [own for _, own in found]
     order = [place for own in runs for place in own.places]
-    outs = None
-    if out is not None:
-        columns = out_columns(out, returns_tuple, width, len(order))
-        outs = [column[place] for place in order for column in columns]
-    values = [column for own in runs for column in own.columns]
-    if arguments.holds_sharded([*values, outs or ()]):
-        from torchops._interop import dtensor_lists
+    columns = None if out is None else out_columns(out, returns_tuple, width, len(order))
+    outs = columns and [column[place] for place in order for column in columns]
+    if (results := _short_cut(runs, outs)) is None:
+        values = itertools.chain(outs or (), *(x for own in runs for x in own.columns))
+        if arguments.has_sharded(*values):
+            from torchops._interop import dtensor_lists
 
-        results = dtensor_lists.transform_many(found, outs, call)
-    else:
-        results = call(runs, outs)
-    starts = sorted(range(len(order)), key=order.__getitem__)
-    listed = [[results[at * width + j] for at in starts] for j in range(width)]
-    return tuple(listed) if returns_tuple else listed[0]
+            results = dtensor_lists.transform_many(found, outs, call)
+        else:
+            results = call(runs, outs)
+    if columns is None:
+        starts = sorted(range(len(order)), key=order.__getitem__)
+        columns = [[results[at * width + j] for at in starts] for j in range(width)]
+    return tuple(map(list, columns)) if returns_tuple else list(columns[0])
 
 
 def out_columns(out: Any, returns_tuple: bool, width: int, count: int) -> list[Sequence[Tensor]]:

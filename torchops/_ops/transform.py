@@ -85,14 +85,14 @@ purity.forwarders.add(elementwise(abs).__code__)
 
 
 def checked(
-    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = "torchops.transform: "
+    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not callable(fn):
-        raise TypeError(f"{prefix}fn must be callable, got {type(fn).__name__}")
-    args = tuple(_argument(f"{prefix}args[{index}]", arg) for index, arg in enumerate(args))
-    kwargs = {name: _argument(prefix + name, arg) for name, arg in kwargs.items()}
+        raise TypeError(f"torchops.transform: fn must be callable, got {type(fn).__name__}")
+    args = tuple(_argument(f"args[{index}]", arg) for index, arg in enumerate(args))
+    kwargs = {name: _argument(name, arg) for name, arg in kwargs.items()}
     if not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
-        raise TypeError(f"{prefix}args must hold at least one tensor, got none")
+        raise TypeError("torchops.transform: args must hold at least one tensor, got none")
     return args, kwargs
 
 
@@ -103,14 +103,14 @@ def _argument(name: str, value: Any) -> Any:
     if isinstance(value, tuple | list | dict | Quantized):
         if any(isinstance(x, Tensor) for x in tree_leaves(value)):
             raise TypeError(
-                f"{name} must not hold tensors, got a {type(value).__name__} "
+                f"torchops.transform: {name} must not hold tensors, got a {type(value).__name__} "
                 "of them; pass each as an argument of its own"
             )
     elif not isinstance(value, (Tensor, *arguments.NUMBERS)) and (
         isinstance(value, numbers.Complex) or hasattr(type(value), "__array__")
     ):
         raise TypeError(
-            f"{name} must be a tensor, a real number or a setting such as a "
+            f"torchops.transform: {name} must be a tensor, a real number or a setting such as a "
             f"dtype, got {type(value).__name__}"
         )
     return value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence, ValuesView
 from typing import Any
 
@@ -17,6 +16,7 @@ from torchops._trace import names, recorder
 from torchops._trace.lists import Args, find
 
 _PREFIX = "torchops.transform_many: "
+_OTHER_SERIES = (Iterator, ValuesView, torch.nn.ParameterList)
 
 
 def transform_many(
@@ -31,20 +31,26 @@ def transform_many(
     shared. Returns a list, or a tuple of lists if `fn` returns a tuple; `out` has that form too,
     and may hold inputs. Each item draws its own noise. There is no derivative.
     """
-    if arguments.has_proxy([x[0] if isinstance(x, list | tuple) and x else x for x in args]):
+    firsts = [x[0] if isinstance(x, list | tuple) and x else x for x in args]
+    if any(isinstance(x, torch.fx.Proxy) for x in firsts):
         return arguments.as_leaf(_bound(fn), *args, out=out)
     arguments.check("transform_many", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
-    calls = _calls(args)
-    if not calls:
+    listed = _listed(args)
+    if not args[listed[0]]:
         return _nothing(out)
     if is_dynamo_compiling():
         from torchops._interop.dynamo_lists import transform_many as compiled
 
-        calls = [_checked(fn, each, place) for place, each in enumerate(calls)]
+        calls = [
+            checked(fn, tuple([x[place] if at in listed else x for at, x in enumerate(args)]), {})[
+                0
+            ]
+            for place in range(len(args[listed[0]]))
+        ]
         return compiled(transform_many, fn, args, calls, out)
     if recorder.current():
         raise names.refused("calls transform_many", "call it outside")
-    return lists.run(find(fn, calls, functools.partial(_checked, fn)), out)
+    return lists.run(find(fn, args, listed, lambda own: checked(fn, own, {})[0]), out)
 
 
 def _bound(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,37 +60,27 @@ def _bound(fn: Callable[..., Any]) -> Callable[..., Any]:
     return over_lists
 
 
-def _is_listed(x: object) -> bool:
-    return isinstance(x, list) or (
-        isinstance(x, tuple) and len(x) > 0 and isinstance(x[0], Tensor | torch.fx.Proxy)
-    )
-
-
-def _calls(args: Args) -> list[Args]:
-    counts = {at: len(x) for at, x in enumerate(args) if _is_listed(x)}
+def _listed(args: Args) -> list[int]:
+    """The arguments that give one item to each call."""
+    listed = []
     for at, x in enumerate(args):
-        if isinstance(x, Iterator | torch.nn.ParameterList | ValuesView):
+        if isinstance(x, list) or (isinstance(x, tuple) and x and isinstance(x[0], Tensor)):
+            listed.append(at)
+        elif isinstance(x, _OTHER_SERIES):
             raise TypeError(
                 f"{_PREFIX}args[{at}] must be a list or a shared value, got a {type(x).__name__}; "
                 "pass list(...) of it"
             )
-    if not counts:
-        if () in [x for x in args if type(x) is tuple]:
-            return []
+    listed = listed or [at for at, x in enumerate(args) if isinstance(x, tuple) and not x]
+    if not listed:
         raise TypeError(f"{_PREFIX}args must hold at least one list, got none")
-    (first, count), *others = counts.items()
-    for at, other in others:
-        if other != count:
+    for at in listed:
+        if len(args[at]) != len(args[listed[0]]):
             raise ValueError(
-                f"{_PREFIX}args[{at}] must hold {count} items, as args[{first}] does, got {other}"
+                f"{_PREFIX}args[{at}] must hold {len(args[listed[0]])} items, as args[{listed[0]}] "
+                f"does, got {len(args[at])}"
             )
-    return list(
-        zip(*(x if at in counts else [x] * count for at, x in enumerate(args)), strict=True)
-    )
-
-
-def _checked(fn: Callable[..., Any], args: Args, place: int) -> Args:
-    return checked(fn, args, {}, f"{_PREFIX}in item {place}, ")[0]
+    return listed
 
 
 def _nothing(out: Any) -> Any:

@@ -4,7 +4,7 @@ An *item* is one call of a program. Items that share a program make a *run*, whi
 for each of the program's inputs: one value for all its items, or one for each.
 
     inputs     the columns of every run, one after another
-    programs   each run's program, on a line of its own
+    programs   each run's program, with tabs between; a line break would end a comment of Inductor's
     counts     each run's number of items
     lengths    each column's length
     places     each item's number, which names it in messages and sets its noise apart
@@ -62,11 +62,15 @@ def to_arguments(runs: Sequence[Run]) -> tuple[Any, ...]:
     columns = [column for run in runs for column in run.columns]
     return (
         list(itertools.chain.from_iterable(columns)),
-        "\n".join(run.program for run in runs),
+        "\t".join(run.program for run in runs),
         tuple(len(run.places) for run in runs),
         tuple(map(len, columns)),
         tuple(itertools.chain.from_iterable(run.places for run in runs)),
     )
+
+
+def texts_of(programs: str) -> list[str]:
+    return programs.split("\t") if programs else []
 
 
 def from_arguments(
@@ -77,7 +81,7 @@ def from_arguments(
     places: Sequence[int],
 ) -> Iterator[Item]:
     values, sizes, numbers = iter(inputs), iter(lengths), iter(places)
-    for program, count in zip(programs.splitlines(), counts, strict=True):
+    for program, count in zip(texts_of(programs), counts, strict=True):
         own = itertools.islice(sizes, len(parse(program).inputs))
         columns = [list(itertools.islice(values, size)) for size in own]
         yield from items_of([Run(program, columns, list(itertools.islice(numbers, count)))])

@@ -104,6 +104,11 @@ class Walk:
         )
         return guard
 
+    def sees_only_kinds(self) -> bool:
+        """Whether tensor arguments of one class, dtype, device and rank all give the same key."""
+        tensors = {at for at in self._given if isinstance(self.values[at], Tensor)}
+        return not self.exact and tensors.isdisjoint(parent for _, parent, _ in self.reads)
+
     def summary(self) -> dict[str, object]:
         """Enough of each guarded value to see that it has changed."""
         return {

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._program.lists import Run, columns_of
+from torchops._program.lists import Item, Run, items_of, runs_of
 from torchops._trace import tracing
 from torchops._trace.number import Draw
 from torchops._trace.tracing import Trace
@@ -16,51 +16,73 @@ from torchops._trace.tracing import Trace
 Args = tuple[Any, ...]
 Traced = tuple[Trace, Run]
 
+_PREFIX = "torchops.transform: "
+
 
 def find(
-    fn: Callable[..., Any], calls: Sequence[Args], checked: Callable[[Args, int], Args]
+    fn: Callable[..., Any], args: Args, listed: Sequence[int], checked: Callable[[Args], Args]
 ) -> list[Traced]:
-    """`checked` gives a call's arguments as a trace takes them. The items share a drawn seed."""
+    """`listed` tells which arguments are lists. `checked` gives an item's as a trace takes them.
+
+    Items that are alike share a look-up, and the arithmetic on shared numbers. All share a seed.
+    """
     draw = functools.cache(arguments.draw_seed)
     found: list[Traced] = []
-    alike: dict[int, tuple[Sequence[Trace], list[int], list[Args]]] = {}
-    look_up, guards, keywords = native.look_up, tracing.guards, dict[str, Any]()
-    for place, args in enumerate(calls):
-        traces, operands = look_up(guards, fn, args, keywords)
-        if not traces:
-            found.append(_alone(fn, checked(args, place), place, draw))
-            continue
-        group = alike.get(id(traces)) or alike.setdefault(id(traces), (traces, [], []))
-        group[1].append(place)
-        group[2].append(operands)
-    for traces, places, rows in alike.values():
-        if together := _first_that_holds(traces, rows, places, draw):
+    singles: list[tuple[Trace, Item]] = []
+    given: list[Sequence[Any]] = [(arguments.plain_number(x),) for x in args]
+    for places, parts in native.sort_alike([tuple(args[at]) for at in listed], 0, True):
+        for at, part in zip(listed, parts, strict=True):
+            given[at] = part
+        traces, operands = native.look_up(tracing.guards, fn, tuple(x[0] for x in given), {})
+        columns = [*given, *((x,) for x in operands[len(given) :])]
+        general = (trace for trace in traces if trace.serves_alike)
+        if together := _first_that_holds(general, columns, places, draw):
             found.append(together)
-        else:
-            found += (_alone(fn, checked(calls[at], at), at, draw) for at in places)
+            continue
+        for item in items_of([Run("", given, places)]):
+            try:
+                singles.append(_alone(fn, checked(tuple(item.inputs)), item.place, draw))
+            except (TypeError, ValueError) as error:
+                _name_the_item(error, item.place)
+                raise
+    return found + merged(singles)
+
+
+def merged(singles: Sequence[tuple[Trace, Item]]) -> list[Traced]:
+    forms: dict[Args, tuple[Trace, list[Item]]] = {}
+    for trace, item in singles:
+        form = (trace.program, trace.returns_tuple, trace.drawn_seed)
+        forms.setdefault(form, (trace, []))[1].append(item)
+    return [(trace, run) for trace, items in forms.values() for run in runs_of(items)]
+
+
+def item_of(
+    traces: Iterable[Trace], operands: Args, place: int, draw: Draw
+) -> tuple[Trace, Item] | None:
+    found = _first_that_holds(traces, [(x,) for x in operands], [place], draw)
+    return found and (found[0], next(items_of(found[1:])))
+
+
+def _alone(fn: Callable[..., Any], args: Args, place: int, draw: Draw) -> tuple[Trace, Item]:
+    if not (found := item_of(*native.look_up(tracing.guards, fn, args, {}), place, draw)):  # type: ignore[call-arg]
+        trace, operands = tracing.record(fn, args, {})
+        found = item_of([trace], tuple(operands), place, draw)
+    assert found
     return found
 
 
-def _alone(fn: Callable[..., Any], args: Args, place: int, draw: Draw) -> Traced:
-    traces, operands = native.look_up(tracing.guards, fn, args, {})
-    if found := _first_that_holds(traces, [operands], [place], draw):
-        return found
-    trace, operands = tracing.record(fn, args, {})
-    return trace, run_of(trace, operands, place, draw)
-
-
-def run_of(trace: Trace, operands: Sequence[Any], place: int, draw: Draw) -> Run:
-    """For the call that the trace was recorded in."""
-    found = _first_that_holds([trace], [operands], [place], draw)
-    assert found
-    return found[1]
-
-
 def _first_that_holds(
-    traces: Iterable[Trace], rows: Sequence[Sequence[Any]], places: list[int], draw: Draw
+    traces: Iterable[Trace], operands: Sequence[Sequence[Any]], places: Sequence[int], draw: Draw
 ) -> Traced | None:
-    operands = columns_of(rows)
     for trace in traces:
         if (columns := trace.columns(operands, draw)) is not None:
             return trace, Run(trace.program, columns, places)
     return None
+
+
+def _name_the_item(error: Exception, place: int) -> None:
+    where = f"torchops.transform_many: in item {place}"
+    if str(error).startswith(_PREFIX):
+        error.args = (f"{where}, {str(error).removeprefix(_PREFIX)}",)
+    else:
+        error.add_note(where)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ _MAX_TRACES_A_KEY = 8
 _WARN_AFTER = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Trace:
     program: str
     inputs: Inputs | None  # None where the inputs are the operands
@@ -38,6 +38,7 @@ class Trace:
     dropped: tuple[int, ...] = ()  # the results that lose their last dimension after the call
     watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
     keeps: object = None  # the objects that its key names by address
+    serves_alike: bool = False  # its key holds no more of a tensor or number argument than its kind
 
 
 # By native.family. The traces of each are in its `traces`, by key; native.look_up reads them.
@@ -76,6 +77,7 @@ def record(
         if exact or not any(type(x) in (int, float) for x in operands):
             raise
         trace, problem = _record(fn, operands, len(args), kwargs, walk, None)
+    trace = dataclasses.replace(trace, serves_alike=walk.sees_only_kinds())
     problem = walk.problem or problem
     if not problem and key != guard.key_now(fn, args, kwargs):
         problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"

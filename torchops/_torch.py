@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TensorBase = _C.TensorBase
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -28,7 +30,7 @@ has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
 # As torch.compiler.disable, which would import Dynamo along with torchops.
-outside_dynamo: Any = torch._disable_dynamo
+outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo
 
 
 def is_compiling() -> bool:

@@ -205,15 +205,18 @@ class Lists {
     }
   }
 
-  static Launch& make_usual_loop(Program& program, TensorList inputs, TensorList outs, i64 elements,
-                                 Loop& loop) {
-    const LaunchKey key{members_where(outs, [](const Tensor&) { return true; }),
-                        members_where(inputs, BatchStarter::is_scalar)};
-    Launch& launch = program.launch(key, {});
+  Launch& make_usual_loop(Program& program, TensorList inputs, TensorList outs, i64 elements,
+                          Loop& loop) {
+    const Members numbers = members_where(inputs, BatchStarter::is_scalar);
+    if (last_.program != &program || last_.numbers != numbers) {
+      const Members all = members_where(outs, [](const Tensor&) { return true; });
+      last_ = {&program, numbers, &program.launch({all, numbers}, {})};
+    }
+    Launch& launch = *last_.launch;
     loop.add_dim(elements);
     for (const Launch::Operand& x : launch.operands) {
       if (x.role == Role::position) {
-        loop.add(x.role, 0, 1).stride[0] = (program.under[x.index] & ~key.numbers).any();
+        loop.add(x.role, 0, 1).stride[0] = (program.under[x.index] & ~numbers).any();
         continue;
       }
       const Tensor& tensor = (x.role == Role::output ? outs : inputs)[x.index];
@@ -231,6 +234,11 @@ class Lists {
   std::vector<Item> items_;
   size_t results_ = 0;
   BorrowedTensors own_;  // the inputs of the item in hand
+  struct {
+    const Program* program = nullptr;
+    Members numbers;
+    Launch* launch = nullptr;
+  } last_;  // for the last usual item
 };
 
 }  // namespace

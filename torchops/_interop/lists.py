@@ -47,7 +47,7 @@ def run(found: Sequence[Traced], out: Any) -> Any:
     runs = [own for _, own in found]
     order = [place for own in runs for place in own.places]
     columns = None if out is None else out_columns(out, returns_tuple, width, len(order))
-    outs = columns and [column[place] for place in order for column in columns]
+    outs = [column[place] for place in order for column in columns] if columns else None
     if (results := _short_cut(runs, outs)) is None:
         values = itertools.chain(outs or (), *(x for own in runs for x in own.columns))
         if arguments.has_sharded(*values):

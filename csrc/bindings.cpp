@@ -1,6 +1,7 @@
 // The Python module.
 #include "cast/cast.h"
 #include "python/compiler.h"
+#include "python/foreign.h"
 #include "python/guards.h"
 #include "python/lists.h"
 #include "python/schemes.h"
@@ -13,6 +14,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_short_cuts(module);
   bind_guards(module);
   bind_lists(module);
+  bind_foreign(module);
   bind_compiler(module);
   bind_thread_state(module);
 

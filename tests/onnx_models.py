@@ -10,6 +10,13 @@ from torchops.ort import Session, to_onnx_dtype  # noqa: E402
 
 helper = onnx.helper
 node = helper.make_node
+ON_CUDA = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(
+        "CUDAExecutionProvider" not in onnxruntime.get_available_providers(),
+        reason="this ONNX Runtime has no CUDA provider: install onnxruntime-gpu",
+    ),
+]
 
 
 def value(name, dtype=torch.float32, shape=None):

@@ -182,7 +182,7 @@ def freed(offset):
         (lambda: torch.nested.nested_tensor([torch.ones(2)]), TypeError, "nested"),
         (lambda: freed(0), ValueError, "freed"),
         (lambda: freed(2), ValueError, "freed"),
-        (lambda: torch.ones(3).numpy(), TypeError, "ndarray"),
+        (lambda: torch.ones(3).numpy() * 1j, TypeError, "an array of complex"),
         (lambda: 1.0, TypeError, "float"),
     ],
 )
@@ -212,7 +212,7 @@ def test_wrong_names_and_shapes():
         with pytest.raises(ValueError, match=message):
             run.run(feeds)
     with pytest.raises(TypeError, match="feeds must be a dict"):
-        run.run([x, x])
+        run.run(x)
 
 
 def test_failure_inside_the_model():
@@ -276,32 +276,6 @@ def test_optional_input_and_output(size):
     x.zero_()
     assert results["given"]
     assert results["y"].sum() == written.sum() == size
-
-
-FLOATS = helper.make_tensor_type_proto(1, None)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (helper.make_tensor_type_proto(onnx.TensorProto.STRING, [1]), "a tensor of strings"),
-        (helper.make_sequence_type_proto(FLOATS), "a sequence"),
-        (helper.make_map_type_proto(onnx.TensorProto.INT64, FLOATS), "a map"),
-        (helper.make_tensor_type_proto(onnx.TensorProto.INT4, [2]), r"tensor\(int4\)"),
-    ],
-    ids=["string", "sequence", "map", "int4"],
-)
-def test_other_inputs_are_refused(kind, message):
-    proto = unary()
-    proto.graph.input.append(helper.make_value_info("odd", kind))
-    with pytest.raises(TypeError, match=f"input 'odd' is {message}"):
-        session(proto)
-
-
-def test_other_outputs_are_refused():
-    output = helper.make_tensor_sequence_value_info("odd", 1, None)
-    with pytest.raises(TypeError, match="output 'odd' is a sequence"):
-        session(model([node("SequenceConstruct", ["x"], ["odd"])], [value("x")], [output]))
 
 
 @pytest.mark.parametrize("size", SIZES)

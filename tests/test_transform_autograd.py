@@ -1,5 +1,6 @@
 """transform under autograd, torch.func, torch.compile and torch.export."""
 
+import contextlib
 import io
 import random
 
@@ -265,3 +266,21 @@ def test_export_and_load(strict, device):
     assert torch.ops.torchops.transform.default in [node.target for node in loaded.graph.nodes]
     x = torch.randn(9, 3, device=device)
     assert_close(loaded.module()(x, y), gated(x, y) / 9 + 0.5)
+
+
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_an_input_that_the_backward_does_not_read_is_not_kept(device, hooks):
+    def fn(x, k, y):
+        return (x * k).sum(-1, keepdim=True) + y.sin()
+
+    leaf, k, y = torch.randn(3, 7, 5, device=device).unbind()
+    x = (leaf.requires_grad_().t().contiguous() * 2).t()
+    with hooks():
+        result = transform(fn, x, k, y.requires_grad_())
+    seen, storage = [], torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+    x.register_hook(lambda grad: seen.append(grad.stride()))
+    del x
+    assert storage.expired()
+    got = torch.autograd.grad(result.sum(), (leaf, y))
+    assert_close(got, torch.autograd.grad(fn(leaf * 2, k, y).sum(), (leaf, y)))
+    assert seen == [(1, 7)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 from torchvision.models.shufflenetv2 import InvertedResidual
 
 from torchops import _torch
@@ -35,7 +34,7 @@ class FusedStage(torch.nn.Sequential):
             return super().forward(input)
         x: Any = input
         blocks: list[Any] = list(self)
-        opened = [_may_open(block) for block in blocks] + [False]
+        opened = [_torch.is_bare(block, FusedBlock) for block in blocks] + [False]
         for index, block in enumerate(blocks):
             if not opened[index]:
                 x = block(x)
@@ -46,27 +45,17 @@ class FusedStage(torch.nn.Sequential):
         return x
 
 
-def fuse(model: torch.nn.Module) -> bool:
-    """Returns whether there was a block to change."""
+def fuse(model: torch.nn.Module) -> int:
+    """Counts the blocks that it changed."""
     blocks = [module for module in model.modules() if type(module) is InvertedResidual]
     for block in blocks:
         block.__class__ = FusedBlock
     for module in model.modules():
         if type(module) is torch.nn.Sequential and any(type(m) is FusedBlock for m in module):
             module.__class__ = FusedStage
-    return bool(blocks)
+    return len(blocks)
 
 
 def _wants_stock(x: object) -> bool:
     """Tools built on torch.fx.symbolic_trace, such as quantisation, know only stock operators."""
     return isinstance(x, torch.fx.Proxy)
-
-
-def _may_open(block: torch.nn.Module) -> bool:
-    """Whether nothing would notice if the block were not called as a module."""
-    if type(block) is not FusedBlock or "forward" in vars(block):
-        return False
-    return not any(
-        getattr(block, name) or getattr(torch_module, "_global" + name)
-        for name in _torch.MODULE_HOOKS
-    )

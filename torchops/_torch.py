@@ -30,12 +30,29 @@ has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
 to_dlpack = _C._to_dlpack
 # As torch.compiler.disable, which would import Dynamo along with torchops.
-outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo
+outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]
 
 
 def is_compiling() -> bool:
     """Also while the backend traces Dynamo's graph again, which torch 2.11 does not count."""
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_bare(module: Any, kind: type) -> bool:
+    """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
+    if type(module) is not kind or "forward" in vars(module):
+        return False
+    every = torch.nn.modules.module
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import warnings
+from collections import Counter
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops._fuse import classes as _classes
 from torchops._ops.shuffles import shuffle_channel
 
-__all__ = ["ChannelShuffle", "fuse_shuffles"]
+__all__ = ["ChannelShuffle", "fuse", "fuse_shuffles"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -38,19 +41,44 @@ def fuse_shuffles(model: _Model) -> _Model:
     modules are left alone. Warns if there is nothing to change.
     """
     arguments.check("nn.fuse_shuffles", "model", model, torch.nn.Module, "a torch.nn.Module")
-    changed = False
-    for module in model.modules():
-        if type(module) is torch.nn.ChannelShuffle:
-            module.__class__, changed = ChannelShuffle, True
-    # A model cannot hold torchvision's blocks unless torchvision has been imported.
-    if "torchvision.models.shufflenetv2" in sys.modules:
-        from torchops import _shufflenet
-
-        changed |= _shufflenet.fuse(model)
-    if not changed:
+    if not _fuse_shuffles(model):
         warnings.warn(
             "torchops.nn.fuse_shuffles found nothing to change: the model has no "
             "torch.nn.ChannelShuffle and no torchvision ShuffleNetV2 block, or is fused already",
             stacklevel=2,
         )
     return model
+
+
+def fuse(model: _Model) -> _Model:
+    """Makes `model` use torchops wherever it can, in place, and returns it.
+
+    That is all that `fuse_shuffles` does; and in a language model, such as those of transformers,
+    each RMS norm, rotary embedding and gated activation becomes one call. Outputs and gradients
+    stay the same to rounding, and so do hooks and state_dict keys. No other model changes. Logs
+    what it changed, and warns if that is nothing.
+    """
+    arguments.check("nn.fuse", "model", model, torch.nn.Module, "a torch.nn.Module")
+    if changed := +Counter({"channel shuffle": _fuse_shuffles(model)}) + _classes.fuse(model):
+        listed = ", ".join(f"{count} x {what}" for what, count in changed.items())
+        logging.getLogger(__name__).info("fused in %s: %s", type(model).__name__, listed)
+    else:
+        warnings.warn(
+            "torchops.nn.fuse found nothing to change: the model has no RMS norm, rotary "
+            "embedding, gated activation or channel shuffle that it knows, or is fused already",
+            stacklevel=2,
+        )
+    return model
+
+
+def _fuse_shuffles(model: torch.nn.Module) -> int:
+    """Counts the modules that it changed."""
+    shuffles = [module for module in model.modules() if type(module) is torch.nn.ChannelShuffle]
+    for module in shuffles:
+        module.__class__ = ChannelShuffle
+    # A model cannot hold torchvision's blocks unless torchvision has been imported.
+    if "torchvision.models.shufflenetv2" not in sys.modules:
+        return len(shuffles)
+    from torchops import _shufflenet
+
+    return len(shuffles) + _shufflenet.fuse(model)

@@ -42,6 +42,14 @@ bool OnDevice::is_capturing() const {
 #endif
 }
 
+bool OnDevice::finish() const {
+  if (is_capturing()) return false;
+#ifdef TORCHOPS_CUDA
+  if (is_cuda) C10_CUDA_CHECK(cudaStreamSynchronize(stream));
+#endif
+  return true;
+}
+
 void OnDevice::cast(const CastRule& rule, const Loop& loop) const {
   if constexpr (kHasCuda) {
     if (is_cuda) return cuda::cast(rule, loop, stream);

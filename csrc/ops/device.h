@@ -23,6 +23,8 @@ struct OnDevice {
   explicit OnDevice(at::Device device);
 
   bool is_capturing() const;
+  // Waits for the stream. Returns false, and does not, while that is being captured.
+  bool finish() const;
   void cast(const CastRule& rule, const Loop& loop) const;
 
   c10::OptionalDeviceGuard guard;

@@ -21,7 +21,11 @@ class Backward : public torch::autograd::Node {
 
   Backward(const char* name, TensorList saved, Key key, Formula formula)
       : name_(name), key_(std::move(key)), formula_(std::move(formula)) {
-    for (const Tensor& x : saved) saved_.emplace_back(x, false);
+    // A meta tensor stands for a layout, and so is kept from the hooks that move saved data.
+    for (const Tensor& x : saved) {
+      saved_.emplace_back(x.is_meta() ? Tensor() : x, false);
+      layouts_.push_back(x.is_meta() ? x : Tensor());
+    }
   }
 
   std::string name() const override { return name_; }
@@ -40,6 +44,7 @@ class Backward : public torch::autograd::Node {
   void compiled_args(torch::autograd::CompiledNodeArgs& args) const override {
     args.collect(name_ + key_());
     args.collect(saved_, false);
+    args.collect(layouts_);
     for (const bool is_wanted : wanted()) args.collect(is_wanted);
   }
 
@@ -56,10 +61,12 @@ class Backward : public torch::autograd::Node {
                                                          {c10::ListType::ofTensors()}, true);
     const auto metadata = compiled::get_input_metadata(next_edges());
     swap.before(saved_);
+    swap.before(layouts_);
     const Tensors results = compiler->call_function(
         swap.get_py_compiler(), "apply_functional", function, grads, {unpacked()},
         compiled::IValuePacker<std::decay_t<decltype(metadata)>>::pack(metadata));
     swap.after(saved_);
+    swap.after(layouts_);
     return results;
   }
 
@@ -71,13 +78,15 @@ class Backward : public torch::autograd::Node {
 
   Tensors unpacked() const {
     Tensors saved;
-    for (const auto& x : saved_) saved.push_back(x.unpack());
+    for (size_t i = 0; i < saved_.size(); ++i)
+      saved.push_back(layouts_[i].defined() ? layouts_[i] : saved_[i].unpack());
     return saved;
   }
 
   const char* name_;
   Key key_;
   std::vector<torch::autograd::SavedVariable> saved_;
+  Tensors layouts_;
   Formula formula_;
 };
 

@@ -62,4 +62,9 @@ const std::string& Program::derivative(const Request& request) {
                           [&](auto& made) { made = python::differentiate(*this, request); });
 }
 
+const Members& Program::read_by_backward(const Members& tracked) {
+  return read_by_backward_.get(
+      tracked, [&](auto& made) { made = python::read_by_backward(*this, tracked); });
+}
+
 }  // namespace torchops::detail::ops

@@ -195,10 +195,13 @@ class Program {
 
   Launch& launch(const LaunchKey& key, Lengths lengths);
   const std::string& derivative(const Request& request);
+  // The inputs whose values any gradient of the `tracked` ones is computed from.
+  const Members& read_by_backward(const Members& tracked);
 
  private:
   Memo<LaunchKey, Launch> launches_;
   Memo<Request, std::string> derivatives_;
+  Memo<Members, Members> read_by_backward_;
 };
 
 // Defined in python/compiler.h. They take the GIL.
@@ -207,6 +210,7 @@ void describe(Program& program);
 void schedule(const Program& program, const LaunchKey& key, Lengths lengths, Launch& launch);
 void compile(const Launch& launch, const Target& target, CompiledKernel& kernel);
 std::string differentiate(const Program& program, const Request& request);
+Members read_by_backward(const Program& program, const Members& tracked);
 }  // namespace python
 
 // A launch as a call would make it.

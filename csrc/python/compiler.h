@@ -125,6 +125,11 @@ std::string python::differentiate(const Program& program, const Request& request
       .cast<std::string>();
 }
 
+Members python::read_by_backward(const Program& program, const Members& tracked) {
+  const py::gil_scoped_acquire gil;
+  return members_of(ask("read_by_backward", program, indices_of(tracked)));
+}
+
 inline void bind_compiler(py::module_& module) {
   using namespace cuda;
   py::enum_<Role>(module, "Role")

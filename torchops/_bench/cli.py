@@ -27,6 +27,7 @@ SUITES = (
     "many",
     "optim",
     "models",
+    "decoder",
     "sweep",
     "ort",
 )

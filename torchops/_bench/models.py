@@ -65,7 +65,7 @@ def _inference(
     def check() -> None:
         with torch.no_grad():
             expected = exact(images)
-        _assert_as_close(ours(), stock(x), expected)
+        assert_as_close(ours(), stock(x), expected)
 
     if graph:
         contenders = {name: gpu.graphed(each) for name, each in contenders.items()}
@@ -90,7 +90,7 @@ def _training(config: Config, batch: int) -> Work:
 
     def check() -> None:
         with torch.no_grad():
-            _assert_as_close(forward(fused), forward(stock), stock(x))
+            assert_as_close(forward(fused), forward(stock), stock(x))
 
     contenders = {
         name: partial(step, model, torch.optim.SGD(model.parameters(), lr=1e-3))
@@ -118,7 +118,7 @@ def _model(config: Config, layout: str) -> Module:
     return model
 
 
-def _assert_as_close(ours: Tensor, stock: Tensor, exact: Tensor) -> None:
+def assert_as_close(ours: Tensor, stock: Tensor, exact: Tensor) -> None:
     """Rounding errors grow through the layers, so the stock model's error sets the tolerance."""
     error, allowed = ((each.float() - exact).norm() / exact.norm() for each in (ours, stock))
     if not error <= 2 * allowed + 1e-3:

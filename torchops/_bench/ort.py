@@ -1,4 +1,4 @@
-"""Session beside ONNX Runtime's own two ways to run on tensors. Always on the CPU provider."""
+"""Session beside ONNX Runtime's own two ways to run on tensors. On CUDA with onnxruntime-gpu."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchops._bench import ort_models
 from torchops._bench.case import OURS, Call, Case, Config, Work, at_most, speedup
+from torchops._bench.ort_models import cache_shape
 from torchops._ort.runtime import onnxruntime
 from torchops.ort import Session, to_onnx_dtype
 
@@ -21,103 +22,117 @@ RUN = "InferenceSession.run"
 BINDING = "IOBinding"
 
 _MIB = 2**20
-_LAYERS, _HEADS, _PAST, _WIDTH = 32, 4, 15, 16
+_CACHES, _PAST, _LAYERS, _TOKENS = 64, 15, 8, 32
 
 Feeds = dict[str, Tensor]
+# Runs the model. Only a hand-written binding needs the results' shapes.
+Runner = Callable[[Feeds, dict[str, Any]], Feeds]
 
 
 def cases(config: Config) -> Iterator[Case]:
-    small = [speedup("ONNX Runtime, small calls", 1 / 1.5, RUN)]
+    on_gpu = config.cuda and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    device = config.device if on_gpu else torch.device("cpu")
+    near = speedup("ONNX Runtime on CUDA", 1 / 1.15, BINDING)
+    small = near if on_gpu else speedup("ONNX Runtime, small calls", 1 / 1.5, RUN)
+    large = near if on_gpu else speedup("ONNX Runtime, 64 MiB", 1, RUN, BINDING)
     flat = at_most("ONNX Runtime, bytes gained in 100,000 calls", _MIB, "growth_bytes")
-    yield Case("tiny graph", partial(_tiny, config), [*small, flat])
-    yield Case(f"decoder step, {2 * _LAYERS} KV tensors", _decoder, small)
-    yield Case(
-        "64 MiB in and out",
-        partial(_large, config),
-        [
-            speedup("ONNX Runtime, 64 MiB", 1, RUN, BINDING),
-            at_most("ONNX Runtime, bytes of input copied", 0, "copied_bytes"),
-        ],
+    uncopied = at_most("ONNX Runtime, bytes copied", 0, "copied_bytes")
+    size, batch = (256, 32) if on_gpu else (64, 1)
+    yield Case("tiny graph", partial(_tiny, config, device), [small, flat])
+    yield Case(f"decoder step, {_CACHES} KV tensors", partial(_step, device), [small])
+    yield Case(f"decoder loop, {_TOKENS} tokens", partial(_loop, device), [small])
+    yield Case(f"convolutions, batch {batch}", partial(_images, device, batch), [small])
+    rows = (1 if config.quick else size) * _MIB // 16
+    yield Case(f"{size} MiB in and out", partial(_large, device, rows), [large, uncopied])
+
+
+def _tiny(config: Config, device: torch.device) -> Work:
+    feeds, calls = {"x": torch.randn(4, 4, device=device)}, 1000 if config.quick else 100_000
+    job = partial(_once, feeds, {"y": (4, 4)})
+    return _work(ort_models.relu(), device, job, growth_bytes=partial(_growth, calls))
+
+
+def _large(device: torch.device, rows: int) -> Work:
+    job = partial(_once, {"x": torch.randn(rows, 4, device=device)}, {"y": (rows, 4)})
+    return _work(ort_models.relu(), device, job, copied_bytes=_copied)
+
+
+def _images(device: torch.device, batch: int) -> Work:
+    feeds = {"x": torch.randn(batch, 3, 224, 224, device=device)}
+    job = partial(_once, feeds, {"features.512": (batch, 512, 7, 7)})
+    return _work(ort_models.convolving(), device, job)
+
+
+def _step(device: torch.device) -> Work:
+    shapes = {f"present.{at}": cache_shape(_PAST + 1) for at in range(_CACHES)}
+    return _work(
+        ort_models.appending(_CACHES), device, partial(_once, _pasts(_CACHES, device), shapes)
     )
 
 
-def _tiny(config: Config) -> Work:
-    feeds = {"x": torch.randn(2, 4, device="cpu")}
-    calls = 1000 if config.quick else 100_000
-    return _work(_relu(), feeds, growth_bytes=partial(_growth, calls))
+def _loop(device: torch.device) -> Work:
+    start, caches = _pasts(2 * _LAYERS, device), range(2 * _LAYERS)
+    renamed = {"next": "token"} | {f"present.{at}": f"past.{at}" for at in caches}
+
+    def decode(run: Runner) -> Feeds:
+        feeds = start
+        for length in range(_PAST + 1, _PAST + 1 + _TOKENS):
+            results = run(
+                feeds, dict.fromkeys(renamed, cache_shape(length)) | {"next": cache_shape(1)}
+            )
+            feeds = {renamed[name]: y for name, y in results.items()}
+        return feeds
+
+    return _work(ort_models.attending(_LAYERS), device, decode)
 
 
-def _large(config: Config) -> Work:
-    feeds = {"x": torch.randn((_MIB if config.quick else 64 * _MIB) // 16, 4, device="cpu")}
-    return _work(_relu(), feeds, copied_bytes=_copied)
+def _pasts(count: int, device: torch.device) -> Feeds:
+    lengths = {"token": 1} | {f"past.{at}": _PAST for at in range(count)}
+    return {name: torch.randn(cache_shape(n), device=device) for name, n in lengths.items()}
 
 
-def _relu() -> bytes:
-    node = onnx.helper.make_node("Relu", ["x"], ["y"])
-    return _model([node], {"x": ["rows", 4]}, {"y": ["rows", 4]})
+def _once(feeds: Feeds, shapes: dict[str, Any], run: Runner) -> Feeds:
+    return run(feeds, shapes)
 
 
-def _decoder() -> Work:
-    """Appends a token to each cache and computes nothing, which leaves the overhead in view."""
-    nodes, inputs, outputs = [], {"token": _cache_shape(1)}, {}
-    feeds = {"token": torch.randn(_cache_shape(1), device="cpu")}
-    for index in range(2 * _LAYERS):
-        past, present = f"past.{index}", f"present.{index}"
-        nodes.append(onnx.helper.make_node("Concat", [past, "token"], [present], axis=2))
-        inputs[past], outputs[present] = _cache_shape("past"), _cache_shape("total")
-        feeds[past] = torch.randn(_cache_shape(_PAST), device="cpu")
-    return _work(_model(nodes, inputs, outputs), feeds)
-
-
-def _cache_shape(length: int | str) -> list[Any]:
-    return [1, _HEADS, length, _WIDTH]
-
-
-def _model(nodes: list[Any], *sides: dict[str, list[Any]]) -> bytes:
-    helper, code = onnx.helper, to_onnx_dtype(torch.float32)
-    inputs, outputs = (
-        [helper.make_tensor_value_info(name, code, shape) for name, shape in side.items()]
-        for side in sides
-    )
-    graph = helper.make_graph(nodes, "benchmark", inputs, outputs)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    return bytes(model.SerializeToString())
-
-
-def _work(model: bytes, feeds: Feeds, **facts: Callable[[Call], float]) -> Work:
+def _work(
+    model: bytes,
+    device: torch.device,
+    job: Callable[[Runner], Feeds],
+    **facts: Callable[[Call], float],
+) -> Work:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # idle pools spin, and would slow the next contender
-    session = Session(model, options=options)
+    session = Session(model, device, options=options)
     # The peers use the same session, and so the same pages of the same arena.
     plain, names = session._session, list(session.outputs)
+    place = (device.type, session._device.index or 0, to_onnx_dtype(torch.float32))
 
-    def ours() -> Feeds:
-        return session.run(feeds)
-
-    def run() -> Feeds:
+    def run(feeds: Feeds, shapes: object) -> Feeds:
         arrays = plain.run(names, {name: x.numpy() for name, x in feeds.items()})
         return dict(zip(names, map(torch.from_numpy, arrays), strict=True))
 
-    shapes = {name: y.shape for name, y in run().items()}
-    code = to_onnx_dtype(torch.float32)
-
-    def bind() -> Feeds:
+    def bind(feeds: Feeds, shapes: dict[str, Any]) -> Feeds:
+        """It checks nothing, and does not wait for the work that makes its inputs."""
         binding = plain.io_binding()
         for name, x in feeds.items():
-            binding.bind_input(name, "cpu", 0, code, x.shape, x.data_ptr())
-        results = {name: torch.empty(shape, device="cpu") for name, shape in shapes.items()}
+            binding.bind_input(name, *place, x.shape, x.data_ptr())
+        results = {name: torch.empty(shape, device=device) for name, shape in shapes.items()}
         for name, y in results.items():
-            binding.bind_output(name, "cpu", 0, code, y.shape, y.data_ptr())
+            binding.bind_output(name, *place, y.shape, y.data_ptr())
         plain.run_with_iobinding(binding)
         return results
 
-    return Work(
-        {OURS: ours, RUN: run, BINDING: bind},
-        lambda: torch.testing.assert_close([ours(), bind()], [run()] * 2, rtol=0, atol=0),
-        clock="wall",
-        lean=False,
-        facts={name: partial(find, ours) for name, find in facts.items()},
-    )
+    runners: dict[str, Runner] = {OURS: lambda feeds, shapes: session.run(feeds), BINDING: bind}
+    runners |= {RUN: run} if device.type == "cpu" else {}
+    calls = {name: partial(job, runner) for name, runner in runners.items()}
+
+    def check() -> None:
+        ours, *others = (call() for call in calls.values())
+        torch.testing.assert_close([ours] * len(others), others, rtol=0, atol=0)
+
+    found = {name: partial(find, calls[OURS]) for name, find in facts.items()}
+    return Work(calls, check, clock="wall", lean=False, facts=found)
 
 
 def _growth(calls: int, call: Call) -> float:
@@ -133,7 +148,7 @@ def _growth(calls: int, call: Call) -> float:
 
 
 def _copied(call: Call) -> float:
-    """The bytes that torch's operators write in a call, which is how an input would be copied."""
+    """The bytes that torch's operators write in a call, which is how a tensor would be copied."""
     with _Writes() as writes:
         call()
     return float(writes.total)

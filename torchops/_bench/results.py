@@ -30,6 +30,8 @@ _PEER_PACKAGES = (
     "cupy-cuda12x",
     "cupy-cuda13x",
     "onnxruntime",
+    "onnxruntime-gpu",
+    "transformers",
 )
 
 

@@ -38,6 +38,10 @@ def backward(
     return derivative.backward(parse(text), given, wanted, broadcast, short).text()
 
 
+def read_by_backward(text: bytes, tracked: Indices) -> set[int]:
+    return derivative.read_by_backward(parse(text), tracked)
+
+
 def forward(text: bytes, given: Indices, wanted: Indices) -> str:
     return derivative.forward(parse(text), given, wanted).text()
 

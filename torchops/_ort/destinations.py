@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,14 @@ from torchops._dtypes import name_of
 from torchops._ort import memory
 from torchops._ort.ports import PREFIX, Port
 
+# Each tensor input as ONNX Runtime can read it, with its shape and address.
+Ready = list[tuple[Port, Tensor, torch.Size, int]]
 
-def check(port: Port, given: object, device: torch.device) -> None:
+
+def check(port: Port, given: object, device: torch.device, alignment: int) -> None:
     what = f"{PREFIX}: out[{port.name!r}]"
+    if not port.is_tensor:
+        raise TypeError(f"{what} cannot be given: only tensors can, and the model gives {port}")
     x = memory.check_readable(what, given)
     if x.dtype != port.dtype:
         raise TypeError(f"{what} is {name_of(x.dtype)}, but the model gives {port}")
@@ -22,12 +27,26 @@ def check(port: Port, given: object, device: torch.device) -> None:
         raise ValueError(f"{what} has shape {list(x.shape)}, but the model gives {port}")
     if x.device != device:
         raise ValueError(f"{what} is on {x.device}, but the session is on {device}")
-    if problem := memory.layout_problem(x):
+    if problem := memory.layout_problem(x, alignment):
         raise ValueError(f"{what} {problem}, so it cannot be written directly")
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{what} requires grad, and a session has no derivative; use no_grad()")
     if x.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(f"{what} is an inference tensor, which only inference_mode() may write")
+
+
+def aligned(
+    out: Mapping[str, Tensor], feeds: Mapping[str, Any], ready: Ready, alignment: int
+) -> Mapping[str, Tensor]:
+    """`out`, with copies of the misaligned entries. One that is an input shares that one's copy."""
+    bound = dict(out)
+    for name, x in out.items():
+        if x.data_ptr() % alignment:
+            fed = (copy for port, copy, *_ in ready if _is_same(x, feeds[port.name]))
+            copy = next(fed, None)
+            is_like = copy is not None and copy.dtype == x.dtype
+            bound[name] = copy if is_like else x.detach().clone()  # type: ignore[assignment]
+    return bound
 
 
 class _Extent(NamedTuple):
@@ -47,7 +66,7 @@ def check_overlap(feeds: Mapping[str, Tensor | None], out: Mapping[str, Tensor])
         _Extent(x.get_device(), *memory.span(x), tensors is out, name)
         for tensors in (feeds, out)
         for name, x in tensors.items()
-        if x is not None and x.numel()
+        if isinstance(x, Tensor) and x.numel()
     )
     unfinished: list[_Extent] = []
     for extent in extents:
@@ -66,7 +85,7 @@ def check_overlap(feeds: Mapping[str, Tensor | None], out: Mapping[str, Tensor])
 
 def _is_same(written: Tensor, fed: Tensor | None) -> bool:
     return written is fed or (
-        fed is not None
+        isinstance(fed, Tensor)
         and (fed.data_ptr(), fed.shape, fed.dtype)
         == (written.data_ptr(), written.shape, written.dtype)
         and memory.layout_problem(fed) is None

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import numpy
 import torch
 from torch import Tensor
 
 from torchops._dtypes import name_of
 from torchops._ops.casts import cast
-from torchops._ort import memory
-from torchops._ort.dtypes import CODES
+from torchops._ort import memory, values
+from torchops._ort.dtypes import CODES, SUPPORTED
 from torchops._ort.ports import PREFIX, Port
 
 
-def prepare(port: Port, given: object, device: torch.device, strict: bool) -> Tensor:
+def prepare(
+    port: Port, given: object, device: torch.device, strict: bool, alignment: int = 1
+) -> Tensor:
     """`given` itself if ONNX Runtime can read it as it is, and otherwise a copy."""
     what = f"{PREFIX}: input {port.name!r}"
+    if isinstance(given, numpy.ndarray | numpy.generic):
+        given = _from_numpy(what, numpy.asarray(given), strict)
     x = memory.check_readable(what, given)
     if x.dtype != port.dtype and _kind(x.dtype) != _kind(port.dtype):
         raise TypeError(
@@ -24,7 +29,7 @@ def prepare(port: Port, given: object, device: torch.device, strict: bool) -> Te
     if not port.fits(x.shape):
         raise ValueError(f"{what} has shape {list(x.shape)}, but the model expects {port}")
 
-    problem = memory.layout_problem(x)
+    problem = memory.layout_problem(x, alignment if x.device == device else 1)
     if strict:
         refusal = "strict=True refuses the copy"
         if x.dtype != port.dtype:
@@ -43,8 +48,24 @@ def prepare(port: Port, given: object, device: torch.device, strict: bool) -> Te
         except ValueError as error:
             raise ValueError(f"{what} does not fit the model's {port}: {error}") from None
     elif problem:
-        x = x.contiguous().resolve_neg()
+        x = x.clone(memory_format=torch.contiguous_format)
     return x.to(device)
+
+
+def _from_numpy(what: str, array: numpy.ndarray, strict: bool) -> Tensor:
+    """Unlike torch.from_numpy, it takes read-only arrays, any strides, and ml_dtypes' types."""
+    dtype = getattr(torch, array.dtype.name, None)
+    if dtype not in CODES:
+        raise TypeError(f"{what} must be one of {SUPPORTED}, got an array of {array.dtype}")
+    plain = numpy.require(array, array.dtype.newbyteorder("="), "CA")
+    if strict and not numpy.may_share_memory(plain, array) and array.size:
+        raise ValueError(
+            f"{what} is an array that is not row-major, aligned and in native byte order; "
+            "strict=True refuses the copy"
+        )
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    return values.on_host(plain.ctypes.data, plain.nbytes, plain).view(dtype).view(array.shape)
 
 
 def _kind(dtype: torch.dtype) -> str:

@@ -35,11 +35,13 @@ def check_readable(what: str, x: object) -> Tensor:
     return x
 
 
-def layout_problem(x: Tensor) -> str | None:
+def layout_problem(x: Tensor, alignment: int = 1) -> str | None:
     """Why ONNX Runtime, which has no strides, would misread `x`."""
     if not x.is_contiguous():
         return f"is not row-major contiguous (shape {tuple(x.shape)}, strides {x.stride()})"
-    return "is a negated view" if x.is_neg() else None
+    if x.is_neg():
+        return "is a negated view"
+    return f"is not aligned to {alignment} bytes" if x.data_ptr() % alignment else None
 
 
 def span(x: Tensor) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchops._dtypes import is_float8, name_of
 from torchops._ort import wire
-from torchops._ort.dtypes import BY_TYPE_NAME, CODES, SUPPORTED
+from torchops._ort.dtypes import BY_TYPE_NAME, CODES
 
 PREFIX = "torchops.ort.Session"
 
@@ -20,30 +20,60 @@ UNNAMED = "?"
 
 
 class TensorType(NamedTuple):
-    """A symbolic size is a string, "?" if it has no name. The shape is None for any rank."""
+    """A symbolic size is a string, "?" if it has no name. The shape is None for any rank.
 
-    dtype: torch.dtype
+    For what is no tensor of torch's, `dtype` is ONNX's name of the type.
+    """
+
+    dtype: torch.dtype | str
     shape: Shape | None
 
 
 class Port:
-    """One input or output."""
+    """One input or output.
 
-    __slots__ = ("code", "dtype", "fits", "in_numpy", "name", "optional", "shape")
+    Attributes:
+        dtype: a torch.dtype if `is_tensor`, and otherwise ONNX's name of the type.
+        item: for a sequence of tensors, what each of them is.
+    """
 
-    def __init__(self, name: str, dtype: torch.dtype, shape: Shape | None, optional: bool) -> None:
+    __slots__ = (
+        "code",
+        "dtype",
+        "fits",
+        "in_numpy",
+        "is_tensor",
+        "item",
+        "name",
+        "optional",
+        "shape",
+    )
+
+    def __init__(self, name: str, kind: str, shape: Shape | None, optional: bool) -> None:
         self.name = name
-        self.dtype = dtype
+        self.is_tensor = kind in BY_TYPE_NAME
+        self.dtype: Any = BY_TYPE_NAME.get(kind, kind)
         self.shape = shape
         self.optional = optional
-        self.code = CODES[dtype]
+        self.code = CODES.get(self.dtype)
         # torch does not take the flavour of uint64 that ONNX Runtime gives its arrays.
-        self.in_numpy = dtype not in (torch.bfloat16, torch.uint64) and not is_float8(dtype)
+        self.in_numpy = self.is_tensor and not (
+            self.dtype in (torch.bfloat16, torch.uint64) or is_float8(self.dtype)
+        )
         self.fits = _shape_test(shape)
+        inner = _inside("seq", kind)
+        self.item = Port(name, inner, None, False) if inner in BY_TYPE_NAME else None
 
     def __str__(self) -> str:
+        if not self.is_tensor:
+            return str(self.dtype)
         shape = "any shape" if self.shape is None else f"shape {list(self.shape)}"
         return f"{name_of(self.dtype)} of {shape}"
+
+
+def _inside(wrapper: str, kind: str) -> str:
+    """Of "seq(tensor(float))", "tensor(float)"; empty for another wrapper."""
+    return kind[len(wrapper) + 1 : -1] if kind.startswith(f"{wrapper}(") else ""
 
 
 def _shape_test(declared: Shape | None) -> Callable[[torch.Size], bool]:
@@ -64,28 +94,20 @@ def read(session: Any, model: str | bytes) -> tuple[dict[str, Port], dict[str, P
     ambiguous = any(not entry.shape for side in sides for entry in side)
     shaped = wire.names_with_a_shape(model) if ambiguous else set()
 
-    def ports(entries: Iterable[Any], side: str, has_default: bool = False) -> dict[str, Port]:
-        return {entry.name: _port(entry, side, has_default, shaped) for entry in entries}
+    def ports(entries: Iterable[Any], has_default: bool = False) -> dict[str, Port]:
+        return {entry.name: _port(entry, has_default, shaped) for entry in entries}
 
-    return ports(sides[0], "input") | ports(sides[1], "input", True), ports(sides[2], "output")
+    return ports(sides[0]) | ports(sides[1], True), ports(sides[2])
 
 
-def _port(entry: Any, side: str, has_default: bool, shaped: set[str]) -> Port:
-    optional = entry.type.startswith("optional(")
-    dtype = BY_TYPE_NAME.get(entry.type[len("optional(") : -1] if optional else entry.type)
-    if dtype is None:
-        kinds = {"seq(": "a sequence", "map(": "a map", "string": "a tensor of strings"}
-        found = [kind for word, kind in kinds.items() if word in entry.type]
-        raise TypeError(
-            f"{PREFIX}: {side} {entry.name!r} is {', '.join([*found[:1], entry.type])}; "
-            f"inputs and outputs must be tensors of one of {SUPPORTED}"
-        )
+def _port(entry: Any, has_default: bool, shaped: set[str]) -> Port:
+    optional = _inside("optional", entry.type)
     sizes = tuple(
         (size or UNNAMED) if not isinstance(size, int) else size if size >= 0 else UNNAMED
         for size in entry.shape
     )
     shape = sizes if sizes or entry.name in shaped else None
-    return Port(entry.name, dtype, shape, optional or has_default)
+    return Port(entry.name, optional or entry.type, shape, bool(optional) or has_default)
 
 
 def listing(ports: Iterable[Port]) -> str:

@@ -14,7 +14,8 @@ Provider = str | tuple[str, Mapping[str, Any]]
 Chosen = dict[str, dict[str, Any]]
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_ON_CUDA = (_CUDA, "TensorrtExecutionProvider")
+_TENSORRT = "TensorrtExecutionProvider"
+_ON_CUDA = (_CUDA, _TENSORRT)
 _GRAPH_OPTIONS = ("enable_cuda_graph", "trt_cuda_graph_enable")
 
 
@@ -94,6 +95,15 @@ def place(chosen: Chosen, index: int, stream: int) -> None:
                 "each call is ordered with torch's current stream"
             )
         options.update(device_id=str(index), user_compute_stream=str(stream))
+
+
+def alignment(device: torch.device, chosen: Chosen) -> int:
+    """ONNX Runtime's kernels load whole vectors, and a misaligned one ends the process."""
+    if device.type == "cpu":
+        return 1
+    if _TENSORRT in chosen:
+        return 256
+    return 32 if torch.cuda.get_device_capability(device) >= (10, 0) else 16
 
 
 def open_session(model: str | bytes, options: Any, chosen: Chosen) -> Any:

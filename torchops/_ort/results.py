@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from torchops._ort import values
+from torchops._ort.gpu import Gpu
 from torchops._ort.ports import PREFIX, Port
 
 # A result in ONNX Runtime's arena keeps all of the arena alive. Up to this size, copying it out
@@ -18,11 +19,11 @@ _COPIED_BYTES = 16 * 1024
 
 class Collector:
     def __init__(
-        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], device: torch.device
+        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], gpu: Gpu | None
     ) -> None:
         self._inputs = inputs
-        self._device = device
-        self._on_cpu = device.type == "cpu"
+        self._gpu, self._on_cpu = gpu, gpu is None
+        self._device = gpu.device if gpu else torch.device("cpu")
         # Copying all results in one call is much the quickest, but sizes are known only afterwards.
         # It is used while every result so far has been small. None until a run has been seen.
         plain = self._on_cpu and all(p.in_numpy and not p.optional for p in outputs.values())
@@ -57,11 +58,19 @@ class Collector:
         return results
 
     def _viewed(self, port: Port, value: Any) -> Tensor:
+        is_input = port.name in self._inputs  # and so that input's memory
+        if self._gpu and not is_input:
+            return self._gpu.adopt(value, port.dtype)
         x = values.view(value, port.dtype, self._device)
-        # An output named like an input is that input's memory. On CUDA, only torch's own allocator
-        # knows when the kernels that read a result have finished.
-        shared = self._on_cpu and x.nbytes > _COPIED_BYTES and port.name not in self._inputs
-        return x if shared else x.clone()
+        if x.nbytes > _COPIED_BYTES and not is_input:
+            return x
+        return self._finished(x.clone())
+
+    def _finished(self, copy: Tensor) -> Tensor:
+        """Its source may be memory that another thread's run takes next."""
+        if self._gpu:
+            self._gpu.wait_for_torch()
+        return copy
 
     def _written(self, port: Port, value: Any, destination: Tensor) -> Tensor:
         """ONNX Runtime ignores the destination of an output that is also an input."""
@@ -72,5 +81,5 @@ class Collector:
                     f"{PREFIX}: out[{port.name!r}] has shape {list(destination.shape)}, "
                     f"but the model gives {list(x.shape)}"
                 )
-            destination.detach().copy_(x)
+            self._finished(destination.detach().copy_(x))
         return destination

@@ -6,18 +6,23 @@ import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._ort import destinations, memory, ports, values
+from torchops._ort import destinations, memory, others, ports, values
 from torchops._ort import providers as provider_list
+from torchops._ort.destinations import Ready
 from torchops._ort.feeds import prepare
+from torchops._ort.gpu import Gpu
 from torchops._ort.ports import PREFIX, Port, TensorType
 from torchops._ort.results import Collector
 from torchops._ort.runtime import capi, onnxruntime, ort_device
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _OUT_MISMATCH = re.compile(
     "shape verification failed|pre-?allocated|dimensions for output|for output:", re.I
@@ -28,7 +33,7 @@ class Session:
     """Runs an ONNX model on tensors. One session serves many threads.
 
     Args:
-        path_or_bytes: the model. External data is found beside its file.
+        path_or_bytes: the model, or an ``onnx.ModelProto``. External data is found beside its file.
         device: where the inputs are read and the results are put: "cpu", "cuda" or "cuda:N".
         strict: refuses an input that would have to be copied.
         providers: as for ``onnxruntime.InferenceSession``, but one that cannot run is an error.
@@ -37,7 +42,7 @@ class Session:
 
     def __init__(
         self,
-        path_or_bytes: str | os.PathLike[str] | bytes,
+        path_or_bytes: str | os.PathLike[str] | bytes | ModelProto,
         device: str | torch.device = "cpu",
         *,
         strict: bool = False,
@@ -51,13 +56,12 @@ class Session:
             arguments.check("ort.Session", "options", options, onnxruntime.SessionOptions, wanted)
         self._strict = strict
         self._device = provider_list.parse_device(device)
-        self._stream: torch.cuda.Stream | None = None
+        self._gpu: Gpu | None = None
         chosen = provider_list.choose(self._device, providers)
         if self._device.type == "cuda":
             self._device = provider_list.with_index(self._device)
-            # The provider's stream is fixed now, and cannot be the default stream.
-            self._stream = torch.cuda.Stream(self._device)
-            provider_list.place(chosen, self._device.index, self._stream.cuda_stream)
+            self._gpu = Gpu(self._device)
+            provider_list.place(chosen, self._device.index, self._gpu.stream.cuda_stream)
             with torch.cuda.device(self._device):
                 self._session = provider_list.open_session(model, options, chosen)
         else:
@@ -66,7 +70,10 @@ class Session:
         self._required = {name for name, port in self._inputs.items() if not port.optional}
         self._all_outputs = list(self._outputs.values())
         self._ort_device = ort_device(self._device)
-        self._collector = Collector(self._inputs, self._outputs, self._device)
+        self._collector = Collector(self._inputs, self._outputs, self._gpu)
+        self._alignment = provider_list.alignment(self._device, chosen)
+        every = (*self._inputs.values(), *self._all_outputs)
+        self._has_others = not all(port.is_tensor for port in every)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -78,81 +85,123 @@ class Session:
         """``(dtype, shape)`` for each output, in model order."""
         return ports.types(self._outputs)
 
-    def __call__(self, /, **feeds: Tensor | None) -> dict[str, Tensor]:
-        """``run(feeds)``."""
-        return self.run(feeds)
+    def get_modelmeta(self) -> onnxruntime.ModelMetadata:
+        """The model's producer, description, version and ``custom_metadata_map``."""
+        return self._session.get_modelmeta()
+
+    def end_profiling(self) -> str:
+        """Ends what ``options.enable_profiling`` began, and gives the path of the trace."""
+        return self._session.end_profiling()  # type: ignore[no-any-return]
+
+    def __call__(self, /, *inputs: Any, **feeds: Any) -> dict[str, Any]:
+        """``run``, for inputs in model order and then by name."""
+        return self.run(self._named(inputs, feeds) if inputs else feeds)
 
     def run(
         self,
-        feeds: Mapping[str, Tensor | None],
+        feeds: Mapping[str, Any] | Sequence[Any],
         outputs: Sequence[str] | None = None,
         out: Mapping[str, Tensor] | None = None,
-    ) -> dict[str, Tensor]:
+        *,
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> dict[str, Any]:
         """Runs the model. The results have no gradient, and no later call changes them.
 
         Args:
-            feeds: a tensor for each input. An optional input may be left out, or be None.
+            feeds: the inputs by name, or as a list in model order. A tensor may be a NumPy array,
+                and a sequence of them is a list. An optional input may be left out, or be None.
             outputs: the names of the results to give; all of them by default.
             out: contiguous tensors to write some of the results into. One may be the very tensor
                 fed as an input, if the model allows that.
+            run_options: an ``onnxruntime.RunOptions``.
         """
         if type(feeds) is not dict:
-            arguments.check("ort.Session", "feeds", feeds, Mapping, "a dict of tensors")
+            if isinstance(feeds, list | tuple):
+                feeds = self._named(feeds, {})
+            arguments.check("ort.Session", "feeds", feeds, Mapping, "a dict or a list of tensors")
+        if run_options is not None:
+            kind = "an onnxruntime.RunOptions"
+            arguments.check("ort.Session", "run_options", run_options, onnxruntime.RunOptions, kind)
         wanted = self._all_outputs if outputs is None else self._chosen(outputs)
         if out is not None:
             wanted = self._with_destinations(wanted, out)
-        if self._stream is None:
-            return self._run(feeds, wanted, out)
+        # ONNX Runtime makes its device current, and leaves it so.
+        if self._gpu is None or torch.cuda.current_device() == self._gpu.index:
+            return self._run(feeds, wanted, out, run_options)  # type: ignore[arg-type]
         with torch.cuda.device(self._device):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(f"{PREFIX}: a call cannot be captured in a CUDA graph")
-            return self._run(feeds, wanted, out)
+            return self._run(feeds, wanted, out, run_options)  # type: ignore[arg-type]
 
     def _run(
         self,
-        feeds: Mapping[str, Tensor | None],
+        feeds: Mapping[str, Any],
         wanted: list[Port],
         out: Mapping[str, Tensor] | None,
-    ) -> dict[str, Tensor]:
+        options: onnxruntime.RunOptions | None,
+    ) -> dict[str, Any]:
         # `ready` keeps every bound address valid until the run is over.
-        ready = self._ready(feeds)
+        ready, rest = self._ready(feeds)
+        gpu, bound = self._gpu, out
         if out:
-            destinations.check_overlap(feeds, out)
-        stream, device, session = self._stream, self._ort_device, self._session._sess
-        if stream is not None:
-            # An event would not do: binding copies the inputs of CPU nodes at once, on no stream.
-            torch.cuda.current_stream().synchronize()
+            arrays = {
+                port.name: x for port, x, *_ in ready if not isinstance(feeds[port.name], Tensor)
+            }
+            destinations.check_overlap({**feeds, **arrays}, out)
+            if gpu:
+                bound = destinations.aligned(out, feeds, ready, self._alignment)
+        if gpu:
+            gpu.wait_for_torch()
+            gpu.release()
+        if rest or (self._has_others and not all(port.is_tensor for port in wanted)):
+            for port in wanted:
+                others.check_carried("output", port)
+            rest |= {port.name: onnxruntime.OrtValue(values.by_address(x)) for port, x, *_ in ready}
+            given = self._session._sess.run([port.name for port in wanted], rest, options)
+            return others.collect(wanted, given, out or {}, self._device)
 
         # A binding that is used again overwrites its earlier results, and is not safe in threads.
+        device, session = self._ort_device, self._session._sess
         binding = capi.SessionIOBinding(session)
         bind_input, bind_output = binding.bind_input, binding.bind_output
         for port, _, shape, address in ready:
             bind_input(port.name, device, port.code, shape, address)
         for port in wanted:
-            if out and port.name in out:
-                self._bind_destination(binding, port, out[port.name])
+            if bound and port.name in bound:
+                self._bind_destination(binding, port, bound[port.name])
             else:
                 bind_output(port.name, device)
         try:
-            session.run_with_iobinding(binding, None)
+            session.run_with_iobinding(binding, options)
         except RuntimeError as error:
             self._explain(error, ready, out or {})
             raise
         finally:
-            if stream is not None:
-                stream.synchronize()
+            if gpu:
+                gpu.stream.synchronize()
             if out:
                 torch.autograd.graph.increment_version(list(out.values()))
 
-        results = self._collector.collect(binding, wanted, out)
-        if stream is not None:
-            # The results were copied from memory that another thread's run may take next.
-            torch.cuda.current_stream().synchronize()
+        results = self._collector.collect(binding, wanted, bound)
+        for name, x in out.items() if out and gpu else ():
+            if results.get(name, x) is not x:
+                x.detach().copy_(results[name])
+                results[name] = x
         return results
 
-    def _ready(self, feeds: Mapping[str, Any]) -> list[tuple[Port, Tensor, torch.Size, int]]:
-        """Each input as ONNX Runtime can read it, with its shape and address."""
-        inputs, on_cpu, ready = self._inputs, self._stream is None, []
+    def _named(self, inputs: Sequence[Any], feeds: dict[str, Any]) -> dict[str, Any]:
+        if len(inputs) > len(self._inputs):
+            raise ValueError(
+                f"{PREFIX}: got {len(inputs)} inputs, but the model's are "
+                f"{ports.listing(self._inputs.values())}"
+            )
+        named = dict(zip(self._inputs, inputs, strict=False))
+        if twice := named.keys() & feeds.keys():
+            raise TypeError(f"{PREFIX}: input {min(twice)!r} is given by position and by name")
+        return named | feeds
+
+    def _ready(self, feeds: Mapping[str, Any]) -> tuple[Ready, dict[str, Any]]:
+        """The tensors, and the other inputs."""
+        inputs, alignment, ready, rest = self._inputs, self._alignment, [], {}
+        index = self._gpu.index if self._gpu else None
         if not feeds.keys() >= self._required:
             self._refuse_names(feeds)
         for name, x in feeds.items():
@@ -163,11 +212,12 @@ class Session:
                 if (
                     type(x) is Tensor
                     and x.dtype is port.dtype
-                    and (x.is_cpu if on_cpu else x.device == self._device)
+                    and (x.is_cpu if index is None else x.is_cuda and x.get_device() == index)
                     and x.is_contiguous()
                     and not x.is_neg()
                     and port.fits(shape := x.shape)
                     and (address := x.data_ptr())
+                    and not address % alignment
                     # Its storage may have been freed or shrunk.
                     and x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
                 ):
@@ -176,12 +226,14 @@ class Session:
             except RuntimeError:
                 pass  # a tensor without strides or storage, which `prepare` refuses by name
             if x is None:
-                if port.optional:
-                    continue
-                self._refuse_names(feeds)
-            x = prepare(port, x, self._device, self._strict)
-            ready.append((port, x, x.shape, x.data_ptr() or memory.EMPTY_ADDRESS))
-        return ready
+                if not port.optional:
+                    self._refuse_names(feeds)
+            elif port.is_tensor:
+                x = prepare(port, x, self._device, self._strict, alignment)
+                ready.append((port, x, x.shape, x.data_ptr() or memory.EMPTY_ADDRESS))
+            else:
+                rest[name] = others.fed(port, x, self._strict)
+        return ready, rest
 
     def _refuse_names(self, feeds: Mapping[str, Any]) -> NoReturn:
         if unknown := [name for name in feeds if name not in self._inputs]:
@@ -210,7 +262,9 @@ class Session:
         arguments.check("ort.Session", "out", out, Mapping, "a dict of tensors")
         written = [self._output("out", name) for name in out]
         for port in written:
-            destinations.check(port, out[port.name], self._device)
+            destinations.check(
+                port, out[port.name], self._device, self._alignment if self._strict else 1
+            )
         return list(dict.fromkeys([*wanted, *written]))
 
     def _bind_destination(self, binding: Any, port: Port, x: Tensor) -> None:
@@ -223,7 +277,7 @@ class Session:
     def _explain(
         self,
         error: RuntimeError,
-        ready: list[tuple[Port, Tensor, torch.Size, int]],
+        ready: Ready,
         out: Mapping[str, Tensor],
     ) -> None:
         """Raises a ValueError if the shapes that were given account for a failed run."""
@@ -239,14 +293,18 @@ class Session:
             raise ValueError(f"{PREFIX}: {problem}. ONNX Runtime says: {error}") from None
 
 
-def _model(source: object) -> str | bytes:
+def _model(source: Any) -> str | bytes:
+    if type(source).__name__ == "ModelProto":
+        source = source.SerializeToString()
     if isinstance(source, bytes | bytearray | memoryview):
         if not source:
             raise ValueError(f"{PREFIX}: path_or_bytes must be a model, got no bytes")
         return bytes(source)
     if not isinstance(source, str | os.PathLike):
         kind = type(source).__name__
-        raise TypeError(f"{PREFIX}: path_or_bytes must be a path or bytes, got {kind}")
+        raise TypeError(
+            f"{PREFIX}: path_or_bytes must be a ModelProto, a path or bytes, got {kind}"
+        )
     path = os.fsdecode(source)
     if not os.path.isfile(path):
         raise FileNotFoundError(errno.ENOENT, f"{PREFIX}: path_or_bytes is not a file", path)

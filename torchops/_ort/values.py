@@ -57,16 +57,25 @@ def view(value: Any, dtype: torch.dtype, device: torch.device, owner: object = N
     shape = value.shape()
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
-    # `value` may be a mere reference into a binding, whose slot can be bound again. A copy of it
-    # shares the ownership of the memory.
+    place = (value.data_ptr(), value.tensor_size_in_bytes(), (owner_of(value), owner))
+    data = (
+        on_host(*place)
+        if device.type == "cpu"
+        else torch.as_tensor(_CudaBytes(*place), device=device)
+    )
+    return data.view(dtype).view(shape)
+
+
+def owner_of(value: Any) -> object:
+    """`value` may be a mere reference into a binding, whose slot can be bound again. A copy of it
+    shares the ownership of the memory."""
     copies = capi.OrtValueVector()
     copies.push_back(value)
-    address, size = value.data_ptr(), value.tensor_size_in_bytes()
-    if device.type == "cpu":
-        data = torch.from_numpy(numpy.asarray(_HostBytes(address, size, (copies, owner))))
-    else:
-        data = torch.as_tensor(_CudaBytes(address, size, (copies, owner)), device=device)
-    return data.view(dtype).view(shape)
+    return copies
+
+
+def on_host(address: int, size: int, owner: object) -> Tensor:
+    return torch.from_numpy(numpy.asarray(_HostBytes(address, size, owner)))
 
 
 def by_address(tensor: Tensor) -> Any:

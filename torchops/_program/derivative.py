@@ -50,6 +50,22 @@ class _Gradients:
         return functools.reduce(operator.add, sums)
 
 
+def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
+    """The inputs whose values the gradients of the `tracked` ones need. A backward is a sum over
+    the outputs, and shapes decide only what it sums; so no request reads any other."""
+    inputs, read = set(range(len(program.inputs))), set[int]()
+    if any(node.op == "custom" for node in program.nodes):
+        return inputs
+    for number, output in enumerate(program.outputs):
+        if wanted := [at for at in program.needed([output.node], "gradient") if at in tracked]:
+            try:
+                made = backward(program, [number], wanted, ())
+            except RuntimeError:  # it has no derivative, which the backward will say
+                return inputs
+            read.update(made.needed([y.node for y in made.outputs]))
+    return read & inputs
+
+
 def backward(
     program: Program,
     given: Sequence[int],

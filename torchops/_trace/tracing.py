@@ -63,7 +63,26 @@ def record(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
     """A new trace, and the operands that it takes its inputs from."""
-    walk = Walk(fn, args, kwargs)
+    trace, operands, problem = _attempt(fn, args, kwargs, Walk(fn, args, kwargs))
+    if problem:
+        _warn(fn, problem)
+    return trace, operands
+
+
+def lasting(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
+    """A trace for this call; or None, where each call would need its own."""
+    if traces := native.look_up(guards, fn, args, {})[0]:
+        return traces[0]  # type: ignore[no-any-return]
+    if (walk := Walk(fn, args, {})).problem:
+        return None
+    trace, _, problem = _attempt(fn, args, {}, walk)
+    return None if problem else trace
+
+
+def _attempt(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], walk: Walk
+) -> tuple[Trace, Sequence[Any], str | None]:
+    """Stores the trace, or says why that cannot be done."""
     if walk.sees_grad:
         walk.add_grad_state()
     operands = [*args, *kwargs.values(), *(walk.values[at] for at in walk.state)]
@@ -81,9 +100,7 @@ def record(
     problem = walk.problem or problem
     if not problem and key != guard.key_now(fn, args, kwargs):
         problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"
-    if problem := problem or _remember(trace, native.family(fn), guard, key, walk):
-        _warn(fn, problem)
-    return trace, operands
+    return trace, operands, problem or _remember(trace, native.family(fn), guard, key, walk)
 
 
 def watched(trace: Trace, results: Any) -> Any:

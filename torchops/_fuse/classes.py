@@ -1,0 +1,65 @@
+"""Gives each layer that is recognised a subclass of its own class, with the same name.
+
+A forward that is set on the instance would stay bound to it in copies, as DataParallel makes them.
+Pickles name `blank` and the keys of `KINDS`: do not move or rename them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from types import MethodType
+from typing import Any
+
+from torch.nn import Module
+
+from torchops._fuse import gates, norms, rotary
+
+# Each has `recognise(module)`, which gives details or None; and `members(base, *details)`.
+KINDS: dict[str, Any] = {"RMS norm": norms, "rotary embedding": rotary, "gated activation": gates}
+
+
+class Fused:
+    _torchops_recipe: tuple[Any, ...]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return blank, self._torchops_recipe, self.__getstate__()
+
+
+def blank(base: type[Module], kind: str, *details: Any) -> Module:
+    """An instance without state; of `base`, if that can no longer be fused."""
+    return object.__new__(_subclass(base, kind, *details) or base)
+
+
+def fuse(model: Module) -> Counter[str]:
+    """Counts what it changed, by kind and class."""
+    changed = Counter[str]()
+    for module in model.modules():
+        base = type(module)
+        # accelerate's hooks keep the class's forward under this name, and call it.
+        hooked = vars(module).get("_old_forward")
+        is_hooked = getattr(hooked, "__func__", None) is base.forward
+        if isinstance(module, Fused) or ("forward" in vars(module) and not is_hooked):
+            continue
+        for kind, way in KINDS.items():
+            details = way.recognise(module)
+            if details is not None and (made := _subclass(base, kind, *details)):
+                module.__class__ = made
+                if is_hooked:
+                    vars(module)["_old_forward"] = MethodType(made.forward, module)
+                changed[f"{kind} of {base.__name__}"] += 1
+                break
+    return changed
+
+
+def _subclass(base: type[Module], kind: str, *details: Any) -> type[Module] | None:
+    return _made(base, base.forward, kind, *details)
+
+
+@functools.cache
+def _made(base: type[Module], forward: object, kind: str, *details: Any) -> type[Module] | None:
+    """`forward` is in the key, as libraries patch classes."""
+    if (members := KINDS[kind].members(base, *details)) is None:
+        return None
+    members |= {"__module__": base.__module__, "_torchops_recipe": (base, kind, *details)}
+    return type(base.__name__, (base, Fused), members | {"__qualname__": base.__qualname__})

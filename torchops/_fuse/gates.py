@@ -1,0 +1,134 @@
+"""The gated activation of an MLP as one call.
+
+The MLP's forward is recorded as a graph of calls of its children. What lies between its
+projections becomes a method of its own, which goes through transform.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import Module
+
+from torchops import _torch
+from torchops._fuse import calls
+from torchops._ops.transform import transform
+from torchops._trace import bytecode
+
+_METHOD = "_torchops_gate"
+
+Function = Callable[..., Any]
+
+
+def recognise(module: Module) -> tuple[str, type[Module]] | None:
+    """The name and the class of its activation."""
+    children, forward = dict(module.named_children()), type(module).forward
+    if not children or not _calls_only(forward, children):
+        return None
+    for name, child in children.items():
+        is_stateless = not [*child.parameters(), *child.buffers(), *child.children()]
+        if is_stateless and (parts := _split(forward, name)):
+            examples = [calls.example(2, 3, 8) for _ in range(parts[1].__code__.co_argcount - 1)]
+            program = calls.program_of(parts[1], module, *examples)
+            if program and not program.positions and "Dropout" not in type(child).__name__:
+                return name, type(child)
+    return None
+
+
+def members(base: type[Module], name: str, kind: type[Module]) -> dict[str, Any] | None:
+    stock = base.forward
+    if not (parts := _split(stock, name)):
+        return None
+    outer, gate = parts
+
+    @functools.wraps(stock)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if calls.wants_stock() or not _torch.is_bare(self._modules.get(name), kind):
+            return stock(self, *args, **kwargs)
+        return outer(self, *args, **kwargs)
+
+    def fused(self: Module, *operands: Any) -> Any:
+        return transform(gate, self, *operands)
+
+    return {"forward": forward, _METHOD: fused}
+
+
+def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
+    """Whether it reads nothing that could change, so that one graph of it holds for good."""
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_argcount != 2 or len(calls.required_names(forward) or ()) != 2:
+        return False
+    reads = bytecode.scan(code)
+
+    def is_fixed(chain: bytecode.Chain) -> bool:
+        if chain.scope == "global":
+            value = forward.__globals__.get(chain.name)
+            return isinstance(value, ModuleType) and value.__name__.split(".")[0] == "torch"
+        if chain.scope == "local" and chain.name == code.co_varnames[0]:
+            return len(chain.attributes) == 1 and chain.attributes[0] in children
+        return chain.scope == "local"
+
+    return not reads.problem and not reads.compared and all(map(is_fixed, reads.chains))
+
+
+class _Children:
+    """Stands in for the module, and records each call of a child."""
+
+    def __init__(self, tracer: Any) -> None:
+        self.__tracer = tracer
+
+    def __getattr__(self, name: str) -> Function:
+        return lambda *args, **kwargs: self.__tracer.create_proxy("call_module", name, args, kwargs)
+
+
+@functools.cache
+def _split(forward: Function, activation: str) -> tuple[Function, Function] | None:
+    """The forward that calls the gate, and the gate. None if it has no gate."""
+    graph = fx.Graph()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    x = fx.Proxy(graph.placeholder(forward.__code__.co_varnames[1]), tracer)
+    try:
+        graph.output(tracer.create_arg(forward(_Children(tracer), x)))
+    except Exception:  # a branch on a tensor, or whatever else a model's own code may raise
+        return None
+
+    def is_inner(node: fx.Node) -> bool:
+        return node.target == activation if node.op == "call_module" else node.op != "placeholder"
+
+    *inner, _ = filter(is_inner, graph.nodes)
+    outside = [node for node in inner if not set(node.users) <= set(inner)]
+    if outside != inner[-1:] or not all(node.users for node in inner) or not _has_gate(inner):
+        return None
+    operands = dict.fromkeys(x for node in inner for x in node.all_input_nodes if x not in inner)
+    gate = fx.Graph()
+    copies = {x: gate.placeholder(f"operand{at}") for at, x in enumerate(operands)}
+    for node in inner:
+        copies[node] = gate.node_copy(node, copies.__getitem__)
+    gate.output(copies[inner[-1]])
+    with graph.inserting_after(inner[-1]):
+        inner[-1].replace_all_uses_with(graph.call_module(_METHOD, tuple(operands)))
+    for node in reversed(inner):
+        graph.erase_node(node)
+    return _as_function(graph), _as_function(gate)
+
+
+def _has_gate(nodes: list[fx.Node]) -> bool:
+    """Whether the activation's result is multiplied by another tensor."""
+    return any(
+        node.target in (operator.mul, torch.mul)
+        and len(node.all_input_nodes) == 2
+        and any(x.op == "call_module" and x in nodes for x in node.all_input_nodes)
+        for node in nodes
+    )
+
+
+def _as_function(graph: fx.Graph) -> Function:
+    code = graph.python_code("self")
+    exec(code.src, code.globals)
+    return code.globals["forward"]  # type: ignore[no-any-return]

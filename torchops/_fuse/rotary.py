@@ -1,0 +1,87 @@
+"""An attention layer's rotary embedding as one call.
+
+Attention finds that function as a global of its module, which every model of the family shares. So
+the fused forward is a copy of the code that names another global, which is added beside the first.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+from torch.nn import Module
+
+from torchops._fuse import calls
+from torchops._ops.transform import transform
+from torchops._trace import bytecode
+
+_NAME = "apply_rotary_pos_emb"
+
+Function = Callable[..., Any]
+
+
+def recognise(module: Module) -> tuple[()] | None:
+    forward = inspect.unwrap(type(module).forward)
+    if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
+        return None
+    if _NAME in bytecode.scan(forward.__code__).names:  # an attribute would be renamed too
+        return None
+    return () if _traceable(forward.__globals__.get(_NAME)) else None
+
+
+def members(base: type[Module]) -> dict[str, Any] | None:
+    own = inspect.unwrap(base.forward)
+    home, name = own.__globals__, f"_torchops_{_NAME}"
+    forward = _rebuilt(base.forward, name)
+    if forward is None:
+        return None
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        current = home[_NAME]  # someone may have patched it since
+        if calls.wants_stock() or not (fn := _traceable(current)):
+            return current(*args, **kwargs)
+        return transform(fn, *args, **kwargs)
+
+    home[name] = rotate
+    return {"forward": forward}
+
+
+@functools.lru_cache(maxsize=64)
+def _traceable(given: Any) -> Function | None:
+    """The function that transform takes for it, if there is one."""
+    fn = given
+    if isinstance(given, Module) and hasattr(given, "kernel_layer_name"):
+        # The kernels package makes a module of it, which reads a context variable.
+        fn = inspect.getclosurevars(type(given).forward).nonlocals.get("func")
+    if not isinstance(fn, FunctionType) or calls.required_names(fn) != ["q", "k", "cos", "sin"]:
+        return None
+    heads, angles = (2, 4, 3, 8), (2, 3, 8)
+    examples = (calls.example(*shape) for shape in (heads, heads, angles, angles))
+    return fn if calls.program_of(fn, *examples) else None
+
+
+def _rebuilt(fn: Any, name: str) -> Function | None:
+    """A copy of `fn` and of its decorators, in which `name` stands for the rotary function."""
+    if not isinstance(fn, FunctionType):
+        return None
+    code, cells = fn.__code__, list(fn.__closure__ or ())
+    if wrapped := getattr(fn, "__wrapped__", None):
+        places = [at for at, cell in enumerate(cells) if _holds(cell, wrapped)]
+        if len(places) != 1 or not (inner := _rebuilt(wrapped, name)):
+            return None
+        cells[places[0]] = CellType(inner)
+    else:
+        code = code.replace(co_names=tuple(name if x == _NAME else x for x in code.co_names))
+    made = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
+    made.__kwdefaults__ = fn.__kwdefaults__
+    return functools.update_wrapper(made, fn)
+
+
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # it is empty
+        return False

@@ -38,7 +38,7 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
-def is_bare(module: Any, kind: type) -> bool:
+def is_bare(module: Any, kind: Any) -> bool:
     """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
     if type(module) is not kind or "forward" in vars(module):
         return False

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 from torch.nn import Module
 
 from torchops._program.program import Program, parse
@@ -19,7 +18,7 @@ from torchops._trace import tracing
 
 def wants_stock() -> bool:
     """Compilers fuse the stock code themselves, and exporters know only that."""
-    return is_compiling() or is_tracing()
+    return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def example(*shape: int) -> Tensor:
@@ -35,7 +34,7 @@ def program_of(fn: Callable[..., Any], *args: Any) -> Program | None:
         )
     except Exception:  # whatever a model's own code may raise
         return None
-    return trace and parse(trace.program)
+    return parse(trace.program) if trace else None
 
 
 def required_names(fn: Callable[..., Any]) -> list[str] | None:

@@ -52,7 +52,7 @@ def fuse(model: Module) -> Counter[str]:
     return changed
 
 
-def _subclass(base: type[Module], kind: str, *details: Any) -> type[Module] | None:
+def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
     return _made(base, base.forward, kind, *details)
 
 

@@ -57,7 +57,7 @@ def _from_numpy(what: str, array: numpy.ndarray, strict: bool) -> Tensor:
     dtype = getattr(torch, array.dtype.name, None)
     if dtype not in CODES:
         raise TypeError(f"{what} must be one of {SUPPORTED}, got an array of {array.dtype}")
-    plain = numpy.require(array, array.dtype.newbyteorder("="), "CA")
+    plain = numpy.require(array, array.dtype.newbyteorder("="), ("C", "A"))
     if strict and not numpy.may_share_memory(plain, array) and array.size:
         raise ValueError(
             f"{what} is an array that is not row-major, aligned and in native byte order; "

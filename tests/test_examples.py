@@ -96,6 +96,7 @@ def test_manual(code, tmp_path, monkeypatch):
     """The blocks hold their own assertions."""
     for word, package in (
         ("torchvision", "torchvision"),
+        ("transformers", "transformers"),
         ("onnx", "onnxscript"),
         (".ort", "onnxruntime"),
     ):

@@ -35,8 +35,8 @@ class WallTimer:
 
     def sample(self) -> float:
         call = self._call
-        if self._count > 1:
-            call()  # another contender has had the caches
+        if self._count > 1 or self._config.cuda:
+            call()  # another contender has had the caches, and has set the GPU's clock
         wait(self._config)
         start = time.perf_counter()
         for _ in range(self._count):

@@ -169,13 +169,15 @@ class Session:
                 self._bind_destination(binding, port, bound[port.name])
             else:
                 bind_output(port.name, device)
+        has_waited = False
         try:
             session.run_with_iobinding(binding, options)
+            has_waited = options is None  # they can tell it not to
         except RuntimeError as error:
             self._explain(error, ready, out or {})
             raise
         finally:
-            if gpu:
+            if gpu and not has_waited:
                 gpu.stream.synchronize()
             if out:
                 torch.autograd.graph.increment_version(list(out.values()))

@@ -65,6 +65,7 @@ CALLS = {
     "transform": lambda x: torchops.transform(affine, x, x[0]),
     "transform_number": lambda x: torchops.transform(affine, x, 0.5),
     "transform_out": lambda x: torchops.transform(affine, x, x, out=torch.empty_like(x)),
+    "transform_many": lambda x: torchops.transform_many(affine, [x, x.mT, x[0, 0]], x[0, 0, 0, 0]),
     "transform_rows": lambda x: torchops.transform(weighted, x, x[0]),
     "transform_long_row": lambda x: torchops.transform(weighted, x.flatten(), 2),
     "transform_folds": weight_gradient,

@@ -129,6 +129,17 @@ def test_compile_has_no_graph_break(device, family):
     assert_agree(fused, stock)
 
 
+def test_the_compiler_gets_the_stock_graph():
+    def operations(model):
+        graphs = []
+        torch.compiler.reset()
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(tokens())
+        return [[node.target for node in x.graph.nodes if "call" in node.op] for x in graphs]
+
+    ours, theirs = map(operations, both())
+    assert ours == theirs and len(ours) == 1
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_gives_stock_operators(strict):
     fused, stock = (model.eval() for model in both(use_cache=False))
@@ -199,6 +210,22 @@ def test_later_changes_are_followed(monkeypatch):
     home = sys.modules[type(stock).__module__]
     monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q.flip(1), k))
     assert_agree(fused, stock)
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "mlp", "self_attn"])
+def test_a_class_that_is_patched_later_is_followed(monkeypatch, name):
+    fused, stock = both()
+    kind = type(stock.model.layers[0].get_submodule(name))
+    forward, seen = kind.forward, []
+    monkeypatch.setattr(kind, "forward", lambda *a, **k: seen.append(1) or forward(*a, **k))
+    assert_close(fused(tokens()).logits, decoder()(tokens()).logits)
+    assert len(seen) == 2 * (2 * LAYERS + 1 if "norm" in name else LAYERS)
+
+
+def test_what_transform_refuses_runs_the_stock_code():
+    x = torch.nested.nested_tensor([torch.randn(2, 64), torch.randn(3, 64)], layout=torch.jagged)
+    layers = (model.model.layers[0] for model in both())
+    assert_close(*(layer.mlp(layer.input_layernorm(x)).values() for layer in layers))
 
 
 def test_a_model_whose_weights_are_offloaded():
@@ -294,6 +321,20 @@ class GatedAcrossTheBatch(Gated):
         return self.b(self.act(self.a(x)) * x.mean(0))
 
 
+class GatedWithoutAGradient(Gated):
+    def forward(self, x):
+        with torch.no_grad():
+            gate = self.a(x)
+        return self.b(self.act(gate) * x)
+
+
+class GatedByItsInput(Gated):
+    """`a` could change x in place."""
+
+    def forward(self, x):
+        return self.b(self.act(x) * self.a(x))
+
+
 def patched():
     module = Gated()
     module.forward = functools.partial(Gated.forward, module)
@@ -310,6 +351,8 @@ def patched():
             GatedWithABranch,
             GatedAcrossTheBatch,
         ),
+        GatedWithoutAGradient,
+        GatedByItsInput,
         lambda: Gated(nn.PReLU()),
         lambda: Gated(nn.Dropout().eval()),
         lambda: Gated(nn.SiLU(inplace=True)),

@@ -1,8 +1,5 @@
 // The operators' derivatives, backward and forward. Each is made of operators again, so it can be
 // differentiated to any order, traced and batched.
-#include <ATen/EmptyTensor.h>
-#include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "checks.h"
@@ -10,6 +7,7 @@
 #include "history.h"
 #include "runs.h"
 #include "shapes.h"
+#include "unread.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -179,42 +177,6 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
 }
 
 // Transform: each derivative is another program.
-
-// The inputs whose values the backward does not read, such as those of a linear function. Only
-// their layouts are saved, and memory that is never touched stands in for them.
-struct Unread {
-  Members inputs;
-  at::Device device = at::kCPU;
-
-  Unread(Program& program, TensorList given, const Members& tracked) {
-    if (at::areAnyTensorSubclassLike(given)) return;
-    const auto is_worth_it = [](const Tensor& x) { return x.dim() != 0 && has_data(x); };
-    inputs = members_where(given, is_worth_it) & ~program.read_by_backward(tracked);
-    for (size_t i = 0; i < given.size(); ++i) {
-      if (inputs[i]) device = given[i].device();
-    }
-  }
-
-  // They become meta tensors. If there are some, `held` keeps the new list.
-  TensorList dropped(TensorList given, Tensors& held) const {
-    if (inputs.none()) return given;
-    for (const Tensor& x : given) {
-      held.push_back(inputs[held.size()] ? Tensor(at::detail::empty_strided_meta(
-                                               x.sizes(), x.strides(), x.scalar_type()))
-                                         : x);
-    }
-    return held;
-  }
-
-  Tensors restored(Tensors saved) const {
-    for (size_t i = 0; i < saved.size(); ++i) {
-      Tensor& x = saved[i];
-      if (inputs[i])
-        x = at::empty_strided_symint(x.sym_sizes(), x.sym_strides(), x.options().device(device));
-    }
-    return saved;
-  }
-};
 
 // One program for each loop that the results came from.
 Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads,

@@ -169,7 +169,7 @@ def _first_use(config: Config) -> Work:
 
 
 def _time_the_first_use(config: Config) -> float:
-    """What fusing, tracing and compiling add to a training step and a token, with an empty cache."""
+    """What fusing, tracing and compiling add to a step and a token, with an empty cache."""
     model = _llama(config, layers=2)
 
     def both_jobs(fuses: bool = False) -> float:

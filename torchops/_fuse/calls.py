@@ -1,24 +1,27 @@
-"""What the fused layers share: whether a function can be one call, and when it should be."""
+"""What the fused layers share: whether a function can be one call, and that call."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Module
 
+from torchops._ops.transform import transform
 from torchops._program.program import Program, parse
 from torchops._trace import tracing
 
 
-def wants_stock() -> bool:
-    """Compilers fuse the stock code themselves, and exporters know only that."""
-    return is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+def as_one(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A model may take what transform refuses, such as nested tensors."""
+    try:
+        return transform(fn, *args, **kwargs)
+    except (TypeError, ValueError):
+        pass
+    return fn(*args, **kwargs)
 
 
 def example(*shape: int) -> Tensor:
@@ -28,13 +31,19 @@ def example(*shape: int) -> Tensor:
 def program_of(fn: Callable[..., Any], *args: Any) -> Program | None:
     """None unless transform takes the call, and need not trace it each time. No kernel is run."""
     try:
-        # Tracing runs a forward, which may assign to its module.
-        trace = tracing.lasting(
-            fn, tuple(copy.copy(x) if isinstance(x, Module) else x for x in args)
-        )
+        trace = tracing.lasting(fn, tuple(map(_twin, args)))
     except Exception:  # whatever a model's own code may raise
         return None
     return parse(trace.program) if trace else None
+
+
+def _twin(x: Any) -> Any:
+    """Tracing runs a forward, which may assign to its module. copy.copy fails on a sharded one."""
+    if not isinstance(x, Module):
+        return x
+    twin = object.__new__(type(x))
+    vars(twin).update(vars(x))
+    return twin
 
 
 def required_names(fn: Callable[..., Any]) -> list[str] | None:

@@ -11,6 +11,8 @@ from collections import Counter
 from types import MethodType
 from typing import Any
 
+import torch
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torchops._fuse import gates, norms, rotary
@@ -53,13 +55,23 @@ def fuse(model: Module) -> Counter[str]:
 
 
 def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
+    """One for each forward that the class has had: libraries patch classes."""
     return _made(base, base.forward, kind, *details)
 
 
 @functools.cache
-def _made(base: type[Module], forward: object, kind: str, *details: Any) -> type[Module] | None:
-    """`forward` is in the key, as libraries patch classes."""
+def _made(base: type[Module], stock: Any, kind: str, *details: Any) -> type[Module] | None:
     if (members := KINDS[kind].members(base, *details)) is None:
         return None
-    members |= {"__module__": base.__module__, "_torchops_recipe": (base, kind, *details)}
-    return type(base.__name__, (base, Fused), members | {"__qualname__": base.__qualname__})
+    fused = members["forward"]
+
+    @functools.wraps(stock)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        # Compilers fuse the stock code themselves, and exporters know only that.
+        if is_compiling() or torch.jit.is_tracing() or base.forward is not stock:  # type: ignore[attr-defined]
+            return base.forward(self, *args, **kwargs)
+        return fused(self, *args, **kwargs)
+
+    members |= {"forward": forward, "_torchops_recipe": (base, kind, *details)}
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base, Fused), members | names)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,10 +17,10 @@ from torch.nn import Module
 
 from torchops import _torch
 from torchops._fuse import calls
-from torchops._ops.transform import transform
 from torchops._trace import bytecode
 
 _METHOD = "_torchops_gate"
+_FUNCTIONS = (("chunk",), ("split",), ("mul",))
 
 Function = Callable[..., Any]
 
@@ -47,14 +46,12 @@ def members(base: type[Module], name: str, kind: type[Module]) -> dict[str, Any]
         return None
     outer, gate = parts
 
-    @functools.wraps(stock)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if calls.wants_stock() or not _torch.is_bare(self._modules.get(name), kind):
-            return stock(self, *args, **kwargs)
-        return outer(self, *args, **kwargs)
+        is_bare = _torch.is_bare(self._modules.get(name), kind)
+        return (outer if is_bare else stock)(self, *args, **kwargs)
 
     def fused(self: Module, *operands: Any) -> Any:
-        return transform(gate, self, *operands)
+        return calls.as_one(gate, self, *operands)
 
     return {"forward": forward, _METHOD: fused}
 
@@ -68,13 +65,13 @@ def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
 
     def is_fixed(chain: bytecode.Chain) -> bool:
         if chain.scope == "global":
-            value = forward.__globals__.get(chain.name)
-            return isinstance(value, ModuleType) and value.__name__.split(".")[0] == "torch"
+            return forward.__globals__.get(chain.name) is torch and chain.attributes in _FUNCTIONS
         if chain.scope == "local" and chain.name == code.co_varnames[0]:
             return len(chain.attributes) == 1 and chain.attributes[0] in children
         return chain.scope == "local"
 
-    return not reads.problem and not reads.compared and all(map(is_fixed, reads.chains))
+    has_blocks = bool(code.co_exceptiontable)  # `with` and `try`, which leave no trace in a graph
+    return not (has_blocks or reads.problem or reads.compared) and all(map(is_fixed, reads.chains))
 
 
 class _Children:
@@ -106,6 +103,10 @@ def _split(forward: Function, activation: str) -> tuple[Function, Function] | No
     if outside != inner[-1:] or not all(node.users for node in inner) or not _has_gate(inner):
         return None
     operands = dict.fromkeys(x for node in inner for x in node.all_input_nodes if x not in inner)
+    # The gate runs later than it did, so no other call may be able to change what it reads.
+    early = (x for node in inner[:-1] for x in node.all_input_nodes if x in operands)
+    if not all(x.op == "call_module" and set(x.users) <= set(inner) for x in early):
+        return None
     gate = fx.Graph()
     copies = {x: gate.placeholder(f"operand{at}") for at, x in enumerate(operands)}
     for node in inner:

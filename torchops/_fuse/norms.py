@@ -8,7 +8,6 @@ from typing import Any
 from torch.nn import Module
 
 from torchops._fuse import calls
-from torchops._ops.transform import transform
 
 
 def recognise(module: Module) -> tuple[()] | None:
@@ -23,12 +22,4 @@ def recognise(module: Module) -> tuple[()] | None:
 
 
 def members(base: type[Module]) -> dict[str, Any]:
-    stock = base.forward
-
-    @functools.wraps(stock)
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if calls.wants_stock():
-            return stock(self, *args, **kwargs)
-        return transform(stock, self, *args, **kwargs)
-
-    return {"forward": forward}
+    return {"forward": functools.partial(calls.as_one, base.forward)}

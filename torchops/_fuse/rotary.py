@@ -15,7 +15,6 @@ from typing import Any
 from torch.nn import Module
 
 from torchops._fuse import calls
-from torchops._ops.transform import transform
 from torchops._trace import bytecode
 
 _NAME = "apply_rotary_pos_emb"
@@ -41,9 +40,9 @@ def members(base: type[Module]) -> dict[str, Any] | None:
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         current = home[_NAME]  # someone may have patched it since
-        if calls.wants_stock() or not (fn := _traceable(current)):
+        if not (fn := _traceable(current)):
             return current(*args, **kwargs)
-        return transform(fn, *args, **kwargs)
+        return calls.as_one(fn, *args, **kwargs)
 
     home[name] = rotate
     return {"forward": forward}

@@ -27,7 +27,9 @@ def transform_many(
         return torch.compiler.disable(eager)(fn, *args, out=out)
     tensors = [[x for x in call if isinstance(x, Tensor)] for call in calls]
     sizes = [[size for x in own for size in x.shape] for own in tensors]
-    outs = [list(y) if isinstance(y, list | tuple) else y for y in out] if out else out
+    outs = out
+    if isinstance(out, list | tuple):
+        outs = [list(y) if isinstance(y, list | tuple) else y for y in out]
 
     def body() -> Any:
         rows = []

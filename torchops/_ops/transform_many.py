@@ -41,12 +41,9 @@ def transform_many(
     if is_dynamo_compiling():
         from torchops._interop.dynamo_lists import transform_many as compiled
 
-        calls = [
-            checked(fn, tuple([x[place] if at in listed else x for at, x in enumerate(args)]), {})[
-                0
-            ]
-            for place in range(len(args[listed[0]]))
-        ]
+        count = len(args[listed[0]])
+        columns = [x if at in listed else [x] * count for at, x in enumerate(args)]
+        calls = [checked(fn, tuple([x[place] for x in columns]), {})[0] for place in range(count)]
         return compiled(transform_many, fn, args, calls, out)
     if recorder.current():
         raise names.refused("calls transform_many", "call it outside")

@@ -20,6 +20,8 @@ def prepare(
     what = f"{PREFIX}: input {port.name!r}"
     if isinstance(given, numpy.ndarray | numpy.generic):
         given = _from_numpy(what, numpy.asarray(given), strict)
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{what} must be a tensor or a NumPy array, got {type(given).__name__}")
     x = memory.check_readable(what, given)
     if x.dtype != port.dtype and _kind(x.dtype) != _kind(port.dtype):
         raise TypeError(

@@ -6,7 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from torchops import _arguments as arguments
 from torchops._ort import destinations, memory, others, ports, values
 from torchops._ort import providers as provider_list
 from torchops._ort.destinations import Ready
-from torchops._ort.feeds import prepare
 from torchops._ort.gpu import Gpu
+from torchops._ort.inputs import Inputs
 from torchops._ort.ports import PREFIX, Port, TensorType
 from torchops._ort.results import Collector
 from torchops._ort.runtime import capi, onnxruntime, ort_device
@@ -67,11 +67,11 @@ class Session:
         else:
             self._session = provider_list.open_session(model, options, chosen)
         self._inputs, self._outputs = ports.read(self._session, model)
-        self._required = {name for name, port in self._inputs.items() if not port.optional}
         self._all_outputs = list(self._outputs.values())
         self._ort_device = ort_device(self._device)
         self._collector = Collector(self._inputs, self._outputs, self._gpu)
         self._alignment = provider_list.alignment(self._device, chosen)
+        self._feeder = Inputs(self._inputs, self._device, strict, self._alignment)
         every = (*self._inputs.values(), *self._all_outputs)
         self._has_others = not all(port.is_tensor for port in every)
 
@@ -95,7 +95,7 @@ class Session:
 
     def __call__(self, /, *inputs: Any, **feeds: Any) -> dict[str, Any]:
         """``run``, for inputs in model order and then by name."""
-        return self.run(self._named(inputs, feeds) if inputs else feeds)
+        return self.run(self._feeder.named(inputs, feeds) if inputs else feeds)
 
     def run(
         self,
@@ -117,8 +117,9 @@ class Session:
         """
         if type(feeds) is not dict:
             if isinstance(feeds, list | tuple):
-                feeds = self._named(feeds, {})
-            arguments.check("ort.Session", "feeds", feeds, Mapping, "a dict or a list of tensors")
+                feeds = self._feeder.named(feeds, {})
+            kind = "a dict or a list of tensors, and comes before outputs"
+            arguments.check("ort.Session", "feeds", feeds, Mapping, kind)
         if run_options is not None:
             kind = "an onnxruntime.RunOptions"
             arguments.check("ort.Session", "run_options", run_options, onnxruntime.RunOptions, kind)
@@ -139,7 +140,7 @@ class Session:
         options: onnxruntime.RunOptions | None,
     ) -> dict[str, Any]:
         # `ready` keeps every bound address valid until the run is over.
-        ready, rest = self._ready(feeds)
+        ready, rest = self._feeder.ready(feeds)
         gpu, bound = self._gpu, out
         if out:
             arrays = {
@@ -189,63 +190,6 @@ class Session:
                 results[name] = x
         return results
 
-    def _named(self, inputs: Sequence[Any], feeds: dict[str, Any]) -> dict[str, Any]:
-        if len(inputs) > len(self._inputs):
-            raise ValueError(
-                f"{PREFIX}: got {len(inputs)} inputs, but the model's are "
-                f"{ports.listing(self._inputs.values())}"
-            )
-        named = dict(zip(self._inputs, inputs, strict=False))
-        if twice := named.keys() & feeds.keys():
-            raise TypeError(f"{PREFIX}: input {min(twice)!r} is given by position and by name")
-        return named | feeds
-
-    def _ready(self, feeds: Mapping[str, Any]) -> tuple[Ready, dict[str, Any]]:
-        """The tensors, and the other inputs."""
-        inputs, alignment, ready, rest = self._inputs, self._alignment, [], {}
-        index = self._gpu.index if self._gpu else None
-        if not feeds.keys() >= self._required:
-            self._refuse_names(feeds)
-        for name, x in feeds.items():
-            port = inputs.get(name)
-            if port is None:
-                self._refuse_names(feeds)
-            try:
-                if (
-                    type(x) is Tensor
-                    and x.dtype is port.dtype
-                    and (x.is_cpu if index is None else x.is_cuda and x.get_device() == index)
-                    and x.is_contiguous()
-                    and not x.is_neg()
-                    and port.fits(shape := x.shape)
-                    and (address := x.data_ptr())
-                    and not address % alignment
-                    # Its storage may have been freed or shrunk.
-                    and x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
-                ):
-                    ready.append((port, x, shape, address))
-                    continue
-            except RuntimeError:
-                pass  # a tensor without strides or storage, which `prepare` refuses by name
-            if x is None:
-                if not port.optional:
-                    self._refuse_names(feeds)
-            elif port.is_tensor:
-                x = prepare(port, x, self._device, self._strict, alignment)
-                ready.append((port, x, x.shape, x.data_ptr() or memory.EMPTY_ADDRESS))
-            else:
-                rest[name] = others.fed(port, x, self._strict)
-        return ready, rest
-
-    def _refuse_names(self, feeds: Mapping[str, Any]) -> NoReturn:
-        if unknown := [name for name in feeds if name not in self._inputs]:
-            raise ValueError(
-                f"{PREFIX}: unknown input {', '.join(map(repr, unknown))}; "
-                f"the model's inputs are {ports.listing(self._inputs.values())}"
-            )
-        missing = (p for p in self._inputs.values() if not p.optional and feeds.get(p.name) is None)
-        raise ValueError(f"{PREFIX}: missing input {ports.listing(missing)}")
-
     def _output(self, argument: str, name: object) -> Port:
         if not isinstance(name, str) or name not in self._outputs:
             raise ValueError(
@@ -255,7 +199,9 @@ class Session:
         return self._outputs[name]
 
     def _chosen(self, outputs: Sequence[str]) -> list[Port]:
-        arguments.check("ort.Session", "outputs", outputs, (list, tuple), "a list of names")
+        arguments.check(
+            "ort.Session", "outputs", outputs, (list, tuple), "a list of names, after feeds"
+        )
         if not outputs:
             raise ValueError(f"{PREFIX}: outputs must name an output or be None, got {outputs!r}")
         return list(dict.fromkeys(self._output("outputs", name) for name in outputs))

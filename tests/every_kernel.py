@@ -22,7 +22,7 @@ def data(dtype, *shape):
 
 def as_bytes(result):
     results = result if isinstance(result, list | tuple) else [result]
-    return [x.cpu().contiguous().view(torch.uint8) for x in results]
+    return [x.cpu().contiguous().view(-1).view(torch.uint8) for x in results]
 
 
 def compare(call, *tensors):

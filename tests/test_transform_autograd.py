@@ -1,6 +1,7 @@
 """transform under autograd, torch.func, torch.compile and torch.export."""
 
 import contextlib
+import gc
 import io
 import random
 
@@ -280,6 +281,7 @@ def test_an_input_that_the_backward_does_not_read_is_not_kept(device, hooks):
     seen, storage = [], torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
     x.register_hook(lambda grad: seen.append(grad.stride()))
     del x
+    gc.collect()  # the trace leaves cycles
     assert storage.expired()
     got = torch.autograd.grad(result.sum(), (leaf, y))
     assert_close(got, torch.autograd.grad(fn(leaf * 2, k, y).sum(), (leaf, y)))

@@ -23,6 +23,7 @@ from decoders import (
     transformers,
 )
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from torchops.nn import ChannelShuffle, fuse
@@ -198,6 +199,18 @@ def test_hidden_states_and_attentions_are_still_recorded():
     for ours, theirs in zip(fused.modules(), stock.modules(), strict=True):
         assert isinstance(ours, type(theirs))
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+
+
+def test_a_weight_that_is_parametrized_later():
+    fused, stock = both()
+    for model in (fused, stock):
+        parametrize.register_parametrization(model.model.norm, "weight", nn.Sigmoid())
+    with pytest.warns(UserWarning, match="traced again on every call"):
+        assert_agree(copy.deepcopy(fused), stock)
+    for model in (fused, stock):
+        parametrize.remove_parametrizations(model.model.norm, "weight")
+    assert_agree(fused, stock)
+    assert calls_of(fused) == expected_calls()
 
 
 def test_later_changes_are_followed(monkeypatch):

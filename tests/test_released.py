@@ -1,5 +1,6 @@
 """What each release offered and stored still works. released/record.py writes the records."""
 
+import dataclasses
 import inspect
 import json
 import pkgutil
@@ -27,6 +28,12 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: fol
 
 def interface(release):
     return json.loads((release / "interface.json").read_text())
+
+
+def stored(release, name):
+    if not (release / name).exists():
+        pytest.skip(f"this release is older than what {name} holds")
+    return release / name
 
 
 def moved(x, device):
@@ -127,6 +134,60 @@ def test_exported_model(release):
     for got, wanted in zip(results[2:], ran["results"][2:], strict=True):
         oracle.assert_same(got, wanted)
     assert_close(torch.autograd.grad(results[0].sum(), model.weight)[0], ran["gradient"])
+
+
+def test_exported_rows_and_lists(release):
+    model = torch.export.load(stored(release, "rows.pt2")).module()
+    ran = torch.load(release / "model_results.pt")["rows"]
+    close, exact = model(*ran["args"])
+    assert_close(close, ran["close"])
+    for got, wanted in zip(exact, ran["exact"], strict=True):
+        oracle.assert_same(got, wanted)
+    assert_close(torch.autograd.grad(close[0].square().sum(), model.weight)[0], ran["gradient"])
+
+
+def test_quantised_tensors(release, device):
+    for case in torch.load(stored(release, "quantised.pt"), map_location=device):
+        old = case["q"]
+        oracle.assert_same(torchops.dequantize(old), case["decoded"])
+        new = torchops.quantize(case["x"], old.format, **case["options"])
+        for field in dataclasses.fields(old):
+            got, wanted = getattr(new, field.name), getattr(old, field.name)
+            if torch.is_tensor(wanted):
+                assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+                got, wanted = (x.flatten().view(torch.uint8).tolist() for x in (got, wanted))
+            assert got == wanted, (old.format, case["options"], field.name)
+
+
+def test_a_resumed_optimizer_repeats_its_bits(release):
+    record = torch.load(stored(release, "adamw.pt"))
+    weights, after = record["before"]["weights"], record["after"]
+    optimizer = torchops.optim.AdamW([{"params": weights[:1]}, {"params": weights[1:]}])
+    optimizer.load_state_dict(record["before"]["state"])
+    for weight, gradient in zip(weights, record["gradients"], strict=True):
+        weight.grad = gradient
+    optimizer.step()
+    assert_close(weights, after["weights"], rtol=0, atol=0)
+    assert_close(optimizer.state_dict()["state"], after["state"]["state"], rtol=0, atol=0)
+
+
+def test_pickled_optimizer(release):
+    optimizer = torch.load(stored(release, "adamw.pickle.pt"), weights_only=False)
+    got, wanted = optimizer.state_dict(), torch.load(release / "adamw.pt")["after"]["state"]
+    assert_close(got["state"], wanted["state"], rtol=0, atol=0)
+    for new, old in zip(got["param_groups"], wanted["param_groups"], strict=True):
+        assert {key: new[key] for key in old} == old
+    for weight in optimizer.state:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [4] * 4
+
+
+def test_pickled_fused_layers(release, device):
+    model = torch.load(stored(release, "fused.pickle.pt"), device, weights_only=False)
+    ran = torch.load(release / "model_results.pt", device)["fused"]
+    assert_close(model(*ran["args"]), ran["result"])
+    assert pytest.importorskip("decoders").calls(lambda: model(*ran["args"])) == 3
 
 
 def test_pickled_shufflenet(release, device):

@@ -2,10 +2,11 @@
 
 Run it once for a release, with the oldest supported torch, and never edit what it wrote:
 
-    python tests/released/record.py tests/released/<commit>
+    PYTHONPATH=.:tests python tests/released/record.py tests/released/<commit>
 """
 
 import argparse
+import copy
 import functools
 import inspect
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from released import layers
 from torchvision.models import ShuffleNetV2
 
 import torchops
@@ -138,6 +140,66 @@ class EveryOperator(torch.nn.Module):
         return left, right, torchops.convert_halfs(halves[0]), halves[1], noisy, written
 
 
+class RowsAndLists(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(64))
+
+    def forward(self, x, index):
+        def rows(a, w, i):
+            low, high = F.layer_norm(a, (64,), w).chunk(2, -1)
+            joined = torch.cat([-high, low], -1) + a[..., 3:4]
+            return joined.softmax(-1), a.gather(-1, i), a.amin(-1), (a > 2).any(-1)
+
+        def round_trips(a):
+            formats = ("fp8", "int8", "mxfp8", "mxfp4")
+            return tuple(torchops.dequantize(torchops.quantize(a, name)) for name in formats)
+
+        q = torchops.quantize(x, "fp8", block=(2, 16))
+        many = torchops.transform_many(lambda a, k: a * k, [x, x[:, ::2].half()], [2.0, 0.5])
+        exact = [*torchops.transform(round_trips, x), q.data, torchops.dequantize(q), *many]
+        return list(torchops.transform(rows, x, self.weight, index)), exact
+
+
+def quantised():
+    x = torch.randn(6, 96) * torch.logspace(-3, 3, 96)
+    calls = [(name, {}) for name in ("fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4", "nvfp4")]
+    calls += [
+        ("int8", {"block": "tensor"}),
+        ("fp8", {"block": (4, 64), "scale_layout": "columns"}),
+        ("mxfp8", {"scale_rounding": "floor", "scale_layout": "swizzled"}),
+        ("fp8", {"rounding": "stochastic", "seed": 3}),
+        ("nvfp4", {"rounding": "stochastic", "seed": 3, "tensor_scale": 0.5}),
+    ]
+    cases = []
+    for name, options in calls:
+        q = torchops.quantize(x, name, **options)
+        cases.append({"x": x, "options": options, "q": q, "decoded": torchops.dequantize(q)})
+    return cases
+
+
+def training():
+    """A checkpoint after two steps, and the third."""
+    dtypes = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
+    weights = [torch.randn(5, 13).to(dtype) for dtype in dtypes]
+    last = {"params": weights[1:], "amsgrad": True, "state_dtype": torch.bfloat16, "seed": -9}
+    optimizer = torchops.optim.AdamW([{"params": weights[:1]}, last], lr=0.01)
+    for _ in range(3):
+        before = copy.deepcopy({"weights": weights, "state": optimizer.state_dict()})
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        optimizer.step()
+    after = {"weights": weights, "state": optimizer.state_dict()}
+    return {"before": before, "gradients": [w.grad for w in weights], "after": after}, optimizer
+
+
+def save_export(model, args, path, **options):
+    exported = torch.export.export(model, args, **options)
+    for node in exported.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names this machine's folders
+    torch.export.save(exported, path)
+
+
 def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
@@ -146,10 +208,8 @@ def main(folder):
     torch.save(stochastic_casts(), folder / "stochastic.pt")
 
     model, x = EveryOperator(), torch.randn(3, 4, 2, 5)
-    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    for node in exported.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it names this machine's folders
-    torch.export.save(exported, folder / "exported.pt2")
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    save_export(model, (x,), folder / "exported.pt2", dynamic_shapes=shapes)
     results = model(x := torch.randn(5, 4, 2, 5))
     (gradient,) = torch.autograd.grad(results[0].sum(), model.weight)
     ran = {"exported": {"x": x, "results": [y.detach() for y in results], "gradient": gradient}}
@@ -159,10 +219,33 @@ def main(folder):
     torch.save(torchops.nn.fuse_shuffles(net), folder / "shufflenet.pickle.pt")
     x = torch.randn(1, 3, 12, 12, dtype=torch.float64)
     ran["shufflenet"] = {"x": x, "result": net(x).detach()}
+
+    model, args = RowsAndLists(), (torch.randn(5, 64), torch.randint(64, (5, 1)))
+    save_export(model, args, folder / "rows.pt2")
+    close, exact = model(*args)
+    (gradient,) = torch.autograd.grad(close[0].square().sum(), model.weight)
+    close = [y.detach() for y in close]
+    ran["rows"] = {"args": args, "close": close, "exact": exact, "gradient": gradient}
+
+    block, args = layers.Block(8), (torch.randn(2, 3, 5, 8), torch.randn(2, 5, 8))
+    ran["fused"] = {"args": args, "result": block(*args).detach()}
+    torch.save(torchops.nn.fuse(block), folder / "fused.pickle.pt")
     torch.save(ran, folder / "model_results.pt")
 
+    torch.save(quantised(), folder / "quantised.pt")
+    steps, optimizer = training()
+    torch.save(steps, folder / "adamw.pt")
+    torch.save(optimizer, folder / "adamw.pickle.pt")
+
     # A pickled model may also hold any of these as an attribute.
-    modules = (torchops, torchops.nn, torchops.reference, torchops.onnx, torchops.ort)
+    modules = (
+        torchops,
+        torchops.nn,
+        torchops.optim,
+        torchops.reference,
+        torchops.onnx,
+        torchops.ort,
+    )
     public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     torch.save({k: v for k, v in public.items() if callable(v)}, folder / "functions.pickle.pt")
 

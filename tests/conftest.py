@@ -52,6 +52,13 @@ def traces(monkeypatch):
     return made
 
 
+@pytest.fixture(scope="module")
+def rank_failures(request, tmp_path_factory):
+    import two_ranks  # which skips its importer without gloo
+
+    return two_ranks.run_both(request.path, tmp_path_factory.mktemp("ranks"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

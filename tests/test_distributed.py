@@ -14,12 +14,8 @@ pytestmark = pytest.mark.slow
 
 F16, BF16 = torch.float16, torch.bfloat16
 PLACEMENTS = [Shard(0), Shard(1), Replicate()]
-CASES = {}
-
-
-def on_both_ranks(case):
-    CASES[case.__name__] = case
-    return case
+CASES = two_ranks.Cases()
+on_both_ranks = CASES.add
 
 
 def spread(x, mesh, *placements):
@@ -360,14 +356,7 @@ def quantize_compiled_and_in_a_transform(mesh):
                 assert_whole_bits(got, wanted)
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return two_ranks.run_both(__file__, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_both_ranks(failures, case):
-    two_ranks.assert_passed(failures, case)
+test_on_both_ranks = two_ranks.as_tests(CASES)
 
 
 if __name__ == "__main__":

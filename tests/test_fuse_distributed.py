@@ -33,14 +33,7 @@ def check(family, mesh):
 CASES = {family: functools.partial(check, family) for family in FAMILIES}
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return two_ranks.run_both(__file__, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_both_ranks(failures, case):
-    two_ranks.assert_passed(failures, case)
+test_on_both_ranks = two_ranks.as_tests(CASES)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,8 @@ from torchops.optim import AdamW
 pytestmark = pytest.mark.slow
 
 BF16, F32 = torch.bfloat16, torch.float32
-CASES = {}
-
-
-def on_both_ranks(case):
-    CASES[case.__name__] = case
-    return case
+CASES = two_ranks.Cases()
+on_both_ranks = CASES.add
 
 
 def network(dtype, device="cpu"):
@@ -182,14 +178,7 @@ def lists_agree_on_one_seed(mesh):
     assert not torch.equal(ys[1].to_local(), ys[3].to_local())
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return two_ranks.run_both(__file__, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_both_ranks(failures, case):
-    two_ranks.assert_passed(failures, case)
+test_on_both_ranks = two_ranks.as_tests(CASES)
 
 
 @pytest.mark.cuda

@@ -18,6 +18,12 @@ if not (dist.is_available() and dist.is_gloo_available()):
 from torch.distributed.device_mesh import init_device_mesh
 
 
+class Cases(dict):
+    def add(self, case):
+        self[case.__name__] = case
+        return case
+
+
 def run_both(file, folder):
     """For each rank, the traceback of each case that it ran; empty where the case passed."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -35,10 +41,16 @@ def run_both(file, folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-def assert_passed(failures, case):
-    for rank, outcomes in enumerate(failures):
-        assert case in outcomes, f"rank {rank} ended early"
-        assert not outcomes[case], f"rank {rank}: {outcomes[case]}"
+def as_tests(cases):
+    """A test for each case. The fixture `rank_failures` runs a file's two ranks once."""
+
+    @pytest.mark.parametrize("case", cases)
+    def test(rank_failures, case):
+        for rank, outcomes in enumerate(rank_failures):
+            assert case in outcomes, f"rank {rank} ended early"
+            assert not outcomes[case], f"rank {rank}: {outcomes[case]}"
+
+    return test
 
 
 def shared_folder():

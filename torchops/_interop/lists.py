@@ -22,8 +22,11 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 def call(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor]:
     """The operator's results, which are `outs` if those are given. No tensor is a DTensor."""
-    if (results := _short_cut(runs, outs)) is not None:
-        return results
+    results = _short_cut(runs, outs)
+    return _dispatched(runs, outs) if results is None else results
+
+
+def _dispatched(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor]:
     inputs, *table = lists.to_arguments(runs)
     tensors = arguments.tensor_list(_OP, "args", [arguments.as_tensor(x, _OP) for x in inputs])
     return operators.call(_OP, outs, tensors, *table)  # type: ignore[no-any-return]
@@ -55,7 +58,7 @@ def run(found: Sequence[Traced], out: Any) -> Any:
 
             results = dtensor_lists.transform_many(found, outs, call)
         else:
-            results = call(runs, outs)
+            results = _dispatched(runs, outs)
     if columns is None:
         starts = sorted(range(len(order)), key=order.__getitem__)
         columns = [[results[at * width + j] for at in starts] for j in range(width)]

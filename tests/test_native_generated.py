@@ -17,7 +17,7 @@ from torchops._trace import tracing
 
 pytestmark = pytest.mark.slow
 
-WALKS = ("flat", "strided", "tiled")
+WALKS = ("flat", "strided", "tiled", "boxed")
 ACCESSES = ("dense", "adjacent", "repeated", "uniform", "scattered", "staged")
 
 
@@ -65,7 +65,9 @@ def case(number, launch, planned, variant):
         return "{" + ", ".join(map(str, values)) + "}"
 
     writer = Writer(launch)
-    item = cuda.item(launch, variant, lambda at: at == len(launch.program.inputs) - 1)
+    item = "using Item = void;"
+    if variant.walk.name != "boxed":
+        item = cuda.item(launch, variant, lambda at: at == len(launch.program.inputs) - 1)
     dtypes = {"output": [y.dtype for y in writer.results], "input": launch.program.inputs}
     operands = [
         listed(
@@ -90,10 +92,11 @@ void check() {{
 }}"""
 
 
-def test_batches_compile_for_the_gpu():
+def test_each_walk_compiles_for_the_gpu():
     if torch.version.cuda is None:
         pytest.skip("needs NVRTC")
     by_walk = {variant.walk: (launch, variant) for launch, _, variant, _ in planned_launches()}
+    assert nvrtc.compile_for(cuda.source(*by_walk.pop(native.Walk.boxed)), (9, 0))
     for launch, variant in by_walk.values():
         assert nvrtc.compile_for(cuda.batch_source(launch, variant, lambda at: at == 2), (9, 0))
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #ifdef __CUDACC__
+#include "cast/cuda_kernels.cuh"
 #include "cast/lean_hints.h"
 #include "engine/cuda/batch_plan.h"
 #include "engine/cuda/batches.cuh"
@@ -64,23 +65,20 @@ void cast(const Loop& loop, Scaling scaling = Scaling::none) {
   const CastRule rule{Tag<From>::dtype, Tag<To>::dtype, DType::f32, scaling};
   if (loop.is_flat() && !rule.has_options()) {
     const PairCast<To, From> pair;
-    return plan_launches(loop, pair.gpu_lanes, {true, true}, [&](const Launch& launch, auto&) {
-      start(flat_kernel<PairCast<To, From>>, &pair, launch, nullptr);
+    return plan_launches(loop, pair.gpu_lanes, {true}, [&](const Launch& launch, auto&) {
+      start(flat_kernel<PairCast<To, From>>, launch.blocks, 0, nullptr, {&pair, &launch.flat});
     });
   }
-  using F = GeneralCast<f32, sizeof(From), sizeof(To)>;
-  using Lean = GeneralCast<f32, sizeof(From), sizeof(To), true>;
-  const F f(rule);
-  const Lean lean(rule);
-  plan_launches(loop, F::gpu_lanes, {false, true}, [&](const Launch& launch, const Loop& part) {
+  const GeneralCast<f32, sizeof(From), sizeof(To)> f(rule);
+  const GeneralCast<f32, sizeof(From), sizeof(To), true> lean(rule);
+  plan_launches(loop, f.gpu_lanes, {false, true, true}, [&](const Launch& launch, const Loop& part) {
     const auto start_lean = [&](auto hints) {
-      using H = decltype(hints);
-      if constexpr (H::walk == Walk::tiled) start(tiled_kernel<Lean, H>, &lean, launch, nullptr);
-      else start(strided_kernel<Lean, H>, &lean, launch, nullptr);
+      start_walk<decltype(hints)::walk, decltype(hints)>(lean, launch, nullptr);
     };
     if (with_lean_hints(rule, launch, part, start_lean)) return;
-    if (launch.walk == Walk::tiled) start(tiled_kernel<F>, &f, launch, nullptr);
-    else start(strided_kernel<F>, &f, launch, nullptr);
+    if (launch.walk == Walk::boxed) start_walk<Walk::boxed, NoHints>(f, launch, nullptr);
+    else if (launch.walk == Walk::tiled) start_walk<Walk::tiled, NoHints>(f, launch, nullptr);
+    else start_walk<Walk::strided, NoHints>(f, launch, nullptr);
   });
 }
 

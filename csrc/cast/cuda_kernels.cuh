@@ -1,18 +1,35 @@
 // What the files of cast kernels share. They are separate so that they compile side by side.
 #pragma once
 
+#include "../engine/cuda/boxes.cuh"
 #include "../engine/cuda/launch.h"
-#include "../engine/cuda/walks.cuh"
 #include "cast.h"
 #include "functors.h"
 
 namespace torchops::detail::cuda {
 
+// The built-in kernel for a walk over a nest.
+template <Walk Walk, class Hints, class F>
+void start_walk(const F& functor, const Launch& launch, cudaStream_t stream) {
+  NestOf<F, Hints> nest;
+  launch.write_nest(&nest, F::operands, Hints::max_rank);
+  const auto start_with = [&](auto* kernel) {
+    start(kernel, launch.blocks, launch.shared_bytes, stream, {&functor, &nest, launch.staging()});
+  };
+  if constexpr (Walk == Walk::strided) start_with(strided_kernel<F, Hints>);
+  else if constexpr (Walk == Walk::tiled) start_with(tiled_kernel<F, Hints>);
+  else start_with(boxed_kernel<F, Hints>);
+}
+
 // A cast without options whose loop is flat.
 void pair_cast(const CastRule& rule, const Loop& loop, Stream stream);
 
-// Starts a launch of a sized cast on a leaner kernel, if there is one for it.
+// Each starts a launch of a sized cast or a copy on a leaner kernel, if there is one for it.
 bool start_lean_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
+bool start_noisy_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
+
+// Starts any launch of boxes.
+void start_boxed_cast(const CastRule& rule, const Launch& launch, Stream stream);
 
 // Whether the rule has functors for its two element sizes.
 inline bool is_sized(const CastRule& rule) {
@@ -38,15 +55,20 @@ void with_any_size_cast(const CastRule& rule, Visit&& visit) {
   with_carrier(rule, [&](auto tag) { visit(GeneralCast<typename decltype(tag)::type>(rule)); });
 }
 
-// Calls `visit` with the fastest functor that serves the rule in any layout.
 template <class Visit>
-void with_general_cast(const CastRule& rule, Visit&& visit) {
-  if (is_sized(rule)) return with_sized_cast<false>(rule, visit);
-  if (!rule.is_copy()) return with_any_size_cast(rule, visit);
+void with_copy(const CastRule& rule, Visit&& visit) {
   with_size(format(rule.from).size, [&](auto tag) {
     using T = typename decltype(tag)::type;
     visit(PairCast<T, T>{});
   });
+}
+
+// Calls `visit` with the fastest functor that serves the rule in any layout.
+template <class Visit>
+void with_general_cast(const CastRule& rule, Visit&& visit) {
+  if (is_sized(rule)) with_sized_cast<false>(rule, visit);
+  else if (rule.is_copy()) with_copy(rule, visit);
+  else with_any_size_cast(rule, visit);
 }
 
 }  // namespace torchops::detail::cuda

@@ -171,6 +171,32 @@ struct GeneralCast {
   }
 };
 
+// A stochastic cast of a dense run, whose positions within a pack differ only in their low half.
+// Knowing the target spares most of the general cast's instructions.
+template <class To, int In>
+struct NoisyCast {
+  static constexpr int operands = kCastOperands, outputs = 1;
+  static constexpr int gpu_lanes = GeneralCast<f32, In, sizeof(To)>::gpu_lanes;
+
+  CastSource<f32, In, true> source;
+
+  explicit NoisyCast(const CastRule& rule) : source(rule) {}
+
+  template <class IO>
+  TORCHOPS_INLINE void operator()(const IO& io) const {
+    const CastRule& rule = source.rule;
+    const u64 key = noise_key(rule.seed_address ? *rule.seed_address : rule.seed);
+    const u64 first = io.template positions<kCastPosition>()[0];
+    auto values = source.load_scaled(io);
+    if (rule.saturate) {
+      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = saturate<To>(values[e]);
+    }
+    TORCHOPS_EACH_LANE(e, IO::lanes)
+      values[e] = pick_neighbour<To>(values[e], noise(key, u32(first) + e, u32(first >> 32)));
+    io.template store<kCastOut>(convert<To>(values));
+  }
+};
+
 // Lowers `*first` to the position of each element that overflow="raise" refuses.
 template <class C>
 struct FindOverflow {

@@ -15,29 +15,52 @@ struct DenseHints {
   }
 };
 
-template <Access Out, Access In>
-struct TileHints : NoHints {
-  static constexpr Walk walk = Walk::tiled;
+template <Walk OfWalk, Access Out, Access In, int MaxRank = kLaunchRank>
+struct LayoutHints : NoHints {
+  static constexpr Walk walk = OfWalk;
+  static constexpr int max_rank = MaxRank;
   TORCHOPS_INLINE static constexpr Access access(int k) {
-    return k == kCastOut ? Out : k == kCastIn ? In : Access::repeated;
+    return k == kCastOut ? Out : k == kCastIn ? In : k == kCastScale ? Access::repeated : Access::uniform;
   }
 };
+
+// Whether each pack of the launch has one scale, and that a float32.
+inline bool has_lean_scale(const CastRule& rule, const Launch& launch, const Loop& loop) {
+  const Access scale = access_of(launch, loop, kCastScale);
+  const bool spans_rows = launch.walk == Walk::strided && launch.ragged;
+  return rule.scale_type == DType::f32 &&
+         (scale == Access::uniform || (scale == Access::repeated && !spans_rows));
+}
+
+// Whether the launch's output, input and rank are as the hints say.
+template <class Hints>
+bool holds_for(const Launch& launch, const Loop& loop) {
+  return launch.walk == Hints::walk && launch.nest.rank <= Hints::max_rank &&
+         (Hints::ragged || !launch.ragged) &&
+         access_of(launch, loop, kCastOut) == Hints::access(kCastOut) &&
+         access_of(launch, loop, kCastIn) == Hints::access(kCastIn);
+}
+
+// Whether the launch is dense, also in its positions, and no pack's positions cross 2^32.
+inline bool is_noisy_run(const CastRule& rule, const Launch& launch, const Loop& loop) {
+  const u32 first = loop.operand[kCastPosition].address;
+  return holds_for<DenseHints>(launch, loop) && has_lean_scale(rule, launch, loop) &&
+         access_of(launch, loop, kCastPosition) == Access::dense &&
+         (first % launch.lanes == 0 || first + loop.elements() <= 1ll << 32);
+}
 
 // Calls `visit(Hints{})` and returns true, if some hints hold for the launch.
 template <class Visit>
 bool with_lean_hints(const CastRule& rule, const Launch& launch, const Loop& loop, Visit visit) {
-  if (rule.stochastic || rule.scale_type != DType::f32 || loop.operand[kCastScale].stride[0] != 0)
-    return false;
-  const auto are = [&](Access out, Access in) {
-    return access_of(launch, loop, kCastOut) == out && access_of(launch, loop, kCastIn) == in;
+  const auto try_with = [&](auto hints) {
+    return holds_for<decltype(hints)>(launch, loop) && (visit(hints), true);
   };
-  if (are(Access::adjacent, Access::staged)) visit(TileHints<Access::adjacent, Access::staged>{});
-  else if (are(Access::staged, Access::adjacent))
-    visit(TileHints<Access::staged, Access::adjacent>{});
-  else if (are(Access::dense, Access::dense) && !launch.ragged && loop.rank <= DenseHints::max_rank)
-    visit(DenseHints{});
-  else return false;
-  return true;
+  return !rule.stochastic && has_lean_scale(rule, launch, loop) &&
+         (try_with(DenseHints{}) ||
+          try_with(LayoutHints<Walk::strided, Access::dense, Access::adjacent, 4>{}) ||
+          try_with(LayoutHints<Walk::tiled, Access::adjacent, Access::staged>{}) ||
+          try_with(LayoutHints<Walk::tiled, Access::staged, Access::adjacent>{}) ||
+          try_with(LayoutHints<Walk::boxed, Access::adjacent, Access::staged>{}));
 }
 
 }  // namespace torchops::detail::cuda

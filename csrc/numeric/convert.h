@@ -40,7 +40,7 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   constexpr bool through_i32 = has_instruction<i32, f32, N>;
   if constexpr (same<To, From> && !same<To, b8>) {
     return x;
-  } else if constexpr (TORCHOPS_ARCH && has_instruction<To, From, N> && to.size == 1 &&
+  } else if constexpr (TORCHOPS_ARCH && Instruction<To, From>::lanes == 2 && to.size == 1 &&
                        N % 4 == 0) {
     Pack<u32, N / 4> words;
     TORCHOPS_EACH_LANE(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);

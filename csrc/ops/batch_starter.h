@@ -43,7 +43,7 @@ class BatchStarter {
       fetched[i] = is_scalar(inputs[i]) && inputs[i].is_cuda();
       if (fetched[i]) slots[i] = reinterpret_cast<u64>(inputs[i].const_data_ptr());
     }
-    cuda::plan_variants(loop, [&](const cuda::Variant& of_loop, const cuda::Launch& planned) {
+    cuda::plan_variants(loop, true, [&](const cuda::Variant& of_loop, const cuda::Launch& planned) {
       const cuda::BatchVariant variant{of_loop, fetched};
       const cuda::ItemLayout layout{variant.walk, int(inputs.size()), loop.count, variant.rank};
       layout.add(queue_for(launch, variant, layout, slots_end), slots, planned);

@@ -57,9 +57,13 @@ class Starter {
 #ifdef TORCHOPS_CUDA
   void start_on_cuda(Launch& launch, const RowLoop& loop, const Scratch& scratch) const {
     if (!launch.walks_rows) {
-      return cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto& grid) {
+      return cuda::plan_variants(loop, false, [&](const cuda::Variant& variant, const auto& grid) {
+        alignas(8) char nest[cuda::kMostNestBytes];
+        const void* geometry = &grid.flat;
+        if (variant.walk != cuda::Walk::flat)
+          grid.write_nest(nest, loop.count, variant.rank), geometry = nest;
         start(launch.kernel({place_.index(), variant}), {grid.blocks, grid.shared_bytes},
-              {slots_, grid.geometry(), &grid.tiling});
+              {slots_, geometry, grid.staging()});
       });
     }
     cuda::RowMemory memory{scratch};

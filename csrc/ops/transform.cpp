@@ -64,7 +64,7 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs) {
       made.on_cpu = cpu::variant_for(loop);
       cuda::plan_rows(loop, kH100, [&](auto& rows) { made.variants.push_back(rows.variant); });
     } else {
-      cuda::plan_variants(loop, [&](const cuda::Variant& variant, const auto&) {
+      cuda::plan_variants(loop, false, [&](const cuda::Variant& variant, const auto&) {
         made.variants.push_back(variant);
       });
     }

@@ -139,7 +139,8 @@ inline void bind_compiler(py::module_& module) {
   py::enum_<Walk>(module, "Walk")
       .value("flat", Walk::flat)
       .value("strided", Walk::strided)
-      .value("tiled", Walk::tiled);
+      .value("tiled", Walk::tiled)
+      .value("boxed", Walk::boxed);
   py::enum_<Access>(module, "Access")
       .value("dense", Access::dense)
       .value("adjacent", Access::adjacent)

@@ -11,6 +11,7 @@
 
 #include "engine/cuda/batch_plan.h"
 #include "engine/cuda/batches.cuh"
+#include "engine/cuda/boxes.cuh"
 
 using namespace torchops::detail;
 
@@ -78,13 +79,20 @@ void emulate(const F& f, const cuda::Launch& launch) {
   using namespace cuda;
   constexpr int K = F::operands;
   expect(launch.walk == Walk, "the walk");
-  const auto& nest = reinterpret_cast<const Nest<K>&>(launch.nest);
+  NestOf<F, Hints> nest;
+  if (Walk != Walk::flat) launch.write_nest(&nest, K, Hints::max_rank);
   for (u32 block = 0; block < launch.blocks; ++block) {
     if constexpr (Walk == Walk::flat) {
       const auto& flat = reinterpret_cast<const Flat<K>&>(launch.flat);
       each_thread([&](u32 t) { flat_step(f, flat, block, t); });
     } else if constexpr (Walk == Walk::strided) {
       each_thread([&](u32 t) { strided_step<Hints>(f, nest, block, t); });
+    } else if constexpr (Walk == Walk::boxed) {
+      expect(launch.shared_bytes <= kMaxSharedBytes, "shared memory");
+      std::vector<char> shared(launch.shared_bytes);
+      const Box<F, Hints> box(nest, reinterpret_cast<const Boxing<K>&>(launch.boxing), block);
+      each_thread([&](u32 t) { box.stage(shared.data(), t); });
+      each_thread([&](u32 t) { box.compute(f, shared.data(), t); });
     } else {
       const auto& tiling = reinterpret_cast<const Tiling<K>&>(launch.tiling);
       emulate_tile<Hints>(f, nest, tiling, block, launch.shared_bytes);

@@ -36,27 +36,34 @@ size_t lay_out(Loop& loop, bool may_broadcast) {
   return span;
 }
 
-// As cast/general_cast.cu and pair_cast.cu choose their kernels. `Lean` is void if there is none.
-template <class F, class Lean, bool HasFlat>
-void emulate_cast(const F& f, const CastRule& rule, const Loop& loop) {
+// As cast/general_cast.cu and pair_cast.cu choose their kernels. Without options, `Lean` is `F`.
+template <class F, class Lean, class Noisy>
+void emulate_cast(const F& f, const Lean& lean, const CastRule& rule, const Loop& loop) {
   using namespace cuda;
-  plan_launches(loop, F::gpu_lanes, {HasFlat, true}, [&](const Launch& launch, const Loop& part) {
-    if constexpr (!same<Lean, void>) {
-      const auto lean = [&](auto hints) {
-        using Hints = decltype(hints);
-        ++reached[Hints::walk == Walk::strided         ? "lean dense"
-                  : Hints::access(0) == Access::staged ? "lean staged output"
-                                                       : "lean staged input"];
-        emulate<Hints::walk, Hints>(Lean(rule), launch);
-      };
-      if (with_lean_hints(rule, launch, part, lean)) return;
+  constexpr bool has_flat = same<F, Lean>;
+  plan_launches(loop, F::gpu_lanes, {has_flat, true, true}, [&](const Launch& launch, const Loop& part) {
+    const auto emulate_lean = [&](auto hints) {
+      using Hints = decltype(hints);
+      ++reached[Hints::walk == Walk::boxed           ? "lean boxes"
+                : Hints::access(1) == Access::dense  ? "lean dense"
+                : Hints::walk == Walk::strided       ? "lean slice"
+                : Hints::access(0) == Access::staged ? "lean staged output"
+                                                     : "lean staged input"];
+      emulate<Hints::walk, Hints>(lean, launch);
+    };
+    if (with_lean_hints(rule, launch, part, emulate_lean)) return;
+    if constexpr (!has_flat) {
+      if (rule.stochastic && is_noisy_run(rule, launch, part))
+        return ++reached["noisy run"], emulate<Walk::strided, DenseHints>(Noisy(rule), launch);
     }
     if (launch.walk == Walk::strided) {
       ++reached["strided"], emulate<Walk::strided, NoHints>(f, launch);
     } else if (launch.walk == Walk::tiled) {
       ++reached[launch.tiling.stages_outputs ? "staged output" : "staged input"];
       emulate<Walk::tiled, NoHints>(f, launch);
-    } else if constexpr (HasFlat) {
+    } else if (launch.walk == Walk::boxed) {
+      ++reached["boxes"], emulate<Walk::boxed, NoHints>(f, launch);
+    } else if constexpr (has_flat) {
       ++reached["flat"], emulate<Walk::flat, NoHints>(f, launch);
     }
   });
@@ -92,13 +99,14 @@ bool same_value(T a, T b) {
 template <class To, class From, bool Options>
 void check_cast() {
   Loop loop;
-  const int rank = one_of({1, 2, 2, 3, 3, 4, 10});
+  const int rank = one_of({1, 2, 2, 3, 3, 4, 6, 15});
   for (int d = 0; d < rank; ++d) {
     const i64 size = rank == 1    ? between(1, one_of({5000, 40000}))
-                     : rank == 10 ? 2
+                     : rank == 15 ? 2
                                   : one_of({1, 2, 3, 4, 7, 16, 49, 64, 130, 300});
     loop.add_dim(loop.elements() * size > 40000 ? 1 : size);
   }
+  if (rng() % 3 == 0) loop.size[rng() % rank] *= 40000 / loop.elements();  // enough for boxes
   std::vector<Buffer> buffers;
   buffers.reserve(3);
   const auto add = [&](Role role, int size, bool may_broadcast) {
@@ -111,15 +119,16 @@ void check_cast() {
   CastRule rule{Tag<From>::dtype, Tag<To>::dtype};
   if (Options) {
     rule.scaling = Scaling::tensor, rule.stochastic = rng() % 2, rule.seed = rng();
-    if (rule.stochastic) {
+    if (rule.stochastic && rng() % 2) {
       add(Role::input, sizeof(f32), true);
     } else {  // one scale, as the lean kernels take it
       loop.add(Role::input, u64(buffers.emplace_back(sizeof(f32)).data()), sizeof(f32));
     }
-    loop.add(Role::position, 5, 1);
+    loop.add(Role::position, one_of({0, 5, (1ll << 32) - 2048, (1ll << 32) - 99}), 1);
     lay_out(loop, false);
   }
   while (loop.count < kCastOperands) loop.add(Role::immediate, 0, 0);
+  if (Options && rank == 1) loop.size[0] = std::max<i64>(loop.size[0] & -one_of({1, 16}), 1);
   Loop simple(loop);
   simple.simplify();
 
@@ -144,13 +153,13 @@ void check_cast() {
   using General = GeneralCast<f32, sizeof(From), sizeof(To)>;
   if constexpr (Options) {
     using Lean = GeneralCast<f32, sizeof(From), sizeof(To), true>;
-    emulate_cast<General, Lean, false>(General(rule), rule, simple);
+    emulate_cast<General, Lean, NoisyCast<To, sizeof(From)>>(General(rule), Lean(rule), rule, simple);
     verify("GPU cast");
     if (simple.rank > 4) return;
     if (simple.rank == 1) emulate_batch<1>(General(rule), simple);
     else emulate_batch<4>(General(rule), simple);
   } else {
-    emulate_cast<PairCast<To, From>, void, true>({}, rule, simple);
+    emulate_cast<PairCast<To, From>, PairCast<To, From>, void>({}, {}, rule, simple);
   }
   verify("GPU cast or batch");
 }

@@ -16,18 +16,29 @@ from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
 from torchops._program.schedule import Launch
 
+_NEST = "TORCHOPS_ARGUMENT cuda::NestOf<Functor, Hints> nest"
+
+# For each walk: its header, its kernel's parameters after the functor, and the kernel's step.
 _ENTRIES = {
     native.Walk.flat: (
+        "walks.cuh",
         "TORCHOPS_ARGUMENT cuda::Flat<K> flat",
         "cuda::flat_step(f, flat, blockIdx.x, threadIdx.x)",
     ),
     native.Walk.strided: (
-        "TORCHOPS_ARGUMENT cuda::Nest<K> nest",
+        "walks.cuh",
+        _NEST,
         "cuda::strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x)",
     ),
     native.Walk.tiled: (
-        "TORCHOPS_ARGUMENT cuda::Nest<K> nest, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
+        "walks.cuh",
+        f"{_NEST}, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
         "cuda::run_tile<Hints>(f, nest, tiling, blockIdx.x)",
+    ),
+    native.Walk.boxed: (
+        "boxes.cuh",
+        f"{_NEST}, TORCHOPS_ARGUMENT cuda::Boxing<K> boxing",
+        "cuda::run_box<Hints>(f, nest, boxing)",
     ),
 }
 
@@ -89,7 +100,7 @@ def source(launch: Launch, variant: Any) -> str:
         return block_source(launch, variant)
     if isinstance(variant, native.BatchVariant):
         return batch_source(launch, variant, variant.fetches)
-    writer, (parameters, step) = Writer(launch), _ENTRIES[variant.walk]
+    writer, (header, parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
 extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
@@ -97,7 +108,7 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
 }}
 """
     body = writer.engine_functor(variant.lanes) + hints(launch, variant) + entry
-    return unit(writer, "engine/cuda/walks.cuh", body)
+    return unit(writer, f"engine/cuda/{header}", body)
 
 
 def batch_source(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:

@@ -151,6 +151,14 @@ def _softplus(input: Value, beta: Value | None = None, threshold: Any = 20) -> A
     return linear.where(input, curve if beta is None else curve / beta)
 
 
+def _mish(input: Value) -> Any:
+    """With n = e^x (e^x + 2), tanh(softplus(x)) is n / (n + 2). Neither branch's slope cancels."""
+    power = (input > 20).where(20, input).exp()
+    n = power * (power + 2)
+    share = 1 / (n + 2)
+    return input * (input > 0).where(1 - 2 * share, n * share)
+
+
 def _softsign(input: Value, *, dtype: torch.dtype) -> Any:
     """An integer arrives as it is: torch computes the divisor in its dtype, where it can wrap."""
     return input.to(compute_type(dtype)) / (1 + _abs(input)).to(compute_type(dtype))
@@ -386,7 +394,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "selu": lambda input: _elu(input, 1.6732632423543772) * 1.0507009873554805,
     "gelu": _gelu,
     "silu": lambda input: input * input.sigmoid(),
-    "mish": lambda input: input * _softplus(input).tanh(),
+    "mish": _mish,
     "softplus": _softplus,
     "softsign": _softsign,
     "log_sigmoid": _log_sigmoid,

@@ -73,8 +73,8 @@ struct ItemLayout {
 
   int bytes() const {
     const int loop = walk == Walk::flat      ? flat_bytes()
-                     : walk == Walk::strided ? nest_bytes()
-                                             : nest_bytes() + tiling_bytes();
+                     : walk == Walk::strided ? nest_bytes(operands, rank)
+                                             : nest_bytes(operands, rank) + tiling_bytes();
     return 8 * numbers + round_up(loop, 8);
   }
 
@@ -88,8 +88,8 @@ struct ItemLayout {
     if (walk == Walk::flat) {
       put(&launch.flat, flat_bytes());
     } else {
-      put(&launch.nest, dims_bytes());
-      for (int k = 0; k < operands; ++k) put(&launch.nest.operand[k], 8 + 8 * rank);
+      launch.write_nest(to, operands, rank);
+      to += nest_bytes(operands, rank);
       if (walk == Walk::tiled) put(&launch.tiling, tiling_bytes());
     }
     queue.add(walk, launch.blocks, launch.shared_bytes);
@@ -97,8 +97,6 @@ struct ItemLayout {
 
  private:
   int flat_bytes() const { return offsetof(Flat<1>, address) + 8 * operands; }
-  int dims_bytes() const { return round_up(offsetof(Nest<1>, dim) + rank * sizeof(Divider), 8ul); }
-  int nest_bytes() const { return dims_bytes() + operands * (8 + 8 * rank); }
   int tiling_bytes() const {
     return offsetof(Tiling<1>, operand) + operands * sizeof(Tiling<1>::operand);
   }

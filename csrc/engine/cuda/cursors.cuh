@@ -149,7 +149,7 @@ struct StridedCursor {
     u64 address = x.address;
     if (Hints::access(K) == Access::uniform) return veiled(address);
     if (Hints::access(K) == Access::dense) return address + index * x.stride[0];
-    [[maybe_unused]] constexpr int unrolled = Hints::max_rank < kLaunchRank ? Hints::max_rank : 1;
+    [[maybe_unused]] constexpr int unrolled = Hints::max_rank < 8 ? Hints::max_rank : 1;
     TORCHOPS_UNROLL_BY(unrolled)
     for (int d = 0; d < Hints::max_rank; ++d) {
       if (d == rank() - 1) return address + index * x.stride[d];

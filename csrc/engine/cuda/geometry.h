@@ -1,5 +1,5 @@
 // The kernel arguments that describe a loop. Each ends in its array of operands, so the host can
-// fill in the largest form and pass it to a kernel that declares a shorter one.
+// fill in the longest form and pass it to a kernel that declares a shorter one.
 #pragma once
 
 #include "../../numeric/divider.h"
@@ -10,8 +10,8 @@ namespace torchops::detail::cuda {
 
 #define TORCHOPS_ARGUMENT const __grid_constant__
 
-// Dimensions that one launch walks; the host loops over any more.
-constexpr int kLaunchRank = 8;
+// Fewer than 2^31 indices have no more dimensions than this.
+constexpr int kLaunchRank = 30;
 
 // Operands that are each one run: `head` single elements, whole packs, and `tail` single elements.
 template <int K>
@@ -124,5 +124,8 @@ struct NoHints {
   static constexpr bool ragged = true;  // some pack is partial, or spans two rows
   TORCHOPS_INLINE static constexpr Access access(int) { return Access::unknown; }
 };
+
+template <class F, class Hints>
+using NestOf = Nest<F::operands, Hints::max_rank>;
 
 }  // namespace torchops::detail::cuda

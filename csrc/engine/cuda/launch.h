@@ -32,10 +32,4 @@ void start(Kernel* kernel, dim3 blocks, u32 shared_bytes, cudaStream_t stream,
                                 const_cast<void**>(arguments.begin()), shared_bytes, stream));
 }
 
-template <class Kernel>
-void start(Kernel* kernel, const void* functor, const Launch& launch, cudaStream_t stream) {
-  start(kernel, launch.blocks, launch.shared_bytes, stream,
-        {functor, launch.geometry(), &launch.tiling});
-}
-
 }  // namespace torchops::detail::cuda

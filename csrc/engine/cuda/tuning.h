@@ -40,6 +40,24 @@ constexpr i64 kTileFrom = 256;
 // Images to NHWC with packs along the channels: +1128%.
 constexpr i64 kShortRow = 16;
 
+// Tiles of fewer elements give way to boxes.
+constexpr i64 kFullTile = 4096;
+
+// A box holds at most these elements and bytes of shared memory.
+constexpr i64 kBoxElements = 16384;
+constexpr i64 kBoxBytes = 26 << 10;
+
+// How many times as long as an input's runs a box makes those of the output, in bytes.
+constexpr i64 kBoxOutputWeight = 2;
+
+// Elements in a run of the output: that a box needs, and past which it lists no more dimensions.
+constexpr i64 kLeastBoxRun = 16;
+constexpr i64 kLongBoxRun = 512;
+
+// An input is staged in boxes from so many elements on; if it is adjacent, up to such rows.
+constexpr i64 kLeastBoxed = 1 << 14;
+constexpr i64 kShortRunBytes = 128;
+
 // Packs that a thread of a batch handles, to spread the cost of finding its loop.
 // 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.
 constexpr int kBatchRepeats = 4;

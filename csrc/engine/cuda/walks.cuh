@@ -30,7 +30,7 @@ TORCHOPS_INLINE void strided_step(const F& f, const NestType& nest, u32 block, u
 // One block's tile, for loops in which operands are contiguous along different dimensions. Those
 // that are contiguous along the rows pass through shared memory. The three steps are `copy<true>`,
 // `compute` and `copy<false>`, with a barrier between them.
-template <class F, class Hints, class NestType = Nest<F::operands>>
+template <class F, class Hints, class NestType = NestOf<F, Hints>>
 struct Tile {
   static constexpr int K = F::operands, N = F::gpu_lanes;
 
@@ -123,13 +123,13 @@ TORCHOPS_KERNEL flat_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Flat<F::ope
   flat_step(f, flat, blockIdx.x, threadIdx.x);
 }
 
-template <class F, class Hints = NoHints>
-TORCHOPS_KERNEL strided_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::operands> nest) {
+template <class F, class Hints>
+TORCHOPS_KERNEL strided_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT NestOf<F, Hints> nest) {
   strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x);
 }
 
-template <class F, class Hints = NoHints>
-TORCHOPS_KERNEL tiled_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT Nest<F::operands> nest,
+template <class F, class Hints>
+TORCHOPS_KERNEL tiled_kernel(TORCHOPS_ARGUMENT F f, TORCHOPS_ARGUMENT NestOf<F, Hints> nest,
                              TORCHOPS_ARGUMENT Tiling<F::operands> tiling) {
   run_tile<Hints>(f, nest, tiling, blockIdx.x);
 }

@@ -1,0 +1,247 @@
+// Chooses the box for the walk of boxes.cuh. Host code that needs no GPU.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "box_geometry.h"
+#include "launch_plan.h"
+
+namespace torchops::detail::cuda {
+
+class BoxPlan {
+ public:
+  // Returns false if no input gains by being staged, or the operands allow no good box.
+  static bool make(Launch& launch, const Loop& loop) {
+    const Operand &out = loop.operand[0], *end = loop.operand + loop.count;
+    if (out.role != Role::output || out.stride[0] != out.size ||
+        loop.rank + kMoreDims > most_rank(loop.count))
+      return false;
+    const Operand* in = std::find_if(
+        loop.operand, end, [&](const Operand& x) { return gains_by_staging(loop, x); });
+    if (in == end) return false;
+    BoxPlan plan(launch, loop, *in);
+    plan.grow();
+    if (plan.output_run_ < knob("LEAST", kLeastBoxRun) || plan.shared_bytes_ > kMaxSharedBytes) return false;
+    plan.finish();
+    return true;
+  }
+
+ private:
+  // That the nest has beyond the loop's: along a run, and the two that are cut.
+  static constexpr int kMoreDims = 3;
+  // Gaps shorter than this are fetched anyway.
+  static constexpr i64 kSectorBytes = 32;
+
+  // The dimensions as one side lies in memory. A box is whole along the first, up to `growing`.
+  struct Order {
+    int dim[kMaxRank];
+    int growing = 0;
+  };
+
+  static bool gains_by_staging(const Loop& loop, const Operand& x) {
+    if (x.role != Role::input || x.stride[0] == 0) return false;
+    i64 elements = 1;
+    bool has_runs = false;
+    for (int d = 0; d < loop.rank; ++d) {
+      if (x.stride[d] == 0) continue;
+      elements *= loop.size[d];
+      has_runs |= x.stride[d] - x.size < kSectorBytes;
+    }
+    if (!has_runs || elements < kLeastBoxed) return false;
+    if (x.stride[0] != x.size) return true;
+    // Its rows are short, and do not follow each other as the output's do.
+    return loop.rank > 1 && loop.size[0] * x.size < knob("SHORT", kShortRunBytes) &&
+           x.stride[1] != loop.size[0] * x.size;
+  }
+
+  BoxPlan(Launch& launch, const Loop& loop, const Operand& in)
+      : launch_(launch), boxing_(launch.boxing), loop_(loop), in_(in) {
+    std::fill_n(extent_, loop.rank, 1);
+    std::iota(out_order_.dim, out_order_.dim + loop.rank, 0);
+    std::iota(in_order_.dim, in_order_.dim + loop.rank, 0);
+    std::sort(in_order_.dim, in_order_.dim + loop.rank, [&](int a, int b) {
+      return std::pair(u64(in.stride[a]) - 1, a) < std::pair(u64(in.stride[b]) - 1, b);
+    });
+  }
+
+  bool is_staged(const Operand& x) const {
+    return x.role == Role::input && x.size == in_.size &&
+           std::equal(x.stride, x.stride + loop_.rank, in_.stride);
+  }
+
+  bool is_whole(int d) const { return extent_[d] == loop_.size[d]; }
+
+  // Moves on to the first dimension that is not whole, and gives the elements up to there.
+  i64 reach(Order& order) const {
+    while (order.growing < loop_.rank && is_whole(order.dim[order.growing])) ++order.growing;
+    i64 elements = 1;
+    for (int at = 0; at <= order.growing && at < loop_.rank; ++at)
+      elements *= extent_[order.dim[at]];
+    return elements;
+  }
+
+  // Doubles the box along the side whose runs are shorter, for as long as it fits.
+  void grow() {
+    bool may_grow[2] = {true, true};
+    while (may_grow[0] || may_grow[1]) {
+      const i64 out_bytes = reach(out_order_) * loop_.operand[0].size;
+      const i64 in_bytes = reach(in_order_) * in_.size;
+      if (out_order_.growing == loop_.rank) break;
+      const bool inward = !may_grow[0] || (may_grow[1] && in_bytes * knob("WEIGHT", kBoxOutputWeight) < out_bytes);
+      const Order& order = inward ? in_order_ : out_order_;
+      const int d = order.dim[order.growing];
+      const i64 before = extent_[d];
+      extent_[d] = std::min(2 * before, loop_.size[d]);
+      if (!lay_out()) extent_[d] = before, may_grow[inward] = false;
+    }
+    // Boxes along a dimension share it evenly, but keep most of their alignment.
+    for (int d = 0; d < loop_.rank; ++d) {
+      if (is_whole(d)) continue;
+      const i64 even = ceil_div(loop_.size[d], ceil_div(loop_.size[d], extent_[d]));
+      extent_[d] = round_up(even, std::max<i64>(extent_[d] / 8, 1));
+    }
+    lay_out();
+  }
+
+  // Finds the runs, and the box's layout in shared memory. Returns whether it fits.
+  bool lay_out() {
+    i64 elements = 1;
+    for (int d = 0; d < loop_.rank; ++d) elements *= extent_[d];
+    find_output_run();
+    find_input_run();
+    i64 bytes = input_run_ + (is_aligned(in_, in_order_, in_within_, 16) ? 0 : 2 * (16 - in_.size));
+    last_offset_ = input_run_ - in_.size;
+    for (int at = in_within_; at < loop_.rank; ++at) {
+      const int d = in_order_.dim[at];
+      if (extent_[d] == 1) continue;
+      shared_[d] = bytes + ((in_.stride[d] - bytes) & 15);
+      bytes = shared_[d] * extent_[d];
+      last_offset_ += shared_[d] * (extent_[d] - 1);
+    }
+    i64 end = round_up<i64>(sizeof(u16) * (period_ + launch_.lanes), 16);
+    for (int k = 0; k < loop_.count; ++k) {
+      boxing_.region[k] = is_staged(loop_.operand[k]) ? end : 0;
+      if (boxing_.region[k]) end += round_up<i64>(last_offset_, 16) + 32;
+    }
+    shared_bytes_ = spread(end);
+    return elements <= knob("ELEMENTS", kBoxElements) && shared_bytes_ <= knob("BYTES", kBoxBytes);
+  }
+
+  // A run goes on for as long as every operand that is not staged moves along it in equal steps.
+  void find_output_run() {
+    period_ = 1, output_run_ = extent_[0];
+    for (out_within_ = 1; out_within_ < loop_.rank; ++out_within_) {
+      const int d = out_within_;
+      const bool continues =
+          std::all_of(loop_.operand, loop_.operand + loop_.count, [&](const Operand& x) {
+            return x.stride[d] == x.stride[0] * output_run_ || is_staged(x);
+          });
+      if (!continues || !is_whole(d - 1) || extent_[d] == 1 || output_run_ >= kLongBoxRun) break;
+      period_ = output_run_;
+      output_run_ *= extent_[d];
+    }
+  }
+
+  // A run takes in short gaps. Within it, shared memory has the input's own layout.
+  void find_input_run() {
+    input_run_ = in_.size;
+    for (in_within_ = 0; in_within_ < loop_.rank; ++in_within_) {
+      const int d = in_order_.dim[in_within_];
+      const bool continues = in_.stride[d] - input_run_ < kSectorBytes && extent_[d] > 1;
+      if (in_within_ > 0 && !(continues && is_whole(in_order_.dim[in_within_ - 1]))) break;
+      shared_[d] = in_.stride[d];
+      first_bytes_ = input_run_;
+      input_run_ += (extent_[d] - 1) * in_.stride[d];
+    }
+  }
+
+  // Whether every run of `x`, and of those staged like it, starts at a multiple of `bytes`.
+  bool is_aligned(const Operand& x, const Order& order, int within, u64 bytes) const {
+    u64 bits = x.address;
+    for (int k = 0; k < loop_.count && &x == &in_; ++k)
+      bits |= is_staged(loop_.operand[k]) ? loop_.operand[k].address : 0;
+    for (int at = 0; at < loop_.rank; ++at) {
+      const int d = order.dim[at];
+      bits |= at >= within ? x.stride[d] : is_whole(d) ? 0 : x.stride[d] * extent_[d];
+    }
+    return bits % bytes == 0;
+  }
+
+  void describe(Side& side, const Order& order, int within, const int (&cut)[2], i64 pieces) {
+    side.within = within, side.axes = 0, side.runs = 1, side.pieces = Divider::by(pieces);
+    for (int at = 0; at < loop_.rank; ++at) {
+      const int d = order.dim[at];
+      if (at >= within && extent_[d] == 1) continue;
+      if (at >= within) side.runs *= extent_[d];
+      if (&side == &boxing_.in) boxing_.stride[side.axes] = in_.stride[d];
+      const u32 which = d == cut[0] ? 0 : d == cut[1] ? 1 : kUncut;
+      side.axis[side.axes++] = {Divider::by(extent_[d]), which, u32(shared_[d])};
+    }
+  }
+
+  // Adds a dimension to the nest, each step of which is `step` along the loop's dimension `d`.
+  void add_to_nest(i64 count, int d, i64 step) {
+    auto& nest = launch_.nest;
+    nest.dim[nest.rank] = Divider::by(count);
+    for (int k = 0; k < loop_.count; ++k)
+      nest.operand[k].stride[nest.rank] = loop_.operand[k].stride[d] * step;
+    ++nest.rank;
+  }
+
+  i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(loop_.size[d], extent_[d]); }
+
+  void finish() {
+    int cut[2] = {-1, -1};
+    for (int d = 0; d < loop_.rank; ++d) {
+      if (extent_[d] > 1 && !is_whole(d)) cut[cut[0] >= 0] = d;
+    }
+    // Neighbours share sectors, and so should be close in time.
+    if (boxes_along(cut[0]) > boxes_along(cut[1])) std::swap(cut[0], cut[1]);
+
+    const Operand& out = loop_.operand[0];
+    const int lanes = launch_.lanes;
+    const i64 out_skew = is_aligned(out, out_order_, out_within_, lanes * out.size) ? 0 : lanes - 1;
+    const i64 in_skew = is_aligned(in_, in_order_, in_within_, 16) ? 0 : 16 - in_.size;
+    describe(boxing_.out, out_order_, out_within_, cut, ceil_div<i64>(output_run_ + out_skew, lanes));
+    describe(boxing_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
+    boxing_.period = Divider::by(period_);
+    boxing_.first_bytes = first_bytes_, boxing_.last_offset = last_offset_;
+    boxing_.span = in_.size;
+    for (int d = 0; d < loop_.rank; ++d) boxing_.span += (loop_.size[d] - 1) * in_.stride[d];
+
+    launch_.nest.rank = 0;
+    for (int k = 0; k < loop_.count; ++k)
+      launch_.nest.operand[k].address = loop_.operand[k].address;
+    add_to_nest(1, 0, 1);
+    for (int d = out_within_; d < loop_.rank; ++d) {
+      if (extent_[d] > 1) add_to_nest(extent_[d], d, 1);
+    }
+    for (int which = 0; which < 2; ++which) {
+      const int d = std::max(cut[which], 0);
+      boxing_.size[which] = loop_.size[d], boxing_.extent[which] = extent_[d];
+      add_to_nest(boxes_along(cut[which]), d, extent_[d]);
+    }
+    launch_.blocks = 1;
+    for (int d = 0; d < loop_.rank; ++d) {
+      if (extent_[d] == 1) add_to_nest(loop_.size[d], d, 1);
+      launch_.blocks *= boxes_along(d);
+    }
+    launch_.walk = Walk::boxed;
+    launch_.ragged = true;
+    launch_.shared_bytes = shared_bytes_;
+  }
+
+  Launch& launch_;
+  Boxing<kMaxOperands>& boxing_;
+  const Loop& loop_;
+  const Operand& in_;
+  Order out_order_, in_order_;
+  i64 extent_[kMaxRank], shared_[kMaxRank] = {};
+  int out_within_, in_within_;
+  i64 output_run_, period_;     // elements
+  i64 input_run_, first_bytes_;  // bytes
+  i64 last_offset_, shared_bytes_;
+};
+
+}  // namespace torchops::detail::cuda

@@ -12,6 +12,7 @@ LAYERS = [
     ["numeric"],
     ["engine"],
     ["cast", "shuffle", "reference", "transform.cuh"],
+    ["isa"],
     ["ops", "include"],
     ["python"],
     ["bindings.cpp"],

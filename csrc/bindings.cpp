@@ -26,7 +26,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });
-  module.def("instruction_set", [] { return cpu::with_isa([](auto isa) { return isa.name; }); });
+  module.def("instruction_set", [] { return cpu::kIsaNames[cpu::chosen_isa()]; });
 }
 
 }  // namespace torchops::detail::ops

@@ -3,7 +3,6 @@
 
 #include <memory>
 
-#include "../engine/cpu/isa.h"
 #include "../engine/cpu/run.h"
 #include "rule.h"
 
@@ -11,9 +10,9 @@ namespace torchops::detail {
 
 namespace cpu {
 
-// With `first` set, they only lower it to the position of each element that overflows.
-void cast(Portable, const CastRule& rule, const Loop& loop, u64* first);
-void cast(Avx2, const CastRule& rule, const Loop& loop, u64* first);
+// With `first` set, it only lowers that to the position of each element that overflows.
+template <class Set>
+void cast(On<Set>, const CastRule& rule, const Loop& loop, u64* first);
 
 inline void cast(const CastRule& rule, const Loop& loop, u64* first = nullptr) {
   with_isa([&](auto isa) { cast(isa, rule, loop, first); });

@@ -21,10 +21,15 @@ struct PairCast {
   }
 };
 
+// In place of a size: the operand is of the carrier type itself.
+constexpr int kCarried = -1;
+
 // Loads operand K, whose dtype is known only at run time, as C. `Bytes` is its size, or 0 for any.
 template <class C, int Bytes, int K, class IO>
 TORCHOPS_INLINE Pack<C, IO::lanes> load_as(const IO& io, DType dtype) {
-  if constexpr (Bytes == 0) {
+  if constexpr (Bytes == kCarried) {
+    return io.template load<C, K>();
+  } else if constexpr (Bytes == 0) {
     const int size = format(dtype).size;
     if (size == 1) return load_as<C, 1, K>(io, dtype);
     if (size == 2) return load_as<C, 2, K>(io, dtype);
@@ -44,7 +49,9 @@ TORCHOPS_INLINE Pack<C, IO::lanes> load_as(const IO& io, DType dtype) {
 
 template <int Bytes, int K, class C, class IO>
 TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes>& values) {
-  if constexpr (Bytes == 0) {
+  if constexpr (Bytes == kCarried) {
+    io.template store<K>(values);
+  } else if constexpr (Bytes == 0) {
     const int size = format(dtype).size;
     if (size == 1) store_as<1, K>(io, dtype, values);
     else if (size == 2) store_as<2, K>(io, dtype, values);
@@ -112,8 +119,8 @@ struct CastSource {
  private:
   template <class IO>
   TORCHOPS_INLINE Pack<C, IO::lanes> load_factors(const IO& io) const {
-    if constexpr (Bytes == 0) {
-      return load_as<C, 0, kCastScale>(io, rule.scale_type);
+    if constexpr (Bytes <= 0) {
+      return load_as<C, Bytes, kCastScale>(io, rule.scale_type);
     } else {
       if (rule.scale_type == DType::f32) return io.template load<f32, kCastScale>();
       const auto& bits = io.template load<u16, kCastScale>();
@@ -198,12 +205,12 @@ struct NoisyCast {
 };
 
 // Lowers `*first` to the position of each element that overflow="raise" refuses.
-template <class C>
+template <class C, int In = 0>
 struct FindOverflow {
   static constexpr int operands = kCastOperands;
   static constexpr int gpu_lanes = 4;
 
-  CastSource<C, 0> source;
+  CastSource<C, In> source;
   Range<C> range;
   u64* first;
 

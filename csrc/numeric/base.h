@@ -23,9 +23,7 @@
 
 // Code that differs by CPU instruction set lives in a namespace named for that set; otherwise the
 // linker could keep the AVX2 copy of an inline function for the portable path.
-#ifdef TORCHOPS_AVX2
-#define TORCHOPS_ISA avx2
-#else
+#ifndef TORCHOPS_ISA
 #define TORCHOPS_ISA portable
 #endif
 

@@ -1,10 +1,14 @@
 // Converts packs by the rules of scalar.h, choosing the quickest route for each pair.
 #pragma once
 
-#include "instructions.h"
+#include "cuda_instructions.h"
 #include "overflow.h"
 #include "pack.h"
 #include "stochastic.h"
+
+#ifdef TORCHOPS_X86_FEATURES
+#include "x86_convert.h"
+#endif
 
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
@@ -12,13 +16,6 @@ inline namespace TORCHOPS_ISA {
 template <class To, class From, int N>
 constexpr bool has_instruction =
     Instruction<To, From>::lanes != 0 && N % greater(Instruction<To, From>::lanes, 1) == 0;
-
-template <class To, class From, int N>
-TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
-  Pack<To, N> y;
-  TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
-  return y;
-}
 
 // Left to join them, the compiler takes the bytes apart first.
 template <class To, class From>
@@ -35,12 +32,14 @@ TORCHOPS_INLINE u32 two_pairs(const From* x) {
 
 template <class To, class From, int N>
 TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
-  constexpr Format to = format<To>(), from = format<From>();
-  // AVX2 has no conversion between floats and 64-bit integers, but most values fit 32 bits.
-  constexpr bool through_i32 = has_instruction<i32, f32, N>;
+  constexpr Format to = format<To>();
   if constexpr (same<To, From> && !same<To, b8>) {
     return x;
-  } else if constexpr (TORCHOPS_ARCH && Instruction<To, From>::lanes == 2 && to.size == 1 &&
+#ifdef TORCHOPS_X86_FEATURES
+  } else if constexpr (N % 8 == 0) {
+    return x86::convert_pack<To>(x);
+#endif
+  } else if constexpr (Instruction<To, From>::lanes == 2 && to.size == 1 &&
                        N % 4 == 0) {
     Pack<u32, N / 4> words;
     TORCHOPS_EACH_LANE(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);
@@ -50,26 +49,8 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
     Pack<To, N> y;
     TORCHOPS_EACH_LANE(e, N / lanes) Instruction<To, From>::run(&x[e * lanes], &y[e * lanes]);
     return y;
-  } else if constexpr (has_instruction<f32, From, N> ||
-                       (is_narrow_float<From> && through_i32 && !same<To, f32>)) {
+  } else if constexpr (has_instruction<f32, From, N>) {
     return convert<To>(convert<f32>(x));
-  } else if constexpr (through_i32 && from.is_float() && to.is_integer()) {
-    const Pack<i32, N> words = convert<i32>(x);
-    constexpr i32 low = to.size < 4 || to.lowest() == 0 ? i32(to.lowest()) : -0x7fffffff - 1;
-    constexpr i32 high = i32(lesser(to.highest(), 0x7fffffffull));
-    Pack<To, N> y;
-    u32 clamped = 0;
-    TORCHOPS_EACH_LANE(e, N) y[e] = To(lesser(greater(words[e], low), high));
-    TORCHOPS_EACH_LANE(e, N) clamped |= u32(words[e]) - 0x7fffffffu < 2;
-    if (to.size >= 4 && clamped) y = convert_lanes<To>(x);
-    return y;
-  } else if constexpr (through_i32 && from.is_integer() && from.size == 8 && to.is_float()) {
-    u64 high_bits = 0;
-    TORCHOPS_EACH_LANE(e, N)
-      high_bits |= (u64(x[e]) + 0x80000000ull) | (same<From, u64> ? x[e] : 0);
-    return high_bits >> 32 == 0 ? convert<To>(convert<i32>(x)) : convert_lanes<To>(x);
-  } else if constexpr (through_i32 && same<From, b8> && to.is_float() && to.size >= 4) {
-    return convert<To>(convert<i32>(x));  // directly, g++ branches on each element
   } else if constexpr (has_instruction<To, f32, N> && to.is_float()) {
     Pack<f32, N> floats;
     TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
@@ -145,13 +126,10 @@ TORCHOPS_INLINE Pack<u32, IO::lanes> noise_of(const IO& io, u64 key, u64 offset)
 // Stochastic rounding to bfloat16. Up to its largest value, that is an addition and a shift.
 template <int N>
 TORCHOPS_INLINE Pack<bf16, N> noisy_bf16(const Pack<f32, N>& x, const Pack<u32, N>& random) {
-#ifdef TORCHOPS_AVX2
-  if constexpr (N % 16 == 0) {
-    if (__builtin_expect(are_within_bf16<N>(&x[0]), true)) {
-      Pack<bf16, N> y;
-      TORCHOPS_EACH_LANE(e, N / 16) add_and_shorten(&x[16 * e], &random[16 * e], &y[16 * e]);
-      return y;
-    }
+#ifdef TORCHOPS_X86_FEATURES
+  if constexpr (N % 8 == 0) {
+    constexpr f32 largest = f32(format<bf16>().max());
+    if (__builtin_expect(x86::all_within(x, largest), true)) return x86::add_and_shorten(x, random);
   }
 #endif
   Pack<f32, N> picked;

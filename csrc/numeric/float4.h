@@ -2,8 +2,7 @@
 // code is the top four bits of a word, and the other bits mean nothing.
 #pragma once
 
-#include "pack.h"
-#include "scalar.h"
+#include "convert.h"
 
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
@@ -64,23 +63,28 @@ TORCHOPS_INLINE Pack<u8, N / 2> paired(const Pack<u32, N>& codes) {
   }
   return bit_cast<Pack<u8, N / 2>>(words);
 #else
-  Pack<u8, N> nibbles;
-  Pack<u8, N / 2> bytes;
-  TORCHOPS_EACH_LANE(e, N) nibbles[e] = codes[e] >> 28;
-  TORCHOPS_EACH_LANE(e, N / 2) bytes[e] = nibbles[2 * e] + nibbles[2 * e + 1] * 16;
-  return bytes;
+  const auto& both = reinterpret_cast<const Pack<u64, N / 2>&>(codes);
+  Pack<u64, N / 2> bytes;
+  TORCHOPS_EACH_LANE(e, N / 2) bytes[e] = (both[e] >> 28 & 0x0f) | (both[e] >> 56 & 0xf0);
+  return convert<u8>(bytes);
 #endif
 }
 
 template <int N>
 TORCHOPS_INLINE Pack<u32, 2 * N> unpaired(const Pack<u8, N>& bytes) {
-  constexpr int size = TORCHOPS_ARCH ? lesser(N, 4) : 1;
+#if TORCHOPS_ARCH
+  constexpr int size = lesser(N, 4);
   const auto words = bit_cast<Pack<Unsigned<size>, N / size>>(bytes);
   Pack<u32, 2 * N> codes;
   TORCHOPS_EACH_LANE(w, N / size) {
     TORCHOPS_EACH_LANE(e, 2 * size) codes[2 * size * w + e] = u32(words[w]) << (28 - 4 * e);
   }
   return codes;
+#else
+  Pack<u64, N> both = convert<u64>(bytes);
+  TORCHOPS_EACH_LANE(e, N) both[e] = both[e] << 28 | both[e] << 56;
+  return reinterpret_cast<const Pack<u32, 2 * N>&>(both);
+#endif
 }
 
 }  // namespace TORCHOPS_ISA

@@ -1,7 +1,8 @@
 // A pack is the few consecutive elements that one step of the engine handles.
 #pragma once
 
-#include "base.h"
+#include "isa.h"
+#include "scalar.h"
 
 #define TORCHOPS_EACH_LANE(e, N) TORCHOPS_UNROLL for (int e = 0; e < (N); ++e)
 
@@ -20,18 +21,15 @@ template <class T, int N>
 struct TORCHOPS_MAY_ALIAS Pack {
   T lane[N];
 
-#ifdef TORCHOPS_AVX2
-  // g++ would copy in 16-byte moves, and the 32-byte load that follows would wait for them.
+#ifdef TORCHOPS_X86_FEATURES
+  // g++ would copy in 16-byte moves, and the wider load that follows would wait for them.
   TORCHOPS_INLINE Pack() {}
   TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
   TORCHOPS_INLINE Pack& operator=(const Pack& other) {
-    typedef i64 Register __attribute__((vector_size(32), aligned(1), may_alias));
-    static_assert(sizeof(lane) % 32 == 0 || sizeof(lane) < 32);
-    if constexpr (sizeof(lane) < 32) __builtin_memcpy(lane, other.lane, sizeof(lane));
+    constexpr int bytes = lesser<int>(sizeof(lane), Isa::bytes), step = bytes / sizeof(T);
 #pragma GCC unroll 8
-    for (unsigned r = 0; r < sizeof(lane) / 32; ++r) {
-      reinterpret_cast<Register*>(lane)[r] = reinterpret_cast<const Register*>(other.lane)[r];
-    }
+    for (int e = 0; e < N; e += step)
+      TORCHOPS_VEC_AT(u8, bytes, lane + e) = TORCHOPS_VEC_AT(u8, bytes, other.lane + e);
     return *this;
   }
 #endif
@@ -45,6 +43,13 @@ TORCHOPS_INLINE Pack<T, N> repeat(T value) {
   Pack<T, N> pack;
   TORCHOPS_EACH_LANE(e, N) pack[e] = value;
   return pack;
+}
+
+template <class To, class From, int N>
+TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
+  Pack<To, N> y;
+  TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
+  return y;
 }
 
 // The same bits as another type of equal size.

@@ -6,12 +6,8 @@
 
 namespace torchops::detail {
 
-void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
-  const auto* function = &body;
-  const auto part = [](int64_t begin, int64_t end, void* context) {
-    (**static_cast<decltype(&function)>(context))(begin, end);
-  };
-  if (torch_parallel_for(0, count, grain, part, &function) != AOTI_TORCH_SUCCESS)
+void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
+  if (torch_parallel_for(0, count, grain, part, context) != AOTI_TORCH_SUCCESS)
     throw std::bad_alloc();  // all that a kernel can throw
 }
 

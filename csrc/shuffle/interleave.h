@@ -104,7 +104,8 @@ void shuffle_rows_of(const Shuffle& s, i64 begin, i64 end) {
 }  // namespace TORCHOPS_ISA
 
 // The vector kernels cover the group counts of the ShuffleNet families.
-void shuffle_rows(ThisIsa, const Shuffle& s, i64 begin, i64 end) {
+template <class Set>
+void shuffle_rows(On<Set>, const Shuffle& s, i64 begin, i64 end) {
   with_size(s.plane, [&](auto tag) {
     shuffle_rows_of<typename decltype(tag)::type, 2, 3, 4, 8>(s, begin, end);
   });

@@ -1,7 +1,7 @@
 // A channel shuffle as the tuned kernels see it, its index arithmetic, and its entry points.
 #pragma once
 
-#include "../engine/cpu/isa.h"
+#include "../engine/cpu/dispatch.h"
 #include "../numeric/divider.h"
 #include "../numeric/dtype.h"
 
@@ -64,8 +64,11 @@ struct ChannelMap {
 namespace cpu {
 void shuffle(const Shuffle& shuffle);
 // Rows [begin, end) of a shuffle whose channels are single elements.
-void shuffle_rows(Portable, const Shuffle& shuffle, i64 begin, i64 end);
-void shuffle_rows(Avx2, const Shuffle& shuffle, i64 begin, i64 end);
+template <class Set>
+void shuffle_rows(On<Set>, const Shuffle& shuffle, i64 begin, i64 end);
+// Planes [begin, end) of any other, counted over all rows and output channels.
+template <class Set>
+void copy_planes(On<Set>, const Shuffle& shuffle, i64 begin, i64 end);
 }  // namespace cpu
 
 namespace cuda {

@@ -11,10 +11,10 @@
 #include "shuffle/rows.cuh"
 
 // Three uneven parts, to put thread boundaries in odd places.
-void cpu::parallel_for(i64 count, i64, const std::function<void(i64, i64)>& body) {
+void cpu::parallel_for(i64 count, i64, Part part, void* context) {
   const i64 cuts[] = {0, count / 3, count / 2, count};
   for (int i = 0; i < 3; ++i) {
-    if (cuts[i] < cuts[i + 1]) body(cuts[i], cuts[i + 1]);
+    if (cuts[i] < cuts[i + 1]) part(cuts[i], cuts[i + 1], context);
   }
 }
 
@@ -301,6 +301,6 @@ int main() {
     for (int i = 0; i < 4; ++i) check_shuffle();
     for (int i = 0; i < 100; ++i) check_aliasing(), check_divider();
   }
-  std::printf("%s\n", cpu::with_isa([](auto isa) { return isa.name; }));
+  std::printf("%s\n", cpu::kIsaNames[cpu::chosen_isa()]);
   for (const auto& [path, count] : reached) std::printf("%s: %d\n", path.c_str(), count);
 }

@@ -14,8 +14,9 @@ COMPILE = "torch.compile"
 PLAIN = "plain"
 COPY = "copy"
 FUNCTION = "as a function"
+ORDINARY = "on normal data"
 # Measures of our own time, rather than other ways to do the job.
-NOT_PEERS = (OURS, PLAIN, COPY, FUNCTION)
+NOT_PEERS = (OURS, PLAIN, COPY, FUNCTION, ORDINARY)
 
 Call = Callable[[], Any]
 # "device": the GPU's time alone; on the CPU, the same as "wall".

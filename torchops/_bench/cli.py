@@ -16,9 +16,11 @@ from torchops._bench.case import OURS, Config
 SUITES = (
     "cast",
     "pairs",
+    "layouts",
     "shuffle",
     "calls",
     "transform",
+    "functions",
     "rows",
     "quantize",
     "inductor",

@@ -29,7 +29,14 @@ _FLOAT8 = torch.float8_e4m3fn
 _BLOCK = 128
 _IMAGE = (3, 224, 224)
 _OTHER_LAYOUT = {"NCHW": "NHWC", "NHWC": "NCHW"}
-_BFLOAT16_STEP = 2**-7
+# With the share of a copy's bandwidth that each must reach.
+_STOCHASTIC = {
+    (torch.float32, torch.bfloat16): 0.9,
+    (torch.float32, torch.float16): 0.9,
+    (torch.float32, _FLOAT8): 0.8,
+    (torch.bfloat16, _FLOAT8): 0.8,
+    (torch.bfloat16, torch.float8_e5m2): 0.8,
+}
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -46,14 +53,17 @@ def cases(config: Config) -> Iterator[Case]:
         )
     for pair in [(torch.float32, torch.float16), (torch.bfloat16, _FLOAT8)]:
         yield Case(f"{data.pair_name(*pair)}, saturate", partial(_saturated, config, *pair))
-    yield Case(
-        "float32 to bfloat16, stochastic",
-        partial(_stochastic, config),
-        of_copy("stochastic cast", 0.9),
-        "stochastic float32 to bfloat16",
-    )
+    for pair, share in _STOCHASTIC.items():
+        name = data.pair_name(*pair)
+        yield Case(
+            f"{name}, stochastic",
+            partial(_stochastic, config, *pair),
+            of_copy(f"stochastic cast to {pair[1].itemsize * 8} bits", share),
+            f"stochastic {name}" if pair[1] == torch.bfloat16 else None,
+        )
 
-    transposed = of_copy("transposed cast", 0.8)
+    fastest = [speedup("layout changes", 1, EAGER, COMPILE)]
+    transposed = of_copy("transposed cast", 0.8) or fastest
     for pair in [
         (torch.float32, torch.bfloat16),
         (torch.float16, torch.float32),
@@ -67,7 +77,7 @@ def cases(config: Config) -> Iterator[Case]:
         yield Case(
             f"{name}, normalised",
             partial(_normalised, config, layout),
-            of_copy("normalised image", 0.8),
+            of_copy("normalised image", 0.8) or fastest,
             f"normalise {name}" if layout == "NHWC" else None,
         )
 
@@ -176,22 +186,25 @@ def _round_with_noise(x: Tensor) -> Tensor:
 
 def _assert_rounded(rounded: Tensor, exact: Tensor) -> None:
     """Each value is within a step, and the errors follow neither the sign nor nearest rounding."""
-    torch.testing.assert_close(rounded.float(), exact, rtol=_BFLOAT16_STEP, atol=1e-6)
+    info = torch.finfo(rounded.dtype)
+    least = max(info.eps * info.tiny, 1e-6)
+    torch.testing.assert_close(rounded.float(), exact, rtol=info.eps, atol=least)
     bias = ((rounded.float() - exact) * exact.sign()).mean() / exact.abs().mean()
-    if abs(bias) > _BFLOAT16_STEP / 20 or torch.equal(rounded, exact.bfloat16()):
+    if abs(bias) > info.eps / 20 or torch.equal(rounded.float(), exact.to(rounded.dtype).float()):
         raise AssertionError(f"the rounding is not stochastic: its relative bias is {bias:.1e}")
 
 
-def _stochastic(config: Config) -> Work:
-    x = _matrix(config, torch.float32)
+def _stochastic(config: Config, source: torch.dtype, target: torch.dtype) -> Work:
+    """torch has a short way only to bfloat16."""
+    x = _matrix(config, source)
 
     def ours() -> Tensor:
-        return torchops.cast(x, torch.bfloat16, rounding="stochastic")
+        return torchops.cast(x, target, rounding="stochastic")
 
     return Work(
-        {OURS: ours, **stock(_round_with_noise, x)},
-        check=lambda: _assert_rounded(ours(), x),
-        traffic=x.numel() * 6,
+        {OURS: ours, **(stock(_round_with_noise, x) if target == torch.bfloat16 else {})},
+        check=lambda: _assert_rounded(ours(), x.float()),
+        traffic=x.numel() * (source.itemsize + target.itemsize),
     )
 
 

@@ -139,6 +139,8 @@ def _time_in_turns(
     for name, timer in timers.items():
         if "reason" not in outcomes[name]:
             outcomes[name].update(_summary(samples[name]))
+            if not config.cuda:  # whatever else runs on a CPU only adds time
+                outcomes[name]["seconds"] = min(samples[name])
             if on_device and timer.includes_host:
                 outcomes[name]["includes_host"] = True
 

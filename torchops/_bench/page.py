@@ -14,7 +14,12 @@ from torchops._bench.results import Record, Run, ratio, seconds
 _KINDS = {
     r"cast .*x\[1:\]": "cast, common pairs, of `x[1:]`",
     r"cast .* (2\^\d+)": r"cast, common pairs, \1 elements",
-    r"pairs ": "cast, all pairs",
+    r"pairs .* (2\^\d+)": r"cast, all pairs, \1 elements",
+    r"layouts deep": "cast, past 8 dimensions",
+    r"layouts random": "cast, random permutations and slices",
+    r"layouts ([\w ]+)": r"cast, \1",
+    r"functions activation": "`transform`, one activation",
+    r"functions math .*, (.*)": r"`transform`, math on data with \1",
     r"sweep .* (\d+ .iB)": r"cast, \1",
     r"sweep .*(NCHW|NHWC)": r"the ShuffleNets' shuffles, \1",
     r"shuffle cat_shuffle.*(NCHW|NHWC)": r"`cat_shuffle`, \1",

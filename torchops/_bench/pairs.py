@@ -12,7 +12,11 @@ from torchops._dtypes import DTYPES
 
 
 def cases(config: Config) -> Iterator[Case]:
-    targets = [speedup("cast, all pairs", 0.9, COPY, mean=True)] if config.cuda else []
-    for pair in itertools.product(DTYPES, DTYPES):
-        prepare = partial(cast.work, config, *pair, config.elements, peers=(EAGER,))
-        yield Case(data.pair_name(*pair), prepare, targets)
+    counts = (config.elements,) if config.cuda or config.quick else (2**16, 2**21, 2**25)
+    for count, pair in itertools.product(counts, itertools.product(DTYPES, DTYPES)):
+        size = data.power_name(count)
+        label, peer = f"cast, all pairs, {size}", COPY if config.cuda else EAGER
+        least, mean = (0.8, 0.9) if config.cuda else (0.95, 2.2)
+        targets = [speedup(label, least, peer), speedup(label, mean, peer, mean=True)]
+        prepare = partial(cast.work, config, *pair, count, peers=(EAGER,))
+        yield Case(f"{data.pair_name(*pair)} {size}", prepare, targets)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import torchops
 from torchops._bench import data
-from torchops._bench.case import COPY, EAGER, OURS, PLAIN, Case, Config, Work, speedup, stock
+from torchops._bench.case import COMPILE, COPY, EAGER, OURS, PLAIN, Case, Config, Work, speedup, stock
 from torchops._dtypes import name_of
 
 # The float16 shapes, and their groups, that go with 2^27 elements in the other suites.
@@ -36,7 +36,9 @@ def cases(config: Config) -> Iterator[Case]:
         if config.cuda:
             target = speedup(f"shuffle, {layout}", 0.9, COPY)
         else:
-            target = speedup(f"shuffle, {layout}", 1.3 if layout == "NHWC" else 1, EAGER)
+            target = speedup("shuffle, NHWC", 1.3, EAGER)
+            if layout == "NCHW":
+                target = speedup("shuffle, NCHW", 1, EAGER, COMPILE)
         is_headline = dtype == torch.float16 and (full, groups) == _SHAPES[1]
         yield Case(
             f"{case_name(shape, groups, layout)} {name_of(dtype)}",

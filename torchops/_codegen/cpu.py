@@ -14,14 +14,24 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torchops._build import recipe, tools
 from torchops._codegen import disk, rows
-from torchops._codegen.source import CFunction, Writer
+from torchops._codegen.source import Writer
 from torchops._extension import native
 from torchops._program.schedule import Launch
 
-# One instruction each, so the compiler's own are best.
-_BUILT_IN = ("floor", "ceil", "trunc", "rint", "sqrt")
+_FLAGS = ("-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s")
+
+# A source's first line names its instruction set. The features are those in csrc/numeric/isa/.
+_CHOICE = "#define TORCHOPS_ISA "
+_AVX2 = ("-mavx2", "-mf16c", "-mfma")
+_FEATURES = {
+    "portable": (),
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+}
 
 # g++ would move calls into the branches of `where`, and then not vectorise the loop; and it would
 # turn a loop that passes values on into a memcpy of narrow moves, which stall the next load. It
@@ -55,7 +65,7 @@ class Kernel:
     def __init__(self, text: str) -> None:
         compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
         machine = (tools.fingerprint(compiler), platform.machine(), platform.libc_ver())
-        description = repr((machine, _flags(), _GCC_FLAGS, text))
+        description = repr((machine, _FLAGS, _GCC_FLAGS, text))
         library = _load(disk.cached(description, lambda: _compile(compiler, text)))
         self.entry = ctypes.cast(library.kernel, ctypes.c_void_p).value
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
@@ -63,44 +73,22 @@ class Kernel:
 
 def source(launch: Launch, variant: Any = None) -> str:
     writer = Writer(launch)
-    if launch.walks_rows:
-        return unit(writer, "engine/cpu/row.h", rows.source(writer, variant) + _ROW_ENTRY)
-    return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
+    if not launch.walks_rows:
+        return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
+    body = rows.source(writer, variant) + _ROW_ENTRY
+    # AVX-512 pays only if the lanes of every type fill whole registers, or are converted as packs.
+    is_narrow = variant.lanes < 16 or any(x.dtype == torch.bool for x in launch.operands)
+    return unit(writer, "engine/cpu/row.h", body, is_narrow=is_narrow)
 
 
-def unit(writer: Writer, header: str, body: str) -> str:
-    return writer.unit(header, body, "TORCHOPS_INLINE", _declare)
-
-
-def _declare(function: CFunction) -> str:
-    if function.name in _BUILT_IN:
-        return f"TORCHOPS_INLINE {function.head} {{ return __builtin_{function.call}; }}"
-    vector = ', simd("notinbranch")' if _has_vector_form(function.symbol, function.arity) else ""
-    declared = f'__attribute__((const, nothrow{vector})) {{}} __asm__("{function.symbol}");'
-    if function.name != "exp":
-        return declared.format(function.head)
-    # glibc takes a whole pack one by one if a result underflows, as in a masked softmax.
-    least = -104 if function.symbol == "expf" else -746
-    return (
-        declared.format(function.head.replace("c_exp", "whole_exp"))
-        + f"\nTORCHOPS_INLINE {function.head} {{ return unless(a < {least}, "
-        + f"whole_exp(unless(a < {least}, a))); }}"
-    )
-
-
-@functools.cache
-def _vector_library() -> ctypes.CDLL | None:
-    """glibc's vector math: exp, log, sin, cos and pow since 2.22, and the rest since 2.35."""
-    try:
-        return ctypes.CDLL("libmvec.so.1")
-    except OSError:
-        return None
-
-
-def _has_vector_form(symbol: str, arity: int) -> bool:
-    return any(
-        hasattr(_vector_library(), f"_ZGVdN{lanes}{'v' * arity}_{symbol}") for lanes in (4, 8)
-    )
+def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> str:
+    isa = native.instruction_set()
+    lines = [
+        _CHOICE + ("avx2" if is_narrow and isa == "avx512" else isa),
+        *(['#include "numeric/cpu_math.h"'] if writer.calls else []),
+        writer.unit(header, body, "TORCHOPS_INLINE"),
+    ]
+    return "\n".join(lines)
 
 
 def _load(code: bytes) -> ctypes.CDLL:
@@ -123,13 +111,6 @@ def _load(code: bytes) -> ctypes.CDLL:
             ) from None
 
 
-def _flags() -> list[str]:
-    flags = ["-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s"]
-    if native.instruction_set() == "avx2":
-        flags += ["-DTORCHOPS_AVX2", "-mavx2", "-mf16c", "-mfma"]
-    return flags
-
-
 @functools.cache
 def _is_clang(*compiler: str) -> bool:
     return (
@@ -138,8 +119,8 @@ def _is_clang(*compiler: str) -> bool:
 
 
 def _compile(compiler: list[str], text: str) -> bytes:
-    command = [*compiler, *_flags(), *([] if _is_clang(*compiler) else _GCC_FLAGS)]
-    libraries = ["-lm", *(["-l:libmvec.so.1"] if _vector_library() else [])]
+    features = _FEATURES[text.partition("\n")[0].removeprefix(_CHOICE)]
+    command = [*compiler, *_FLAGS, *features, *([] if _is_clang(*compiler) else _GCC_FLAGS)]
     with tempfile.TemporaryDirectory(prefix="torchops-") as folder:
         library = Path(folder, "kernel.so")
         full = [
@@ -151,7 +132,7 @@ def _compile(compiler: list[str], text: str) -> bytes:
             "-x",
             "c++",
             "-",
-            *libraries,
+            "-lm",
         ]
         done = subprocess.run(full, input=text, capture_output=True, text=True, check=False)
         if done.returncode != 0:

@@ -155,11 +155,14 @@ struct Hints {{  // for the {variant.walk.name} walk
 
 
 def unit(writer: Writer, header: str, body: str) -> str:
-    return writer.unit(header, body, "TORCHOPS_DEVICE", _declare)
+    return writer.unit(header, "\n".join([*map(_declare, writer.calls), body]), "TORCHOPS_DEVICE")
 
 
 def _declare(function: CFunction) -> str:
-    return f"TORCHOPS_DEVICE {function.head} {{ return ::{function.call}; }}"
+    kind, names = CPP_NAMES[function.dtype], "ab"[: function.arity]
+    head = f"{kind} c_{function.name}({', '.join(f'{kind} {x}' for x in names)})"
+    symbol = function.name + ("f" if function.dtype == torch.float32 else "")
+    return f"TORCHOPS_DEVICE {head} {{ return ::{symbol}({', '.join(names)}); }}"
 
 
 def _call(function: str, *args: Any) -> None:

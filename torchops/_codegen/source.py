@@ -13,6 +13,7 @@ from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import CODECS, Node
 from torchops._program.schedule import Domain, Grain, Launch, Operand, Role
 
+_BYTES = (torch.uint8, torch.int8)
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest", "group_max": "Largest"}
 
 
@@ -23,19 +24,6 @@ class CFunction(NamedTuple):
     dtype: torch.dtype
     arity: int
 
-    @property
-    def symbol(self) -> str:
-        return self.name + ("f" if self.dtype == torch.float32 else "")
-
-    @property
-    def head(self) -> str:
-        kind = STORED_AS[self.dtype]
-        return f"{kind} c_{self.name}({', '.join(f'{kind} {x}' for x in 'ab'[: self.arity])})"
-
-    @property
-    def call(self) -> str:
-        return f"{self.symbol}({', '.join('ab'[: self.arity])})"
-
 
 class Variable(NamedTuple):
     name: str
@@ -43,6 +31,7 @@ class Variable(NamedTuple):
     pack: str | None = None  # that it is a lane of
     unconverted: str | None = None  # for a cast, the expression that it converts
     noisy: tuple[str, str] | None = None  # for float32 rounded to bfloat16, that and the noise
+    is_from_float32: bool = False
 
 
 class Sink(NamedTuple):
@@ -119,7 +108,8 @@ class Writer:
         is_plain_widening = (
             is_narrow_float(x.dtype) and dtype == torch.float32 and not (saturate or noise)
         )
-        if x.pack and is_plain_widening:
+        is_of_bytes = x.dtype in _BYTES and dtype == torch.float32 and not (saturate or noise)
+        if x.pack and (is_plain_widening or is_of_bytes):
             self.before_lanes[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
             return self._define(at, f"p{at}[e]")
         if x.unconverted and is_plain_widening:
@@ -130,8 +120,9 @@ class Writer:
         is_noisy = noise and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
         noisy = (value, noise.name) if noise and is_noisy else None
         value = f"pick_neighbour<{kind}>({value}, {noise.name})" if noise else value
-        converted = _loaded(dtype, f"convert_one<{kind}>({value})")
-        return self._define(at, converted)._replace(unconverted=value, noisy=noisy)
+        converted = self._define(at, _loaded(dtype, f"convert_one<{kind}>({value})"))
+        is_float32 = x.dtype == torch.float32 and not noise
+        return converted._replace(unconverted=value, noisy=noisy, is_from_float32=is_float32)
 
     def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
         return self._define(at, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
@@ -165,16 +156,13 @@ class Writer:
         )
         self.before_lanes[at] = f"const auto& p{at} = {pack};"
 
-    def unit(
-        self, header: str, body: str, qualifier: str, declare: Callable[[CFunction], str]
-    ) -> str:
+    def unit(self, header: str, body: str, qualifier: str) -> str:
         """A whole source file around `body`."""
         lines = [
             '#include "numeric/functions.h"',
             f'#include "{header}"',
             f"#define TORCHOPS_FUNCTOR {qualifier}",
             "namespace torchops::detail {",
-            *map(declare, self.calls),
             body,
             "}\n",
         ]
@@ -241,7 +229,8 @@ class Writer:
         if y.noisy:
             lane, noise = y.noisy
             return Sink("f32", lane, f"io.template store<{k}>(noisy_bf16({{}}, {{}}));", noise)
-        if y.unconverted and is_narrow_float(y.dtype):  # hardware narrows a pack at a time
+        narrows = is_narrow_float(y.dtype) or (y.dtype in _BYTES and y.is_from_float32)
+        if y.unconverted and narrows:  # hardware narrows a pack at a time
             lane = f"before_narrowing({y.unconverted})"
             return Sink("f32", lane, f"io.template store<{k}>(convert<{kind}>({{}}));")
         return Sink(kind, stored(y), f"io.template store<{k}>({{}});")

@@ -51,7 +51,7 @@ void Batch::run_part(const Entry& entry, i64 begin, i64 end) const {
   Loop loop;
   restore(entry, loop);
   const int d = dim_to_cut(loop);
-  const i64 size = loop.size[d], unit = d == 0 ? kLanes : 1;
+  const i64 size = loop.size[d], unit = d == 0 ? kMostLanes : 1;
   const auto index_at = [&](i64 work) -> i64 {
     if (work >= entry.end) return size;
     const __int128 done = std::max<i64>(work - entry.begin, 0);

@@ -1,5 +1,5 @@
 // The CPU side of the engine: runs a functor over whole packs of adjacent elements. Strides, tails
-// and threads are the business of run.cpp, so that each functor is compiled once.
+// and threads are the business of walk.h, so that each functor is compiled once.
 #pragma once
 
 #include "../../numeric/pack.h"
@@ -11,30 +11,8 @@ namespace torchops::detail::cpu {
 
 inline namespace TORCHOPS_ISA {
 
-#ifdef TORCHOPS_AVX2
-constexpr int kRegisterBytes = 32;
-#else
-constexpr int kRegisterBytes = 16;
-#endif
-// `aligned` is lost by clang in a `using` alias, and by g++ in `auto`.
-typedef i64 Register __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
-
-// Stores past the cache, which saves reading the line first. `to` is aligned.
-TORCHOPS_HOST void stream_register(Register* to, Register value) {
-#if defined(TORCHOPS_AVX2)
-  asm("vmovntdq %1, %0" : "=m"(*to) : "x"(value));
-#elif defined(__x86_64__)
-  asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
-#else
-  *to = value;
-#endif
-}
-
-TORCHOPS_HOST void finish_streaming() {
-#if defined(__x86_64__)
-  asm volatile("sfence" ::: "memory");
-#endif
-}
+// Elements that an elementwise kernel handles in one step: a register of the narrowest type.
+constexpr int kLanes = greater(kRowLanes, Isa::bytes);
 
 // Asks for the lines `Ahead` bytes on.
 template <int Bytes, int Ahead>
@@ -78,20 +56,18 @@ struct Cursor {
 
   template <int K, class T>
   TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
-    constexpr int registers = sizeof(values) / kRegisterBytes;
-    const Register* from = reinterpret_cast<const Register*>(&values);
-    Register* to = reinterpret_cast<Register*>(data[K]) + pack * registers;
+    using Register = Vec<i64, Isa::bytes>;
+    constexpr int step = Isa::bytes / sizeof(T);
+    T* to = reinterpret_cast<T*>(data[K]) + pack * lanes;
     if (traffic.streams) {
-#ifndef __CUDACC__
-#pragma GCC unroll 16
-#endif
-      for (int r = 0; r < registers; ++r) stream_register(to + r, from[r]);
+      TORCHOPS_EACH_REGISTER(e, lanes, step) {
+        const Register value = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
+        Isa::stream(reinterpret_cast<Register*>(to + e), value);
+      }
     } else {
       if (traffic.prefetches) prefetch<sizeof(values), kStoreAhead>(to);
-#ifndef __CUDACC__
-#pragma GCC unroll 16
-#endif
-      for (int r = 0; r < registers; ++r) to[r] = from[r];
+      TORCHOPS_EACH_REGISTER(e, lanes, step)
+        TORCHOPS_VEC_AT(i64, Isa::bytes, to + e) = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
     }
   }
 };
@@ -119,7 +95,6 @@ void run_packs(const void* functor, char* const* data, i64 packs, Traffic traffi
   char* pointers[F::operands];
   for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
   for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, traffic});
-  if (traffic.streams) finish_streaming();
 }
 
 }  // namespace TORCHOPS_ISA

@@ -25,7 +25,7 @@ class Rows {
       : kernel_(kernel), functor_(functor), loop_(loop), batches_(loop.batches()) {
     const i64 length = loop.longest(), grain = std::max(kGrain / cost, kBlock);
     rows_ = loop.rows() / batches_;
-    const i64 unit = loop.group ? std::lcm(swizzle::kColumns * loop.group, kLanes) : kLanes;
+    const i64 unit = loop.group ? std::lcm(swizzle::kColumns * loop.group, kRowLanes) : kRowLanes;
     if (loop.is_separable()) {
       parts_ = std::max<i64>(length / std::max(kPartColumns, unit), 1);
       if (loop.has(Fold::total)) parts_ = std::min(parts_, kMostSlices);
@@ -71,7 +71,7 @@ class Rows {
 
   void run_tasks(i64 begin, i64 end) const {
     const i64 widest = loop_.longest() - (parts_ - 1) * part_;
-    const i64 row_bytes = round_up<i64>(widest, kLanes) * sizeof(f64) + 64;
+    const i64 row_bytes = round_up<i64>(widest, kRowLanes) * sizeof(f64) + 64;
     const i64 kept = variant_for(loop_).keeps ? kMaxKept : 0;
     const i64 sum_bytes = loop_.has(Fold::columns) ? row_bytes : 64;
     const std::unique_ptr<char[]> storage(
@@ -90,7 +90,7 @@ class Rows {
 
     RowRun::Piece pieces[kMaxOperands];
     RowRun run{0, pieces, loop_.length, buffers, row_bytes, true, loop_.in_place};
-    run.prefetches = loop_.rows() * loop_.longest() >= kPrefetchFrom * kLanes;
+    run.prefetches = loop_.rows() * loop_.longest() >= kPrefetchFrom;
     // Calls the kernel for the rows from `row` up to `last`, or as many as lie evenly.
     const auto start = [&](i64 row, i64 last, i64 column) {
       run.rows = std::min(last - row, loop_.size[1] - row % loop_.size[1]);
@@ -176,7 +176,7 @@ class Rows {
 RowVariant variant_for(const RowLoop& loop) {
   RowVariant variant;
   const i64* end = loop.length + loop.sweeps;
-  variant.lanes = loop.longest() < kLanes ? kShortRowLanes : kLanes;
+  variant.lanes = loop.longest() < kRowLanes ? kShortRowLanes : kRowLanes;
   while (loop.group % variant.lanes != 0 && variant.lanes > kShortRowLanes) variant.lanes /= 2;
   const bool pads = loop.in_place || loop.group;
   variant.ragged =

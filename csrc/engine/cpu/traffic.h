@@ -5,7 +5,7 @@ namespace torchops::detail::cpu {
 
 struct Traffic {
   bool prefetches = false;
-  bool streams = false;  // stores bypass the cache; the outputs are then 32-byte aligned
+  bool streams = false;  // stores bypass the cache; the outputs are then aligned to a register
   bool counts = false;   // in place of a list of positions, the pointer holds the first of a run
 };
 

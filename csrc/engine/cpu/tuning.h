@@ -4,20 +4,28 @@
 #pragma once
 
 #include "../../numeric/base.h"
+extern "C" char* getenv(const char*) noexcept; extern "C" long long atoll(const char*) noexcept;
+#define KNOB(x) ([]{ static const long long v = getenv(#x) ? atoll(getenv(#x)) : x; return v; }())
 
 namespace torchops::detail::cpu {
 
-// Elements that a kernel handles in one step: one 32-byte register of the narrowest type.
-// A cast of 2^17 elements: 64 lanes +3 to 4%.
-constexpr int kLanes = 32;
+// Elements in a pack of a row. An elementwise kernel takes more if a register holds more bytes.
+constexpr int kRowLanes = 32;
+constexpr int kMostLanes = 64;
 
 // Elements that pass through the buffers of a scattered loop at a time.
 // A cast of x[::2]: 512 elements +50 to 70%, 8192 +14 to 18% (but -10 to -16% for a transpose).
 constexpr i64 kBlock = 2048;
 
-// The width of such a block in a transpose.
-// 2000x2000: 16 columns +8 to 30%; 256 are within the noise.
-constexpr i64 kTileColumns = 64;
+// Such a block in a transpose: its elements, and the bytes that it takes of each column.
+constexpr i64 kTileElements = 8192;
+constexpr i64 kTileColumnBytes = 256;
+
+// Two dimensions with fewer elements than this do not make a block alone.
+constexpr i64 kSmallPlane = 200;
+
+// Packs that a cast with options takes through each of its steps at a time.
+constexpr i64 kStagedPacks = 8;
 
 // How many columns on a transpose asks for memory. Each is on a page of its own.
 // 0 and 4 are within the noise.
@@ -38,9 +46,9 @@ constexpr i64 kShuffleGrain = 64 << 10;
 // 12 MiB stored around it: +77 to 94%. 192 MiB stored through it: +50 to 84%.
 constexpr i64 kStreamAbove = 64 << 20;
 
-// Packs in a run, from which on it asks for memory ahead; the hardware stops at each page's end.
+// Elements in a run, from which on it asks for memory ahead; the hardware stops at each page's end.
 // Casts of 2^17 elements that ask: +11%. Casts of 2^21 that do not: +9 to 10%.
-constexpr i64 kPrefetchFrom = 8192;
+constexpr i64 kPrefetchFrom = 1 << 18;
 
 // How far ahead it then reads and writes, in bytes.
 // Casts of 2^21 elements: reads at 512 -1 to -3%, at 16384 +6%; writes at 256 or 16384 +3 to 8%.

@@ -1,0 +1,58 @@
+// Picks the instruction set for this processor. A kernel is a template that takes `On<Set>`, and
+// csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
+#pragma once
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace torchops::detail {
+
+namespace isa {
+struct portable;
+struct avx2;
+struct avx512;
+}  // namespace isa
+
+namespace cpu {
+
+template <class Set>
+struct On {};
+
+constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512"};
+
+// The widest set that the processor has, and that TORCHOPS_CPU allows; as an index of the names.
+inline int chosen_isa() {
+  static const int chosen = [] {
+    int widest = 0;
+#ifdef __x86_64__
+    // Every processor with AVX2 and FMA has F16C, which some compilers cannot ask about.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      widest = 1 + (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512vl"));
+    }
+#endif
+    const char* setting = std::getenv("TORCHOPS_CPU");
+    const std::string allowed = setting ? setting : "";
+    for (int set = 0; set < 3; ++set) {
+      if (allowed == kIsaNames[set]) return set < widest ? set : widest;
+    }
+    if (allowed.empty()) return widest;
+    throw std::invalid_argument(
+        "TORCHOPS_CPU must be 'portable', 'avx2', 'avx512' or unset, got '" + allowed + "'");
+  }();
+  return chosen;
+}
+
+template <class Visit>
+void with_isa(Visit visit) {
+  [[maybe_unused]] const int set = chosen_isa();
+#ifdef __x86_64__
+  if (set == 2) return visit(On<isa::avx512>{});
+  if (set == 1) return visit(On<isa::avx2>{});
+#endif
+  visit(On<isa::portable>{});
+}
+
+}  // namespace cpu
+}  // namespace torchops::detail

@@ -1,0 +1,85 @@
+// Runs a kernel over any number of adjacent elements, whole packs or not.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "packs.h"
+#include "run.h"
+
+namespace torchops::detail::cpu {
+inline namespace TORCHOPS_ISA {
+
+// It is compact, because each cache line that another thread reads costs that thread a wait.
+struct alignas(64) Task {
+  Kernel kernel;
+  const void* functor;
+  Traffic traffic;
+  int operands;
+  struct {
+    u8 width;  // bytes an element, as the kernel sees the operand
+    Role role;
+  } operand[kMaxOperands];
+
+  Task(Kernel kernel, const void* functor, const Loop& loop, Traffic traffic)
+      : kernel(kernel), functor(functor), traffic(traffic), operands(loop.count) {
+    for (int k = 0; k < operands; ++k) {
+      const Operand& x = loop.operand[k];
+      const bool is_listed = x.role == Role::position && !traffic.counts;
+      operand[k] = {u8(is_listed ? sizeof(u64) : x.role == Role::immediate ? 0 : x.size), x.role};
+    }
+  }
+
+  char* at(char* const* data, int k, i64 element) const {
+    return reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + element * operand[k].width);
+  }
+};
+
+// Fewer elements than a pack go through padded copies. The padding repeats the first element, so
+// the kernel meets no value that the caller did not give it.
+inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count) {
+  alignas(64) char padded[kMaxOperands][kLanes * sizeof(u64)];
+  char* pointers[kMaxOperands];
+  for (int k = 0; k < task.operands; ++k) {
+    const auto [size, role] = task.operand[k];
+    const bool is_value = size == 0 || (role == Role::position && task.traffic.counts);
+    pointers[k] = is_value ? task.at(data, k, first) : padded[k];
+    if (is_value || role == Role::output) continue;
+    with_size(size, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      const T* from = reinterpret_cast<const T*>(data[k]) + first;
+      *reinterpret_cast<Pack<T, kLanes>*>(padded[k]) = repeat<kLanes>(from[0]);
+      std::memcpy(padded[k], from, count * sizeof(T));
+    });
+  }
+  task.kernel(task.functor, pointers, 1, {false, false, task.traffic.counts});
+  for (int k = 0; k < task.operands; ++k) {
+    const auto [size, role] = task.operand[k];
+    if (role == Role::output) std::memcpy(task.at(data, k, first), padded[k], count * size);
+  }
+}
+
+// Runs elements [first, last) of operands that are all adjacent.
+inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
+  Traffic traffic = task.traffic;
+  if (traffic.streams) {
+    const u64 to_boundary = -reinterpret_cast<u64>(task.at(data, 0, first)) % Isa::bytes;
+    const i64 head = std::min<i64>(last - first, to_boundary / task.operand[0].width);
+    if (head > 0) run_partial_pack(task, data, first, head);
+    first += head;
+  }
+  char* pointers[kMaxOperands];
+  for (int k = 0; k < task.operands; ++k) {
+    pointers[k] = task.at(data, k, first);
+    const bool is_aligned = reinterpret_cast<u64>(pointers[k]) % Isa::bytes == 0;
+    if (task.operand[k].role == Role::output && !is_aligned) traffic.streams = false;
+  }
+  const i64 packs = (last - first) / kLanes, rest = (last - first) % kLanes;
+  traffic.prefetches |= last - first >= KNOB(kPrefetchFrom);
+  if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
+  if (traffic.streams) Isa::finish_streaming();
+  if (rest > 0) run_partial_pack(task, data, last - rest, rest);
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail::cpu

@@ -1,0 +1,90 @@
+// Copies a block of an operand to a row-major buffer, or back.
+#pragma once
+
+#include <type_traits>
+
+#include "square.h"
+
+namespace torchops::detail::cpu {
+inline namespace TORCHOPS_ISA {
+
+// A rectangle over dimensions 0 and 1 of one operand.
+struct Block {
+  u64 address;
+  i64 columns, rows;
+
+  bool operator==(const Block& other) const {
+    return address == other.address && columns == other.columns && rows == other.rows;
+  }
+};
+
+// `listed`, if it is not null, has each column's distance from the first, in place of the stride.
+template <bool Gather, class T>
+void transfer(const Operand& x, const i64* __restrict listed, const Block& block, T* __restrict buffer) {
+  T* __restrict memory = reinterpret_cast<T*>(block.address);
+  constexpr i64 size = sizeof(T);
+  const i64 across = x.stride[0] / size, down = x.stride[1] / size;
+  const i64 columns = block.columns, rows = block.rows;
+  const auto move = [&](i64 in_buffer, i64 in_memory) {
+    if constexpr (Gather) buffer[in_buffer] = memory[in_memory];
+    else memory[in_memory] = buffer[in_buffer];
+  };
+  const auto by_rows = [&](auto step) {
+    for (i64 r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+      for (i64 c = 0; c < columns; ++c) move(r * columns + c, r * down + c * step);
+    }
+  };
+  if (listed) {
+    for (i64 r = 0; r < rows; ++r, buffer += columns) {
+      const u64 row = block.address + r * x.stride[1];
+#pragma GCC unroll 4
+      for (i64 c = 0; c < columns; ++c) {
+        T& element = *reinterpret_cast<T*>(row + listed[c]);
+        if constexpr (Gather) buffer[c] = element;
+        else element = buffer[c];
+      }
+    }
+  } else if (down == 1 && across > 1 && rows > 1) {
+    char *in_memory = reinterpret_cast<char*>(memory), *in_buffer = reinterpret_cast<char*>(buffer);
+    transpose(On<Isa>{},
+              Gather ? Transposition{in_memory, x.stride[0], in_buffer, columns * size, rows, columns, size}
+                     : Transposition{in_buffer, columns * size, in_memory, x.stride[0], columns, rows, size});
+  } else if (rows >= 8 && columns < 8) {
+    for (i64 c = 0; c < columns; ++c) {
+#pragma GCC unroll 4
+      for (i64 r = 0; r < rows; ++r) move(r * columns + c, r * down + c * across);
+    }
+  } else if (across == 0 && Gather) {
+    for (i64 r = 0; r < rows; ++r, buffer += columns) {
+ const T value = memory[r * down];
+ for (i64 c = 0; c < columns; ++c) buffer[c] = value;
+ }
+  } else if (across == 1) {
+    by_rows(std::integral_constant<i64, 1>{});
+  } else if (across == 2 && Gather) {
+    by_rows(std::integral_constant<i64, 2>{});
+  } else if (across == 3 && Gather) {
+    by_rows(std::integral_constant<i64, 3>{});
+  } else {
+    by_rows(across);
+  }
+}
+
+template <bool Gather>
+void transfer(const Operand& x, const i64* listed, const Block& block, char* buffer) {
+  with_size(x.size, [&](auto tag) {
+    transfer<Gather>(x, listed, block, reinterpret_cast<typename decltype(tag)::type*>(buffer));
+  });
+}
+
+inline void count_positions(const Operand& x, const i64* listed, const Block& block, u64* buffer) {
+  const i64 step = x.stride[0], columns = block.columns;
+  for (i64 r = 0; r < block.rows; ++r) {
+    const u64 first = block.address + r * x.stride[1];
+    for (i64 c = 0; c < columns; ++c) *buffer++ = first + (listed ? listed[c] : c * step);
+  }
+}
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail::cpu

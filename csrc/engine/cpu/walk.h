@@ -1,0 +1,213 @@
+// Walks a loop of any layout for a kernel that knows only adjacent elements: cuts it into blocks,
+// shares them among threads, and passes scattered operands through small buffers. It is compiled
+// once for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "span.h"
+#include "transfer.h"
+
+namespace torchops::detail::cpu {
+inline namespace TORCHOPS_ISA {
+
+class Blocks {
+ public:
+  explicit Blocks(const Loop& given) : loop_(given) {
+    while (loop_.rank < 2) loop_.add_dim(1);
+    int transposed = loop_.transposed_dim();
+    if (loop_.rank > 2 && loop_.size[0] * loop_.size[transposed ? transposed : 1] < kSmallPlane) {
+      fold();
+      transposed = 0;
+    }
+    if (transposed) {
+      loop_.swap_dims(1, transposed);
+      shape_tile();
+    } else {
+      columns_ = std::min(loop_.size[0], kBlock);
+      rows_ = columns_ >= 512 ? 1 : std::min(loop_.size[1], kBlock / columns_);
+    }
+    traffic_ = {transposed ? KNOB(kLoopOverhead) == 1 : worth_prefetching(), false, has_runs_of_positions()};
+    // A call of the kernel for each run is quicker than packing the runs together.
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      has_gaps_ |= is_adjacent(k) && x.stride[1] != 0 && x.stride[1] != columns_ * x.size;
+    }
+  }
+
+  void run(Kernel kernel, const void* functor, i64 grain) const {
+    const i64 blocks = ceil_div(loop_.size[0], columns_) * ceil_div(loop_.size[1], rows_) *
+                       (loop_.elements() / loop_.size[0] / loop_.size[1]);
+    const Task task(kernel, functor, loop_, traffic_);
+    parallel_for(blocks, ceil_div(grain, columns_ * rows_),
+                 [&](i64 begin, i64 end) { run_blocks(task, begin, end); });
+  }
+
+ private:
+  // Makes one dimension of the first few, and lists the elements of each operand that is uneven
+  // along it. An outer dimension gives the rows, so there must be one left.
+  void fold() {
+    int dims = 1;
+    i64 length = loop_.size[0];
+    while (dims < loop_.rank - 1 && length * loop_.size[dims] <= kBlock) length *= loop_.size[dims++];
+    if (dims == 1) return;
+    lists_.resize(loop_.count);
+    for (int k = 0; k < loop_.count; ++k) {
+      const i64* stride = loop_.operand[k].stride;
+      bool is_even = true;
+      for (int d = 1; d < dims; ++d) is_even &= stride[d] == stride[d - 1] * loop_.size[d - 1];
+      if (is_even) continue;
+      std::vector<i64>& list = lists_[k];
+      list.resize(length);
+      for (i64 d = 0, done = 1; d < dims; done *= loop_.size[d++]) {
+        for (i64 at = done; at < done * loop_.size[d]; ++at) list[at] = list[at - done] + stride[d];
+      }
+    }
+    loop_.size[0] = length;
+    for (int d = dims; d < loop_.rank; ++d) loop_.swap_dims(d - dims + 1, d);
+    loop_.rank -= dims - 1;
+  }
+
+  void shape_tile() {
+    int size = 1;
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      if (x.in_memory() && x.stride[0] > x.size && x.stride[1] == x.size) size = std::max(size, x.size);
+    }
+    const i64 elements = KNOB(kTileElements);
+    rows_ = std::min(loop_.size[1], KNOB(kTileColumnBytes) / size);
+    if (loop_.size[1] <= 2 * rows_ && loop_.size[1] * kLanes <= elements) rows_ = loop_.size[1];
+    columns_ = std::min(loop_.size[0], std::max<i64>(elements / rows_ / kLanes, 1) * kLanes);
+    if (columns_ == loop_.size[0]) rows_ = std::min(loop_.size[1], std::max(rows_, elements / columns_ / kLanes * kLanes));
+  }
+
+  const i64* list_of(int k) const {
+    return lists_.empty() || lists_[k].empty() ? nullptr : lists_[k].data();
+  }
+
+  bool is_adjacent(int k) const {
+    const Operand& x = loop_.operand[k];
+    return x.role != Role::immediate && x.stride[0] == x.size && !list_of(k) &&
+           (x.in_memory() || traffic_.counts);
+  }
+
+  // Lines ahead must mostly be wanted: so runs are long, or the gaps no longer than they.
+  bool worth_prefetching() const {
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      const i64 run = loop_.size[0] * x.size;
+      if (is_adjacent(k) && run < 2 * kLoadAhead && x.stride[1] > 2 * run) return false;
+    }
+    return loop_.elements() >= 2 * kPrefetchFrom;
+  }
+
+  // Whether the positions in a block simply count up.
+  bool has_runs_of_positions() const {
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      const bool is_run = x.stride[0] == 1 && !list_of(k) &&
+                          (rows_ == 1 || (x.stride[1] == columns_ && columns_ == loop_.size[0]));
+      if (x.role == Role::position && !is_run) return false;
+    }
+    return true;
+  }
+
+  void run_blocks(const Task& task, i64 begin, i64 end) const {
+    const Loop& loop = loop_;
+    // Buffers are a line apart, to spread the cache's sets.
+    i64 start[kMaxOperands + 1];
+    start[0] = 0;
+    for (int k = 0; k < loop.count; ++k)
+      start[k + 1] = start[k] + round_up<i64>(columns_ * rows_ * task.operand[k].width, 64) + 64;
+    const std::unique_ptr<char[]> storage(new char[start[loop.count] + 64]);
+    char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
+    std::vector<Block> held(loop.count, Block{0, 0, 0});
+    char* data[kMaxOperands];
+    i64 down[kMaxOperands], extent[kMaxRank], index[kMaxRank];
+    for (i64 d = 0, rest = begin; d < loop.rank; ++d) {
+      extent[d] = d == 0 ? columns_ : d == 1 ? rows_ : 1;
+      const i64 blocks = ceil_div(loop.size[d], extent[d]);
+      index[d] = rest % blocks * extent[d];
+      rest /= blocks;
+    }
+    for (i64 at = begin; at < end; ++at) {
+      Block block{0, std::min(columns_, loop.size[0] - index[0]),
+                  std::min(rows_, loop.size[1] - index[1])};
+      const bool by_runs = has_gaps_ && block.columns % kLanes == 0;
+      for (int k = 0; k < loop.count; ++k) {
+        const Operand& x = loop.operand[k];
+        block.address = x.address;
+        for (int d = 0; d < loop.rank; ++d) block.address += index[d] * x.stride[d];
+        const bool is_one_run = block.rows == 1 || x.stride[1] == block.columns * x.size;
+        const bool direct = x.role == Role::immediate || (is_adjacent(k) && (by_runs || is_one_run));
+        down[k] = direct ? x.stride[1] : block.columns * task.operand[k].width;
+        data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + start[k];
+        if (direct || held[k] == block) continue;  // a broadcast operand is often there already
+        held[k] = block;
+        if (x.role == Role::position) count_positions(x, list_of(k), block, reinterpret_cast<u64*>(data[k]));
+        else if (x.role == Role::input) transfer<true>(x, list_of(k), block, data[k]);
+      }
+      if (!by_runs) run_span(task, data, 0, block.columns * block.rows);
+      for (i64 r = 0; by_runs && r < block.rows; ++r) {
+        task.kernel(task.functor, data, block.columns / kLanes, traffic_);
+        for (int k = 0; k < loop.count; ++k)
+          data[k] = reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + down[k]);
+      }
+      for (int k = 0; k < loop.count; ++k) {
+        if (loop.operand[k].role == Role::output && held[k].rows != 0)
+          transfer<false>(loop.operand[k], list_of(k), std::exchange(held[k], {}), buffers + start[k]);
+      }
+      for (int d = 0; d < loop.rank && (index[d] += extent[d]) >= loop.size[d]; ++d) index[d] = 0;
+    }
+  }
+
+  Loop loop_;
+  std::vector<std::vector<i64>> lists_;
+  i64 columns_, rows_;
+  Traffic traffic_;
+  bool has_gaps_ = false;
+};
+
+inline bool worth_streaming(const Loop& loop) {
+  i64 bytes = 0;
+  for (int k = 0; k < loop.count; ++k) {
+    const Operand& x = loop.operand[k];
+    if (x.in_memory()) bytes += x.size * loop.size[0];
+    // An output that is also an input has been read anyway.
+    if (x.role == Role::input && x.address == loop.operand[0].address) return false;
+  }
+  return loop.operand[0].role == Role::output && bytes > KNOB(kStreamAbove);
+}
+
+// A loop whose operands are each one run.
+struct Flat {
+  Task task;
+  i64 count;
+  char* data[kMaxOperands];
+
+  Flat(Kernel kernel, const void* functor, const Loop& loop)
+      : task(kernel, functor, loop, {false, worth_streaming(loop), true}), count(loop.size[0]) {
+    for (int k = 0; k < loop.count; ++k) data[k] = reinterpret_cast<char*>(loop.operand[k].address);
+  }
+
+  static void run_blocks(std::int64_t begin, std::int64_t end, void* context) {
+    const Flat& flat = *static_cast<const Flat*>(context);
+    run_span(flat.task, flat.data, begin * kBlock, std::min<i64>(end * kBlock, flat.count));
+  }
+};
+
+}  // namespace TORCHOPS_ISA
+
+template <class Set>
+void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost) {
+  const i64 grain = std::max<i64>(KNOB(kGrain) / cost, kBlock);
+  if (!loop.is_flat()) return Blocks(loop).run(kernel, functor, std::min(grain, kGrain));
+  Flat flat(kernel, functor, loop);
+  const i64 blocks = ceil_div(flat.count, kBlock);
+  if (flat.count <= grain) Flat::run_blocks(0, blocks, &flat);
+  else parallel_for(blocks, grain / kBlock, Flat::run_blocks, &flat);
+}
+
+}  // namespace torchops::detail::cpu

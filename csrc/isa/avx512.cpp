@@ -1,0 +1,4 @@
+#ifdef __x86_64__
+#define TORCHOPS_ISA avx512
+#include "kernels.h"
+#endif

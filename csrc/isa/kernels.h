@@ -1,0 +1,29 @@
+// The built-in CPU kernels, which a file beside this one compiles for each instruction set.
+#pragma once
+
+// What other files share must be compiled for every processor, and so comes first.
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "../cast/cast.h"
+#include "../numeric/isa.h"
+#include "../shuffle/shuffle.h"
+
+TORCHOPS_BEGIN_ISA
+#include "../cast/cpu_kernels.h"
+#include "../engine/cpu/walk.h"
+#include "../shuffle/interleave.h"
+#include "../shuffle/planes.h"
+TORCHOPS_END_ISA
+
+namespace torchops::detail::cpu {
+
+template void run(On<Isa>, Kernel, const void*, const Loop&, float);
+template void transpose(On<Isa>, const Transposition&);
+template void cast(On<Isa>, const CastRule&, const Loop&, u64*);
+template void shuffle_rows(On<Isa>, const Shuffle&, i64, i64);
+template void copy_planes(On<Isa>, const Shuffle&, i64, i64);
+
+}  // namespace torchops::detail::cpu

@@ -1,0 +1,45 @@
+// The C library's math functions as libc::<name>, with the vector forms that glibc has of them.
+// <math.h> would declare those only under -ffast-math, and is slow to parse.
+#pragma once
+
+#include <features.h>
+
+#include "base.h"
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define TORCHOPS_VECTOR_SINCE_22 , simd("notinbranch")
+#else
+#define TORCHOPS_VECTOR_SINCE_22
+#endif
+#if __GLIBC_MINOR__ >= 35
+#define TORCHOPS_VECTOR_SINCE_35 TORCHOPS_VECTOR_SINCE_22
+#else
+#define TORCHOPS_VECTOR_SINCE_35
+#endif
+#define TORCHOPS_VECTOR_SINCE_0
+
+#define TORCHOPS_DECLARE(name, minor, of_f32, of_f64)                                          \
+  __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f32 name of_f32 __asm__(#name "f"); \
+  __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f64 name of_f64 __asm__(#name);
+#define TORCHOPS_UNARY(name, minor) TORCHOPS_DECLARE(name, minor, (f32), (f64))
+#define TORCHOPS_BINARY(name, minor) TORCHOPS_DECLARE(name, minor, (f32, f32), (f64, f64))
+
+namespace torchops::detail::libc {
+
+// clang-format off
+TORCHOPS_UNARY(exp, 22)   TORCHOPS_UNARY(exp2, 35)  TORCHOPS_UNARY(expm1, 35)
+TORCHOPS_UNARY(log, 22)   TORCHOPS_UNARY(log2, 35)  TORCHOPS_UNARY(log10, 35)
+TORCHOPS_UNARY(sin, 22)   TORCHOPS_UNARY(cos, 22)   TORCHOPS_UNARY(tan, 35)
+TORCHOPS_UNARY(asin, 35)  TORCHOPS_UNARY(acos, 35)  TORCHOPS_UNARY(atan, 35)
+TORCHOPS_UNARY(sinh, 35)  TORCHOPS_UNARY(cosh, 35)  TORCHOPS_UNARY(tanh, 35)
+TORCHOPS_UNARY(asinh, 35) TORCHOPS_UNARY(acosh, 35) TORCHOPS_UNARY(atanh, 35)
+TORCHOPS_UNARY(erf, 35)   TORCHOPS_UNARY(erfc, 35)  TORCHOPS_UNARY(log1p, 35)
+TORCHOPS_BINARY(pow, 22)  TORCHOPS_BINARY(hypot, 35) TORCHOPS_BINARY(atan2, 35)
+TORCHOPS_BINARY(fmod, 0)
+// clang-format on
+
+}  // namespace torchops::detail::libc
+
+#undef TORCHOPS_BINARY
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_DECLARE

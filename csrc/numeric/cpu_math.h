@@ -1,0 +1,146 @@
+// The math functions of generated CPU kernels, as c_<name>. Their speed must not depend on the data.
+//
+// glibc's vector functions take a whole register one by one if it holds NaN, inf, or a value near
+// the end of a range, which is up to 30 times slower. So they never get one: it is moved into range
+// or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
+#pragma once
+
+#include "c_library.h"
+#include "cpu_exp.h"
+
+namespace torchops::detail {
+inline namespace TORCHOPS_ISA {
+
+template <class T>
+constexpr T kInf = T(__builtin_inf());
+template <class T>
+constexpr T kNan = T(__builtin_nan(""));
+template <class T>
+constexpr T kLeastNormal = T(power_of_two(format<T>().min_exponent()));
+
+#define TORCHOPS_MATH template <class T> TORCHOPS_HOST T
+
+// One instruction each, so the compiler's own are best.
+#define TORCHOPS_BUILT_IN(name)                                      \
+  TORCHOPS_HOST f32 c_##name(f32 x) { return __builtin_##name##f(x); } \
+  TORCHOPS_HOST f64 c_##name(f64 x) { return __builtin_##name(x); }
+// clang-format off
+TORCHOPS_BUILT_IN(floor) TORCHOPS_BUILT_IN(ceil) TORCHOPS_BUILT_IN(trunc)
+TORCHOPS_BUILT_IN(rint) TORCHOPS_BUILT_IN(sqrt)
+// clang-format on
+#undef TORCHOPS_BUILT_IN
+
+// For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
+template <class T>
+constexpr T kExpLimit = either<T>(80, 700);
+
+template <class T, class F>
+TORCHOPS_HOST T shifted(T x, F function) {
+  constexpr T shift = 32, factor = T(78962960182680.695);
+  const T size = magnitude(x);
+  const bool is_near = size <= kExpLimit<T>;
+  const T y = function(copy_sign(lesser(size - unless(is_near, shift), kExpLimit<T>), x));
+  return or_nan(x != x, y * (is_near ? T(1) : factor));
+}
+
+#define TORCHOPS_OF(name) [](auto a) __attribute__((always_inline)) { return libc::name(a); }
+
+TORCHOPS_MATH c_expm1(T x) { return shifted(greater(-kExpLimit<T>, x), TORCHOPS_OF(expm1)); }
+TORCHOPS_MATH c_sinh(T x) { return shifted(x, TORCHOPS_OF(sinh)); }
+TORCHOPS_MATH c_cosh(T x) { return shifted(x, TORCHOPS_OF(cosh)); }
+
+// `function(x)` where `is_plain`, and `otherwise` elsewhere; `safe` is any plain argument.
+template <class T, class F>
+TORCHOPS_HOST T where_plain(bool is_plain, T x, T safe, T otherwise, F function) {
+  const T y = function(is_plain ? x : safe);
+  return is_plain ? y : otherwise;
+}
+
+// A logarithm's value past its domain, which ends at `edge`; and at inf.
+TORCHOPS_MATH beyond_log(T x, T edge) { return x == edge ? -kInf<T> : x > edge ? x : kNan<T>; }
+
+// A subnormal is scaled by its bits. `unit` is the logarithm of 2.
+template <class T, class F>
+TORCHOPS_HOST T logarithm(T x, f64 unit, F function) {
+  using U = Unsigned<sizeof(T)>;
+  const bool is_subnormal = x < kLeastNormal<T>;
+  const T scaled = is_subnormal ? bit_cast<T>(bit_cast<U>(x) | bit_cast<U>(T(1))) - 1 : x;
+  const T y = where_plain((x > 0) & (x < kInf<T>), scaled, T(1), beyond_log(x, T(0)), function);
+  return y + (is_subnormal ? T(format<T>().min_exponent() * unit) : T(0));
+}
+
+TORCHOPS_MATH c_log(T x) { return logarithm(x, 0.69314718055994531, TORCHOPS_OF(log)); }
+TORCHOPS_MATH c_log2(T x) { return logarithm(x, 1, TORCHOPS_OF(log2)); }
+TORCHOPS_MATH c_log10(T x) { return logarithm(x, 0.30102999566398120, TORCHOPS_OF(log10)); }
+TORCHOPS_MATH c_log1p(T x) {
+  return where_plain((x > -1) & (x < kInf<T>), x, T(0), beyond_log(x, T(-1)), TORCHOPS_OF(log1p));
+}
+
+// Finite arguments past 10^4 (in float64, 2^23) still go one by one: they need hundreds of bits of pi.
+#define TORCHOPS_WHERE(name, is_plain, otherwise) \
+  TORCHOPS_MATH c_##name(T x) { return where_plain<T>(is_plain, x, 0.5, otherwise, TORCHOPS_OF(name)); }
+TORCHOPS_WHERE(sin, magnitude(x) < kInf<T>, kNan<T>)
+TORCHOPS_WHERE(cos, magnitude(x) < kInf<T>, kNan<T>)
+TORCHOPS_WHERE(tan, magnitude(x) < kInf<T>, kNan<T>)
+TORCHOPS_WHERE(asin, magnitude(x) <= 1, kNan<T>)
+TORCHOPS_WHERE(acos, magnitude(x) <= 1, kNan<T>)
+TORCHOPS_WHERE(atanh, magnitude(x) < 1, magnitude(x) == 1 ? copy_sign(kInf<T>, x) : kNan<T>)
+TORCHOPS_WHERE(asinh, magnitude(x) < kInf<T>, x)
+TORCHOPS_WHERE(tanh, magnitude(x) < 20, or_nan(x != x, copy_sign(T(1), x)))
+TORCHOPS_WHERE(erfc, x <= either<T>(10.1, 27.3), or_nan(x != x, T(0)))
+#undef TORCHOPS_WHERE
+
+TORCHOPS_MATH c_acosh(T x) {
+  const T otherwise = x >= 1 ? unless(x == 1, x) : kNan<T>;
+  return where_plain((x > 1) & (x < kInf<T>), x, T(2), otherwise, TORCHOPS_OF(acosh));
+}
+
+TORCHOPS_MATH c_atan(T x) { return libc::atan(x); }
+TORCHOPS_MATH c_erf(T x) { return libc::erf(x); }
+TORCHOPS_MATH c_fmod(T a, T b) { return libc::fmod(a, b); }
+
+// Where one side is inf, only the signs count, and whether the other is too.
+TORCHOPS_MATH c_atan2(T a, T b) {
+  const bool a_finite = magnitude(a) < kInf<T>, b_finite = magnitude(b) < kInf<T>;
+  const T y = libc::atan2(a_finite & b_finite ? a : copy_sign(a_finite ? T(0) : T(1), a),
+                          a_finite & b_finite ? b : copy_sign(b_finite ? T(0) : T(1), b));
+  return or_nan((a != a) | (b != b), y);
+}
+
+TORCHOPS_MATH c_hypot(T a, T b) {
+  const T x = magnitude(a), y = magnitude(b);
+  const bool is_plain = (x < kInf<T>) & (y < kInf<T>) & ((x > 0) | (y > 0));
+  const T length = libc::hypot(is_plain ? x : T(1), is_plain ? y : T(1));
+  return is_plain ? length : (x == kInf<T>) | (y == kInf<T>) ? kInf<T> : x + y;
+}
+
+// Of a base that is not negative. In float64, neither step leaves its range or loses a digit.
+TORCHOPS_HOST f32 power_of_size(f32 size, f32 b) {
+  const bool is_plain = (size > 0) & (size < kInf<f32>);
+  const f64 log = libc::log(f64(is_plain ? size : 1));
+  const f32 rough = b * (is_plain ? f32(log) : beyond_log(size, 0.0f));
+  const bool is_finite = magnitude(rough) < 110;
+  const f32 y = f32(libc::exp(f64(unless(!is_finite, b)) * log));
+  return is_finite ? y : unless(rough < 0, rough * kInf<f32>);
+}
+
+TORCHOPS_HOST f64 power_of_size(f64 size, f64 b) {
+  const bool is_plain = (size > 0) & (size < kInf<f64>) & (magnitude(b) < kInf<f64>);
+  const f64 y = libc::pow(is_plain ? size : 1, is_plain ? b : 1);
+  const f64 direction = (size - 1) * b;
+  return is_plain ? y : direction > 0 ? kInf<f64> : direction < 0 ? 0 : kNan<f64>;
+}
+
+TORCHOPS_MATH c_pow(T a, T b) {
+  const T size = magnitude(a), of_size = power_of_size(size, b);
+  const T y = (b == 0) | (a == 1) | ((size == 1) & (b == b)) ? T(1) : of_size;
+  const bool is_whole = c_rint(b) == b, is_odd = is_whole & (c_rint(b / 2) != b / 2);
+  const T with_sign = is_odd ? copy_sign(y, a) : y;
+  return or_nan((a < 0) & (a > -kInf<T>) & !is_whole, with_sign);
+}
+
+#undef TORCHOPS_OF
+#undef TORCHOPS_MATH
+
+}  // namespace TORCHOPS_ISA
+}  // namespace torchops::detail

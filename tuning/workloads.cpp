@@ -71,15 +71,18 @@ void cast(const Loop& loop, Scaling scaling = Scaling::none) {
   }
   const GeneralCast<f32, sizeof(From), sizeof(To)> f(rule);
   const GeneralCast<f32, sizeof(From), sizeof(To), true> lean(rule);
-  plan_launches(loop, f.gpu_lanes, {false, true, true}, [&](const Launch& launch, const Loop& part) {
-    const auto start_lean = [&](auto hints) {
-      start_walk<decltype(hints)::walk, decltype(hints)>(lean, launch, nullptr);
-    };
-    if (with_lean_hints(rule, launch, part, start_lean)) return;
-    if (launch.walk == Walk::boxed) start_walk<Walk::boxed, NoHints>(f, launch, nullptr);
-    else if (launch.walk == Walk::tiled) start_walk<Walk::tiled, NoHints>(f, launch, nullptr);
-    else start_walk<Walk::strided, NoHints>(f, launch, nullptr);
-  });
+  plan_launches(loop, f.gpu_lanes, {false, true, true},
+                [&](const Launch& launch, const Loop& part) {
+                  const auto start_lean = [&](auto hints) {
+                    start_walk<decltype(hints)::walk, decltype(hints)>(lean, launch, nullptr);
+                  };
+                  if (with_lean_hints(rule, launch, part, start_lean)) return;
+                  if (launch.walk == Walk::boxed)
+                    start_walk<Walk::boxed, NoHints>(f, launch, nullptr);
+                  else if (launch.walk == Walk::tiled)
+                    start_walk<Walk::tiled, NoHints>(f, launch, nullptr);
+                  else start_walk<Walk::strided, NoHints>(f, launch, nullptr);
+                });
 }
 
 template <int Rank>

@@ -4,8 +4,9 @@
 namespace torchops::detail::cuda {
 
 void start_boxed_cast(const CastRule& rule, const Launch& launch, Stream stream) {
-  with_general_cast(
-      rule, [&](const auto& functor) { start_walk<Walk::boxed, NoHints>(functor, launch, stream); });
+  with_general_cast(rule, [&](const auto& functor) {
+    start_walk<Walk::boxed, NoHints>(functor, launch, stream);
+  });
 }
 
 }  // namespace torchops::detail::cuda

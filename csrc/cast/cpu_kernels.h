@@ -1,83 +1,92 @@
 // The casts on the CPU, compiled once for each instruction set.
 #pragma once
 
-#include "../engine/cpu/packs.h"
-#include "cast.h"
-#include "functors.h"
+#include "staged_cast.h"
 
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// Most pairs are so quick that testing the traffic for each pack would show.
-template <class F>
-void run_pair(const void* functor, char* const* data, i64 packs, Traffic traffic) {
-  if (traffic.prefetches || traffic.streams) return run_packs<F>(functor, data, packs, traffic);
-  char* const pointers[] = {data[kCastOut], data[kCastIn]};
-  for (i64 pack = 0; pack < packs; ++pack) F{}(Cursor{pointers, pack, {}});
-}
+// The commonest casts with options have a loop of their own.
 
-inline Kernel pair_kernel(const CastRule& rule) {
-  Kernel kernel = nullptr;
-  with_pair_cast(rule, [&](auto functor) { kernel = run_pair<decltype(functor)>; });
-  return kernel;
-}
+// Between a byte and a wider float, by a number or a float32 tensor.
+template <class To, class From>
+struct ScaledCast {
+  bool by_tensor;
+  Bounds<f32> bounds;
+  Pack<f32, kLanes> number;
 
-// A cast with options takes a few packs at a time through three loops: to the carrier, the options,
-// and to the target. The first and the last are the kernels of plain casts.
-class StagedCast {
- public:
-  // `options` is a functor whose operands are all of the carrier type.
-  template <class Options>
-  StagedCast(const CastRule& rule, const Options& options, bool writes)
-      : options_(&options), apply_(run_packs<Options>), has_positions_(rule.stochastic || !writes) {
-    const DType carrier = rule.carrier_type();
-    const auto stage = [&](DType stored, bool is_input) {
-      const CastRule plain = is_input ? CastRule{stored, carrier} : CastRule{carrier, stored};
-      return Stage{stored == carrier ? nullptr : pair_kernel(plain), format(stored).size};
-    };
-    stages_[kCastIn] = stage(rule.from, true);
-    if (writes) stages_[kCastOut] = stage(rule.to, false);
-    if (rule.scaling == Scaling::tensor) stages_[kCastScale] = stage(rule.scale_type, true);
-  }
+  ScaledCast(const CastRule& rule, const Loop& loop)
+      : by_tensor(rule.scaling == Scaling::tensor),
+        bounds(rule.saturate ? Bounds<f32>::of(rule.to) : Bounds<f32>{}),
+        number(repeat<kLanes>(bit_cast<f32>(u32(loop.operand[kCastScale].address)))) {}
 
+  // The factors are in the cache, so only the other two operands are asked for ahead.
+  template <bool Saturates>
   static void run(const void* functor, char* const* data, i64 packs, Traffic traffic) {
-    const StagedCast& cast = *static_cast<const StagedCast*>(functor);
-    const Stage* stage = cast.stages_;
-    alignas(64) char buffer[kCastPosition][kStagedPacks * kLanes * sizeof(u64)];
-    const int position_size = !cast.has_positions_ ? 0 : traffic.counts ? 1 : sizeof(u64);
-    const Traffic inward{traffic.prefetches};
-    Traffic middle{traffic.prefetches && !(stage[kCastIn].kernel && stage[kCastOut].kernel),
-                   traffic.streams && !stage[kCastOut].kernel, traffic.counts};
-    for (i64 done = 0; done < packs; done += kStagedPacks) {
-      const i64 count = lesser(kStagedPacks, packs - done);
-      const auto place = [&](int k, int size) {
-        return reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + done * kLanes * size);
-      };
-      char* carried[kCastOperands];
-      for (const int k : {kCastOut, kCastIn, kCastScale})
-        carried[k] = stage[k].kernel ? buffer[k] : place(k, stage[k].size);
-      carried[kCastPosition] = place(kCastPosition, position_size);
-      for (const int k : {kCastIn, kCastScale}) {
-        char* const pair[] = {buffer[k], place(k, stage[k].size)};
-        if (stage[k].kernel) stage[k].kernel(functor, pair, count, inward);
+    const ScaledCast& cast = *static_cast<const ScaledCast*>(functor);
+    char* const pointers[] = {data[kCastOut], data[kCastIn]};
+    const Bounds<f32> bounds = cast.bounds;
+    const i64 step = cast.by_tensor;
+    const auto* factors =
+        step ? reinterpret_cast<const Pack<f32, kLanes>*>(data[kCastScale]) : &cast.number;
+    for (i64 pack = 0; pack < packs; ++pack, factors += step) {
+      const Cursor io{pointers, pack, traffic};
+      const auto given = convert<f32>(io.load<From, kCastIn>());
+      Pack<f32, kLanes> values;
+      TORCHOPS_EACH_LANE(e, kLanes) {
+        const f32 product = given[e] * (*factors)[e];
+        values[e] = !is_float<To> ? round_to_even(product)
+                    : Saturates   ? bounds.clamp(product)
+                                  : product;
       }
-      cast.apply_(cast.options_, carried, count, middle);
-      char* const pair[] = {place(kCastOut, stage[kCastOut].size), buffer[kCastOut]};
-      if (stage[kCastOut].kernel) stage[kCastOut].kernel(functor, pair, count, traffic);
+      io.store<kCastOut>(convert<To>(values));
     }
   }
+};
 
- private:
-  // Between an operand and the carrier. It has no kernel if that is the operand's own type.
-  struct Stage {
-    Kernel kernel = nullptr;
-    int size = 0;
+// Calls `visit(Tag<T>{})` if `dtype` is one of the types.
+template <class... T, class Visit>
+void among(DType dtype, Visit&& visit) {
+  ((dtype == Tag<T>::dtype ? visit(Tag<T>{}) : void()), ...);
+}
+
+template <class Set>
+bool run_scaled(On<Set> isa, const CastRule& rule, const Loop& loop) {
+  if (rule.scaling == Scaling::none || rule.scale_type != DType::f32 || rule.stochastic)
+    return false;
+  bool found = false;
+  const auto run_for = [&](auto to, auto from) {
+    using To = typename decltype(to)::type;
+    using Cast = ScaledCast<To, typename decltype(from)::type>;
+    const Cast cast(rule, loop);
+    Kernel kernel = Cast::template run<false>;
+    if constexpr (format<To>().is_float() && format<To>().has_inf()) {
+      if (rule.saturate) kernel = Cast::template run<true>;
+    }
+    run(isa, kernel, &cast, loop, 1);
+    found = true;
   };
+  const auto try_between = [&](DType byte, DType wide, auto visit) {
+    among<e4m3fn, e5m2, i8, u8>(byte, [&](auto narrow) {
+      among<f32, bf16, f16>(wide, [&](auto other) { visit(narrow, other); });
+    });
+  };
+  try_between(rule.to, rule.from, run_for);
+  try_between(rule.from, rule.to, [&](auto from, auto to) { run_for(to, from); });
+  return found;
+}
 
-  const void* options_;
-  Kernel apply_;
-  bool has_positions_;
-  Stage stages_[kCastPosition];
+// Stochastic rounding of float32, with no other option.
+struct NoisyBfloat16 {
+  static constexpr int operands = kCastOperands;
+
+  u64 key;
+
+  TORCHOPS_HOST void operator()(const Cursor& io) const {
+    const auto& given = io.load<f32, kCastIn>();
+    const auto random = noise_of<kCastPosition>(io, key, 0);
+    io.store<kCastOut>(noisy_bf16(given, random));
+  }
 };
 
 // Narrow elements that only move are cheaper than most casts.
@@ -93,6 +102,12 @@ template <class Set>
 void cast(On<Set> isa, const CastRule& rule, const Loop& loop, u64* first) {
   if (!first && !rule.has_options())
     return run(isa, pair_kernel(rule), &rule, loop, cost_of_pair(rule));
+  if (!first && run_scaled(isa, rule, loop)) return;
+  if (!first && rule.stochastic && !rule.saturate && rule.scaling == Scaling::none &&
+      rule.from == DType::f32 && rule.to == DType::bf16) {
+    const NoisyBfloat16 cast{noise_key(rule.seed)};
+    return run(isa, run_packs<NoisyBfloat16>, &cast, loop, 2);
+  }
   const auto run_staged = [&](const auto& options) {
     const StagedCast staged(rule, options, !first);
     run(isa, StagedCast::run, &staged, loop, rule.stochastic ? 4 : 2);

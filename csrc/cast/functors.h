@@ -99,7 +99,8 @@ struct CastSource {
       // One factor for the whole pack is fetched first, so that both loads are in flight together.
       bool one_factor = rule.scaling == Scaling::number;
       C factor = bit_cast<C>(Unsigned<sizeof(C)>(io.template immediate<kCastScale>()));
-      if (rule.scaling == Scaling::tensor && (Lean || rule.scale_type == Tag<C>::dtype)) {
+      if (Bytes != kCarried && rule.scaling == Scaling::tensor &&
+          (Lean || rule.scale_type == Tag<C>::dtype)) {
         one_factor = io.template load_if_uniform<kCastScale>(factor);
       }
       auto values = load(io);

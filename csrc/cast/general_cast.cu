@@ -7,13 +7,16 @@ void cast(const CastRule& rule, const Loop& loop, Stream stream) {
   if (!rule.has_options() && loop.is_flat()) return pair_cast(rule, loop, stream);
   with_general_cast(rule, [&](const auto& functor) {
     using F = std::decay_t<decltype(functor)>;
-    plan_launches(loop, F::gpu_lanes, {false, true, true}, [&](const Launch& launch, const Loop& part) {
-      const auto start_leaner = rule.stochastic ? start_noisy_cast : start_lean_cast;
-      if ((is_sized(rule) || rule.is_copy()) && start_leaner(rule, launch, part, stream)) return;
-      if (launch.walk == Walk::boxed) start_boxed_cast(rule, launch, stream);
-      else if (launch.walk == Walk::tiled) start_walk<Walk::tiled, NoHints>(functor, launch, stream);
-      else start_walk<Walk::strided, NoHints>(functor, launch, stream);
-    });
+    plan_launches(
+        loop, F::gpu_lanes, {false, true, true}, [&](const Launch& launch, const Loop& part) {
+          const auto start_leaner = rule.stochastic ? start_noisy_cast : start_lean_cast;
+          if ((is_sized(rule) || rule.is_copy()) && start_leaner(rule, launch, part, stream))
+            return;
+          if (launch.walk == Walk::boxed) start_boxed_cast(rule, launch, stream);
+          else if (launch.walk == Walk::tiled)
+            start_walk<Walk::tiled, NoHints>(functor, launch, stream);
+          else start_walk<Walk::strided, NoHints>(functor, launch, stream);
+        });
   });
 }
 
@@ -21,9 +24,10 @@ void find_overflow(const CastRule& rule, const Loop& loop, u64* first, Stream st
   with_carrier(rule, [&](auto tag) {
     using F = FindOverflow<typename decltype(tag)::type>;
     const F functor(rule, first);
-    plan_launches(loop, F::gpu_lanes, {false, false, false}, [&](const Launch& launch, const Loop&) {
-      start_walk<Walk::strided, NoHints>(functor, launch, stream);
-    });
+    plan_launches(loop, F::gpu_lanes, {false, false, false},
+                  [&](const Launch& launch, const Loop&) {
+                    start_walk<Walk::strided, NoHints>(functor, launch, stream);
+                  });
   });
 }
 

@@ -20,7 +20,10 @@ struct LayoutHints : NoHints {
   static constexpr Walk walk = OfWalk;
   static constexpr int max_rank = MaxRank;
   TORCHOPS_INLINE static constexpr Access access(int k) {
-    return k == kCastOut ? Out : k == kCastIn ? In : k == kCastScale ? Access::repeated : Access::uniform;
+    return k == kCastOut     ? Out
+           : k == kCastIn    ? In
+           : k == kCastScale ? Access::repeated
+                             : Access::uniform;
   }
 };
 

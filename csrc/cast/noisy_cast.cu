@@ -10,7 +10,8 @@ bool start_noisy_cast(const CastRule& rule, const Launch& launch, const Loop& lo
   with_dtype(rule.to, [&](auto tag) {
     using To = typename decltype(tag)::type;
     if constexpr (is_narrow_float<To>) {
-      if (from.size == 2) start_walk<Walk::strided, DenseHints>(NoisyCast<To, 2>(rule), launch, stream);
+      if (from.size == 2)
+        start_walk<Walk::strided, DenseHints>(NoisyCast<To, 2>(rule), launch, stream);
       else start_walk<Walk::strided, DenseHints>(NoisyCast<To, 4>(rule), launch, stream);
     }
   });

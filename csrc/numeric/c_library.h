@@ -18,8 +18,9 @@
 #endif
 #define TORCHOPS_VECTOR_SINCE_0
 
-#define TORCHOPS_DECLARE(name, minor, of_f32, of_f64)                                          \
-  __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f32 name of_f32 __asm__(#name "f"); \
+#define TORCHOPS_DECLARE(name, minor, of_f32, of_f64)                                         \
+  __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f32 name of_f32 __asm__(#name \
+                                                                                        "f"); \
   __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f64 name of_f64 __asm__(#name);
 #define TORCHOPS_UNARY(name, minor) TORCHOPS_DECLARE(name, minor, (f32), (f64))
 #define TORCHOPS_BINARY(name, minor) TORCHOPS_DECLARE(name, minor, (f32, f32), (f64, f64))

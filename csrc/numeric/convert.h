@@ -39,8 +39,7 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   } else if constexpr (N % 8 == 0) {
     return x86::convert_pack<To>(x);
 #endif
-  } else if constexpr (Instruction<To, From>::lanes == 2 && to.size == 1 &&
-                       N % 4 == 0) {
+  } else if constexpr (Instruction<To, From>::lanes == 2 && to.size == 1 && N % 4 == 0) {
     Pack<u32, N / 4> words;
     TORCHOPS_EACH_LANE(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);
     return bit_cast<Pack<To, N>>(words);

@@ -57,9 +57,13 @@ TORCHOPS_HOST T scaled_exp(T rounded, T r) {
   constexpr Format f = format<T>();
   T p;  // fitted for the least error
   if constexpr (same<T, f32>) {
-    p = polynomial(r, 1, 1, 0x1.fffffcp-2, 0x1.555492p-3, 0x1.5558f2p-5, 0x1.123a0ap-7, 0x1.6a23f2p-10);
+    p = polynomial(r, 1, 1, 0x1.fffffcp-2, 0x1.555492p-3, 0x1.5558f2p-5, 0x1.123a0ap-7,
+                   0x1.6a23f2p-10);
   } else {
-    p = polynomial(r, 1, 1, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d63p-5, 0x1.11111111109b3p-7, 0x1.6c16c1788bd90p-10, 0x1.a01a01a7c41d5p-13, 0x1.a019b90d2ae7ap-16, 0x1.71de0dae63bb3p-19, 0x1.289185613a3d6p-22, 0x1.af38a9b0ec855p-26);
+    p = polynomial(r, 1, 1, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d63p-5,
+                   0x1.11111111109b3p-7, 0x1.6c16c1788bd90p-10, 0x1.a01a01a7c41d5p-13,
+                   0x1.a019b90d2ae7ap-16, 0x1.71de0dae63bb3p-19, 0x1.289185613a3d6p-22,
+                   0x1.af38a9b0ec855p-26);
   }
   const U normal = bit_cast<U>(p) + (bit_cast<U>(rounded) << f.mantissa);
   // Made 2^64 times as large, it is rounded by the adder to a count of the least subnormal. That is
@@ -86,7 +90,8 @@ template <class T>
 TORCHOPS_HOST T c_exp2(T x) {
   const T within = bounded(x, either<T>(-151, -1076), either<T>(128, 1024));
   const T rounded = within + kRounder<T>;
-  return or_nan(x != x, scaled_exp(rounded, (within - (rounded - kRounder<T>)) * T(0x1.62e42fefa39efp-1)));
+  return or_nan(x != x,
+                scaled_exp(rounded, (within - (rounded - kRounder<T>)) * T(0x1.62e42fefa39efp-1)));
 }
 
 }  // namespace TORCHOPS_ISA

@@ -1,4 +1,5 @@
-// The math functions of generated CPU kernels, as c_<name>. Their speed must not depend on the data.
+// The math functions of generated CPU kernels, as c_<name>. Their speed must not depend on the
+// data.
 //
 // glibc's vector functions take a whole register one by one if it holds NaN, inf, or a value near
 // the end of a range, which is up to 30 times slower. So they never get one: it is moved into range
@@ -18,10 +19,12 @@ constexpr T kNan = T(__builtin_nan(""));
 template <class T>
 constexpr T kLeastNormal = T(power_of_two(format<T>().min_exponent()));
 
-#define TORCHOPS_MATH template <class T> TORCHOPS_HOST T
+#define TORCHOPS_MATH \
+  template <class T>  \
+  TORCHOPS_HOST T
 
 // One instruction each, so the compiler's own are best.
-#define TORCHOPS_BUILT_IN(name)                                      \
+#define TORCHOPS_BUILT_IN(name)                                        \
   TORCHOPS_HOST f32 c_##name(f32 x) { return __builtin_##name##f(x); } \
   TORCHOPS_HOST f64 c_##name(f64 x) { return __builtin_##name(x); }
 // clang-format off
@@ -30,9 +33,9 @@ TORCHOPS_BUILT_IN(rint) TORCHOPS_BUILT_IN(sqrt)
 // clang-format on
 #undef TORCHOPS_BUILT_IN
 
-// For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
-template <class T>
-constexpr T kExpLimit = either<T>(80, 700);
+    // For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
+    template <class T>
+    constexpr T kExpLimit = either<T>(80, 700);
 
 template <class T, class F>
 TORCHOPS_HOST T shifted(T x, F function) {
@@ -76,9 +79,12 @@ TORCHOPS_MATH c_log1p(T x) {
   return where_plain((x > -1) & (x < kInf<T>), x, T(0), beyond_log(x, T(-1)), TORCHOPS_OF(log1p));
 }
 
-// Finite arguments past 10^4 (in float64, 2^23) still go one by one: they need hundreds of bits of pi.
-#define TORCHOPS_WHERE(name, is_plain, otherwise) \
-  TORCHOPS_MATH c_##name(T x) { return where_plain<T>(is_plain, x, 0.5, otherwise, TORCHOPS_OF(name)); }
+// Finite arguments past 10^4 (in float64, 2^23) still go one by one: they need hundreds of bits of
+// pi.
+#define TORCHOPS_WHERE(name, is_plain, otherwise)                          \
+  TORCHOPS_MATH c_##name(T x) {                                            \
+    return where_plain<T>(is_plain, x, 0.5, otherwise, TORCHOPS_OF(name)); \
+  }
 TORCHOPS_WHERE(sin, magnitude(x) < kInf<T>, kNan<T>)
 TORCHOPS_WHERE(cos, magnitude(x) < kInf<T>, kNan<T>)
 TORCHOPS_WHERE(tan, magnitude(x) < kInf<T>, kNan<T>)
@@ -109,7 +115,7 @@ TORCHOPS_MATH c_atan2(T a, T b) {
 
 TORCHOPS_MATH c_hypot(T a, T b) {
   const T x = magnitude(a), y = magnitude(b);
-  const bool is_plain = (x < kInf<T>) & (y < kInf<T>) & ((x > 0) | (y > 0));
+  const bool is_plain = (x < kInf<T>)&(y < kInf<T>)&((x > 0) | (y > 0));
   const T length = libc::hypot(is_plain ? x : T(1), is_plain ? y : T(1));
   return is_plain ? length : (x == kInf<T>) | (y == kInf<T>) ? kInf<T> : x + y;
 }
@@ -125,7 +131,7 @@ TORCHOPS_HOST f32 power_of_size(f32 size, f32 b) {
 }
 
 TORCHOPS_HOST f64 power_of_size(f64 size, f64 b) {
-  const bool is_plain = (size > 0) & (size < kInf<f64>) & (magnitude(b) < kInf<f64>);
+  const bool is_plain = (size > 0) & (size < kInf<f64>)&(magnitude(b) < kInf<f64>);
   const f64 y = libc::pow(is_plain ? size : 1, is_plain ? b : 1);
   const f64 direction = (size - 1) * b;
   return is_plain ? y : direction > 0 ? kInf<f64> : direction < 0 ? 0 : kNan<f64>;
@@ -136,7 +142,7 @@ TORCHOPS_MATH c_pow(T a, T b) {
   const T y = (b == 0) | (a == 1) | ((size == 1) & (b == b)) ? T(1) : of_size;
   const bool is_whole = c_rint(b) == b, is_odd = is_whole & (c_rint(b / 2) != b / 2);
   const T with_sign = is_odd ? copy_sign(y, a) : y;
-  return or_nan((a < 0) & (a > -kInf<T>) & !is_whole, with_sign);
+  return or_nan((a < 0) & (a > -kInf<T>)&!is_whole, with_sign);
 }
 
 #undef TORCHOPS_OF

@@ -129,10 +129,10 @@ struct Instruction<To, f32, Choose<same<To, e4m3fnuz> || same<To, e5m2fnuz>, voi
 
  private:
   TORCHOPS_DEVICE static u32 twins(f32 a, f32 b, f32 c, f32 d) {
-#define TORCHOPS_CONVERT(type)                                                                \
+#define TORCHOPS_CONVERT(type)                                                                  \
   asm("{.reg .b16 low, high; cvt.rn.satfinite." type ".f32 low, %2, %1; cvt.rn.satfinite." type \
-      ".f32 high, %4, %3; mov.b32 %0, {low, high};}"                                          \
-      : "=r"(bytes)                                                                           \
+      ".f32 high, %4, %3; mov.b32 %0, {low, high};}"                                            \
+      : "=r"(bytes)                                                                             \
       : "f"(a), "f"(b), "f"(c), "f"(d))
     u32 bytes;
     if constexpr (same<To, e4m3fnuz>) TORCHOPS_CONVERT("e4m3x2");

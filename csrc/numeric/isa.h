@@ -17,7 +17,8 @@
 #define TORCHOPS_END_ISA
 #elif defined(__clang__)
 #define TORCHOPS_BEGIN_ISA \
-  TORCHOPS_ISA_PRAGMA(clang attribute push(__attribute__((target(TORCHOPS_X86_FEATURES))), apply_to = function))
+  TORCHOPS_ISA_PRAGMA(     \
+      clang attribute push(__attribute__((target(TORCHOPS_X86_FEATURES))), apply_to = function))
 #define TORCHOPS_END_ISA TORCHOPS_ISA_PRAGMA(clang attribute pop)
 #else
 #define TORCHOPS_BEGIN_ISA TORCHOPS_ISA_PRAGMA(GCC target(TORCHOPS_X86_FEATURES))

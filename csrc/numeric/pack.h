@@ -4,7 +4,13 @@
 #include "isa.h"
 #include "scalar.h"
 
+// No lane reads what another writes. Unless g++ knows that, it tests it for each pack, and so keeps
+// the packs on the stack. The public header runs a user's functor, and gets no such promise.
+#if defined(TORCHOPS_X86_FEATURES) && !defined(__clang__)
+#define TORCHOPS_EACH_LANE(e, N) _Pragma("GCC ivdep") for (int e = 0; e < (N); ++e)
+#else
 #define TORCHOPS_EACH_LANE(e, N) TORCHOPS_UNROLL for (int e = 0; e < (N); ++e)
+#endif
 
 // CPU kernels view tensor memory as packs.
 #ifdef __CUDACC__

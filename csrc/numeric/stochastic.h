@@ -82,11 +82,15 @@ struct Neighbours {
     } else
 #endif
         if constexpr (OwnSubnormals) {
-      const C steps = lesser(size, min_normal) * steps_per_unit;
-      const C down = C(i32(steps));
+      // In integers and masks, or g++ would branch, and leave the CPU's loops scalar.
+      using Signed = Choose<sizeof(C) == 4, i32, i64>;
+      const Signed small = lesser(bit_cast<Signed>(size), bit_cast<Signed>(min_normal));
+      const C steps = bit_cast<C>(small) * steps_per_unit;
       const C uniform = C(i32(random >> 8 | 1)) * C(1.0 / (1 << 24));
-      const C rounded = (down + (uniform < steps - down ? C(1) : C(0))) * step;
-      picked = size < min_normal ? bit_cast<U>(rounded) | (bits & U(1) << top) : picked;
+      const i32 down = i32(steps) & 0x7fffffff;  // unmasked, g++ 12 takes it for a call of trunc
+      const C rounded = C(down + (uniform < steps - C(down))) * step;
+      const U if_small = bit_cast<U>(rounded) | (bits & U(1) << top);
+      picked ^= (picked ^ if_small) & -U(size < min_normal);
     }
     return size <= max ? bit_cast<C>(picked) : x;
   }

@@ -293,7 +293,9 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
   } else if constexpr (from.is_float() && to.is_integer() && to.size == 8) {
     Pack<i32, N> words = make_all<i32>(x);
     if (!all_fit<30>(words)) return convert_lanes<To>(x);
-    if constexpr (same<To, u64>) TORCHOPS_EACH_LANE(e, N) words[e] = greater(words[e], 0);
+    if constexpr (same<To, u64>) {
+      TORCHOPS_EACH_LANE(e, N) words[e] = greater(words[e], 0);
+    }
     return make_all<To>(words);
   } else {
     return make_all<To>(x);
@@ -307,8 +309,8 @@ TORCHOPS_HOST Pack<bf16, N> add_and_shorten(const Pack<f32, N>& x, const Pack<u3
   Pack<bf16, N> y;
   TORCHOPS_EACH_REGISTER(first, N, H) {
     store(&y[first], shortened<u16, u32, H>(TORCHOPS_FROM(e) {
-            return (Lanes<u32, W>(load<W>(&x[first + e])) + (load<W>(&random[first + e]) >> 16)) >> 16;
-          }));
+      return (Lanes<u32, W>(load<W>(&x[first + e])) + (load<W>(&random[first + e]) >> 16)) >> 16;
+    }));
   }
   return y;
 }

@@ -31,23 +31,23 @@ TORCHOPS_HOST void store(T* y, V values) {
 // An instruction with one operand: `in`, or L values at `x`.
 #define TORCHOPS_X86(name, out, in) asm(name " %1, %0" : "=v"(out) : "v"(in))
 #define TORCHOPS_X86_AT(name, out, x, L) \
-  asm(name " %1, %0" : "=v"(out) : "m"(*reinterpret_cast<const char(*)[L * sizeof(*x)]>(x)))
+  asm(name " %1, %0" : "=v"(out) : "m"(*reinterpret_cast<const char (*)[L * sizeof(*x)]>(x)))
 
 // Widens as From's sign asks.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> extended(const From* x) {
   Lanes<To, L> y;
-#define TORCHOPS_CASE(from, to, sizes)                                         \
-  if constexpr (sizeof(From) == from && sizeof(To) == to) {                    \
+#define TORCHOPS_CASE(from, to, sizes)                                           \
+  if constexpr (sizeof(From) == from && sizeof(To) == to) {                      \
     if constexpr (Lane<From>(-1) < 1) TORCHOPS_X86_AT("vpmovsx" sizes, y, x, L); \
-    else TORCHOPS_X86_AT("vpmovzx" sizes, y, x, L);                            \
+    else TORCHOPS_X86_AT("vpmovzx" sizes, y, x, L);                              \
   }
   // clang-format off
   TORCHOPS_CASE(1, 2, "bw") TORCHOPS_CASE(1, 4, "bd") TORCHOPS_CASE(1, 8, "bq")
   TORCHOPS_CASE(2, 4, "wd") TORCHOPS_CASE(2, 8, "wq") TORCHOPS_CASE(4, 8, "dq")
   // clang-format on
 #undef TORCHOPS_CASE
-  return y;
+          return y;
 }
 
 // Both give `b` where either is NaN.
@@ -84,14 +84,15 @@ template <int Ways, class V>
 TORCHOPS_HOST V in_order(V v) {
   constexpr int groups = sizeof(V) / 16, words = 4 / Ways;
   if constexpr (groups == 1) return v;
-#define TORCHOPS_AT(j) (j) / words % groups * 4 + (j) / words / groups * words + (j) % words
+#define TORCHOPS_AT(j) (j) / words % groups * 4 + (j) / words / groups* words + (j) % words
 #define TORCHOPS_FOUR(j) TORCHOPS_AT(j), TORCHOPS_AT(j + 1), TORCHOPS_AT(j + 2), TORCHOPS_AT(j + 3)
   if constexpr (groups == 2) {
     const Vec<i32, 32> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4)};
     if constexpr (Ways == 2) TORCHOPS_X86("vpermq $0xd8,", v, v);
     else asm("vpermd %1, %2, %0" : "=v"(v) : "v"(v), "v"(order));
   } else if constexpr (groups == 4) {
-    const Vec<i32, 64> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4), TORCHOPS_FOUR(8), TORCHOPS_FOUR(12)};
+    const Vec<i32, 64> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4), TORCHOPS_FOUR(8),
+                             TORCHOPS_FOUR(12)};
     asm("vpermd %1, %2, %0" : "=v"(v) : "v"(v), "v"(order));
   }
 #undef TORCHOPS_FOUR

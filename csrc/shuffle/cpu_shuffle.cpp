@@ -11,8 +11,9 @@ void shuffle(const Shuffle& s) {
       with_isa([&](auto isa) { shuffle_rows(isa, s, begin, end); });
     });
   } else {
-    parallel_for(s.rows * s.channels, ceil_div(kShuffleGrain, s.plane),
-                 [&](i64 begin, i64 end) { with_isa([&](auto isa) { copy_planes(isa, s, begin, end); }); });
+    parallel_for(s.rows * s.channels, ceil_div(kShuffleGrain, s.plane), [&](i64 begin, i64 end) {
+      with_isa([&](auto isa) { copy_planes(isa, s, begin, end); });
+    });
   }
 }
 

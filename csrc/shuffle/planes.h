@@ -1,4 +1,5 @@
-// Shuffles channels that are runs of bytes, as in NCHW. It is compiled once for each instruction set.
+// Shuffles channels that are runs of bytes, as in NCHW. It is compiled once for each instruction
+// set.
 #pragma once
 
 #include <cstring>

@@ -63,14 +63,15 @@ void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
       std::memcpy(buffers[k].storage.data(), before[k].storage.data(), before[k].storage.size());
 
     const bool is_batched = Walk != cuda::Walk::boxed;  // or else the alignment could choose boxes
-    cuda::plan_variants(loop, is_batched, [&](const cuda::Variant& variant, const cuda::Launch& launch) {
-      expect(variant.lanes == F::gpu_lanes && variant.ragged == Hints::ragged, "the variant");
-      for (int k = 0; k < loop.count; ++k)
-        expect(variant.accesses[k] == Hints::access(k), "a hint");
-      if constexpr (Walk == cuda::Walk::boxed) emulate<Walk, Hints>(f, launch);
-      else if (round < 3) emulate<Walk, Hints>(f, launch);
-      else emulate_item<Item, Hints>(bit_cast<Batched>(f), variant, launch);
-    });
+    cuda::plan_variants(
+        loop, is_batched, [&](const cuda::Variant& variant, const cuda::Launch& launch) {
+          expect(variant.lanes == F::gpu_lanes && variant.ragged == Hints::ragged, "the variant");
+          for (int k = 0; k < loop.count; ++k)
+            expect(variant.accesses[k] == Hints::access(k), "a hint");
+          if constexpr (Walk == cuda::Walk::boxed) emulate<Walk, Hints>(f, launch);
+          else if (round < 3) emulate<Walk, Hints>(f, launch);
+          else emulate_item<Item, Hints>(bit_cast<Batched>(f), variant, launch);
+        });
     for (size_t k = 0; k < buffers.size(); ++k)
       expect(buffers[k].storage == wanted[k].storage, "an operand's bytes");
   }

@@ -41,32 +41,33 @@ template <class F, class Lean, class Noisy>
 void emulate_cast(const F& f, const Lean& lean, const CastRule& rule, const Loop& loop) {
   using namespace cuda;
   constexpr bool has_flat = same<F, Lean>;
-  plan_launches(loop, F::gpu_lanes, {has_flat, true, true}, [&](const Launch& launch, const Loop& part) {
-    const auto emulate_lean = [&](auto hints) {
-      using Hints = decltype(hints);
-      ++reached[Hints::walk == Walk::boxed           ? "lean boxes"
-                : Hints::access(1) == Access::dense  ? "lean dense"
-                : Hints::walk == Walk::strided       ? "lean slice"
-                : Hints::access(0) == Access::staged ? "lean staged output"
-                                                     : "lean staged input"];
-      emulate<Hints::walk, Hints>(lean, launch);
-    };
-    if (with_lean_hints(rule, launch, part, emulate_lean)) return;
-    if constexpr (!has_flat) {
-      if (rule.stochastic && is_noisy_run(rule, launch, part))
-        return ++reached["noisy run"], emulate<Walk::strided, DenseHints>(Noisy(rule), launch);
-    }
-    if (launch.walk == Walk::strided) {
-      ++reached["strided"], emulate<Walk::strided, NoHints>(f, launch);
-    } else if (launch.walk == Walk::tiled) {
-      ++reached[launch.tiling.stages_outputs ? "staged output" : "staged input"];
-      emulate<Walk::tiled, NoHints>(f, launch);
-    } else if (launch.walk == Walk::boxed) {
-      ++reached["boxes"], emulate<Walk::boxed, NoHints>(f, launch);
-    } else if constexpr (has_flat) {
-      ++reached["flat"], emulate<Walk::flat, NoHints>(f, launch);
-    }
-  });
+  plan_launches(
+      loop, F::gpu_lanes, {has_flat, true, true}, [&](const Launch& launch, const Loop& part) {
+        const auto emulate_lean = [&](auto hints) {
+          using Hints = decltype(hints);
+          ++reached[Hints::walk == Walk::boxed           ? "lean boxes"
+                    : Hints::access(1) == Access::dense  ? "lean dense"
+                    : Hints::walk == Walk::strided       ? "lean slice"
+                    : Hints::access(0) == Access::staged ? "lean staged output"
+                                                         : "lean staged input"];
+          emulate<Hints::walk, Hints>(lean, launch);
+        };
+        if (with_lean_hints(rule, launch, part, emulate_lean)) return;
+        if constexpr (!has_flat) {
+          if (rule.stochastic && is_noisy_run(rule, launch, part))
+            return ++reached["noisy run"], emulate<Walk::strided, DenseHints>(Noisy(rule), launch);
+        }
+        if (launch.walk == Walk::strided) {
+          ++reached["strided"], emulate<Walk::strided, NoHints>(f, launch);
+        } else if (launch.walk == Walk::tiled) {
+          ++reached[launch.tiling.stages_outputs ? "staged output" : "staged input"];
+          emulate<Walk::tiled, NoHints>(f, launch);
+        } else if (launch.walk == Walk::boxed) {
+          ++reached["boxes"], emulate<Walk::boxed, NoHints>(f, launch);
+        } else if constexpr (has_flat) {
+          ++reached["flat"], emulate<Walk::flat, NoHints>(f, launch);
+        }
+      });
 }
 
 // As a batch of uneven parts of the loop, which cast_many makes of tensors.
@@ -153,7 +154,8 @@ void check_cast() {
   using General = GeneralCast<f32, sizeof(From), sizeof(To)>;
   if constexpr (Options) {
     using Lean = GeneralCast<f32, sizeof(From), sizeof(To), true>;
-    emulate_cast<General, Lean, NoisyCast<To, sizeof(From)>>(General(rule), Lean(rule), rule, simple);
+    emulate_cast<General, Lean, NoisyCast<To, sizeof(From)>>(General(rule), Lean(rule), rule,
+                                                             simple);
     verify("GPU cast");
     if (simple.rank > 4) return;
     if (simple.rank == 1) emulate_batch<1>(General(rule), simple);

@@ -13,7 +13,9 @@ from torch import Tensor
 import torchops
 from torchops._bench import data, gpu
 from torchops._bench.case import (
+    COMPILE,
     COPY,
+    EAGER,
     OURS,
     Call,
     Case,

@@ -12,7 +12,18 @@ from torch import Tensor
 
 import torchops
 from torchops._bench import data
-from torchops._bench.case import COMPILE, COPY, EAGER, OURS, Case, Config, Target, Work, speedup, stock
+from torchops._bench.case import (
+    COMPILE,
+    COPY,
+    EAGER,
+    OURS,
+    Case,
+    Config,
+    Target,
+    Work,
+    speedup,
+    stock,
+)
 
 Pair = tuple[torch.dtype, torch.dtype]
 View = Callable[[Tensor], Tensor]

@@ -13,7 +13,18 @@ from torch import Tensor
 
 import torchops
 from torchops._bench import data
-from torchops._bench.case import COMPILE, COPY, EAGER, OURS, PLAIN, Case, Config, Work, speedup, stock
+from torchops._bench.case import (
+    COMPILE,
+    COPY,
+    EAGER,
+    OURS,
+    PLAIN,
+    Case,
+    Config,
+    Work,
+    speedup,
+    stock,
+)
 from torchops._dtypes import name_of
 
 # The float16 shapes, and their groups, that go with 2^27 elements in the other suites.

@@ -67,7 +67,7 @@ struct Cursor {
     } else {
       if (traffic.prefetches) prefetch<sizeof(values), kStoreAhead>(to);
       TORCHOPS_EACH_REGISTER(e, lanes, step)
-        TORCHOPS_VEC_AT(i64, Isa::bytes, to + e) = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
+      TORCHOPS_VEC_AT(i64, Isa::bytes, to + e) = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
     }
   }
 };

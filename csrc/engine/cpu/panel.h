@@ -29,7 +29,13 @@ class Panel {
   // Copies the run's rows, and turns the operand's piece to the copy.
   void fill(RowRun::Piece* pieces, const RowRun& run) {
     RowRun::Piece& piece = pieces[operand_];
-    const Transposition copy{reinterpret_cast<const char*>(piece.address), piece.step, rows_.get(), pitch_, run.rows, run.lengths[sweep_], size_};
+    const Transposition copy{reinterpret_cast<const char*>(piece.address),
+                             piece.step,
+                             rows_.get(),
+                             pitch_,
+                             run.rows,
+                             run.lengths[sweep_],
+                             size_};
     with_isa([&](auto isa) { transpose(isa, copy); });
     piece = {reinterpret_cast<u64>(rows_.get()), size_, pitch_};
   }

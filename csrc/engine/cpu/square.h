@@ -79,11 +79,13 @@ void transpose_elements(const Transposition t) {
       const char* from = t.from + c * t.step;
       for (int e = 0; e < side; ++e) {
         for (i64 byte = 0; byte < t.rows * size; byte += 64)
-          prefetch<1, 0>(reinterpret_cast<const void*>(u64(from) + (e + KNOB(kColumnsAhead)) * t.step + byte));
+          prefetch<1, 0>(
+              reinterpret_cast<const void*>(u64(from) + (e + kColumnsAhead) * t.step + byte));
       }
       for (i64 below = 0; below < t.rows; below += height) {
         const i64 r = lesser(below, t.rows - height);
-        transpose_squares<T, Bytes>(from + r * size, t.step, t.to + r * t.pitch + c * size, t.pitch);
+        transpose_squares<T, Bytes>(from + r * size, t.step, t.to + r * t.pitch + c * size,
+                                    t.pitch);
       }
     }
   } else if constexpr (Bytes > 16) {

@@ -20,7 +20,8 @@ struct Block {
 
 // `listed`, if it is not null, has each column's distance from the first, in place of the stride.
 template <bool Gather, class T>
-void transfer(const Operand& x, const i64* __restrict listed, const Block& block, T* __restrict buffer) {
+void transfer(const Operand& x, const i64* __restrict listed, const Block& block,
+              T* __restrict buffer) {
   T* __restrict memory = reinterpret_cast<T*>(block.address);
   constexpr i64 size = sizeof(T);
   const i64 across = x.stride[0] / size, down = x.stride[1] / size;
@@ -47,9 +48,10 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
     }
   } else if (down == 1 && across > 1 && rows > 1) {
     char *in_memory = reinterpret_cast<char*>(memory), *in_buffer = reinterpret_cast<char*>(buffer);
-    transpose(On<Isa>{},
-              Gather ? Transposition{in_memory, x.stride[0], in_buffer, columns * size, rows, columns, size}
-                     : Transposition{in_buffer, columns * size, in_memory, x.stride[0], columns, rows, size});
+    transpose(On<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, columns * size,
+                                                rows, columns, size}
+                                : Transposition{in_buffer, columns * size, in_memory, x.stride[0],
+                                                columns, rows, size});
   } else if (rows >= 8 && columns < 8) {
     for (i64 c = 0; c < columns; ++c) {
 #pragma GCC unroll 4
@@ -57,9 +59,9 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
     }
   } else if (across == 0 && Gather) {
     for (i64 r = 0; r < rows; ++r, buffer += columns) {
- const T value = memory[r * down];
- for (i64 c = 0; c < columns; ++c) buffer[c] = value;
- }
+      const T value = memory[r * down];
+      for (i64 c = 0; c < columns; ++c) buffer[c] = value;
+    }
   } else if (across == 1) {
     by_rows(std::integral_constant<i64, 1>{});
   } else if (across == 2 && Gather) {

@@ -4,8 +4,13 @@
 #pragma once
 
 #include "../../numeric/base.h"
-extern "C" char* getenv(const char*) noexcept; extern "C" long long atoll(const char*) noexcept;
-#define KNOB(x) ([]{ static const long long v = getenv(#x) ? atoll(getenv(#x)) : x; return v; }())
+extern "C" char* getenv(const char*) noexcept;
+extern "C" long long atoll(const char*) noexcept;
+#define KNOB(x)                                                    \
+  ([] {                                                            \
+    static const long long v = getenv(#x) ? atoll(getenv(#x)) : x; \
+    return v;                                                      \
+  }())
 
 namespace torchops::detail::cpu {
 

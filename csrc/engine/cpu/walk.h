@@ -29,7 +29,8 @@ class Blocks {
       columns_ = std::min(loop_.size[0], kBlock);
       rows_ = columns_ >= 512 ? 1 : std::min(loop_.size[1], kBlock / columns_);
     }
-    traffic_ = {transposed ? KNOB(kLoopOverhead) == 1 : worth_prefetching(), false, has_runs_of_positions()};
+    traffic_ = {transposed ? KNOB(kLoopOverhead) == 1 : worth_prefetching(), false,
+                has_runs_of_positions()};
     // A call of the kernel for each run is quicker than packing the runs together.
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
@@ -51,7 +52,8 @@ class Blocks {
   void fold() {
     int dims = 1;
     i64 length = loop_.size[0];
-    while (dims < loop_.rank - 1 && length * loop_.size[dims] <= kBlock) length *= loop_.size[dims++];
+    while (dims < loop_.rank - 1 && length * loop_.size[dims] <= kBlock)
+      length *= loop_.size[dims++];
     if (dims == 1) return;
     lists_.resize(loop_.count);
     for (int k = 0; k < loop_.count; ++k) {
@@ -74,13 +76,15 @@ class Blocks {
     int size = 1;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
-      if (x.in_memory() && x.stride[0] > x.size && x.stride[1] == x.size) size = std::max(size, x.size);
+      if (x.in_memory() && x.stride[0] > x.size && x.stride[1] == x.size)
+        size = std::max(size, x.size);
     }
     const i64 elements = KNOB(kTileElements);
     rows_ = std::min(loop_.size[1], KNOB(kTileColumnBytes) / size);
     if (loop_.size[1] <= 2 * rows_ && loop_.size[1] * kLanes <= elements) rows_ = loop_.size[1];
     columns_ = std::min(loop_.size[0], std::max<i64>(elements / rows_ / kLanes, 1) * kLanes);
-    if (columns_ == loop_.size[0]) rows_ = std::min(loop_.size[1], std::max(rows_, elements / columns_ / kLanes * kLanes));
+    if (columns_ == loop_.size[0])
+      rows_ = std::min(loop_.size[1], std::max(rows_, elements / columns_ / kLanes * kLanes));
   }
 
   const i64* list_of(int k) const {
@@ -141,12 +145,14 @@ class Blocks {
         block.address = x.address;
         for (int d = 0; d < loop.rank; ++d) block.address += index[d] * x.stride[d];
         const bool is_one_run = block.rows == 1 || x.stride[1] == block.columns * x.size;
-        const bool direct = x.role == Role::immediate || (is_adjacent(k) && (by_runs || is_one_run));
+        const bool direct =
+            x.role == Role::immediate || (is_adjacent(k) && (by_runs || is_one_run));
         down[k] = direct ? x.stride[1] : block.columns * task.operand[k].width;
         data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + start[k];
         if (direct || held[k] == block) continue;  // a broadcast operand is often there already
         held[k] = block;
-        if (x.role == Role::position) count_positions(x, list_of(k), block, reinterpret_cast<u64*>(data[k]));
+        if (x.role == Role::position)
+          count_positions(x, list_of(k), block, reinterpret_cast<u64*>(data[k]));
         else if (x.role == Role::input) transfer<true>(x, list_of(k), block, data[k]);
       }
       if (!by_runs) run_span(task, data, 0, block.columns * block.rows);
@@ -157,7 +163,8 @@ class Blocks {
       }
       for (int k = 0; k < loop.count; ++k) {
         if (loop.operand[k].role == Role::output && held[k].rows != 0)
-          transfer<false>(loop.operand[k], list_of(k), std::exchange(held[k], {}), buffers + start[k]);
+          transfer<false>(loop.operand[k], list_of(k), std::exchange(held[k], {}),
+                          buffers + start[k]);
       }
       for (int d = 0; d < loop.rank && (index[d] += extent[d]) >= loop.size[d]; ++d) index[d] = 0;
     }

@@ -17,12 +17,13 @@ class BoxPlan {
     if (out.role != Role::output || out.stride[0] != out.size ||
         loop.rank + kMoreDims > most_rank(loop.count))
       return false;
-    const Operand* in = std::find_if(
-        loop.operand, end, [&](const Operand& x) { return gains_by_staging(loop, x); });
+    const Operand* in = std::find_if(loop.operand, end,
+                                     [&](const Operand& x) { return gains_by_staging(loop, x); });
     if (in == end) return false;
     BoxPlan plan(launch, loop, *in);
     plan.grow();
-    if (plan.output_run_ < knob("LEAST", kLeastBoxRun) || plan.shared_bytes_ > kMaxSharedBytes) return false;
+    if (plan.output_run_ < knob("LEAST", kLeastBoxRun) || plan.shared_bytes_ > kMaxSharedBytes)
+      return false;
     plan.finish();
     return true;
   }
@@ -88,7 +89,8 @@ class BoxPlan {
       const i64 out_bytes = reach(out_order_) * loop_.operand[0].size;
       const i64 in_bytes = reach(in_order_) * in_.size;
       if (out_order_.growing == loop_.rank) break;
-      const bool inward = !may_grow[0] || (may_grow[1] && in_bytes * knob("WEIGHT", kBoxOutputWeight) < out_bytes);
+      const bool inward =
+          !may_grow[0] || (may_grow[1] && in_bytes * knob("WEIGHT", kBoxOutputWeight) < out_bytes);
       const Order& order = inward ? in_order_ : out_order_;
       const int d = order.dim[order.growing];
       const i64 before = extent_[d];
@@ -203,7 +205,8 @@ class BoxPlan {
     const int lanes = launch_.lanes;
     const i64 out_skew = is_aligned(out, out_order_, out_within_, lanes * out.size) ? 0 : lanes - 1;
     const i64 in_skew = is_aligned(in_, in_order_, in_within_, 16) ? 0 : 16 - in_.size;
-    describe(boxing_.out, out_order_, out_within_, cut, ceil_div<i64>(output_run_ + out_skew, lanes));
+    describe(boxing_.out, out_order_, out_within_, cut,
+             ceil_div<i64>(output_run_ + out_skew, lanes));
     describe(boxing_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
     boxing_.period = Divider::by(period_);
     boxing_.first_bytes = first_bytes_, boxing_.last_offset = last_offset_;
@@ -239,7 +242,7 @@ class BoxPlan {
   Order out_order_, in_order_;
   i64 extent_[kMaxRank], shared_[kMaxRank] = {};
   int out_within_, in_within_;
-  i64 output_run_, period_;     // elements
+  i64 output_run_, period_;      // elements
   i64 input_run_, first_bytes_;  // bytes
   i64 last_offset_, shared_bytes_;
 };

@@ -13,7 +13,10 @@
 
 namespace torchops::detail::cuda {
 
-inline i64 knob(const char* name, i64 usual) { const char* v = std::getenv(name); return v ? std::atoll(v) : usual; }
+inline i64 knob(const char* name, i64 usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoll(v) : usual;
+}
 
 enum class Walk : u8 { flat, strided, tiled, boxed };
 
@@ -51,7 +54,8 @@ struct Launch {
   void write_nest(void* to, int operands, int rank) const {
     std::memcpy(to, &nest, nest_bytes(0, nest.rank));
     for (int k = 0; k < operands; ++k)
-      std::memcpy(static_cast<char*>(to) + nest_bytes(k, rank), &nest.operand[k], 8 + 8 * nest.rank);
+      std::memcpy(static_cast<char*>(to) + nest_bytes(k, rank), &nest.operand[k],
+                  8 + 8 * nest.rank);
   }
 
   // The argument that follows the nest.

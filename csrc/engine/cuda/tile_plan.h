@@ -78,7 +78,8 @@ inline bool plan_tiles(Launch& launch, const Loop& loop, int lanes) {
 // Whether the tiles are well filled, and move in whole 16 bytes. Boxes beat those that are not.
 inline bool are_good_tiles(const Launch& launch, const Loop& loop) {
   const Tiling<kMaxOperands>& tiling = launch.tiling;
-  if (std::min(tiling.width, tiling.columns) * tiling.height.divisor < knob("FULL", kFullTile)) return false;
+  if (std::min(tiling.width, tiling.columns) * tiling.height.divisor < knob("FULL", kFullTile))
+    return false;
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     const bool is_staged = tiling.operand[k].pitch != 0;

@@ -15,9 +15,9 @@ struct avx512 : avx2 {
   TORCHOPS_X86_CODE static Words truncate(Reals x, Reals high) {
     Words y;
     u16 mask;
-#define TORCHOPS_TRUNCATE(p)                                                                     \
+#define TORCHOPS_TRUNCATE(p)                                                           \
   asm("vcmpord" p " %1, %1, %2; vmin" p " %3, %1, %1; vcvtt" p "2dq %1, %0%{%2%}%{z%}" \
-      : "=v"(y), "+v"(x), "=Yk"(mask)                                                            \
+      : "=v"(y), "+v"(x), "=Yk"(mask)                                                  \
       : "v"(high))
     if constexpr (sizeof(x[0]) == 4) TORCHOPS_TRUNCATE("ps");
     else TORCHOPS_TRUNCATE("pd");

@@ -57,6 +57,30 @@ def check_layouts(source, target):
     )
 
 
+def check_boxes(source, target):
+    def dense(x, **options):
+        return torchops.cast(x, target, memory_format=torch.contiguous_format, **options)
+
+    def summed(x):
+        out = torch.empty(x.shape, device=x.device)
+        return torchops.transform(lambda a, b: a.float() + b.float(), x, x[0], out=out)
+
+    for shape, view in [
+        ((131, 257), lambda x: x.t()),
+        ((701, 7, 7), lambda x: x.mT),
+        ((9, 50, 64), lambda x: x[:, 3:, 13:]),
+        ((6, 7, 9, 11, 13), lambda x: x[1:, ..., ::2].permute(3, 0, 4, 2, 1)),
+        ((2,) * 15, lambda x: x.permute(*range(14, -1, -1))),
+    ]:
+        for call in (dense, functools.partial(dense, scale=0.5), summed):
+            compare(lambda x, call=call, view=view: call(view(x)), data(source, *shape))
+
+
+def check_noise(source, target):
+    x = data(source, 5003)
+    compare(lambda x: torchops.cast(x[:4096], target, rounding="stochastic", seed=4), x)
+
+
 def check_shuffles(dtype, shape, layout):
     x, y = (data(dtype, *shape).contiguous(memory_format=layout) for _ in range(2))
     compare(lambda x: torchops.shuffle_channel(x[1:], 2), x)
@@ -155,6 +179,10 @@ def main():
         (torch.uint64, torch.float16),
     ]:
         check_layouts(*pair)
+        check_boxes(*pair)
+    for target in (dtype for dtype in DTYPES if dtype.is_floating_point):
+        check_noise(torch.float32, target)
+        check_noise(torch.bfloat16, target)
     shapes = [(5, 58, 7, 7), (3, 8, 4, 4), (9, 6, 1, 3)]
     for case in itertools.product(SIZED, shapes, (torch.contiguous_format, LAST)):
         check_shuffles(*case)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from views import channels_last, layout
 
 import torchops
+from torchops._bench import gpu
 
 PAIRS = [
     (torch.float32, torch.float16),
@@ -46,6 +47,11 @@ LAYOUTS = {
     "windows": views.Layout((100, 64), (1, 1)),
     "ten_dims": layout((2, 3) * 5, (9, 7, 5, 3, 1, 8, 6, 4, 2, 0)),
     "thirteen_dims_with_gaps": layout((2,) * 13, pads=dict.fromkeys(range(13), 1)),
+    "odd_transpose": layout((131, 257), (1, 0), offset=3),
+    "small_transposes": layout((701, 7, 7), (0, 2, 1)),
+    "crop": layout((5, 3, 45, 37), offset=13, pads={3: 11, 2: 96}),
+    "short_dims_permuted": layout((5, 6, 7, 9, 11), (3, 0, 4, 2, 1), steps={1: 2}, offset=1),
+    "fifteen_dims_reversed": layout((2,) * 15, range(14, -1, -1)),
     "sixty_dims": layout((1, 1, 1, 1, 1, 2) * 10, range(59, -1, -1)),
 }
 
@@ -111,6 +117,28 @@ def test_random_views(device, rank, data):
     got = torchops.cast(x, target, overflow=overflow)
     oracle.assert_same(got, oracle.cast(x, target, overflow=overflow), x)
     assert got.stride() == x.to(target, copy=True).stride()
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4, 5, 6, 9])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_large_permutations(device, rank, data):
+    """Large enough for the GPU's boxes and for several of the CPU's blocks."""
+    side = 60_000 ** (1 / rank)
+    shape = [data.draw(st.integers(round(side * 0.7), round(side * 1.5))) for _ in range(rank)]
+    source, target = data.draw(st.sampled_from(PAIRS))
+    x = data.draw(views.layouts(shape, may_expand=False)).drawn(source, device)
+    out = layout(shape, offset=data.draw(st.integers(0, 3)))
+    check_into(x, out, target)
+    check_into(x, out, target, scale=0.5)
+
+
+@pytest.mark.cuda
+def test_twenty_four_dimensions_take_one_launch():
+    x = torch.randn((2,) * 24, device="cuda").permute(*range(23, -1, -1))
+    out = torch.empty(x.shape, dtype=torch.float16, device="cuda")
+    assert gpu.launches(lambda: torchops.cast(x, torch.float16, out=out)) == 1
+    assert torch.equal(torchops.cast(x, torch.float16, out=out), x.half())
 
 
 def test_negated_input_and_out(device):

@@ -9,6 +9,7 @@ import torch
 
 import torchops
 from torchops._build import recipe, tools
+from torchops._extension import native
 
 pytestmark = pytest.mark.slow
 
@@ -71,9 +72,8 @@ def test_header_on_cuda(tmp_path):
 
 
 def test_kernels_under_sanitizers(tmp_path):
-    cpu = [
-        p for part in ("engine", "cast", "shuffle") for p in (recipe.SOURCES / part).rglob("*.cpp")
-    ]
+    parts = ("engine", "cast", "shuffle", "isa")
+    cpu = [p for part in parts for p in (recipe.SOURCES / part).rglob("*.cpp")]
     flags = [*recipe.CPU_FLAGS, *SANITIZE, "-iquote", recipe.SOURCES]
     run(
         *tools.cxx_compiler("to test"),
@@ -83,7 +83,8 @@ def test_kernels_under_sanitizers(tmp_path):
         "-o",
         tmp_path / "test",
     )
-    for setting in ("", "portable"):
+    sets = ["portable", "avx2", "avx512"]
+    for setting in sets[: sets.index(native.instruction_set()) + 1]:
         report = run(tmp_path / "test", TORCHOPS_CPU=setting)
         assert report.startswith(setting)
         for path in (

@@ -1,10 +1,6 @@
-"""Other threads and processes: forked DataLoader workers, and the portable CPU kernels."""
+"""Other threads and processes: a pool of threads, and forked DataLoader workers."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import oracle
 import pytest
@@ -12,8 +8,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchops
-
-TESTS = Path(__file__).parent
 
 
 def centre(x):
@@ -68,48 +62,4 @@ def test_calls_from_several_threads(images, several_threads):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(prepare, images * 4))
     for got, wanted in zip(results, [prepare(image) for image in images] * 4, strict=True):
-        oracle.assert_same(got, wanted)
-
-
-def run_portable(*arguments):
-    environment = {**os.environ, "TORCHOPS_CPU": "portable"}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, cwd=TESTS, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
-@pytest.mark.slow
-def test_portable_kernels_follow_the_oracle():
-    chosen = [
-        "test_cast_rules.py::test_pair",
-        "test_cast_rules.py::test_pair_raises_exactly_on_overflow",
-        "test_cast_scale.py::test_pair",
-        "test_cast_views.py::test_view",
-        "test_cast_views.py::test_memory_format",
-        "test_shuffle_channel.py::test_shape_and_layout",
-        "test_shuffle_cat.py::test_shape_and_layout",
-        "test_transform_rows.py::test_special_values",
-    ]
-    report = run_portable("-m", "pytest", "-q", "-pno:cacheprovider", "-m", "not cuda", *chosen)
-    assert " passed" in report
-
-
-def noise_of_every_pair():
-    return [
-        torchops.cast(oracle.samples(source)[:4099], target, rounding="stochastic", seed=1)
-        for source in oracle.DTYPES
-        for target in oracle.FLOATS
-    ]
-
-
-@pytest.mark.slow
-def test_portable_kernels_draw_the_same_noise(tmp_path):
-    code = (
-        "import sys, torch, torchops._extension as extension, test_workers;"
-        "torch.save(test_workers.noise_of_every_pair(), sys.argv[1]);"
-        "print(extension.native.instruction_set())"
-    )
-    assert run_portable("-c", code, tmp_path / "noise.pt").strip() == "portable"
-    for got, wanted in zip(torch.load(tmp_path / "noise.pt"), noise_of_every_pair(), strict=True):
         oracle.assert_same(got, wanted)

@@ -1,0 +1,88 @@
+"""Math functions over the whole range of a dtype: subnormals, the edges of overflow, inf, NaN."""
+
+import math
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchops
+
+UNARY = [
+    "exp exp2 expm1 log log2 log10 log1p erf erfc".split(),
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split(),
+]
+BINARY = ["pow", "atan2", "hypot"]
+ULPS = 5
+unary = pytest.mark.parametrize("names", UNARY, ids=lambda names: names[0])
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=oracle.name)
+
+
+def arguments(dtype):
+    info = torch.finfo(dtype)
+    edges = [0, 1, 2, 3, 10.1, 20, 27.3, 80, 700, info.tiny, info.max, math.inf, math.nan]
+    for end in (info.max, info.tiny, info.tiny * info.eps):
+        edges += [math.log(end), math.log(end) + math.log(2), math.log2(end)]
+    edges = torch.tensor(edges, dtype=dtype)
+    near = edges[:, None] * (1 + torch.arange(-3, 4) * torch.tensor(info.eps, dtype=dtype))
+    any_bits = torch.randint(256, (4096 * dtype.itemsize,), dtype=torch.uint8).view(dtype)
+    spread = [torch.randn(2048, dtype=dtype) * size for size in (1, 30, 300, info.tiny)]
+    x = torch.cat([near.flatten(), -near.flatten(), any_bits, *spread])
+    return x[torch.randperm(len(x))]
+
+
+def exact(name, *args):
+    """By the C library in float64: with a gap after each element, torch takes them one by one."""
+    return getattr(torch, name)(*(x.double().repeat_interleave(2)[::2] for x in args))
+
+
+def assert_near(got, wanted, name, *args):
+    info, got = torch.finfo(got.dtype), got.cpu()
+    rounded = wanted.to(got.dtype)
+    ulp = (wanted.abs().clamp(info.tiny, info.max).log2().floor().exp2() * info.eps).double()
+    # Within the tolerance, a value next to the largest may be inf.
+    error = (got.double().clamp(-info.max, info.max) - wanted.clamp(-info.max, info.max)).abs()
+    is_right = (error <= ULPS * ulp) & (got.signbit() == rounded.signbit())
+    is_right &= got.isinf() | ~(wanted.abs() > 1.001 * info.max)
+    wrong = ~torch.where(wanted.isnan(), got.isnan(), is_right)
+    assert not wrong.any(), (name, [x[wrong][:4].tolist() for x in (*args, got, wanted)])
+
+
+def all_of(names):
+    functions = tuple(getattr(torch, name) for name in names)
+    return lambda *xs: tuple(function(*xs) for function in functions)
+
+
+@dtypes
+@unary
+def test_functions_of_one_value(names, dtype, device):
+    x = arguments(dtype)
+    for name, got in zip(names, torchops.transform(all_of(names), x.to(device)), strict=True):
+        assert_near(got, exact(name, x), name, x)
+
+
+@dtypes
+def test_functions_of_two_values(dtype, device):
+    special = torch.tensor([0, 0.5, 1, 2, 3, 2**24, 2**60, math.inf, math.nan], dtype=dtype)
+    grid = torch.cartesian_prod(*[torch.cat([special, -special])] * 2)
+    x, y = (torch.cat([side, arguments(dtype)]) for side in grid.unbind(1))
+    results = torchops.transform(all_of(BINARY), x.to(device), y.to(device))
+    for name, got in zip(BINARY, results, strict=True):
+        assert_near(got, exact(name, x, y), name, x, y)
+
+
+@dtypes
+@unary
+def test_a_result_does_not_depend_on_its_neighbours(names, dtype):
+    x, fn = arguments(dtype), all_of(names)
+    order = x.argsort()
+    results = zip(torchops.transform(fn, x), torchops.transform(fn, x[order]), strict=True)
+    for mixed, among_alike in results:
+        oracle.assert_same(mixed[order], among_alike)
+
+
+def test_mish_far_from_zero(device):
+    x = torch.cat([torch.linspace(-80, 100, 4001), torch.tensor([1e30, math.inf, math.nan])])
+    got = torchops.transform(F.mish, x.to(device)).cpu()
+    torch.testing.assert_close(got, F.mish(x.double()).float(), rtol=1e-6, atol=0, equal_nan=True)

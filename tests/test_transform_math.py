@@ -82,6 +82,13 @@ def test_a_result_does_not_depend_on_its_neighbours(names, dtype):
         oracle.assert_same(mixed[order], among_alike)
 
 
+@pytest.mark.parametrize("divisor", [6, -0.1, 1 - 2**-24, 2**-40, 3e20, 1e-40, 0, -0.0, math.inf])
+def test_dividing_by_a_number_is_a_true_division(divisor, device):
+    x = arguments(torch.float32)
+    got = torchops.transform(torch.div, x.to(device), float(divisor))
+    oracle.assert_same(got, x / torch.full_like(x, divisor), x)
+
+
 def test_mish_far_from_zero(device):
     x = torch.cat([torch.linspace(-80, 100, 4001), torch.tensor([1e30, math.inf, math.nan])])
     got = torchops.transform(F.mish, x.to(device)).cpu()

@@ -199,9 +199,9 @@ struct NoisyCast {
     if (rule.saturate) {
       TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = saturate<To>(values[e]);
     }
-    TORCHOPS_EACH_LANE(e, IO::lanes)
-      values[e] = pick_neighbour<To>(values[e], noise(key, u32(first) + e, u32(first >> 32)));
-    io.template store<kCastOut>(convert<To>(values));
+    Pack<u32, IO::lanes> random;
+    TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, u32(first) + e, u32(first >> 32));
+    io.template store<kCastOut>(noisy<To>(values, random));
   }
 };
 

@@ -2,7 +2,8 @@
 // data.
 //
 // glibc's vector functions take a whole register one by one if it holds NaN, inf, or a value near
-// the end of a range, which is up to 30 times slower. So they never get one: it is moved into range
+// the end of a range, which is up to 30 times slower; and on Intel's processors, powers of a tiny
+// value cost as much. So they never get one: it is moved into range
 // or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
 #pragma once
 
@@ -28,29 +29,36 @@ constexpr T kLeastNormal = T(power_of_two(format<T>().min_exponent()));
   TORCHOPS_HOST f32 c_##name(f32 x) { return __builtin_##name##f(x); } \
   TORCHOPS_HOST f64 c_##name(f64 x) { return __builtin_##name(x); }
 // clang-format off
-TORCHOPS_BUILT_IN(floor) TORCHOPS_BUILT_IN(ceil) TORCHOPS_BUILT_IN(trunc)
-TORCHOPS_BUILT_IN(rint) TORCHOPS_BUILT_IN(sqrt)
+TORCHOPS_BUILT_IN(floor); TORCHOPS_BUILT_IN(ceil); TORCHOPS_BUILT_IN(trunc);
+TORCHOPS_BUILT_IN(rint); TORCHOPS_BUILT_IN(sqrt);
 // clang-format on
 #undef TORCHOPS_BUILT_IN
 
-    // For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
-    template <class T>
-    constexpr T kExpLimit = either<T>(80, 700);
+// Nearer to 0 than this, a function is the first term of its series.
+template <class T>
+TORCHOPS_HOST bool is_tiny(T x) {
+  return magnitude(x) < either<T>(0x1p-26, 0x1p-55);
+}
+
+// For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
+template <class T>
+constexpr T kExpLimit = either<T>(80, 700);
 
 template <class T, class F>
-TORCHOPS_HOST T shifted(T x, F function) {
+TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
   constexpr T shift = 32, factor = T(78962960182680.695);
   const T size = magnitude(x);
   const bool is_near = size <= kExpLimit<T>;
-  const T y = function(copy_sign(lesser(size - unless(is_near, shift), kExpLimit<T>), x));
-  return or_nan(x != x, y * (is_near ? T(1) : factor));
+  const T within = copy_sign(lesser(size - unless(is_near, shift), kExpLimit<T>), x);
+  const T y = function(is_tiny(x) ? T(1) : within) * (is_near ? T(1) : factor);
+  return or_nan(x != x, is_tiny(x) ? near_zero : y);
 }
 
 #define TORCHOPS_OF(name) [](auto a) __attribute__((always_inline)) { return libc::name(a); }
 
-TORCHOPS_MATH c_expm1(T x) { return shifted(greater(-kExpLimit<T>, x), TORCHOPS_OF(expm1)); }
-TORCHOPS_MATH c_sinh(T x) { return shifted(x, TORCHOPS_OF(sinh)); }
-TORCHOPS_MATH c_cosh(T x) { return shifted(x, TORCHOPS_OF(cosh)); }
+TORCHOPS_MATH c_expm1(T x) { return shifted(greater(-kExpLimit<T>, x), x, TORCHOPS_OF(expm1)); }
+TORCHOPS_MATH c_sinh(T x) { return shifted(x, x, TORCHOPS_OF(sinh)); }
+TORCHOPS_MATH c_cosh(T x) { return shifted(x, T(1), TORCHOPS_OF(cosh)); }
 
 // `function(x)` where `is_plain`, and `otherwise` elsewhere; `safe` is any plain argument.
 template <class T, class F>
@@ -75,25 +83,27 @@ TORCHOPS_HOST T logarithm(T x, f64 unit, F function) {
 TORCHOPS_MATH c_log(T x) { return logarithm(x, 0.69314718055994531, TORCHOPS_OF(log)); }
 TORCHOPS_MATH c_log2(T x) { return logarithm(x, 1, TORCHOPS_OF(log2)); }
 TORCHOPS_MATH c_log10(T x) { return logarithm(x, 0.30102999566398120, TORCHOPS_OF(log10)); }
-TORCHOPS_MATH c_log1p(T x) {
-  return where_plain((x > -1) & (x < kInf<T>), x, T(0), beyond_log(x, T(-1)), TORCHOPS_OF(log1p));
-}
 
 // Finite arguments past 10^4 (in float64, 2^23) still go one by one: they need hundreds of bits of
 // pi.
-#define TORCHOPS_WHERE(name, is_plain, otherwise)                          \
-  TORCHOPS_MATH c_##name(T x) {                                            \
-    return where_plain<T>(is_plain, x, 0.5, otherwise, TORCHOPS_OF(name)); \
+#define TORCHOPS_WHERE(name, near_zero, is_plain, otherwise)                            \
+  TORCHOPS_MATH c_##name(T x) {                                                         \
+    const T mended = is_tiny(x) ? T(near_zero) : T(otherwise);                          \
+    return where_plain<T>((is_plain) & !is_tiny(x), x, 0.5, mended, TORCHOPS_OF(name)); \
   }
-TORCHOPS_WHERE(sin, magnitude(x) < kInf<T>, kNan<T>)
-TORCHOPS_WHERE(cos, magnitude(x) < kInf<T>, kNan<T>)
-TORCHOPS_WHERE(tan, magnitude(x) < kInf<T>, kNan<T>)
-TORCHOPS_WHERE(asin, magnitude(x) <= 1, kNan<T>)
-TORCHOPS_WHERE(acos, magnitude(x) <= 1, kNan<T>)
-TORCHOPS_WHERE(atanh, magnitude(x) < 1, magnitude(x) == 1 ? copy_sign(kInf<T>, x) : kNan<T>)
-TORCHOPS_WHERE(asinh, magnitude(x) < kInf<T>, x)
-TORCHOPS_WHERE(tanh, magnitude(x) < 20, or_nan(x != x, copy_sign(T(1), x)))
-TORCHOPS_WHERE(erfc, x <= either<T>(10.1, 27.3), or_nan(x != x, T(0)))
+// clang-format off
+TORCHOPS_WHERE(log1p, x, (x > -1) & (x < kInf<T>), beyond_log(x, T(-1)));
+TORCHOPS_WHERE(sin,   x, magnitude(x) < kInf<T>,   kNan<T>);
+TORCHOPS_WHERE(cos,   1, magnitude(x) < kInf<T>,   kNan<T>);
+TORCHOPS_WHERE(tan,   x, magnitude(x) < kInf<T>,   kNan<T>);
+TORCHOPS_WHERE(asin,  x, magnitude(x) <= 1,        kNan<T>);
+TORCHOPS_WHERE(acos,  1.5707963267948966, magnitude(x) <= 1, kNan<T>);
+TORCHOPS_WHERE(atan,  x, true,                     x);
+TORCHOPS_WHERE(atanh, x, magnitude(x) < 1,         magnitude(x) == 1 ? copy_sign(kInf<T>, x) : kNan<T>);
+TORCHOPS_WHERE(asinh, x, magnitude(x) < kInf<T>,   x);
+TORCHOPS_WHERE(tanh,  x, magnitude(x) < 20,        or_nan(x != x, copy_sign(T(1), x)));
+TORCHOPS_WHERE(erfc,  1, x <= either<T>(10.1, 27.3), or_nan(x != x, T(0)));
+// clang-format on
 #undef TORCHOPS_WHERE
 
 TORCHOPS_MATH c_acosh(T x) {
@@ -101,7 +111,6 @@ TORCHOPS_MATH c_acosh(T x) {
   return where_plain((x > 1) & (x < kInf<T>), x, T(2), otherwise, TORCHOPS_OF(acosh));
 }
 
-TORCHOPS_MATH c_atan(T x) { return libc::atan(x); }
 TORCHOPS_MATH c_erf(T x) { return libc::erf(x); }
 TORCHOPS_MATH c_fmod(T a, T b) { return libc::fmod(a, b); }
 

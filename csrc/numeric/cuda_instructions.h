@@ -79,6 +79,21 @@ struct Instruction<e5m2, f32> {
   }
 };
 
+// The bytes of four values in e4m3fn or e5m2; those past its range become its largest.
+template <class To>
+TORCHOPS_DEVICE u32 four_saturated(f32 a, f32 b, f32 c, f32 d) {
+#define TORCHOPS_CONVERT(type)                                                                  \
+  asm("{.reg .b16 low, high; cvt.rn.satfinite." type ".f32 low, %2, %1; cvt.rn.satfinite." type \
+      ".f32 high, %4, %3; mov.b32 %0, {low, high};}"                                            \
+      : "=r"(bytes)                                                                             \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  u32 bytes;
+  if constexpr (same<To, e4m3fn>) TORCHOPS_CONVERT("e4m3x2");
+  else TORCHOPS_CONVERT("e5m2x2");
+#undef TORCHOPS_CONVERT
+  return bytes;
+}
+
 // The fnuz formats have no instruction. They go four at a time, as the bytes of a word.
 
 // All ones in each byte whose top bit is set.
@@ -118,27 +133,14 @@ struct Instruction<To, f32, Choose<same<To, e4m3fnuz> || same<To, e5m2fnuz>, voi
   static constexpr int lanes = 4;
   TORCHOPS_DEVICE static void run(const f32* x, To* y) {
     constexpr u32 ones = 0x01010101, sizes = 0x7f7f7f7f;
-    const u32 plain = twins(x[0], x[1], x[2], x[3]), size = plain & sizes;
-    const u32 doubled = twins(2 * x[0], 2 * x[1], 2 * x[2], 2 * x[3]);
+    using Twin = Choose<same<To, e4m3fnuz>, e4m3fn, e5m2>;
+    const u32 plain = four_saturated<Twin>(x[0], x[1], x[2], x[3]), size = plain & sizes;
+    const u32 doubled = four_saturated<Twin>(2 * x[0], 2 * x[1], 2 * x[2], 2 * x[3]);
     const u32 raised = size + (ones << format<To>().mantissa), large = where_top_bit(2 * size);
     const u32 nan = where_top_bit(size + ones);
     const u32 code = ((raised & large) | (doubled & ~large) | where_top_bit(raised)) & sizes & ~nan;
     const u32 bytes = code | (((plain & (code + sizes)) | nan) & ~sizes);
     memcpy(y, &bytes, 4);
-  }
-
- private:
-  TORCHOPS_DEVICE static u32 twins(f32 a, f32 b, f32 c, f32 d) {
-#define TORCHOPS_CONVERT(type)                                                                  \
-  asm("{.reg .b16 low, high; cvt.rn.satfinite." type ".f32 low, %2, %1; cvt.rn.satfinite." type \
-      ".f32 high, %4, %3; mov.b32 %0, {low, high};}"                                            \
-      : "=r"(bytes)                                                                             \
-      : "f"(a), "f"(b), "f"(c), "f"(d))
-    u32 bytes;
-    if constexpr (same<To, e4m3fnuz>) TORCHOPS_CONVERT("e4m3x2");
-    else TORCHOPS_CONVERT("e5m2x2");
-#undef TORCHOPS_CONVERT
-    return bytes;
   }
 };
 #endif

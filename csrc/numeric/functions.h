@@ -79,6 +79,26 @@ TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciproca
 #endif
 }
 
+// a / b, where all elements share b. The GPU's own division takes five times as long for a warp in
+// which one `a` is 0 or inf.
+TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
+#if TORCHOPS_ARCH
+  const bool is_moderate = magnitude(b) >= 0x1p-40f && magnitude(b) <= 0x1p40f;
+  const f32 reciprocal = 1 / b, most = is_moderate ? 0x1p80f : 0;
+  const bool is_usual = magnitude(a) >= 0x1p-80f && magnitude(a) <= most;
+  const f32 quotient = is_usual ? divide_by_scale(a, b, reciprocal) : a * reciprocal;
+  if (__builtin_expect(is_usual || (is_moderate && a + a == a), true)) return quotient;
+#endif
+  return a / b;
+}
+
+// a / b for a gate, where b is 1 or more. A GPU would be slow to divide 0; Intel's processors would
+// be slow to multiply by a subnormal reciprocal.
+template <class T>
+TORCHOPS_INLINE T share_of(T a, T b) {
+  return TORCHOPS_ARCH ? a * (1 / b) : a / b;
+}
+
 // `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.
 template <class T>
 TORCHOPS_INLINE T unless(bool dropped, T value) {

@@ -270,6 +270,13 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
     Pack<b8, N> y;
     TORCHOPS_EACH_LANE(e, N) y[e].bits = (x[e].bits & kept) != 0;
     return y;
+  } else if constexpr (same<From, b8> && to.is_integer() && (to.size == 2 || to.size == 4)) {
+    Pack<To, N> y;
+    TORCHOPS_EACH_REGISTER(e, N, (kFit<To, N>)) {
+      const auto bytes = extended<To, kFit<To, N>>(&x[e]), one = bytes - bytes + 1;
+      store(&y[e], bytes < one ? bytes : one);
+    }
+    return y;
   } else if constexpr (same<From, b8> && !same<To, b8>) {
     Pack<u8, N> ones;
     TORCHOPS_EACH_LANE(e, N) ones[e] = lesser<u8>(x[e].bits, 1);

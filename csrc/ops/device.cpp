@@ -15,6 +15,11 @@ constexpr const char* kBuiltWithoutCuda =
 Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
                 at::Device device) {
 #ifdef TORCHOPS_CUDA
+  // torch's own function sets the device and sets it back, which is a third of its time.
+  if (device.is_cuda() && device.index() == c10::cuda::current_device()) {
+    return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(at::kCUDA),
+                                             c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+  }
   if (device.is_cuda()) return at::detail::empty_strided_cuda(sizes, strides, dtype, device);
 #endif
   TORCH_CHECK(device.is_cpu(), kBuiltWithoutCuda);

@@ -14,6 +14,20 @@ namespace torchops::detail::ops {
 template <class>
 using Handle = py::handle;
 
+// py::cast would take a second reference, and dropping that costs a round trip to the interpreter.
+inline py::object handed_over(Tensor&& x) {
+  PyObject* wrapped = THPVariable_Wrap(std::move(x));
+  if (!wrapped) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(wrapped);
+}
+
+inline py::object handed_over(Tensors&& tensors) {
+  py::list list(tensors.size());
+  for (size_t at = 0; at < tensors.size(); ++at)
+    PyList_SET_ITEM(list.ptr(), at, handed_over(std::move(tensors[at])).release().ptr());
+  return std::move(list);
+}
+
 // Calls the operator with its arguments read as `Args`.
 template <auto Kernel, class... Args>
 py::object short_cut(Handle<Args>... given) {
@@ -30,7 +44,7 @@ py::object short_cut(Handle<Args>... given) {
     std::apply(call, args);
     return py::none();
   } else {
-    return py::cast(std::apply(call, args));
+    return handed_over(std::apply(call, args));
   }
   END_HANDLE_TH_ERRORS_PYBIND
 }

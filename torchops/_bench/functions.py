@@ -31,15 +31,17 @@ _ACTIVATIONS: dict[str, Function] = {
 }
 _MATH: dict[str, Function] = {
     "silu(u) * v + u / 2": lambda u, v: F.silu(u) * v + u / 2,
-    "exp(u) * v": lambda u, v: u.exp() * v,
-    "log(|u|) * v": lambda u, v: u.abs().log() * v,
-    "log1p(u) * v": lambda u, v: u.log1p() * v,
-    "tanh(u) * v": lambda u, v: u.tanh() * v,
-    "sin(u) * v": lambda u, v: u.sin() * v,
-    "elu(u) * v": lambda u, v: F.elu(u) * v,
-    "softplus(u) * v": lambda u, v: F.softplus(u) * v,
-    "gelu(u) * v": lambda u, v: F.gelu(u) * v,
+    "exp(u) + v": lambda u, v: u.exp() + v,
+    "log(|u|) + v": lambda u, v: u.abs().log() + v,
+    "log1p(u) + v": lambda u, v: u.log1p() + v,
+    "tanh(u) + v": lambda u, v: u.tanh() + v,
+    "sin(u) + v": lambda u, v: u.sin() + v,
+    "elu(u) + v": lambda u, v: F.elu(u) + v,
+    "softplus(u) + v": lambda u, v: F.softplus(u) + v,
+    "gelu(u) + v": lambda u, v: F.gelu(u) + v,
     "|u| ** v": lambda u, v: u.abs() ** v,
+    # From -87 down, this multiplies subnormals, which is slow in Intel's hardware.
+    "exp(u) * v": lambda u, v: u.exp() * v,
 }
 # Each makes its values from normal ones.
 _DATA: dict[str, Function] = {

@@ -38,6 +38,7 @@ _STOCHASTIC = {
     (torch.float32, _FLOAT8): 0.8,
     (torch.bfloat16, _FLOAT8): 0.8,
     (torch.bfloat16, torch.float8_e5m2): 0.8,
+    (torch.bfloat16, torch.float8_e4m3fnuz): 0.8,
 }
 
 

@@ -130,7 +130,11 @@ class Writer:
     def primitive(self, at: int, op: str, operands: list[Variable]) -> Variable:
         primitive, dtype = PRIMITIVES[op], operands[-1].dtype
         if primitive.library:
-            self.calls[CFunction(primitive.library, dtype, primitive.arity)] = None
+            arity = 1 if op == "gate" else primitive.arity
+            self.calls[CFunction(primitive.library, dtype, arity)] = None
+        divisor = self.program.nodes[at].args[-1]
+        if (op, dtype, self.launch.domains[divisor]) == ("div", torch.float32, Domain.SCALAR):
+            return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
         kind = _type(dtype)
         source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")
         return self._define(at, source.format(*(x.name for x in operands)))

@@ -86,4 +86,5 @@ PRIMITIVES: dict[str, Translation] = {
     "erfc": _in_float64(floats.erfc),
     # ONNX Runtime's Sigmoid has no correct digit left at -17.
     "sigmoid": lambda x: 1 / ((-x).apply("Exp") + 1),
+    "gate": lambda x, a: x / ((-a).apply("Exp") + 1),
 }

@@ -172,6 +172,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "sigmoid": Primitive(
         "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
     ),
+    # The first operand times the sigmoid of the second.
+    "gate": Primitive(
+        "share_of({0}, T(1) + c_exp(-{1}))",
+        lambda g, y, x, a: (g * a.sigmoid(), g * x * (1 - a.sigmoid()) * a.sigmoid()),
+        2,
+        library="exp",
+    ),
     # These leave the value alone. Derivatives stop at the first, and are errors at the next two.
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),

@@ -173,19 +173,23 @@ def _hardswish(input: Value) -> Any:
 
 def _log_sigmoid(input: Value) -> Any:
     negative = input < 0
-    return negative.where(input, 0) - negative.where(input, -input).exp().log1p()
+    value, formula = (
+        negative.where(input, 0) - below.exp().log1p()
+        for below in (-input.magnitude(), negative.where(input, -input))
+    )
+    return _derived_as(value, formula)
 
 
 def _elu(input: Value, alpha: Any = 1, stretch: Value | None = None) -> Any:
     negative = (input <= 0).where(input, 0)
-    curve = (negative if stretch is None else negative / stretch).expm1() * alpha
+    curve = (negative if stretch is None else negative * (1 / stretch)).expm1() * alpha
     return (input <= 0).where(curve, input)
 
 
 def _gelu(input: Value, approximate: str = "none") -> Any:
     if approximate == "tanh":
-        inner = math.sqrt(2 / math.pi) * (input + 0.044715 * (input * input * input))
-        return input * (2 * inner).sigmoid()  # (1 + tanh(t)) / 2, in fewer steps
+        slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(t)) / 2 is the sigmoid of 2t
+        return input.gate(input * (slope + slope * 0.044715 * (input * input)))
     return input * 0.5 * (1 + (input * math.sqrt(0.5)).erf())
 
 
@@ -393,7 +397,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "celu": lambda input, alpha=None: _elu(input, 1 if alpha is None else alpha, alpha),
     "selu": lambda input: _elu(input, 1.6732632423543772) * 1.0507009873554805,
     "gelu": _gelu,
-    "silu": lambda input: input * input.sigmoid(),
+    "silu": lambda input: input.gate(input),
     "mish": _mish,
     "softplus": _softplus,
     "softsign": _softsign,

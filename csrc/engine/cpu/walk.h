@@ -29,8 +29,9 @@ class Blocks {
       columns_ = std::min(loop_.size[0], kBlock);
       rows_ = columns_ >= 512 ? 1 : std::min(loop_.size[1], kBlock / columns_);
     }
-    traffic_ = {transposed ? KNOB(kLoopOverhead) == 1 : worth_prefetching(), false,
-                has_runs_of_positions()};
+    traffic_ = {transposed ? KNOB(kLoopOverhead) != 1 && loop_.elements() >= 2 * kPrefetchFrom
+                           : worth_prefetching(),
+                false, has_runs_of_positions()};
     // A call of the kernel for each run is quicker than packing the runs together.
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];

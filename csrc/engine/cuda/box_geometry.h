@@ -26,13 +26,31 @@ struct Side {
   Axis axis[kBoxAxes];
 };
 
+// Where the elements of an output's run are staged. With two axes at most, and a period that is no
+// shorter than a pack, it is `step` further for each, and `jump` further yet after a period.
+struct Gather {
+  Divider period;  // elements for each step of the run's last axis
+  bool is_listed;
+  u32 step, jump;
+};
+
+// Boxes that share a run of the output meet at aligned addresses. For that, each also stages the
+// start of the next: its halo.
+struct Seam {
+  u32 cut;         // along which the run goes on; kUncut if there is no halo
+  u32 alignment;   // in elements: a power of two, and at least a pack
+  u32 elements;    // in a run, without the halo
+  Divider pieces;  // packs in a run that starts at a seam
+};
+
 // The dimensions of the launch's Nest are: along a run of the output; its axes from run to run; and
 // then the grid of boxes, with the two cut dimensions first.
 template <int K>
 struct Boxing {
-  u32 size[2], extent[2];  // of the cut dimensions
+  u32 size[2], step[2], extent[2];  // of the cut dimensions; the extent includes a halo
   Side out, in;
-  Divider period;        // elements in a run of the output, for each step of its last axis
+  Gather gather;
+  Seam seam;
   u32 first_bytes;       // that a run of an input spans, up to the first step of its last axis
   u32 last_offset;       // of a box's last element in shared memory
   u64 span;              // bytes from the start of a staged input to its end

@@ -17,11 +17,13 @@ class BoxPlan {
     if (out.role != Role::output || out.stride[0] != out.size ||
         loop.rank + kMoreDims > most_rank(loop.count))
       return false;
-    const Operand* in = std::find_if(loop.operand, end,
-                                     [&](const Operand& x) { return gains_by_staging(loop, x); });
+    const Operand* in = std::find_if(loop.operand, end, [&](const Operand& x) {
+      return gains_by_staging(loop, x, launch.lanes);
+    });
     if (in == end) return false;
     BoxPlan plan(launch, loop, *in);
     plan.grow();
+    plan.add_halo();
     if (plan.output_run_ < knob("LEAST", kLeastBoxRun) || plan.shared_bytes_ > kMaxSharedBytes)
       return false;
     plan.finish();
@@ -40,7 +42,7 @@ class BoxPlan {
     int growing = 0;
   };
 
-  static bool gains_by_staging(const Loop& loop, const Operand& x) {
+  static bool gains_by_staging(const Loop& loop, const Operand& x, int lanes) {
     if (x.role != Role::input || x.stride[0] == 0) return false;
     i64 elements = 1;
     bool has_runs = false;
@@ -50,10 +52,13 @@ class BoxPlan {
       has_runs |= x.stride[d] - x.size < kSectorBytes;
     }
     if (!has_runs || elements < kLeastBoxed) return false;
+    if (is_stepped(loop, x)) return x.size < kWideElement && loop.size[0] < kShortRow;
     if (x.stride[0] != x.size) return true;
     // Its rows are short, and do not follow each other as the output's do.
-    return loop.rank > 1 && loop.size[0] * x.size < knob("SHORT", kShortRunBytes) &&
-           x.stride[1] != loop.size[0] * x.size;
+    const bool is_short = loop.size[0] * x.size < knob("SHORT", kShortRunBytes) ||
+                          (loop.size[0] % lanes != 0 &&
+                           loop.size[0] < knob("RAGGED", kShortRaggedRow) / x.size / x.size);
+    return loop.rank > 1 && is_short && x.stride[1] != loop.size[0] * x.size;
   }
 
   BoxPlan(Launch& launch, const Loop& loop, const Operand& in)
@@ -71,7 +76,10 @@ class BoxPlan {
            std::equal(x.stride, x.stride + loop_.rank, in_.stride);
   }
 
-  bool is_whole(int d) const { return extent_[d] == loop_.size[d]; }
+  // From one box to the next.
+  i64 step(int d) const { return extent_[d] - (d == halo_dim_ ? halo_ : 0); }
+
+  bool is_whole(int d) const { return step(d) == loop_.size[d]; }
 
   // Moves on to the first dimension that is not whole, and gives the elements up to there.
   i64 reach(Order& order) const {
@@ -103,6 +111,20 @@ class BoxPlan {
       const i64 even = ceil_div(loop_.size[d], ceil_div(loop_.size[d], extent_[d]));
       extent_[d] = round_up(even, std::max<i64>(extent_[d] / 8, 1));
     }
+    lay_out();
+  }
+
+  // A sector that two blocks write in parts costs far more than reading a few elements twice.
+  void add_halo() {
+    const Operand& out = loop_.operand[0];
+    const i64 alignment = std::max<i64>(launch_.lanes, knob("ALIGN", kSeamBytes) / out.size);
+    const i64 halo = ceil_div(alignment - 1, period_);
+    const int d = out_within_ - 1;
+    if (is_whole(d) || halo * knob("HALO", kStepsForHalo) > extent_[d] ||
+        is_aligned(out, out_order_, out_within_, alignment * out.size))
+      return;
+    halo_dim_ = d, halo_ = halo, alignment_ = alignment;
+    extent_[d] += halo;
     lay_out();
   }
 
@@ -165,7 +187,7 @@ class BoxPlan {
       bits |= is_staged(loop_.operand[k]) ? loop_.operand[k].address : 0;
     for (int at = 0; at < loop_.rank; ++at) {
       const int d = order.dim[at];
-      bits |= at >= within ? x.stride[d] : is_whole(d) ? 0 : x.stride[d] * extent_[d];
+      bits |= at >= within ? x.stride[d] : is_whole(d) ? 0 : x.stride[d] * step(d);
     }
     return bits % bytes == 0;
   }
@@ -182,16 +204,16 @@ class BoxPlan {
     }
   }
 
-  // Adds a dimension to the nest, each step of which is `step` along the loop's dimension `d`.
-  void add_to_nest(i64 count, int d, i64 step) {
+  // Adds a dimension to the nest, each step of which is `by` along the loop's dimension `d`.
+  void add_to_nest(i64 count, int d, i64 by) {
     auto& nest = launch_.nest;
     nest.dim[nest.rank] = Divider::by(count);
     for (int k = 0; k < loop_.count; ++k)
-      nest.operand[k].stride[nest.rank] = loop_.operand[k].stride[d] * step;
+      nest.operand[k].stride[nest.rank] = loop_.operand[k].stride[d] * by;
     ++nest.rank;
   }
 
-  i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(loop_.size[d], extent_[d]); }
+  i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(loop_.size[d], step(d)); }
 
   void finish() {
     int cut[2] = {-1, -1};
@@ -200,15 +222,22 @@ class BoxPlan {
     }
     // Neighbours share sectors, and so should be close in time.
     if (boxes_along(cut[0]) > boxes_along(cut[1])) std::swap(cut[0], cut[1]);
+    if (knob("ORDER", 0) && (cut[0] == out_within_ - 1) == (knob("ORDER", 0) == 1))
+      std::swap(cut[0], cut[1]);
 
     const Operand& out = loop_.operand[0];
     const int lanes = launch_.lanes;
     const i64 out_skew = is_aligned(out, out_order_, out_within_, lanes * out.size) ? 0 : lanes - 1;
     const i64 in_skew = is_aligned(in_, in_order_, in_within_, 16) ? 0 : 16 - in_.size;
+    const i64 own = period_ * step(out_within_ - 1), beyond = halo_ ? alignment_ - lanes : 0;
     describe(boxing_.out, out_order_, out_within_, cut,
-             ceil_div<i64>(output_run_ + out_skew, lanes));
+             ceil_div<i64>(own + (halo_ ? lanes - 1 : out_skew), lanes) + beyond / lanes);
     describe(boxing_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
-    boxing_.period = Divider::by(period_);
+    boxing_.gather = {Divider::by(period_),
+                      out_within_ > 2 || (out_within_ == 2 && period_ < lanes) || knob("LIST", 0),
+                      u32(shared_[0]), u32(shared_[1] - period_ * shared_[0])};
+    boxing_.seam = {!halo_ ? kUncut : cut[1] == halo_dim_, u32(alignment_), u32(own),
+                    Divider::by(round_up(own, alignment_) / lanes)};
     boxing_.first_bytes = first_bytes_, boxing_.last_offset = last_offset_;
     boxing_.span = in_.size;
     for (int d = 0; d < loop_.rank; ++d) boxing_.span += (loop_.size[d] - 1) * in_.stride[d];
@@ -222,8 +251,9 @@ class BoxPlan {
     }
     for (int which = 0; which < 2; ++which) {
       const int d = std::max(cut[which], 0);
-      boxing_.size[which] = loop_.size[d], boxing_.extent[which] = extent_[d];
-      add_to_nest(boxes_along(cut[which]), d, extent_[d]);
+      boxing_.size[which] = loop_.size[d], boxing_.step[which] = step(d);
+      boxing_.extent[which] = extent_[d];
+      add_to_nest(boxes_along(cut[which]), d, step(d));
     }
     launch_.blocks = 1;
     for (int d = 0; d < loop_.rank; ++d) {
@@ -242,6 +272,8 @@ class BoxPlan {
   Order out_order_, in_order_;
   i64 extent_[kMaxRank], shared_[kMaxRank] = {};
   int out_within_, in_within_;
+  int halo_dim_ = -1;
+  i64 halo_ = 0, alignment_ = launch_.lanes;
   i64 output_run_, period_;      // elements
   i64 input_run_, first_bytes_;  // bytes
   i64 last_offset_, shared_bytes_;

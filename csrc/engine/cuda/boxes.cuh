@@ -28,13 +28,24 @@ struct BoxCursor {
     if (!box.template is_staged<K>())
       return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
     const Side& out = box.boxing.out;
-    const Division place = box.boxing.period.divide(first);
+    const Gather& gather = box.boxing.gather;
+    const Division place = gather.period.divide(first);
     const u32 start = box.template start<K>(), last = start + box.boxing.last_offset;
     const u32 base = start + run_offset + place.quotient * out.axis[out.within - 1].shared;
-    const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
+    u32 at[N];
+    if (gather.is_listed) {
+      const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
+      TORCHOPS_EACH_LANE(e, N) at[e] = base + offsets[e];
+    } else if (out.within == 1) {
+      TORCHOPS_EACH_LANE(e, N) at[e] = base + e * gather.step;
+    } else {
+      const u32 before = base + place.remainder * gather.step, after = before + gather.jump;
+      const int left = gather.period.divisor - place.remainder;
+      TORCHOPS_EACH_LANE(e, N) at[e] = (e < left ? before : after) + e * gather.step;
+    }
     Pack<T, N> values;
     TORCHOPS_EACH_LANE(e, N)
-      values[e] = *reinterpret_cast<const T*>(shared + spread(lesser(base + offsets[e], last)));
+      values[e] = *reinterpret_cast<const T*>(shared + spread(lesser(at[e], last)));
     return values;
   }
 
@@ -74,6 +85,7 @@ struct Box {
   const NestOf<F, Hints>& nest;
   const Boxing<K>& boxing;
   u32 left[2];  // of the cut dimensions
+  bool at_seam = false;
   u64 origin[K];
 
   TORCHOPS_INLINE Box(const NestOf<F, Hints>& nest, const Boxing<K>& boxing, u32 block)
@@ -81,7 +93,8 @@ struct Box {
     TORCHOPS_EACH_LANE(k, K) origin[k] = nest.operand[k].address;
     int d = 1 + boxing.out.axes - boxing.out.within;
     TORCHOPS_EACH_LANE(cut, 2) {
-      const u32 before = step(d++, block, origin) * boxing.extent[cut];
+      const u32 before = step(d++, block, origin) * boxing.step[cut];
+      at_seam |= before != 0 && u32(cut) == boxing.seam.cut;
       left[cut] = lesser(boxing.extent[cut], boxing.size[cut] - before);
     }
     TORCHOPS_UNROLL_BY(1)
@@ -119,16 +132,18 @@ struct Box {
       }
       if (exists) copy(shared, distance, offset, 16 * piece.remainder, bytes);
     }
-    list_offsets(reinterpret_cast<u16*>(shared), thread);
+    if (boxing.gather.is_listed) list_offsets(reinterpret_cast<u16*>(shared), thread);
   }
 
   TORCHOPS_INLINE void compute(const F& f, const char* shared, u32 thread) const {
     const Side& out = boxing.out;
-    const int elements = boxing.period.divisor * length(out.axis[out.within - 1]);
+    const int elements = boxing.gather.period.divisor * length(out.axis[out.within - 1]);
     const u32 size = nest.operand[0].stride[0];
+    const Divider pieces = at_seam ? boxing.seam.pieces : out.pieces;
+    const int mask = boxing.seam.alignment - 1;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < out.runs * out.pieces.divisor; item += kThreads) {
-      const Division piece = out.pieces.divide(item);
+    for (u32 item = thread; item < out.runs * pieces.divisor; item += kThreads) {
+      const Division piece = pieces.divide(item);
       u32 rest = piece.quotient, offset = 0;
       u64 run[K];
       TORCHOPS_EACH_LANE(k, K) run[k] = origin[k];
@@ -139,9 +154,11 @@ struct Box {
         offset += index * out.axis[a].shared;
         exists &= index < length(out.axis[a]);
       }
-      const int skew = (u32(run[0]) >> (size == 8 ? 3 : size / 2)) % N;
-      const int end = int(piece.remainder + 1) * N - skew, first = greater(end - N, 0);
-      const int valid = lesser(end, elements) - first;
+      const int skew = u32(run[0]) >> (size == 8 ? 3 : size / 2) & mask;
+      const int start = at_seam ? -skew & mask : -(skew & (N - 1));
+      const int next_seam = ((skew + int(boxing.seam.elements) + mask) & ~mask) - skew;
+      const int end = start + int(piece.remainder + 1) * N, first = greater(end - N, 0);
+      const int valid = lesser(end, lesser(elements, next_seam)) - first;
       if (exists && valid > 0)
         f(BoxCursor<N, Hints, Box>{*this, shared, run, offset, u32(first), valid});
     }
@@ -189,7 +206,7 @@ struct Box {
   TORCHOPS_INLINE void list_offsets(u16* offsets, u32 thread) const {
     const Side& out = boxing.out;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 element = thread; element < boxing.period.divisor + N; element += kThreads) {
+    for (u32 element = thread; element < boxing.gather.period.divisor + N; element += kThreads) {
       u32 rest = element, offset = 0;
       TORCHOPS_UNROLL_BY(1)
       for (int a = 0; a < out.within - 1; ++a) {

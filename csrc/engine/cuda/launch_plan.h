@@ -73,6 +73,13 @@ u32 plan_flat(Flat<K>& flat, u64 count, int size, int lanes) {
   return ceil_div<u64>(flat.packs + flat.head + flat.tail, kThreads);
 }
 
+// Whether an input has gaps between its elements along dimension 0, but is closest along that.
+inline bool is_stepped(const Loop& loop, const Operand& x) {
+  const auto is_closer = [&](i64 stride) { return stride != 0 && stride < x.stride[0]; };
+  return x.role == Role::input && x.stride[0] > x.size &&
+         std::none_of(x.stride, x.stride + loop.rank, is_closer);
+}
+
 inline i64 padded_row(const Loop& loop, int lanes) {
   return loop.rank == 1 ? loop.size[0] : std::max<i64>(loop.size[0], lanes);
 }

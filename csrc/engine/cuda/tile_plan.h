@@ -14,6 +14,10 @@ inline bool orient_for_tiles(Loop& loop) {
   if (transposed) loop.swap_dims(1, transposed);
   if (loop.size[0] * loop.size[1] < kTileFrom) return false;
   if (loop.size[0] >= kShortRow || loop.size[1] < loop.size[0]) return transposed != 0;
+  const auto is_sparse = [&](const Operand& x) {
+    return x.size >= kWideElement && is_stepped(loop, x);
+  };
+  if (!transposed && std::any_of(loop.operand, loop.operand + loop.count, is_sparse)) return false;
   loop.swap_dims(0, 1);
   return true;
 }
@@ -83,10 +87,17 @@ inline bool are_good_tiles(const Launch& launch, const Loop& loop) {
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     const bool is_staged = tiling.operand[k].pitch != 0;
+    if (!is_staged && x.role == Role::input && x.stride[0] > x.size && x.stride[1] != 0)
+      return false;
     if (is_staged ? tiling.operand[k].gap == 0 : !x.in_memory() || x.stride[0] != x.size) continue;
     u64 bits = x.address | loop.size[is_staged] * x.size;
     for (int d = 0; d < loop.rank; ++d) bits |= d == is_staged ? 0 : x.stride[d];
-    if (bits % (is_staged ? 16 : std::min(16, launch.lanes * x.size)) != 0) return false;
+    if (bits % (is_staged ? 16
+                : x.role == Role::output && knob("SECTOR", 0)
+                    ? 32
+                    : std::min(16, launch.lanes * x.size)) !=
+        0)
+      return false;
   }
   return true;
 }

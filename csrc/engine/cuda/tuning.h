@@ -58,6 +58,11 @@ constexpr i64 kLongBoxRun = 512;
 constexpr i64 kLeastBoxed = 1 << 14;
 constexpr i64 kShortRunBytes = 128;
 
+constexpr i64 kShortRaggedRow = 512;
+constexpr i64 kWideElement = 4;
+constexpr i64 kSeamBytes = 32;
+constexpr i64 kStepsForHalo = 3;
+
 // Packs that a thread of a batch handles, to spread the cost of finding its loop.
 // 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.
 constexpr int kBatchRepeats = 4;

@@ -79,9 +79,14 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
         places = ", ".join(f"${at}" for at in range(len(operands) + 1))
         constraints = "=" + ",".join(register * (len(operands) + 1))
         return _assembly(f"{_PTX[op].replace('T', kind)} {places};", constraints, dtype, *operands)
-    if op == "sigmoid":
+    if op == "gate" and on_gpu:
+        return computed(
+            "mul", dtype, True, operands[0], computed("sigmoid", dtype, True, operands[1])
+        )
+    if op in ("sigmoid", "gate"):
         one = number(1.0, dtype)
-        return ops.truediv(one, ops.add(one, ops.exp(ops.neg(*operands))))
+        whole = operands[0] if op == "gate" else one
+        return ops.truediv(whole, ops.add(one, ops.exp(ops.neg(operands[-1]))))
     return getattr(ops, _NAMES.get(op, op))(*operands)
 
 

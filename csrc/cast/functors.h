@@ -193,14 +193,14 @@ struct NoisyCast {
   template <class IO>
   TORCHOPS_INLINE void operator()(const IO& io) const {
     const CastRule& rule = source.rule;
-    const u64 key = noise_key(rule.seed_address ? *rule.seed_address : rule.seed);
+    const u64 seed = rule.seed_address ? *rule.seed_address : rule.seed;
     const u64 first = io.template positions<kCastPosition>()[0];
     auto values = source.load_scaled(io);
     if (rule.saturate) {
       TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = saturate<To>(values[e]);
     }
-    Pack<u32, IO::lanes> random;
-    TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, u32(first) + e, u32(first >> 32));
+    const u64 key = noise_key(seed);  // only now, so that both loads are in flight together
+    const auto random = [&](int e) { return noise(key, u32(first) + e, u32(first >> 32)); };
     io.template store<kCastOut>(noisy<To>(values, random));
   }
 };

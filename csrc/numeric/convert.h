@@ -122,8 +122,9 @@ TORCHOPS_INLINE Pack<u32, IO::lanes> noise_of(const IO& io, u64 key, u64 offset)
   return random;
 }
 
-template <class To, int N>
-TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Pack<u32, N>& random) {
+// Stochastic rounding. `random(e)` gives the noise for a lane.
+template <class To, int N, class Random>
+TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random) {
   Pack<f32, N> picked;
 #if TORCHOPS_ARCH >= 890
   // One test for the pack spares each value two: whether it may move, and whether it is inf.
@@ -132,19 +133,24 @@ TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Pack<u32, N>& ran
     Neighbours<f32> within = usual;
     within.saturates = true;
     f32 largest = 0;
-    TORCHOPS_EACH_LANE(e, N) largest = fmaxf(largest, magnitude(x[e]));
-    if (__builtin_expect(largest <= within.max, true)) {
-      TORCHOPS_EACH_LANE(e, N) picked[e] = within.pick(x[e], random[e]);
-      Pack<u32, N / 4> words;
-      TORCHOPS_EACH_LANE(w, N / 4) {
-        const f32* four = &picked[4 * w];
-        words[w] = four_saturated<To>(four[0], four[1], four[2], four[3]);
+    TORCHOPS_EACH_LANE(e, N) largest = fmaxf(largest, magnitude(picked[e] = x[e]));
+    const bool overflows = __builtin_expect(largest > within.max, false);
+    if (overflows) {
+      TORCHOPS_EACH_LANE(e, N) {
+        if (magnitude(x[e]) > within.max) picked[e] = rounded_to<To>(x[e]);
       }
-      return bit_cast<Pack<To, N>>(words);
     }
+    TORCHOPS_EACH_LANE(e, N) picked[e] = within.pick(picked[e], random(e));
+    if (overflows) return convert<To>(picked);
+    Pack<u32, N / 4> words;
+    TORCHOPS_EACH_LANE(w, N / 4) {
+      const f32* four = &picked[4 * w];
+      words[w] = four_saturated<To>(four[0], four[1], four[2], four[3]);
+    }
+    return bit_cast<Pack<To, N>>(words);
   }
 #endif
-  TORCHOPS_EACH_LANE(e, N) picked[e] = pick_neighbour<To>(x[e], random[e]);
+  TORCHOPS_EACH_LANE(e, N) picked[e] = pick_neighbour<To>(x[e], random(e));
   return convert<To>(picked);
 }
 
@@ -157,7 +163,7 @@ TORCHOPS_INLINE Pack<bf16, N> noisy_bf16(const Pack<f32, N>& x, const Pack<u32, 
     if (__builtin_expect(x86::all_within(x, largest), true)) return x86::add_and_shorten(x, random);
   }
 #endif
-  return noisy<bf16>(x, random);
+  return noisy<bf16>(x, [&](int e) { return random[e]; });
 }
 
 }  // namespace TORCHOPS_ISA

@@ -24,7 +24,11 @@ TORCHOPS_INLINE u64 noise_key(u64 seed) {
 TORCHOPS_INLINE u32 noise(u64 key, u32 low, u32 high) {
   u32 x = (low + u32(key)) * 0x9e3779b1u;
   x ^= x >> 16;
-  x = x * 0x21f0aaadu + (u32(key >> 32) + high * 0x85ebca6bu) * 0x21f0aaadu;
+  u32 salt = (u32(key >> 32) + high * 0x85ebca6bu) * 0x21f0aaadu;
+#if TORCHOPS_ARCH
+  asm("" : "+r"(salt));  // or the compiler factors the next line into two instructions
+#endif
+  x = x * 0x21f0aaadu + salt;
   x ^= x >> 15;
   x *= 0x735a2d97u;
   return x ^ x >> 15;

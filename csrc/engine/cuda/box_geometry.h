@@ -21,17 +21,12 @@ struct Axis {
 // A box in the order in which one side, the output or the staged inputs, lies in memory.
 struct Side {
   int within, axes;  // the first axes lie within a run, and the rest go from run to run
-  u32 runs;
-  Divider pieces;  // the most in a run: packs of the output, or 16 bytes of an input
+  u32 runs;          // for each step of the outermost axis
+  Divider pieces;    // the most in a run: packs of the output, or 16 bytes of an input
   Axis axis[kBoxAxes];
-};
-
-// Where the elements of an output's run are staged. With two axes at most, and a period that is no
-// shorter than a pack, it is `step` further for each, and `jump` further yet after a period.
-struct Gather {
-  Divider period;  // elements for each step of the run's last axis
-  bool is_listed;
-  u32 step, jump;
+  // Most boxes have only these two, and a kernel reads them far more cheaply than a listed axis.
+  Axis along;      // the last within a run
+  Axis outermost;  // from run to run; it is not among the listed ones
 };
 
 // Boxes that share a run of the output meet at aligned addresses. For that, each also stages the
@@ -43,22 +38,31 @@ struct Seam {
   Divider pieces;  // packs in a run that starts at a seam
 };
 
-// The dimensions of the launch's Nest are: along a run of the output; its axes from run to run; and
-// then the grid of boxes, with the two cut dimensions first.
+// The dimensions of the launch's Nest are: along a run of the output; its outermost axis; its other
+// axes from run to run; and then the grid of boxes, with the two cut dimensions first.
 template <int K>
 struct Boxing {
   u32 size[2], step[2], extent[2];  // of the cut dimensions; the extent includes a halo
   Side out, in;
-  Gather gather;
   Seam seam;
-  u32 first_bytes;       // that a run of an input spans, up to the first step of its last axis
-  u32 last_offset;       // of a box's last element in shared memory
-  u64 span;              // bytes from the start of a staged input to its end
+  Divider period;   // elements in a run of the output, for each step along it
+  u32 out_shift;    // the output's elements have 2^out_shift bytes
+  u32 first_bytes;  // that a run of an input spans, up to the first step of its last axis
+  u32 last_offset;  // of a box's last element in shared memory
+  u64 span;         // bytes from the start of a staged input to its end
+  u64 box_span;     // and from the start of a box to its end
+  i64 outermost_stride;
   i64 stride[kBoxAxes];  // of the staged inputs, along the axes of `in`
   u32 region[K];         // in shared memory; 0 for an operand that is not staged
 };
 
 // A gap after each KiB spreads elements that lie a power of two apart over the banks.
-TORCHOPS_INLINE constexpr u32 spread(u32 offset) { return offset + offset / 1024 * 16; }
+TORCHOPS_INLINE u32 spread(u32 offset) {
+  u32 gaps = offset / 1024;
+#if TORCHOPS_ARCH
+  asm("" : "+r"(gaps));  // or the compiler makes three instructions of two
+#endif
+  return offset + gaps * 16;
+}
 
 }  // namespace torchops::detail::cuda

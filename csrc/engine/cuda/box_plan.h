@@ -31,8 +31,8 @@ class BoxPlan {
   }
 
  private:
-  // That the nest has beyond the loop's: along a run, and the two that are cut.
-  static constexpr int kMoreDims = 3;
+  // That the nest has beyond the loop's: along a run, between runs, and the two that are cut.
+  static constexpr int kMoreDims = 4;
   // Gaps shorter than this are fetched anyway.
   static constexpr i64 kSectorBytes = 32;
 
@@ -192,15 +192,32 @@ class BoxPlan {
     return bits % bytes == 0;
   }
 
+  // The place in the order of the last axis from run to run; the rank if there is none.
+  int outermost(const Order& order, int within) const {
+    int at = loop_.rank - 1;
+    while (at >= within && extent_[order.dim[at]] == 1) --at;
+    return at >= within ? at : loop_.rank;
+  }
+
   void describe(Side& side, const Order& order, int within, const int (&cut)[2], i64 pieces) {
     side.within = within, side.axes = 0, side.runs = 1, side.pieces = Divider::by(pieces);
+    side.outermost = {Divider::by(1), kUncut, 0};
+    const bool is_input = &side == &boxing_.in;
+    const int last = outermost(order, within);
     for (int at = 0; at < loop_.rank; ++at) {
       const int d = order.dim[at];
       if (at >= within && extent_[d] == 1) continue;
-      if (at >= within) side.runs *= extent_[d];
-      if (&side == &boxing_.in) boxing_.stride[side.axes] = in_.stride[d];
       const u32 which = d == cut[0] ? 0 : d == cut[1] ? 1 : kUncut;
-      side.axis[side.axes++] = {Divider::by(extent_[d]), which, u32(shared_[d])};
+      const Axis axis{Divider::by(extent_[d]), which, u32(shared_[d])};
+      if (at == last) {
+        side.outermost = axis;
+        if (is_input) boxing_.outermost_stride = in_.stride[d];
+        break;
+      }
+      if (at == within - 1) side.along = axis;
+      if (at >= within) side.runs *= extent_[d];
+      if (is_input) boxing_.stride[side.axes] = in_.stride[d];
+      side.axis[side.axes++] = axis;
     }
   }
 
@@ -222,31 +239,35 @@ class BoxPlan {
     }
     // Neighbours share sectors, and so should be close in time.
     if (boxes_along(cut[0]) > boxes_along(cut[1])) std::swap(cut[0], cut[1]);
-    if (knob("ORDER", 0) && (cut[0] == out_within_ - 1) == (knob("ORDER", 0) == 1))
-      std::swap(cut[0], cut[1]);
 
     const Operand& out = loop_.operand[0];
     const int lanes = launch_.lanes;
     const i64 out_skew = is_aligned(out, out_order_, out_within_, lanes * out.size) ? 0 : lanes - 1;
     const i64 in_skew = is_aligned(in_, in_order_, in_within_, 16) ? 0 : 16 - in_.size;
     const i64 own = period_ * step(out_within_ - 1), beyond = halo_ ? alignment_ - lanes : 0;
+    boxing_.outermost_stride = 0;
     describe(boxing_.out, out_order_, out_within_, cut,
              ceil_div<i64>(own + (halo_ ? lanes - 1 : out_skew), lanes) + beyond / lanes);
     describe(boxing_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
-    boxing_.gather = {Divider::by(period_),
-                      out_within_ > 2 || (out_within_ == 2 && period_ < lanes) || knob("LIST", 0),
-                      u32(shared_[0]), u32(shared_[1] - period_ * shared_[0])};
+    boxing_.period = Divider::by(period_);
+    boxing_.out_shift = __builtin_ctz(out.size);
     boxing_.seam = {!halo_ ? kUncut : cut[1] == halo_dim_, u32(alignment_), u32(own),
                     Divider::by(round_up(own, alignment_) / lanes)};
     boxing_.first_bytes = first_bytes_, boxing_.last_offset = last_offset_;
-    boxing_.span = in_.size;
-    for (int d = 0; d < loop_.rank; ++d) boxing_.span += (loop_.size[d] - 1) * in_.stride[d];
+    boxing_.span = boxing_.box_span = in_.size;
+    for (int d = 0; d < loop_.rank; ++d) {
+      boxing_.span += (loop_.size[d] - 1) * in_.stride[d];
+      boxing_.box_span += (extent_[d] - 1) * in_.stride[d];
+    }
 
     launch_.nest.rank = 0;
     for (int k = 0; k < loop_.count; ++k)
       launch_.nest.operand[k].address = loop_.operand[k].address;
     add_to_nest(1, 0, 1);
-    for (int d = out_within_; d < loop_.rank; ++d) {
+    const int last = outermost(out_order_, out_within_);
+    if (last < loop_.rank) add_to_nest(extent_[last], last, 1);
+    else add_to_nest(1, 0, 0);
+    for (int d = out_within_; d < last; ++d) {
       if (extent_[d] > 1) add_to_nest(extent_[d], d, 1);
     }
     for (int which = 0; which < 2; ++which) {

@@ -28,24 +28,19 @@ struct BoxCursor {
     if (!box.template is_staged<K>())
       return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
     const Side& out = box.boxing.out;
-    const Gather& gather = box.boxing.gather;
-    const Division place = gather.period.divide(first);
     const u32 start = box.template start<K>(), last = start + box.boxing.last_offset;
-    const u32 base = start + run_offset + place.quotient * out.axis[out.within - 1].shared;
     u32 at[N];
-    if (gather.is_listed) {
-      const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
-      TORCHOPS_EACH_LANE(e, N) at[e] = base + offsets[e];
-    } else if (out.within == 1) {
-      TORCHOPS_EACH_LANE(e, N) at[e] = base + e * gather.step;
+    if (out.within == 1) {
+      const u32 base = start + run_offset + first * out.along.shared;
+      TORCHOPS_EACH_LANE(e, N) at[e] = lesser(base + e * out.along.shared, last);
     } else {
-      const u32 before = base + place.remainder * gather.step, after = before + gather.jump;
-      const int left = gather.period.divisor - place.remainder;
-      TORCHOPS_EACH_LANE(e, N) at[e] = (e < left ? before : after) + e * gather.step;
+      const Division place = box.boxing.period.divide(first);
+      const u32 base = start + run_offset + place.quotient * out.along.shared;
+      const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
+      TORCHOPS_EACH_LANE(e, N) at[e] = lesser(base + offsets[e], last);
     }
     Pack<T, N> values;
-    TORCHOPS_EACH_LANE(e, N)
-      values[e] = *reinterpret_cast<const T*>(shared + spread(lesser(at[e], last)));
+    TORCHOPS_EACH_LANE(e, N) values[e] = *reinterpret_cast<const T*>(shared + spread(at[e]));
     return values;
   }
 
@@ -91,7 +86,7 @@ struct Box {
   TORCHOPS_INLINE Box(const NestOf<F, Hints>& nest, const Boxing<K>& boxing, u32 block)
       : nest(nest), boxing(boxing) {
     TORCHOPS_EACH_LANE(k, K) origin[k] = nest.operand[k].address;
-    int d = 1 + boxing.out.axes - boxing.out.within;
+    int d = 2 + boxing.out.axes - boxing.out.within;
     TORCHOPS_EACH_LANE(cut, 2) {
       const u32 before = step(d++, block, origin) * boxing.step[cut];
       at_seam |= before != 0 && u32(cut) == boxing.seam.cut;
@@ -113,65 +108,53 @@ struct Box {
   }
 
   TORCHOPS_INLINE void stage(char* shared, u32 thread) const {
-    const Side& in = boxing.in;
-    const Axis& last = in.axis[in.within - 1];
-    const u32 bytes = boxing.first_bytes + (length(last) - 1) * last.shared;
-    TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < in.runs * in.pieces.divisor; item += kThreads) {
-      const Division piece = in.pieces.divide(item);
-      u32 rest = piece.quotient, offset = 0;
-      i64 distance = 0;
-      bool exists = true;
-      TORCHOPS_UNROLL_BY(1)
-      for (int a = in.within; a < in.axes; ++a) {
-        const Division place = in.axis[a].extent.divide(rest);
-        distance += place.remainder * boxing.stride[a];
-        offset += place.remainder * in.axis[a].shared;
-        exists &= place.remainder < length(in.axis[a]);
-        rest = place.quotient;
-      }
-      if (exists) copy(shared, distance, offset, 16 * piece.remainder, bytes);
-    }
-    if (boxing.gather.is_listed) list_offsets(reinterpret_cast<u16*>(shared), thread);
+    if (is_near_an_end()) stage_runs<true>(shared, thread);
+    else stage_runs<false>(shared, thread);
+    if (boxing.out.within > 1) list_offsets(reinterpret_cast<u16*>(shared), thread);
   }
 
   TORCHOPS_INLINE void compute(const F& f, const char* shared, u32 thread) const {
     const Side& out = boxing.out;
-    const int elements = boxing.gather.period.divisor * length(out.axis[out.within - 1]);
-    const u32 size = nest.operand[0].stride[0];
+    const int elements = boxing.period.divisor * length(out.along);
     const Divider pieces = at_seam ? boxing.seam.pieces : out.pieces;
     const int mask = boxing.seam.alignment - 1;
+    const u32 items = out.runs * length(out.outermost) * pieces.divisor;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < out.runs * pieces.divisor; item += kThreads) {
+    for (u32 item = thread; item < items; item += kThreads) {
       const Division piece = pieces.divide(item);
       u32 rest = piece.quotient, offset = 0;
       u64 run[K];
       TORCHOPS_EACH_LANE(k, K) run[k] = origin[k];
-      bool exists = true;
+      int present = elements;
       TORCHOPS_UNROLL_BY(1)
       for (int a = out.within; a < out.axes; ++a) {
-        const u32 index = step(1 + a - out.within, rest, run);
+        const u32 index = step(2 + a - out.within, rest, run);
         offset += index * out.axis[a].shared;
-        exists &= index < length(out.axis[a]);
+        if (index >= length(out.axis[a])) present = 0;
       }
-      const int skew = u32(run[0]) >> (size == 8 ? 3 : size / 2) & mask;
+      move(1, rest, run);
+      offset += rest * out.outermost.shared;
+      const int skew = u32(run[0]) >> boxing.out_shift & mask;
       const int start = at_seam ? -skew & mask : -(skew & (N - 1));
       const int next_seam = ((skew + int(boxing.seam.elements) + mask) & ~mask) - skew;
       const int end = start + int(piece.remainder + 1) * N, first = greater(end - N, 0);
-      const int valid = lesser(end, lesser(elements, next_seam)) - first;
-      if (exists && valid > 0)
-        f(BoxCursor<N, Hints, Box>{*this, shared, run, offset, u32(first), valid});
+      const int valid = lesser(end, lesser(present, next_seam)) - first;
+      if (valid > 0) f(BoxCursor<N, Hints, Box>{*this, shared, run, offset, u32(first), valid});
     }
   }
 
  private:
-  // Takes the index along the nest's dimension `d` out of `rest`, and moves the addresses by it.
+  // Moves the addresses along the nest's dimension `d`.
+  TORCHOPS_INLINE void move(int d, u32 index, u64* address) const {
+    TORCHOPS_EACH_LANE(k, K) {
+      if (Hints::access(k) != Access::uniform) address[k] += index * nest.operand[k].stride[d];
+    }
+  }
+
+  // Takes the index along that dimension out of `rest`, and moves by it.
   TORCHOPS_INLINE u32 step(int d, u32& rest, u64* address) const {
     const Division place = nest.dim[d].divide(rest);
-    TORCHOPS_EACH_LANE(k, K) {
-      if (Hints::access(k) != Access::uniform)
-        address[k] += place.remainder * nest.operand[k].stride[d];
-    }
+    move(d, place.remainder, address);
     rest = place.quotient;
     return place.remainder;
   }
@@ -180,16 +163,52 @@ struct Box {
     return axis.cut == kUncut ? axis.extent.divisor : axis.cut == 0 ? left[0] : left[1];
   }
 
-  // Copies one piece of a run of so many bytes, for each staged input.
+  // Whether aligned pieces could reach outside the staged inputs, which all lie alike.
   template <int I = F::outputs>
+  TORCHOPS_INLINE bool is_near_an_end() const {
+    if constexpr (I < K) {
+      const u64 before = origin[I] - nest.operand[I].address;
+      if (!is_staged<I>()) return is_near_an_end<I + 1>();
+      return before < 16 || before + boxing.box_span + 16 > boxing.span;
+    } else {
+      return false;
+    }
+  }
+
+  template <bool NearEnd>
+  TORCHOPS_INLINE void stage_runs(char* shared, u32 thread) const {
+    const Side& in = boxing.in;
+    const u32 bytes = boxing.first_bytes + (length(in.along) - 1) * in.along.shared;
+    const u32 items = in.runs * length(in.outermost) * in.pieces.divisor;
+    TORCHOPS_UNROLL_BY(1)
+    for (u32 item = thread; item < items; item += kThreads) {
+      const Division piece = in.pieces.divide(item);
+      u32 rest = piece.quotient, offset = 0, present = bytes;
+      i64 distance = 0;
+      TORCHOPS_UNROLL_BY(1)
+      for (int a = in.within; a < in.axes; ++a) {
+        const Division place = in.axis[a].extent.divide(rest);
+        distance += place.remainder * boxing.stride[a];
+        offset += place.remainder * in.axis[a].shared;
+        if (place.remainder >= length(in.axis[a])) present = 0;
+        rest = place.quotient;
+      }
+      if (present == 0) continue;
+      copy<NearEnd>(shared, distance + rest * boxing.outermost_stride,
+                    offset + rest * in.outermost.shared, 16 * piece.remainder, bytes);
+    }
+  }
+
+  // Copies one piece of a run of so many bytes, for each staged input.
+  template <bool NearEnd, int I = F::outputs>
   TORCHOPS_INLINE void copy(char* shared, i64 distance, u32 offset, u32 piece, u32 bytes) const {
     if constexpr (I < K) {
       const u32 skew = u32(origin[I] + distance) % 16;
       if (is_staged<I>() && piece < skew + bytes) {
-        const u64 from = origin[I] + distance - skew + piece;
+        const u64 from = ((origin[I] + distance) & ~15ull) + piece;
         const u64 in_span = from - nest.operand[I].address;
         char* to = shared + spread(start<I>() + offset - skew + piece);
-        if (in_span < boxing.span - 15) {
+        if (!NearEnd || in_span < boxing.span - 15) {
           copy_unit<true, 16>(from, to);
         } else {
           TORCHOPS_UNROLL_BY(1)
@@ -198,7 +217,7 @@ struct Box {
           }
         }
       }
-      copy<I + 1>(shared, distance, offset, piece, bytes);
+      copy<NearEnd, I + 1>(shared, distance, offset, piece, bytes);
     }
   }
 
@@ -206,7 +225,7 @@ struct Box {
   TORCHOPS_INLINE void list_offsets(u16* offsets, u32 thread) const {
     const Side& out = boxing.out;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 element = thread; element < boxing.gather.period.divisor + N; element += kThreads) {
+    for (u32 element = thread; element < boxing.period.divisor + N; element += kThreads) {
       u32 rest = element, offset = 0;
       TORCHOPS_UNROLL_BY(1)
       for (int a = 0; a < out.within - 1; ++a) {
@@ -214,7 +233,7 @@ struct Box {
         offset += place.remainder * out.axis[a].shared;
         rest = place.quotient;
       }
-      offsets[element] = offset + rest * out.axis[out.within - 1].shared;
+      offsets[element] = offset + rest * out.along.shared;
     }
   }
 };

@@ -1,5 +1,5 @@
-// exp and exp2 for generated CPU kernels, within 1 ulp. They are in every softmax and gate, where a
-// call into a library would spill the kernel's registers.
+// exp and its kin for generated CPU kernels. They are in every softmax and activation, where a call
+// into a library would spill the kernel's registers. exp is within 1 ulp, and the others within 4.
 #pragma once
 
 #include "functions.h"
@@ -48,23 +48,49 @@ TORCHOPS_HOST T bounded(T x, T low, T high) {
 template <class T>
 constexpr T kRounder = either<T>(0x1.8p23, 0x1.8p52);
 
-// 2^n e^r, where `rounded` is n plus kRounder and |r| <= ln(2) / 2. The exponent is added as an
-// integer, because Intel's multiplier takes 150 cycles for a subnormal result.
+// Nearer to 0 than this, a function is the first term of its series.
+template <class T>
+TORCHOPS_HOST bool is_tiny(T x) {
+  return magnitude(x) < either<T>(0x1p-26, 0x1p-55);
+}
+
+// (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, fitted for the least error.
+template <class T>
+TORCHOPS_HOST T curve_of_exp(T r) {
+  if constexpr (same<T, f32>) {
+    return polynomial(r, 0x1.fffffcp-2, 0x1.555492p-3, 0x1.5558f2p-5, 0x1.123a0ap-7,
+                      0x1.6a23f2p-10);
+  } else {
+    return polynomial(r, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d63p-5,
+                      0x1.11111111109b3p-7, 0x1.6c16c1788bd90p-10, 0x1.a01a01a7c41d5p-13,
+                      0x1.a019b90d2ae7ap-16, 0x1.71de0dae63bb3p-19, 0x1.289185613a3d6p-22,
+                      0x1.af38a9b0ec855p-26);
+  }
+}
+
+// x as n ln(2) + r, where `rounded` is n plus kRounder.
+template <class T>
+struct Reduced {
+  T rounded, r;
+};
+
+template <class T>
+TORCHOPS_HOST Reduced<T> reduced(T x) {
+  const T rounded = multiply_add(x, T(0x1.71547652b82fep0), kRounder<T>);
+  const T n = rounded - kRounder<T>;
+  // ln(2) in two parts, of which the first has an exact product.
+  const T rough = multiply_add(n, either<T>(-0x1.62e4p-1, -0x1.62e42fefa38p-1), x);
+  return {rounded, multiply_add(n, either<T>(-0x1.7f7d1cp-20, -0x1.ef35793c7673p-45), rough)};
+}
+
+// 2^n e^r. The exponent is added as an integer, because Intel's multiplier takes 150 cycles for a
+// subnormal result.
 template <class T>
 TORCHOPS_HOST T scaled_exp(T rounded, T r) {
   using U = Unsigned<sizeof(T)>;
   using Signed = Choose<sizeof(T) == 4, i32, i64>;
   constexpr Format f = format<T>();
-  T p;  // fitted for the least error
-  if constexpr (same<T, f32>) {
-    p = polynomial(r, 1, 1, 0x1.fffffcp-2, 0x1.555492p-3, 0x1.5558f2p-5, 0x1.123a0ap-7,
-                   0x1.6a23f2p-10);
-  } else {
-    p = polynomial(r, 1, 1, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d63p-5,
-                   0x1.11111111109b3p-7, 0x1.6c16c1788bd90p-10, 0x1.a01a01a7c41d5p-13,
-                   0x1.a019b90d2ae7ap-16, 0x1.71de0dae63bb3p-19, 0x1.289185613a3d6p-22,
-                   0x1.af38a9b0ec855p-26);
-  }
+  const T p = multiply_add(multiply_add(curve_of_exp(r), r, T(1)), r, T(1));
   const U normal = bit_cast<U>(p) + (bit_cast<U>(rounded) << f.mantissa);
   // Made 2^64 times as large, it is rounded by the adder to a count of the least subnormal. That is
   // the larger of the two just where the result is subnormal.
@@ -77,12 +103,7 @@ TORCHOPS_HOST T scaled_exp(T rounded, T r) {
 
 template <class T>
 TORCHOPS_HOST T c_exp(T x) {
-  const T within = bounded(x, either<T>(-104, -746), either<T>(89, 710));
-  const T rounded = multiply_add(within, T(0x1.71547652b82fep0), kRounder<T>);
-  const T n = rounded - kRounder<T>;
-  // ln(2) in two parts, of which the first has an exact product.
-  const T rough = multiply_add(n, either<T>(-0x1.62e4p-1, -0x1.62e42fefa38p-1), within);
-  const T r = multiply_add(n, either<T>(-0x1.7f7d1cp-20, -0x1.ef35793c7673p-45), rough);
+  const auto [rounded, r] = reduced(bounded(x, either<T>(-104, -746), either<T>(89, 710)));
   return or_nan(x != x, scaled_exp(rounded, r));
 }
 
@@ -92,6 +113,44 @@ TORCHOPS_HOST T c_exp2(T x) {
   const T rounded = within + kRounder<T>;
   return or_nan(x != x,
                 scaled_exp(rounded, (within - (rounded - kRounder<T>)) * T(0x1.62e42fefa39efp-1)));
+}
+
+// e^x - 1, for x from -40 to where that overflows.
+template <class T>
+TORCHOPS_HOST T bare_expm1(T x) {
+  const auto [rounded, r] = reduced(x);
+  using U = Unsigned<sizeof(T)>;
+  const T half = bit_cast<T>(bit_cast<U>(T(0.5)) + (bit_cast<U>(rounded) << format<T>().mantissa));
+  const T y = multiply_add(half, multiply_add(curve_of_exp(r) * r, r, r), half - T(0.5));
+  return y + y;
+}
+
+template <class T>
+TORCHOPS_HOST T c_expm1(T x) {
+  const T y = bare_expm1(bounded(x, T(-40), either<T>(89, 710)));
+  return is_tiny(x) | (x != x) ? x : y;
+}
+
+// The magnitude, but no more than `most`, which NaN also becomes.
+template <class T>
+TORCHOPS_HOST T size_up_to(T x, T most) {
+  using Signed = Choose<sizeof(T) == 4, i32, i64>;
+  return bit_cast<T>(lesser(bit_cast<Signed>(magnitude(x)), bit_cast<Signed>(most)));
+}
+
+template <class T>
+TORCHOPS_HOST T c_tanh(T x) {
+  const T size = size_up_to(x, T(20)), grown = bare_expm1(size + size);
+  const T y = copy_sign(grown / (grown + 2), x);
+  return is_tiny(x) | (x != x) ? x : y;
+}
+
+// The polynomial is -ln(erfc(x)) / x.
+TORCHOPS_HOST f32 c_erf(f32 x) {
+  const f32 size = size_up_to(x, 4.0f);
+  const f32 rate = polynomial(size, 0x1.20dd76p+0, 0x1.45f26cp-1, 0x1.a53046p-4, -0x1.3d8554p-6,
+                              0x1.443daap-12, 0x1.3077e8p-10, -0x1.68336ap-12, 0x1.2416d4p-15);
+  return or_nan(x != x, copy_sign(bare_expm1(-size * rate), x));
 }
 
 }  // namespace TORCHOPS_ISA

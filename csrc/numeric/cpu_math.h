@@ -34,12 +34,6 @@ TORCHOPS_BUILT_IN(rint); TORCHOPS_BUILT_IN(sqrt);
 // clang-format on
 #undef TORCHOPS_BUILT_IN
 
-// Nearer to 0 than this, a function is the first term of its series.
-template <class T>
-TORCHOPS_HOST bool is_tiny(T x) {
-  return magnitude(x) < either<T>(0x1p-26, 0x1p-55);
-}
-
 // For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
 template <class T>
 constexpr T kExpLimit = either<T>(80, 700);
@@ -56,7 +50,6 @@ TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
 
 #define TORCHOPS_OF(name) [](auto a) __attribute__((always_inline)) { return libc::name(a); }
 
-TORCHOPS_MATH c_expm1(T x) { return shifted(greater(-kExpLimit<T>, x), x, TORCHOPS_OF(expm1)); }
 TORCHOPS_MATH c_sinh(T x) { return shifted(x, x, TORCHOPS_OF(sinh)); }
 TORCHOPS_MATH c_cosh(T x) { return shifted(x, T(1), TORCHOPS_OF(cosh)); }
 
@@ -101,7 +94,6 @@ TORCHOPS_WHERE(acos,  1.5707963267948966, magnitude(x) <= 1, kNan<T>);
 TORCHOPS_WHERE(atan,  x, true,                     x);
 TORCHOPS_WHERE(atanh, x, magnitude(x) < 1,         magnitude(x) == 1 ? copy_sign(kInf<T>, x) : kNan<T>);
 TORCHOPS_WHERE(asinh, x, magnitude(x) < kInf<T>,   x);
-TORCHOPS_WHERE(tanh,  x, magnitude(x) < 20,        or_nan(x != x, copy_sign(T(1), x)));
 TORCHOPS_WHERE(erfc,  1, x <= either<T>(10.1, 27.3), or_nan(x != x, T(0)));
 // clang-format on
 #undef TORCHOPS_WHERE
@@ -111,7 +103,7 @@ TORCHOPS_MATH c_acosh(T x) {
   return where_plain((x > 1) & (x < kInf<T>), x, T(2), otherwise, TORCHOPS_OF(acosh));
 }
 
-TORCHOPS_MATH c_erf(T x) { return libc::erf(x); }
+TORCHOPS_HOST f64 c_erf(f64 x) { return libc::erf(x); }
 TORCHOPS_MATH c_fmod(T a, T b) { return libc::fmod(a, b); }
 
 // Where one side is inf, only the signs count, and whether the other is too.

@@ -108,7 +108,7 @@ TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
     return Words(Floats(size) + Floats(anchor)) & 0xff;
   }));
   Bytes signs = Bytes(all_packed<i8, i32, L>(TORCHOPS_FROM(e) { return bits[e / W]; })) & -0x80;
-  if constexpr (has_one_zero) signs &= -codes;
+  if constexpr (has_one_zero) signs &= Bytes(-Lanes<u8, 4 * W>(codes));
   return first_lanes<To, L>(in_order<4>(codes | signs));
 }
 

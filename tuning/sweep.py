@@ -17,9 +17,9 @@ ROUNDS = 30
 # The other values of each constant, and the workloads that it bears on.
 TRIALS = {
     "cpu": {
-        "kLanes": ("64", "small flat"),
-        "kBlock": ("512 8192", "transposed image sliced"),
-        "kTileColumns": ("16 256", "transposed"),
+        "kBlock": ("512 8192", "sliced"),
+        "kTileElements": ("4096 32768", "transposed image"),
+        "kTileColumnBytes": ("64 256", "transposed"),
         "kColumnsAhead": ("0 4", "transposed"),
         "kGrain": ("4096 262144", "tiny small"),
         "kShuffleGrain": ("4096 1048576", "shuffle_tiny shuffle_small"),
@@ -36,7 +36,10 @@ TRIALS = {
         "kTileElements": ("2048 32768", "transposed image"),
         "kTileBytes": ("10<<10 40<<10", "transposed image"),
         "kTileRows": ("32 128", "transposed"),
-        "kTileFrom": ("32 2048", "transposed_7 transposed_24"),
+        "kFullTile": ("0", "transposed_24"),
+        "kBoxElements": ("8192", "transposed_7 transposed_odd"),
+        "kBoxBytes": ("13<<10 36<<10", "transposed_7 transposed_odd"),
+        "kSeamBytes": ("16 64", "transposed_odd"),
         "kShortRow": ("1", "image_last"),
         "kBatchRepeats": ("1 16", "list"),
         "kBatchBytes": ("3<<10 28<<10", "list list_tiny"),
@@ -47,7 +50,7 @@ TRIALS = {
     },
 }
 COMPILERS = {
-    "cpu": "c++ -std=c++17 -O3 -fopenmp -fno-strict-aliasing -mavx2 -mf16c -mfma -DTORCHOPS_AVX2",
+    "cpu": "c++ -std=c++17 -O3 -fopenmp -fno-strict-aliasing -march=native -DTORCHOPS_ISA=avx2",
     "cuda": "nvcc -std=c++17 -O3 --fmad=false -arch=native -x cu",
 }
 

@@ -16,9 +16,11 @@
 #else
 #include <omp.h>
 
-#include "engine/cpu/run.cpp"
+#include "engine/cpu/walk.h"
 #ifdef SHUFFLES
 #include "shuffle/cpu_shuffle.cpp"
+#include "shuffle/interleave.h"
+#include "shuffle/planes.h"
 #endif
 #endif
 #include "cast/functors.h"
@@ -105,24 +107,20 @@ void cast_list(int count, std::vector<Dim> dims) {
 #else
 void wait() {}
 
-void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
-  if (count <= grain) return body(0, count);
+void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
+  if (count <= grain) return part(0, count, context);
 #pragma omp parallel
   {
     const i64 share = ceil_div<i64>(count, omp_get_num_threads());
     const i64 begin = share * omp_get_thread_num();
-    if (begin < count) body(begin, std::min(count, begin + share));
+    if (begin < count) part(begin, std::min(count, begin + share), context);
   }
 }
-
-#ifdef SHUFFLES
-void cpu::shuffle_rows(Portable, const Shuffle&, i64, i64) { std::abort(); }
-#endif
 
 template <class To, class From>
 void cast(const Loop& loop) {
   const PairCast<To, From> pair;
-  cpu::run(cpu::run_packs<PairCast<To, From>>, &pair, loop);
+  cpu::run(cpu::On<Isa>{}, cpu::run_packs<PairCast<To, From>>, &pair, loop, 1);
 }
 #endif
 
@@ -156,6 +154,7 @@ const std::map<std::string, std::function<void()>> kWorkloads = {
     {"narrowing", [] { cast<bf16, f32>(loop_of<bf16, f32>({{kLarge, 1, 1}})); }},
     {"sliced", [] { cast<f32, f16>(loop_of<f32, f16>({{1 << 21, 1, 2}})); }},
     {"transposed", [] { transpose(kLarge == 1 << 27 ? 8192 : 2000, 1); }},
+    {"transposed_odd", [] { transpose(kLarge == 1 << 27 ? 8191 : 2047, 1); }},
     {"transposed_7", [] { transpose(7, 1 << 20); }},
     {"transposed_24", [] { transpose(24, 1 << 17); }},
     {"image",

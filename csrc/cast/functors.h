@@ -201,7 +201,7 @@ struct NoisyCast {
     }
     const u64 key = noise_key(seed);  // only now, so that both loads are in flight together
     const auto random = [&](int e) { return noise(key, u32(first) + e, u32(first >> 32)); };
-    io.template store<kCastOut>(noisy<To>(values, random));
+    io.template store<kCastOut>(noisy<To>(values, random, ByMultiplying{}));
   }
 };
 

@@ -123,24 +123,25 @@ TORCHOPS_INLINE Pack<u32, IO::lanes> noise_of(const IO& io, u64 key, u64 offset)
 }
 
 // Stochastic rounding. `random(e)` gives the noise for a lane.
-template <class To, int N, class Random>
-TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random) {
+template <class To, int N, class Random, class AboveOne = ByShifting>
+TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random,
+                                  AboveOne above_one = {}) {
+  constexpr Neighbours<f32> usual = Neighbours<f32>::of(Tag<To>::dtype);
   Pack<f32, N> picked;
 #if TORCHOPS_ARCH >= 890
   // One test for the pack spares each value two: whether it may move, and whether it is inf.
   if constexpr (same<To, e5m2> && N % 4 == 0) {
-    constexpr Neighbours<f32> usual = Neighbours<f32>::of(DType::e5m2);
-    Neighbours<f32> within = usual;
-    within.saturates = true;
+    Neighbours<f32> neighbours = usual;
+    neighbours.saturates = true;
     f32 largest = 0;
     TORCHOPS_EACH_LANE(e, N) largest = fmaxf(largest, magnitude(picked[e] = x[e]));
-    const bool overflows = __builtin_expect(largest > within.max, false);
+    const bool overflows = __builtin_expect(largest > neighbours.max, false);
     if (overflows) {
       TORCHOPS_EACH_LANE(e, N) {
-        if (magnitude(x[e]) > within.max) picked[e] = rounded_to<To>(x[e]);
+        if (magnitude(x[e]) > neighbours.max) picked[e] = rounded_to<To>(x[e]);
       }
     }
-    TORCHOPS_EACH_LANE(e, N) picked[e] = within.pick(picked[e], random(e));
+    TORCHOPS_EACH_LANE(e, N) picked[e] = neighbours.pick(picked[e], random(e), above_one);
     if (overflows) return convert<To>(picked);
     Pack<u32, N / 4> words;
     TORCHOPS_EACH_LANE(w, N / 4) {
@@ -148,10 +149,12 @@ TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random) {
       words[w] = four_saturated<To>(four[0], four[1], four[2], four[3]);
     }
     return bit_cast<Pack<To, N>>(words);
-  }
+  } else
 #endif
-  TORCHOPS_EACH_LANE(e, N) picked[e] = pick_neighbour<To>(x[e], random(e));
-  return convert<To>(picked);
+  {
+    TORCHOPS_EACH_LANE(e, N) picked[e] = usual.pick(x[e], random(e), above_one);
+    return convert<To>(picked);
+  }
 }
 
 // Stochastic rounding to bfloat16. Up to its largest value, that is an addition and a shift.

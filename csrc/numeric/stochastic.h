@@ -38,6 +38,29 @@ TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
   return noise(key, u32(position), u32(position >> 32));
 }
 
+// The top 23 bits of noise as a float in [1, 2).
+struct ByShifting {
+  TORCHOPS_INLINE f32 operator()(u32 random) const {
+#if TORCHOPS_ARCH
+    return bit_cast<f32>(__funnelshift_r(random, 0x7f, 9));
+#else
+    return bit_cast<f32>(random >> 9 | 0x3f800000);
+#endif
+  }
+};
+
+// The same in a grid of one dimension, whose height is a 1 that the compiler cannot see. It then
+// spares the GPU's busiest unit: bfloat16 to float8 gains 4 to 6 points of a copy's bandwidth.
+struct ByMultiplying {
+  TORCHOPS_INLINE f32 operator()(u32 random) const {
+#if TORCHOPS_ARCH
+    return bit_cast<f32>(__umulhi(random, gridDim.y << 23) + gridDim.y * 0x3f800000);
+#else
+    return ByShifting{}(random);
+#endif
+  }
+};
+
 // The values of a float format, as seen from the carrier type C. `pick` returns one of the two
 // next to `x`, which the default rule then converts exactly. NaN and values past ±max stay.
 template <class C, bool = is_float<C>>
@@ -63,12 +86,13 @@ struct Neighbours {
 
   TORCHOPS_INLINE bool has_own_subnormals() const { return min_normal > 0; }
 
-  TORCHOPS_INLINE C pick(C x, u32 random) const {
-    return has_own_subnormals() ? pick<true>(x, random) : pick<false>(x, random);
+  template <class AboveOne = ByShifting>
+  TORCHOPS_INLINE C pick(C x, u32 random, AboveOne above_one = {}) const {
+    return has_own_subnormals() ? pick<true>(x, random, above_one) : pick<false>(x, random);
   }
 
-  template <bool OwnSubnormals>
-  TORCHOPS_INLINE C pick(C x, u32 random) const {
+  template <bool OwnSubnormals, class AboveOne = ByShifting>
+  TORCHOPS_INLINE C pick(C x, u32 random, [[maybe_unused]] AboveOne above_one = {}) const {
     using U = Unsigned<sizeof(C)>;
     constexpr int top = 8 * sizeof(C) - 1;
     const U bits = bit_cast<U>(x);
@@ -78,8 +102,7 @@ struct Neighbours {
 #if TORCHOPS_ARCH
     if constexpr (OwnSubnormals && same<C, f32>) {
       // The same choice: the first multiple of the step from `uniform` steps below.
-      const f32 above_one = bit_cast<f32>(__funnelshift_r(random, 0x7f, 9));
-      const f32 below = __fadd_ru(size, fmaf(above_one, -step, (1 - 0x1p-24f) * step));
+      const f32 below = __fadd_ru(size, fmaf(above_one(random), -step, (1 - 0x1p-24f) * step));
       const f32 anchor = 0x1.8p23f * step, rounded = __fadd_ru(below, anchor) - anchor;
       picked = size >= min_normal ? picked : bit_cast<U>(rounded) | (bits & U(1) << top);
       return saturates || size <= max ? bit_cast<C>(picked) : x;

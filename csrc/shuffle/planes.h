@@ -39,7 +39,7 @@ template <class Set>
 void copy_planes(On<Set>, const Shuffle& s, i64 begin, i64 end) {
   const ChannelMap map(s);
   const i64 per_target = s.channels / s.targets, plane = s.plane;
-  const bool one_source = s.sources == 1, prefetches = (end - begin) * plane >= KNOB(kPrefetchFrom);
+  const bool one_source = s.sources == 1, prefetches = (end - begin) * plane >= kPrefetchFrom;
   for (i64 at = begin; at < end;) {
     // The planes that lie together in one row of one target.
     const i64 row = at / s.channels, first = at % s.channels, skipped = first % per_target;

@@ -1,14 +1,16 @@
-"""The README's chart: the headline cases, as shares of copy bandwidth."""
+"""The README's chart: the headline cases beside their best peers, as shares of copy bandwidth."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchops._bench.case import COMPILE, COPY, EAGER, OURS
-from torchops._bench.results import Run, ratio
+from torchops._bench.case import COPY, EAGER, OURS
+from torchops._bench.results import Record, Run, ratio
+from torchops._bench.verdicts import races
 
-_COLOURS = {EAGER: "#c4c9d0", COMPILE: "#7d8896", OURS: "#e2542c"}
+_BEST = "the best peer"
+_COLOURS = {EAGER: "#c4c9d0", _BEST: "#7d8896", OURS: "#e2542c"}
 _INK = "#24292f"
 _BAR = 0.27
 
@@ -35,15 +37,13 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     axes = figure.subplots()
     axes.axvline(100, color=_INK, linewidth=0.7, linestyle=":", zorder=0)
     for slot, (name, colour) in enumerate(_COLOURS.items(), -1):
-        shares = {
-            row + slot * _BAR: 100 * share
-            for row, case in enumerate(cases)
-            if (share := ratio(case, COPY, name))
-        }
-        if shares:
-            bars = axes.barh(list(shares), list(shares.values()), _BAR, color=colour, label=name)
+        found = {row + slot * _BAR: _bar(case, name) for row, case in enumerate(cases)}
+        if drawn := {place: bar for place, bar in found.items() if bar}:
+            shares, labels = zip(*drawn.values(), strict=True)
+            bars = axes.barh(list(drawn), shares, _BAR, color=colour, label=name)
             backing = {"facecolor": "white", "edgecolor": "none", "pad": 0}
-            axes.bar_label(bars, fmt="%.0f", padding=3, fontsize=7, color=_INK, bbox=backing)
+            axes.bar_label(bars, labels, padding=3, fontsize=7, color=_INK, bbox=backing)
+    axes.margins(x=0.18)
     axes.set_yticks(range(len(cases)), [case["headline"] for case in cases], fontsize=9)
     axes.set_ylim(len(cases) - 0.45, -0.55)
     axes.tick_params(left=False, labelcolor=_INK)
@@ -54,3 +54,11 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     # Fixed identifiers and no date: the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "torchops"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None, dpi=150)
+
+
+def _bar(case: Record, name: str) -> tuple[float, str] | None:
+    """Its length and its label."""
+    contender = next((peer for _, peer, _ in races([case])), name) if name == _BEST else name
+    if not (share := ratio(case, COPY, contender)):
+        return None
+    return 100 * share, f"{100 * share:.0f}" + f" {contender}" * (name == _BEST)

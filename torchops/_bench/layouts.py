@@ -54,7 +54,9 @@ def cases(config: Config) -> Iterator[Case]:
 
     count = config.elements
     rows = 2 ** ((count.bit_length() - 1) // 2)
-    transposes = [("odd transpose", (rows - 1, count // rows + 1))]
+    transposes: list[tuple[str, tuple[int, ...]]] = [
+        ("odd transpose", (rows - 1, count // rows + 1))
+    ]
     transposes += (("small transposes", (count // (a * b), a, b)) for a, b in ((7, 7), (24, 13)))
     for pair in _PAIRS:
         for label, shape in transposes:

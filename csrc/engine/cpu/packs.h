@@ -21,6 +21,13 @@ TORCHOPS_HOST void prefetch(const void* at) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(at) + Ahead + line));
 }
 
+// The same for any run of bytes; with `Far`, only as far as the L2 cache.
+template <bool Far = false>
+TORCHOPS_HOST void ask_for(u64 address, i64 bytes) {
+  for (i64 line = 0; line < bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Far ? 2 : 3);
+}
+
 struct Cursor {
   static constexpr int lanes = kLanes;
 

@@ -75,7 +75,7 @@ inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
     if (task.operand[k].role == Role::output && !is_aligned) traffic.streams = false;
   }
   const i64 packs = (last - first) / kLanes, rest = (last - first) % kLanes;
-  traffic.prefetches |= last - first >= KNOB(kPrefetchFrom);
+  traffic.prefetches |= last - first >= kPrefetchFrom;
   if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
   if (traffic.streams) Isa::finish_streaming();
   if (rest > 0) run_partial_pack(task, data, last - rest, rest);

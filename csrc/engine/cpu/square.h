@@ -77,11 +77,8 @@ void transpose_elements(const Transposition t) {
     for (i64 next = 0; next < t.columns; next += side) {
       const i64 c = lesser(next, t.columns - side);
       const char* from = t.from + c * t.step;
-      for (int e = 0; e < side; ++e) {
-        for (i64 byte = 0; byte < t.rows * size; byte += 64)
-          prefetch<1, 0>(
-              reinterpret_cast<const void*>(u64(from) + (e + kColumnsAhead) * t.step + byte));
-      }
+      for (int e = 0; e < side; ++e)
+        ask_for(u64(from) + (e + kColumnsAhead) * t.step, t.rows * size);
       for (i64 below = 0; below < t.rows; below += height) {
         const i64 r = lesser(below, t.rows - height);
         transpose_squares<T, Bytes>(from + r * size, t.step, t.to + r * t.pitch + c * size,

@@ -12,6 +12,7 @@ inline namespace TORCHOPS_ISA {
 struct Block {
   u64 address;
   i64 columns, rows;
+  i64 pitch;  // elements from row to row in the buffer
 
   bool operator==(const Block& other) const {
     return address == other.address && columns == other.columns && rows == other.rows;
@@ -25,7 +26,7 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
   T* __restrict memory = reinterpret_cast<T*>(block.address);
   constexpr i64 size = sizeof(T);
   const i64 across = x.stride[0] / size, down = x.stride[1] / size;
-  const i64 columns = block.columns, rows = block.rows;
+  const i64 columns = block.columns, rows = block.rows, pitch = block.pitch;
   const auto move = [&](i64 in_buffer, i64 in_memory) {
     if constexpr (Gather) buffer[in_buffer] = memory[in_memory];
     else memory[in_memory] = buffer[in_buffer];
@@ -33,12 +34,13 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
   const auto by_rows = [&](auto step) {
     for (i64 r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
-      for (i64 c = 0; c < columns; ++c) move(r * columns + c, r * down + c * step);
+      for (i64 c = 0; c < columns; ++c) move(r * pitch + c, r * down + c * step);
     }
   };
   if (listed) {
-    for (i64 r = 0; r < rows; ++r, buffer += columns) {
+    for (i64 r = 0; r < rows; ++r, buffer += pitch) {
       const u64 row = block.address + r * x.stride[1];
+      if (x.stride[1] <= 2 * size * columns) ask_for(row + kLoadAhead, x.stride[1]);
 #pragma GCC unroll 4
       for (i64 c = 0; c < columns; ++c) {
         T& element = *reinterpret_cast<T*>(row + listed[c]);
@@ -48,17 +50,17 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
     }
   } else if (down == 1 && across > 1 && rows > 1) {
     char *in_memory = reinterpret_cast<char*>(memory), *in_buffer = reinterpret_cast<char*>(buffer);
-    transpose(On<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, columns * size,
+    transpose(On<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, pitch * size,
                                                 rows, columns, size}
-                                : Transposition{in_buffer, columns * size, in_memory, x.stride[0],
+                                : Transposition{in_buffer, pitch * size, in_memory, x.stride[0],
                                                 columns, rows, size});
   } else if (rows >= 8 && columns < 8) {
     for (i64 c = 0; c < columns; ++c) {
 #pragma GCC unroll 4
-      for (i64 r = 0; r < rows; ++r) move(r * columns + c, r * down + c * across);
+      for (i64 r = 0; r < rows; ++r) move(r * pitch + c, r * down + c * across);
     }
   } else if (across == 0 && Gather) {
-    for (i64 r = 0; r < rows; ++r, buffer += columns) {
+    for (i64 r = 0; r < rows; ++r, buffer += pitch) {
       const T value = memory[r * down];
       for (i64 c = 0; c < columns; ++c) buffer[c] = value;
     }
@@ -82,9 +84,9 @@ void transfer(const Operand& x, const i64* listed, const Block& block, char* buf
 
 inline void count_positions(const Operand& x, const i64* listed, const Block& block, u64* buffer) {
   const i64 step = x.stride[0], columns = block.columns;
-  for (i64 r = 0; r < block.rows; ++r) {
+  for (i64 r = 0; r < block.rows; ++r, buffer += block.pitch) {
     const u64 first = block.address + r * x.stride[1];
-    for (i64 c = 0; c < columns; ++c) *buffer++ = first + (listed ? listed[c] : c * step);
+    for (i64 c = 0; c < columns; ++c) buffer[c] = first + (listed ? listed[c] : c * step);
   }
 }
 

@@ -4,13 +4,6 @@
 #pragma once
 
 #include "../../numeric/base.h"
-extern "C" char* getenv(const char*) noexcept;
-extern "C" long long atoll(const char*) noexcept;
-#define KNOB(x)                                                    \
-  ([] {                                                            \
-    static const long long v = getenv(#x) ? atoll(getenv(#x)) : x; \
-    return v;                                                      \
-  }())
 
 namespace torchops::detail::cpu {
 
@@ -22,9 +15,10 @@ constexpr int kMostLanes = 64;
 // A cast of x[::2]: 512 elements +50 to 70%, 8192 +14 to 18% (but -10 to -16% for a transpose).
 constexpr i64 kBlock = 2048;
 
-// Such a block in a transpose: its elements, and the bytes that it takes of each column.
+// Such a block in a transpose: its elements, and the bytes that it takes of each column. On a Xeon
+// (Sapphire Rapids): 256 bytes +9%; four times the elements +13%. A Zen 3 gains 9% by 256 bytes.
 constexpr i64 kTileElements = 8192;
-constexpr i64 kTileColumnBytes = 256;
+constexpr i64 kTileColumnBytes = 128;
 
 // Two dimensions with fewer elements than this do not make a block alone.
 constexpr i64 kSmallPlane = 200;
@@ -33,7 +27,7 @@ constexpr i64 kSmallPlane = 200;
 constexpr i64 kStagedPacks = 8;
 
 // How many columns on a transpose asks for memory. Each is on a page of its own.
-// 0 and 4 are within the noise.
+// On the Xeon and the Zen 3: 0 +7 to 18%; 4 and 64 are within the noise.
 constexpr i64 kColumnsAhead = 16;
 
 // Elements of cost 1 that pay for waking a thread.

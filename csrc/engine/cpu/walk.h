@@ -18,7 +18,7 @@ class Blocks {
   explicit Blocks(const Loop& given) : loop_(given) {
     while (loop_.rank < 2) loop_.add_dim(1);
     int transposed = loop_.transposed_dim();
-    if (loop_.rank > 2 && loop_.size[0] * loop_.size[transposed ? transposed : 1] < kSmallPlane) {
+    if (loop_.rank > 2 && is_small_plane(transposed ? transposed : 1)) {
       fold();
       transposed = 0;
     }
@@ -29,14 +29,15 @@ class Blocks {
       columns_ = std::min(loop_.size[0], kBlock);
       rows_ = columns_ >= 512 ? 1 : std::min(loop_.size[1], kBlock / columns_);
     }
-    traffic_ = {transposed ? KNOB(kLoopOverhead) != 1 && loop_.elements() >= 2 * kPrefetchFrom
-                           : worth_prefetching(),
-                false, has_runs_of_positions()};
+    traffic_ = {false, false, has_runs_of_positions()};
     // A call of the kernel for each run is quicker than packing the runs together.
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       has_gaps_ |= is_adjacent(k) && x.stride[1] != 0 && x.stride[1] != columns_ * x.size;
     }
+    if (loop_.elements() < 2 * kPrefetchFrom) return;
+    asks_for_tiles_ = transposed && has_gaps_;
+    traffic_.prefetches = !asks_for_tiles_ && has_few_gaps();
   }
 
   void run(Kernel kernel, const void* functor, i64 grain) const {
@@ -73,15 +74,29 @@ class Blocks {
     loop_.rank -= dims - 1;
   }
 
-  void shape_tile() {
+  // The size of the widest operand that is adjacent along `d`, rather than along dimension 0.
+  int transposed_size(int d) const {
     int size = 1;
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
-      if (x.in_memory() && x.stride[0] > x.size && x.stride[1] == x.size)
+      if (x.in_memory() && x.stride[0] > x.size && x.stride[d] == x.size)
         size = std::max(size, x.size);
     }
-    const i64 elements = KNOB(kTileElements);
-    rows_ = std::min(loop_.size[1], KNOB(kTileColumnBytes) / size);
+    return size;
+  }
+
+  // Whether dimensions 0 and `d` are too short to pay for a block, or for square.h's registers.
+  bool is_small_plane(int d) const {
+    const i64 elements = loop_.size[0] * loop_.size[d],
+              side = std::min(loop_.size[0], loop_.size[d]);
+    const bool is_thin = loop_.transposed_dim() && side > 4 && side * transposed_size(d) < 16;
+    return elements < (is_thin ? kBlock : kSmallPlane);
+  }
+
+  void shape_tile() {
+    const int size = transposed_size(1);
+    const i64 elements = kTileElements;
+    rows_ = std::min(loop_.size[1], kTileColumnBytes / size);
     if (loop_.size[1] <= 2 * rows_ && loop_.size[1] * kLanes <= elements) rows_ = loop_.size[1];
     columns_ = std::min(loop_.size[0], std::max<i64>(elements / rows_ / kLanes, 1) * kLanes);
     if (columns_ == loop_.size[0])
@@ -99,13 +114,13 @@ class Blocks {
   }
 
   // Lines ahead must mostly be wanted: so runs are long, or the gaps no longer than they.
-  bool worth_prefetching() const {
+  bool has_few_gaps() const {
     for (int k = 0; k < loop_.count; ++k) {
       const Operand& x = loop_.operand[k];
       const i64 run = loop_.size[0] * x.size;
       if (is_adjacent(k) && run < 2 * kLoadAhead && x.stride[1] > 2 * run) return false;
     }
-    return loop_.elements() >= 2 * kPrefetchFrom;
+    return true;
   }
 
   // Whether the positions in a block simply count up.
@@ -119,16 +134,29 @@ class Blocks {
     return true;
   }
 
+  // For one row of a tile, whose columns begin at `left`: the same row of the next tile.
+  void ask_for_next_tile(char* const* data, i64 left) const {
+    const bool is_last = left + columns_ >= loop_.size[0];
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      const i64 on = is_last ? rows_ * x.stride[1] - left * x.size : columns_ * x.size;
+      if (x.in_memory() && is_adjacent(k))
+        ask_for<true>(reinterpret_cast<u64>(data[k]) + on, columns_ * x.size);
+    }
+  }
+
   void run_blocks(const Task& task, i64 begin, i64 end) const {
     const Loop& loop = loop_;
-    // Buffers are a line apart, to spread the cache's sets.
+    // Buffers, and rows that the kernel takes one by one, are a line apart, to spread the cache's
+    // sets.
     i64 start[kMaxOperands + 1];
     start[0] = 0;
     for (int k = 0; k < loop.count; ++k)
-      start[k + 1] = start[k] + round_up<i64>(columns_ * rows_ * task.operand[k].width, 64) + 64;
+      start[k + 1] = start[k] + round_up<i64>(columns_ * rows_ * task.operand[k].width, 64) +
+                     64 * (has_gaps_ ? rows_ : 1);
     const std::unique_ptr<char[]> storage(new char[start[loop.count] + 64]);
     char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
-    std::vector<Block> held(loop.count, Block{0, 0, 0});
+    std::vector<Block> held(loop.count, Block{});
     char* data[kMaxOperands];
     i64 down[kMaxOperands], extent[kMaxRank], index[kMaxRank];
     for (i64 d = 0, rest = begin; d < loop.rank; ++d) {
@@ -139,7 +167,7 @@ class Blocks {
     }
     for (i64 at = begin; at < end; ++at) {
       Block block{0, std::min(columns_, loop.size[0] - index[0]),
-                  std::min(rows_, loop.size[1] - index[1])};
+                  std::min(rows_, loop.size[1] - index[1]), 0};
       const bool by_runs = has_gaps_ && block.columns % kLanes == 0;
       for (int k = 0; k < loop.count; ++k) {
         const Operand& x = loop.operand[k];
@@ -148,7 +176,9 @@ class Blocks {
         const bool is_one_run = block.rows == 1 || x.stride[1] == block.columns * x.size;
         const bool direct =
             x.role == Role::immediate || (is_adjacent(k) && (by_runs || is_one_run));
-        down[k] = direct ? x.stride[1] : block.columns * task.operand[k].width;
+        const int width = task.operand[k].width;
+        block.pitch = block.columns + (by_runs && !direct ? 64 / width : 0);
+        down[k] = direct ? x.stride[1] : block.pitch * width;
         data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + start[k];
         if (direct || held[k] == block) continue;  // a broadcast operand is often there already
         held[k] = block;
@@ -158,6 +188,7 @@ class Blocks {
       }
       if (!by_runs) run_span(task, data, 0, block.columns * block.rows);
       for (i64 r = 0; by_runs && r < block.rows; ++r) {
+        if (asks_for_tiles_) ask_for_next_tile(data, index[0]);
         task.kernel(task.functor, data, block.columns / kLanes, traffic_);
         for (int k = 0; k < loop.count; ++k)
           data[k] = reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + down[k]);
@@ -175,7 +206,7 @@ class Blocks {
   std::vector<std::vector<i64>> lists_;
   i64 columns_, rows_;
   Traffic traffic_;
-  bool has_gaps_ = false;
+  bool has_gaps_ = false, asks_for_tiles_ = false;
 };
 
 inline bool worth_streaming(const Loop& loop) {
@@ -186,7 +217,7 @@ inline bool worth_streaming(const Loop& loop) {
     // An output that is also an input has been read anyway.
     if (x.role == Role::input && x.address == loop.operand[0].address) return false;
   }
-  return loop.operand[0].role == Role::output && bytes > KNOB(kStreamAbove);
+  return loop.operand[0].role == Role::output && bytes > kStreamAbove;
 }
 
 // A loop whose operands are each one run.
@@ -210,7 +241,7 @@ struct Flat {
 
 template <class Set>
 void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost) {
-  const i64 grain = std::max<i64>(KNOB(kGrain) / cost, kBlock);
+  const i64 grain = std::max<i64>(kGrain / cost, kBlock);
   if (!loop.is_flat()) return Blocks(loop).run(kernel, functor, std::min(grain, kGrain));
   Flat flat(kernel, functor, loop);
   const i64 blocks = ceil_div(flat.count, kBlock);

@@ -24,8 +24,7 @@ class BoxPlan {
     BoxPlan plan(launch, loop, *in);
     plan.grow();
     plan.add_halo();
-    if (plan.output_run_ < knob("LEAST", kLeastBoxRun) || plan.shared_bytes_ > kMaxSharedBytes)
-      return false;
+    if (plan.output_run_ < kLeastBoxRun || plan.shared_bytes_ > kMaxSharedBytes) return false;
     plan.finish();
     return true;
   }
@@ -55,9 +54,9 @@ class BoxPlan {
     if (is_stepped(loop, x)) return x.size < kWideElement && loop.size[0] < kShortRow;
     if (x.stride[0] != x.size) return true;
     // Its rows are short, and do not follow each other as the output's do.
-    const bool is_short = loop.size[0] * x.size < knob("SHORT", kShortRunBytes) ||
-                          (loop.size[0] % lanes != 0 &&
-                           loop.size[0] < knob("RAGGED", kShortRaggedRow) / x.size / x.size);
+    const bool is_ragged_bytes = x.size == 1 && loop.size[0] % lanes != 0;
+    const bool is_short =
+        loop.size[0] * x.size < (is_ragged_bytes ? kRaggedRunBytes : kShortRunBytes);
     return loop.rank > 1 && is_short && x.stride[1] != loop.size[0] * x.size;
   }
 
@@ -97,8 +96,9 @@ class BoxPlan {
       const i64 out_bytes = reach(out_order_) * loop_.operand[0].size;
       const i64 in_bytes = reach(in_order_) * in_.size;
       if (out_order_.growing == loop_.rank) break;
-      const bool inward =
-          !may_grow[0] || (may_grow[1] && in_bytes * knob("WEIGHT", kBoxOutputWeight) < out_bytes);
+      const bool input_is_short = in_bytes * kBoxOutputWeight < out_bytes ||
+                                  (in_bytes < kShortRunBytes && out_bytes >= kShortRunBytes);
+      const bool inward = !may_grow[0] || (may_grow[1] && input_is_short);
       const Order& order = inward ? in_order_ : out_order_;
       const int d = order.dim[order.growing];
       const i64 before = extent_[d];
@@ -117,10 +117,10 @@ class BoxPlan {
   // A sector that two blocks write in parts costs far more than reading a few elements twice.
   void add_halo() {
     const Operand& out = loop_.operand[0];
-    const i64 alignment = std::max<i64>(launch_.lanes, knob("ALIGN", kSeamBytes) / out.size);
+    const i64 alignment = std::max<i64>(launch_.lanes, kSeamBytes / out.size);
     const i64 halo = ceil_div(alignment - 1, period_);
     const int d = out_within_ - 1;
-    if (is_whole(d) || halo * knob("HALO", kStepsForHalo) > extent_[d] ||
+    if (is_whole(d) || halo * kStepsForHalo > extent_[d] ||
         is_aligned(out, out_order_, out_within_, alignment * out.size))
       return;
     halo_dim_ = d, halo_ = halo, alignment_ = alignment;
@@ -149,7 +149,7 @@ class BoxPlan {
       if (boxing_.region[k]) end += round_up<i64>(last_offset_, 16) + 32;
     }
     shared_bytes_ = spread(end);
-    return elements <= knob("ELEMENTS", kBoxElements) && shared_bytes_ <= knob("BYTES", kBoxBytes);
+    return elements <= kBoxElements && shared_bytes_ <= kBoxBytes;
   }
 
   // A run goes on for as long as every operand that is not staged moves along it in equal steps.

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <cstring>
 
 #include "../loop.h"
@@ -12,11 +11,6 @@
 #include "staging.cuh"
 
 namespace torchops::detail::cuda {
-
-inline i64 knob(const char* name, i64 usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoll(v) : usual;
-}
 
 enum class Walk : u8 { flat, strided, tiled, boxed };
 

@@ -47,8 +47,6 @@ void plan_launches(const Loop& loop, int lanes, Walks walks, Emit&& emit) {
     if (loop.size[0] % lanes != 0) return split(0, loop.size[0] / lanes * lanes);
   }
   Launch launch(lanes);
-  if (knob("NOBOX", 0)) walks.boxed = false;
-  if (knob("NOTILE", 0)) walks.tiled = false;
   if (walks.tiled && loop.rank > 1 && (loop.size[0] < kShortRow || loop.transposed_dim())) {
     Loop tiled(loop);
     if (orient_for_tiles(tiled) && plan_tiles(launch, tiled, lanes)) {

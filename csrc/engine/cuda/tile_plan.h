@@ -82,22 +82,16 @@ inline bool plan_tiles(Launch& launch, const Loop& loop, int lanes) {
 // Whether the tiles are well filled, and move in whole 16 bytes. Boxes beat those that are not.
 inline bool are_good_tiles(const Launch& launch, const Loop& loop) {
   const Tiling<kMaxOperands>& tiling = launch.tiling;
-  if (std::min(tiling.width, tiling.columns) * tiling.height.divisor < knob("FULL", kFullTile))
-    return false;
+  if (std::min(tiling.width, tiling.columns) * tiling.height.divisor < kFullTile) return false;
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
     const bool is_staged = tiling.operand[k].pitch != 0;
-    if (!is_staged && x.role == Role::input && x.stride[0] > x.size && x.stride[1] != 0)
-      return false;
+    const bool is_scattered = !is_staged && x.role == Role::input && x.stride[0] > x.size;
+    if (is_scattered && x.stride[1] != 0) return false;
     if (is_staged ? tiling.operand[k].gap == 0 : !x.in_memory() || x.stride[0] != x.size) continue;
     u64 bits = x.address | loop.size[is_staged] * x.size;
     for (int d = 0; d < loop.rank; ++d) bits |= d == is_staged ? 0 : x.stride[d];
-    if (bits % (is_staged ? 16
-                : x.role == Role::output && knob("SECTOR", 0)
-                    ? 32
-                    : std::min(16, launch.lanes * x.size)) !=
-        0)
-      return false;
+    if (bits % (is_staged ? 16 : std::min(16, launch.lanes * x.size)) != 0) return false;
   }
   return true;
 }

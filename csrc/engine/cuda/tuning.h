@@ -33,35 +33,47 @@ constexpr i64 kTileBytes = 20 << 10;
 constexpr i64 kTileRows = 64;
 
 // Two dimensions with fewer elements than this are not tiled.
-// 7x7 transposes in tiles: +643%. The bound is low: 24x24 ones without tiles, -48%.
+// 7x7 transposes in tiles, against the strided walk: +643%.
 constexpr i64 kTileFrom = 256;
 
 // Along a dimension shorter than this, such as the 3 channels of an image, packs do not lie.
 // Images to NHWC with packs along the channels: +1128%.
 constexpr i64 kShortRow = 16;
 
-// Tiles of fewer elements give way to boxes.
+// The walk over boxes. The figures are shares of a copy's bandwidth (`python -m torchops bench
+// layouts`); the sweep's is the geometric mean of its random views, which is 70%.
+
+// Tiles of fewer elements give way to boxes. Transposes of 24x13: 96% in boxes, 22% in tiles.
 constexpr i64 kFullTile = 4096;
 
-// A box holds at most these elements and bytes of shared memory.
+// A box holds at most these elements and bytes of shared memory, before its halo.
+// Transposes of 24x13 bytes: 88%; with 8192 elements, 75%. The sweep: 67% with half the bytes.
 constexpr i64 kBoxElements = 16384;
 constexpr i64 kBoxBytes = 26 << 10;
 
 // How many times as long as an input's runs a box makes those of the output, in bytes.
+// 15 dimensions reversed: 44%; with 1, 23%. An odd transpose of float32: 84%; with 4, 78%.
 constexpr i64 kBoxOutputWeight = 2;
+
+// Boxes meet at multiples of this in the output, if their halo then adds a half at most.
+// An odd transpose of uint8 to float16: 84%; with 16 bytes, 70%; without a halo, 51%.
+constexpr i64 kSeamBytes = 32;
+constexpr i64 kStepsForHalo = 2;
 
 // Elements in a run of the output: that a box needs, and past which it lists no more dimensions.
 constexpr i64 kLeastBoxRun = 16;
 constexpr i64 kLongBoxRun = 512;
 
-// An input is staged in boxes from so many elements on; if it is adjacent, up to such rows.
+// An input is staged in boxes from so many elements on.
 constexpr i64 kLeastBoxed = 1 << 14;
-constexpr i64 kShortRunBytes = 128;
 
-constexpr i64 kShortRaggedRow = 512;
+// If it is adjacent, its rows must be shorter than this; or than that, for bytes in ragged rows.
+// Crops of 224 bytes: 92%, and 88% in boxes. Of 299 bytes: 68%, and 82% in boxes.
+constexpr i64 kShortRunBytes = 128;
+constexpr i64 kRaggedRunBytes = 512;
+
+// Elements of this size are never staged for their gaps alone. 3 floats of 13: 32%, staged 28%.
 constexpr i64 kWideElement = 4;
-constexpr i64 kSeamBytes = 32;
-constexpr i64 kStepsForHalo = 3;
 
 // Packs that a thread of a batch handles, to spread the cost of finding its loop.
 // 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.

@@ -132,8 +132,8 @@ class Writer:
         if primitive.library:
             arity = 1 if op == "gate" else primitive.arity
             self.calls[CFunction(primitive.library, dtype, arity)] = None
-        divisor = self.program.nodes[at].args[-1]
-        if (op, dtype, self.launch.domains[divisor]) == ("div", torch.float32, Domain.SCALAR):
+        domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
+        if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
         kind = _type(dtype)
         source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")

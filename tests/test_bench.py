@@ -75,7 +75,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         return
     names = [case.name for case in harness.cases_of(suite, Config(torch.device(kind)))]
     assert 0 < len(names) == len(set(names))
-    assert suite != "pairs" or len(names) == 289
+    assert suite != "pairs" or len(names) == 289 * (3 if kind == "cpu" else 1)
 
 
 @pytest.mark.parametrize(

@@ -72,9 +72,15 @@ def test_header_on_cuda(tmp_path):
 
 
 def test_kernels_under_sanitizers(tmp_path):
-    parts = ("engine", "cast", "shuffle", "isa")
-    cpu = [p for part in parts for p in (recipe.SOURCES / part).rglob("*.cpp")]
-    flags = [*recipe.CPU_FLAGS, *SANITIZE, "-iquote", recipe.SOURCES]
+    sets = ["portable", "avx2", "avx512"]
+    sets = sets[: sets.index(native.instruction_set()) + 1]
+    cpu = [
+        p for part in ("engine", "cast", "shuffle") for p in (recipe.SOURCES / part).rglob("*.cpp")
+    ]
+    cpu += [recipe.SOURCES / "isa" / f"{name}.cpp" for name in sets]
+    # A set that the processor lacks is not compiled, and never called.
+    linking = ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
+    flags = [*recipe.CPU_FLAGS, *SANITIZE, *linking, "-iquote", recipe.SOURCES]
     run(
         *tools.cxx_compiler("to test"),
         *flags,
@@ -83,8 +89,7 @@ def test_kernels_under_sanitizers(tmp_path):
         "-o",
         tmp_path / "test",
     )
-    sets = ["portable", "avx2", "avx512"]
-    for setting in sets[: sets.index(native.instruction_set()) + 1]:
+    for setting in sets:
         report = run(tmp_path / "test", TORCHOPS_CPU=setting)
         assert report.startswith(setting)
         for path in (

@@ -20,7 +20,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # What may differ between devices in the last digits.
 LIBRARY_CALLS = """
     power hypot exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh
-    asinh acosh atanh erf erfc sigmoid
+    asinh acosh atanh erf erfc sigmoid gate
 """.split()
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

@@ -87,12 +87,12 @@ TORCHOPS_HOST V in_order(V v) {
 #define TORCHOPS_AT(j) (j) / words % groups * 4 + (j) / words / groups* words + (j) % words
 #define TORCHOPS_FOUR(j) TORCHOPS_AT(j), TORCHOPS_AT(j + 1), TORCHOPS_AT(j + 2), TORCHOPS_AT(j + 3)
   if constexpr (groups == 2) {
-    const Vec<i32, 32> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4)};
+    const Vec<i32, sizeof(V)> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4)};
     if constexpr (Ways == 2) TORCHOPS_X86("vpermq $0xd8,", v, v);
     else asm("vpermd %1, %2, %0" : "=v"(v) : "v"(v), "v"(order));
   } else if constexpr (groups == 4) {
-    const Vec<i32, 64> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4), TORCHOPS_FOUR(8),
-                             TORCHOPS_FOUR(12)};
+    const Vec<i32, sizeof(V)> order{TORCHOPS_FOUR(0), TORCHOPS_FOUR(4), TORCHOPS_FOUR(8),
+                                    TORCHOPS_FOUR(12)};
     asm("vpermd %1, %2, %0" : "=v"(v) : "v"(v), "v"(order));
   }
 #undef TORCHOPS_FOUR

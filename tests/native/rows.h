@@ -5,15 +5,22 @@
 
 #include "engine/cpu/row.h"
 #include "engine/cpu/run.h"
+#include "engine/cpu/square.h"
 #include "engine/cuda/partial_sums.cuh"
 #include "engine/cuda/row_plan.h"
 #include "engine/cuda/rows.cuh"
 #include "numeric/functions.h"
 #include "teams.h"
 
-void cpu::parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
-  for (i64 begin = 0; begin < count; begin += grain) body(begin, std::min(begin + grain, count));
+void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
+  for (i64 begin = 0; begin < count; begin += grain)
+    part(begin, std::min(begin + grain, count), context);
 }
+
+// Whichever set a panel picks, it gets this file's code.
+template void cpu::transpose(cpu::On<isa::portable>, const cpu::Transposition&);
+template void cpu::transpose(cpu::On<isa::avx2>, const cpu::Transposition&);
+template void cpu::transpose(cpu::On<isa::avx512>, const cpu::Transposition&);
 
 inline f32 c_exp(f32 a) { return std::exp(a); }
 inline f32 c_sqrt(f32 a) { return std::sqrt(a); }

@@ -85,6 +85,17 @@ def test_gradcheck_through_the_operator(fn, shapes, device):
     assert torch.autograd.gradgradcheck(call, args, check_fwd_over_rev=True)
 
 
+@pytest.mark.parametrize("fn", [F.silu, lambda x: F.gelu(x, approximate="tanh")])
+def test_gates_keep_the_digits_of_their_second_derivative(fn, device):
+    def second_derivative(call, x):
+        (slope,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)[0]
+
+    x = torch.linspace(-12, 12, 10001, device=device, requires_grad=True)
+    got = second_derivative(lambda x: transform(fn, x), x)
+    assert_close(got, second_derivative(fn, x.double()).float(), rtol=0, atol=2e-6)
+
+
 def test_opcheck(device):
     args = leaves(device, (4, 3), (3,))
     program = tracing.record(pair, tuple(args), {})[0].program

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import oracle
 import pytest
 import torch
@@ -93,3 +94,35 @@ def test_mish_far_from_zero(device):
     x = torch.cat([torch.linspace(-80, 100, 4001), torch.tensor([1e30, math.inf, math.nan])])
     got = torchops.transform(F.mish, x.to(device)).cpu()
     torch.testing.assert_close(got, F.mish(x.double()).float(), rtol=1e-6, atol=0, equal_nan=True)
+
+
+@dtypes
+@pytest.mark.parametrize("number", [2.5, -7, 1, math.inf, math.nan])
+def test_a_number_on_either_side_of_a_power(number, dtype, device):
+    x = arguments(dtype) + 0  # C lets 1 to the power of a signalling NaN be NaN
+    same = torch.full_like(x, number)
+    pairs = torchops.transform(lambda a, b: (a**b, b**a), x.to(device), same[0].to(device))
+    assert_near(pairs[0], exact("pow", x, same), "pow", x, same)
+    assert_near(pairs[1], exact("pow", same, x), "pow", same, x)
+
+
+def test_whole_powers_are_exact():
+    base, exponent = torch.cartesian_prod(torch.arange(-11.0, 12), torch.arange(0.0, 7)).unbind(1)
+    got = torchops.transform(torch.pow, base.clone(), exponent.clone())
+    assert got.tolist() == (base.long() ** exponent.long()).tolist()
+
+
+@dtypes
+def test_fmod_is_exact(dtype, device):
+    x, y = arguments(dtype), arguments(dtype)
+    x, y = torch.cat([x, x, y * 8, x]), torch.cat([y, x, y, torch.zeros_like(y)])
+    with numpy.errstate(invalid="ignore"):
+        wanted = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
+    oracle.assert_same(torchops.transform(torch.fmod, x.to(device), y.to(device)), wanted, x)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=oracle.name)
+def test_a_comparison_as_a_number(dtype, device):
+    x = torch.randn(999)
+    got = torchops.transform(lambda a: (a > 0).to(dtype), x.to(device))
+    oracle.assert_same(got, torchops.cast(x > 0, dtype))

@@ -9,6 +9,7 @@
 
 #include "c_library.h"
 #include "cpu_exp.h"
+#include "cpu_wide.h"
 
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
@@ -104,7 +105,7 @@ TORCHOPS_MATH c_acosh(T x) {
 }
 
 TORCHOPS_HOST f64 c_erf(f64 x) { return libc::erf(x); }
-TORCHOPS_MATH c_fmod(T a, T b) { return libc::fmod(a, b); }
+TORCHOPS_HOST f64 c_fmod(f64 a, f64 b) { return libc::fmod(a, b); }
 
 // Where one side is inf, only the signs count, and whether the other is too.
 TORCHOPS_MATH c_atan2(T a, T b) {
@@ -124,10 +125,10 @@ TORCHOPS_MATH c_hypot(T a, T b) {
 // Of a base that is not negative. In float64, neither step leaves its range or loses a digit.
 TORCHOPS_HOST f32 power_of_size(f32 size, f32 b) {
   const bool is_plain = (size > 0) & (size < kInf<f32>);
-  const f64 log = libc::log(f64(is_plain ? size : 1));
+  const f64 log = rough_log(size);
   const f32 rough = b * (is_plain ? f32(log) : beyond_log(size, 0.0f));
   const bool is_finite = magnitude(rough) < 110;
-  const f32 y = f32(libc::exp(f64(unless(!is_finite, b)) * log));
+  const f32 y = f32(rough_exp(f64(b) * log));
   return is_finite ? y : unless(rough < 0, rough * kInf<f32>);
 }
 

@@ -40,6 +40,9 @@ _MATH: dict[str, Function] = {
     "softplus(u) + v": lambda u, v: F.softplus(u) + v,
     "gelu(u) + v": lambda u, v: F.gelu(u) + v,
     "|u| ** v": lambda u, v: u.abs() ** v,
+    "|u| ** 2.5 + v": lambda u, v: u.abs() ** 2.5 + v,
+    "fmod(v, u)": lambda u, v: v.fmod(u),
+    "(u > 0) * v": lambda u, v: (u > 0) * v,
     # From -87 down, this multiplies subnormals, which is slow in Intel's hardware.
     "exp(u) * v": lambda u, v: u.exp() * v,
 }

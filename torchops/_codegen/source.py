@@ -115,7 +115,7 @@ class Writer:
         if x.unconverted and is_plain_widening:
             narrow = STORED_AS[x.dtype]
             return self._define(at, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
-        value = f"u8({x.name})" if x.dtype == torch.bool else x.name
+        value = _as_number(x.name, dtype) if x.dtype == torch.bool else x.name
         value = f"saturate<{kind}>({value})" if saturate else value
         is_noisy = noise and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
         noisy = (value, noise.name) if noise and is_noisy else None
@@ -135,6 +135,11 @@ class Writer:
         domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
         if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
+        if op == "power" and self._in_packs and domains.count(Domain.ELEMENT) == 1:
+            # g++ does not vectorise the choices on an operand that all lanes share.
+            k = 1 - domains.index(Domain.ELEMENT)
+            self.before_lanes[at] = f"const auto p{at} = repeat<N>({operands[k].name});"
+            operands = [Variable(f"p{at}[e]", dtype) if i == k else operands[i] for i in (0, 1)]
         kind = _type(dtype)
         source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")
         return self._define(at, source.format(*(x.name for x in operands)))
@@ -277,6 +282,13 @@ def step(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
 
 def _type(dtype: torch.dtype) -> str:
     return "bool" if dtype == torch.bool else STORED_AS[dtype]
+
+
+def _as_number(flag: str, dtype: torch.dtype) -> str:
+    """0 or 1, to convert to `dtype`. g++ has no vector conversion from a bool to a float."""
+    if not dtype.is_floating_point:
+        return f"u8({flag})"
+    return f"unless(!{flag}, {'f64' if dtype == torch.float64 else 'f32'}(1))"
 
 
 def _loaded(dtype: torch.dtype, bits: str) -> str:

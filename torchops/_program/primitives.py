@@ -80,6 +80,12 @@ def _pow(g: Any, y: Any, a: Any, b: Any) -> Any:
     )
 
 
+def _gate(g: Any, y: Any, x: Any, a: Any) -> Any:
+    """1 - sigmoid cancels. silu, like torch's, can bear that; a steeper gate would magnify it."""
+    rest = 1 - a.sigmoid() if x.index == a.index else (-a).sigmoid()
+    return g * a.sigmoid(), g * x * rest * a.sigmoid()
+
+
 def _atan2(g: Any, y: Any, a: Any, b: Any) -> Any:
     norm = a * a + b * b
     share = norm.eq(0).where(0, g / norm)
@@ -173,12 +179,7 @@ PRIMITIVES: dict[str, Primitive] = {
         "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
     ),
     # The first operand times the sigmoid of the second.
-    "gate": Primitive(
-        "share_of({0}, T(1) + c_exp(-{1}))",
-        lambda g, y, x, a: (g * a.sigmoid(), g * x * (1 - a.sigmoid()) * a.sigmoid()),
-        2,
-        library="exp",
-    ),
+    "gate": Primitive("share_of({0}, T(1) + c_exp(-{1}))", _gate, 2, library="exp"),
     # These leave the value alone. Derivatives stop at the first, and are errors at the next two.
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),

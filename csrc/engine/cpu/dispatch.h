@@ -38,8 +38,8 @@ inline int chosen_isa() {
       if (allowed == kIsaNames[set]) return set < widest ? set : widest;
     }
     if (allowed.empty()) return widest;
-    throw std::invalid_argument(
-        "TORCHOPS_CPU must be 'portable', 'avx2', 'avx512' or unset, got '" + allowed + "'");
+    throw std::runtime_error("TORCHOPS_CPU must be 'portable', 'avx2', 'avx512' or unset, got '" +
+                             allowed + "'");
   }();
   return chosen;
 }

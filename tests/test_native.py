@@ -71,14 +71,19 @@ def test_header_on_cuda(tmp_path):
     assert run(tmp_path / "test") == "ok\n"
 
 
-def test_kernels_under_sanitizers(tmp_path):
-    sets = ["portable", "avx2", "avx512"]
-    sets = sets[: sets.index(native.instruction_set()) + 1]
+def instruction_sets():
+    """Each takes minutes to compile, so the narrower ones are left to the stress tests."""
+    names = ["portable", "avx2", "avx512"]
+    *narrower, widest = names[: names.index(native.instruction_set()) + 1]
+    return [widest, *(pytest.param(name, marks=pytest.mark.stress) for name in narrower)]
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_kernels_under_sanitizers(isa, tmp_path):
     cpu = [
         p for part in ("engine", "cast", "shuffle") for p in (recipe.SOURCES / part).rglob("*.cpp")
     ]
-    cpu += [recipe.SOURCES / "isa" / f"{name}.cpp" for name in sets]
-    # A set that the processor lacks is not compiled, and never called.
+    # The other sets are not compiled, and never called.
     linking = ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
     flags = [*recipe.CPU_FLAGS, *SANITIZE, *linking, "-iquote", recipe.SOURCES]
     run(
@@ -86,28 +91,31 @@ def test_kernels_under_sanitizers(tmp_path):
         *flags,
         NATIVE / "kernels.cpp",
         *cpu,
+        recipe.SOURCES / "isa" / f"{isa}.cpp",
         "-o",
         tmp_path / "test",
     )
-    for setting in sets:
-        report = run(tmp_path / "test", TORCHOPS_CPU=setting)
-        assert report.startswith(setting)
-        for path in (
-            "flat",
-            "strided",
-            "staged input",
-            "staged output",
-            "boxes",
-            "noisy run",
-            "lean dense",
-            "lean slice",
-            "lean boxes",
-            "lean staged input",
-            "lean staged output",
-            "batch of runs",
-            "batch of nests",
-            "aligned planes",
-            "odd planes",
-            "rows",
-        ):
-            assert f"\n{path}: " in report
+    # The stack that g++ 13 fakes for that check does not align a local to 64 bytes.
+    report = run(
+        tmp_path / "test", TORCHOPS_CPU=isa, ASAN_OPTIONS="detect_stack_use_after_return=0"
+    )
+    assert report.startswith(isa)
+    for path in (
+        "flat",
+        "strided",
+        "staged input",
+        "staged output",
+        "boxes",
+        "noisy run",
+        "lean dense",
+        "lean slice",
+        "lean boxes",
+        "lean staged input",
+        "lean staged output",
+        "batch of runs",
+        "batch of nests",
+        "aligned planes",
+        "odd planes",
+        "rows",
+    ):
+        assert f"\n{path}: " in report

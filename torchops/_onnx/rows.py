@@ -114,10 +114,11 @@ class Rows:
             return Term(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), kind).to(node.dtype)
         if node.op == "fold":
             return _folded(x, *map(self.shape, node.layouts))
-        if node.op == "row_sum":
-            return _reduced("ReduceSum", x)
-
         rows = [*self.shape(node.layouts[0])[:-1], 1]
+        axis = len(rows) - 1  # on an empty tensor, ONNX Runtime 1.30 ignores a negative axis
+        if node.op == "row_sum":
+            return _reduced("ReduceSum", axis, x)
+
         if not isinstance(length, int) or length == 0:  # ONNX Runtime cannot take an empty row
             neutral = _expanded(x.like(_neutral(node)), rows)
             x = Term(op.Concat(x.value, neutral.value, axis=-1), kind)
@@ -125,7 +126,7 @@ class Rows:
             inside = (operands[1] >= 0) & (operands[1] < _term(length))
             index = _expanded(inside.where(operands[1], 0), rows)
             return inside.where(Term(op.GatherElements(x.value, index.value, axis=-1), kind), 0)
-        return _extreme("ReduceMax" if node.op == "row_max" else "ReduceMin", x)
+        return _extreme("ReduceMax" if node.op == "row_max" else "ReduceMin", axis, x)
 
 
 def _expanded(x: Term, shape: list[Size]) -> Term:
@@ -141,34 +142,34 @@ def _neutral(node: Node) -> float:
     return limits.max if node.op == "row_min" else limits.min
 
 
-def _along(name: str, x: Term) -> Term:
-    return Term(getattr(op, name)(x.value, sizes(-1), keepdims=1), x.dtype)
+def _along(name: str, axis: int, x: Term) -> Term:
+    return Term(getattr(op, name)(x.value, sizes(axis), keepdims=1), x.dtype)
 
 
-def _reduced(name: str, x: Term) -> Term:
+def _reduced(name: str, axis: int, x: Term) -> Term:
     if x.is_float:
-        return _along(name, x)
+        return _along(name, axis, x)
     # ONNX Runtime adds integers as floats, which is exact for these parts.
     wide, total = x.to(torch.int64), number(0, torch.int64)
     for shift in range(0, 8 * x.dtype.itemsize, 22):
         part = integers.shift_right(wide, wide.like(shift)) & 2**22 - 1
-        total += _along(name, part.to(torch.float64)).to(torch.int64) * 2**shift
+        total += _along(name, axis, part.to(torch.float64)).to(torch.int64) * 2**shift
     return total.to(x.dtype)
 
 
-def _extreme(name: str, x: Term) -> Term:
+def _extreme(name: str, axis: int, x: Term) -> Term:
     if x.is_float:  # ONNX does not say what becomes of NaN
-        has_nan = _along("ReduceMax", x.is_nan().to(torch.int32)) > 0
-        return has_nan.where(math.nan, _along(name, x))
+        has_nan = _along("ReduceMax", axis, x.is_nan().to(torch.int32)) > 0
+        return has_nan.where(math.nan, _along(name, axis, x))
     if x.dtype == torch.int32:
-        return _along(name, x)
+        return _along(name, axis, x)
     # By halves: ONNX Runtime compares 64-bit integers wrongly.
     high = integers.shift_right(x, x.like(32)).to(torch.float64)
-    best = _along(name, high)
+    best = _along(name, axis, high)
     low = high.eq(best).where(
         (x & 2**32 - 1).to(torch.float64), 0 if name == "ReduceMax" else 2**32
     )
-    return (best.to(torch.int64) * 2**32 + _along(name, low).to(torch.int64)).to(x.dtype)
+    return (best.to(torch.int64) * 2**32 + _along(name, axis, low).to(torch.int64)).to(x.dtype)
 
 
 def _folded(x: Term, source: list[Size], target: list[Size]) -> Term:

@@ -279,3 +279,33 @@ def test_any_byte_of_a_bool_becomes_1(device):
         dense = torchops.cast(view, torch.bool, memory_format=torch.contiguous_format)
         for got in (dense, *torchops.cast_many([view, view], torch.bool)):
             assert torch.equal(got.view(torch.uint8), view.view(torch.uint8).clamp(max=1))
+
+
+@pytest.mark.parametrize("pad", [0, 7])
+@pytest.mark.parametrize("length", [15, 27, 33, 59, 65, 120, 224, 299, 2050])
+def test_ragged_runs_are_scaled_once_in_place(device, length, pad):
+    values = torch.randn(9, length)
+    x = views.layout(values.shape, pads={1: pad}).holding(values, device)
+    assert torch.equal(torchops.cast(x, torch.float32, scale=2.0).cpu(), values * 2)
+    torchops.cast(x, torch.float32, scale=2.0, out=x)
+    assert torch.equal(x.cpu(), values * 2)
+    views.assert_guards_intact(x)
+
+
+@pytest.mark.parametrize("transposed", ["input", "out"])
+@pytest.mark.parametrize("shape", [(50, 13, 24), (3, 11, 20, 16), (5, 32, 32)])
+def test_many_small_planes(device, shape, transposed):
+    *outer, rows, columns = range(len(shape))
+    layouts = [views.layout(shape, (*outer, columns, rows), pads={rows: 1}), views.layout(shape)]
+    given, wanted = layouts if transposed == "input" else layouts[::-1]
+    values, scale = torch.randn(shape), torch.rand(*shape[:-2], 1, 1)
+    out = wanted.empty(torch.float16, device)
+    x = given.holding(values, device)
+    torchops.cast(x, torch.float16, out=out)
+    assert torch.equal(out.cpu(), values.half())
+    torchops.cast(x, torch.float16, scale=scale.to(device), out=out)
+    assert torch.equal(out.cpu(), (values * scale).half())
+    noisy = {"rounding": "stochastic", "seed": 1}
+    torchops.cast(x, torch.float16, out=out, **noisy)
+    assert torch.equal(out, torchops.cast(x, torch.float16, **noisy))
+    views.assert_guards_intact(out)

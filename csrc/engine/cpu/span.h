@@ -15,6 +15,7 @@ struct alignas(64) Task {
   Kernel kernel;
   const void* functor;
   Traffic traffic;
+  bool may_repeat = true;  // no output is also an input, so an element can be computed twice
   int operands;
   struct {
     u8 width;  // bytes an element, as the kernel sees the operand
@@ -27,6 +28,8 @@ struct alignas(64) Task {
       const Operand& x = loop.operand[k];
       const bool is_listed = x.role == Role::position && !traffic.counts;
       operand[k] = {u8(is_listed ? sizeof(u64) : x.role == Role::immediate ? 0 : x.size), x.role};
+      for (int j = 0; j < operands && x.role == Role::output; ++j)
+        may_repeat &= loop.operand[j].role != Role::input || loop.operand[j].address != x.address;
     }
   }
 
@@ -59,6 +62,13 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
   }
 }
 
+// The pack that ends at `last`, which overlaps the one before it.
+inline void run_last_pack(const Task& task, char* const* data, i64 last) {
+  char* pointers[kMaxOperands];
+  for (int k = 0; k < task.operands; ++k) pointers[k] = task.at(data, k, last - kLanes);
+  task.kernel(task.functor, pointers, 1, {false, false, task.traffic.counts});
+}
+
 // Runs elements [first, last) of operands that are all adjacent.
 inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
   Traffic traffic = task.traffic;
@@ -78,7 +88,8 @@ inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
   traffic.prefetches |= last - first >= kPrefetchFrom;
   if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
   if (traffic.streams) Isa::finish_streaming();
-  if (rest > 0) run_partial_pack(task, data, last - rest, rest);
+  if (rest > 0 && packs > 0 && task.may_repeat) run_last_pack(task, data, last);
+  else if (rest > 0) run_partial_pack(task, data, last - rest, rest);
 }
 
 }  // namespace TORCHOPS_ISA

@@ -3,10 +3,11 @@
 
 namespace torchops::detail::cpu {
 
+// One byte. Three would be stored one by one and loaded together, which stalls each call.
 struct Traffic {
-  bool prefetches = false;
-  bool streams = false;  // stores bypass the cache; the outputs are then aligned to a register
-  bool counts = false;   // in place of a list of positions, the pointer holds the first of a run
+  bool prefetches : 1;
+  bool streams : 1;  // stores bypass the cache; the outputs are then aligned to a register
+  bool counts : 1;   // in place of a list of positions, the pointer holds the first of a run
 };
 
 }  // namespace torchops::detail::cpu

@@ -8,14 +8,15 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// A rectangle over dimensions 0 and 1 of one operand.
+// A rectangle over dimensions 0 and 1 of one operand, or a stack of them along dimension 2.
 struct Block {
   u64 address;
-  i64 columns, rows;
+  i64 columns, rows, planes;
   i64 pitch;  // elements from row to row in the buffer
 
   bool operator==(const Block& other) const {
-    return address == other.address && columns == other.columns && rows == other.rows;
+    return address == other.address && columns == other.columns && rows == other.rows &&
+           planes == other.planes;
   }
 };
 

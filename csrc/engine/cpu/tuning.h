@@ -23,6 +23,10 @@ constexpr i64 kTileColumnBytes = 128;
 // Two dimensions with fewer elements than this do not make a block alone.
 constexpr i64 kSmallPlane = 200;
 
+// Runs with gaps between them are not packed together, if their last packs repeat no more than this
+// share of their elements.
+constexpr i64 kRepeatOneIn = 4;
+
 // Packs that a cast with options takes through each of its steps at a time.
 constexpr i64 kStagedPacks = 8;
 

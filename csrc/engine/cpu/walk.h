@@ -35,16 +35,17 @@ class Blocks {
       const Operand& x = loop_.operand[k];
       has_gaps_ |= is_adjacent(k) && x.stride[1] != 0 && x.stride[1] != columns_ * x.size;
     }
+    if (can_stack_planes()) planes_ = std::min(loop_.size[2], kBlock / (columns_ * rows_));
     if (loop_.elements() < 2 * kPrefetchFrom) return;
     asks_for_tiles_ = transposed && has_gaps_;
     traffic_.prefetches = !asks_for_tiles_ && has_few_gaps();
   }
 
   void run(Kernel kernel, const void* functor, i64 grain) const {
-    const i64 blocks = ceil_div(loop_.size[0], columns_) * ceil_div(loop_.size[1], rows_) *
-                       (loop_.elements() / loop_.size[0] / loop_.size[1]);
+    i64 blocks = 1;
+    for (int d = 0; d < loop_.rank; ++d) blocks *= ceil_div(loop_.size[d], extent_of(d));
     const Task task(kernel, functor, loop_, traffic_);
-    parallel_for(blocks, ceil_div(grain, columns_ * rows_),
+    parallel_for(blocks, ceil_div(grain, columns_ * rows_ * planes_),
                  [&](i64 begin, i64 end) { run_blocks(task, begin, end); });
   }
 
@@ -103,6 +104,31 @@ class Blocks {
       rows_ = std::min(loop_.size[1], std::max(rows_, elements / columns_ / kLanes * kLanes));
   }
 
+  // Small planes share a block, if the operands that need no buffer run on from one to the next.
+  bool can_stack_planes() const {
+    const i64 plane = loop_.size[0] * loop_.size[1];
+    if (loop_.rank < 3 || plane > kBlock || plane != columns_ * rows_) return false;
+    for (int k = 0; k < loop_.count; ++k) {
+      const Operand& x = loop_.operand[k];
+      if (is_adjacent(k) && (x.stride[1] != columns_ * x.size || x.stride[2] != plane * x.size))
+        return false;
+    }
+    return true;
+  }
+
+  i64 extent_of(int d) const { return d == 0 ? columns_ : d == 1 ? rows_ : d == 2 ? planes_ : 1; }
+
+  // Fills the buffer of an input or of positions, or empties that of an output.
+  void exchange(int k, Block block, char* buffer, int width) const {
+    const Operand& x = loop_.operand[k];
+    for (i64 plane = 0; plane < block.planes; ++plane) {
+      if (plane) block.address += x.stride[2], buffer += block.rows * block.pitch * width;
+      if (x.role == Role::input) transfer<true>(x, list_of(k), block, buffer);
+      else if (x.role == Role::output) transfer<false>(x, list_of(k), block, buffer);
+      else count_positions(x, list_of(k), block, reinterpret_cast<u64*>(buffer));
+    }
+  }
+
   const i64* list_of(int k) const {
     return lists_.empty() || lists_[k].empty() ? nullptr : lists_[k].data();
   }
@@ -152,7 +178,8 @@ class Blocks {
     i64 start[kMaxOperands + 1];
     start[0] = 0;
     for (int k = 0; k < loop.count; ++k)
-      start[k + 1] = start[k] + round_up<i64>(columns_ * rows_ * task.operand[k].width, 64) +
+      start[k + 1] = start[k] +
+                     round_up<i64>(columns_ * rows_ * planes_ * task.operand[k].width, 64) +
                      64 * (has_gaps_ ? rows_ : 1);
     const std::unique_ptr<char[]> storage(new char[start[loop.count] + 64]);
     char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
@@ -160,15 +187,18 @@ class Blocks {
     char* data[kMaxOperands];
     i64 down[kMaxOperands], extent[kMaxRank], index[kMaxRank];
     for (i64 d = 0, rest = begin; d < loop.rank; ++d) {
-      extent[d] = d == 0 ? columns_ : d == 1 ? rows_ : 1;
+      extent[d] = extent_of(d);
       const i64 blocks = ceil_div(loop.size[d], extent[d]);
       index[d] = rest % blocks * extent[d];
       rest /= blocks;
     }
     for (i64 at = begin; at < end; ++at) {
       Block block{0, std::min(columns_, loop.size[0] - index[0]),
-                  std::min(rows_, loop.size[1] - index[1]), 0};
-      const bool by_runs = has_gaps_ && block.columns % kLanes == 0;
+                  std::min(rows_, loop.size[1] - index[1]),
+                  planes_ > 1 ? std::min(planes_, loop.size[2] - index[2]) : 1, 0};
+      const i64 repeated = -block.columns & (kLanes - 1);
+      const bool by_runs = has_gaps_ && block.columns >= kLanes &&
+                           repeated <= (task.may_repeat ? block.columns / kRepeatOneIn : 0);
       for (int k = 0; k < loop.count; ++k) {
         const Operand& x = loop.operand[k];
         block.address = x.address;
@@ -182,21 +212,19 @@ class Blocks {
         data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + start[k];
         if (direct || held[k] == block) continue;  // a broadcast operand is often there already
         held[k] = block;
-        if (x.role == Role::position)
-          count_positions(x, list_of(k), block, reinterpret_cast<u64*>(data[k]));
-        else if (x.role == Role::input) transfer<true>(x, list_of(k), block, data[k]);
+        if (x.role != Role::output) exchange(k, block, data[k], width);
       }
-      if (!by_runs) run_span(task, data, 0, block.columns * block.rows);
+      if (!by_runs) run_span(task, data, 0, block.columns * block.rows * block.planes);
       for (i64 r = 0; by_runs && r < block.rows; ++r) {
         if (asks_for_tiles_) ask_for_next_tile(data, index[0]);
         task.kernel(task.functor, data, block.columns / kLanes, traffic_);
+        if (repeated) run_last_pack(task, data, block.columns);
         for (int k = 0; k < loop.count; ++k)
           data[k] = reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + down[k]);
       }
       for (int k = 0; k < loop.count; ++k) {
         if (loop.operand[k].role == Role::output && held[k].rows != 0)
-          transfer<false>(loop.operand[k], list_of(k), std::exchange(held[k], {}),
-                          buffers + start[k]);
+          exchange(k, std::exchange(held[k], {}), buffers + start[k], task.operand[k].width);
       }
       for (int d = 0; d < loop.rank && (index[d] += extent[d]) >= loop.size[d]; ++d) index[d] = 0;
     }
@@ -204,7 +232,7 @@ class Blocks {
 
   Loop loop_;
   std::vector<std::vector<i64>> lists_;
-  i64 columns_, rows_;
+  i64 columns_, rows_, planes_ = 1;
   Traffic traffic_;
   bool has_gaps_ = false, asks_for_tiles_ = false;
 };

@@ -11,7 +11,7 @@ from torchops._bench.quantize import TORCHAO
 from torchops._bench.results import Record, Run, ratio, seconds
 from torchops._bench.rows import BUILT_IN, LIGER
 
-_SUITES = ("cast", "shuffle", "transform", "rows", "quantize", "fused", "many")
+_SUITES = ("quantize", "rows", "transform", "fused", "shuffle", "cast", "many")
 _ROW = "{:<42} {:>10} {:>10} {:>9} {:>8}"
 # The checks hold several float32 tensors at once.
 _BYTES_PER_ELEMENT = 64

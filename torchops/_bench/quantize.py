@@ -53,6 +53,11 @@ _TRANSPOSED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4")
 _STOCHASTIC = ("fp8, row", "mxfp8", "mxfp4")
 _DECODED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4", "nvfp4")
 _FUSED = ("fp8, row", "fp8, 1x128", "mxfp8")
+_HEADLINES = {
+    "fp8, row": "quantize to fp8, by row",
+    "mxfp4": "quantize to MXFP4",
+    "RMSNorm and fp8, row": "RMSNorm and quantize to fp8",
+}
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -62,10 +67,8 @@ def cases(config: Config) -> Iterator[Case]:
         return [speedup("quantize, against torch.compile", 1, COMPILE)]
 
     for name, (format, options, share) in _SCHEMES.items():
-        headline = {"fp8, row": "quantize to fp8, by row", "mxfp4": "quantize to MXFP4"}.get(name)
-        yield Case(
-            name, partial(_encode, config, format, options), targets("quantize", share), headline
-        )
+        prepare = partial(_encode, config, format, options)
+        yield Case(name, prepare, targets("quantize", share), _HEADLINES.get(name))
     others: list[tuple[str, str, Options]] = [
         *((name, layout, {"scale_layout": layout}) for name, layout in _LAYOUTS.items()),
         *((name, "transposed", {}) for name in _TRANSPOSED),
@@ -82,7 +85,8 @@ def cases(config: Config) -> Iterator[Case]:
     for label, layer in {"RMSNorm": layers.RMS_NORM, "SwiGLU": layers.SWIGLU}.items():
         for name in _FUSED:
             prepare = partial(_fused, config, layer, *_SCHEMES[name][:2])
-            yield Case(f"{label} and {name}", prepare, targets("a layer and quantize", 0.9))
+            both = f"{label} and {name}"
+            yield Case(both, prepare, targets("a layer and quantize", 0.9), _HEADLINES.get(both))
     small = partial(_encode, config, "fp8", {}, small=True)
     yield Case(
         "small call, fp8, row", small, [at_most("quantize, a small call", 15e-6)] * config.cuda

@@ -40,6 +40,7 @@ _LENGTHS = {
     "long rows": ((32768, 131072, 262144), 0.75),
     "long odd rows": ((50257,), 0.75),
 }
+_HEADLINE = ("RMSNorm", 4096)
 _CPU_LENGTHS = (64, 1001, 4096)
 _HEAD, _HEADS, _KEY_HEADS = 128, 32, 8
 _PARTIAL_SUMS = at_most("rows, partial sums", 2**25, "partial_sums")
@@ -73,12 +74,11 @@ def cases(config: Config) -> Iterator[Case]:
             if length not in _CPU_LENGTHS and (config.quick or not config.cuda):
                 continue
             for name, layer in _NORMS.items():
-                is_headline = (name, length) == ("RMSNorm", 4096)
                 yield Case(
                     f"{name} {length}",
                     partial(_forward, config, layer, rows(layer, length)),
                     targets(f"forward, {kind}", share, True),
-                    "RMSNorm, as a formula" if is_headline else None,
+                    "RMSNorm, as a formula" if (name, length) == _HEADLINE else None,
                 )
             for name, layer in {**_NORMS, "gelu(x + bias)": layers.BIAS_GELU}.items():
                 yield Case(
@@ -86,6 +86,7 @@ def cases(config: Config) -> Iterator[Case]:
                     partial(_backward, config, layer, rows(layer, length)),
                     targets(f"backward, {kind}", 0.85 if share == 0.95 else None, True)
                     + [_PARTIAL_SUMS] * config.cuda,
+                    "RMSNorm's backward" if (name, length) == _HEADLINE else None,
                 )
     for name, layer, inputs, tracked in [
         ("rotary", layers.ROTARY, heads, 2),

@@ -104,7 +104,8 @@ void packed_transform(Cpu place, i64 count, Op op, Out* result, const In*... fir
   char* const data[] = {reinterpret_cast<char*>(result),
                         reinterpret_cast<char*>(const_cast<In*>(first))...};
   const i64 packs = count / cpu::kLanes, done = packs * cpu::kLanes;
-  cpu::run_packs<decltype(functor)>(&functor, data, packs, {count >= cpu::kPrefetchFrom});
+  cpu::run_packs<decltype(functor)>(&functor, data, packs,
+                                    {count >= cpu::kPrefetchFrom, false, false});
   plain_transform(place, count - done, functor.op, result + done, (first + done)...);
 }
 

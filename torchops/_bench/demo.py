@@ -13,6 +13,7 @@ from torchops._bench.rows import BUILT_IN, LIGER
 
 _SUITES = ("quantize", "rows", "transform", "fused", "shuffle", "cast", "many")
 _ROW = "{:<42} {:>10} {:>10} {:>9} {:>8}"
+_LEGEND = '"of copy" is our speed as a share of a plain copy of as many bytes: the memory limit.'
 # The checks hold several float32 tensors at once.
 _BYTES_PER_ELEMENT = 64
 
@@ -25,7 +26,7 @@ def run(device: torch.device) -> int:
     config = Config(
         device, skip=frozenset({COMPILE, PLAIN, BUILT_IN, LIGER, TORCHAO, *CUDA_PEERS}), limit=limit
     )
-    print(f"{report.machine(Run.start(config))}\n")
+    print(f"{report.machine(Run.start(config))}\n{_LEGEND}\n")
     print(_ROW.format("", OURS, EAGER, "speed-up", "of copy"), flush=True)
     records = []
     for suite in _SUITES:

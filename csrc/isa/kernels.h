@@ -20,7 +20,7 @@ TORCHOPS_END_ISA
 
 namespace torchops::detail::cpu {
 
-template void run(On<Isa>, Kernel, const void*, const Loop&, float);
+template void run(On<Isa>, Kernel, const void*, const Loop&, float, bool);
 template void transpose(On<Isa>, const Transposition&);
 template void cast(On<Isa>, const CastRule&, const Loop&, u64*);
 template void shuffle_rows(On<Isa>, const Shuffle&, i64, i64);

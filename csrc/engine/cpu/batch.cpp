@@ -60,7 +60,7 @@ void Batch::run_part(const Entry& entry, i64 begin, i64 end) const {
   const i64 first = index_at(begin), extent = index_at(end) - first;
   if (extent == 0) return;
   loop.narrow(d, first, extent);
-  run(entry.kernel, &words_[entry.functor], loop, entry.cost);
+  run(entry.kernel, &words_[entry.functor], loop, entry.cost, /*in_batch=*/true);
 }
 
 void Batch::flush() {

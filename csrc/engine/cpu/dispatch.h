@@ -1,10 +1,12 @@
-// Picks the instruction set for this processor. A kernel is a template that takes `On<Set>`, and
-// csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
+// Picks the instruction set and the tuning for this processor. A kernel is a template that takes
+// `On<Set>`, and csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
 #pragma once
 
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
+
+#include "tuning.h"
 
 namespace torchops::detail {
 
@@ -42,6 +44,15 @@ inline int chosen_isa() {
                              allowed + "'");
   }();
   return chosen;
+}
+
+// Whether a job that moves this much is quicker here without asking for memory ahead.
+inline bool fits_quick_cache([[maybe_unused]] i64 bytes) {
+#ifdef __x86_64__
+  return bytes <= kQuickCache && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 template <class Visit>

@@ -26,12 +26,14 @@ void parallel_for(i64 count, i64 grain, Body body) {
 }
 
 // The loop is simplified and not empty. `cost` is the work for one element, where a cast is 1; it
-// decides when threads pay off.
+// decides when threads pay off. A loop `in_batch` shares the cache with the others.
 template <class Set>
-void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost);
+void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost,
+         bool in_batch = false);
 
-inline void run(Kernel kernel, const void* functor, const Loop& loop, float cost) {
-  with_isa([&](auto isa) { run(isa, kernel, functor, loop, cost); });
+inline void run(Kernel kernel, const void* functor, const Loop& loop, float cost,
+                bool in_batch = false) {
+  with_isa([&](auto isa) { run(isa, kernel, functor, loop, cost, in_batch); });
 }
 
 // The same for rows, with a kernel that was compiled for their variant.

@@ -16,6 +16,7 @@ struct alignas(64) Task {
   const void* functor;
   Traffic traffic;
   bool may_repeat = true;  // no output is also an input, so an element can be computed twice
+  bool may_prefetch = true;
   int operands;
   struct {
     u8 width;  // bytes an element, as the kernel sees the operand
@@ -85,7 +86,7 @@ inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
     if (task.operand[k].role == Role::output && !is_aligned) traffic.streams = false;
   }
   const i64 packs = (last - first) / kLanes, rest = (last - first) % kLanes;
-  traffic.prefetches |= last - first >= kPrefetchFrom;
+  traffic.prefetches |= task.may_prefetch && last - first >= kPrefetchFrom;
   if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
   if (traffic.streams) Isa::finish_streaming();
   if (rest > 0 && packs > 0 && task.may_repeat) run_last_pack(task, data, last);

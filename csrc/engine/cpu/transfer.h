@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "copy.h"
 #include "square.h"
 
 namespace torchops::detail::cpu {
@@ -55,6 +56,13 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
                                                 rows, columns, size}
                                 : Transposition{in_buffer, pitch * size, in_memory, x.stride[0],
                                                 columns, rows, size});
+  } else if (across == 1 && columns * size >= 16) {
+    for (i64 r = 0; r < rows; ++r) {
+      char* in_memory = reinterpret_cast<char*>(memory + r * down);
+      char* in_buffer = reinterpret_cast<char*>(buffer + r * pitch);
+      copy_run(Gather ? in_buffer : in_memory, Gather ? in_memory : in_buffer, columns * size,
+               false);
+    }
   } else if (rows >= 8 && columns < 8) {
     for (i64 c = 0; c < columns; ++c) {
 #pragma GCC unroll 4

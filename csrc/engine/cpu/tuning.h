@@ -50,8 +50,12 @@ constexpr i64 kShuffleGrain = 64 << 10;
 constexpr i64 kStreamAbove = 64 << 20;
 
 // Elements in a run, from which on it asks for memory ahead; the hardware stops at each page's end.
-// Casts of 2^17 elements that ask: +11%. Casts of 2^21 that do not: +9 to 10%.
+// Casts of 2^17 elements that ask: +11%. On the Xeon, casts of 2^21 that do not: +9 to 10%.
 constexpr i64 kPrefetchFrom = 1 << 18;
+
+// Bytes moved, up to which an AMD processor does not ask: its L3 cache keeps up alone.
+// Casts of 2 to 20 MiB that ask: up to +15%. Casts of 32 to 64 MiB that do not: +8 to 37%.
+constexpr i64 kQuickCache = 20 << 20;
 
 // How far ahead it then reads and writes, in bytes.
 // Casts of 2^21 elements: reads at 512 -1 to -3%, at 16384 +6%; writes at 256 or 16384 +3 to 8%.

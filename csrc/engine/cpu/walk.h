@@ -15,7 +15,7 @@ inline namespace TORCHOPS_ISA {
 
 class Blocks {
  public:
-  explicit Blocks(const Loop& given) : loop_(given) {
+  Blocks(const Loop& given, bool is_cached) : loop_(given) {
     while (loop_.rank < 2) loop_.add_dim(1);
     int transposed = loop_.transposed_dim();
     if (loop_.rank > 2 && is_small_plane(transposed ? transposed : 1)) {
@@ -36,7 +36,7 @@ class Blocks {
       has_gaps_ |= is_adjacent(k) && x.stride[1] != 0 && x.stride[1] != columns_ * x.size;
     }
     if (can_stack_planes()) planes_ = std::min(loop_.size[2], kBlock / (columns_ * rows_));
-    if (loop_.elements() < 2 * kPrefetchFrom) return;
+    if (is_cached || loop_.elements() < 2 * kPrefetchFrom) return;
     asks_for_tiles_ = transposed && has_gaps_;
     traffic_.prefetches = !asks_for_tiles_ && has_few_gaps();
   }
@@ -237,15 +237,19 @@ class Blocks {
   bool has_gaps_ = false, asks_for_tiles_ = false;
 };
 
+inline i64 bytes_moved(const Loop& loop) {
+  i64 each = 0;
+  for (int k = 0; k < loop.count; ++k) each += loop.operand[k].in_memory() * loop.operand[k].size;
+  return each * loop.elements();
+}
+
 inline bool worth_streaming(const Loop& loop) {
-  i64 bytes = 0;
   for (int k = 0; k < loop.count; ++k) {
     const Operand& x = loop.operand[k];
-    if (x.in_memory()) bytes += x.size * loop.size[0];
     // An output that is also an input has been read anyway.
     if (x.role == Role::input && x.address == loop.operand[0].address) return false;
   }
-  return loop.operand[0].role == Role::output && bytes > kStreamAbove;
+  return loop.operand[0].role == Role::output && bytes_moved(loop) > kStreamAbove;
 }
 
 // A loop whose operands are each one run.
@@ -268,10 +272,12 @@ struct Flat {
 }  // namespace TORCHOPS_ISA
 
 template <class Set>
-void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost) {
+void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost, bool in_batch) {
   const i64 grain = std::max<i64>(kGrain / cost, kBlock);
-  if (!loop.is_flat()) return Blocks(loop).run(kernel, functor, std::min(grain, kGrain));
+  const bool is_cached = !in_batch && fits_quick_cache(bytes_moved(loop));
+  if (!loop.is_flat()) return Blocks(loop, is_cached).run(kernel, functor, std::min(grain, kGrain));
   Flat flat(kernel, functor, loop);
+  flat.task.may_prefetch = !is_cached;
   const i64 blocks = ceil_div(flat.count, kBlock);
   if (flat.count <= grain) Flat::run_blocks(0, blocks, &flat);
   else parallel_for(blocks, grain / kBlock, Flat::run_blocks, &flat);

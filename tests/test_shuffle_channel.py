@@ -77,7 +77,7 @@ def test_shape_and_layout(device, dtype, arrange, shape, groups):
 
 @pytest.mark.parametrize("dtype", WIDTHS, ids=oracle.name)
 def test_small_planes_at_every_alignment(device, dtype):
-    for plane in [*range(1, 20), 31, 49, 65]:
+    for plane in [*range(1, 20), 31, 32, 33, 49, 63, 64, 65, 128, 129]:
         for offset in (0, 1, 2, 7, 12):
             check(layout((3, 10, plane), offset=offset).drawn(dtype, device), 2)
 

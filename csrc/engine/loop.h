@@ -68,6 +68,21 @@ struct Loop {
     return product;
   }
 
+  i64 bytes_moved() const {
+    i64 each = 0;
+    for (int k = 0; k < count; ++k) each += operand[k].in_memory() * operand[k].size;
+    return each * elements();
+  }
+
+  bool overwrites_an_input() const {
+    for (int k = 0; k < count; ++k) {
+      for (int j = 0; j < count && operand[k].role == Role::output; ++j) {
+        if (operand[j].role == Role::input && operand[j].address == operand[k].address) return true;
+      }
+    }
+    return false;
+  }
+
   void swap_dims(int a, int b) {
     std::swap(size[a], size[b]);
     for (int k = 0; k < count; ++k) std::swap(operand[k].stride[a], operand[k].stride[b]);

@@ -6,27 +6,46 @@
 #include "shuffle.h"
 
 namespace torchops::detail::cpu {
+inline namespace TORCHOPS_ISA {
 
-template <class Set>
-void copy_planes(On<Set>, const Shuffle& s, i64 begin, i64 end) {
+// Takes the shuffle by value: stores of bytes could alias a reference, and force it to be reread.
+template <class Copy>
+void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
   const ChannelMap map(s);
-  const i64 per_target = s.channels / s.targets, plane = s.plane;
-  const bool one_source = s.sources == 1;
-  const bool prefetches =
-      (end - begin) * plane >= kPrefetchFrom && !fits_quick_cache(2 * s.rows * s.channels * plane);
+  const i64 per_target = s.channels / s.targets;
   for (i64 at = begin; at < end;) {
     // The planes that lie together in one row of one target.
     const i64 row = at / s.channels, first = at % s.channels, skipped = first % per_target;
     const i64 count = lesser(per_target - skipped, end - at);
-    char* to = s.target[first / per_target] + (row * per_target + skipped) * plane;
-    for (i64 channel = first; channel < first + count; ++channel, to += plane) {
-      const Division from =
-          one_source ? Division{0, map.joined_origin(channel)} : map.origin(channel);
-      const char* source = s.source[from.quotient] + row * s.source_row_stride[from.quotient];
-      copy_run(to, source + from.remainder * plane, plane, prefetches);
+    const auto copy_from = [&](auto plane_at) {
+      char* to = s.target[first / per_target] + (row * per_target + skipped) * s.plane;
+      i64 origin = map.joined_origin(first);
+      for (i64 left = count; left > 0; --left, to += s.plane) {
+        copy(to, plane_at(origin));
+        origin += map.group_size;
+        if (origin >= s.channels) origin -= s.channels - 1;
+      }
+    };
+    const auto row_of = [&](int part) { return s.source[part] + row * s.source_row_stride[part]; };
+    if (s.sources == 1) {
+      copy_from([&, start = row_of(0)](i64 origin) { return start + origin * s.plane; });
+    } else {
+      copy_from([&](i64 origin) {
+        const Division place = map.source_channels.divide(origin);
+        return row_of(place.quotient) + place.remainder * s.plane;
+      });
     }
     at += count;
   }
+}
+
+}  // namespace TORCHOPS_ISA
+
+template <class Set>
+void copy_planes(On<Set>, const Shuffle& s, i64 begin, i64 end) {
+  const bool prefetches = (end - begin) * s.plane >= kPrefetchFrom &&
+                          !fits_quick_cache(2 * s.rows * s.channels * s.plane);
+  with_run_copy(s.plane, prefetches, [&](auto copy) { copy_each_plane(s, begin, end, copy); });
 }
 
 }  // namespace torchops::detail::cpu

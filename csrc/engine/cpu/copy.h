@@ -1,4 +1,4 @@
-// Copies a run of bytes. It is compiled once for each instruction set.
+// Copies runs of bytes. It is compiled once for each instruction set.
 #pragma once
 
 #include <cstring>
@@ -8,27 +8,49 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
+template <int Bytes>
+TORCHOPS_HOST void move_bytes(char* to, const char* from) {
+  if constexpr (Bytes < 16) std::memcpy(to, from, Bytes);
+  else TORCHOPS_VEC_AT(u8, Bytes, to) = TORCHOPS_VEC_AT(u8, Bytes, from);
+}
+
 // The first and the last register overlap the aligned ones between them. For runs of a few KiB,
 // memcpy would be slower: it starts a string instruction, and asks for no memory ahead.
-template <int Bytes = Isa::bytes>
-TORCHOPS_HOST void copy_run(char* to, const char* from, i64 bytes, bool prefetches) {
-  if (bytes >= Bytes) {
-    const auto move = [&](i64 at) __attribute__((always_inline)) {
-      TORCHOPS_VEC_AT(u8, Bytes, to + at) = TORCHOPS_VEC_AT(u8, Bytes, from + at);
-    };
-    move(0);
-    i64 at = Bytes - reinterpret_cast<u64>(to) % Bytes;
-    for (; at + 64 <= bytes; at += 64) {
-      if (prefetches) prefetch<64, kLoadAhead / 2>(from + at), prefetch<64, kStoreAhead>(to + at);
-      TORCHOPS_EACH_REGISTER(e, 64, Bytes) move(at + e);
-    }
-    for (; at + Bytes < bytes; at += Bytes) move(at);
-    move(bytes - Bytes);
-  } else if constexpr (Bytes > 16) {
-    copy_run<Bytes / 2>(to, from, bytes, false);
-  } else {
-    std::memcpy(to, from, bytes);
+TORCHOPS_HOST void copy_long_run(char* to, const char* from, i64 bytes, bool prefetches) {
+  constexpr int step = Isa::bytes;
+  move_bytes<step>(to, from);
+  i64 at = step - reinterpret_cast<u64>(to) % step;
+  for (; at + 64 <= bytes; at += 64) {
+    if (prefetches) prefetch<64, kLoadAhead / 2>(from + at), prefetch<64, kStoreAhead>(to + at);
+    TORCHOPS_EACH_REGISTER(e, 64, step) move_bytes<step>(to + at + e, from + at + e);
   }
+  for (; at + step < bytes; at += step) move_bytes<step>(to + at, from + at);
+  move_bytes<step>(to + bytes - step, from + bytes - step);
+}
+
+// Calls `visit(copy)`, where `copy(to, from)` copies a run of `bytes`, which is 1 or more. A short
+// run is two moves that overlap, and takes less time than choosing their size.
+template <int Bytes = Isa::bytes, class Visit>
+void with_run_copy(i64 bytes, bool prefetches, Visit visit) {
+  if constexpr (Bytes == Isa::bytes) {
+    if (bytes > 2 * Bytes)
+      return visit([=](char* to, const char* from) { copy_long_run(to, from, bytes, prefetches); });
+  }
+  if constexpr (Bytes > 1) {
+    if (bytes < Bytes) return with_run_copy<Bytes / 2>(bytes, prefetches, visit);
+  }
+  visit([last = bytes - Bytes](char* to, const char* from) {
+    move_bytes<Bytes>(to, from);
+    move_bytes<Bytes>(to + last, from + last);
+  });
+}
+
+// Copies `count` runs, which are the given steps apart.
+inline void copy_runs(char* to, i64 to_step, const char* from, i64 from_step, i64 bytes,
+                      i64 count) {
+  with_run_copy(bytes, false, [=](auto copy) {
+    for (i64 run = 0; run < count; ++run) copy(to + run * to_step, from + run * from_step);
+  });
 }
 
 }  // namespace TORCHOPS_ISA

@@ -15,8 +15,7 @@ struct alignas(64) Task {
   Kernel kernel;
   const void* functor;
   Traffic traffic;
-  bool may_repeat = true;  // no output is also an input, so an element can be computed twice
-  bool may_prefetch = true;
+  bool may_repeat;  // no output is also an input, so an element can be computed twice
   int operands;
   struct {
     u8 width;  // bytes an element, as the kernel sees the operand
@@ -24,13 +23,15 @@ struct alignas(64) Task {
   } operand[kMaxOperands];
 
   Task(Kernel kernel, const void* functor, const Loop& loop, Traffic traffic)
-      : kernel(kernel), functor(functor), traffic(traffic), operands(loop.count) {
+      : kernel(kernel),
+        functor(functor),
+        traffic(traffic),
+        may_repeat(!loop.overwrites_an_input()),
+        operands(loop.count) {
     for (int k = 0; k < operands; ++k) {
       const Operand& x = loop.operand[k];
       const bool is_listed = x.role == Role::position && !traffic.counts;
       operand[k] = {u8(is_listed ? sizeof(u64) : x.role == Role::immediate ? 0 : x.size), x.role};
-      for (int j = 0; j < operands && x.role == Role::output; ++j)
-        may_repeat &= loop.operand[j].role != Role::input || loop.operand[j].address != x.address;
     }
   }
 
@@ -71,8 +72,8 @@ inline void run_last_pack(const Task& task, char* const* data, i64 last) {
 }
 
 // Runs elements [first, last) of operands that are all adjacent.
-inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
-  Traffic traffic = task.traffic;
+inline void run_span(const Task& task, char* const* data, i64 first, i64 last, bool prefetches) {
+  Traffic traffic{prefetches, task.traffic.streams, task.traffic.counts};
   if (traffic.streams) {
     const u64 to_boundary = -reinterpret_cast<u64>(task.at(data, 0, first)) % Isa::bytes;
     const i64 head = std::min<i64>(last - first, to_boundary / task.operand[0].width);
@@ -86,7 +87,6 @@ inline void run_span(const Task& task, char* const* data, i64 first, i64 last) {
     if (task.operand[k].role == Role::output && !is_aligned) traffic.streams = false;
   }
   const i64 packs = (last - first) / kLanes, rest = (last - first) % kLanes;
-  traffic.prefetches |= task.may_prefetch && last - first >= kPrefetchFrom;
   if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
   if (traffic.streams) Isa::finish_streaming();
   if (rest > 0 && packs > 0 && task.may_repeat) run_last_pack(task, data, last);

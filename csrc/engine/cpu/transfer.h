@@ -29,9 +29,9 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
   constexpr i64 size = sizeof(T);
   const i64 across = x.stride[0] / size, down = x.stride[1] / size;
   const i64 columns = block.columns, rows = block.rows, pitch = block.pitch;
-  const auto move = [&](i64 in_buffer, i64 in_memory) {
-    if constexpr (Gather) buffer[in_buffer] = memory[in_memory];
-    else memory[in_memory] = buffer[in_buffer];
+  const auto move = [&](i64 of_buffer, i64 of_memory) {
+    if constexpr (Gather) buffer[of_buffer] = memory[of_memory];
+    else memory[of_memory] = buffer[of_buffer];
   };
   const auto by_rows = [&](auto step) {
     for (i64 r = 0; r < rows; ++r) {
@@ -39,6 +39,7 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
       for (i64 c = 0; c < columns; ++c) move(r * pitch + c, r * down + c * step);
     }
   };
+  char *in_memory = reinterpret_cast<char*>(memory), *in_buffer = reinterpret_cast<char*>(buffer);
   if (listed) {
     for (i64 r = 0; r < rows; ++r, buffer += pitch) {
       const u64 row = block.address + r * x.stride[1];
@@ -51,18 +52,13 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
       }
     }
   } else if (down == 1 && across > 1 && rows > 1) {
-    char *in_memory = reinterpret_cast<char*>(memory), *in_buffer = reinterpret_cast<char*>(buffer);
     transpose(On<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, pitch * size,
                                                 rows, columns, size}
                                 : Transposition{in_buffer, pitch * size, in_memory, x.stride[0],
                                                 columns, rows, size});
-  } else if (across == 1 && columns * size >= 16) {
-    for (i64 r = 0; r < rows; ++r) {
-      char* in_memory = reinterpret_cast<char*>(memory + r * down);
-      char* in_buffer = reinterpret_cast<char*>(buffer + r * pitch);
-      copy_run(Gather ? in_buffer : in_memory, Gather ? in_memory : in_buffer, columns * size,
-               false);
-    }
+  } else if (across == 1 && columns > 1) {
+    if (Gather) copy_runs(in_buffer, pitch * size, in_memory, x.stride[1], columns * size, rows);
+    else copy_runs(in_memory, x.stride[1], in_buffer, pitch * size, columns * size, rows);
   } else if (rows >= 8 && columns < 8) {
     for (i64 c = 0; c < columns; ++c) {
 #pragma GCC unroll 4
@@ -73,8 +69,6 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
       const T value = memory[r * down];
       for (i64 c = 0; c < columns; ++c) buffer[c] = value;
     }
-  } else if (across == 1) {
-    by_rows(std::integral_constant<i64, 1>{});
   } else if (across == 2 && Gather) {
     by_rows(std::integral_constant<i64, 2>{});
   } else if (across == 3 && Gather) {

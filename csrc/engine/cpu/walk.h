@@ -214,7 +214,8 @@ class Blocks {
         held[k] = block;
         if (x.role != Role::output) exchange(k, block, data[k], width);
       }
-      if (!by_runs) run_span(task, data, 0, block.columns * block.rows * block.planes);
+      if (!by_runs)
+        run_span(task, data, 0, block.columns * block.rows * block.planes, traffic_.prefetches);
       for (i64 r = 0; by_runs && r < block.rows; ++r) {
         if (asks_for_tiles_) ask_for_next_tile(data, index[0]);
         task.kernel(task.functor, data, block.columns / kLanes, traffic_);
@@ -237,35 +238,27 @@ class Blocks {
   bool has_gaps_ = false, asks_for_tiles_ = false;
 };
 
-inline i64 bytes_moved(const Loop& loop) {
-  i64 each = 0;
-  for (int k = 0; k < loop.count; ++k) each += loop.operand[k].in_memory() * loop.operand[k].size;
-  return each * loop.elements();
-}
-
-inline bool worth_streaming(const Loop& loop) {
-  for (int k = 0; k < loop.count; ++k) {
-    const Operand& x = loop.operand[k];
-    // An output that is also an input has been read anyway.
-    if (x.role == Role::input && x.address == loop.operand[0].address) return false;
-  }
-  return loop.operand[0].role == Role::output && bytes_moved(loop) > kStreamAbove;
-}
-
 // A loop whose operands are each one run.
 struct Flat {
   Task task;
   i64 count;
+  bool is_cached;
   char* data[kMaxOperands];
 
-  Flat(Kernel kernel, const void* functor, const Loop& loop)
-      : task(kernel, functor, loop, {false, worth_streaming(loop), true}), count(loop.size[0]) {
+  Flat(Kernel kernel, const void* functor, const Loop& loop, i64 bytes, bool is_cached)
+      : task(kernel, functor, loop, {false, false, true}),
+        count(loop.size[0]),
+        is_cached(is_cached) {
+    // An output that is also an input has been read anyway.
+    task.traffic.streams =
+        bytes > kStreamAbove && loop.operand[0].role == Role::output && task.may_repeat;
     for (int k = 0; k < loop.count; ++k) data[k] = reinterpret_cast<char*>(loop.operand[k].address);
   }
 
   static void run_blocks(std::int64_t begin, std::int64_t end, void* context) {
     const Flat& flat = *static_cast<const Flat*>(context);
-    run_span(flat.task, flat.data, begin * kBlock, std::min<i64>(end * kBlock, flat.count));
+    const i64 first = begin * kBlock, last = std::min<i64>(end * kBlock, flat.count);
+    run_span(flat.task, flat.data, first, last, !flat.is_cached && last - first >= kPrefetchFrom);
   }
 };
 
@@ -273,11 +266,10 @@ struct Flat {
 
 template <class Set>
 void run(On<Set>, Kernel kernel, const void* functor, const Loop& loop, float cost, bool in_batch) {
-  const i64 grain = std::max<i64>(kGrain / cost, kBlock);
-  const bool is_cached = !in_batch && fits_quick_cache(bytes_moved(loop));
+  const i64 grain = std::max<i64>(kGrain / cost, kBlock), bytes = loop.bytes_moved();
+  const bool is_cached = !in_batch && fits_quick_cache(bytes);
   if (!loop.is_flat()) return Blocks(loop, is_cached).run(kernel, functor, std::min(grain, kGrain));
-  Flat flat(kernel, functor, loop);
-  flat.task.may_prefetch = !is_cached;
+  Flat flat(kernel, functor, loop, bytes, is_cached);
   const i64 blocks = ceil_div(flat.count, kBlock);
   if (flat.count <= grain) Flat::run_blocks(0, blocks, &flat);
   else parallel_for(blocks, grain / kBlock, Flat::run_blocks, &flat);

@@ -96,6 +96,14 @@ def test_gates_keep_the_digits_of_their_second_derivative(fn, device):
     assert_close(got, second_derivative(fn, x.double()).float(), rtol=0, atol=2e-6)
 
 
+def test_clamp_at_nan_and_equal_bounds(device):
+    nan = float("nan")
+    cases = torch.tensor([[0, 1, 1], [2, 1, 1], [2, nan, 1], [nan, 2, 1], [0, 1, nan]])
+    args = [column.to(device).requires_grad_() for column in cases.unbind(1)]
+    grads = torch.autograd.grad(transform(torch.clamp, *args).sum(), args)
+    assert torch.stack(grads, 1).tolist() == [[0, 1, 0], [0, 0, 1], *[[0, 0, 0]] * 3]
+
+
 def test_opcheck(device):
     args = leaves(device, (4, 3), (3,))
     program = tracing.record(pair, tuple(args), {})[0].program

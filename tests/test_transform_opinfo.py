@@ -74,6 +74,8 @@ def unsettled(op, tensors):
     if op.name.startswith(("clamp", "fmax", "fmin")) and torch.__version__ >= "2.12":
         unordered = [~((a < b) | (a > b)) for a, b in itertools.combinations(tensors, 2)]
         return functools.reduce(torch.logical_or, unordered, x < x)
+    if op.name == "clamp":
+        return op.op(*tensors).isnan() if len(tensors) == 3 else x < x
     if op.name.endswith(("relu6", "hardtanh", "hardshrink", "softshrink")):
         return x.isnan()
     return torch.tensor(False, device=x.device)
@@ -85,9 +87,12 @@ def check(op, sample):
     if not tensors:
         return False
     try:
+        # Only the CPU refuses an integer divided by zero, or the abs of a bool.
+        if not all(x.is_cpu or x.is_floating_point() for x in tensors):
+            fn(*(x.cpu() for x in tensors))
         wanted = tree_leaves(fn(*tensors))
     except (RuntimeError, TypeError):
-        return False  # such as an integer divided by zero
+        return False
     if wanted[0] is NotImplemented:
         return False
     if op.name in names.CONVERSIONS and not wanted[0].is_floating_point():

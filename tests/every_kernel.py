@@ -43,6 +43,7 @@ def check_layouts(source, target):
     for shape in [(37, 131), (64, 256), (300, 3)]:
         x, scale = data(source, *shape), torch.rand(shape[0], 1)
         compare(lambda x: torchops.cast(x[:, 1:], target, overflow="raise"), x)
+        compare(lambda x: torchops.cast(x[:, 1::2], target), x)
         compare(lambda x, s: torchops.cast(x, target, scale=s), x, scale)
         compare(
             lambda x, s: torchops.cast(x, target, scale=s.half(), rounding=rounding, seed=1),

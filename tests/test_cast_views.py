@@ -77,6 +77,16 @@ def test_view(device, view, source, target):
     assert torch.equal(views.memory_of(x), before)
 
 
+@pytest.mark.parametrize("target", [torch.bfloat16, torch.float8_e5m2, torch.int8], ids=oracle.name)
+@pytest.mark.parametrize("options", [{}, {"overflow": "saturate"}, {"scale": 0.3}], ids=str)
+def test_narrowing_a_stepped_slice(device, target, options):
+    for shape in [(1031,), (301, 3), (5, 7, 95), (3, 2, 3, 2, 3, 2)]:
+        view = layout(shape, steps={len(shape) - 1: 3}, pads=dict.fromkeys(range(len(shape)), 1))
+        x = view.drawn(torch.float32, device)
+        for offset in (0, 1):
+            check_into(x, layout(shape, offset=offset), target, **options)
+
+
 @some_pairs
 @pytest.mark.parametrize("size", [1, 7, 33, 4099])
 def test_input_and_out_misaligned_differently(device, source, target, size):

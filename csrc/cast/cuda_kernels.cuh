@@ -28,6 +28,9 @@ void pair_cast(const CastRule& rule, const Loop& loop, Stream stream);
 bool start_lean_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
 bool start_noisy_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
 
+// Starts a narrowing cast of 4-byte elements with gaps between them; false for any other.
+bool start_stepped_cast(const CastRule& rule, const Loop& loop, Stream stream);
+
 // Starts any launch of boxes.
 void start_boxed_cast(const CastRule& rule, const Launch& launch, Stream stream);
 

@@ -5,6 +5,7 @@ namespace torchops::detail::cuda {
 
 void cast(const CastRule& rule, const Loop& loop, Stream stream) {
   if (!rule.has_options() && loop.is_flat()) return pair_cast(rule, loop, stream);
+  if (start_stepped_cast(rule, loop, stream)) return;
   with_general_cast(rule, [&](const auto& functor) {
     using F = std::decay_t<decltype(functor)>;
     plan_launches(

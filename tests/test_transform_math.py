@@ -96,6 +96,15 @@ def test_mish_far_from_zero(device):
     torch.testing.assert_close(got, F.mish(x.double()).float(), rtol=1e-6, atol=0, equal_nan=True)
 
 
+def test_silu_over_the_whole_range(device):
+    """Below -87.3 the sigmoid is subnormal, but its product with x is not."""
+    x = torch.cat([torch.linspace(-88.7, 100, 4001), arguments(torch.float32)])
+    x = x[~(x < -88.7)]
+    got = torchops.transform(F.silu, x.to(device)).cpu()
+    wanted = F.silu(x.double()).float()
+    torch.testing.assert_close(got, wanted, rtol=1e-6, atol=3e-45, equal_nan=True)
+
+
 @dtypes
 @pytest.mark.parametrize("number", [2.5, -7, 1, math.inf, math.nan])
 def test_a_number_on_either_side_of_a_power(number, dtype, device):
@@ -119,6 +128,15 @@ def test_fmod_is_exact(dtype, device):
     with numpy.errstate(invalid="ignore"):
         wanted = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
     oracle.assert_same(torchops.transform(torch.fmod, x.to(device), y.to(device)), wanted, x)
+
+
+def test_fmod_at_every_distance_of_exponents():
+    large = (torch.rand(277, 300) + 1) * 2.0**127
+    ends = torch.tensor([1, 1 + 2**-23, 2 - 2**-23], dtype=torch.float64)
+    small = torch.cat([ends, torch.rand(297) + 1]) * torch.arange(-149.0, 128).exp2()[:, None]
+    large, small = large.clamp(max=torch.finfo().max), small.float()
+    wanted = torch.from_numpy(numpy.fmod(large.numpy(), small.numpy()))
+    oracle.assert_same(torchops.transform(torch.fmod, large, small), wanted, small)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=oracle.name)

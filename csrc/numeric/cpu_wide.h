@@ -27,7 +27,8 @@ TORCHOPS_HOST f64 rough_exp(f64 x) {
 }
 
 // Exact. With |a| = m 2^(e + d) and |b| = n 2^e for whole m and n of 24 bits, it is 2^e times
-// m 2^d mod n. The power is found by squaring, and no product needs more than 50 bits.
+// m 2^d mod n. The power is found by squaring. A quotient stays below 2^50 with a fused
+// multiply-add, and without one below 2^29, so that its product with n is exact.
 TORCHOPS_HOST f32 c_fmod(f32 a, f32 b) {
   const u64 top = bit_cast<u64>(f64(magnitude(a))), bottom = bit_cast<u64>(f64(magnitude(b)));
   const f64 m = bit_cast<f64>((top & kFractionBits) | bit_cast<u64>(0x1p23));
@@ -39,11 +40,13 @@ TORCHOPS_HOST f32 c_fmod(f32 a, f32 b) {
     return bit_cast<f64>((k + 1023) << 52);
   };
   const u64 d = ((top >> 52) - (bottom >> 52)) & 511;  // up to 276 where the result uses it
-  f64 power = residue(two_to(d >> 3));
-  power = residue(power * power * two_to(d >> 2 & 1));
-  power = residue(power * power * two_to(d >> 1 & 1));
-  power = residue(power * power * two_to(d & 1));
-  const f64 near = residue(power * m), rest = near + unless(near >= 0, n);
+  constexpr int squarings = Isa::has_fma ? 2 : 3;
+  f64 power = residue(two_to(d >> squarings));
+  power = residue(power * power);
+  power = residue(power * power);
+  f64 factor = m * two_to(d % (1 << squarings));
+  if constexpr (!Isa::has_fma) power = residue(power * power), factor = residue(factor);
+  const f64 near = residue(power * factor), rest = near + unless(near >= 0, n);
   const f32 y = copy_sign(f32(rest * two_to((bottom >> 52) - 1023 - 23)), a);
   const bool has_none = (a - a != 0) | !(magnitude(b) > 0);
   return or_nan(has_none, magnitude(a) < magnitude(b) ? a : y);

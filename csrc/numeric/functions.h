@@ -92,11 +92,19 @@ TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
   return a / b;
 }
 
-// a / b for a gate, where b is 1 or more. A GPU would be slow to divide 0; Intel's processors would
-// be slow to multiply by a subnormal reciprocal.
+// a / (1 + e), for a gate. A GPU's division is long, and slow for 0, so its reciprocal is the
+// instruction's, within 1 ulp. That would flush a subnormal result: hence the quarters. Intel's
+// processors would be slow to multiply by a subnormal reciprocal.
 template <class T>
-TORCHOPS_INLINE T share_of(T a, T b) {
-  return TORCHOPS_ARCH ? a * (1 / b) : a / b;
+TORCHOPS_INLINE T gated(T a, T e) {
+#if TORCHOPS_ARCH
+  if constexpr (same<T, f32>) {
+    f32 reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(e, 0.25f, 0.25f)));
+    return a * (reciprocal * 0.25f);
+  }
+#endif
+  return TORCHOPS_ARCH ? a * (1 / (1 + e)) : a / (1 + e);
 }
 
 // `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.

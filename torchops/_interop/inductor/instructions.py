@@ -28,6 +28,11 @@ _PTX = {
     "rint": "cvt.rni.T.T",
 }
 _REGISTERS = {torch.float32: ("f32", "f"), torch.float64: ("f64", "d")}
+# As `gated` in csrc/numeric/functions.h.
+_GATED = (
+    "{.reg .f32 r; fma.rn.f32 r, $2, 0f3E800000, 0f3E800000; rcp.approx.ftz.f32 r, r; "
+    "mul.rn.f32 r, r, 0f3E800000; mul.rn.f32 $0, $1, r;}"
+)
 _E4M3_CODE = "{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, 0f00000000, $1; cvt.u32.u16 $0, h;}"
 _E4M3_VALUE = (
     "{.reg .b16 h; .reg .b32 w; cvt.u16.u32 h, $1; cvt.rn.f16x2.e4m3x2 w, h; "
@@ -80,9 +85,10 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
         constraints = "=" + ",".join(register * (len(operands) + 1))
         return _assembly(f"{_PTX[op].replace('T', kind)} {places};", constraints, dtype, *operands)
     if op == "gate" and on_gpu:
-        return computed(
-            "mul", dtype, True, operands[0], computed("sigmoid", dtype, True, operands[1])
-        )
+        a, b = operands
+        if dtype == torch.float32:
+            return _assembly(_GATED, "=f,f,f", dtype, a, ops.exp(ops.neg(b)))
+        return computed("mul", dtype, True, a, computed("sigmoid", dtype, True, b))
     if op in ("sigmoid", "gate"):
         one = number(1.0, dtype)
         whole = operands[0] if op == "gate" else one

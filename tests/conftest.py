@@ -16,6 +16,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # Inductor's pool of workers is slow to start, and can hang at exit.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+# Test processes share the cores, so an idle thread must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -129,14 +129,15 @@ def test_an_interrupted_run_keeps_its_results(tmp_path, monkeypatch):
     assert [case["name"] for case in run.cases] == ["first"]
 
 
-def test_contenders_take_turns():
+def test_contenders_take_turns_in_both_orders(monkeypatch):
     order = []
 
     def contender(name):
         return lambda: order[-1:] == [name] or order.append(name)
 
-    measure({OURS: contender(OURS), EAGER: contender(EAGER)})
-    assert order[:6] == [OURS, EAGER] * 3
+    monkeypatch.setattr(harness, "_copy", lambda *_: contender(COPY))
+    measure({OURS: contender(OURS), EAGER: contender(EAGER)}, traffic=8)
+    assert order == [OURS, EAGER, COPY] * 2 + [EAGER, OURS, COPY]
 
 
 def test_a_peer_in_trouble_is_recorded_and_the_rest_go_on():

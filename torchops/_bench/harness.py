@@ -129,12 +129,12 @@ def _time_in_turns(
     kind = timing.DeviceTimer if on_device else timing.WallTimer
     timers: dict[str, timing.DeviceTimer | timing.WallTimer] = {}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_QUICK_ROUNDS if config.quick else _ROUNDS):
-        for name, call in calls.items():
+    for number in range(_QUICK_ROUNDS if config.quick else _ROUNDS):
+        for name in _turns(list(calls), reverse=number % 2 == 1 and not config.cuda):
             if "reason" not in outcomes[name]:
                 with _contained(name, outcomes[name]):
                     if name not in timers:
-                        timers[name] = kind(call, config)
+                        timers[name] = kind(calls[name], config)
                     samples[name].append(timers[name].sample())
     for name, timer in timers.items():
         if "reason" not in outcomes[name]:
@@ -143,6 +143,11 @@ def _time_in_turns(
                 outcomes[name]["seconds"] = min(samples[name])
             if on_device and timer.includes_host:
                 outcomes[name]["includes_host"] = True
+
+
+def _turns(names: list[str], *, reverse: bool) -> list[str]:
+    """The copy comes last, and leaves a CPU's cache cold for several calls of whoever is next."""
+    return sorted(reversed(names) if reverse else names, key=lambda name: name == COPY)
 
 
 @contextlib.contextmanager

@@ -47,6 +47,13 @@ def test_they_compile():
         assert nvrtc.compile_for(cuda.block_source(launch, variant), gpu)
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
+def test_a_thread_finds_its_blocks_scale_once():
+    _, launch, variant = plan(*CASES[0])
+    ptx = nvrtc.compile_for(cuda.block_source(launch, variant), (99, 0))
+    assert 1 <= ptx.count(b"div.rn.f32") <= 2  # and not for each of its 64 elements
+
+
 def case(number, described):
     format, launch, variant = plan(*described)
     _, dtype, shape, block, facts = described
@@ -55,7 +62,7 @@ def case(number, described):
     sizes = f"{format.scale.itemsize}, {1 + format.pairs}"
     return f"""
 namespace case{number} {{
-{cuda.over_blocks(Writer(launch), variant)}
+{cuda.over_blocks(Writer(launch, lanes_repeat=True), variant)}
 void check() {{
   check_blocks<Functor, Hints>({listed(geometry)}, {sizes}, {roles});
 }}

@@ -125,7 +125,7 @@ def item(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
 
 
 def block_source(launch: Launch, variant: Any) -> str:
-    writer = Writer(launch)
+    writer = Writer(launch, lanes_repeat=True)
     return unit(writer, "engine/cuda/blocks.cuh", over_blocks(writer, variant) + _BLOCK_ENTRY)
 
 

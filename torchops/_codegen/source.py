@@ -46,13 +46,20 @@ class Sink(NamedTuple):
 class Writer:
     """Reads a launch's values into statements.
 
+    Args:
+        lanes_repeat: whether many lanes compute one value, as a block's elements do its scale.
+            The compiler merges their work only if it has no branch.
+
     Attributes:
         statements: for each node, the one that defines it; for an element, in lane `e`.
         before_lanes: for some elements, one that works on the whole pack first.
     """
 
-    def __init__(self, launch: Launch, *, in_packs: bool = True) -> None:
+    def __init__(
+        self, launch: Launch, *, in_packs: bool = True, lanes_repeat: bool = False
+    ) -> None:
         self.launch, self.program, self._in_packs = launch, launch.program, in_packs
+        self._lanes_repeat = lanes_repeat
         self.statements: dict[int, str] = {}
         self.before_lanes: dict[int, str] = {}
         self.calls: dict[CFunction, None] = {}
@@ -133,7 +140,8 @@ class Writer:
             arity = 1 if op == "gate" else primitive.arity
             self.calls[CFunction(primitive.library, dtype, arity)] = None
         domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
-        if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
+        by_number = (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR])
+        if by_number and not self._lanes_repeat:
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
         if op == "power" and self._in_packs and domains.count(Domain.ELEMENT) == 1:
             # g++ does not vectorise the choices on an operand that all lanes share.

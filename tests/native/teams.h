@@ -28,6 +28,7 @@ class HostTeam {
     return value;
   }
 
+  static void start_loads() {}
   static void meet_warp() { meet(warps_[now_ / 32], 32); }
   static void meet_block() { meet(blocks_[now_ / size()], size()); }
   static void meet_cluster() { meet(cluster_, fibers_.size()); }

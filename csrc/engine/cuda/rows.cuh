@@ -69,6 +69,9 @@ class Row {
       if (Hints::looks_ahead && worker_ + rows_.ahead < rows_.workers)
         prefetch(worker_ + rows_.ahead);
       go_to(worker_, worker_ < rows_.workers);
+      // A gate is long and has no branch, so the compiler would put off the later loads into it.
+      // SwiGLU with a float8 scale for each row then takes 6% longer.
+      if constexpr (Hints::has_gate) Team::start_loads();
       f(*this);
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {

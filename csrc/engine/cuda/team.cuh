@@ -21,6 +21,9 @@ struct Team {
   TORCHOPS_DEVICE static void meet_warp() { __syncwarp(); }
   TORCHOPS_DEVICE static void meet_block() { __syncthreads(); }
 
+  // The assembler moves no load past a profiler's event, as it does past __syncwarp.
+  TORCHOPS_DEVICE static void start_loads() { asm volatile("pmevent 0;" ::: "memory"); }
+
   template <int Words>
   TORCHOPS_DEVICE static u64* shared() {
     __shared__ u64 words[Words];

@@ -133,7 +133,7 @@ struct Extreme {
       return a;
     }
 #endif
-    return (IsLargest ? a > b : a < b) | (a != a) ? a : b;
+    return ((IsLargest ? a > b : a < b) | (a != a)) ? a : b;
   }
 };
 template <class T>

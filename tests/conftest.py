@@ -15,6 +15,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 # Inductor's pool of workers is slow to start, and can hang at exit.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# It would also compile a trial for each instruction set, and import torch again to load it.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # Test processes share the cores, so an idle thread must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

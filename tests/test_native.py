@@ -16,7 +16,10 @@ pytestmark = pytest.mark.slow
 NATIVE = Path(__file__).parent / "native"
 SANITIZE = [
     "-std=c++17",
-    "-O1",
+    # These two halve the time to compile, and keep every check.
+    "-Og",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "-Wno-unused-command-line-argument",  # clang has no such parameter
     "-fsanitize=address,undefined,float-cast-overflow",
     "-fno-sanitize-recover=all",
 ]

@@ -161,10 +161,12 @@ def case(number, planned, slots):
         )
     )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
+    last = f"{{ {rows.source(Writer(launch), planned.variants[-1])} }}"
+    last = last if len(planned.variants) > 1 else "= gpu;"
     return f"""
 namespace case{number} {{
 namespace gpu {{ {rows.source(Writer(launch), variant)} }}
-namespace last {{ {rows.source(Writer(launch), planned.variants[-1])} }}
+namespace last {last}
 namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
 void check() {{
   check_rows<gpu::Functor, gpu::Hints, last::Functor, last::Hints, host::Functor, host::Hints>(
@@ -178,7 +180,8 @@ def run_cases(tmp_path, header, cases, *sources):
     head = f'#include "{header}"\n#define TORCHOPS_FUNCTOR'
     tail = f'int main() {{ {calls}std::printf("%d cases", current_case); }}'
     (tmp_path / "cases.cpp").write_text("\n".join([head, *cases, tail]))
-    flags = [*recipe.CPU_FLAGS, *SANITIZE, "-O0", "-iquote", recipe.SOURCES, "-iquote", NATIVE]
+    quickly = ["-O0", "-Dalways_inline="]
+    flags = [*recipe.CPU_FLAGS, *SANITIZE, *quickly, "-iquote", recipe.SOURCES, "-iquote", NATIVE]
     sources = [tmp_path / "cases.cpp", *(recipe.SOURCES / source for source in sources)]
     run(*tools.cxx_compiler("to test"), *flags, *sources, "-o", tmp_path / "test")
     return run(tmp_path / "test")

@@ -14,7 +14,7 @@ inline namespace TORCHOPS_ISA {
 struct alignas(64) Task {
   Kernel kernel;
   const void* functor;
-  Traffic traffic;
+  bool counts;      // as in Traffic
   bool may_repeat;  // no output is also an input, so an element can be computed twice
   int operands;
   struct {
@@ -22,15 +22,15 @@ struct alignas(64) Task {
     Role role;
   } operand[kMaxOperands];
 
-  Task(Kernel kernel, const void* functor, const Loop& loop, Traffic traffic)
+  Task(Kernel kernel, const void* functor, const Loop& loop, bool counts)
       : kernel(kernel),
         functor(functor),
-        traffic(traffic),
+        counts(counts),
         may_repeat(!loop.overwrites_an_input()),
         operands(loop.count) {
     for (int k = 0; k < operands; ++k) {
       const Operand& x = loop.operand[k];
-      const bool is_listed = x.role == Role::position && !traffic.counts;
+      const bool is_listed = x.role == Role::position && !counts;
       operand[k] = {u8(is_listed ? sizeof(u64) : x.role == Role::immediate ? 0 : x.size), x.role};
     }
   }
@@ -47,7 +47,7 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
   char* pointers[kMaxOperands];
   for (int k = 0; k < task.operands; ++k) {
     const auto [size, role] = task.operand[k];
-    const bool is_value = size == 0 || (role == Role::position && task.traffic.counts);
+    const bool is_value = size == 0 || (role == Role::position && task.counts);
     pointers[k] = is_value ? task.at(data, k, first) : padded[k];
     if (is_value || role == Role::output) continue;
     with_size(size, [&](auto tag) {
@@ -57,7 +57,7 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
       std::memcpy(padded[k], from, count * sizeof(T));
     });
   }
-  task.kernel(task.functor, pointers, 1, {false, false, task.traffic.counts});
+  task.kernel(task.functor, pointers, 1, {false, false, task.counts});
   for (int k = 0; k < task.operands; ++k) {
     const auto [size, role] = task.operand[k];
     if (role == Role::output) std::memcpy(task.at(data, k, first), padded[k], count * size);
@@ -68,12 +68,11 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
 inline void run_last_pack(const Task& task, char* const* data, i64 last) {
   char* pointers[kMaxOperands];
   for (int k = 0; k < task.operands; ++k) pointers[k] = task.at(data, k, last - kLanes);
-  task.kernel(task.functor, pointers, 1, {false, false, task.traffic.counts});
+  task.kernel(task.functor, pointers, 1, {false, false, task.counts});
 }
 
 // Runs elements [first, last) of operands that are all adjacent.
-inline void run_span(const Task& task, char* const* data, i64 first, i64 last, bool prefetches) {
-  Traffic traffic{prefetches, task.traffic.streams, task.traffic.counts};
+inline void run_span(const Task& task, char* const* data, i64 first, i64 last, Traffic traffic) {
   if (traffic.streams) {
     const u64 to_boundary = -reinterpret_cast<u64>(task.at(data, 0, first)) % Isa::bytes;
     const i64 head = std::min<i64>(last - first, to_boundary / task.operand[0].width);

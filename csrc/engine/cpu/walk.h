@@ -44,7 +44,7 @@ class Blocks {
   void run(Kernel kernel, const void* functor, i64 grain) const {
     i64 blocks = 1;
     for (int d = 0; d < loop_.rank; ++d) blocks *= ceil_div(loop_.size[d], extent_of(d));
-    const Task task(kernel, functor, loop_, traffic_);
+    const Task task(kernel, functor, loop_, traffic_.counts);
     parallel_for(blocks, ceil_div(grain, columns_ * rows_ * planes_),
                  [&](i64 begin, i64 end) { run_blocks(task, begin, end); });
   }
@@ -214,8 +214,7 @@ class Blocks {
         held[k] = block;
         if (x.role != Role::output) exchange(k, block, data[k], width);
       }
-      if (!by_runs)
-        run_span(task, data, 0, block.columns * block.rows * block.planes, traffic_.prefetches);
+      if (!by_runs) run_span(task, data, 0, block.columns * block.rows * block.planes, traffic_);
       for (i64 r = 0; by_runs && r < block.rows; ++r) {
         if (asks_for_tiles_) ask_for_next_tile(data, index[0]);
         task.kernel(task.functor, data, block.columns / kLanes, traffic_);
@@ -242,23 +241,21 @@ class Blocks {
 struct Flat {
   Task task;
   i64 count;
-  bool is_cached;
+  bool is_cached, streams;
   char* data[kMaxOperands];
 
   Flat(Kernel kernel, const void* functor, const Loop& loop, i64 bytes, bool is_cached)
-      : task(kernel, functor, loop, {false, false, true}),
-        count(loop.size[0]),
-        is_cached(is_cached) {
+      : task(kernel, functor, loop, true), count(loop.size[0]), is_cached(is_cached) {
     // An output that is also an input has been read anyway.
-    task.traffic.streams =
-        bytes > kStreamAbove && loop.operand[0].role == Role::output && task.may_repeat;
+    streams = bytes > kStreamAbove && loop.operand[0].role == Role::output && task.may_repeat;
     for (int k = 0; k < loop.count; ++k) data[k] = reinterpret_cast<char*>(loop.operand[k].address);
   }
 
   static void run_blocks(std::int64_t begin, std::int64_t end, void* context) {
     const Flat& flat = *static_cast<const Flat*>(context);
     const i64 first = begin * kBlock, last = std::min<i64>(end * kBlock, flat.count);
-    run_span(flat.task, flat.data, first, last, !flat.is_cached && last - first >= kPrefetchFrom);
+    const bool prefetches = !flat.is_cached && last - first >= kPrefetchFrom;
+    run_span(flat.task, flat.data, first, last, {prefetches, flat.streams, true});
   }
 };
 

@@ -38,12 +38,17 @@ def check_layouts(source, target):
     def into_offset(x):
         return torchops.cast(x, target, out=x.new_empty(x.numel() + 1, dtype=target)[1:])
 
+    def into_gaps(x):
+        out = x.new_empty(len(x), x.shape[1] + 1, dtype=target)
+        return torchops.cast(x, target, out=out[:, 1:])
+
     rounding = "stochastic" if target.is_floating_point else "nearest"
     compare(into_offset, data(source, 1003))
     for shape in [(37, 131), (64, 256), (300, 3)]:
         x, scale = data(source, *shape), torch.rand(shape[0], 1)
         compare(lambda x: torchops.cast(x[:, 1:], target, overflow="raise"), x)
         compare(lambda x: torchops.cast(x[:, 1::2], target), x)
+        compare(lambda x: into_gaps(x[:, 1::2]), x)
         compare(lambda x, s: torchops.cast(x, target, scale=s), x, scale)
         compare(
             lambda x, s: torchops.cast(x, target, scale=s.half(), rounding=rounding, seed=1),

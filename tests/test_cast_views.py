@@ -1,5 +1,7 @@
 """cast on every kind of view, into every kind of `out`."""
 
+import itertools
+
 import oracle
 import pytest
 import torch
@@ -77,14 +79,18 @@ def test_view(device, view, source, target):
     assert torch.equal(views.memory_of(x), before)
 
 
-@pytest.mark.parametrize("target", [torch.bfloat16, torch.float8_e5m2, torch.int8], ids=oracle.name)
+@pytest.mark.parametrize(
+    "source", [torch.float32, torch.float64, torch.int64, torch.uint64], ids=oracle.name
+)
 @pytest.mark.parametrize("options", [{}, {"overflow": "saturate"}, {"scale": 0.3}], ids=str)
-def test_narrowing_a_stepped_slice(device, target, options):
+def test_a_stepped_slice(device, source, options):
+    targets = (torch.float8_e5m2, torch.int8, torch.bfloat16, torch.int32, torch.float64)
     for shape in [(1031,), (301, 3), (5, 7, 95), (3, 2, 3, 2, 3, 2)]:
         view = layout(shape, steps={len(shape) - 1: 3}, pads=dict.fromkeys(range(len(shape)), 1))
-        x = view.drawn(torch.float32, device)
-        for offset in (0, 1):
-            check_into(x, layout(shape, offset=offset), target, **options)
+        x = view.drawn(source, device)
+        outs = (layout(shape), layout(shape, offset=1), layout(shape, pads={len(shape) - 1: 1}))
+        for target, out in itertools.product(targets, outs):
+            check_into(x, out, target, **options)
 
 
 @some_pairs

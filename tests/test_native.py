@@ -113,6 +113,8 @@ def test_kernels_under_sanitizers(isa, tmp_path):
         "lean dense",
         "lean slice",
         "lean boxes",
+        "steps",
+        "lean steps",
         "lean staged input",
         "lean staged output",
         "batch of runs",

@@ -5,6 +5,7 @@
 #include "../engine/cuda/launch.h"
 #include "cast.h"
 #include "functors.h"
+#include "lean_hints.h"
 
 namespace torchops::detail::cuda {
 
@@ -28,18 +29,11 @@ void pair_cast(const CastRule& rule, const Loop& loop, Stream stream);
 bool start_lean_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
 bool start_noisy_cast(const CastRule& rule, const Launch& launch, const Loop& loop, Stream stream);
 
-// Starts a narrowing cast of 4-byte elements with gaps between them; false for any other.
+// Starts a cast that stepped.h plans; false for any other.
 bool start_stepped_cast(const CastRule& rule, const Loop& loop, Stream stream);
 
 // Starts any launch of boxes.
 void start_boxed_cast(const CastRule& rule, const Launch& launch, Stream stream);
-
-// Whether the rule has functors for its two element sizes.
-inline bool is_sized(const CastRule& rule) {
-  const DType scale = rule.scale_type;
-  const bool common_scale = scale == DType::f32 || scale == DType::f16 || scale == DType::bf16;
-  return rule.carrier_type() == DType::f32 && common_scale && !rule.is_copy();
-}
 
 template <bool Lean, class Visit>
 void with_sized_cast(const CastRule& rule, Visit&& visit) {

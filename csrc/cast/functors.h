@@ -106,9 +106,11 @@ struct CastSource {
       auto values = load(io);
       if (one_factor) {
         TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factor;
-      } else if (!Lean && rule.scaling == Scaling::tensor) {
-        const auto factors = load_factors(io);
-        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factors[e];
+      } else if constexpr (!Lean) {
+        if (rule.scaling == Scaling::tensor) {
+          const auto factors = load_factors(io);
+          TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factors[e];
+        }
       }
       if (rounds) {
         TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = round_to_even(values[e]);

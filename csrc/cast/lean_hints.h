@@ -27,6 +27,13 @@ struct LayoutHints : NoHints {
   }
 };
 
+// Whether the rule has functors for its two element sizes.
+inline bool is_sized(const CastRule& rule) {
+  const DType scale = rule.scale_type;
+  const bool common_scale = scale == DType::f32 || scale == DType::f16 || scale == DType::bf16;
+  return rule.carrier_type() == DType::f32 && common_scale && !rule.is_copy();
+}
+
 // Whether each pack of the launch has one scale, and that a float32.
 inline bool has_lean_scale(const CastRule& rule, const Launch& launch, const Loop& loop) {
   const Access scale = access_of(launch, loop, kCastScale);

@@ -1,6 +1,5 @@
 // Kernels for stochastic rounding of dense tensors, from two or four bytes to a narrow float.
 #include "cuda_kernels.cuh"
-#include "lean_hints.h"
 
 namespace torchops::detail::cuda {
 

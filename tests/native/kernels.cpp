@@ -5,6 +5,7 @@
 #include "cast/cast.h"
 #include "cast/functors.h"
 #include "cast/lean_hints.h"
+#include "cast/stepped.h"
 #include "emulation.h"
 #include "engine/aliasing.h"
 #include "shuffle/planes.cuh"
@@ -36,11 +37,21 @@ size_t lay_out(Loop& loop, bool may_broadcast) {
   return span;
 }
 
+bool emulate_stepped_cast(const CastRule& rule, const Loop& loop) {
+  using namespace cuda;
+  return plan_stepped_cast(rule, loop, [](const auto& f, auto hints, const Launch& launch) {
+    using Hints = decltype(hints);
+    ++reached[same<Hints, NoHints> ? "steps" : "lean steps"];
+    emulate<Walk::strided, Hints>(f, launch);
+  });
+}
+
 // As cast/general_cast.cu and pair_cast.cu choose their kernels. Without options, `Lean` is `F`.
 template <class F, class Lean, class Noisy>
 void emulate_cast(const F& f, const Lean& lean, const CastRule& rule, const Loop& loop) {
   using namespace cuda;
   constexpr bool has_flat = same<F, Lean>;
+  if (emulate_stepped_cast(rule, loop)) return;
   plan_launches(
       loop, F::gpu_lanes, {has_flat, true, true}, [&](const Launch& launch, const Loop& part) {
         const auto emulate_lean = [&](auto hints) {
@@ -299,6 +310,7 @@ int main() {
     check_cast<u8, u8, false>();
     check_cast<f32, f16, false>();
     check_cast<i16, f64, false>();
+    check_cast<bf16, f32, false>();
     for (int i = 0; i < 3; ++i) check_cast<e4m3fn, bf16, true>();
     for (int i = 0; i < 4; ++i) check_shuffle();
     for (int i = 0; i < 100; ++i) check_aliasing(), check_divider();

@@ -75,9 +75,9 @@ constexpr i64 kRaggedRunBytes = 512;
 // Elements of this size are never staged for their gaps alone. 3 floats of 13: 32%, staged 28%.
 constexpr i64 kWideElement = 4;
 
-// What a thread takes of those: with more, each load of a warp spreads over too many lines.
-// Every third float32, to bfloat16, in a bare kernel on an H200: 8 lanes +10%, 2 lanes +0%, 1 +15%.
-constexpr int kSteppedLanes = 4;
+// What a thread takes of those. With twice as much, every third int64 +3%, and every fifth +9%.
+// Every third float32, in a bare kernel on an H200: twice +10%, half +0%, a quarter +15%.
+constexpr int kSteppedBytes = 16;
 
 // Packs that a thread of a batch handles, to spread the cost of finding its loop.
 // 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.

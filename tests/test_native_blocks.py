@@ -6,8 +6,7 @@ import pytest
 import torch
 from test_native_rows import listed, run_cases
 
-from torchops._codegen import cuda, nvrtc, service
-from torchops._codegen.source import Writer
+from torchops._codegen import blocks, cuda, nvrtc, service
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +33,7 @@ def plan(format, dtype, shape, block, facts):
     scheme, programs = service.scheme(format, block, None, "rows", rounding, False, [dtype])
     seeds = (2 + has_tensor_scale,) * is_stochastic
     launch = service.launch(programs.given_largest, ((0, 1), seeds))
-    flags = {name: name in facts for name in cuda.BLOCK_FLAGS}
+    flags = {name: name in facts for name in blocks.FLAGS}
     abreast = 4 if scheme.format.pairs else 8 if flags["transposes"] or "narrow" in facts else 16
     return scheme.format, launch, SimpleNamespace(abreast=abreast, **flags)
 
@@ -48,10 +47,11 @@ def test_they_compile():
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
-def test_a_thread_finds_its_blocks_scale_once():
-    _, launch, variant = plan(*CASES[0])
+@pytest.mark.parametrize(("number", "divisions"), [(0, 1), (2, 8), (10, 3 * 8)])
+def test_a_thread_finds_each_blocks_scale_once(number, divisions):
+    _, launch, variant = plan(*CASES[number])
     ptx = nvrtc.compile_for(cuda.block_source(launch, variant), (99, 0))
-    assert 1 <= ptx.count(b"div.rn.f32") <= 2  # and not for each of its 64 elements
+    assert 1 <= ptx.count(b"div.rn.f32") <= divisions  # and not for each of its 64 elements
 
 
 def case(number, described):
@@ -62,7 +62,7 @@ def case(number, described):
     sizes = f"{format.scale.itemsize}, {1 + format.pairs}"
     return f"""
 namespace case{number} {{
-{cuda.over_blocks(Writer(launch, lanes_repeat=True), variant)}
+{blocks.source(blocks.writer_of(launch), variant)}
 void check() {{
   check_blocks<Functor, Hints>({listed(geometry)}, {sizes}, {roles});
 }}

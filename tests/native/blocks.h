@@ -14,15 +14,28 @@ struct BlockCase {
 
 constexpr f32 kTensorScale = 0.01f;
 
-// One element, with its block's largest magnitude.
+// One element, with its block's largest magnitude, as a square, its part and its line.
 template <class Input>
 struct Element {
-  static constexpr int lanes = 2;
+  static constexpr int lanes = 2, blocks_in_part = 2;
 
   Input x;
   f32 largest;
   u64 position;
   u32* results;
+
+  template <class Body>
+  void parts(const Body& body) const {
+    body(*this);
+  }
+  template <class Body>
+  void lines(const Body& body) const {
+    body(*this);
+  }
+  template <class Values>
+  Values spread(const Values& values) const {
+    return values;
+  }
 
   template <class T, int K>
   Pack<T, 2> load() const {

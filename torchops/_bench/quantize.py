@@ -49,7 +49,14 @@ _SCHEMES: dict[str, tuple[str, Options, float]] = {
     "nvfp4, given tensor scale": ("nvfp4", {"tensor_scale": 0.002}, 0.9),
 }
 _LAYOUTS = {"fp8, 1x128": "columns", "mxfp8": "swizzled", "nvfp4, given tensor scale": "swizzled"}
-_TRANSPOSED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4")
+_TRANSPOSED = (
+    "fp8, row",
+    "fp8, 1x128",
+    "fp8, 128x128",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4, given tensor scale",
+)
 _STOCHASTIC = ("fp8, row", "mxfp8", "mxfp4")
 _DECODED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4", "nvfp4")
 _FUSED = ("fp8, row", "fp8, 1x128", "mxfp8")

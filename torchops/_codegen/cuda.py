@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import disk, nvrtc, rows
+from torchops._codegen import blocks, disk, nvrtc, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
@@ -68,7 +68,6 @@ kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Blocks blocks) {
   cuda::Square<Hints, cuda::Team>(blocks).run(f);
 }
 """
-BLOCK_FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "ragged")
 
 # Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
 # queued, so they are unloaded later, in bulk, after a wait for the device.
@@ -125,20 +124,8 @@ def item(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
 
 
 def block_source(launch: Launch, variant: Any) -> str:
-    writer = Writer(launch, lanes_repeat=True)
-    return unit(writer, "engine/cuda/blocks.cuh", over_blocks(writer, variant) + _BLOCK_ENTRY)
-
-
-def over_blocks(writer: Writer, variant: Any) -> str:
-    """The functor, and as `Hints` its BlockVariant (csrc/engine/cuda/block_plan.h)."""
-    flags = (f"{name} = {getattr(variant, name)}".lower() for name in BLOCK_FLAGS)
-    pairs = writer.results[0].dtype == torch.uint32  # float4's codes
-    return f"""{writer.engine_functor(0)}
-struct Hints {{
-  using Input = {CPP_NAMES[writer.program.inputs[0]]};
-  static constexpr int abreast = {variant.abreast};
-  static constexpr bool {", ".join(flags)}, pairs = {str(pairs).lower()};
-}};"""
+    writer = blocks.writer_of(launch)
+    return unit(writer, "engine/cuda/blocks.cuh", blocks.source(writer, variant) + _BLOCK_ENTRY)
 
 
 def hints(launch: Launch, variant: Any) -> str:

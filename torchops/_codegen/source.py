@@ -46,20 +46,13 @@ class Sink(NamedTuple):
 class Writer:
     """Reads a launch's values into statements.
 
-    Args:
-        lanes_repeat: whether many lanes compute one value, as a block's elements do its scale.
-            The compiler merges their work only if it has no branch.
-
     Attributes:
         statements: for each node, the one that defines it; for an element, in lane `e`.
         before_lanes: for some elements, one that works on the whole pack first.
     """
 
-    def __init__(
-        self, launch: Launch, *, in_packs: bool = True, lanes_repeat: bool = False
-    ) -> None:
+    def __init__(self, launch: Launch, *, in_packs: bool = True) -> None:
         self.launch, self.program, self._in_packs = launch, launch.program, in_packs
-        self._lanes_repeat = lanes_repeat
         self.statements: dict[int, str] = {}
         self.before_lanes: dict[int, str] = {}
         self.calls: dict[CFunction, None] = {}
@@ -140,21 +133,20 @@ class Writer:
             arity = 1 if op == "gate" else primitive.arity
             self.calls[CFunction(primitive.library, dtype, arity)] = None
         domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
-        by_number = (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR])
-        if by_number and not self._lanes_repeat:
+        if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
         if op == "power" and self._in_packs and domains.count(Domain.ELEMENT) == 1:
             # g++ does not vectorise the choices on an operand that all lanes share.
             k = 1 - domains.index(Domain.ELEMENT)
             self.before_lanes[at] = f"const auto p{at} = repeat<N>({operands[k].name});"
             operands = [Variable(f"p{at}[e]", dtype) if i == k else operands[i] for i in (0, 1)]
-        kind = _type(dtype)
+        kind = computed_as(dtype)
         source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")
         return self._define(at, source.format(*(x.name for x in operands)))
 
     def _define(self, at: int, value: str) -> Variable:
         dtype = self.program.nodes[at].dtype
-        self.statements[at] = f"[[maybe_unused]] const {_type(dtype)} v{at} = {value};"
+        self.statements[at] = f"[[maybe_unused]] const {computed_as(dtype)} v{at} = {value};"
         return Variable(f"v{at}", dtype)
 
     def _noise(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
@@ -288,7 +280,7 @@ def step(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
 # A bool is a C++ bool while it is computed with, and a byte in memory.
 
 
-def _type(dtype: torch.dtype) -> str:
+def computed_as(dtype: torch.dtype) -> str:
     return "bool" if dtype == torch.bool else STORED_AS[dtype]
 
 

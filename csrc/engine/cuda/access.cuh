@@ -16,7 +16,8 @@ TORCHOPS_INLINE T* global(u64 address) {
 #endif
 }
 
-// CUDA 13.0's optimiser may never finish if it sees a bare kernel argument become a pointer.
+// CUDA 13.0's optimiser may never finish if it sees the address of a single value become a pointer,
+// such as a bare kernel argument or the place of a block's scale.
 TORCHOPS_INLINE u64 veiled(u64 address) {
 #if TORCHOPS_ARCH
   asm("mov.b64 %0, %0;" : "+l"(address));

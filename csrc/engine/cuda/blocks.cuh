@@ -2,8 +2,8 @@
 // dimensions, of columns, and of a transposed input. block_plan.h says how threads share them.
 //
 // A thread holds 8 packs from 8 lines of the input. It finds their largest magnitudes, and merges
-// them with the other threads' in shared memory. An elementwise functor then gets each element with
-// its block's largest magnitude, in packs that lie along the output, which may be the other way.
+// them with the other threads' in shared memory. The functor then finds each block's scale, and
+// gets the elements in packs that lie along the output, which may be the other way.
 #pragma once
 
 #include "../../numeric/float4.h"
@@ -27,8 +27,16 @@ class Square {
       PackAt<Element, Lanes, Hints::ragged, Hints::ragged ? Access::adjacent : Access::aligned>;
   using Words = Raw<N * sizeof(T)>;
   static constexpr int words = sizeof(Words) / 4;
+  // The blocks that a square has a share in: one, or one for each of its lines or columns.
+  static constexpr int shares = Hints::spans_u && Hints::spans_v ? 1 : N;
 
  public:
+  // The lines that are encoded together: one, if each lies in a block of its own, so that its store
+  // is under way while the next scale is found. And the blocks that those have a share in.
+  static constexpr int lines_in_part =
+      (Hints::transposes ? Hints::spans_u : Hints::spans_v) ? N : 1;
+  static constexpr int lanes = N, blocks_in_part = lines_in_part == 1 ? 1 : shares;
+
   // One line of the output.
   struct Cursor {
     static constexpr int lanes = N;
@@ -39,12 +47,15 @@ class Square {
     template <class Wanted, int K>
     TORCHOPS_TEAM Pack<Wanted, N> load() const {
       Pack<Wanted, N> values;
-      TORCHOPS_EACH_LANE(e, N) {
-        if constexpr (K == Blocks::kInput)
-          values[e] = bit_cast<Pack<T, N>>(square.held_[v(e)])[u(e)];
-        else if constexpr (K == Blocks::kLargest) values[e] = square.largest_[owner(u(e), v(e))];
-        else values[e] = bit_cast<Wanted>(load_aligned<true, sizeof(Wanted)>(uniform<K>()));
-      }
+      TORCHOPS_EACH_LANE(e, N) values[e] = bit_cast<Pack<T, N>>(square.held_[v(e)])[u(e)];
+      return values;
+    }
+
+    // From a value for each block to one for each element.
+    template <class Value>
+    TORCHOPS_TEAM Pack<Value, N> spread(const Pack<Value, blocks_in_part>& of_blocks) const {
+      Pack<Value, N> values;
+      TORCHOPS_EACH_LANE(e, N) values[e] = of_blocks[e % blocks_in_part];
       return values;
     }
 
@@ -57,23 +68,13 @@ class Square {
 
     template <int K, class Out>
     TORCHOPS_TEAM void store(const Pack<Out, N>& values) const {
-      if constexpr (K == Blocks::kScale) {
-        TORCHOPS_EACH_LANE(e, N) square.put_scale(u(e), v(e), values[e]);
-      } else if constexpr (Hints::pairs) {
-        write(paired(values));
-      } else {
-        write(values);
-      }
+      if constexpr (Hints::pairs) write(paired(values));
+      else write(values);
     }
 
    private:
     TORCHOPS_TEAM int u(int e) const { return Hints::transposes ? line : e; }
     TORCHOPS_TEAM int v(int e) const { return Hints::transposes ? e : line; }
-
-    template <int K>
-    TORCHOPS_TEAM u64 uniform() const {
-      return veiled(square.blocks_.uniform[K - Blocks::kUniform]);
-    }
 
     template <class Out, int Lanes>
     TORCHOPS_TEAM void write(const Pack<Out, Lanes>& values) const {
@@ -82,6 +83,39 @@ class Square {
       const int left = Hints::transposes ? blocks.size_v - square.v_ : blocks.size_u - square.u_;
       const Line<Out, Lanes> to{square.data_ + line * pitch, 1, left / (N / Lanes)};
       if (square.has(u(0), v(0))) to.store(values);
+    }
+  };
+
+  // A cursor too, with a lane for each of its blocks.
+  struct Part {
+    const Square& square;
+    int first_line;
+    u64 first_scale;
+
+    template <class Wanted, int K>
+    TORCHOPS_TEAM Pack<f32, blocks_in_part> load() const {
+      Pack<f32, blocks_in_part> values;
+      TORCHOPS_EACH_LANE(b, blocks_in_part) values[b] = square.largest_[first_line + b];
+      return values;
+    }
+
+    template <class Body>
+    TORCHOPS_TEAM void lines(const Body& body) const {
+      TORCHOPS_EACH_LANE(line, lines_in_part) {
+        const Cursor io{square, first_line + line};
+        body(io);
+      }
+    }
+
+    template <int K, class Scale>
+    TORCHOPS_TEAM void store(const Pack<Scale, blocks_in_part>& scales) const {
+      TORCHOPS_EACH_LANE(b, blocks_in_part) {
+        // The square that begins a block writes its scale.
+        const int share = first_line + b;
+        if (square.begins_block_ &&
+            square.has(Hints::spans_u ? 0 : share, Hints::spans_v ? 0 : share))
+          *global<Scale>(first_scale + b * square.scale_step()) = scales[b];
+      }
     }
   };
 
@@ -103,16 +137,28 @@ class Square {
     else read();
     find_largest();
     locate_results();
-    TORCHOPS_EACH_LANE(line, N) {
-      const Cursor io{*this, line};
-      f(io);
+    f(*this);
+  }
+
+  // A single value in memory.
+  template <class Wanted, int K>
+  TORCHOPS_TEAM Pack<Wanted, 1> load() const {
+    const u64 address = veiled(blocks_.uniform[K - Blocks::kUniform]);
+    return bit_cast<Pack<Wanted, 1>>(load_aligned<true, sizeof(Wanted)>(address));
+  }
+
+  template <class Body>
+  TORCHOPS_TEAM void parts(const Body& body) const {
+    // Step by step, or the assembler works each address out from the start.
+    u64 scale = veiled(scale_);
+    TORCHOPS_EACH_LANE(p, N / lines_in_part) {
+      const Part part{*this, p * lines_in_part, scale};
+      body(part);
+      scale = veiled(scale + scale_step());
     }
   }
 
  private:
-  // The blocks that a square has a share in: one, or one for each of its lines or columns.
-  static constexpr int shares = Hints::spans_u && Hints::spans_v ? 1 : N;
-
   TORCHOPS_TEAM static int owner(int u, int v) {
     return !Hints::spans_u ? u : !Hints::spans_v ? v : 0;
   }
@@ -148,13 +194,9 @@ class Square {
                               : block_u * scale.u + block_v * scale.v);
   }
 
-  // A block's first element writes it.
-  template <class Scale>
-  TORCHOPS_TEAM void put_scale(int u, int v, Scale value) const {
-    if ((Hints::spans_u && u) || (Hints::spans_v && v)) return;
-    const i64 offset =
-        Hints::swizzles ? u * swizzle::kPitch : u * blocks_.scale.u + v * blocks_.scale.v;
-    if (begins_block_ && has(u, v)) *global<Scale>(scale_ + offset) = value;
+  // From one of the square's blocks to the next.
+  TORCHOPS_TEAM i64 scale_step() const {
+    return Hints::swizzles ? swizzle::kPitch : Hints::spans_v ? blocks_.scale.u : blocks_.scale.v;
   }
 
   // Of each element in two words. Magnitudes are ordered as their bits are, with NaN last.

@@ -43,11 +43,10 @@ def source(writer: Writer, variant: Any) -> str:
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
     operands = range(len(writer.launch.operands))
     accesses = (f"Access::{variant.access(k).name}" for k in operands)
-    has_gate = any(writer.program.nodes[at].op == "gate" for at in writer.launch.domains)
     return f"""{_functor(writer, variant.keeps, variant.carries)}
 struct Hints {{
   static constexpr int {", ".join(numbers)};
-  static constexpr bool {", ".join(flags)}, has_gate = {str(has_gate).lower()};
+  static constexpr bool {", ".join(flags)};
   TORCHOPS_INLINE static constexpr Access access(int k) {{
     constexpr Access of[] = {{{", ".join(accesses)}}};
     return of[k];

@@ -69,9 +69,9 @@ class Row {
       if (Hints::looks_ahead && worker_ + rows_.ahead < rows_.workers)
         prefetch(worker_ + rows_.ahead);
       go_to(worker_, worker_ < rows_.workers);
-      // A gate is long and has no branch, so the compiler would put off the later loads into it.
-      // SwiGLU with a float8 scale for each row then takes 6% longer.
-      if constexpr (Hints::has_gate) Team::start_loads();
+      // Or the compiler puts off the later loads into the arithmetic. That costs SwiGLU with float8
+      // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%.
+      if constexpr (!Hints::streamed) Team::start_loads();
       f(*this);
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {
@@ -103,7 +103,7 @@ class Row {
   TORCHOPS_TEAM T fetch(i64 column) const {
     if (column < 0) return T{};
     const u64 address = start<K>() + column * rows_.operand[K].step;
-    if constexpr (UseOf<K>::in_memory) return *global<const T>(address);
+    if constexpr (UseOf<K>::in_memory) return *global<const T>(veiled(address));
     else return address;
   }
 
@@ -153,7 +153,7 @@ class Row {
 
   template <int K, class T>
   TORCHOPS_TEAM void put(T value) const {
-    if (!Hints::saves_totals && leads()) *global<T>(start<K>()) = value;
+    if (!Hints::saves_totals && leads()) *global<T>(veiled(start<K>())) = value;
   }
 
   template <int K, class T>

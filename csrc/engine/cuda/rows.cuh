@@ -70,8 +70,9 @@ class Row {
         prefetch(worker_ + rows_.ahead);
       go_to(worker_, worker_ < rows_.workers);
       // Or the compiler puts off the later loads into the arithmetic. That costs SwiGLU with float8
-      // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%.
-      if constexpr (!Hints::streamed) Team::start_loads();
+      // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%. A first pass
+      // would lose up to 10%.
+      if constexpr (!Hints::streamed && !Hints::saves_totals) Team::start_loads();
       f(*this);
     } else {
       each_index<F::operands>([&](auto k) TORCHOPS_STEP {

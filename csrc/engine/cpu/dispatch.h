@@ -46,13 +46,20 @@ inline int chosen_isa() {
   return chosen;
 }
 
-// Whether a job that moves this much is quicker here without asking for memory ahead.
-inline bool fits_quick_cache([[maybe_unused]] i64 bytes) {
+inline bool has_quick_cache() {
 #ifdef __x86_64__
-  return bytes <= kQuickCache && __builtin_cpu_is("amd");
+  return __builtin_cpu_is("amd");
 #else
   return false;
 #endif
+}
+
+// Whether a job that moves this much is quicker here without asking for memory ahead.
+inline bool fits_quick_cache(i64 bytes) { return bytes < kQuickCache && has_quick_cache(); }
+
+// Or with its results stored around the cache.
+inline bool outgrows_cache(i64 bytes) {
+  return bytes > kStreamAbove || (bytes >= kQuickCache && has_quick_cache());
 }
 
 template <class Visit>

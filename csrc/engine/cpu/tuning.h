@@ -45,7 +45,7 @@ constexpr i64 kLoopOverhead = 256;
 // 4 KiB costs a shuffle of 11 KiB +142 to 148%; 1 MiB costs one of 710 KiB +88 to 97%.
 constexpr i64 kShuffleGrain = 64 << 10;
 
-// Bytes moved, past which results are stored around the cache.
+// Bytes moved, past which any processor's results are stored around the cache.
 // 12 MiB stored around it: +77 to 94%. 192 MiB stored through it: +50 to 84%.
 constexpr i64 kStreamAbove = 64 << 20;
 
@@ -53,9 +53,11 @@ constexpr i64 kStreamAbove = 64 << 20;
 // Casts of 2^17 elements that ask: +11%. On the Xeon, casts of 2^21 that do not: +9 to 10%.
 constexpr i64 kPrefetchFrom = 1 << 18;
 
-// Bytes moved, up to which an AMD processor does not ask: its L3 cache keeps up alone.
-// Casts of 2 to 20 MiB that ask: up to +15%. Casts of 32 to 64 MiB that do not: +8 to 37%.
-constexpr i64 kQuickCache = 20 << 20;
+// The L3 cache of an AMD processor. A loop that moves less does not ask: the cache keeps up alone.
+// Casts of 2 to 24 MiB that ask: up to +15%. Casts of 32 to 64 MiB that do not: +8 to 37%.
+// From here on, it also stores around the cache. In a bare kernel, a cast then takes 13 to 53% less
+// time; between two other operations, 7 to 20% less; before a sum, from 24% less to 26% more.
+constexpr i64 kQuickCache = 32 << 20;
 
 // How far ahead it then reads and writes, in bytes.
 // Casts of 2^21 elements: reads at 512 -1 to -3%, at 16384 +6%; writes at 256 or 16384 +3 to 8%.

@@ -247,7 +247,7 @@ struct Flat {
   Flat(Kernel kernel, const void* functor, const Loop& loop, i64 bytes, bool is_cached)
       : task(kernel, functor, loop, true), count(loop.size[0]), is_cached(is_cached) {
     // An output that is also an input has been read anyway.
-    streams = bytes > kStreamAbove && loop.operand[0].role == Role::output && task.may_repeat;
+    streams = outgrows_cache(bytes) && loop.operand[0].role == Role::output && task.may_repeat;
     for (int k = 0; k < loop.count; ++k) data[k] = reinterpret_cast<char*>(loop.operand[k].address);
   }
 

@@ -1,6 +1,7 @@
 """Math functions over the whole range of a dtype: subnormals, the edges of overflow, inf, NaN."""
 
 import math
+from fractions import Fraction
 
 import numpy
 import oracle
@@ -83,6 +84,43 @@ def test_a_result_does_not_depend_on_its_neighbours(names, dtype):
         oracle.assert_same(mixed[order], among_alike)
 
 
+@dtypes
+@pytest.mark.parametrize(("name", "base"), [("log2", 2), ("log10", 10)])
+def test_a_power_of_the_base_has_a_whole_logarithm(name, base, dtype):
+    info = torch.finfo(dtype)
+    powers = range(math.ceil(math.log(info.tiny, base)), int(math.log(info.max / 2, base)))
+    x = torch.tensor([float(Fraction(base) ** k) for k in powers], dtype=dtype)
+    assert torchops.transform(getattr(torch, name), x).tolist() == list(powers)
+
+
+@dtypes
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_a_quarter_turn(name, dtype, device):
+    x = (torch.arange(-200_000, 200_000, dtype=torch.float64) * (math.pi / 2)).to(dtype)
+    got = torchops.transform(getattr(torch, name), x.to(device))
+    assert_near(got, exact(name, x), name, x)
+    assert got.abs().max() == 1
+
+
+@dtypes
+def test_results_stay_in_their_range(dtype, device):
+    ranges = {"tanh": (-1, 1), "erf": (-1, 1), "erfc": (0, 2), "cosh": (1, math.inf)}
+    sizes = torch.cat([torch.linspace(0, 30, 100_000), torch.logspace(-20, 0, 100_000)]).to(dtype)
+    results = torchops.transform(all_of(ranges), torch.cat([sizes, -sizes]).to(device))
+    for got, (name, (least, most)) in zip(results, ranges.items(), strict=True):
+        assert least <= got.min() and got.max() <= most, name
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("name", "log log2 log10 log1p sin cos".split())
+def test_every_float32_on_the_cpu(name):
+    for first in range(-(2**31), 2**31, 2**20):
+        x = torch.arange(first, first + 2**20).int().view(torch.float32)
+        got, wanted = torchops.transform(getattr(torch, name), x), getattr(torch, name)(x.double())
+        steps = (got.view(torch.int32) - wanted.float().view(torch.int32)).long().abs()
+        assert torch.where(wanted.isnan(), got.isnan(), steps <= 3).all(), hex(first)
+
+
 @pytest.mark.parametrize("divisor", [6, -0.1, 1 - 2**-24, 2**-40, 3e20, 1e-40, 0, -0.0, math.inf])
 def test_dividing_by_a_number_is_a_true_division(divisor, device):
     x = arguments(torch.float32)
@@ -128,6 +166,46 @@ def test_fmod_is_exact(dtype, device):
     with numpy.errstate(invalid="ignore"):
         wanted = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
     oracle.assert_same(torchops.transform(torch.fmod, x.to(device), y.to(device)), wanted, x)
+
+
+@dtypes
+@pytest.mark.parametrize("divisors", ["ordinary", "subnormal", "huge"])
+def test_fmod_as_the_quotient_grows(divisors, dtype):
+    """In order of size, so that each pack's quotients are alike. Some are nearly whole."""
+    info = torch.finfo(dtype)
+    unit = {"ordinary": 1, "subnormal": info.tiny / 64, "huge": info.max / 2**57}[divisors]
+    y = (torch.rand(56, 512, dtype=dtype) + 1) * unit
+    quotient = (torch.rand_like(y) + 1) * torch.arange(-2.0, 54).exp2()[:, None]
+    quotient[:, ::2].round_()
+    x = y * quotient
+    x[:, ::3].neg_()
+    y[:, ::5].neg_()
+    wanted = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
+    oracle.assert_same(torchops.transform(torch.fmod, x, y), wanted, x)
+
+
+@dtypes
+def test_fmod_of_special_values(dtype, device):
+    info = torch.finfo(dtype)
+    for size in (info.tiny / 4, 1, info.max / 4):
+        sizes = torch.tensor([0, size, 1.5 * size, 4 * size, math.inf, math.nan], dtype=dtype)
+        x, y = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2).T.contiguous()
+        with numpy.errstate(invalid="ignore"):
+            wanted = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
+        oracle.assert_same(torchops.transform(torch.fmod, x.to(device), y.to(device)), wanted, x)
+
+
+@pytest.mark.parametrize("length", [5, 64, 1000])
+def test_one_huge_value_in_a_row(length, device):
+    def fn(x):
+        y = x.sin() + x.cos() * (x % 3)
+        return y - y.amax(-1, keepdim=True), y.sum(-1)
+
+    x = torch.randn(length, length)
+    x[1::2].diagonal().fill_(1e25)
+    wanted = [y.float() for y in fn(x.double())]
+    got = [y.cpu() for y in torchops.transform(fn, x.to(device))]
+    torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
 
 
 def test_fmod_at_every_distance_of_exponents():

@@ -5,21 +5,24 @@
 // the end of a range, which is up to 30 times slower; and on Intel's processors, powers of a tiny
 // value cost as much. So they never get one: it is moved into range
 // or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
+//
+// A function that is costly only for huge arguments also has a form quick_<name>, which sets
+// `doubt` for those. The kernel then computes the pack again with c_<name>, which gives the same
+// elsewhere.
 #pragma once
 
 #include "c_library.h"
 #include "cpu_exp.h"
+#include "cpu_fmod.h"
+#include "cpu_log.h"
+#include "cpu_sine.h"
 #include "cpu_wide.h"
 
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
 template <class T>
-constexpr T kInf = T(__builtin_inf());
-template <class T>
 constexpr T kNan = T(__builtin_nan(""));
-template <class T>
-constexpr T kLeastNormal = T(power_of_two(format<T>().min_exponent()));
 
 #define TORCHOPS_MATH \
   template <class T>  \
@@ -61,34 +64,13 @@ TORCHOPS_HOST T where_plain(bool is_plain, T x, T safe, T otherwise, F function)
   return is_plain ? y : otherwise;
 }
 
-// A logarithm's value past its domain, which ends at `edge`; and at inf.
-TORCHOPS_MATH beyond_log(T x, T edge) { return x == edge ? -kInf<T> : x > edge ? x : kNan<T>; }
-
-// A subnormal is scaled by its bits. `unit` is the logarithm of 2.
-template <class T, class F>
-TORCHOPS_HOST T logarithm(T x, f64 unit, F function) {
-  using U = Unsigned<sizeof(T)>;
-  const bool is_subnormal = x < kLeastNormal<T>;
-  const T scaled = is_subnormal ? bit_cast<T>(bit_cast<U>(x) | bit_cast<U>(T(1))) - 1 : x;
-  const T y = where_plain((x > 0) & (x < kInf<T>), scaled, T(1), beyond_log(x, T(0)), function);
-  return y + (is_subnormal ? T(format<T>().min_exponent() * unit) : T(0));
-}
-
-TORCHOPS_MATH c_log(T x) { return logarithm(x, 0.69314718055994531, TORCHOPS_OF(log)); }
-TORCHOPS_MATH c_log2(T x) { return logarithm(x, 1, TORCHOPS_OF(log2)); }
-TORCHOPS_MATH c_log10(T x) { return logarithm(x, 0.30102999566398120, TORCHOPS_OF(log10)); }
-
-// Finite arguments past 10^4 (in float64, 2^23) still go one by one: they need hundreds of bits of
-// pi.
+// As for sin, a huge finite argument of tan still goes one by one.
 #define TORCHOPS_WHERE(name, near_zero, is_plain, otherwise)                            \
   TORCHOPS_MATH c_##name(T x) {                                                         \
     const T mended = is_tiny(x) ? T(near_zero) : T(otherwise);                          \
     return where_plain<T>((is_plain) & !is_tiny(x), x, 0.5, mended, TORCHOPS_OF(name)); \
   }
 // clang-format off
-TORCHOPS_WHERE(log1p, x, (x > -1) & (x < kInf<T>), beyond_log(x, T(-1)));
-TORCHOPS_WHERE(sin,   x, magnitude(x) < kInf<T>,   kNan<T>);
-TORCHOPS_WHERE(cos,   1, magnitude(x) < kInf<T>,   kNan<T>);
 TORCHOPS_WHERE(tan,   x, magnitude(x) < kInf<T>,   kNan<T>);
 TORCHOPS_WHERE(asin,  x, magnitude(x) <= 1,        kNan<T>);
 TORCHOPS_WHERE(acos,  1.5707963267948966, magnitude(x) <= 1, kNan<T>);
@@ -105,7 +87,6 @@ TORCHOPS_MATH c_acosh(T x) {
 }
 
 TORCHOPS_HOST f64 c_erf(f64 x) { return libc::erf(x); }
-TORCHOPS_HOST f64 c_fmod(f64 a, f64 b) { return libc::fmod(a, b); }
 
 // Where one side is inf, only the signs count, and whether the other is too.
 TORCHOPS_MATH c_atan2(T a, T b) {
@@ -124,9 +105,8 @@ TORCHOPS_MATH c_hypot(T a, T b) {
 
 // Of a base that is not negative. In float64, neither step leaves its range or loses a digit.
 TORCHOPS_HOST f32 power_of_size(f32 size, f32 b) {
-  const bool is_plain = (size > 0) & (size < kInf<f32>);
   const f64 log = rough_log(size);
-  const f32 rough = b * (is_plain ? f32(log) : beyond_log(size, 0.0f));
+  const f32 rough = b * or_beyond(size, f32(log));
   const bool is_finite = magnitude(rough) < 110;
   const f32 y = f32(rough_exp(f64(b) * log));
   return is_finite ? y : unless(rough < 0, rough * kInf<f32>);

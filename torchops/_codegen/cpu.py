@@ -18,7 +18,7 @@ import torch
 
 from torchops._build import recipe, tools
 from torchops._codegen import disk, rows
-from torchops._codegen.source import Writer
+from torchops._codegen.source import CFunction, Writer
 from torchops._extension import native
 from torchops._program.schedule import Launch
 
@@ -43,6 +43,13 @@ _GCC_FLAGS = (
     "-fno-tree-loop-distribute-patterns",
     "--param=max-completely-peel-times=6",
 )
+
+_QUICK = {
+    CFunction("sin", torch.float32, 1),
+    CFunction("cos", torch.float32, 1),
+    CFunction("fmod", torch.float32, 2),
+    CFunction("fmod", torch.float64, 2),
+}
 
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(
@@ -72,7 +79,7 @@ class Kernel:
 
 
 def source(launch: Launch, variant: Any = None) -> str:
-    writer = Writer(launch)
+    writer = Writer(launch, quick=_QUICK)
     if not launch.walks_rows:
         return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
     body = rows.source(writer, variant) + _ROW_ENTRY

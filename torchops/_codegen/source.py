@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -49,9 +50,14 @@ class Writer:
     Attributes:
         statements: for each node, the one that defines it; for an element, in lane `e`.
         before_lanes: for some elements, one that works on the whole pack first.
+
+    A pack first tries quick_<name> for each function in `quick`, and starts again if in doubt.
     """
 
-    def __init__(self, launch: Launch, *, in_packs: bool = True) -> None:
+    def __init__(
+        self, launch: Launch, *, in_packs: bool = True, quick: Container[CFunction] = ()
+    ) -> None:
+        self._quick, self._attempts = quick, dict[int, str]()
         self.launch, self.program, self._in_packs = launch, launch.program, in_packs
         self.statements: dict[int, str] = {}
         self.before_lanes: dict[int, str] = {}
@@ -131,7 +137,11 @@ class Writer:
         primitive, dtype = PRIMITIVES[op], operands[-1].dtype
         if primitive.library:
             arity = 1 if op == "gate" else primitive.arity
-            self.calls[CFunction(primitive.library, dtype, arity)] = None
+            function = CFunction(primitive.library, dtype, arity)
+            self.calls[function] = None
+            if function in self._quick:
+                call = f"quick_{function.name}({', '.join(x.name for x in operands)}, doubt)"
+                self._attempts[at] = self._statement(at, call)
         domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
         if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
@@ -145,9 +155,12 @@ class Writer:
         return self._define(at, source.format(*(x.name for x in operands)))
 
     def _define(self, at: int, value: str) -> Variable:
-        dtype = self.program.nodes[at].dtype
-        self.statements[at] = f"[[maybe_unused]] const {computed_as(dtype)} v{at} = {value};"
-        return Variable(f"v{at}", dtype)
+        self.statements[at] = self._statement(at, value)
+        return Variable(f"v{at}", self.program.nodes[at].dtype)
+
+    def _statement(self, at: int, value: str) -> str:
+        kind = computed_as(self.program.nodes[at].dtype)
+        return f"[[maybe_unused]] const {kind} v{at} = {value};"
 
     def _noise(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
         position = f"{position} + ({stream}ull << kStreamShift)"
@@ -248,17 +261,25 @@ class Writer:
         self, nodes: Sequence[int], sinks: Sequence[Sink], recalled: Mapping[int, str] = {}
     ) -> list[str]:
         """`recalled` gives the packs of the values that are known."""
-        lanes = [f"const auto v{at} = k{at}[e];" for at in recalled]
-        lanes += (self.statements[at] for at in nodes)
-        lanes += [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
+        known = [f"const auto v{at} = k{at}[e];" for at in recalled]
+        results = [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
         noises = {k: sink.noise for k, sink in enumerate(sinks) if sink.noise}
-        lanes += [f"n{k}[e] = {noise};" for k, noise in noises.items()]
+        results += [f"n{k}[e] = {noise};" for k, noise in noises.items()]
+
+        def each_lane(statements: Mapping[int, str]) -> list[str]:
+            computed = (statements[at] for at in nodes)
+            return block("TORCHOPS_EACH_LANE(e, N)", [*known, *computed, *results])
+
+        loops = each_lane(self.statements)
+        if any(at in self._attempts for at in nodes):
+            attempt = each_lane(ChainMap(self._attempts, self.statements))
+            loops = ["u32 doubt = 0;", *attempt, *block("if (doubt)", loops)]
         return [
             *(f"const auto& k{at} = {pack};" for at, pack in recalled.items()),
             *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
             *(f"Pack<{sink.kind}, N> r{k};" for k, sink in enumerate(sinks)),
             *(f"Pack<u32, N> n{k};" for k in noises),
-            *block("TORCHOPS_EACH_LANE(e, N)", lanes),
+            *loops,
             *(sink.statement.format(f"r{k}", f"n{k}") for k, sink in enumerate(sinks)),
         ]
 

@@ -140,19 +140,19 @@ def _build(folder: Path, plan: recipe.Recipe) -> ModuleType:
 
 @contextlib.contextmanager
 def _progress(folder: Path, files: int) -> Iterator[None]:
-    start, done = time.monotonic(), threading.Event()
+    start, done = time.time(), threading.Event()
 
     def report() -> None:
         while not done.wait(20):
-            compiled = len(list(folder.glob("*.o")))
-            _say(f"compiled {compiled} of {files} files, {time.monotonic() - start:.0f} s")
+            compiled = sum(x.stat().st_mtime >= start for x in folder.glob("*.o"))
+            _say(f"compiled {compiled} of up to {files} files, {time.time() - start:.0f} s")
 
     threading.Thread(target=report, daemon=True).start()
     try:
         yield
     finally:
         done.set()
-    _say(f"built in {time.monotonic() - start:.0f} s")
+    _say(f"built in {time.time() - start:.0f} s")
 
 
 def _say(message: str) -> None:

@@ -28,13 +28,7 @@ TORCHOPS_INLINE u32 among_float4(f32 x, f32 origin) {
 }
 
 TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
-#if TORCHOPS_ARCH
-  // Spelled out, or the compiler narrows the first mask and needs two instructions.
-  asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(word) : "r"(bit_cast<u32>(x)));
-  return word;
-#else
-  return (word & 0x7fffffff) | (bit_cast<u32>(x) & 0x80000000);
-#endif
+  return bit_cast<u32>(copy_sign(bit_cast<f32>(word), x));
 }
 
 // The nearest code, with ties to the even one; it saturates. `x` is not NaN.

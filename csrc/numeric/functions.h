@@ -61,13 +61,6 @@ TORCHOPS_INLINE bool sign_bit(T a) {
   return bit_cast<Choose<sizeof(T) == 4, i32, i64>>(a) < 0;
 }
 
-template <class T>
-TORCHOPS_INLINE T copy_sign(T a, T b) {
-  using U = Unsigned<sizeof(T)>;
-  constexpr U sign = U(1) << (8 * sizeof(T) - 1);
-  return bit_cast<T>((bit_cast<U>(a) & ~sign) | (bit_cast<U>(b) & sign));
-}
-
 // a / b, rounded as a true division is, where b and its reciprocal are normal and `a` is 2^-100 or
 // more (Brisebarre, Muller and Raina, 2004). A smaller `a` gives a quotient as small.
 TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciprocal) {

@@ -23,6 +23,23 @@ TORCHOPS_INLINE f64 magnitude(f64 x) {
 }
 
 template <class T>
+TORCHOPS_INLINE T copy_sign(T a, T b) {
+  using U = Unsigned<sizeof(T)>;
+  U bits = bit_cast<U>(a);
+#if TORCHOPS_ARCH
+  // Spelled out, or the compiler may narrow the first mask and need two instructions.
+  if constexpr (same<T, f32>) {
+    asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(bits) : "r"(bit_cast<u32>(b)));
+    return bit_cast<T>(bits);
+  } else
+#endif
+  {
+    constexpr U sign = U(1) << (8 * sizeof(T) - 1);
+    return bit_cast<T>((bits & ~sign) | (bit_cast<U>(b) & sign));
+  }
+}
+
+template <class T>
 TORCHOPS_INLINE T round_to_even(T x) {
 #if TORCHOPS_ARCH
   return rint(x);

@@ -25,6 +25,12 @@ TORCHOPS_INLINE u64 veiled(u64 address) {
   return address;
 }
 
+// Where a single value is, as against the packs of an operand.
+template <class T>
+TORCHOPS_INLINE T* lone(u64 address) {
+  return global<T>(veiled(address));
+}
+
 // 32 bits of the 64 in `high` and `low`, starting `shift` (below 32) bits up.
 TORCHOPS_INLINE u32 funnel(u32 low, u32 high, u32 shift) {
 #if TORCHOPS_ARCH

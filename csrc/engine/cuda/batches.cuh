@@ -75,7 +75,7 @@ struct Item {
   template <int Size>
   TORCHOPS_INLINE static u64 value(u64 slot) {
     if constexpr (Size == 0) return slot;
-    else return *global<const Unsigned<Size>>(veiled(slot));
+    else return *lone<const Unsigned<Size>>(slot);
   }
 };
 

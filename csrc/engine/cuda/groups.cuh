@@ -65,12 +65,12 @@ class Group {
 
   template <class T, int K>
   TORCHOPS_TEAM T read() const {
-    return left_ > 0 ? *global<const T>(veiled(address<K>())) : T{};
+    return left_ > 0 ? *lone<const T>(address<K>()) : T{};
   }
 
   template <int K, class T>
   TORCHOPS_TEAM void put(T value) const {
-    if (left_ > 0 && Team::thread() % width == 0) *global<T>(veiled(address<K>())) = value;
+    if (left_ > 0 && Team::thread() % width == 0) *lone<T>(address<K>()) = value;
   }
 
  private:

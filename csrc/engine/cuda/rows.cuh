@@ -71,7 +71,8 @@ class Row {
       go_to(worker_, worker_ < rows_.workers);
       // Or the compiler puts off the later loads into the arithmetic. That costs SwiGLU with float8
       // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%. A first pass
-      // would lose up to 10%.
+      // of an RMSNorm needs no value twice: holding them all can take 98 registers for 40, and 10%
+      // longer.
       if constexpr (!Hints::streamed && !Hints::saves_totals) Team::start_loads();
       f(*this);
     } else {
@@ -104,7 +105,7 @@ class Row {
   TORCHOPS_TEAM T fetch(i64 column) const {
     if (column < 0) return T{};
     const u64 address = start<K>() + column * rows_.operand[K].step;
-    if constexpr (UseOf<K>::in_memory) return *global<const T>(veiled(address));
+    if constexpr (UseOf<K>::in_memory) return *lone<const T>(address);
     else return address;
   }
 
@@ -139,7 +140,7 @@ class Row {
 
   template <class... Totals>
   TORCHOPS_TEAM void combine(Totals&... totals) {
-    u64* at = global<u64>(veiled(rows_.totals)) + row_ * rows_.reductions + totals_;
+    u64* at = lone<u64>(rows_.totals) + row_ * rows_.reductions + totals_;
     totals_ += sizeof...(Totals);
     if constexpr (Hints::loads_totals)
       ((totals.value = from_word<decltype(totals.value)>(*at++)), ...);
@@ -154,7 +155,7 @@ class Row {
 
   template <int K, class T>
   TORCHOPS_TEAM void put(T value) const {
-    if (!Hints::saves_totals && leads()) *global<T>(veiled(start<K>())) = value;
+    if (!Hints::saves_totals && leads()) *lone<T>(start<K>()) = value;
   }
 
   template <int K, class T>
@@ -306,7 +307,7 @@ class Row {
       });
     } else if constexpr (UseOf<K>::fold == Fold::total) {
       combiner_.template combine<false>(sums);
-      auto* partial = global<decltype(sums.value)>(veiled(rows_.operand[K].address));
+      auto* partial = lone<decltype(sums.value)>(rows_.operand[K].address);
       if (is_active_ && Team::thread() == 0)
         partial[worker_ * rows_.parts.divisor + part_] = sums.value;
     }

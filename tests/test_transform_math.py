@@ -195,6 +195,22 @@ def test_fmod_of_special_values(dtype, device):
         oracle.assert_same(torchops.transform(torch.fmod, x.to(device), y.to(device)), wanted, x)
 
 
+@dtypes
+@pytest.mark.parametrize("periodic", [torch.cos, lambda x: x % 0.7], ids=["cos", "remainder"])
+def test_a_huge_value_leaves_its_neighbours_alone(periodic, dtype):
+    """The C library's functions differ in their last bits from their own vector forms."""
+
+    def fn(x):
+        return periodic(x), x.sin(), x.tan(), x.asinh().to(torch.float16), x.erfc() > 1
+
+    x = torch.randn(1000, dtype=dtype)
+    is_huge = torch.arange(1000) % 50 == 0
+    among_huge = torchops.transform(fn, x.masked_fill(is_huge, 1e30))
+    alone = torchops.transform(fn, x), torchops.transform(fn, torch.full_like(x, 1e30))
+    for got, ordinary, huge in zip(among_huge, *alone, strict=True):
+        oracle.assert_same(got, torch.where(is_huge, huge, ordinary))
+
+
 @pytest.mark.parametrize("length", [5, 64, 1000])
 def test_one_huge_value_in_a_row(length, device):
     def fn(x):

@@ -7,8 +7,7 @@
 // or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
 //
 // A function that is costly only for huge arguments also has a form quick_<name>, which sets
-// `doubt` for those. The kernel then computes the pack again with c_<name>, which gives the same
-// elsewhere.
+// `doubt` for those. The kernel then computes the pack again, with c_<name>.
 #pragma once
 
 #include "c_library.h"

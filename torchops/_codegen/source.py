@@ -14,6 +14,7 @@ from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import CODECS, Node
 from torchops._program.schedule import Domain, Grain, Launch, Operand, Role
 
+_EACH_LANE = "TORCHOPS_EACH_LANE(e, N)"
 _BYTES = (torch.uint8, torch.int8)
 _RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest", "group_max": "Largest"}
 
@@ -266,14 +267,13 @@ class Writer:
         noises = {k: sink.noise for k, sink in enumerate(sinks) if sink.noise}
         results += [f"n{k}[e] = {noise};" for k, noise in noises.items()]
 
-        def each_lane(statements: Mapping[int, str]) -> list[str]:
-            computed = (statements[at] for at in nodes)
-            return block("TORCHOPS_EACH_LANE(e, N)", [*known, *computed, *results])
+        def lanes(statements: Mapping[int, str]) -> list[str]:
+            return [*known, *(statements[at] for at in nodes), *results]
 
-        loops = each_lane(self.statements)
+        loops = block(_EACH_LANE, lanes(self.statements))
         if any(at in self._attempts for at in nodes):
-            attempt = each_lane(ChainMap(self._attempts, self.statements))
-            loops = ["u32 doubt = 0;", *attempt, *block("if (doubt)", loops)]
+            attempt = lanes(ChainMap(self._attempts, self.statements))
+            loops = _unless_in_doubt(attempt, loops, len(sinks))
         return [
             *(f"const auto& k{at} = {pack};" for at, pack in recalled.items()),
             *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
@@ -286,6 +286,20 @@ class Writer:
     def struct(self, *members: str) -> str:
         slots = len(self.program.inputs) + len(self.program.constants) + len(self.launch.extents)
         return "\n".join(block("struct Functor", [f"u64 number[{slots}];", *members])) + ";"
+
+
+def _unless_in_doubt(attempt: Sequence[str], again: Sequence[str], sinks: int) -> list[str]:
+    """Only lanes in doubt take the second loop's results. It may call the scalar form of a C
+    function where the first calls the vector form, and no result may depend on its neighbours.
+    """
+    first = ["u32 doubt = 0;", *attempt, "any_doubt |= doubts[e] = doubt;"]
+    saved = [f"const auto first{k} = r{k};" for k in range(sinks)]
+    kept = [f"{_EACH_LANE} if (!doubts[e]) r{k}[e] = first{k}[e];" for k in range(sinks)]
+    return [
+        "u32 doubts[N], any_doubt = 0;",
+        *block(_EACH_LANE, first),
+        *block("if (any_doubt)", [*saved, *again, *kept]),
+    ]
 
 
 def block(head: str, lines: Sequence[str]) -> list[str]:

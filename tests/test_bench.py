@@ -229,6 +229,15 @@ def test_a_later_file_replaces_the_same_case(tmp_path):
     assert [results.seconds(case) for case in run.cases] == [1, 3]
 
 
+def test_runs_of_different_instruction_sets_stay_apart(tmp_path):
+    for number, name in enumerate(("avx2", "avx512"), 1):
+        run = run_of(timed("a", torchops=number))
+        run.machine["instruction_set"] = name
+        run.save(tmp_path / name)
+    runs = results.load([tmp_path / "avx2", tmp_path / "avx512"])
+    assert [results.seconds(case) for run in runs for case in run.cases] == [1, 2]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_inputs_are_random_to_the_end(dtype):
     assert len(data.random(2**21 + 5, dtype, CPU.device)[-64:].float().unique()) > 1

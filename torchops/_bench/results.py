@@ -33,6 +33,8 @@ _PEER_PACKAGES = (
     "onnxruntime-gpu",
     "transformers",
 )
+# Virtual machines give several generations of processor one name.
+_SAME_MACHINE = ("device", "name", "instruction_set", "threads", "quick")
 
 
 @dataclass
@@ -72,7 +74,7 @@ def load(paths: Iterable[Path]) -> list[Run]:
     for path in paths:
         try:
             saved = Run(**json.loads(path.read_text()))
-            key = tuple(saved.machine[name] for name in ("device", "name", "threads", "quick"))
+            key = tuple(saved.machine[name] for name in _SAME_MACHINE)
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"{path} was not written by `bench --json`: {error}") from None
         earlier = runs[key].cases if key in runs else []

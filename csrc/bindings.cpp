@@ -27,6 +27,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });
   module.def("instruction_set", [] { return cpu::kIsaNames[cpu::chosen_isa()]; });
+
+#ifdef TORCHOPS_CUDA
+  py::class_<cuda::Machine>(module, "Machine")
+      .def_readwrite("most_cluster", &cuda::Machine::most_cluster)
+      .def_readwrite("has_large_parameters", &cuda::Machine::has_large_parameters);
+  module.def("machine", cuda::machine, py::return_value_policy::reference);
+#endif
 }
 
 }  // namespace torchops::detail::ops

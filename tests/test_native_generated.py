@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -97,8 +98,13 @@ def test_each_walk_compiles_for_the_gpu():
         pytest.skip("needs NVRTC")
     by_walk = {variant.walk: (launch, variant) for launch, _, variant, _ in planned_launches()}
     assert nvrtc.compile_for(cuda.source(*by_walk.pop(native.Walk.boxed)), (9, 0))
+    tuning = (recipe.SOURCES / "engine/cuda/tuning.h").read_text()
+    small = int(re.search(r"kSmallBatchBytes = (\d+);", tuning)[1])
     for launch, variant in by_walk.values():
-        assert nvrtc.compile_for(cuda.batch_source(launch, variant, lambda at: at == 2), (9, 0))
+        source = cuda.batch_source(launch, variant, lambda at: at == 2, small)
+        assert nvrtc.compile_for(source, (9, 0))
+        parameters = re.findall(rb"\.param .*\[(\d+)\]", nvrtc.compile_for(source, (99, 0)))
+        assert 2048 < sum(map(int, parameters)) <= 4096  # which is the limit of an R525 driver
 
 
 def test_generated_functors_under_sanitizers(tmp_path):

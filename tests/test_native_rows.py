@@ -86,10 +86,17 @@ CALLS = [
     (float4, (7, 288), (7, 18), "bytes"),
     (float4, (7, 33), (7, 3), "bytes"),
     (rounded, (11, 200), (200,), "backward"),
+    # The last entry is the largest cluster. It is 1 on every GPU before the H100.
+    (softmax, (2, 40_001), (40_001,), "in place", 1),
+    (norm, (2, 20_000), (20_000,), "forward", 1),
+    (norm, (9, 8192), (8192,), "backward", 1),
+    (norm, (9, 20_000), (20_000,), "backward", 1),
+    (quantised("fp8", block=128), (2, 40_000), (40_000,), "forward", 1),
+    (norm, (2, 70_000), (), "backward", 2),
 ]
 
 
-def plan(fn, shape, weight, kind):
+def plan(fn, shape, weight, kind, most_cluster=8):
     dtype = {"bfloat16": torch.bfloat16, "bytes": torch.uint8}.get(kind, torch.float32)
     x, w = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype, device="meta")
     x = (x.transpose(0, -1).contiguous().transpose(0, -1) if kind == "transposed" else x).to("meta")
@@ -98,9 +105,10 @@ def plan(fn, shape, weight, kind):
     if kind == "backward":
         text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
         inputs = [*inputs, torch.empty_like(x)]
-    (planned,) = native.plan_transform(inputs, text, [x] if kind == "in place" else None)
+    outs = [x] if kind == "in place" else None
+    (planned,) = native.plan_transform(inputs, text, outs, most_cluster)
     numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
-    return planned, numbers + service.outline(text).constants + planned.extents
+    return planned, numbers + service.outline(text).constants + planned.extents, most_cluster
 
 
 @functools.cache
@@ -109,7 +117,7 @@ def plans():
 
 
 def test_every_kind_of_kernel_is_among_them():
-    variants = [variant for planned, _ in plans() for variant in planned.variants]
+    variants = [variant for planned, *_ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.width for variant in variants}
     assert any(variant.loads_totals for variant in variants)
     for flag in ("ragged", "tight", "split", "clustered", "streamed"):
@@ -119,9 +127,16 @@ def test_every_kind_of_kernel_is_among_them():
         }
 
 
+@pytest.mark.parametrize("kind", ["forward", "bfloat16", "in place", "backward"])
+def test_no_cluster_is_planned_for_a_gpu_without_them(kind):
+    for length in (2**power + odd for power in range(10, 22) for odd in (0, 1)):
+        variants = plan(norm, (2, length), (length,), kind, 1)[0].variants
+        assert variants and not any(variant.clustered for variant in variants)
+
+
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 def test_they_compile():
-    for planned, _ in plans():
+    for planned, *_ in plans():
         for variant in planned.variants:
             gpu = (9, 0) if variant.clustered else (7, 5)
             code = nvrtc.compile_for(cuda.source(planned.launch, variant), gpu)
@@ -132,7 +147,7 @@ def listed(values):
     return "{" + ", ".join(map(str, values)) + "}"
 
 
-def case(number, planned, slots):
+def case(number, planned, slots, most_cluster):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
         listed(
@@ -153,6 +168,7 @@ def case(number, planned, slots):
         int(flag)
         for flag in (
             processors,
+            most_cluster,
             launch.reductions,
             launch.is_backward,
             variant.in_place,

@@ -43,8 +43,9 @@ class BatchStarter {
       fetched[i] = is_scalar(inputs[i]) && inputs[i].is_cuda();
       if (fetched[i]) slots[i] = reinterpret_cast<u64>(inputs[i].const_data_ptr());
     }
+    if (!batch_bytes_) batch_bytes_ = cuda::machine(starter_.place_.index()).batch_bytes();
     cuda::plan_variants(loop, true, [&](const cuda::Variant& of_loop, const cuda::Launch& planned) {
-      const cuda::BatchVariant variant{of_loop, fetched};
+      const cuda::BatchVariant variant{of_loop, fetched, batch_bytes_};
       const cuda::ItemLayout layout{variant.walk, int(inputs.size()), loop.count, variant.rank};
       layout.add(queue_for(launch, variant, layout, slots_end), slots, planned);
     });
@@ -60,7 +61,8 @@ class BatchStarter {
     const auto start = [this, &kernel, functor](u32 blocks, u32 shared_bytes, const void* batch) {
       starter_.start(kernel, {blocks, shared_bytes}, {functor.data(), batch});
     };
-    return on_cuda_.emplace_back(Waiting{&launch, variant, {layout.bytes(), start}}).queue;
+    cuda::Queue queue(layout.bytes(), start, variant.batch_bytes);
+    return on_cuda_.emplace_back(Waiting{&launch, variant, std::move(queue)}).queue;
   }
 #else
   void add_on_cuda(TensorList, const u64*, Launch&, const Loop&) {}
@@ -69,6 +71,7 @@ class BatchStarter {
   Starter starter_;
   cpu::Batch on_cpu_;
   std::list<Waiting> on_cuda_;
+  int batch_bytes_ = 0;
 };
 
 }  // namespace torchops::detail::ops

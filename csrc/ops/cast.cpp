@@ -183,7 +183,9 @@ class Casts {
   bool run_batched([[maybe_unused]] const OnDevice& device,
                    [[maybe_unused]] TensorList outs) const {
     if constexpr (kHasCuda) {
-      if (device.is_cuda && outs.size() > 1) {
+      // The built-in batch kernels exist only with large parameters.
+      if (device.is_cuda && outs.size() > 1 &&
+          cuda::machine(outs[0].get_device()).has_large_parameters) {
         cuda::CastBatch batch(device.stream);
         each_loop(outs, [&](const CastRule& rule, const Loop& loop) { batch.add(rule, loop); });
         batch.finish();

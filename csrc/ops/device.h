@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "../cast/cast.h"
+#include "../engine/cuda/machine.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {

@@ -120,6 +120,7 @@ void Launches::add_job(LaunchKey key, at::IntArrayRef shape, int row_dim) {
     }
   }
   Launch& launch = program_.launch(key, lengths_);
+  needs_stages |= launch.needs_stages;
   if (key.in_place) check_in_place(launch);
   if (!launch.operands.empty()) jobs.push_back({&launch, shape, row_dim, key.in_place});
 }

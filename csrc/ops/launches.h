@@ -23,11 +23,13 @@ class Launches {
   // The largest first: a result written in place can be read only by results of its own shape or
   // a larger one.
   c10::SmallVector<Job, 4> jobs;
-  Members zeros;  // the outputs that are sums of nothing
+  Members zeros;              // the outputs that are sums of nothing
+  bool needs_stages = false;  // the jobs are then incomplete (torchops/_program/stages.py)
 
   // Unless the launch walks rows, only the Loop is filled in.
   void make_loop(const Job& job, RowLoop& loop) const;
   i64 measure(const Extent& extent) const { return extent.at(lengths_); }
+  Lengths lengths() const { return lengths_; }
 
  private:
   at::IntArrayRef shape_of(size_t output) const;

@@ -122,6 +122,7 @@ struct Launch {
   int reductions;
   i64 group;
   bool reduces_groups;
+  bool needs_stages;  // it stands for a loop that is too large or too deep for one kernel
   std::shared_ptr<void> planned;  // as Python has it
   Memo<Target, CompiledKernel> kernels;
 
@@ -211,9 +212,11 @@ void schedule(const Program& program, const LaunchKey& key, Lengths lengths, Lau
 void compile(const Launch& launch, const Target& target, CompiledKernel& kernel);
 std::string differentiate(const Program& program, const Request& request);
 Members read_by_backward(const Program& program, const Members& tracked);
+void run_in_stages(const Program& program, Lengths lengths, TensorList inputs, TensorList outs);
 }  // namespace python
 
-// A launch as a call would make it.
+// A launch as a call would make it. A call that runs in stages has one with no `launch`, whose
+// `lengths` are those of the program's layouts.
 struct PlannedLaunch {
   std::shared_ptr<void> launch;
   std::vector<i64> sizes, lengths;  // of the loop, and of its sweeps
@@ -225,6 +228,6 @@ struct PlannedLaunch {
 
 // Runs nothing, and needs no GPU. Without `outs`, it plans for new results.
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const std::optional<Tensors>& outs);
+                                          const std::optional<Tensors>& outs, int most_cluster);
 
 }  // namespace torchops::detail::ops

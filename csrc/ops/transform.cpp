@@ -14,8 +14,8 @@ namespace {
 
 constexpr const char* kOp = "transform";
 
-// The GPU that calls are planned for when they are only described.
-constexpr cuda::Machine kH100{132, true};
+// A call that is only described is planned for a GPU with the SMs of an H100.
+constexpr int kH100Processors = 132;
 
 void check_all_outs(const Transform& call, TensorList outs) {
   call.check_outs(outs);
@@ -29,6 +29,8 @@ void run(const Transform& call, TensorList outs) {
   const TensorList inputs = readable(call.inputs, held);
   u64* const extents = starter.set_numbers(*call.program, inputs);
   const Launches launches(*call.program, call.shapes, inputs, outs);
+  if (launches.needs_stages)
+    return python::run_in_stages(*call.program, launches.lengths(), inputs, outs);
   for (size_t j = 0; j < outs.size(); ++j) {
     if (call.program->outputs[j].is_swizzled)
       clear_padding(outs[j],
@@ -47,9 +49,10 @@ void run(const Transform& call, TensorList outs) {
   }
 }
 
-std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs) {
+std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int most_cluster) {
   std::vector<PlannedLaunch> planned;
   const Launches launches(*call.program, call.shapes, call.inputs, outs);
+  if (launches.needs_stages) return {PlannedLaunch{nullptr, {}, launches.lengths().vec()}};
   for (const Launches::Job& job : launches.jobs) {
     RowLoop loop;
     launches.make_loop(job, loop);
@@ -62,7 +65,8 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs) {
       made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
     if (job.launch->walks_rows) {
       made.on_cpu = cpu::variant_for(loop);
-      cuda::plan_rows(loop, kH100, [&](auto& rows) { made.variants.push_back(rows.variant); });
+      cuda::plan_rows(loop, {kH100Processors, most_cluster},
+                      [&](auto& rows) { made.variants.push_back(rows.variant); });
     } else {
       cuda::plan_variants(loop, false, [&](const cuda::Variant& variant, const auto&) {
         made.variants.push_back(variant);
@@ -135,10 +139,10 @@ void transform_out(TensorList inputs, Text program, TensorList out) {
 }
 
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const std::optional<Tensors>& given) {
+                                          const std::optional<Tensors>& given, int most_cluster) {
   const Transform call(Program::find(program), inputs);
   if (given) check_all_outs(call, *given);
-  return plan(call, given ? *given : call.allocate(true));
+  return plan(call, given ? *given : call.allocate(true), most_cluster);
 }
 
 }  // namespace torchops::detail::ops

@@ -105,6 +105,7 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   launch.is_backward = made.attr("is_backward").cast<bool>();
   launch.group = made.attr("group").cast<i64>();
   launch.reduces_groups = made.attr("reduces_groups").cast<bool>();
+  launch.needs_stages = made.attr("needs_stages").cast<bool>();
   launch.planned = shared(made);
 }
 
@@ -128,6 +129,12 @@ std::string python::differentiate(const Program& program, const Request& request
 Members python::read_by_backward(const Program& program, const Members& tracked) {
   const py::gil_scoped_acquire gil;
   return members_of(ask("read_by_backward", program, indices_of(tracked)));
+}
+
+void python::run_in_stages(const Program& program, Lengths lengths, TensorList inputs,
+                           TensorList outs) {
+  const py::gil_scoped_acquire gil;
+  ask("run_in_stages", program, lengths.vec(), inputs.vec(), outs.vec());
 }
 
 inline void bind_compiler(py::module_& module) {
@@ -169,6 +176,7 @@ inline void bind_compiler(py::module_& module) {
       .def_readonly("ragged", &Variant::ragged)
       .def("access", [](const Variant& variant, int k) { return variant.accesses.at(k); });
   py::class_<BatchVariant, Variant>(module, "BatchVariant")
+      .def_readonly("batch_bytes", &BatchVariant::batch_bytes)
       .def("fetches", [](const BatchVariant& variant, int k) { return variant.fetched.test(k); });
   py::class_<RowVariant> rows(module, "RowVariant");
 #define TORCHOPS_FIELD(name) rows.def_readonly(#name, &RowVariant::name);
@@ -181,14 +189,17 @@ inline void bind_compiler(py::module_& module) {
   TORCHOPS_EACH_BLOCK_FIELD(TORCHOPS_FIELD)
 #undef TORCHOPS_FIELD
   py::class_<PlannedLaunch>(module, "PlannedLaunch")
-      .def_property_readonly("launch", [](const PlannedLaunch& p) { return borrowed(p.launch); })
+      .def_property_readonly(
+          "launch",
+          [](const PlannedLaunch& p) { return p.launch ? borrowed(p.launch) : py::none(); })
       .def_readonly("sizes", &PlannedLaunch::sizes)
       .def_readonly("lengths", &PlannedLaunch::lengths)
       .def_readonly("extents", &PlannedLaunch::extents)
       .def_readonly("strides", &PlannedLaunch::strides)
       .def_readonly("on_cpu", &PlannedLaunch::on_cpu)
       .def_readonly("variants", &PlannedLaunch::variants);
-  module.def("plan_transform", torch::wrap_pybind_function(plan_transform));
+  module.def("plan_transform", torch::wrap_pybind_function(plan_transform), py::arg("inputs"),
+             py::arg("program"), py::arg("outs"), py::arg("most_cluster") = kMostCluster);
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_SLOTS") = kMaxSlots;
   module.attr("MAX_KEPT") = kMaxKept;

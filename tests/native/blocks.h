@@ -84,7 +84,7 @@ void check_blocks(const BlockCase& c, int scale_size, int per_byte, std::vector<
     else add(role, &kTensorScale, 4, {});
   }
 
-  const auto launch = cuda::BlockLaunch::of(loop, {1, true});
+  const auto launch = cuda::BlockLaunch::of(loop, {1, cuda::kMostCluster});
   expect(launch.has_value(), "the walk declines");
 #define TORCHOPS_CHECK(name) expect(launch->variant.name == Hints::name, #name);
   TORCHOPS_EACH_BLOCK_FIELD(TORCHOPS_CHECK)

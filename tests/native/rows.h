@@ -39,7 +39,7 @@ struct RowCase {
   std::vector<i64> sizes, lengths;
   std::vector<u64> slots;
   std::vector<Described> operands;
-  int processors, reductions;
+  int processors, most_cluster, reductions;
   bool is_backward, in_place;
   i64 group;
   bool reduces_groups;
@@ -104,7 +104,7 @@ void check_rows(const RowCase& given) {
   cpu::run(cpu::run_rows<CpuF, CpuHints>, given.slots.data(), on_cpu, 1, scratch);
 
   cuda::RowMemory memory{scratch};
-  cuda::plan_rows(on_gpu, {given.processors, true}, [&](cuda::RowLaunch& launch) {
+  cuda::plan_rows(on_gpu, {given.processors, given.most_cluster}, [&](cuda::RowLaunch& launch) {
     (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch,
                                                                                     memory);
   });

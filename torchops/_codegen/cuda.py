@@ -50,7 +50,7 @@ _GEOMETRIES = {
 
 _BATCH_ENTRY = """
 extern "C" TORCHOPS_KERNEL
-kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Batch<Item> batch) {
+kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Batch<Item, kBytes> batch) {
   cuda::run_item<Hints>(f, batch);
 }
 """
@@ -98,7 +98,7 @@ def source(launch: Launch, variant: Any) -> str:
     if isinstance(variant, native.BlockVariant):
         return block_source(launch, variant)
     if isinstance(variant, native.BatchVariant):
-        return batch_source(launch, variant, variant.fetches)
+        return batch_source(launch, variant, variant.fetches, variant.batch_bytes)
     writer, (header, parameters, step) = Writer(launch), _ENTRIES[variant.walk]
     entry = f"""
 constexpr int K = Functor::operands;
@@ -110,10 +110,13 @@ extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
     return unit(writer, f"engine/cuda/{header}", body)
 
 
-def batch_source(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
+def batch_source(
+    launch: Launch, variant: Any, fetches: Callable[[int], bool], batch_bytes: int
+) -> str:
     writer = Writer(launch)
     functor = writer.engine_functor(variant.lanes, is_batched=True) + hints(launch, variant)
-    body = functor + item(launch, variant, fetches) + _BATCH_ENTRY
+    size = f"\nconstexpr int kBytes = {batch_bytes};"
+    body = functor + item(launch, variant, fetches) + size + _BATCH_ENTRY
     return unit(writer, "engine/cuda/batches.cuh", body)
 
 

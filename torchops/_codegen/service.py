@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import cpu, cuda
-from torchops._program import derivative, pieces, quantisation, schedule, schemes
+from torchops._codegen import cpu, cuda, staged
+from torchops._program import derivative, pieces, quantisation, schedule, schemes, stages
 from torchops._program.program import parse
 
 Indices = tuple[int, ...]
@@ -30,6 +30,17 @@ def launch(
     if program.has_rows or program.folds:
         return pieces.launch(program, schedule.Request(*request), lengths)
     return schedule.launch(program, schedule.Request(*request))
+
+
+def run_in_stages(
+    text: bytes, lengths: Sequence[int], inputs: list[torch.Tensor], outs: list[torch.Tensor]
+) -> None:
+    staged.run(_stages(text, tuple(lengths)), inputs, outs)
+
+
+@functools.lru_cache(maxsize=64)
+def _stages(text: bytes, lengths: Indices) -> stages.Plan:
+    return stages.plan(parse(text), lengths)
 
 
 def backward(

@@ -15,6 +15,7 @@ from torchops._dtypes import name_of
 from torchops._extension import native
 from torchops._interop import traces
 from torchops._ops.transform import Out, checked
+from torchops._program import stages
 from torchops._program.program import Program, parse
 from torchops._program.schedule import Launch
 from torchops._trace import recorder, tracing
@@ -39,6 +40,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
     on_cuda = any(x.is_cuda for x in inputs)
     sections = [["program", *_program(parse(trace.program), given, names)]]
     for count, planned in enumerate(plan, 1):
+        if planned.launch is None:
+            sections += _stages(stages.plan(parse(trace.program), planned.lengths))
+            continue
         # A loop that is too large for one grid starts the same kernel several times.
         variants = planned.variants if on_cuda else [planned.on_cpu]
         write = (cuda if on_cuda else cpu).source
@@ -61,6 +65,16 @@ def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> 
             details.append(repr(node.value))
         yield f"v{at}: {name_of(node.dtype)} = {node.op}({', '.join(details)})"
     yield "return " + ", ".join(f"v{output.node}" for output in program.outputs)
+
+
+def _stages(plan: stages.Plan) -> Iterator[list[str]]:
+    steps = {f"v{at}": step for at, step in plan.stored.items()}
+    steps |= {f"result {number}": step for number, step in enumerate(plan.outputs)}
+    for count, (target, step) in enumerate(steps.items(), 1):
+        sources = [f"v{at}" for at in step.sources]
+        if isinstance(step, stages.Stage):
+            sources.insert(0, "the arguments")
+        yield [f"stage {count}", f"stores {target}, from {', '.join(sources)}"]
 
 
 def _launch(planned: Any, variant: Any) -> Iterator[str]:

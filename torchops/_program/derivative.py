@@ -133,9 +133,8 @@ def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Pr
     """Takes the inputs, then a tangent for each `given` one. Gives one for each `wanted` output."""
     graph = Graph()
     values, layouts = graph.replay(program)
-    totals = {
-        at: graph.input(values[at].dtype)[0].to(compute_type(values[at].dtype)) for at in given
-    }
+    tangents = {at: graph.input(values[at].dtype)[0] for at in given}
+    totals = {at: x.to(compute_type(x.dtype)).apply("tangent") for at, x in tangents.items()}
     outputs = [program.outputs[at] for at in wanted]
     for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]

@@ -6,6 +6,8 @@ guard, so that one plan serves every call whose lengths compare alike.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,6 +43,7 @@ class Ruler:
     def __init__(self, program: Program, lengths: Sequence[int]) -> None:
         self._program, self._lengths = program, lengths
         self.guards: dict[Guard, None] = {}
+        self._values: dict[Extent, int] = {}
 
     def length(self, layout: int) -> Extent:
         while layout >= len(self._program.inputs):
@@ -65,23 +68,35 @@ class Ruler:
         """The index of its equal among the `known`, to which it is added if it has none."""
         if extent in known:
             return known.index(extent)
-        for at, other in enumerate(known):
-            if self.equal(other, extent):
+        # Guards already keep the known ones apart, so an equal one needs only its own guard.
+        value = self._value(extent)
+        equals = [at for at, other in enumerate(known) if self._value(other) == value]
+        for at in equals or range(len(known)):
+            if self.equal(known[at], extent):
                 return at
         known.append(extent)
         return len(known) - 1
 
     def insert(self, ordered: list[Extent], extent: Extent) -> None:
-        """Keeps the list in order, and free of equals."""
-        if extent in ordered:
+        """Keeps the list in order, and free of equals. Guards on its neighbours fix its place."""
+        at = bisect.bisect_left(ordered, self._value(extent), key=self._value)
+        if at < len(ordered) and ordered[at] == extent:
             return
-        at = next((i for i, x in enumerate(ordered) if not self.less(x, extent)), len(ordered))
+        for below, above in itertools.pairwise(
+            [*ordered[max(at - 1, 0) : at], extent, *ordered[at : at + 1]]
+        ):
+            self.less(below, above)
         if at == len(ordered) or not self.equal(ordered[at], extent):
             ordered.insert(at, extent)
 
+    def _value(self, extent: Extent) -> int:
+        if (value := self._values.get(extent)) is None:
+            terms = (self._lengths[at] * times for at, times in extent.terms)
+            value = self._values[extent] = extent.constant + sum(terms)
+        return value
+
     def _test(self, extent: Extent, test: str, modulus: int = 0) -> bool:
-        value = extent.constant + sum(self._lengths[at] * times for at, times in extent.terms)
-        value = value % modulus if modulus else value
+        value = self._value(extent) % modulus if modulus else self._value(extent)
         outcome = value == 0 if test == "==" else value < 0
         if extent.terms:
             self.guards[Guard(extent, test, outcome, modulus)] = None

@@ -51,6 +51,10 @@ class Value:
         others = [0 if x is None else x.to(wide.dtype) for x in (gradient_to, tangent_of)]
         return wide.apply("steer", *others).to(self.dtype)
 
+    def derived_as(self, formula: Value) -> Value:
+        """For a value whose own formula has the wrong derivative somewhere."""
+        return self.steered(formula, formula)
+
     def truth(self) -> Value:
         node = self.graph.nodes[self.index]
         if node.op == "cast" and self.graph.nodes[node.args[0]].dtype == torch.bool:
@@ -111,6 +115,7 @@ class Graph:
         self.nodes: list[Node] = []
         self._inputs: list[int] = []
         self._steps: list[Step] = []
+        self._step_numbers: dict[Step, int] = {}
         self._shared: dict[object, int] = {}
 
     def input(self, dtype: torch.dtype) -> tuple[Value, int]:
@@ -154,9 +159,10 @@ class Graph:
 
     def step(self, op: str, *args: int, number: int = 0) -> int:
         step = Step(op, args, number)
-        if step not in self._steps:
+        index = self._step_numbers.setdefault(step, len(self._steps))
+        if index == len(self._steps):
             self._steps.append(step)
-        return ~self._steps.index(step)
+        return ~index
 
     def step_of(self, layout: int) -> Step | None:
         """None for an input's."""

@@ -22,11 +22,11 @@ from typing import NamedTuple
 import torch
 
 from torchops._extension import native
-from torchops._program import rows
+from torchops._program import rows, stages
 from torchops._program.extents import ONE, ZERO, Extent, Ruler
 from torchops._program.grains import Grains, refused
 from torchops._program.graph import Graph, Value
-from torchops._program.program import MAX_NODES, ON_BLOCKS, REDUCTIONS, Node, Program
+from torchops._program.program import ON_BLOCKS, REDUCTIONS, Node, Program
 from torchops._program.schedule import (
     ANYWHERE,
     ONCE,
@@ -40,6 +40,7 @@ from torchops._program.schedule import (
 )
 
 _COLUMNS = -1  # in place of a layout: the positions are the columns of each row
+_MAX_VALUES = 80_000  # of nodes at places
 _MERGES = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum"}
 
 
@@ -58,12 +59,29 @@ _Steps = Generator[tuple[int, _Place], Value, Value]
 
 
 def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch:
-    return _Planner(program, request, lengths).launch()
+    """A function with too many pieces is refused. Its derivatives never are: they run in stages."""
+    ruler = Ruler(program, lengths)
+    needed = program.needed([program.outputs[number].node for number in request.outputs])
+    try:
+        if stages.depth(program, needed) <= stages.MAX_DEPTH:
+            return _Planner(program, request, ruler, needed).launch()
+    except _TooManyPieces:
+        if not program.is_derivative:
+            raise ValueError(
+                f"torchops.transform: fn cuts its rows into more than {native.MAX_OPERANDS} "
+                "pieces, counted over all inputs and results; split it into several transforms"
+            ) from None
+    return Launch(program, (), (), {}, guards=tuple(ruler.guards), needs_stages=True)
+
+
+class _TooManyPieces(Exception):
+    pass
 
 
 class _Planner:
-    def __init__(self, program: Program, request: Request, lengths: Sequence[int]) -> None:
-        self.program, self.request, self.ruler = program, request, Ruler(program, lengths)
+    def __init__(self, program: Program, request: Request, ruler: Ruler, needed: list[int]) -> None:
+        self.program, self.request, self.ruler = program, request, ruler
+        self.loads: set[Operand] = set()
         self.graph, self.grains = Graph(), Grains(program, self.ruler)
         self.sweeps: list[Extent] = []
         self.starts, self.extents = [ZERO], list[Extent]()
@@ -73,7 +91,7 @@ class _Planner:
         self.values: dict[tuple[int, _Place], Value] = {}
         # Where each node changes its source; None if it is the same all along its row.
         self.cuts: dict[int, list[Extent] | None] = {}
-        for at in program.needed([program.outputs[number].node for number in request.outputs]):
+        for at in needed:
             node = program.nodes[at]
             if node.op not in ON_BLOCKS:
                 self.grains.follow(at, node, self.cuts)
@@ -88,7 +106,7 @@ class _Planner:
         operands = (*stores, *dict.fromkeys(loads))
         slots = len(self.slots) + len(self.extents)
         if max(len(operands), len(self.sweeps)) > native.MAX_OPERANDS or slots > native.MAX_SLOTS:
-            raise _too_many_pieces()
+            raise _TooManyPieces
 
         # Without any of these, the pieces are views, and an elementwise walk serves.
         walks_rows = (
@@ -202,7 +220,7 @@ class _Planner:
             for cut in itertools.chain.from_iterable(filter(None, sources)):
                 ruler.insert(cuts, cut)
         if len(cuts) > native.MAX_OPERANDS:
-            raise _too_many_pieces()
+            raise _TooManyPieces
         return cuts
 
     def _parts(self, cat: Node) -> Iterator[tuple[int, Extent, Extent]]:
@@ -249,8 +267,8 @@ class _Planner:
             except StopIteration as done:
                 answer = self.values[pending.pop()[0]] = done.value
                 wanted = None
-            if len(self.values) > 4 * MAX_NODES or len(self.starts) > 2 * native.MAX_OPERANDS:
-                raise _too_many_pieces()
+            if len(self.values) > _MAX_VALUES or len(self.starts) > 2 * native.MAX_OPERANDS:
+                raise _TooManyPieces
 
     def _settled(self, at: int, place: _Place) -> _Place:
         """The one form of all the places where the node has that value."""
@@ -351,6 +369,9 @@ class _Planner:
     def _piece(self, role: object, number: int, dtype: torch.dtype, place: _Place) -> Value:
         args = () if place.column is None else (place.column,)
         piece = Operand(role, number, dtype, *place[:3], grain=place.grain)
+        self.loads.add(piece)
+        if len(self.loads) > native.MAX_OPERANDS:
+            raise _TooManyPieces
         return self.graph.add(Node("piece", dtype, args, piece))
 
     def _extent(self, extent: Extent) -> Value:
@@ -367,10 +388,3 @@ def _of_nothing(reduction: Node) -> float:
         return math.inf if reduction.op == "row_min" else -math.inf
     limits = torch.iinfo(reduction.dtype)
     return limits.max if reduction.op == "row_min" else limits.min
-
-
-def _too_many_pieces() -> ValueError:
-    return ValueError(
-        f"torchops.transform: fn cuts its rows into more than {native.MAX_OPERANDS} pieces, "
-        "counted over all inputs and results; split it into several transforms"
-    )

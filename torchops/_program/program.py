@@ -74,7 +74,8 @@ from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
 
 VERSION = 1
-MAX_NODES = 20_000
+# A traced function stays far below this, which leaves room for its derivatives.
+MAX_NODES = 200_000
 MAX_STREAMS = 64
 CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
@@ -182,6 +183,11 @@ class Program:
             if node.op == "fold":
                 found[number] = node
         return found
+
+    @property
+    def is_derivative(self) -> bool:
+        """For a program with rows, whether derivative.py made it."""
+        return bool(self.folds) or any(node.op == "tangent" for node in self.nodes)
 
     def step(self, layout: int) -> Step:
         return self.layouts[layout - len(self.inputs)]

@@ -72,6 +72,7 @@ class Launch:
     guards: tuple[Guard, ...] = ()
     group: int = 0  # the elements in one (grains.py)
     takes_largest: bool = False
+    needs_stages: bool = False  # no kernel can do it, so it is empty (stages.py)
 
     @property
     def cost(self) -> int:

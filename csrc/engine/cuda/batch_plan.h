@@ -17,9 +17,9 @@ class Queue {
  public:
   using Start = std::function<void(u32 blocks, u32 shared_bytes, const void* batch)>;
 
-  Queue(int entry_bytes, Start start)
+  Queue(int entry_bytes, Start start, int batch_bytes = kBatchBytes)
       : entry_bytes_(entry_bytes),
-        capacity_(batch_capacity(entry_bytes)),
+        capacity_(batch_capacity(batch_bytes, entry_bytes)),
         header_bytes_(round_up(4 + 4 * capacity_, 8)),
         batch_((header_bytes_ + capacity_ * entry_bytes) / 8),
         start_(std::move(start)) {}
@@ -60,9 +60,10 @@ class Queue {
 // All that a generated kernel knows of the items of its batches.
 struct BatchVariant : Variant {
   std::bitset<kMaxOperands> fetched;  // the slots that hold the address of their number
+  int batch_bytes;
 
   bool operator==(const BatchVariant& v) const {
-    return Variant::operator==(v) && fetched == v.fetched;
+    return Variant::operator==(v) && fetched == v.fetched && batch_bytes == v.batch_bytes;
   }
 };
 

@@ -12,8 +12,8 @@ struct Share {
   u32 block;
 };
 
-template <class Entry>
-TORCHOPS_INLINE Share share_of(const Batch<Entry>& batch, u32 block) {
+template <class Entry, int Bytes>
+TORCHOPS_INLINE Share share_of(const Batch<Entry, Bytes>& batch, u32 block) {
   int low = 0, high = batch.count - 1;
   while (low < high) {
     const int middle = (low + high) / 2;
@@ -86,8 +86,8 @@ TORCHOPS_DEVICE void shared_step(const F& f, const Tiles<K, Rank>& tiles, u32 bl
   run_tile<Hints>(f, tiles.nest, tiles.tiling, block);
 }
 
-template <class Hints, class F, class Entry>
-TORCHOPS_DEVICE void run_item(const F& f, const Batch<Entry>& batch) {
+template <class Hints, class F, class Entry, int Bytes>
+TORCHOPS_DEVICE void run_item(const F& f, const Batch<Entry, Bytes>& batch) {
   const Share share = share_of(batch, blockIdx.x);
   const Entry& item = batch.entry[share.entry];
   shared_step<Hints>(item.own(f).prepare(), item.geometry, share.block, threadIdx.x);

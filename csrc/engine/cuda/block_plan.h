@@ -9,6 +9,7 @@
 
 #include "../loop.h"
 #include "block_geometry.h"
+#include "machine.h"
 
 namespace torchops::detail::cuda {
 
@@ -86,8 +87,7 @@ struct BlockLaunch {
 
     const i64 tall = std::max<i64>(squares(v), kSquaresInLine);
     parts = 1;
-    while (tall > parts * kTallestTile && parts < (machine.has_clusters ? kMostCluster : 1))
-      parts *= 2;
+    while (tall > parts * kTallestTile && parts < u32(machine.most_cluster)) parts *= 2;
     const i64 down = round_up<i64>(ceil_div<i64>(tall, parts), 8);
     const bool is_narrow = loop.pairs || down * kSquaresAbreast > kMostTeamThreads;
     const i64 abreast = is_narrow ? kSquaresAbreast / 2 : kSquaresAbreast;

@@ -18,13 +18,6 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(found);
 }
 
-inline Machine machine(int device) {
-  int processors = 0, has_clusters = 0;
-  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  check_launch(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device));
-  return {processors, has_clusters != 0};
-}
-
 struct Grid {
   u32 blocks, shared_bytes = 0;
   dim3 threads = kThreads;
@@ -50,8 +43,13 @@ inline void start_generated(void* kernel, int device, const Grid& grid, cudaStre
   if (status == CUDA_SUCCESS) return;
   const char* message = nullptr;
   explain(status, &message);
+  const char* hint =
+      machine(device).has_large_parameters
+          ? ""
+          : ". A function of very many tensors, slices or constants needs over 4 KiB "
+            "of kernel parameters, and so an NVIDIA driver of R530 or later";
   throw std::runtime_error(std::string("torchops: kernel launch failed: ") +
-                           (message ? message : "unknown error"));
+                           (message ? message : "unknown error") + hint);
 }
 
 }  // namespace torchops::detail::cuda

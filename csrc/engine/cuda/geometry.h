@@ -56,14 +56,14 @@ struct Tiles {
   Tiling<K> tiling;
 };
 
-TORCHOPS_INLINE constexpr int batch_capacity(int entry_bytes) {
-  return greater(kBatchBytes / entry_bytes, 1);
+TORCHOPS_INLINE constexpr int batch_capacity(int batch_bytes, int entry_bytes) {
+  return greater(batch_bytes / entry_bytes, 1);
 }
 
 // Several loops for one launch. Loop i owns the blocks from ends[i - 1] up to ends[i].
-template <class Entry>
+template <class Entry, int Bytes = kBatchBytes>
 struct Batch {
-  static constexpr int capacity = batch_capacity(sizeof(Entry));
+  static constexpr int capacity = batch_capacity(Bytes, sizeof(Entry));
 
   int count;
   u32 ends[capacity];
@@ -98,11 +98,6 @@ struct Rows : RowsHeader {
     u64 address;  // for a fold, of its partial sums
     i64 step, stride[Rank];
   } operand[K];
-};
-
-struct Machine {
-  int processors;
-  bool has_clusters;
 };
 
 // In place of a team's threads: several warps, as many as the block has.

@@ -15,7 +15,7 @@
 #include <cstring>
 
 #include "../row_loop.h"
-#include "geometry.h"
+#include "machine.h"
 
 namespace torchops::detail::cuda {
 
@@ -188,7 +188,7 @@ class RowLaunch {
   }
 
   void choose_long_team(i64 packs) {
-    const i64 most_parts = machine_.has_clusters ? kMostCluster : 1;
+    const i64 most_parts = machine_.most_cluster;
     const auto holds = [&](i64 all) { return packs <= all * variant.packs; };
     // A forward takes more packs rather than larger blocks; a backward has no registers to spare.
     const i64 at_ease = most_parts * (loop_.is_backward ? kTeamThreads : kClusterThreads);
@@ -209,7 +209,8 @@ class RowLaunch {
   // Whether one block of a backward would leave a processor's registers too full for a second, and
   // so wait with nothing else to run. A cluster of small blocks lets three rows share it.
   bool would_run_alone(i64 packs) const {
-    if (!loop_.is_backward || !machine_.has_clusters || variant.ragged || variant.packs != kPacks)
+    if (!loop_.is_backward || machine_.most_cluster < 4 || variant.ragged ||
+        variant.packs != kPacks)
       return false;
     const auto is_output = [](const Operand& x) { return x.role == Role::output; };
     const bool is_heavy = std::count_if(loop_.operand, loop_.operand + loop_.count, is_output) > 2;

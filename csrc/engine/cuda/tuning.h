@@ -86,6 +86,8 @@ constexpr int kBatchRepeats = 4;
 // Bytes of loops in a batch's arguments: the GPU starts on one while the host fills the next.
 // 300 tensors, with no host work but planning: 3 KiB +22 to 72%, 28 KiB -10 to -25%.
 constexpr int kBatchBytes = 10 << 10;
+// Where parameters are limited to 4 KiB, this leaves room for the batch's header and the functor.
+constexpr int kSmallBatchBytes = 2560;
 
 // Elements past which a strided tensor of a list gets a tuned launch of its own.
 // Transposes: 2048x2048 ones in a batch +176%, 256x256 ones alone +1020%.

@@ -1,0 +1,109 @@
+"""Functions that are too deep, and derivatives that are too wide, for one kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import torchops
+from torchops import dequantize, quantize, transform
+from torchops._codegen import service
+from torchops._program import stages
+from torchops._program.program import parse
+from torchops._trace import tracing
+
+
+def softmaxes(x, count=16):
+    for _ in range(count):
+        x = (x * 3).softmax(-1)
+    return x
+
+
+def chunks(x):
+    return torch.cat([part.tanh() for part in x.chunk(54, -1)], -1)
+
+
+def taps(x):
+    """Each piece of its gradient reads up to 20 pieces of the result's."""
+    return sum(x[..., at : at + 30].sin() for at in range(1, 21))
+
+
+def assert_as_eager(fn, *args):
+    got, expected = transform(fn, *args), fn(*args)
+    assert_close(got, expected)
+    grad = torch.randn_like(expected)
+    tracked = [x for x in args if x.requires_grad]
+    assert_close(*(torch.autograd.grad(y, tracked, grad) for y in (got, expected)))
+
+
+@pytest.mark.parametrize(("fn", "length"), [(softmaxes, 5), (chunks, 108), (taps, 64)])
+def test_values_and_gradients(fn, length, device):
+    x = torch.randn(2, 3, length, dtype=torch.float64, device=device, requires_grad=True)
+    assert_as_eager(fn, x)
+
+
+def test_tangents(device):
+    x, t = torch.randn(2, 3, 108, dtype=torch.float64, device=device)
+    assert_close(
+        torch.func.jvp(torchops.elementwise(chunks), (x,), (t,)), torch.func.jvp(chunks, (x,), (t,))
+    )
+
+
+def test_weights_indices_and_joins(device):
+    def fn(x, weight, gain, index):
+        x = torch.cat((x[..., 3:], weight[:1] * x[..., :3]), -1)
+        for _ in range(5):
+            x = F.layer_norm(x, (8,), weight) * gain
+        return x.gather(-1, index) + x
+
+    floats = (torch.randn(shape).double() for shape in ((6, 8), (8,), ()))
+    index = torch.randint(8, (6, 1), device=device)
+    assert_as_eager(fn, *(x.to(device).requires_grad_() for x in floats), index)
+
+
+def test_noise_and_quantisation_are_as_in_one_kernel(device):
+    def last(x):
+        q = quantize(x, "mxfp4", scale_layout="swizzled", rounding="stochastic", seed=3)
+        return q.data.view(torch.uint8), q.scale.view(torch.uint8), dequantize(q)
+
+    x = torch.randn(5, 64, device=device)
+    got = transform(lambda x: last(softmaxes(x, 5)), x)
+    assert_close(got, transform(last, transform(softmaxes, x, 5)), rtol=0, atol=0)
+
+
+def test_in_place_and_empty(device):
+    x = torch.randn(2, 3, 5, dtype=torch.float64, device=device)
+    expected = softmaxes(x)
+    assert_close(transform(softmaxes, x, out=x), expected)
+    assert transform(softmaxes, x[:0]).shape == (0, 3, 5)
+
+
+def test_work_grows_as_the_chain_does():
+    def work(count):
+        text = tracing.find(lambda x: softmaxes(x, count), (torch.ones(2, 5),), {})[0].program
+        totals = []
+        for each in (text, service.backward(text, (0,), (0,), (), ())):
+            plan = stages.plan(parse(each), [5] * (2 + len(parse(each).layouts)))
+            programs = [parse(x.text) for x in (*plan.stored.values(), *plan.outputs)]
+            assert max(stages.depth(x, range(len(x.nodes))) for x in programs) <= 4
+            totals.append(sum(len(x.nodes) for x in programs))
+        return torch.tensor(totals)
+
+    assert (work(64) <= 4.5 * work(16)).all()
+
+
+def test_explain_shows_the_stages():
+    text = torchops.explain(softmaxes, torch.ones(2, 5))
+    assert "stage 8" in text and "stores result 0" in text and "stage 9" not in text
+
+
+def test_too_many_pieces_are_refused_before_they_are_all_planned(monkeypatch):
+    def rolled(x):
+        for _ in range(64):
+            x = torch.cat((x[..., 1:], x[..., :1]), -1) + x
+        return x
+
+    # Running out of values is the slow way to be refused.
+    monkeypatch.setattr("torchops._program.pieces._MAX_VALUES", float("inf"))
+    with pytest.raises(ValueError, match="more than 160 pieces"):
+        transform(rolled, torch.ones(2, 256))

@@ -1,0 +1,37 @@
+"""Runs the stages of a program that is too large or too deep for one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchops._program.stages import Join, Plan, Stage
+
+
+def run(plan: Plan, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    """Nothing is written before the last stage has run, because an output may be an input."""
+    # The outputs take the keys -1, -2 and so on, which no node has.
+    steps = plan.stored | {~number: stage for number, stage in enumerate(plan.outputs)}
+    last_reader = {source: at for at, step in steps.items() for source in step.sources}
+    values = dict(enumerate(inputs))
+    for at, step in steps.items():
+        sources = [values[source] for source in step.sources]
+        if isinstance(step, Stage):
+            (values[at],) = torch.ops.torchops.transform.default([*inputs, *sources], step.text)
+        else:
+            values[at] = _joined(step, sources, outs[0].device)
+        for source in step.sources:
+            if last_reader[source] == at and source >= len(inputs):
+                values.pop(source, None)
+    for number, out in enumerate(outs):
+        out.copy_(values[~number].reshape(out.shape))
+
+
+def _joined(join: Join, sources: Sequence[Tensor], device: torch.device) -> Tensor:
+    shape = (*torch.broadcast_shapes(*{x.shape[:-1] for x in sources}), join.length)
+    result = (torch.zeros if join.adds else torch.empty)(shape, dtype=join.dtype, device=device)
+    for x, span in zip(sources, join.spans, strict=True):
+        (Tensor.add_ if join.adds else Tensor.copy_)(result.narrow(-1, *span), x)
+    return result

@@ -1,0 +1,191 @@
+"""Splits a program with rows into *stages*: small programs that pass values through memory.
+
+One kernel holds no intermediate row, so each of its reductions computes its operand again from the
+inputs, and a long chain of them costs the square of its length. A derivative can also need more
+operands than a kernel takes, although its forward fits. Stages bound both, at any size.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchops._program import rows
+from torchops._program.graph import Graph, Value
+from torchops._program.program import REDUCTIONS, Program
+
+# The longest chain of reductions in a program that runs as one kernel. The backward of a LayerNorm
+# has three, and that of two in a row has six.
+MAX_DEPTH = 8
+# The same for a stage; and the most values that it computes or loads for each element.
+_STAGE_DEPTH, _STAGE_SIZE = 4, 96
+
+
+class Stage(NamedTuple):
+    """It takes the whole program's inputs and then the stored `sources`, and has one result."""
+
+    text: str
+    sources: tuple[int, ...]
+
+
+class Join(NamedTuple):
+    """It places stored values in a row. With `adds`, they are added to a row of zeros."""
+
+    sources: tuple[int, ...]
+    spans: tuple[tuple[int, int], ...]  # the start and length of each source
+    length: int
+    dtype: torch.dtype
+    adds: bool
+
+
+class Plan(NamedTuple):
+    stored: dict[int, Stage | Join]  # by the node that each one stores, in the order to run them
+    outputs: list[Stage]
+
+
+def depth(program: Program, nodes: Iterable[int]) -> int:
+    """The longest chain of reductions among these nodes, which must be in order."""
+    depths: dict[int, int] = {}
+    for at in nodes:
+        below = max((depths.get(arg, 0) for arg in program.nodes[at].args), default=0)
+        depths[at] = below + (program.nodes[at].op in REDUCTIONS)
+    return max(depths.values(), default=0)
+
+
+def plan(program: Program, lengths: Sequence[int]) -> Plan:
+    """`lengths` are those of the program's layouts, in this call."""
+    return _Splitter(program, lengths).plan()
+
+
+class _Splitter:
+    def __init__(self, program: Program, lengths: Sequence[int]) -> None:
+        self._program, self._lengths = program, lengths
+        self._needed = program.needed([y.node for y in program.outputs])
+        self._operands = {
+            at: [program.nodes[at].args[k] for k in program.nodes[at].sources("value")]
+            for at in self._needed
+        }
+        self._uses = Counter(y.node for y in program.outputs)
+        self._uses.update(arg for args in self._operands.values() for arg in set(args))
+        self._length_layouts = rows.lengths(program, {k for k, n in enumerate(lengths) if n == 1})
+        self._stored: dict[int, Stage | Join] = {}
+        self._swizzled: set[int] = set()  # These scales do not lie in rows, so none is stored.
+
+    def plan(self) -> Plan:
+        for at in self._needed:
+            op, operands = self._program.nodes[at].op, self._operands[at]
+            if op.endswith("swizzle") or (op != "spread" and self._swizzled.intersection(operands)):
+                self._swizzled.add(at)
+            if op == "cat":
+                self._stored[at] = self._joined(at)
+            elif op == "add" and len(set(operands)) == 2 and all(map(self._is_padded, operands)):
+                self._stored[at] = self._merged(*operands)
+            else:
+                self._shrink(at)
+        return Plan(self._stored, [self._stage(*y) for y in self._program.outputs])
+
+    def _joined(self, at: int) -> Join:
+        node, start = self._program.nodes[at], 0
+        parts, is_padded = [], False
+        for arg, layout in zip(node.args, node.layouts, strict=False):
+            source, length = self._program.nodes[arg], self._lengths[layout]
+            if (source.op, source.value) == ("literal", 0) and node.dtype.is_floating_point:
+                is_padded = True
+            elif length:
+                self._store(arg)
+                parts.append((arg, (start, length)))
+            start += length
+        sources, spans = zip(*parts, strict=True) if parts else ((), ())
+        return Join(sources, spans, start, node.dtype, is_padded)
+
+    def _is_padded(self, at: int) -> bool:
+        join = self._stored.get(at)
+        return isinstance(join, Join) and join.adds and self._uses[at] == 1
+
+    def _merged(self, *operands: int) -> Join:
+        """The gradient of a slice is padded with zeros. Adding n of them must not take n rows."""
+        a, b = (self._stored.pop(at) for at in operands)
+        assert isinstance(a, Join) and isinstance(b, Join)
+        return a._replace(sources=a.sources + b.sources, spans=a.spans + b.spans)
+
+    def _shrink(self, at: int) -> None:
+        """Stores values that the node is computed from, until a stage can compute it."""
+        if self._depth(at) > _STAGE_DEPTH:
+            # Storing a value with one use would leave the next reduction as deep as this one.
+            pending = list(self._operands[at])
+            while pending:
+                if self._depth(source := pending.pop()) >= _STAGE_DEPTH:
+                    if self._uses[source] > 1 or self._program.nodes[source].op in REDUCTIONS:
+                        self._store(source)
+                    if source not in self._stored:
+                        pending += self._operands[source]
+        for source in sorted(self._operands[at], key=lambda x: -len(self._values(x))):
+            if len(self._values(at)) > _STAGE_SIZE:
+                self._store(source)
+
+    def _is_leaf(self, at: int) -> bool:
+        return at in self._stored or at < len(self._program.inputs)
+
+    def _values(self, root: int) -> set[tuple[int, int, int]]:
+        """The nodes that a stage needs for `root`, once for each place where it wants them. A
+        place is the `pick` that it lies under, if any, and an offset along the row."""
+        found, pending = set(), [(root, -1, 0)]
+        while pending:
+            at, pick, offset = value = pending.pop()
+            if value in found:
+                continue
+            found.add(value)
+            node = self._program.nodes[at]
+            if node.op == "slice":
+                offset += self._lengths[node.layouts[1]]
+            elif node.op in (*REDUCTIONS, "pick"):
+                pick, offset = at if node.op == "pick" else -1, 0
+            if not self._is_leaf(at):
+                pending += ((arg, pick, offset) for arg in self._operands[at])
+        return found
+
+    def _nodes(self, root: int) -> list[int]:
+        return sorted({at for at, _, _ in self._values(root)})
+
+    def _depth(self, root: int) -> int:
+        return depth(self._program, (at for at in self._nodes(root) if not self._is_leaf(at)))
+
+    def _store(self, at: int) -> None:
+        if not self._is_leaf(at) and at not in self._swizzled:
+            self._stored[at] = self._stage(at, None)
+
+    def _stage(self, root: int, result_layout: int | None) -> Stage:
+        """Without a layout, the result has the rows of all that it is computed from."""
+        program, graph = self._program, Graph()
+        inputs = dataclasses.replace(program, nodes=program.nodes[: len(program.inputs)])
+        given, layouts = graph.replay(inputs)
+        values: dict[int, Value] = {}
+        sources, shaping = [], []
+        for at in self._nodes(root):
+            node = program.nodes[at].with_layouts(layouts.__getitem__)
+            if at in self._stored:
+                values[at], layout = graph.input(node.dtype)
+                sources.append(at)
+                shaping.append(layout)
+            elif node.op == "input":
+                values[at] = given[at]
+                shaping.append(layouts[at])
+            elif node.passes_on:
+                values[at] = values[node.args[0]]
+            else:
+                values[at] = graph.add(
+                    node._replace(args=tuple(values[x].index for x in node.args))
+                )
+                shaping += node.layouts if node.op == "noise" else ()
+        if result_layout is None:
+            own = self._length_layouts[root]
+            length = graph.size(1 if own is None else self._lengths[own])
+            leading = (graph.step("resize", layout, graph.size(1)) for layout in shaping)
+            layout = graph.row_major(graph.layout([length, *leading]))
+        else:
+            layout = layouts[result_layout]
+        return Stage(graph.finish([(values[root], layout)]).text(), tuple(sources))

@@ -141,6 +141,31 @@ def test_a_long_sum_keeps_growing(device):
     assert_near(transform(lambda x: x.sum(-1), x), x[0].double() * 2**25)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_variance_of_huge_and_tiny_rows(dtype, device):
+    sizes = torch.tensor([1e-37, 1e-30, 1e-15, 1, 1e14, 1e19, 1e30, 5e37], device=device)
+    x = ((torch.randn(8, 64, device=device) + 1) * sizes[:, None]).to(dtype).requires_grad_()
+
+    def fn(x):
+        return x.var(-1), *torch.std_mean(x, -1)
+
+    wide = x.detach().double().requires_grad_()
+    tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 1e-44}
+    for got, expected in zip(transform(fn, x), fn(wide), strict=True):
+        torch.testing.assert_close(got, expected.to(dtype), **tolerance)
+        got, expected = (
+            torch.autograd.grad(y.sum(), z, retain_graph=True)[0]
+            for y, z in ((got, x), (expected, wide))
+        )
+        error = (got - expected).abs().amax(-1) / expected.abs().amax(-1)
+        assert (error <= 8 * torch.finfo(dtype).eps).all(), error
+
+
+def test_a_layer_norm_whose_squares_overflow_gives_no_nan(device):
+    x = torch.randn(4, 64, device=device) * 1e30
+    assert not transform(lambda x: F.layer_norm(x, (64,)), x).isnan().any()
+
+
 def test_variance_does_not_cancel(device):
     x = torch.randn(3, 5000, device=device) * 0.05 + 10000
     x[0] = 10000.1

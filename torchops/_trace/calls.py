@@ -15,10 +15,18 @@ from torchops._dtypes import OPAQUE, STORED_AS, compute_type
 from torchops._program.program import Node
 from torchops._torch import tree_leaves
 from torchops._trace import casts, limits, names, number, promotion, quantisation, row_calls, views
-from torchops._trace.functions import EASY_POWERS, FUNCTIONS, OF_ROUNDED, TESTS
+from torchops._trace.functions import (
+    EASY_POWERS,
+    FUNCTIONS,
+    JUMPS,
+    KINKS,
+    OF_ROUNDED,
+    ROUND_NUMBERS,
+)
 from torchops._trace.recording import Outcome, Recording
 
 _FLAGS = ("inplace", "training", "equal_nan")
+_WIDE_FLOATS = (torch.float32, torch.float64)
 _OPERANDS = (Tensor, *arguments.NUMBERS)
 _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
 # Where the operands decide a result's strides in another order than the parameters'.
@@ -117,8 +125,12 @@ def _resolve(name: str, given: list[Any]) -> names.Call:
 def _cast(trace: Recording, x: Tensor, dtype: torch.dtype, **options: Any) -> Outcome:
     rank = _rank(trace, [x, options.get("scale")])
     (x, options["scale"]), dropped = views.aligned(trace, [x, options.get("scale")])
+    source = trace.symbol(x)
     value, layout = casts.cast(trace, x, dtype, **options)
-    return Outcome(value, dtype, rank, layout, dropped=dropped)
+    outcome = Outcome(value, dtype, rank, layout, dropped=dropped)
+    if source.has_extra_digits and dtype in _WIDE_FLOATS and options["scale"] is None:
+        outcome.widened_from = source.widened_from or source.dtype
+    return outcome
 
 
 def _rank(trace: Recording, operands: Iterable[Any]) -> int:
@@ -201,9 +213,11 @@ def _elementwise(
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
         if number.derive(_is_easy_power, given["exponent"]):  # torch has kernels for these too
             given["exponent"] = number.pinned(given["exponent"])
-    values = {k: x if k in _FLAGS else _argument(trace, entry, x, common) for k, x in given.items()}
-    function = FUNCTIONS[entry]
-    recorded = function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
+    recorded = _evaluated(trace, entry, given, common, _jumps(entry, given))
+    tensors = (trace.symbol(x) for x in operands if isinstance(x, Tensor))
+    if entry in KINKS and any(x.has_extra_digits for x in tensors):
+        formula = _evaluated(trace, entry, given, common, True)
+        recorded = recorded.derived_as(formula)
 
     operands = [operands[at] for at in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
     if call.reflected and entry in ("add", "mul", "div"):
@@ -238,7 +252,27 @@ def _is_easy_power(exponent: Any) -> bool:
     return isinstance(exponent, int | float) and exponent in EASY_POWERS
 
 
-def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype) -> Any:
+def _jumps(entry: str, given: dict[str, Any]) -> bool:
+    if entry == "div":
+        return given.get("rounding_mode") is not None
+    if FUNCTIONS[entry] is FUNCTIONS["pow"]:  # A negative base has powers only at whole exponents.
+        return isinstance(given["exponent"], Tensor)
+    return entry in JUMPS
+
+
+def _evaluated(
+    trace: Recording, entry: str, given: dict[str, Any], common: torch.dtype, rounds: bool
+) -> Any:
+    """With `rounds`, the entry gets its tensors as eager torch would have stored them."""
+    values = {
+        name: x if name in _FLAGS else _argument(trace, entry, x, common, rounds)
+        for name, x in given.items()
+    }
+    function = FUNCTIONS[entry]
+    return function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
+
+
+def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype, rounds: bool) -> Any:
     """`x` as the table's entry takes it."""
     if not isinstance(x, _OPERANDS):
         return x
@@ -246,7 +280,7 @@ def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype) -> Any:
         return trace.value(x, torch.float64)
     if entry == "softsign" and isinstance(x, Tensor):
         return trace.value(x, compute_type(x.dtype))
-    if entry in TESTS and entry != "isclose":
+    if rounds and (isinstance(x, Tensor) or entry in ROUND_NUMBERS):
         return trace.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
         bound = trace.value(x, torch.int64)  # one outside the dtype must not wrap

@@ -37,7 +37,8 @@ def cast(
         options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
     torch.ops.torchops.cast.default(trace.example(x).reshape(1), dtype, **options)  # the checks
 
-    value, layout = source.value, trace.layout([x, scale])
+    value = source.value if dtype.is_floating_point else source.stored()
+    layout = trace.layout([x, scale])
     if scale is not None:
         factor = trace.value(scale, casts.carrier(x.dtype, dtype))
         value = casts.scaled(value, factor, x.dtype, dtype)

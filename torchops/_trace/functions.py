@@ -27,11 +27,6 @@ def _with_zero_gradient(step: Value, source: Value) -> Any:
     return step.like(0).eq(0).where(step, source) if step.is_float else step
 
 
-def _derived_as(value: Value, formula: Value) -> Value:
-    """For a value whose own formula has the wrong derivative somewhere."""
-    return value.steered(formula, formula)
-
-
 def _abs(input: Value) -> Any:
     if input.is_float:
         return input.magnitude()
@@ -54,7 +49,7 @@ def _remainder(input: Value, other: Value) -> Any:
     rest = _crosses_zero(rest, other).where(rest + other, rest)
     if not input.is_float:
         return rest
-    return _derived_as(rest, input - _floor_divide(input, other).detach() * other)
+    return rest.derived_as(input - _floor_divide(input, other).detach() * other)
 
 
 def _floor_divide(input: Value, other: Value) -> Any:
@@ -85,9 +80,9 @@ EASY_POWERS: dict[float, Callable[[Value], Any]] = {
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: lambda x: x.sqrt(),
-    -0.5: lambda x: _derived_as(1 / x.sqrt(), x.power(-0.5)),
+    -0.5: lambda x: (1 / x.sqrt()).derived_as(x.power(-0.5)),
     -1: lambda x: 1 / x,
-    -2: lambda x: _derived_as(1 / (x * x), (1 / x) * (1 / x)),
+    -2: lambda x: (1 / (x * x)).derived_as((1 / x) * (1 / x)),
 }
 
 
@@ -168,7 +163,7 @@ def _hardswish(input: Value) -> Any:
     """From 3 on, and at NaN, torch passes the gradient on as it is."""
     curved = (input < 3).where(input, 0)
     value, inner = (x * _between(x + 3, 0, 6) / 6 for x in (input, curved))
-    return _derived_as(value, (input < 3).where(inner, input))
+    return value.derived_as((input < 3).where(inner, input))
 
 
 def _log_sigmoid(input: Value) -> Any:
@@ -177,7 +172,7 @@ def _log_sigmoid(input: Value) -> Any:
         negative.where(input, 0) - below.exp().log1p()
         for below in (-input.magnitude(), negative.where(input, -input))
     )
-    return _derived_as(value, formula)
+    return value.derived_as(formula)
 
 
 def _elu(input: Value, alpha: Any = 1, stretch: Value | None = None) -> Any:
@@ -205,14 +200,14 @@ def _logit(input: Value, eps: Value | None = None) -> Any:
     inside = input
     if eps is not None:  # past 0.5 the bounds cross, and the lower one wins
         inside = (input < eps).where(eps, (input > 1 - eps).where(1 - eps, input))
-    return _derived_as((inside / (1 - inside)).log(), inside.log() - (1 - inside).log())
+    return (inside / (1 - inside)).log().derived_as(inside.log() - (1 - inside).log())
 
 
 def _times_log(input: Value, other: Value, argument: Value, log: Value) -> Any:
     """`log` is that of `argument`, which is `other` or one more."""
     vanishes = input.eq(0) & other.eq(other) & ~_is_finite(log)
     slope = (input.eq(0) & (argument <= 0)).where(0, log).detach()
-    return _derived_as(vanishes.where(0, input * log), input * slope + input.detach() * log)
+    return vanishes.where(0, input * log).derived_as(input * slope + input.detach() * log)
 
 
 def _sinc(input: Value) -> Any:
@@ -261,7 +256,7 @@ def _nextafter(input: Value, other: Value, *, dtype: torch.dtype) -> Any:
     grows = a.eq(0) | (a < b).eq(a > 0)
     moved = grows.where(size + 1, size - 1).bits(dtype).to(a.dtype).copysign(a.eq(0).where(b, a))
     value = a.eq(b).where(b, (a.eq(a) & b.eq(b)).where(moved, a + b))
-    return _derived_as(value, _with_zero_gradient(a.ne(b).where(a, 0), b))
+    return value.derived_as(_with_zero_gradient(a.ne(b).where(a, 0), b))
 
 
 def _isclose(
@@ -304,10 +299,25 @@ _BINARY = """
     bitwise_left_shift bitwise_right_shift
 """
 
-# Their result is a bool, and their operands are first rounded to the promoted dtype.
+# Their result is a bool.
 TESTS = """
     eq ne lt le gt ge isclose isnan isfinite isinf isposinf isneginf signbit
     logical_and logical_or logical_xor logical_not
+""".split()
+
+# A half type's value is not rounded between operations. These would turn that small difference from
+# eager torch into a large one, or into NaN at the edge of their domain, so they round first.
+JUMPS = """
+    floor ceil trunc round frac sign heaviside remainder fmod floor_divide threshold hardshrink
+    nan_to_num frexp nextafter asin acos acosh
+""".split()
+JUMPS += TESTS
+# Eager torch rounds a number operand of these to the promoted dtype too.
+ROUND_NUMBERS = (*TESTS, "remainder", "fmod", "hardshrink")
+# Only the derivative of these jumps, at a tie or away from zero, so only that sees rounded tensors.
+KINKS = """
+    maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh relu6 hardsigmoid hardswish
+    softshrink
 """.split()
 
 # They look at how a value is stored, so they also get the operands' common dtype.
@@ -403,8 +413,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softsign": _softsign,
     "log_sigmoid": _log_sigmoid,
     "hardtanh": lambda input, min_val=-1, max_val=1: _between(input, min_val, max_val),
-    "hardsigmoid": lambda input: _derived_as(
-        _between(input + 3, 0, 6) / 6, (input.magnitude() < 3).where(input / 6, 0)
+    "hardsigmoid": lambda input: (_between(input + 3, 0, 6) / 6).derived_as(
+        (input.magnitude() < 3).where(input / 6, 0)
     ),
     "hardswish": _hardswish,
     "hardshrink": lambda input, lambd=0.5: (input.magnitude() <= lambd).where(0, input),

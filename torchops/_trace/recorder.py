@@ -213,6 +213,7 @@ class Recorder(TorchFunctionMode):
             if tensor.requires_grad:
                 symbol.tensor.copy_(tensor)
                 trace.note_edge(symbol)
+        symbol.widened_from = outcome.widened_from
 
         may_have_gradient = (self._with_grad or self._backwards) and (
             outcome.differentiable or outcome.target

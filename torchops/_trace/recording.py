@@ -39,10 +39,19 @@ class Symbol:
     dropped: bool = False  # the layout has one more dimension, a last one of size 1 (views.py)
     is_aliased: bool = False  # an input, or in eager torch one memory with another tensor
     real: Callable[[], Tensor] | None = None  # computes it, if no argument of fn is needed
+    widened_from: torch.dtype | None = None  # the half type that a cast made it from
 
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    def stored(self) -> Value:
+        """The value as eager torch would find it in memory, which is what a jump must see."""
+        return self.value.to(self.widened_from or self.dtype).to(self.dtype)
+
+    @property
+    def has_extra_digits(self) -> bool:
+        return self.value.dtype != self.dtype or self.widened_from is not None
 
 
 @dataclass
@@ -57,6 +66,7 @@ class Outcome:
     is_alias: bool = False
     target: Symbol | None = None  # of a call in place
     dropped: bool = False
+    widened_from: torch.dtype | None = None
 
     @staticmethod
     def like(x: Symbol, value: Value, dtype: torch.dtype | None = None, **details: Any) -> Outcome:
@@ -203,8 +213,10 @@ class Recording:
         return self.graph.number("constant", x, dtype)
 
     def rounded(self, x: Any, dtype: torch.dtype) -> Value:
-        """A tensor or number rounded once to any dtype."""
-        if isinstance(x, Tensor) or compute_type(dtype) == dtype:
+        """A stored tensor or a number, rounded once to any dtype."""
+        if isinstance(x, Tensor):
+            return self.symbol(x).stored().to(dtype)
+        if compute_type(dtype) == dtype:
             return self.value(x, dtype)
         return self.value(x, torch.float64).to(dtype)
 

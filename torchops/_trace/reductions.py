@@ -39,7 +39,8 @@ class _Row:
             raise TypeError(
                 f"torchops.transform: {name} gives {self.dtype}, which is not supported"
             )
-        value = self.symbol.value if dtype in (None, tensor.dtype) else self.symbol.value.to(dtype)
+        value = self.symbol.value if self.dtype.is_floating_point else self.symbol.stored()
+        value = value if dtype in (None, tensor.dtype) else value.to(dtype)
         self.x, self.layout = value.to(compute_type(self.dtype)), self.symbol.layout
 
     def number(self, given: Any) -> Value:
@@ -57,18 +58,42 @@ class _Row:
     def extreme(self, op: str, x: Value) -> Value:
         return rows.reduce(op, _reducible(x), self.layout).to(x.dtype)
 
+    def stored(self) -> Value:
+        return self.symbol.stored().to(self.dtype).to(self.x.dtype)
+
+    def tied_extreme(self, op: str, key: Callable[[Value], Value] = lambda x: x) -> Value:
+        """Its gradient is shared among the elements that are equal once they are rounded."""
+        value = self.extreme(op, key(self.x))
+        if not self.symbol.has_extra_digits:
+            return value
+        formula = self.extreme(op, key(self.stored()))
+        return value.derived_as(formula)
+
     def must_be_filled(self) -> None:
         self.layout = self.trace.graph.step("filled", self.layout)
 
-    def moments(self) -> tuple[Value, Value]:
+    def moments(self, x: Value, mean: Value) -> tuple[Value, Value]:
         """Each element's distance from the mean, and the sum of their squares.
 
-        The second pass also finds the first one's rounding error, so a constant row gives zeros.
+        The second pass also finds the rounding error of `mean`, so a constant row gives zeros.
         """
-        near = self.x - self.mean(self.x).detach()
-        error = self.mean(near)
-        squares = self.sum(near * near) - error * error * self.count()
+        near = x - mean.detach()
+        error, total = self.mean(near), self.sum(near * near)
+        squares = total - total.eq(math.inf).where(0, error * error * self.count())
         return near - error, (squares < 0).where(0, squares)
+
+    def rescaled(self) -> tuple[Value, Value]:
+        """A power of two that keeps the row's squares in range, and the mean of the row times it.
+
+        It is 1 unless the row's largest magnitude is above 2^44 or below 2^-36, in float32.
+        """
+        exponent = math.frexp(torch.finfo(self.x.dtype).max)[1] // 32
+        shrink, largest = 2.0 ** (-20 * exponent), self.extreme("row_max", abs(self.x)).detach()
+        is_large, is_small = largest > 2.0 ** (11 * exponent), largest < 2.0 ** (-9 * exponent)
+        scale = is_large.where(shrink, is_small.where(largest.like(1 / shrink), 1))
+        return scale, is_large.where(
+            self.sum(self.x * shrink), self.sum(self.x) * scale
+        ) / self.count()
 
     def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> Outcome:
         graph, rank = self.trace.graph, self.symbol.rank
@@ -112,15 +137,15 @@ def extreme(
     row = _Row(trace, name, input, dim, torch.amax)
     row.must_be_filled()
     op = f"row_{name[-3:]}"
-    value = row.extreme(op, row.x)
     if name.startswith("a"):
-        return row.statistic(value, keepdim)
-    stored, best = (x.to(row.dtype).to(x.dtype) for x in (row.x, value))
+        return row.statistic(row.tied_extreme(op), keepdim)
+    stored = row.stored()
+    value, best = row.extreme(op, row.x), row.extreme(op, stored)
     columns = rows.column(trace.graph, row.layout)
     index = row.extreme("row_min", (stored.eq(best) | stored.ne(stored)).where(columns, 2**62))
     if value.is_float:
         first = row.sum(columns.eq(index).where(row.x, 0))
-        value = value.steered(first, first)
+        value = value.derived_as(first)
     results = (row.statistic(value, keepdim), row.statistic(index, keepdim, torch.int64))
     return getattr(torch.return_types, name)(results)
 
@@ -129,7 +154,7 @@ def truth(
     name: str, trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> Outcome:
     row = _Row(trace, name, input, dim, torch.any)
-    flags = row.symbol.value.to(input.dtype).truth().to(torch.int32)
+    flags = row.symbol.stored().truth().to(torch.int32)
     found = row.extreme("row_max" if name == "any" else "row_min", flags) > 0
     return row.statistic(found.to(row.dtype), keepdim)
 
@@ -149,9 +174,16 @@ def spread(
     if correction is None:
         correction = int(unbiased is None or bool(unbiased))
     freedom = row.count() - row.number(correction)
-    variance = row.moments()[1] / (freedom < 0).where(0, freedom)
-    result = row.statistic(_root(variance) if name.startswith("std") else variance, keepdim)
-    return (result, row.statistic(row.mean(row.x), keepdim)) if name.endswith("mean") else result
+    freedom = (freedom < 0).where(0, freedom)
+    scale, mean = row.rescaled()
+    scaled = row.moments(row.x * scale, mean)[1] / freedom
+    mean = (mean / scale).derived_as(row.mean(row.x))
+    if name.startswith("std"):
+        value = _root(scaled) / scale
+    else:  # The gradient would overflow or underflow on its way through the square of the scale.
+        value = (scaled / scale / scale).derived_as(row.moments(row.x, mean)[1] / freedom)
+    result = row.statistic(value, keepdim)
+    return (result, row.statistic(mean, keepdim)) if name.endswith("mean") else result
 
 
 def logsumexp(trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False) -> Outcome:
@@ -199,9 +231,9 @@ def _norm(row: _Row, p: Any) -> Value:
     if p < 0 or p == math.inf:
         row.must_be_filled()
     if math.isinf(p):
-        return row.extreme("row_max" if p > 0 else "row_min", x.magnitude())
+        return row.tied_extreme("row_max" if p > 0 else "row_min", abs)
     if p == 0:
-        return row.sum(x.eq(0).where(x - x, x.like(1)))
+        return row.sum(row.stored().eq(0).where(x - x, x.like(1)))
     if p == 1:
         return row.sum(x.magnitude())
     powers = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).magnitude().power(p))
@@ -226,7 +258,7 @@ def layer_norm(
     cudnn_enable: Any = None,
 ) -> Outcome:
     row = _normalised(trace, "layer_norm", input, normalized_shape, weight, bias)
-    centred, squares = row.moments()
+    centred, squares = row.moments(row.x, row.mean(row.x))
     value = centred * (squares / row.count() + row.number(eps)).rsqrt()
     value = value if weight is None else value * row.number(weight)
     return row.elements(value if bias is None else value + row.number(bias))

@@ -154,6 +154,27 @@ def test_out_takes_no_temporary(name, device):
     assert not calls_in(code) and f"{device}((1100, 51" not in code
 
 
+def add_and_norm(x, r):
+    return F.layer_norm(x + r, x.shape[-1:]), x + r
+
+
+def overwritten_after_the_call(x, r):
+    total = x + r
+    x.copy_(transform(lambda a: a.softmax(-1), total))
+    r.copy_(total)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, r: transform(add_and_norm, x, r, out=(x, r)), overwritten_after_the_call]
+)
+def test_a_reduction_of_tensors_that_are_overwritten(fn, device):
+    got = [torch.randn(64, 256, device=device) for _ in "xr"]
+    expected = [each.clone() for each in got]
+    compiled(fn)(*got)
+    fn(*expected)
+    assert_close(got, expected)
+
+
 def test_a_row_may_be_turned_round_in_place(device):
     def turn(x):
         return transform(lambda a: torch.cat(a.chunk(2, -1)[::-1], -1), x, out=x)

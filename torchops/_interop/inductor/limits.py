@@ -51,13 +51,17 @@ def is_exact(job: Job, device: str) -> bool:
     )
 
 
+def reduces(job: Job) -> bool:
+    return any(node.op in REDUCTIONS for node in job.program.nodes)
+
+
 def is_slower(job: Job, device: str) -> bool:
     """For large tensors, and with a neighbour to save."""
     if device == "cuda":
         return False
     # Inductor sums across rows in a pass of its own, and converts halves again for each sum.
     has_halves = any(dtype in operands.HALVES for dtype in job.program.inputs)
-    if job.program.folds or (has_halves and any(x.op in REDUCTIONS for x in job.program.nodes)):
+    if job.program.folds or (has_halves and reduces(job)):
         return True
     # Inductor takes a vector apart to get at its bits, as for float8.
     rewritten = basic.rewritten(job.program, has_e4m3=False, flushes=False)

@@ -120,4 +120,23 @@ def _can_fuse(node: fx.Node) -> bool:
     found = jobs.of(node)
     if not found or not all(limits.is_exact(job, device) for job in found):
         return False
+    if device == "cpu" and any(map(limits.reduces, found)) and _reads_what_is_overwritten(node):
+        return False
     return _is_small(node) or not any(limits.is_slower(job, device) for job in found)
+
+
+def _reads_what_is_overwritten(node: fx.Node) -> bool:
+    """Whether the graph writes in place to a tensor that the call's loops may load.
+
+    Inductor's C++ backend fuses the loops around a reduction, and takes every user of a buffer for
+    a reader of it. It fails with a KeyError on a write that only has to wait for that buffer.
+    """
+    writes = node.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {producer(write.args[0]) for write in writes}
+    seen, pending = set(), list(node.all_input_nodes) if written else []
+    while pending:
+        if (source := producer(pending.pop())) not in seen:
+            seen.add(source)
+            is_ours = source.target in jobs.BY_OPERATOR or source.target in shuffles.BY_OPERATOR
+            pending += source.all_input_nodes if is_ours or _is_fusible(source) else ()
+    return not written.isdisjoint(seen)

@@ -44,6 +44,19 @@ def test_onnx_runtimes_cuda_graphs_are_refused():
         session(unary(), "cuda", providers=[(CUDA, {"enable_cuda_graph": True})])
 
 
+def test_float32_products_are_as_precise_as_torchs():
+    def option(given):
+        providers.follow_torchs_precision(chosen := {CUDA: given})
+        return str(chosen[CUDA]["use_tf32"])
+
+    assert (option({}), option({"use_tf32": 1})) == ("0", "1")
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert (option({}), option({"use_tf32": 0})) == ("1", "0")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_provider_gets_the_device_index_and_the_stream():
     chosen = {CUDA: {"use_tf32": 0}, CPU: {}}
     providers.place(chosen, 3, 4096)

@@ -103,7 +103,11 @@ def _work(
 ) -> Work:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # idle pools spin, and would slow the next contender
-    session = Session(model, device, options=options)
+    # The peers keep ONNX Runtime's default of TF32 products, so ours asks for the same work.
+    tf32: list[Any] = [("CUDAExecutionProvider", {"use_tf32": 1}), "CPUExecutionProvider"]
+    session = Session(
+        model, device, options=options, providers=tf32 if device.type == "cuda" else None
+    )
     # The peers use the same session, and so the same pages of the same arena.
     plain, names = session._session, list(session.outputs)
     place = (device.type, session._device.index or 0, to_onnx_dtype(torch.float32))

@@ -97,6 +97,13 @@ def place(chosen: Chosen, index: int, stream: int) -> None:
         options.update(device_id=str(index), user_compute_stream=str(stream))
 
 
+def follow_torchs_precision(chosen: Chosen) -> None:
+    """Left alone, the CUDA provider would round the operands of float32 products to TF32."""
+    if _CUDA in chosen:
+        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        chosen[_CUDA].setdefault("use_tf32", str(int(allowed)))
+
+
 def alignment(device: torch.device, chosen: Chosen) -> int:
     """ONNX Runtime's kernels load whole vectors, and a misaligned one ends the process."""
     if device.type == "cpu":

@@ -58,6 +58,7 @@ class Session:
         self._device = provider_list.parse_device(device)
         self._gpu: Gpu | None = None
         chosen = provider_list.choose(self._device, providers)
+        provider_list.follow_torchs_precision(chosen)
         if self._device.type == "cuda":
             self._device = provider_list.with_index(self._device)
             self._gpu = Gpu(self._device)

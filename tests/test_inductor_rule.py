@@ -170,7 +170,7 @@ def overwritten_after_the_call(x, r):
 def test_a_reduction_of_tensors_that_are_overwritten(fn, device):
     got = [torch.randn(64, 256, device=device) for _ in "xr"]
     expected = [each.clone() for each in got]
-    compiled(fn)(*got)
+    torch.compile(fn, fullgraph=True)(*got)
     fn(*expected)
     assert_close(got, expected)
 

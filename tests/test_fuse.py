@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import logging
+import re
 import subprocess
 import sys
 
@@ -205,8 +206,8 @@ def test_a_weight_that_is_parametrized_later():
     fused, stock = both()
     for model in (fused, stock):
         parametrize.register_parametrization(model.model.norm, "weight", nn.Sigmoid())
-    with pytest.warns(UserWarning, match="traced again on every call"):
-        assert_agree(copy.deepcopy(fused), stock)
+    assert_agree(copy.deepcopy(fused), stock)
+    assert calls_of(fused) == expected_calls() - 1
     for model in (fused, stock):
         parametrize.remove_parametrizations(model.model.norm, "weight")
     assert_agree(fused, stock)
@@ -246,6 +247,22 @@ def test_a_model_whose_weights_are_offloaded():
     model = accelerate.cpu_offload(decoder(), "cpu")
     assert_close(fuse(model)(tokens()).logits, decoder()(tokens()).logits)
     assert calls(lambda: model(tokens())) == expected_calls()
+
+
+@pytest.mark.parametrize("order", ["fuse add remove", "add fuse remove", "add remove fuse"])
+def test_accelerates_hooks_can_be_removed(order):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = decoder()
+    steps = {
+        "fuse": lambda: fuse(model),
+        "add": lambda: [hooks.add_hook_to_module(x, hooks.ModelHook()) for x in model.modules()],
+        "remove": lambda: hooks.remove_hook_from_module(model, recurse=True),
+    }
+    for step in order.split():
+        steps[step]()
+    for each in (model, copy.deepcopy(model)):
+        assert_agree(each, decoder())
+        assert calls_of(each) == expected_calls()
 
 
 def test_a_model_that_is_fused_before_it_has_weights():
@@ -295,6 +312,41 @@ def test_logs_what_it_changed_and_warns_the_second_time(caplog):
         fuse(model)
     with pytest.raises(TypeError, match="nn.fuse: model must be a torch.nn.Module"):
         fuse(model.state_dict())
+
+
+DEEPSEEK = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    "family, settings, rotations",
+    [
+        ("deepseek_v3", DEEPSEEK, 0),
+        ("deepseek_v3", DEEPSEEK | {"rope_interleave": False}, 2),
+        ("smollm3", {"no_rope_layers": [1, 0]}, 1),
+    ],
+)
+def test_the_log_counts_the_fusions_that_run(caplog, family, settings, rotations):
+    model = decoder(family, **settings)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    with caplog.at_level(logging.INFO, "torchops"):
+        fuse(model)
+    assert sum(map(int, re.findall(r"(\d+) x rotary", caplog.text))) == rotations
+    assert sum(map(int, re.findall(r"(\d+) x ", caplog.text))) == calls_of(model)
+
+
+def apply_rotary_pos_emb(q, k, cos, sin):
+    return q * cos.unsqueeze(1), k * sin.unsqueeze(1)
+
+
+class RotaryOnRequest(nn.Module):
+    def forward(self, q, k, angles=None):
+        return (q, k) if angles is None else apply_rotary_pos_emb(q, k, *angles)
+
+
+def test_the_log_marks_a_fusion_that_depends_on_the_call(caplog):
+    with caplog.at_level(logging.INFO, "torchops"):
+        fuse(RotaryOnRequest())
+    assert "RotaryOnRequest (in calls that take its branch)" in caplog.text
 
 
 class CountingRMSNorm(nn.Module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +29,7 @@ is_forward_grad_enabled = _C._is_fwd_grad_enabled
 foreach_add_ = torch._foreach_add_
 has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
+lazy_clone = torch._lazy_clone
 to_dlpack = _C._to_dlpack
 # As torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]
@@ -38,9 +40,20 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+def is_own_forward(module: Any, method: Any) -> bool:
+    """Whether `method` is the forward of the module's class, bound to the module.
+
+    Removing accelerate's hooks leaves such a method on the instance.
+    """
+    is_bound = isinstance(method, MethodType) and method.__self__ is module
+    return is_bound and method.__func__ is type(module).forward
+
+
 def is_bare(module: Any, kind: Any) -> bool:
     """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
-    if type(module) is not kind or "forward" in vars(module):
+    if type(module) is not kind:
+        return False
+    if "forward" in vars(module) and not is_own_forward(module, module.forward):
         return False
     every = torch.nn.modules.module
     return not (
@@ -58,6 +71,30 @@ def is_bare(module: Any, kind: Any) -> bool:
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Whether its class runs operators itself, as DTensor and fake tensors do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    return x if (base := x._base) is None else base
+
+
+def was_written(x: torch.Tensor) -> bool:
+    """Whether an in-place operator has written to `x`, or to a view of the same tensor."""
+    return x._version != 0
+
+
+def can_copy_on_write(x: torch.Tensor) -> bool:
+    """Whether a lazy clone of `x` would behave as a real one, at this point of the program."""
+    # `record_stream` ignores copy-on-write memory, and hooks that offload saved tensors rely on it.
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return False
+    if not x.is_cuda:
+        return x.is_cpu
+    # The deferred copy is a cudaMemcpy on the current device's default stream. It does not wait
+    # for another stream, and a CUDA graph cannot capture it.
+    device = x.get_device()
+    return bool(device == _C._cuda_getDevice() and not _C._cuda_getCurrentRawStream(device))
 
 
 def function_of(node: Any) -> tuple[Any, int]:

@@ -15,9 +15,11 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
+from torchops import _torch
 from torchops._fuse import gates, norms, rotary
 
-# Each has `recognise(module)`, which gives details or None; and `members(base, *details)`.
+# Each has `recognise(module)`, which gives details or None; `members(base, *details)`; and
+# `will_run(module, *details)`, which gives None where that depends on the call.
 KINDS: dict[str, Any] = {"RMS norm": norms, "rotary embedding": rotary, "gated activation": gates}
 
 
@@ -34,14 +36,14 @@ def blank(base: type[Module], kind: str, *details: Any) -> Module:
 
 
 def fuse(model: Module) -> Counter[str]:
-    """Counts what it changed, by kind and class."""
+    """Counts the fusions that will run, by kind and class."""
     changed = Counter[str]()
     for module in model.modules():
         base = type(module)
         # accelerate's hooks keep the class's forward under this name, and call it.
-        hooked = vars(module).get("_old_forward")
-        is_hooked = getattr(hooked, "__func__", None) is base.forward
-        if isinstance(module, Fused) or ("forward" in vars(module) and not is_hooked):
+        is_hooked = _torch.is_own_forward(module, vars(module).get("_old_forward"))
+        is_stock = is_hooked or _torch.is_own_forward(module, module.forward)
+        if isinstance(module, Fused) or ("forward" in vars(module) and not is_stock):
             continue
         for kind, way in KINDS.items():
             details = way.recognise(module)
@@ -49,7 +51,11 @@ def fuse(model: Module) -> Counter[str]:
                 module.__class__ = made
                 if is_hooked:
                     vars(module)["_old_forward"] = MethodType(made.forward, module)
-                changed[f"{kind} of {base.__name__}"] += 1
+                else:
+                    vars(module).pop("forward", None)
+                if (runs := way.will_run(module, *details)) is not False:
+                    condition = "" if runs else " (in calls that take its branch)"
+                    changed[f"{kind} of {base.__name__}{condition}"] += 1
                 break
     return changed
 

@@ -16,7 +16,7 @@ from torch import fx
 from torch.nn import Module
 
 from torchops import _torch
-from torchops._fuse import calls
+from torchops._fuse import calls, saved
 from torchops._trace import bytecode
 
 _METHOD = "_torchops_gate"
@@ -47,13 +47,22 @@ def members(base: type[Module], name: str, kind: type[Module]) -> dict[str, Any]
     outer, gate = parts
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        is_bare = _torch.is_bare(self._modules.get(name), kind)
-        return (outer if is_bare else stock)(self, *args, **kwargs)
+        return (outer if will_run(self, name, kind) else stock)(self, *args, **kwargs)
 
-    def fused(self: Module, *operands: Any) -> Any:
+    def fused(self: Module, input: Any, *operands: Any) -> Any:
+        # The caller may write to the MLP's input later. It never sees the projections' results.
+        if torch.is_grad_enabled():
+            operands = tuple(
+                saved.snapshot(x) if saved.are_aliases(x, input) else x for x in operands
+            )
         return calls.as_one(gate, self, *operands)
 
     return {"forward": forward, _METHOD: fused}
+
+
+def will_run(module: Module, name: str, kind: type[Module]) -> bool:
+    """Whether the activation can be left uncalled, which a hook on it forbids."""
+    return _torch.is_bare(module._modules.get(name), kind)
 
 
 def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
@@ -113,7 +122,7 @@ def _split(forward: Function, activation: str) -> tuple[Function, Function] | No
         copies[node] = gate.node_copy(node, copies.__getitem__)
     gate.output(copies[inner[-1]])
     with graph.inserting_after(inner[-1]):
-        inner[-1].replace_all_uses_with(graph.call_module(_METHOD, tuple(operands)))
+        inner[-1].replace_all_uses_with(graph.call_module(_METHOD, (x.node, *operands)))
     for node in reversed(inner):
         graph.erase_node(node)
     return _as_function(graph), _as_function(gate)

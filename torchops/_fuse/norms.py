@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+import torch
 from torch.nn import Module
 
-from torchops._fuse import calls
+from torchops._fuse import calls, saved
 
 
 def recognise(module: Module) -> tuple[()] | None:
@@ -22,4 +22,23 @@ def recognise(module: Module) -> tuple[()] | None:
 
 
 def members(base: type[Module]) -> dict[str, Any]:
-    return {"forward": functools.partial(calls.as_one, base.forward)}
+    stock = base.forward
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if self._modules:  # A parametrization was added, and transform would trace every call.
+            return stock(self, *args, **kwargs)
+        if torch.is_grad_enabled() and _has_backward(self, *args, *kwargs.values()):
+            args = tuple(map(saved.snapshot, args))
+            kwargs = {name: saved.snapshot(x) for name, x in kwargs.items()}
+        return calls.as_one(stock, self, *args, **kwargs)
+
+    return {"forward": forward}
+
+
+def will_run(module: Module) -> bool:
+    return True
+
+
+def _has_backward(module: Module, *args: Any) -> bool:
+    operands = (*args, *module._parameters.values())
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands)

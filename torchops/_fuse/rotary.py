@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torchops._fuse import calls
+from torchops._fuse import branches, calls
 from torchops._trace import bytecode
 
 _NAME = "apply_rotary_pos_emb"
@@ -46,6 +46,11 @@ def members(base: type[Module]) -> dict[str, Any] | None:
 
     home[name] = rotate
     return {"forward": forward}
+
+
+def will_run(module: Module) -> bool | None:
+    """A setting may choose another function, as in DeepSeek-V3, or no rotary embedding at all."""
+    return branches.reaches(inspect.unwrap(type(module).forward), module, _NAME)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,8 +1,10 @@
 """The benchmark's structure and arithmetic. Nothing here depends on how fast anything is."""
 
 import argparse
+import copy
 import json
 import sys
+import types
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
@@ -10,18 +12,33 @@ import pytest
 import torch
 
 import torchops
-from torchops._bench import cli, data, demo, gpu, harness, header, page, report, results, verdicts
+from torchops._bench import (
+    cli,
+    data,
+    decoder,
+    demo,
+    gpu,
+    harness,
+    header,
+    page,
+    report,
+    results,
+    verdicts,
+)
 from torchops._bench.case import (
     COMPILE,
     COPY,
     EAGER,
     OURS,
+    PEAK,
     Case,
     Config,
     Deferred,
+    Fastest,
     Unavailable,
     Work,
     at_most,
+    leaner,
     speedup,
 )
 from torchops._build import recipe
@@ -91,12 +108,13 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("fused", "normalised|AdamW", marks=pytest.mark.slow),
         pytest.param("transform", "erf|backward|row|disk", marks=pytest.mark.slow),
         pytest.param("rows", "64|rotary|SwiGLU|small", marks=pytest.mark.slow),
+        pytest.param("decoder", "backward", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],
 )
 def test_suite_runs(suite, only, device):
-    if suite == "models":
-        pytest.importorskip("torchvision")
+    if needed := {"models": "torchvision", "decoder": "transformers"}.get(suite):
+        pytest.importorskip(needed)
     config = Config(torch.device(device), quick=True, skip=frozenset({COMPILE}))
     run = harness.run_suites([suite], config, only, None)
     assert run.cases
@@ -138,6 +156,66 @@ def test_contenders_take_turns_in_both_orders(monkeypatch):
     monkeypatch.setattr(harness, "_copy", lambda *_: contender(COPY))
     measure({OURS: contender(OURS), EAGER: contender(EAGER)}, traffic=8)
     assert order == [OURS, EAGER, COPY] * 2 + [EAGER, OURS, COPY]
+
+
+def test_a_trial_picks_the_fastest_way(monkeypatch):
+    monkeypatch.setattr(harness, "_timer", lambda call, *_: types.SimpleNamespace(sample=call))
+    record = measure({OURS: lambda: 1, EAGER: Fastest([lambda: 5, lambda: 2, lambda: 3])})
+    assert results.seconds(record, EAGER) == 2
+
+
+@pytest.mark.parametrize(
+    ("suite", "only"),
+    [
+        ("shuffle", "7x7"),
+        ("fused", "(row|block) scale|uint8"),
+        ("many", "bfloat16$"),
+        ("transform", "tanh|erf"),
+    ],
+)
+def test_each_eager_way_does_the_same_job(suite, only, device):
+    cases = harness.cases_of(suite, Config(torch.device(device), quick=True), only)
+    assert cases
+    for case in cases:
+        first, *others = case.prepare().contenders[EAGER].ways
+        wanted = copy.deepcopy(first())
+        for way in others:
+            exact = suite in ("shuffle", "many") or "scale" in case.name
+            tolerances = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-2, "atol": 1e-2}
+            torch.testing.assert_close(way(), wanted, **tolerances)
+
+
+def test_ligers_patch_reaches_no_other_contender(monkeypatch):
+    home = pytest.importorskip("transformers.models.llama.modeling_llama")
+    rotary, model = home.apply_rotary_pos_emb, decoder._llama(CPU)
+
+    def patch(model):
+        home.apply_rotary_pos_emb = model.mark = "patched"
+
+    liger = types.SimpleNamespace(apply_liger_kernel_to_llama=patch)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", liger)
+    call = decoder._with_liger(model, lambda own, _: (own.mark, home.apply_rotary_pos_emb), None)
+    assert home.apply_rotary_pos_emb is rotary and not hasattr(model, "mark")
+    assert call() == ("patched", "patched") and home.apply_rotary_pos_emb is rotary
+
+
+def test_peak_memory_is_shown_and_judged():
+    record = timed("a", [leaner("memory", 1, EAGER, "other")], torchops=1, eager=2, other=3)
+    for outcome, peak in zip(record["contenders"].values(), (2e9, 4e9, 1e9), strict=True):
+        outcome[PEAK] = peak
+    assert "peak: torchops 2.00 GB, eager 4.00 GB, other 1.00 GB" in report.line(record)
+    assert "| test: a | other | 3.00 s | 1.00 GB |" in page.markdown(run_of(record))
+    [verdict] = verdicts.judge(run_of(record))
+    assert (verdict.figure, verdict.outcome) == (0.5, "missed")
+
+
+@pytest.mark.cuda
+def test_peak_memory_is_recorded_for_each_contender():
+    x = torch.rand(2**17, device="cuda")
+    config = Config(x.device, quick=True)
+    contenders = {OURS: lambda: x + 1, EAGER: lambda: (x + 1) * 2, "broken": raises(OSError())}
+    record = measure(contenders, config=config, memory=True)
+    assert results.peaks(record) == {OURS: x.nbytes, EAGER: 2 * x.nbytes}
 
 
 def test_a_peer_in_trouble_is_recorded_and_the_rest_go_on():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,7 @@ FUNCTION = "as a function"
 ORDINARY = "on normal data"
 # Measures of our own time, rather than other ways to do the job.
 NOT_PEERS = (OURS, PLAIN, COPY, FUNCTION, ORDINARY)
+PEAK = "peak_bytes"
 
 Call = Callable[[], Any]
 # "device": the GPU's time alone; on the CPU, the same as "wall".
@@ -69,7 +71,14 @@ class Deferred:
     make: Callable[[], Call]
 
 
-Contender = Call | Deferred
+@dataclass(frozen=True)
+class Fastest:
+    """A contender with several ways to do the job. A short trial picks the one that is timed."""
+
+    ways: Sequence[Call]
+
+
+Contender = Call | Deferred | Fastest
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,8 @@ class Work:
         check: raises AssertionError if our result is not torch's. It runs once, before timing.
         traffic: the fewest bytes read plus written. If given, a copy of as many is a contender.
         lean: whether ours should allocate nothing on the GPU but its result.
+        memory: whether to record each contender's peak memory on the GPU, above what is allocated
+            between calls. A call must drop its gradients before it returns, so that they count.
         facts: further figures about ours, measured after timing, for `at_most` to name.
         close: releases what the work holds, whatever happened.
     """
@@ -90,6 +101,7 @@ class Work:
     clock: Clock = "device"
     traffic: int | None = None
     lean: bool = True
+    memory: bool = False
     facts: Mapping[str, Callable[[], float]] = field(default_factory=dict)
     close: Call | None = None
 
@@ -98,9 +110,9 @@ class Work:
 class Target:
     """A bound on a figure. Cases that share a target are judged together, in one row.
 
-    With `peers`, the figure is the fastest peer's time over ours, and `limit` is its least value.
-    Otherwise it is the one named by `figure`, and `limit` is its greatest value. The worst case
-    decides, or with `mean` the geometric mean.
+    With `peers`, the figure is the best peer's time or peak memory over ours, and `limit` is its
+    least value. Otherwise it is the one named by `figure`, and `limit` is its greatest value. The
+    worst case decides, or with `mean` the geometric mean.
     """
 
     label: str
@@ -113,6 +125,11 @@ class Target:
 def speedup(label: str, limit: float, *peers: str, mean: bool = False) -> Target:
     """Ours is at least `limit` times as fast as the fastest of `peers`."""
     return Target(label, limit, peers, mean=mean)
+
+
+def leaner(label: str, limit: float, *peers: str) -> Target:
+    """Each of `peers` peaks at `limit` times our memory or more. The work must set `memory`."""
+    return Target(label, limit, peers, PEAK)
 
 
 def at_most(label: str, limit: float, figure: str = "seconds") -> Target:
@@ -146,6 +163,7 @@ def compiled(fn: Callable[..., Any], *args: Any) -> Deferred:
     return Deferred(make)
 
 
-def stock(fn: Callable[..., Any], *args: Any) -> dict[str, Contender]:
-    """``fn(*args)`` both ways that torch can run it."""
-    return {EAGER: lambda: fn(*args), COMPILE: compiled(fn, *args)}
+def stock(fn: Callable[..., Any], *args: Any, also: Sequence[Call] = ()) -> dict[str, Contender]:
+    """``fn(*args)`` both ways that torch can run it. `also` has other eager calls for that job."""
+    eager = partial(fn, *args)
+    return {EAGER: Fastest([eager, *also]) if also else eager, COMPILE: compiled(fn, *args)}

@@ -1,4 +1,4 @@
-"""A Llama after nn.fuse: beside its stock self, with Liger's same three kernels, and compiled."""
+"""A Llama after nn.fuse: beside its stock self, with Liger's default patch, and compiled."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from torchops._bench.case import (
     Deferred,
     Work,
     at_most,
+    leaner,
     speedup,
 )
 from torchops._bench.models import assert_as_close
@@ -37,7 +37,24 @@ from torchops._bench.models import assert_as_close
 LIGER = "Liger"
 
 Model = Any
-Job = Callable[[Model], Tensor]
+Job = Callable[[Model, Tensor], Tensor]
+
+_GPU_MODEL: dict[str, Any] = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+_CPU_MODEL: dict[str, Any] = {
+    "num_hidden_layers": 6,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_attention_heads": 6,
+    "vocab_size": 4000,
+}
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -45,7 +62,7 @@ def cases(config: Config) -> Iterator[Case]:
     if config.cuda:
         training += [
             speedup("nn.fuse, against Liger", 1, LIGER),
-            at_most("nn.fuse, peak memory over Liger's", 1, "peak_over_liger"),
+            leaner("nn.fuse, Liger's peak memory over ours", 1, LIGER),
         ]
     token = speedup("nn.fuse, one token", 1.4 if config.cuda else 1, EAGER)
     level = speedup("nn.fuse, compiled", 1 / 1.03, COMPILE)
@@ -53,38 +70,42 @@ def cases(config: Config) -> Iterator[Case]:
         ("forward and backward", _train, training),
         ("one token", _decode, [token]),
     ):
-        yield Case(name, partial(_work, config, job), targets)
+        yield Case(name, partial(_work, config, job, compiles=False), targets)
         yield Case(
-            f"{name}, layers compiled", partial(_compiled, config, job), [level], requires=COMPILE
+            f"{name}, layers compiled",
+            partial(_work, config, job, compiles=True),
+            [level],
+            requires=COMPILE,
         )
     first = [at_most("nn.fuse, first use", 3)] if config.cuda else []
     yield Case("first use", partial(_first_use, config), first)
 
 
 def _llama(config: Config, layers: int | None = None) -> Model:
-    """Of 1B parameters in bfloat16 on the GPU; on the CPU, a narrower one in float32."""
+    """Llama 3.2 1B in bfloat16 on the GPU; on the CPU, a narrower one in float32."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    width, inner, depth, words = (2048, 5632, 16, 32000) if config.cuda else (768, 2048, 6, 4000)
-    settings = LlamaConfig(
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=1 if config.quick else layers or depth,
-        num_attention_heads=width // 128,
-        vocab_size=words,
-    )
+    settings = _GPU_MODEL if config.cuda else _CPU_MODEL
+    if depth := 1 if config.quick else layers:
+        settings = settings | {"num_hidden_layers": depth}
     with config.device:
         dtype = torch.bfloat16 if config.cuda else torch.float32
-        return AutoModelForCausalLM.from_config(settings, dtype=dtype)
+        return AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=dtype).train()
 
 
-def _tokens(config: Config, job: Callable[..., Tensor]) -> Tensor:
+def _tokens(config: Config, model: Model, job: Job) -> Tensor:
     shape = (1, 16) if config.quick else (4, 2048) if config.cuda else (2, 256)
-    return torch.randint(4000, (1, 1) if job is _decode else shape, device=config.device)
+    words = model.config.vocab_size
+    return torch.randint(words, (1, 1) if job is _decode else shape, device=config.device)
 
 
 def _train(model: Model, ids: Tensor) -> Tensor:
-    model(ids, labels=ids, use_cache=False).loss.backward()
+    return _backward(model, model(ids, labels=ids, use_cache=False).loss)
+
+
+def _backward(model: Model, loss: Any) -> Tensor:
+    """Returns one gradient for the check, and drops the others."""
+    loss.backward()
     grad: Tensor = model.model.layers[0].input_layernorm.weight.grad
     model.zero_grad()
     return grad
@@ -95,67 +116,75 @@ def _decode(model: Model, ids: Tensor) -> Tensor:
         return model(ids).logits  # type: ignore[no-any-return]
 
 
-def _with_liger(stock: Model, run: Job) -> Call:
-    """As Liger's own patch does, but for this model and during its calls alone."""
-    from liger_kernel.transformers import functional as liger
+def _with_liger(stock: Model, job: Job, ids: Tensor) -> Call:
+    """Liger's own patch with its defaults, which include the fused linear cross-entropy.
 
-    def norm(self: Any, x: Tensor) -> Any:
-        return liger.liger_rms_norm(x, self.weight, self.variance_epsilon)
-
-    def mlp(self: Any, x: Tensor) -> Any:
-        return self.down_proj(liger.liger_swiglu(self.gate_proj(x), self.up_proj(x)))
+    The patch also replaces globals of transformers' module, which all contenders share. Those hold
+    during this contender's calls alone.
+    """
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     model, home = copy.deepcopy(stock), vars(sys.modules[type(stock).__module__])
-    for module in model.modules():
-        if forward := {"LlamaRMSNorm": norm, "LlamaMLP": mlp}.get(type(module).__name__):
-            module.forward = MethodType(forward, module)
+    before = dict(home)
+    try:
+        apply_liger_kernel_to_llama(model=model)
+    finally:
+        patches = {name: home[name] for name in before if home[name] is not before[name]}
+        originals = {name: before[name] for name in patches}
+        home.update(originals)
 
     def call() -> Tensor:
-        rotary, home["apply_rotary_pos_emb"] = home["apply_rotary_pos_emb"], liger.liger_rope
+        home.update(patches)
         try:
-            return run(model)
+            return job(model, ids)
         finally:
-            home["apply_rotary_pos_emb"] = rotary
+            home.update(originals)
 
     return call
 
 
-def _peak(call: Call) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+def _with_compile(given: Model, job: Job, ids: Tensor) -> Call:
+    """A copy of the model, with each layer compiled, and in training the head with its loss."""
+    model = copy.deepcopy(given)
+    # A cache's index in each layer would have the layers compiled one by one.
+    model.config.use_cache = False
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=False)
+    if job is _decode:
+        return partial(job, model, ids)
+    head, loss_of, words = model.lm_head, model.loss_function, model.config.vocab_size
+    # The last norm belongs to the compiled head, so the body must end before it.
+    norm, model.model.norm = model.model.norm, torch.nn.Identity()
+    model.last_norm = norm  # The model's zero_grad must still find the norm's weight.
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def loss(hidden: Tensor, labels: Tensor) -> Any:
+        return loss_of(head(norm(hidden)), labels, words)
+
+    return lambda: _backward(model, loss(model.model(ids).last_hidden_state, ids))
 
 
-def _check(run: Job, fused: Model, stock: Model) -> None:
-    assert_as_close(run(fused), run(stock), run(copy.deepcopy(stock).float()))
+def _check(ours: Call, stock: Model, job: Job, ids: Tensor) -> None:
+    # The whole batch in float32 would not fit the GPU, so its sequences take turns.
+    wide = copy.deepcopy(stock).float()
+    exact = torch.stack([job(wide, sequence) for sequence in ids.split(1)]).mean(0)
+    assert_as_close(ours(), job(stock, ids), exact)
 
 
-def _work(config: Config, job: Callable[..., Tensor]) -> Work:
-    stock, run = _llama(config), partial(job, ids=_tokens(config, job))
-    fused = torchops.nn.fuse(copy.deepcopy(stock))
-    contenders: dict[str, Contender] = {OURS: partial(run, fused), EAGER: partial(run, stock)}
-    facts: dict[str, Callable[[], float]] = {}
-    if config.cuda:
-        contenders[LIGER] = Deferred(partial(_with_liger, stock, run))
-    if config.cuda and job is _train:
-        facts = {
-            "peak_bytes": partial(_peak, partial(run, fused)),
-            "stock_peak_bytes": partial(_peak, partial(run, stock)),
-            "peak_over_liger": lambda: _peak(partial(run, fused)) / _peak(_with_liger(stock, run)),
-        }
-    return Work(contenders, partial(_check, run, fused, stock), "wall", lean=False, facts=facts)
-
-
-def _compiled(config: Config, job: Callable[..., Tensor]) -> Work:
-    """Without a cache, whose index in each layer would have them compiled one by one."""
-    stock, run = _llama(config), partial(job, ids=_tokens(config, job))
-    stock.config.use_cache = False
-    models = {OURS: torchops.nn.fuse(copy.deepcopy(stock)), COMPILE: copy.deepcopy(stock)}
-    for model in models.values():
-        for layer in model.model.layers:
-            layer.compile(fullgraph=True, dynamic=False)
-    contenders = {name: partial(run, model) for name, model in models.items()}
-    return Work(contenders, partial(_check, run, models[OURS], stock), "wall", lean=False)
+def _work(config: Config, job: Job, *, compiles: bool) -> Work:
+    """With `compiles` ours is compiled too, and meets only the compiled stock model."""
+    stock = _llama(config)
+    fused, ids = torchops.nn.fuse(copy.deepcopy(stock)), _tokens(config, stock, job)
+    ours = _with_compile(fused, job, ids) if compiles else partial(job, fused, ids)
+    contenders: dict[str, Contender] = {OURS: ours}
+    if not compiles:
+        contenders[EAGER] = partial(job, stock, ids)
+    if not compiles and config.cuda:
+        contenders[LIGER] = Deferred(partial(_with_liger, stock, job, ids))
+    if compiles or job is _train:
+        contenders[COMPILE] = Deferred(partial(_with_compile, stock, job, ids))
+    check = partial(_check, ours, stock, job, ids)
+    return Work(contenders, check, "wall", lean=False, memory=job is _train)
 
 
 def _first_use(config: Config) -> Work:
@@ -175,7 +204,8 @@ def _time_the_first_use(config: Config) -> float:
     def both_jobs(fuses: bool = False) -> float:
         start = time.perf_counter()
         for job in (_train, _decode):
-            job(torchops.nn.fuse(model) if fuses and job is _train else model, _tokens(config, job))
+            ids = _tokens(config, model, job)
+            job(torchops.nn.fuse(model) if fuses and job is _train else model, ids)
         timing.wait(config)
         return time.perf_counter() - start
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -20,9 +20,11 @@ from torchops._bench.case import (
     Call,
     Case,
     Config,
+    Deferred,
     Target,
     Work,
     at_most,
+    compiled,
     speedup,
     stock,
 )
@@ -90,10 +92,16 @@ def cases(config: Config) -> Iterator[Case]:
     yield Case("AdamW step", partial(_adamw, config), targets, "bfloat16 AdamW step")
 
 
-def _exact(ours: Call, theirs: Callable[..., Tensor], target: torch.dtype, *inputs: Tensor) -> Work:
+def _exact(
+    ours: Call,
+    theirs: Callable[..., Tensor],
+    target: torch.dtype,
+    *inputs: Tensor,
+    also: Sequence[Call] = (),
+) -> Work:
     """The result has the shape of the first input, and the very bits that torch gives."""
     return Work(
-        {OURS: ours, **stock(theirs, *inputs)},
+        {OURS: ours, **stock(theirs, *inputs, also=also)},
         check=lambda: data.assert_same(ours(), theirs(*inputs)),
         traffic=sum(x.nbytes for x in inputs) + inputs[0].numel() * target.itemsize,
     )
@@ -118,12 +126,18 @@ def _scaled(config: Config, source: torch.dtype, target: torch.dtype, unit: str)
         x = x.view(rows // _BLOCK, _BLOCK, columns // _BLOCK, _BLOCK)
         shape = (rows // _BLOCK, 1, columns // _BLOCK, 1)
     scale = data.random(shape, torch.float32, config.device, between=(0.5, 100))
+
+    def into_out() -> Tensor:
+        factor = x.float() if source == _FLOAT8 else x  # torch does not promote float8.
+        return torch.mul(factor, scale, out=torch.empty_like(x, dtype=target))
+
     return _exact(
         lambda: torchops.cast(x, target, scale=scale),
         lambda x, scale: (x.float() * scale).to(target),
         target,
         x,
         scale,
+        also=[into_out],
     )
 
 
@@ -150,11 +164,17 @@ def _transposed(config: Config, source: torch.dtype, target: torch.dtype) -> Wor
 
 def _image_cast(config: Config, layout: str) -> Work:
     x, memory_format = _images(config, layout), data.LAYOUTS[_OTHER_LAYOUT[layout]]
+
+    def into_out() -> Tensor:
+        out = torch.empty_like(x, dtype=torch.float16, memory_format=memory_format)
+        return torch.mul(x, 1 / 255, out=out)
+
     return _exact(
         lambda: torchops.cast(x, torch.float16, scale=1 / 255, memory_format=memory_format),
         lambda x: (x * (1 / 255)).to(torch.float16, memory_format=memory_format),
         torch.float16,
         x,
+        also=[into_out],
     )
 
 
@@ -174,8 +194,9 @@ def _normalised(config: Config, layout: str) -> Work:
     def theirs(out: Tensor, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         return out.copy_(_normalise(x, mean, std))
 
+    as_one_call = partial(torch.addcmul, -mean / std, x, 1 / std, out=out)
     return Work(
-        {OURS: ours, **stock(theirs, out, x, mean, std)},
+        {OURS: ours, **stock(theirs, out, x, mean, std, also=[as_one_call])},
         check=lambda: torch.testing.assert_close(ours(), _normalise(x, mean, std)),
         traffic=x.nbytes + out.nbytes,
     )
@@ -243,13 +264,18 @@ def _adamw(config: Config) -> Work:
         for state, new in zip((p, m, v), _adamw_update(p, m, v, g, *numbers), strict=True):
             state.copy_(_round_with_noise(new))
 
+    def fused_step() -> Call:
+        """torch's best eager step rounds to nearest, and so does less than the other two."""
+        p.grad = g
+        return torch.optim.AdamW([p], rate, fused=True).step
+
     def check() -> None:
         expected = _adamw_update(p, m, v, g, *numbers)
         for rounded, exact in zip(ours(), expected, strict=True):
             _assert_rounded(rounded, exact)
 
     return Work(
-        {OURS: ours, **stock(theirs, p, m, v, g)},
+        {OURS: ours, EAGER: Deferred(fused_step), COMPILE: compiled(theirs, p, m, v, g)},
         check,
         traffic=7 * p.nbytes,
         facts={"launches": partial(gpu.launches, ours)} if config.cuda else {},

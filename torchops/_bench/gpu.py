@@ -6,10 +6,10 @@ import ctypes
 
 import torch
 
-from torchops._bench.case import Call, Contender, Deferred
+from torchops._bench.case import Call, Deferred
 
 
-def graphed(contender: Contender) -> Deferred:
+def graphed(contender: Call | Deferred) -> Deferred:
     """The contender as a CUDA graph."""
 
     def make() -> Call:
@@ -45,6 +45,14 @@ def extra_bytes(call: Call) -> int:
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del result
     return extra
+
+
+def peak_bytes(call: Call) -> int:
+    """The peak of allocated memory during a call, above what was allocated before it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _capture(call: Call, graph: torch.cuda.CUDAGraph) -> object:

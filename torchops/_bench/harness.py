@@ -19,11 +19,13 @@ from torchops._bench.case import (
     COMPILE,
     COPY,
     OURS,
+    PEAK,
     Call,
     Case,
     Config,
     Contender,
     Deferred,
+    Fastest,
     Unavailable,
     Work,
     at_most,
@@ -32,6 +34,7 @@ from torchops._bench.results import Record, Run
 
 _ROUNDS = 7
 _QUICK_ROUNDS = 2
+_TRIAL_SAMPLES = 3
 # There is room for a seed or a table of pointers, but not for a tensor of a large case.
 _LEAN = at_most("memory beyond the outputs", 2**16, "extra_bytes")
 
@@ -97,8 +100,7 @@ def _compare(work: Work, config: Config, record: Record) -> None:
     calls: dict[str, Call] = {}
     for name, outcome in outcomes.items():
         with _contained(name, outcome):
-            contender = contenders[name]
-            call = contender.make() if isinstance(contender, Deferred) else contender
+            call = _set_up(contenders[name], work, config)
             if work.clock == "own":
                 outcome.update(_summary(call()))
             else:
@@ -109,6 +111,10 @@ def _compare(work: Work, config: Config, record: Record) -> None:
     gc.disable()  # a collection would take time, and free memory, in the middle of a call
     try:
         _time_in_turns(calls, outcomes, work, config)
+        for name, call in calls.items() if work.memory and config.cuda else ():
+            if "reason" not in outcomes[name]:
+                with _contained(name, outcomes[name]):
+                    outcomes[name][PEAK] = gpu.peak_bytes(call)
         if work.lean and config.cuda:
             facts["extra_bytes"] = gpu.extra_bytes(calls[OURS])
             record["targets"].append(dataclasses.asdict(_LEAN))
@@ -122,11 +128,25 @@ def _compare(work: Work, config: Config, record: Record) -> None:
             record.setdefault("notes", []).append(f"{name}: {_trouble(error)['reason']}")
 
 
+def _set_up(contender: Contender, work: Work, config: Config) -> Call:
+    def trial(call: Call) -> float:
+        call()
+        timer = _timer(call, work, config)
+        return min(timer.sample() for _ in range(_TRIAL_SAMPLES))
+
+    if isinstance(contender, Fastest):
+        return min(contender.ways, key=trial)
+    return contender.make() if isinstance(contender, Deferred) else contender
+
+
+def _timer(call: Call, work: Work, config: Config) -> timing.DeviceTimer | timing.WallTimer:
+    on_device = config.cuda and work.clock == "device"
+    return (timing.DeviceTimer if on_device else timing.WallTimer)(call, config)
+
+
 def _time_in_turns(
     calls: dict[str, Call], outcomes: dict[str, Record], work: Work, config: Config
 ) -> None:
-    on_device = config.cuda and work.clock == "device"
-    kind = timing.DeviceTimer if on_device else timing.WallTimer
     timers: dict[str, timing.DeviceTimer | timing.WallTimer] = {}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for number in range(_QUICK_ROUNDS if config.quick else _ROUNDS):
@@ -134,14 +154,14 @@ def _time_in_turns(
             if "reason" not in outcomes[name]:
                 with _contained(name, outcomes[name]):
                     if name not in timers:
-                        timers[name] = kind(calls[name], config)
+                        timers[name] = _timer(calls[name], work, config)
                     samples[name].append(timers[name].sample())
     for name, timer in timers.items():
         if "reason" not in outcomes[name]:
             outcomes[name].update(_summary(samples[name]))
             if not config.cuda:  # whatever else runs on a CPU only adds time
                 outcomes[name]["seconds"] = min(samples[name])
-            if on_device and timer.includes_host:
+            if isinstance(timer, timing.DeviceTimer) and timer.includes_host:
                 outcomes[name]["includes_host"] = True
 
 

@@ -23,6 +23,11 @@ class Layer:
     built_in: Callable[..., Any] | None = None
     liger: Callable[..., Any] | None = None
 
+    @property
+    def eager(self) -> Callable[..., Any]:
+        """The best stock call, which is torch's own operator if it has one."""
+        return self.built_in or self.formula
+
 
 def _liger(module: str, name: str) -> Any:
     return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), name).apply
@@ -56,10 +61,7 @@ RMS_NORM = Layer(
     rms_norm,
     1,
     lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, _EPS),
-    # Not in place, so that it leaves the incoming gradient as it was.
-    lambda x, weight: _liger("rms_norm", "LigerRMSNormFunction")(
-        x, weight, _EPS, 0, "llama", False
-    ),
+    lambda x, weight: _liger("rms_norm", "LigerRMSNormFunction")(x, weight, _EPS),
 )
 LAYER_NORM = Layer(
     layer_norm,
@@ -72,6 +74,5 @@ SOFTMAX = Layer(
 )
 BIAS_GELU = Layer(lambda x, bias: F.gelu(x + bias), 1)
 ROTARY = Layer(rotary, liger=lambda *args: _liger("rope", "LigerRopeFunction")(*args))
-SWIGLU = Layer(
-    swiglu, liger=lambda x: _liger("swiglu", "LigerSiLUMulFunction")(*x.chunk(2, dim=-1))
-)
+# Liger's kernel for two tensors would first copy each half of the packed one.
+SWIGLU = Layer(swiglu, liger=lambda x: _liger("swiglu", "LigerFusedGateUpSiLUMulFunction")(x))

@@ -45,6 +45,12 @@ def _loop(tensors: list[Tensor]) -> list[Tensor]:
     return [x.to(torch.bfloat16) for x in tensors]
 
 
+def _foreach(tensors: list[Tensor]) -> list[Tensor]:
+    results = [torch.empty_like(x, dtype=torch.bfloat16) for x in tensors]
+    torch._foreach_copy_(results, tensors)
+    return results
+
+
 def _work(config: Config, count: int) -> Work:
     tensors = _parameters(config, count, torch.float32)
 
@@ -52,7 +58,7 @@ def _work(config: Config, count: int) -> Work:
         return torchops.cast_many(tensors, torch.bfloat16)
 
     return Work(
-        {OURS: ours, **stock(_loop, tensors)},
+        {OURS: ours, **stock(_loop, tensors, also=[partial(_foreach, tensors)])},
         check=lambda: data.assert_same(ours(), _loop(tensors)),
         clock="wall",
         traffic=6 * sum(x.numel() for x in tensors),

@@ -20,7 +20,7 @@ from torchops._bench.case import (
     Call,
     Case,
     Config,
-    Contender,
+    Deferred,
     Work,
     compiled,
     speedup,
@@ -59,7 +59,7 @@ def _inference(
     fused = torchops.nn.fuse_shuffles(copy.deepcopy(stock))
 
     ours: Call = compiled(fused, x).make() if compile else partial(fused, x)
-    theirs: Contender = compiled(stock, x) if compile else partial(stock, x)
+    theirs: Call | Deferred = compiled(stock, x) if compile else partial(stock, x)
     contenders = {OURS: ours, COMPILE if compile else EAGER: theirs}
 
     def check() -> None:

@@ -19,7 +19,6 @@ from torchops._bench.case import (
     Call,
     Case,
     Config,
-    Contender,
     Deferred,
     Work,
     at_most,
@@ -95,7 +94,7 @@ def _step(config: Config, model: str, dtype: torch.dtype, graph: bool) -> Work:
     params = _parameters(config, model, dtype)
     ours = torchops.optim.AdamW(params, capturable=graph)
 
-    def peer(module: str, name: str, **options: Any) -> Contender:
+    def peer(module: str, name: str, **options: Any) -> Call | Deferred:
         def make() -> Call:
             return getattr(importlib.import_module(module), name)(params, 1e-3, **options).step  # type: ignore[no-any-return]
 

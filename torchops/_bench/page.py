@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torchops._bench import report, verdicts
 from torchops._bench.case import COPY
-from torchops._bench.results import Record, Run, ratio, seconds
+from torchops._bench.results import Record, Run, peaks, ratio, seconds
 
 # A case is of the first kind whose pattern "suite name" matches; `\1` is the pattern's group.
 _KINDS = {
@@ -73,10 +73,27 @@ def markdown(run: Run) -> str:
         "A speed-up is the fastest peer's time over ours, as a geometric mean over the cases. "
         "[Figures](figures.md) has the method and the causes of the losses.",
         _table(figures),
+        *_memory(run),
         f"## {report.LOSSES}",
         _table(losses) if len(losses) > 1 else "Nowhere.",
     ]
     return "\n\n".join(blocks)
+
+
+def _memory(run: Run) -> list[str]:
+    """The blocks of the section on peak memory, if any case recorded it."""
+    rows = [
+        [report.title(case), name, report.duration(seconds(case, name) or 0), report.size(peak)]
+        for case in run.cases
+        for name, peak in peaks(case).items()
+    ]
+    if not rows:
+        return []
+    return [
+        "## Peak memory",
+        "The peak is that above the weights and the inputs, and includes the gradients.",
+        _table([["case", "contender", "time", "peak"], *rows]),
+    ]
 
 
 def _kind(case: str) -> str:

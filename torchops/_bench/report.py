@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchops._bench import verdicts
 from torchops._bench.case import COPY, OURS, Target
-from torchops._bench.results import Record, Run, ratio, seconds
+from torchops._bench.results import Record, Run, peaks, ratio, seconds
 
 # The first row holds the headings.
 Table = list[list[str]]
@@ -28,8 +28,16 @@ def duration(value: float) -> str:
     return f"{value * 1e3:.2f} ms" if value < 1 else f"{value:.2f} s"
 
 
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count < 1e8 else f"{count / 1e9:.2f} GB"
+
+
+def title(case: Record) -> str:
+    return f"{case['suite']}: {case['name']}"
+
+
 def line(case: Record) -> str:
-    """Our time and spread, then how many times as fast as each peer we are."""
+    """Our time and spread, then how many times as fast as each peer we are, and peak memory."""
     if case["status"] != "ok":
         return f"{case['status'].upper()}: {case['reason']}"
     ours = case["contenders"][OURS]
@@ -40,12 +48,14 @@ def line(case: Record) -> str:
         if name not in (OURS, COPY):
             factor = ratio(case, name)
             parts.append(f"| {name} {f'{factor:.2f}x' if factor else outcome['status']}")
+    if found := peaks(case):
+        parts.append("| peak: " + ", ".join(f"{name} {size(x)}" for name, x in found.items()))
     parts += [f"| {name} {value:g}" for name, value in case["facts"].items() if value]
     return " ".join(parts)
 
 
 def summary(run: Run) -> str:
-    return "\n".join(f"\n{title}\n{aligned(table)}" for title, table in _closing_tables(run))
+    return "\n".join(f"\n{name}\n{aligned(table)}" for name, table in _closing_tables(run))
 
 
 def aligned(table: Table) -> str:
@@ -59,7 +69,7 @@ def _closing_tables(run: Run) -> list[tuple[str, Table]]:
         (LOSSES, [["case", "time", "to", "by"], *map(loss, verdicts.losses(run.cases))]),
         ("Targets", _target_table(run)),
     ]
-    return [(title, table) for title, table in tables if len(table) > 1]
+    return [(name, table) for name, table in tables if len(table) > 1]
 
 
 def _target_table(run: Run) -> Table:
@@ -92,7 +102,7 @@ def _amount(target: Target, value: float) -> str:
 
 def loss(lost: tuple[float, str, Record]) -> list[str]:
     lead, peer, case = lost
-    return [f"{case['suite']}: {case['name']}", duration(seconds(case) or 0), peer, f"{lead:.0%}"]
+    return [title(case), duration(seconds(case) or 0), peer, f"{lead:.0%}"]
 
 
 def _trouble_table(run: Run) -> Table:
@@ -106,7 +116,7 @@ def _trouble_table(run: Run) -> Table:
             elif outcome.get("includes_host"):
                 troubles.append((name, "the host could not keep ahead, so the time includes it"))
         for trouble in troubles:
-            found.setdefault(trouble, []).append(f"{case['suite']}: {case['name']}")
+            found.setdefault(trouble, []).append(title(case))
     table = [["contender", "cases", "first case", "reason"]]
     return table + [[who, str(len(names)), names[0], why] for (who, why), names in found.items()]
 

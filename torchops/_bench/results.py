@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import torchops
-from torchops._bench.case import OURS, Config
+from torchops._bench.case import OURS, PEAK, Config
 from torchops._extension import build_record, native
 
 Record = dict[str, Any]
@@ -24,6 +24,7 @@ Record = dict[str, Any]
 _PEER_PACKAGES = (
     "triton",
     "liger-kernel",
+    "cut-cross-entropy",
     "torchao",
     "torch-optimi",
     "torchvision",
@@ -86,6 +87,12 @@ def load(paths: Iterable[Path]) -> list[Run]:
 def seconds(case: Record, contender: str = OURS) -> float | None:
     median: float | None = case.get("contenders", {}).get(contender, {}).get("seconds")
     return median
+
+
+def peaks(case: Record) -> dict[str, int]:
+    """The peak memory in bytes of each contender for which it was recorded."""
+    outcomes = case.get("contenders", {})
+    return {name: outcome[PEAK] for name, outcome in outcomes.items() if PEAK in outcome}
 
 
 def ratio(case: Record, peer: str, contender: str = OURS) -> float | None:

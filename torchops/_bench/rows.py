@@ -30,7 +30,7 @@ from torchops._bench.case import (
 from torchops._bench.layers import Layer
 from torchops._torch import tree_leaves
 
-BUILT_IN, LIGER = "built in", "Liger"
+LIGER = "Liger"
 
 _NORMS = {"RMSNorm": layers.RMS_NORM, "LayerNorm": layers.LAYER_NORM, "softmax": layers.SOFTMAX}
 # Kinds of row, with their lengths and the share of a copy's bandwidth that a forward must reach.
@@ -65,7 +65,7 @@ def cases(config: Config) -> Iterator[Case]:
     def targets(label: str, share: float | None, races: bool) -> list[Target]:
         if not config.cuda:
             return [speedup("rows, against torch.compile", 1 / 1.1, COMPILE)]
-        peers = (EAGER, BUILT_IN, COMPILE, LIGER)
+        peers = (EAGER, COMPILE, LIGER)
         found = [speedup("rows, against the best peer", 1 / 1.03, *peers)] if races else []
         return found + ([speedup(f"rows, {label}", share, COPY)] if share else [])
 
@@ -98,7 +98,7 @@ def cases(config: Config) -> Iterator[Case]:
     yield Case(
         "small call, RMSNorm",
         partial(_forward, config, layers.RMS_NORM, rows(layers.RMS_NORM, 1024, 2**13), small=True),
-        [speedup("rows, a small call", 1, BUILT_IN)],
+        [speedup("rows, a small call", 1, EAGER)],
     )
     yield Case(
         "first call, RMSNorm",
@@ -109,13 +109,12 @@ def cases(config: Config) -> Iterator[Case]:
 
 def _ways(config: Config, layer: Layer, args: Sequence[Tensor]) -> dict[str, Callable[[], Call]]:
     """For each contender, what sets up its forward."""
-    functions: dict[str, Call | None] = {
+    functions: dict[str, Call] = {
         OURS: partial(torchops.transform, layer.formula),
-        EAGER: layer.formula,
-        BUILT_IN: layer.built_in,
+        EAGER: layer.eager,
     }
     ways: dict[str, Callable[[], Call]] = {
-        name: partial(partial, fn, *args) for name, fn in functions.items() if fn
+        name: partial(partial, fn, *args) for name, fn in functions.items()
     }
     ways[COMPILE] = compiled(layer.formula, *args).make
     if layer.liger and config.cuda:
@@ -140,8 +139,9 @@ def _backward(config: Config, layer: Layer, inputs: Inputs, tracked: int | None 
     incoming = [torch.randn_like(y) for y in tree_leaves(layer.formula(*args))]
 
     def backward(make: Callable[[], Call]) -> Call:
-        results = make()()
-        return lambda: torch.autograd.grad(results, moving, incoming, retain_graph=True)
+        # Liger overwrites the incoming gradient, so each contender has its own.
+        results, given = make()(), [g.clone() for g in incoming]
+        return lambda: torch.autograd.grad(results, moving, given, retain_graph=True)
 
     ways = _ways(config, layer, args)
     ours = backward(ways[OURS])

@@ -82,7 +82,15 @@ def work(
     def ours() -> Tensor:
         return torchops.shuffle_channel(x, groups)
 
-    contenders = {OURS: ours, **stock(lambda x: F.channel_shuffle(x, groups), x)}
+    def as_one_copy() -> Tensor:
+        out = torch.empty_like(x)
+        out.unflatten(1, (-1, groups)).copy_(x.unflatten(1, (groups, -1)).transpose(1, 2))
+        return out
+
+    contenders = {
+        OURS: ours,
+        **stock(lambda x: F.channel_shuffle(x, groups), x, also=[as_one_copy]),
+    }
     if layout == "NCHW":
         contenders[PLAIN] = lambda: torchops.reference.shuffle_channel(x, groups)
     return Work(
@@ -104,14 +112,22 @@ def _cat_work(config: Config, shape: Sequence[int], groups: int, layout: str, jo
     def ours() -> Tensor | tuple[Tensor, ...]:
         return torchops.cat_shuffle(parts, chunks=chunks)
 
-    def theirs(*parts: Tensor) -> Tensor | list[Tensor]:
-        whole = F.channel_shuffle(torch.cat(parts, 1), groups)
+    def in_chunks(whole: Tensor) -> Tensor | list[Tensor]:
         if chunks is None:
             return whole
         return [chunk.contiguous(memory_format=memory_format) for chunk in whole.chunk(chunks, 1)]
 
+    def theirs(*parts: Tensor) -> Tensor | list[Tensor]:
+        return in_chunks(F.channel_shuffle(torch.cat(parts, 1), groups))
+
+    def as_one_stack() -> Tensor | list[Tensor]:
+        if layout == "NCHW":
+            return in_chunks(torch.stack(parts, 2).flatten(1, 2))
+        pixels = torch.stack([part.movedim(1, -1) for part in parts], -1)
+        return in_chunks(pixels.flatten(-2).movedim(-1, 1))
+
     return Work(
-        {OURS: ours, **stock(theirs, *parts)},
+        {OURS: ours, **stock(theirs, *parts, also=[as_one_stack])},
         check=lambda: data.assert_same(ours(), theirs(*parts)),
         traffic=2 * sum(part.nbytes for part in parts),
     )

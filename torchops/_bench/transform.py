@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import torchops
@@ -38,6 +39,11 @@ _CHAINS: dict[str, Binary] = {
     "exp": lambda x, y: torch.exp(-0.5 * x * x) * y + x,
     "tanh": lambda x, y: 0.5 * x * (1 + torch.tanh(0.7978846 * (x + 0.044715 * x * x * x))) * y,
     "erf": lambda x, y: 0.5 * x * (1 + torch.erf(x * 0.70710678)) * y,
+}
+# Two of the chains spell out a GELU, for which eager torch has an operator.
+_BUILT_IN: dict[Binary, Binary] = {
+    _CHAINS["tanh"]: lambda x, y: F.gelu(x, approximate="tanh") * y,
+    _CHAINS["erf"]: lambda x, y: F.gelu(x) * y,
 }
 
 
@@ -111,7 +117,8 @@ def _work(config: Config, fn: Binary, dtype: torch.dtype, count: int, *, row: bo
     def ours() -> Tensor:
         return torchops.transform(fn, x, y)
 
-    contenders = {OURS: ours, **stock(fn, x, y)}
+    also = [partial(_BUILT_IN[fn], x, y)] if fn in _BUILT_IN else []
+    contenders = {OURS: ours, **stock(fn, x, y, also=also)}
     if fn is gate and not row:
         contenders[PLAIN] = lambda: torchops.reference.transform(fn, x, y)
     if fn is gate and config.cuda:

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchops._bench.case import NOT_PEERS, Target
-from torchops._bench.results import Record, Run, ratio, seconds
+from torchops._bench.case import NOT_PEERS, OURS, PEAK, Target
+from torchops._bench.results import Record, Run, peaks, ratio, seconds
 
 LOSS_MARGIN = 0.03
 
@@ -69,6 +69,10 @@ def _verdict(target: Target, cases: list[Record]) -> Verdict:
 
 
 def _figure(target: Target, case: Record) -> float | None:
+    if target.figure == PEAK:
+        found = peaks(case)
+        theirs = [found[peer] for peer in target.peers if peer in found]
+        return min(theirs) / found[OURS] if theirs and found.get(OURS) else None
     if target.peers:
         return min(filter(None, (ratio(case, peer) for peer in target.peers)), default=None)
     if target.figure == "seconds":

@@ -1,5 +1,7 @@
 """Lion (Chen et al., 2023) on transform_many: a few launches a step, with stochastic rounding."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 
@@ -12,19 +14,28 @@ def update(p: Tensor, g: Tensor, m: Tensor, lr: float, decay: float, seed: int) 
     return [torchops.cast(x, p.dtype, rounding="stochastic", seed=seed) for x in results]
 
 
+def first_seed(params: list[Tensor], index: int) -> int:
+    """A hash of the weights: DDP's replicas get the same seed, and a later optimizer a new one."""
+    digest = hashlib.blake2b(str(index).encode(), digest_size=7)
+    for p in params:
+        digest.update(p.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return int.from_bytes(digest.digest(), "little")
+
+
 class Lion(torch.optim.Optimizer):
     def __init__(self, params: list[Tensor], lr: float = 1e-4, weight_decay: float = 0.0) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "step": 0})
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "seed": None})
 
     @torch.no_grad()
     def step(self) -> None:
         for index, group in enumerate(self.param_groups):
-            group["step"] += 1
-            seed = index << 32 | group["step"]  # the same on every rank, so replicas stay equal
             if params := [p for p in group["params"] if p.grad is not None]:
+                if group["seed"] is None:
+                    group["seed"] = first_seed(params, index)
+                group["seed"] += 1
                 self.state |= {p: {"m": torch.zeros_like(p)} for p in params if not self.state[p]}
                 grads, means = [p.grad for p in params], [self.state[p]["m"] for p in params]
-                settings = (group["lr"], group["weight_decay"], seed)
+                settings = (group["lr"], group["weight_decay"], group["seed"])
                 torchops.transform_many(
                     update, params, grads, means, *settings, out=(params, means)
                 )

@@ -47,7 +47,10 @@ def assert_same(a, b):
 
 def assert_follows(ours, theirs):
     tight = {"rtol": 1e-12, "atol": 1e-13} if contents(ours)[0]["p"].dtype == F64 else {}
-    assert_close(contents(ours), contents(theirs), check_device=False, **tight)
+    got, wanted = (
+        [own | {"step": float(own.get("step", 0))} for own in contents(x)] for x in (ours, theirs)
+    )
+    assert_close(got, wanted, check_device=False, **tight)
 
 
 def constant(device, value, gradient, count=1, size=20_000, dtype=BF16):
@@ -169,7 +172,7 @@ def test_the_second_moment_does_not_stall(device):
 
 @pytest.mark.parametrize(
     "dtype, state_dtype",
-    [(BF16, None), (F16, None), (F16, F16), (F32, BF16), (F64, F32), (BF16, F32)],
+    [(BF16, None), (F16, None), (F16, BF16), (F32, BF16), (F64, F32), (BF16, F32)],
 )
 def test_each_value_goes_to_a_neighbour_without_bias(device, dtype, state_dtype):
     size, options = 200_000, {"lr": 0.0123, "amsgrad": True}
@@ -243,10 +246,12 @@ def test_a_step_counts_as_a_write(device):
         loss.backward()
 
 
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("unscales_first", [False, True])
-def test_grad_scaler(device, unscales_first):
-    def run(kind):
-        optimizer, scaler = kind(params := parameters(device)), torch.amp.GradScaler(device)
+def test_grad_scaler(device, unscales_first, fused):
+    def run(kind, **options):
+        optimizer = kind(params := parameters(device), **options)
+        scaler = torch.amp.GradScaler(device)
         for step in range(6):
             optimizer.zero_grad()
             factor = math.inf if step in (0, 3) else 1
@@ -259,7 +264,7 @@ def test_grad_scaler(device, unscales_first):
             scaler.update()
         return optimizer, [p.grad for p in params], scaler.get_scale()
 
-    ours, theirs = run(AdamW), run(torch.optim.AdamW)
+    ours, theirs = run(AdamW, fused=fused), run(torch.optim.AdamW)
     assert_follows(ours[0], theirs[0])
     assert_close(ours[1:], theirs[1:])
     assert contents(ours[0])[0]["step"] == 4
@@ -276,6 +281,15 @@ def test_grad_scaler_with_float16_parameters(device):
     assert p.double().mean().item() == pytest.approx(0.995, abs=1e-4)
 
 
+@pytest.mark.parametrize("state_dtype", [None, BF16, F32])
+def test_small_gradients_of_float16_weights_take_steps_of_the_rate(device, state_dtype):
+    p = torch.zeros(4000, dtype=F16, device=device, requires_grad=True)
+    optimizer, p.grad = AdamW([p], state_dtype=state_dtype), torch.full_like(p, 1e-4)
+    for _ in range(50):
+        optimizer.step()
+    assert_close(p.detach(), torch.full_like(p, -0.05), rtol=0.05, atol=0)
+
+
 def test_a_compiled_step(device):
     optimizer = AdamW(params := parameters(device, BF16))
     step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
@@ -287,6 +301,7 @@ def test_a_compiled_step(device):
 
 BAD_SETTINGS = [
     ("lr", -1.0, ValueError),
+    ("lr", -1e-8, ValueError),
     ("lr", math.nan, ValueError),
     ("lr", math.inf, ValueError),
     ("lr", torch.tensor(-1.0), ValueError),
@@ -301,6 +316,7 @@ BAD_SETTINGS = [
     ("rounding", "up", ValueError),
     ("seed", 0.5, TypeError),
     ("state_dtype", torch.int8, TypeError),
+    ("state_dtype", F16, TypeError),
 ]
 
 
@@ -317,6 +333,21 @@ def test_a_bad_setting_changes_nothing(name, value, error):
     with pytest.raises(error, match=message):
         train(optimizer, 1)
     assert_same(optimizer, AdamW(parameters()))
+
+
+@pytest.mark.parametrize("rate", [1e-3, 0.1, 30.0])
+def test_a_schedule_that_ends_at_zero_may_pass_it_by_a_rounding_error(rate):
+    optimizer = AdamW(params := parameters(shapes=[(5,)]), rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 0.0, 100)
+    for step in range(100):
+        train(optimizer, [step])
+        schedule.step()
+    group, before = optimizer.param_groups[0], params[0].clone()
+    assert group["lr"] < 0
+    group["weight_decay"] = 0.3 - 0.1 - 0.1 - 0.1
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer, 2)
+    assert torch.equal(params[0], before) and contents(optimizer)[0]["step"] == 102
 
 
 def test_a_sparse_gradient_changes_nothing(device):
@@ -352,6 +383,16 @@ def test_parameters_that_share_memory_are_refused():
     assert not optimizer.state
 
 
+def test_weights_that_loading_has_untied_get_the_remedy():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    model.load_state_dict(model.state_dict(), assign=True)
+    with pytest.raises(ValueError, match=r"parameter [01] overlaps.*assign=True.*tie_weights\(\)"):
+        train(AdamW(model.parameters()), 1)
+    model[1].weight = model[0].weight
+    assert contents(train(AdamW(model.parameters()), 1))[0]["step"] == 1
+
+
 @pytest.mark.cuda
 def test_a_graph_repeats_the_bits_and_follows_the_rate():
     def make(**options):
@@ -369,6 +410,31 @@ def test_a_graph_repeats_the_bits_and_follows_the_rate():
 
 
 @pytest.mark.cuda
+def test_a_graph_holds_a_grad_scaler():
+    def make():
+        optimizer = AdamW(params := parameters("cuda"), capturable=True)
+        scaler = torch.amp.GradScaler("cuda", init_scale=1.0)
+        scaler.scale(params[0].sum())
+        give_gradients(params, 0)
+
+        def step():
+            scaler.step(optimizer)
+            scaler.update()
+
+        step()
+        return optimizer, step
+
+    (ours, captured), (plain, step) = make(), make()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured()
+    for _ in range(2):
+        graph.replay()
+        step()
+    assert_same(ours, plain)
+    assert contents(ours)[0]["step"] == 3
+
+
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("capturable, steps", [(False, 1), (True, 0)])
 def test_a_capture_that_would_repeat_one_step_is_refused(capturable, steps):
@@ -381,7 +447,7 @@ def test_a_capture_that_would_repeat_one_step_is_refused(capturable, steps):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("scales", [False, True])
-def test_a_step_does_not_wait_and_holds_only_the_moments(scales):
+def test_a_later_step_does_not_wait_and_holds_only_the_moments(scales):
     params = parameters("cuda", BF16, [(512, 512)] * 4)
     optimizer = AdamW(params)
     give_gradients(params, 0)
@@ -389,6 +455,7 @@ def test_a_step_does_not_wait_and_holds_only_the_moments(scales):
         optimizer.found_inf, optimizer.grad_scale = torch.tensor([0.0, 4.0], device="cuda")
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
+    optimizer.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
         optimizer.step(), optimizer.step()

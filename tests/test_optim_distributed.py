@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 import two_ranks
 from test_distributed import assert_whole, noisy, ranks_agree, spread
+from test_optim_rounds import assert_all_moved, descend
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -67,22 +68,28 @@ def check_sharded_follows_torch(mesh):
     ours, theirs = AdamW(model.parameters(), 0.01), torch.optim.AdamW(plain.parameters(), 0.01)
     train(model, ours, range(5), own_data=False)
     train(plain, theirs, range(5), own_data=False)
-    assert_close(wholes(model, ours), wholes(plain, theirs))
+    assert_close(wholes(model, ours), wholes(plain, theirs), check_dtype=False)
 
 
 def check_a_checkpoint_repeats_the_bits(mesh, folder):
-    def make():
+    def make(**options):
         model = sharded(network(BF16, mesh.device_type), mesh)
-        return model, AdamW(model.parameters(), state_dtype=F32)
+        return model, AdamW(model.parameters(), **options)
+
+    def resume(run):
+        checkpoint.load(state := state_of(run), checkpoint_id=folder)
+        set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
     def state_of(run):
         return dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
 
-    first, second = make(), make()
+    first, second = make(state_dtype=F32), make(state_dtype=F32)
+    train(first[0], AdamW(first[0].parameters()), range(1))  # so that the saved salts are not 0
     train(*first, range(3))
     checkpoint.save(state_of(first), checkpoint_id=folder)
-    checkpoint.load(state := state_of(second), checkpoint_id=folder)
-    set_state_dict(*second, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    with pytest.raises(ValueError, match="state_dtype=torch.float32"):
+        resume(make())
+    resume(second)
     train(*first, range(3, 6))
     train(*second, range(3, 6))
     assert_close(wholes(*first), wholes(*second), rtol=0, atol=0)
@@ -91,7 +98,8 @@ def check_a_checkpoint_repeats_the_bits(mesh, folder):
 @on_both_ranks
 def ddp_replicas_stay_equal(mesh):
     model = nn.parallel.DistributedDataParallel(network(BF16), gradient_as_bucket_view=True)
-    train(model, optimizer := AdamW(model.parameters()), range(8))
+    for steps in (range(4), range(4, 8)):
+        train(model, optimizer := AdamW(model.parameters()), steps)
     assert_replicas_equal(wholes(model, optimizer))
     assert (model.module[1].weight != 1).any()
 
@@ -100,8 +108,33 @@ def ddp_replicas_stay_equal(mesh):
 def hsdp_replicas_stay_equal(mesh):
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     model = sharded(network(BF16), mesh)
-    train(model, optimizer := AdamW(model.parameters()), range(8))
+    for steps in (range(4), range(4, 8)):
+        train(model, optimizer := AdamW(model.parameters()), steps)
     assert_replicas_equal(wholes(model, optimizer))
+    check_a_checkpoint_repeats_the_bits(mesh, two_ranks.shared_folder() / "replicated")
+
+
+@on_both_ranks
+def a_replica_stays_equal_beside_a_private_tensor(mesh):
+    ones = torch.ones(2, 500, dtype=BF16)
+    private = ones + torch.arange(2.0, dtype=BF16)[:, None]
+    params = [private[dist.get_rank()].clone(), ones.clone()]
+    params += [spread(private, mesh, Shard(0)), spread(ones, mesh, Replicate())]
+    for p in params:
+        p.requires_grad_().grad = p.detach().clone()
+    for _ in range(3):
+        AdamW(params).step()
+    assert_replicas_equal([params[1].detach(), params[3].detach().to_local()])
+    assert (params[1] != 1).any() and (params[3].to_local() != 1).any()
+
+
+@on_both_ranks
+def a_new_optimizer_moves_every_element_of_copied_shards(mesh):
+    p = spread(torch.ones(2, 2000, dtype=BF16), mesh, Shard(0))
+    for _ in range(25):
+        p = p.detach().clone().requires_grad_()
+        descend(p, steps=4)
+    assert_all_moved(p.detach().to_local())
 
 
 @on_both_ranks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -20,17 +21,16 @@ __all__ = ["AdamW"]
 class AdamW(torch.optim.Optimizer):
     """torch.optim.AdamW, with which bfloat16 parameters train as well as float32 ones.
 
-    A step computes in float32, or in float64 for such parameters. `foreach` and `fused` are
-    ignored. The arguments below may also be set for each group.
+    A step computes in float32, or in float64 for such parameters. `foreach` is ignored, and
+    `fused` only lets a GradScaler leave its work to the step. The arguments below may also be set
+    for each group.
 
     Args:
         rounding: how narrower parameters and moments are stored: "stochastic" or "nearest".
-        seed: with the step, the parameter's place and the element, it alone decides the noise.
-        state_dtype: of the moments. By default the parameter's, but float32 for float16.
+        seed: of the random bits. They also depend on the weights that the optimizer starts from.
+        state_dtype: of the moments: bfloat16, float32 or float64. By default the parameter's, but
+            float32 for float16.
     """
-
-    # GradScaler then leaves unscaling and skipping to the step, and does not wait for the GPU.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -67,7 +67,22 @@ class AdamW(torch.optim.Optimizer):
             "state_dtype": state_dtype,
         }
         _settings.numbers(defaults, may_wait=True)
+        self._salts: dict[int, int] = {}
         super().__init__(params, defaults)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler leaves unscaling and skipping to the step.
+
+        Lightning then refuses to clip, and accelerate cannot see a skipped step. So this holds only
+        with `fused`, as in torch, and where the scaler cannot do that work: it refuses to unscale
+        float16 gradients, and it cannot wait for the GPU in a CUDA graph.
+        """
+        groups = self.param_groups
+        if self.defaults["fused"] or any(group["capturable"] for group in groups):
+            return True
+        grads = (p.grad for group in groups for p in group["params"])
+        return any(grad is not None and grad.dtype == torch.float16 for grad in grads)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -85,18 +100,22 @@ class AdamW(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             scaler = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
-            _Step(self.state, *scaler).take(self.param_groups)
+            _Step(self.state, self._salts, *scaler).take(self.param_groups)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """As that of torch.optim.AdamW, with this one's three further settings in each group."""
-        with self.register_state_dict_post_hook(_saving.to_save, prepend=True):
+        to_save = functools.partial(_saving.to_save, self._salts)
+        with self.register_state_dict_post_hook(to_save, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes that of torch.optim.AdamW. The moments get `state_dtype`."""
         with self.register_load_state_dict_pre_hook(_saving.to_load):
             super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_salts": self._salts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_saving.unsealed(state))

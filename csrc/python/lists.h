@@ -47,15 +47,15 @@ inline py::list sort_alike(const std::vector<py::tuple>& lists, size_t first, bo
 }
 
 // Adds 1 to an optimizer's counts of steps. torch's _foreach_add_ takes a microsecond for each CPU
-// tensor. Returns false, having done nothing, unless all are 0-d float32 ones.
+// tensor. Returns false, having done nothing, unless all are 0-d float64 ones.
 inline bool count_up(py::handle given) {
   BorrowedList listed;
   if (!read(given, listed)) return false;
   const TensorList counts = listed;
   for (const Tensor& x : counts) {
-    if (!is_number(x) || x.scalar_type() != at::kFloat || !has_data(x)) return false;
+    if (!is_number(x) || x.scalar_type() != at::kDouble || !has_data(x)) return false;
   }
-  for (const Tensor& x : counts) *x.mutable_data_ptr<float>() += 1;
+  for (const Tensor& x : counts) *x.mutable_data_ptr<double>() += 1;
   return true;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from torchops._dtypes import name_of
 from torchops._optim import settings
+from torchops._optim.salts import Salts
 from torchops._optim.settings import OP, Group
-from torchops._optim.step import MOMENTS
+from torchops._optim.step import COUNT, MOMENTS
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,28 @@ class _Sealed:
     state: dict[str, Any]
 
 
-def to_save(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number."""
+def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number.
+
+    The salts go into the entry of the seed: that module refuses a checkpoint that lacks any key of
+    the optimizer that loads it, and takes a tuple as one value.
+    """
+    places = itertools.count()
     for group in saved["param_groups"]:
-        dtype = group["state_dtype"]
-        group.update(state_dtype=dtype and name_of(dtype), seed=settings.seed(group))
-        for number in group["params"] if group["amsgrad"] else ():
-            if (own := saved["state"].get(number)) and MOMENTS[2] not in own:
-                saved["state"][number] = own | {MOMENTS[2]: torch.zeros_like(own[MOMENTS[1]])}
+        dtype, seed = group["state_dtype"], settings.seed(group)
+        own = tuple(salts.get(next(places), 0) for _ in group["params"])
+        group.update(state_dtype=dtype and name_of(dtype), seed=(seed, own) if any(own) else seed)
+        for number in filter(saved["state"].get, group["params"]):
+            saved["state"][number] = _as_declared(saved["state"][number], dtype, group["amsgrad"])
+
+
+def _as_declared(state: dict[str, Any], dtype: torch.dtype | None, amsgrad: bool) -> dict[str, Any]:
+    """The state that the next step would begin with, as settings may change between steps."""
+    held = filter(state.__contains__, MOMENTS if dtype else ())
+    changes = {name: state[name].to(dtype) for name in held if state[name].dtype != dtype}
+    if amsgrad and MOMENTS[2] not in state:
+        changes[MOMENTS[2]] = torch.zeros_like(state[MOMENTS[1]], dtype=dtype)
+    return state | changes if changes else state
 
 
 def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -45,16 +61,41 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
         group |= {name: own[name] for name in optimizer.defaults if name not in group}
         dtype = own["state_dtype"] or group["state_dtype"]
         group["state_dtype"] = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+        if own["state_dtype"] is None and group["state_dtype"] in settings.FLOATS:
+            for p, number in zip(own["params"], group["params"], strict=False):
+                given, held = saved["state"].get(number, {}), optimizer.state.get(p, {})
+                _check_digits(group["state_dtype"], given.get(MOMENTS[0]), held.get(MOMENTS[0]))
     numbers = {number for group in groups for number in group["params"]}
     state = {at: _Sealed(x) if at in numbers else x for at, x in saved["state"].items()}
     return saved | {"state": state, "param_groups": groups}
 
 
+def _check_digits(saved: torch.dtype, given: Tensor | None, held: Tensor | None) -> None:
+    """Refuses a moment that was read into the optimizer's own narrower one, or a copy of it."""
+    if given is None or held is None or given.dtype != held.dtype:
+        return
+    if (wanted := torch.promote_types(saved, given.dtype)) != given.dtype:
+        raise ValueError(
+            f"torchops.{OP}: state_dict was saved with {name_of(saved)} moments, but has "
+            f"{name_of(given.dtype)} ones: torch.distributed.checkpoint rounds them as it reads "
+            f"into this optimizer's tensors. Make the optimizer with state_dtype={wanted}, and "
+            "load the checkpoint again"
+        )
+
+
 def unsealed(loaded: dict[str, Any]) -> dict[str, Any]:
     """The optimizer has not changed yet, so this may still refuse it."""
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
+    salts, first = loaded.setdefault("_salts", {}), 0
     for group in loaded["param_groups"]:
+        if isinstance(group["seed"], tuple | list):
+            group["seed"], own = group["seed"]
+            salts.update(zip(range(first, first + len(group["params"])), own, strict=False))
+        # float32 holds float16 moments exactly, and later ones do not underflow it.
+        if group["state_dtype"] is torch.float16:
+            group["state_dtype"] = torch.float32
         settings.numbers(group)
+        first += len(group["params"])
     for place, (group, p) in enumerate(members):
         if isinstance(sealed := loaded["state"].get(p), _Sealed):
             loaded["state"][p] = _fitted(sealed.state, group, p, place) if sealed.state else {}
@@ -65,7 +106,11 @@ def _fitted(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[
     state = dict(saved)
     for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
         if name not in saved:
-            raise ValueError(f"torchops.{OP}: state_dict has no {name!r} for parameter {place}")
+            hint = "; to read it from a distributed checkpoint, pass amsgrad=True"
+            raise ValueError(
+                f"torchops.{OP}: state_dict has no {name!r} for parameter {place}"
+                + hint * (name == MOMENTS[2])
+            )
     for name in filter(saved.__contains__, MOMENTS):
         if saved[name].shape != p.shape:
             raise ValueError(
@@ -74,5 +119,5 @@ def _fitted(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[
             )
         state[name] = saved[name].to(p.device, settings.moment_dtype(group, p))
     device = p.device if group["capturable"] else "cpu"
-    state["step"] = torch.as_tensor(saved["step"]).to(device, torch.float32).reshape(())
+    state["step"] = torch.as_tensor(saved["step"], dtype=COUNT, device=device).reshape(())
     return state

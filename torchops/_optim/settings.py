@@ -12,7 +12,9 @@ from torchops import _arguments as arguments
 
 OP = "optim.AdamW"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FLOATS = "float16, bfloat16, float32 or float64"
+# A schedule that ends at 0 can pass it by a rounding error, so a rate or a decay this close below 0
+# counts as 0. LinearLR ends at -3.6e-21; the bound leaves room for schedules in float32.
+_ROUND_OFF = 1e-9
 
 Group = dict[str, Any]
 
@@ -31,9 +33,11 @@ def numbers(group: Group, *, may_wait: bool = False) -> list[float | Tensor]:
         raise ValueError(
             f"torchops.{OP}: rounding must be 'nearest' or 'stochastic', got {group['rounding']!r}"
         )
-    if group["state_dtype"] is not None and group["state_dtype"] not in FLOATS:
+    if (dtype := group["state_dtype"]) not in (None, torch.bfloat16, torch.float32, torch.float64):
+        why = "; the squares of gradients underflow it, and bfloat16 is as small"
         raise TypeError(
-            f"torchops.{OP}: state_dtype must be None, {_FLOATS}, got {group['state_dtype']!r}"
+            f"torchops.{OP}: state_dtype must be None, bfloat16, float32 or float64, got {dtype!r}"
+            + why * (dtype is torch.float16)
         )
     seed(group)
     return [
@@ -67,6 +71,8 @@ def _number(name: str, given: Any, bound: float, may_wait: bool) -> float | Tens
         value = value.item()
     arguments.check(OP, name, value, (int, float), "a number or a tensor")
     if not 0 <= value < bound:
+        if name in ("lr", "weight_decay") and -_ROUND_OFF < value < 0:
+            return 0.0
         wanted = "at least 0 and " + ("below 1" if bound == 1 else "finite")
         raise ValueError(f"torchops.{OP}: {name} must be {wanted}, got {value}")
     return float(value)
@@ -79,7 +85,9 @@ def check_kind(name: str, p: Tensor) -> None:
             "torch.optim.SparseAdam takes sparse gradients"
         )
     if p.dtype not in FLOATS:
-        raise TypeError(f"torchops.{OP}: {name} must be {_FLOATS}, got {p.dtype}")
+        raise TypeError(
+            f"torchops.{OP}: {name} must be float16, bfloat16, float32 or float64, got {p.dtype}"
+        )
 
 
 def check_parameter(name: str, p: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -16,12 +17,14 @@ from torchops import _torch
 from torchops._dtypes import wrap
 from torchops._extension import native
 from torchops._interop import lists
-from torchops._optim import settings
+from torchops._optim import salts, settings
 from torchops._optim.settings import OP, Group
 from torchops._program import adamw
 from torchops._program.lists import Run
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# The dtype of a count of steps. A float32 would stop at 2^24, and the random bits with it.
+COUNT = torch.float64
 # The kernel adds the step to its seed. These odd numbers set seeds and shards far apart.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
 # The operator's names for a parameter's tensors.
@@ -32,6 +35,10 @@ _NAMES = {
     r"args\[1\]": "the gradient",
     r"(args|out)\[\d+\]": "the state",
     r"; an output must.*": "; each needs memory of its own",
+    r"(parameter \d+ overlaps parameter \d+ in memory.*)": (
+        r"\1. If load_state_dict(assign=True) made two parameters of a tied weight, tie them again "
+        "before making the optimizer; in transformers, call model.tie_weights()"
+    ),
 }
 
 Column = Sequence[Any]  # of parameters that are alike, one tensor of each
@@ -40,13 +47,17 @@ Column = Sequence[Any]  # of parameters that are alike, one tensor of each
 class Step:
     """`found_inf` and `grad_scale` are those of a GradScaler."""
 
-    def __init__(self, state: Any, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
-        self._state, self._found_inf, self._grad_scale = state, found_inf, grad_scale
+    def __init__(
+        self, state: Any, held: salts.Salts, found_inf: Tensor | None, grad_scale: Tensor | None
+    ) -> None:
+        self._state, self._salts = state, held
+        self._found_inf, self._grad_scale = found_inf, grad_scale
         self._runs: list[Run] = []
         self._outs: list[Tensor] = []
         self._counts: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._wholes: list[Tensor] = []  # the DTensors whose shards are written
         self._made: list[tuple[str, Column, Column]] = []  # new state, with its parameters
+        self._begun: list[tuple[int, Tensor, int]] = []  # place, parameter and fingerprint
 
     def take(self, groups: Sequence[Group]) -> None:
         first, none = 0, dict[str, Tensor]()
@@ -76,7 +87,14 @@ class Step:
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
         device, dtype = params[0].device, settings.moment_dtype(group, params[0])
+        is_new, is_stochastic = steps[0] is None, group["rounding"] == "stochastic"
+        rounds = any(adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype))
         steps = self._steps(group, params, steps)
+        # New salts come before new moments, which then reuse the memory of their temporaries.
+        if is_new and rounds:
+            own = self._new_salts(places, params, grads)
+        else:
+            own = tuple(map(self._salts.get, places, itertools.repeat(0)))
         columns = [params, grads]
         for name, column in zip(MOMENTS, moments, strict=False):
             if column[0] is None:
@@ -85,10 +103,12 @@ class Step:
                 column = self._new(name, params, [x.to(device, dtype) for x in column])
             columns.append(column)
 
-        seeds = [wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)]
+        seed = wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)
         if arguments.has_sharded(params[0]):
             self._wholes += itertools.chain(params, *columns[2:])
-            columns, seeds = _local(columns, seeds[0])
+            columns, seeds = _local(columns, seed, own, rounds and is_stochastic)
+        else:
+            seeds = _seeds(seed, own)
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
         form = adamw.Form(
             params[0].dtype,
@@ -97,15 +117,19 @@ class Step:
             tuple([getattr(x, "dtype", torch.float64) for x in factors]),
             bool(group["amsgrad"]),
             bool(group["maximize"]),
-            group["rounding"] == "stochastic",
+            is_stochastic,
             self._found_inf is not None,
             self._grad_scale is not None,
         )
-        factors += [_on(device, x) for x in (self._found_inf, self._grad_scale) if x is not None]
+        scaler = (self._found_inf, self._grad_scale)
+        factors += [_on(device, torch.float32, x) for x in scaler if x is not None]
         shared = ([x] for x in factors)
         self._runs.append(Run(adamw.program(form), [*columns, steps, seeds, *shared], places))
         written = [columns[0], *columns[2:], *columns[1:2] * form.is_scaled]
-        self._outs += itertools.chain.from_iterable(zip(*written, strict=True))
+        outs: list[Any] = [None] * (len(params) * len(written))
+        for at, column in enumerate(written):
+            outs[at :: len(written)] = column
+        self._outs += outs
 
     def _steps(self, group: Group, params: Column, steps: Column) -> Column:
         """A count that a graph or a skipped step decides is kept where the kernel runs."""
@@ -120,12 +144,18 @@ class Step:
         if not (is_there or group["capturable"] or self._found_inf is not None):
             device = torch.device("cpu")
         if count is None:
-            zeros = [torch.zeros((), dtype=torch.float32, device=device) for _ in params]
+            zeros = [torch.zeros((), dtype=COUNT, device=device) for _ in params]
             steps = self._new("step", params, zeros)
-        elif count.device != device or count.dtype != torch.float32:
-            steps = self._new("step", params, [_on(device, x) for x in steps])
+        elif count.device != device or count.dtype != COUNT:
+            steps = self._new("step", params, [_on(device, COUNT, x) for x in steps])
         self._counts[device] += steps
         return steps
+
+    def _new_salts(self, places: Sequence[int], params: Column, grads: Column) -> Sequence[int]:
+        """They join the optimizer's once the step has been taken."""
+        fingerprints = salts.fingerprints(params, grads)
+        self._begun += zip(places, params, fingerprints, strict=True)
+        return tuple(map(salts.salt, params, fingerprints))
 
     def _new(self, name: str, params: Column, column: Column) -> Column:
         """It joins the state once the step has been taken."""
@@ -142,24 +172,53 @@ class Step:
         for name, params, column in self._made:
             for p, x in zip(params, column, strict=True):
                 self._state[p][name] = x
+        for place, p, fingerprint in self._begun:
+            self._salts[place] = salts.salt(p, fingerprint)
+            salts.remember(p, fingerprint)
         if self._wholes:
             torch.autograd.graph.increment_version(self._wholes)
         for device, steps in self._counts.items():
             if self._found_inf is not None:
-                _torch.foreach_add_(steps, (_on(device, self._found_inf) == 0).float(), alpha=1)
+                is_taken = _on(device, torch.float32, self._found_inf) == 0
+                _torch.foreach_add_(steps, is_taken.to(COUNT), alpha=1)
             elif not native.count_up(steps):
                 _torch.foreach_add_(steps, 1)
 
 
-def _on(device: torch.device, x: Tensor) -> Tensor:
-    return x.reshape(()).to(device, torch.float32, non_blocking=device.type == "cuda")
+def _on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.reshape(()).to(device, dtype, non_blocking=device.type == "cuda")
 
 
-def _local(columns: list[Column], seed: int) -> tuple[list[Column], list[int]]:
-    """The shards of DTensors, and a seed for each."""
+@functools.lru_cache(maxsize=64)
+def _seeds(seed: int, own: Sequence[int]) -> Column:
+    """The salted seeds are kept as tensors, since wrapping 272 ints takes 0.1 ms of each step."""
+    if len(set(own)) == 1:
+        return [seed ^ own[0]]
+    return torch.tensor([seed ^ salt for salt in own], device="cpu").unbind()
+
+
+def _local(
+    columns: list[Column], seed: int, own: Sequence[int], is_random: bool
+) -> tuple[list[Column], Column]:
+    """The shards of DTensors, and a seed for each, given their own salts."""
     from torchops._interop.dtensor_lists import shards
 
     numbers, rows = zip(*(shards(row[0], row) for row in zip(*columns, strict=True)), strict=True)
-    seeds = {number: wrap(seed + number * _SHARD_STRIDE, torch.int64) for number in set(numbers)}
-    each = numbers if len(seeds) > 1 else numbers[:1]
-    return list(zip(*rows, strict=True)), [seeds[number] for number in each]
+    local: list[Column] = list(zip(*rows, strict=True))
+    if not is_random:
+        return local, [seed]
+    # Shards of one mesh and placements have the same replicas, and so may share a salt.
+    alike: dict[Any, list[int]] = defaultdict(list)
+    shardings = [(p.device_mesh, p.placements) for p in columns[0]]
+    for sharding, members in itertools.groupby(range(len(rows)), shardings.__getitem__):
+        alike[sharding] += members
+    seeds: list[Tensor | None] = [None] * len(rows)
+    for together in alike.values():
+        shared = salts.of_shards([local[0][at] for at in together])
+        first = wrap(seed + numbers[together[0]] * _SHARD_STRIDE, torch.int64)
+        salted = {salt: shared ^ (first ^ salt) for salt in set(own)}
+        if len(alike) == len(salted) == 1:
+            return local, list(salted.values())
+        for at in together:
+            seeds[at] = salted[own[at]]
+    return local, seeds

@@ -20,7 +20,7 @@ class Form(NamedTuple):
     """The program's inputs are, in this order:
 
     - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
-    - the steps taken so far, as float32, and an int64 seed;
+    - the steps taken so far, as float64, and an int64 seed;
     - the `settings`: lr, the two betas, eps and weight_decay;
     - with `may_skip`, a float32 that is not 0 to skip the step;
     - with `is_scaled`, the float32 that the gradient has been multiplied by.
@@ -39,14 +39,23 @@ class Form(NamedTuple):
     is_scaled: bool
 
 
+def is_narrow(dtype: torch.dtype, parameter: torch.dtype) -> bool:
+    """Whether the step of such a parameter computes more digits than `dtype` holds."""
+    return dtype.itemsize < _wide(parameter).itemsize
+
+
+def _wide(parameter: torch.dtype) -> torch.dtype:
+    return torch.float64 if parameter == torch.float64 else torch.float32
+
+
 @functools.cache
 def program(form: Form) -> str:
     graph = Graph()
-    wide = torch.float64 if form.parameter == torch.float64 else torch.float32
+    wide = _wide(form.parameter)
     dtypes = [form.parameter, form.gradient, *[form.moment] * (2 + form.amsgrad)]
     tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
     p, given, *moments = (x.to(wide) for x in tensors)
-    step, seed = graph.input(torch.float32)[0] + 1, graph.input(torch.int64)[0]
+    step, seed = graph.input(torch.float64)[0] + 1, graph.input(torch.int64)[0]
     lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in form.settings)
     skips = graph.input(torch.float32)[0].truth() if form.may_skip else None
     unscaled = given * (1 / graph.input(torch.float32)[0].to(wide)) if form.is_scaled else given
@@ -73,7 +82,7 @@ def program(form: Form) -> str:
     noise = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
     outputs = []
     for x, dtype, shift in zip(results, [form.parameter, *dtypes[2:]], _SHIFTS, strict=False):
-        is_noisy = form.is_stochastic and dtype.itemsize < wide.itemsize
+        is_noisy = form.is_stochastic and is_narrow(dtype, form.parameter)
         outputs.append(casts.converted(x, dtype, False, noise << shift if is_noisy else None))
     outputs += [results[-1].to(form.gradient)] * form.is_scaled
     layout = graph.layout(layouts)

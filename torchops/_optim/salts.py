@@ -1,0 +1,102 @@
+"""Salts, which keep a new optimizer from repeating the random bits of an earlier one.
+
+Every optimizer counts its steps from 0. With the same random bits, an element that a round of
+training did not move would not move in any later round either. So each parameter's seed is XORed
+with a salt, which is a hash of tensors that replicas hold alike, and which needs no collective.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchops import _torch
+
+Salts = dict[int, int]  # by the parameter's place among all the groups'; a missing one is 0
+
+# A checksum takes this many elements at a time, which bounds its temporaries to about 80 MB.
+_CHUNK = 1 << 22
+# The salt of shards reads this many elements from each of this many tensors.
+_SAMPLE, _SAMPLED = 8192, 4
+# A parameter remembers this many fingerprints, so that endless rounds take bounded memory.
+_REMEMBERED = 64
+# The record is an attribute, because a weak reference would make torch refuse to swap the tensor.
+_RECORD = "_torchops_fingerprints"
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]:
+    """A hash of the bits of each parameter and its gradient. This waits for their device.
+
+    The parameters are alike. Tensors without data get 0. So do DTensors, whose ranks must agree on
+    the salt, since a distributed checkpoint keeps only one rank's; `of_shards` serves them.
+    """
+    if params[0].is_meta or _torch.has_own_dispatch(params[0]):
+        return [0] * len(params)
+    weights = _weights(min(_CHUNK, max(p.numel() for p in params)), params[0].device)
+    sums = [
+        [_checksum(chunk, weights) for x in pair for chunk in x.reshape(-1).split(_CHUNK)]
+        for pair in zip(params, grads, strict=True)
+    ]
+    values = iter(torch.stack([x for own in sums for x in own]).tolist())
+    return [_hash(*(next(values) for _ in own)) for own in sums]
+
+
+def salt(p: Tensor, fingerprint: int) -> int:
+    """The fingerprint, unless an earlier optimizer began with the same one on this very object."""
+    repeats = getattr(p, _RECORD, {}).get(fingerprint, 0)
+    return _hash(fingerprint, repeats) if repeats else fingerprint
+
+
+def remember(p: Tensor, fingerprint: int) -> None:
+    record = dict(getattr(p, _RECORD, {}))
+    record[fingerprint] = record.pop(fingerprint, 0) + 1
+    setattr(p, _RECORD, dict(list(record.items())[-_REMEMBERED:]))
+
+
+def of_shards(shards: Sequence[Tensor]) -> Tensor:
+    """A 0-d salt for local shards that the same ranks replicate, on their device.
+
+    It is found anew at each step, from a sample of the weights, so a checkpoint need not hold it.
+    """
+    spread = shards[:: -(-len(shards) // _SAMPLED)]
+    sample = torch.cat([_corner(x).reshape(-1) for x in spread])
+    # Fake tensors cannot be mixed with real ones, so their weights must not enter the cache.
+    make = _weights if _torch.has_own_dispatch(sample) else _kept_weights
+    return _checksum(sample, make(_SAMPLE * _SAMPLED, sample.device))
+
+
+def _corner(x: Tensor) -> Tensor:
+    """A view of at most `_SAMPLE` elements, which are the same ones in any layout."""
+    shape, room = list[int](), _SAMPLE
+    for size in reversed(x.shape):
+        shape.insert(0, min(size, room))
+        room //= max(shape[0], 1)
+    return x.as_strided(shape, x.stride())
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    """An odd pseudo-random int32 for each index, so that changes of two elements do not cancel."""
+    weights = torch.arange(1, count + 1, dtype=torch.int32, device=device)
+    for factor in (0x2C1B3C6D, 0x297A2D39):
+        weights *= factor
+        weights ^= weights >> 15
+    return weights.bitwise_or_(1)
+
+
+_kept_weights = functools.cache(_weights)
+
+
+def _checksum(x: Tensor, weights: Tensor) -> Tensor:
+    """Integer sums wrap around, and so give the same bits in any order and on any device."""
+    bits = x.resolve_neg().view(_INTEGERS[x.element_size()]).to(torch.int64, copy=True)
+    return bits.mul_(weights[: len(x)]).sum()
+
+
+def _hash(*values: int) -> int:
+    digest = hashlib.blake2b(repr(values).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

@@ -44,6 +44,7 @@ def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: 
             folder,
             max_steps=steps,
             per_device_train_batch_size=4,
+            learning_rate=1e-5,
             lr_scheduler_type="constant",
             eval_strategy="steps",
             eval_steps=0.1,
@@ -56,7 +57,7 @@ def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: 
             settings,
             train_dataset=[x for at, x in enumerate(data) if at % 20],
             eval_dataset=data[::20][:16],
-            optimizer_cls_and_kwargs=(torchops.optim.AdamW, {"lr": 1e-5, "rounding": rounding}),
+            optimizer_cls_and_kwargs=torchops.optim.for_trainer(settings, rounding=rounding),
         )
         trainer.train()
     history = trainer.state.log_history

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -13,9 +13,10 @@ from torch.optim.optimizer import ParamsT
 from torchops import _torch
 from torchops._optim import saving as _saving
 from torchops._optim import settings as _settings
+from torchops._optim import trainer as _trainer
 from torchops._optim.step import Step as _Step
 
-__all__ = ["AdamW"]
+__all__ = ["AdamW", "for_trainer"]
 
 
 class AdamW(torch.optim.Optimizer):
@@ -119,3 +120,16 @@ class AdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_saving.unsealed(state))
+
+
+def for_trainer(
+    args: Any, optimizer: type[torch.optim.Optimizer] = AdamW, **settings: Any
+) -> tuple[type[torch.optim.Optimizer], MutableMapping[str, Any]]:
+    """The `optimizer_cls_and_kwargs` for a transformers Trainer.
+
+    Args:
+        args: the Trainer's TrainingArguments, which give the rate, betas, eps and weight decay.
+        optimizer: the optimizer's class.
+        settings: its further arguments, such as `state_dtype`. They outrank those of `args`.
+    """
+    return optimizer, _trainer.keywords(args, optimizer, settings)

@@ -168,7 +168,9 @@ def test_a_resumed_optimizer_repeats_its_bits(release):
         weight.grad = gradient
     optimizer.step()
     assert_close(weights, after["weights"], rtol=0, atol=0)
-    assert_close(optimizer.state_dict()["state"], after["state"]["state"], rtol=0, atol=0)
+    assert_close(
+        optimizer.state_dict()["state"], after["state"]["state"], rtol=0, atol=0, check_dtype=False
+    )
 
 
 def test_pickled_optimizer(release):

@@ -1,5 +1,6 @@
 // The Python module.
 #include "cast/cast.h"
+#include "ops/transform.h"
 #include "python/compiler.h"
 #include "python/foreign.h"
 #include "python/guards.h"
@@ -25,6 +26,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("reference_transform", wrap_pybind_function_no_gil(reference_transform));
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
+  });
+  // The sizes of each of a program's layouts, for these inputs.
+  module.def("layout_sizes", [](const Tensors& inputs, const std::string& program) {
+    const Transform call(Program::find(program), inputs);
+    std::vector<std::vector<int64_t>> sizes;
+    for (const Layout* x : call.shapes.layouts)
+      sizes.push_back(C10_AS_INTARRAYREF_SLOW(x->sizes).vec());
+    return sizes;
   });
   module.def("instruction_set", [] { return cpu::kIsaNames[cpu::chosen_isa()]; });
 

@@ -28,7 +28,7 @@ def test_swiglu_trains():
     assert losses[-1] < losses[0] / 10
 
 
-@pytest.mark.parametrize("name", ["residual_norm.py", "cross_entropy.py"])
+@pytest.mark.parametrize("name", ["residual_norm.py", "losses.py"])
 def test_rows_agree_with_torch(name):
     assert example(name)["main"]() < 1e-4
 

@@ -10,6 +10,8 @@ from torchops._interop import fake as _fake  # noqa: F401
 from torchops._interop import functional as _functional  # noqa: F401
 from torchops._interop import records as _records  # noqa: F401
 from torchops._interop import vmap as _vmap  # noqa: F401
+from torchops._loss.cross_entropy import linear_cross_entropy
+from torchops._loss.linear import linear_loss
 from torchops._ops.casts import cast, cast_many, convert_halfs
 from torchops._ops.explain import explain
 from torchops._ops.quantisation import dequantize, quantize
@@ -30,6 +32,8 @@ __all__ = [
     "elementwise",
     "explain",
     "get_include",
+    "linear_cross_entropy",
+    "linear_loss",
     "nn",
     "optim",
     "quantize",
@@ -48,6 +52,8 @@ for _function in (
     convert_halfs,
     dequantize,
     elementwise,
+    linear_cross_entropy,
+    linear_loss,
     quantize,
     shuffle_channel,
     transform,

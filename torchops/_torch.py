@@ -24,6 +24,7 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 DisableTorchFunction = _C.DisableTorchFunction
+DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
 are_transforms_active = _C._are_functorch_transforms_active
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 foreach_add_ = torch._foreach_add_
@@ -71,6 +72,34 @@ def is_bare(module: Any, kind: Any) -> bool:
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Whether its class runs operators itself, as DTensor and fake tensors do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_readable_data(x: torch.Tensor) -> bool:
+    """Whether Python may branch on its values, which no tracer or transform would follow."""
+    is_traced = is_compiling() or are_transforms_active() or _C._is_tracing()
+    return not (is_traced or x.is_meta or has_own_dispatch(x))
+
+
+def without_storage(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with the dtype and layout of `like`."""
+    layout: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        kind, like.shape, dtype=like.dtype, device=device, **layout
+    )
+
+
+def autograd_state() -> tuple[Any, ...]:
+    """It changes on entering a checkpoint of either kind."""
+    return torch.is_grad_enabled(), _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode autograd is in use."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_managed_by_fsdp(module: Any) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:

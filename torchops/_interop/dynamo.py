@@ -33,11 +33,24 @@ def transform(
 ) -> Any:
     if not is_dynamo_compiling():  # something in `fn` broke the graph
         return torch.compiler.disable(eager)(fn, *args, out=out, **kwargs)
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     outs = out
     if out is not None and not isinstance(out, Tensor):
         outs = arguments.tensor_list("transform", "out", out)
+    results = traced(_fused, fn, args, kwargs, outs)
+    if out is None:
+        return results
+    return out if isinstance(out, Tensor) else tuple(outs)
 
+
+def traced(
+    wrapper: Callable[..., Any],
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    outs: Any,
+) -> Any:
+    """Has ``wrapper(graph)`` run in place of `fn`. From `record_graph` it gets `outs` back."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     # Strict export cannot pass a size into the inner graph once that has computed with its tensor.
     sizes = [size for x in tensors for size in x.shape]
 
@@ -49,10 +62,7 @@ def transform(
         copies = tuple(leave(results, outs))
         return copies[0] if isinstance(results, Tensor) else copies
 
-    results = without_autocast(_fused, body, tensors[0].device.type)
-    if out is None:
-        return results
-    return out if isinstance(out, Tensor) else tuple(outs)
+    return without_autocast(wrapper, body, tensors[0].device.type)
 
 
 def without_autocast(wrapper: Callable[..., Any], body: Callable[[], Any], device: str) -> Any:
@@ -63,8 +73,9 @@ def without_autocast(wrapper: Callable[..., Any], body: Callable[[], Any], devic
     return dynamo_bypassing_wrapper(wrapper, body)
 
 
-# Dynamo still inlines it, but after a graph break does not try it again as a frame of its own.
+# Dynamo still inlines them, but after a graph break does not try them again as frames.
 skip_code(transform.__code__)
+skip_code(traced.__code__)
 
 
 class _GraphRecorder(recorder.Recorder):
@@ -96,11 +107,15 @@ def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         if outer := recorder.current():  # it becomes part of the outer function
             return Interpreter(graph, outer).run(*operands)
-        trace, out = record(operands, lambda tracer: Interpreter(graph, tracer).run(*operands))
+        trace, out = record_graph(graph, operands)
         results = traces.run(trace, tracing.inputs_of(trace, operands), out)
         return results if trace.returns_tuple else (results,)
 
     return call
+
+
+def record_graph(graph: torch.fx.GraphModule, operands: Sequence[Any]) -> tuple[tracing.Trace, Any]:
+    return record(operands, lambda tracer: Interpreter(graph, tracer).run(*operands))
 
 
 def record(

@@ -80,6 +80,45 @@ def backward(
     """
     graph = Graph()
     values, layouts = graph.replay(program)
+    gradients, loops = _propagated(program, values, layouts, given, wanted, broadcast, short)
+    results = []
+    for index in wanted:
+        total, own = gradients.total(index), layouts[index]
+        if program.has_rows:
+            loop = graph.layout([graph.step("resize", each, own) for each in loops])
+            total = rows.fold(total, loop, own)
+        elif index in broadcast:
+            total = rows.fold(total, graph.layout(loops), own)
+        else:
+            own = graph.layout([own, *loops])
+        results.append((total.to(program.inputs[index]), own))
+    return graph.finish(results)
+
+
+def gradient_and_value(program: Program, wanted: int, short: Sequence[int]) -> Program:
+    """Takes the inputs, then a gradient for the one output, which must have the rows of the
+    `wanted` input. Gives that input's gradient, and the output itself."""
+    graph, output = Graph(), program.outputs[0]
+    values, layouts = graph.replay(program)
+    gradients, _ = _propagated(program, values, layouts, [0], [wanted], (), short)
+    gradient = gradients.total(wanted).derivative().to(program.inputs[wanted])
+    return graph.finish(
+        [(gradient, layouts[wanted]), (values[output.node], layouts[output.layout])]
+    )
+
+
+def _propagated(
+    program: Program,
+    values: list[Value],
+    layouts: list[int],
+    given: Sequence[int],
+    wanted: Sequence[int],
+    broadcast: Sequence[int],
+    short: Sequence[int],
+) -> tuple[_Gradients, list[int]]:
+    """Adds an input for each `given` gradient, and carries those back to the `wanted` inputs. Also
+    returns the layouts of the loops that they arrive in."""
+    graph = values[0].graph
     sums = Sums(graph)
     gradients, loops = _Gradients(program, layouts, short, sums), []
     outputs = [program.outputs[at] for at in given]
@@ -114,19 +153,7 @@ def backward(
         for at, (arg, (partial, length)) in enumerate(zip(node.args, terms, strict=False)):
             if partial is not None and at in node.sources("gradient") and arg in moving:
                 gradients.add(arg, partial.to(compute_type(values[arg].dtype)), length)
-
-    results = []
-    for index in wanted:
-        total, own = gradients.total(index), layouts[index]
-        if program.has_rows:
-            loop = graph.layout([graph.step("resize", each, own) for each in loops])
-            total = rows.fold(total, loop, own)
-        elif index in broadcast:
-            total = rows.fold(total, graph.layout(loops), own)
-        else:
-            own = graph.layout([own, *loops])
-        results.append((total.to(program.inputs[index]), own))
-    return graph.finish(results)
+    return gradients, loops
 
 
 def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
@@ -134,7 +161,7 @@ def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Pr
     graph = Graph()
     values, layouts = graph.replay(program)
     tangents = {at: graph.input(values[at].dtype)[0] for at in given}
-    totals = {at: x.to(compute_type(x.dtype)).apply("tangent") for at, x in tangents.items()}
+    totals = {at: x.to(compute_type(x.dtype)).derivative() for at, x in tangents.items()}
     outputs = [program.outputs[at] for at in wanted]
     for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]

@@ -184,8 +184,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),
     "opaque": Primitive(None, _refusing(_OPAQUE)),
-    # It marks an input as a tangent, and so the program as a derivative.
-    "tangent": Primitive(None, lambda g, y, a: g),
+    # It marks a program without folds as a derivative, which is never refused for its size.
+    "derivative": Primitive(None, lambda g, y, a: g),
     # A call in which a derivative would reach this one is refused.
     "quantised": Primitive(None),
     # The first operand's value. Its gradient goes to the second, and its tangent is the third's.

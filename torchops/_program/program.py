@@ -187,7 +187,7 @@ class Program:
     @property
     def is_derivative(self) -> bool:
         """For a program with rows, whether derivative.py made it."""
-        return bool(self.folds) or any(node.op == "tangent" for node in self.nodes)
+        return bool(self.folds) or any(node.op == "derivative" for node in self.nodes)
 
     def step(self, layout: int) -> Step:
         return self.layouts[layout - len(self.inputs)]

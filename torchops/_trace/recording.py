@@ -244,6 +244,9 @@ class Recording:
             self.views[made] = (place, back)
         return made
 
+    def origin(self, place: int) -> int:
+        return self.origin(self.views[place][0]) if place in self.views else place
+
     def rank_at(self, place: int) -> int:
         if place in self.views:
             return self.rank_at(self.views[place][0]) + 1

@@ -35,6 +35,7 @@ class Trace:
     columns: Columns
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
+    origins: tuple[int, ...]  # for each input, the place on the tape of what it is, or is a view of
     dropped: tuple[int, ...] = ()  # the results that lose their last dimension after the call
     watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
     keeps: object = None  # the objects that its key names by address
@@ -196,6 +197,7 @@ def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) ->
         recording.tape.columns(recording.places),
         not isinstance(results, Tensor),
         None if seed is None else recording.places.index(seed),
+        tuple(map(recording.origin, recording.places)),
         tuple(at for at, x in enumerate(symbols) if x.dropped),
         recording.watches,
         keeps,

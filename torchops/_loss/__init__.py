@@ -1,0 +1,1 @@
+"""Losses of a linear layer's outputs, of which only a chunk exists at a time."""

@@ -1,0 +1,205 @@
+"""Decides when the gradients of a chunked loss are computed, and records that for autograd.
+
+Where the losses are only summed, their gradients are known but for one factor. The forward then
+computes them while it has each chunk, and the backward scales them: three products in all.
+Otherwise the backward computes the logits again, but for the last chunk's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _torch
+from torchops._dtypes import compute_type
+from torchops._loss.chunks import Gradients, Head
+from torchops._loss.formula import Formula
+from torchops._ops.transform import transform
+
+
+def token_losses(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    formula: Formula,
+    kept: Tensor | None,
+    is_summed: bool,
+) -> Tensor:
+    """With `is_summed`, the caller promises that every loss gets the same gradient."""
+    tensors = (input, weight, bias)
+    needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors)
+    # A float16 gradient would underflow without the loss scale, which only the backward has.
+    is_early = is_summed and formula.logits_dtype != torch.float16
+    if _torch.is_compiling() or input.is_meta or _torch.has_own_dispatch(input):
+        early = [is_early and need for need in needs]
+        return _losses_operator(*tensors, *formula, early)[0]  # type: ignore[no-any-return]
+    return _TokenLosses.apply(*tensors, formula, kept, needs, is_early)  # type: ignore[no-any-return]
+
+
+def _early_gradients(
+    head: Head, formula: Formula, needs: Sequence[bool]
+) -> tuple[Tensor, Gradients]:
+    return head.gradients(torch.ones((), dtype=formula.loss_dtype, device="cpu"), tuple(needs))
+
+
+def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The factor is infinite for a mean of no tokens, whose gradients torch leaves at zero."""
+    wide = x.to(compute_type(x.dtype))
+    return torch.where(wide == 0, wide, wide * factor).to(dtype)
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        formula: Formula,
+        kept: Tensor | None,
+        needs: tuple[bool, ...],
+        is_early: bool,
+    ) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            head = Head(input, weight, bias, formula, kept)
+            if not any(needs):
+                return head.losses().detach()
+            ctx.save_for_backward(input, weight, bias, kept, *formula.operands)
+            ctx.formula = formula._replace(operands=())
+            # A single chunk is held until the backward, which saves the pass that scales.
+            if is_early and head.chunks > 1:
+                losses, ctx.held = _early_gradients(head, formula, needs)
+            else:
+                losses, ctx.held = head.losses(), head
+        return losses.detach()  # Autograd would forbid writing to a view that was made in here.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, bias, kept, *operands = ctx.saved_tensors
+        tensors, needs = (input, weight, bias), ctx.needs_input_grad[:3]
+        # The first backward uses up what the forward left. A later one starts from the inputs.
+        held, ctx.held = ctx.held, None
+        grads: Sequence[Tensor | None]
+        with torch.autocast(input.device.type, enabled=False):
+            if isinstance(held, Gradients) and not torch.is_grad_enabled():
+                grads = [
+                    None
+                    if x is None
+                    else transform(
+                        _scaled, x, grad[0], y.dtype, out=x if x.dtype == y.dtype else None
+                    )
+                    for x, y in zip(held, tensors, strict=True)
+                ]
+            else:
+                if not isinstance(held, Head):
+                    held = Head(*tensors, ctx.formula._replace(operands=operands), kept)
+                if torch.is_grad_enabled():
+                    grads = _differentiable_gradients(held, tensors, needs, grad)
+                else:
+                    grads = held.gradients(grad, needs)[1]
+        return *grads, None, None, None, None
+
+
+def _differentiable_gradients(
+    head: Head, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """For `create_graph=True`. The views keep a tied weight's gradient from being counted twice."""
+    views = [x.view_as(x) if need else x for x, need in zip(tensors, needs, strict=True)]
+    wanted = [x for x, need in zip(views, needs, strict=True) if need]
+    if not head.chunks:
+        found = [torch.zeros_like(x) for x in wanted]
+    else:
+        losses = head.differentiable_losses(*views)
+        found = list(torch.autograd.grad(losses, wanted, grad, create_graph=True))
+    return [found.pop(0) if need else None for need in needs]
+
+
+# Compilers get two opaque operators. They would unroll the chunks, and hold them all at once.
+
+
+def _as_results(grads: Gradients, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    pairs = zip(grads, tensors, strict=True)
+    return [x.to(y.dtype).contiguous() for x, y in pairs if x is not None and y is not None]
+
+
+def _fake_gradients(tensors: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, need in zip(tensors, needs, strict=True) if need]
+
+
+@torch.library.custom_op("torchops::_token_losses", mutates_args=())
+def _losses_operator(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    program: str,
+    operands: Sequence[Tensor],
+    roles: Sequence[int],
+    width: int,
+    early: Sequence[bool],
+) -> list[Tensor]:
+    """The losses, and their sum's gradient for each `early` one of input, weight and bias."""
+    formula = Formula(program, operands, roles, width)
+    with torch.autocast(input.device.type, enabled=False):
+        head = Head(input, weight, bias, formula)
+        if not any(early):
+            return [head.losses()]
+        losses, grads = _early_gradients(head, formula, early)
+    return [losses, *_as_results(grads, (input, weight, bias))]
+
+
+@torch.library.custom_op("torchops::_token_losses_backward", mutates_args=())
+def _gradients_operator(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    program: str,
+    operands: Sequence[Tensor],
+    roles: Sequence[int],
+    width: int,
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    with torch.autocast(input.device.type, enabled=False):
+        head = Head(input, weight, bias, Formula(program, operands, roles, width))
+        return _as_results(head.gradients(grad, tuple(needs))[1], (input, weight, bias))
+
+
+@_losses_operator.register_fake
+def _(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    *formula, early = rest
+    losses = input.new_empty(input.shape[:1], dtype=Formula(*formula).loss_dtype)
+    return [losses, *_fake_gradients((input, weight, bias), early)]
+
+
+@_gradients_operator.register_fake
+def _(grad: Tensor, *rest: Any) -> list[Tensor]:
+    return _fake_gradients(rest[:3], rest[-1])
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    *tensors, program, operands, roles, width, early = inputs
+    ctx.formula, ctx.early = Formula(program, (), roles, width), list(early)
+    ctx.needs = [x is not None and x.requires_grad for x in tensors]
+    ctx.operands = len(operands)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*(output[1:] if ctx.early == ctx.needs else (*tensors, *operands)))
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("torchops: a compiled or exported linear loss has no second derivative")
+    saved, grad = ctx.saved_tensors, grads[0]
+    if ctx.early == ctx.needs:
+        factor = grad[:1].sum()  # There may be no token.
+        found = [_scaled(x, factor, x.dtype) for x in saved]
+    else:
+        formula = ctx.formula._replace(operands=saved[3:])
+        found = _gradients_operator(grad, *saved[:3], *formula, ctx.needs)
+    each = [found.pop(0) if need else None for need in ctx.needs]
+    return *each, None, [None] * ctx.operands, None, None, None
+
+
+_losses_operator.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,161 @@
+"""The matrix products of a linear layer and its gradients, around a loss, chunk by chunk."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchops._dtypes import compute_type
+from torchops._loss.formula import Formula, Tokens, select
+
+# A chunk holds this many bytes of logits, or else this many tokens. Each chunk reads the weight and
+# updates its gradient, and with fewer tokens that traffic no longer hides behind the products.
+CHUNK_BYTES, MIN_CHUNK_TOKENS = 2**29, 2048
+# Each chunk rounds the weight's gradient again, by 0.17% in bfloat16. Past this many chunks, the
+# sum is float32.
+_MAX_NARROW_SUMS = 4
+_TILE = 128  # cuBLAS computes whole tiles of this many tokens.
+
+
+class Gradients(NamedTuple):
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def padded_width(weight: Tensor) -> int:
+    """cuBLAS is about four times slower on rows of logits that are no multiple of 16 bytes."""
+    classes = weight.shape[0]
+    return (classes + 63) // 64 * 64 if weight.is_cuda and classes % 8 else classes
+
+
+class Head:
+    """A linear layer on a matrix of tokens. `kept` lists those that count, unless all do.
+
+    It holds the logits of the chunk that it computed last, and does not compute them again.
+    """
+
+    def __init__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        formula: Formula,
+        kept: Tensor | None = None,
+    ) -> None:
+        self._formula, self._kept, self._dtype = formula, kept, formula.logits_dtype
+        self._input, self._classes = input, len(weight)
+        width = padded_width(weight)
+        self._weight = self._padded(weight, width)
+        self._bias = None if bias is None else self._padded(bias, width)
+
+        count = len(input if kept is None else kept)
+        most = max(CHUNK_BYTES // (max(width, 1) * self._dtype.itemsize), MIN_CHUNK_TOKENS)
+        most -= most % _TILE if most > _TILE else 0
+        # A float32 sum doubles the traffic of a chunk, so a long job takes larger ones.
+        most *= 2 if count > most * _MAX_NARROW_SUMS else 1
+        chunks = max(-(-count // most), 1)
+        self._size = min(-(-count // (chunks * _TILE)) * _TILE, most, count)
+        self._starts = range(0, count, max(self._size, 1))
+        self._count = count
+        is_long = len(self._starts) > _MAX_NARROW_SUMS
+        self._sum_dtype = compute_type(weight.dtype) if is_long else weight.dtype
+        self._sum_dtype = torch.promote_types(self._sum_dtype, self._dtype)
+        self._buffer: Tensor | None = None
+        self._held: int | None = None
+
+    @property
+    def chunks(self) -> int:
+        return len(self._starts)
+
+    def losses(self) -> Tensor:
+        losses = self._for_each_token(1, self._formula.loss_dtype)
+        for chunk in range(self.chunks):
+            tokens = self._tokens(chunk)
+            logits = self._logits(chunk, self._hidden(tokens))
+            losses[tokens] = self._formula.losses(logits, tokens, chunk)
+        return losses.view(-1)
+
+    def gradients(self, grad: Tensor, needs: tuple[bool, ...]) -> tuple[Tensor, Gradients]:
+        """The losses, and the gradients that `needs` asks for. `grad` is 0-d, or has an entry for
+        each token. A gradient may be wider than its tensor."""
+        losses = self._for_each_token(1, self._formula.loss_dtype)
+        of_input = self._for_each_token(self._input.shape[1], self._dtype) if needs[0] else None
+        of_weight = of_bias = None
+        if needs[2]:
+            of_bias = self._weight.new_zeros(len(self._weight), dtype=compute_type(self._dtype))
+        for chunk in reversed(range(self.chunks)):
+            tokens = self._tokens(chunk)
+            hidden = self._hidden(tokens)
+            logits = self._logits(chunk, hidden)
+            own = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
+            losses[tokens] = self._formula.differentiate(logits, tokens, chunk, own)
+            self._held = None
+            if of_input is not None:
+                if isinstance(tokens, slice):
+                    torch.mm(logits, self._weight, out=of_input[tokens])
+                else:
+                    of_input.index_copy_(0, tokens, logits @ self._weight)
+            if needs[1]:
+                of_weight = _add_product(of_weight, logits.t(), hidden, self._sum_dtype)
+            if of_bias is not None:
+                of_bias += logits.sum(0, dtype=of_bias.dtype)
+        self._buffer = None
+        if needs[1] and of_weight is None:
+            of_weight = torch.zeros_like(self._weight)
+        unpadded = (x if x is None else x[: self._classes] for x in (of_weight, of_bias))
+        return losses.view(-1), Gradients(of_input, *unpadded)
+
+    def _padded(self, x: Tensor, width: int) -> Tensor:
+        if width == len(x):
+            return x.to(self._dtype)
+        padded = x.new_empty((width, *x.shape[1:]), dtype=self._dtype)
+        padded[: len(x)], padded[len(x) :] = x, 0
+        return padded
+
+    def _for_each_token(self, width: int, dtype: torch.dtype) -> Tensor:
+        make = self._input.new_empty if self._kept is None else self._input.new_zeros
+        return make((len(self._input), width), dtype=dtype)
+
+    def _tokens(self, chunk: int) -> Tokens:
+        span = slice(self._starts[chunk], min(self._starts[chunk] + self._size, self._count))
+        return span if self._kept is None else self._kept[span]
+
+    def _hidden(self, tokens: Tokens) -> Tensor:
+        return select(self._input, tokens).to(self._dtype)
+
+    def _logits(self, chunk: int, hidden: Tensor) -> Tensor:
+        if self._buffer is None:
+            self._buffer = hidden.new_empty(self._size, len(self._weight))
+        logits = self._buffer[: len(hidden)]
+        if self._held != chunk and self._bias is None:
+            torch.mm(hidden, self._weight.t(), out=logits)
+        elif self._held != chunk and self._bias is not None:
+            torch.addmm(self._bias, hidden, self._weight.t(), out=logits)
+        self._held = chunk
+        return logits
+
+    def differentiable_losses(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The same losses from ordinary operators, which keep every chunk for their backward."""
+        weight, bias = weight.to(self._dtype), None if bias is None else bias.to(self._dtype)
+        losses = input.new_zeros((len(input), 1), dtype=self._formula.loss_dtype)
+        for chunk in range(self.chunks):
+            tokens = self._tokens(chunk)
+            logits = F.linear(select(input, tokens).to(self._dtype), weight, bias)
+            logits = F.pad(logits, (0, self._formula.width - len(weight)))
+            losses[tokens] = self._formula.losses(logits, tokens, chunk)
+        return losses.view(-1)
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """`total + a @ b` in `dtype`, in place. Only CUDA has products wider than their operands."""
+    if dtype == a.dtype:
+        return a @ b if total is None else total.addmm_(a, b)
+    if not a.is_cuda:
+        return (a @ b).to(dtype) if total is None else total.add_(a @ b)
+    if total is None:
+        return torch.mm(a, b, out_dtype=dtype)
+    return torch.addmm(total, a, b, out_dtype=dtype, out=total)

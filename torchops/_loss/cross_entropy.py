@@ -1,0 +1,182 @@
+"""linear_cross_entropy, as a formula for the chunked loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._loss.linear import Layer, Reduction
+
+_OP = "linear_cross_entropy"
+# Up to this many tokens, the GPU's products take as long as reading the weight does. Leaving some
+# out would save nothing, and would cost a wait for the GPU.
+_FEW_TOKENS = 256
+
+# Elementwise operations on the logits, in order: each is a function and its further arguments.
+Prologue = tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """``F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target, ...)``.
+
+    Only a chunk of the logits exists at a time. `input` may have any leading shape. `target` has
+    that shape, or holds a row of probabilities for each token.
+
+    Args:
+        softcap: replaces each logit z by ``softcap * tanh(z / softcap)``.
+    """
+    prologue: Prologue = ()
+    if softcap is not None:
+        softcap = _number("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise ValueError(f"torchops.{_OP}: softcap must be positive and finite, got {softcap}")
+        prologue = ((torch.div, (softcap,)), (torch.tanh, ()), (torch.mul, (softcap,)))
+    layer = Layer(_OP, input, linear_weight, linear_bias, reduction)
+    return cross_entropy(layer, prologue, target, weight, ignore_index, label_smoothing)
+
+
+def cross_entropy(
+    layer: Layer,
+    prologue: Prologue,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    smoothing = _number("label_smoothing", label_smoothing)
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"torchops.{_OP}: label_smoothing must lie from 0 to 1, got {smoothing}")
+    arguments.check(
+        _OP, "ignore_index", arguments.plain_number(ignore_index), arguments.INTEGERS, "an int"
+    )
+    _check(layer, target, weight)
+    if target.is_floating_point():
+        rows = target.reshape(layer.tokens, layer.classes)
+        losses = layer.token_losses(
+            _of_probabilities, (prologue, rows, weight, smoothing), [rows], layer.classes
+        )
+        return layer.reduced(losses)
+
+    labels = target.reshape(layer.tokens).long()
+    counts = labels != ignore_index
+    per_token, label_weights, is_class = [labels, counts], None, None
+    if weight is not None:
+        # An index out of range would end the CUDA context. Its token gets a NaN loss in any case.
+        label_weights = weight[labels.clamp(0, layer.classes - 1)].where(counts, 0)
+        per_token.append(label_weights)
+        weight = torch.nn.functional.pad(weight, (0, layer.width - layer.classes))
+    if layer.width != layer.classes:
+        is_class = torch.arange(layer.width, device=labels.device) < layer.classes
+    args = (prologue, labels, counts, label_weights, weight, is_class, layer.classes, smoothing)
+    losses = layer.token_losses(
+        _of_labels, args, per_token, layer.width, _kept(layer, labels, counts)
+    )
+    return layer.reduced(losses, counts if label_weights is None else label_weights)
+
+
+def _number(name: str, value: Any) -> float:
+    value = arguments.plain_number(value)
+    arguments.check(_OP, name, value, arguments.NUMBERS, "a number")
+    return value * 1.0  # type: ignore[no-any-return]
+
+
+def _check(layer: Layer, target: Tensor, weight: Tensor | None) -> None:
+    layer.check_operand("target", target)
+    if target.dtype == torch.bool or target.is_complex():
+        raise TypeError(f"torchops.{_OP}: target must be integers or floats, got {target.dtype}")
+    shape = (*layer.leading, layer.classes) if target.is_floating_point() else tuple(layer.leading)
+    if target.shape != shape:
+        kind = "probabilities" if target.is_floating_point() else "labels"
+        raise ValueError(
+            f"torchops.{_OP}: target must have shape {shape} for {kind}, got {tuple(target.shape)}"
+        )
+    if weight is not None:
+        layer.check_operand("weight", weight)
+        if not weight.is_floating_point():
+            raise TypeError(f"torchops.{_OP}: weight must be a float tensor, got {weight.dtype}")
+        if weight.shape != (layer.classes,):
+            raise ValueError(
+                f"torchops.{_OP}: weight must have shape ({layer.classes},), got "
+                f"{tuple(weight.shape)}"
+            )
+    for name, x in (("target", target), ("weight", weight)):
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"torchops.{_OP}: {name} gets no gradient; pass {name}.detach()")
+
+
+def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
+    """The indices of the tokens that count; None if all do, or if their values cannot be read."""
+    if torch.compiler.is_dynamo_compiling() or not _torch.has_readable_data(labels):
+        return None
+    if labels.is_cuda and (layer.tokens <= _FEW_TOKENS or torch.cuda.is_current_stream_capturing()):
+        return None
+    if labels.is_cpu and (wrong := counts & ((labels < 0) | (labels >= layer.classes))).any():
+        raise IndexError(
+            f"torchops.{_OP}: target must lie from 0 to {layer.classes - 1} or be ignore_index, "
+            f"got {int(labels[wrong][0])}"
+        )
+    kept = counts.nonzero().view(-1)
+    return None if len(kept) == layer.tokens else kept
+
+
+def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The logits less their row's largest, and the logarithm of the sum of their exponentials."""
+    for function, operands in prologue:
+        logits = function(logits, *operands)
+    logits = logits if logits.dtype == torch.float64 else logits.float()
+    logits = logits if is_class is None else logits.where(is_class, -math.inf)
+    shifted = logits - logits.detach().amax(-1, keepdim=True)
+    return shifted, shifted.exp().sum(-1).log()
+
+
+def _of_labels(
+    logits: Tensor,
+    prologue: Prologue,
+    labels: Tensor,
+    counts: Tensor,
+    label_weights: Tensor | None,
+    weight: Tensor | None,
+    is_class: Tensor | None,
+    classes: int,
+    smoothing: float,
+) -> Tensor:
+    shifted, log_total = _shifted(logits, prologue, is_class)
+    # gather gives NaN for a label out of range, and must do so for one in the padding too.
+    picked = shifted.gather(-1, labels.where(labels < classes, -1).unsqueeze(-1)).squeeze(-1)
+    loss = log_total - picked
+    loss = loss if label_weights is None else loss * label_weights.to(loss.dtype)
+    if smoothing:
+        terms = shifted if is_class is None else shifted.where(is_class, 0)
+        if weight is None:
+            spread = log_total - terms.sum(-1) / classes
+        else:
+            weight = weight.to(loss.dtype)
+            spread = (log_total * weight.sum(-1) - (terms * weight).sum(-1)) / classes
+        loss = loss * (1 - smoothing) + spread * smoothing
+    return loss.where(counts, 0)
+
+
+def _of_probabilities(
+    logits: Tensor, prologue: Prologue, target: Tensor, weight: Tensor | None, smoothing: float
+) -> Tensor:
+    shifted, log_total = _shifted(logits, prologue, None)
+    shares = target.to(shifted.dtype) * (1 - smoothing) + smoothing / logits.shape[-1]
+    shares = shares if weight is None else shares * weight.to(shares.dtype)
+    return log_total * shares.sum(-1) - (shares * shifted).sum(-1)

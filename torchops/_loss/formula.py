@@ -1,0 +1,86 @@
+"""A traced loss function, bound to its arguments, that runs on a chunk of the logits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._extension import native
+from torchops._program import derivative
+from torchops._program.graph import with_seed_offset
+from torchops._program.program import parse
+
+# What an input of the program is: the same for all tokens, a row for each token, or the logits.
+SHARED, PER_TOKEN, LOGITS = range(3)
+
+Tokens = slice | Tensor  # a range of the tokens, or their indices
+
+
+class Formula(NamedTuple):
+    """The fields are in a form that an operator's schema can carry.
+
+    Attributes:
+        operands: the program's inputs other than the logits.
+        roles: one for each of the program's inputs.
+        width: the length of the rows that the program reads. It may include padding.
+    """
+
+    program: str
+    operands: Sequence[Tensor]
+    roles: Sequence[int]
+    width: int
+
+    @property
+    def logits_dtype(self) -> torch.dtype:
+        return parse(self.program).inputs[self.roles.index(LOGITS)]
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        program = parse(self.program)
+        return program.nodes[program.outputs[0].node].dtype
+
+    def inputs(self, logits: Tensor, tokens: Tokens) -> list[Tensor]:
+        operands = iter(self.operands)
+        return [
+            logits[:, : self.width]
+            if role == LOGITS
+            else select(next(operands), tokens if role == PER_TOKEN else None)
+            for role in self.roles
+        ]
+
+    def losses(self, logits: Tensor, tokens: Tokens, chunk: int) -> Tensor:
+        """A column of them. Autograd can differentiate this call."""
+        program, inputs = self._for_chunk(logits, tokens, chunk)
+        return torch.ops.torchops.transform.default(inputs, program)[0]  # type: ignore[no-any-return]
+
+    def differentiate(self, logits: Tensor, tokens: Tokens, chunk: int, grad: Tensor) -> Tensor:
+        """Overwrites the logits with their gradient, in the pass that also gives the losses."""
+        program, inputs = self._for_chunk(logits, tokens, chunk)
+        at = self.roles.index(LOGITS)
+        lengths = [sizes[-1] if sizes else 1 for sizes in native.layout_sizes(inputs, program)]
+        both = _with_gradient(program, at, tuple(k for k, n in enumerate(lengths) if n == 1))
+        losses = logits.new_empty((len(logits), 1), dtype=self.loss_dtype)
+        torch.ops.torchops.transform.out([*inputs, grad], both, out=[inputs[at], losses])
+        return losses
+
+    def _for_chunk(self, logits: Tensor, tokens: Tokens, chunk: int) -> tuple[str, list[Tensor]]:
+        inputs = self.inputs(logits, tokens)
+        if not parse(self.program).positions:
+            return self.program, inputs
+        # Elements are numbered within their chunk, so each chunk needs a seed of its own.
+        return with_seed_offset(self.program), [*inputs, torch.tensor(chunk, device="cpu")]
+
+
+def select(x: Tensor, tokens: Tokens | None) -> Tensor:
+    if tokens is None:
+        return x
+    return x[tokens] if isinstance(tokens, slice) else x.index_select(0, tokens)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_gradient(program: str, logits: int, short: tuple[int, ...]) -> str:
+    return derivative.gradient_and_value(parse(program), logits, short).text()

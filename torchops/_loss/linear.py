@@ -1,0 +1,154 @@
+"""linear_loss, and the checks of a linear layer's tensors that it shares with cross-entropy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._loss import chunks, tracing
+from torchops._ops.transform import transform
+
+Reduction = Literal["mean", "sum", "none"]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def linear_loss(
+    fn: Callable[..., Tensor],
+    input: Tensor,
+    linear_weight: Tensor,
+    *args: Any,
+    linear_bias: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``fn(F.linear(input, linear_weight, linear_bias), *args)``, reduced, without the logits.
+
+    `fn` is a function for `transform` that gives one value for each row. A tensor in `args` whose
+    shape begins with the leading shape of `input` is cut into chunks with it. No tensor in `args`
+    gets a gradient.
+    """
+    op = "linear_loss"
+    arguments.check(op, "fn", fn, Callable, "callable")  # type: ignore[arg-type]
+    layer = Layer(op, input, linear_weight, linear_bias, reduction)
+    given, per_token = list(args), []
+    for at, x in enumerate(args):
+        if not isinstance(x, Tensor):
+            continue
+        layer.check_operand(f"args[{at}]", x)
+        if x.dim() and x.shape[: len(layer.leading)] == layer.leading and x.dim() <= input.dim():
+            given[at] = x.reshape(layer.tokens, *x.shape[len(layer.leading) :])
+            per_token.append(given[at])
+        elif x.numel() == 1 or (x.dim() and x.numel() == x.shape[-1] == layer.classes):
+            given[at] = x.reshape(x.shape[-1:] if x.numel() > 1 else ())
+        else:
+            raise ValueError(
+                f"torchops.{op}: args[{at}] must hold one value, one for each of {layer.classes} "
+                f"classes, or a value or a row for each token of shape {tuple(layer.leading)}, got "
+                f"shape {tuple(x.shape)}; expand it"
+            )
+    return layer.reduced(layer.token_losses(fn, given, per_token, layer.classes))
+
+
+class Layer:
+    """The checked arguments of a linear layer under a loss.
+
+    Attributes:
+        dtype: that of the logits, which autocast may decide.
+        width: the classes, and the padding that the products give each row of logits.
+    """
+
+    def __init__(
+        self, op: str, input: Tensor, weight: Tensor, bias: Tensor | None, reduction: str
+    ) -> None:
+        self._op, self._input, self._weight, self._bias = op, input, weight, bias
+        self._reduction = reduction
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(
+                f"torchops.{op}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}"
+            )
+        named = {"input": input, "linear_weight": weight}
+        for name, x in (named if bias is None else named | {"linear_bias": bias}).items():
+            self.check_operand(name, x)
+            if x.dtype not in _FLOATS:
+                raise TypeError(
+                    f"torchops.{op}: {name} must be float16, bfloat16, float32 or float64, got "
+                    f"{x.dtype}"
+                )
+            if product_dtype(x) != product_dtype(input):
+                raise TypeError(
+                    f"torchops.{op}: {name} must have the input's dtype {input.dtype}, "
+                    f"got {x.dtype}"
+                )
+        if weight.dim() != 2 or not weight.shape[0] or input.shape[-1:] != weight.shape[1:]:
+            raise ValueError(
+                f"torchops.{op}: linear_weight must be (classes, features), with at least one "
+                f"class and the last size of input {tuple(input.shape)}, got {tuple(weight.shape)}"
+            )
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise ValueError(
+                f"torchops.{op}: linear_bias must have shape ({weight.shape[0]},), got "
+                f"{tuple(bias.shape)}"
+            )
+        self.leading, self.classes = input.shape[:-1], weight.shape[0]
+        self.tokens, self.dtype = math.prod(self.leading), product_dtype(input)
+        self.width = chunks.padded_width(weight)
+
+    def check_operand(self, name: str, x: Any) -> None:
+        arguments.check_tensor(self._op, name, x)
+        if arguments.has_sharded(x):
+            raise TypeError(
+                f"torchops.{self._op}: {name} must be an ordinary tensor, got a DTensor; pass its "
+                "full_tensor()"
+            )
+        is_number = x.is_cpu and x.dim() == 0
+        if x.device != self._input.device and not is_number:
+            raise ValueError(
+                f"torchops.{self._op}: {name} must be on the input's device {self._input.device}, "
+                f"got {x.device}"
+            )
+
+    def token_losses(
+        self,
+        fn: Callable[..., Tensor],
+        args: Sequence[Any],
+        per_token: list[Tensor],
+        width: int,
+        kept: Tensor | None = None,
+    ) -> Tensor:
+        """A flat tensor of them. `fn` gets rows of `width` logits, and is 0 outside of `kept`."""
+        input = self._input.reshape(self.tokens, self._weight.shape[1])
+        if not torch.compiler.is_dynamo_compiling() and _torch.are_transforms_active():
+            # torch.func can batch and differentiate these operators, but not the chunks.
+            logits = F.pad(F.linear(input, self._weight, self._bias), (0, width - self.classes))
+            return transform(fn, logits, *args).flatten()
+        # The stand-in requires grad as the logits would, or an autograd.Function in fn is skipped.
+        tensors = (input, self._weight, self._bias)
+        tracked = next((x for x in tensors if x is not None and x.requires_grad), input)
+        logits = tracked[:0].sum(dtype=self.dtype).expand(self.tokens, width)
+        is_summed = self._reduction != "none"
+        call = tracing.Call(input, self._weight, self._bias, logits, per_token, kept, is_summed)
+        return tracing.token_losses(fn, tuple(args), call)
+
+    def reduced(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
+        """A mean divides by the sum of the tokens' `weights`."""
+        if self._reduction == "none":
+            return losses.reshape(self.leading)
+        if self._reduction == "mean" and weights is None:
+            return losses.mean()
+        if self._reduction == "mean" and weights is not None:
+            return losses.sum() / weights.sum(dtype=losses.dtype)
+        return losses.sum()
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which F.linear takes it."""
+    device = x.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype

@@ -1,0 +1,111 @@
+"""Traces a loss function on a stand-in for the logits, eagerly or under torch.compile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops._codegen import service
+from torchops._loss import autograd
+from torchops._loss.formula import LOGITS, PER_TOKEN, SHARED, Formula
+from torchops._ops.transform import checked
+from torchops._program.program import parse
+from torchops._trace import tracing
+
+
+class Call(NamedTuple):
+    """`logits` and `per_token` are among the function's arguments. The first holds no data."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    logits: Tensor
+    per_token: list[Tensor]
+    kept: Tensor | None
+    is_summed: bool
+
+
+def token_losses(fn: Callable[..., Any], args: tuple[Any, ...], call: Call) -> Tensor:
+    args = checked(fn, (call.logits, *args), {})[0]
+    if is_dynamo_compiling():
+        from torchops._interop import dynamo
+
+        losses: Tensor = dynamo.traced(_compiled, fn, args, {}, tuple(call))
+        return losses.flatten()
+    trace, inputs = tracing.find(fn, args, {})
+    return _run(trace, inputs, args, call)[0]
+
+
+def _compiled(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    from torchops._interop import dynamo
+
+    def run(*operands: Any) -> tuple[Tensor]:
+        trace, call = dynamo.record_graph(graph, operands)
+        losses, keeps_dim = _run(trace, tracing.inputs_of(trace, operands), operands, Call(*call))
+        return (losses.unsqueeze(-1) if keeps_dim else losses,)
+
+    return run
+
+
+def _run(
+    trace: tracing.Trace, inputs: Sequence[Any], operands: Sequence[Any], call: Call
+) -> tuple[Tensor, bool]:
+    """The losses, and whether `fn` gives them as a column."""
+    given = [operands[at] if at < len(operands) else None for at in trace.origins]
+    roles = [
+        LOGITS if x is call.logits else PER_TOKEN if any(x is y for y in call.per_token) else SHARED
+        for x in given
+    ]
+    tensors = [arguments.as_tensor(x) for x in inputs]
+    is_differentiable = _check(trace, tensors, roles, call.logits)
+    others = [x.detach() for x, role in zip(tensors, roles, strict=True) if role != LOGITS]
+    formula = Formula(trace.program, others, roles, call.logits.shape[1])
+    with torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiable):
+        return autograd.token_losses(
+            *call[:3], formula, call.kept, call.is_summed
+        ), not trace.dropped
+
+
+def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits: Tensor) -> bool:
+    """Refuses what would be wrong in chunks. Returns whether the loss has a gradient at all."""
+    outline, read = service.outline(trace.program), _inputs_read(trace.program)
+    if trace.returns_tuple or roles.count(LOGITS) != 1:
+        raise _refusal("must return one tensor, and add no dimension to the logits")
+    for at, x in enumerate(inputs):
+        if roles[at] == PER_TOKEN and at in read and x.dim() != 2:
+            raise _refusal(
+                "combines the values of different tokens, or uses one for each token as a row; to "
+                "apply it to the logits, write arg.unsqueeze(-1)"
+            )
+    shape = torch.ops.torchops.transform.default(
+        list(map(arguments.outline, inputs)), trace.program
+    )[0].shape
+    if shape != (logits.shape[0], 1):
+        found = tuple(shape[: len(shape) - len(trace.dropped)])
+        raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {found}")
+    reached = outline.results[0].gradient_reaches
+    if torch.is_grad_enabled():
+        if any(inputs[at].requires_grad for at in reached if roles[at] != LOGITS):
+            raise ValueError(
+                "torchops.linear_loss: only input, linear_weight and linear_bias get gradients, "
+                "but fn reads another tensor that requires grad; pass its detach()"
+            )
+        if roles.index(LOGITS) in outline.quantised[0]:
+            raise _refusal("quantises the logits, which has no derivative; detach them there")
+    return roles.index(LOGITS) in reached
+
+
+@functools.lru_cache(maxsize=64)
+def _inputs_read(text: str) -> frozenset[int]:
+    program = parse(text)
+    return frozenset(program.needed([program.outputs[0].node])) & set(range(len(program.inputs)))
+
+
+def _refusal(problem: str) -> ValueError:
+    return ValueError(f"torchops.linear_loss: fn {problem}")

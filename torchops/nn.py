@@ -13,9 +13,10 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops._fuse import classes as _classes
+from torchops._fuse import report as _report
 from torchops._ops.shuffles import shuffle_channel
 
-__all__ = ["ChannelShuffle", "fuse", "fuse_shuffles"]
+__all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -50,25 +51,40 @@ def fuse_shuffles(model: _Model) -> _Model:
     return model
 
 
-def fuse(model: _Model) -> _Model:
+def fuse(model: _Model, *, loss: bool = True) -> _Model:
     """Makes `model` use torchops wherever it can, in place, and returns it.
 
     That is all that `fuse_shuffles` does; and in a language model, such as those of transformers,
     each RMS norm, rotary embedding and gated activation becomes one call. Outputs and gradients
     stay the same to rounding, and so do hooks and state_dict keys. No other model changes. Logs
     what it changed, and warns if that is nothing.
+
+    Args:
+        loss: whether a call with `labels` computes its cross-entropy without the logits. The output
+            still has them; they are computed when they are first read.
     """
     arguments.check("nn.fuse", "model", model, torch.nn.Module, "a torch.nn.Module")
-    if changed := +Counter({"channel shuffle": _fuse_shuffles(model)}) + _classes.fuse(model):
+    arguments.check("nn.fuse", "loss", loss, bool, "a bool")
+    shuffles = Counter({"channel shuffle": _fuse_shuffles(model)})
+    if changed := shuffles + _classes.fuse(model, loss=loss):
         listed = ", ".join(f"{count} x {what}" for what, count in changed.items())
         logging.getLogger(__name__).info("fused in %s: %s", type(model).__name__, listed)
     else:
         warnings.warn(
             "torchops.nn.fuse found nothing to change: the model has no RMS norm, rotary "
-            "embedding, gated activation or channel shuffle that it knows, or is fused already",
+            "embedding, gated activation, loss or channel shuffle that it knows, or is fused "
+            "already",
             stacklevel=2,
         )
     return model
+
+
+def explain(model: torch.nn.Module) -> str:
+    """What `fuse` has changed in `model`, and what it left alone and why. The form may change."""
+    arguments.check("nn.explain", "model", model, torch.nn.Module, "a torch.nn.Module")
+    # Every module that fuse_shuffles changes gets a class from one of these modules.
+    homes = (__name__, "torchops._shufflenet")
+    return _report.explained(model, sum(type(x).__module__ in homes for x in model.modules()))
 
 
 def _fuse_shuffles(model: torch.nn.Module) -> int:

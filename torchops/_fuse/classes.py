@@ -16,11 +16,16 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torchops import _torch
-from torchops._fuse import gates, norms, rotary
+from torchops._fuse import gates, heads, norms, rotary
 
 # Each has `recognise(module)`, which gives details or None; `members(base, *details)`; and
 # `will_run(module, *details)`, which gives None where that depends on the call.
-KINDS: dict[str, Any] = {"RMS norm": norms, "rotary embedding": rotary, "gated activation": gates}
+KINDS: dict[str, Any] = {
+    "RMS norm": norms,
+    "rotary embedding": rotary,
+    "gated activation": gates,
+    "loss": heads,
+}
 
 
 class Fused:
@@ -35,29 +40,43 @@ def blank(base: type[Module], kind: str, *details: Any) -> Module:
     return object.__new__(_subclass(base, kind, *details) or base)
 
 
-def fuse(model: Module) -> Counter[str]:
+def fuse(model: Module, *, loss: bool) -> Counter[str]:
     """Counts the fusions that will run, by kind and class."""
     changed = Counter[str]()
+    kinds = {kind: way for kind, way in KINDS.items() if loss or way is not heads}
     for module in model.modules():
-        base = type(module)
-        # accelerate's hooks keep the class's forward under this name, and call it.
-        is_hooked = _torch.is_own_forward(module, vars(module).get("_old_forward"))
-        is_stock = is_hooked or _torch.is_own_forward(module, module.forward)
-        if isinstance(module, Fused) or ("forward" in vars(module) and not is_stock):
+        if isinstance(module, Fused) or not runs_own_forward(module):
             continue
-        for kind, way in KINDS.items():
+        for kind, way in kinds.items():
             details = way.recognise(module)
-            if details is not None and (made := _subclass(base, kind, *details)):
+            if details is not None and (made := _subclass(type(module), kind, *details)):
+                is_hooked = _is_hooked(module)
                 module.__class__ = made
                 if is_hooked:
                     vars(module)["_old_forward"] = MethodType(made.forward, module)
                 else:
                     vars(module).pop("forward", None)
-                if (runs := way.will_run(module, *details)) is not False:
-                    condition = "" if runs else " (in calls that take its branch)"
-                    changed[f"{kind} of {base.__name__}{condition}"] += 1
+                changed.update(filter(None, [label(module)]))
                 break
     return changed
+
+
+def _is_hooked(module: Module) -> bool:
+    """accelerate's hooks keep the class's forward under this name, and call it."""
+    return _torch.is_own_forward(module, vars(module).get("_old_forward"))
+
+
+def runs_own_forward(module: Module) -> bool:
+    is_replaced = "forward" in vars(module) and not _torch.is_own_forward(module, module.forward)
+    return not is_replaced or _is_hooked(module)
+
+
+def label(module: Any) -> str | None:
+    """Names a fused module's kind and class, unless its fusion will not run."""
+    base, kind, *details = module._torchops_recipe
+    if (runs := KINDS[kind].will_run(module, *details)) is False:
+        return None
+    return f"{kind} of {base.__name__}" + ("" if runs else " (in calls that take its branch)")
 
 
 def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:

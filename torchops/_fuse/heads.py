@@ -1,0 +1,125 @@
+"""A model's head and its cross-entropy, without the logits.
+
+While the model is called with labels, its head gives lazy logits (lazy.py). So the model's own code
+still does its shifting, scaling and adding of other losses, and whatever else it does just works.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from torchops import _torch
+from torchops._fuse import lazy
+from torchops._fuse.source import Source
+
+_LABELS = ("labels", "targets")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+# The models whose last call with labels read their logits to compute the loss.
+_unrecognised: weakref.WeakSet[Module] = weakref.WeakSet()
+
+
+def recognise(module: Module) -> tuple[str] | None:
+    """The path of its head. Of a wrapper and the model inside it, only the model is taken."""
+    path = _head_of(module)
+    if path is None or any(_head_of(inner) for inner in module.modules() if inner is not module):
+        return None
+    return (path,)
+
+
+def _labels_of(forward: Any) -> tuple[str, int | None] | None:
+    """The parameter's name, and its position after `self` if it has one."""
+    for at, parameter in enumerate(inspect.signature(forward).parameters.values()):
+        if parameter.name in _LABELS:
+            return parameter.name, None if parameter.kind == parameter.KEYWORD_ONLY else at - 1
+    return None
+
+
+def _head_of(module: Module) -> str | None:
+    """transformers' models name it. Otherwise it is the last Linear, if that widens its input."""
+    if not any(module.children()) or not _labels_of(type(module).forward):
+        return None
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    if head is None:
+        head = next((x for x in reversed([*module.modules()]) if isinstance(x, Linear)), None)
+        if head is None or head.out_features <= head.in_features:
+            return None
+    return next((path for path, x in module.named_modules() if x is head), None)
+
+
+def members(base: type[Module], path: str) -> dict[str, Any] | None:
+    stock = base.forward
+    if (labels := _labels_of(stock)) is None:
+        return None
+    name, position = labels
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        given = args[position] if position is not None and position < len(args) else None
+        if kwargs.get(name, given) is None or obstacle(self, path) or not _is_eager():
+            return stock(self, *args, **kwargs)
+        head, sources, state = self.get_submodule(path), list[Source](), _torch.autograd_state()
+
+        def deferring(input: Tensor) -> Tensor:
+            operands: tuple[Any, Any, Any] = (input, head.weight, head.bias)
+            is_plain = all(type(x) in _PLAIN for x in operands if x is not None)
+            # A checkpoint within the model would run the head again, after this call has ended.
+            if not is_plain or not _is_eager() or _torch.autograd_state() != state:
+                return F.linear(*operands)
+            if input.dim() < 2 or input.is_nested or input.is_meta:
+                return F.linear(*operands)
+            sources.append(Source(*operands))
+            return lazy.linear(*operands, sources[-1])
+
+        # The head keeps its class, so that peft, quantisers and resizing still see a Linear.
+        vars(head)["forward"] = deferring
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            vars(head).pop("forward", None)
+            for source in sources:
+                source.outlive_forward(owns_weight=not _torch.is_managed_by_fsdp(head))
+            has_loss = any(source.has_loss for source in sources)
+            (_unrecognised.discard if has_loss else _unrecognised.add)(self)
+
+    return {"forward": forward}
+
+
+def _is_eager() -> bool:
+    """Tracers and torch.func need real logits, and a graph's replay would leave lazy ones stale."""
+    if torch.compiler.is_compiling() or _torch.are_transforms_active() or _torch.has_tangents():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def obstacle(module: Module, path: str) -> str | None:
+    """Why the head would now run as stock."""
+    try:
+        head = module.get_submodule(path)
+    except AttributeError:
+        return f"it no longer has the head {path}"
+    if type(head) is not Linear:
+        kind = f"{type(head).__module__}.{type(head).__name__}"
+        return f"its head {path} is a {kind}, such as an adapter, and no plain Linear"
+    if not _torch.is_bare(head, Linear):
+        return f"its head {path} has hooks"
+    if type(head.weight) not in _PLAIN:
+        return f"its head {path} has a weight of the class {type(head.weight).__name__}"
+    return None
+
+
+def left_alone(module: Module, path: str) -> str | None:
+    """Why the loss runs as stock, as far as that is known by now."""
+    if module in _unrecognised and not obstacle(module, path):
+        return "in its last call with labels, the loss was no F.cross_entropy of the head's logits"
+    return obstacle(module, path)
+
+
+def will_run(module: Module, path: str) -> bool:
+    return left_alone(module, path) is None

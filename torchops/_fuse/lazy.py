@@ -1,0 +1,251 @@
+"""Logits that are computed when they are first read.
+
+They are an ordinary part of the autograd graph, so DDP, FSDP and any autograd.Function can treat
+them as the tensor that they stand for. Only their data is missing. Each also keeps a *recipe*, from
+which `F.cross_entropy` gets the loss without that data.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchops import _torch
+from torchops._fuse.source import Source, keep_weights
+from torchops._loss.cross_entropy import Prologue, cross_entropy
+from torchops._loss.linear import Layer
+
+aten = torch.ops.aten
+
+_ELEMENTWISE = {
+    *(aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.tanh.default),
+    *(aten._to_copy.default, aten.clone.default),
+}
+# These need no data. Properties are listed by their own names.
+_METADATA = frozenset(
+    """shape size dim ndim numel nelement stride is_contiguous element_size __len__ __hash__ dtype
+    device is_cuda is_cpu is_meta is_sparse is_nested layout get_device is_floating_point is_complex
+    requires_grad grad_fn is_leaf output_nr _base _version""".split()
+)
+_COPIES = ("clone", "contiguous", "float")
+_RESHAPES = ("view", "reshape", "flatten")
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("mul", "__mul__", "__rmul__"), torch.mul),
+    **dict.fromkeys(("div", "__truediv__"), torch.div),
+    "tanh": torch.tanh,
+}
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+
+
+class Recipe(NamedTuple):
+    """The logits are the `prologue` of ``F.linear(hidden, weight, bias)``."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    prologue: Prologue = ()
+
+
+class Lazy(Tensor):
+    """A tensor subclass without storage. Python's calls get a plain tensor in its place, and those
+    of torch's C++, such as a backward that saved it, get the data."""
+
+    source: Source
+    recipe: Recipe | None
+    _compute: Callable[[], Tensor] | None
+    _data: Tensor
+    _like: Tensor
+    _plain: Tensor | None
+
+    @staticmethod
+    def make(like: Tensor, source: Source, compute: Callable[[], Tensor]) -> Lazy:
+        """`like` is a meta tensor."""
+        made: Lazy = _torch.without_storage(Lazy, like, source.device)
+        vars(made).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
+        source.tensors.append(weakref.ref(made))
+        return made
+
+    def computed(self) -> Tensor:
+        if self._compute is not None:
+            with torch.no_grad(), torch.autocast(self.source.device.type, enabled=False):
+                self._data, self._compute = self._compute(), None
+        return self._data
+
+    def plain(self) -> Tensor:
+        """The same tensor for every caller, so that each sees the others' writes."""
+        if self._plain is None:
+            # A write to this one must not reach the others, which stock would have computed by now.
+            for other in (each() for each in self.source.tensors):
+                if other is not None:
+                    other.recipe = None
+                    other.computed()
+            with torch.inference_mode(False), torch.enable_grad():
+                self._plain = _Read.apply(self)
+        return self._plain
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        with _torch.DisableTorchFunctionSubclass():
+            if args and isinstance(x := args[0], Lazy) and x._plain is None:
+                if name in _METADATA:
+                    return func(*args, **kwargs)
+                if name in ("register_hook", "retain_grad"):
+                    _check_observer(x, name, *args[1:])
+                    return func(*args, **kwargs)
+                if func is F.cross_entropy and (loss := _loss(x, *args[1:], **kwargs)) is not None:
+                    return loss
+                if (result := _deferred(x, func, name, args[1:], kwargs)) is not None:
+                    return result
+            args, kwargs = _torch.tree_map_only(Lazy, Lazy.plain, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+
+        def run(args: Any = args) -> Any:
+            given, named = _torch.tree_map_only(Lazy, Lazy.computed, (args, kwargs))
+            return op(*given, **named)
+
+        x = args[0] if args else None
+        if not isinstance(x, Lazy) or x._compute is None:
+            return run()
+        if kwargs.get("device", x.source.device) != x.source.device:
+            return run()
+        if op in _ELEMENTWISE and not any(isinstance(y, Lazy) for y in args[1:]):
+            operands = [y.clone() if isinstance(y, Tensor) else y for y in args[1:]]
+            memory_format = kwargs.get("memory_format") or torch.preserve_format
+            like = torch.empty_like(x._like, dtype=kwargs.get("dtype"), memory_format=memory_format)
+            return Lazy.make(like, x.source, functools.partial(run, (x, *operands)))
+        if op.is_view and isinstance(like := op(x._like, *args[1:], **kwargs), Tensor):
+            return Lazy.make(like, x.source, run)
+        return run()
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: Source) -> Lazy:
+    logits: Lazy = _Head.apply(input, weight, bias, source)
+    logits.recipe = Recipe(input, weight, bias)
+    return logits
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, source: Source) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        ctx.set_materialize_grads(False)
+        like = torch.empty(*input.shape[:-1], len(weight), dtype=source.dtype, device="meta")
+        return Lazy.make(like, source, source.logits)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        keep_weights()
+        (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        return (
+            grad @ weight.to(grad.dtype) if needs[0] else None,
+            rows.t() @ input.flatten(0, -2).to(grad.dtype) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+            None,
+        )
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Lazy) -> Tensor:
+        return x.computed().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _check_observer(x: Lazy, name: str, hook: Any = None) -> None:
+    """FSDP's hooks only need to know when a backward begins, which the loss tells them too."""
+    if x.source.has_loss and not getattr(hook, "__module__", "").startswith("torch.distributed"):
+        raise RuntimeError(
+            f"torchops.nn.fuse: {name} on the logits would miss the loss's gradient, which does "
+            "not pass through them; fuse the model with loss=False"
+        )
+    if not x.source.has_loss:  # The model's own code observes them, so its loss must read them.
+        x.recipe = None
+
+
+def _deferred(x: Lazy, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
+    """The call's result, if that can stay lazy. Once the model has returned, only a whole copy
+    does: a slice that someone keeps would hold on to a copy of the weight."""
+    given, recipe = [*rest, *kwargs.values()], x.recipe
+    dtypes = [y for y in given if not (isinstance(y, torch.device) and y == x.device)]
+    is_cast = name == "to" and all(isinstance(y, torch.dtype) for y in dtypes)
+    if is_cast or (name in _COPIES and not given):
+        y = x.to(dtypes[0] if dtypes else x.dtype) if is_cast else func(x)
+        step = ((Tensor.to, (y.dtype,)),) * (y.dtype != x.dtype)
+        recipe = recipe and recipe._replace(prologue=recipe.prologue + step)
+    elif recipe is None or (x.requires_grad and not torch.is_grad_enabled()):
+        return None
+    elif name in _ARITHMETIC and not kwargs and all(type(y) in (int, float) for y in rest):
+        y = func(x, *rest)
+        recipe = recipe._replace(prologue=(*recipe.prologue, (_ARITHMETIC[name], tuple(rest))))
+    elif name in ("add", "__add__") and not kwargs and _is_bias(x, *rest) and not recipe.prologue:
+        y, bias = func(x, *rest), rest[0].flatten()
+        recipe = recipe._replace(bias=bias if recipe.bias is None else recipe.bias + bias)
+    elif name in _RESHAPES and not any(isinstance(y, torch.dtype) for y in given):
+        y = func(x, *rest, **kwargs)
+        keeps_rows = y.dim() > 1 and y.shape[-1] == x.shape[-1]
+        shape = (*y.shape[:-1], recipe.weight.shape[1])
+        recipe = recipe._replace(hidden=recipe.hidden.reshape(shape)) if keeps_rows else None
+    elif name == "__getitem__" and _keeps_rows(rest[0], x.dim()):
+        y, recipe = func(x, *rest), recipe._replace(hidden=recipe.hidden[rest[0]])
+    else:
+        return None
+    if isinstance(y, Lazy) and y is not x and y.requires_grad == x.requires_grad:
+        y.recipe = recipe
+    return y  # type: ignore[no-any-return]
+
+
+def _is_bias(x: Lazy, other: Any) -> bool:
+    if type(other) not in (Tensor, torch.nn.Parameter) or not 0 < other.dim() <= x.dim():
+        return False
+    return bool(other.dtype == x.dtype and other.numel() == other.shape[-1] == x.shape[-1])
+
+
+def _keeps_rows(index: Any, rank: int) -> bool:
+    """Whether it only slices the leading dimensions."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if not all(each is Ellipsis or type(each) is slice for each in entries):
+        return False
+    return entries[-1] == slice(None) or (Ellipsis not in entries and len(entries) < rank)
+
+
+def _loss(x: Lazy, *args: Any, **kwargs: Any) -> Tensor | None:
+    """None where the call must run as stock, which then also reports bad arguments."""
+    bound = _CROSS_ENTROPY.bind(x, *args, **kwargs)
+    bound.apply_defaults()
+    given, recipe = bound.arguments, x.recipe
+    is_legacy = given["size_average"] is not None or given["reduce"] is not None
+    if recipe is None or x.dim() != 2 or is_legacy or not x.source.is_as_it_was():
+        return None
+    options = (given[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
+    try:
+        layer = Layer("nn.fuse", *recipe[:3], given["reduction"])
+        if layer.dtype != x.source.dtype:
+            return None
+        loss = cross_entropy(layer, recipe.prologue, *options)
+    except (TypeError, ValueError):
+        return None
+    x.source.has_loss = True
+    if loss.requires_grad:
+        loss.register_hook(lambda grad: keep_weights())
+    return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)

@@ -1,0 +1,101 @@
+"""Keeps what lazy logits are computed from as it was in the forward, for as long as they live."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torchops._loss.linear import product_dtype
+
+# The sources that still read a trainable weight where it lies.
+_borrowing: weakref.WeakSet[Source] = weakref.WeakSet()
+
+
+class Source:
+    """The operands of one call of a model's head.
+
+    Copying the weight would cost every step, so that waits until the weight is about to change
+    while someone still holds the logits. Copy-on-write would move the parameter instead, to an
+    address that a CUDA graph of the optimizer's step does not know.
+
+    Attributes:
+        tensors: weak references to the lazy tensors that are made from it.
+        has_loss: whether a loss was computed without the logits.
+    """
+
+    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.dtype, self.device = product_dtype(input), input.device
+        self.tensors: list[weakref.ref[Any]] = []
+        self.has_loss = False
+        self._input, self._weight = input.detach(), weight.detach()
+        self._bias = None if bias is None else bias.detach().clone()
+        self._versions = self._versions_now()
+        self._column: Tensor | None = None
+        self._is_trained, self._is_needed = weight.requires_grad, True
+
+    def _versions_now(self) -> list[int]:
+        return [0 if x.is_inference() else x._version for x in (self._input, self._weight)]
+
+    def is_as_it_was(self) -> bool:
+        return self._is_needed and self._versions == self._versions_now()
+
+    def outlive_forward(self, owns_weight: bool) -> None:
+        """Runs when the model returns. FSDP frees a weight that the module does not own."""
+        alive = [x for x in (each() for each in self.tensors) if x is not None]
+        for x in alive:
+            x.recipe = None
+        if not alive or not self.is_as_it_was():
+            return
+        self._input, self._column = self._input.clone(), self._weight[:, :1].clone()
+        self._versions = self._versions_now()
+        if not owns_weight:
+            self._keep(self._weight.clone())
+        elif self._is_trained:
+            _watch_optimizers()
+            _borrowing.add(self)
+
+    def _keep(self, copy: Tensor) -> None:
+        if self.is_as_it_was():
+            self._weight = copy
+            self._versions = self._versions_now()
+
+    def logits(self) -> Tensor:
+        # A write through `.data` leaves the version alone, but shows in a column of the weight.
+        now = self._weight[:, :1]
+        if not self.is_as_it_was() or not (
+            self._column is None or torch.allclose(self._column, now, 0, 0, equal_nan=True)
+        ):
+            raise RuntimeError(
+                "torchops.nn.fuse: these logits are computed when they are first read, but the "
+                "head's weight or input has been overwritten since the forward, other than by "
+                "training; read them before that, or fuse the model with loss=False"
+            )
+        operands = (self._input, self._weight, self._bias)
+        result = F.linear(*(x if x is None else x.to(self.dtype) for x in operands))  # type: ignore[arg-type]
+        self._is_needed = False
+        _borrowing.discard(self)
+        self._input = self._weight = result.new_empty(0)
+        return result
+
+
+def keep_weights(*_: Any) -> None:
+    """Copies each weight that live logits still need. It runs before a backward and a step."""
+    copies: dict[tuple[Any, ...], Tensor] = {}
+    for source in list(_borrowing):
+        weight = source._weight
+        key = (weight.device, weight.untyped_storage(), weight.storage_offset(), weight.shape)
+        if key not in copies:
+            copies[key] = weight.clone()
+        source._keep(copies[key])
+        _borrowing.discard(source)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(keep_weights)

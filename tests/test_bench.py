@@ -108,6 +108,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("fused", "normalised|AdamW", marks=pytest.mark.slow),
         pytest.param("transform", "erf|backward|row|disk", marks=pytest.mark.slow),
         pytest.param("rows", "64|rotary|SwiGLU|small", marks=pytest.mark.slow),
+        pytest.param("loss", "ignored|token|z-loss", marks=pytest.mark.slow),
         pytest.param("decoder", "backward", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],

@@ -29,6 +29,7 @@ SUITES = (
     "many",
     "optim",
     "models",
+    "loss",
     "decoder",
     "sweep",
     "ort",

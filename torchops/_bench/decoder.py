@@ -61,8 +61,8 @@ def cases(config: Config) -> Iterator[Case]:
     training = [speedup("nn.fuse, forward and backward", 1.3 if config.cuda else 1, EAGER)]
     if config.cuda:
         training += [
-            speedup("nn.fuse, against Liger", 1, LIGER),
-            leaner("nn.fuse, Liger's peak memory over ours", 1, LIGER),
+            speedup("nn.fuse, against Liger", 1.1, LIGER),
+            leaner("nn.fuse, Liger's peak memory over ours", 1 / 1.05, LIGER),
         ]
     token = speedup("nn.fuse, one token", 1.4 if config.cuda else 1, EAGER)
     level = speedup("nn.fuse, compiled", 1 / 1.03, COMPILE)

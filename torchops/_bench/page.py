@@ -51,6 +51,7 @@ _KINDS = {
     r"optim transform_many(.*)": r"`transform_many`\1",
     r"optim AdamW(.*)": r"`optim.AdamW`\1",
     r"models (.*)": r"ShuffleNetV2, \1",
+    r"loss (.*)": r"a head and its loss, \1",
     r"decoder (.*)": r"a Llama after `nn.fuse`, \1",
     r"ort (.*)": r"ONNX Runtime, \1",
     r"(\w+) ": r"\1",

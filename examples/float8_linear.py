@@ -1,4 +1,4 @@
-"""A linear layer that multiplies in float8, in eager mode. Its input is quantised at each call."""
+"""A linear layer that multiplies in float8. Its input is quantised at each call."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ import torchops
 
 
 class Float8Linear(nn.Module):
-    """For inference. Both of its widths must be multiples of 16."""
+    """For inference, with a scale for each token and each row of the weight."""
 
     data: Tensor
     scale: Tensor
@@ -21,17 +21,8 @@ class Float8Linear(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
-        q = torchops.quantize(x.flatten(0, -2), "fp8")
-        if x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 9):
-            y = torch._scaled_mm(
-                q.data, self.data.t(), q.scale, self.scale.t(), self.bias, None, x.dtype
-            )
-        else:  # the same product, where there is no float8 kernel
-            weight = torchops.Quantized(self.data, self.scale, "fp8")
-            y = nn.functional.linear(
-                *(torchops.dequantize(each, x.dtype) for each in (q, weight)), self.bias
-            )
-        return y.unflatten(0, x.shape[:-1])
+        weight = torchops.Quantized(self.data, self.scale, "fp8")
+        return torchops.linear(torchops.quantize(x, "fp8"), weight, self.bias, dtype=x.dtype)
 
 
 def main() -> float:

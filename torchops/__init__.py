@@ -14,6 +14,7 @@ from torchops._loss.cross_entropy import linear_cross_entropy
 from torchops._loss.linear import linear_loss
 from torchops._ops.casts import cast, cast_many, convert_halfs
 from torchops._ops.explain import explain
+from torchops._ops.linear import linear
 from torchops._ops.quantisation import dequantize, quantize
 from torchops._ops.shuffles import cat_shuffle, shuffle_channel
 from torchops._ops.transform import elementwise, transform
@@ -32,6 +33,7 @@ __all__ = [
     "elementwise",
     "explain",
     "get_include",
+    "linear",
     "linear_cross_entropy",
     "linear_loss",
     "nn",
@@ -52,6 +54,7 @@ for _function in (
     convert_halfs,
     dequantize,
     elementwise,
+    linear,
     linear_cross_entropy,
     linear_loss,
     quantize,

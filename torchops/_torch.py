@@ -31,6 +31,7 @@ foreach_add_ = torch._foreach_add_
 has_storage = _C._has_storage
 is_zero_tensor = _C.TensorBase._is_zerotensor
 lazy_clone = torch._lazy_clone
+scaled_mm = torch._scaled_mm
 to_dlpack = _C._to_dlpack
 # As torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]

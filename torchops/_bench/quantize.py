@@ -186,8 +186,7 @@ def _linear(config: Config) -> Work:
     w = torchops.quantize(weight, "fp8")
 
     def ours() -> Tensor:
-        q = torchops.quantize(x, "fp8")
-        return torch._scaled_mm(q.data, w.data.mT, q.scale, w.scale.mT, out_dtype=x.dtype)
+        return torchops.linear(torchops.quantize(x, "fp8"), w)
 
     def check() -> None:
         wanted = (x @ weight.mT).float()

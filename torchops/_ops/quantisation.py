@@ -11,17 +11,15 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._interop import operators
+from torchops._ops import records
 from torchops._ops.casts import Rounding
-from torchops._program.schemes import FORMATS, ROW, TENSOR
+from torchops._program.schemes import FORMATS
 from torchops._quantized import Block, Quantized
 from torchops._trace import purity, recorder
 
 ScaleLayout = Literal["rows", "columns", "swizzled"]
 
-_NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
 _DEFAULT_BLOCKS = {name: format.block or "row" for name, format in FORMATS.items()}
-# Those whose float32 is normal, and has a reciprocal that a block's scale cannot make overflow.
-_TENSOR_SCALES = (2.0**-121, 2.0**126)
 
 purity.pure(Quantized)
 
@@ -53,9 +51,9 @@ def quantize(
     """
     sizes = None
     if block is not None:
-        block, sizes = _block("quantize", "block", block)
+        block, sizes = records.block("quantize", "block", block)
     if tensor_scale is not None:
-        tensor_scale = _tensor_scale("quantize", "tensor_scale", tensor_scale)
+        tensor_scale = records.tensor_scale("quantize", "tensor_scale", tensor_scale)
     if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
         seed = arguments.draw_seed(x.device)
     results: Any = NotImplemented
@@ -91,10 +89,10 @@ def dequantize(
         if arguments.has_proxy(q):
             return arguments.as_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
         arguments.check("dequantize", "q", q, Quantized, "a torchops.Quantized")
-    sizes = None if q.block is None else _block("dequantize", "q.block", q.block)[1]
+    sizes = None if q.block is None else records.block("dequantize", "q.block", q.block)[1]
     tensor_scale = q.tensor_scale
     if tensor_scale is not None:
-        tensor_scale = _tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
+        tensor_scale = records.tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
     if not is_dynamo_compiling():
         given = (q.data, q.scale, q.format, dtype, sizes, tensor_scale, q.scale_layout)
         if out is None:
@@ -106,14 +104,16 @@ def dequantize(
 
     if arguments.has_proxy(q, out):
         return arguments.as_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
-    arguments.check_tensor("dequantize", "q.data", q.data)
-    arguments.check_tensor("dequantize", "q.scale", q.scale)
-    arguments.check("dequantize", "q.format", q.format, str, "a string")
-    arguments.check("dequantize", "q.scale_layout", q.scale_layout, str, "a string")
+    stored = records.fields("dequantize", "q", q)
     arguments.check("dequantize", "dtype", dtype, torch.dtype, "a torch.dtype")
     if out is not None:
         arguments.check_tensor("dequantize", "out", out)
-    options = {"block": sizes, "tensor_scale": tensor_scale, "scale_layout": q.scale_layout}
+    return decode(stored, dtype, out)
+
+
+def decode(q: records.Fields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The general path of `dequantize`."""
+    options = {"block": q.block, "tensor_scale": q.tensor_scale, "scale_layout": q.scale_layout}
     return _call("dequantize", [q.data, q.scale, q.format, dtype], options | {"out": out})  # type: ignore[no-any-return]
 
 
@@ -125,39 +125,3 @@ def _call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
 
         return getattr(dtensor_quantisation, name)(*args, **options)
     return getattr(operators, name)(*args, **options)
-
-
-def _block(op: str, name: str, block: Any) -> tuple[Block, tuple[int, ...]]:
-    """In plain Python, and as the operators take it."""
-    wanted = "'row', 'tensor', a length or (rows, columns)"
-    if isinstance(block, str):
-        if block not in _NAMED_BLOCKS:
-            raise ValueError(f"torchops.{op}: {name} must be {wanted}, got {block!r}")
-        return block, _NAMED_BLOCKS[block]
-    if not isinstance(block, tuple | list):
-        if not isinstance(block, int):
-            arguments.check(op, name, arguments.plain_number(block), arguments.INTEGERS, wanted)
-        length = _size(op, name, block)
-        return length, (1, length)
-    if len(block) != 2:
-        raise ValueError(f"torchops.{op}: {name} must be {wanted}, got {tuple(block)}")
-    sizes = (_size(op, f"{name}[0]", block[0]), _size(op, f"{name}[1]", block[1]))
-    return sizes, sizes
-
-
-def _size(op: str, name: str, size: Any) -> int:
-    return size if type(size) is int and -1 <= size < 2**62 else arguments.integer(op, name, size)
-
-
-def _tensor_scale(op: str, name: str, given: Any) -> Any:
-    if isinstance(given, Tensor | torch.fx.Proxy):
-        return given
-    if is_dynamo_compiling() and not isinstance(given, int | float):
-        return given  # a NumPy number is a tensor there
-    given = arguments.plain_number(given)
-    arguments.check(op, name, given, arguments.NUMBERS, "a number or a tensor")
-    if isinstance(given, arguments.SYMBOLIC):
-        return given
-    if not _TENSOR_SCALES[0] <= given <= _TENSOR_SCALES[1]:
-        raise ValueError(f"torchops.{op}: {name} must lie from 2^-121 to 2^126, got {given}")
-    return given if isinstance(given, float) else given * 1.0

@@ -1,0 +1,215 @@
+"""linear: the product of two records, on the float8 tensor cores or else decoded."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._ops import records, scaled_mm
+from torchops._ops.quantisation import decode
+from torchops._ops.records import Fields
+from torchops._quantized import Quantized
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DTYPE_NAMES = "torch.float16, torch.bfloat16, torch.float32 or torch.float64"
+
+
+def linear(
+    input: Quantized,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``input @ weight.T + bias``, of the values that the records decode to.
+
+    Two float8 records use the float8 tensor cores, where the GPU can apply their scales.
+
+    Args:
+        input: of shape (..., K), in any format.
+        weight: of shape (N, K), in any format.
+        bias: of shape (N,). It gets a gradient.
+        dtype: that of the result; bfloat16 by default.
+    """
+    try:
+        x, w = records.fields("linear", "input", input), records.fields("linear", "weight", weight)
+        if bias is not None:
+            arguments.check_tensor("linear", "bias", bias, "a tensor or None")
+    except TypeError:
+        if arguments.has_proxy(input, weight, bias):
+            return arguments.as_leaf(linear, input, weight, bias, dtype=dtype)  # type: ignore[no-any-return]
+        raise
+    dtype = torch.bfloat16 if dtype is None else dtype
+    if dtype not in _DTYPES:
+        raise TypeError(f"torchops.linear: dtype must be {_DTYPE_NAMES}, got {dtype!r}")
+
+    tensors = [x.data, x.scale, w.data, w.scale]
+    tensors += [each for each in (x.tensor_scale, w.tensor_scale) if isinstance(each, Tensor)]
+    is_recorded = torch.is_grad_enabled()
+    if is_recorded and any(each.requires_grad for each in tensors):
+        raise RuntimeError(
+            "torchops.linear has no derivative for input or weight: detach their tensors, or call "
+            "it under torch.no_grad()"
+        )
+    tensors += [] if bias is None else [bias]
+    is_traced = is_dynamo_compiling() or any(map(_torch.has_own_dispatch, tensors))
+    # The operator has no rule for vmap, forward-mode AD or DTensor, and the decoded product has.
+    if (
+        _torch.are_transforms_active()
+        or (is_traced and arguments.has_sharded(*tensors))
+        or (not is_traced and any(unpack_dual(each).tangent is not None for each in tensors))
+    ):
+        return _decoded_product(x, w, bias, dtype)
+    if is_traced or (is_recorded and bias is not None and bias.requires_grad):
+        return torch.ops.torchops.linear.default(
+            bias, *_flat("input", x), *_flat("weight", w), dtype
+        )  # type: ignore[no-any-return]
+    return _product(x, w, bias, dtype)
+
+
+def _product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    gpu, y = scaled_mm.gpu_of(x.data.device), None
+    if gpu and scaled_mm.takes(gpu, x.data, w.data, dtype):
+        _check_record("input", x)
+        _check_record("weight", w)
+        _check_operands(x.data, w.data, bias)
+        y = scaled_mm.linear(gpu, x, w, bias, dtype)
+    if y is None:
+        y = _decoded_product(x, w, bias, dtype)
+    elif x.data.dim() != 2:
+        y = y.view(*x.data.shape[:-1], y.shape[1])
+    # Autograd forbids writing in place to a view that was made without it.
+    return y.detach()
+
+
+def _decoded_product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    # Operands in float16 could overflow or vanish where the result does not. bfloat16 has the range
+    # of float32, but only the GPU is sure to multiply it faster.
+    is_wide_enough = dtype == torch.float64 or (dtype == torch.bfloat16 and x.data.is_cuda)
+    compute = dtype if is_wide_enough else torch.float32
+    input, weight = _decoded("input", x, compute), _decoded("weight", w, compute)
+    _check_operands(input, weight, bias)
+    operands = (input, weight, None if bias is None else bias.to(compute))
+    if input.is_meta or not torch.is_autocast_enabled(input.device.type):
+        return torch.nn.functional.linear(*operands).to(dtype)
+    with torch.autocast(input.device.type, enabled=False):
+        return torch.nn.functional.linear(*operands).to(dtype)
+
+
+def _decoded(name: str, q: Fields, dtype: torch.dtype) -> Tensor:
+    try:
+        return decode(q, dtype)
+    except (TypeError, ValueError) as error:
+        message = str(error).replace("dequantize: q.", "dequantize: ")
+        raise type(error)(message.replace("dequantize: ", f"linear: {name}.")) from None
+
+
+def _check_record(name: str, q: Fields) -> None:
+    """Makes the checks of `dequantize`, without decoding."""
+    data, scale = q.data, q.scale
+    if q.tensor_scale is not None or (scale.device != data.device and not _is_number(scale)):
+        _decoded(name, q, torch.float32)  # refuses both in a float8 record
+    _check_outline(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.is_cpu and x.dim() == 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_outline(
+    name: str,
+    data_shape: torch.Size,
+    data_dtype: torch.dtype,
+    scale_shape: torch.Size,
+    scale_dtype: torch.dtype,
+    *options: Any,
+) -> None:
+    data = torch.empty(data_shape, dtype=data_dtype, device="meta")
+    scale = torch.empty(scale_shape, dtype=scale_dtype, device="meta")
+    _decoded(name, Fields(data, scale, *options), torch.float32)
+
+
+def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`input` and `weight` have the shapes that the records decode to."""
+    if weight.dim() != 2:
+        raise ValueError(
+            f"torchops.linear: weight must have 2 dimensions, got shape {tuple(weight.shape)}"
+        )
+    n, k = weight.shape
+    if input.dim() == 0 or input.shape[-1] != k:
+        raise ValueError(
+            f"torchops.linear: input must have shape (..., {k}) for a weight of shape {(n, k)}, "
+            f"got {tuple(input.shape)}"
+        )
+    for name, x in (("weight", weight), ("bias", bias)):
+        if x is not None and x.device != input.device:
+            raise ValueError(
+                f"torchops.linear: {name} must be on device {input.device}, got {x.device}"
+            )
+    if bias is not None and bias.dtype not in _DTYPES:
+        raise TypeError(f"torchops.linear: bias must be {_DTYPE_NAMES}, got {bias.dtype}")
+    if bias is not None and bias.shape != (n,):
+        raise ValueError(f"torchops.linear: bias must have shape ({n},), got {tuple(bias.shape)}")
+
+
+# A graph holds the whole call as one operator. The layouts for cuBLAS depend on addresses and on
+# storage outside a view, and a compiler keeps neither.
+
+
+def _flat(name: str, q: Fields) -> tuple[Any, ...]:
+    factor = q.tensor_scale
+    if factor is not None:
+        factor = arguments.scale_tensor("linear", f"{name}.tensor_scale", factor)
+    return q.data, q.scale, q.format, q.block, factor, q.scale_layout
+
+
+def _unflat(bias: Tensor | None, *args: Any) -> tuple[Fields, Fields, Tensor | None, torch.dtype]:
+    *fields, dtype = (tuple(each) if isinstance(each, list) else each for each in args)
+    half = len(fields) // 2
+    return Fields(*fields[:half]), Fields(*fields[half:]), bias, dtype  # type: ignore[arg-type, return-value]
+
+
+def _kernel(*args: Any) -> Tensor:
+    return _product(*_unflat(*args))
+
+
+def _fake(*args: Any) -> Tensor:
+    y = _decoded_product(*_unflat(*args))
+    return y.new_empty(y.shape)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    if any(ctx.needs_input_grad[1:]):
+        raise RuntimeError("torchops.linear has no derivative for input or weight")
+    ctx.bias_dtype = inputs[0].dtype
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    dtype = torch.promote_types(grad.dtype, ctx.bias_dtype)
+    total = grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=dtype)
+    return total.to(ctx.bias_dtype), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+_RECORD = (
+    "Tensor {0}_data, Tensor {0}_scale, str {0}_format, int[]? {0}_block, "
+    "Tensor? {0}_tensor_scale, str {0}_scale_layout"
+)
+_library = torch.library.Library("torchops", "FRAGMENT")
+_library.define(
+    f"linear(Tensor? bias, {_RECORD.format('input')}, {_RECORD.format('weight')}, ScalarType dtype)"
+    " -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_library.impl("linear", _kernel, "CompositeExplicitAutograd")
+torch.library.register_fake("torchops::linear", _fake, lib=_library)
+torch.library.register_autograd(
+    "torchops::linear", _backward, setup_context=_setup_context, lib=_library
+)

@@ -1,0 +1,77 @@
+"""Checks the fields of a Quantized, and gives them as the operators take them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchops import _arguments as arguments
+from torchops._program.schemes import ROW, TENSOR
+from torchops._quantized import Block, Quantized
+
+_NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
+# Those whose float32 is normal, and has a reciprocal that a block's scale cannot make overflow.
+_TENSOR_SCALES = (2.0**-121, 2.0**126)
+
+
+class Fields(NamedTuple):
+    data: Tensor
+    scale: Tensor
+    format: str
+    block: tuple[int, ...] | None
+    tensor_scale: Any
+    scale_layout: str
+
+
+def fields(op: str, name: str, q: Quantized) -> Fields:
+    """Checks only their kinds: the operators check dtypes, shapes and devices."""
+    arguments.check(op, name, q, Quantized, "a torchops.Quantized")
+    data, scale, format, layout, factor = q.data, q.scale, q.format, q.scale_layout, q.tensor_scale
+    if not (type(data) is type(scale) is Tensor and type(format) is type(layout) is str):
+        arguments.check_tensor(op, f"{name}.data", data)
+        arguments.check_tensor(op, f"{name}.scale", scale)
+        arguments.check(op, f"{name}.format", format, str, "a string")
+        arguments.check(op, f"{name}.scale_layout", layout, str, "a string")
+    sizes = None if q.block is None else block(op, f"{name}.block", q.block)[1]
+    if factor is not None:
+        factor = tensor_scale(op, f"{name}.tensor_scale", factor)
+    return Fields(data, scale, format, sizes, factor, layout)
+
+
+def block(op: str, name: str, given: Any) -> tuple[Block, tuple[int, ...]]:
+    """In plain Python, and as the operators take it."""
+    wanted = "'row', 'tensor', a length or (rows, columns)"
+    if isinstance(given, str):
+        if given not in _NAMED_BLOCKS:
+            raise ValueError(f"torchops.{op}: {name} must be {wanted}, got {given!r}")
+        return given, _NAMED_BLOCKS[given]
+    if not isinstance(given, tuple | list):
+        if not isinstance(given, int):
+            arguments.check(op, name, arguments.plain_number(given), arguments.INTEGERS, wanted)
+        length = _size(op, name, given)
+        return length, (1, length)
+    if len(given) != 2:
+        raise ValueError(f"torchops.{op}: {name} must be {wanted}, got {tuple(given)}")
+    sizes = (_size(op, f"{name}[0]", given[0]), _size(op, f"{name}[1]", given[1]))
+    return sizes, sizes
+
+
+def _size(op: str, name: str, size: Any) -> int:
+    return size if type(size) is int and -1 <= size < 2**62 else arguments.integer(op, name, size)
+
+
+def tensor_scale(op: str, name: str, given: Any) -> Any:
+    if isinstance(given, Tensor | torch.fx.Proxy):
+        return given
+    if is_dynamo_compiling() and not isinstance(given, int | float):
+        return given  # a NumPy number is a tensor there
+    given = arguments.plain_number(given)
+    arguments.check(op, name, given, arguments.NUMBERS, "a number or a tensor")
+    if isinstance(given, arguments.SYMBOLIC):
+        return given
+    if not _TENSOR_SCALES[0] <= given <= _TENSOR_SCALES[1]:
+        raise ValueError(f"torchops.{op}: {name} must lie from 2^-121 to 2^126, got {given}")
+    return given if isinstance(given, float) else given * 1.0

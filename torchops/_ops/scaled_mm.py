@@ -1,0 +1,230 @@
+"""Multiplies two float8 records with torch._scaled_mm, laid out as its kernels read them.
+
+torch infers a scaling recipe from the scales' shapes and strides, and hands their addresses to
+cuBLAS or CUTLASS. Coarser scales are repeated until they fit a recipe, which changes no value.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops import _torch
+from torchops._dtypes import E8M0
+from torchops._ops import swizzle
+from torchops._ops.records import Fields
+from torchops._ops.swizzle import count_of
+from torchops._ops.transform import transform
+from torchops._program.schemes import ALL, FORMATS
+
+# Addresses, and the rows of the data, must be aligned to so many bytes. The weight's rows must
+# also be a multiple of this in number, as they give the length of the result's.
+_ALIGNMENT = 16
+_SCALES_ALIGNED = _ALIGNMENT // torch.float32.itemsize
+_BLOCK, _MX_BLOCK = 128, 32
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    cuda: tuple[int, ...]  # the version that torch was built with
+
+    @property
+    def has_cublas_recipes(self) -> bool:
+        """Whether cuBLAS applies float32 scales of rows and of blocks."""
+        return self.capability[0] == 9 and self.cuda >= (12, 9)
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return None
+    version = tuple(map(int, torch.version.cuda.split(".")))
+    return Gpu(torch.cuda.get_device_capability(device), version)
+
+
+class _Operand(NamedTuple):
+    """Attributes:
+    height, length: the sides of a block, or ALL for one that spans the dimension.
+    """
+
+    data: Tensor
+    scale: Tensor
+    height: int
+    length: int
+    is_swizzled: bool
+
+    def is_cut_at(self, length: int) -> bool:
+        return self.length == ALL or self.length % length == 0
+
+    def scales(self, length: int, height: int = 1) -> Tensor:
+        """A matrix with a scale for each block of these sides, which divide the record's own."""
+        shape, scale = self.data.shape, self.scale
+        if self.is_swizzled:
+            scale = swizzle.unswizzled(scale, (shape[0], count_of(shape[1], self.length)))
+        rows = count_of(shape[-2], height) if len(shape) > 1 else 1
+        columns = 1 if length == ALL else count_of(shape[-1], length)
+        if scale.shape == (rows, columns) and len(shape) == 2:
+            return scale
+        scale = _repeated(torch.atleast_2d(scale), -2, self.height // height, rows)
+        scale = _repeated(scale, -1, self.length // length, columns)
+        return scale.expand(*shape[:-2], rows, columns).reshape(-1, columns)
+
+
+def _operand(q: Fields) -> _Operand:
+    data, scale = q.data, q.scale
+    height, length = (
+        (1, FORMATS[q.format].block or ALL) if q.block is None else q.block or (ALL, ALL)
+    )
+    if (
+        scale.device != data.device
+    ):  # a 0-d CPU tensor is a number, and copying it would synchronise
+        scale = torch.full((), scale.item(), dtype=torch.float32, device=data.device)
+    is_swizzled = q.scale_layout == "swizzled"
+    if length >= data.shape[-1] and not is_swizzled:
+        length = ALL
+    return _Operand(data, scale, height, length, is_swizzled)
+
+
+def _repeated(scale: Tensor, dim: int, times: int, size: int) -> Tensor:
+    """A dimension of one entry is left to broadcast."""
+    if scale.shape[dim] in (1, size):
+        return scale
+    return scale.repeat_interleave(times, dim).narrow(dim, 0, size)
+
+
+def _laid_out(
+    x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """`x` itself if it is all that and aligned; or else a copy, padded with zeros."""
+    if x.shape != shape:
+        copy = torch.empty_strided(shape, strides, dtype=dtype, device=x.device).zero_()
+        copy[tuple(map(slice, x.shape))] = x
+        return copy
+    if x.stride() == strides and x.dtype == dtype and x.data_ptr() % _ALIGNMENT == 0:
+        return x
+    return torch.empty_strided(shape, strides, dtype=dtype, device=x.device).copy_(x)
+
+
+def _matrix(data: Tensor, row_multiple: int, column_multiple: int = _ALIGNMENT) -> Tensor:
+    if data.dim() != 2:
+        data = data.reshape(-1, data.shape[-1])
+    (rows, columns), pitch = data.shape, data.stride(0)
+    shape = (rows + -rows % row_multiple, columns + -columns % column_multiple)
+    if pitch < columns or pitch % _ALIGNMENT or shape != (rows, columns):
+        pitch = shape[1]
+    return _laid_out(data, shape, (pitch, 1), data.dtype)
+
+
+# Each recipe gives the input, the weight and their scales, as torch._scaled_mm takes them but for
+# the transposition of the weight.
+_Arranged = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def _tensorwise(x: _Operand, w: _Operand) -> _Arranged:
+    scales = (each.scale.view(()) if each.scale.dim() else each.scale for each in (x, w))
+    x_scale, w_scale = (_laid_out(scale, (), (), torch.float32) for scale in scales)
+    return _matrix(x.data, 1), _matrix(w.data, _ALIGNMENT), x_scale, w_scale
+
+
+def _unscaled(x: _Operand, w: _Operand) -> _Arranged:
+    """Leaves the scales of rows to a pass over the product, where no kernel applies them."""
+    one = torch.ones((), dtype=torch.float32, device=x.data.device)
+    return _matrix(x.data, 1), _matrix(w.data, _ALIGNMENT), one, one
+
+
+def _rowwise(x: _Operand, w: _Operand) -> _Arranged:
+    a, b = _matrix(x.data, 1), _matrix(w.data, _ALIGNMENT)
+    x_scale = _laid_out(x.scales(ALL), (a.shape[0], 1), (1, 1), torch.float32)
+    w_scale = _laid_out(w.scales(ALL), (b.shape[0], 1), (1, 1), torch.float32)
+    return a, b, x_scale, w_scale.t()
+
+
+def _blockwise(x: _Operand, w: _Operand) -> _Arranged:
+    # 1x128 scales are column-major, and each of their columns must be aligned.
+    a, b = _matrix(x.data, _SCALES_ALIGNED), _matrix(w.data, _ALIGNMENT)
+    m, n, columns = a.shape[0], b.shape[0], count_of(a.shape[1], _BLOCK)
+    x_scale = _laid_out(x.scales(_BLOCK), (m, columns), (1, m), torch.float32)
+    if w.height != ALL and w.height % _BLOCK:
+        return a, b, x_scale, _laid_out(w.scales(_BLOCK), (n, columns), (1, n), torch.float32).t()
+    # cuBLAS reads 128x128 scales in rows that are padded to the alignment, while torch insists on
+    # the shape and strides of unpadded ones. So the view describes what torch wants to see, and
+    # its storage holds what cuBLAS reads.
+    rows, pitch = count_of(n, _BLOCK), columns + -columns % _SCALES_ALIGNED
+    padded = _laid_out(w.scales(_BLOCK, _BLOCK), (rows, pitch), (pitch, 1), torch.float32)
+    return a, b, x_scale, padded.as_strided((columns, rows), (1, columns))
+
+
+def _microscaled(x: _Operand, w: _Operand) -> _Arranged:
+    def scales(q: _Operand) -> Tensor:
+        # The kernel also reads a tile's spare columns, which another writer may not have cleared.
+        is_fit = q.is_swizzled and q.data.shape[1] % _BLOCK == 0
+        scale = q.scale if is_fit else swizzle.swizzled(q.scales(_MX_BLOCK))
+        return _laid_out(scale, scale.shape, (1,), E8M0)
+
+    a, b = _matrix(x.data, 1, _MX_BLOCK), _matrix(w.data, _ALIGNMENT, _MX_BLOCK)
+    return a, b, scales(x), scales(w)
+
+
+def _recipe(
+    gpu: Gpu, x: _Operand, w: _Operand, out_dtype: torch.dtype
+) -> Callable[[_Operand, _Operand], _Arranged] | None:
+    if x.length == w.length == ALL:
+        if x.scale.numel() == w.scale.numel() == 1:
+            return _tensorwise
+        has_cutlass_kernel = (
+            gpu.capability in ((8, 9), (9, 0), (10, 0))
+            and out_dtype == torch.bfloat16
+            and w.data.dtype == torch.float8_e4m3fn
+        )
+        return _rowwise if gpu.has_cublas_recipes or has_cutlass_kernel else _unscaled
+    if gpu.has_cublas_recipes and x.is_cut_at(_BLOCK) and w.is_cut_at(_BLOCK):
+        return _blockwise
+    is_mx = all(each.scale.dtype == E8M0 and each.is_cut_at(_MX_BLOCK) for each in (x, w))
+    return _microscaled if is_mx and gpu.capability >= (10, 0) else None
+
+
+def takes(gpu: Gpu, input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the tensor cores multiply this data. Their sums are too coarse for float64."""
+    return (
+        gpu.capability >= (8, 9)
+        and dtype != torch.float64
+        and all(data.dtype in _FLOAT8 and data.numel() for data in (input, weight))
+        and not input.dtype == weight.dtype == torch.float8_e5m2
+    )
+
+
+def linear(
+    gpu: Gpu, input: Fields, weight: Fields, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor | None:
+    """The product of checked records, as a matrix. None if no recipe expresses their scales."""
+    x, w = _operand(input), _operand(weight)
+    # The kernels add only a bias of the result's dtype, and none to float32.
+    is_one_pass = bias is None or bias.dtype == dtype != torch.float32
+    recipe = _recipe(gpu, x, w, dtype if is_one_pass else torch.float32)
+    if recipe is None:
+        return None
+    a, b, x_scale, w_scale = recipe(x, w)
+    n = w.data.shape[0]
+    m = x.data.numel() // x.data.shape[-1]
+    if is_one_pass and recipe is not _unscaled:
+        if bias is not None:
+            bias = _laid_out(bias, (b.shape[0],), (1,), dtype)
+        y = _torch.scaled_mm(a, b.t(), x_scale, w_scale, bias, None, dtype)
+        return y if y.shape == (m, n) else y[:m, :n].contiguous()
+
+    y = _torch.scaled_mm(a, b.t(), x_scale, w_scale, None, None, torch.float32)
+    factors = (x.scales(ALL).float(), w.scales(ALL).float().t()) if recipe is _unscaled else (1, 1)
+    out = torch.empty(m, n, dtype=dtype, device=y.device)
+    transform(
+        lambda y, row, column, bias: (y * (row * column) + bias).to(dtype),
+        y[:m, :n],
+        *factors,
+        0 if bias is None else bias,
+        out=out,
+    )
+    return out

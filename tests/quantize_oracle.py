@@ -75,8 +75,11 @@ def swizzled_places(rows, columns):
     return tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
 
 
-def _plain_scale(largest, limit):
-    return np.where(np.isfinite(largest), np.maximum(largest, F32(1e-10)) / F32(limit), F32("nan"))
+def _plain_scale(largest, limit, rounding=None):
+    size = np.maximum(largest, F32(1e-10))
+    power = np.asarray(2.0 ** _exponents(size, limit, "up")).astype(F32)
+    scale = power if rounding else size / F32(limit)
+    return np.where(np.isfinite(largest), scale, F32("nan"))
 
 
 def _exponents(largest, limit, rounding):
@@ -108,7 +111,7 @@ def scaled(x, format, block=None, scale_rounding=None, tensor_scale=None):
         scale = np.where(is_sound, codes, 0x7F).astype(np.uint8)
         elements = x * spread(factor, x.shape, sizes)
     else:
-        scale = _plain_scale(largest, limit)
+        scale = _plain_scale(largest, limit, scale_rounding)
         elements = x / spread(scale, x.shape, sizes)
     return (
         np.where(spread(np.asarray(is_sound), x.shape, sizes), elements, F32(0)),

@@ -1,5 +1,8 @@
 """DTensors, on two gloo processes. Each `on_both_ranks` function is one test, run by both."""
 
+import dataclasses
+import itertools
+
 import pytest
 import quantize_oracle
 import torch
@@ -324,6 +327,40 @@ def quantize_gives_the_result_of_the_whole(mesh):
                 assert_whole_bits(torchops.dequantize(q), torchops.dequantize(wanted))
                 out = spread(x, mesh, Shard(0))
                 assert_whole_bits(torchops.dequantize(q, out=out), torchops.dequantize(wanted))
+
+
+@on_both_ranks
+def scales_that_were_made_elsewhere(mesh):
+    def sharded(x, placement):
+        as_bytes = x.view(torch.uint8) if x.element_size() == 1 else x
+        return spread(as_bytes, mesh, placement if x.dim() > placement.dim else Replicate())
+
+    x = quantize_oracle.draw((4, 6, 64))
+    experts = torch.vmap(lambda x: torchops.quantize(x, "nvfp4"))(x)
+    swizzled = torch.vmap(lambda x: torchops.quantize(x, "mxfp4", scale_layout="swizzled"))(x)
+    rows, by_expert = torchops.quantize(x, "fp8"), experts.tensor_scale
+    for placement in (Shard(0), Shard(1), Shard(2)):
+        for q in (experts, swizzled, dataclasses.replace(rows, scale=rows.scale.squeeze(-1))):
+            tensors = {k: sharded(t, placement) for k, t in vars(q).items() if torch.is_tensor(t)}
+            got = torchops.dequantize(dataclasses.replace(q, **tensors))
+            assert_whole_bits(got, torchops.dequantize(q))
+        for format, scale in itertools.product(("fp8", "int8"), (0.25, by_expert)):
+            given = sharded(scale, placement) if torch.is_tensor(scale) else scale
+            q = torchops.quantize(spread(x, mesh, placement), format, scale=given)
+            wanted = torchops.quantize(x, format, scale=scale)
+            assert_whole_bits(torchops.dequantize(q), torchops.dequantize(wanted))
+
+
+@on_both_ranks
+def linear_of_sharded_records(mesh):
+    x, weight = quantize_oracle.draw((6, 64)), quantize_oracle.draw((8, 64), seed=1)
+    wanted = torchops.linear(
+        *(torchops.quantize(t, "fp8") for t in (x, weight)), dtype=torch.float32
+    )
+    sharded = (spread(x, mesh, Replicate()), spread(weight, mesh, Shard(0)))
+    got = torchops.linear(*(torchops.quantize(t, "fp8") for t in sharded), dtype=torch.float32)
+    assert got.placements == (Shard(1),)
+    torch.testing.assert_close(got.full_tensor(), wanted)
 
 
 @on_both_ranks

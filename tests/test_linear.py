@@ -283,6 +283,29 @@ def test_narrow_scales_and_one_on_the_cpu(machine, blocks):
         machine.check(dataclasses.replace(x, scale=x.scale.cpu()), w)
 
 
+@on("sm_90", "sm_100", CUDA)
+@each_recipe
+def test_the_tensor_cores_take_what_other_writers_store(machine, blocks):
+    def records(shape, block):
+        x = draw(shape, seed=shape[0])
+        data, scale, _ = oracle.quantize(x, "fp8", block, "up")
+        data, scale = data.to(machine.device), scale.to(machine.device)
+        exponents = (scale.view(torch.int32) >> 23).to(torch.uint8)
+        stored = exponents.view(-1) if block in ("tensor", "row") else exponents
+        return Quantized(data, scale, "fp8", block), Quantized(
+            data.view(torch.uint8), stored, "fp8", block
+        )
+
+    (x, stored_x), (w, stored_w) = records((6, 896), blocks[0]), records((144, 896), blocks[1])
+    machine.check(x, w, function=lambda *_, dtype: linear(stored_x, stored_w))
+    assert machine.calls or not machine.gpu or machine.gpu.capability < (9, 0)
+
+
+def test_a_transform_refuses_it():
+    with pytest.raises(ValueError, match="calls torchops.linear"):
+        torchops.transform(lambda x: linear(*[quantize(x, "fp8")] * 2), torch.ones(4, 32))
+
+
 @pytest.mark.parametrize("block", ["tensor", "row", 128, 64])
 def test_float16_holds_the_product_of_operands_that_it_cannot_hold(machine, block):
     x = machine.record((8, 384), block, x=draw((8, 384)) * 1e7)

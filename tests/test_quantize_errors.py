@@ -53,10 +53,14 @@ WRONG_KINDS = {
     "q.data must be torch.int8, got torch.float8_e4m3fn": changed(
         "int8", data=lambda q: q.data.view(torch.float8_e4m3fn)
     ),
-    r"pass .view\(torch.float4_e2m1fn_x2\)": changed(
-        "mxfp4", data=lambda q: q.data.view(torch.uint8)
+    "q.data must be torch.int8, got torch.uint8": changed(
+        "int8", data=lambda q: q.data.view(torch.uint8)
     ),
-    "q.scale must be torch.float8_e8m0fnu, got torch.float32": changed(
+    "scale must be a number or a tensor, got list": having("fp8", scale=[1.0]),
+    "scale must be torch.float16, .* got torch.int64": lambda: quantize(
+        ones(), "fp8", scale=ones(1, dtype=torch.int64)
+    ),
+    "q.scale must be torch.float8_e8m0fnu or torch.uint8, got torch.float32": changed(
         "mxfp8", scale=lambda q: ones(4, 2)
     ),
     "dtype must be .* or torch.float64, got torch.int8": changed("int8", torch.int8),
@@ -89,9 +93,29 @@ WRONG_VALUES = {
     ),
     r"q.scale must have shape \(4, 2\) .* got \(4, 1\)": changed("fp8", block=32),
     r"q.scale must have shape \(4, 1\) .* got \(\)": changed(
-        "fp8", options={"block": "tensor"}, block=None
+        "fp8", options={"block": "tensor"}, block="row"
     ),
+    r"q.scale must have shape \(4, 1\) .* got \(1, 4\)": changed(
+        "fp8", block=None, scale=lambda q: q.scale.T
+    ),
+    r"q.scale must have shape \(\) .* got \(4, 1\)": changed("fp8", block="tensor"),
     r"q.scale must have shape \(512,\)": changed("mxfp8", scale_layout="swizzled"),
+    r"got \(4, 128\), transposed": changed(
+        "mxfp8", options={"scale_layout": "swizzled"}, scale=lambda q: q.scale.view(128, 4).T
+    ),
+    r"q.tensor_scale must have one element, or one for each matrix .* got shape \(4,\)": changed(
+        "nvfp4", tensor_scale=lambda q: ones(4)
+    ),
+    "scale_rounding must be None or 'up' for 'fp8'": having("fp8", scale_rounding="floor"),
+    "scale_rounding must be None when scale is given": having("fp8", scale=1, scale_rounding="up"),
+    "scale must be None for 'mxfp8'": having("mxfp8", scale=1.0),
+    "scale must lie from .* got -1": having("fp8", scale=-1),
+    r"scale must have shape \(2, 2\) .* got \(3, 2\)": lambda: quantize(
+        ones(), "fp8", block=(2, 32), scale=ones(3, 2)
+    ),
+    "scale must be on device cpu, got meta": lambda: quantize(
+        ones(), "fp8", scale=ones(4, 1).to("meta")
+    ),
     "q.scale must be on device cpu, got meta": changed("fp8", scale=lambda q: q.scale.to("meta")),
     "q.tensor_scale must be given for 'nvfp4'": changed("nvfp4", tensor_scale=None),
     "q.tensor_scale must be None for 'mxfp4'": changed("mxfp4", tensor_scale=2.0),

@@ -20,7 +20,7 @@ class Quantized:
         scale: one for each block, such that ``x ≈ data * scale``.
         format: "fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4" or "nvfp4".
         block: as for `quantize`. None is the format's default.
-        tensor_scale: the second factor of "nvfp4".
+        tensor_scale: the second factor of "nvfp4": one for all, or one for each matrix.
         scale_layout: "rows", "columns" or "swizzled".
     """
 

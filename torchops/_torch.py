@@ -51,6 +51,11 @@ def is_own_forward(module: Any, method: Any) -> bool:
     return is_bound and method.__func__ is type(module).forward
 
 
+def is_in_dual_level() -> bool:
+    """Whether a tensor may have a tangent of forward-mode AD."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_bare(module: Any, kind: Any) -> bool:
     """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
     if type(module) is not kind:

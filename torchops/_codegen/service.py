@@ -70,7 +70,7 @@ def scheme(
     dtype, *stored = dtypes
     if stored:
         made = schemes.for_dequantize(dtype, format, block, has_tensor_scale, scale_layout, *stored)
-        return made, quantisation.for_dequantize(made, dtype, stored[1])
+        return made, quantisation.for_dequantize(made, dtype, stored)
     made = schemes.for_quantize(
         dtype, format, block, scale_rounding, has_tensor_scale, scale_layout, rounding
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str
     """That of the data and the scale alike. `x` has the elements' shape, or float4's."""
     block = options["block"] or (1, FORMATS[format].block or -1)
     extents = [*[1] * x.dim(), *block][len(block) :]
+    holds_pairs = FORMATS[format].pairs and x.element_size() == 1
     is_one_job = (
         options["block"] is not None
         and not options["block"]
@@ -35,7 +37,7 @@ def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str
         ]
         if extents[dim] == 1:
             return True
-        per_entry = 2 if dim == x.dim() - 1 and x.dtype == torch.float4_e2m1fn_x2 else 1
+        per_entry = 2 if dim == x.dim() - 1 and holds_pairs else 1
         fills = scale.shape[dim] * extents[dim] == x.shape[dim] * per_entry
         return fills and scale.shape[dim] % torch.Size(ways).numel() == 0
 
@@ -61,6 +63,13 @@ def _local(sharding: Sharding, name: str, x: Any) -> Any:
         local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride()
     )
     return own.local(name, as_bytes).view(x.dtype)
+
+
+def gathered(x: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The whole of a DTensor, and a function that replicates a tensor on its mesh."""
+    mesh = x.device_mesh
+    everywhere = Sharding("dequantize", mesh, (Replicate(),) * mesh.ndim, x.shape)
+    return _local(everywhere, "q.scale", x), lambda y: DTensor.from_local(y, mesh)
 
 
 def _outlines(options: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
@@ -16,6 +15,7 @@ from torchops._ops import records, scaled_mm
 from torchops._ops.quantisation import decode
 from torchops._ops.records import Fields
 from torchops._quantized import Quantized
+from torchops._trace import names, recorder
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE_NAMES = "torch.float16, torch.bfloat16, torch.float32 or torch.float64"
@@ -38,6 +38,8 @@ def linear(
         bias: of shape (N,). It gets a gradient.
         dtype: that of the result; bfloat16 by default.
     """
+    if recorder.tracing():
+        raise names.refused("calls torchops.linear", "multiply outside, and pass the product")
     try:
         x, w = records.fields("linear", "input", input), records.fields("linear", "weight", weight)
         if bias is not None:
@@ -64,21 +66,19 @@ def linear(
     if (
         _torch.are_transforms_active()
         or (is_traced and arguments.has_sharded(*tensors))
-        or (not is_traced and any(unpack_dual(each).tangent is not None for each in tensors))
+        or _torch.is_in_dual_level()
     ):
         return _decoded_product(x, w, bias, dtype)
     if is_traced or (is_recorded and bias is not None and bias.requires_grad):
-        return torch.ops.torchops.linear.default(
-            bias, *_flat("input", x), *_flat("weight", w), dtype
-        )  # type: ignore[no-any-return]
+        flat = (*_flat("input", x), *_flat("weight", w))
+        return torch.ops.torchops.linear.default(bias, *flat, dtype)  # type: ignore[no-any-return]
     return _product(x, w, bias, dtype)
 
 
 def _product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     gpu, y = scaled_mm.gpu_of(x.data.device), None
-    if gpu and scaled_mm.takes(gpu, x.data, w.data, dtype):
-        _check_record("input", x)
-        _check_record("weight", w)
+    if gpu and scaled_mm.takes(gpu, x, w, dtype):
+        x, w = _checked("input", x), _checked("weight", w)
         _check_operands(x.data, w.data, bias)
         y = scaled_mm.linear(gpu, x, w, bias, dtype)
     if y is None:
@@ -107,20 +107,26 @@ def _decoded(name: str, q: Fields, dtype: torch.dtype) -> Tensor:
     try:
         return decode(q, dtype)
     except (TypeError, ValueError) as error:
-        message = str(error).replace("dequantize: q.", "dequantize: ")
-        raise type(error)(message.replace("dequantize: ", f"linear: {name}.")) from None
+        raise _renamed(error, name) from None
 
 
-def _check_record(name: str, q: Fields) -> None:
-    """Makes the checks of `dequantize`, without decoding."""
+def _renamed(error: Exception, name: str) -> Exception:
+    message = str(error).replace("dequantize: q.", "dequantize: ")
+    return type(error)(message.replace("dequantize: ", f"linear: {name}."))
+
+
+def _checked(name: str, q: Fields) -> Fields:
+    """Makes the checks of `dequantize` without decoding, and gives the scale its usual shape."""
+    if not records.is_plain(q):
+        try:
+            q = records.arranged(q)
+        except ValueError as error:
+            raise _renamed(error, name) from None
     data, scale = q.data, q.scale
-    if q.tensor_scale is not None or (scale.device != data.device and not _is_number(scale)):
+    if q.tensor_scale is not None or (scale.device != data.device and not records.is_number(scale)):
         _decoded(name, q, torch.float32)  # refuses both in a float8 record
     _check_outline(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
-
-
-def _is_number(x: Tensor) -> bool:
-    return x.is_cpu and x.dim() == 0
+    return q
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,10 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._interop import operators
-from torchops._ops import records
+from torchops._ops import given_scales, records
 from torchops._ops.casts import Rounding
-from torchops._program.schemes import FORMATS
+from torchops._program.schemes import FORMATS, TENSOR
 from torchops._quantized import Block, Quantized
 from torchops._trace import purity, recorder
 
@@ -30,6 +29,7 @@ def quantize(
     format: str,
     *,
     block: Block = None,
+    scale: float | Tensor | None = None,
     scale_rounding: Literal["up", "floor"] | None = None,
     tensor_scale: float | Tensor | None = None,
     scale_layout: ScaleLayout = "rows",
@@ -43,7 +43,10 @@ def quantize(
             two for blocks of 32; or "nvfp4", with float8 scales for blocks of 16.
         block: for the first three: "row" (the default), "tensor", a length along the row, or
             (rows, columns), where -1 is the whole dimension.
-        scale_rounding: for the MX formats: "up" (the default) never clips, and "floor" is OCP's.
+        scale: for the first three: a static scale, or one for each block, in place of those that
+            are found. Elements beyond it saturate.
+        scale_rounding: to a power of two. "up" never clips, and is the default of the MX formats,
+            which also take OCP's "floor".
         tensor_scale: for "nvfp4", in place of the one that is found with another read of `x`.
         scale_layout: "columns" and "swizzled" are what matrix kernels ask for.
         rounding: "stochastic" picks one of the two neighbouring floats, by distance.
@@ -57,20 +60,28 @@ def quantize(
     if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
         seed = arguments.draw_seed(x.device)
     results: Any = NotImplemented
-    if not is_dynamo_compiling() and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
+    is_seeded = rounding == "nearest" or isinstance(seed, (int, Tensor))
+    if scale is None and is_seeded and not is_dynamo_compiling():
         results = native.quantize(
             x, format, sizes, scale_rounding, tensor_scale, scale_layout, rounding, seed
         )
     if results is NotImplemented:
         options = dict(scale_rounding=scale_rounding, scale_layout=scale_layout, rounding=rounding)
         given: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
-        if arguments.has_proxy(x, tensor_scale, seed):
-            return arguments.as_leaf(quantize, x, format, block=block, **given)  # type: ignore[no-any-return]
+        if arguments.has_proxy(x, scale, tensor_scale, seed):
+            return arguments.as_leaf(quantize, x, format, block=block, scale=scale, **given)  # type: ignore[no-any-return]
         arguments.check_tensor("quantize", "x", x)
         for name, option in {"format": format, **options}.items():
             if option is not None or name != "scale_rounding":
                 arguments.check("quantize", name, option, str, "a string")
-        results = _call("quantize", [x, format], {"block": sizes, **given})
+        if scale is None:
+            results = records.call("quantize", [x, format], {"block": sizes, **given})
+        else:
+            scale = records.tensor_scale("quantize", "scale", scale)
+            shape = scale.shape if isinstance(scale, Tensor) else ()
+            if sizes is None and scale_layout == "rows" and all(size == 1 for size in shape):
+                block, sizes = "tensor", TENSOR
+            results = _encode(x, scale, format, sizes, **given)
     block = _DEFAULT_BLOCKS[format] if block is None else block
     tensor_scale = results[2] if len(results) > 2 else None
     return Quantized(results[0], results[1], format, block, tensor_scale, scale_layout)
@@ -80,7 +91,9 @@ def quantize(
 def dequantize(
     q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None
 ) -> Tensor:
-    """``q.data * q.scale`` in float32, rounded once to `dtype`. It saturates.
+    """``q.data * q.scale`` in float32, rounded once to `dtype`. Finite values saturate.
+
+    It also takes bytes and shapes as other writers store them, where those have one reading.
 
     Args:
         out: is written and returned, in place of a new tensor.
@@ -95,33 +108,40 @@ def dequantize(
         tensor_scale = records.tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
     if not is_dynamo_compiling():
         given = (q.data, q.scale, q.format, dtype, sizes, tensor_scale, q.scale_layout)
-        if out is None:
-            result: Tensor = native.dequantize(*given)
-            if result is not NotImplemented:
-                return result
-        elif native.dequantize_out(*given, out) is None:
-            return out
+        try:
+            if out is None:
+                result: Tensor = native.dequantize(*given)
+                if result is not NotImplemented:
+                    return result
+            elif native.dequantize_out(*given, out) is None:
+                return out
+        except ValueError:
+            pass  # Another writer's scales may have another shape. If not, the error comes again.
 
     if arguments.has_proxy(q, out):
         return arguments.as_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
-    stored = records.fields("dequantize", "q", q)
+    fields = records.fields("dequantize", "q", q)
     arguments.check("dequantize", "dtype", dtype, torch.dtype, "a torch.dtype")
     if out is not None:
         arguments.check_tensor("dequantize", "out", out)
-    return decode(stored, dtype, out)
+    return decode(fields, dtype, out)
 
 
 def decode(q: records.Fields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The general path of `dequantize`."""
-    options = {"block": q.block, "tensor_scale": q.tensor_scale, "scale_layout": q.scale_layout}
-    return _call("dequantize", [q.data, q.scale, q.format, dtype], options | {"out": out})  # type: ignore[no-any-return]
+    if not recorder.tracing() and records.is_plain(q):
+        return records.decode(q, dtype, out)
+    if is_dynamo_compiling():
+        from torchops._ops import in_graph
+
+        return in_graph.decode(dtype, out, *q)  # type: ignore[no-any-return]
+    return given_scales.decode(dtype, out, *q)
 
 
-def _call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
-    if tracer := recorder.tracing():
-        return tracer.call(getattr(torch.ops.torchops, name), f"torchops::{name}", args, options)
-    if arguments.has_sharded(*args, *options.values()):
-        from torchops._interop import dtensor_quantisation
+def _encode(*args: Any, **options: Any) -> Any:
+    """The path of `quantize` with a given scale."""
+    if is_dynamo_compiling():
+        from torchops._ops import in_graph
 
-        return getattr(dtensor_quantisation, name)(*args, **options)
-    return getattr(operators, name)(*args, **options)
+        return in_graph.encode(*args, **options)
+    return given_scales.encode(*args, **options)

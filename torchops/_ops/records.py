@@ -1,7 +1,8 @@
-"""Checks the fields of a Quantized, and gives them as the operators take them."""
+"""Checks the fields of a Quantized, and hands them to the operators as those take them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
-from torchops._program.schemes import ROW, TENSOR
+from torchops._interop import operators
+from torchops._program import stored
+from torchops._program.schemes import FORMATS, ROW, TENSOR
 from torchops._quantized import Block, Quantized
+from torchops._trace import recorder
 
 _NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
 # Those whose float32 is normal, and has a reciprocal that a block's scale cannot make overflow.
@@ -39,6 +43,59 @@ def fields(op: str, name: str, q: Quantized) -> Fields:
     if factor is not None:
         factor = tensor_scale(op, f"{name}.tensor_scale", factor)
     return Fields(data, scale, format, sizes, factor, layout)
+
+
+def decode(q: Fields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    options = {"block": q.block, "tensor_scale": q.tensor_scale, "scale_layout": q.scale_layout}
+    return call("dequantize", [q.data, q.scale, q.format, dtype], options | {"out": out})  # type: ignore[no-any-return]
+
+
+def call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
+    """The operator of that name, also inside a transform or on DTensors."""
+    if tracer := recorder.tracing():
+        return tracer.call(getattr(torch.ops.torchops, name), f"torchops::{name}", args, options)
+    if arguments.has_sharded(*args, *options.values()):
+        from torchops._interop import dtensor_quantisation
+
+        return getattr(dtensor_quantisation, name)(*args, **options)
+    return getattr(operators, name)(*args, **options)
+
+
+def is_number(x: Tensor) -> bool:
+    """Whether it serves on any device."""
+    return x.is_cpu and x.dim() == 0
+
+
+def has_tensor_scales(q: Fields) -> bool:
+    return isinstance(q.tensor_scale, Tensor) and q.tensor_scale.numel() != 1
+
+
+def is_plain(q: Fields) -> bool:
+    """Whether the operator takes it, or refuses it, as it is."""
+    is_usual = stored.is_plain(q.data, q.scale, q.format, q.block, q.scale_layout)
+    return is_usual and not has_tensor_scales(q)
+
+
+def arranged(q: Fields) -> Fields:
+    """With its scales in the shapes that a program takes."""
+    shape, factor = list(q.data.shape), q.tensor_scale
+    if shape and q.format in FORMATS and FORMATS[q.format].pairs:
+        shape[-1] *= 2
+    scale, wrap = unsharded(q.scale)
+    scale, sizes, layout = stored.arranged(scale, shape, q.format, q.block, q.scale_layout)
+    if has_tensor_scales(q):
+        factor, wrap_factor = unsharded(factor)
+        factor = wrap_factor(stored.of_matrices(factor, shape))
+    return Fields(q.data, wrap(scale), q.format, sizes, factor, layout)
+
+
+def unsharded(scale: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """A scale as an ordinary tensor, and the function that gives its kind back to a result."""
+    if not arguments.has_sharded(scale):
+        return scale, lambda x: x
+    from torchops._interop import dtensor_quantisation
+
+    return dtensor_quantisation.gathered(scale)
 
 
 def block(op: str, name: str, given: Any) -> tuple[Block, tuple[int, ...]]:

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from torchops import _torch
 from torchops._dtypes import E8M0
-from torchops._ops import swizzle
 from torchops._ops.records import Fields
-from torchops._ops.swizzle import count_of
 from torchops._ops.transform import transform
+from torchops._program import swizzle
 from torchops._program.schemes import ALL, FORMATS
+from torchops._program.swizzle import count_of
 
 # Addresses, and the rows of the data, must be aligned to so many bytes. The weight's rows must
 # also be a multiple of this in number, as they give the length of the result's.
 _ALIGNMENT = 16
 _SCALES_ALIGNED = _ALIGNMENT // torch.float32.itemsize
 _BLOCK, _MX_BLOCK = 128, 32
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FLOAT8 = ("fp8", "fp8_e5m2", "mxfp8")
 
 
 class Gpu(NamedTuple):
@@ -76,7 +76,8 @@ class _Operand(NamedTuple):
 
 
 def _operand(q: Fields) -> _Operand:
-    data, scale = q.data, q.scale
+    data = q.data.view(FORMATS[q.format].data) if q.data.dtype == torch.uint8 else q.data
+    scale = q.scale.view(E8M0) if q.scale.dtype == torch.uint8 else q.scale
     height, length = (
         (1, FORMATS[q.format].block or ALL) if q.block is None else q.block or (ALL, ALL)
     )
@@ -188,13 +189,13 @@ def _recipe(
     return _microscaled if is_mx and gpu.capability >= (10, 0) else None
 
 
-def takes(gpu: Gpu, input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the tensor cores multiply this data. Their sums are too coarse for float64."""
+def takes(gpu: Gpu, input: Fields, weight: Fields, dtype: torch.dtype) -> bool:
+    """Whether the tensor cores multiply these elements. Their sums are too coarse for float64."""
     return (
         gpu.capability >= (8, 9)
         and dtype != torch.float64
-        and all(data.dtype in _FLOAT8 and data.numel() for data in (input, weight))
-        and not input.dtype == weight.dtype == torch.float8_e5m2
+        and all(q.format in _FLOAT8 and q.data.numel() for q in (input, weight))
+        and not input.format == weight.format == "fp8_e5m2"
     )
 
 

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchops._dtypes import FLOAT4
 from torchops._extension import native
 from torchops._program import rows, stages
 from torchops._program.extents import ONE, ZERO, Extent, Ruler
@@ -337,7 +338,7 @@ class _Planner:
             if origin.op == "pairs":
                 return (yield origin.args[0], place)
             grains.check_pairs(place.start, place.length)
-            piece = Operand(Role.input, source, origin.dtype, *place[:3], grain=Grain.pair)
+            piece = Operand(Role.input, source, FLOAT4, *place[:3], grain=Grain.pair)
             return self.graph.add(Node("piece", node.dtype, (), piece))
         elif node.op == "unswizzle" and origin.op == "input":
             if place.sweep >= 0:

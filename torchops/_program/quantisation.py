@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,10 +23,7 @@ def encoded(
     graph, format, length = x.graph, scheme.format, _length(scheme)
     layout = graph.step("even", layout) if format.pairs else layout
     matrix = _scale_matrix(graph, layout, length)
-    if length == ALL:
-        largest = rows.reduce("row_max", x.magnitude(), layout)
-    else:
-        largest = _node("block_max", x.magnitude(), length, layout, matrix)
+    largest = _largest(x, length, layout, matrix)
     scale, factor = scaling.scales(scheme, largest, tensor_scale)
     data = scaling.elements(format, x, _spread(factor, length, layout), noise)
 
@@ -42,29 +40,76 @@ def encoded(
     return (data, data_layout), (scale, scale_layout)
 
 
+def encoded_with(
+    scheme: Scheme, elements: Laid, scale: Laid, is_shared: bool, noise: Value | None
+) -> tuple[Laid, Laid]:
+    """As `encoded`, under a given scale. One for all is only for a format that has NaN."""
+    (x, layout), (factor, matrix) = elements, scale
+    graph, format, length = x.graph, scheme.format, _length(scheme)
+    kept = factor = scaling.given_scale(scaling.decoded_scale(format, factor))
+    if scheme.block:
+        given, matrix = matrix, _scale_matrix(graph, layout, length)
+        layout = _with_scales(graph, layout, given, matrix, is_shared)
+    if not format.data.is_floating_point:
+        kept = (_largest(x, length, layout, matrix) < math.inf).where(factor, math.nan)
+    data = scaling.saturated_elements(format, x, _spread(factor, length, layout), noise)
+    matrix = graph.step("columns", matrix) if scheme.scale_layout == "columns" else matrix
+    return (data, graph.row_major(layout)), (kept, matrix)
+
+
 def decoded(
     scheme: Scheme,
     data: Laid,
     scale: Laid,
-    tensor_scale: Value | None,
+    tensor_scale: tuple[Value, int | None] | None,
     dtype: torch.dtype,
+    is_shared: bool = False,
     entering: Callable[[Value], Value] = lambda x: x,
 ) -> Laid:
-    """For blocks along the rows, or one for all. `entering` sees each operand, as a float32."""
+    """For blocks along the rows, or one for all.
+
+    Args:
+        tensor_scale: has a layout if it may differ from row to row.
+        is_shared: rows may share a scale, by broadcasting.
+        entering: sees each operand, as a float32.
+    """
     (x, layout), (factor, given) = data, scale
-    graph, length = x.graph, _length(scheme)
-    if scheme.format.pairs:
+    graph, format, length = x.graph, scheme.format, _length(scheme)
+    if format.pairs:
         layout = graph.step("resize", layout, graph.step("mul", layout, graph.size(2)))
-        x = _node("unpairs", x, layout, dtype=torch.uint32)
+        x = _node("unpairs", x.bits(format.data), layout, dtype=torch.uint32)
     if scheme.block:
         wanted = matrix = _scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
             wanted, factor = graph.step("swizzled", matrix), _node("unswizzle", factor, matrix)
-        layout = graph.step("scales", layout, given, wanted)
-    factor = entering(scaling.decoded_scale(factor))
-    factor = _spread(factor if tensor_scale is None else factor * tensor_scale, length, layout)
-    product = entering(scaling.decoded_element(scheme.format, x)) * factor
-    return _rounded(product, dtype), graph.row_major(layout)
+        layout = _with_scales(graph, layout, given, wanted, is_shared)
+    factor = entering(scaling.decoded_scale(format, factor))
+    if tensor_scale:
+        whole, given_whole = tensor_scale
+        factor = factor * scaling.finite_or_nan(whole)
+        if given_whole is not None:
+            layout = _with_scales(
+                graph, layout, given_whole, _scale_matrix(graph, layout, ALL), True
+            )
+    element = entering(scaling.decoded_element(format, x))
+    product = element * _spread(factor, length, layout)
+    result = _rounded(product, dtype)
+    if format.data == torch.float8_e5m2:  # the one format with an inf, which must not saturate
+        is_finite = element.magnitude() < math.inf
+        result = is_finite.where(result.to(torch.float32), product).to(dtype)
+    return result, graph.row_major(layout)
+
+
+def _with_scales(graph: Graph, layout: int, given: int, wanted: int, may_broadcast: bool) -> int:
+    """`layout`, once the shape of the given scales has been checked."""
+    given = graph.layout([wanted, given]) if may_broadcast else given
+    return graph.step("scales", layout, given, wanted)
+
+
+def _largest(x: Value, length: int, layout: int, matrix: int) -> Value:
+    if length == ALL:
+        return rows.reduce("row_max", x.magnitude(), layout)
+    return _node("block_max", x.magnitude(), length, layout, matrix)
 
 
 def _length(scheme: Scheme) -> int:
@@ -138,19 +183,20 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
         text(along_rows, False),
         text(given_largest, True),
         text(largest, False),
-        graph.finish([(scaling.plain_scale(format, magnitudes), layout)]).text(),
+        graph.finish([(scaling.plain_scale(scheme, magnitudes), layout)]).text(),
         "" if format.block else text(given_scale, True),
     )
 
 
-def decoding(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Program:
-    graph, format = Graph(), scheme.format
-    data, scale = graph.input(format.data), graph.input(scale_dtype)
-    tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
+def decoding(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Program:
+    """`stored` are the dtypes of the data and the scale."""
+    graph = Graph()
+    data, scale = map(graph.input, stored)
+    tensor_scale = (graph.input(torch.float32)[0], None) if scheme.format.has_tensor_scale else None
     return graph.finish([decoded(scheme, data, scale, tensor_scale, dtype)])
 
 
-def for_dequantize(scheme: Scheme, dtype: torch.dtype, scale_dtype: torch.dtype) -> Programs:
+def for_dequantize(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Programs:
     if scheme.format.block:
-        return Programs(along_rows=decoding(scheme, dtype, scale_dtype).text())
-    return Programs(given_scale=decoding(scheme._replace(block=TENSOR), dtype, scale_dtype).text())
+        return Programs(along_rows=decoding(scheme, dtype, stored).text())
+    return Programs(given_scale=decoding(scheme._replace(block=TENSOR), dtype, stored).text())

@@ -17,10 +17,16 @@ _E4M3_NORMAL = (2.0**-6, 448.0)
 _MANTISSA, _FRACTION = 23, 2**23 - 1
 
 
-def plain_scale(format: Format, largest: Value) -> Value:
+def plain_scale(scheme: Scheme, largest: Value) -> Value:
     """The scale of a format that has only one; or else its tensor scale."""
+    format = scheme.format
     limit = format.largest * (_E4M3_NORMAL[1] if format.has_tensor_scale else 1)
-    return (largest < math.inf).where(largest.maximum(_LEAST_MAGNITUDE) / limit, math.nan)  # type: ignore[no-any-return]
+    size = largest.maximum(_LEAST_MAGNITUDE)
+    if scheme.scale_rounding:
+        scale = _exponent(limit, size, True).bitwise_left_shift(_MANTISSA).bits(torch.float32)
+    else:
+        scale = size / limit
+    return (largest < math.inf).where(scale, math.nan)  # type: ignore[no-any-return]
 
 
 def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[Value, Value]:
@@ -29,7 +35,7 @@ def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[
     if format.scale == E8M0:
         return _powers_of_two(scheme, largest)
     if tensor_scale is None:
-        return (plain_scale(format, largest),) * 2
+        return (plain_scale(scheme, largest),) * 2
     low, high = _E4M3_NORMAL
     wanted = largest / format.largest / tensor_scale
     stored = (wanted < high).where((wanted > low).where(wanted, low), high).to(format.scale)
@@ -39,12 +45,18 @@ def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[
     return stored, is_sound.where(factor, math.nan)
 
 
-def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
-    fraction, exponent = math.frexp(scheme.format.largest)
+def _exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
+    """That of a scale that is a power of two, with the bias of float32."""
+    fraction, exponent = math.frexp(limit)
     # The exponent grows by one where the mantissa is above that of the format's largest value.
-    carry = _FRACTION - int((2 * fraction - 1) * 2**_MANTISSA) if scheme.rounds_scale_up else 0
-    biased = (largest.bits(torch.int32) + carry).bitwise_right_shift(_MANTISSA)
-    byte, is_sound = (biased - (exponent - 1)).maximum(0), largest < math.inf
+    carry = _FRACTION - int((2 * fraction - 1) * 2**_MANTISSA)
+    bits = largest.bits(torch.int32) + carry * rounds_up
+    return (bits.bitwise_right_shift(_MANTISSA) - (exponent - 1)).maximum(0)  # type: ignore[no-any-return]
+
+
+def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
+    byte = _exponent(scheme.format.largest, largest, scheme.scale_rounding != "floor")
+    is_sound = largest < math.inf
     reciprocal = (254 - byte).bitwise_left_shift(_MANTISSA).bits(torch.float32)
     stored = is_sound.where(byte, 255).to(torch.uint8).bits(E8M0)
     return stored, is_sound.where(reciprocal, math.nan)
@@ -56,7 +68,23 @@ def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Va
         scaled = x * factor
     else:
         scaled = _codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
-    scaled = factor.apply("eq", factor).apply("where", scaled, 0)
+    return _rounded(format, factor.apply("eq", factor).apply("where", scaled, 0), noise)
+
+
+def given_scale(scale: Value) -> Value:
+    """NaN for one that cannot serve."""
+    return ((scale > 0) & (scale < math.inf)).where(scale, math.nan)  # type: ignore[no-any-return]
+
+
+def saturated_elements(format: Format, x: Value, scale: Value, noise: Value | None) -> Value:
+    """The data under a given scale. What is not finite becomes NaN; in int8, which has none, 0."""
+    scaled = (x / scale).maximum(-format.largest).minimum(format.largest)
+    is_sound = (x.magnitude() < math.inf) & scale.eq(scale)
+    missing = math.nan if format.data.is_floating_point else 0
+    return _rounded(format, is_sound.where(scaled, missing), noise)
+
+
+def _rounded(format: Format, scaled: Value, noise: Value | None) -> Value:
     if format.pairs:
         return _codec("float4_code", torch.uint32, scaled, *filter(None, [noise]))
     if format.data == torch.int8:  # this sum has the nearest integer in its low bits
@@ -67,15 +95,24 @@ def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Va
 
 
 def decoded_element(format: Format, data: Value) -> Value:
-    return _codec("float4_value", torch.float32, data) if format.pairs else data.to(torch.float32)
+    if format.pairs:
+        return _codec("float4_value", torch.float32, data)
+    return data.bits(format.data).to(torch.float32)
 
 
-def decoded_scale(scale: Value) -> Value:
-    if scale.dtype != E8M0:
-        return scale.to(torch.float32)
+def decoded_scale(format: Format, scale: Value) -> Value:
+    if scale.dtype.itemsize > 1:
+        return finite_or_nan(scale.to(torch.float32))
+    if format.byte_scale != E8M0:
+        return scale.bits(format.byte_scale).to(torch.float32)
     byte = scale.bits(torch.uint8).to(torch.int32)
     value = byte.bitwise_left_shift(_MANTISSA).maximum(1 << _MANTISSA - 1).bits(torch.float32)
     return byte.eq(255).where(math.nan, value)  # type: ignore[no-any-return]
+
+
+def finite_or_nan(scale: Value) -> Value:
+    """A product with an infinite scale would saturate, and so pass for finite."""
+    return (scale.magnitude() < math.inf).where(scale, math.nan)  # type: ignore[no-any-return]
 
 
 def _codec(op: str, dtype: torch.dtype, *operands: Value) -> Value:

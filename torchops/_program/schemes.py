@@ -13,6 +13,7 @@ ALL = -1  # in a block: the whole dimension
 ROW, TENSOR = (1, ALL), ()
 
 _HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
+_FLOATS = (*_HALVES_AND_SINGLE, torch.float64)
 
 
 class Format(NamedTuple):
@@ -29,6 +30,11 @@ class Format(NamedTuple):
     @property
     def has_tensor_scale(self) -> bool:
         return self.scale == torch.float8_e4m3fn
+
+    @property
+    def byte_scale(self) -> torch.dtype:
+        """What a scale of one byte is."""
+        return self.scale if self.block else E8M0
 
 
 FORMATS = {
@@ -48,7 +54,7 @@ class Scheme(NamedTuple):
     format: Format
     block: tuple[int, ...]  # rows and columns, or TENSOR
     scale_layout: str
-    rounds_scale_up: bool = True
+    scale_rounding: str | None = None  # to a power of two: "up" or "floor"
     is_stochastic: bool = False
 
     @property
@@ -69,13 +75,25 @@ def for_quantize(
     check.dtype("x", dtype, _HALVES_AND_SINGLE)
     scheme, format = check.scheme(block, has_tensor_scale, scale_layout), check.format
     if scale_rounding is not None:
-        check.choice("scale_rounding", scale_rounding, ("up", "floor") * (format.scale == E8M0))
+        allowed = {E8M0: ["up", "floor"], torch.float32: [None, "up"]}.get(format.scale, [None])
+        check.choice("scale_rounding", scale_rounding, allowed)  # type: ignore[arg-type]
     check.choice(
         "rounding", rounding, ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
     )
-    return scheme._replace(
-        rounds_scale_up=scale_rounding != "floor", is_stochastic=rounding == "stochastic"
-    )
+    return scheme._replace(scale_rounding=scale_rounding, is_stochastic=rounding == "stochastic")
+
+
+def check_given_scale(format: Format, scale_rounding: str | None, dtype: torch.dtype) -> None:
+    """For quantize with a `scale`."""
+    check = _Checker("quantize", "", format.name)
+    if format.block:
+        raise ValueError(
+            f"torchops.quantize: scale must be None for {format.name!r}; only 'fp8', 'fp8_e5m2' "
+            "and 'int8' take one"
+        )
+    if scale_rounding is not None:
+        raise check.error("scale_rounding", "None when scale is given", scale_rounding)
+    check.dtype("scale", dtype, (*_FLOATS, E8M0))
 
 
 def for_dequantize(
@@ -89,9 +107,11 @@ def for_dequantize(
 ) -> Scheme:
     check = _Checker("dequantize", "q.", name)
     format = check.format
-    _Checker("dequantize", "", name).dtype("dtype", dtype, (*_HALVES_AND_SINGLE, torch.float64))
-    check.dtype("data", data, [format.data])
-    check.dtype("scale", scale, _HALVES_AND_SINGLE if format.block is None else [format.scale])
+    _Checker("dequantize", "", name).dtype("dtype", dtype, _FLOATS)
+    # Other writers store narrow floats as their bytes. For int8, uint8 could also mean an offset.
+    as_bytes = [torch.uint8, torch.int8][: format.data.is_floating_point + format.pairs]
+    check.dtype("data", data, [format.data, *as_bytes])
+    check.dtype("scale", scale, [*_FLOATS * (not format.block), format.byte_scale, torch.uint8])
     if format.has_tensor_scale and not has_tensor_scale:
         raise check.error("tensor_scale", f"given for {name!r} (1.0 if there is none)", None)
     return check.scheme(block, has_tensor_scale, scale_layout)
@@ -109,16 +129,13 @@ class _Checker:
 
     def choice(self, argument: str, given: object, allowed: Sequence[object]) -> None:
         if given not in allowed:
-            wanted = _one_of(map(repr, allowed or [None]))
+            wanted = _one_of(map(repr, allowed))
             raise self.error(argument, f"{wanted} for {self.format.name!r}", given)
 
     def dtype(self, argument: str, given: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
         if given not in allowed:
-            are_bytes = given == torch.uint8 and allowed[0].itemsize == 1
-            way_out = f"; if those are its bytes, pass .view({allowed[0]})" if are_bytes else ""
-            raise TypeError(
-                f"{self._head}{argument} must be {_one_of(map(str, allowed))}, got {given}{way_out}"
-            )
+            wanted = _one_of(map(str, allowed))
+            raise TypeError(f"{self._head}{argument} must be {wanted}, got {given}")
 
     def scheme(self, given: Sequence[int] | None, has_tensor_scale: bool, layout: str) -> Scheme:
         format = self.format

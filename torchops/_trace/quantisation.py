@@ -1,4 +1,7 @@
-"""Records quantize and dequantize inside a traced function. Each has its operator's parameters."""
+"""Records quantize and dequantize inside a traced function.
+
+Each has its operator's parameters, and quantize also a given scale.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,11 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._program import quantisation, schemes
+from torchops._program import quantisation, schemes, stored
 from torchops._program.graph import Value
-from torchops._program.schemes import Scheme
-from torchops._trace import names, noise, number, views
+from torchops._program.quantisation import Laid
+from torchops._program.schemes import ROW, TENSOR, Scheme
+from torchops._trace import lengths, names, noise, number, promotion, views
 from torchops._trace.recording import Outcome, Recording, Symbol
 
 _OUTSIDE = "return the value, and do that outside"
@@ -27,12 +31,18 @@ def quantize(
     scale_layout: str = "rows",
     rounding: str = "nearest",
     seed: Any = None,
+    scale: Any = None,
 ) -> list[Outcome]:
     is_given = tensor_scale is not None
     scheme = schemes.for_quantize(
         x.dtype, format, _pinned(block), scale_rounding, is_given, scale_layout, rounding
     )
-    if not scheme.is_along_rows:
+    if scale is not None:
+        dtype = scale.dtype if isinstance(scale, Tensor) else torch.float32
+        schemes.check_given_scale(scheme.format, scale_rounding, dtype)
+    # Under a given scale, float8 marks a NaN in its element, so rows need nothing of each other.
+    is_elementwise = scale is not None and scheme.format.data.is_floating_point
+    if not (scheme.is_along_rows or (is_elementwise and not scheme.block)):
         raise names.refused("calls quantize with a scale for more than one row", _OUTSIDE)
     if scheme.format.has_tensor_scale and not is_given:
         raise names.refused(
@@ -45,8 +55,14 @@ def quantize(
             _check_single(trace, "quantize", "seed", seed, is_float=False)
         bits = noise.bits(trace, arguments.plain_number(seed), source.layout)
     value = _entering(source.value.to(x.dtype).to(torch.float32))
-    data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
-    scale_rank = 1 if scale_layout == "swizzled" else source.rank
+    if scale is None:
+        data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
+    else:
+        given = _given_scale(trace, scale, source.rank if scheme.block else 0)
+        data, scale = quantisation.encoded_with(
+            scheme, (value, source.layout), given, block is None, bits
+        )
+    scale_rank = 1 if scale_layout == "swizzled" else source.rank if scheme.block else 0
     results = [
         Outcome(data[0], scheme.format.data, source.rank, data[1], differentiable=False),
         Outcome(scale[0], scheme.format.scale, scale_rank, scale[1], differentiable=False),
@@ -82,21 +98,74 @@ def dequantize(
     )
     if scheme.block and not scheme.is_along_rows:
         raise names.refused("calls dequantize with blocks of several rows", _OUTSIDE)
-    x, factor = _rows(trace, "dequantize", data, scheme), trace.symbol(scale)
-    rank = 1 if scale_layout == "swizzled" else x.rank if scheme.block else 0
-    if factor.rank != rank or factor.dropped:
-        raise names.refused(
-            f"gives dequantize a scale of {factor.rank} dimensions", f"it must have {rank}"
-        )
+    x, is_shared = views.row_of(trace, "dequantize", data, -1), False
+    if scale_layout == "swizzled" and x.rank >= 2:
+        factor = _swizzled_scale(trace, scale, x, scheme)
+        scheme = scheme if x.rank == 2 else scheme._replace(scale_layout="rows")
+    elif not scheme.format.block and not block and trace.symbol(scale).rank == 0:
+        factor, scheme = _scale(trace, "dequantize", scale, 0), scheme._replace(block=TENSOR)
+    else:
+        factor = _scale(trace, "dequantize", scale, x.rank)
+        if not scheme.block:
+            _check_of_matrices(trace, "scale", factor[1])
+        if not scheme.format.block and not block:
+            scheme, is_shared = scheme._replace(block=ROW), True
+    _rows(trace, "dequantize", data, scheme)
+    whole: tuple[Value, int | None] | None = None
+    if isinstance(tensor_scale, Tensor) and trace.symbol(tensor_scale).rank:
+        _check_dtype("dequantize", "tensor_scale", tensor_scale, is_float=True)
+        value, layout = _scale(trace, "dequantize", tensor_scale, x.rank)
+        _check_of_matrices(trace, "tensor_scale", layout)
+        whole = (_entering(value.to(torch.float32)), layout)
+    elif single := _tensor_scale(trace, "dequantize", tensor_scale):
+        whole = (single, None)
     value, layout = quantisation.decoded(
-        scheme,
-        (x.value.to(x.dtype), x.layout),
-        (factor.value.to(factor.dtype), factor.layout),
-        _tensor_scale(trace, "dequantize", tensor_scale),
-        dtype,
-        _entering,
+        scheme, (x.value.to(x.dtype), x.layout), factor, whole, dtype, is_shared, _entering
     )
     return Outcome(value, dtype, x.rank, layout, differentiable=False)
+
+
+def _scale(trace: Recording, op: str, tensor: Tensor, rank: int) -> Laid:
+    """With dimensions of size 1 appended, up to `rank`."""
+    x = trace.symbol(tensor)
+    if x.rank > rank or (x.dropped and x.rank == rank):
+        raise names.refused(f"gives {op} a scale of {x.rank} dimensions", f"it must have {rank}")
+    while 0 < x.rank < rank:
+        made = views.unsqueeze(trace, x.tensor, -1)
+        x = trace.new_symbol(promotion.stand_in(x.dtype, False), made.value, made.layout, made.rank)
+    return x.value.to(x.dtype), x.layout
+
+
+def _given_scale(trace: Recording, scale: Any, rank: int) -> Laid:
+    tensor = scale if isinstance(scale, Tensor) else trace.scalar(scale, torch.float32).tensor
+    value, layout = _scale(trace, "quantize", tensor, rank)
+    return value if value.dtype.itemsize == 1 else _entering(value.to(torch.float32)), layout
+
+
+def _check_of_matrices(trace: Recording, name: str, layout: int) -> None:
+    if any(lengths.size(trace, layout, back) != 1 for back in (0, 1)):
+        raise names.refused(
+            f"gives dequantize a {name} that differs within a matrix",
+            "it must have one element, or one for each matrix",
+        )
+
+
+def _swizzled_scale(trace: Recording, scale: Tensor, data: Symbol, scheme: Scheme) -> Laid:
+    """An argument in another shape is rearranged before each call."""
+    x, tape = trace.symbol(scale), trace.tape
+    if (x.rank, data.rank) == (1, 2):
+        return x.value.to(x.dtype), x.layout
+    is_input = 0 <= x.layout and trace.input_at(trace.places[x.layout])[0].index == x.value.index
+    if not is_input:
+        raise names.refused("computes with swizzled scales before dequantize", _OUTSIDE)
+    shape = [lengths.size(trace, data.layout, back) for back in reversed(range(data.rank))]
+    shape[-1] *= 1 + scheme.format.pairs
+    places = [
+        number.place_of(size) if type(size) is number.Number else tape.constant(size)
+        for size in (scheme.format.block, *shape)
+    ]
+    place = tape.later(stored.from_swizzled, [trace.places[x.layout], *places], None)
+    return trace.input(place, x.dtype)
 
 
 def _pinned(block: Any) -> list[int] | None:
@@ -130,11 +199,16 @@ def _check_single(trace: Recording, op: str, name: str, given: Any, *, is_float:
     if not isinstance(given, Tensor):
         kinds = arguments.NUMBERS if is_float else arguments.INTEGERS
         arguments.check(op, name, arguments.plain_number(given), kinds, "a number or a tensor")
-    elif given.dtype.is_floating_point != is_float:
+        return
+    _check_dtype(op, name, given, is_float=is_float)
+    if trace.symbol(given).rank or trace.symbol(given).dropped:
+        raise names.refused(f"gives {op} a {name} with dimensions", "pass a 0-d one")
+
+
+def _check_dtype(op: str, name: str, given: Tensor, *, is_float: bool) -> None:
+    if given.dtype.is_floating_point != is_float:
         wanted = "a float" if is_float else "an integer"
         raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {given.dtype}")
-    elif trace.symbol(given).rank or trace.symbol(given).dropped:
-        raise names.refused(f"gives {op} a {name} with dimensions", "pass a 0-d one")
 
 
 def _entering(x: Value) -> Value:

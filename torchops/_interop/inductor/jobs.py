@@ -117,7 +117,7 @@ def dequantize(
 ) -> list[Job]:
     stored = (fake(data).dtype, fake(scale).dtype)
     scheme = schemes.for_dequantize(dtype, format, block, bool(tensor_scale), scale_layout, *stored)
-    program = quantisation.decoding(scheme._replace(block=schemes.TENSOR), dtype, stored[1])
+    program = quantisation.decoding(scheme._replace(block=schemes.TENSOR), dtype, stored)
     return [Job(program, [data, scale], scheme.block)] * _is_taken(scheme)
 
 

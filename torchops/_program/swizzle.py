@@ -7,24 +7,28 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 # A tile holds 128 rows and 4 columns. Its rows are interleaved in four bands of 32.
-_ROWS, _COLUMNS, _BANDS = 128, 4, 4
+ROWS, _COLUMNS, _BANDS = 128, 4, 4
 
 
 def count_of(size: int, each: int) -> int:
     return (size + each - 1) // each
 
 
+def size(rows: int, columns: int) -> int:
+    return count_of(rows, ROWS) * ROWS * count_of(columns, _COLUMNS) * _COLUMNS
+
+
 def swizzled(scale: Tensor) -> Tensor:
-    padding = (0, -scale.shape[1] % _COLUMNS, 0, -scale.shape[0] % _ROWS)
+    padding = (0, -scale.shape[1] % _COLUMNS, 0, -scale.shape[0] % ROWS)
     padded = pad(scale.view(torch.uint8), padding)
-    tiles = padded.unflatten(1, (-1, _COLUMNS)).unflatten(0, (-1, _BANDS, _ROWS // _BANDS))
+    tiles: Tensor = padded.unflatten(1, (-1, _COLUMNS)).unflatten(0, (-1, _BANDS, ROWS // _BANDS))
     return tiles.transpose(1, 3).flatten().view(scale.dtype)
 
 
 def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`shape` is that of the result. Each matrix of a stack has tiles of its own."""
     *stack, rows, columns = shape
-    down, across = count_of(rows, _ROWS), count_of(columns, _COLUMNS)
-    tiles = scale.view(torch.uint8).reshape(*stack, down, across, _ROWS // _BANDS, _BANDS, _COLUMNS)
-    padded = tiles.transpose(-4, -2).reshape(*stack, down * _ROWS, across * _COLUMNS)
+    down, across = count_of(rows, ROWS), count_of(columns, _COLUMNS)
+    tiles = scale.view(torch.uint8).reshape(*stack, down, across, ROWS // _BANDS, _BANDS, _COLUMNS)
+    padded = tiles.transpose(-4, -2).reshape(*stack, down * ROWS, across * _COLUMNS)
     return padded[..., :rows, :columns].view(scale.dtype)

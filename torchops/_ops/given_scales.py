@@ -1,0 +1,95 @@
+"""quantize and dequantize under scales that were made elsewhere, which the operators do not take.
+
+The scales are rearranged first. Where that is not enough, the call becomes a transform.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _arguments as arguments
+from torchops._ops import records
+from torchops._ops.records import Fields
+from torchops._ops.transform import transform
+from torchops._program import schemes, stored
+from torchops._program.schemes import ALL, FORMATS, TENSOR
+from torchops._program.stored import Sizes
+from torchops._trace import purity, recorder
+
+
+def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
+    q = Fields(*fields)
+    if not recorder.tracing():
+        q = records.arranged(q)
+        if records.has_tensor_scales(q):
+            return transform(_decoded, dtype, *q, out=out)
+    return records.decode(q, dtype, out)
+
+
+@purity.pure
+def _decoded(dtype: torch.dtype, *fields: Any) -> Tensor:
+    return records.decode(Fields(*fields), dtype)
+
+
+def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: Any) -> list[Tensor]:
+    """The data, and a copy of the scale. `options` are the other ones of the operator."""
+    if recorder.tracing():
+        return _encoded(x, scale, format, block, **options)
+    if not isinstance(scale, Tensor):
+        scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+    scale, wrap = records.unsharded(scale)
+    scale, block, _ = stored.arranged(scale, x.shape, format, block, "rows")
+    _check(x, scale, format, block, options)
+    is_by_columns, options["scale_layout"] = options["scale_layout"] == "columns", "rows"
+    kept = wrap(scale.to(torch.float32, copy=True))
+
+    # A program has only blocks along the row, so the rows of a taller one each get its scale.
+    height, length = (1, ALL) if block is None else block or stored.MATRIX
+    if height != 1 and scale.dim():
+        rows = x.shape[-2]
+        scale = scale.repeat_interleave(rows if height == ALL else min(height, rows), -2)
+        scale = scale.narrow(-2, 0, rows)
+    if FORMATS[format].data.is_floating_point:
+        along = (1, length) if scale.dim() else TENSOR
+        data = transform(_data, x, wrap(scale), format, along, **options)
+    else:  # Integers have no NaN, so a block's scale becomes NaN if that of any of its rows does.
+        in_rows = (1, length) if scale.dim() else None
+        data, found = transform(_encoded, x, wrap(scale), format, in_rows, **options)
+        if height != 1:
+            options["block"] = (height, 1) if block else TENSOR
+            found = records.call("quantize", [found, format], options)[1]
+        kept = torch.where(found.isnan(), math.nan, kept)
+    return [data, kept.mT.contiguous().mT if is_by_columns else kept.contiguous()]
+
+
+def _check(
+    x: Tensor, scale: Tensor, format: str, block: Sizes | None, options: dict[str, Any]
+) -> None:
+    """The operator checks the other arguments, and says what shape of scale it would find."""
+    if format in FORMATS:
+        schemes.check_given_scale(FORMATS[format], options["scale_rounding"], scale.dtype)
+    options = options | {"block": block, "seed": 0}
+    wanted = records.call("quantize", [arguments.outline(x), format], options)[1].shape
+    if scale.shape != wanted:
+        raise ValueError(
+            f"torchops.quantize: scale must have shape {tuple(wanted)} for x of shape "
+            f"{tuple(x.shape)} with this block, got {tuple(scale.shape)}"
+        )
+    if scale.device != x.device and not records.is_number(scale):
+        raise ValueError(
+            f"torchops.quantize: scale must be on device {x.device}, got {scale.device}"
+        )
+
+
+@purity.pure
+def _encoded(x: Tensor, scale: Any, format: str, block: Any, **options: Any) -> list[Tensor]:
+    return records.call("quantize", [x, format], {"block": block, "scale": scale, **options})  # type: ignore[no-any-return]
+
+
+@purity.pure
+def _data(*args: Any, **options: Any) -> Tensor:
+    return _encoded(*args, **options)[0]

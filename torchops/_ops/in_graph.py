@@ -1,0 +1,14 @@
+"""Hides the functions of given_scales from Dynamo. Imported only while compiling.
+
+They run as they do eagerly when its graph is traced again. Only then is it known whether they are
+inside a transform, which rearranges its arguments in its own way.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from torchops._ops import given_scales
+
+decode = torch.compiler.allow_in_graph(given_scales.decode)
+encode = torch.compiler.allow_in_graph(given_scales.encode)

@@ -1,0 +1,102 @@
+"""Gives scales the shapes that the operators take, from those that other writers store.
+
+A scale whose shape has no one reading is left as it is, for the operator to refuse. `shape` is
+always that of the elements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchops._program import swizzle
+from torchops._program.schemes import ALL, FORMATS, ROW, TENSOR
+from torchops._program.swizzle import count_of
+
+Sizes = tuple[int, ...]
+
+MATRIX = (ALL, ALL)
+
+
+def scale_shape(shape: Sequence[int], block: Sizes) -> Sizes:
+    sides = [*[1] * len(shape), *block][len(block) :]
+    pairs = zip(shape, sides, strict=True)
+    return tuple(1 if side == ALL else count_of(size, side) for size, side in pairs)
+
+
+def is_plain(data: Tensor, scale: Tensor, format: str, block: Sizes | None, layout: str) -> bool:
+    """Whether the scale has no other reading than the operators' own."""
+    if layout == "swizzled":
+        return scale.dim() == 1 and data.dim() <= 2
+    if block == TENSOR:
+        return scale.dim() == 0
+    if block is None and format in FORMATS and not FORMATS[format].block:
+        return scale.dim() == data.dim() and scale.shape[:-1] == data.shape[:-1]
+    return scale.dim() == data.dim()
+
+
+def arranged(
+    scale: Tensor, shape: Sequence[int], format: str, block: Sizes | None, layout: str
+) -> tuple[Tensor, Sizes | None, str]:
+    """The scale, its block and its layout."""
+    if format not in FORMATS or any(side < 1 and side != ALL for side in block or ()):
+        return scale, block, layout
+    length = FORMATS[format].block
+    if layout == "swizzled":
+        if not length or len(shape) < 2:
+            return scale, block, layout
+        return from_swizzled(scale, length, *shape), block, layout if len(shape) == 2 else "rows"
+    if not length and (block is None or block == TENSOR):
+        if scale.numel() == 1:
+            return scale.reshape(()), TENSOR, "rows"
+        reading = ROW if block is None else MATRIX
+        spread = _broadcast(scale, scale_shape(shape, reading))
+        return (scale, block, layout) if spread is None else (spread, reading, layout)
+    padded = _padded(scale, len(shape))
+    fits = padded.shape == scale_shape(shape, block or (1, length or ALL))
+    return padded if fits else scale, block, layout
+
+
+def of_matrices(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor scale for each matrix of a stack, such that it broadcasts with the elements."""
+    spread = _broadcast(tensor_scale, scale_shape(shape, MATRIX))
+    if spread is None:
+        raise ValueError(
+            "torchops.dequantize: q.tensor_scale must have one element, or one for each matrix of "
+            f"shape {tuple(shape)}, got shape {tuple(tensor_scale.shape)}"
+        )
+    return spread
+
+
+def from_swizzled(scale: Tensor, length: int, *shape: Any) -> Tensor:
+    """Flat for a matrix. For a stack, which the operators do not take swizzled, in rows."""
+    *stack, rows, columns = wanted = scale_shape(shape, (1, length))
+    count = swizzle.size(rows, columns)
+    # Rows that leave a tile unfilled lie elsewhere if the whole stack was swizzled as one matrix.
+    is_apart = not stack or rows % swizzle.ROWS == 0 or list(scale.shape[: len(stack)]) == stack
+    # The layout is an order in memory, which a transposed view no longer shows.
+    is_matrix = scale.dim() > 1 and min(scale.shape[-2:]) > 1
+    is_transposed = is_matrix and 0 < scale.stride(-2) < scale.stride(-1)
+    fits = scale.numel() == math.prod(stack) * count and scale.dim() <= len(stack) + 3
+    if is_transposed or not (fits and is_apart):
+        raise ValueError(
+            f"torchops.dequantize: q.scale must have shape {(*stack, count)} for elements of shape "
+            f"{tuple(shape)} with scale_layout='swizzled', where the last dimension may be split "
+            f"in up to three, got {tuple(scale.shape)}{', transposed' * bool(is_transposed)}"
+        )
+    return swizzle.unswizzled(scale, wanted) if stack else scale.reshape(count)
+
+
+def _padded(scale: Tensor, rank: int) -> Tensor:
+    return scale[(..., *[None] * (rank - scale.dim()))]
+
+
+def _broadcast(scale: Tensor, shape: Sizes) -> Tensor | None:
+    """Its dimensions are the first ones of `shape`."""
+    padded = _padded(scale, len(shape))
+    pairs = zip(padded.shape, shape, strict=False)
+    fits = padded.dim() == len(shape) and all(size in (wanted, 1) for size, wanted in pairs)
+    return padded.expand(shape) if fits else None

@@ -75,10 +75,10 @@ def swizzled_places(rows, columns):
     return tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
 
 
-def _plain_scale(largest, limit, rounding=None):
-    size = np.maximum(largest, F32(1e-10))
-    power = np.asarray(2.0 ** _exponents(size, limit, "up")).astype(F32)
-    scale = power if rounding else size / F32(limit)
+def _plain_scale(largest, limit, rounding=None, least=-126):
+    size = np.where(largest > 0, largest, F32(1e-10))
+    power = np.asarray(2.0 ** np.maximum(_exponents(size, limit, "up"), least)).astype(F32)
+    scale = power if rounding else np.where(size < F32(1e-10), power, size / F32(limit))
     return np.where(np.isfinite(largest), scale, F32("nan"))
 
 
@@ -103,7 +103,7 @@ def scaled(x, format, block=None, scale_rounding=None, tensor_scale=None):
         scale = np.where(is_sound, exponents + 127, 255).astype(np.uint8)
         elements = (x / spread(np.asarray(2.0**exponents), x.shape, sizes)).astype(F32)
     elif format == "nvfp4":
-        found = _plain_scale(np.abs(x).max(initial=0), 2688)
+        found = _plain_scale(np.abs(x).max(initial=0), 2688, least=-120)
         tensor_scale = F32(found if tensor_scale is None else float(tensor_scale))
         is_sound = is_sound & np.isfinite(tensor_scale)
         codes = nearest_codes(E4M3_VALUES, np.clip(largest / F32(6) / tensor_scale, 2**-6, 448))

@@ -172,6 +172,15 @@ def test_an_inf_in_a_record_does_not_come_back_finite(device):
     assert dequantize(replace(q, tensor_scale=two * math.inf)).isnan().all()
 
 
+@pytest.mark.parametrize(("format", "error"), [("fp8", 0.04), ("nvfp4", 0.15)])
+def test_tiny_values_keep_their_digits(device, format, error):
+    for size in (1e-11, 1e-16, 1e-32):
+        x = draw((4, 64)).to(device) * size
+        q = quantize(x, format)
+        rules.check(q, x)
+        assert (dequantize(q) - x).double().norm() < error * x.double().norm()
+
+
 @pytest.mark.parametrize(
     ("format", "block"), [("fp8", (128, 128)), ("fp8", 128), ("int8", "tensor")]
 )

@@ -28,7 +28,7 @@ def test_fp8(device):
     assert dequantize(quantize(row([0, 0], device), "fp8")).tolist() == [[0, 0]]
     assert data([0, 0.0005, -0.001, 0.004], F16) == [0, 56, -112, 448]
     assert data([-1.3671875, 3.0625], BF16) == [-192, 448]
-    assert data([0, 2e-38, 4e-37]) == [0, 0, 0]
+    assert data([0, 2e-38, 4e-37]) == [0, 1.75, 36]
 
 
 def test_mxfp8(device):

@@ -12,7 +12,9 @@ from torchops._program.graph import Value
 from torchops._program.program import Node
 from torchops._program.schemes import Format, Scheme
 
-_LEAST_MAGNITUDE = 1e-10
+# A block below this gets a power of two for a scale, as the GPU's short division is exact for tiny
+# elements only by those. A block of zeros counts as having this size.
+_TINY = 1e-10
 _E4M3_NORMAL = (2.0**-6, 448.0)
 _MANTISSA, _FRACTION = 23, 2**23 - 1
 
@@ -21,11 +23,12 @@ def plain_scale(scheme: Scheme, largest: Value) -> Value:
     """The scale of a format that has only one; or else its tensor scale."""
     format = scheme.format
     limit = format.largest * (_E4M3_NORMAL[1] if format.has_tensor_scale else 1)
-    size = largest.maximum(_LEAST_MAGNITUDE)
-    if scheme.scale_rounding:
-        scale = _exponent(limit, size, True).bitwise_left_shift(_MANTISSA).bits(torch.float32)
-    else:
-        scale = size / limit
+    size = (largest > 0).where(largest, _TINY)
+    # The least scale is normal, and for NVFP4 so is its product with the least scale of a block.
+    byte = _exponent(limit, size, True).maximum(7 if format.has_tensor_scale else 1)
+    scale = byte.bitwise_left_shift(_MANTISSA).bits(torch.float32)
+    if not scheme.scale_rounding:
+        scale = (size < _TINY).where(scale, size / limit)
     return (largest < math.inf).where(scale, math.nan)  # type: ignore[no-any-return]
 
 

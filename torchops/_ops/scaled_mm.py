@@ -1,4 +1,4 @@
-"""Multiplies two float8 records with torch._scaled_mm, laid out as its kernels read them.
+"""Multiplies two float8 records with `scaled_mm`, laid out as its kernels read them.
 
 torch infers a scaling recipe from the scales' shapes and strides, and hands their addresses to
 cuBLAS or CUTLASS. Coarser scales are repeated until they fit a recipe, which changes no value.
@@ -121,7 +121,7 @@ def _matrix(data: Tensor, row_multiple: int, column_multiple: int = _ALIGNMENT) 
     return _laid_out(data, shape, (pitch, 1), data.dtype)
 
 
-# Each recipe gives the input, the weight and their scales, as torch._scaled_mm takes them but for
+# Each recipe gives the input, the weight and their scales, as `scaled_mm` takes them but for
 # the transposition of the weight.
 _Arranged = tuple[Tensor, Tensor, Tensor, Tensor]
 

@@ -99,11 +99,6 @@ def autograd_state() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), _C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def has_tangents() -> bool:
-    """Whether forward-mode autograd is in use."""
-    return torch.autograd.forward_ad._current_level >= 0
-
-
 def is_managed_by_fsdp(module: Any) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

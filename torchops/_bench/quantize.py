@@ -168,10 +168,14 @@ def _fused(config: Config, layer: Layer, format: str, options: Options) -> Work:
 
     ours: Callable[[], Any] = partial(torchops.transform, fn, *args)
     q = Quantized(*ours()[:2], format, block)  # type: ignore[call-arg]
+
+    def after(step: Callable[..., Tensor], *args: Tensor) -> Any:
+        return stock_formats.quantize(step(*args), format, block)
+
     return Work(
         {
             OURS: ours,
-            **stock(lambda *args: stock_formats.quantize(formula(*args), format, block), *args),
+            **stock(partial(after, formula), *args, also=[partial(after, layer.eager, *args)]),
         },
         lambda: _assert_near(q, formula(*args)),
         traffic=x.nbytes + _bytes(q),

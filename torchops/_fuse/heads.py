@@ -93,7 +93,7 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
 
 def _is_eager() -> bool:
     """Tracers and torch.func need real logits, and a graph's replay would leave lazy ones stale."""
-    if torch.compiler.is_compiling() or _torch.are_transforms_active() or _torch.has_tangents():
+    if torch.compiler.is_compiling() or _torch.are_transforms_active() or _torch.is_in_dual_level():
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 

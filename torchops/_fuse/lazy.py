@@ -37,8 +37,8 @@ _METADATA = frozenset(
 _COPIES = ("clone", "contiguous", "float")
 _RESHAPES = ("view", "reshape", "flatten")
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("mul", "__mul__", "__rmul__"), torch.mul),
-    **dict.fromkeys(("div", "__truediv__"), torch.div),
+    **{name: torch.mul for name in ("mul", "__mul__", "__rmul__")},
+    **{name: torch.div for name in ("div", "__truediv__")},
     "tanh": torch.tanh,
 }
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)

@@ -305,3 +305,20 @@ def test_an_input_that_the_backward_does_not_read_is_not_kept(device, hooks):
     got = torch.autograd.grad(result.sum(), (leaf, y))
     assert_close(got, torch.autograd.grad(fn(leaf * 2, k, y).sum(), (leaf, y)))
     assert seen == [(1, 7)]
+
+
+def test_an_overwritten_input_is_an_error_also_under_hooks(device):
+    def block(x):
+        x = x * 2
+        x += transform(torch.exp, x)
+        return x.sin()
+
+    x = torch.randn(5, device=device, requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda kept: kept):
+        y = block(x)
+    expected = torch.autograd.grad((x * 2 + (x * 2).exp()).sin().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected, rtol=1e-3, atol=1e-3)

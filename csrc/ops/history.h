@@ -25,6 +25,11 @@ class Backward : public torch::autograd::Node {
     for (const Tensor& x : saved) {
       saved_.emplace_back(x.is_meta() ? Tensor() : x, false);
       layouts_.push_back(x.is_meta() ? x : Tensor());
+      // A leaf may be a weight that an offloader brings back in place before the backward.
+      if (saved_.back().has_hooks() && !x.is_leaf()) {
+        const auto& counter = x.unsafeGetTensorImpl()->version_counter();
+        hooked_.push_back({saved_.size() - 1, counter, counter.current_version()});
+      }
     }
   }
 
@@ -80,13 +85,28 @@ class Backward : public torch::autograd::Node {
     Tensors saved;
     for (size_t i = 0; i < saved_.size(); ++i)
       saved.push_back(layouts_[i].defined() ? layouts_[i] : saved_[i].unpack());
+    // Autograd checks no version under saved-tensor hooks. A hook that made a copy is safe, but a
+    // checkpoint repeats the write when it recomputes, and would hand back the overwritten values.
+    for (const Hooked& x : hooked_) {
+      TORCH_CHECK(
+          x.counter.current_version() == x.version || saved[x.index]._version() <= x.version, name_,
+          ": an input that is needed for the gradient has been modified by an inplace "
+          "operation since the forward; pass a clone of it");
+    }
     return saved;
   }
+
+  struct Hooked {
+    size_t index;
+    c10::VariableVersion counter;
+    int64_t version;  // when it was saved
+  };
 
   const char* name_;
   Key key_;
   std::vector<torch::autograd::SavedVariable> saved_;
   Tensors layouts_;
+  std::vector<Hooked> hooked_;
   Formula formula_;
 };
 

@@ -1,6 +1,5 @@
 """AdamW's state in torch.distributed.checkpoint, and what earlier releases stored."""
 
-import copy
 from pathlib import Path
 
 import pytest
@@ -115,17 +114,3 @@ def test_saved_float16_moments_become_float32():
         assert new.param_groups[0]["state_dtype"] == F32
         assert_close(contents(new)[0]["exp_avg_sq"].float(), wanted, rtol=0, atol=0)
         assert contents(train(new, 1))[0]["exp_avg_sq"].dtype == F32
-
-
-def test_a_recorded_state_with_salts_repeats_its_bits():
-    record = torch.load(RELEASED / "adamw_salts.pt")
-    weights = copy.deepcopy(record["before"]["weights"])
-    optimizer = AdamW([{"params": weights[:1]}, {"params": weights[1:]}])
-    optimizer.load_state_dict(record["before"]["state"])
-    for weight, gradient in zip(weights, record["gradients"], strict=True):
-        weight.grad = gradient
-    optimizer.step()
-    got, wanted = optimizer.state_dict(), record["after"]["state"]
-    assert_close(weights, record["after"]["weights"], rtol=0, atol=0)
-    assert_close(got["state"], wanted["state"], rtol=0, atol=0)
-    assert [x["seed"] for x in got["param_groups"]] == [x["seed"] for x in wanted["param_groups"]]

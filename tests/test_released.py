@@ -146,6 +146,22 @@ def test_exported_rows_and_lists(release):
     assert_close(torch.autograd.grad(close[0].square().sum(), model.weight)[0], ran["gradient"])
 
 
+def test_exported_loss_and_product(release):
+    model = torch.export.load(stored(release, "products.pt2")).module()
+    ran = torch.load(release / "model_results.pt")["products"]
+    results = model(*ran["args"])
+    assert_close(results, ran["results"])
+    assert_close(torch.autograd.grad(results[0], model.weight)[0], ran["gradient"])
+
+
+def test_pickled_fused_loss(release, device):
+    model = torch.load(stored(release, "labelled.pickle.pt"), device, weights_only=False)
+    ran = torch.load(release / "model_results.pt", device)["labelled"]
+    loss, logits = model(*ran["args"])
+    assert type(logits) is not torch.Tensor
+    assert_close([loss, logits + 0], ran["results"])
+
+
 def test_quantised_tensors(release, device):
     for case in torch.load(stored(release, "quantised.pt"), map_location=device):
         old = case["q"]

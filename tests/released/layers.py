@@ -38,3 +38,13 @@ class Block(nn.Module):
     def forward(self, x, angles):
         q, k = apply_rotary_pos_emb(self.norm(x), x, angles.cos(), angles.sin())
         return self.mlp(q + k)
+
+
+class Labelled(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.head = nn.Linear(width, 3 * width)
+
+    def forward(self, x, labels):
+        logits = self.head(x)
+        return nn.functional.cross_entropy(logits, labels), logits

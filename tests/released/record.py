@@ -161,6 +161,17 @@ class RowsAndLists(torch.nn.Module):
         return list(torchops.transform(rows, x, self.weight, index)), exact
 
 
+class Products(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(20, 8))
+
+    def forward(self, x, labels):
+        records = (torchops.quantize(y.detach(), "fp8") for y in (x, self.weight))
+        product = torchops.linear(*records, dtype=torch.float32)
+        return torchops.linear_cross_entropy(x, self.weight, labels, softcap=4.0), product
+
+
 def quantised():
     x = torch.randn(6, 96) * torch.logspace(-3, 3, 96)
     calls = [(name, {}) for name in ("fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4", "nvfp4")]
@@ -230,6 +241,16 @@ def main(folder):
     block, args = layers.Block(8), (torch.randn(2, 3, 5, 8), torch.randn(2, 5, 8))
     ran["fused"] = {"args": args, "result": block(*args).detach()}
     torch.save(torchops.nn.fuse(block), folder / "fused.pickle.pt")
+
+    model, args = Products(), (torch.randn(6, 8), torch.randint(20, (6,)))
+    save_export(model, args, folder / "products.pt2")
+    loss, product = model(*args)
+    (gradient,) = torch.autograd.grad(loss, model.weight)
+    ran["products"] = {"args": args, "results": (loss.detach(), product), "gradient": gradient}
+
+    model = layers.Labelled(8)
+    ran["labelled"] = {"args": args, "results": [y.detach() for y in model(*args)]}
+    torch.save(torchops.nn.fuse(model), folder / "labelled.pickle.pt")
     torch.save(ran, folder / "model_results.pt")
 
     torch.save(quantised(), folder / "quantised.pt")

@@ -109,6 +109,12 @@ torch.testing.assert_close(torchops.transform(lambda x: x.softmax(-1), rows), ro
     assert any(b"clang version" in entry.read_bytes() for entry in tmp_path.glob("kernels/*"))
 
 
+def test_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    service.load.cache_clear()
+    assert torchops.transform(lambda x: x * 3 + 0.125, torch.ones(2)).tolist() == [3.125] * 2
+
+
 def test_a_kernel_is_not_run_from_a_folder():
     """A temporary folder may be mounted noexec."""
     torchops.transform(lambda a: a.tan().erfc() - a, torch.ones(3))

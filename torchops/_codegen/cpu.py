@@ -5,7 +5,6 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import functools
-import os
 import platform
 import shlex
 import subprocess
@@ -64,6 +63,7 @@ extern "C" __attribute__((visibility("default"))) void kernel(
   cpu::run_rows<Functor, Hints>(functor, run);
 }
 """
+_MFD_CLOEXEC = 1
 
 
 class Kernel:
@@ -100,8 +100,12 @@ def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> 
 
 def _load(code: bytes) -> ctypes.CDLL:
     """From a file in memory: no folder need allow code to run, and the cache cannot change it."""
+    # conda's Python is built against an old glibc, and so has no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"torchops", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "torchops.transform: memfd_create failed")
     with (
-        open(os.memfd_create("torchops"), "wb") as file,
+        open(descriptor, "wb") as file,
         tempfile.TemporaryDirectory(prefix="torchops-") as folder,
     ):
         file.write(code)

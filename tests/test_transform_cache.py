@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchops
-from torchops._codegen import cuda, disk, nvrtc
+from torchops._codegen import cuda, disk, nvrtc, service
 
 
 @pytest.fixture

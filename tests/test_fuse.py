@@ -329,7 +329,7 @@ def test_the_log_counts_the_fusions_that_run(caplog, family, settings, rotations
     model = decoder(family, **settings)
     model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
     with caplog.at_level(logging.INFO, "torchops"):
-        fuse(model)
+        fuse(model, loss=False)
     assert sum(map(int, re.findall(r"(\d+) x rotary", caplog.text))) == rotations
     assert sum(map(int, re.findall(r"(\d+) x ", caplog.text))) == calls_of(model)
 

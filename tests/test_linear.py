@@ -384,7 +384,7 @@ def test_compiled_with_any_number_of_tokens(machine, block):
 
 @on("cpu")
 def test_export_and_fx_hold_one_call(machine):
-    x, w = machine.record((4, 64), format="mxfp8"), machine.record((16, 64), "tensor")
+    x, w = machine.record((4, 64), 32), machine.record((16, 64), "tensor")
 
     class Layer(torch.nn.Module):
         def forward(self, x, w):

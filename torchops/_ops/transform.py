@@ -99,6 +99,9 @@ def checked(
 def _argument(name: str, value: Any) -> Any:
     if isinstance(value, (Tensor, *arguments.NUMBERS)) and type(value).__module__ != "numpy":
         return value
+    # The Dynamo of torch 2.11 cannot ask the classes of these for an attribute.
+    if value is None or isinstance(value, str | torch.dtype):
+        return value
     value = value if isinstance(value, enum.Enum) else arguments.plain_number(value)
     if isinstance(value, tuple | list | dict | Quantized):
         if any(isinstance(x, Tensor) for x in tree_leaves(value)):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchops import _torch
+
 # A tile holds 128 rows and 4 columns. Its rows are interleaved in four bands of 32.
 ROWS, _COLUMNS, _BANDS = 128, 4, 4
 
@@ -29,6 +31,9 @@ def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`shape` is that of the result. Each matrix of a stack has tiles of its own."""
     *stack, rows, columns = shape
     down, across = count_of(rows, ROWS), count_of(columns, _COLUMNS)
-    tiles = scale.view(torch.uint8).reshape(*stack, down, across, ROWS // _BANDS, _BANDS, _COLUMNS)
+    # Bytes suit every compiler, but the vmap of torch 2.11 cannot view a tensor as them.
+    codes = scale if _torch.are_transforms_active() else scale.view(torch.uint8)
+    tiles = codes.reshape(*stack, down, across, ROWS // _BANDS, _BANDS, _COLUMNS)
     padded = tiles.transpose(-4, -2).reshape(*stack, down * ROWS, across * _COLUMNS)
-    return padded[..., :rows, :columns].view(scale.dtype)
+    unpadded = padded[..., :rows, :columns]
+    return unpadded if codes is scale else unpadded.view(scale.dtype)

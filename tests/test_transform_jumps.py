@@ -79,6 +79,33 @@ def test_values(dtype, device):
     assert_close(together(JUMPS, a, b), expected, rtol=0, atol=0)
 
 
+PIXELS = {
+    "torchvision": lambda x: x.mul(255).add(0.5).clamp(0, 255).to(torch.uint8),
+    "diffusers": lambda x: ((x / 2 + 0.5).clamp(0, 1) * 255).round(),
+    "signed": lambda x: ((x + 1) * 127.5).to(torch.int16),
+    "in float32": lambda x: ((x * 255).float() + 0.5).floor(),
+    "index": lambda x: (x * 0.25 + 5).max(-1).indices,
+    "by a 0-d tensor": lambda x: x // torch.tensor(1 / 255),
+}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_operands_that_take_several_steps(dtype, device):
+    x = (torch.randperm(256).view(4, 64) / 255).to(dtype)
+    expected = {name: fn(x).to(device) for name, fn in PIXELS.items()}
+    got = together(PIXELS, x.to(device), torch.ones_like(x, device=device))
+    assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_a_comparison_still_guards_its_operand(device):
+    def fn(a, b):
+        y = a * b - 1 + 2**-12
+        return torch.where(y > 0, y.sqrt(), 0)
+
+    a = (torch.rand(500, device=device) + 1).bfloat16()
+    assert not transform(fn, a, 1 / a).isnan().any()
+
+
 def test_values_that_underflow(device):
     a = torch.tensor([[1e-4, -1e-4], [1, 1e-4]], dtype=torch.float16, device=device)
     expected = {name: fn(a * a.abs()) for name, fn in AT_ZERO.items()}

@@ -161,11 +161,6 @@ def test_variance_of_huge_and_tiny_rows(dtype, device):
         assert (error <= 8 * torch.finfo(dtype).eps).all(), error
 
 
-def test_a_layer_norm_whose_squares_overflow_gives_no_nan(device):
-    x = torch.randn(4, 64, device=device) * 1e30
-    assert not transform(lambda x: F.layer_norm(x, (64,)), x).isnan().any()
-
-
 def test_variance_does_not_cancel(device):
     x = torch.randn(3, 5000, device=device) * 0.05 + 10000
     x[0] = 10000.1

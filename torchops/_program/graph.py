@@ -14,6 +14,9 @@ from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Node, Output, Program, parse
 
+# A node that only a tracer reads (_trace/rounding.py). `finish` puts its operand in its place.
+MARK = "mark"
+
 
 class Value:
     """Every primitive is a method. A Python number beside a Value becomes a literal of its type."""
@@ -229,8 +232,11 @@ class Graph:
             if (index := pending.pop()) not in live:
                 live.add(index)
                 pending += [*self.nodes[index].args, *siblings.get(index, ())]
-        order = self._inputs + sorted(live.difference(self._inputs))
+        marks = sorted(index for index in live if self.nodes[index].op == MARK)
+        order = self._inputs + sorted(live.difference(self._inputs, marks))
         place = {index: at for at, index in enumerate(order)}
+        for index in marks:
+            place[index] = place[self.nodes[index].args[0]]
 
         laid_out = [layout for index in live for layout in self.nodes[index].layouts]
         used = self.with_sources([*laid_out, *(layout for _, layout in outputs)])

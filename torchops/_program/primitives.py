@@ -154,7 +154,7 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "hypot": _c("hypot", lambda g, y, a, b: (g * (a / y), g * (b / y)), 2),
     "exp": _c("exp", lambda g, y, a: g * y),
-    "exp2": _c("exp2", lambda g, y, a: g * y * math.log(2)),
+    "exp2": _c("exp2", lambda g, y, a: g * math.log(2) * y),
     "expm1": _c("expm1", lambda g, y, a: g * a.exp()),
     "log": _c("log", lambda g, y, a: g / a),
     "log2": _c("log2", lambda g, y, a: g / (a * math.log(2))),

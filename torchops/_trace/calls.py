@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._dtypes import OPAQUE, STORED_AS, compute_type
+from torchops._dtypes import OPAQUE, STORED_AS, compute_type, is_narrow_float
+from torchops._program.graph import Value
 from torchops._program.program import Node
 from torchops._torch import tree_leaves
 from torchops._trace import casts, limits, names, number, promotion, quantisation, row_calls, views
 from torchops._trace.functions import (
     EASY_POWERS,
     FUNCTIONS,
-    JUMPS,
     KINKS,
     OF_ROUNDED,
     ROUND_NUMBERS,
+    STEPS,
+    THRESHOLDS,
 )
-from torchops._trace.recording import Outcome, Recording
+from torchops._trace.recording import Outcome, Recording, Symbol
 
 _FLAGS = ("inplace", "training", "equal_nan")
 _WIDE_FLOATS = (torch.float32, torch.float64)
@@ -31,6 +33,9 @@ _OPERANDS = (Tensor, *arguments.NUMBERS)
 _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
 # Where the operands decide a result's strides in another order than the parameters'.
 _LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
+
+# How a call gets the value of a half type; None leaves it unrounded.
+_Rounding = Callable[[Symbol], Value] | None
 
 
 def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -128,7 +133,8 @@ def _cast(trace: Recording, x: Tensor, dtype: torch.dtype, **options: Any) -> Ou
     source = trace.symbol(x)
     value, layout = casts.cast(trace, x, dtype, **options)
     outcome = Outcome(value, dtype, rank, layout, dropped=dropped)
-    if source.has_extra_digits and dtype in _WIDE_FLOATS and options["scale"] is None:
+    is_half = source.widened_from or is_narrow_float(source.dtype)
+    if is_half and dtype in _WIDE_FLOATS and options["scale"] is None:
         outcome.widened_from = source.widened_from or source.dtype
     return outcome
 
@@ -213,10 +219,10 @@ def _elementwise(
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
         if number.derive(_is_easy_power, given["exponent"]):  # torch has kernels for these too
             given["exponent"] = number.pinned(given["exponent"])
-    recorded = _evaluated(trace, entry, given, common, _jumps(entry, given))
+    recorded = _evaluated(trace, entry, given, common, _rounding(entry, given))
     tensors = (trace.symbol(x) for x in operands if isinstance(x, Tensor))
     if entry in KINKS and any(x.has_extra_digits for x in tensors):
-        formula = _evaluated(trace, entry, given, common, True)
+        formula = _evaluated(trace, entry, given, common, Symbol.stepwise)
         recorded = recorded.derived_as(formula)
 
     operands = [operands[at] for at in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
@@ -252,18 +258,18 @@ def _is_easy_power(exponent: Any) -> bool:
     return isinstance(exponent, int | float) and exponent in EASY_POWERS
 
 
-def _jumps(entry: str, given: dict[str, Any]) -> bool:
-    if entry == "div":
-        return given.get("rounding_mode") is not None
-    if FUNCTIONS[entry] is FUNCTIONS["pow"]:  # A negative base has powers only at whole exponents.
-        return isinstance(given["exponent"], Tensor)
-    return entry in JUMPS
+def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
+    is_whole_division = entry == "div" and given.get("rounding_mode") is not None
+    # A negative base has powers only at whole exponents.
+    is_power = FUNCTIONS[entry] is FUNCTIONS["pow"] and isinstance(given["exponent"], Tensor)
+    if entry in STEPS or is_whole_division or is_power:
+        return Symbol.stepwise
+    return Symbol.stored if entry in THRESHOLDS else None
 
 
 def _evaluated(
-    trace: Recording, entry: str, given: dict[str, Any], common: torch.dtype, rounds: bool
+    trace: Recording, entry: str, given: dict[str, Any], common: torch.dtype, rounds: _Rounding
 ) -> Any:
-    """With `rounds`, the entry gets its tensors as eager torch would have stored them."""
     values = {
         name: x if name in _FLAGS else _argument(trace, entry, x, common, rounds)
         for name, x in given.items()
@@ -272,7 +278,7 @@ def _evaluated(
     return function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
 
 
-def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype, rounds: bool) -> Any:
+def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype, rounds: _Rounding) -> Any:
     """`x` as the table's entry takes it."""
     if not isinstance(x, _OPERANDS):
         return x
@@ -280,7 +286,11 @@ def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype, rounds:
         return trace.value(x, torch.float64)
     if entry == "softsign" and isinstance(x, Tensor):
         return trace.value(x, compute_type(x.dtype))
-    if rounds and (isinstance(x, Tensor) or entry in ROUND_NUMBERS):
+    if rounds and isinstance(x, Tensor):
+        is_number = trace.symbol(x).rank == 0 and entry not in ROUND_NUMBERS
+        value = rounds(trace.symbol(x))
+        return (value if is_number else value.to(common)).to(compute_type(common))
+    if rounds and entry in ROUND_NUMBERS:
         return trace.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
         bound = trace.value(x, torch.int64)  # one outside the dtype must not wrap

@@ -37,7 +37,9 @@ def cast(
         options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
     torch.ops.torchops.cast.default(trace.example(x).reshape(1), dtype, **options)  # the checks
 
-    value = source.value if dtype.is_floating_point else source.stored()
+    value = source.value
+    if not dtype.is_floating_point:
+        value = source.stored() if dtype == torch.bool else source.stepwise()
     layout = trace.layout([x, scale])
     if scale is not None:
         factor = trace.value(scale, casts.carrier(x.dtype, dtype))

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 
 from torchops import _torch
 from torchops._dtypes import compute_type, is_float8
-from torchops._program.graph import Graph, Value
+from torchops._program.graph import MARK, Graph, Value
 from torchops._program.program import Node
 from torchops._trace import bytecode, names, promotion
 from torchops._trace.guards import Walk
@@ -171,7 +171,7 @@ def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> b
 
     def is_term(index: int) -> bool:
         node = graph.nodes[index]
-        if node.op == "expand":
+        if node.op in ("expand", MARK):
             return is_term(node.args[0])
         return index in linear or (node.op in ("constant", "literal") and node.value == 0)
 
@@ -182,7 +182,7 @@ def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> b
         if not moving:
             continue
         dependent.add(index)
-        if node.op in ("add", "sub", "neg", "detach", "steer", "opaque", "custom", *_LINEAR):
+        if node.op in ("add", "sub", "neg", "detach", "steer", "opaque", "custom", MARK, *_LINEAR):
             keeps = all(map(is_term, args))
         elif node.op == "cast":  # a half type's rounding aside
             keeps = len(args) == 1 and node.dtype.is_floating_point and not is_float8(node.dtype)

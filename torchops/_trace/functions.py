@@ -306,12 +306,12 @@ TESTS = """
 """.split()
 
 # A half type's value is not rounded between operations. These would turn that small difference from
-# eager torch into a large one, or into NaN at the edge of their domain, so they round first.
-JUMPS = """
-    floor ceil trunc round frac sign heaviside remainder fmod floor_divide threshold hardshrink
-    nan_to_num frexp nextafter asin acos acosh
-""".split()
-JUMPS += TESTS
+# eager torch into a whole step, or into NaN at the edge of their domain. So they get their tensors
+# rounded after each operation.
+STEPS = "floor ceil trunc round frac remainder fmod floor_divide asin acos acosh".split()
+# These get them rounded once. With more roundings `y > 0` could hold for a negative y, and
+# `where(y > 0, y.sqrt(), 0)` would give NaN.
+THRESHOLDS = TESTS + "sign heaviside threshold hardshrink nan_to_num frexp nextafter".split()
 # Eager torch rounds a number operand of these to the promoted dtype too.
 ROUND_NUMBERS = (*TESTS, "remainder", "fmod", "hardshrink")
 # Only the derivative of these jumps, at a tie or away from zero, so only that sees rounded tensors.

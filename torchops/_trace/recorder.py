@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchops import _torch
 from torchops._extension import native
 from torchops._torch import tree_leaves, tree_map
-from torchops._trace import calls, custom, names, number, promotion, row_calls
+from torchops._trace import calls, custom, names, number, promotion, rounding, row_calls
 from torchops._trace.recording import Outcome, Recording, Symbol, edge_of
 
 MAX_OPERATIONS = 500
@@ -199,7 +199,8 @@ class Recorder(TorchFunctionMode):
         return type(recorded)(results)  # type: ignore[call-arg]
 
     def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
-        trace, value, symbol = self.trace, outcome.value, outcome.target
+        trace, symbol = self.trace, outcome.target
+        value = rounding.marked(outcome.value, outcome.dtype)
         tracked = tracked and outcome.differentiable and torch.is_grad_enabled()
         if tracked and not self._with_grad and not self._backwards:
             raise names.refused("turns gradients on", "turn them on around the transform")

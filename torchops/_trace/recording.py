@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torchops import _arguments as arguments
 from torchops._dtypes import STORED_AS, compute_type
 from torchops._program.graph import Graph, Value
-from torchops._trace import names, number, promotion
+from torchops._trace import names, number, promotion, rounding
 from torchops._trace.number import Number, Tape
 
 MAX_INPUTS = 32
@@ -46,12 +46,16 @@ class Symbol:
         return self.tensor.dtype
 
     def stored(self) -> Value:
-        """The value as eager torch would find it in memory, which is what a jump must see."""
+        """The value, rounded once. That keeps its order, so a test of it can guard its use."""
         return self.value.to(self.widened_from or self.dtype).to(self.dtype)
+
+    def stepwise(self) -> Value:
+        """The value as eager torch has it, rounded after each operation."""
+        return rounding.stepwise(self.value).to(self.dtype)
 
     @property
     def has_extra_digits(self) -> bool:
-        return self.value.dtype != self.dtype or self.widened_from is not None
+        return rounding.stepwise(self.value).index != self.value.index
 
 
 @dataclass
@@ -213,10 +217,8 @@ class Recording:
         return self.graph.number("constant", x, dtype)
 
     def rounded(self, x: Any, dtype: torch.dtype) -> Value:
-        """A stored tensor or a number, rounded once to any dtype."""
-        if isinstance(x, Tensor):
-            return self.symbol(x).stored().to(dtype)
-        if compute_type(dtype) == dtype:
+        """A tensor or number rounded once to any dtype."""
+        if isinstance(x, Tensor) or compute_type(dtype) == dtype:
             return self.value(x, dtype)
         return self.value(x, torch.float64).to(dtype)
 

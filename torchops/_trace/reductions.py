@@ -39,7 +39,7 @@ class _Row:
             raise TypeError(
                 f"torchops.transform: {name} gives {self.dtype}, which is not supported"
             )
-        value = self.symbol.value if self.dtype.is_floating_point else self.symbol.stored()
+        value = self.symbol.value if self.dtype.is_floating_point else self.symbol.stepwise()
         value = value if dtype in (None, tensor.dtype) else value.to(dtype)
         self.x, self.layout = value.to(compute_type(self.dtype)), self.symbol.layout
 
@@ -58,15 +58,15 @@ class _Row:
     def extreme(self, op: str, x: Value) -> Value:
         return rows.reduce(op, _reducible(x), self.layout).to(x.dtype)
 
-    def stored(self) -> Value:
-        return self.symbol.stored().to(self.dtype).to(self.x.dtype)
+    def stepwise(self) -> Value:
+        return self.symbol.stepwise().to(self.dtype).to(self.x.dtype)
 
     def tied_extreme(self, op: str, key: Callable[[Value], Value] = lambda x: x) -> Value:
         """Its gradient is shared among the elements that are equal once they are rounded."""
         value = self.extreme(op, key(self.x))
         if not self.symbol.has_extra_digits:
             return value
-        formula = self.extreme(op, key(self.stored()))
+        formula = self.extreme(op, key(self.stepwise()))
         return value.derived_as(formula)
 
     def must_be_filled(self) -> None:
@@ -78,8 +78,8 @@ class _Row:
         The second pass also finds the rounding error of `mean`, so a constant row gives zeros.
         """
         near = x - mean.detach()
-        error, total = self.mean(near), self.sum(near * near)
-        squares = total - total.eq(math.inf).where(0, error * error * self.count())
+        error = self.mean(near)
+        squares = self.sum(near * near) - error * error * self.count()
         return near - error, (squares < 0).where(0, squares)
 
     def rescaled(self) -> tuple[Value, Value]:
@@ -139,7 +139,7 @@ def extreme(
     op = f"row_{name[-3:]}"
     if name.startswith("a"):
         return row.statistic(row.tied_extreme(op), keepdim)
-    stored = row.stored()
+    stored = row.stepwise()
     value, best = row.extreme(op, row.x), row.extreme(op, stored)
     columns = rows.column(trace.graph, row.layout)
     index = row.extreme("row_min", (stored.eq(best) | stored.ne(stored)).where(columns, 2**62))
@@ -233,7 +233,7 @@ def _norm(row: _Row, p: Any) -> Value:
     if math.isinf(p):
         return row.tied_extreme("row_max" if p > 0 else "row_min", abs)
     if p == 0:
-        return row.sum(row.stored().eq(0).where(x - x, x.like(1)))
+        return row.sum(row.symbol.stored().to(x.dtype).eq(0).where(x - x, x.like(1)))
     if p == 1:
         return row.sum(x.magnitude())
     powers = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).magnitude().power(p))

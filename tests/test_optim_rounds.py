@@ -37,10 +37,18 @@ def test_a_new_optimizer_moves_every_element(device, name, copies, steps):
     assert_all_moved(p.detach())
 
 
-def test_a_cleared_state_moves_every_element(device):
+def zero_in_place(state):
+    for entries in state.values():
+        for x in entries.values():
+            if isinstance(x, torch.Tensor):
+                x.zero_()
+
+
+@pytest.mark.parametrize("reset", [dict.clear, zero_in_place])
+def test_a_cleared_state_moves_every_element(device, reset):
     optimizer = AdamW(params := constant(device, 1.0, 1.0, size=4000), weight_decay=0)
     for _ in range(100):
-        optimizer.state.clear()
+        reset(optimizer.state)
         optimizer.step()
     assert_all_moved(params[0].detach())
 

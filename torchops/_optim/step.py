@@ -87,7 +87,11 @@ class Step:
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
         device, dtype = params[0].device, settings.moment_dtype(group, params[0])
-        is_new, is_stochastic = steps[0] is None, group["rounding"] == "stochastic"
+        # A loop may also start a new round by zeroing the state in place.
+        is_new = steps[0] is None or (
+            _torch.has_readable_data(steps[0]) and steps[0].is_cpu and not steps[0]
+        )
+        is_stochastic = group["rounding"] == "stochastic"
         rounds = any(adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype))
         steps = self._steps(group, params, steps)
         # New salts come before new moments, which then reuse the memory of their temporaries.

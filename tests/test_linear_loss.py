@@ -69,7 +69,8 @@ class Spy(TorchDispatchMode):
             a, b = [x for x in args if isinstance(x, torch.Tensor)][-2:]
             self.work += a.numel() * b.shape[1]
         if type(result) is torch.Tensor and not op.is_view and not result.is_meta:
-            self.largest = max(self.largest, result.numel())
+            stored = result.untyped_storage().nbytes() // result.element_size()
+            self.largest = max(self.largest, min(stored, result.numel()))
         return result
 
 

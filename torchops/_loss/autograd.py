@@ -7,7 +7,8 @@ Otherwise the backward computes the logits again, but for the last chunk's.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,10 +26,16 @@ def token_losses(
     weight: Tensor,
     bias: Tensor | None,
     formula: Formula,
-    kept: Tensor | None,
+    find_kept: Callable[[], Tensor | None] | None,
     is_summed: bool,
 ) -> Tensor:
-    """With `is_summed`, the caller promises that every loss gets the same gradient."""
+    """A flat tensor of them.
+
+    Args:
+        find_kept: gives the tokens that count. It may wait for the GPU, which is then idle until
+            the first product, and so it is called last.
+        is_summed: the caller's promise that every loss gets the same gradient.
+    """
     tensors = (input, weight, bias)
     needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors)
     # A float16 gradient would underflow without the loss scale, which only the backward has.
@@ -36,13 +43,21 @@ def token_losses(
     if _torch.is_compiling() or input.is_meta or _torch.has_own_dispatch(input):
         early = [is_early and need for need in needs]
         return _losses_operator(*tensors, *formula, early)[0]  # type: ignore[no-any-return]
+    kept = None if find_kept is None else find_kept()
     return _TokenLosses.apply(*tensors, formula, kept, needs, is_early)  # type: ignore[no-any-return]
 
 
 def _early_gradients(
     head: Head, formula: Formula, needs: Sequence[bool]
 ) -> tuple[Tensor, Gradients]:
-    return head.gradients(torch.ones((), dtype=formula.loss_dtype, device="cpu"), tuple(needs))
+    one = torch.ones((), dtype=formula.loss_dtype, device="cpu")
+    parts, grads = head.gradients(one, tuple(needs))
+    return head.joined(parts), grads
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,7 +78,7 @@ class _TokenLosses(torch.autograd.Function):
         needs: tuple[bool, ...],
         is_early: bool,
     ) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
+        with _without_autocast(input):
             head = Head(input, weight, bias, formula, kept)
             if not any(needs):
                 return head.losses().detach()
@@ -83,7 +98,7 @@ class _TokenLosses(torch.autograd.Function):
         # The first backward uses up what the forward left. A later one starts from the inputs.
         held, ctx.held = ctx.held, None
         grads: Sequence[Tensor | None]
-        with torch.autocast(input.device.type, enabled=False):
+        with _without_autocast(input):
             if isinstance(held, Gradients) and not torch.is_grad_enabled():
                 grads = [
                     None
@@ -142,7 +157,7 @@ def _losses_operator(
 ) -> list[Tensor]:
     """The losses, and their sum's gradient for each `early` one of input, weight and bias."""
     formula = Formula(program, operands, roles, width)
-    with torch.autocast(input.device.type, enabled=False):
+    with _without_autocast(input):
         head = Head(input, weight, bias, formula)
         if not any(early):
             return [head.losses()]
@@ -162,7 +177,7 @@ def _gradients_operator(
     width: int,
     needs: Sequence[bool],
 ) -> list[Tensor]:
-    with torch.autocast(input.device.type, enabled=False):
+    with _without_autocast(input):
         head = Head(input, weight, bias, Formula(program, operands, roles, width))
         return _as_results(head.gradients(grad, tuple(needs))[1], (input, weight, bias))
 

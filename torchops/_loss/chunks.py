@@ -12,8 +12,9 @@ from torchops._dtypes import compute_type
 from torchops._loss.formula import Formula, Tokens, select
 
 # A chunk holds this many bytes of logits, or else this many tokens. Each chunk reads the weight and
-# updates its gradient, and with fewer tokens that traffic no longer hides behind the products.
-CHUNK_BYTES, MIN_CHUNK_TOKENS = 2**29, 2048
+# updates its gradient, and with fewer tokens that traffic no longer hides behind the products. On
+# the H100, at 2048 x 128256, chunks of twice the size are no faster.
+CHUNK_BYTES, MIN_CHUNK_TOKENS = 576 << 20, 2048
 # Each chunk rounds the weight's gradient again, by 0.17% in bfloat16. Past this many chunks, the
 # sum is float32.
 _MAX_NARROW_SUMS = 4
@@ -72,19 +73,31 @@ class Head:
         return len(self._starts)
 
     def losses(self) -> Tensor:
-        losses = self._for_each_token(1, self._formula.loss_dtype)
+        parts = []
         for chunk in range(self.chunks):
             tokens = self._tokens(chunk)
             logits = self._logits(chunk, self._hidden(tokens))
-            losses[tokens] = self._formula.losses(logits, tokens, chunk)
-        return losses.view(-1)
+            parts.append(self._formula.losses(logits, tokens, chunk))
+        return self.joined(parts)
 
-    def gradients(self, grad: Tensor, needs: tuple[bool, ...]) -> tuple[Tensor, Gradients]:
-        """The losses, and the gradients that `needs` asks for. `grad` is 0-d, or has an entry for
-        each token. A gradient may be wider than its tensor."""
-        losses = self._for_each_token(1, self._formula.loss_dtype)
-        of_input = self._for_each_token(self._input.shape[1], self._dtype) if needs[0] else None
-        of_weight = of_bias = None
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """Every token's loss, from a column for each chunk."""
+        if len(parts) == 1:
+            losses = parts[0]
+        else:
+            losses = torch.cat(parts or [self._input.new_empty(0, dtype=self._formula.loss_dtype)])
+        if self._kept is None:
+            return losses.view(-1)
+        return losses.new_zeros(self._input.shape[0]).index_copy_(0, self._kept, losses.view(-1))
+
+    def gradients(self, grad: Tensor, needs: tuple[bool, ...]) -> tuple[list[Tensor], Gradients]:
+        """Each chunk's losses, and the gradients that `needs` asks for. `grad` is 0-d, or has an
+        entry for each token. A gradient may be wider than its tensor."""
+        losses = list[Tensor]()
+        of_input = of_weight = of_bias = None
+        if needs[0]:
+            make = self._input.new_empty if self._kept is None else self._input.new_zeros
+            of_input = make(self._input.shape, dtype=self._dtype)
         if needs[2]:
             of_bias = self._weight.new_zeros(len(self._weight), dtype=compute_type(self._dtype))
         for chunk in reversed(range(self.chunks)):
@@ -92,13 +105,13 @@ class Head:
             hidden = self._hidden(tokens)
             logits = self._logits(chunk, hidden)
             own = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
-            losses[tokens] = self._formula.differentiate(logits, tokens, chunk, own)
+            losses.insert(0, self._formula.differentiate(logits, tokens, chunk, own))
             self._held = None
             if of_input is not None:
-                if isinstance(tokens, slice):
-                    torch.mm(logits, self._weight, out=of_input[tokens])
-                else:
+                if isinstance(tokens, Tensor):
                     of_input.index_copy_(0, tokens, logits @ self._weight)
+                else:
+                    torch.mm(logits, self._weight, out=select(of_input, tokens))
             if needs[1]:
                 of_weight = _add_product(of_weight, logits.t(), hidden, self._sum_dtype)
             if of_bias is not None:
@@ -107,7 +120,7 @@ class Head:
         if needs[1] and of_weight is None:
             of_weight = torch.zeros_like(self._weight)
         unpadded = (x if x is None else x[: self._classes] for x in (of_weight, of_bias))
-        return losses.view(-1), Gradients(of_input, *unpadded)
+        return losses, Gradients(of_input, *unpadded)
 
     def _padded(self, x: Tensor, width: int) -> Tensor:
         if width == len(x):
@@ -116,11 +129,9 @@ class Head:
         padded[: len(x)], padded[len(x) :] = x, 0
         return padded
 
-    def _for_each_token(self, width: int, dtype: torch.dtype) -> Tensor:
-        make = self._input.new_empty if self._kept is None else self._input.new_zeros
-        return make((len(self._input), width), dtype=dtype)
-
     def _tokens(self, chunk: int) -> Tokens:
+        if self.chunks == 1:
+            return self._kept
         span = slice(self._starts[chunk], min(self._starts[chunk] + self._size, self._count))
         return span if self._kept is None else self._kept[span]
 
@@ -131,23 +142,23 @@ class Head:
         if self._buffer is None:
             self._buffer = hidden.new_empty(self._size, len(self._weight))
         logits = self._buffer[: len(hidden)]
-        if self._held != chunk and self._bias is None:
-            torch.mm(hidden, self._weight.t(), out=logits)
-        elif self._held != chunk and self._bias is not None:
-            torch.addmm(self._bias, hidden, self._weight.t(), out=logits)
-        self._held = chunk
-        return logits
+        is_held, self._held = self._held == chunk, chunk
+        if is_held:
+            return logits
+        if self._bias is None:
+            return torch.mm(hidden, self._weight.t(), out=logits)
+        return torch.addmm(self._bias, hidden, self._weight.t(), out=logits)
 
     def differentiable_losses(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The same losses from ordinary operators, which keep every chunk for their backward."""
         weight, bias = weight.to(self._dtype), None if bias is None else bias.to(self._dtype)
-        losses = input.new_zeros((len(input), 1), dtype=self._formula.loss_dtype)
+        parts = []
         for chunk in range(self.chunks):
             tokens = self._tokens(chunk)
             logits = F.linear(select(input, tokens).to(self._dtype), weight, bias)
             logits = F.pad(logits, (0, self._formula.width - len(weight)))
-            losses[tokens] = self._formula.losses(logits, tokens, chunk)
-        return losses.view(-1)
+            parts.append(self._formula.losses(logits, tokens, chunk))
+        return self.joined(parts)
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

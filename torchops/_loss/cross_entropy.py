@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ _OP = "linear_cross_entropy"
 # Up to this many tokens, the GPU's products take as long as reading the weight does. Leaving some
 # out would save nothing, and would cost a wait for the GPU.
 _FEW_TOKENS = 256
+_LOG2_E = math.log2(math.e)
 
 # Elementwise operations on the logits, in order: each is a function and its further arguments.
 Prologue = tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
@@ -30,7 +32,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     reduction: Reduction = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
@@ -57,15 +59,14 @@ def cross_entropy(
     prologue: Prologue,
     target: Tensor,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
     smoothing = _number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"torchops.{_OP}: label_smoothing must lie from 0 to 1, got {smoothing}")
-    arguments.check(
-        _OP, "ignore_index", arguments.plain_number(ignore_index), arguments.INTEGERS, "an int"
-    )
+    ignore_index = -100 if ignore_index is None else arguments.plain_number(ignore_index)
+    arguments.check(_OP, "ignore_index", ignore_index, arguments.INTEGERS, "an int")
     _check(layer, target, weight)
     if target.is_floating_point():
         rows = target.reshape(layer.tokens, layer.classes)
@@ -74,9 +75,9 @@ def cross_entropy(
         )
         return layer.reduced(losses)
 
-    labels = target.reshape(layer.tokens).long()
+    labels = target.reshape(layer.tokens, 1).long()
     counts = labels != ignore_index
-    per_token, label_weights, is_class = [labels, counts], None, None
+    per_token, label_weights, is_class = [labels], None, None
     if weight is not None:
         # An index out of range would end the CUDA context. Its token gets a NaN loss in any case.
         label_weights = weight[labels.clamp(0, layer.classes - 1)].where(counts, 0)
@@ -84,10 +85,10 @@ def cross_entropy(
         weight = torch.nn.functional.pad(weight, (0, layer.width - layer.classes))
     if layer.width != layer.classes:
         is_class = torch.arange(layer.width, device=labels.device) < layer.classes
-    args = (prologue, labels, counts, label_weights, weight, is_class, layer.classes, smoothing)
-    losses = layer.token_losses(
-        _of_labels, args, per_token, layer.width, _kept(layer, labels, counts)
-    )
+    tensors = (labels, label_weights, weight, is_class)
+    args = (prologue, *tensors, ignore_index, layer.classes, smoothing)
+    find_kept = functools.partial(_kept, layer, labels, counts)
+    losses = layer.token_losses(_of_labels, args, per_token, layer.width, find_kept)
     return layer.reduced(losses, counts if label_weights is None else label_weights)
 
 
@@ -123,7 +124,7 @@ def _check(layer: Layer, target: Tensor, weight: Tensor | None) -> None:
 
 def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
     """The indices of the tokens that count; None if all do, or if their values cannot be read."""
-    if torch.compiler.is_dynamo_compiling() or not _torch.has_readable_data(labels):
+    if not _torch.has_readable_data(labels):
         return None
     if labels.is_cuda and (layer.tokens <= _FEW_TOKENS or torch.cuda.is_current_stream_capturing()):
         return None
@@ -132,7 +133,7 @@ def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
             f"torchops.{_OP}: target must lie from 0 to {layer.classes - 1} or be ignore_index, "
             f"got {int(labels[wrong][0])}"
         )
-    kept = counts.nonzero().view(-1)
+    kept = counts.view(-1).nonzero().view(-1)
     return None if len(kept) == layer.tokens else kept
 
 
@@ -143,34 +144,35 @@ def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tup
     logits = logits if logits.dtype == torch.float64 else logits.float()
     logits = logits if is_class is None else logits.where(is_class, -math.inf)
     shifted = logits - logits.detach().amax(-1, keepdim=True)
-    return shifted, shifted.exp().sum(-1).log()
+    # With exp, the pass over the logits is bound by its instructions; exp2 takes half as many.
+    return shifted, (shifted * _LOG2_E).exp2().sum(-1, True).log()
 
 
 def _of_labels(
     logits: Tensor,
     prologue: Prologue,
     labels: Tensor,
-    counts: Tensor,
     label_weights: Tensor | None,
     weight: Tensor | None,
     is_class: Tensor | None,
+    ignore_index: int,
     classes: int,
     smoothing: float,
 ) -> Tensor:
     shifted, log_total = _shifted(logits, prologue, is_class)
     # gather gives NaN for a label out of range, and must do so for one in the padding too.
-    picked = shifted.gather(-1, labels.where(labels < classes, -1).unsqueeze(-1)).squeeze(-1)
+    picked = shifted.gather(-1, labels.where(labels < classes, -1))
     loss = log_total - picked
     loss = loss if label_weights is None else loss * label_weights.to(loss.dtype)
     if smoothing:
         terms = shifted if is_class is None else shifted.where(is_class, 0)
         if weight is None:
-            spread = log_total - terms.sum(-1) / classes
+            spread = log_total - terms.sum(-1, True) / classes
         else:
             weight = weight.to(loss.dtype)
-            spread = (log_total * weight.sum(-1) - (terms * weight).sum(-1)) / classes
+            spread = (log_total * weight.sum(-1, True) - (terms * weight).sum(-1, True)) / classes
         loss = loss * (1 - smoothing) + spread * smoothing
-    return loss.where(counts, 0)
+    return loss.where(labels != ignore_index, 0)
 
 
 def _of_probabilities(
@@ -179,4 +181,4 @@ def _of_probabilities(
     shifted, log_total = _shifted(logits, prologue, None)
     shares = target.to(shifted.dtype) * (1 - smoothing) + smoothing / logits.shape[-1]
     shares = shares if weight is None else shares * weight.to(shares.dtype)
-    return log_total * shares.sum(-1) - (shares * shifted).sum(-1)
+    return log_total * shares.sum(-1, True) - (shares * shifted).sum(-1, True)

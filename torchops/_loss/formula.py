@@ -17,7 +17,7 @@ from torchops._program.program import parse
 # What an input of the program is: the same for all tokens, a row for each token, or the logits.
 SHARED, PER_TOKEN, LOGITS = range(3)
 
-Tokens = slice | Tensor  # a range of the tokens, or their indices
+Tokens = slice | Tensor | None  # a range of the tokens, their indices, or all of them
 
 
 class Formula(NamedTuple):
@@ -45,8 +45,9 @@ class Formula(NamedTuple):
 
     def inputs(self, logits: Tensor, tokens: Tokens) -> list[Tensor]:
         operands = iter(self.operands)
+        logits = logits if logits.shape[1] == self.width else logits[:, : self.width]
         return [
-            logits[:, : self.width]
+            logits
             if role == LOGITS
             else select(next(operands), tokens if role == PER_TOKEN else None)
             for role in self.roles
@@ -55,7 +56,10 @@ class Formula(NamedTuple):
     def losses(self, logits: Tensor, tokens: Tokens, chunk: int) -> Tensor:
         """A column of them. Autograd can differentiate this call."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
-        return torch.ops.torchops.transform.default(inputs, program)[0]  # type: ignore[no-any-return]
+        results = native.transform(inputs, program)
+        if results is NotImplemented:
+            results = torch.ops.torchops.transform.default(inputs, program)
+        return results[0]  # type: ignore[no-any-return]
 
     def differentiate(self, logits: Tensor, tokens: Tokens, chunk: int, grad: Tensor) -> Tensor:
         """Overwrites the logits with their gradient, in the pass that also gives the losses."""
@@ -63,8 +67,10 @@ class Formula(NamedTuple):
         at = self.roles.index(LOGITS)
         lengths = [sizes[-1] if sizes else 1 for sizes in native.layout_sizes(inputs, program)]
         both = _with_gradient(program, at, tuple(k for k, n in enumerate(lengths) if n == 1))
-        losses = logits.new_empty((len(logits), 1), dtype=self.loss_dtype)
-        torch.ops.torchops.transform.out([*inputs, grad], both, out=[inputs[at], losses])
+        losses = logits.new_empty((logits.shape[0], 1), dtype=self.loss_dtype)
+        inputs, outs = [*inputs, grad], [inputs[at], losses]
+        if native.transform_out(inputs, both, outs) is NotImplemented:
+            torch.ops.torchops.transform.out(inputs, both, out=outs)
         return losses
 
     def _for_chunk(self, logits: Tensor, tokens: Tokens, chunk: int) -> tuple[str, list[Tensor]]:
@@ -75,7 +81,7 @@ class Formula(NamedTuple):
         return with_seed_offset(self.program), [*inputs, torch.tensor(chunk, device="cpu")]
 
 
-def select(x: Tensor, tokens: Tokens | None) -> Tensor:
+def select(x: Tensor, tokens: Tokens) -> Tensor:
     if tokens is None:
         return x
     return x[tokens] if isinstance(tokens, slice) else x.index_select(0, tokens)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._loss import chunks, tracing
-from torchops._ops.transform import transform
+from torchops._ops.transform import checked, transform
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -37,7 +37,7 @@ def linear_loss(
     op = "linear_loss"
     arguments.check(op, "fn", fn, Callable, "callable")  # type: ignore[arg-type]
     layer = Layer(op, input, linear_weight, linear_bias, reduction)
-    given, per_token = list(args), []
+    given, per_token = list(checked(fn, (input, *args), {})[0][1:]), []
     for at, x in enumerate(args):
         if not isinstance(x, Tensor):
             continue
@@ -120,20 +120,25 @@ class Layer:
         args: Sequence[Any],
         per_token: list[Tensor],
         width: int,
-        kept: Tensor | None = None,
+        find_kept: Callable[[], Tensor | None] | None = None,
     ) -> Tensor:
-        """A flat tensor of them. `fn` gets rows of `width` logits, and is 0 outside of `kept`."""
+        """A flat tensor. `fn` gets rows of `width` logits, and is 0 for a token not kept."""
         input = self._input.reshape(self.tokens, self._weight.shape[1])
         if not torch.compiler.is_dynamo_compiling() and _torch.are_transforms_active():
             # torch.func can batch and differentiate these operators, but not the chunks.
             logits = F.pad(F.linear(input, self._weight, self._bias), (0, width - self.classes))
             return transform(fn, logits, *args).flatten()
         # The stand-in requires grad as the logits would, or an autograd.Function in fn is skipped.
-        tensors = (input, self._weight, self._bias)
-        tracked = next((x for x in tensors if x is not None and x.requires_grad), input)
-        logits = tracked[:0].sum(dtype=self.dtype).expand(self.tokens, width)
+        tensors, shape = (input, self._weight, self._bias), (self.tokens, width)
+        tracked = [x for x in tensors if x is not None and x.requires_grad]
+        if torch.compiler.is_dynamo_compiling() or _torch.has_own_dispatch(input):
+            logits = [*tracked, input][0][:0].sum(dtype=self.dtype).expand(shape)
+            find_kept = None
+        else:
+            logits = input.new_empty_strided(shape, (0, 0), dtype=self.dtype)
+            logits.requires_grad_(bool(tracked) and torch.is_grad_enabled())
         is_summed = self._reduction != "none"
-        call = tracing.Call(input, self._weight, self._bias, logits, per_token, kept, is_summed)
+        call = tracing.Call(*tensors, logits, per_token, find_kept, is_summed)
         return tracing.token_losses(fn, tuple(args), call)
 
     def reduced(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
+from torchops import _torch
 from torchops._codegen import service
+from torchops._extension import native
 from torchops._loss import autograd
 from torchops._loss.formula import LOGITS, PER_TOKEN, SHARED, Formula
-from torchops._ops.transform import checked
 from torchops._program.program import parse
 from torchops._trace import tracing
 
@@ -27,18 +28,25 @@ class Call(NamedTuple):
     bias: Tensor | None
     logits: Tensor
     per_token: list[Tensor]
-    kept: Tensor | None
+    find_kept: Callable[[], Tensor | None] | None
     is_summed: bool
 
 
 def token_losses(fn: Callable[..., Any], args: tuple[Any, ...], call: Call) -> Tensor:
-    args = checked(fn, (call.logits, *args), {})[0]
+    args = (call.logits, *args)
     if is_dynamo_compiling():
         from torchops._interop import dynamo
 
         losses: Tensor = dynamo.traced(_compiled, fn, args, {}, tuple(call))
         return losses.flatten()
-    trace, inputs = tracing.find(fn, args, {})
+    try:
+        trace, inputs = tracing.find(fn, args, {})
+    except ValueError as error:
+        error.add_note(
+            "The logits of linear_loss exist only inside fn. Write what it does to them with "
+            "log_softmax, logsumexp, gather, max and the other operations that transform takes."
+        )
+        raise
     return _run(trace, inputs, args, call)[0]
 
 
@@ -64,11 +72,12 @@ def _run(
     ]
     tensors = [arguments.as_tensor(x) for x in inputs]
     is_differentiable = _check(trace, tensors, roles, call.logits)
-    others = [x.detach() for x, role in zip(tensors, roles, strict=True) if role != LOGITS]
+    others = [x.detach() if x.requires_grad else x for x in tensors]
+    del others[roles.index(LOGITS)]
     formula = Formula(trace.program, others, roles, call.logits.shape[1])
     with torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiable):
         return autograd.token_losses(
-            *call[:3], formula, call.kept, call.is_summed
+            *call[:3], formula, call.find_kept, call.is_summed
         ), not trace.dropped
 
 
@@ -83,11 +92,12 @@ def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits:
                 "combines the values of different tokens, or uses one for each token as a row; to "
                 "apply it to the logits, write arg.unsqueeze(-1)"
             )
-    shape = torch.ops.torchops.transform.default(
-        list(map(arguments.outline, inputs)), trace.program
-    )[0].shape
+    if _torch.has_own_dispatch(logits):
+        shape = tuple(torch.ops.torchops.transform.default(inputs, trace.program)[0].shape)
+    else:
+        shape = tuple(native.layout_sizes(inputs, trace.program)[outline.results[0].layout])
     if shape != (logits.shape[0], 1):
-        found = tuple(shape[: len(shape) - len(trace.dropped)])
+        found = shape[: len(shape) - len(trace.dropped)]
         raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {found}")
     reached = outline.results[0].gradient_reaches
     if torch.is_grad_enabled():

@@ -47,6 +47,13 @@ class Tiny(nn.Module):
         return transformers.modeling_outputs.CausalLMOutput(loss, logits)
 
 
+def encoder_decoder():
+    parts = [MODELS[name]().config for name in ("bert", "gpt2")]
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts)
+    config.pad_token_id = config.decoder_start_token_id = 0
+    return transformers.EncoderDecoderModel(config).eval()
+
+
 BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 16}
 MODELS = {
     "llama": lambda: decoder("llama", **NARROW, tie_word_embeddings=True),
@@ -58,6 +65,7 @@ MODELS = {
     "t5": lambda: other("t5", "Seq2SeqLM", d_model=16, d_ff=16, d_kv=4, num_layers=1),
     "bert": lambda: other("bert", "MaskedLM", **NARROW, num_hidden_layers=1, num_attention_heads=2),
     "bart": lambda: other("bart", "Seq2SeqLM", **BART, encoder_ffn_dim=16, decoder_ffn_dim=16),
+    "encoder and decoder": encoder_decoder,
     "plain torch": Tiny,
 }
 
@@ -225,9 +233,45 @@ def test_a_loss_that_is_not_recognised_runs_as_stock(device, after):
     assert "loss of Tiny: in its last call" in explain(fused)
 
 
-def test_the_losss_gradient_cannot_be_observed_on_the_logits():
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda y: y.logits.retain_grad(),
+        lambda y: y.logits.register_hook(print),
+        lambda y: torch.autograd.grad(y.loss, y.logits, allow_unused=True),
+        lambda y: y.loss.backward(inputs=[y.logits]),
+    ],
+)
+def test_the_losss_gradient_cannot_be_observed_on_the_logits(observe, is_read):
+    output = run(fuse(Tiny()))
+    if is_read:
+        output.logits.sum()
     with pytest.raises(RuntimeError, match="loss=False"):
-        run(fuse(Tiny())).logits.retain_grad()
+        observe(output)
+
+
+def test_logits_that_a_metric_read_first_still_train(device):
+    def total(model):
+        output = run(model)
+        with torch.inference_mode():
+            output.logits.argmax(-1)
+        return gradients(model, output.loss + output.logits.square().mean())
+
+    assert_close(*map(total, pair(Tiny, device)), **CLOSE)
+
+
+def test_collected_outputs_do_not_collect_weights():
+    kept = []
+    for model in pair(lambda: decoder("llama", **NARROW)):
+        optimizer, ids, outputs = torch.optim.SGD(model.parameters(), 1), tokens()[:1, :3], []
+        for _ in range(6):
+            outputs.append(model(ids, labels=ids))
+            outputs[-1].loss.backward()
+            optimizer.step()
+        kept.append([y.logits for y in outputs])
+    assert sum(x._compute is not None for x in kept[0]) <= 1
+    assert_close([x + 0 for x in kept[0]], kept[1], rtol=1e-3, atol=1e-3)
 
 
 def test_without_the_loss_and_then_with_it():

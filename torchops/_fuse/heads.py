@@ -27,11 +27,12 @@ _unrecognised: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def recognise(module: Module) -> tuple[str] | None:
-    """The path of its head. Of a wrapper and the model inside it, only the model is taken."""
-    path = _head_of(module)
-    if path is None or any(_head_of(inner) for inner in module.modules() if inner is not module):
+    """The path of its head. A wrapper such as peft's is left to the model inside it."""
+    if (path := _head_of(module)) is None:
         return None
-    return (path,)
+    inner = (x for x in module.modules() if x is not module)
+    is_wrapper = not hasattr(type(module), "get_output_embeddings") and any(map(_head_of, inner))
+    return None if is_wrapper else (path,)
 
 
 def _labels_of(forward: Any) -> tuple[str, int | None] | None:

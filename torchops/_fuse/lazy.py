@@ -74,7 +74,9 @@ class Lazy(Tensor):
 
     def computed(self) -> Tensor:
         if self._compute is not None:
-            with torch.no_grad(), torch.autocast(self.source.device.type, enabled=False):
+            # Data that was made in inference mode could never take part in a backward.
+            autocast = torch.autocast(self.source.device.type, enabled=False)
+            with torch.inference_mode(False), torch.no_grad(), autocast:
                 self._data, self._compute = self._compute(), None
         return self._data
 
@@ -82,24 +84,29 @@ class Lazy(Tensor):
         """The same tensor for every caller, so that each sees the others' writes."""
         if self._plain is None:
             # A write to this one must not reach the others, which stock would have computed by now.
-            for other in (each() for each in self.source.tensors):
-                if other is not None:
-                    other.recipe = None
-                    other.computed()
+            self.source.forget_recipes()
+            self.source.compute_all()
             with torch.inference_mode(False), torch.enable_grad():
                 self._plain = _Read.apply(self)
         return self._plain
 
     @classmethod
+    @_torch.outside_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
         with _torch.DisableTorchFunctionSubclass():
-            if args and isinstance(x := args[0], Lazy) and x._plain is None:
-                if name in _METADATA:
+            if name in ("register_hook", "retain_grad") and isinstance(args[0], Lazy):
+                _check_observer(args[0], name, *args[1:])
+                if args[0]._plain is None:
                     return func(*args, **kwargs)
-                if name in ("register_hook", "retain_grad"):
-                    _check_observer(x, name, *args[1:])
+            elif func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+                inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+                for x in _torch.tree_leaves(inputs):
+                    if isinstance(x, Lazy):
+                        _check_observer(x, "asking for the gradient")
+            elif args and isinstance(x := args[0], Lazy) and x._plain is None:
+                if name in _METADATA:
                     return func(*args, **kwargs)
                 if func is F.cross_entropy and (loss := _loss(x, *args[1:], **kwargs)) is not None:
                     return loss
@@ -176,11 +183,11 @@ def _check_observer(x: Lazy, name: str, hook: Any = None) -> None:
     """FSDP's hooks only need to know when a backward begins, which the loss tells them too."""
     if x.source.has_loss and not getattr(hook, "__module__", "").startswith("torch.distributed"):
         raise RuntimeError(
-            f"torchops.nn.fuse: {name} on the logits would miss the loss's gradient, which does "
+            f"torchops.nn.fuse: {name} of the logits would miss the loss's gradient, which does "
             "not pass through them; fuse the model with loss=False"
         )
     if not x.source.has_loss:  # The model's own code observes them, so its loss must read them.
-        x.recipe = None
+        x.source.forget_recipes()
 
 
 def _deferred(x: Lazy, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from torchops._fuse import classes, heads
 
+_WHEN_LOSS = " (when it is called with labels, and its own forward is not compiled)"
 _NOT_TAKEN = {
     "rotary embedding": "its settings choose another branch",
     "gated activation": "its activation has hooks, or was replaced",
@@ -21,7 +22,7 @@ def explained(model: Module, shuffles: int) -> str:
         if isinstance(module, classes.Fused):
             base, kind, *details = module._torchops_recipe
             if label := classes.label(module):
-                changed[label] += 1
+                changed[label + _WHEN_LOSS * (kind == "loss")] += 1
             else:
                 reason = _NOT_TAKEN.get(kind) or heads.left_alone(module, *details)
                 left[f"{kind} of {base.__name__}: {reason}"] += 1

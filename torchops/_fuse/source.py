@@ -15,6 +15,8 @@ from torchops._loss.linear import product_dtype
 
 # The sources that still read a trainable weight where it lies.
 _borrowing: weakref.WeakSet[Source] = weakref.WeakSet()
+# The sources whose copy of the weight takes more memory than their logits would.
+_larger_than_logits: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
 class Source:
@@ -42,20 +44,30 @@ class Source:
     def _versions_now(self) -> list[int]:
         return [0 if x.is_inference() else x._version for x in (self._input, self._weight)]
 
+    def _alive(self) -> list[Any]:
+        return [x for x in (each() for each in self.tensors) if x is not None]
+
+    def forget_recipes(self) -> None:
+        for x in self._alive():
+            x.recipe = None
+
+    def compute_all(self) -> None:
+        for x in self._alive():
+            x.computed()
+
     def is_as_it_was(self) -> bool:
         return self._is_needed and self._versions == self._versions_now()
 
     def outlive_forward(self, owns_weight: bool) -> None:
         """Runs when the model returns. FSDP frees a weight that the module does not own."""
-        alive = [x for x in (each() for each in self.tensors) if x is not None]
-        for x in alive:
-            x.recipe = None
-        if not alive or not self.is_as_it_was():
+        self.forget_recipes()
+        if not self._alive() or not self.is_as_it_was():
             return
         self._input, self._column = self._input.clone(), self._weight[:, :1].clone()
         self._versions = self._versions_now()
         if not owns_weight:
-            self._keep(self._weight.clone())
+            _borrowing.add(self)
+            keep_weights()
         elif self._is_trained:
             _watch_optimizers()
             _borrowing.add(self)
@@ -63,6 +75,8 @@ class Source:
     def _keep(self, copy: Tensor) -> None:
         if self.is_as_it_was():
             self._weight = copy
+            if self._input.numel() * self.dtype.itemsize < copy.shape[1] ** 2 * copy.element_size():
+                _larger_than_logits.add(self)
             self._versions = self._versions_now()
 
     def logits(self) -> Tensor:
@@ -86,6 +100,11 @@ class Source:
 
 def keep_weights(*_: Any) -> None:
     """Copies each weight that live logits still need. It runs before a backward and a step."""
+    # A loop drops an output within a step. One that collects them must not collect weights too.
+    for source in list(_larger_than_logits) if _borrowing else ():
+        _larger_than_logits.discard(source)
+        if source.is_as_it_was():
+            source.compute_all()
     copies: dict[tuple[Any, ...], Tensor] = {}
     for source in list(_borrowing):
         weight = source._weight

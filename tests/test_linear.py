@@ -397,6 +397,20 @@ def test_export_and_fx_hold_one_call(machine):
         oracle.assert_same(module(x, w), Layer()(x, w))
 
 
+@pytest.mark.slow
+def test_onnx_refuses_by_name():
+    pytest.importorskip("onnxscript")
+
+    class Layer(torch.nn.Module):
+        def forward(self, data, scale):
+            record = torchops.Quantized(data, scale, "int8")
+            return torchops.linear(record, record)
+
+    q, table = torchops.quantize(torch.randn(4, 16), "int8"), torchops.onnx.translation_table()
+    with pytest.raises(Exception, match="linear, quantize and dequantize cannot be exported"):
+        torch.onnx.export(Layer().eval(), (q.data, q.scale), custom_translation_table=table)
+
+
 @on("sm_90", CUDA)
 def test_opcheck(machine):
     x, w = machine.pair((128, (128, 128)), (2, 3), 20)

@@ -31,8 +31,8 @@ _NOISE = (
     'as ONNX has no such noise; export in eval mode, and with rounding="nearest"'
 )
 _QUANTISED = (
-    "torchops.onnx: quantize and dequantize cannot be exported, as ONNX's own operators have other "
-    "rules; export the model before quantising it"
+    "torchops.onnx: linear, quantize and dequantize cannot be exported, as ONNX's own operators "
+    "have other rules; export the model before quantising it"
 )
 _RAISE = (
     'torchops.onnx: overflow="raise" cannot be exported, as an ONNX model cannot raise; '
@@ -132,6 +132,25 @@ def quantize(
     raise ValueError(_QUANTISED)
 
 
+def linear(
+    bias: Any,
+    input_data: Any,
+    input_scale: Any,
+    input_format: str,
+    input_block: Sequence[int] | None,
+    input_tensor_scale: Any,
+    input_scale_layout: str,
+    weight_data: Any,
+    weight_scale: Any,
+    weight_format: str,
+    weight_block: Sequence[int] | None,
+    weight_tensor_scale: Any,
+    weight_scale_layout: str,
+    dtype: int,
+) -> Any:
+    raise ValueError(_QUANTISED)
+
+
 def dequantize(
     data: Any,
     scale: Any,
@@ -205,5 +224,6 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
         transform_many,
         quantize,
         dequantize,
+        linear,
     )
 }

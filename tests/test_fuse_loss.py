@@ -225,7 +225,15 @@ def copied_without_grad(logits):
 
 
 @pytest.mark.parametrize(
-    "after", [torch.sigmoid, Halved.apply, observed, copied_without_grad, lambda x: x.mul_(2)]
+    "after",
+    [
+        torch.sigmoid,
+        Halved.apply,
+        observed,
+        copied_without_grad,
+        lambda x: x.mul_(2),
+        lambda x: x * -3,
+    ],
 )
 def test_a_loss_that_is_not_recognised_runs_as_stock(device, after):
     fused, stock = pair(lambda: Tiny(after), device)
@@ -270,7 +278,7 @@ def test_collected_outputs_do_not_collect_weights():
             outputs[-1].loss.backward()
             optimizer.step()
         kept.append([y.logits for y in outputs])
-    assert sum(x._compute is not None for x in kept[0]) <= 1
+    assert sum(x._compute is not None for x in kept[0]) <= 2
     assert_close([x + 0 for x in kept[0]], kept[1], rtol=1e-3, atol=1e-3)
 
 

@@ -36,11 +36,8 @@ _METADATA = frozenset(
 )
 _COPIES = ("clone", "contiguous", "float")
 _RESHAPES = ("view", "reshape", "flatten")
-_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
-    **{name: torch.mul for name in ("mul", "__mul__", "__rmul__")},
-    **{name: torch.div for name in ("div", "__truediv__")},
-    "tanh": torch.tanh,
-}
+# Each multiplies by this power of its argument.
+_SCALINGS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
@@ -202,9 +199,11 @@ def _deferred(x: Lazy, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor |
         recipe = recipe and recipe._replace(prologue=recipe.prologue + step)
     elif recipe is None or (x.requires_grad and not torch.is_grad_enabled()):
         return None
-    elif name in _ARITHMETIC and not kwargs and all(type(y) in (int, float) for y in rest):
-        y = func(x, *rest)
-        recipe = recipe._replace(prologue=(*recipe.prologue, (_ARITHMETIC[name], tuple(rest))))
+    elif name == "tanh" and not given:
+        y, recipe = func(x), recipe._replace(prologue=(*recipe.prologue, (torch.tanh, ())))
+    elif name in _SCALINGS and not kwargs and type(rest[0]) in (int, float) and rest[0] > 0:
+        scaling = (torch.mul, (float(rest[0]) ** _SCALINGS[name],))
+        y, recipe = func(x, *rest), recipe._replace(prologue=(*recipe.prologue, scaling))
     elif name in ("add", "__add__") and not kwargs and _is_bias(x, *rest) and not recipe.prologue:
         y, bias = func(x, *rest), rest[0].flatten()
         recipe = recipe._replace(bias=bias if recipe.bias is None else recipe.bias + bias)

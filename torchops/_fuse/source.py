@@ -100,8 +100,8 @@ class Source:
 
 def keep_weights(*_: Any) -> None:
     """Copies each weight that live logits still need. It runs before a backward and a step."""
-    # A loop drops an output within a step. One that collects them must not collect weights too.
-    for source in list(_larger_than_logits) if _borrowing else ():
+    # Most loops keep one earlier output. One that collects them must not collect weights too.
+    for source in list(_larger_than_logits) if _borrowing and len(_larger_than_logits) > 1 else ():
         _larger_than_logits.discard(source)
         if source.is_as_it_was():
             source.compute_all()

@@ -20,7 +20,7 @@ _OP = "linear_cross_entropy"
 _FEW_TOKENS = 256
 _LOG2_E = math.log2(math.e)
 
-# Elementwise operations on the logits, in order: each is a function and its further arguments.
+# Increasing functions of the logits, in order, each with its further arguments.
 Prologue = tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
 
 
@@ -49,7 +49,7 @@ def linear_cross_entropy(
         softcap = _number("softcap", softcap)
         if not 0 < softcap < math.inf:
             raise ValueError(f"torchops.{_OP}: softcap must be positive and finite, got {softcap}")
-        prologue = ((torch.div, (softcap,)), (torch.tanh, ()), (torch.mul, (softcap,)))
+        prologue = ((torch.mul, (1 / softcap,)), (torch.tanh, ()), (torch.mul, (softcap,)))
     layer = Layer(_OP, input, linear_weight, linear_bias, reduction)
     return cross_entropy(layer, prologue, target, weight, ignore_index, label_smoothing)
 
@@ -139,13 +139,21 @@ def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
 
 def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tuple[Tensor, Tensor]:
     """The logits less their row's largest, and the logarithm of the sum of their exponentials."""
-    for function, operands in prologue:
-        logits = function(logits, *operands)
-    logits = logits if logits.dtype == torch.float64 else logits.float()
-    logits = logits if is_class is None else logits.where(is_class, -math.inf)
-    shifted = logits - logits.detach().amax(-1, keepdim=True)
+    # The prologue keeps the logits' order, so the pass that finds the largest can leave it out.
+    largest = _masked(logits.detach(), is_class).amax(-1, keepdim=True)
+    shifted = _masked(_after(prologue, logits), is_class) - _after(prologue, largest)
     # With exp, the pass over the logits is bound by its instructions; exp2 takes half as many.
     return shifted, (shifted * _LOG2_E).exp2().sum(-1, True).log()
+
+
+def _after(prologue: Prologue, logits: Tensor) -> Tensor:
+    for function, operands in prologue:
+        logits = function(logits, *operands)
+    return logits if logits.dtype == torch.float64 else logits.float()
+
+
+def _masked(logits: Tensor, is_class: Tensor | None) -> Tensor:
+    return logits if is_class is None else logits.where(is_class, -math.inf)
 
 
 def _of_labels(

@@ -16,17 +16,18 @@ F64, BF16, CLASSES = torch.float64, torch.bfloat16, 37
 aten = torch.ops.aten
 
 
-@pytest.fixture(params=["one chunk", "3 chunks", "many padded chunks"])
+@pytest.fixture(params=["few tokens", "one chunk", "3 chunks", "many padded chunks"])
 def chunking(request, monkeypatch):
     """For 24 tokens."""
-    if request.param != "one chunk":
-        chunk_by(monkeypatch, 8 if request.param == "3 chunks" else 2)
+    if request.param != "few tokens":
+        chunk_by(monkeypatch, {"one chunk": 24, "3 chunks": 8}.get(request.param, 2))
     if "padded" in request.param:
         monkeypatch.setattr(chunks, "padded_width", lambda weight: (len(weight) + 63) // 64 * 64)
 
 
 def chunk_by(monkeypatch, tokens):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 0)
+    monkeypatch.setattr(chunks, "FEW_TOKENS", 0)
     monkeypatch.setattr(chunks, "MIN_CHUNK_TOKENS", tokens)
 
 

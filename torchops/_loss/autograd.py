@@ -2,7 +2,8 @@
 
 Where the losses are only summed, their gradients are known but for one factor. The forward then
 computes them while it has each chunk, and the backward scales them: three products in all.
-Otherwise the backward computes the logits again, but for the last chunk's.
+Otherwise the backward computes the logits again, but for the last chunk's. A job of few tokens is
+left to autograd.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchops import _torch
 from torchops._dtypes import compute_type
+from torchops._loss import chunks
 from torchops._loss.chunks import Gradients, Head
 from torchops._loss.formula import Formula
 from torchops._ops.transform import transform
@@ -44,6 +47,9 @@ def token_losses(
         early = [is_early and need for need in needs]
         return _losses_operator(*tensors, *formula, early)[0]  # type: ignore[no-any-return]
     kept = None if find_kept is None else find_kept()
+    is_padded = chunks.padded_width(weight) != weight.shape[0]
+    if kept is None and 0 < input.shape[0] <= chunks.FEW_TOKENS and not is_padded:
+        return formula.losses(F.linear(input, weight, bias), None, 0).view(-1)
     return _TokenLosses.apply(*tensors, formula, kept, needs, is_early)  # type: ignore[no-any-return]
 
 

@@ -15,6 +15,9 @@ from torchops._loss.formula import Formula, Tokens, select
 # updates its gradient, and with fewer tokens that traffic no longer hides behind the products. On
 # the H100, at 2048 x 128256, chunks of twice the size are no faster.
 CHUNK_BYTES, MIN_CHUNK_TOKENS = 576 << 20, 2048
+# Up to this many tokens, the host takes about as long as the GPU does. So such a job neither waits
+# for the GPU to find its ignored tokens, nor has a backward in Python.
+FEW_TOKENS = 512
 # Each chunk rounds the weight's gradient again, by 0.17% in bfloat16. Past this many chunks, the
 # sum is float32.
 _MAX_NARROW_SUMS = 4

@@ -12,12 +12,10 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops import _torch
+from torchops._loss import chunks
 from torchops._loss.linear import Layer, Reduction
 
 _OP = "linear_cross_entropy"
-# Up to this many tokens, the GPU's products take as long as reading the weight does. Leaving some
-# out would save nothing, and would cost a wait for the GPU.
-_FEW_TOKENS = 256
 _LOG2_E = math.log2(math.e)
 
 # Increasing functions of the logits, in order, each with its further arguments.
@@ -126,7 +124,8 @@ def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
     """The indices of the tokens that count; None if all do, or if their values cannot be read."""
     if not _torch.has_readable_data(labels):
         return None
-    if labels.is_cuda and (layer.tokens <= _FEW_TOKENS or torch.cuda.is_current_stream_capturing()):
+    is_few = layer.tokens <= chunks.FEW_TOKENS
+    if labels.is_cuda and (is_few or torch.cuda.is_current_stream_capturing()):
         return None
     if labels.is_cpu and (wrong := counts & ((labels < 0) | (labels >= layer.classes))).any():
         raise IndexError(

@@ -2,20 +2,20 @@
 #include "cast/cast.h"
 #include "ops/transform.h"
 #include "python/compiler.h"
-#include "python/foreign.h"
+#include "python/external_memory.h"
+#include "python/fast_paths.h"
 #include "python/guards.h"
 #include "python/lists.h"
 #include "python/schemes.h"
-#include "python/short_cuts.h"
 #include "python/thread_state.h"
 
 namespace torchops::detail::ops {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  bind_short_cuts(module);
+  bind_fast_paths(module);
   bind_guards(module);
   bind_lists(module);
-  bind_foreign(module);
+  bind_external_memory(module);
   bind_compiler(module);
   bind_thread_state(module);
 
@@ -25,7 +25,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("reference_shuffle_channel", wrap_pybind_function_no_gil(reference_shuffle_channel));
   module.def("reference_transform", wrap_pybind_function_no_gil(reference_transform));
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
-    return carrier(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
+    return compute_dtype(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });
   // The sizes of each of a program's layouts, for these inputs.
   module.def("layout_sizes", [](const Tensors& inputs, const std::string& program) {
@@ -38,10 +38,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("instruction_set", [] { return cpu::kIsaNames[cpu::chosen_isa()]; });
 
 #ifdef TORCHOPS_CUDA
-  py::class_<cuda::Machine>(module, "Machine")
-      .def_readwrite("most_cluster", &cuda::Machine::most_cluster)
-      .def_readwrite("has_large_parameters", &cuda::Machine::has_large_parameters);
-  module.def("machine", cuda::machine, py::return_value_policy::reference);
+  py::class_<cuda::DeviceInfo>(module, "DeviceInfo")
+      .def_readwrite("max_cluster_size", &cuda::DeviceInfo::max_cluster_size)
+      .def_readwrite("has_large_parameters", &cuda::DeviceInfo::has_large_parameters);
+  module.def("device_info", cuda::device_info, py::return_value_policy::reference);
 #endif
 }
 

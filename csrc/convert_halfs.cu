@@ -30,8 +30,8 @@ void convert_halfs([[maybe_unused]] Place place, const f16* x, void* y, DType to
     auto* typed = static_cast<typename decltype(tag)::type*>(y);
 #ifdef __CUDACC__
     if (place.on_cuda) {
-      constexpr i64 threads = 512, most_blocks = 4096;
-      const i64 blocks = lesser(ceil_div(count, threads), most_blocks);
+      constexpr i64 threads = 512, max_blocks = 4096;
+      const i64 blocks = min_of(ceil_div(count, threads), max_blocks);
       convert_halfs_kernel<<<blocks, threads, 0, place.stream>>>(x, typed, count);
       return cuda::check_launch(cudaGetLastError());
     }

@@ -45,8 +45,8 @@ void shuffle_channel([[maybe_unused]] Place place, const void* x, void* y, int e
     T* to = static_cast<T*>(y);
 #ifdef __CUDACC__
     if (place.on_cuda) {
-      constexpr i64 threads = 512, most_blocks = 4096;
-      const i64 blocks = lesser(ceil_div(images.count, threads), most_blocks);
+      constexpr i64 threads = 512, max_blocks = 4096;
+      const i64 blocks = min_of(ceil_div(images.count, threads), max_blocks);
       shuffle_kernel<<<blocks, threads, 0, place.stream>>>(from, to, images);
       return cuda::check_launch(cudaGetLastError());
     }

@@ -19,8 +19,8 @@
 #include "engine/cpu/packs.h"
 #include "engine/cuda/tuning.h"
 #ifdef __CUDACC__
+#include "engine/cuda/elementwise.cuh"
 #include "engine/cuda/launch.h"
-#include "engine/cuda/walks.cuh"
 #endif
 #endif
 
@@ -39,7 +39,7 @@ namespace detail {
 
 // The plain kernel on CUDA: one thread for each element.
 template <class Op, class Out, class... In>
-TORCHOPS_DEVICE void plain_step(i64 count, Op op, Out result, In... first) {
+TORCHOPS_DEVICE void transform_element(i64 count, Op op, Out result, In... first) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < count) result[i] = op(first[i]...);
 }
@@ -72,7 +72,7 @@ constexpr bool is_packable<T*> =
 template <class Op, class Out, class... In>
 struct Elementwise {
   static constexpr int operands = 1 + sizeof...(In), outputs = 1;
-  static constexpr int gpu_lanes = cuda::kPackBytes / std::max({sizeof(Out), sizeof(In)...});
+  static constexpr int gpu_pack_size = cuda::kPackBytes / std::max({sizeof(Out), sizeof(In)...});
 
   Op op;
 
@@ -92,8 +92,8 @@ struct Elementwise {
   template <class IO, class... Packs>
   TORCHOPS_INLINE void apply(const IO& io, const Packs&... inputs) const {
     Op callable = op;
-    Pack<Out, IO::lanes> results;
-    TORCHOPS_EACH_LANE(e, IO::lanes) results[e] = callable(inputs[e]...);
+    Pack<Out, IO::pack_size> results;
+    TORCHOPS_STATIC_FOR(e, IO::pack_size) results[e] = callable(inputs[e]...);
     io.template store<0>(results);
   }
 };
@@ -103,7 +103,7 @@ void packed_transform(Cpu place, i64 count, Op op, Out* result, const In*... fir
   const Elementwise<std::reference_wrapper<Op>, Out, In...> functor{op};
   char* const data[] = {reinterpret_cast<char*>(result),
                         reinterpret_cast<char*>(const_cast<In*>(first))...};
-  const i64 packs = count / cpu::kLanes, done = packs * cpu::kLanes;
+  const i64 packs = count / cpu::kPackSize, done = packs * cpu::kPackSize;
   cpu::run_packs<decltype(functor)>(&functor, data, packs,
                                     {count >= cpu::kPrefetchFrom, false, false});
   plain_transform(place, count - done, functor.op, result + done, (first + done)...);
@@ -112,7 +112,7 @@ void packed_transform(Cpu place, i64 count, Op op, Out* result, const In*... fir
 #ifdef __CUDACC__
 template <class Op, class Out, class... In>
 TORCHOPS_KERNEL plain_kernel(i64 count, Op op, Out result, In... first) {
-  plain_step(count, op, result, first...);
+  transform_element(count, op, result, first...);
 }
 
 template <class Op, class Out, class... In>
@@ -125,8 +125,8 @@ void plain_transform(Cuda place, i64 count, Op op, Out result, In... first) {
 template <class Op, class Out, class... In>
 void packed_transform(Cuda place, i64 count, Op op, Out* result, const In*... first) {
   using F = Elementwise<Op, Out, In...>;
-  cuda::Flat<F::operands> flat{0, 0, 0, {u64(result), u64(first)...}};
-  const u32 blocks = cuda::plan_flat(flat, count, sizeof(Out), F::gpu_lanes);
+  cuda::FlatParams<F::operands> flat{0, 0, 0, {u64(result), u64(first)...}};
+  const u32 blocks = cuda::plan_flat(flat, count, sizeof(Out), F::gpu_pack_size);
   cuda::flat_kernel<<<blocks, cuda::kThreads, 0, place.stream>>>(F{op}, flat);
   cuda::check_launch(cudaGetLastError());
 }

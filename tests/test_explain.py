@@ -18,11 +18,11 @@ def test_program_launches_and_source(device):
     assert service.load.cache_info().misses == kernels
     assert "v0: float32 = input(args[0], shape (48, 64))" in text and "input(k, now 0.5)" in text
     assert "= sin(v0)" in text
-    assert "loop [48, 64]" in text and "input 1: strides [0, 2] in bytes" in text
+    assert "iteration space [48, 64]" in text and "input 1: strides [0, 2] in bytes" in text
     assert (
         "scalar values of the source: v2" in text and "launch 2" in text and "launch 3" not in text
     )
-    assert ("strided walk" in text) == (device == "cuda")
+    assert ("strided kernel" in text) == (device == "cuda")
 
 
 def test_the_source_is_the_one_that_runs(device, monkeypatch):

@@ -1,4 +1,4 @@
-"""Generated CUDA functors, with the hints that real calls give them, on the host and sanitized."""
+"""Generated CUDA functors, with the traits that real calls give them, on the host and sanitized."""
 
 import math
 import random
@@ -18,12 +18,12 @@ from torchops._trace import tracing
 
 pytestmark = pytest.mark.slow
 
-WALKS = ("flat", "strided", "tiled", "boxed")
-ACCESSES = ("dense", "adjacent", "repeated", "uniform", "scattered", "staged")
+STRATEGIES = ("flat", "strided", "tiled", "boxed")
+ACCESSES = ("dense", "adjacent", "broadcast", "uniform", "scattered", "staged")
 
 
 def mixed(a, b, k):
-    """Three widths, a number, noise, and two results. NaN's bits would depend on the compiler."""
+    """Three widths, a number, random bits, two results. NaN's bits would depend on the compiler."""
     noisy = torchops.cast(a * k, torch.bfloat16, rounding="stochastic", seed=3)
     return noisy, (a > b).to(torch.uint8) + b.to(torch.uint8)
 
@@ -40,7 +40,7 @@ def view(chooser, shape, dtype, may_broadcast):
 
 
 def planned_launches():
-    """Seeded calls, until every walk has met every access that it can, whole and ragged."""
+    """Seeded calls, until every kernel has met every access that it can, whole and ragged."""
     chooser, seen = random.Random(0), set()
     for _ in range(600):
         shape = [chooser.choice([2, 3, 8, 32, 49, 130]) for _ in range(chooser.randint(1, 3))]
@@ -53,7 +53,7 @@ def planned_launches():
         launch = planned.launch
         (variant,) = planned.variants
         kinds = {
-            (variant.walk.name, variant.ragged, x.role.name, variant.access(k).name)
+            (variant.strategy.name, variant.partial_packs, x.role.name, variant.access(k).name)
             for k, x in enumerate(launch.operands)
         }
         if not kinds <= seen:
@@ -67,7 +67,7 @@ def case(number, launch, planned, variant):
 
     writer = Writer(launch)
     item = "using Item = void;"
-    if variant.walk.name != "boxed":
+    if variant.strategy.name != "boxed":
         item = cuda.item(launch, variant, lambda at: at == len(launch.program.inputs) - 1)
     dtypes = {"output": [y.dtype for y in writer.results], "input": launch.program.inputs}
     operands = [
@@ -82,25 +82,27 @@ def case(number, launch, planned, variant):
     ]
     return f"""
 namespace case{number} {{
-{writer.engine_functor(variant.lanes)}{cuda.hints(launch, variant)}{item}
+{writer.engine_functor(variant.pack_size)}{cuda.traits(launch, variant)}{item}
 namespace batched {{
-{writer.engine_functor(variant.lanes, is_batched=True)}
+{writer.engine_functor(variant.pack_size, is_batched=True)}
 }}
 void check() {{
-  check_generated<cuda::Walk::{variant.walk.name}, Hints, Functor, batched::Functor, Item>(
+  check_generated<cuda::Strategy::{variant.strategy.name}, Traits, Functor, batched::Functor, Item>(
       {listed(planned.sizes)}, {listed(operands)});
 }}
 }}"""
 
 
-def test_each_walk_compiles_for_the_gpu():
+def test_each_strategy_compiles_for_the_gpu():
     if torch.version.cuda is None:
         pytest.skip("needs NVRTC")
-    by_walk = {variant.walk: (launch, variant) for launch, _, variant, _ in planned_launches()}
-    assert nvrtc.compile_for(cuda.source(*by_walk.pop(native.Walk.boxed)), (9, 0))
+    by_strategy = {
+        variant.strategy: (launch, variant) for launch, _, variant, _ in planned_launches()
+    }
+    assert nvrtc.compile_for(cuda.source(*by_strategy.pop(native.Strategy.boxed)), (9, 0))
     tuning = (recipe.SOURCES / "engine/cuda/tuning.h").read_text()
     small = int(re.search(r"kSmallBatchBytes = (\d+);", tuning)[1])
-    for launch, variant in by_walk.values():
+    for launch, variant in by_strategy.values():
         source = cuda.batch_source(launch, variant, lambda at: at == 2, small)
         assert nvrtc.compile_for(source, (9, 0))
         parameters = re.findall(rb"\.param .*\[(\d+)\]", nvrtc.compile_for(source, (99, 0)))
@@ -110,9 +112,11 @@ def test_each_walk_compiles_for_the_gpu():
 def test_generated_functors_under_sanitizers(tmp_path):
     launches = list(planned_launches())
     kinds = set().union(*(each[-1] for each in launches))
-    assert {walk for walk, *_ in kinds} == set(WALKS)
+    assert {strategy for strategy, *_ in kinds} == set(STRATEGIES)
     assert {access for *_, access in kinds} == set(ACCESSES)
-    assert {("tiled", ragged, "output", "staged") for ragged in (False, True)} <= kinds
+    assert {
+        ("tiled", partial_packs, "output", "staged") for partial_packs in (False, True)
+    } <= kinds
 
     cases = [case(number, *each[:3]) for number, each in enumerate(launches)]
     calls = "".join(f"case{number}::check(); " for number in range(len(cases)))

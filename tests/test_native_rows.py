@@ -1,4 +1,4 @@
-"""The GPU's walk over rows without a GPU: compiled by NVRTC, and run on the host, sanitized."""
+"""The GPU's row kernel without a GPU: compiled by NVRTC, and run on the host, sanitized."""
 
 import functools
 
@@ -38,7 +38,7 @@ def pieces(x, w):
 
 
 def quantised(format, **options):
-    """With a reduction that is exact, so that both walks give the same bytes."""
+    """With a reduction that is exact, so that both kernels give the same bytes."""
 
     def fn(x, w):
         q = quantize(x * x.amax(-1, keepdim=True) * w if w.dim() else x, format, **options)
@@ -96,7 +96,7 @@ CALLS = [
 ]
 
 
-def plan(fn, shape, weight, kind, most_cluster=8):
+def plan(fn, shape, weight, kind, max_cluster_size=8):
     dtype = {"bfloat16": torch.bfloat16, "bytes": torch.uint8}.get(kind, torch.float32)
     x, w = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype, device="meta")
     x = (x.transpose(0, -1).contiguous().transpose(0, -1) if kind == "transposed" else x).to("meta")
@@ -106,9 +106,9 @@ def plan(fn, shape, weight, kind, most_cluster=8):
         text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
         inputs = [*inputs, torch.empty_like(x)]
     outs = [x] if kind == "in place" else None
-    (planned,) = native.plan_transform(inputs, text, outs, most_cluster)
+    (planned,) = native.plan_transform(inputs, text, outs, max_cluster_size)
     numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
-    return planned, numbers + service.outline(text).constants + planned.extents, most_cluster
+    return planned, numbers + service.signature(text).constants + planned.extents, max_cluster_size
 
 
 @functools.cache
@@ -118,10 +118,10 @@ def plans():
 
 def test_every_kind_of_kernel_is_among_them():
     variants = [variant for planned, *_ in plans() for variant in planned.variants]
-    assert {1, 4, 32, 64} <= {variant.width for variant in variants}
-    assert any(variant.loads_totals for variant in variants)
-    for flag in ("ragged", "tight", "split", "clustered", "streamed"):
-        assert {variant.folds for variant in variants if getattr(variant, flag)} >= {
+    assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
+    assert any(variant.loads_reductions for variant in variants)
+    for flag in ("partial_packs", "checks_last_pack_only", "split", "clustered", "streamed"):
+        assert {variant.reduces_across_rows for variant in variants if getattr(variant, flag)} >= {
             True,
             flag == "split",
         }
@@ -147,33 +147,33 @@ def listed(values):
     return "{" + ", ".join(map(str, values)) + "}"
 
 
-def case(number, planned, slots, most_cluster):
+def case(number, planned, slots, max_cluster_size):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
         listed(
             [
                 x.role,
                 f"DType::{STORED_AS[x.dtype]}",
-                x.sweep,
-                x.fold,
-                x.grain,
+                x.loop,
+                x.cross_row,
+                x.granularity,
                 int(x.swizzles >= 0),
                 listed(strides),
             ]
         )
         for x, strides in zip(launch.operands, planned.strides, strict=True)
     )
-    processors = 20 if planned.sizes[1] > 5000 else 1
+    sm_count = 20 if planned.sizes[1] > 5000 else 1
     flags = (
         int(flag)
         for flag in (
-            processors,
-            most_cluster,
+            sm_count,
+            max_cluster_size,
             launch.reductions,
-            launch.is_backward,
+            launch.program_reduces_across_rows,
             variant.in_place,
-            launch.group,
-            launch.reduces_groups,
+            launch.quant_group_size,
+            launch.reduces_quant_groups,
         )
     )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
@@ -185,7 +185,7 @@ namespace gpu {{ {rows.source(Writer(launch), variant)} }}
 namespace last {last}
 namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
 void check() {{
-  check_rows<gpu::Functor, gpu::Hints, last::Functor, last::Hints, host::Functor, host::Hints>(
+  check_rows<gpu::Functor, gpu::Traits, last::Functor, last::Traits, host::Functor, host::Traits>(
       {listed([*fields, *flags]).replace(".", "::")});
 }}
 }}"""
@@ -203,6 +203,6 @@ def run_cases(tmp_path, header, cases, *sources):
     return run(tmp_path / "test")
 
 
-def test_both_walks_agree_under_sanitizers(tmp_path):
+def test_both_devices_agree_under_sanitizers(tmp_path):
     cases = [case(number, *each) for number, each in enumerate(plans())]
     assert f"{len(cases)} cases" in run_cases(tmp_path, "rows.h", cases, "engine/cpu/rows.cpp")

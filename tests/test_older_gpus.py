@@ -12,23 +12,27 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
-def machine():
+def device_info():
     torch.ones(1, device="cuda")
-    return native.machine(torch.cuda.current_device())
+    return native.device_info(torch.cuda.current_device())
 
 
-def test_the_driver_is_asked_for_the_largest_cluster(machine):
+def test_the_driver_is_asked_for_the_largest_cluster(device_info):
     name = torch.cuda.get_device_name()
     if torch.cuda.get_device_capability() < (9, 0):
-        assert machine.most_cluster == 1
+        assert device_info.max_cluster_size == 1
     else:
-        assert machine.most_cluster in ((8,) if "H100" in name and "MIG" not in name else (2, 4, 8))
+        assert device_info.max_cluster_size in (
+            (8,) if "H100" in name and "MIG" not in name else (2, 4, 8)
+        )
 
 
-@pytest.mark.parametrize("most_cluster", [1, 2, 4])
+@pytest.mark.parametrize("max_cluster_size", [1, 2, 4])
 @pytest.mark.parametrize("length", [8192, 20_000, 50_257, 300_000])
-def test_rows_and_columns(machine, monkeypatch, most_cluster, length):
-    monkeypatch.setattr(machine, "most_cluster", min(most_cluster, machine.most_cluster))
+def test_rows_and_columns(device_info, monkeypatch, max_cluster_size, length):
+    monkeypatch.setattr(
+        device_info, "max_cluster_size", min(max_cluster_size, device_info.max_cluster_size)
+    )
 
     def fn(x, weight):
         return F.layer_norm(x, x.shape[-1:], weight)
@@ -46,8 +50,8 @@ def test_rows_and_columns(machine, monkeypatch, most_cluster, length):
     assert torch.equal(on_gpu.data.cpu(), on_cpu.data)
 
 
-def test_lists_with_small_parameters(machine, monkeypatch):
-    monkeypatch.setattr(machine, "has_large_parameters", False)
+def test_lists_with_small_parameters(device_info, monkeypatch):
+    monkeypatch.setattr(device_info, "has_large_parameters", False)
     tensors = [torch.randn(size, 7, device="cuda").t() for size in range(1, 300)]
     halves = [x.half() for x in tensors]
     assert_close(torchops.cast_many(tensors, torch.float16), halves, rtol=0, atol=0)

@@ -139,7 +139,7 @@ def test_settings_as_tensors_and_numpy_numbers(device, spell):
 
 def test_a_changing_rate_or_step_compiles_nothing(device, traces, monkeypatch):
     optimizer = train(AdamW(parameters(device, BF16)), 1)
-    for name in ("outline", "launch", "kernel"):
+    for name in ("signature", "launch", "kernel"):
         monkeypatch.setattr(service, name, None)
     for step, rate in enumerate([0, 1, 0.5, numpy.float32(0.1), torch.tensor(0.2)]):
         optimizer.param_groups[0].update(lr=rate, weight_decay=rate, betas=(step / 9, 0.9))

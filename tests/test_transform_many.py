@@ -341,7 +341,7 @@ def test_opcheck(device):
         (3, lambda lengths: [2, *lengths[1:]], "lengths must hold 1 or the count"),
         (3, lambda lengths: lengths[:-1], "lengths must hold 1 or the count"),
         (4, lambda places: places[:-1], "places must hold a number for each"),
-        (4, lambda places: [0, 1, 2**18], "at most 262144 items where fn draws noise"),
+        (4, lambda places: [0, 1, 2**18], "at most 262144 items where fn draws random bits"),
     ],
 )
 def test_the_operator_checks_its_table(at, wrong, message):

@@ -120,10 +120,15 @@ def test_mutated_programs_are_refused_or_valid():
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 
 
-def cuda_source(text, walk="flat", accesses="adjacent", *, numbers=(), ragged=False):
+def cuda_source(text, strategy="flat", accesses="adjacent", *, numbers=(), partial_packs=False):
     """For all outputs. The last access serves the remaining operands."""
     kinds = [getattr(native.Access, name) for name in accesses.split()]
-    variant = SimpleNamespace(walk=getattr(native.Walk, walk), rank=3, lanes=4, ragged=ragged)
+    variant = SimpleNamespace(
+        strategy=getattr(native.Strategy, strategy),
+        rank=3,
+        pack_size=4,
+        partial_packs=partial_packs,
+    )
     variant.access = lambda k: kinds[min(k, len(kinds) - 1)]
     return cuda.source(service.launch(text, (range(len(parse(text).outputs)), numbers)), variant)
 
@@ -131,15 +136,17 @@ def cuda_source(text, walk="flat", accesses="adjacent", *, numbers=(), ragged=Fa
 @needs_nvrtc
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)], ids=str)
 @pytest.mark.parametrize(
-    ("walk", "accesses"),
+    ("strategy", "accesses"),
     [
         ("flat", "adjacent"),
-        ("strided", "adjacent dense scattered repeated uniform"),
-        ("tiled", "staged adjacent staged repeated scattered"),
+        ("strided", "adjacent dense scattered broadcast uniform"),
+        ("tiled", "staged adjacent staged broadcast scattered"),
     ],
 )
-def test_cuda_source_compiles(walk, accesses, capability):
-    source = cuda_source(VERSION_1, walk, accesses, numbers=[2], ragged=walk == "strided")
+def test_cuda_source_compiles(strategy, accesses, capability):
+    source = cuda_source(
+        VERSION_1, strategy, accesses, numbers=[2], partial_packs=strategy == "strided"
+    )
     assert nvrtc.compile_for(source, capability).startswith(b"\x7fELF")
 
 
@@ -160,12 +167,12 @@ def test_every_primitive_compiles_for_cuda(dtype):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("walk", "first"), [("strided", "dense"), ("tiled", "staged")])
-def test_every_kind_of_operand_compiles_for_cuda(walk, first):
+@pytest.mark.parametrize(("strategy", "first"), [("strided", "dense"), ("tiled", "staged")])
+def test_every_kind_of_operand_compiles_for_cuda(strategy, first):
     text = tracing.record(torch.mul, (torch.ones(1), torch.ones(1)), {})[0].program
-    kinds = (first, "adjacent", "uniform", "repeated", "scattered")
-    for kind, ragged in itertools.product(kinds, (False, True)):
-        source = cuda_source(text, walk, f"{first} {first} {kind}", ragged=ragged)
+    kinds = (first, "adjacent", "uniform", "broadcast", "scattered")
+    for kind, partial_packs in itertools.product(kinds, (False, True)):
+        source = cuda_source(text, strategy, f"{first} {first} {kind}", partial_packs=partial_packs)
         assert nvrtc.compile_for(source, (9, 0)).startswith(b"\x7fELF")
 
 

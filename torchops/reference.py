@@ -58,8 +58,10 @@ def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
             f"torchops.{op}: fn must return one tensor, and neither make tensors, round "
             "stochastically nor work on rows"
         )
-    outline = service.outline(trace.program)
+    signature = service.signature(trace.program)
     kernel = service.load(plain.source(trace.program, args[0].is_cuda), args[0].get_device())
-    slots = [0] * len(args) + outline.constants
-    result: Tensor = native.reference_transform(kernel.entry, slots, args, outline.results[0].dtype)
+    slots = [0] * len(args) + signature.constants
+    result: Tensor = native.reference_transform(
+        kernel.entry, slots, args, signature.results[0].dtype
+    )
     return result

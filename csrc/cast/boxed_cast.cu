@@ -1,11 +1,11 @@
-// Casts with any options, on the walk over boxes.
+// Casts with any options, on the boxed kernel.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {
 
-void start_boxed_cast(const CastRule& rule, const Launch& launch, Stream stream) {
+void launch_boxed_cast(const CastRule& rule, const ElementwiseLaunch& launch, Stream stream) {
   with_general_cast(rule, [&](const auto& functor) {
-    start_walk<Walk::boxed, NoHints>(functor, launch, stream);
+    launch_elementwise<Strategy::boxed, GenericTraits>(functor, launch, stream);
   });
 }
 

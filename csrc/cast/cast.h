@@ -1,4 +1,5 @@
-// The casts' entry points. Every loop passed in is simplified and has at least one element.
+// The casts' entry points. Every iteration space passed in is simplified and has at least one
+// element.
 #pragma once
 
 #include <memory>
@@ -12,25 +13,25 @@ namespace cpu {
 
 // With `first` set, it only lowers that to the position of each element that overflows.
 template <class Set>
-void cast(On<Set>, const CastRule& rule, const Loop& loop, u64* first);
+void cast(IsaTag<Set>, const CastRule& rule, const IterSpace& space, u64* first);
 
-inline void cast(const CastRule& rule, const Loop& loop, u64* first = nullptr) {
-  with_isa([&](auto isa) { cast(isa, rule, loop, first); });
+inline void cast(const CastRule& rule, const IterSpace& space, u64* first = nullptr) {
+  with_isa([&](auto isa) { cast(isa, rule, space, first); });
 }
 
 }  // namespace cpu
 
 namespace cuda {
 
-void cast(const CastRule& rule, const Loop& loop, Stream stream);
-void find_overflow(const CastRule& rule, const Loop& loop, u64* first, Stream stream);
+void cast(const CastRule& rule, const IterSpace& space, Stream stream);
+void find_overflow(const CastRule& rule, const IterSpace& space, u64* first, Stream stream);
 
-// Gathers casts that differ only in their loops and source dtypes into few launches.
+// Gathers casts that differ only in their iteration spaces and source dtypes into few launches.
 class CastBatch {
  public:
   explicit CastBatch(Stream stream);
   ~CastBatch();
-  void add(const CastRule& rule, const Loop& loop);
+  void add(const CastRule& rule, const IterSpace& space);
   void finish();
 
  private:

@@ -8,47 +8,47 @@
 namespace torchops::detail::cuda {
 namespace {
 
-// The queues for loops of up to so many dimensions: one for each functor.
+// The queues for iteration spaces of up to so many dimensions: one for each functor.
 template <int Rank>
 class CastQueues {
  public:
-  void add(const CastRule& rule, const Loop& loop, Stream stream) {
-    Waiting& found = waiting_for(rule, stream);
-    found.queue.template add_strided<Entry>(loop, found.lanes);
+  void add(const CastRule& rule, const IterSpace& space, Stream stream) {
+    Pending& found = pending_for(rule, stream);
+    found.queue.template add_strided<Entry>(space, found.pack_size);
   }
 
   void flush() {
-    for (Waiting& each : waiting_) each.queue.flush();
+    for (Pending& each : pending_) each.queue.flush();
   }
 
  private:
-  using Entry = Nest<kCastOperands, Rank>;
+  using Entry = StridedParams<kCastOperands, Rank>;
 
-  struct Waiting {
+  struct Pending {
     CastRule rule;
-    int lanes;
+    int pack_size;
     Queue queue;
   };
 
-  Waiting& waiting_for(const CastRule& rule, Stream stream) {
-    for (Waiting& each : waiting_) {
+  Pending& pending_for(const CastRule& rule, Stream stream) {
+    for (Pending& each : pending_) {
       const CastRule& own = each.rule;
       if (own.from == rule.from && own.scaling == rule.scaling && own.scale_type == rule.scale_type)
         return each;
     }
     const auto add_queue = [&](const auto& functor) {
       using F = std::decay_t<decltype(functor)>;
-      const auto start_batch = [functor, stream](u32 blocks, u32, const void* batch) {
-        start(batch_kernel<F, Entry>, blocks, 0, stream, {&functor, batch});
+      const auto launch_batch = [functor, stream](u32 blocks, u32, const void* batch) {
+        launch_kernel(batch_kernel<F, Entry>, blocks, 0, stream, {&functor, batch});
       };
-      waiting_.push_back({rule, F::gpu_lanes, Queue(sizeof(Entry), start_batch)});
+      pending_.push_back({rule, F::gpu_pack_size, Queue(sizeof(Entry), launch_batch)});
     };
     if constexpr (Rank == 1) with_general_cast(rule, add_queue);
     else with_any_size_cast(rule, add_queue);
-    return waiting_.back();
+    return pending_.back();
   }
 
-  std::list<Waiting> waiting_;
+  std::list<Pending> pending_;
 };
 
 }  // namespace
@@ -63,14 +63,14 @@ CastBatch::CastBatch(Stream stream) : queues_(new Queues{stream, {}, {}}) {}
 
 CastBatch::~CastBatch() = default;
 
-void CastBatch::add(const CastRule& rule, const Loop& loop) {
+void CastBatch::add(const CastRule& rule, const IterSpace& space) {
   const Stream stream = queues_->stream;
-  if (fits_one_launch(loop, 1, 1)) {
-    queues_->runs.add(rule, loop, stream);
-  } else if (loop.rank <= 4 && loop.elements() <= kLaunchAloneAbove) {
-    queues_->strided.add(rule, loop, stream);
+  if (fits_one_launch(space, 1, 1)) {
+    queues_->runs.add(rule, space, stream);
+  } else if (space.rank <= 4 && space.elements() <= kLaunchAloneAbove) {
+    queues_->strided.add(rule, space, stream);
   } else {
-    cast(rule, loop, stream);
+    cast(rule, space, stream);
   }
 }
 

@@ -1,7 +1,7 @@
 // The casts on the CPU, compiled once for each instruction set.
 #pragma once
 
-#include "staged_cast.h"
+#include "composed_cast.h"
 
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
@@ -13,27 +13,27 @@ template <class To, class From>
 struct ScaledCast {
   bool by_tensor;
   Bounds<f32> bounds;
-  Pack<f32, kLanes> number;
+  Pack<f32, kPackSize> number;
 
-  ScaledCast(const CastRule& rule, const Loop& loop)
+  ScaledCast(const CastRule& rule, const IterSpace& space)
       : by_tensor(rule.scaling == Scaling::tensor),
         bounds(rule.saturate ? Bounds<f32>::of(rule.to) : Bounds<f32>{}),
-        number(repeat<kLanes>(bit_cast<f32>(u32(loop.operand[kCastScale].address)))) {}
+        number(repeat<kPackSize>(bit_cast<f32>(u32(space.operand[kCastScale].address)))) {}
 
   // The factors are in the cache, so only the other two operands are asked for ahead.
   template <bool Saturates>
-  static void run(const void* functor, char* const* data, i64 packs, Traffic traffic) {
+  static void run(const void* functor, char* const* data, i64 packs, MemoryPolicy policy) {
     const ScaledCast& cast = *static_cast<const ScaledCast*>(functor);
     char* const pointers[] = {data[kCastOut], data[kCastIn]};
     const Bounds<f32> bounds = cast.bounds;
     const i64 step = cast.by_tensor;
     const auto* factors =
-        step ? reinterpret_cast<const Pack<f32, kLanes>*>(data[kCastScale]) : &cast.number;
+        step ? reinterpret_cast<const Pack<f32, kPackSize>*>(data[kCastScale]) : &cast.number;
     for (i64 pack = 0; pack < packs; ++pack, factors += step) {
-      const Cursor io{pointers, pack, traffic};
+      const Cursor io{pointers, pack, policy};
       const auto given = convert<f32>(io.load<From, kCastIn>());
-      Pack<f32, kLanes> values;
-      TORCHOPS_EACH_LANE(e, kLanes) {
+      Pack<f32, kPackSize> values;
+      TORCHOPS_STATIC_FOR(e, kPackSize) {
         const f32 product = given[e] * (*factors)[e];
         values[e] = !is_float<To> ? round_to_even(product)
                     : Saturates   ? bounds.clamp(product)
@@ -46,29 +46,29 @@ struct ScaledCast {
 
 // Calls `visit(Tag<T>{})` if `dtype` is one of the types.
 template <class... T, class Visit>
-void among(DType dtype, Visit&& visit) {
+void with_dtype_among(DType dtype, Visit&& visit) {
   ((dtype == Tag<T>::dtype ? visit(Tag<T>{}) : void()), ...);
 }
 
 template <class Set>
-bool run_scaled(On<Set> isa, const CastRule& rule, const Loop& loop) {
+bool run_scaled(IsaTag<Set> isa, const CastRule& rule, const IterSpace& space) {
   if (rule.scaling == Scaling::none || rule.scale_type != DType::f32 || rule.stochastic)
     return false;
   bool found = false;
   const auto run_for = [&](auto to, auto from) {
     using To = typename decltype(to)::type;
     using Cast = ScaledCast<To, typename decltype(from)::type>;
-    const Cast cast(rule, loop);
+    const Cast cast(rule, space);
     Kernel kernel = Cast::template run<false>;
     if constexpr (format<To>().is_float() && format<To>().has_inf()) {
       if (rule.saturate) kernel = Cast::template run<true>;
     }
-    run(isa, kernel, &cast, loop, 1);
+    run(isa, kernel, &cast, space, 1);
     found = true;
   };
   const auto try_between = [&](DType byte, DType wide, auto visit) {
-    among<e4m3fn, e5m2, i8, u8>(byte, [&](auto narrow) {
-      among<f32, bf16, f16>(wide, [&](auto other) { visit(narrow, other); });
+    with_dtype_among<e4m3fn, e5m2, i8, u8>(byte, [&](auto narrow) {
+      with_dtype_among<f32, bf16, f16>(wide, [&](auto other) { visit(narrow, other); });
     });
   };
   try_between(rule.to, rule.from, run_for);
@@ -77,15 +77,15 @@ bool run_scaled(On<Set> isa, const CastRule& rule, const Loop& loop) {
 }
 
 // Stochastic rounding of float32, with no other option.
-struct NoisyBfloat16 {
+struct StochasticBfloat16 {
   static constexpr int operands = kCastOperands;
 
   u64 key;
 
   TORCHOPS_HOST void operator()(const Cursor& io) const {
     const auto& given = io.load<f32, kCastIn>();
-    const auto random = noise_of<kCastPosition>(io, key, 0);
-    io.store<kCastOut>(noisy_bf16(given, random));
+    const auto random = random_bits_of<kCastPosition>(io, key, 0);
+    io.store<kCastOut>(round_stochastic_bf16(given, random));
   }
 };
 
@@ -93,29 +93,29 @@ struct NoisyBfloat16 {
 inline float cost_of_pair(const CastRule& rule) {
   const Format from = format(rule.from), to = format(rule.to);
   const bool moves = rule.from == rule.to || !(from.is_float() || to.is_float());
-  return moves ? lesser((from.size + to.size) / 8.0f, 1.0f) : 1;
+  return moves ? min_of((from.size + to.size) / 8.0f, 1.0f) : 1;
 }
 
 }  // namespace TORCHOPS_ISA
 
 template <class Set>
-void cast(On<Set> isa, const CastRule& rule, const Loop& loop, u64* first) {
+void cast(IsaTag<Set> isa, const CastRule& rule, const IterSpace& space, u64* first) {
   if (!first && !rule.has_options())
-    return run(isa, pair_kernel(rule), &rule, loop, cost_of_pair(rule));
-  if (!first && run_scaled(isa, rule, loop)) return;
+    return run(isa, pair_kernel(rule), &rule, space, cost_of_pair(rule));
+  if (!first && run_scaled(isa, rule, space)) return;
   if (!first && rule.stochastic && !rule.saturate && rule.scaling == Scaling::none &&
       rule.from == DType::f32 && rule.to == DType::bf16) {
-    const NoisyBfloat16 cast{noise_key(rule.seed)};
-    return run(isa, run_packs<NoisyBfloat16>, &cast, loop, 2);
+    const StochasticBfloat16 cast{random_key(rule.seed)};
+    return run(isa, run_packs<StochasticBfloat16>, &cast, space, 2);
   }
-  const auto run_staged = [&](const auto& options) {
-    const StagedCast staged(rule, options, !first);
-    run(isa, StagedCast::run, &staged, loop, rule.stochastic ? 4 : 2);
+  const auto run_composed = [&](const auto& options) {
+    const ComposedCast composed(rule, options, !first);
+    run(isa, ComposedCast::run, &composed, space, rule.stochastic ? 4 : 2);
   };
-  with_carrier(rule, [&](auto tag) {
+  with_compute_type(rule, [&](auto tag) {
     using C = typename decltype(tag)::type;
-    if (first) run_staged(FindOverflow<C, kCarried>(rule, first));
-    else run_staged(GeneralCast<C, kCarried, kCarried>(rule));
+    if (first) run_composed(FindOverflow<C, kInComputeType>(rule, first));
+    else run_composed(GeneralCast<C, kInComputeType, kInComputeType>(rule));
   });
 }
 

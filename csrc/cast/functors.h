@@ -13,7 +13,7 @@ inline namespace TORCHOPS_ISA {
 template <class To, class From>
 struct PairCast {
   static constexpr int operands = 2, outputs = 1;
-  static constexpr int gpu_lanes = cuda::kPackBytes / greater(sizeof(To), sizeof(From));
+  static constexpr int gpu_pack_size = cuda::kPackBytes / max_of(sizeof(To), sizeof(From));
 
   template <class IO>
   TORCHOPS_INLINE void operator()(const IO& io) const {
@@ -21,13 +21,13 @@ struct PairCast {
   }
 };
 
-// In place of a size: the operand is of the carrier type itself.
-constexpr int kCarried = -1;
+// In place of a size: the operand is of the compute type itself.
+constexpr int kInComputeType = -1;
 
 // Loads operand K, whose dtype is known only at run time, as C. `Bytes` is its size, or 0 for any.
 template <class C, int Bytes, int K, class IO>
-TORCHOPS_INLINE Pack<C, IO::lanes> load_as(const IO& io, DType dtype) {
-  if constexpr (Bytes == kCarried) {
+TORCHOPS_INLINE Pack<C, IO::pack_size> load_as(const IO& io, DType dtype) {
+  if constexpr (Bytes == kInComputeType) {
     return io.template load<C, K>();
   } else if constexpr (Bytes == 0) {
     const int size = format(dtype).size;
@@ -48,8 +48,8 @@ TORCHOPS_INLINE Pack<C, IO::lanes> load_as(const IO& io, DType dtype) {
 }
 
 template <int Bytes, int K, class C, class IO>
-TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes>& values) {
-  if constexpr (Bytes == kCarried) {
+TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::pack_size>& values) {
+  if constexpr (Bytes == kInComputeType) {
     io.template store<K>(values);
   } else if constexpr (Bytes == 0) {
     const int size = format(dtype).size;
@@ -58,7 +58,7 @@ TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes
     else if (size == 4) store_as<4, K>(io, dtype, values);
     else store_as<8, K>(io, dtype, values);
   } else {
-    Pack<Unsigned<Bytes>, IO::lanes> bits;
+    Pack<Unsigned<Bytes>, IO::pack_size> bits;
     switch (dtype) {
 #define TORCHOPS_CASE(T)                                                                   \
   case DType::T:                                                                           \
@@ -75,9 +75,9 @@ TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::lanes
 }
 
 // The first half of a cast with options: loading and scaling. With `Bytes` set, a scale tensor
-// must be float32, float16 or bfloat16. With `Lean`, it must be of type C and the same for all of
-// a pack.
-template <class C, int Bytes, bool Lean = false>
+// must be float32, float16 or bfloat16. With `Specialised`, it must be of type C and the same for
+// all of a pack.
+template <class C, int Bytes, bool Specialised = false>
 struct CastSource {
   CastRule rule;
   bool rounds;  // a scaled cast rounds to an integer where any other truncates
@@ -86,34 +86,34 @@ struct CastSource {
       : rule(rule), rounds(rule.scaling != Scaling::none && format(rule.to).is_integer()) {}
 
   template <class IO>
-  TORCHOPS_INLINE Pack<C, IO::lanes> load(const IO& io) const {
+  TORCHOPS_INLINE Pack<C, IO::pack_size> load(const IO& io) const {
     return load_as<C, Bytes, kCastIn>(io, rule.from);
   }
 
   // The values that the conversion rules apply to.
   template <class IO>
-  TORCHOPS_INLINE Pack<C, IO::lanes> load_scaled(const IO& io) const {
+  TORCHOPS_INLINE Pack<C, IO::pack_size> load_scaled(const IO& io) const {
     if constexpr (!is_float<C>) {
       return load(io);
     } else {
       // One factor for the whole pack is fetched first, so that both loads are in flight together.
       bool one_factor = rule.scaling == Scaling::number;
       C factor = bit_cast<C>(Unsigned<sizeof(C)>(io.template immediate<kCastScale>()));
-      if (Bytes != kCarried && rule.scaling == Scaling::tensor &&
-          (Lean || rule.scale_type == Tag<C>::dtype)) {
+      if (Bytes != kInComputeType && rule.scaling == Scaling::tensor &&
+          (Specialised || rule.scale_type == Tag<C>::dtype)) {
         one_factor = io.template load_if_uniform<kCastScale>(factor);
       }
       auto values = load(io);
       if (one_factor) {
-        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factor;
-      } else if constexpr (!Lean) {
+        TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] *= factor;
+      } else if constexpr (!Specialised) {
         if (rule.scaling == Scaling::tensor) {
           const auto factors = load_factors(io);
-          TORCHOPS_EACH_LANE(e, IO::lanes) values[e] *= factors[e];
+          TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] *= factors[e];
         }
       }
       if (rounds) {
-        TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = round_to_even(values[e]);
+        TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] = round_to_even(values[e]);
       }
       return values;
     }
@@ -121,7 +121,7 @@ struct CastSource {
 
  private:
   template <class IO>
-  TORCHOPS_INLINE Pack<C, IO::lanes> load_factors(const IO& io) const {
+  TORCHOPS_INLINE Pack<C, IO::pack_size> load_factors(const IO& io) const {
     if constexpr (Bytes <= 0) {
       return load_as<C, Bytes, kCastScale>(io, rule.scale_type);
     } else {
@@ -136,13 +136,15 @@ struct CastSource {
 // A cast with any options. Dtypes and options are run-time values, tested once for each pack,
 // because a kernel for each combination would take hours to build. `In` and `Out` fix the element
 // sizes where they are not 0, which lets a GPU thread hold more elements.
-// `Lean` leaves out stochastic rounding and scales that vary within a pack, to save registers.
-template <class C, int In = 0, int Out = 0, bool Lean = false>
+// `Specialised` leaves out stochastic rounding and scales that vary within a pack, to save
+// registers.
+template <class C, int In = 0, int Out = 0, bool Specialised = false>
 struct GeneralCast {
   static constexpr int operands = kCastOperands, outputs = 1;
-  static constexpr int gpu_lanes = In == 0 ? 4 : lesser(32 / greater(In, 1), 16 / greater(Out, 1));
+  static constexpr int gpu_pack_size =
+      In == 0 ? 4 : min_of(32 / max_of(In, 1), 16 / max_of(Out, 1));
 
-  CastSource<C, In, Lean> source;
+  CastSource<C, In, Specialised> source;
   Bounds<C> bounds{};
   Neighbours<C> neighbours{};
 
@@ -155,28 +157,28 @@ struct GeneralCast {
   TORCHOPS_INLINE void operator()(const IO& io) const {
     auto values = source.load_scaled(io);
     if (bounds.active) {
-      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = bounds.clamp(values[e]);
+      TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] = bounds.clamp(values[e]);
     }
-    if (!Lean && source.rule.stochastic) pick_neighbours(io, values);
+    if (!Specialised && source.rule.stochastic) pick_neighbours(io, values);
     store_as<Out, kCastOut>(io, source.rule.to, values);
   }
 
  private:
   template <class IO>
-  TORCHOPS_INLINE void pick_neighbours(const IO& io, Pack<C, IO::lanes>& values) const {
+  TORCHOPS_INLINE void pick_neighbours(const IO& io, Pack<C, IO::pack_size>& values) const {
     const CastRule& rule = source.rule;
-    const u64 key = noise_key(rule.seed_address ? *rule.seed_address : rule.seed);
-    const auto random = noise_of<kCastPosition>(io, key, 0);
+    const u64 key = random_key(rule.seed_address ? *rule.seed_address : rule.seed);
+    const auto random = random_bits_of<kCastPosition>(io, key, 0);
     if constexpr (is_float<C>) {
       if (neighbours.has_own_subnormals()) {
-        TORCHOPS_EACH_LANE(e, IO::lanes)
+        TORCHOPS_STATIC_FOR(e, IO::pack_size)
           values[e] = neighbours.template pick<true>(values[e], random[e]);
       } else {
-        TORCHOPS_EACH_LANE(e, IO::lanes)
+        TORCHOPS_STATIC_FOR(e, IO::pack_size)
           values[e] = neighbours.template pick<false>(values[e], random[e]);
       }
     } else {
-      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = neighbours.pick(values[e], random[e]);
+      TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] = neighbours.pick(values[e], random[e]);
     }
   }
 };
@@ -184,13 +186,13 @@ struct GeneralCast {
 // A stochastic cast of a dense run, whose positions within a pack differ only in their low half.
 // Knowing the target spares most of the general cast's instructions.
 template <class To, int In>
-struct NoisyCast {
+struct StochasticCast {
   static constexpr int operands = kCastOperands, outputs = 1;
-  static constexpr int gpu_lanes = GeneralCast<f32, In, sizeof(To)>::gpu_lanes;
+  static constexpr int gpu_pack_size = GeneralCast<f32, In, sizeof(To)>::gpu_pack_size;
 
   CastSource<f32, In, true> source;
 
-  explicit NoisyCast(const CastRule& rule) : source(rule) {}
+  explicit StochasticCast(const CastRule& rule) : source(rule) {}
 
   template <class IO>
   TORCHOPS_INLINE void operator()(const IO& io) const {
@@ -199,11 +201,11 @@ struct NoisyCast {
     const u64 first = io.template positions<kCastPosition>()[0];
     auto values = source.load_scaled(io);
     if (rule.saturate) {
-      TORCHOPS_EACH_LANE(e, IO::lanes) values[e] = saturate<To>(values[e]);
+      TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] = saturate<To>(values[e]);
     }
-    const u64 key = noise_key(seed);  // only now, so that both loads are in flight together
-    const auto random = [&](int e) { return noise(key, u32(first) + e, u32(first >> 32)); };
-    io.template store<kCastOut>(noisy<To>(values, random, ByMultiplying{}));
+    const u64 key = random_key(seed);  // only now, so that both loads are in flight together
+    const auto random = [&](int e) { return random_bits(key, u32(first) + e, u32(first >> 32)); };
+    io.template store<kCastOut>(round_stochastic<To>(values, random, ByMultiplying{}));
   }
 };
 
@@ -211,7 +213,7 @@ struct NoisyCast {
 template <class C, int In = 0>
 struct FindOverflow {
   static constexpr int operands = kCastOperands;
-  static constexpr int gpu_lanes = 4;
+  static constexpr int gpu_pack_size = 4;
 
   CastSource<C, In> source;
   Range<C> range;
@@ -224,16 +226,16 @@ struct FindOverflow {
   TORCHOPS_INLINE void operator()(const IO& io) const {
     const auto values = source.load_scaled(io);
     int suspects = 0;
-    TORCHOPS_EACH_LANE(e, IO::lanes) suspects |= !range.plainly_includes(values[e]);
+    TORCHOPS_STATIC_FOR(e, IO::pack_size) suspects |= !range.includes_finite(values[e]);
     if (!suspects) return;
     const auto given = source.load(io);
     const auto& positions = io.template positions<kCastPosition>();
     u64 lowest = ~0ull;
-    TORCHOPS_EACH_LANE(e, IO::lanes) {
-      // A product that is too large for the carrier has overflowed already.
+    TORCHOPS_STATIC_FOR(e, IO::pack_size) {
+      // A product that is too large for the compute type has overflowed already.
       const bool became_inf = Range<C>::is_finite(f64(given[e])) && values[e] == values[e] &&
                               !Range<C>::is_finite(f64(values[e]));
-      if (became_inf || range.excludes(values[e])) lowest = lesser(lowest, positions[e]);
+      if (became_inf || range.excludes(values[e])) lowest = min_of(lowest, positions[e]);
     }
     report(lowest);
   }
@@ -251,10 +253,10 @@ struct FindOverflow {
   }
 };
 
-// Calls `visit(Tag<C>{})` for the rule's carrier type.
+// Calls `visit(Tag<C>{})` for the rule's compute type.
 template <class Visit>
-void with_carrier(const CastRule& rule, Visit&& visit) {
-  const DType type = rule.carrier_type();
+void with_compute_type(const CastRule& rule, Visit&& visit) {
+  const DType type = rule.compute_type();
   if (type == DType::f32) return visit(Tag<f32>{});
   if (type == DType::f64) return visit(Tag<f64>{});
   if (type == DType::i64) return visit(Tag<i64>{});

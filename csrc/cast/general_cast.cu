@@ -3,31 +3,34 @@
 
 namespace torchops::detail::cuda {
 
-void cast(const CastRule& rule, const Loop& loop, Stream stream) {
-  if (!rule.has_options() && loop.is_flat()) return pair_cast(rule, loop, stream);
-  if (start_stepped_cast(rule, loop, stream)) return;
+void cast(const CastRule& rule, const IterSpace& space, Stream stream) {
+  if (!rule.has_options() && space.is_flat()) return pair_cast(rule, space, stream);
+  if (launch_stepped_cast(rule, space, stream)) return;
   with_general_cast(rule, [&](const auto& functor) {
     using F = std::decay_t<decltype(functor)>;
-    plan_launches(
-        loop, F::gpu_lanes, {false, true, true}, [&](const Launch& launch, const Loop& part) {
-          const auto start_leaner = rule.stochastic ? start_noisy_cast : start_lean_cast;
-          if ((is_sized(rule) || rule.is_copy()) && start_leaner(rule, launch, part, stream))
-            return;
-          if (launch.walk == Walk::boxed) start_boxed_cast(rule, launch, stream);
-          else if (launch.walk == Walk::tiled)
-            start_walk<Walk::tiled, NoHints>(functor, launch, stream);
-          else start_walk<Walk::strided, NoHints>(functor, launch, stream);
-        });
+    plan_launches(space, F::gpu_pack_size, {false, true, true},
+                  [&](const ElementwiseLaunch& launch, const IterSpace& part) {
+                    const auto launch_specialised =
+                        rule.stochastic ? launch_stochastic_cast : launch_specialised_cast;
+                    if ((has_sized_functor(rule) || rule.is_copy()) &&
+                        launch_specialised(rule, launch, part, stream))
+                      return;
+                    if (launch.strategy == Strategy::boxed) launch_boxed_cast(rule, launch, stream);
+                    else if (launch.strategy == Strategy::tiled)
+                      launch_elementwise<Strategy::tiled, GenericTraits>(functor, launch, stream);
+                    else
+                      launch_elementwise<Strategy::strided, GenericTraits>(functor, launch, stream);
+                  });
   });
 }
 
-void find_overflow(const CastRule& rule, const Loop& loop, u64* first, Stream stream) {
-  with_carrier(rule, [&](auto tag) {
+void find_overflow(const CastRule& rule, const IterSpace& space, u64* first, Stream stream) {
+  with_compute_type(rule, [&](auto tag) {
     using F = FindOverflow<typename decltype(tag)::type>;
     const F functor(rule, first);
-    plan_launches(loop, F::gpu_lanes, {false, false, false},
-                  [&](const Launch& launch, const Loop&) {
-                    start_walk<Walk::strided, NoHints>(functor, launch, stream);
+    plan_launches(space, F::gpu_pack_size, {false, false, false},
+                  [&](const ElementwiseLaunch& launch, const IterSpace&) {
+                    launch_elementwise<Strategy::strided, GenericTraits>(functor, launch, stream);
                   });
   });
 }

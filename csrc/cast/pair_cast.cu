@@ -3,12 +3,13 @@
 
 namespace torchops::detail::cuda {
 
-void pair_cast(const CastRule& rule, const Loop& loop, Stream stream) {
+void pair_cast(const CastRule& rule, const IterSpace& space, Stream stream) {
   with_pair_cast(rule, [&](auto functor) {
     using F = decltype(functor);
-    Flat<2> flat{0, 0, 0, {loop.operand[kCastOut].address, loop.operand[kCastIn].address}};
-    const u32 blocks = plan_flat(flat, loop.size[0], loop.operand[kCastOut].size, F::gpu_lanes);
-    start(flat_kernel<F>, blocks, 0, stream, {&functor, &flat});
+    FlatParams<2> flat{0, 0, 0, {space.operand[kCastOut].address, space.operand[kCastIn].address}};
+    const u32 blocks =
+        plan_flat(flat, space.size[0], space.operand[kCastOut].size, F::gpu_pack_size);
+    launch_kernel(flat_kernel<F>, blocks, 0, stream, {&functor, &flat});
   });
 }
 

@@ -5,12 +5,12 @@
 
 namespace torchops::detail {
 
-// The operands of a cast's loop. Those that a rule does not use are immediates.
+// The operands of a cast's iteration space. Those that a rule does not use are immediates.
 enum CastOperand { kCastOut, kCastIn, kCastScale, kCastPosition, kCastOperands };
 
 enum class Scaling : u8 {
   none,
-  number,  // the scale operand is an immediate: the bits of a value of the carrier type
+  number,  // the scale operand is an immediate: the bits of a value of the compute type
   tensor,
 };
 
@@ -26,7 +26,7 @@ struct CastRule {
   bool has_options() const { return scaling != Scaling::none || saturate || stochastic; }
   // A cast to bool gives 0 or 1, whatever byte a bool held.
   bool is_copy() const { return !has_options() && from == to && to != DType::b8; }
-  DType carrier_type() const { return carrier(from, to, scaling != Scaling::none); }
+  DType compute_type() const { return compute_dtype(from, to, scaling != Scaling::none); }
 };
 
 }  // namespace torchops::detail

@@ -3,33 +3,35 @@
 #pragma once
 
 #include "functors.h"
-#include "lean_hints.h"
+#include "specialised_traits.h"
 
 namespace torchops::detail::cuda {
 
 template <class C, int In, int Out>
 struct SteppedCast : GeneralCast<C, In, Out, true> {
-  static constexpr int gpu_lanes = kSteppedBytes / In;
+  static constexpr int gpu_pack_size = kSteppedBytes / In;
   using GeneralCast<C, In, Out, true>::GeneralCast;
 };
 
-// Calls `emit(functor, hints, launch)` for each strided launch, or returns false for another cast.
+// Calls `emit(functor, traits, launch)` for each strided launch, or returns false for another cast.
 template <class Emit>
-bool plan_stepped_cast(const CastRule& rule, const Loop& loop, Emit&& emit) {
-  const Operand &from = loop.operand[kCastIn], &to = loop.operand[kCastOut];
-  const bool narrows_four = from.size == 4 && to.size < 4 && is_sized(rule);
-  const bool is_lean = !rule.is_copy() && !rule.stochastic && rule.scaling != Scaling::tensor;
-  if (!is_lean || !(narrows_four || from.size == 8) || !is_stepped(loop, from)) return false;
+bool plan_stepped_cast(const CastRule& rule, const IterSpace& space, Emit&& emit) {
+  const Operand &from = space.operand[kCastIn], &to = space.operand[kCastOut];
+  const bool narrows_four = from.size == 4 && to.size < 4 && has_sized_functor(rule);
+  const bool is_specialised =
+      !rule.is_copy() && !rule.stochastic && rule.scaling != Scaling::tensor;
+  if (!is_specialised || !(narrows_four || from.size == 8) || !is_stepped(space, from))
+    return false;
 
   const auto plan = [&](const auto& functor) {
-    using Hints = LayoutHints<Walk::strided, Access::dense, Access::scattered, 4>;
-    plan_launches(loop, functor.gpu_lanes, {false, false, false},
-                  [&](const Launch& launch, const Loop& part) {
-                    if (holds_for<Hints>(launch, part)) emit(functor, Hints{}, launch);
-                    else emit(functor, NoHints{}, launch);
+    using Traits = LayoutTraits<Strategy::strided, Access::dense, Access::scattered, 4>;
+    plan_launches(space, functor.gpu_pack_size, {false, false, false},
+                  [&](const ElementwiseLaunch& launch, const IterSpace& part) {
+                    if (traits_match<Traits>(launch, part)) emit(functor, Traits{}, launch);
+                    else emit(functor, GenericTraits{}, launch);
                   });
   };
-  with_carrier(rule, [&](auto tag) {
+  with_compute_type(rule, [&](auto tag) {
     using C = typename decltype(tag)::type;
     if constexpr (sizeof(C) == 8) plan(SteppedCast<C, 8, 0>(rule));
     else if (to.size == 1) plan(SteppedCast<C, 4, 1>(rule));

@@ -3,10 +3,11 @@
 
 namespace torchops::detail::cuda {
 
-bool start_stepped_cast(const CastRule& rule, const Loop& loop, Stream stream) {
-  return plan_stepped_cast(rule, loop, [&](const auto& functor, auto hints, const Launch& launch) {
-    start_walk<Walk::strided, decltype(hints)>(functor, launch, stream);
-  });
+bool launch_stepped_cast(const CastRule& rule, const IterSpace& space, Stream stream) {
+  return plan_stepped_cast(
+      rule, space, [&](const auto& functor, auto traits, const ElementwiseLaunch& launch) {
+        launch_elementwise<Strategy::strided, decltype(traits)>(functor, launch, stream);
+      });
 }
 
 }  // namespace torchops::detail::cuda

@@ -7,10 +7,10 @@ namespace torchops::detail {
 
 enum class Access : u8 {
   unknown,
-  dense,  // adjacent through the whole strided walk, not only along a row
+  dense,  // adjacent through the whole strided kernel, not only along a row
   adjacent,
-  repeated,  // stride 0 along dimension 0
-  uniform,   // every stride 0
+  broadcast,  // stride 0 along dimension 0
+  uniform,    // every stride 0
   scattered,
   staged,
   aligned,   // adjacent, and every pack of every row starts where one instruction can move it

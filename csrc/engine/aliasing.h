@@ -12,7 +12,7 @@ namespace torchops::detail {
 
 // `step` times any whole number from 0 to `most`.
 struct Term {
-  i64 step, most;
+  i64 step, max;
 };
 
 // Whether some choice of the terms adds up to `target`. The problem is NP-hard, so the search has
@@ -22,12 +22,12 @@ class SumSearch {
   explicit SumSearch(std::vector<Term> terms) {
     std::sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.step < b.step; });
     for (const Term term : terms) {
-      if (term.step == 0 || term.most == 0) continue;
+      if (term.step == 0 || term.max == 0) continue;
       Level* last = levels_.empty() ? nullptr : &levels_.back();
-      const i64 reach = (last ? last->reach : 0) + term.step * term.most;
+      const i64 reach = (last ? last->reach : 0) + term.step * term.max;
       if (last && term.step % last->term.step == 0 &&
-          term.step / last->term.step <= last->term.most + 1) {
-        last->term.most += term.step / last->term.step * term.most;  // the two leave no gaps
+          term.step / last->term.step <= last->term.max + 1) {
+        last->term.max += term.step / last->term.step * term.max;  // the two leave no gaps
         last->reach = reach;
       } else {
         levels_.push_back({term, reach, std::gcd(last ? last->divisor : 0, term.step)});
@@ -47,8 +47,8 @@ class SumSearch {
     if (level < 0) return target == 0;
     const Level& at = levels_[level];
     if (target < 0 || target > at.reach || target % at.divisor != 0) return false;
-    const i64 below = at.reach - at.term.step * at.term.most;
-    for (i64 n = std::min(at.term.most, target / at.term.step); n >= 0; --n) {
+    const i64 below = at.reach - at.term.step * at.term.max;
+    for (i64 n = std::min(at.term.max, target / at.term.step); n >= 0; --n) {
       const i64 rest = target - n * at.term.step;
       if (rest > below) break;
       if (--budget_ < 0 || search(level - 1, rest)) return true;
@@ -71,7 +71,7 @@ struct View {
 inline bool share_memory(const View& a, const View& b) {
   std::vector<Term> terms = a.dims;
   i64 distance = i64(b.address - a.address) + b.element_size - 1;
-  for (const Term dim : b.dims) terms.push_back(dim), distance += dim.step * dim.most;
+  for (const Term dim : b.dims) terms.push_back(dim), distance += dim.step * dim.max;
   terms.push_back({1, a.element_size + b.element_size - 2});
   return SumSearch(std::move(terms)).reaches(distance);
 }
@@ -80,11 +80,11 @@ inline bool share_memory(const View& a, const View& b) {
 inline bool overlaps_itself(const View& view) {
   for (size_t d = 0; d < view.dims.size(); ++d) {
     const Term first = view.dims[d];
-    std::vector<Term> terms{{first.step, first.most - 1}};
+    std::vector<Term> terms{{first.step, first.max - 1}};
     i64 target = -first.step;
     for (size_t e = d + 1; e < view.dims.size(); ++e) {
-      terms.push_back({view.dims[e].step, 2 * view.dims[e].most});
-      target += view.dims[e].step * view.dims[e].most;
+      terms.push_back({view.dims[e].step, 2 * view.dims[e].max});
+      target += view.dims[e].step * view.dims[e].max;
     }
     if (SumSearch(std::move(terms)).reaches(target)) return true;
   }
@@ -93,7 +93,7 @@ inline bool overlaps_itself(const View& view) {
 
 // The bytes from a view's first to its last. Folding by a period takes addresses modulo that,
 // and so leaves out the dimensions whose steps are multiples of it.
-struct Stretch {
+struct ByteRange {
   i64 begin, end;
   u64 left_out;  // a bit for each dimension
   u32 view;
@@ -103,29 +103,30 @@ struct Stretch {
 // Interleaved views, such as the columns of a matrix, all span the same addresses, but folded by
 // their common step they lie side by side. Gives nothing if the stretches have no such step.
 template <class ViewOf>
-std::vector<Stretch> folded(const Stretch* first, const Stretch* last, ViewOf view_of) {
+std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* last,
+                                     ViewOf view_of) {
   std::vector<View> views;
   i64 period = 0;
-  for (const Stretch* x = first; x != last; ++x) {
+  for (const ByteRange* x = first; x != last; ++x) {
     View& view = views.emplace_back(view_of(x->view));
     Term outer{0, 0};
     for (size_t d = 0; d < view.dims.size(); ++d) {
       if (x->left_out >> d & 1) view.dims[d].step = 0;
       if (view.dims[d].step > outer.step) outer = view.dims[d];
     }
-    const bool has_gaps = outer.step > x->end - x->begin - outer.step * outer.most;
+    const bool has_gaps = outer.step > x->end - x->begin - outer.step * outer.max;
     if (has_gaps) period = std::gcd(period, outer.step);
   }
   if (period == 0) return {};
-  std::vector<Stretch> result;
-  for (const Stretch* x = first; x != last; ++x) {
+  std::vector<ByteRange> result;
+  for (const ByteRange* x = first; x != last; ++x) {
     const View& view = views[x - first];
-    Stretch part = *x;
+    ByteRange part = *x;
     part.begin = (x->begin - first->begin) % period;
     part.end = part.begin + view.element_size;
     for (size_t d = 0; d < view.dims.size(); ++d) {
       if (view.dims[d].step % period == 0) part.left_out |= 1ull << d;
-      else part.end += view.dims[d].step * view.dims[d].most;
+      else part.end += view.dims[d].step * view.dims[d].max;
     }
     if (part.end - part.begin > period) return {};
     result.push_back(part);
@@ -138,24 +139,24 @@ std::vector<Stretch> folded(const Stretch* first, const Stretch* last, ViewOf vi
 
 // Calls `visit(written, other)` for the pairs of views that may share memory, one of them written.
 template <class ViewOf, class Visit>
-void each_suspect_pair(Stretch* first, Stretch* last, ViewOf view_of, Visit visit) {
-  constexpr int kFoldAbove = 16;
-  std::sort(first, last, [](const Stretch& a, const Stretch& b) { return a.begin < b.begin; });
-  for (Stretch* stop = first; first != last; first = stop) {
+void each_candidate_pair(ByteRange* first, ByteRange* last, ViewOf view_of, Visit visit) {
+  constexpr int kModuloAbove = 16;
+  std::sort(first, last, [](const ByteRange& a, const ByteRange& b) { return a.begin < b.begin; });
+  for (ByteRange* stop = first; first != last; first = stop) {
     bool written = false;
     for (i64 end = first->end; stop != last && stop->begin < end; ++stop) {
       end = std::max(end, stop->end);
       written |= stop->written;
     }
     if (!written || stop - first == 1) continue;
-    if (stop - first > kFoldAbove) {
-      if (std::vector<Stretch> parts = folded(first, stop, view_of); !parts.empty()) {
-        each_suspect_pair(parts.data(), parts.data() + parts.size(), view_of, visit);
+    if (stop - first > kModuloAbove) {
+      if (std::vector<ByteRange> parts = modulo_period(first, stop, view_of); !parts.empty()) {
+        each_candidate_pair(parts.data(), parts.data() + parts.size(), view_of, visit);
         continue;
       }
     }
-    for (const Stretch* a = first; a != stop; ++a) {
-      for (const Stretch* b = a + 1; b != stop && b->begin < a->end; ++b) {
+    for (const ByteRange* a = first; a != stop; ++a) {
+      for (const ByteRange* b = a + 1; b != stop && b->begin < a->end; ++b) {
         if (a->view != b->view && (a->written || b->written))
           visit(a->written ? a->view : b->view, a->written ? b->view : a->view);
       }

@@ -13,17 +13,17 @@
 
 TORCHOPS_BEGIN_ISA
 #include "../cast/cpu_kernels.h"
-#include "../engine/cpu/walk.h"
+#include "../engine/cpu/elementwise.h"
 #include "../shuffle/interleave.h"
 #include "../shuffle/planes.h"
 TORCHOPS_END_ISA
 
 namespace torchops::detail::cpu {
 
-template void run(On<Isa>, Kernel, const void*, const Loop&, float, bool);
-template void transpose(On<Isa>, const Transposition&);
-template void cast(On<Isa>, const CastRule&, const Loop&, u64*);
-template void shuffle_rows(On<Isa>, const Shuffle&, i64, i64);
-template void copy_planes(On<Isa>, const Shuffle&, i64, i64);
+template void run(IsaTag<Isa>, Kernel, const void*, const IterSpace&, float, bool);
+template void transpose(IsaTag<Isa>, const Transposition&);
+template void cast(IsaTag<Isa>, const CastRule&, const IterSpace&, u64*);
+template void shuffle_rows(IsaTag<Isa>, const Shuffle&, i64, i64);
+template void copy_planes(IsaTag<Isa>, const Shuffle&, i64, i64);
 
 }  // namespace torchops::detail::cpu

@@ -47,23 +47,24 @@ using f32 = float;
 using f64 = double;
 
 template <class A, class B>
-constexpr bool same = false;
+constexpr bool is_same = false;
 template <class A>
-constexpr bool same<A, A> = true;
+constexpr bool is_same<A, A> = true;
 
 template <bool First, class A, class B>
-struct Choice {
+struct ConditionalOf {
   using type = A;
 };
 template <class A, class B>
-struct Choice<false, A, B> {
+struct ConditionalOf<false, A, B> {
   using type = B;
 };
 template <bool First, class A, class B>
-using Choose = typename Choice<First, A, B>::type;
+using Conditional = typename ConditionalOf<First, A, B>::type;
 
 template <int Bytes>
-using Unsigned = Choose<Bytes == 1, u8, Choose<Bytes == 2, u16, Choose<Bytes == 4, u32, u64>>>;
+using Unsigned =
+    Conditional<Bytes == 1, u8, Conditional<Bytes == 2, u16, Conditional<Bytes == 4, u32, u64>>>;
 
 template <class To, class From>
 TORCHOPS_INLINE To bit_cast(const From& from) {
@@ -79,11 +80,11 @@ TORCHOPS_INLINE To bit_cast(const From& from) {
 
 // Both give `b` when either side is NaN.
 template <class T>
-TORCHOPS_INLINE constexpr T lesser(T a, T b) {
+TORCHOPS_INLINE constexpr T min_of(T a, T b) {
   return a < b ? a : b;
 }
 template <class T>
-TORCHOPS_INLINE constexpr T greater(T a, T b) {
+TORCHOPS_INLINE constexpr T max_of(T a, T b) {
   return a > b ? a : b;
 }
 

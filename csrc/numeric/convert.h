@@ -15,7 +15,7 @@ inline namespace TORCHOPS_ISA {
 
 template <class To, class From, int N>
 constexpr bool has_instruction =
-    Instruction<To, From>::lanes != 0 && N % greater(Instruction<To, From>::lanes, 1) == 0;
+    Instruction<To, From>::pack_size != 0 && N % max_of(Instruction<To, From>::pack_size, 1) == 0;
 
 // Left to join them, the compiler takes the bytes apart first.
 template <class To, class From>
@@ -33,36 +33,37 @@ TORCHOPS_INLINE u32 two_pairs(const From* x) {
 template <class To, class From, int N>
 TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   constexpr Format to = format<To>();
-  if constexpr (same<To, From> && !same<To, b8>) {
+  if constexpr (is_same<To, From> && !is_same<To, b8>) {
     return x;
 #ifdef TORCHOPS_X86_FEATURES
   } else if constexpr (N % 8 == 0) {
     return x86::convert_pack<To>(x);
 #endif
-  } else if constexpr (Instruction<To, From>::lanes == 2 && to.size == 1 && N % 4 == 0) {
+  } else if constexpr (Instruction<To, From>::pack_size == 2 && to.size == 1 && N % 4 == 0) {
     Pack<u32, N / 4> words;
-    TORCHOPS_EACH_LANE(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);
+    TORCHOPS_STATIC_FOR(w, N / 4) words[w] = two_pairs<To>(&x[4 * w]);
     return bit_cast<Pack<To, N>>(words);
   } else if constexpr (has_instruction<To, From, N>) {
-    constexpr int lanes = Instruction<To, From>::lanes;
+    constexpr int pack_size = Instruction<To, From>::pack_size;
     Pack<To, N> y;
-    TORCHOPS_EACH_LANE(e, N / lanes) Instruction<To, From>::run(&x[e * lanes], &y[e * lanes]);
+    TORCHOPS_STATIC_FOR(e, N / pack_size)
+      Instruction<To, From>::run(&x[e * pack_size], &y[e * pack_size]);
     return y;
   } else if constexpr (has_instruction<f32, From, N>) {
     return convert<To>(convert<f32>(x));
   } else if constexpr (has_instruction<To, f32, N> && to.is_float()) {
     Pack<f32, N> floats;
-    TORCHOPS_EACH_LANE(e, N) floats[e] = before_narrowing(x[e]);
+    TORCHOPS_STATIC_FOR(e, N) floats[e] = before_narrowing(x[e]);
     return convert<To>(floats);
   } else {
-    return convert_lanes<To>(x);
+    return convert_elements<To>(x);
   }
 }
 
 // One value of a generated kernel. On the GPU, even half of a pair's instruction beats software.
 template <class To, class From>
 TORCHOPS_INLINE To convert_one(From x) {
-  if constexpr (Instruction<To, From>::lanes == 2 && !same<From, bf16>)
+  if constexpr (Instruction<To, From>::pack_size == 2 && !is_same<From, bf16>)
     return convert<To>(Pack<From, 2>{From{}, x})[1];
   else return convert<To>(x);
 }
@@ -71,7 +72,7 @@ TORCHOPS_INLINE To convert_one(From x) {
 template <class Narrow>
 TORCHOPS_INLINE f32 rounded_to(f32 x) {
 #if TORCHOPS_ARCH >= 800
-  if constexpr (same<Narrow, bf16>) {
+  if constexpr (is_same<Narrow, bf16>) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
     return bit_cast<f32>(pair);
@@ -82,13 +83,13 @@ TORCHOPS_INLINE f32 rounded_to(f32 x) {
 
 // For generated kernels, which know both dtypes: the steps that come before `convert<To>`.
 template <class To, class From>
-struct CarrierOf {
-  static constexpr Format f = format(carrier(Tag<From>::dtype, Tag<To>::dtype, false));
-  using type = Choose<f.is_float(), Choose<f.size == 4, f32, f64>,
-                      Choose<f.kind == Kind::signed_integer, i64, u64>>;
+struct ComputeTypeOf {
+  static constexpr Format f = format(compute_dtype(Tag<From>::dtype, Tag<To>::dtype, false));
+  using type = Conditional<f.is_float(), Conditional<f.size == 4, f32, f64>,
+                           Conditional<f.kind == Kind::signed_integer, i64, u64>>;
 };
 template <class To, class From>
-using Carrier = typename CarrierOf<To, From>::type;
+using ComputeType = typename ComputeTypeOf<To, From>::type;
 
 #ifndef __CUDACC__
 // Not const: g++ uses the instructions for the minimum and maximum only with unknown bounds.
@@ -97,8 +98,8 @@ inline Bounds<C> unknown_bounds = Bounds<C>::of(Tag<To>::dtype);
 #endif
 
 template <class To, class From>
-TORCHOPS_INLINE Carrier<To, From> saturate(From x) {
-  using C = Carrier<To, From>;
+TORCHOPS_INLINE ComputeType<To, From> saturate(From x) {
+  using C = ComputeType<To, From>;
   constexpr Bounds<C> bounds = Bounds<C>::of(Tag<To>::dtype);
 #ifndef __CUDACC__
   if constexpr (bounds.active && is_float<C>) return unknown_bounds<To, C>.clamp(convert<C>(x));
@@ -107,44 +108,44 @@ TORCHOPS_INLINE Carrier<To, From> saturate(From x) {
 }
 
 template <class To, class From>
-TORCHOPS_INLINE Carrier<To, From> pick_neighbour(From x, u32 random) {
-  using C = Carrier<To, From>;
+TORCHOPS_INLINE ComputeType<To, From> pick_neighbour(From x, u32 random) {
+  using C = ComputeType<To, From>;
   constexpr Neighbours<C> neighbours = Neighbours<C>::of(Tag<To>::dtype);
   return neighbours.pick(convert<C>(x), random);
 }
 
-// The noise for a cursor's pack, whose positions are operand K plus `offset`.
+// The random bits for a cursor's pack, whose positions are operand K plus `offset`.
 template <int K, class IO>
-TORCHOPS_INLINE Pack<u32, IO::lanes> noise_of(const IO& io, u64 key, u64 offset) {
+TORCHOPS_INLINE Pack<u32, IO::pack_size> random_bits_of(const IO& io, u64 key, u64 offset) {
   const auto& positions = io.template positions<K>();
-  Pack<u32, IO::lanes> random;
-  TORCHOPS_EACH_LANE(e, IO::lanes) random[e] = noise(key, positions[e] + offset);
+  Pack<u32, IO::pack_size> random;
+  TORCHOPS_STATIC_FOR(e, IO::pack_size) random[e] = random_bits(key, positions[e] + offset);
   return random;
 }
 
-// Stochastic rounding. `random(e)` gives the noise for a lane.
+// Stochastic rounding. `random(e)` gives the random bits for a lane.
 template <class To, int N, class Random, class AboveOne = ByShifting>
-TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random,
-                                  AboveOne above_one = {}) {
+TORCHOPS_INLINE Pack<To, N> round_stochastic(const Pack<f32, N>& x, const Random& random,
+                                             AboveOne above_one = {}) {
   constexpr Neighbours<f32> usual = Neighbours<f32>::of(Tag<To>::dtype);
   Pack<f32, N> picked;
 #if TORCHOPS_ARCH >= 890
   // One test for the pack spares each value two: whether it may move, and whether it is inf.
-  if constexpr (same<To, e5m2> && N % 4 == 0) {
+  if constexpr (is_same<To, e5m2> && N % 4 == 0) {
     Neighbours<f32> neighbours = usual;
     neighbours.saturates = true;
     f32 largest = 0;
-    TORCHOPS_EACH_LANE(e, N) largest = fmaxf(largest, magnitude(picked[e] = x[e]));
+    TORCHOPS_STATIC_FOR(e, N) largest = fmaxf(largest, magnitude(picked[e] = x[e]));
     const bool overflows = __builtin_expect(largest > neighbours.max, false);
     if (overflows) {
-      TORCHOPS_EACH_LANE(e, N) {
+      TORCHOPS_STATIC_FOR(e, N) {
         if (magnitude(x[e]) > neighbours.max) picked[e] = rounded_to<To>(x[e]);
       }
     }
-    TORCHOPS_EACH_LANE(e, N) picked[e] = neighbours.pick(picked[e], random(e), above_one);
+    TORCHOPS_STATIC_FOR(e, N) picked[e] = neighbours.pick(picked[e], random(e), above_one);
     if (overflows) return convert<To>(picked);
     Pack<u32, N / 4> words;
-    TORCHOPS_EACH_LANE(w, N / 4) {
+    TORCHOPS_STATIC_FOR(w, N / 4) {
       const f32* four = &picked[4 * w];
       words[w] = four_saturated<To>(four[0], four[1], four[2], four[3]);
     }
@@ -152,21 +153,22 @@ TORCHOPS_INLINE Pack<To, N> noisy(const Pack<f32, N>& x, const Random& random,
   } else
 #endif
   {
-    TORCHOPS_EACH_LANE(e, N) picked[e] = usual.pick(x[e], random(e), above_one);
+    TORCHOPS_STATIC_FOR(e, N) picked[e] = usual.pick(x[e], random(e), above_one);
     return convert<To>(picked);
   }
 }
 
 // Stochastic rounding to bfloat16. Up to its largest value, that is an addition and a shift.
 template <int N>
-TORCHOPS_INLINE Pack<bf16, N> noisy_bf16(const Pack<f32, N>& x, const Pack<u32, N>& random) {
+TORCHOPS_INLINE Pack<bf16, N> round_stochastic_bf16(const Pack<f32, N>& x,
+                                                    const Pack<u32, N>& random) {
 #ifdef TORCHOPS_X86_FEATURES
   if constexpr (N % 8 == 0) {
     constexpr f32 largest = f32(format<bf16>().max());
     if (__builtin_expect(x86::all_within(x, largest), true)) return x86::add_and_shorten(x, random);
   }
 #endif
-  return noisy<bf16>(x, [&](int e) { return random[e]; });
+  return round_stochastic<bf16>(x, [&](int e) { return random[e]; });
 }
 
 }  // namespace TORCHOPS_ISA

@@ -7,9 +7,9 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// x less the nearest multiple of n. It is exact while the quotient is below kMostQuotient: without
+// x less the nearest multiple of n. It is exact while the quotient is below kMaxQuotient: without
 // a fused multiply-add, its product with a float32's 24 bits must fit in a float64.
-constexpr f64 kMostQuotient = Isa::has_fma ? 0x1p50 : 0x1p28;
+constexpr f64 kMaxQuotient = Isa::has_fma ? 0x1p50 : 0x1p28;
 
 TORCHOPS_HOST f64 residue(f64 x, f64 n, f64 inverse) {
   return multiply_add(kRounder<f64> - multiply_add(x, inverse, kRounder<f64>), n, x);
@@ -19,10 +19,10 @@ TORCHOPS_HOST f64 residue(f64 x, f64 n, f64 inverse) {
 template <class T>
 TORCHOPS_HOST T as_fmod(T near, T a, T b) {
   using U = Unsigned<sizeof(T)>;
-  const T size = magnitude(b),
-          rest = bit_cast<T>(lesser(bit_cast<U>(near), bit_cast<U>(near + size)));
-  const bool has_none = (a - a != 0) | !(size > 0);
-  return or_nan(has_none, magnitude(a) < size ? a : copy_sign(rest, a));
+  const T abs_value = magnitude(b),
+          rest = bit_cast<T>(min_of(bit_cast<U>(near), bit_cast<U>(near + abs_value)));
+  const bool has_none = (a - a != 0) | !(abs_value > 0);
+  return or_nan(has_none, magnitude(a) < abs_value ? a : copy_sign(rest, a));
 }
 
 TORCHOPS_HOST f64 c_fmod(f64 a, f64 b) { return as_fmod(libc::fmod(magnitude(a), b), a, b); }
@@ -51,10 +51,10 @@ TORCHOPS_HOST f32 c_fmod(f32 a, f32 b) {
 }
 
 template <class T>
-TORCHOPS_HOST T quick_fmod(T a, T b, u32& doubt) {
-  if constexpr (same<T, f64> && !Isa::has_fma) return c_fmod(a, b);
+TORCHOPS_HOST T fast_fmod(T a, T b, u32& needs_fallback) {
+  if constexpr (is_same<T, f64> && !Isa::has_fma) return c_fmod(a, b);
   const T top = magnitude(a), bottom = magnitude(b);
-  doubt |= (top < kInf<T>)&(bottom > 0) & (top >= bottom * T(kMostQuotient));
+  needs_fallback |= (top < kInf<T>)&(bottom > 0) & (top >= bottom * T(kMaxQuotient));
   const f64 whole = kRounder<f64> - (f64(top) / f64(bottom) + kRounder<f64>);
   return as_fmod(T(multiply_add(whole, f64(bottom), f64(top))), a, b);
 }

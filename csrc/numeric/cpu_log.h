@@ -39,8 +39,8 @@ TORCHOPS_HOST Split<T> split_any(T x) {
 
 // (2 atanh(s) - 2 s) / s^3 in z = s^2, for |s| <= 0.172, fitted for the least error.
 template <class T>
-TORCHOPS_HOST T curve_of_log(T z) {
-  if constexpr (same<T, f32>) {
+TORCHOPS_HOST T log_polynomial(T z) {
+  if constexpr (is_same<T, f32>) {
     return polynomial(z, 0x1.55557ap-1, 0x1.995e9ap-2, 0x1.31e67ep-2);
   } else {
     return polynomial(z, 0x1.5555555555593p-1, 0x1.999999997fb2ep-2, 0x1.2492494217caap-2,
@@ -53,13 +53,13 @@ TORCHOPS_HOST T curve_of_log(T z) {
 template <class T>
 TORCHOPS_HOST T log_near_one(T f) {
   const T s = f / (f + 2), z = s * s;
-  return multiply_add(multiply_add(curve_of_log(z), z, -f), s, f);
+  return multiply_add(multiply_add(log_polynomial(z), z, -f), s, f);
 }
 
 // The exponent `e` of a positive finite x; for any other, its logarithm. That passes through the
 // sum that follows. Choices within choices would take twice the instructions.
 template <class T>
-TORCHOPS_HOST T or_beyond(T x, T e) {
+TORCHOPS_HOST T exponent_or_special(T x, T e) {
   const T above = x < kInf<T> ? e : x;
   return or_nan(x < 0, x == 0 ? -kInf<T> : above);
 }
@@ -68,7 +68,7 @@ TORCHOPS_HOST T or_beyond(T x, T e) {
 template <class T>
 TORCHOPS_HOST T logarithm(T x, f64 of_e, f64 of_two, f64 rest_of_two = 0) {
   const auto [exponent, f] = split_any(x);
-  const T e = or_beyond(x, exponent), near = log_near_one(f);
+  const T e = exponent_or_special(x, exponent), near = log_near_one(f);
   const T part = rest_of_two ? multiply_add(near, T(of_e), e * T(rest_of_two)) : near * T(of_e);
   return multiply_add(e, T(of_two), part);
 }
@@ -87,8 +87,8 @@ TORCHOPS_HOST T c_log2(T x) {
 
 template <class T>
 TORCHOPS_HOST T c_log10(T x) {
-  return logarithm(x, 0x1.bcb7b1526e50ep-2, either<T>(0x1.344p-2, 0x1.34413509f6p-2),
-                   either<T>(0x1.3509f8p-18, 0x1.9fef311f12b36p-42));
+  return logarithm(x, 0x1.bcb7b1526e50ep-2, by_precision<T>(0x1.344p-2, 0x1.34413509f6p-2),
+                   by_precision<T>(0x1.3509f8p-18, 0x1.9fef311f12b36p-42));
 }
 
 // What 1 + x loses in rounding counts only where it is near 1, and there f is x itself.
@@ -97,7 +97,7 @@ TORCHOPS_HOST T c_log1p(T x) {
   const T sum = x + 1;
   const auto [e, f] = split(sum);
   const T near = log_near_one((e == 0) & !is_tiny(x) ? x : f);
-  const T y = multiply_add(or_beyond(sum, e), T(kLogOfTwo), near);
+  const T y = multiply_add(exponent_or_special(sum, e), T(kLogOfTwo), near);
   return is_tiny(x) ? x : y;
 }
 

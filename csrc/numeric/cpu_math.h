@@ -6,8 +6,8 @@
 // value cost as much. So they never get one: it is moved into range
 // or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
 //
-// A function that is costly only for huge arguments also has a form quick_<name>, which sets
-// `doubt` for those. The kernel then computes the pack again, with c_<name>.
+// A function that is costly only for huge arguments also has a form fast_<name>, which sets
+// `needs_fallback` for those. The kernel then computes the pack again, with c_<name>.
 #pragma once
 
 #include "c_library.h"
@@ -39,14 +39,14 @@ TORCHOPS_BUILT_IN(rint); TORCHOPS_BUILT_IN(sqrt);
 
 // For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
 template <class T>
-constexpr T kExpLimit = either<T>(80, 700);
+constexpr T kExpLimit = by_precision<T>(80, 700);
 
 template <class T, class F>
 TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
   constexpr T shift = 32, factor = T(78962960182680.695);
-  const T size = magnitude(x);
-  const bool is_near = size <= kExpLimit<T>;
-  const T within = copy_sign(lesser(size - unless(is_near, shift), kExpLimit<T>), x);
+  const T abs_value = magnitude(x);
+  const bool is_near = abs_value <= kExpLimit<T>;
+  const T within = copy_sign(min_of(abs_value - zero_if(is_near, shift), kExpLimit<T>), x);
   const T y = function(is_tiny(x) ? T(1) : within) * (is_near ? T(1) : factor);
   return or_nan(x != x, is_tiny(x) ? near_zero : y);
 }
@@ -56,18 +56,18 @@ TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
 TORCHOPS_MATH c_sinh(T x) { return shifted(x, x, TORCHOPS_OF(sinh)); }
 TORCHOPS_MATH c_cosh(T x) { return shifted(x, T(1), TORCHOPS_OF(cosh)); }
 
-// `function(x)` where `is_plain`, and `otherwise` elsewhere; `safe` is any plain argument.
+// `function(x)` where `is_regular`, and `otherwise` elsewhere; `safe` is any plain argument.
 template <class T, class F>
-TORCHOPS_HOST T where_plain(bool is_plain, T x, T safe, T otherwise, F function) {
-  const T y = function(is_plain ? x : safe);
-  return is_plain ? y : otherwise;
+TORCHOPS_HOST T where_regular(bool is_regular, T x, T safe, T otherwise, F function) {
+  const T y = function(is_regular ? x : safe);
+  return is_regular ? y : otherwise;
 }
 
 // As for sin, a huge finite argument of tan still goes one by one.
-#define TORCHOPS_WHERE(name, near_zero, is_plain, otherwise)                            \
-  TORCHOPS_MATH c_##name(T x) {                                                         \
-    const T mended = is_tiny(x) ? T(near_zero) : T(otherwise);                          \
-    return where_plain<T>((is_plain) & !is_tiny(x), x, 0.5, mended, TORCHOPS_OF(name)); \
+#define TORCHOPS_WHERE(name, near_zero, is_regular, otherwise)                              \
+  TORCHOPS_MATH c_##name(T x) {                                                             \
+    const T mended = is_tiny(x) ? T(near_zero) : T(otherwise);                              \
+    return where_regular<T>((is_regular) & !is_tiny(x), x, 0.5, mended, TORCHOPS_OF(name)); \
   }
 // clang-format off
 TORCHOPS_WHERE(tan,   x, magnitude(x) < kInf<T>,   kNan<T>);
@@ -76,13 +76,13 @@ TORCHOPS_WHERE(acos,  1.5707963267948966, magnitude(x) <= 1, kNan<T>);
 TORCHOPS_WHERE(atan,  x, true,                     x);
 TORCHOPS_WHERE(atanh, x, magnitude(x) < 1,         magnitude(x) == 1 ? copy_sign(kInf<T>, x) : kNan<T>);
 TORCHOPS_WHERE(asinh, x, magnitude(x) < kInf<T>,   x);
-TORCHOPS_WHERE(erfc,  1, x <= either<T>(10.1, 27.3), or_nan(x != x, T(0)));
+TORCHOPS_WHERE(erfc,  1, x <= by_precision<T>(10.1, 27.3), or_nan(x != x, T(0)));
 // clang-format on
 #undef TORCHOPS_WHERE
 
 TORCHOPS_MATH c_acosh(T x) {
-  const T otherwise = x >= 1 ? unless(x == 1, x) : kNan<T>;
-  return where_plain((x > 1) & (x < kInf<T>), x, T(2), otherwise, TORCHOPS_OF(acosh));
+  const T otherwise = x >= 1 ? zero_if(x == 1, x) : kNan<T>;
+  return where_regular((x > 1) & (x < kInf<T>), x, T(2), otherwise, TORCHOPS_OF(acosh));
 }
 
 TORCHOPS_HOST f64 c_erf(f64 x) { return libc::erf(x); }
@@ -97,30 +97,30 @@ TORCHOPS_MATH c_atan2(T a, T b) {
 
 TORCHOPS_MATH c_hypot(T a, T b) {
   const T x = magnitude(a), y = magnitude(b);
-  const bool is_plain = (x < kInf<T>)&(y < kInf<T>)&((x > 0) | (y > 0));
-  const T length = libc::hypot(is_plain ? x : T(1), is_plain ? y : T(1));
-  return is_plain ? length : (x == kInf<T>) | (y == kInf<T>) ? kInf<T> : x + y;
+  const bool is_regular = (x < kInf<T>)&(y < kInf<T>)&((x > 0) | (y > 0));
+  const T length = libc::hypot(is_regular ? x : T(1), is_regular ? y : T(1));
+  return is_regular ? length : (x == kInf<T>) | (y == kInf<T>) ? kInf<T> : x + y;
 }
 
 // Of a base that is not negative. In float64, neither step leaves its range or loses a digit.
-TORCHOPS_HOST f32 power_of_size(f32 size, f32 b) {
-  const f64 log = rough_log(size);
-  const f32 rough = b * or_beyond(size, f32(log));
+TORCHOPS_HOST f32 power_of_abs(f32 abs_value, f32 b) {
+  const f64 log = approximate_log(abs_value);
+  const f32 rough = b * exponent_or_special(abs_value, f32(log));
   const bool is_finite = magnitude(rough) < 110;
-  const f32 y = f32(rough_exp(f64(b) * log));
-  return is_finite ? y : unless(rough < 0, rough * kInf<f32>);
+  const f32 y = f32(approximate_exp(f64(b) * log));
+  return is_finite ? y : zero_if(rough < 0, rough * kInf<f32>);
 }
 
-TORCHOPS_HOST f64 power_of_size(f64 size, f64 b) {
-  const bool is_plain = (size > 0) & (size < kInf<f64>)&(magnitude(b) < kInf<f64>);
-  const f64 y = libc::pow(is_plain ? size : 1, is_plain ? b : 1);
-  const f64 direction = (size - 1) * b;
-  return is_plain ? y : direction > 0 ? kInf<f64> : direction < 0 ? 0 : kNan<f64>;
+TORCHOPS_HOST f64 power_of_abs(f64 abs_value, f64 b) {
+  const bool is_regular = (abs_value > 0) & (abs_value < kInf<f64>)&(magnitude(b) < kInf<f64>);
+  const f64 y = libc::pow(is_regular ? abs_value : 1, is_regular ? b : 1);
+  const f64 direction = (abs_value - 1) * b;
+  return is_regular ? y : direction > 0 ? kInf<f64> : direction < 0 ? 0 : kNan<f64>;
 }
 
 TORCHOPS_MATH c_pow(T a, T b) {
-  const T size = magnitude(a), of_size = power_of_size(size, b);
-  const T y = (b == 0) | (a == 1) | ((size == 1) & (b == b)) ? T(1) : of_size;
+  const T abs_value = magnitude(a), of_abs = power_of_abs(abs_value, b);
+  const T y = (b == 0) | (a == 1) | ((abs_value == 1) & (b == b)) ? T(1) : of_abs;
   const bool is_whole = c_rint(b) == b, is_odd = is_whole & (c_rint(b / 2) != b / 2);
   const T with_sign = is_odd ? copy_sign(y, a) : y;
   return or_nan((a < 0) & (a > -kInf<T>)&!is_whole, with_sign);

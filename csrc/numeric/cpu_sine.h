@@ -8,7 +8,7 @@ namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
 // sin(x + `quarters` pi / 2), within 2 ulp up to 2^18. It needs a fused multiply-add.
-TORCHOPS_HOST f32 turned_sine(f32 x, int quarters) {
+TORCHOPS_HOST f32 sine_in_quadrant(f32 x, int quarters) {
   const f32 rounded = multiply_add(x, 0x1.45f306p-1f, kRounder<f32>), n = rounded - kRounder<f32>;
   f32 r = multiply_add(n, -0x1.921fb6p0f, x);
   r = multiply_add(n, 0x1.777a5cp-25f, r);
@@ -22,50 +22,54 @@ TORCHOPS_HOST f32 turned_sine(f32 x, int quarters) {
 }
 
 template <class T>
-constexpr bool kHasOwnSine = same<T, f32> && Isa::has_fma;
+constexpr bool kHasPolynomialSine = is_same<T, f32> && Isa::has_fma;
 
 // Whether the C library must take x. Its vector form takes one value at a time past 10^4 (in
 // float64, 2^23), where it needs hundreds of bits of pi.
 template <class T>
 TORCHOPS_HOST bool is_for_library(T x) {
-  return (kHasOwnSine<T> ? magnitude(x) > 0x1p18f : !is_tiny(x)) & (magnitude(x) < kInf<T>);
+  return (kHasPolynomialSine<T> ? magnitude(x) > 0x1p18f : !is_tiny(x)) & (magnitude(x) < kInf<T>);
 }
 
 // For any other x.
 template <bool IsCosine, class T>
-TORCHOPS_HOST T own_sine(T x) {
+TORCHOPS_HOST T polynomial_sine(T x) {
   T y = or_nan(!is_tiny(x), T(1));
-  if constexpr (kHasOwnSine<T>) y = turned_sine(unless(is_tiny(x), x), IsCosine);
+  if constexpr (kHasPolynomialSine<T>) y = sine_in_quadrant(zero_if(is_tiny(x), x), IsCosine);
   return !IsCosine && is_tiny(x) ? x : y;
 }
 
 template <bool IsCosine, class T>
-TORCHOPS_HOST T any_sine(T x) {
-  const T given = is_for_library(x) ? x : T(0.5), own = own_sine<IsCosine>(x);
+TORCHOPS_HOST T full_range_sine(T x) {
+  const T given = is_for_library(x) ? x : T(0.5), own = polynomial_sine<IsCosine>(x);
   const T y = IsCosine ? libc::cos(given) : libc::sin(given);
   // glibc's vector cos can be an ulp past 1, where acos would give NaN.
   return is_for_library(x) ? bounded(y, T(-1), T(1)) : own;
 }
 
 template <bool IsCosine>
-TORCHOPS_HOST f32 quick_sine(f32 x, u32& doubt) {
-  if constexpr (!kHasOwnSine<f32>) return any_sine<IsCosine>(x);
-  doubt |= is_for_library(x);
-  return own_sine<IsCosine>(x);
+TORCHOPS_HOST f32 fast_sine(f32 x, u32& needs_fallback) {
+  if constexpr (!kHasPolynomialSine<f32>) return full_range_sine<IsCosine>(x);
+  needs_fallback |= is_for_library(x);
+  return polynomial_sine<IsCosine>(x);
 }
 
 template <class T>
 TORCHOPS_HOST T c_sin(T x) {
-  return any_sine<false>(x);
+  return full_range_sine<false>(x);
 }
 
 template <class T>
 TORCHOPS_HOST T c_cos(T x) {
-  return any_sine<true>(x);
+  return full_range_sine<true>(x);
 }
 
-TORCHOPS_HOST f32 quick_sin(f32 x, u32& doubt) { return quick_sine<false>(x, doubt); }
-TORCHOPS_HOST f32 quick_cos(f32 x, u32& doubt) { return quick_sine<true>(x, doubt); }
+TORCHOPS_HOST f32 fast_sin(f32 x, u32& needs_fallback) {
+  return fast_sine<false>(x, needs_fallback);
+}
+TORCHOPS_HOST f32 fast_cos(f32 x, u32& needs_fallback) {
+  return fast_sine<true>(x, needs_fallback);
+}
 
 }  // namespace TORCHOPS_ISA
 }  // namespace torchops::detail

@@ -7,7 +7,7 @@ namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
 // ln(x) to 34 bits, for a positive normal x.
-TORCHOPS_HOST f64 rough_log(f64 x) {
+TORCHOPS_HOST f64 approximate_log(f64 x) {
   const auto [e, f] = split(x);
   const f64 s = f / (f + 2);
   const f64 near = s * polynomial(s * s, 2, 2 / 3., 2 / 5., 2 / 7., 2 / 9., 2 / 11.);
@@ -15,7 +15,7 @@ TORCHOPS_HOST f64 rough_log(f64 x) {
 }
 
 // e^x to 31 bits, where that is a normal number.
-TORCHOPS_HOST f64 rough_exp(f64 x) {
+TORCHOPS_HOST f64 approximate_exp(f64 x) {
   const auto [rounded, r] = reduced(x);
   const f64 p =
       polynomial(r, 1, 1, 1 / 2., 1 / 6., 1 / 24., 1 / 120., 1 / 720., 1 / 5040., 1 / 40320.);

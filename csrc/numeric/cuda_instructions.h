@@ -6,16 +6,16 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// Specialised where `run` converts `lanes` values.
+// Specialised where `run` converts `pack_size` values.
 template <class To, class From, class = void>
 struct Instruction {
-  static constexpr int lanes = 0;
+  static constexpr int pack_size = 0;
 };
 
 #if TORCHOPS_ARCH >= 800
 template <>
 struct Instruction<f16, f32> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const f32* x, f16* y) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
@@ -24,7 +24,7 @@ struct Instruction<f16, f32> {
 };
 template <>
 struct Instruction<bf16, f32> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const f32* x, bf16* y) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[1]), "f"(x[0]));
@@ -34,7 +34,7 @@ struct Instruction<bf16, f32> {
 // Left alone, the compiler moves the high half down and then up again.
 template <>
 struct Instruction<f32, bf16> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const bf16* x, f32* y) {
     u32 pair;
     memcpy(&pair, x, 4);
@@ -46,7 +46,7 @@ struct Instruction<f32, bf16> {
 #if TORCHOPS_ARCH >= 890
 template <>
 struct Instruction<f32, e4m3fn> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const e4m3fn* x, f32* y) {
     u16 pair;
     u32 halves;
@@ -58,7 +58,7 @@ struct Instruction<f32, e4m3fn> {
 };
 template <>
 struct Instruction<e4m3fn, f32> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const f32* x, e4m3fn* y) {
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(x[1]), "f"(x[0]));
@@ -67,7 +67,7 @@ struct Instruction<e4m3fn, f32> {
 };
 template <>
 struct Instruction<e5m2, f32> {
-  static constexpr int lanes = 2;
+  static constexpr int pack_size = 2;
   TORCHOPS_DEVICE static void run(const f32* x, e5m2* y) {
     u16 pair;
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(x[1]), "f"(x[0]));
@@ -88,7 +88,7 @@ TORCHOPS_DEVICE u32 four_saturated(f32 a, f32 b, f32 c, f32 d) {
       : "=r"(bytes)                                                                             \
       : "f"(a), "f"(b), "f"(c), "f"(d))
   u32 bytes;
-  if constexpr (same<To, e4m3fn>) TORCHOPS_CONVERT("e4m3x2");
+  if constexpr (is_same<To, e4m3fn>) TORCHOPS_CONVERT("e4m3x2");
   else TORCHOPS_CONVERT("e5m2x2");
 #undef TORCHOPS_CONVERT
   return bytes;
@@ -105,8 +105,9 @@ TORCHOPS_DEVICE u32 where_top_bit(u32 bytes) {
 
 // With its exponent moved into place, a value is a bfloat16 that is too small by a power of two.
 template <class From>
-struct Instruction<f32, From, Choose<same<From, e4m3fnuz> || same<From, e5m2fnuz>, void, bool>> {
-  static constexpr int lanes = 4;
+struct Instruction<f32, From,
+                   Conditional<is_same<From, e4m3fnuz> || is_same<From, e5m2fnuz>, void, bool>> {
+  static constexpr int pack_size = 4;
   TORCHOPS_DEVICE static void run(const From* x, f32* y) {
     constexpr Format f = format<From>();
     constexpr u32 kept = (0x8000 | 0x7f << (7 - f.mantissa)) * 0x10001u;
@@ -129,17 +130,20 @@ struct Instruction<f32, From, Choose<same<From, e4m3fnuz> || same<From, e5m2fnuz
 // The code of x is that of 2x in the format's twin, which has an instruction. The twin lacks the
 // top codes, so from 2 on it is the twin's code of x, with the exponent raised.
 template <class To>
-struct Instruction<To, f32, Choose<same<To, e4m3fnuz> || same<To, e5m2fnuz>, void, bool>> {
-  static constexpr int lanes = 4;
+struct Instruction<To, f32,
+                   Conditional<is_same<To, e4m3fnuz> || is_same<To, e5m2fnuz>, void, bool>> {
+  static constexpr int pack_size = 4;
   TORCHOPS_DEVICE static void run(const f32* x, To* y) {
-    constexpr u32 ones = 0x01010101, sizes = 0x7f7f7f7f;
-    using Twin = Choose<same<To, e4m3fnuz>, e4m3fn, e5m2>;
-    const u32 plain = four_saturated<Twin>(x[0], x[1], x[2], x[3]), size = plain & sizes;
+    constexpr u32 ones = 0x01010101, abs_mask = 0x7f7f7f7f;
+    using Twin = Conditional<is_same<To, e4m3fnuz>, e4m3fn, e5m2>;
+    const u32 plain = four_saturated<Twin>(x[0], x[1], x[2], x[3]), abs_value = plain & abs_mask;
     const u32 doubled = four_saturated<Twin>(2 * x[0], 2 * x[1], 2 * x[2], 2 * x[3]);
-    const u32 raised = size + (ones << format<To>().mantissa), large = where_top_bit(2 * size);
-    const u32 nan = where_top_bit(size + ones);
-    const u32 code = ((raised & large) | (doubled & ~large) | where_top_bit(raised)) & sizes & ~nan;
-    const u32 bytes = code | (((plain & (code + sizes)) | nan) & ~sizes);
+    const u32 raised = abs_value + (ones << format<To>().mantissa),
+              large = where_top_bit(2 * abs_value);
+    const u32 nan = where_top_bit(abs_value + ones);
+    const u32 code =
+        ((raised & large) | (doubled & ~large) | where_top_bit(raised)) & abs_mask & ~nan;
+    const u32 bytes = code | (((plain & (code + abs_mask)) | nan) & ~abs_mask);
     memcpy(y, &bytes, 4);
   }
 };

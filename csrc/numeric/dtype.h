@@ -135,7 +135,7 @@ TORCHOPS_INLINE constexpr bool holds(DType to, DType from) {
 
 // The type in which a cast with options holds a value between loading and storing it. A scaled
 // cast also multiplies in it; any other cast loses nothing in it.
-TORCHOPS_INLINE constexpr DType carrier(DType from, DType to, bool scaled) {
+TORCHOPS_INLINE constexpr DType compute_dtype(DType from, DType to, bool scaled) {
   const Format f = format(from), t = format(to);
   if (scaled) {
     const bool wide_from = f.size == 8 || (f.is_integer() && f.size == 4);

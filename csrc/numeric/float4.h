@@ -17,14 +17,14 @@ TORCHOPS_INLINE f32 scale_and_add(f32 a, f32 b, f32 c) {
 }
 
 // `origin` plus the place of |x| among the codes, which is the least of four straight lines.
-TORCHOPS_INLINE u32 among_float4(f32 x, f32 origin) {
-  const f32 size = magnitude(x);
+TORCHOPS_INLINE u32 float4_index(f32 x, f32 origin) {
+  const f32 abs_value = magnitude(x);
   const auto place = [&](f32 slope, f32 start) {
-    return scale_and_add(size, slope, origin + start);
+    return scale_and_add(abs_value, slope, origin + start);
   };
-  const i32 low = lesser(bit_cast<i32>(place(2, 0)), bit_cast<i32>(place(1, 2)));
-  const i32 high = lesser(bit_cast<i32>(place(0.5f, 4)), bit_cast<i32>(origin + 7));
-  return lesser(low, high);
+  const i32 low = min_of(bit_cast<i32>(place(2, 0)), bit_cast<i32>(place(1, 2)));
+  const i32 high = min_of(bit_cast<i32>(place(0.5f, 4)), bit_cast<i32>(origin + 7));
+  return min_of(low, high);
 }
 
 TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
@@ -32,57 +32,58 @@ TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
 }
 
 // The nearest code, with ties to the even one; it saturates. `x` is not NaN.
-TORCHOPS_INLINE u32 float4_code(f32 x) { return with_sign_of(x, among_float4(x, 0x1p23f) << 28); }
+TORCHOPS_INLINE u32 float4_code(f32 x) { return with_sign_of(x, float4_index(x, 0x1p23f) << 28); }
 
-// One of the two neighbours, by distance, in steps of 2^-15: the noise's other bits cost more.
+// One of the two neighbours, by distance, in steps of 2^-15: the random bits' other bits cost more.
 // Above 256, a float32 has that many for the fraction.
 TORCHOPS_INLINE u32 float4_code(f32 x, u32 random) {
-  return with_sign_of(x, (among_float4(x, 256) + (random >> 17)) << 13);
+  return with_sign_of(x, (float4_index(x, 256) + (random >> 17)) << 13);
 }
 
 TORCHOPS_INLINE f32 float4_value(u32 code) {
 #if TORCHOPS_ARCH
   return bit_cast<f32>(i32(code) >> 6 & 0x81c00000) * 0x1p126f;
 #else
-  const i32 size = code >> 28 & 7;
-  const u32 bits = size < 2 ? -size & 0x3f000000 : (size + 252) << 22;
+  const i32 abs_value = code >> 28 & 7;
+  const u32 bits = abs_value < 2 ? -abs_value & 0x3f000000 : (abs_value + 252) << 22;
   return bit_cast<f32>(bits | (code & 0x80000000));
 #endif
 }
 
 // Two codes to a byte, the even one low.
 template <int N>
-TORCHOPS_INLINE Pack<u8, N / 2> paired(const Pack<u32, N>& codes) {
+TORCHOPS_INLINE Pack<u8, N / 2> pack_float4(const Pack<u32, N>& codes) {
 #if TORCHOPS_ARCH
-  constexpr int lanes = lesser(N, 8);
-  Pack<Unsigned<lanes / 2>, N / lanes> words;
-  TORCHOPS_EACH_LANE(w, N / lanes) {
+  constexpr int per_word = min_of(N, 8);
+  Pack<Unsigned<per_word / 2>, N / per_word> words;
+  TORCHOPS_STATIC_FOR(w, N / per_word) {
     u32 word = 0;
-    TORCHOPS_EACH_LANE(e, lanes) word = __funnelshift_l(codes[(w + 1) * lanes - 1 - e], word, 4);
+    TORCHOPS_STATIC_FOR(e, per_word)
+      word = __funnelshift_l(codes[(w + 1) * per_word - 1 - e], word, 4);
     words[w] = word;
   }
   return bit_cast<Pack<u8, N / 2>>(words);
 #else
   const auto& both = reinterpret_cast<const Pack<u64, N / 2>&>(codes);
   Pack<u64, N / 2> bytes;
-  TORCHOPS_EACH_LANE(e, N / 2) bytes[e] = (both[e] >> 28 & 0x0f) | (both[e] >> 56 & 0xf0);
+  TORCHOPS_STATIC_FOR(e, N / 2) bytes[e] = (both[e] >> 28 & 0x0f) | (both[e] >> 56 & 0xf0);
   return convert<u8>(bytes);
 #endif
 }
 
 template <int N>
-TORCHOPS_INLINE Pack<u32, 2 * N> unpaired(const Pack<u8, N>& bytes) {
+TORCHOPS_INLINE Pack<u32, 2 * N> unpack_float4(const Pack<u8, N>& bytes) {
 #if TORCHOPS_ARCH
-  constexpr int size = lesser(N, 4);
+  constexpr int size = min_of(N, 4);
   const auto words = bit_cast<Pack<Unsigned<size>, N / size>>(bytes);
   Pack<u32, 2 * N> codes;
-  TORCHOPS_EACH_LANE(w, N / size) {
-    TORCHOPS_EACH_LANE(e, 2 * size) codes[2 * size * w + e] = u32(words[w]) << (28 - 4 * e);
+  TORCHOPS_STATIC_FOR(w, N / size) {
+    TORCHOPS_STATIC_FOR(e, 2 * size) codes[2 * size * w + e] = u32(words[w]) << (28 - 4 * e);
   }
   return codes;
 #else
   Pack<u64, N> both = convert<u64>(bytes);
-  TORCHOPS_EACH_LANE(e, N) both[e] = both[e] << 28 | both[e] << 56;
+  TORCHOPS_STATIC_FOR(e, N) both[e] = both[e] << 28 | both[e] << 56;
   return reinterpret_cast<const Pack<u32, 2 * N>&>(both);
 #endif
 }

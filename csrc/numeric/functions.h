@@ -8,7 +8,8 @@ namespace torchops::detail {
 
 // Integer arithmetic is done in this type, where overflow wraps.
 template <class T>
-using Wrapping = Choose<same<T, f32> || same<T, f64>, T, Choose<sizeof(T) == 8, u64, u32>>;
+using Wrapping =
+    Conditional<is_same<T, f32> || is_same<T, f64>, T, Conditional<sizeof(T) == 8, u64, u32>>;
 
 template <class T>
 constexpr bool has_sign = T(-1) < T(1);
@@ -18,7 +19,7 @@ template <class T>
 TORCHOPS_INLINE T integer_quotient(T a, T b) {
   if constexpr (sizeof(T) <= 2 || (sizeof(T) == 4 && !TORCHOPS_ARCH)) {
     // A float division is exact here and, unlike an integer one, has a vector instruction.
-    using F = Choose<sizeof(T) <= 2, f32, f64>;
+    using F = Conditional<sizeof(T) <= 2, f32, f64>;
     const bool negates = has_sign<T> && b == T(-1);
     const T quotient = T(F(a) / F((b == 0) | negates ? T(1) : b));
     return b == 0 ? T(0) : negates ? T(0 - Wrapping<T>(a)) : quotient;
@@ -52,13 +53,13 @@ TORCHOPS_INLINE T shift_left(T a, T count) {
 template <class T>
 TORCHOPS_INLINE T shift_right(T a, T count) {
   constexpr Wrapping<T> last = 8 * sizeof(T) - 1;
-  const T shifted = T(a >> lesser(Wrapping<T>(count), last));
+  const T shifted = T(a >> min_of(Wrapping<T>(count), last));
   return has_sign<T> || Wrapping<T>(count) <= last ? shifted : T(0);
 }
 
 template <class T>
 TORCHOPS_INLINE bool sign_bit(T a) {
-  return bit_cast<Choose<sizeof(T) == 4, i32, i64>>(a) < 0;
+  return bit_cast<Conditional<sizeof(T) == 4, i32, i64>>(a) < 0;
 }
 
 // a / b, rounded as a true division is, where b and its reciprocal are normal and `a` is 2^-100 or
@@ -77,8 +78,8 @@ TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciproca
 TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
 #if TORCHOPS_ARCH
   const bool is_moderate = magnitude(b) >= 0x1p-40f && magnitude(b) <= 0x1p40f;
-  const f32 reciprocal = 1 / b, most = is_moderate ? 0x1p80f : 0;
-  const bool is_usual = magnitude(a) >= 0x1p-80f && magnitude(a) <= most;
+  const f32 reciprocal = 1 / b, limit = is_moderate ? 0x1p80f : 0;
+  const bool is_usual = magnitude(a) >= 0x1p-80f && magnitude(a) <= limit;
   const f32 quotient = is_usual ? divide_by_scale(a, b, reciprocal) : a * reciprocal;
   if (__builtin_expect(is_usual || (is_moderate && a + a == a), true)) return quotient;
 #endif
@@ -89,9 +90,9 @@ TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
 // instruction's, within 1 ulp. That would flush a subnormal result: hence the quarters. Intel's
 // processors would be slow to multiply by a subnormal reciprocal.
 template <class T>
-TORCHOPS_INLINE T gated(T a, T e) {
+TORCHOPS_INLINE T divide_by_one_plus(T a, T e) {
 #if TORCHOPS_ARCH
-  if constexpr (same<T, f32>) {
+  if constexpr (is_same<T, f32>) {
     f32 reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(e, 0.25f, 0.25f)));
     return a * (reciprocal * 0.25f);
@@ -102,7 +103,7 @@ TORCHOPS_INLINE T gated(T a, T e) {
 
 // `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.
 template <class T>
-TORCHOPS_INLINE T unless(bool dropped, T value) {
+TORCHOPS_INLINE T zero_if(bool dropped, T value) {
   using U = Unsigned<sizeof(T)>;
   return bit_cast<T>(bit_cast<U>(value) & (U(dropped) - 1));
 }

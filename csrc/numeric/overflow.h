@@ -1,4 +1,4 @@
-// The rules for overflow="saturate" and overflow="raise", on a value held in its carrier type C.
+// The rules for overflow="saturate" and overflow="raise", on a value held in its compute type C.
 #pragma once
 
 #include "scalar.h"
@@ -17,15 +17,15 @@ struct Bounds {
       if (!t.is_float() || t.size > c.size) return {false, 0, 0};
       return {true, C(-t.max()), C(t.max())};
     } else if (t.is_integer()) {
-      return {true, C(greater(c.lowest(), t.lowest())), C(lesser(c.highest(), t.highest()))};
+      return {true, C(max_of(c.lowest(), t.lowest())), C(min_of(c.highest(), t.highest()))};
     } else if (t.is_float() && t.max_exponent() < 62) {
-      return {true, C(greater(c.lowest(), -i64(t.max()))), C(t.max())};
+      return {true, C(max_of(c.lowest(), -i64(t.max()))), C(t.max())};
     } else {
       return {false, 0, 0};
     }
   }
 
-  TORCHOPS_INLINE C clamp(C x) const { return lesser(high, greater(low, x)); }
+  TORCHOPS_INLINE C clamp(C x) const { return min_of(high, max_of(low, x)); }
 };
 
 // The values that convert to a dtype without wrapping, clamping or overflowing.
@@ -54,14 +54,14 @@ struct Range {
 #endif
 
   // True for the finite values that fit.
-  TORCHOPS_INLINE bool plainly_includes(C x) const {
+  TORCHOPS_INLINE bool includes_finite(C x) const {
     if (!is_float<C> && to_integer) return (x >= bounds.low) & (x <= bounds.high);
     return (f64(x) > below) & (f64(x) < above);
   }
 
   TORCHOPS_INLINE bool excludes(C x) const {
     if (x != x) return to_integer;
-    return is_finite(f64(x)) ? !plainly_includes(x) : !keeps_inf;
+    return is_finite(f64(x)) ? !includes_finite(x) : !keeps_inf;
   }
 
   TORCHOPS_INLINE static bool is_finite(f64 x) { return x - x == 0; }

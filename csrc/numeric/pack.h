@@ -7,9 +7,9 @@
 // No lane reads what another writes. Unless g++ knows that, it tests it for each pack, and so keeps
 // the packs on the stack. The public header runs a user's functor, and gets no such promise.
 #if defined(TORCHOPS_X86_FEATURES) && !defined(__clang__)
-#define TORCHOPS_EACH_LANE(e, N) _Pragma("GCC ivdep") for (int e = 0; e < (N); ++e)
+#define TORCHOPS_STATIC_FOR(e, N) _Pragma("GCC ivdep") for (int e = 0; e < (N); ++e)
 #else
-#define TORCHOPS_EACH_LANE(e, N) TORCHOPS_UNROLL for (int e = 0; e < (N); ++e)
+#define TORCHOPS_STATIC_FOR(e, N) TORCHOPS_UNROLL for (int e = 0; e < (N); ++e)
 #endif
 
 // CPU kernels view tensor memory as packs.
@@ -25,36 +25,36 @@ inline namespace TORCHOPS_ISA {
 
 template <class T, int N>
 struct TORCHOPS_MAY_ALIAS Pack {
-  T lane[N];
+  T element[N];
 
 #ifdef TORCHOPS_X86_FEATURES
   // g++ would copy in 16-byte moves, and the wider load that follows would wait for them.
   TORCHOPS_INLINE Pack() {}
   TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
   TORCHOPS_INLINE Pack& operator=(const Pack& other) {
-    constexpr int bytes = lesser<int>(sizeof(lane), Isa::bytes), step = bytes / sizeof(T);
+    constexpr int bytes = min_of<int>(sizeof(element), Isa::bytes), step = bytes / sizeof(T);
 #pragma GCC unroll 8
     for (int e = 0; e < N; e += step)
-      TORCHOPS_VEC_AT(u8, bytes, lane + e) = TORCHOPS_VEC_AT(u8, bytes, other.lane + e);
+      TORCHOPS_VEC_AT(u8, bytes, element + e) = TORCHOPS_VEC_AT(u8, bytes, other.element + e);
     return *this;
   }
 #endif
 
-  TORCHOPS_INLINE T& operator[](int e) { return lane[e]; }
-  TORCHOPS_INLINE const T& operator[](int e) const { return lane[e]; }
+  TORCHOPS_INLINE T& operator[](int e) { return element[e]; }
+  TORCHOPS_INLINE const T& operator[](int e) const { return element[e]; }
 };
 
 template <int N, class T>
 TORCHOPS_INLINE Pack<T, N> repeat(T value) {
   Pack<T, N> pack;
-  TORCHOPS_EACH_LANE(e, N) pack[e] = value;
+  TORCHOPS_STATIC_FOR(e, N) pack[e] = value;
   return pack;
 }
 
 template <class To, class From, int N>
-TORCHOPS_INLINE Pack<To, N> convert_lanes(const Pack<From, N>& x) {
+TORCHOPS_INLINE Pack<To, N> convert_elements(const Pack<From, N>& x) {
   Pack<To, N> y;
-  TORCHOPS_EACH_LANE(e, N) y[e] = convert<To>(x[e]);
+  TORCHOPS_STATIC_FOR(e, N) y[e] = convert<To>(x[e]);
   return y;
 }
 

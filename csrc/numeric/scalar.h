@@ -28,7 +28,7 @@ TORCHOPS_INLINE T copy_sign(T a, T b) {
   U bits = bit_cast<U>(a);
 #if TORCHOPS_ARCH
   // Spelled out, or the compiler may narrow the first mask and need two instructions.
-  if constexpr (same<T, f32>) {
+  if constexpr (is_same<T, f32>) {
     asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(bits) : "r"(bit_cast<u32>(b)));
     return bit_cast<T>(bits);
   } else
@@ -44,7 +44,7 @@ TORCHOPS_INLINE T round_to_even(T x) {
 #if TORCHOPS_ARCH
   return rint(x);
 #else
-  if constexpr (same<T, f32>) return __builtin_rintf(x);
+  if constexpr (is_same<T, f32>) return __builtin_rintf(x);
   else return __builtin_rint(x);
 #endif
 }
@@ -52,14 +52,14 @@ TORCHOPS_INLINE T round_to_even(T x) {
 // The exact float32 value of a 16- or 8-bit float.
 template <class T>
 TORCHOPS_INLINE f32 widen(T x) {
-  if constexpr (same<T, bf16>) {
+  if constexpr (is_same<T, bf16>) {
     return bit_cast<f32>(u32(x.bits) << 16);
 #if TORCHOPS_ARCH
-  } else if constexpr (same<T, f16>) {
+  } else if constexpr (is_same<T, f16>) {
     f32 result;
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
     return result;
-  } else if constexpr (same<T, e5m2>) {
+  } else if constexpr (is_same<T, e5m2>) {
     return widen(f16{u16(x.bits << 8)});
 #endif
   } else {
@@ -91,7 +91,7 @@ TORCHOPS_INLINE f32 widen(T x) {
 template <class T>
 TORCHOPS_INLINE u32 nearest_code(f32 x) {
   const u32 bits = bit_cast<u32>(x);
-  if constexpr (same<T, bf16>) {
+  if constexpr (is_same<T, bf16>) {
     return (x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   } else {
     constexpr Format f = format<T>();
@@ -101,8 +101,8 @@ TORCHOPS_INLINE u32 nearest_code(f32 x) {
     constexpr int dropped = 23 - f.mantissa;
     // Adding a power of two whose last bit weighs one step of the target makes the adder round,
     // and leaves the count of steps in the low bits of the sum.
-    const f32 bounded = lesser(magnitude(x), limit);
-    const u32 exponent = greater(bit_cast<i32>(bounded) & 0x7f800000, min_exponent);
+    const f32 bounded = min_of(magnitude(x), limit);
+    const u32 exponent = max_of(bit_cast<i32>(bounded) & 0x7f800000, min_exponent);
     const u32 anchor = exponent + (dropped << 23);
     const u32 steps = bit_cast<u32>(bounded + bit_cast<f32>(anchor)) - anchor;
     const u32 code = steps + ((exponent - min_exponent) >> dropped);
@@ -117,7 +117,7 @@ TORCHOPS_INLINE u32 nearest_code(f32 x) {
 
 // Drops the low `Bits` bits, and sets the bit above them if any was set (rounding to odd).
 template <int Bits, class T>
-TORCHOPS_INLINE T fold_low_bits(T x) {
+TORCHOPS_INLINE T round_to_odd(T x) {
   using U = Unsigned<sizeof(T)>;
   constexpr U low = (U(1) << Bits) - 1;
   return T((U(x) | ((U(x) & low) + low)) & ~low);
@@ -129,21 +129,21 @@ template <class T>
 TORCHOPS_INLINE f32 before_narrowing(T x) {
   if constexpr (is_narrow_float<T>) {
     return widen(x);
-  } else if constexpr (same<T, b8>) {
+  } else if constexpr (is_same<T, b8>) {
     return x.bits ? 1.0f : 0.0f;
-  } else if constexpr (same<T, f32> || sizeof(T) <= 2) {
+  } else if constexpr (is_same<T, f32> || sizeof(T) <= 2) {
     return f32(x);
-  } else if constexpr (same<T, f64>) {
+  } else if constexpr (is_same<T, f64>) {
     // 13 mantissa bits: two more than float16 needs, and few enough to stay exact among the
     // float32 subnormals that bfloat16 can tell from zero.
-    return f32(bit_cast<f64>(fold_low_bits<52 - 13>(bit_cast<u64>(x))));
+    return f32(bit_cast<f64>(round_to_odd<52 - 13>(bit_cast<u64>(x))));
   } else {
-    using Exact = Choose<sizeof(T) == 4, f32, f64>;
+    using Exact = Conditional<sizeof(T) == 4, f32, f64>;
     using U = Unsigned<sizeof(T)>;
     constexpr int digits = format<Exact>().mantissa + 1;
     constexpr U exact_below = U(1) << digits;
     const bool exact = T(-1) < T(1) ? U(x) + exact_below < 2 * exact_below : U(x) < exact_below;
-    return before_narrowing(Exact(exact ? x : fold_low_bits<8 * sizeof(T) - digits>(x)));
+    return before_narrowing(Exact(exact ? x : round_to_odd<8 * sizeof(T) - digits>(x)));
   }
 }
 
@@ -154,20 +154,20 @@ TORCHOPS_INLINE To to_integer(From x) {
   constexpr To lowest = To(t.lowest()), highest = To(t.highest());
 #if TORCHOPS_ARCH
   // The conversion instructions clamp, but only float32 to 32 bits maps NaN to 0.
-  if constexpr (same<From, f32> && sizeof(To) < 4) {
-    return To(lesser<i32>(greater<i32>(__float2int_rz(x), lowest), highest));
-  } else if constexpr (same<From, f32> && sizeof(To) == 4) {
-    return same<To, i32> ? To(__float2int_rz(x)) : To(__float2uint_rz(x));
+  if constexpr (is_same<From, f32> && sizeof(To) < 4) {
+    return To(min_of<i32>(max_of<i32>(__float2int_rz(x), lowest), highest));
+  } else if constexpr (is_same<From, f32> && sizeof(To) == 4) {
+    return is_same<To, i32> ? To(__float2int_rz(x)) : To(__float2uint_rz(x));
   } else
 #endif
   {
-    const From number = greater(x == x ? x : From(0), From(lowest));
+    const From number = max_of(x == x ? x : From(0), From(lowest));
     if constexpr (t.value_bits() <= format<From>().mantissa) {
-      return To(Choose<same<To, u32>, u32, i32>(lesser(number, From(highest))));
+      return To(Conditional<is_same<To, u32>, u32, i32>(min_of(number, From(highest))));
     } else {
       constexpr From limit = From(power_of_two(t.value_bits()));
       constexpr From inside = From(limit * (1 - power_of_two(-format<From>().mantissa - 1)));
-      const To truncated = To(lesser(number, inside));
+      const To truncated = To(min_of(number, inside));
       return x >= limit ? highest : truncated;
     }
   }
@@ -176,15 +176,15 @@ TORCHOPS_INLINE To to_integer(From x) {
 // The rule for overflow="default".
 template <class To, class From>
 TORCHOPS_INLINE To convert(From x) {
-  if constexpr (same<From, b8> && !is_narrow_float<To>) {
+  if constexpr (is_same<From, b8> && !is_narrow_float<To>) {
     return convert<To>(u8(x.bits != 0));
-  } else if constexpr (same<To, From>) {
+  } else if constexpr (is_same<To, From>) {
     return x;
   } else if constexpr (is_narrow_float<To>) {
     return To{Unsigned<sizeof(To)>(nearest_code<To>(before_narrowing(x)))};
   } else if constexpr (is_narrow_float<From>) {
     return convert<To>(widen(x));
-  } else if constexpr (same<To, b8>) {
+  } else if constexpr (is_same<To, b8>) {
     return b8{u8(x != 0)};
   } else if constexpr (is_float<From> && !is_float<To>) {
     return to_integer<To>(x);

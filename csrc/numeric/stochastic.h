@@ -1,18 +1,19 @@
-// The rule for rounding="stochastic": the noise, and the choice between a value's two neighbours.
+// The rule for rounding="stochastic": the random bits, and the choice between a value's two
+// neighbours.
 #pragma once
 
 #include "scalar.h"
 
 namespace torchops::detail {
 
-// Each tensor of cast_many, and each use of noise in a program, has 2^40 positions to itself.
+// Each tensor of cast_many, and each use of random bits in a program, has 2^40 positions to itself.
 constexpr int kStreamShift = 40;
 // And each item of transform_many has the 64 streams that a program can use.
 constexpr int kItemShift = kStreamShift + 6;
-constexpr i64 kMostNoisyItems = 1ll << (64 - kItemShift);
+constexpr i64 kMaxStochasticItems = 1ll << (64 - kItemShift);
 
 // Spreads a seed over all 64 bits (the SplitMix64 finaliser), so that seeds 1, 2, 3 are unrelated.
-TORCHOPS_INLINE u64 noise_key(u64 seed) {
+TORCHOPS_INLINE u64 random_key(u64 seed) {
   u64 z = seed + 0x9e3779b97f4a7c15ull;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
   z = (z ^ z >> 27) * 0x94d049bb133111ebull;
@@ -21,7 +22,7 @@ TORCHOPS_INLINE u64 noise_key(u64 seed) {
 
 // 32 uniform bits: three multiply-xorshift rounds. The key enters both before and after the first,
 // so that two keys do not give one sequence in a different order.
-TORCHOPS_INLINE u32 noise(u64 key, u32 low, u32 high) {
+TORCHOPS_INLINE u32 random_bits(u64 key, u32 low, u32 high) {
   u32 x = (low + u32(key)) * 0x9e3779b1u;
   x ^= x >> 16;
   u32 salt = (u32(key >> 32) + high * 0x85ebca6bu) * 0x21f0aaadu;
@@ -34,11 +35,11 @@ TORCHOPS_INLINE u32 noise(u64 key, u32 low, u32 high) {
   return x ^ x >> 15;
 }
 
-TORCHOPS_INLINE u32 noise(u64 key, u64 position) {
-  return noise(key, u32(position), u32(position >> 32));
+TORCHOPS_INLINE u32 random_bits(u64 key, u64 position) {
+  return random_bits(key, u32(position), u32(position >> 32));
 }
 
-// The top 23 bits of noise as a float in [1, 2).
+// The top 23 bits of random bits as a float in [1, 2).
 struct ByShifting {
   TORCHOPS_INLINE f32 operator()(u32 random) const {
 #if TORCHOPS_ARCH
@@ -61,13 +62,13 @@ struct ByMultiplying {
   }
 };
 
-// The values of a float format, as seen from the carrier type C. `pick` returns one of the two
+// The values of a float format, as seen from the compute type C. `pick` returns one of the two
 // next to `x`, which the default rule then converts exactly. NaN and values past ±max stay.
 template <class C, bool = is_float<C>>
 struct Neighbours {
-  int dropped;  // carrier mantissa bits that the format lacks
+  int dropped;  // compute type mantissa bits that the format lacks
   C max;
-  C min_normal;  // 0 where the carrier's subnormals begin at the same place
+  C min_normal;  // 0 where the compute type's subnormals begin at the same place
   C step, steps_per_unit;
   bool saturates = false;  // so that a value past max may move
 
@@ -96,30 +97,30 @@ struct Neighbours {
     using U = Unsigned<sizeof(C)>;
     constexpr int top = 8 * sizeof(C) - 1;
     const U bits = bit_cast<U>(x);
-    const C size = magnitude(x);
+    const C abs_value = magnitude(x);
     const U fraction = U(random) << (top - 31) >> 1 >> (top - dropped);
     U picked = (bits + fraction) & ~U(0) << dropped;
 #if TORCHOPS_ARCH
-    if constexpr (OwnSubnormals && same<C, f32>) {
+    if constexpr (OwnSubnormals && is_same<C, f32>) {
       // The same choice: the first multiple of the step from `uniform` steps below.
-      const f32 below = __fadd_ru(size, fmaf(above_one(random), -step, (1 - 0x1p-24f) * step));
+      const f32 below = __fadd_ru(abs_value, fmaf(above_one(random), -step, (1 - 0x1p-24f) * step));
       const f32 anchor = 0x1.8p23f * step, rounded = __fadd_ru(below, anchor) - anchor;
-      picked = size >= min_normal ? picked : bit_cast<U>(rounded) | (bits & U(1) << top);
-      return saturates || size <= max ? bit_cast<C>(picked) : x;
+      picked = abs_value >= min_normal ? picked : bit_cast<U>(rounded) | (bits & U(1) << top);
+      return saturates || abs_value <= max ? bit_cast<C>(picked) : x;
     } else
 #endif
         if constexpr (OwnSubnormals) {
       // In integers and masks, or g++ would branch, and leave the CPU's loops scalar.
-      using Signed = Choose<sizeof(C) == 4, i32, i64>;
-      const Signed small = lesser(bit_cast<Signed>(size), bit_cast<Signed>(min_normal));
+      using Signed = Conditional<sizeof(C) == 4, i32, i64>;
+      const Signed small = min_of(bit_cast<Signed>(abs_value), bit_cast<Signed>(min_normal));
       const C steps = bit_cast<C>(small) * steps_per_unit;
       const C uniform = C(i32(random >> 8 | 1)) * C(1.0 / (1 << 24));
       const i32 down = i32(steps) & 0x7fffffff;  // unmasked, g++ 12 takes it for a call of trunc
       const C rounded = C(down + (uniform < steps - C(down))) * step;
       const U if_small = bit_cast<U>(rounded) | (bits & U(1) << top);
-      picked ^= (picked ^ if_small) & -U(size < min_normal);
+      picked ^= (picked ^ if_small) & -U(abs_value < min_normal);
     }
-    return size <= max ? bit_cast<C>(picked) : x;
+    return abs_value <= max ? bit_cast<C>(picked) : x;
   }
 };
 
@@ -134,17 +135,17 @@ struct Neighbours<C, false> {
   }
 
   TORCHOPS_INLINE C pick(C x, u32 random) const {
-    const bool negative = same<C, i64> && i64(x) < 0;
-    const u64 size = negative ? 0 - u64(x) : u64(x);
-    if (size >> digits == 0 || size > max) return x;
+    const bool negative = is_same<C, i64> && i64(x) < 0;
+    const u64 abs_value = negative ? 0 - u64(x) : u64(x);
+    if (abs_value >> digits == 0 || abs_value > max) return x;
 #if TORCHOPS_ARCH
-    const int dropped = 64 - __clzll(size) - digits;
+    const int dropped = 64 - __clzll(abs_value) - digits;
 #else
-    const int dropped = 64 - __builtin_clzll(size) - digits;
+    const int dropped = 64 - __builtin_clzll(abs_value) - digits;
 #endif
-    const u64 picked = (size + (u64(random) << 32 >> (64 - dropped))) & ~0ull << dropped;
+    const u64 picked = (abs_value + (u64(random) << 32 >> (64 - dropped))) & ~0ull << dropped;
     if (negative) return C(0 - picked);
-    // One past the carrier's range: its highest value converts to that same power of two.
+    // One past the compute type's range: its highest value converts to that same power of two.
     constexpr u64 highest = format<C>().highest();
     return C(picked == 0 || picked > highest ? highest : picked);
   }

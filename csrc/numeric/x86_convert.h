@@ -21,12 +21,13 @@ TORCHOPS_HOST Lanes<To, L> integers_from_integers(const From* x) {
   } else if constexpr (sizeof(To) > sizeof(From)) {
     return extended<To, L>(x);
   } else if constexpr (sizeof(To) == 4) {
-    return shortened<To, From, L>(TORCHOPS_FROM(e) { return load<kFit<From, L>>(x + e); });
+    return shortened<To, From, L>(
+        TORCHOPS_FROM(e) { return load<kLanesInRegister<From, L>>(x + e); });
   } else {
-    using Wide = Unsigned<lesser<int>(sizeof(From), 4)>;
+    using Wide = Unsigned<min_of<int>(sizeof(From), 4)>;
     using Bits = Unsigned<sizeof(To)>;
     return Lanes<To, L>(shortened<Bits, Wide, L>(
-        TORCHOPS_FROM(e) { return make<Wide, kFit<Wide, L>>(x + e) & Bits(-1); }));
+        TORCHOPS_FROM(e) { return make<Wide, kLanesInRegister<Wide, L>>(x + e) & Bits(-1); }));
   }
 }
 
@@ -34,29 +35,29 @@ TORCHOPS_HOST Lanes<To, L> integers_from_integers(const From* x) {
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
   Lanes<To, L> y;
-  if constexpr (same<To, f32> && sizeof(From) == 8) {
+  if constexpr (is_same<To, f32> && sizeof(From) == 8) {
     y = joined<f32, From, L>(TORCHOPS_FROM(e) {
-      Lanes<f32, kFit<From, L>> half;
-      const auto wide = load<kFit<From, L>>(x + e);
-      if constexpr (same<From, f64>) TORCHOPS_X86("vcvtpd2ps", half, wide);
-      else if constexpr (same<From, i64>) TORCHOPS_X86("vcvtqq2ps", half, wide);
+      Lanes<f32, kLanesInRegister<From, L>> half;
+      const auto wide = load<kLanesInRegister<From, L>>(x + e);
+      if constexpr (is_same<From, f64>) TORCHOPS_X86("vcvtpd2ps", half, wide);
+      else if constexpr (is_same<From, i64>) TORCHOPS_X86("vcvtqq2ps", half, wide);
       else TORCHOPS_X86("vcvtuqq2ps", half, wide);
       return half;
     });
-  } else if constexpr (same<To, f64> && is_float<From>) {
+  } else if constexpr (is_same<To, f64> && is_float<From>) {
     const auto narrow = make<f32, L>(x);
     TORCHOPS_X86("vcvtps2pd", y, narrow);
-  } else if constexpr (same<From, f16>) {
+  } else if constexpr (is_same<From, f16>) {
     TORCHOPS_X86_AT("vcvtph2ps", y, x, L);
-  } else if constexpr (same<From, bf16>) {
+  } else if constexpr (is_same<From, bf16>) {
     y = Lanes<f32, L>(extended<u32, L>(x) << 16);
   } else if constexpr (sizeof(From) == sizeof(To)) {
     y = __builtin_convertvector(load<L>(x), Lanes<To, L>);
-  } else if constexpr (same<To, f32>) {
+  } else if constexpr (is_same<To, f32>) {
     y = __builtin_convertvector(extended<i32, L>(x), Lanes<f32, L>);
   } else if constexpr (Isa::converts_all_integers) {
     y = __builtin_convertvector(extended<i64, L>(x), Lanes<f64, L>);
-  } else if constexpr (same<From, u32>) {
+  } else if constexpr (is_same<From, u32>) {
     y = Lanes<f64, L>(extended<u64, L>(x) | 0x4330000000000000) - 0x1p52;
   } else {
     const auto words = make<i32, L>(x);
@@ -68,12 +69,12 @@ TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
 // As scalar.h's. An integer that float32 does not hold must be past the target's range.
 template <int L, class From>
 TORCHOPS_HOST Lanes<f32, L> before_narrowing(const From* x) {
-  if constexpr (same<From, f64>) {
+  if constexpr (is_same<From, f64>) {
     return joined<f32, f64, L>(TORCHOPS_FROM(e) {
       constexpr u64 low = (1ull << (52 - 13)) - 1;
-      const auto bits = Lanes<u64, kFit<f64, L>>(load<kFit<f64, L>>(x + e));
+      const auto bits = Lanes<u64, kLanesInRegister<f64, L>>(load<kLanesInRegister<f64, L>>(x + e));
       const auto folded = (bits | ((bits & low) + low)) & ~low;
-      Lanes<f32, kFit<f64, L>> half;
+      Lanes<f32, kLanesInRegister<f64, L>> half;
       TORCHOPS_X86("vcvtpd2ps", half, folded);
       return half;
     });
@@ -87,7 +88,7 @@ TORCHOPS_HOST Lanes<f32, L> before_narrowing(const From* x) {
 // As nearest_code, but the signs are added to the bytes, and NaN is a value past the largest.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
-  constexpr int W = kFit<f32, L>;
+  constexpr int W = kLanesInRegister<f32, L>;
   using Words = Lanes<i32, W>;
   using Floats = Lanes<f32, W>;
   constexpr Format f = format<To>();
@@ -99,13 +100,13 @@ TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
   TORCHOPS_EACH_REGISTER(e, L, W) bits[e / W] = Words(before_narrowing<W>(x + e));
   using Bytes = Lanes<i8, 4 * W>;
   const auto codes = Bytes(all_packed<u8, i32, L>(TORCHOPS_FROM(e) {
-    Words size = Words(least(Floats{} + limit, Floats(bits[e / W] & 0x7fffffff)));
-    size = least(size, Words{} + nan);
-    Words exponent = size & 0x7f800000;
+    Words abs_value = Words(vector_min(Floats{} + limit, Floats(bits[e / W] & 0x7fffffff)));
+    abs_value = vector_min(abs_value, Words{} + nan);
+    Words exponent = abs_value & 0x7f800000;
     exponent = exponent > least_exponent ? exponent : least_exponent;
     const Words anchor =
         exponent + (exponent >> dropped) + ((dropped << 23) - (least_exponent >> dropped));
-    return Words(Floats(size) + Floats(anchor)) & 0xff;
+    return Words(Floats(abs_value) + Floats(anchor)) & 0xff;
   }));
   Bytes signs = Bytes(all_packed<i8, i32, L>(TORCHOPS_FROM(e) { return bits[e / W]; })) & -0x80;
   if constexpr (has_one_zero) signs &= Bytes(-Lanes<u8, 4 * W>(codes));
@@ -114,10 +115,10 @@ TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
 
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> narrow_floats(const From* x) {
-  constexpr int W = kFit<f32, L>;
+  constexpr int W = kLanesInRegister<f32, L>;
   if constexpr (sizeof(To) == 1) {
     return float8<To, L>(x);
-  } else if constexpr (same<To, f16>) {
+  } else if constexpr (is_same<To, f16>) {
     return joined<f16, f32, L>(TORCHOPS_FROM(e) {
       const auto wide = before_narrowing<W>(x + e);
       Lanes<f16, W> half;
@@ -140,33 +141,33 @@ TORCHOPS_HOST Lanes<To, L> narrow_floats(const From* x) {
 // whatever is out of range, and for NaN; an unsigned one gives the highest.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> truncated(const From* x) {
-  using Real = Choose<sizeof(From) == 8 || sizeof(To) == 8, f64, f32>;
-  constexpr int W = kFit<Real, L>;
+  using Real = Conditional<sizeof(From) == 8 || sizeof(To) == 8, f64, f32>;
+  constexpr int W = kLanesInRegister<Real, L>;
   using Reals = Lanes<Real, W>;
   [[maybe_unused]] constexpr Real past = Real(power_of_two(format<To>().value_bits()));
   return joined<To, Real, L>(TORCHOPS_FROM(e) {
     Reals real = make<Real, W>(x + e);
     Lanes<To, W> y;
-    if constexpr (To(-1) > 1) real = most(real, Reals{});
-    if constexpr (same<To, i32> && same<Real, f64>) {
+    if constexpr (To(-1) > 1) real = vector_max(real, Reals{});
+    if constexpr (is_same<To, i32> && is_same<Real, f64>) {
       y = Isa::truncate<Lanes<To, W>>(real, Reals{} + (past - 1));
     } else if constexpr (To(-1) < 1) {
-      if constexpr (same<Real, f32>) TORCHOPS_X86("vcvttps2dq", y, real);
+      if constexpr (is_same<Real, f32>) TORCHOPS_X86("vcvttps2dq", y, real);
       else TORCHOPS_X86("vcvttpd2qq", y, real);
       y = real >= past ? To(format<To>().highest()) : y;
       y = real == real ? y : 0;
     } else if constexpr (Isa::converts_all_integers) {
-      if constexpr (same<Real, f32>) TORCHOPS_X86("vcvttps2udq", y, real);
-      else if constexpr (same<To, u32>) TORCHOPS_X86("vcvttpd2udq", y, real);
+      if constexpr (is_same<Real, f32>) TORCHOPS_X86("vcvttps2udq", y, real);
+      else if constexpr (is_same<To, u32>) TORCHOPS_X86("vcvttpd2udq", y, real);
       else TORCHOPS_X86("vcvttpd2uqq", y, real);
-    } else if constexpr (same<Real, f32>) {
+    } else if constexpr (is_same<Real, f32>) {
       Lanes<i32, W> low, high;
       const Reals rest = real - past / 2;
       TORCHOPS_X86("vcvttps2dq", low, real);
       TORCHOPS_X86("vcvttps2dq", high, rest);
       y = Lanes<u32, W>(low | (high & (low >> 31)) | (real >= past));
     } else {
-      real = least(Reals{} + (past - 1), real);
+      real = vector_min(Reals{} + (past - 1), real);
       TORCHOPS_X86("vroundpd $11,", real, real);
       real -= past / 2;
       TORCHOPS_X86("vcvttpd2dq", y, real);
@@ -179,15 +180,15 @@ TORCHOPS_HOST Lanes<To, L> truncated(const From* x) {
 // To 8 or 16 bits. Packing clamps, and takes the lowest int32, which NaN gives, to an unsigned 0.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> small_integers(const From* x) {
-  using Real = Choose<sizeof(From) == 8, f64, f32>;
-  constexpr int W = kFit<i32, L>, R = kFit<Real, W>;
+  using Real = Conditional<sizeof(From) == 8, f64, f32>;
+  constexpr int W = kLanesInRegister<i32, L>, R = kLanesInRegister<Real, W>;
   return shortened<To, i32, L>(TORCHOPS_FROM(first) {
     return joined<i32, Real, W>(TORCHOPS_FROM(e) {
       const auto real = make<Real, R>(x + first + e), high = Lanes<Real, R>{} + 65535;
       if constexpr (To(-1) < 1) return Isa::truncate<Lanes<i32, R>>(real, high);
       Lanes<i32, R> words;
-      if constexpr (same<Real, f32>) TORCHOPS_X86("vcvttps2dq", words, least(high, real));
-      else TORCHOPS_X86("vcvttpd2dq", words, least(high, real));
+      if constexpr (is_same<Real, f32>) TORCHOPS_X86("vcvttps2dq", words, vector_min(high, real));
+      else TORCHOPS_X86("vcvttpd2dq", words, vector_min(high, real));
       return words;
     });
   });
@@ -196,7 +197,7 @@ TORCHOPS_HOST Lanes<To, L> small_integers(const From* x) {
 // Neither side is bool, and the source is no float8.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> make(const From* x) {
-  if constexpr (same<To, From>) return load<L>(x);
+  if constexpr (is_same<To, From>) return load<L>(x);
   else if constexpr (is_narrow_float<To>) return narrow_floats<To, L>(x);
   else if constexpr (is_float<To>) return floats<To, L>(x);
   else if constexpr (!is_float<From>) return integers_from_integers<To, L>(x);
@@ -207,7 +208,8 @@ TORCHOPS_HOST Lanes<To, L> make(const From* x) {
 template <class To, class From, int N>
 TORCHOPS_HOST Pack<To, N> make_all(const Pack<From, N>& x) {
   Pack<To, N> y;
-  TORCHOPS_EACH_REGISTER(e, N, (kFit<To, N>)) store(&y[e], make<To, kFit<To, N>>(&x[e]));
+  TORCHOPS_EACH_REGISTER(e, N, (kLanesInRegister<To, N>))
+  store(&y[e], make<To, kLanesInRegister<To, N>>(&x[e]));
   return y;
 }
 
@@ -215,15 +217,15 @@ TORCHOPS_HOST Pack<To, N> make_all(const Pack<From, N>& x) {
 template <class From, int N>
 TORCHOPS_HOST Pack<f32, N> from_float8(const Pack<From, N>& x) {
   constexpr Format f = format<From>();
-  constexpr int H = kFit<f16, N>, W = kFit<f32, N>;
+  constexpr int H = kLanesInRegister<f16, N>, W = kLanesInRegister<f32, N>;
   Pack<f16, N> halves;
   TORCHOPS_EACH_REGISTER(e, N, H) {
     const auto codes = extended<i16, H>(reinterpret_cast<const i8*>(&x[e]));
     auto bits = Lanes<i16, H>(Lanes<u16, H>(codes) << (10 - f.mantissa));
     if constexpr (f.mantissa == 3) bits &= i16(0xbfff);
-    if constexpr (same<From, e5m2fnuz>) {  // halved here, as its top exponent would be inf
-      const auto size = bits & 0x7fff, normal = size - 0x400, subnormal = size >> 1;
-      bits = (normal > subnormal ? normal : subnormal) | (bits ^ size);
+    if constexpr (is_same<From, e5m2fnuz>) {  // halved here, as its top exponent would be inf
+      const auto abs_value = bits & 0x7fff, normal = abs_value - 0x400, subnormal = abs_value >> 1;
+      bits = (normal > subnormal ? normal : subnormal) | (bits ^ abs_value);
     }
     if constexpr (f.specials == Specials::finite) bits |= (codes & 0x7f) == 0x7f;
     if constexpr (f.specials == Specials::unsigned_zero) bits |= codes == -0x80;
@@ -241,7 +243,7 @@ TORCHOPS_HOST Pack<f32, N> from_float8(const Pack<From, N>& x) {
 template <int Bits, class T, int N>
 TORCHOPS_HOST bool all_fit(const Pack<T, N>& x) {
   using U = Unsigned<sizeof(T)>;
-  constexpr int W = kFit<T, N>;
+  constexpr int W = kLanesInRegister<T, N>;
   constexpr U offset = T(-1) < 1 ? U(1) << Bits : 0, excess = -(U(1) << Bits) - offset;
   Lanes<U, W> seen{};
   TORCHOPS_EACH_REGISTER(e, N, W) seen |= Lanes<U, W>(load<W>(&x[e])) + offset;
@@ -252,11 +254,11 @@ TORCHOPS_HOST bool all_fit(const Pack<T, N>& x) {
 // Whether no value is NaN, or larger than `limit`.
 template <int N>
 TORCHOPS_HOST bool all_within(const Pack<f32, N>& x, f32 limit) {
-  constexpr int W = kFit<f32, N>;
+  constexpr int W = kLanesInRegister<f32, N>;
   Lanes<u32, W> largest{};
   TORCHOPS_EACH_REGISTER(e, N, W) {
-    const auto size = Lanes<u32, W>(load<W>(&x[e])) & 0x7fffffff;
-    largest = largest > size ? largest : size;
+    const auto abs_value = Lanes<u32, W>(load<W>(&x[e])) & 0x7fffffff;
+    largest = largest > abs_value ? largest : abs_value;
   }
   return !Isa::share_bits(bit_cast<u32>(limit) - largest, Lanes<u32, W>{} + 0x80000000);
 }
@@ -264,44 +266,44 @@ TORCHOPS_HOST bool all_within(const Pack<f32, N>& x, f32 limit) {
 template <class To, class From, int N>
 TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
   constexpr Format to = format<To>(), from = format<From>();
-  if constexpr (same<To, b8> && is_narrow_float<From>) {
+  if constexpr (is_same<To, b8> && is_narrow_float<From>) {
     using Bits = Unsigned<sizeof(From)>;
     constexpr Bits kept = Bits(-1) >> (from.specials != Specials::unsigned_zero);
     Pack<b8, N> y;
-    TORCHOPS_EACH_LANE(e, N) y[e].bits = (x[e].bits & kept) != 0;
+    TORCHOPS_STATIC_FOR(e, N) y[e].bits = (x[e].bits & kept) != 0;
     return y;
-  } else if constexpr (same<From, b8> && to.is_integer() && (to.size == 2 || to.size == 4)) {
+  } else if constexpr (is_same<From, b8> && to.is_integer() && (to.size == 2 || to.size == 4)) {
     Pack<To, N> y;
-    TORCHOPS_EACH_REGISTER(e, N, (kFit<To, N>)) {
-      const auto bytes = extended<To, kFit<To, N>>(&x[e]), one = bytes - bytes + 1;
+    TORCHOPS_EACH_REGISTER(e, N, (kLanesInRegister<To, N>)) {
+      const auto bytes = extended<To, kLanesInRegister<To, N>>(&x[e]), one = bytes - bytes + 1;
       store(&y[e], bytes < one ? bytes : one);
     }
     return y;
-  } else if constexpr (same<From, b8> && !same<To, b8>) {
+  } else if constexpr (is_same<From, b8> && !is_same<To, b8>) {
     Pack<u8, N> ones;
-    TORCHOPS_EACH_LANE(e, N) ones[e] = lesser<u8>(x[e].bits, 1);
+    TORCHOPS_STATIC_FOR(e, N) ones[e] = min_of<u8>(x[e].bits, 1);
     return make_all<To>(ones);
-  } else if constexpr (same<To, b8>) {
-    return convert_lanes<To>(x);
+  } else if constexpr (is_same<To, b8>) {
+    return convert_elements<To>(x);
   } else if constexpr (from.is_float() && from.size == 1) {
-    if constexpr (same<To, f32>) return from_float8(x);
+    if constexpr (is_same<To, f32>) return from_float8(x);
     else return convert_pack<To>(from_float8(x));
-  } else if constexpr (from.is_integer() && from.size >= 4 && same<To, bf16>) {
+  } else if constexpr (from.is_integer() && from.size >= 4 && is_same<To, bf16>) {
     // Going through float32 would round larger ones twice.
     if (all_fit<24>(x)) return make_all<To>(x);
     Pack<f32, N> folded;
-    TORCHOPS_EACH_LANE(e, N) folded[e] = detail::before_narrowing(x[e]);
+    TORCHOPS_STATIC_FOR(e, N) folded[e] = detail::before_narrowing(x[e]);
     return make_all<To>(folded);
   } else if constexpr (Isa::converts_all_integers) {
     return make_all<To>(x);
   } else if constexpr (from.is_integer() && from.size == 8 && to.is_float()) {
     // There is no instruction, but most values fit 32 bits.
-    return all_fit<31>(x) ? make_all<To>(make_all<i32>(x)) : convert_lanes<To>(x);
+    return all_fit<31>(x) ? make_all<To>(make_all<i32>(x)) : convert_elements<To>(x);
   } else if constexpr (from.is_float() && to.is_integer() && to.size == 8) {
     Pack<i32, N> words = make_all<i32>(x);
-    if (!all_fit<30>(words)) return convert_lanes<To>(x);
-    if constexpr (same<To, u64>) {
-      TORCHOPS_EACH_LANE(e, N) words[e] = greater(words[e], 0);
+    if (!all_fit<30>(words)) return convert_elements<To>(x);
+    if constexpr (is_same<To, u64>) {
+      TORCHOPS_STATIC_FOR(e, N) words[e] = max_of(words[e], 0);
     }
     return make_all<To>(words);
   } else {
@@ -312,7 +314,7 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
 // The high halves of the values, once the high halves of `random` are added to their low ones.
 template <int N>
 TORCHOPS_HOST Pack<bf16, N> add_and_shorten(const Pack<f32, N>& x, const Pack<u32, N>& random) {
-  constexpr int H = kFit<bf16, N>, W = kFit<f32, N>;
+  constexpr int H = kLanesInRegister<bf16, N>, W = kLanesInRegister<f32, N>;
   Pack<bf16, N> y;
   TORCHOPS_EACH_REGISTER(first, N, H) {
     store(&y[first], shortened<u16, u32, H>(TORCHOPS_FROM(e) {

@@ -10,13 +10,13 @@ namespace x86 {
 
 // L values of a dtype. One that C++ cannot compute in is its bits.
 template <class T>
-using Lane = Choose<is_narrow_float<T> || same<T, b8>, Unsigned<sizeof(T)>, T>;
+using Lane = Conditional<is_narrow_float<T> || is_same<T, b8>, Unsigned<sizeof(T)>, T>;
 template <class T, int L>
 using Lanes = Vec<Lane<T>, L * sizeof(T)>;
 
 // Of L values, those that one register holds.
 template <class T, int L>
-constexpr int kFit = lesser<int>(L, Isa::bytes / sizeof(T));
+constexpr int kLanesInRegister = min_of<int>(L, Isa::bytes / sizeof(T));
 
 template <int L, class T>
 TORCHOPS_HOST Lanes<T, L> load(const T* x) {
@@ -52,14 +52,15 @@ TORCHOPS_HOST Lanes<To, L> extended(const From* x) {
 
 // Both give `b` where either is NaN.
 template <class V>
-TORCHOPS_HOST V least(V a, V b) {
-  if constexpr (same<V, Vec<i32, sizeof(V)>>) asm("vpminsd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+TORCHOPS_HOST V vector_min(V a, V b) {
+  if constexpr (is_same<V, Vec<i32, sizeof(V)>>)
+    asm("vpminsd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   else if constexpr (sizeof(a[0]) == 4) asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   else asm("vminpd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   return a;
 }
 template <class V>
-TORCHOPS_HOST V most(V a, V b) {
+TORCHOPS_HOST V vector_max(V a, V b) {
   if constexpr (sizeof(a[0]) == 4) asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   else asm("vmaxpd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   return a;
@@ -101,7 +102,7 @@ TORCHOPS_HOST V in_order(V v) {
 }
 
 // The registers that hold L wide values; they repeat where fewer are enough.
-#define TORCHOPS_REGISTER(r) wide((r) * kFit<Wide, L> % L)
+#define TORCHOPS_REGISTER(r) wide((r) * kLanesInRegister<Wide, L> % L)
 
 // L values of To, by `packed` and still interleaved. `wide(e)` gives a register from value e on.
 template <class To, class Wide, int L, class Get>
@@ -131,8 +132,8 @@ TORCHOPS_HOST Lanes<To, L> shortened(const Get& wide) {
 // The same for an instruction that gives half a register: `wide(e)` is its result.
 template <class To, class Wide, int L, class Get>
 TORCHOPS_HOST Lanes<To, L> joined(const Get& wide) {
-  using Half = Vec<u8, kFit<Wide, L> * sizeof(To)>;
-  if constexpr (kFit<Wide, L> == L) return Lanes<To, L>(wide(0));
+  using Half = Vec<u8, kLanesInRegister<Wide, L> * sizeof(To)>;
+  if constexpr (kLanesInRegister<Wide, L> == L) return Lanes<To, L>(wide(0));
   else return Lanes<To, L>(Isa::join(Half(TORCHOPS_REGISTER(0)), Half(TORCHOPS_REGISTER(1))));
 }
 

@@ -5,9 +5,9 @@
 #include "checks.h"
 #include "dispatch.h"
 #include "history.h"
-#include "runs.h"
+#include "item_groups.h"
 #include "shapes.h"
-#include "unread.h"
+#include "unsaved_inputs.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -178,25 +178,25 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
 
 // Transform: each derivative is another program.
 
-// One program for each loop that the results came from.
+// One program for each iteration space that the results came from.
 Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads,
                            const Tensors& inputs) {
   const Shapes shapes(program, inputs);
   const auto rows_of = [&](const Layout* x) {
     return program.has_rows ? leading(x->sizes) : at::SymIntArrayRef(x->sizes);
   };
-  Request common{true};
+  DerivativeRequest common{true};
   for (size_t at = 0; program.has_rows && at < shapes.layouts.size(); ++at) {
     if (known_equal(length_of(*shapes.layouts[at]), 1)) common.of_length_one.push_back(at);
   }
   Tensors results(inputs.size());
   for (size_t first = 0; first < grads.size(); ++first) {
     if (!grads[first].defined()) continue;
-    const at::SymIntArrayRef shape = rows_of(shapes.loops[first]);
+    const at::SymIntArrayRef shape = rows_of(shapes.spaces[first]);
     Tensors arguments = inputs;
-    Request request = common;
+    DerivativeRequest request = common;
     for (size_t j = 0; j < grads.size(); ++j) {
-      if (!grads[j].defined() || !known_equal(rows_of(shapes.loops[j]), shape)) continue;
+      if (!grads[j].defined() || !known_equal(rows_of(shapes.spaces[j]), shape)) continue;
       request.given.set(j);
       request.wanted |= program.outputs[j].gradient_reaches;
       arguments.push_back(std::exchange(grads[j], Tensor()));
@@ -219,7 +219,7 @@ Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads
 }
 
 void transform_tangents(Program& program, TensorList inputs, TensorList results) {
-  Request request{false, members_where(inputs, has_tangent)};
+  DerivativeRequest request{false, indices_where(inputs, has_tangent)};
   for (size_t j = 0; j < results.size(); ++j)
     request.wanted[j] = (program.outputs[j].tangent_from & request.given).any();
   if (request.wanted.none()) return;
@@ -252,17 +252,17 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
   check_not_quantised(*program, inputs);
   Tensors results = below_autograd<transform>(keys, inputs, text);
   if (needs_backward(inputs)) {
-    const Members tracked =
-        members_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
-    const Unread unread(*program, inputs, tracked);
+    const IndexSet tracked =
+        indices_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
+    const UnsavedInputs unsaved(*program, inputs, tracked);
     Tensors held;
     record(
         "TorchopsTransformBackward", inputs, results,
         [&](size_t j) { return (program->outputs[j].gradient_reaches & tracked).any(); },
-        unread.dropped(inputs, held),
-        [program, unread] { return c10::str(program->text, unread.inputs, unread.device); },
-        [program, unread](const Wanted& wanted, const Tensors& grads, const Tensors& saved) {
-          return transform_backward(*program, wanted, grads, unread.restored(saved));
+        unsaved.dropped(inputs, held),
+        [program, unsaved] { return c10::str(program->text, unsaved.inputs, unsaved.device); },
+        [program, unsaved](const Wanted& wanted, const Tensors& grads, const Tensors& saved) {
+          return transform_backward(*program, wanted, grads, unsaved.restored(saved));
         });
   }
   if (needs_tangent(inputs)) transform_tangents(*program, inputs, results);
@@ -273,10 +273,10 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
 Tensors transform_many_autograd(Keys keys, TensorList inputs, Text programs, at::IntArrayRef counts,
                                 at::IntArrayRef lengths, at::IntArrayRef places) {
   if (is_tracked(inputs)) {
-    for (const Run& run : runs_of(inputs, programs, counts, lengths, places)) {
-      for (size_t k = 0; k < run.columns.size(); ++k) {
-        const TensorList column = inputs.slice(run.columns[k].first, run.columns[k].length);
-        for (const Program::Output& output : run.program->outputs) {
+    for (const ItemGroup& group : item_groups_of(inputs, programs, counts, lengths, places)) {
+      for (size_t k = 0; k < group.columns.size(); ++k) {
+        const TensorList column = inputs.slice(group.columns[k].first, group.columns[k].length);
+        for (const Program::Output& output : group.program->outputs) {
           TORCH_CHECK(!(output.gradient_reaches[k] && needs_backward(column)) &&
                           !(output.tangent_from[k] && needs_tangent(column)),
                       "torchops.transform_many has no derivative, but an argument requires grad; "

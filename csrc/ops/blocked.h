@@ -2,28 +2,28 @@
 // entry for each element, and the others one for each block.
 #pragma once
 
+#include "launcher.h"
 #include "scheme.h"
-#include "starter.h"
 
 namespace torchops::detail::ops {
 
-class Blocked {
+class BlockedTensor {
  public:
-  // `model` has the elements' shape, and its layout numbers them for the noise.
-  Blocked(const Scheme& scheme, const Tensor& model, bool as_whole = false)
-      : scheme_(scheme), model_(model), as_whole_(as_whole), starter_(model.device()) {}
+  // `elements` has the elements' shape, and its layout numbers them for the random bits.
+  BlockedTensor(const Scheme& scheme, const Tensor& elements, bool as_whole = false)
+      : scheme_(scheme), elements_(elements), as_whole_(as_whole), launcher_(elements.device()) {}
 
   // Leaves each block's largest magnitude in `largest`.
-  void measure(const Tensor& largest);
+  void find_abs_max(const Tensor& largest);
 
   // An elementwise program, whose second input has an entry for each block.
   void map(const std::string& program, TensorList inputs, const Tensor& out);
 
   // The GPU's one pass. Returns false if it does not take these blocks.
-  bool try_in_tiles(TensorList inputs, const Tensor& data, const Tensor& scale);
+  bool try_block_quant(TensorList inputs, const Tensor& data, const Tensor& scale);
 
  private:
-  // An operand, with strides in bytes for the model's dimensions.
+  // An operand, with strides in bytes for the tensor's dimensions.
   struct View {
     Role role;
     u64 address;
@@ -40,9 +40,9 @@ class Blocked {
   void each_region(const Views& views, const Visit& visit) const;
 
   const Scheme& scheme_;
-  const Tensor& model_;
+  const Tensor& elements_;
   bool as_whole_;
-  Starter starter_;
+  Launcher launcher_;
 };
 
 }  // namespace torchops::detail::ops

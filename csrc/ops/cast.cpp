@@ -11,13 +11,13 @@
 #include "checks.h"
 #include "device.h"
 #include "operators.h"
-#include "tensor_loop.h"
+#include "tensor_space.h"
 
 namespace torchops::detail::ops {
 namespace {
 
 // The value of a 0-d CPU tensor, in the fewest digits that identify it.
-std::string spell(const Tensor& number) {
+std::string format_number(const Tensor& number) {
   char text[32];
   const Format f = format(*find_dtype(number.scalar_type()));
   const auto write = [&](auto value) {
@@ -99,7 +99,8 @@ class Casts {
     if (stochastic_) seed_ = seed_.element_size() == 8 ? seed_.resolve_neg() : seed_.to(at::kLong);
     if (raise_) refuse_overflow(device);
     if (!run_batched(device, outs)) {
-      each_loop(outs, [&](const CastRule& rule, const Loop& loop) { device.cast(rule, loop); });
+      each_space(outs,
+                 [&](const CastRule& rule, const IterSpace& space) { device.cast(rule, space); });
     }
     for (const Tensor& out : outs) finish_writing(out);
   }
@@ -128,21 +129,21 @@ class Casts {
                       describe(x.sym_sizes()), ", got ", describe(scale.sym_sizes()));
   }
 
-  // Adds tensor i and its scale to the loop. Options that cannot change the result are dropped,
-  // which leaves more casts to the kernels of one pair.
-  CastRule add_source(TensorLoop& loop, size_t i) const {
+  // Adds tensor i and its scale to the iteration space. Options that cannot change the result are
+  // dropped, which leaves more casts to the kernels of one pair.
+  CastRule add_source(TensorSpace& space, size_t i) const {
     CastRule rule{*find_dtype(sources_[i].scalar_type()), to_};
-    loop.add_tensor(Role::input, sources_[i]);
+    space.add_tensor(Role::input, sources_[i]);
     if (scales_.empty()) {
-      loop.add_immediate();
+      space.add_immediate();
     } else if (const Tensor& scale = scale_of(i); is_number(scale)) {
       rule.scaling = Scaling::number;
-      loop.add_immediate(rule.carrier_type() == DType::f32
-                             ? bit_cast<u32>(read_number<f32>(scale))
-                             : bit_cast<u64>(read_number<f64>(scale)));
+      space.add_immediate(rule.compute_type() == DType::f32
+                              ? bit_cast<u32>(read_number<f32>(scale))
+                              : bit_cast<u64>(read_number<f64>(scale)));
     } else {
       rule.scaling = Scaling::tensor, rule.scale_type = *find_dtype(scale.scalar_type());
-      loop.add_tensor(Role::input, scale);
+      space.add_tensor(Role::input, scale);
     }
     if (!saturate_ && !stochastic_) return rule;
     const Format from = format(rule.from), to = format(to_);
@@ -161,22 +162,22 @@ class Casts {
     return rule;
   }
 
-  template <class Run>
-  void each_loop(TensorList outs, Run&& run) const {
+  template <class Visit>
+  void each_space(TensorList outs, Visit&& run) const {
     for (size_t i = 0; i < outs.size(); ++i) {
       const Tensor& x = sources_[i];
       if (x.numel() == 0) continue;
       const bool one_scale = scales_.empty() || is_number(scale_of(i));
-      TensorLoop loop(x.sizes(), one_scale && x.is_contiguous() && outs[i].is_contiguous());
-      loop.add_tensor(Role::output, outs[i]);
-      const CastRule rule = add_source(loop, i);
+      TensorSpace space(x.sizes(), one_scale && x.is_contiguous() && outs[i].is_contiguous());
+      space.add_tensor(Role::output, outs[i]);
+      const CastRule rule = add_source(space, i);
       // An element's position is its place in a dense tensor with the layout of the input.
       const u64 first = u64(i) << kStreamShift;
-      if (!rule.stochastic) loop.add_immediate();
-      else if (x.is_non_overlapping_and_dense()) loop.add_positions(x.sizes(), x.strides(), first);
-      else loop.add_positions(x.sizes(), at::infer_dense_strides(x.sizes(), x.strides()), first);
-      loop.simplify();
-      run(rule, loop);
+      if (!rule.stochastic) space.add_immediate();
+      else if (x.is_non_overlapping_and_dense()) space.add_positions(x.sizes(), x.strides(), first);
+      else space.add_positions(x.sizes(), at::infer_dense_strides(x.sizes(), x.strides()), first);
+      space.simplify();
+      run(rule, space);
     }
   }
 
@@ -185,9 +186,10 @@ class Casts {
     if constexpr (kHasCuda) {
       // The built-in batch kernels exist only with large parameters.
       if (device.is_cuda && outs.size() > 1 &&
-          cuda::machine(outs[0].get_device()).has_large_parameters) {
+          cuda::device_info(outs[0].get_device()).has_large_parameters) {
         cuda::CastBatch batch(device.stream);
-        each_loop(outs, [&](const CastRule& rule, const Loop& loop) { batch.add(rule, loop); });
+        each_space(outs,
+                   [&](const CastRule& rule, const IterSpace& space) { batch.add(rule, space); });
         batch.finish();
         return true;
       }
@@ -205,14 +207,14 @@ class Casts {
     for (size_t i = 0; i < sources_.size(); ++i) {
       const Tensor& x = sources_[i];
       if (x.numel() == 0) continue;
-      TensorLoop loop(x.sizes());
-      loop.add_immediate();
-      const CastRule rule = add_source(loop, i);
-      loop.add_positions(x.sizes(), c10::contiguous_strides(x.sizes()));
-      loop.simplify(kCastIn);
+      TensorSpace space(x.sizes());
+      space.add_immediate();
+      const CastRule rule = add_source(space, i);
+      space.add_positions(x.sizes(), c10::contiguous_strides(x.sizes()));
+      space.simplify(kCastIn);
       u64* first = static_cast<u64*>(firsts.mutable_data_ptr()) + i;
-      if (!device.is_cuda) cpu::cast(rule, loop, first);
-      else if constexpr (kHasCuda) cuda::find_overflow(rule, loop, first, device.stream);
+      if (!device.is_cuda) cpu::cast(rule, space, first);
+      else if constexpr (kHasCuda) cuda::find_overflow(rule, space, first, device.stream);
     }
     const Tensor found = firsts.cpu();
     for (size_t i = 0; i < sources_.size(); ++i) {
@@ -230,10 +232,10 @@ class Casts {
       element = element.select(d, position % size);
       position /= size;
     }
-    TORCH_CHECK_VALUE(false, source_name(i), " has the value ", spell(element.cpu()), " at index ",
-                      index.size() == 1 ? c10::str(index[0]) : describe(index), ", which",
-                      scales_.empty() ? "" : ", once scaled,", " does not fit ", describe(dtype_),
-                      "; overflow='saturate' would clamp it");
+    TORCH_CHECK_VALUE(false, source_name(i), " has the value ", format_number(element.cpu()),
+                      " at index ", index.size() == 1 ? c10::str(index[0]) : describe(index),
+                      ", which", scales_.empty() ? "" : ", once scaled,", " does not fit ",
+                      describe(dtype_), "; overflow='saturate' would clamp it");
   }
 
   const char* op_;
@@ -246,7 +248,7 @@ class Casts {
   bool saturate_, raise_, stochastic_;
 };
 
-Casts halfs(const Tensor& x, ScalarType dtype, Text overflow) {
+Casts half_casts(const Tensor& x, ScalarType dtype, Text overflow) {
   check_half("convert_halfs", x);
   return {"convert_halfs", false, x, dtype, overflow, "nearest", {}, {}};
 }
@@ -300,14 +302,14 @@ void cast_many_out(TensorList tensors, ScalarType dtype, Text overflow, Text rou
 }
 
 Tensor convert_halfs(const Tensor& x, ScalarType dtype, Text overflow) {
-  Casts casts = halfs(x, dtype, overflow);
+  Casts casts = half_casts(x, dtype, overflow);
   Tensor out = result_for(x, dtype);
   casts.run(out);
   return out;
 }
 
 void convert_halfs_out(const Tensor& x, ScalarType dtype, Text overflow, const Tensor& out) {
-  Casts casts = halfs(x, dtype, overflow);
+  Casts casts = half_casts(x, dtype, overflow);
   casts.check_outs(out);
   casts.run(out);
 }

@@ -47,7 +47,7 @@ void check_like(const Argument& argument, const Tensor& x, at::SymIntArrayRef sh
 enum class Reuse { never, in_pairs, any };
 
 // The tensors of one argument. Unless its `index` is -1, each is named with its own.
-struct Listed {
+struct TensorArgument {
   Argument argument;
   TensorList tensors;
   Reuse reuse = Reuse::never;
@@ -58,6 +58,6 @@ struct Listed {
 bool is_same_view(const Tensor& a, const Tensor& b);
 
 // The first list is written and the others are read. Refuses memory that is both, or written twice.
-void check_overlap(c10::ArrayRef<Listed> lists);
+void check_overlap(c10::ArrayRef<TensorArgument> lists);
 
 }  // namespace torchops::detail::ops

@@ -55,11 +55,11 @@ bool OnDevice::finish() const {
   return true;
 }
 
-void OnDevice::cast(const CastRule& rule, const Loop& loop) const {
+void OnDevice::cast(const CastRule& rule, const IterSpace& space) const {
   if constexpr (kHasCuda) {
-    if (is_cuda) return cuda::cast(rule, loop, stream);
+    if (is_cuda) return cuda::cast(rule, space, stream);
   }
-  cpu::cast(rule, loop);
+  cpu::cast(rule, space);
 }
 
 }  // namespace torchops::detail::ops

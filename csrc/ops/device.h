@@ -4,7 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "../cast/cast.h"
-#include "../engine/cuda/machine.h"
+#include "../engine/cuda/device_info.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {
@@ -26,7 +26,7 @@ struct OnDevice {
   bool is_capturing() const;
   // Waits for the stream. Returns false, and does not, while that is being captured.
   bool finish() const;
-  void cast(const CastRule& rule, const Loop& loop) const;
+  void cast(const CastRule& rule, const IterSpace& space) const;
 
   c10::OptionalDeviceGuard guard;
   bool is_cuda;

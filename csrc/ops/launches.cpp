@@ -5,13 +5,13 @@
 namespace torchops::detail::ops {
 namespace {
 
-// Past this many groups, a fold that keeps fewer dimensions than another gets its own launch. It
-// would need partial sums for every group.
-constexpr i64 kMostSharedGroups = 1024;
+// Past this many row sets, a cross-row reduction that keeps fewer dimensions than another gets its
+// own launch. It would need partial sums for every set.
+constexpr i64 kMaxSharedRowSets = 1024;
 
 using Dims = u64;  // a bit for each dimension, from the last
 
-at::IntArrayRef known(at::SymIntArrayRef sizes) { return C10_AS_INTARRAYREF_SLOW(sizes); }
+at::IntArrayRef concrete(at::SymIntArrayRef sizes) { return C10_AS_INTARRAYREF_SLOW(sizes); }
 
 // Of a dimension that is counted from the last, with broadcasting's ones in front.
 i64 size_at(at::IntArrayRef sizes, size_t back) {
@@ -36,35 +36,35 @@ Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, Te
       shapes_(shapes),
       inputs_(inputs),
       outs_(outs),
-      numbers_(members_where(inputs, is_argument)) {
+      numbers_(indices_where(inputs, is_argument)) {
   if (program.has_rows) {
     for (const Layout* x : shapes.layouts) lengths_.push_back(length_of(*x).expect_int());
   }
   const auto extent = [&](size_t j) {
     return std::pair(c10::multiply_integers(shape_of(j)), shape_of(j).size());
   };
-  for (Members done; done.count() < outs.size();) {
+  for (IndexSet done; done.count() < outs.size();) {
     size_t lead = outs.size();
     for (size_t j = 0; j < outs.size(); ++j) {
       if (!done[j] && (lead == outs.size() || extent(j) > extent(lead))) lead = j;
     }
     const at::IntArrayRef shape = shape_of(lead);
-    Members alike;
+    IndexSet alike;
     for (size_t j = 0; j < outs.size(); ++j) alike[j] = j == lead || shape_of(j) == shape;
     done |= alike;
-    if (c10::multiply_integers(shape) == 0) zeros |= alike & program.folds;
+    if (c10::multiply_integers(shape) == 0) zeros |= alike & program.cross_row_outputs;
     else add_jobs(alike, shape);
   }
 }
 
 at::IntArrayRef Launches::shape_of(size_t output) const {
-  const at::SymIntArrayRef sizes = shapes_.loops[output]->sizes;
-  return known(program_.has_rows ? leading(sizes) : sizes);
+  const at::SymIntArrayRef sizes = shapes_.spaces[output]->sizes;
+  return concrete(program_.has_rows ? leading(sizes) : sizes);
 }
 
-void Launches::add_jobs(const Members& outputs, at::IntArrayRef shape) {
+void Launches::add_jobs(const IndexSet& outputs, at::IntArrayRef shape) {
   LaunchKey first{outputs, numbers_};
-  if ((outputs & program_.folds).none()) return add_job(first, shape, -1);
+  if ((outputs & program_.cross_row_outputs).none()) return add_job(first, shape, -1);
 
   TORCH_CHECK_VALUE(shape.size() < 64, "torchops.transform: too many dimensions");
   const auto moving = [&](at::IntArrayRef sizes) {
@@ -76,28 +76,28 @@ void Launches::add_jobs(const Members& outputs, at::IntArrayRef shape) {
     const at::IntArrayRef sizes = outs_[j].sizes();
     return moving(sizes.slice(0, sizes.size() - (program_.has_rows && !sizes.empty())));
   };
-  Members summed;
+  IndexSet summed;
   const Layout* lead = nullptr;
   for (size_t j = 0; j < outs_.size(); ++j) {
     if (!outputs[j]) continue;
     summed[j] = kept(j) != moving(shape);
-    if (!lead || !summed[j]) lead = summed[j] ? shapes_.loops[j] : shapes_.results[j];
-    require(!program_.has_rows || length_of(*shapes_.results[j]) == length_of(*shapes_.loops[j]),
-            "a fold changes a row's length");
+    if (!lead || !summed[j]) lead = summed[j] ? shapes_.spaces[j] : shapes_.results[j];
+    require(!program_.has_rows || length_of(*shapes_.results[j]) == length_of(*shapes_.spaces[j]),
+            "a cross-row reduction changes a row's length");
   }
   if (summed.none()) return add_job(first, shape, -1);
 
   int row_dim = -1;
   for (int d = 0; d < int(shape.size()) && !program_.has_rows; ++d) {
-    const auto stride = [&](int back) { return size_at(known(lead->strides), back); };
+    const auto stride = [&](int back) { return size_at(concrete(lead->strides), back); };
     if (size_at(shape, d) != 1 && (row_dim < 0 || stride(d) < stride(row_dim))) row_dim = d;
   }
   const Dims along = row_dim < 0 ? 0 : Dims(1) << row_dim;
   const auto go_together = [&](size_t a, size_t b) {
     const Dims x = kept(a) & ~along, y = kept(b) & ~along;
-    i64 groups = 1;
-    for (size_t d = 0; d < shape.size(); ++d) groups *= (x | y) >> d & 1 ? size_at(shape, d) : 1;
-    return x == y || (((x | y) == x || (x | y) == y) && groups <= kMostSharedGroups);
+    i64 row_sets = 1;
+    for (size_t d = 0; d < shape.size(); ++d) row_sets *= (x | y) >> d & 1 ? size_at(shape, d) : 1;
+    return x == y || (((x | y) == x || (x | y) == y) && row_sets <= kMaxSharedRowSets);
   };
   for (first.outputs &= ~summed; summed.any(); first.outputs.reset()) {
     LaunchKey key = first;
@@ -114,7 +114,7 @@ void Launches::add_jobs(const Members& outputs, at::IntArrayRef shape) {
 }
 
 void Launches::add_job(LaunchKey key, at::IntArrayRef shape, int row_dim) {
-  if (program_.has_rows || program_.folds.any()) {
+  if (program_.has_rows || program_.cross_row_outputs.any()) {
     for (size_t j = 0; j < outs_.size(); ++j) {
       for (const Tensor& x : inputs_) key.in_place |= key.outputs[j] && is_same_memory(outs_[j], x);
     }
@@ -125,9 +125,9 @@ void Launches::add_job(LaunchKey key, at::IntArrayRef shape, int row_dim) {
   if (!launch.operands.empty()) jobs.push_back({&launch, shape, row_dim, key.in_place});
 }
 
-// A piece that is read while results are written must be written by the step that reads it.
+// A segment that is read while results are written must be written by the step that reads it.
 void Launches::check_in_place(const Launch& launch) const {
-  TORCH_CHECK_VALUE(program_.folds.none(), (Argument{"transform", "out"}),
+  TORCH_CHECK_VALUE(program_.cross_row_outputs.none(), (Argument{"transform", "out"}),
                     " must not be an input of a program that sums over rows");
   for (const Launch::Operand& read : launch.operands) {
     if (read.role != Role::input) continue;
@@ -137,92 +137,94 @@ void Launches::check_in_place(const Launch& launch) const {
         continue;
       }
       const auto is_scale = [](const Launch::Operand& x) {
-        return x.grain != Grain::element || x.swizzles >= 0;
+        return x.granularity != Granularity::element || x.swizzles >= 0;
       };
       const Argument out{"transform", "out", outs_.size() > 1 ? written.index : -1};
       TORCH_CHECK_VALUE(
           !is_scale(read) && !is_scale(written), out,
           " is also an argument, which scales and float4 data cannot be; give out= other memory");
       if (!read.is_read_late) continue;
-      const i64 a = measure(read.start), b = measure(written.start);
-      const bool apart = a + measure(read.length) <= b || b + measure(written.length) <= a;
-      TORCH_CHECK_VALUE(apart || (a == b && read.sweep == written.sweep), out,
+      const i64 a = evaluate(read.start), b = evaluate(written.start);
+      const bool apart = a + evaluate(read.length) <= b || b + evaluate(written.length) <= a;
+      TORCH_CHECK_VALUE(apart || (a == b && read.loop == written.loop), out,
                         " is also an argument, whose elements fn moves along the row, so some "
                         "would be overwritten before they are read; give out= other memory");
     }
   }
 }
 
-void Launches::make_loop(const Job& job, RowLoop& loop) const {
+void Launches::make_space(const Job& job, RowSpace& space) const {
   const Launch& launch = *job.launch;
   if (program_.has_rows) {
-    for (const Extent& length : launch.sweeps) loop.length[loop.sweeps++] = measure(length);
-    loop.add_dim(loop.longest());
+    for (const Extent& length : launch.loops) space.length[space.loops++] = evaluate(length);
+    space.add_dim(space.longest());
   } else if (job.row_dim >= 0) {
-    loop.add_dim(loop.length[loop.sweeps++] = size_at(job.shape, job.row_dim));
+    space.add_dim(space.length[space.loops++] = size_at(job.shape, job.row_dim));
   }
   for (int d = 0; d < int(job.shape.size()); ++d) {
-    if (size_at(job.shape, d) != 1 && d != job.row_dim) loop.add_dim(size_at(job.shape, d));
+    if (size_at(job.shape, d) != 1 && d != job.row_dim) space.add_dim(size_at(job.shape, d));
   }
-  loop.group = launch.group, loop.reduces_groups = launch.reduces_groups;
-  for (const Launch::Operand& x : launch.operands) add_operand(job, x, loop);
-  if (!launch.walks_rows) return loop.simplify();
+  space.quant_group_size = launch.quant_group_size,
+  space.reduces_quant_groups = launch.reduces_quant_groups;
+  for (const Launch::Operand& x : launch.operands) add_operand(job, x, space);
+  if (!launch.uses_row_kernel) return space.simplify();
 
-  loop.reductions = launch.reductions, loop.is_backward = launch.is_backward;
-  loop.in_place = job.in_place;
+  space.reductions = launch.reductions,
+  space.program_reduces_across_rows = launch.program_reduces_across_rows;
+  space.in_place = job.in_place;
   int lead = 0;
-  while (lead < loop.count - 1 && (loop.is_fold(lead) || !loop.is_packed(lead))) ++lead;
-  loop.arrange(lead, !program_.has_rows || loop.may_join_rows());
+  while (lead < space.count - 1 && (space.is_cross_row(lead) || !space.is_packed(lead))) ++lead;
+  space.arrange(lead, !program_.has_rows || space.may_join_rows());
 }
 
-void Launches::add_operand(const Job& job, const Launch::Operand& x, RowLoop& loop) const {
+void Launches::add_operand(const Job& job, const Launch::Operand& x, RowSpace& space) const {
   static constexpr int64_t kEndless = std::numeric_limits<int64_t>::max(), kOne = 1;
   at::IntArrayRef sizes = kEndless, strides = kOne;  // of the columns
   std::optional<Layout> dense;
   u64 address = 0;
   int size = 1;
-  RowLoop::Piece& piece =
-      loop.piece[loop.count] = {x.sweep, x.fold, {}, x.summand_size, x.grain, x.swizzles >= 0};
+  RowSpace::Segment& segment = space.segment[space.count] = {
+      x.loop, x.cross_row, {}, x.accumulator_size, x.granularity, x.swizzles >= 0};
   if (x.role != Role::position) {
     const Tensor& tensor = (x.role == Role::output ? outs_ : inputs_)[x.index];
     address = reinterpret_cast<u64>(x.role == Role::output ? tensor.mutable_data_ptr()
                                                            : tensor.const_data_ptr());
     sizes = tensor.sizes(), strides = tensor.strides(), size = tensor.element_size();
-    if (x.fold != Fold::none) piece.dtype = *find_dtype(tensor.scalar_type());
+    if (x.cross_row != CrossRow::none) segment.dtype = *find_dtype(tensor.scalar_type());
   } else if (x.index >= 0) {
     dense = elementwise_layout({shapes_.layouts[x.index]});
-    sizes = known(dense->sizes), strides = known(dense->strides);
+    sizes = concrete(dense->sizes), strides = concrete(dense->strides);
   }
 
-  const int k = loop.count;
-  Operand& added = loop.add(x.role, address, size);
-  if (piece.is_swizzled) {
-    const at::IntArrayRef matrix = known(shapes_.layouts[x.swizzles]->sizes);
-    const i64 start = measure(x.start), end = start + measure(x.length);
+  const int k = space.count;
+  Operand& added = space.add(x.role, address, size);
+  if (segment.is_swizzled) {
+    const at::IntArrayRef matrix = concrete(shapes_.layouts[x.swizzles]->sizes);
+    const i64 start = evaluate(x.start), end = start + evaluate(x.length);
     require(matrix.size() == 2 && job.shape == matrix.slice(0, 1) && sizes.size() == 1 &&
                 sizes[0] == ceil_div<i64>(matrix[0], swizzle::kRows) * swizzled_band(matrix[1]) &&
-                start >= 0 && ceil_div(end, loop.per(k)) <= matrix[1],
-            "swizzled scales do not have the shape of their loop");
+                start >= 0 && ceil_div(end, space.elements_per_entry(k)) <= matrix[1],
+            "swizzled scales do not have the shape of their iteration space");
     added.stride[0] = strides[0] * size;
-    added.address += loop.offset(k, start);
-    if (loop.rank > 1) added.stride[1] = swizzled_band(matrix[1]) * added.stride[0];
+    added.address += space.offset(k, start);
+    if (space.rank > 1) added.stride[1] = swizzled_band(matrix[1]) * added.stride[0];
     return;
   }
   if (program_.has_rows) {
-    const i64 per = loop.per(k), start = measure(x.start) / per,
-              length = ceil_div(measure(x.length), per);
+    const i64 per_entry = space.elements_per_entry(k), start = evaluate(x.start) / per_entry,
+              length = ceil_div(evaluate(x.length), per_entry);
     const i64 step = sizes.empty() ? 0 : strides.back() * size;
     require(start >= 0 && length > 0 && start <= size_at(sizes, 0) - length,
             "a slice lies outside its row");
     added.address += start * step;
-    added.stride[0] = x.sweep == kOnce ? 0 : step;
+    added.stride[0] = x.loop == kPerRow ? 0 : step;
     if (!sizes.empty()) sizes = sizes.slice(0, sizes.size() - 1);
   }
   int next = program_.has_rows || job.row_dim >= 0;
   for (int d = 0; d < int(std::max(job.shape.size(), sizes.size())); ++d) {
     const i64 own = size_at(sizes, d), whole = size_at(job.shape, d);
-    require(own == whole || (own == 1 && (x.role != Role::output || x.fold != Fold::none)),
-            "an operand does not have the shape of its loop");
+    require(own == whole || (own == 1 && (x.role != Role::output || x.cross_row != CrossRow::none)),
+            "an operand does not have the shape of its iteration space");
     if (whole == 1) continue;
     const int dim = d == job.row_dim ? 0 : next++;
     if (own != 1) added.stride[dim] = strides[sizes.size() - 1 - d] * size;

@@ -31,8 +31,8 @@ u64 address_of(const Tensor& x, std::map<const void*, u64>& fakes) {
 }
 
 // Tensor `at` of a list.
-struct Use {
-  const Listed* list;
+struct ListEntry {
+  const TensorArgument* list;
   size_t at;
 
   const Tensor& tensor() const { return list->tensors[at]; }
@@ -55,38 +55,38 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   return starts_alike && same_steps(a, b);
 }
 
-void check_overlap(c10::ArrayRef<Listed> lists) {
+void check_overlap(c10::ArrayRef<TensorArgument> lists) {
   std::map<const void*, u64> fakes;
-  c10::SmallVector<Stretch, 8> stretches;
+  c10::SmallVector<ByteRange, 8> ranges;
   u32 number = 0;  // counts through all the lists
-  for (const Listed& list : lists) {
+  for (const TensorArgument& list : lists) {
     const bool written = &list == lists.data();
-    for (Use use{&list, 0}; use.at < list.tensors.size(); ++use.at, ++number) {
-      const Tensor& x = use.tensor();
-      TORCH_CHECK(!written || !x.is_inference() || c10::InferenceMode::is_enabled(), use.name(),
+    for (ListEntry entry{&list, 0}; entry.at < list.tensors.size(); ++entry.at, ++number) {
+      const Tensor& x = entry.tensor();
+      TORCH_CHECK(!written || !x.is_inference() || c10::InferenceMode::is_enabled(), entry.name(),
                   " is an inference tensor, which can be written only under torch.inference_mode");
       // Symbolic layouts are checked when the compiled code runs.
       if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) continue;
       const i64 begin = address_of(x, fakes), end = begin + span_of(x) * x.element_size();
       TORCH_CHECK_VALUE(
           !written || x.is_non_overlapping_and_dense() || !overlaps_itself(view_of(x, begin)),
-          use.name(), " must not overlap itself, got shape ", describe(x.sym_sizes()),
+          entry.name(), " must not overlap itself, got shape ", describe(x.sym_sizes()),
           " with strides ", describe(x.sym_strides()));
       // push_back would build it on the stack, and stall on reading it back.
-      stretches.emplace_back() = {begin, end, 0, number, written};
+      ranges.emplace_back() = {begin, end, 0, number, written};
     }
   }
   const auto find = [&](size_t at) {
-    const Listed* list = lists.data();
+    const TensorArgument* list = lists.data();
     while (at >= list->tensors.size()) at -= list++->tensors.size();
-    return Use{list, at};
+    return ListEntry{list, at};
   };
   const auto view = [&](size_t at) {
     const Tensor& x = find(at).tensor();
     return view_of(x, address_of(x, fakes));
   };
-  each_suspect_pair(stretches.begin(), stretches.end(), view, [&](size_t written, size_t other) {
-    const Use a = find(written), b = find(other);
+  each_candidate_pair(ranges.begin(), ranges.end(), view, [&](size_t written, size_t other) {
+    const ListEntry a = find(written), b = find(other);
     const Reuse reuse = b.list->reuse;
     const bool in_place = (reuse == Reuse::any || (reuse == Reuse::in_pairs && a.at == b.at)) &&
                           is_same_view(a.tensor(), b.tensor());

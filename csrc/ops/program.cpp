@@ -53,16 +53,16 @@ Launch& Program::launch(const LaunchKey& key, Lengths lengths) {
       [&](const Launch& x) { return std::all_of(x.guards.begin(), x.guards.end(), holds); });
 }
 
-CompiledKernel& Launch::kernel(const Target& target) {
+CompiledKernel& Launch::kernel(const KernelKey& target) {
   return kernels.get(target, [&](auto& made) { python::compile(*this, target, made); });
 }
 
-const std::string& Program::derivative(const Request& request) {
+const std::string& Program::derivative(const DerivativeRequest& request) {
   return derivatives_.get(request,
                           [&](auto& made) { made = python::differentiate(*this, request); });
 }
 
-const Members& Program::read_by_backward(const Members& tracked) {
+const IndexSet& Program::read_by_backward(const IndexSet& tracked) {
   return read_by_backward_.get(
       tracked, [&](auto& made) { made = python::read_by_backward(*this, tracked); });
 }

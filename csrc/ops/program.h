@@ -9,20 +9,20 @@
 #include <variant>
 
 #include "../engine/cuda/batch_plan.h"
-#include "../engine/cuda/block_plan.h"
-#include "../engine/row_loop.h"
+#include "../engine/cuda/block_quant_plan.h"
+#include "../engine/row_space.h"
 #include "tensors.h"
 
 namespace torchops::detail::ops {
 
 // Some of a program's inputs or outputs.
-using Members = std::bitset<kMaxOperands>;
+using IndexSet = std::bitset<kMaxOperands>;
 
 template <class Predicate>
-Members members_where(TensorList tensors, Predicate predicate) {
-  Members members;
-  for (size_t i = 0; i < tensors.size(); ++i) members[i] = predicate(tensors[i]);
-  return members;
+IndexSet indices_where(TensorList tensors, Predicate predicate) {
+  IndexSet found;
+  for (size_t i = 0; i < tensors.size(); ++i) found[i] = predicate(tensors[i]);
+  return found;
 }
 
 // Number slots in a kernel's functor: one for each input, constant and extent, in that order.
@@ -67,14 +67,15 @@ struct CompiledKernel {
   std::atomic<bool> in_graph{false};
 };
 
-using AnyVariant = std::variant<cuda::Variant, RowVariant, cuda::BlockVariant, cuda::BatchVariant>;
+using AnyVariant =
+    std::variant<cuda::Variant, RowVariant, cuda::BlockQuantVariant, cuda::BatchVariant>;
 
 // What a kernel depends on besides its launch.
-struct Target {
+struct KernelKey {
   int device = -1;  // the CPU, where only rows have variants
   AnyVariant variant;
 
-  bool operator==(const Target& other) const {
+  bool operator==(const KernelKey& other) const {
     return device == other.device && variant == other.variant;
   }
 };
@@ -93,17 +94,17 @@ struct Extent {
   }
 };
 
-// One loop that computes some outputs, all of one shape or with the same rows.
+// One iteration space that computes some outputs, all of one shape or with the same rows.
 struct Launch {
   struct Operand {
     Role role;
     int index;  // of an output, an input, or the layout that numbers the positions (-1: columns)
-    int sweep;
+    int loop;
     Extent start, length;
-    Fold fold;
-    int summand_size;
+    CrossRow cross_row;
+    int accumulator_size;
     bool is_read_late;
-    Grain grain;
+    Granularity granularity;
     int swizzles;  // if it is swizzled, the layout of its matrix; else -1
   };
 
@@ -115,58 +116,59 @@ struct Launch {
   };
 
   std::vector<Operand> operands;
-  std::vector<Extent> sweeps, extents;
+  std::vector<Extent> loops, extents;
   std::vector<Guard> guards;
   int cost;
-  bool walks_rows, is_backward;
+  bool uses_row_kernel, program_reduces_across_rows;
   int reductions;
-  i64 group;
-  bool reduces_groups;
-  bool needs_stages;  // it stands for a loop that is too large or too deep for one kernel
+  i64 quant_group_size;
+  bool reduces_quant_groups;
+  bool needs_stages;  // it stands for an iteration space that is too large or too deep for one
+                      // kernel
   std::shared_ptr<void> planned;  // as Python has it
-  Memo<Target, CompiledKernel> kernels;
+  Memo<KernelKey, CompiledKernel> kernels;
 
-  CompiledKernel& kernel(const Target& target);
+  CompiledKernel& kernel(const KernelKey& target);
 };
 
 // As schedule.Request.
 struct LaunchKey {
-  Members outputs, numbers, summed, along;
-  bool in_place = false, takes_largest = false;
+  IndexSet outputs, numbers, summed, along;
+  bool in_place = false, cross_row_is_max = false;
 
   bool operator==(const LaunchKey& k) const {
     return outputs == k.outputs && numbers == k.numbers && summed == k.summed && along == k.along &&
-           in_place == k.in_place && takes_largest == k.takes_largest;
+           in_place == k.in_place && cross_row_is_max == k.cross_row_is_max;
   }
 };
 
 // A backward has gradients `given` for outputs and `wanted` for inputs, of which the `broadcast`
 // ones have another shape. Forward mode has tangents `given` for inputs and `wanted` for outputs.
-struct Request {
+struct DerivativeRequest {
   bool backward;
-  Members given, wanted, broadcast;
+  IndexSet given, wanted, broadcast;
   std::vector<int> of_length_one;  // layouts, for a backward with rows
 
-  bool operator==(const Request& r) const {
+  bool operator==(const DerivativeRequest& r) const {
     return backward == r.backward && given == r.given && wanted == r.wanted &&
            broadcast == r.broadcast && of_length_one == r.of_length_one;
   }
 };
 
-#define TORCHOPS_EACH_LAYOUT_STEP(X) \
-  X(broadcast)                       \
-  X(size)                            \
-  X(add)                             \
-  X(sub)                             \
-  X(mul)                             \
-  X(floordiv)                        \
-  X(mod)                             \
-  X(min)                             \
+#define TORCHOPS_EACH_LAYOUT_OP(X) \
+  X(broadcast)                     \
+  X(size)                          \
+  X(add)                           \
+  X(sub)                           \
+  X(mul)                           \
+  X(floordiv)                      \
+  X(mod)                           \
+  X(min)                           \
   X(max) X(resize) X(join) X(same) X(filled) X(aligned) X(even) X(scales) X(columns) X(swizzled)
 
-struct LayoutStep {
+struct LayoutNode {
 #define TORCHOPS_ENUMERATOR(name) name,
-  enum class Op { TORCHOPS_EACH_LAYOUT_STEP(TORCHOPS_ENUMERATOR) } op;
+  enum class Op { TORCHOPS_EACH_LAYOUT_OP(TORCHOPS_ENUMERATOR) } op;
 #undef TORCHOPS_ENUMERATOR
   std::vector<int> args;
   i64 number;
@@ -176,42 +178,43 @@ class Program {
  public:
   struct Output {
     ScalarType dtype;
-    int layout, loop;
-    bool is_fold, is_swizzled;
-    Members shaped_by, gradient_reaches, tangent_from;  // inputs
+    int layout, space;
+    bool is_cross_row, is_swizzled;
+    IndexSet shaped_by, gradient_reaches, tangent_from;  // inputs
   };
 
   std::string text;
   std::vector<ScalarType> inputs;
   std::vector<Output> outputs;
-  std::vector<LayoutStep> layouts;  // numbered on from the inputs
-  std::vector<Members> under;  // for the inputs and the layouts: the inputs that each is made from
+  std::vector<LayoutNode> layouts;  // numbered on from the inputs
+  // For each input and each layout, these are the inputs that it is made from.
+  std::vector<IndexSet> source_inputs;
   std::vector<u64> constants;
-  bool has_rows, has_noise;
-  Members folds;  // outputs
+  bool has_rows, has_random_bits;
+  IndexSet cross_row_outputs;
   // The inputs whose derivatives would have to pass through quantisation.
-  Members refused_gradients, refused_tangents;
+  IndexSet refused_gradients, refused_tangents;
 
   static std::shared_ptr<Program> find(std::string_view text);
 
   Launch& launch(const LaunchKey& key, Lengths lengths);
-  const std::string& derivative(const Request& request);
+  const std::string& derivative(const DerivativeRequest& request);
   // The inputs whose values any gradient of the `tracked` ones is computed from.
-  const Members& read_by_backward(const Members& tracked);
+  const IndexSet& read_by_backward(const IndexSet& tracked);
 
  private:
   Memo<LaunchKey, Launch> launches_;
-  Memo<Request, std::string> derivatives_;
-  Memo<Members, Members> read_by_backward_;
+  Memo<DerivativeRequest, std::string> derivatives_;
+  Memo<IndexSet, IndexSet> read_by_backward_;
 };
 
 // Defined in python/compiler.h. They take the GIL.
 namespace python {
 void describe(Program& program);
 void schedule(const Program& program, const LaunchKey& key, Lengths lengths, Launch& launch);
-void compile(const Launch& launch, const Target& target, CompiledKernel& kernel);
-std::string differentiate(const Program& program, const Request& request);
-Members read_by_backward(const Program& program, const Members& tracked);
+void compile(const Launch& launch, const KernelKey& target, CompiledKernel& kernel);
+std::string differentiate(const Program& program, const DerivativeRequest& request);
+IndexSet read_by_backward(const Program& program, const IndexSet& tracked);
 void run_in_stages(const Program& program, Lengths lengths, TensorList inputs, TensorList outs);
 }  // namespace python
 
@@ -219,7 +222,7 @@ void run_in_stages(const Program& program, Lengths lengths, TensorList inputs, T
 // `lengths` are those of the program's layouts.
 struct PlannedLaunch {
   std::shared_ptr<void> launch;
-  std::vector<i64> sizes, lengths;  // of the loop, and of its sweeps
+  std::vector<i64> sizes, lengths;  // of the iteration space, and of its loops
   std::vector<i64> extents;
   std::vector<std::vector<i64>> strides;
   AnyVariant on_cpu;
@@ -228,6 +231,6 @@ struct PlannedLaunch {
 
 // Runs nothing, and needs no GPU. Without `outs`, it plans for new results.
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const std::optional<Tensors>& outs, int most_cluster);
+                                          const std::optional<Tensors>& outs, int max_cluster_size);
 
 }  // namespace torchops::detail::ops

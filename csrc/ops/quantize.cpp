@@ -7,9 +7,9 @@
 namespace torchops::detail::ops {
 namespace {
 
-// Blocks along a row take the walk over rows, in one pass, up to these lengths: as groups, as whole
+// Blocks along a row take the row kernel, in one pass, up to these lengths: as groups, as whole
 // rows, and as a whole tensor. Past them it would keep few threads busy, unless the rows are many.
-constexpr i64 kLongestGroup = 4096, kLongestRow = 1 << 18, kLargestTensor = 1 << 16;
+constexpr i64 kMaxQuantGroupSize = 4096, kMaxRowLength = 1 << 18, kMaxTensorElements = 1 << 16;
 constexpr i64 kManyRows = 64;
 
 struct Layouts {
@@ -61,13 +61,13 @@ void check_tensor_scale(const char* op, const Tensor& scale, at::Device device) 
 }
 
 // A tensor with one element, as a program takes it.
-Tensor single(const Tensor& x, ScalarType dtype) {
+Tensor as_scalar(const Tensor& x, ScalarType dtype) {
   const Tensor converted = (x.scalar_type() == dtype ? x : x.to(dtype)).resolve_neg();
   return x.dim() == 0 ? converted : converted.squeeze();
 }
 
 void find_scales(const Scheme& scheme, const Tensor& x, const Tensor& scale, bool as_whole) {
-  Blocked(scheme, x, as_whole).measure(scale);
+  BlockedTensor(scheme, x, as_whole).find_abs_max(scale);
   transform_out(scale, scheme.programs.scale, scale);
 }
 
@@ -76,8 +76,8 @@ bool suits_rows(const Scheme& scheme, const Tensor& x) {
   if (scheme.scale != at::kFloat || x.numel() <= 1) return true;
   const i64 length = x.size(-1), block = scheme.block_at(0);
   if (x.is_cuda() && x.stride(-1) > 1 && length > 1) return false;  // it would not coalesce
-  if (0 < block && block < length) return block <= kLongestGroup;
-  return length <= kLongestRow || x.numel() / length >= kManyRows;
+  if (0 < block && block < length) return block <= kMaxQuantGroupSize;
+  return length <= kMaxRowLength || x.numel() / length >= kManyRows;
 }
 
 // `inputs` are `x`, and the tensor scale and the seed if there are any.
@@ -85,21 +85,21 @@ void encode(const Scheme& scheme, Tensors inputs, const Tensor& data, const Tens
   const Tensor x = inputs[0];
   const auto& programs = scheme.programs;
   if (scheme.block.empty()) {
-    if (x.numel() <= kLargestTensor && x.is_contiguous()) {
+    if (x.numel() <= kMaxTensorElements && x.is_contiguous()) {
       inputs[0] = x.view(-1);
       return transform_out(inputs, programs.along_rows, {data.view(-1), scale.view(1)});
     }
   } else {
     const bool is_along_memory = scheme.block_at(1) == 1 && (x.dim() < 2 || x.stride(-1) == 1);
     if (x.is_cuda() && x.numel() != 0 && !is_along_memory &&
-        Blocked(scheme, x).try_in_tiles(inputs, data, scale)) {
+        BlockedTensor(scheme, x).try_block_quant(inputs, data, scale)) {
       return;
     }
     if (suits_rows(scheme, x)) return transform_out(inputs, programs.along_rows, {data, scale});
   }
   find_scales(scheme, x, scale, false);
   inputs.insert(inputs.begin() + 1, scale);
-  Blocked(scheme, x).map(programs.given_scale, inputs, data);
+  BlockedTensor(scheme, x).map(programs.given_scale, inputs, data);
 }
 
 class Decoding {
@@ -145,11 +145,11 @@ class Decoding {
 
   void run(const Tensor& out) {
     if (!has_data(out) || !std::all_of(inputs_.begin(), inputs_.end(), has_data)) return;
-    if (inputs_.size() > 2) inputs_[2] = single(inputs_[2], at::kFloat);
+    if (inputs_.size() > 2) inputs_[2] = as_scalar(inputs_[2], at::kFloat);
     const auto& programs = scheme_->programs;
     if (programs.given_scale.empty()) return transform_out(inputs_, programs.along_rows, out);
     Tensors held;
-    Blocked(*scheme_, out).map(programs.given_scale, readable(inputs_, held), out);
+    BlockedTensor(*scheme_, out).map(programs.given_scale, readable(inputs_, held), out);
     finish_writing(out);
   }
 
@@ -185,11 +185,11 @@ Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,
 
   Tensors inputs{x.is_neg() ? x.resolve_neg() : x};
   if (scheme->has_tensor_scale) {
-    if (is_given) outs[2].fill_(single(*tensor_scale, at::kFloat));
+    if (is_given) outs[2].fill_(as_scalar(*tensor_scale, at::kFloat));
     else find_scales(*scheme, inputs[0], outs[2], true);
     inputs.push_back(outs[2]);
   }
-  if (scheme->is_stochastic) inputs.push_back(single(*seed, at::kLong));
+  if (scheme->is_stochastic) inputs.push_back(as_scalar(*seed, at::kLong));
   encode(*scheme, std::move(inputs), outs[0], outs[1]);
   return outs;
 }

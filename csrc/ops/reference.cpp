@@ -79,13 +79,13 @@ Tensor reference_transform(u64 entry, const std::vector<u64>& slots, const Tenso
   return run_plain(op, first, dtype, [&](reference::Place place, void* out) {
     const i64 count = first.numel();
     const void *x = first.const_data_ptr(), *y = inputs.back().const_data_ptr();
-    using Loop = void (*)(const void*, i64, void*, const void*, const void*);
-    if (!place.on_cuda) return reinterpret_cast<Loop>(entry)(slots.data(), count, out, x, y);
+    using Function = void (*)(const void*, i64, void*, const void*, const void*);
+    if (!place.on_cuda) return reinterpret_cast<Function>(entry)(slots.data(), count, out, x, y);
 #ifdef TORCHOPS_CUDA
     if (count == 0) return;
-    cuda::start_generated(reinterpret_cast<void*>(entry), first.get_device(),
-                          {u32(ceil_div<i64>(count, cuda::kThreads))}, place.stream,
-                          {slots.data(), &count, &out, &x, &y});
+    cuda::launch_generated(reinterpret_cast<void*>(entry), first.get_device(),
+                           {u32(ceil_div<i64>(count, cuda::kThreads))}, place.stream,
+                           {slots.data(), &count, &out, &x, &y});
 #endif
   });
 }

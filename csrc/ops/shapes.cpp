@@ -5,7 +5,7 @@
 namespace torchops::detail::ops {
 namespace {
 
-using Op = LayoutStep::Op;
+using Op = LayoutNode::Op;
 constexpr Argument kArgs{"transform", "args"};
 
 i64 arithmetic(Op op, i64 a, i64 b) {
@@ -52,22 +52,22 @@ bool have_equal_rows(const Layout& a, const Layout& b) {
 Shapes::Shapes(const Program& program, TensorList inputs) {
   storage_.reserve(inputs.size() + program.layouts.size() + 2 * program.outputs.size());
   for (const Tensor& x : inputs) layouts.push_back(&storage_.emplace_back(x));
-  for (const LayoutStep& step : program.layouts) layouts.push_back(after(step));
+  for (const LayoutNode& node : program.layouts) layouts.push_back(evaluate(node));
   for (const Program::Output& output : program.outputs) {
-    loops.push_back(widened(output.loop, output.shaped_by, inputs.size()));
-    const bool differ = output.is_fold || output.is_swizzled;
-    results.push_back(differ ? combine({layouts[output.layout]}) : loops.back());
+    spaces.push_back(widened(output.space, output.shaped_by, inputs.size()));
+    const bool differ = output.is_cross_row || output.is_swizzled;
+    results.push_back(differ ? broadcast({layouts[output.layout]}) : spaces.back());
   }
 }
 
-const Layout* Shapes::after(const LayoutStep& step) {
+const Layout* Shapes::evaluate(const LayoutNode& node) {
   Operands x;
-  for (const int earlier : step.args) x.push_back(layouts[earlier]);
-  switch (step.op) {
+  for (const int earlier : node.args) x.push_back(layouts[earlier]);
+  switch (node.op) {
     case Op::broadcast:
-      return combine(x);
+      return broadcast(x);
     case Op::size:
-      return number(step.number);
+      return number(node.number);
     case Op::resize:
       return resize(x[0], length_of(*x[1]));
     case Op::join:
@@ -103,17 +103,17 @@ const Layout* Shapes::after(const LayoutStep& step) {
     case Op::columns:
     case Op::swizzled:
       TORCH_CHECK_VALUE(
-          x[0]->rank() == 2 || (x[0]->rank() > 2 && step.op == Op::columns), kArgs,
+          x[0]->rank() == 2 || (x[0]->rank() > 2 && node.op == Op::columns), kArgs,
           " must give matrices to a scale_layout other than 'rows', got scales of shape ",
           describe(x[0]->sizes));
-      return &storage_.emplace_back(step.op == Op::columns ? dense_layout(x[0]->sizes, true)
+      return &storage_.emplace_back(node.op == Op::columns ? dense_layout(x[0]->sizes, true)
                                                            : swizzled_layout(x[0]->sizes));
     default:
-      return number(arithmetic(step.op, length_of(*x[0]), length_of(*x[1])));
+      return number(arithmetic(node.op, length_of(*x[0]), length_of(*x[1])));
   }
 }
 
-const Layout* Shapes::combine(const Operands& operands) {
+const Layout* Shapes::broadcast(const Operands& operands) {
   const Layout* shared = shared_layout(operands);
   return shared ? shared : &storage_.emplace_back(elementwise_layout(operands));
 }
@@ -147,7 +147,7 @@ const Layout* Shapes::join(const Operands& parts) {
 }
 
 // The program names a layout; whatever else a result reads can only widen it.
-const Layout* Shapes::widened(int layout, const Members& inputs, size_t count) {
+const Layout* Shapes::widened(int layout, const IndexSet& inputs, size_t count) {
   Operands operands{layouts[layout]};
   for (size_t i = 0; i < count; ++i) {
     const Layout* x = layouts[i];
@@ -158,7 +158,7 @@ const Layout* Shapes::widened(int layout, const Members& inputs, size_t count) {
       known_equal(broadcast_shape(operands), operands[0]->sizes)) {
     return operands[0];
   }
-  return combine(operands);
+  return broadcast(operands);
 }
 
 }  // namespace torchops::detail::ops

@@ -18,19 +18,19 @@ class Shapes {
   Shapes(const Shapes&) = delete;
 
   c10::SmallVector<const Layout*, 16> layouts;
-  // For each output, its own, and that of the elements it is computed from. They differ for a fold,
-  // and for a swizzled one.
-  c10::SmallVector<const Layout*, 8> results, loops;
+  // For each output, its own, and that of the elements it is computed from. They differ for a
+  // cross-row reduction, and for a swizzled one.
+  c10::SmallVector<const Layout*, 8> results, spaces;
 
  private:
   using Operands = c10::SmallVector<const Layout*, 8>;
 
-  const Layout* after(const LayoutStep& step);
-  const Layout* combine(const Operands& operands);
+  const Layout* evaluate(const LayoutNode& node);
+  const Layout* broadcast(const Operands& operands);
   const Layout* number(c10::SymInt value);
   const Layout* resize(const Layout* x, const c10::SymInt& length);
   const Layout* join(const Operands& parts);
-  const Layout* widened(int layout, const Members& inputs, size_t count);
+  const Layout* widened(int layout, const IndexSet& inputs, size_t count);
 
   c10::SmallVector<Layout, 20> storage_;  // reserved in full, so that the pointers stay valid
 };

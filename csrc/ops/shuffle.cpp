@@ -98,20 +98,20 @@ struct Channels {
 void copy_channels(const OnDevice& device, Channels to, Channels from, i64 inner, i64 outer) {
   if (inner <= 0) return;
   const i64 size = to.tensor.element_size(), word = std::min<i64>(size, 8);
-  Loop loop;
-  loop.add(
+  IterSpace space;
+  space.add(
       Role::output,
       reinterpret_cast<u64>(to.tensor.mutable_data_ptr()) + to.first * to.tensor.stride(1) * size,
       word);
-  loop.add(Role::input,
-           reinterpret_cast<u64>(from.tensor.const_data_ptr()) +
-               from.first * from.tensor.stride(1) * size,
-           word);
-  while (loop.count < kCastOperands) loop.add(Role::immediate, 0, 0);
+  space.add(Role::input,
+            reinterpret_cast<u64>(from.tensor.const_data_ptr()) +
+                from.first * from.tensor.stride(1) * size,
+            word);
+  while (space.count < kCastOperands) space.add(Role::immediate, 0, 0);
   const auto add_dim = [&](i64 extent, i64 to_bytes, i64 from_bytes) {
     if (extent == 1) return;
-    const int d = loop.add_dim(extent);
-    loop.operand[kCastOut].stride[d] = to_bytes, loop.operand[kCastIn].stride[d] = from_bytes;
+    const int d = space.add_dim(extent);
+    space.operand[kCastOut].stride[d] = to_bytes, space.operand[kCastIn].stride[d] = from_bytes;
   };
   add_dim(size / word, word, word);
   for (int d = 0; d < to.tensor.dim(); ++d) {
@@ -123,8 +123,8 @@ void copy_channels(const OnDevice& device, Channels to, Channels from, i64 inner
       add_dim(outer, to.outer_step * to_bytes, from.outer_step * from_bytes);
     }
   }
-  loop.simplify();
-  with_size(word, [&](auto tag) { device.cast({tag.dtype, tag.dtype}, loop); });
+  space.simplify();
+  with_size(word, [&](auto tag) { device.cast({tag.dtype, tag.dtype}, space); });
 }
 
 // A copy for each part and chunk. Channel j of part i is channel j * parts + i of the joined

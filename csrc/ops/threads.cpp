@@ -6,8 +6,8 @@
 
 namespace torchops::detail {
 
-void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
-  if (torch_parallel_for(0, count, grain, part, context) != AOTI_TORCH_SUCCESS)
+void cpu::parallel_for(i64 count, i64 grain_size, Part part, void* context) {
+  if (torch_parallel_for(0, count, grain_size, part, context) != AOTI_TORCH_SUCCESS)
     throw std::bad_alloc();  // all that a kernel can throw
 }
 

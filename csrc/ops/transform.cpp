@@ -4,10 +4,10 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "../engine/cuda/row_plan.h"
+#include "launcher.h"
 #include "launches.h"
 #include "operators.h"
 #include "scale_layouts.h"
-#include "starter.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr const char* kOp = "transform";
 
 // A call that is only described is planned for a GPU with the SMs of an H100.
-constexpr int kH100Processors = 132;
+constexpr int kH100SmCount = 132;
 
 void check_all_outs(const Transform& call, TensorList outs) {
   call.check_outs(outs);
@@ -24,24 +24,24 @@ void check_all_outs(const Transform& call, TensorList outs) {
 
 void run(const Transform& call, TensorList outs) {
   if (!has_data(outs[0]) || !std::all_of(call.inputs.begin(), call.inputs.end(), has_data)) return;
-  Starter starter(call.device);
+  Launcher launcher(call.device);
   Tensors held;
   const TensorList inputs = readable(call.inputs, held);
-  u64* const extents = starter.set_numbers(*call.program, inputs);
+  u64* const extents = launcher.set_numbers(*call.program, inputs);
   const Launches launches(*call.program, call.shapes, inputs, outs);
   if (launches.needs_stages)
     return python::run_in_stages(*call.program, launches.lengths(), inputs, outs);
   for (size_t j = 0; j < outs.size(); ++j) {
     if (call.program->outputs[j].is_swizzled)
       clear_padding(outs[j],
-                    c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(call.shapes.loops[j]->sizes)));
+                    c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(call.shapes.spaces[j]->sizes)));
   }
   for (const Launches::Job& job : launches.jobs) {
-    RowLoop loop;
-    launches.make_loop(job, loop);
+    RowSpace space;
+    launches.make_space(job, space);
     std::transform(job.launch->extents.begin(), job.launch->extents.end(), extents,
-                   [&](const Extent& extent) { return launches.measure(extent); });
-    starter.start(*job.launch, loop);
+                   [&](const Extent& extent) { return launches.evaluate(extent); });
+    launcher.run(*job.launch, space);
   }
   for (size_t j = 0; j < outs.size(); ++j) {
     if (launches.zeros[j]) outs[j].zero_();
@@ -49,26 +49,26 @@ void run(const Transform& call, TensorList outs) {
   }
 }
 
-std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int most_cluster) {
+std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int max_cluster_size) {
   std::vector<PlannedLaunch> planned;
   const Launches launches(*call.program, call.shapes, call.inputs, outs);
   if (launches.needs_stages) return {PlannedLaunch{nullptr, {}, launches.lengths().vec()}};
   for (const Launches::Job& job : launches.jobs) {
-    RowLoop loop;
-    launches.make_loop(job, loop);
+    RowSpace space;
+    launches.make_space(job, space);
     PlannedLaunch& made = planned.emplace_back();
     made.launch = job.launch->planned;
-    made.sizes.assign(loop.size, loop.size + loop.rank);
-    made.lengths.assign(loop.length, loop.length + loop.sweeps);
-    for (const Extent& x : job.launch->extents) made.extents.push_back(launches.measure(x));
-    for (int k = 0; k < loop.count; ++k)
-      made.strides.emplace_back(loop.operand[k].stride, loop.operand[k].stride + loop.rank);
-    if (job.launch->walks_rows) {
-      made.on_cpu = cpu::variant_for(loop);
-      cuda::plan_rows(loop, {kH100Processors, most_cluster},
-                      [&](auto& rows) { made.variants.push_back(rows.variant); });
+    made.sizes.assign(space.size, space.size + space.rank);
+    made.lengths.assign(space.length, space.length + space.loops);
+    for (const Extent& x : job.launch->extents) made.extents.push_back(launches.evaluate(x));
+    for (int k = 0; k < space.count; ++k)
+      made.strides.emplace_back(space.operand[k].stride, space.operand[k].stride + space.rank);
+    if (job.launch->uses_row_kernel) {
+      made.on_cpu = cpu::variant_for(space);
+      cuda::plan_rows(space, {kH100SmCount, max_cluster_size},
+                      [&](const auto& pass) { made.variants.push_back(pass.variant); });
     } else {
-      cuda::plan_variants(loop, false, [&](const cuda::Variant& variant, const auto&) {
+      cuda::plan_variants(space, false, [&](const cuda::Variant& variant, const auto&) {
         made.variants.push_back(variant);
       });
     }
@@ -78,7 +78,7 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int most
 
 }  // namespace
 
-at::Device check_inputs(const Program& program, TensorList inputs, const Members& checked) {
+at::Device check_inputs(const Program& program, TensorList inputs, const IndexSet& checked) {
   TORCH_CHECK_VALUE(inputs.size() == program.inputs.size(), (Argument{kOp, "inputs"}),
                     " must hold the program's ", program.inputs.size(), " tensors, got ",
                     inputs.size());
@@ -139,10 +139,11 @@ void transform_out(TensorList inputs, Text program, TensorList out) {
 }
 
 std::vector<PlannedLaunch> plan_transform(const Tensors& inputs, const std::string& program,
-                                          const std::optional<Tensors>& given, int most_cluster) {
+                                          const std::optional<Tensors>& given,
+                                          int max_cluster_size) {
   const Transform call(Program::find(program), inputs);
   if (given) check_all_outs(call, *given);
-  return plan(call, given ? *given : call.allocate(true), most_cluster);
+  return plan(call, given ? *given : call.allocate(true), max_cluster_size);
 }
 
 }  // namespace torchops::detail::ops

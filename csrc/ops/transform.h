@@ -6,7 +6,7 @@
 namespace torchops::detail::ops {
 
 // Gives their device. The `checked` ones have been through check_tensor.
-at::Device check_inputs(const Program& program, TensorList inputs, const Members& checked = {});
+at::Device check_inputs(const Program& program, TensorList inputs, const IndexSet& checked = {});
 
 inline Argument out_name(TensorList outs, i64 j) {
   return {"transform", "out", outs.size() > 1 ? j : -1};

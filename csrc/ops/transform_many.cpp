@@ -1,9 +1,9 @@
 // transform_many: checks every item of the lists, and then runs them all in batches.
 #include "../numeric/stochastic.h"
-#include "batch_starter.h"
+#include "batch_launcher.h"
+#include "item_groups.h"
 #include "launches.h"
 #include "operators.h"
-#include "runs.h"
 #include "transform.h"
 
 namespace torchops::detail::ops {
@@ -22,7 +22,7 @@ template <class Error>
 // which every result has too. Gives an input of that shape, or null for any other item.
 const Tensor* model_of(const Program& program, TensorList inputs) {
   const Tensor* model = &inputs[0];
-  Members whole;
+  IndexSet whole;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& x = inputs[i];
     if (!has_data(x)) return nullptr;
@@ -38,28 +38,29 @@ const Tensor* model_of(const Program& program, TensorList inputs) {
 }
 
 struct Item {
-  const Run* run;
-  size_t at;  // in its run
+  const ItemGroup* group;
+  size_t at;  // in its group
   i64 place;
   size_t first_out;
   at::Device device = at::kCPU;
   i64 elements = 0;                    // of a usual item
-  std::unique_ptr<Transform> unusual;  // only its shapes are used after the checks
+  std::unique_ptr<Transform> general;  // only its shapes are used after the checks
 };
 
 class Lists {
  public:
   Lists(TensorList inputs, Text programs, at::IntArrayRef counts, at::IntArrayRef lengths,
         at::IntArrayRef places)
-      : inputs_(inputs), runs_(runs_of(inputs, programs, counts, lengths, places)) {
+      : inputs_(inputs), groups_(item_groups_of(inputs, programs, counts, lengths, places)) {
     items_.reserve(places.size());
-    for (const Run& run : runs_) {
-      for (size_t at = 0; at < run.count; ++at, results_ += run.program->outputs.size()) {
+    for (const ItemGroup& group : groups_) {
+      for (size_t at = 0; at < group.count; ++at, results_ += group.program->outputs.size()) {
         const i64 place = places[items_.size()];
-        TORCH_CHECK_VALUE(!run.program->has_noise || (place >= 0 && place < kMostNoisyItems),
-                          (Argument{kOp, "args"}), " must hold at most ", kMostNoisyItems,
-                          " items where fn draws noise, got item ", place);
-        items_.push_back({&run, at, place, results_});
+        TORCH_CHECK_VALUE(
+            !group.program->has_random_bits || (place >= 0 && place < kMaxStochasticItems),
+            (Argument{kOp, "args"}), " must hold at most ", kMaxStochasticItems,
+            " items where fn draws random bits, got item ", place);
+        items_.push_back({&group, at, place, results_});
       }
     }
   }
@@ -72,7 +73,7 @@ class Lists {
         for (Tensor& out : plan(item, inputs).allocate()) outs.push_back(std::move(out));
         return;
       }
-      for (const Program::Output& output : item.run->program->outputs)
+      for (const Program::Output& output : item.group->program->outputs)
         outs.push_back(ops::allocate(model->sizes(), model->strides(), output.dtype, item.device));
     });
     return outs;
@@ -85,27 +86,27 @@ class Lists {
     std::vector<std::pair<const Item*, i64>> readers;
     check_each([&](Item& item, TensorList inputs, const Tensor* model) {
       const TensorList outs = outs_of(item, all);
-      Members in_place;
-      bool is_usual = model != nullptr;
+      IndexSet in_place;
+      bool is_simple = model != nullptr;
       for (size_t j = 0; j < outs.size(); ++j) {
         const Tensor& out = outs[j];
         const auto is_out = [&](const Tensor& x) { return x.is_same(out); };
         const size_t i = std::find_if(inputs.begin(), inputs.end(), is_out) - inputs.begin();
         if (i < inputs.size()) in_place.set(i);
-        if (!is_usual) continue;
-        const ScalarType dtype = item.run->program->outputs[j].dtype;
+        if (!is_simple) continue;
+        const ScalarType dtype = item.group->program->outputs[j].dtype;
         if (i < inputs.size() && out.dim() != 0 && out.scalar_type() == dtype) continue;
         check_like(out_name(outs, j), out, model->sym_sizes(), dtype, item.device);
-        is_usual = has_data(out) && out.is_contiguous();
+        is_simple = has_data(out) && out.is_contiguous();
       }
-      if (!is_usual) plan(item, inputs).check_outs(outs);
+      if (!is_simple) plan(item, inputs).check_outs(outs);
       // Only an item's own input may be written, and so only one that no other item reads.
       for (size_t i = 0; i < inputs.size(); ++i) {
         const auto is_this = [&](const Tensor& out) {
           return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
         };
-        if (item.run->shared[i] ? item.at > 0
-                                : in_place[i] || std::any_of(outs.begin(), outs.end(), is_this))
+        if (item.group->shared[i] ? item.at > 0
+                                  : in_place[i] || std::any_of(outs.begin(), outs.end(), is_this))
           continue;
         read.push_back(inputs[i]);
         readers.emplace_back(&item, i);
@@ -119,7 +120,7 @@ class Lists {
     };
     const auto read_name = [&](size_t at) {
       const auto& [item, i] = readers[at];
-      return Argument{kOp, "args", i, item->run->shared[i] ? -1 : item->place};
+      return Argument{kOp, "args", i, item->group->shared[i] ? -1 : item->place};
     };
     check_overlap({{{}, all, Reuse::never, written_name}, {{}, read, Reuse::never, read_name}});
   }
@@ -139,13 +140,13 @@ class Lists {
  private:
   TensorList inputs_of(const Item& item) {
     own_.clear();
-    for (const Run::Column& column : item.run->columns)
+    for (const ItemGroup::Column& column : item.group->columns)
       own_.push_back(inputs_[column.first + (column.length > 1 ? item.at : 0)]);
     return own_;
   }
 
   static TensorList outs_of(const Item& item, TensorList all) {
-    return all.slice(item.first_out, item.run->program->outputs.size());
+    return all.slice(item.first_out, item.group->program->outputs.size());
   }
 
   template <class Check>
@@ -153,9 +154,9 @@ class Lists {
     for (Item& item : items_) {
       try {
         const TensorList inputs = inputs_of(item);
-        const Members checked = item.at > 0 ? item.run->shared : Members();
-        item.device = check_inputs(*item.run->program, inputs, checked);
-        const Tensor* model = model_of(*item.run->program, inputs);
+        const IndexSet checked = item.at > 0 ? item.group->shared : IndexSet();
+        item.device = check_inputs(*item.group->program, inputs, checked);
+        const Tensor* model = model_of(*item.group->program, inputs);
         if (model) item.elements = model->numel();
         check(item, inputs, model);
       } catch (const c10::ValueError& error) {
@@ -167,62 +168,62 @@ class Lists {
   }
 
   static const Transform& plan(Item& item, TensorList inputs) {
-    return *(item.unusual = std::make_unique<Transform>(item.run->program, inputs));
+    return *(item.general = std::make_unique<Transform>(item.group->program, inputs));
   }
 
   // An item with results of several shapes has a launch for each, and their order matters. So
   // every item's first launch goes in the first round, and so on.
   void run_on(at::Device device, TensorList all) {
-    std::optional<BatchStarter> starter;
-    RowLoop loop;
+    std::optional<BatchLauncher> launcher;
+    RowSpace space;
     for (size_t round = 0, rounds = 1; round < rounds; ++round) {
       for (const Item& item : items_) {
-        if (item.device != device || !(item.unusual || (round == 0 && item.elements))) continue;
-        Program& program = *item.run->program;
+        if (item.device != device || !(item.general || (round == 0 && item.elements))) continue;
+        Program& program = *item.group->program;
         const TensorList inputs = inputs_of(item), outs = outs_of(item, all);
-        loop.rank = loop.count = 0;
+        space.rank = space.count = 0;
         Launch* launch = nullptr;
-        if (!item.unusual) {
-          launch = &make_usual_loop(program, inputs, outs, item.elements, loop);
+        if (!item.general) {
+          launch = &make_contiguous_space(program, inputs, outs, item.elements, space);
         } else if (has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data)) {
-          const Launches launches(program, item.unusual->shapes, inputs, outs,
-                                  BatchStarter::is_scalar);
+          const Launches launches(program, item.general->shapes, inputs, outs,
+                                  BatchLauncher::is_scalar);
           rounds = std::max(rounds, launches.jobs.size());
           if (round < launches.jobs.size()) {
-            launches.make_loop(launches.jobs[round], loop);
+            launches.make_space(launches.jobs[round], space);
             launch = launches.jobs[round].launch;
           }
         }
         if (!launch) continue;
-        for (int k = 0; k < loop.count; ++k) {
-          if (loop.operand[k].role == Role::position)
-            loop.operand[k].address += u64(item.place) << kItemShift;
+        for (int k = 0; k < space.count; ++k) {
+          if (space.operand[k].role == Role::position)
+            space.operand[k].address += u64(item.place) << kItemShift;
         }
-        if (!starter) starter.emplace(device);
-        starter->add(program, inputs, *launch, loop);
+        if (!launcher) launcher.emplace(device);
+        launcher->add(program, inputs, *launch, space);
       }
-      if (starter) starter->flush();
+      if (launcher) launcher->flush();
     }
   }
 
-  Launch& make_usual_loop(Program& program, TensorList inputs, TensorList outs, i64 elements,
-                          Loop& loop) {
-    const Members numbers = members_where(inputs, BatchStarter::is_scalar);
+  Launch& make_contiguous_space(Program& program, TensorList inputs, TensorList outs, i64 elements,
+                                IterSpace& space) {
+    const IndexSet numbers = indices_where(inputs, BatchLauncher::is_scalar);
     if (last_.program != &program || last_.numbers != numbers) {
-      const Members all = members_where(outs, [](const Tensor&) { return true; });
+      const IndexSet all = indices_where(outs, [](const Tensor&) { return true; });
       last_ = {&program, numbers, &program.launch({all, numbers}, {})};
     }
     Launch& launch = *last_.launch;
-    loop.add_dim(elements);
+    space.add_dim(elements);
     for (const Launch::Operand& x : launch.operands) {
       if (x.role == Role::position) {
-        loop.add(x.role, 0, 1).stride[0] = (program.under[x.index] & ~numbers).any();
+        space.add(x.role, 0, 1).stride[0] = (program.source_inputs[x.index] & ~numbers).any();
         continue;
       }
       const Tensor& tensor = (x.role == Role::output ? outs : inputs)[x.index];
       const void* data =
           x.role == Role::output ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
-      loop.add(x.role, reinterpret_cast<u64>(data), tensor.element_size()).stride[0] =
+      space.add(x.role, reinterpret_cast<u64>(data), tensor.element_size()).stride[0] =
           tensor.element_size();
     }
     return launch;
@@ -230,13 +231,13 @@ class Lists {
 
   TensorList inputs_;
   Tensors held_;
-  std::vector<Run> runs_;
+  std::vector<ItemGroup> groups_;
   std::vector<Item> items_;
   size_t results_ = 0;
   BorrowedTensors own_;  // the inputs of the item in hand
   struct {
     const Program* program = nullptr;
-    Members numbers;
+    IndexSet numbers;
     Launch* launch = nullptr;
   } last_;  // for the last usual item
 };

@@ -1,4 +1,4 @@
-// Reads Python objects as the operators' arguments, for the short cuts.
+// Reads Python objects as the operators' arguments, for the fast paths.
 #pragma once
 
 #include <ATen/ScalarOps.h>
@@ -12,7 +12,7 @@
 namespace torchops::detail::ops {
 
 // Python keeps the tensors alive during the call.
-struct Borrowed {
+struct BorrowedTensor {
   const Tensor* tensor = nullptr;
 
   operator const Tensor&() const { return *tensor; }
@@ -50,9 +50,9 @@ struct OptionalSizes {
   }
 };
 
-// Each `read` fills in its second argument, or returns false to decline the short cut.
+// Each `read` fills in its second argument, or returns false to decline the fast path.
 
-inline bool read(py::handle given, Borrowed& x) {
+inline bool read(py::handle given, BorrowedTensor& x) {
   if (THPVariable_CheckExact(given.ptr())) x.tensor = &THPVariable_Unpack(given.ptr());
   return x.tensor != nullptr;
 }
@@ -118,7 +118,7 @@ inline bool BorrowedList::read(py::handle given, bool numbers) {
   items_ = py::reinterpret_borrow<py::object>(given);
   tensors_.reserve(items_.size());
   for (const py::handle item : items_) {
-    Borrowed x;
+    BorrowedTensor x;
     if (!ops::read(item, x)) {
       if (!numbers || !wrap_number(item, made_.emplace_back())) return false;
       x.tensor = &made_.back();
@@ -133,7 +133,7 @@ inline bool read(py::handle given, BorrowedList& xs) { return xs.read(given, fal
 inline bool read(py::handle given, OperandList& xs) { return xs.read(given, true); }
 
 inline bool read(py::handle given, OptionalOperand& operand) {
-  if (Borrowed x; read(given, x)) return operand.emplace(*x.tensor), true;
+  if (BorrowedTensor x; read(given, x)) return operand.emplace(*x.tensor), true;
   return given.is_none() || (!PyBool_Check(given.ptr()) && wrap_number(given, operand.emplace()));
 }
 

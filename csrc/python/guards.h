@@ -10,10 +10,20 @@
 namespace torchops::detail::ops {
 
 // How a value is reached from an earlier one, with the help of an operand.
-enum class Step { given, constant, attribute, class_attribute, item, items, global, cell, call };
+enum class Accessor {
+  given,
+  constant,
+  attribute,
+  class_attribute,
+  item,
+  items,
+  global,
+  cell,
+  call
+};
 
 // What the key holds of a value. Numbers, strings, devices and tensors have forms of their own.
-enum class Mark {
+enum class Match {
   nothing,
   argument,  // as `identity`, but of an int or a float only its type
   identity,
@@ -21,14 +31,14 @@ enum class Mark {
 };
 
 struct Read {
-  Step step;
+  Accessor accessor;
   int parent;
   py::object operand;
-  Mark mark;
+  Match match;
 };
 
 // Null where there is no such value.
-inline py::object take_step(Step step, py::handle from, py::handle operand) {
+inline py::object apply_accessor(Accessor accessor, py::handle from, py::handle operand) {
   const auto borrowed = [](PyObject* value) { return py::reinterpret_borrow<py::object>(value); };
   const auto owned = [](PyObject* value) {
     if (!value && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
@@ -36,12 +46,12 @@ inline py::object take_step(Step step, py::handle from, py::handle operand) {
     return py::reinterpret_steal<py::object>(value);
   };
   PyObject* const source = from.ptr();
-  if (step == Step::constant) return borrowed(operand.ptr());
+  if (accessor == Accessor::constant) return borrowed(operand.ptr());
   if (!source) return {};
   const auto* function =
       PyFunction_Check(source) ? reinterpret_cast<PyFunctionObject*>(source) : nullptr;
-  switch (step) {
-    case Step::attribute:
+  switch (accessor) {
+    case Accessor::attribute:
       if (function) {  // every function has these read
         static PyObject* const code = PyUnicode_InternFromString("__code__");
         static PyObject* const defaults = PyUnicode_InternFromString("__defaults__");
@@ -52,10 +62,10 @@ inline py::object take_step(Step step, py::handle from, py::handle operand) {
         if (operand.ptr() == keywords) return or_none(function->func_kwdefaults);
       }
       return owned(PyObject_GetAttr(source, operand.ptr()));
-    case Step::class_attribute:
+    case Accessor::class_attribute:
       if (!PyType_Check(source)) return {};
       return borrowed(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(source), operand.ptr()));
-    case Step::item: {
+    case Accessor::item: {
       if (PyDict_Check(source)) return borrowed(PyDict_GetItem(source, operand.ptr()));
       if (!PyLong_Check(operand.ptr()) || !(PyTuple_Check(source) || PyList_Check(source)))
         return {};
@@ -63,15 +73,15 @@ inline py::object take_step(Step step, py::handle from, py::handle operand) {
       if (index < 0 || index >= Py_SIZE(source)) return {};
       return borrowed(PySequence_Fast_GET_ITEM(source, index));
     }
-    case Step::items:
+    case Accessor::items:
       return PyDict_Check(source) || PyAnySet_Check(source) ? owned(PySequence_Tuple(source))
                                                             : py::object();
-    case Step::global: {
+    case Accessor::global: {
       if (!function) return {};
       PyObject* value = PyDict_GetItem(function->func_globals, operand.ptr());
       return borrowed(value ? value : PyDict_GetItem(function->func_builtins, operand.ptr()));
     }
-    case Step::cell: {
+    case Accessor::cell: {
       const Py_ssize_t index = PyLong_AsSsize_t(operand.ptr());
       if (!function || !function->func_closure || index >= Py_SIZE(function->func_closure))
         return {};
@@ -91,25 +101,25 @@ using Values = c10::SmallVector<py::object, 32>;
 class Key {
  public:
   explicit Key(const py::dict& keywords) {
-    put(char(c10::get_default_dtype_as_scalartype()));
-    for (const auto keyword : keywords) put_text(keyword.first.ptr());
-    put('.');
+    append(char(c10::get_default_dtype_as_scalartype()));
+    for (const auto keyword : keywords) append_text(keyword.first.ptr());
+    append('.');
   }
 
-  void add(const Values& values, size_t at, Mark mark) {
+  void add(const Values& values, size_t at, Match match) {
     PyObject* const value = values[at].ptr();
-    if (mark == Mark::nothing) return;
-    if (!value) return put('-');
-    if (!put_by_content(value, mark)) {
-      if (mark != Mark::object) return put(value);  // no address is as small as a letter
-      put('o'), put(Py_TYPE(value));
-      if (PyTuple_Check(value) || PyList_Check(value)) put(Py_SIZE(value));
-      else if (PyDict_Check(value)) put(PyDict_GET_SIZE(value));
+    if (match == Match::nothing) return;
+    if (!value) return append('-');
+    if (!append_by_content(value, match)) {
+      if (match != Match::object) return append(value);  // no address is as small as a letter
+      append('o'), append(Py_TYPE(value));
+      if (PyTuple_Check(value) || PyList_Check(value)) append(Py_SIZE(value));
+      else if (PyDict_Check(value)) append(PyDict_GET_SIZE(value));
     }
-    if (mark != Mark::object) return;
+    if (match != Match::object) return;
     int first = 0;
     while (values[first].ptr() != value) ++first;
-    put(first);
+    append(first);
   }
 
   py::bytes bytes() const {
@@ -118,42 +128,43 @@ class Key {
 
  private:
   template <class T>
-  void put(const T& field) {
+  void append(const T& field) {
     static_assert(sizeof(T) <= 8);
     uint64_t word = 0;
     std::memcpy(&word, &field, sizeof(T));
     words_.push_back(word);
   }
 
-  void put_text(PyObject* text) {
+  void append_text(PyObject* text) {
     const Py_ssize_t bytes = PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
-    put('s'), put(char(PyUnicode_KIND(text))), put(bytes);
+    append('s'), append(char(PyUnicode_KIND(text))), append(bytes);
     const size_t start = words_.size();
     words_.resize(start + (bytes + 7) / 8);
     std::memcpy(words_.data() + start, PyUnicode_DATA(text), bytes);
   }
 
-  bool put_by_content(PyObject* value, Mark mark) {
+  bool append_by_content(PyObject* value, Match match) {
     if (PyFloat_CheckExact(value)) {
-      put('f');
-      if (mark != Mark::argument) put(PyFloat_AS_DOUBLE(value));
+      append('f');
+      if (match != Match::argument) append(PyFloat_AS_DOUBLE(value));
     } else if (PyLong_CheckExact(value)) {
       int overflow = 0;
       const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-      put(overflow && mark != Mark::argument ? 'I' : 'i');
-      if (mark == Mark::argument) return true;
-      if (overflow) put_text(py::reinterpret_steal<py::object>(PyNumber_ToBase(value, 16)).ptr());
-      else put(number);
+      append(overflow && match != Match::argument ? 'I' : 'i');
+      if (match == Match::argument) return true;
+      if (overflow)
+        append_text(py::reinterpret_steal<py::object>(PyNumber_ToBase(value, 16)).ptr());
+      else append(number);
     } else if (PyUnicode_CheckExact(value)) {
-      put_text(value);
+      append_text(value);
     } else if (THPDevice_Check(value)) {
-      put('d'), put(reinterpret_cast<THPDevice*>(value)->device);
-    } else if (mark != Mark::identity && is_tensor(value)) {
+      append('d'), append(reinterpret_cast<THPDevice*>(value)->device);
+    } else if (match != Match::identity && is_tensor(value)) {
       const at::Tensor& x = THPVariable_Unpack(value);
       const at::Device device = x.device();
-      put('t'), put(Py_TYPE(value));
-      put(std::array{char(x.dim()), char(x.scalar_type()), char(device.type()),
-                     char(device.index())});
+      append('t'), append(Py_TYPE(value));
+      append(std::array{char(x.dim()), char(x.scalar_type()), char(device.type()),
+                        char(device.index())});
     } else {
       return false;
     }
@@ -171,11 +182,12 @@ struct Guard {
   size_t given = 0;
   py::dict traces;
 
-  Guard(const std::vector<std::tuple<Step, int, py::object, Mark>>& listed, std::vector<int> state)
+  Guard(const std::vector<std::tuple<Accessor, int, py::object, Match>>& listed,
+        std::vector<int> state)
       : state(std::move(state)) {
-    for (const auto& [step, parent, operand, mark] : listed) {
-      reads.push_back({step, parent, operand, mark});
-      given += step == Step::given;
+    for (const auto& [accessor, parent, operand, match] : listed) {
+      reads.push_back({accessor, parent, operand, match});
+      given += accessor == Accessor::given;
     }
   }
 
@@ -183,12 +195,13 @@ struct Guard {
   void read(Values& values) const {
     values.resize(given);
     for (size_t at = given; at < reads.size(); ++at)
-      values.push_back(take_step(reads[at].step, values[reads[at].parent], reads[at].operand));
+      values.push_back(
+          apply_accessor(reads[at].accessor, values[reads[at].parent], reads[at].operand));
   }
 
   py::bytes key(const Values& values, const py::dict& keywords) const {
     Key key(keywords);
-    for (size_t at = 0; at < reads.size(); ++at) key.add(values, at, reads[at].mark);
+    for (size_t at = 0; at < reads.size(); ++at) key.add(values, at, reads[at].match);
     return key.bytes();
   }
 };
@@ -243,28 +256,28 @@ inline PyObject* look_up_from_python(PyObject*, PyObject* const* args, Py_ssize_
 }
 
 inline void bind_guards(py::module_& module) {
-  py::enum_<Step>(module, "Step")
-      .value("given", Step::given)
-      .value("constant", Step::constant)
-      .value("attribute", Step::attribute)
-      .value("class_attribute", Step::class_attribute)
-      .value("item", Step::item)
-      .value("items", Step::items)
-      .value("global_", Step::global)
-      .value("cell", Step::cell)
-      .value("call", Step::call);
-  py::enum_<Mark>(module, "Mark")
-      .value("nothing", Mark::nothing)
-      .value("argument", Mark::argument)
-      .value("identity", Mark::identity)
-      .value("object", Mark::object);
+  py::enum_<Accessor>(module, "Accessor")
+      .value("given", Accessor::given)
+      .value("constant", Accessor::constant)
+      .value("attribute", Accessor::attribute)
+      .value("class_attribute", Accessor::class_attribute)
+      .value("item", Accessor::item)
+      .value("items", Accessor::items)
+      .value("global_", Accessor::global)
+      .value("cell", Accessor::cell)
+      .value("call", Accessor::call);
+  py::enum_<Match>(module, "Match")
+      .value("nothing", Match::nothing)
+      .value("argument", Match::argument)
+      .value("identity", Match::identity)
+      .value("object", Match::object);
   // In Python, Ellipsis stands for a value that is not there.
-  module.def("take_step", [](Step step, py::handle from, py::handle operand) {
-    const py::object value = take_step(step, from, operand);
+  module.def("apply_accessor", [](Accessor accessor, py::handle from, py::handle operand) {
+    const py::object value = apply_accessor(accessor, from, operand);
     return value ? value : py::ellipsis();
   });
   py::class_<Guard>(module, "Guard", py::dynamic_attr())
-      .def(py::init<std::vector<std::tuple<Step, int, py::object, Mark>>, std::vector<int>>())
+      .def(py::init<std::vector<std::tuple<Accessor, int, py::object, Match>>, std::vector<int>>())
       .def_readonly("traces", &Guard::traces)
       .def("key_of",
            [](const Guard& guard, const py::list& found, const py::dict& keywords) {
@@ -283,10 +296,10 @@ inline void bind_guards(py::module_& module) {
            });
   module.def("family", family);
   // pybind11's own dispatch would take as long as the look-up.
-  static PyMethodDef quick{
+  static PyMethodDef method{
       "look_up", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(look_up_from_python)),
       METH_FASTCALL, nullptr};
-  module.attr("look_up") = py::reinterpret_steal<py::object>(PyCFunction_New(&quick, nullptr));
+  module.attr("look_up") = py::reinterpret_steal<py::object>(PyCFunction_New(&method, nullptr));
 }
 
 }  // namespace torchops::detail::ops

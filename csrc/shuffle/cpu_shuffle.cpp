@@ -7,13 +7,13 @@ namespace torchops::detail::cpu {
 
 void shuffle(const Shuffle& s) {
   if (s.plane <= 8 && s.alignment() == s.plane) {
-    parallel_for(s.rows, ceil_div(kShuffleGrain, s.channels * s.plane), [&](i64 begin, i64 end) {
-      with_isa([&](auto isa) { shuffle_rows(isa, s, begin, end); });
-    });
+    parallel_for(
+        s.rows, ceil_div(kShuffleGrainSize, s.channels * s.plane),
+        [&](i64 begin, i64 end) { with_isa([&](auto isa) { shuffle_rows(isa, s, begin, end); }); });
   } else {
-    parallel_for(s.rows * s.channels, ceil_div(kShuffleGrain, s.plane), [&](i64 begin, i64 end) {
-      with_isa([&](auto isa) { copy_planes(isa, s, begin, end); });
-    });
+    parallel_for(
+        s.rows * s.channels, ceil_div(kShuffleGrainSize, s.plane),
+        [&](i64 begin, i64 end) { with_isa([&](auto isa) { copy_planes(isa, s, begin, end); }); });
   }
 }
 

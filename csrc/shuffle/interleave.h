@@ -14,7 +14,7 @@ template <int Block, class Body>
 TORCHOPS_INLINE void in_blocks(i64 count, Body body) {
   if (count >= Block) {
     for (i64 first = 0; first < count; first += Block) {
-      const i64 start = lesser(first, count - Block);
+      const i64 start = min_of(first, count - Block);
 #pragma GCC ivdep
 #pragma GCC unroll 1
       for (int j = 0; j < Block; ++j) body(start + j);
@@ -26,7 +26,7 @@ TORCHOPS_INLINE void in_blocks(i64 count, Body body) {
   }
 }
 
-// Each target takes a stretch of every group. Returns false unless the parts line up that way.
+// Each target takes a stretch of every set. Returns false unless the parts line up that way.
 template <int Ways, class T>
 bool interleave(const Shuffle& s, i64 begin, i64 end) {
   if (s.groups != Ways || Ways % s.sources != 0 || s.channels / Ways % s.targets != 0) return false;
@@ -81,7 +81,7 @@ void move_channels(const Shuffle& s, i64 begin, i64 end) {
   const ChannelMap map(s);
   const i64 per_target = s.channels / s.targets;
   for (i64 first = begin; first < end; first += 8) {
-    const i64 last = lesser(first + 8, end);
+    const i64 last = min_of(first + 8, end);
     for (int t = 0; t < s.targets; ++t) {
       for (i64 c = 0; c < per_target; ++c) {
         const Division origin = map.origin(t * per_target + c);
@@ -105,7 +105,7 @@ void shuffle_rows_of(const Shuffle& s, i64 begin, i64 end) {
 
 // The vector kernels cover the group counts of the ShuffleNet families.
 template <class Set>
-void shuffle_rows(On<Set>, const Shuffle& s, i64 begin, i64 end) {
+void shuffle_rows(IsaTag<Set>, const Shuffle& s, i64 begin, i64 end) {
   with_size(s.plane, [&](auto tag) {
     shuffle_rows_of<typename decltype(tag)::type, 2, 3, 4, 8>(s, begin, end);
   });

@@ -16,7 +16,7 @@ void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
   for (i64 at = begin; at < end;) {
     // The planes that lie together in one row of one target.
     const i64 row = at / s.channels, first = at % s.channels, skipped = first % per_target;
-    const i64 count = lesser(per_target - skipped, end - at);
+    const i64 count = min_of(per_target - skipped, end - at);
     const auto copy_from = [&](auto plane_at) {
       char* to = s.target[first / per_target] + (row * per_target + skipped) * s.plane;
       i64 origin = map.joined_origin(first);
@@ -42,9 +42,9 @@ void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
 }  // namespace TORCHOPS_ISA
 
 template <class Set>
-void copy_planes(On<Set>, const Shuffle& s, i64 begin, i64 end) {
+void copy_planes(IsaTag<Set>, const Shuffle& s, i64 begin, i64 end) {
   const bool prefetches = (end - begin) * s.plane >= kPrefetchFrom &&
-                          !fits_quick_cache(2 * s.rows * s.channels * s.plane);
+                          !fits_fast_cache(2 * s.rows * s.channels * s.plane);
   with_run_copy(s.plane, prefetches, [&](auto copy) { copy_each_plane(s, begin, end, copy); });
 }
 

@@ -65,10 +65,10 @@ namespace cpu {
 void shuffle(const Shuffle& shuffle);
 // Rows [begin, end) of a shuffle whose channels are single elements.
 template <class Set>
-void shuffle_rows(On<Set>, const Shuffle& shuffle, i64 begin, i64 end);
+void shuffle_rows(IsaTag<Set>, const Shuffle& shuffle, i64 begin, i64 end);
 // Planes [begin, end) of any other, counted over all rows and output channels.
 template <class Set>
-void copy_planes(On<Set>, const Shuffle& shuffle, i64 begin, i64 end);
+void copy_planes(IsaTag<Set>, const Shuffle& shuffle, i64 begin, i64 end);
 }  // namespace cpu
 
 namespace cuda {

@@ -1,4 +1,5 @@
-// Runs the GPU's walks on the host, thread by thread, over buffers that end where their data ends.
+// Runs the GPU's kernels on the host, thread by thread, over buffers that end where their data
+// ends.
 #pragma once
 
 #include <cstdio>
@@ -42,60 +43,61 @@ struct Buffer {
   char* data() { return storage.data() + skew; }
 };
 
-template <class Step>
-void each_thread(Step step) {
-  for (u32 thread = 0; thread < cuda::kThreads; ++thread) step(thread);
+template <class Body>
+void each_thread(Body body) {
+  for (u32 thread = 0; thread < cuda::kThreads; ++thread) body(thread);
 }
 
 // Calls `visit` with the operands' addresses for each element.
 template <class Visit>
-void each_element(const Loop& loop, Visit visit) {
-  for (i64 element = 0; element < loop.elements(); ++element) {
+void each_element(const IterSpace& space, Visit visit) {
+  for (i64 element = 0; element < space.elements(); ++element) {
     u64 at[kMaxOperands];
-    for (int k = 0; k < loop.count; ++k) {
-      at[k] = loop.operand[k].address;
-      for (i64 d = 0, rest = element; d < loop.rank; rest /= loop.size[d++]) {
-        at[k] += rest % loop.size[d] * loop.operand[k].stride[d];
+    for (int k = 0; k < space.count; ++k) {
+      at[k] = space.operand[k].address;
+      for (i64 d = 0, rest = element; d < space.rank; rest /= space.size[d++]) {
+        at[k] += rest % space.size[d] * space.operand[k].stride[d];
       }
     }
     visit(at);
   }
 }
 
-template <class Hints, class F, class NestType>
-void emulate_tile(const F& f, const NestType& nest, const cuda::Tiling<F::operands>& tiling,
-                  u32 block, u32 shared_bytes) {
+template <class Traits, class F, class Params>
+void emulate_tile(const F& f, const Params& strided,
+                  const cuda::TileParams<F::operands>& tile_params, u32 block, u32 shared_bytes) {
   std::vector<char> shared(shared_bytes);
-  const cuda::Tile<F, Hints, NestType> tile(nest, tiling, block);
+  const cuda::Tile<F, Traits, Params> tile(strided, tile_params, block);
   each_thread([&](u32 t) { tile.template copy<true>(shared.data(), t); });
   each_thread([&](u32 t) { tile.compute(f, shared.data(), t); });
-  if (tiling.stages_outputs)
+  if (tile_params.stages_outputs)
     each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
 }
 
-// What the kernel for this walk and these hints does. Like that, it sees only its own operands.
-template <cuda::Walk Walk, class Hints, class F>
-void emulate(const F& f, const cuda::Launch& launch) {
+// What the kernel for this kernel and these traits does. Like that, it sees only its own operands.
+template <cuda::Strategy S, class Traits, class F>
+void emulate(const F& f, const cuda::ElementwiseLaunch& launch) {
   using namespace cuda;
   constexpr int K = F::operands;
-  expect(launch.walk == Walk, "the walk");
-  NestOf<F, Hints> nest;
-  if (Walk != Walk::flat) launch.write_nest(&nest, K, Hints::max_rank);
+  expect(launch.strategy == S, "the strategy");
+  StridedParamsOf<F, Traits> strided;
+  if (S != Strategy::flat) launch.write_strided_params(&strided, K, Traits::max_rank);
   for (u32 block = 0; block < launch.blocks; ++block) {
-    if constexpr (Walk == Walk::flat) {
-      const auto& flat = reinterpret_cast<const Flat<K>&>(launch.flat);
-      each_thread([&](u32 t) { flat_step(f, flat, block, t); });
-    } else if constexpr (Walk == Walk::strided) {
-      each_thread([&](u32 t) { strided_step<Hints>(f, nest, block, t); });
-    } else if constexpr (Walk == Walk::boxed) {
+    if constexpr (S == Strategy::flat) {
+      const auto& flat = reinterpret_cast<const FlatParams<K>&>(launch.flat);
+      each_thread([&](u32 t) { run_flat(f, flat, block, t); });
+    } else if constexpr (S == Strategy::strided) {
+      each_thread([&](u32 t) { run_strided<Traits>(f, strided, block, t); });
+    } else if constexpr (S == Strategy::boxed) {
       expect(launch.shared_bytes <= kMaxSharedBytes, "shared memory");
       std::vector<char> shared(launch.shared_bytes);
-      const Box<F, Hints> box(nest, reinterpret_cast<const Boxing<K>&>(launch.boxing), block);
+      const Box<F, Traits> box(strided, reinterpret_cast<const BoxParams<K>&>(launch.box_params),
+                               block);
       each_thread([&](u32 t) { box.stage(shared.data(), t); });
       each_thread([&](u32 t) { box.compute(f, shared.data(), t); });
     } else {
-      const auto& tiling = reinterpret_cast<const Tiling<K>&>(launch.tiling);
-      emulate_tile<Hints>(f, nest, tiling, block, launch.shared_bytes);
+      const auto& tile_params = reinterpret_cast<const TileParams<K>&>(launch.tile_params);
+      emulate_tile<Traits>(f, strided, tile_params, block, launch.shared_bytes);
     }
   }
 }

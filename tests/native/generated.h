@@ -1,4 +1,4 @@
-// Checks a generated functor with its hints. test_native.py writes the cases that call this.
+// Checks a generated functor with its traits. test_native.py writes the cases that call this.
 #pragma once
 
 #include "emulation.h"
@@ -11,10 +11,10 @@ struct Described {
 };
 
 // As the second item of a batch. Its slots differ from the functor's, and the last is fetched.
-template <class Item, class Hints, class F>
-void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Launch& launch) {
+template <class Item, class Traits, class F>
+void emulate_item(const F& f, const cuda::Variant& variant, const cuda::ElementwiseLaunch& launch) {
   constexpr int kInputs = sizeof(Item::number) / 8;
-  const cuda::ItemLayout layout{variant.walk, kInputs, F::operands, variant.rank};
+  const cuda::ItemLayout layout{variant.strategy, kInputs, F::operands, variant.rank};
   expect(layout.bytes() == sizeof(Item), "an item's size");
   F common = f, own = f;
   std::fill_n(common.number, kInputs, 0);
@@ -22,56 +22,60 @@ void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Launch& 
   cuda::Queue queue(layout.bytes(), [&](u32 blocks, u32 shared_bytes, const void* given) {
     const auto batch = *static_cast<const cuda::Batch<Item>*>(given);
     for (u32 block = 0; block < blocks; ++block) {
-      const cuda::Share share = cuda::share_of(batch, block);
-      const Item& item = batch.entry[share.entry];
-      if constexpr (same<decltype(item.geometry), cuda::Tiles<F::operands, Hints::rank>>) {
-        const auto& [nest, tiling] = item.geometry;
-        emulate_tile<Hints>(item.own(common).prepare(), nest, tiling, share.block, shared_bytes);
+      const cuda::BatchPosition position = cuda::locate_in_batch(batch, block);
+      const Item& item = batch.entry[position.entry];
+      if constexpr (is_same<decltype(item.params), cuda::TiledEntry<F::operands, Traits::rank>>) {
+        const auto& [strided, tile_params] = item.params;
+        emulate_tile<Traits>(item.bind(common).prepare(), strided, tile_params, position.block,
+                             shared_bytes);
       } else {
         each_thread([&](u32 t) {
-          cuda::shared_step<Hints>(item.own(common).prepare(), item.geometry, share.block, t);
+          cuda::run_batch_entry<Traits>(item.bind(common).prepare(), item.params, position.block,
+                                        t);
         });
       }
     }
   });
-  queue.add(variant.walk, 0);
+  queue.add(variant.strategy, 0);
   layout.add(queue, own.number, launch);
   queue.flush();
 }
 
 // Against the same functor on one element at a time, at several alignments.
-template <cuda::Walk Walk, class Hints, class F, class Batched, class Item>
+template <cuda::Strategy S, class Traits, class F, class Batched, class Item>
 void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
   for (int round = 0; round < 4; ++round) {
     F f;
     for (u64& slot : f.number) slot = rng();
-    Loop loop;
-    for (const i64 size : sizes) loop.add_dim(size);
+    IterSpace space;
+    for (const i64 size : sizes) space.add_dim(size);
     std::vector<Buffer> buffers;
     buffers.reserve(operands.size());
     for (const auto& [role, size, strides] : operands) {
-      Operand& x = loop.add(role, 0, size);
+      Operand& x = space.add(role, 0, size);
       size_t span = size;
-      for (int d = 0; d < loop.rank; ++d) span += (x.stride[d] = strides[d]) * (sizes[d] - 1);
+      for (int d = 0; d < space.rank; ++d) span += (x.stride[d] = strides[d]) * (sizes[d] - 1);
       if (x.in_memory())
         x.address = u64(buffers.emplace_back(span, size * between(0, 3 * round)).data());
     }
     const std::vector<Buffer> before = buffers;
-    each_element(loop, [&](const u64* at) { f(cuda::FlatCursor<1>{at, 0}); });
+    each_element(space, [&](const u64* at) { f(cuda::FlatCursor<1>{at, 0}); });
     const std::vector<Buffer> wanted = buffers;
     for (size_t k = 0; k < buffers.size(); ++k)
       std::memcpy(buffers[k].storage.data(), before[k].storage.data(), before[k].storage.size());
 
-    const bool is_batched = Walk != cuda::Walk::boxed;  // or else the alignment could choose boxes
-    cuda::plan_variants(
-        loop, is_batched, [&](const cuda::Variant& variant, const cuda::Launch& launch) {
-          expect(variant.lanes == F::gpu_lanes && variant.ragged == Hints::ragged, "the variant");
-          for (int k = 0; k < loop.count; ++k)
-            expect(variant.accesses[k] == Hints::access(k), "a hint");
-          if constexpr (Walk == cuda::Walk::boxed) emulate<Walk, Hints>(f, launch);
-          else if (round < 3) emulate<Walk, Hints>(f, launch);
-          else emulate_item<Item, Hints>(bit_cast<Batched>(f), variant, launch);
-        });
+    const bool is_batched = S != cuda::Strategy::boxed;  // or else the alignment could choose boxes
+    cuda::plan_variants(space, is_batched,
+                        [&](const cuda::Variant& variant, const cuda::ElementwiseLaunch& launch) {
+                          expect(variant.pack_size == F::gpu_pack_size &&
+                                     variant.partial_packs == Traits::partial_packs,
+                                 "the variant");
+                          for (int k = 0; k < space.count; ++k)
+                            expect(variant.accesses[k] == Traits::access(k), "a trait");
+                          if constexpr (S == cuda::Strategy::boxed) emulate<S, Traits>(f, launch);
+                          else if (round < 3) emulate<S, Traits>(f, launch);
+                          else emulate_item<Item, Traits>(bit_cast<Batched>(f), variant, launch);
+                        });
     for (size_t k = 0; k < buffers.size(); ++k)
       expect(buffers[k].storage == wanted[k].storage, "an operand's bytes");
   }

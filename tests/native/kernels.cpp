@@ -4,12 +4,12 @@
 
 #include "cast/cast.h"
 #include "cast/functors.h"
-#include "cast/lean_hints.h"
+#include "cast/specialised_traits.h"
 #include "cast/stepped.h"
 #include "emulation.h"
 #include "engine/aliasing.h"
-#include "shuffle/planes.cuh"
-#include "shuffle/rows.cuh"
+#include "shuffle/long_channels.cuh"
+#include "shuffle/short_channels.cuh"
 
 // Three uneven parts, to put thread boundaries in odd places.
 void cpu::parallel_for(i64 count, i64, Part part, void* context) {
@@ -22,84 +22,88 @@ void cpu::parallel_for(i64 count, i64, Part part, void* context) {
 namespace {
 
 // Gives the newest operand of the loop a random layout, and returns the bytes that it spans.
-size_t lay_out(Loop& loop, bool may_broadcast) {
-  Operand& x = loop.operand[loop.count - 1];
-  std::vector<int> order(loop.rank);
-  for (int d = 0; d < loop.rank; ++d) order[d] = d;
+size_t lay_out(IterSpace& space, bool may_broadcast) {
+  Operand& x = space.operand[space.count - 1];
+  std::vector<int> order(space.rank);
+  for (int d = 0; d < space.rank; ++d) order[d] = d;
   if (rng() % 2) std::shuffle(order.begin(), order.end(), rng);
   i64 stride = x.size * one_of({1, 1, 1, 1, 1, 2}), span = x.size;
   for (const int d : order) {
     if (may_broadcast && rng() % 4 == 0) continue;
     x.stride[d] = stride;
-    span += stride * (loop.size[d] - 1);
-    stride *= loop.size[d] + (rng() % 6 == 0);
+    span += stride * (space.size[d] - 1);
+    stride *= space.size[d] + (rng() % 6 == 0);
   }
   return span;
 }
 
-bool emulate_stepped_cast(const CastRule& rule, const Loop& loop) {
+bool emulate_stepped_cast(const CastRule& rule, const IterSpace& space) {
   using namespace cuda;
-  return plan_stepped_cast(rule, loop, [](const auto& f, auto hints, const Launch& launch) {
-    using Hints = decltype(hints);
-    ++reached[same<Hints, NoHints> ? "steps" : "lean steps"];
-    emulate<Walk::strided, Hints>(f, launch);
-  });
+  return plan_stepped_cast(
+      rule, space, [](const auto& f, auto traits, const ElementwiseLaunch& launch) {
+        using Traits = decltype(traits);
+        ++reached[is_same<Traits, GenericTraits> ? "steps" : "specialised steps"];
+        emulate<Strategy::strided, Traits>(f, launch);
+      });
 }
 
-// As cast/general_cast.cu and pair_cast.cu choose their kernels. Without options, `Lean` is `F`.
-template <class F, class Lean, class Noisy>
-void emulate_cast(const F& f, const Lean& lean, const CastRule& rule, const Loop& loop) {
+// As cast/general_cast.cu and pair_cast.cu choose their kernels. Without options, `Specialised` is
+// `F`.
+template <class F, class Specialised, class Stochastic>
+void emulate_cast(const F& f, const Specialised& specialised, const CastRule& rule,
+                  const IterSpace& space) {
   using namespace cuda;
-  constexpr bool has_flat = same<F, Lean>;
-  if (emulate_stepped_cast(rule, loop)) return;
-  plan_launches(
-      loop, F::gpu_lanes, {has_flat, true, true}, [&](const Launch& launch, const Loop& part) {
-        const auto emulate_lean = [&](auto hints) {
-          using Hints = decltype(hints);
-          ++reached[Hints::walk == Walk::boxed           ? "lean boxes"
-                    : Hints::access(1) == Access::dense  ? "lean dense"
-                    : Hints::walk == Walk::strided       ? "lean slice"
-                    : Hints::access(0) == Access::staged ? "lean staged output"
-                                                         : "lean staged input"];
-          emulate<Hints::walk, Hints>(lean, launch);
-        };
-        if (with_lean_hints(rule, launch, part, emulate_lean)) return;
-        if constexpr (!has_flat) {
-          if (rule.stochastic && is_noisy_run(rule, launch, part))
-            return ++reached["noisy run"], emulate<Walk::strided, DenseHints>(Noisy(rule), launch);
-        }
-        if (launch.walk == Walk::strided) {
-          ++reached["strided"], emulate<Walk::strided, NoHints>(f, launch);
-        } else if (launch.walk == Walk::tiled) {
-          ++reached[launch.tiling.stages_outputs ? "staged output" : "staged input"];
-          emulate<Walk::tiled, NoHints>(f, launch);
-        } else if (launch.walk == Walk::boxed) {
-          ++reached["boxes"], emulate<Walk::boxed, NoHints>(f, launch);
-        } else if constexpr (has_flat) {
-          ++reached["flat"], emulate<Walk::flat, NoHints>(f, launch);
-        }
-      });
+  constexpr bool has_flat = is_same<F, Specialised>;
+  if (emulate_stepped_cast(rule, space)) return;
+  plan_launches(space, F::gpu_pack_size, {has_flat, true, true},
+                [&](const ElementwiseLaunch& launch, const IterSpace& part) {
+                  const auto emulate_specialised = [&](auto traits) {
+                    using Traits = decltype(traits);
+                    ++reached[Traits::strategy == Strategy::boxed     ? "specialised boxes"
+                              : Traits::access(1) == Access::dense    ? "specialised dense"
+                              : Traits::strategy == Strategy::strided ? "specialised slice"
+                              : Traits::access(0) == Access::staged   ? "specialised staged output"
+                                                                      : "specialised staged input"];
+                    emulate<Traits::strategy, Traits>(specialised, launch);
+                  };
+                  if (with_specialised_traits(rule, launch, part, emulate_specialised)) return;
+                  if constexpr (!has_flat) {
+                    if (rule.stochastic && is_dense_stochastic(rule, launch, part))
+                      return ++reached["stochastic run"],
+                             emulate<Strategy::strided, DenseTraits>(Stochastic(rule), launch);
+                  }
+                  if (launch.strategy == Strategy::strided) {
+                    ++reached["strided"], emulate<Strategy::strided, GenericTraits>(f, launch);
+                  } else if (launch.strategy == Strategy::tiled) {
+                    ++reached[launch.tile_params.stages_outputs ? "staged output" : "staged input"];
+                    emulate<Strategy::tiled, GenericTraits>(f, launch);
+                  } else if (launch.strategy == Strategy::boxed) {
+                    ++reached["boxes"], emulate<Strategy::boxed, GenericTraits>(f, launch);
+                  } else if constexpr (has_flat) {
+                    ++reached["flat"], emulate<Strategy::flat, GenericTraits>(f, launch);
+                  }
+                });
 }
 
 // As a batch of uneven parts of the loop, which cast_many makes of tensors.
 template <int Rank, class F>
-void emulate_batch(const F& f, const Loop& loop) {
-  using Entry = cuda::Nest<kCastOperands, Rank>;
+void emulate_batch(const F& f, const IterSpace& space) {
+  using Entry = cuda::StridedParams<kCastOperands, Rank>;
   cuda::Queue queue(sizeof(Entry), [&](u32 blocks, u32, const void* given) {
     const auto batch = *static_cast<const cuda::Batch<Entry>*>(given);
     for (u32 block = 0; block < blocks; ++block)
-      each_thread([&](u32 t) { cuda::batch_step(f, batch, block, t); });
+      each_thread([&](u32 t) { cuda::run_batch(f, batch, block, t); });
   });
-  const int outer = loop.rank - 1;
-  for (i64 first = 0, count; first < loop.size[outer]; first += count) {
-    const i64 left = loop.size[outer] - first;
+  const int outer = space.rank - 1;
+  for (i64 first = 0, count; first < space.size[outer]; first += count) {
+    const i64 left = space.size[outer] - first;
     count = between(1, std::min(left, one_of({9, 9000})));
-    Loop part(loop);
+    IterSpace part(space);
     part.narrow(outer, first, count);
-    queue.add_strided<Entry>(part, F::gpu_lanes);
+    queue.add_strided<Entry>(part, F::gpu_pack_size);
   }
   queue.flush();
-  ++reached[Rank == 1 ? "batch of runs" : "batch of nests"];
+  ++reached[Rank == 1 ? "batch of runs" : "batch of strided spaces"];
 }
 
 template <class T>
@@ -110,20 +114,20 @@ bool same_value(T a, T b) {
 
 template <class To, class From, bool Options>
 void check_cast() {
-  Loop loop;
+  IterSpace space;
   const int rank = one_of({1, 2, 2, 3, 3, 4, 6, 15});
   for (int d = 0; d < rank; ++d) {
     const i64 size = rank == 1    ? between(1, one_of({5000, 40000}))
                      : rank == 15 ? 2
                                   : one_of({1, 2, 3, 4, 7, 16, 49, 64, 130, 300});
-    loop.add_dim(loop.elements() * size > 40000 ? 1 : size);
+    space.add_dim(space.elements() * size > 40000 ? 1 : size);
   }
-  if (rng() % 3 == 0) loop.size[rng() % rank] *= 40000 / loop.elements();  // enough for boxes
+  if (rng() % 3 == 0) space.size[rng() % rank] *= 40000 / space.elements();  // enough for boxes
   std::vector<Buffer> buffers;
   buffers.reserve(3);
   const auto add = [&](Role role, int size, bool may_broadcast) {
-    Operand& x = loop.add(role, 0, size);
-    const size_t span = lay_out(loop, may_broadcast);
+    Operand& x = space.add(role, 0, size);
+    const size_t span = lay_out(space, may_broadcast);
     x.address = u64(buffers.emplace_back(span, size * one_of({0, 0, 1, 2, 3, 5})).data());
   };
   add(Role::output, sizeof(To), false);
@@ -133,25 +137,25 @@ void check_cast() {
     rule.scaling = Scaling::tensor, rule.stochastic = rng() % 2, rule.seed = rng();
     if (rule.stochastic && rng() % 2) {
       add(Role::input, sizeof(f32), true);
-    } else {  // one scale, as the lean kernels take it
-      loop.add(Role::input, u64(buffers.emplace_back(sizeof(f32)).data()), sizeof(f32));
+    } else {  // one scale, as the specialised kernels take it
+      space.add(Role::input, u64(buffers.emplace_back(sizeof(f32)).data()), sizeof(f32));
     }
-    loop.add(Role::position, one_of({0, 5, (1ll << 32) - 2048, (1ll << 32) - 99}), 1);
-    lay_out(loop, false);
+    space.add(Role::position, one_of({0, 5, (1ll << 32) - 2048, (1ll << 32) - 99}), 1);
+    lay_out(space, false);
   }
-  while (loop.count < kCastOperands) loop.add(Role::immediate, 0, 0);
-  if (Options && rank == 1) loop.size[0] = std::max<i64>(loop.size[0] & -one_of({1, 16}), 1);
-  Loop simple(loop);
+  while (space.count < kCastOperands) space.add(Role::immediate, 0, 0);
+  if (Options && rank == 1) space.size[0] = std::max<i64>(space.size[0] & -one_of({1, 16}), 1);
+  IterSpace simple(space);
   simple.simplify();
 
   const std::vector<char> before = buffers[0].storage;
   const auto verify = [&](const char* what) {
-    each_element(loop, [&](const u64* at) {
+    each_element(space, [&](const u64* at) {
       const From x = *reinterpret_cast<const From*>(at[kCastIn]);
       To wanted = convert<To>(x);
       if constexpr (Options) {
         const f32 scaled = convert<f32>(x) * *reinterpret_cast<const f32*>(at[kCastScale]);
-        const u32 random = noise(noise_key(rule.seed), at[kCastPosition]);
+        const u32 random = random_bits(random_key(rule.seed), at[kCastPosition]);
         wanted = convert<To>(rule.stochastic ? pick_neighbour<To>(scaled, random) : scaled);
       }
       char* got = reinterpret_cast<char*>(at[kCastOut]);
@@ -164,9 +168,9 @@ void check_cast() {
   verify("CPU cast");
   using General = GeneralCast<f32, sizeof(From), sizeof(To)>;
   if constexpr (Options) {
-    using Lean = GeneralCast<f32, sizeof(From), sizeof(To), true>;
-    emulate_cast<General, Lean, NoisyCast<To, sizeof(From)>>(General(rule), Lean(rule), rule,
-                                                             simple);
+    using Specialised = GeneralCast<f32, sizeof(From), sizeof(To), true>;
+    emulate_cast<General, Specialised, StochasticCast<To, sizeof(From)>>(
+        General(rule), Specialised(rule), rule, simple);
     verify("GPU cast");
     if (simple.rank > 4) return;
     if (simple.rank == 1) emulate_batch<1>(General(rule), simple);
@@ -186,17 +190,17 @@ void run_all_pairs() {
                       DType::f32,        options & 1 ? Scaling::tensor : Scaling::none,
                       bool(options & 2), (options & 4) && format(DType(to)).is_float()};
         constexpr i64 count = 333;
-        Loop loop;
-        loop.add_dim(count);
+        IterSpace space;
+        space.add_dim(count);
         const int sizes[] = {format(rule.to).size, format(rule.from).size, 4};
         Buffer buffers[] = {Buffer(count * sizes[0]), Buffer(count * sizes[1]), Buffer(count * 4)};
         for (int k = 0; k < 3; ++k)
-          loop.add(k ? Role::input : Role::output, u64(buffers[k].data()), sizes[k]).stride[0] =
+          space.add(k ? Role::input : Role::output, u64(buffers[k].data()), sizes[k]).stride[0] =
               sizes[k];
-        loop.add(Role::position, 0, 1).stride[0] = 1;
-        cpu::cast(rule, loop);
+        space.add(Role::position, 0, 1).stride[0] = 1;
+        cpu::cast(rule, space);
         u64 first = ~0ull;
-        cpu::cast(rule, loop, &first);
+        cpu::cast(rule, space, &first);
         expect(first == ~0ull || first < count, "overflow position");
       }
     }
@@ -242,17 +246,17 @@ void check_shuffle() {
   cpu::shuffle(s);
   verify("CPU shuffle");
   if (s.plane >= 16) {
-    const cuda::PlaneShuffle plan(s);
+    const cuda::LongChannelShuffle plan(s);
 
     ++reached[s.alignment() == 16 ? "aligned planes" : "odd planes"];
     for (u32 block = 0; block < plan.blocks() * s.targets; ++block) {
       const u32 target = block % s.targets, at = block / s.targets;
       plan.with_variant([&](auto unit, auto single) {
-        each_thread([&](u32 t) { plan.step<unit(), single()>(target, at, t); });
+        each_thread([&](u32 t) { plan.run<unit(), single()>(target, at, t); });
       });
     }
-  } else if (cuda::RowShuffle::takes(s)) {
-    const cuda::RowShuffle plan(s);
+  } else if (cuda::ShortChannelShuffle::takes(s)) {
+    const cuda::ShortChannelShuffle plan(s);
     ++reached["rows"];
     expect(plan.shared_bytes <= cuda::kMaxSharedBytes, "shared memory");
     for (u32 block = 0; block < plan.blocks(); ++block) {
@@ -281,7 +285,7 @@ void check_aliasing() {
     for (i64 b = 0; b < view.element_size; ++b) bytes.push_back(view.address + b);
     for (const Term dim : view.dims) {
       const size_t count = bytes.size();
-      for (size_t i = 0; i < count * dim.most; ++i) bytes.push_back(bytes[i] + dim.step);
+      for (size_t i = 0; i < count * dim.max; ++i) bytes.push_back(bytes[i] + dim.step);
     }
     return bytes;
   };

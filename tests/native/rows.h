@@ -1,26 +1,26 @@
-// Runs a generated functor of rows by the walks of both devices, and compares what they write.
+// Runs a generated functor of rows by the kernels of both devices, and compares what they write.
 #pragma once
 
 #include <cmath>
 
-#include "engine/cpu/row.h"
+#include "engine/cpu/row_kernel.h"
 #include "engine/cpu/run.h"
-#include "engine/cpu/square.h"
+#include "engine/cpu/transpose.h"
 #include "engine/cuda/partial_sums.cuh"
-#include "engine/cuda/row_plan.h"
-#include "engine/cuda/rows.cuh"
+#include "engine/cuda/row_kernel.cuh"
+#include "engine/cuda/row_workspace.h"
 #include "numeric/functions.h"
-#include "teams.h"
+#include "thread_groups.h"
 
-void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
-  for (i64 begin = 0; begin < count; begin += grain)
-    part(begin, std::min(begin + grain, count), context);
+void cpu::parallel_for(i64 count, i64 grain_size, Part part, void* context) {
+  for (i64 begin = 0; begin < count; begin += grain_size)
+    part(begin, std::min(begin + grain_size, count), context);
 }
 
 // Whichever set a panel picks, it gets this file's code.
-template void cpu::transpose(cpu::On<isa::portable>, const cpu::Transposition&);
-template void cpu::transpose(cpu::On<isa::avx2>, const cpu::Transposition&);
-template void cpu::transpose(cpu::On<isa::avx512>, const cpu::Transposition&);
+template void cpu::transpose(cpu::IsaTag<isa::portable>, const cpu::Transposition&);
+template void cpu::transpose(cpu::IsaTag<isa::avx2>, const cpu::Transposition&);
+template void cpu::transpose(cpu::IsaTag<isa::avx512>, const cpu::Transposition&);
 
 inline f32 c_exp(f32 a) { return std::exp(a); }
 inline f32 c_sqrt(f32 a) { return std::sqrt(a); }
@@ -28,9 +28,9 @@ inline f32 c_sqrt(f32 a) { return std::sqrt(a); }
 struct Described {
   Role role;
   DType dtype;
-  int sweep;
-  Fold fold;
-  Grain grain;
+  int loop;
+  CrossRow cross_row;
+  Granularity grain_size;
   bool is_swizzled;
   std::vector<i64> strides;
 };
@@ -39,80 +39,86 @@ struct RowCase {
   std::vector<i64> sizes, lengths;
   std::vector<u64> slots;
   std::vector<Described> operands;
-  int processors, most_cluster, reductions;
-  bool is_backward, in_place;
-  i64 group;
-  bool reduces_groups;
+  int sm_count, max_cluster_size, reductions;
+  bool program_reduces_across_rows, in_place;
+  i64 quant_group_size;
+  bool reduces_quant_groups;
 };
 
-// Each piece gets a buffer of its own, which ends where it does.
-template <class Hints>
-std::vector<Buffer> fill(const RowCase& given, RowLoop& loop) {
+// Each segment gets a buffer of its own, which ends where it does.
+template <class Traits>
+std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   rng.seed(current_case);
-  for (const i64 size : given.sizes) loop.add_dim(size);
-  for (const i64 length : given.lengths) loop.length[loop.sweeps++] = length;
-  loop.reductions = given.reductions, loop.is_backward = given.is_backward;
-  loop.in_place = given.in_place;
-  loop.group = given.group, loop.reduces_groups = given.reduces_groups;
+  for (const i64 size : given.sizes) space.add_dim(size);
+  for (const i64 length : given.lengths) space.length[space.loops++] = length;
+  space.reductions = given.reductions,
+  space.program_reduces_across_rows = given.program_reduces_across_rows;
+  space.in_place = given.in_place;
+  space.quant_group_size = given.quant_group_size,
+  space.reduces_quant_groups = given.reduces_quant_groups;
   std::vector<Buffer> buffers;
   buffers.reserve(given.operands.size());
   for (const Described& x : given.operands) {
     with_dtype(x.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
-      const int k = loop.count, size = x.role == Role::position ? 1 : sizeof(T);
-      loop.piece[k] = {x.sweep, x.fold, x.dtype, 4, x.grain, x.is_swizzled};
-      Operand& added = loop.add(x.role, 0, size);
+      const int k = space.count, size = x.role == Role::position ? 1 : sizeof(T);
+      space.segment[k] = {x.loop, x.cross_row, x.dtype, 4, x.grain_size, x.is_swizzled};
+      Operand& added = space.add(x.role, 0, size);
       size_t span = size;
-      for (int d = 0; d < loop.rank; ++d) {
-        const i64 count =
-            d == 0 && x.sweep >= 0 ? ceil_div(given.lengths[x.sweep], loop.per(k)) : given.sizes[d];
+      for (int d = 0; d < space.rank; ++d) {
+        const i64 count = d == 0 && x.loop >= 0
+                              ? ceil_div(given.lengths[x.loop], space.elements_per_entry(k))
+                              : given.sizes[d];
         span += (added.stride[d] = x.strides[d]) * (count - 1);
       }
       if (x.is_swizzled) span = ceil_div<i64>(given.sizes[1], swizzle::kRows) * x.strides[1];
       if (!added.in_memory()) return void(buffers.emplace_back(0));
       char* data =
-          buffers.emplace_back(span, Hints::access(k) == Access::aligned ? 0 : size).data();
+          buffers.emplace_back(span, Traits::access(k) == Access::aligned ? 0 : size).data();
       for (size_t at = 0; at < span / size; ++at)
-        reinterpret_cast<T*>(data)[at] =
-            same<T, u8> ? convert<T>(between(100, 140)) : convert<T>(between(-2000, 2000) / 1000.0);
+        reinterpret_cast<T*>(data)[at] = is_same<T, u8> ? convert<T>(between(100, 140))
+                                                        : convert<T>(between(-2000, 2000) / 1000.0);
       added.address = u64(data);
     });
   }
   return buffers;
 }
 
-template <class F, class Hints>
-void run_pass(const RowCase& given, cuda::RowLaunch& launch, cuda::RowMemory& memory) {
-  const RowVariant& variant = launch.variant;
-  expect(variant.packs == Hints::packs && variant.width == Hints::width &&
-             variant.tight == Hints::tight && variant.holds_groups == Hints::holds_groups,
+template <class F, class Traits>
+void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspace& workspace) {
+  const RowVariant& variant = plan.variant;
+  expect(variant.packs_per_thread == Traits::packs_per_thread &&
+             variant.group_threads == Traits::group_threads &&
+             variant.checks_last_pack_only == Traits::checks_last_pack_only &&
+             variant.quant_groups_in_registers == Traits::quant_groups_in_registers,
          "the variant");
-  expect(launch.threads * launch.teams <= Hints::most_threads, "the launch bound");
-  const auto* rows = static_cast<const cuda::RowsOf<F, Hints>*>(launch.geometry(memory));
+  expect(plan.row.threads * plan.row.groups_per_block <= Traits::max_threads, "the launch bound");
+  const auto* params = static_cast<const cuda::RowParamsOf<F, Traits>*>(workspace.params(plan));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
-  HostTeam::launch(launch.blocks, launch.threads, launch.teams, launch.cluster(),
-                   [&] { cuda::row_step<Hints, HostTeam>(f, *rows); });
+  HostThreadGroup::launch(plan.grid.blocks, plan.row.threads, plan.row.groups_per_block,
+                          plan.row.cluster_size(),
+                          [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
 }
 
 // With one pass, both kernels are the same.
-template <class F, class Hints, class LastF, class LastHints, class CpuF, class CpuHints>
+template <class F, class Traits, class LastF, class LastTraits, class CpuF, class CpuTraits>
 void check_rows(const RowCase& given) {
   std::vector<Buffer> partials;
   const Scratch scratch = [&](i64 bytes) { return partials.emplace_back(bytes).data(); };
-  RowLoop on_cpu, on_gpu;
-  std::vector<Buffer> wanted = fill<Hints>(given, on_cpu), got = fill<Hints>(given, on_gpu);
-  cpu::run(cpu::run_rows<CpuF, CpuHints>, given.slots.data(), on_cpu, 1, scratch);
+  RowSpace on_cpu, on_gpu;
+  std::vector<Buffer> wanted = fill<Traits>(given, on_cpu), got = fill<Traits>(given, on_gpu);
+  cpu::run(cpu::run_rows<CpuF, CpuTraits>, given.slots.data(), on_cpu, 1, scratch);
 
-  cuda::RowMemory memory{scratch};
-  cuda::plan_rows(on_gpu, {given.processors, given.most_cluster}, [&](cuda::RowLaunch& launch) {
-    (launch.variant.loads_totals ? run_pass<LastF, LastHints> : run_pass<F, Hints>)(given, launch,
-                                                                                    memory);
+  cuda::RowWorkspace workspace(on_gpu, scratch);
+  cuda::plan_rows(on_gpu, {given.sm_count, given.max_cluster_size}, [&](const cuda::RowPlan& plan) {
+    (plan.variant.loads_reductions ? run_pass<LastF, LastTraits> : run_pass<F, Traits>)(given, plan,
+                                                                                        workspace);
   });
-  for (const auto& folds : memory.folds) {
-    for (const PartialSums& sums : folds) {
-      const cuda::Summing job = cuda::Summing::of(sums);
-      HostTeam::launch(job.blocks, cuda::kSummingThreads, 1, 1,
-                       [&] { cuda::summing_step<HostTeam>(job); });
+  for (const auto& stage : workspace.stages) {
+    for (const PartialSums& sums : stage) {
+      const cuda::FinalReduction job = cuda::FinalReduction::of(sums);
+      HostThreadGroup::launch(job.blocks, cuda::kFinalReductionThreads, 1, 1,
+                              [&] { cuda::run_final_reduction<HostThreadGroup>(job); });
     }
   }
 

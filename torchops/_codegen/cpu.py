@@ -34,7 +34,7 @@ _FEATURES = {
 
 # g++ would move calls into the branches of `where`, and then not vectorise the loop; and it would
 # turn a loop that passes values on into a memcpy of narrow moves, which stall the next load. It
-# would also unroll a loop over 8 or 16 lanes before it looks for vectors, and then find none.
+# would also unroll a loop over 8 or 16 elements before it looks for vectors, and then find none.
 _GCC_FLAGS = (
     "-fno-tree-sink",
     "-fno-thread-jumps",
@@ -43,7 +43,7 @@ _GCC_FLAGS = (
     "--param=max-completely-peel-times=6",
 )
 
-_QUICK = {
+_FAST = {
     CFunction("sin", torch.float32, 1),
     CFunction("cos", torch.float32, 1),
     CFunction("fmod", torch.float32, 2),
@@ -52,15 +52,15 @@ _QUICK = {
 
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(
-    const void* functor, char* const* data, i64 packs, cpu::Traffic traffic) {
-  cpu::run_packs<Functor>(functor, data, packs, traffic);
+    const void* functor, char* const* data, i64 packs, cpu::MemoryPolicy policy) {
+  cpu::run_packs<Functor>(functor, data, packs, policy);
 }
 """
 
 _ROW_ENTRY = """
 extern "C" __attribute__((visibility("default"))) void kernel(
     const void* functor, const cpu::RowRun& run) {
-  cpu::run_rows<Functor, Hints>(functor, run);
+  cpu::run_rows<Functor, Traits>(functor, run);
 }
 """
 _MFD_CLOEXEC = 1
@@ -79,13 +79,13 @@ class Kernel:
 
 
 def source(launch: Launch, variant: Any = None) -> str:
-    writer = Writer(launch, quick=_QUICK)
-    if not launch.walks_rows:
+    writer = Writer(launch, fast=_FAST)
+    if not launch.uses_row_kernel:
         return unit(writer, "engine/cpu/packs.h", writer.engine_functor(0) + _ENTRY)
     body = rows.source(writer, variant) + _ROW_ENTRY
-    # AVX-512 pays only if the lanes of every type fill whole registers, or are converted as packs.
-    is_narrow = variant.lanes < 16 or any(x.dtype == torch.bool for x in launch.operands)
-    return unit(writer, "engine/cpu/row.h", body, is_narrow=is_narrow)
+    # AVX-512 pays only if a pack of every type fills whole registers, or is converted as a pack.
+    is_narrow = variant.pack_size < 16 or any(x.dtype == torch.bool for x in launch.operands)
+    return unit(writer, "engine/cpu/row_kernel.h", body, is_narrow=is_narrow)
 
 
 def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> str:

@@ -10,62 +10,63 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import blocks, disk, nvrtc, rows
+from torchops._codegen import block_quant, disk, nvrtc, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
 from torchops._program.schedule import Launch
 
-_NEST = "TORCHOPS_ARGUMENT cuda::NestOf<Functor, Hints> nest"
+_STRIDED = "TORCHOPS_GRID_CONSTANT cuda::StridedParamsOf<Functor, Traits> strided"
 
-# For each walk: its header, its kernel's parameters after the functor, and the kernel's step.
+# For each kernel: its header, its kernel's parameters after the functor, and the kernel's step.
 _ENTRIES = {
-    native.Walk.flat: (
-        "walks.cuh",
-        "TORCHOPS_ARGUMENT cuda::Flat<K> flat",
-        "cuda::flat_step(f, flat, blockIdx.x, threadIdx.x)",
+    native.Strategy.flat: (
+        "elementwise.cuh",
+        "TORCHOPS_GRID_CONSTANT cuda::FlatParams<K> flat",
+        "cuda::run_flat(f, flat, blockIdx.x, threadIdx.x)",
     ),
-    native.Walk.strided: (
-        "walks.cuh",
-        _NEST,
-        "cuda::strided_step<Hints>(f, nest, blockIdx.x, threadIdx.x)",
+    native.Strategy.strided: (
+        "elementwise.cuh",
+        _STRIDED,
+        "cuda::run_strided<Traits>(f, strided, blockIdx.x, threadIdx.x)",
     ),
-    native.Walk.tiled: (
-        "walks.cuh",
-        f"{_NEST}, TORCHOPS_ARGUMENT cuda::Tiling<K> tiling",
-        "cuda::run_tile<Hints>(f, nest, tiling, blockIdx.x)",
+    native.Strategy.tiled: (
+        "elementwise.cuh",
+        f"{_STRIDED}, TORCHOPS_GRID_CONSTANT cuda::TileParams<K> tile_params",
+        "cuda::run_tile<Traits>(f, strided, tile_params, blockIdx.x)",
     ),
-    native.Walk.boxed: (
+    native.Strategy.boxed: (
         "boxes.cuh",
-        f"{_NEST}, TORCHOPS_ARGUMENT cuda::Boxing<K> boxing",
-        "cuda::run_box<Hints>(f, nest, boxing)",
+        f"{_STRIDED}, TORCHOPS_GRID_CONSTANT cuda::BoxParams<K> box_params",
+        "cuda::run_box<Traits>(f, strided, box_params)",
     ),
 }
 
-_GEOMETRIES = {
-    native.Walk.flat: "Flat<Functor::operands>",
-    native.Walk.strided: "Nest<Functor::operands, Hints::rank>",
-    native.Walk.tiled: "Tiles<Functor::operands, Hints::rank>",
+_BATCH_PARAMS = {
+    native.Strategy.flat: "FlatParams<Functor::operands>",
+    native.Strategy.strided: "StridedParams<Functor::operands, Traits::rank>",
+    native.Strategy.tiled: "TiledEntry<Functor::operands, Traits::rank>",
 }
 
 _BATCH_ENTRY = """
 extern "C" TORCHOPS_KERNEL
-kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Batch<Item, kBytes> batch) {
-  cuda::run_item<Hints>(f, batch);
+kernel(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::Batch<Item, kBytes> batch) {
+  cuda::run_item<Traits>(f, batch);
 }
 """
 
 _ROW_ENTRY = """
-extern "C" __global__ void __launch_bounds__(Hints::most_threads, cuda::fills_registers<Hints>)
-kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::RowsOf<Functor, Hints> rows) {
-  cuda::row_step<Hints, cuda::Team>(f, rows);
+extern "C" __global__ void __launch_bounds__(Traits::max_threads, cuda::min_blocks_per_sm<Traits>)
+kernel(TORCHOPS_GRID_CONSTANT Functor f,
+       TORCHOPS_GRID_CONSTANT cuda::RowParamsOf<Functor, Traits> params) {
+  cuda::run_rows<Traits, cuda::ThreadGroup>(f, params);
 }
 """
 
-_BLOCK_ENTRY = """
-extern "C" __global__ void __launch_bounds__(cuda::kMostTeamThreads)
-kernel(TORCHOPS_ARGUMENT Functor f, TORCHOPS_ARGUMENT cuda::Blocks blocks) {
-  cuda::Square<Hints, cuda::Team>(blocks).run(f);
+_BLOCK_QUANT_ENTRY = """
+extern "C" __global__ void __launch_bounds__(cuda::kMaxGroupThreads)
+kernel(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::BlockQuantParams params) {
+  cuda::ThreadTile<Traits, cuda::ThreadGroup>(params).run(f);
 }
 """
 
@@ -91,52 +92,58 @@ class Kernel:
 
 
 def source(launch: Launch, variant: Any) -> str:
-    """`variant` is what the planner knows of the loop (csrc/engine/cuda/plan.h)."""
-    if launch.walks_rows:
+    """`variant` is what the planner knows of the loop (csrc/engine/cuda/elementwise_plan.h)."""
+    if launch.uses_row_kernel:
         writer = Writer(launch)
-        return unit(writer, "engine/cuda/rows.cuh", rows.source(writer, variant) + _ROW_ENTRY)
-    if isinstance(variant, native.BlockVariant):
-        return block_source(launch, variant)
+        return unit(writer, "engine/cuda/row_kernel.cuh", rows.source(writer, variant) + _ROW_ENTRY)
+    if isinstance(variant, native.BlockQuantVariant):
+        return block_quant_source(launch, variant)
     if isinstance(variant, native.BatchVariant):
-        return batch_source(launch, variant, variant.fetches, variant.batch_bytes)
-    writer, (header, parameters, step) = Writer(launch), _ENTRIES[variant.walk]
+        return batch_source(launch, variant, variant.is_indirect, variant.batch_bytes)
+    writer, (header, parameters, call) = Writer(launch), _ENTRIES[variant.strategy]
     entry = f"""
 constexpr int K = Functor::operands;
-extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_ARGUMENT Functor f, {parameters}) {{
-  {step};
+extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_GRID_CONSTANT Functor f, {parameters}) {{
+  {call};
 }}
 """
-    body = writer.engine_functor(variant.lanes) + hints(launch, variant) + entry
+    body = writer.engine_functor(variant.pack_size) + traits(launch, variant) + entry
     return unit(writer, f"engine/cuda/{header}", body)
 
 
 def batch_source(
-    launch: Launch, variant: Any, fetches: Callable[[int], bool], batch_bytes: int
+    launch: Launch, variant: Any, is_indirect: Callable[[int], bool], batch_bytes: int
 ) -> str:
     writer = Writer(launch)
-    functor = writer.engine_functor(variant.lanes, is_batched=True) + hints(launch, variant)
+    functor = writer.engine_functor(variant.pack_size, is_batched=True) + traits(launch, variant)
     size = f"\nconstexpr int kBytes = {batch_bytes};"
-    body = functor + item(launch, variant, fetches) + size + _BATCH_ENTRY
+    body = functor + item(launch, variant, is_indirect) + size + _BATCH_ENTRY
     return unit(writer, "engine/cuda/batches.cuh", body)
 
 
-def item(launch: Launch, variant: Any, fetches: Callable[[int], bool]) -> str:
-    """The entry of a batch. `fetches` tells the inputs that are 0-d tensors on the GPU."""
-    sizes = (str(x.itemsize * fetches(at)) for at, x in enumerate(launch.program.inputs))
-    return f"\nusing Item = cuda::Item<cuda::{_GEOMETRIES[variant.walk]}, {', '.join(sizes)}>;"
+def item(launch: Launch, variant: Any, is_indirect: Callable[[int], bool]) -> str:
+    """The entry of a batch. `is_indirect` tells the inputs that are 0-d tensors on the GPU."""
+    sizes = (str(x.itemsize * is_indirect(at)) for at, x in enumerate(launch.program.inputs))
+    return (
+        f"\nusing Item = cuda::Item<cuda::{_BATCH_PARAMS[variant.strategy]}, {', '.join(sizes)}>;"
+    )
 
 
-def block_source(launch: Launch, variant: Any) -> str:
-    writer = blocks.writer_of(launch)
-    return unit(writer, "engine/cuda/blocks.cuh", blocks.source(writer, variant) + _BLOCK_ENTRY)
+def block_quant_source(launch: Launch, variant: Any) -> str:
+    writer = block_quant.writer_of(launch)
+    return unit(
+        writer,
+        "engine/cuda/block_quant.cuh",
+        block_quant.source(writer, variant) + _BLOCK_QUANT_ENTRY,
+    )
 
 
-def hints(launch: Launch, variant: Any) -> str:
+def traits(launch: Launch, variant: Any) -> str:
     accesses = (f"cuda::Access::{variant.access(k).name}" for k in range(len(launch.operands)))
     return f"""
-struct Hints {{  // for the {variant.walk.name} walk
+struct Traits {{  // for the {variant.strategy.name} strategy
   static constexpr int rank = {variant.rank}, max_rank = rank;
-  static constexpr bool ragged = {str(variant.ragged).lower()};
+  static constexpr bool partial_packs = {str(variant.partial_packs).lower()};
   TORCHOPS_INLINE static constexpr cuda::Access access(int k) {{
     constexpr cuda::Access of[] = {{{", ".join(accesses)}}};
     return of[k];
@@ -149,8 +156,8 @@ def unit(writer: Writer, header: str, body: str) -> str:
 
 
 def _declare(function: CFunction) -> str:
-    kind, names = CPP_NAMES[function.dtype], "ab"[: function.arity]
-    head = f"{kind} c_{function.name}({', '.join(f'{kind} {x}' for x in names)})"
+    cpp_type, names = CPP_NAMES[function.dtype], "ab"[: function.arity]
+    head = f"{cpp_type} c_{function.name}({', '.join(f'{cpp_type} {x}' for x in names)})"
     symbol = function.name + ("f" if function.dtype == torch.float32 else "")
     return f"TORCHOPS_DEVICE {head} {{ return ::{symbol}({', '.join(names)}); }}"
 

@@ -19,7 +19,7 @@ def source(text: str, on_cuda: bool) -> str:
     operands = ", ".join(["out", "x0", "x1"][: 1 + len(dtypes)])
     if on_cuda:
         entry = f"__global__ void kernel(Functor f, {parameters})"
-        entry += f" {{ plain_step(count, f, {operands}); }}"
+        entry += f" {{ transform_element(count, f, {operands}); }}"
     else:
         entry = (
             f'__attribute__((visibility("default"))) void kernel(const Functor* f, {parameters}) '

@@ -1,6 +1,6 @@
 """Writes a launch as a functor of one row, for the cursors in csrc/engine.
 
-The functor goes through *phases*. Each sweeps the row for all the reductions whose operands are
+The functor goes through *phases*. Each loops over the row for all the reductions whose operands are
 known by then, and the last one writes the results.
 """
 
@@ -12,135 +12,165 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import groups
-from torchops._codegen.source import Sink, Writer, block, step, stored
+from torchops._codegen import quant_groups
+from torchops._codegen.source import Sink, Writer, block, lambda_call, stored
 from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._extension import native
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import REDUCTIONS, Node
-from torchops._program.schedule import ONCE, Domain, Fold, Grain, Role
+from torchops._program.schedule import PER_ROW, CrossRow, Domain, Granularity, Role
 
-_NUMBERS = ("rank", "lanes", "packs", "width", "group_width", "most_threads")
+_NUMBERS = (
+    "rank",
+    "pack_size",
+    "packs_per_thread",
+    "group_threads",
+    "quant_group_threads",
+    "max_threads",
+)
 _FLAGS = """
-    ragged tight split clustered streamed in_place folds holds_groups looks_ahead saves_totals
-    loads_totals
+    partial_packs checks_last_pack_only split clustered streamed in_place reduces_across_rows
+    quant_groups_in_registers prefetches_rows saves_reductions loads_reductions
 """.split()
 
 
 @dataclass
-class _Sweep:
+class _Loop:
     number: int
     sinks: list[tuple[int, Sink]] = field(default_factory=list)  # each with its node
-    puts: list[tuple[int, str]] = field(default_factory=list)  # and the results for each group
+    # These statements store the results that have one value for each quantisation group.
+    group_stores: list[tuple[int, str]] = field(default_factory=list)
     has_pairs: bool = False
     computed: list[int] = field(default_factory=list)
-    recalled: list[int] = field(default_factory=list)
+    reused: list[int] = field(default_factory=list)
 
 
 def source(writer: Writer, variant: Any) -> str:
-    """The functor, and as `Hints` its RowVariant (csrc/engine/row_loop.h)."""
+    """The functor, and as `Traits` its RowVariant (csrc/engine/row_space.h)."""
     numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
     operands = range(len(writer.launch.operands))
     accesses = (f"Access::{variant.access(k).name}" for k in operands)
-    return f"""{_functor(writer, variant.keeps, variant.carries)}
-struct Hints {{
+    invariant = (str(variant.is_row_invariant(k)).lower() for k in operands)
+    return f"""{_functor(writer, variant.caches_values, variant.caches_quant_group_values)}
+struct Traits {{
   static constexpr int {", ".join(numbers)};
   static constexpr bool {", ".join(flags)};
   TORCHOPS_INLINE static constexpr Access access(int k) {{
     constexpr Access of[] = {{{", ".join(accesses)}}};
     return of[k];
   }}
-  TORCHOPS_INLINE static constexpr bool is_common(int k) {{
-    constexpr bool of[] = {{{", ".join(str(variant.is_common(k)).lower() for k in operands)}}};
+  TORCHOPS_INLINE static constexpr bool is_row_invariant(int k) {{
+    constexpr bool of[] = {{{", ".join(invariant)}}};
     return of[k];
   }}
 }};"""
 
 
-def _functor(writer: Writer, keeps: bool, carries: bool) -> str:
-    """With `keeps`, a costly value that a later phase needs is kept, and not computed again."""
+def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: bool) -> str:
+    """With `caches_values`, a costly value that a later phase needs is not computed again."""
     launch, nodes = writer.launch, writer.program.nodes
     levels: dict[int, int] = {}  # the phases that must end before a value is known
     for at in launch.domains:
         deepest = max((levels[arg] for arg in nodes[at].args), default=0)
         levels[at] = deepest + (nodes[at].op in REDUCTIONS)
     phases = _phases(writer, levels)
-    kept = _fill(writer, phases, keeps)
+    cached = _assign_values(writer, phases, caches_values)
 
-    body = ["constexpr int N = Row::lanes;"]
+    body = ["constexpr int N = Row::pack_size;"]
     body += (writer.statements[at] for at in writer.nodes_in(Domain.SCALAR))
-    for level, sweeps in enumerate(phases):
+    for level, loops in enumerate(phases):
         body += (writer.statements[at] for at in writer.nodes_in(Domain.ROW) if levels[at] == level)
-        totals = [at for at in levels if nodes[at].op in REDUCTIONS and levels[at] == level + 1]
-        body += map(writer.total, totals)
-        if not totals:
+        reductions = [at for at in levels if nodes[at].op in REDUCTIONS and levels[at] == level + 1]
+        body += map(writer.accumulator, reductions)
+        if not reductions:
             body.append("row.finish_reading();")
-        for sweep in sweeps.values():
-            roots = [at for at, _ in sweep.sinks]
-            if sweep.puts or sweep.has_pairs or groups.needs_groups(writer, roots):
-                lines = groups.sweep(writer, sweep.sinks, sweep.puts, carries)
-                body += step(f"row.template groups<{sweep.number}>", "group", lines)
+        for loop in loops.values():
+            roots = [at for at, _ in loop.sinks]
+            if (
+                loop.group_stores
+                or loop.has_pairs
+                or quant_groups.needs_quant_groups(writer, roots)
+            ):
+                lines = quant_groups.write_loop(
+                    writer, loop.sinks, loop.group_stores, caches_quant_group_values
+                )
+                body += lambda_call(
+                    f"row.template for_each_quant_group<{loop.number}>", "quant_group", lines
+                )
             else:
-                body += _sweep(writer, sweep, kept)
-        for first in range(0, len(totals), native.COMBINED_AT_ONCE):
-            names = (f"t{at}" for at in totals[first : first + native.COMBINED_AT_ONCE])
-            body.append(f"row.combine({', '.join(names)});")
+                body += _write_loop(writer, loop, cached)
+        for first in range(0, len(reductions), native.MAX_REDUCTIONS_AT_ONCE):
+            names = (f"t{at}" for at in reductions[first : first + native.MAX_REDUCTIONS_AT_ONCE])
+            body.append(f"row.all_reduce({', '.join(names)});")
     for k, y in enumerate(writer.results):
-        if launch.operands[k].sweep == ONCE:
-            verb = "put" if launch.operands[k].fold == Fold.none else "fold"
-            body.append(f"row.template {verb}<{k}>({stored(y)});")
+        if launch.operands[k].loop == PER_ROW:
+            method = (
+                "store_scalar"
+                if launch.operands[k].cross_row == CrossRow.none
+                else "reduce_across_rows"
+            )
+            body.append(f"row.template {method}<{k}>({stored(y)});")
 
+    uses = (_use(writer, k) for k in range(len(launch.operands)))
     return writer.struct(
-        f"static constexpr int operands = {len(launch.operands)}, sweeps = {len(launch.sweeps)};",
-        f"static constexpr i64 group = {launch.group};",
-        f"using Uses = List<{', '.join(_use(writer, k) for k in range(len(launch.operands)))}>;",
-        f"using Kept = List<{', '.join(STORED_AS[nodes[at].dtype] for at in kept)}>;",
+        f"static constexpr int operands = {len(launch.operands)}, loops = {len(launch.loops)};",
+        f"static constexpr i64 quant_group_size = {launch.quant_group_size};",
+        f"using Uses = TypeList<{', '.join(uses)}>;",
+        f"using CachedTypes = TypeList<{', '.join(STORED_AS[nodes[at].dtype] for at in cached)}>;",
         "template <class Row>",
         *block("TORCHOPS_FUNCTOR void operator()(Row& row) const", body),
     )
 
 
-def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Sweep]]:
+def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
     launch, nodes = writer.launch, writer.program.nodes
-    phases: list[dict[int, _Sweep]] = [{} for _ in range(max(levels.values()) + 1)]
+    phases: list[dict[int, _Loop]] = [{} for _ in range(max(levels.values()) + 1)]
 
-    def sweep(level: int, number: int) -> _Sweep:
-        return phases[level].setdefault(number, _Sweep(number))
+    def loop_at(level: int, number: int) -> _Loop:
+        return phases[level].setdefault(number, _Loop(number))
 
     for at, level in levels.items():
         if nodes[at].op in REDUCTIONS:
-            (source,), kind = nodes[at].args, STORED_AS[nodes[at].dtype]
-            sink = Sink(kind, f"v{source}", f"io.reduce(t{at}, {{}});")
-            sweep(level - 1, nodes[at].value[0]).sinks.append((source, sink))
+            (source,), cpp_type = nodes[at].args, STORED_AS[nodes[at].dtype]
+            sink = Sink(cpp_type, f"v{source}", f"io.reduce(t{at}, {{}});")
+            loop_at(level - 1, nodes[at].value[0]).sinks.append((source, sink))
     for k, (at, y) in enumerate(zip(launch.results, writer.results, strict=True)):
-        if (x := launch.operands[k]).grain == Grain.group:
-            sweep(-1, x.sweep).puts.append((at, f"group.template put<{k}>({stored(y)});"))
-        elif x.sweep != ONCE:
-            folded = Sink(STORED_AS[y.dtype], y.name, f"io.template fold<{k}>({{}});")
-            last = sweep(-1, x.sweep)
-            last.sinks.append((at, writer.store(k, y) if x.fold == Fold.none else folded))
-            last.has_pairs |= x.grain == Grain.pair
+        if (x := launch.operands[k]).granularity == Granularity.quant_group:
+            loop_at(-1, x.loop).group_stores.append(
+                (at, f"quant_group.template store_scalar<{k}>({stored(y)});")
+            )
+        elif x.loop != PER_ROW:
+            across_rows = Sink(
+                STORED_AS[y.dtype], y.name, f"io.template reduce_across_rows<{k}>({{}});"
+            )
+            last = loop_at(-1, x.loop)
+            last.sinks.append(
+                (at, writer.store(k, y) if x.cross_row == CrossRow.none else across_rows)
+            )
+            last.has_pairs |= x.granularity == Granularity.pair
     return phases
 
 
-def _fill(writer: Writer, phases: list[dict[int, _Sweep]], keeps: bool) -> list[int]:
-    """Finds the elements that each sweep computes. Returns those that are kept."""
+def _assign_values(
+    writer: Writer, phases: list[dict[int, _Loop]], caches_values: bool
+) -> list[int]:
+    """Finds the elements that each loop computes. Returns those that are cached."""
     nodes = writer.program.nodes
     costly: set[int] = set()
-    kept: list[int] = []
+    cached: list[int] = []
 
-    def is_kept(at: int) -> bool:
-        if at in costly and at not in kept and len(kept) < native.MAX_KEPT:
-            kept.append(at)
-        return at in kept
+    def is_cached(at: int) -> bool:
+        if at in costly and at not in cached and len(cached) < native.MAX_CACHED_VALUES:
+            cached.append(at)
+        return at in cached
 
-    for sweep in (sweep for sweeps in phases for sweep in sweeps.values()):
-        sweep.computed, sweep.recalled = writer.gather([at for at, _ in sweep.sinks], is_kept)
-        for at in sweep.computed if keeps else ():
+    for loop in (loop for loops in phases for loop in loops.values()):
+        loop.computed, loop.reused = writer.dependencies([at for at, _ in loop.sinks], is_cached)
+        for at in loop.computed if caches_values else ():
             if _is_costly(nodes, nodes[at]):
                 costly.add(at)
-    return kept
+    return cached
 
 
 def _is_costly(nodes: Sequence[Node], node: Node) -> bool:
@@ -150,26 +180,27 @@ def _is_costly(nodes: Sequence[Node], node: Node) -> bool:
     return node.op == "div" or (node.op in PRIMITIVES and PRIMITIVES[node.op].library is not None)
 
 
-def _sweep(writer: Writer, sweep: _Sweep, kept: list[int]) -> list[str]:
-    kinds = {at: STORED_AS[writer.program.nodes[at].dtype] for at in kept}
-    keeping = [
-        Sink(kinds[at], f"v{at}", f"io.template keep<{kept.index(at)}>({{}});")
-        for at in sweep.computed
-        if at in kept
+def _write_loop(writer: Writer, loop: _Loop, cached: list[int]) -> list[str]:
+    cpp_types = {at: STORED_AS[writer.program.nodes[at].dtype] for at in cached}
+    caching = [
+        Sink(cpp_types[at], f"v{at}", f"io.template cache<{cached.index(at)}>({{}});")
+        for at in loop.computed
+        if at in cached
     ]
-    packs = {at: f"io.template kept<{kept.index(at)}>()" for at in sweep.recalled}
-    lines = writer.pack_step(sweep.computed, keeping + [sink for _, sink in sweep.sinks], packs)
-    return step(f"row.template sweep<{sweep.number}>", "io", lines)
+    packs = {at: f"io.template cached<{cached.index(at)}>()" for at in loop.reused}
+    lines = writer.pack_body(loop.computed, caching + [sink for _, sink in loop.sinks], packs)
+    return lambda_call(f"row.template for_each_pack<{loop.number}>", "io", lines)
 
 
 def _use(writer: Writer, k: int) -> str:
     x = writer.launch.operands[k]
-    kind = STORED_AS[x.dtype]
+    cpp_type = STORED_AS[x.dtype]
     if x.role == Role.position:
-        return f"Counts<{kind}, {x.sweep}>"
-    if x.fold == Fold.none:
-        verb = "Reads" if x.role == Role.input else "Writes"
-        return f"{verb}<{kind}, {x.sweep}, Grain::{x.grain.name}>"
-    rule = "LargestMagnitude" if writer.launch.takes_largest else "Sum"
+        return f"ReadsPositions<{cpp_type}, {x.loop}>"
+    if x.cross_row == CrossRow.none:
+        use = "Reads" if x.role == Role.input else "Writes"
+        return f"{use}<{cpp_type}, {x.loop}, Granularity::{x.granularity.name}>"
+    reduce_op = "AbsMax" if writer.launch.cross_row_is_max else "Sum"
     summed = STORED_AS[writer.results[k].dtype]
-    return f"Folds<{kind}, {x.sweep}, Fold::{x.fold.name}, {rule}<{summed}>>"
+    cross_row = f"CrossRow::{x.cross_row.name}"
+    return f"ReducesAcrossRows<{cpp_type}, {x.loop}, {cross_row}, {reduce_op}<{summed}>>"

@@ -18,8 +18,8 @@ _MAX_KERNELS = 256
 
 
 @functools.lru_cache(maxsize=64)
-def outline(text: str | bytes) -> schedule.Outline:
-    return schedule.outline(parse(text))
+def signature(text: str | bytes) -> schedule.Signature:
+    return schedule.signature(parse(text))
 
 
 def launch(

@@ -12,11 +12,11 @@ from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._program.interpreter import interpret
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import CODECS, Node
-from torchops._program.schedule import Domain, Grain, Launch, Operand, Role
+from torchops._program.schedule import Domain, Granularity, Launch, Operand, Role
 
-_EACH_LANE = "TORCHOPS_EACH_LANE(e, N)"
+_EACH_ELEMENT = "TORCHOPS_STATIC_FOR(e, N)"
 _BYTES = (torch.uint8, torch.int8)
-_RULES = {"row_sum": "Sum", "row_max": "Largest", "row_min": "Smallest", "group_max": "Largest"}
+_REDUCE_OPS = {"row_sum": "Sum", "row_max": "Max", "row_min": "Min", "group_max": "Max"}
 
 
 class CFunction(NamedTuple):
@@ -30,38 +30,40 @@ class CFunction(NamedTuple):
 class Variable(NamedTuple):
     name: str
     dtype: torch.dtype
-    pack: str | None = None  # that it is a lane of
+    pack: str | None = None  # that it is an element of
     unconverted: str | None = None  # for a cast, the expression that it converts
-    noisy: tuple[str, str] | None = None  # for float32 rounded to bfloat16, that and the noise
+    # For a float32 that is rounded stochastically to bfloat16, this is it and its random bits.
+    stochastic: tuple[str, str] | None = None
     is_from_float32: bool = False
 
 
 class Sink(NamedTuple):
-    """A pack that is filled lane by lane, and the statement that takes it, as {}."""
+    """A pack that is filled element by element, and the statement that takes it, as {}."""
 
-    kind: str
-    lane: str
+    cpp_type: str
+    element: str
     statement: str
-    noise: str | None = None  # the lane of a second pack, which the statement takes after the first
+    # This is the element of a second pack, which the statement takes after the first.
+    random_bits: str | None = None
 
 
 class Writer:
     """Reads a launch's values into statements.
 
     Attributes:
-        statements: for each node, the one that defines it; for an element, in lane `e`.
-        before_lanes: for some elements, one that works on the whole pack first.
+        statements: for each node, the one that defines it; for an element, at index `e`.
+        pack_statements: for some elements, one that works on the whole pack first.
 
-    A pack first tries quick_<name> for each function in `quick`, and starts again if in doubt.
+    A pack first tries fast_<name> for each function in `fast`, and falls back on c_<name>.
     """
 
     def __init__(
-        self, launch: Launch, *, in_packs: bool = True, quick: Container[CFunction] = ()
+        self, launch: Launch, *, in_packs: bool = True, fast: Container[CFunction] = ()
     ) -> None:
-        self._quick, self._attempts = quick, dict[int, str]()
+        self._fast, self._fast_statements = fast, dict[int, str]()
         self.launch, self.program, self._in_packs = launch, launch.program, in_packs
         self.statements: dict[int, str] = {}
-        self.before_lanes: dict[int, str] = {}
+        self.pack_statements: dict[int, str] = {}
         self.calls: dict[CFunction, None] = {}
         self.results = interpret(self.program, self, launch.results)
 
@@ -82,11 +84,11 @@ class Writer:
     def noise(self, at: int, seed: Variable, stream: int, layout: int) -> Variable:
         positions = Operand(Role.position, layout, torch.uint64)
         if self.launch.domains[self.program.nodes[at].args[0]] != Domain.SCALAR:
-            self._ask_for(at, positions)
-            return self._noise(at, seed, f"p{at}[e]", stream)
-        given = f"io, noise_key({seed.name}), {stream}ull << kStreamShift"
+            self._load_pack(at, positions)
+            return self._random_bits(at, seed, f"p{at}[e]", stream)
+        given = f"io, random_key({seed.name}), {stream}ull << kStreamShift"
         k = self.launch.operands.index(positions)
-        self.before_lanes[at] = f"const auto p{at} = noise_of<{k}>({given});"
+        self.pack_statements[at] = f"const auto p{at} = random_bits_of<{k}>({given});"
         return self._define(at, f"p{at}[e]")
 
     def on_rows(self, at: int, node: Node, operands: list[Variable]) -> Variable:
@@ -95,7 +97,7 @@ class Writer:
             slot = len(self.program.inputs) + len(self.program.constants) + node.value
             return self._define(at, f"i64(number[{slot}])")
         if node.op == "noise_at":
-            return self._noise(at, operands[0], operands[1].name, node.value)
+            return self._random_bits(at, operands[0], operands[1].name, node.value)
         if node.op in CODECS:
             return self._define(at, f"{node.op}({', '.join(x.name for x in operands)})")
         if node.op != "piece":
@@ -103,33 +105,35 @@ class Writer:
         if self.launch.domains[at] == Domain.ELEMENT:
             return self._load(at, node.value)
         k, column = self.launch.operands.index(node.value), operands[0].name if operands else "0"
-        fetch = f"row.template fetch<{STORED_AS[node.dtype]}, {k}>({column})"
+        load = f"row.template load_scalar<{STORED_AS[node.dtype]}, {k}>({column})"
         if self.launch.domains[at] == Domain.GROUP:
-            fetch = f"group.template fetch<{STORED_AS[node.dtype]}, {k}>()"
-        return self._define(at, _loaded(node.dtype, fetch))
+            load = f"quant_group.template load_scalar<{STORED_AS[node.dtype]}, {k}>()"
+        return self._define(at, _loaded(node.dtype, load))
 
     def cast(
-        self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, noise: Variable | None
+        self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, random_bits: Variable | None
     ) -> Variable:
-        kind = STORED_AS[dtype]
+        cpp_type = STORED_AS[dtype]
         is_plain_widening = (
-            is_narrow_float(x.dtype) and dtype == torch.float32 and not (saturate or noise)
+            is_narrow_float(x.dtype) and dtype == torch.float32 and not (saturate or random_bits)
         )
-        is_of_bytes = x.dtype in _BYTES and dtype == torch.float32 and not (saturate or noise)
+        is_of_bytes = x.dtype in _BYTES and dtype == torch.float32 and not (saturate or random_bits)
         if x.pack and (is_plain_widening or is_of_bytes):
-            self.before_lanes[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
+            self.pack_statements[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
             return self._define(at, f"p{at}[e]")
         if x.unconverted and is_plain_widening:
             narrow = STORED_AS[x.dtype]
             return self._define(at, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
         value = _as_number(x.name, dtype) if x.dtype == torch.bool else x.name
-        value = f"saturate<{kind}>({value})" if saturate else value
-        is_noisy = noise and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
-        noisy = (value, noise.name) if noise and is_noisy else None
-        value = f"pick_neighbour<{kind}>({value}, {noise.name})" if noise else value
-        converted = self._define(at, _loaded(dtype, f"convert_one<{kind}>({value})"))
-        is_float32 = x.dtype == torch.float32 and not noise
-        return converted._replace(unconverted=value, noisy=noisy, is_from_float32=is_float32)
+        value = f"saturate<{cpp_type}>({value})" if saturate else value
+        is_stochastic = random_bits and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
+        stochastic = (value, random_bits.name) if random_bits and is_stochastic else None
+        value = f"pick_neighbour<{cpp_type}>({value}, {random_bits.name})" if random_bits else value
+        converted = self._define(at, _loaded(dtype, f"convert_one<{cpp_type}>({value})"))
+        is_float32 = x.dtype == torch.float32 and not random_bits
+        return converted._replace(
+            unconverted=value, stochastic=stochastic, is_from_float32=is_float32
+        )
 
     def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
         return self._define(at, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
@@ -140,19 +144,25 @@ class Writer:
             arity = 1 if op == "gate" else primitive.arity
             function = CFunction(primitive.library, dtype, arity)
             self.calls[function] = None
-            if function in self._quick:
-                call = f"quick_{function.name}({', '.join(x.name for x in operands)}, doubt)"
-                self._attempts[at] = self._statement(at, call)
+            if function in self._fast:
+                call = (
+                    f"fast_{function.name}({', '.join(x.name for x in operands)}, needs_fallback)"
+                )
+                self._fast_statements[at] = self._statement(at, call)
         domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
         if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
             return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
         if op == "power" and self._in_packs and domains.count(Domain.ELEMENT) == 1:
-            # g++ does not vectorise the choices on an operand that all lanes share.
+            # g++ does not vectorise the choices on an operand that all elements share.
             k = 1 - domains.index(Domain.ELEMENT)
-            self.before_lanes[at] = f"const auto p{at} = repeat<N>({operands[k].name});"
+            self.pack_statements[at] = f"const auto p{at} = repeat<N>({operands[k].name});"
             operands = [Variable(f"p{at}[e]", dtype) if i == k else operands[i] for i in (0, 1)]
-        kind = computed_as(dtype)
-        source = str(primitive.source).replace("T(", f"{kind}(").replace("W(", f"Wrapping<{kind}>(")
+        cpp_type = computed_as(dtype)
+        source = (
+            str(primitive.source)
+            .replace("T(", f"{cpp_type}(")
+            .replace("W(", f"Wrapping<{cpp_type}>(")
+        )
         return self._define(at, source.format(*(x.name for x in operands)))
 
     def _define(self, at: int, value: str) -> Variable:
@@ -160,24 +170,26 @@ class Writer:
         return Variable(f"v{at}", self.program.nodes[at].dtype)
 
     def _statement(self, at: int, value: str) -> str:
-        kind = computed_as(self.program.nodes[at].dtype)
-        return f"[[maybe_unused]] const {kind} v{at} = {value};"
+        cpp_type = computed_as(self.program.nodes[at].dtype)
+        return f"[[maybe_unused]] const {cpp_type} v{at} = {value};"
 
-    def _noise(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
+    def _random_bits(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
         position = f"{position} + ({stream}ull << kStreamShift)"
-        return self._define(at, f"noise(noise_key({seed.name}), {position})")
+        return self._define(at, f"random_bits(random_key({seed.name}), {position})")
 
     def _load(self, at: int, x: Operand) -> Variable:
-        self._ask_for(at, x)
+        self._load_pack(at, x)
         return self._define(at, _loaded(x.dtype, f"p{at}[e]"))._replace(pack=f"p{at}")
 
-    def _ask_for(self, at: int, x: Operand) -> None:
+    def _load_pack(self, at: int, x: Operand) -> None:
         k = self.launch.operands.index(x)
         call = f"positions<{k}>" if x.role == Role.position else f"load<{STORED_AS[x.dtype]}, {k}>"
         pack = (
-            f"unpaired(io.template {call}())" if x.grain == Grain.pair else f"io.template {call}()"
+            f"unpack_float4(io.template {call}())"
+            if x.granularity == Granularity.pair
+            else f"io.template {call}()"
         )
-        self.before_lanes[at] = f"const auto& p{at} = {pack};"
+        self.pack_statements[at] = f"const auto& p{at} = {pack};"
 
     def unit(self, header: str, body: str, qualifier: str) -> str:
         """A whole source file around `body`."""
@@ -191,26 +203,26 @@ class Writer:
         ]
         return "\n".join(lines)
 
-    def engine_functor(self, gpu_lanes: int, *, is_batched: bool = False) -> str:
-        """Loads packs, computes lane by lane, and stores only after everything has been read.
+    def engine_functor(self, gpu_pack_size: int, *, is_batched: bool = False) -> str:
+        """Loads packs, computes element by element, and stores only after everything has been read.
 
         A thread of a batch takes several packs, and calls `prepare` for the scalars only once.
         """
         sinks = [self.store(k, y) for k, y in enumerate(self.results)]
         scalars = [self.statements[at] for at in self.nodes_in(Domain.SCALAR)]
         pack = [
-            "constexpr int N = IO::lanes;",
-            *self.pack_step(self.nodes_in(Domain.ELEMENT), sinks),
+            "constexpr int N = IO::pack_size;",
+            *self.pack_body(self.nodes_in(Domain.ELEMENT), sinks),
         ]
         members = block("TORCHOPS_FUNCTOR void operator()(const IO& io) const", scalars + pack)
         members.insert(0, "template <class IO>")
         if is_batched:
-            each = block("[=](auto io) TORCHOPS_STEP", ["using IO = decltype(io);", *pack])
+            each = block("[=](auto io) TORCHOPS_INLINE_LAMBDA", ["using IO = decltype(io);", *pack])
             body = [*scalars, "return cuda::prepared(*this,", *each, ");"]
             members = block("TORCHOPS_FUNCTOR auto prepare() const", body)
         return self.struct(
             f"static constexpr int operands = {len(self.launch.operands)}, "
-            f"outputs = {len(self.results)}, gpu_lanes = {gpu_lanes};",
+            f"outputs = {len(self.results)}, gpu_pack_size = {gpu_pack_size};",
             *members,
         )
 
@@ -224,61 +236,66 @@ class Writer:
     def nodes_in(self, domain: Domain) -> list[int]:
         return [at for at in self.statements if self.launch.domains[at] == domain]
 
-    def total(self, at: int) -> str:
+    def accumulator(self, at: int) -> str:
         """Declares what a reduction gathers its terms in."""
         node = self.program.nodes[at]
-        rule = _RULES[node.op]
-        if rule == "Largest" and self.program.nodes[node.args[0]].op == "magnitude":
-            rule = "LargestMagnitude"
-        return f"typename Row::template Total<{rule}<{STORED_AS[node.dtype]}>> t{at};"
+        reduce_op = _REDUCE_OPS[node.op]
+        if reduce_op == "Max" and self.program.nodes[node.args[0]].op == "magnitude":
+            reduce_op = "AbsMax"
+        return f"typename Row::template Accumulator<{reduce_op}<{STORED_AS[node.dtype]}>> t{at};"
 
-    def gather(
+    def dependencies(
         self, roots: Sequence[int], is_known: Callable[[int], bool]
     ) -> tuple[list[int], list[int]]:
         """The elements to compute for the roots, in order; and the known ones that they use."""
-        reached, computed, recalled = set(roots), list[int](), list[int]()
+        reached, computed, reused = set(roots), list[int](), list[int]()
         for at in filter(reached.__contains__, reversed(self.nodes_in(Domain.ELEMENT))):
             if is_known(at):
-                recalled.append(at)
+                reused.append(at)
             else:
                 computed.append(at)
                 reached.update(self.program.nodes[at].args)
-        return computed[::-1], recalled
+        return computed[::-1], reused
 
     def store(self, k: int, y: Variable) -> Sink:
-        kind = STORED_AS[y.dtype]
-        if self.launch.operands[k].grain == Grain.pair:
-            return Sink(kind, y.name, f"io.template store<{k}>(paired({{}}));")
-        if y.noisy:
-            lane, noise = y.noisy
-            return Sink("f32", lane, f"io.template store<{k}>(noisy_bf16({{}}, {{}}));", noise)
+        cpp_type = STORED_AS[y.dtype]
+        if self.launch.operands[k].granularity == Granularity.pair:
+            return Sink(cpp_type, y.name, f"io.template store<{k}>(pack_float4({{}}));")
+        if y.stochastic:
+            element, random_bits = y.stochastic
+            return Sink(
+                "f32",
+                element,
+                f"io.template store<{k}>(round_stochastic_bf16({{}}, {{}}));",
+                random_bits,
+            )
         narrows = is_narrow_float(y.dtype) or (y.dtype in _BYTES and y.is_from_float32)
         if y.unconverted and narrows:  # hardware narrows a pack at a time
-            lane = f"before_narrowing({y.unconverted})"
-            return Sink("f32", lane, f"io.template store<{k}>(convert<{kind}>({{}}));")
-        return Sink(kind, stored(y), f"io.template store<{k}>({{}});")
+            element = f"before_narrowing({y.unconverted})"
+            return Sink("f32", element, f"io.template store<{k}>(convert<{cpp_type}>({{}}));")
+        return Sink(cpp_type, stored(y), f"io.template store<{k}>({{}});")
 
-    def pack_step(
-        self, nodes: Sequence[int], sinks: Sequence[Sink], recalled: Mapping[int, str] = {}
+    def pack_body(
+        self, nodes: Sequence[int], sinks: Sequence[Sink], reused: Mapping[int, str] = {}
     ) -> list[str]:
-        """`recalled` gives the packs of the values that are known."""
-        known = [f"const auto v{at} = k{at}[e];" for at in recalled]
-        results = [f"r{k}[e] = {sink.lane};" for k, sink in enumerate(sinks)]
-        noises = {k: sink.noise for k, sink in enumerate(sinks) if sink.noise}
-        results += [f"n{k}[e] = {noise};" for k, noise in noises.items()]
+        """`reused` gives the packs of the values that are known."""
+        known = [f"const auto v{at} = k{at}[e];" for at in reused]
+        results = [f"r{k}[e] = {sink.element};" for k, sink in enumerate(sinks)]
+        randoms = {k: sink.random_bits for k, sink in enumerate(sinks) if sink.random_bits}
+        results += [f"n{k}[e] = {random_bits};" for k, random_bits in randoms.items()]
 
-        def lanes(statements: Mapping[int, str]) -> list[str]:
+        def loop_body(statements: Mapping[int, str]) -> list[str]:
             return [*known, *(statements[at] for at in nodes), *results]
 
-        loops = block(_EACH_LANE, lanes(self.statements))
-        if any(at in self._attempts for at in nodes):
-            attempt = lanes(ChainMap(self._attempts, self.statements))
-            loops = _unless_in_doubt(attempt, loops, len(sinks))
+        loops = block(_EACH_ELEMENT, loop_body(self.statements))
+        if any(at in self._fast_statements for at in nodes):
+            fast_path = loop_body(ChainMap(self._fast_statements, self.statements))
+            loops = _with_fallback(fast_path, loops, len(sinks))
         return [
-            *(f"const auto& k{at} = {pack};" for at, pack in recalled.items()),
-            *(self.before_lanes[at] for at in nodes if at in self.before_lanes),
-            *(f"Pack<{sink.kind}, N> r{k};" for k, sink in enumerate(sinks)),
-            *(f"Pack<u32, N> n{k};" for k in noises),
+            *(f"const auto& k{at} = {pack};" for at, pack in reused.items()),
+            *(self.pack_statements[at] for at in nodes if at in self.pack_statements),
+            *(f"Pack<{sink.cpp_type}, N> r{k};" for k, sink in enumerate(sinks)),
+            *(f"Pack<u32, N> n{k};" for k in randoms),
             *loops,
             *(sink.statement.format(f"r{k}", f"n{k}") for k, sink in enumerate(sinks)),
         ]
@@ -288,17 +305,21 @@ class Writer:
         return "\n".join(block("struct Functor", [f"u64 number[{slots}];", *members])) + ";"
 
 
-def _unless_in_doubt(attempt: Sequence[str], again: Sequence[str], sinks: int) -> list[str]:
-    """Only lanes in doubt take the second loop's results. It may call the scalar form of a C
+def _with_fallback(fast_path: Sequence[str], full_path: Sequence[str], sinks: int) -> list[str]:
+    """Only elements in doubt take the second loop's results. It may call the scalar form of a C
     function where the first calls the vector form, and no result may depend on its neighbours.
     """
-    first = ["u32 doubt = 0;", *attempt, "any_doubt |= doubts[e] = doubt;"]
+    first = [
+        "u32 needs_fallback = 0;",
+        *fast_path,
+        "any_fallback |= fallbacks[e] = needs_fallback;",
+    ]
     saved = [f"const auto first{k} = r{k};" for k in range(sinks)]
-    kept = [f"{_EACH_LANE} if (!doubts[e]) r{k}[e] = first{k}[e];" for k in range(sinks)]
+    cached = [f"{_EACH_ELEMENT} if (!fallbacks[e]) r{k}[e] = first{k}[e];" for k in range(sinks)]
     return [
-        "u32 doubts[N], any_doubt = 0;",
-        *block(_EACH_LANE, first),
-        *block("if (any_doubt)", [*saved, *again, *kept]),
+        "u32 fallbacks[N], any_fallback = 0;",
+        *block(_EACH_ELEMENT, first),
+        *block("if (any_fallback)", [*saved, *full_path, *cached]),
     ]
 
 
@@ -306,10 +327,10 @@ def block(head: str, lines: Sequence[str]) -> list[str]:
     return [head + " {", *("  " + line for line in lines), "}"]
 
 
-def step(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
+def lambda_call(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
     """A call that takes the lines as a function of a cursor."""
-    *most, end = block(f"{call}([&](auto& {cursor}) TORCHOPS_STEP", lines)
-    return [*most, end + ");"]
+    *opening, end = block(f"{call}([&](auto& {cursor}) TORCHOPS_INLINE_LAMBDA", lines)
+    return [*opening, end + ");"]
 
 
 # A bool is a C++ bool while it is computed with, and a byte in memory.
@@ -323,7 +344,7 @@ def _as_number(flag: str, dtype: torch.dtype) -> str:
     """0 or 1, to convert to `dtype`. g++ has no vector conversion from a bool to a float."""
     if not dtype.is_floating_point:
         return f"u8({flag})"
-    return f"unless(!{flag}, {'f64' if dtype == torch.float64 else 'f32'}(1))"
+    return f"zero_if(!{flag}, {'f64' if dtype == torch.float64 else 'f32'}(1))"
 
 
 def _loaded(dtype: torch.dtype, bits: str) -> str:

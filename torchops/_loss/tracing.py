@@ -83,7 +83,7 @@ def _run(
 
 def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits: Tensor) -> bool:
     """Refuses what would be wrong in chunks. Returns whether the loss has a gradient at all."""
-    outline, read = service.outline(trace.program), _inputs_read(trace.program)
+    signature, read = service.signature(trace.program), _inputs_read(trace.program)
     if trace.returns_tuple or roles.count(LOGITS) != 1:
         raise _refusal("must return one tensor, and add no dimension to the logits")
     for at, x in enumerate(inputs):
@@ -95,18 +95,18 @@ def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits:
     if _torch.has_own_dispatch(logits):
         shape = tuple(torch.ops.torchops.transform.default(inputs, trace.program)[0].shape)
     else:
-        shape = tuple(native.layout_sizes(inputs, trace.program)[outline.results[0].layout])
+        shape = tuple(native.layout_sizes(inputs, trace.program)[signature.results[0].layout])
     if shape != (logits.shape[0], 1):
         found = shape[: len(shape) - len(trace.dropped)]
         raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {found}")
-    reached = outline.results[0].gradient_reaches
+    reached = signature.results[0].gradient_reaches
     if torch.is_grad_enabled():
         if any(inputs[at].requires_grad for at in reached if roles[at] != LOGITS):
             raise ValueError(
                 "torchops.linear_loss: only input, linear_weight and linear_bias get gradients, "
                 "but fn reads another tensor that requires grad; pass its detach()"
             )
-        if roles.index(LOGITS) in outline.quantised[0]:
+        if roles.index(LOGITS) in signature.quantised[0]:
             raise _refusal("quantises the logits, which has no derivative; detach them there")
     return roles.index(LOGITS) in reached
 

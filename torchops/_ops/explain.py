@@ -79,12 +79,12 @@ def _stages(plan: stages.Plan) -> Iterator[list[str]]:
 
 def _launch(planned: Any, variant: Any) -> Iterator[str]:
     launch: Launch = planned.launch
-    walk = "CPU"
+    kernel = "CPU"
     if variant:
-        name = "rows" if launch.walks_rows else variant.walk.name
-        walk = f"CUDA, {name} walk, packs of {variant.lanes}"
-    sweeps = f"; sweeps of {planned.lengths}" if launch.walks_rows else ""
-    yield f"{walk}; loop {planned.sizes}, innermost first{sweeps}"
+        name = "rows" if launch.uses_row_kernel else variant.strategy.name
+        kernel = f"CUDA, {name} kernel, packs of {variant.pack_size}"
+    loops = f"; loops of {planned.lengths}" if launch.uses_row_kernel else ""
+    yield f"{kernel}; iteration space {planned.sizes}, innermost first{loops}"
     for k, operand in enumerate(launch.operands):
         access = f", {variant.access(k).name}" if variant else ""
         yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"

@@ -1,7 +1,7 @@
 """Plans the launch of a program that has rows or folds.
 
 Each row is cut wherever a `cat` changes its source. Within a piece, slices and cats then come down
-to offsets of the loads, and cost nothing. Pieces of one length share a loop, a *sweep*, and with it
+to offsets of the loads, and cost nothing. Pieces of one length share a *loop*, and with it
 the values that they have in common. The launch's program has these operations in their place:
 
     piece      an operand of the launch; with an index, its element there, or 0 for an index below 0
@@ -9,7 +9,7 @@ the values that they have in common. The launch's program has these operations i
     noise_at   32 random bits from a seed and a position; its value is the stream
     group_max  the largest of each group (grains.py)
 
-and its reductions name a sweep where they named a layout.
+and its reductions name a loop where they named a layout.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ from torchops._program.grains import Grains, refused
 from torchops._program.graph import Graph, Value
 from torchops._program.program import ON_BLOCKS, REDUCTIONS, Node, Program
 from torchops._program.schedule import (
-    ANYWHERE,
-    ONCE,
+    GATHERED,
+    PER_ROW,
+    CrossRow,
     Domain,
-    Fold,
-    Grain,
+    Granularity,
     Launch,
     Operand,
     Request,
@@ -48,11 +48,11 @@ _MERGES = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum"}
 class _Place(NamedTuple):
     """Where along its row a value is wanted."""
 
-    sweep: int = ONCE
+    loop: int = PER_ROW
     start: Extent = ZERO
     length: Extent = ONE
     column: int | None = None  # for ANYWHERE, the node that counts from `start`
-    grain: object = Grain.element
+    granularity: object = Granularity.element
 
 
 # Yields each node and place whose value it needs. A program can be too deep for recursion.
@@ -84,7 +84,7 @@ class _Planner:
         self.program, self.request, self.ruler = program, request, ruler
         self.loads: set[Operand] = set()
         self.graph, self.grains = Graph(), Grains(program, self.ruler)
-        self.sweeps: list[Extent] = []
+        self.loops: list[Extent] = []
         self.starts, self.extents = [ZERO], list[Extent]()
         # Inputs and constants keep their order, and so their slots.
         self.slots = {at: self.graph.input(dtype)[0] for at, dtype in enumerate(program.inputs)}
@@ -106,25 +106,32 @@ class _Planner:
         loads = [flat.nodes[at].value for at in needed if flat.nodes[at].op == "piece"]
         operands = (*stores, *dict.fromkeys(loads))
         slots = len(self.slots) + len(self.extents)
-        if max(len(operands), len(self.sweeps)) > native.MAX_OPERANDS or slots > native.MAX_SLOTS:
+        if max(len(operands), len(self.loops)) > native.MAX_OPERANDS or slots > native.MAX_SLOTS:
             raise _TooManyPieces
 
         # Without any of these, the pieces are views, and an elementwise walk serves.
-        walks_rows = (
-            len(self.sweeps) > 1
+        uses_row_kernel = (
+            len(self.loops) > 1
             or any(flat.nodes[at].op in REDUCTIONS for at in needed)
-            or any(x.fold != Fold.none or x.sweep == ANYWHERE or x.swizzles >= 0 for x in operands)
+            or any(
+                x.cross_row != CrossRow.none or x.loop == GATHERED or x.swizzles >= 0
+                for x in operands
+            )
             or bool(self.grains.group)
-            or (bool(self.sweeps) and any(x.sweep == ONCE for x in stores))
-            or (self.request.in_place and any(x.sweep == ONCE for x in loads))
+            or (bool(self.loops) and any(x.loop == PER_ROW for x in stores))
+            or (self.request.in_place and any(x.loop == PER_ROW for x in loads))
         )
         domains: dict[int, Domain] = {}
         for at in needed:
             node = flat.nodes[at]
             if node.op == "piece":
-                is_row = walks_rows and node.value.sweep < 0
-                swept = Domain.GROUP if node.value.grain == Grain.group else Domain.ELEMENT
-                domains[at] = Domain.ROW if is_row else swept
+                is_row = uses_row_kernel and node.value.loop < 0
+                in_loop = (
+                    Domain.GROUP
+                    if node.value.granularity == Granularity.quant_group
+                    else Domain.ELEMENT
+                )
+                domains[at] = Domain.ROW if is_row else in_loop
             elif node.op in (*REDUCTIONS, "group_max"):
                 domains[at] = Domain.ROW if node.op in REDUCTIONS else Domain.GROUP
             else:
@@ -134,13 +141,13 @@ class _Planner:
             operands,
             tuple(results),
             domains,
-            walks_rows,
+            uses_row_kernel,
             bool(self.program.folds),
-            tuple(self.sweeps),
+            tuple(self.loops),
             tuple(self.extents),
             tuple(self.ruler.guards),
-            self.grains.group if self.sweeps else 0,
-            self.request.takes_largest,
+            self.grains.group if self.loops else 0,
+            self.request.cross_row_is_max,
         )
 
     def _stores(self, number: int) -> Iterator[tuple[Operand, Value]]:
@@ -153,12 +160,12 @@ class _Planner:
             yield from self._quantised_stores(number, at, origin)
             return
         for place in self._places(at, layout):
-            value, fold = self._value(at, place), Fold.none
+            value, cross_row = self._value(at, place), CrossRow.none
             if number in self.request.summed:
-                is_total = number in self.request.along or place.sweep == ONCE
-                fold = Fold.total if is_total else Fold.columns
-            piece = Operand(Role.output, number, dtype, *place[:3], fold)
-            yield piece, value.to(dtype) if fold == Fold.none else value
+                is_scalar = number in self.request.along or place.loop == PER_ROW
+                cross_row = CrossRow.scalar if is_scalar else CrossRow.per_column
+            piece = Operand(Role.output, number, dtype, *place[:3], cross_row)
+            yield piece, value.to(dtype) if cross_row == CrossRow.none else value
 
     def _quantised_stores(
         self, number: int, at: int, origin: Node
@@ -169,12 +176,13 @@ class _Planner:
         if origin.op == "swizzle":
             swizzles = origin.layouts[0]
         if origin.op == "pairs":
-            at, grain, length = origin.args[0], Grain.pair, self.ruler.length(origin.layouts[0])
+            at, granularity = origin.args[0], Granularity.pair
+            length = self.ruler.length(origin.layouts[0])
         elif at in grains.grouped:
-            grain, length = Grain.group, grains.grouped[at]
+            granularity, length = Granularity.quant_group, grains.grouped[at]
         elif self.cuts[at] is None:
             yield (
-                Operand(Role.output, number, dtype, ONCE, swizzles=swizzles),
+                Operand(Role.output, number, dtype, PER_ROW, swizzles=swizzles),
                 self._value(at, _Place()),
             )
             return
@@ -182,12 +190,14 @@ class _Planner:
             raise refused("swizzles what are not scales")
         for start, part in self._bounds(at, length):
             place = self._swept(start, part)
-            if grain == Grain.pair:
+            if granularity == Granularity.pair:
                 grains.check_pairs(start, part)
             else:
                 grains.check_start(start, swizzles >= 0)
-                place = place._replace(grain=grain)
-            piece = Operand(Role.output, number, dtype, *place[:3], Fold.none, grain, swizzles)
+                place = place._replace(granularity=granularity)
+            piece = Operand(
+                Role.output, number, dtype, *place[:3], CrossRow.none, granularity, swizzles
+            )
             yield piece, self._value(at, place)
 
     def _cuts(self, at: int, node: Node) -> list[Extent] | None:
@@ -239,17 +249,17 @@ class _Planner:
         return [(start, end.minus(start)) for start, end in itertools.pairwise(edges)]
 
     def _places(self, at: int, layout: int) -> list[_Place]:
-        if not self.program.has_rows:  # the operator picks the dimension of the one sweep
-            self.sweeps = [ZERO]
+        if not self.program.has_rows:  # the operator picks the dimension of the one loop
+            self.loops = [ZERO]
             return [_Place(0, ZERO, ZERO)]
         return [
-            _Place(ONCE, start) if self.ruler.equal(length, ONE) else self._swept(start, length)
+            _Place(PER_ROW, start) if self.ruler.equal(length, ONE) else self._swept(start, length)
             for start, length in self._bounds(at, self.ruler.length(layout))
         ]
 
     def _swept(self, start: Extent, length: Extent) -> _Place:
-        sweep = self.ruler.place_in(self.sweeps, length)
-        return _Place(sweep, start, self.sweeps[sweep])
+        loop = self.ruler.place_in(self.loops, length)
+        return _Place(loop, start, self.loops[loop])
 
     def _value(self, at: int, place: _Place) -> Value:
         pending: list[tuple[tuple[int, _Place], _Steps]] = []
@@ -285,7 +295,7 @@ class _Planner:
             return self._piece(Role.input, at, node.dtype, place)
         if node.op in ON_BLOCKS:
             return (yield from self._on_blocks(at, node, place))
-        if place.grain == Grain.group and node.op in ("column", "noise", "cat"):
+        if place.granularity == Granularity.quant_group and node.op in ("column", "noise", "cat"):
             raise refused("makes scales with cat, noise or indices")
         if node.op == "length":
             return self._extent(ruler.length(node.layouts[0]))
@@ -297,7 +307,7 @@ class _Planner:
             args = (seed.index, counter.index)
             return graph.add(Node("noise_at", node.dtype, args, node.value[0]))
         if node.op == "slice":
-            per = self.grains.group if place.grain == Grain.group else 1
+            per = self.grains.group if place.granularity == Granularity.quant_group else 1
             start = place.start.plus(ruler.length(node.layouts[1]), per)
             return (yield node.args[0], place._replace(start=start))
         if node.op == "cat":
@@ -321,7 +331,7 @@ class _Planner:
         (operand,), grains = node.args, self.grains
         source = self.program.origin(operand)
         origin = self.program.nodes[source]
-        if self.cuts[at] is not None and place.sweep < 0:
+        if self.cuts[at] is not None and place.loop < 0:
             raise refused("takes single elements of a quantised row")
         if node.op == "block_max":
             if self.cuts[at] is None:
@@ -329,22 +339,28 @@ class _Planner:
                     yield from self._reduced(node._replace(op="row_max", value=node.layouts[:1]))
                 )
             grains.check_whole(place.start, place.length, grains.grouped[at])
-            x = yield operand, place._replace(grain=Grain.element)
-            return self.graph.add(Node("group_max", node.dtype, (x.index,), (place.sweep,)))
+            x = yield operand, place._replace(granularity=Granularity.element)
+            return self.graph.add(Node("group_max", node.dtype, (x.index,), (place.loop,)))
         if node.op == "spread" and self.cuts[at] is not None:
             grains.check_start(place.start)
-            place = place._replace(grain=Grain.group)
+            place = place._replace(granularity=Granularity.quant_group)
         elif node.op == "unpairs":
             if origin.op == "pairs":
                 return (yield origin.args[0], place)
             grains.check_pairs(place.start, place.length)
-            piece = Operand(Role.input, source, FLOAT4, *place[:3], grain=Grain.pair)
+            piece = Operand(Role.input, source, FLOAT4, *place[:3], granularity=Granularity.pair)
             return self.graph.add(Node("piece", node.dtype, (), piece))
         elif node.op == "unswizzle" and origin.op == "input":
-            if place.sweep >= 0:
+            if place.loop >= 0:
                 grains.check_start(place.start, True)
             piece = Operand(
-                Role.input, source, node.dtype, *place[:3], Fold.none, place.grain, node.layouts[0]
+                Role.input,
+                source,
+                node.dtype,
+                *place[:3],
+                CrossRow.none,
+                place.granularity,
+                node.layouts[0],
             )
             return self.graph.add(Node("piece", node.dtype, (), piece))
         return (yield operand, place)
@@ -353,7 +369,7 @@ class _Planner:
         result = None
         for place in self._places(node.args[0], node.layouts[0]):
             part = yield node.args[0], place
-            part = part if place.sweep == ONCE else rows.reduce(node.op, part, place.sweep)
+            part = part if place.loop == PER_ROW else rows.reduce(node.op, part, place.loop)
             result = part if result is None else result.apply(_MERGES[node.op], part)
         return result or self.graph.number("literal", _of_nothing(node), node.dtype)
 
@@ -363,13 +379,13 @@ class _Planner:
         for start, length in self._bounds(node.args[0], self.ruler.length(node.layouts[0])):
             column = index - self._extent(start)
             inside = (column >= 0) & (column < self._extent(length))
-            place = _Place(ANYWHERE, start, length, inside.where(column, -1).index)
+            place = _Place(GATHERED, start, length, inside.where(column, -1).index)
             result = inside.where((yield node.args[0], place), result)
         return result
 
     def _piece(self, role: object, number: int, dtype: torch.dtype, place: _Place) -> Value:
         args = () if place.column is None else (place.column,)
-        piece = Operand(role, number, dtype, *place[:3], grain=place.grain)
+        piece = Operand(role, number, dtype, *place[:3], granularity=place.granularity)
         self.loads.add(piece)
         if len(self.loads) > native.MAX_OPERANDS:
             raise _TooManyPieces

@@ -179,7 +179,7 @@ PRIMITIVES: dict[str, Primitive] = {
         "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
     ),
     # The first operand times the sigmoid of the second.
-    "gate": Primitive("gated({0}, c_exp(-{1}))", _gate, 2, library="exp"),
+    "gate": Primitive("divide_by_one_plus({0}, c_exp(-{1}))", _gate, 2, library="exp"),
     # These leave the value alone. Derivatives stop at the first, and are errors at the next two.
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),

@@ -18,9 +18,9 @@ from torchops._program.layouts import Step
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output, Program
 
-Role, Fold, Grain = native.Role, native.Fold, native.Grain
-# In place of a sweep: one element of each row; and one at a column that the kernel computes.
-ONCE, ANYWHERE = -1, -2
+Role, CrossRow, Granularity = native.Role, native.CrossRow, native.Granularity
+# In place of a loop: one element of each row; and one at a column that the kernel computes.
+PER_ROW, GATHERED = native.PER_ROW, native.GATHERED
 
 
 class Domain(enum.IntEnum):
@@ -37,10 +37,10 @@ class Request(NamedTuple):
 
     outputs: tuple[int, ...]
     numbers: tuple[int, ...] = ()  # the inputs that reach the kernel as arguments, not in memory
-    summed: tuple[int, ...] = ()  # the outputs whose folds have something to sum
-    along: tuple[int, ...] = ()  # and of those, the ones that also sum along the sweep
+    summed: tuple[int, ...] = ()  # the outputs whose cross-row reductions have something to sum
+    along: tuple[int, ...] = ()  # and of those, the ones that also sum along the loop
     in_place: bool = False
-    takes_largest: bool = False  # in place of each sum, of terms that are not negative
+    cross_row_is_max: bool = False  # in place of each sum, of terms that are not negative
 
 
 class Operand(NamedTuple):
@@ -49,11 +49,11 @@ class Operand(NamedTuple):
     role: Any
     number: int  # of an output, an input, or the layout that numbers the positions
     dtype: torch.dtype
-    sweep: int = 0
+    loop: int = 0
     start: Extent = ZERO
     length: Extent = ONE
-    fold: Any = Fold.none
-    grain: Any = Grain.element
+    cross_row: Any = CrossRow.none
+    granularity: Any = Granularity.element
     swizzles: int = -1  # if it is swizzled, the layout of its matrix
 
 
@@ -65,13 +65,13 @@ class Launch:
     operands: tuple[Operand, ...]
     results: tuple[int, ...]  # the node that each of those gets
     domains: dict[int, Domain]  # of the nodes that it computes, in order
-    walks_rows: bool = False
-    is_backward: bool = False
-    sweeps: tuple[Extent, ...] = ()  # their lengths
+    uses_row_kernel: bool = False
+    program_reduces_across_rows: bool = False
+    loops: tuple[Extent, ...] = ()  # their lengths
     extents: tuple[Extent, ...] = ()  # for the slots after the constants'
     guards: tuple[Guard, ...] = ()
-    group: int = 0  # the elements in one (grains.py)
-    takes_largest: bool = False
+    quant_group_size: int = 0  # the elements in one (grains.py)
+    cross_row_is_max: bool = False
     needs_stages: bool = False  # no kernel can do it, so it is empty (stages.py)
 
     @property
@@ -86,7 +86,7 @@ class Launch:
         return sum(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
 
     @property
-    def reduces_groups(self) -> bool:
+    def reduces_quant_groups(self) -> bool:
         return any(self.program.nodes[at].op == "group_max" for at in self.domains)
 
     @property
@@ -98,7 +98,7 @@ class Launch:
                 reached.update(self.program.nodes[at].args)
         nodes = (self.program.nodes[at] for at in reached)
         pieces = {node.value for node in nodes if node.op == "piece"}
-        return [k for k, x in enumerate(self.operands) if x in pieces and x.sweep >= 0]
+        return [k for k, x in enumerate(self.operands) if x in pieces and x.loop >= 0]
 
     @property
     def summed_in_float64(self) -> list[int]:
@@ -107,7 +107,7 @@ class Launch:
 
 
 def launch(program: Program, request: Request) -> Launch:
-    """For a program with neither rows nor folds; pieces.py plans the others."""
+    """For a program with neither rows nor cross-row reductions; pieces.py plans the others."""
     results = tuple(program.outputs[number].node for number in request.outputs)
     operands = [
         Operand(Role.output, number, program.nodes[at].dtype)
@@ -132,28 +132,28 @@ class Result(NamedTuple):
 
     dtype: torch.dtype
     layout: int
-    loop: int  # the layout of what it is computed from, which for a fold is larger
-    is_fold: bool
+    space: int  # the layout of what it is computed from, which for a cross-row reduction is larger
+    is_cross_row: bool
     is_swizzled: bool
     shaped_by: list[int]  # those that may widen the loop
     gradient_reaches: list[int]
     tangent_from: list[int]
 
 
-class Outline(NamedTuple):
+class Signature(NamedTuple):
     """What checking a call, allocating its results and recording it for autograd need."""
 
     inputs: tuple[torch.dtype, ...]
     layouts: tuple[Step, ...]
     has_rows: bool
-    has_noise: bool
+    has_random_bits: bool
     constants: list[int]  # the bits of each, for the slots after the inputs'
     results: list[Result]
     # The inputs whose gradients, and whose tangents, would have to pass through quantisation.
     quantised: tuple[list[int], list[int]]
 
 
-def outline(program: Program) -> Outline:
+def signature(program: Program) -> Signature:
     def inputs(roots: list[int], flow: Flow) -> list[int]:
         return [at for at in program.needed(roots, flow) if at < len(program.inputs)]
 
@@ -175,4 +175,4 @@ def outline(program: Program) -> Outline:
     entering = [at for node in computed if node.op in WITHOUT_DERIVATIVE for at in node.args]
     quantised = (inputs(entering, "gradient"), inputs(entering, "tangent"))
     flags = (program.has_rows, bool(program.positions))
-    return Outline(program.inputs, program.layouts, *flags, constants, results, quantised)
+    return Signature(program.inputs, program.layouts, *flags, constants, results, quantised)

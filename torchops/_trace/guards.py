@@ -27,7 +27,7 @@ from torchops import _torch
 from torchops._extension import native
 from torchops._trace import bytecode, names, purity
 
-Step, Mark = native.Step, native.Mark
+Accessor, Match = native.Accessor, native.Match
 
 _MISSING = ...
 _MAX_READS = 2000
@@ -64,8 +64,8 @@ class Walk:
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.values: list[Any] = [fn, *args, *kwargs.values()]
         self.labels = ["fn", *(f"args[{at}]" for at in range(len(args))), *kwargs]
-        self.reads: list[tuple[Any, int, Any]] = [(Step.given, 0, None)] * len(self.values)
-        self.marks = [Mark.nothing, *[Mark.argument] * (len(self.values) - 1)]
+        self.reads: list[tuple[Any, int, Any]] = [(Accessor.given, 0, None)] * len(self.values)
+        self.matches = [Match.nothing, *[Match.argument] * (len(self.values) - 1)]
         self.problem: str | None = None
         self.exact = self.sees_grad = False
         self.state: list[int] = []
@@ -86,20 +86,20 @@ class Walk:
     def add_grad_state(self) -> None:
         """Makes the key tell apart all that autograd may be doing in a call."""
         for ask in (*GRAD_STATE, _torch.are_transforms_active):
-            self._note(self._read(Step.call, self._constant(ask, "torch"), None, ask.__name__))
+            self._note(self._read(Accessor.call, self._constant(ask, "torch"), None, ask.__name__))
         for at in (*self._given, *self.state):
             if isinstance(self.values[at], Tensor):
-                self._note(self._read(Step.attribute, at, "requires_grad"))
+                self._note(self._read(Accessor.attribute, at, "requires_grad"))
 
     def guard(self) -> Any:
-        reads = [(*read, mark) for read, mark in zip(self.reads, self.marks, strict=True)]
+        reads = [(*read, match) for read, match in zip(self.reads, self.matches, strict=True)]
         guard = native.Guard(reads, self.state)
         # Equal for guards that read alike.
         guard.outline = (
             self.state,
             [
-                (step, parent, operand if type(operand) in (str, int) else id(operand), mark)
-                for step, parent, operand, mark in reads
+                (accessor, parent, operand if type(operand) in (str, int) else id(operand), match)
+                for accessor, parent, operand, match in reads
             ],
         )
         return guard
@@ -117,38 +117,38 @@ class Walk:
             else len(value)
             if isinstance(value, _CONTAINERS)
             else id(type(value))
-            for label, value, mark in zip(self.labels, self.values, self.marks, strict=True)
-            if mark != Mark.nothing
+            for label, value, match in zip(self.labels, self.values, self.matches, strict=True)
+            if match != Match.nothing
         }
 
     def difference(self, other: dict[str, object]) -> str:
         """The name of a value that the other summary has otherwise; a free number comes last."""
-        free = [self.labels[at] for at in self._given if self.marks[at] == Mark.argument]
+        free = [self.labels[at] for at in self._given if self.matches[at] == Match.argument]
         changed = [label for label, value in self.summary().items() if other.get(label) != value]
         return min(changed, key=free.__contains__, default="something that it reads")
 
     def keyed_objects(self) -> list[Any]:
         """What the key names by address, and what must therefore live as long as it does."""
-        pairs = zip(self.values, self.marks, strict=True)
+        pairs = zip(self.values, self.matches, strict=True)
         return [
-            value if mark != Mark.object and not isinstance(value, Tensor) else type(value)
-            for value, mark in pairs
-            if mark != Mark.nothing
+            value if match != Match.object and not isinstance(value, Tensor) else type(value)
+            for value, match in pairs
+            if match != Match.nothing
         ]
 
-    def _read(self, step: Any, parent: int, operand: Any, label: str | None = None) -> int:
+    def _read(self, accessor: Any, parent: int, operand: Any, label: str | None = None) -> int:
         operand = sys.intern(operand) if type(operand) is str else operand  # quicker to look up
-        place = (step, parent, id(operand) if step == Step.constant else operand)
+        place = (accessor, parent, id(operand) if accessor == Accessor.constant else operand)
         if place not in self._places:
             self._places[place] = len(self.values)
-            self.values.append(native.take_step(step, self.values[parent], operand))
+            self.values.append(native.apply_accessor(accessor, self.values[parent], operand))
             self.labels.append(label or f"{self.labels[parent]}.{operand}")
-            self.reads.append((step, parent, operand))
-            self.marks.append(Mark.nothing)
+            self.reads.append((accessor, parent, operand))
+            self.matches.append(Match.nothing)
         return self._places[place]
 
     def _constant(self, value: Any, label: str) -> int:
-        return self._read(Step.constant, 0, value, label)
+        return self._read(Accessor.constant, 0, value, label)
 
     def _attribute(self, at: int, name: str) -> int:
         owner = self.values[at]
@@ -156,11 +156,11 @@ class Walk:
             # Module.__getattr__ would take longer than all the rest of a call.
             for table in _torch.MODULE_TABLES:
                 if name in vars(owner).get(table, ()):
-                    holder = self._read(Step.attribute, at, table)
+                    holder = self._read(Accessor.attribute, at, table)
                     return self._held(
-                        self._read(Step.item, holder, name, f"{self.labels[at]}.{name}")
+                        self._read(Accessor.item, holder, name, f"{self.labels[at]}.{name}")
                     )
-        found = self._read(Step.attribute, at, name)
+        found = self._read(Accessor.attribute, at, name)
         return self._held(found) if isinstance(owner, Module) else found
 
     def _held(self, at: int) -> int:
@@ -186,13 +186,13 @@ class Walk:
         if at in self._given and (type(value) in (int, float) or isinstance(value, Tensor)):
             return
         if isinstance(value, numbers.Number) and arguments.is_numpy_scalar(value):
-            self.marks[at] = Mark.object  # its type; an equal one may be another object
-            item = self._read(Step.attribute, at, "item")
-            self.marks[self._read(Step.call, item, None, self.labels[at])] = Mark.identity
+            self.matches[at] = Match.object  # its type; an equal one may be another object
+            item = self._read(Accessor.attribute, at, "item")
+            self.matches[self._read(Accessor.call, item, None, self.labels[at])] = Match.identity
             return
         by_identity = isinstance(value, type | ModuleType | enum.Enum) or type(value) is object
         is_object = isinstance(value, Tensor) or not (by_identity or purity.is_pure(value))
-        self.marks[at] = Mark.object if is_object else Mark.identity
+        self.matches[at] = Match.object if is_object else Match.identity
 
     def _follow(self, at: int, attributes: Iterable[str]) -> int:
         """The end of a chain, or the value on the way whose attributes hold no state."""
@@ -215,11 +215,13 @@ class Walk:
         value, positions = self.values[at], list(positions)
         self._note(at)
         if _is_apply(value):
-            for each in (self._read(Step.attribute, at, "__self__"), *positions):
+            for each in (self._read(Accessor.attribute, at, "__self__"), *positions):
                 self._use(each)
         elif type(value) is MethodType:
-            owner = self._read(Step.attribute, at, "__self__", self.labels[at].rpartition(".")[0])
-            function = self._read(Step.attribute, at, "__func__", self.labels[at])
+            owner = self._read(
+                Accessor.attribute, at, "__self__", self.labels[at].rpartition(".")[0]
+            )
+            function = self._read(Accessor.attribute, at, "__func__", self.labels[at])
             self._note(owner)
             self._call(function, [owner, *positions], keywords)
         elif type(value) is FunctionType and not purity.is_pure(value):
@@ -236,7 +238,7 @@ class Walk:
         everywhere = self._constant(torch.nn.modules.module, "torch.nn")
         for owner, prefix in ((at, ""), (everywhere, "_global")):
             for name in _torch.MODULE_HOOKS:
-                hooks = self._read(Step.attribute, owner, prefix + name)
+                hooks = self._read(Accessor.attribute, owner, prefix + name)
                 self._note(hooks)
                 if self.values[hooks]:
                     self._cannot(f"calls {self.labels[at]}, which has hooks")
@@ -244,9 +246,11 @@ class Walk:
 
     def _function(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
         code = self.values[at].__code__
-        self.marks[self._read(Step.attribute, at, "__code__")] = Mark.identity
+        self.matches[self._read(Accessor.attribute, at, "__code__")] = Match.identity
         if code in purity.forwarders:
-            return self._call(self._read(Step.cell, at, 0, self.labels[at]), positions, keywords)
+            return self._call(
+                self._read(Accessor.cell, at, 0, self.labels[at]), positions, keywords
+            )
         bound = dict(zip(code.co_varnames[: code.co_argcount], positions, strict=False))
         named = code.co_varnames[
             code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
@@ -264,12 +268,12 @@ class Walk:
         if reads.problem:
             self._cannot(reads.problem)
         for defaults in ("__defaults__", "__kwdefaults__"):
-            self._use(self._read(Step.attribute, at, defaults))
+            self._use(self._read(Accessor.attribute, at, defaults))
         for chain in reads.chains:
             if chain.scope == "global":
-                root = self._read(Step.global_, at, chain.name, chain.name)
+                root = self._read(Accessor.global_, at, chain.name, chain.name)
             elif chain.scope == "cell":
-                root = self._read(Step.cell, at, code.co_freevars.index(chain.name), chain.name)
+                root = self._read(Accessor.cell, at, code.co_freevars.index(chain.name), chain.name)
             elif (root := bound.get(chain.name, -1)) < 0:
                 continue
             elif root in self._given:
@@ -306,7 +310,7 @@ class Walk:
                 for part in ("func", "args", "keywords"):
                     self._use(self._attribute(at, part))
         elif type(value) is property:
-            self._use(self._read(Step.attribute, at, "fget", label))
+            self._use(self._read(Accessor.attribute, at, "fget", label))
         elif _is_plain(value):
             self._object(at)
         else:
@@ -324,7 +328,7 @@ class Walk:
             if type(value).forward is not Module.forward or "forward" in vars(value):
                 self._module_call(at, [], {})
             for table in _torch.MODULE_TABLES if hasattr(value, "__len__") else ():
-                self._items(self._read(Step.attribute, at, table, self.labels[at]), held=True)
+                self._items(self._read(Accessor.attribute, at, table, self.labels[at]), held=True)
         for name in _special_methods(type(value)):
             self._use(self._attribute(at, name))
 
@@ -335,12 +339,12 @@ class Walk:
             return self._cannot(f"uses {label}, which has more than {_MAX_ITEMS} items")
         listed = at
         if not isinstance(value, tuple | list):  # the keys or members, in their order
-            listed = self._read(Step.items, at, None, label)
+            listed = self._read(Accessor.items, at, None, label)
             self._note(listed)
         for index, member in enumerate(self.values[listed]):
-            self._use(self._read(Step.item, listed, index, f"{label}[{index}]"))
+            self._use(self._read(Accessor.item, listed, index, f"{label}[{index}]"))
             if isinstance(value, dict):
-                item = self._read(Step.item, at, member, f"{label}[{member!r}]")
+                item = self._read(Accessor.item, at, member, f"{label}[{member!r}]")
                 self._use(self._held(item) if held else item)
         return None
 
@@ -369,23 +373,23 @@ class Walk:
             for name in list(self._names):
                 self.sees_grad |= name in _GRAD_NAMES
                 if hasattr(Tensor, name) and self._first("method", name):
-                    self._tensor_method(self._read(Step.class_attribute, tensors, name))
+                    self._tensor_method(self._read(Accessor.class_attribute, tensors, name))
                 for at in list(self._open):
                     if self._first("name", at, name) and _holds(self.values[at], name):
                         self._use(self._attribute(at, name))
         if "format" in self._names and any(_is_record(self.values[at]) for at in self._open):
             self._cannot("may read attributes through str.format")
         for at, value in enumerate(self.values if self.exact else ()):
-            if self.marks[at] != Mark.nothing and (
+            if self.matches[at] != Match.nothing and (
                 type(value) in (int, float) or isinstance(value, Tensor)
             ):
-                self.marks[at] = Mark.object
+                self.matches[at] = Match.object
 
     def _tensor_method(self, at: int) -> None:
-        self.marks[at] = Mark.identity
+        self.matches[at] = Match.identity
         if not isinstance(self.values[at], names.COMPILED_METHODS):
             self._use(at)
-            self.marks[at] = Mark.identity
+            self.matches[at] = Match.identity
 
 
 def _is_python_class(kind: type) -> bool:
@@ -448,4 +452,6 @@ def _holds(owner: Any, name: str) -> bool:
         return False  # `x.float()` is not about a module
     if home is not None and _is_autograds(home):
         return False
-    return home is not None or native.take_step(Step.attribute, owner, name) is not _MISSING
+    return (
+        home is not None or native.apply_accessor(Accessor.attribute, owner, name) is not _MISSING
+    )

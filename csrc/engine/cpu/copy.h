@@ -21,7 +21,8 @@ TORCHOPS_HOST void copy_long_run(char* to, const char* from, i64 bytes, bool pre
   move_bytes<step>(to, from);
   i64 at = step - reinterpret_cast<u64>(to) % step;
   for (; at + 64 <= bytes; at += 64) {
-    if (prefetches) prefetch<64, kLoadAhead / 2>(from + at), prefetch<64, kStoreAhead>(to + at);
+    if (prefetches)
+      prefetch<64, kLoadPrefetchBytes / 2>(from + at), prefetch<64, kStorePrefetchBytes>(to + at);
     TORCHOPS_EACH_REGISTER(e, 64, step) move_bytes<step>(to + at + e, from + at + e);
   }
   for (; at + step < bytes; at += step) move_bytes<step>(to + at, from + at);

@@ -1,5 +1,5 @@
 // Picks the instruction set and the tuning for this processor. A kernel is a template that takes
-// `On<Set>`, and csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
+// `IsaTag<Set>`, and csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
 #pragma once
 
 #include <cstdlib>
@@ -19,7 +19,7 @@ struct avx512;
 namespace cpu {
 
 template <class Set>
-struct On {};
+struct IsaTag {};
 
 constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512"};
 
@@ -46,7 +46,7 @@ inline int chosen_isa() {
   return chosen;
 }
 
-inline bool has_quick_cache() {
+inline bool has_fast_cache() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
 #else
@@ -55,21 +55,21 @@ inline bool has_quick_cache() {
 }
 
 // Whether a job that moves this much is quicker here without asking for memory ahead.
-inline bool fits_quick_cache(i64 bytes) { return bytes < kQuickCache && has_quick_cache(); }
+inline bool fits_fast_cache(i64 bytes) { return bytes < kFastCacheBytes && has_fast_cache(); }
 
 // Or with its results stored around the cache.
-inline bool outgrows_cache(i64 bytes) {
-  return bytes > kStreamAbove || (bytes >= kQuickCache && has_quick_cache());
+inline bool wants_non_temporal_stores(i64 bytes) {
+  return bytes > kNonTemporalAbove || (bytes >= kFastCacheBytes && has_fast_cache());
 }
 
 template <class Visit>
 void with_isa(Visit visit) {
   [[maybe_unused]] const int set = chosen_isa();
 #ifdef __x86_64__
-  if (set == 2) return visit(On<isa::avx512>{});
-  if (set == 1) return visit(On<isa::avx2>{});
+  if (set == 2) return visit(IsaTag<isa::avx512>{});
+  if (set == 1) return visit(IsaTag<isa::avx2>{});
 #endif
-  visit(On<isa::portable>{});
+  visit(IsaTag<isa::portable>{});
 }
 
 }  // namespace cpu

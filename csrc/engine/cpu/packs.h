@@ -1,10 +1,10 @@
 // The CPU side of the engine: runs a functor over whole packs of adjacent elements. Strides, tails
-// and threads are the business of walk.h, so that each functor is compiled once.
+// and threads are the business of elementwise.h, so that each functor is compiled once.
 #pragma once
 
 #include "../../numeric/pack.h"
 #include "../../numeric/stochastic.h"
-#include "traffic.h"
+#include "memory_policy.h"
 #include "tuning.h"
 
 namespace torchops::detail::cpu {
@@ -12,7 +12,7 @@ namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
 // Elements that an elementwise kernel handles in one step: a register of the narrowest type.
-constexpr int kLanes = greater(kRowLanes, Isa::bytes);
+constexpr int kPackSize = max_of(kRowPackSize, Isa::bytes);
 
 // Asks for the lines `Ahead` bytes on.
 template <int Bytes, int Ahead>
@@ -23,23 +23,23 @@ TORCHOPS_HOST void prefetch(const void* at) {
 
 // The same for any run of bytes; with `Far`, only as far as the L2 cache.
 template <bool Far = false>
-TORCHOPS_HOST void ask_for(u64 address, i64 bytes) {
+TORCHOPS_HOST void prefetch_range(u64 address, i64 bytes) {
   for (i64 line = 0; line < bytes; line += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Far ? 2 : 3);
 }
 
 struct Cursor {
-  static constexpr int lanes = kLanes;
+  static constexpr int pack_size = kPackSize;
 
   char* const* data;
   i64 pack;
-  Traffic traffic;
+  MemoryPolicy policy;
 
   // A view of the operand itself: read it before storing to an output that may be the same memory.
   template <class T, int K>
-  TORCHOPS_HOST const Pack<T, lanes>& load() const {
-    const auto* from = reinterpret_cast<const Pack<T, lanes>*>(data[K]) + pack;
-    if (traffic.prefetches) prefetch<sizeof(*from), kLoadAhead>(from);
+  TORCHOPS_HOST const Pack<T, pack_size>& load() const {
+    const auto* from = reinterpret_cast<const Pack<T, pack_size>*>(data[K]) + pack;
+    if (policy.prefetches) prefetch<sizeof(*from), kLoadPrefetchBytes>(from);
     return *from;
   }
 
@@ -49,10 +49,10 @@ struct Cursor {
   }
 
   template <int K>
-  TORCHOPS_HOST Pack<u64, lanes> positions() const {
-    if (!traffic.counts) return load<u64, K>();
-    Pack<u64, lanes> counted;
-    TORCHOPS_EACH_LANE(e, lanes) counted[e] = immediate<K>() + pack * lanes + e;
+  TORCHOPS_HOST Pack<u64, pack_size> positions() const {
+    if (!policy.counts_positions) return load<u64, K>();
+    Pack<u64, pack_size> counted;
+    TORCHOPS_STATIC_FOR(e, pack_size) counted[e] = immediate<K>() + pack * pack_size + e;
     return counted;
   }
 
@@ -62,18 +62,18 @@ struct Cursor {
   }
 
   template <int K, class T>
-  TORCHOPS_HOST void store(const Pack<T, lanes>& values) const {
+  TORCHOPS_HOST void store(const Pack<T, pack_size>& values) const {
     using Register = Vec<i64, Isa::bytes>;
     constexpr int step = Isa::bytes / sizeof(T);
-    T* to = reinterpret_cast<T*>(data[K]) + pack * lanes;
-    if (traffic.streams) {
-      TORCHOPS_EACH_REGISTER(e, lanes, step) {
+    T* to = reinterpret_cast<T*>(data[K]) + pack * pack_size;
+    if (policy.non_temporal) {
+      TORCHOPS_EACH_REGISTER(e, pack_size, step) {
         const Register value = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
         Isa::stream(reinterpret_cast<Register*>(to + e), value);
       }
     } else {
-      if (traffic.prefetches) prefetch<sizeof(values), kStoreAhead>(to);
-      TORCHOPS_EACH_REGISTER(e, lanes, step)
+      if (policy.prefetches) prefetch<sizeof(values), kStorePrefetchBytes>(to);
+      TORCHOPS_EACH_REGISTER(e, pack_size, step)
       TORCHOPS_VEC_AT(i64, Isa::bytes, to + e) = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
     }
   }
@@ -81,27 +81,28 @@ struct Cursor {
 
 // As in convert.h, but a run of positions shares its high half, and so needs only 32-bit lanes.
 template <int K>
-TORCHOPS_HOST Pack<u32, kLanes> noise_of(const Cursor& io, u64 key, u64 offset) {
-  const u64 first = io.immediate<K>() + io.pack * kLanes + offset;
-  Pack<u32, kLanes> random;
-  if (io.traffic.counts && u32(first) <= u32(-kLanes)) {
-    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, u32(first) + e, u32(first >> 32));
-  } else if (io.traffic.counts) {
-    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, first + e);
+TORCHOPS_HOST Pack<u32, kPackSize> random_bits_of(const Cursor& io, u64 key, u64 offset) {
+  const u64 first = io.immediate<K>() + io.pack * kPackSize + offset;
+  Pack<u32, kPackSize> random;
+  if (io.policy.counts_positions && u32(first) <= u32(-kPackSize)) {
+    TORCHOPS_STATIC_FOR(e, kPackSize)
+      random[e] = random_bits(key, u32(first) + e, u32(first >> 32));
+  } else if (io.policy.counts_positions) {
+    TORCHOPS_STATIC_FOR(e, kPackSize) random[e] = random_bits(key, first + e);
   } else {
     const auto& listed = io.load<u64, K>();
-    TORCHOPS_EACH_LANE(e, kLanes) random[e] = noise(key, listed[e] + offset);
+    TORCHOPS_STATIC_FOR(e, kPackSize) random[e] = random_bits(key, listed[e] + offset);
   }
   return random;
 }
 
 template <class F>
-void run_packs(const void* functor, char* const* data, i64 packs, Traffic traffic) {
+void run_packs(const void* functor, char* const* data, i64 packs, MemoryPolicy policy) {
   // Local copies, which the stores cannot alias, stay in registers.
   const F local = *static_cast<const F*>(functor);
   char* pointers[F::operands];
   for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];
-  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, traffic});
+  for (i64 pack = 0; pack < packs; ++pack) local(Cursor{pointers, pack, policy});
 }
 
 }  // namespace TORCHOPS_ISA

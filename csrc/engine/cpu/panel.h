@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "../row_loop.h"
+#include "../row_space.h"
 #include "run.h"
 #include "tuning.h"
 
@@ -12,36 +12,37 @@ namespace torchops::detail::cpu {
 
 class Panel {
  public:
-  static bool is_for(const RowLoop& loop, int k) {
-    const Operand& x = loop.operand[k];
-    return x.role == Role::input && loop.piece[k].sweep >= 0 && loop.per(k) == 1 &&
-           !loop.in_place && loop.access(k) == Access::scattered && x.stride[1] == x.size &&
-           loop.size[1] >= 8 && loop.longest() <= kLongestPanel;
+  static bool is_for(const RowSpace& space, int k) {
+    const Operand& x = space.operand[k];
+    return x.role == Role::input && space.segment[k].loop >= 0 &&
+           space.elements_per_entry(k) == 1 && !space.in_place &&
+           space.access(k) == Access::scattered && x.stride[1] == x.size && space.size[1] >= 8 &&
+           space.longest() <= kMaxPanelLength;
   }
 
-  Panel(const RowLoop& loop, int k)
+  Panel(const RowSpace& space, int k)
       : operand_(k),
-        sweep_(loop.piece[k].sweep),
-        size_(loop.operand[k].size),
-        pitch_(round_up<i64>(loop.length[sweep_] * size_, 128) + 64),  // spreads the cache's sets
+        loop_(space.segment[k].loop),
+        size_(space.operand[k].size),
+        pitch_(round_up<i64>(space.length[loop_] * size_, 128) + 64),  // spreads the cache's sets
         rows_(new char[kPanelRows * pitch_]) {}
 
-  // Copies the run's rows, and turns the operand's piece to the copy.
-  void fill(RowRun::Piece* pieces, const RowRun& run) {
-    RowRun::Piece& piece = pieces[operand_];
-    const Transposition copy{reinterpret_cast<const char*>(piece.address),
-                             piece.step,
+  // Copies the run's rows, and turns the operand's segment to the copy.
+  void fill(RowRun::Segment* segments, const RowRun& run) {
+    RowRun::Segment& segment = segments[operand_];
+    const Transposition copy{reinterpret_cast<const char*>(segment.address),
+                             segment.step,
                              rows_.get(),
                              pitch_,
                              run.rows,
-                             run.lengths[sweep_],
+                             run.lengths[loop_],
                              size_};
     with_isa([&](auto isa) { transpose(isa, copy); });
-    piece = {reinterpret_cast<u64>(rows_.get()), size_, pitch_};
+    segment = {reinterpret_cast<u64>(rows_.get()), size_, pitch_};
   }
 
  private:
-  int operand_, sweep_, size_;
+  int operand_, loop_, size_;
   i64 pitch_;
   std::unique_ptr<char[]> rows_;
 };

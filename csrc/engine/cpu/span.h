@@ -14,23 +14,23 @@ inline namespace TORCHOPS_ISA {
 struct alignas(64) Task {
   Kernel kernel;
   const void* functor;
-  bool counts;      // as in Traffic
-  bool may_repeat;  // no output is also an input, so an element can be computed twice
+  bool counts_positions;  // as in Traffic
+  bool may_recompute;     // no output is also an input, so an element can be computed twice
   int operands;
   struct {
     u8 width;  // bytes an element, as the kernel sees the operand
     Role role;
   } operand[kMaxOperands];
 
-  Task(Kernel kernel, const void* functor, const Loop& loop, bool counts)
+  Task(Kernel kernel, const void* functor, const IterSpace& space, bool counts_positions)
       : kernel(kernel),
         functor(functor),
-        counts(counts),
-        may_repeat(!loop.overwrites_an_input()),
-        operands(loop.count) {
+        counts_positions(counts_positions),
+        may_recompute(!space.overwrites_an_input()),
+        operands(space.count) {
     for (int k = 0; k < operands; ++k) {
-      const Operand& x = loop.operand[k];
-      const bool is_listed = x.role == Role::position && !counts;
+      const Operand& x = space.operand[k];
+      const bool is_listed = x.role == Role::position && !counts_positions;
       operand[k] = {u8(is_listed ? sizeof(u64) : x.role == Role::immediate ? 0 : x.size), x.role};
     }
   }
@@ -43,21 +43,21 @@ struct alignas(64) Task {
 // Fewer elements than a pack go through padded copies. The padding repeats the first element, so
 // the kernel meets no value that the caller did not give it.
 inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count) {
-  alignas(64) char padded[kMaxOperands][kLanes * sizeof(u64)];
+  alignas(64) char padded[kMaxOperands][kPackSize * sizeof(u64)];
   char* pointers[kMaxOperands];
   for (int k = 0; k < task.operands; ++k) {
     const auto [size, role] = task.operand[k];
-    const bool is_value = size == 0 || (role == Role::position && task.counts);
+    const bool is_value = size == 0 || (role == Role::position && task.counts_positions);
     pointers[k] = is_value ? task.at(data, k, first) : padded[k];
     if (is_value || role == Role::output) continue;
     with_size(size, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const T* from = reinterpret_cast<const T*>(data[k]) + first;
-      *reinterpret_cast<Pack<T, kLanes>*>(padded[k]) = repeat<kLanes>(from[0]);
+      *reinterpret_cast<Pack<T, kPackSize>*>(padded[k]) = repeat<kPackSize>(from[0]);
       std::memcpy(padded[k], from, count * sizeof(T));
     });
   }
-  task.kernel(task.functor, pointers, 1, {false, false, task.counts});
+  task.kernel(task.functor, pointers, 1, {false, false, task.counts_positions});
   for (int k = 0; k < task.operands; ++k) {
     const auto [size, role] = task.operand[k];
     if (role == Role::output) std::memcpy(task.at(data, k, first), padded[k], count * size);
@@ -67,13 +67,14 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
 // The pack that ends at `last`, which overlaps the one before it.
 inline void run_last_pack(const Task& task, char* const* data, i64 last) {
   char* pointers[kMaxOperands];
-  for (int k = 0; k < task.operands; ++k) pointers[k] = task.at(data, k, last - kLanes);
-  task.kernel(task.functor, pointers, 1, {false, false, task.counts});
+  for (int k = 0; k < task.operands; ++k) pointers[k] = task.at(data, k, last - kPackSize);
+  task.kernel(task.functor, pointers, 1, {false, false, task.counts_positions});
 }
 
 // Runs elements [first, last) of operands that are all adjacent.
-inline void run_span(const Task& task, char* const* data, i64 first, i64 last, Traffic traffic) {
-  if (traffic.streams) {
+inline void run_span(const Task& task, char* const* data, i64 first, i64 last,
+                     MemoryPolicy policy) {
+  if (policy.non_temporal) {
     const u64 to_boundary = -reinterpret_cast<u64>(task.at(data, 0, first)) % Isa::bytes;
     const i64 head = std::min<i64>(last - first, to_boundary / task.operand[0].width);
     if (head > 0) run_partial_pack(task, data, first, head);
@@ -83,12 +84,12 @@ inline void run_span(const Task& task, char* const* data, i64 first, i64 last, T
   for (int k = 0; k < task.operands; ++k) {
     pointers[k] = task.at(data, k, first);
     const bool is_aligned = reinterpret_cast<u64>(pointers[k]) % Isa::bytes == 0;
-    if (task.operand[k].role == Role::output && !is_aligned) traffic.streams = false;
+    if (task.operand[k].role == Role::output && !is_aligned) policy.non_temporal = false;
   }
-  const i64 packs = (last - first) / kLanes, rest = (last - first) % kLanes;
-  if (packs > 0) task.kernel(task.functor, pointers, packs, traffic);
-  if (traffic.streams) Isa::finish_streaming();
-  if (rest > 0 && packs > 0 && task.may_repeat) run_last_pack(task, data, last);
+  const i64 packs = (last - first) / kPackSize, rest = (last - first) % kPackSize;
+  if (packs > 0) task.kernel(task.functor, pointers, packs, policy);
+  if (policy.non_temporal) Isa::store_fence();
+  if (rest > 0 && packs > 0 && task.may_recompute) run_last_pack(task, data, last);
   else if (rest > 0) run_partial_pack(task, data, last - rest, rest);
 }
 

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "copy.h"
-#include "square.h"
+#include "transpose.h"
 
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
@@ -43,7 +43,7 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
   if (listed) {
     for (i64 r = 0; r < rows; ++r, buffer += pitch) {
       const u64 row = block.address + r * x.stride[1];
-      if (x.stride[1] <= 2 * size * columns) ask_for(row + kLoadAhead, x.stride[1]);
+      if (x.stride[1] <= 2 * size * columns) prefetch_range(row + kLoadPrefetchBytes, x.stride[1]);
 #pragma GCC unroll 4
       for (i64 c = 0; c < columns; ++c) {
         T& element = *reinterpret_cast<T*>(row + listed[c]);
@@ -52,10 +52,10 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
       }
     }
   } else if (down == 1 && across > 1 && rows > 1) {
-    transpose(On<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, pitch * size,
-                                                rows, columns, size}
-                                : Transposition{in_buffer, pitch * size, in_memory, x.stride[0],
-                                                columns, rows, size});
+    transpose(IsaTag<Isa>{}, Gather ? Transposition{in_memory, x.stride[0], in_buffer, pitch * size,
+                                                    rows, columns, size}
+                                    : Transposition{in_buffer, pitch * size, in_memory, x.stride[0],
+                                                    columns, rows, size});
   } else if (across == 1 && columns > 1) {
     if (Gather) copy_runs(in_buffer, pitch * size, in_memory, x.stride[1], columns * size, rows);
     else copy_runs(in_memory, x.stride[1], in_buffer, pitch * size, columns * size, rows);

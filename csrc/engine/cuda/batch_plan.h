@@ -1,5 +1,6 @@
-// Gathers many loops into few launches. They travel as kernel arguments, so nothing is copied to
-// the device beforehand and a CUDA graph can hold the launch. Host code that needs no GPU.
+// Gathers many iteration spaces into few launches. They travel as kernel arguments, so nothing is
+// copied to the device beforehand and a CUDA graph can hold the launch. Host code that needs no
+// GPU.
 #pragma once
 
 #include <bitset>
@@ -8,30 +9,31 @@
 #include <functional>
 #include <vector>
 
-#include "plan.h"
+#include "elementwise_plan.h"
 
 namespace torchops::detail::cuda {
 
-// The loops that wait for one kernel. It lays them out as a Batch, and starts each that is full.
+// The iteration spaces that wait for one kernel. It lays them out as a Batch, and starts each that
+// is full.
 class Queue {
  public:
-  using Start = std::function<void(u32 blocks, u32 shared_bytes, const void* batch)>;
+  using LaunchBatch = std::function<void(u32 blocks, u32 shared_bytes, const void* batch)>;
 
-  Queue(int entry_bytes, Start start, int batch_bytes = kBatchBytes)
+  Queue(int entry_bytes, LaunchBatch launch_batch, int batch_bytes = kBatchBytes)
       : entry_bytes_(entry_bytes),
         capacity_(batch_capacity(batch_bytes, entry_bytes)),
         header_bytes_(round_up(4 + 4 * capacity_, 8)),
         batch_((header_bytes_ + capacity_ * entry_bytes) / 8),
-        start_(std::move(start)) {}
+        launch_batch_(std::move(launch_batch)) {}
 
   // Where to write an entry, before `add` takes it.
   void* next() {
     return reinterpret_cast<char*>(batch_.data()) + header_bytes_ + count_ * entry_bytes_;
   }
 
-  // `blocks` are those of the loop as a launch of its own.
-  void add(Walk walk, u32 blocks, u32 shared_bytes = 0) {
-    blocks_ += walk == Walk::tiled ? blocks : ceil_div<u32>(blocks, kBatchRepeats);
+  // `blocks` are those of the iteration space as a launch of its own.
+  void add(Strategy strategy, u32 blocks, u32 shared_bytes = 0) {
+    blocks_ += strategy == Strategy::tiled ? blocks : ceil_div<u32>(blocks, kBatchRepeats);
     shared_bytes_ = std::max(shared_bytes_, shared_bytes);
     u32* const header = reinterpret_cast<u32*>(batch_.data());
     header[0] = ++count_;
@@ -39,67 +41,68 @@ class Queue {
     if (count_ == capacity_) flush();
   }
 
-  template <class NestType>
-  void add_strided(const Loop& loop, int lanes) {
-    add(Walk::strided, plan_strided(*static_cast<NestType*>(next()), loop, lanes));
+  template <class Params>
+  void add_strided(const IterSpace& space, int pack_size) {
+    add(Strategy::strided, plan_strided(*static_cast<Params*>(next()), space, pack_size));
   }
 
   void flush() {
-    if (count_ != 0) start_(blocks_, shared_bytes_, batch_.data());
+    if (count_ != 0) launch_batch_(blocks_, shared_bytes_, batch_.data());
     count_ = blocks_ = shared_bytes_ = 0;
   }
 
  private:
   int entry_bytes_, capacity_, header_bytes_;
   std::vector<u64> batch_;
-  Start start_;
+  LaunchBatch launch_batch_;
   int count_ = 0;
   u32 blocks_ = 0, shared_bytes_ = 0;
 };
 
 // All that a generated kernel knows of the items of its batches.
 struct BatchVariant : Variant {
-  std::bitset<kMaxOperands> fetched;  // the slots that hold the address of their number
+  std::bitset<kMaxOperands> indirect;  // the slots that hold the address of their number
   int batch_bytes;
 
   bool operator==(const BatchVariant& v) const {
-    return Variant::operator==(v) && fetched == v.fetched && batch_bytes == v.batch_bytes;
+    return Variant::operator==(v) && indirect == v.indirect && batch_bytes == v.batch_bytes;
   }
 };
 
 // The layout of an Item (batches.cuh), whose template arguments the host has only at run time.
 struct ItemLayout {
-  Walk walk;
+  Strategy strategy;
   int numbers, operands, rank;
 
   int bytes() const {
-    const int loop = walk == Walk::flat      ? flat_bytes()
-                     : walk == Walk::strided ? nest_bytes(operands, rank)
-                                             : nest_bytes(operands, rank) + tiling_bytes();
-    return 8 * numbers + round_up(loop, 8);
+    const int space = strategy == Strategy::flat ? flat_bytes()
+                      : strategy == Strategy::strided
+                          ? strided_params_bytes(operands, rank)
+                          : strided_params_bytes(operands, rank) + tile_params_bytes();
+    return 8 * numbers + round_up(space, 8);
   }
 
-  void add(Queue& queue, const u64* slots, const Launch& launch) const {
+  void add(Queue& queue, const u64* slots, const ElementwiseLaunch& launch) const {
     char* to = static_cast<char*>(queue.next());
-    const auto put = [&](const void* from, int bytes) {
+    const auto append = [&](const void* from, int bytes) {
       std::memcpy(to, from, bytes);
       to += bytes;
     };
-    put(slots, 8 * numbers);
-    if (walk == Walk::flat) {
-      put(&launch.flat, flat_bytes());
+    append(slots, 8 * numbers);
+    if (strategy == Strategy::flat) {
+      append(&launch.flat, flat_bytes());
     } else {
-      launch.write_nest(to, operands, rank);
-      to += nest_bytes(operands, rank);
-      if (walk == Walk::tiled) put(&launch.tiling, tiling_bytes());
+      launch.write_strided_params(to, operands, rank);
+      to += strided_params_bytes(operands, rank);
+      if (strategy == Strategy::tiled) append(&launch.tile_params, tile_params_bytes());
     }
-    queue.add(walk, launch.blocks, launch.shared_bytes);
+    queue.add(strategy, launch.blocks, launch.shared_bytes);
   }
 
  private:
-  int flat_bytes() const { return offsetof(Flat<1>, address) + 8 * operands; }
-  int tiling_bytes() const {
-    return offsetof(Tiling<1>, operand) + operands * sizeof(Tiling<1>::operand);
+  int flat_bytes() const { return offsetof(FlatParams<1>, address) + 8 * operands; }
+  int tile_params_bytes() const {
+    return offsetof(TileParams<1>, operand) + operands * sizeof(TileParams<1>::operand);
   }
 };
 

@@ -1,36 +1,37 @@
-// Chooses the box for the walk of boxes.cuh. Host code that needs no GPU.
+// Chooses the box for the kernel of boxes.cuh. Host code that needs no GPU.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
 
-#include "box_geometry.h"
-#include "launch_plan.h"
+#include "box_params.h"
+#include "elementwise_launch.h"
 
 namespace torchops::detail::cuda {
 
 class BoxPlan {
  public:
   // Returns false if no input gains by being staged, or the operands allow no good box.
-  static bool make(Launch& launch, const Loop& loop) {
-    const Operand &out = loop.operand[0], *end = loop.operand + loop.count;
+  static bool make(ElementwiseLaunch& launch, const IterSpace& space) {
+    const Operand &out = space.operand[0], *end = space.operand + space.count;
     if (out.role != Role::output || out.stride[0] != out.size ||
-        loop.rank + kMoreDims > most_rank(loop.count))
+        space.rank + kMoreDims > max_launch_rank(space.count))
       return false;
-    const Operand* in = std::find_if(loop.operand, end, [&](const Operand& x) {
-      return gains_by_staging(loop, x, launch.lanes);
+    const Operand* in = std::find_if(space.operand, end, [&](const Operand& x) {
+      return gains_by_staging(space, x, launch.pack_size);
     });
     if (in == end) return false;
-    BoxPlan plan(launch, loop, *in);
+    BoxPlan plan(launch, space, *in);
     plan.grow();
     plan.add_halo();
-    if (plan.output_run_ < kLeastBoxRun || plan.shared_bytes_ > kMaxSharedBytes) return false;
+    if (plan.output_run_ < kMinBoxRun || plan.shared_bytes_ > kMaxSharedBytes) return false;
     plan.finish();
     return true;
   }
 
  private:
-  // That the nest has beyond the loop's: along a run, between runs, and the two that are cut.
+  // That the StridedParams has beyond the iteration space's: along a run, between runs, and the two
+  // that are cut.
   static constexpr int kMoreDims = 4;
   // Gaps shorter than this are fetched anyway.
   static constexpr i64 kSectorBytes = 32;
@@ -41,50 +42,50 @@ class BoxPlan {
     int growing = 0;
   };
 
-  static bool gains_by_staging(const Loop& loop, const Operand& x, int lanes) {
+  static bool gains_by_staging(const IterSpace& space, const Operand& x, int pack_size) {
     if (x.role != Role::input || x.stride[0] == 0) return false;
     i64 elements = 1;
     bool has_runs = false;
-    for (int d = 0; d < loop.rank; ++d) {
+    for (int d = 0; d < space.rank; ++d) {
       if (x.stride[d] == 0) continue;
-      elements *= loop.size[d];
+      elements *= space.size[d];
       has_runs |= x.stride[d] - x.size < kSectorBytes;
     }
-    if (!has_runs || elements < kLeastBoxed) return false;
-    if (is_stepped(loop, x)) return x.size < kWideElement && loop.size[0] < kShortRow;
+    if (!has_runs || elements < kMinBoxedElements) return false;
+    if (is_stepped(space, x)) return x.size < kWideElement && space.size[0] < kShortRow;
     if (x.stride[0] != x.size) return true;
     // Its rows are short, and do not follow each other as the output's do.
-    const bool is_ragged_bytes = x.size == 1 && loop.size[0] % lanes != 0;
+    const bool has_partial_byte_packs = x.size == 1 && space.size[0] % pack_size != 0;
     const bool is_short =
-        loop.size[0] * x.size < (is_ragged_bytes ? kRaggedRunBytes : kShortRunBytes);
-    return loop.rank > 1 && is_short && x.stride[1] != loop.size[0] * x.size;
+        space.size[0] * x.size < (has_partial_byte_packs ? kPartialPackRunBytes : kShortRunBytes);
+    return space.rank > 1 && is_short && x.stride[1] != space.size[0] * x.size;
   }
 
-  BoxPlan(Launch& launch, const Loop& loop, const Operand& in)
-      : launch_(launch), boxing_(launch.boxing), loop_(loop), in_(in) {
-    std::fill_n(extent_, loop.rank, 1);
-    std::iota(out_order_.dim, out_order_.dim + loop.rank, 0);
-    std::iota(in_order_.dim, in_order_.dim + loop.rank, 0);
-    std::sort(in_order_.dim, in_order_.dim + loop.rank, [&](int a, int b) {
+  BoxPlan(ElementwiseLaunch& launch, const IterSpace& space, const Operand& in)
+      : launch_(launch), box_params_(launch.box_params), space_(space), in_(in) {
+    std::fill_n(extent_, space.rank, 1);
+    std::iota(out_order_.dim, out_order_.dim + space.rank, 0);
+    std::iota(in_order_.dim, in_order_.dim + space.rank, 0);
+    std::sort(in_order_.dim, in_order_.dim + space.rank, [&](int a, int b) {
       return std::pair(u64(in.stride[a]) - 1, a) < std::pair(u64(in.stride[b]) - 1, b);
     });
   }
 
   bool is_staged(const Operand& x) const {
     return x.role == Role::input && x.size == in_.size &&
-           std::equal(x.stride, x.stride + loop_.rank, in_.stride);
+           std::equal(x.stride, x.stride + space_.rank, in_.stride);
   }
 
   // From one box to the next.
   i64 step(int d) const { return extent_[d] - (d == halo_dim_ ? halo_ : 0); }
 
-  bool is_whole(int d) const { return step(d) == loop_.size[d]; }
+  bool is_whole(int d) const { return step(d) == space_.size[d]; }
 
   // Moves on to the first dimension that is not whole, and gives the elements up to there.
   i64 reach(Order& order) const {
-    while (order.growing < loop_.rank && is_whole(order.dim[order.growing])) ++order.growing;
+    while (order.growing < space_.rank && is_whole(order.dim[order.growing])) ++order.growing;
     i64 elements = 1;
-    for (int at = 0; at <= order.growing && at < loop_.rank; ++at)
+    for (int at = 0; at <= order.growing && at < space_.rank; ++at)
       elements *= extent_[order.dim[at]];
     return elements;
   }
@@ -93,22 +94,22 @@ class BoxPlan {
   void grow() {
     bool may_grow[2] = {true, true};
     while (may_grow[0] || may_grow[1]) {
-      const i64 out_bytes = reach(out_order_) * loop_.operand[0].size;
+      const i64 out_bytes = reach(out_order_) * space_.operand[0].size;
       const i64 in_bytes = reach(in_order_) * in_.size;
-      if (out_order_.growing == loop_.rank) break;
+      if (out_order_.growing == space_.rank) break;
       const bool input_is_short = in_bytes * kBoxOutputWeight < out_bytes ||
                                   (in_bytes < kShortRunBytes && out_bytes >= kShortRunBytes);
       const bool inward = !may_grow[0] || (may_grow[1] && input_is_short);
       const Order& order = inward ? in_order_ : out_order_;
       const int d = order.dim[order.growing];
       const i64 before = extent_[d];
-      extent_[d] = std::min(2 * before, loop_.size[d]);
+      extent_[d] = std::min(2 * before, space_.size[d]);
       if (!lay_out()) extent_[d] = before, may_grow[inward] = false;
     }
     // Boxes along a dimension share it evenly, but keep most of their alignment.
-    for (int d = 0; d < loop_.rank; ++d) {
+    for (int d = 0; d < space_.rank; ++d) {
       if (is_whole(d)) continue;
-      const i64 even = ceil_div(loop_.size[d], ceil_div(loop_.size[d], extent_[d]));
+      const i64 even = ceil_div(space_.size[d], ceil_div(space_.size[d], extent_[d]));
       extent_[d] = round_up(even, std::max<i64>(extent_[d] / 8, 1));
     }
     lay_out();
@@ -116,8 +117,8 @@ class BoxPlan {
 
   // A sector that two blocks write in parts costs far more than reading a few elements twice.
   void add_halo() {
-    const Operand& out = loop_.operand[0];
-    const i64 alignment = std::max<i64>(launch_.lanes, kSeamBytes / out.size);
+    const Operand& out = space_.operand[0];
+    const i64 alignment = std::max<i64>(launch_.pack_size, kSeamBytes / out.size);
     const i64 halo = ceil_div(alignment - 1, period_);
     const int d = out_within_ - 1;
     if (is_whole(d) || halo * kStepsForHalo > extent_[d] ||
@@ -131,34 +132,34 @@ class BoxPlan {
   // Finds the runs, and the box's layout in shared memory. Returns whether it fits.
   bool lay_out() {
     i64 elements = 1;
-    for (int d = 0; d < loop_.rank; ++d) elements *= extent_[d];
+    for (int d = 0; d < space_.rank; ++d) elements *= extent_[d];
     find_output_run();
     find_input_run();
     i64 bytes = input_run_ + (is_aligned(in_, in_order_, in_within_, 16) ? 0 : 2 * (16 - in_.size));
     last_offset_ = input_run_ - in_.size;
-    for (int at = in_within_; at < loop_.rank; ++at) {
+    for (int at = in_within_; at < space_.rank; ++at) {
       const int d = in_order_.dim[at];
       if (extent_[d] == 1) continue;
       shared_[d] = bytes + ((in_.stride[d] - bytes) & 15);
       bytes = shared_[d] * extent_[d];
       last_offset_ += shared_[d] * (extent_[d] - 1);
     }
-    i64 end = round_up<i64>(sizeof(u16) * (period_ + launch_.lanes), 16);
-    for (int k = 0; k < loop_.count; ++k) {
-      boxing_.region[k] = is_staged(loop_.operand[k]) ? end : 0;
-      if (boxing_.region[k]) end += round_up<i64>(last_offset_, 16) + 32;
+    i64 end = round_up<i64>(sizeof(u16) * (period_ + launch_.pack_size), 16);
+    for (int k = 0; k < space_.count; ++k) {
+      box_params_.region[k] = is_staged(space_.operand[k]) ? end : 0;
+      if (box_params_.region[k]) end += round_up<i64>(last_offset_, 16) + 32;
     }
-    shared_bytes_ = spread(end);
+    shared_bytes_ = pad_for_banks(end);
     return elements <= kBoxElements && shared_bytes_ <= kBoxBytes;
   }
 
   // A run goes on for as long as every operand that is not staged moves along it in equal steps.
   void find_output_run() {
     period_ = 1, output_run_ = extent_[0];
-    for (out_within_ = 1; out_within_ < loop_.rank; ++out_within_) {
+    for (out_within_ = 1; out_within_ < space_.rank; ++out_within_) {
       const int d = out_within_;
       const bool continues =
-          std::all_of(loop_.operand, loop_.operand + loop_.count, [&](const Operand& x) {
+          std::all_of(space_.operand, space_.operand + space_.count, [&](const Operand& x) {
             return x.stride[d] == x.stride[0] * output_run_ || is_staged(x);
           });
       if (!continues || !is_whole(d - 1) || extent_[d] == 1 || output_run_ >= kLongBoxRun) break;
@@ -170,7 +171,7 @@ class BoxPlan {
   // A run takes in short gaps. Within it, shared memory has the input's own layout.
   void find_input_run() {
     input_run_ = in_.size;
-    for (in_within_ = 0; in_within_ < loop_.rank; ++in_within_) {
+    for (in_within_ = 0; in_within_ < space_.rank; ++in_within_) {
       const int d = in_order_.dim[in_within_];
       const bool continues = in_.stride[d] - input_run_ < kSectorBytes && extent_[d] > 1;
       if (in_within_ > 0 && !(continues && is_whole(in_order_.dim[in_within_ - 1]))) break;
@@ -183,9 +184,9 @@ class BoxPlan {
   // Whether every run of `x`, and of those staged like it, starts at a multiple of `bytes`.
   bool is_aligned(const Operand& x, const Order& order, int within, u64 bytes) const {
     u64 bits = x.address;
-    for (int k = 0; k < loop_.count && &x == &in_; ++k)
-      bits |= is_staged(loop_.operand[k]) ? loop_.operand[k].address : 0;
-    for (int at = 0; at < loop_.rank; ++at) {
+    for (int k = 0; k < space_.count && &x == &in_; ++k)
+      bits |= is_staged(space_.operand[k]) ? space_.operand[k].address : 0;
+    for (int at = 0; at < space_.rank; ++at) {
       const int d = order.dim[at];
       bits |= at >= within ? x.stride[d] : is_whole(d) ? 0 : x.stride[d] * step(d);
     }
@@ -194,107 +195,110 @@ class BoxPlan {
 
   // The place in the order of the last axis from run to run; the rank if there is none.
   int outermost(const Order& order, int within) const {
-    int at = loop_.rank - 1;
+    int at = space_.rank - 1;
     while (at >= within && extent_[order.dim[at]] == 1) --at;
-    return at >= within ? at : loop_.rank;
+    return at >= within ? at : space_.rank;
   }
 
-  void describe(Side& side, const Order& order, int within, const int (&cut)[2], i64 pieces) {
-    side.within = within, side.axes = 0, side.runs = 1, side.pieces = Divider::by(pieces);
+  void describe(Side& side, const Order& order, int within, const int (&cut)[2], i64 chunks) {
+    side.within = within, side.axes = 0, side.runs = 1, side.chunks = Divider::by(chunks);
     side.outermost = {Divider::by(1), kUncut, 0};
-    const bool is_input = &side == &boxing_.in;
+    const bool is_input = &side == &box_params_.in;
     const int last = outermost(order, within);
-    for (int at = 0; at < loop_.rank; ++at) {
+    for (int at = 0; at < space_.rank; ++at) {
       const int d = order.dim[at];
       if (at >= within && extent_[d] == 1) continue;
       const u32 which = d == cut[0] ? 0 : d == cut[1] ? 1 : kUncut;
       const Axis axis{Divider::by(extent_[d]), which, u32(shared_[d])};
       if (at == last) {
         side.outermost = axis;
-        if (is_input) boxing_.outermost_stride = in_.stride[d];
+        if (is_input) box_params_.outermost_stride = in_.stride[d];
         break;
       }
       if (at == within - 1) side.along = axis;
       if (at >= within) side.runs *= extent_[d];
-      if (is_input) boxing_.stride[side.axes] = in_.stride[d];
+      if (is_input) box_params_.stride[side.axes] = in_.stride[d];
       side.axis[side.axes++] = axis;
     }
   }
 
-  // Adds a dimension to the nest, each step of which is `by` along the loop's dimension `d`.
-  void add_to_nest(i64 count, int d, i64 by) {
-    auto& nest = launch_.nest;
-    nest.dim[nest.rank] = Divider::by(count);
-    for (int k = 0; k < loop_.count; ++k)
-      nest.operand[k].stride[nest.rank] = loop_.operand[k].stride[d] * by;
-    ++nest.rank;
+  // Adds a dimension to the StridedParams, each step of which is `by` along the iteration space's
+  // dimension `d`.
+  void add_strided_dim(i64 count, int d, i64 by) {
+    auto& strided = launch_.strided;
+    strided.dim[strided.rank] = Divider::by(count);
+    for (int k = 0; k < space_.count; ++k)
+      strided.operand[k].stride[strided.rank] = space_.operand[k].stride[d] * by;
+    ++strided.rank;
   }
 
-  i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(loop_.size[d], step(d)); }
+  i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(space_.size[d], step(d)); }
 
   void finish() {
     int cut[2] = {-1, -1};
-    for (int d = 0; d < loop_.rank; ++d) {
+    for (int d = 0; d < space_.rank; ++d) {
       if (extent_[d] > 1 && !is_whole(d)) cut[cut[0] >= 0] = d;
     }
     // Neighbours share sectors, and so should be close in time.
     if (boxes_along(cut[0]) > boxes_along(cut[1])) std::swap(cut[0], cut[1]);
 
-    const Operand& out = loop_.operand[0];
-    const int lanes = launch_.lanes;
-    const i64 out_skew = is_aligned(out, out_order_, out_within_, lanes * out.size) ? 0 : lanes - 1;
+    const Operand& out = space_.operand[0];
+    const int pack_size = launch_.pack_size;
+    const i64 out_skew =
+        is_aligned(out, out_order_, out_within_, pack_size * out.size) ? 0 : pack_size - 1;
     const i64 in_skew = is_aligned(in_, in_order_, in_within_, 16) ? 0 : 16 - in_.size;
-    const i64 own = period_ * step(out_within_ - 1), beyond = halo_ ? alignment_ - lanes : 0;
-    boxing_.outermost_stride = 0;
-    describe(boxing_.out, out_order_, out_within_, cut,
-             ceil_div<i64>(own + (halo_ ? lanes - 1 : out_skew), lanes) + beyond / lanes);
-    describe(boxing_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
-    boxing_.period = Divider::by(period_);
-    boxing_.out_shift = __builtin_ctz(out.size);
-    boxing_.seam = {!halo_ ? kUncut : cut[1] == halo_dim_, u32(alignment_), u32(own),
-                    Divider::by(round_up(own, alignment_) / lanes)};
-    boxing_.first_bytes = first_bytes_, boxing_.last_offset = last_offset_;
-    boxing_.span = boxing_.box_span = in_.size;
-    for (int d = 0; d < loop_.rank; ++d) {
-      boxing_.span += (loop_.size[d] - 1) * in_.stride[d];
-      boxing_.box_span += (extent_[d] - 1) * in_.stride[d];
+    const i64 own = period_ * step(out_within_ - 1), beyond = halo_ ? alignment_ - pack_size : 0;
+    box_params_.outermost_stride = 0;
+    describe(
+        box_params_.out, out_order_, out_within_, cut,
+        ceil_div<i64>(own + (halo_ ? pack_size - 1 : out_skew), pack_size) + beyond / pack_size);
+    describe(box_params_.in, in_order_, in_within_, cut, ceil_div<i64>(input_run_ + in_skew, 16));
+    box_params_.period = Divider::by(period_);
+    box_params_.out_shift = __builtin_ctz(out.size);
+    box_params_.seam = {!halo_ ? kUncut : cut[1] == halo_dim_, u32(alignment_), u32(own),
+                        Divider::by(round_up(own, alignment_) / pack_size)};
+    box_params_.first_bytes = first_bytes_, box_params_.last_offset = last_offset_;
+    box_params_.span = box_params_.box_span = in_.size;
+    for (int d = 0; d < space_.rank; ++d) {
+      box_params_.span += (space_.size[d] - 1) * in_.stride[d];
+      box_params_.box_span += (extent_[d] - 1) * in_.stride[d];
     }
 
-    launch_.nest.rank = 0;
-    for (int k = 0; k < loop_.count; ++k)
-      launch_.nest.operand[k].address = loop_.operand[k].address;
-    add_to_nest(1, 0, 1);
+    launch_.strided.rank = 0;
+    for (int k = 0; k < space_.count; ++k)
+      launch_.strided.operand[k].address = space_.operand[k].address;
+    add_strided_dim(1, 0, 1);
     const int last = outermost(out_order_, out_within_);
-    if (last < loop_.rank) add_to_nest(extent_[last], last, 1);
-    else add_to_nest(1, 0, 0);
+    if (last < space_.rank) add_strided_dim(extent_[last], last, 1);
+    else add_strided_dim(1, 0, 0);
     for (int d = out_within_; d < last; ++d) {
-      if (extent_[d] > 1) add_to_nest(extent_[d], d, 1);
+      if (extent_[d] > 1) add_strided_dim(extent_[d], d, 1);
     }
     for (int which = 0; which < 2; ++which) {
       const int d = std::max(cut[which], 0);
-      boxing_.size[which] = loop_.size[d], boxing_.step[which] = step(d);
-      boxing_.extent[which] = extent_[d];
-      add_to_nest(boxes_along(cut[which]), d, step(d));
+      box_params_.size[which] = space_.size[d], box_params_.step[which] = step(d);
+      box_params_.extent[which] = extent_[d];
+      add_strided_dim(boxes_along(cut[which]), d, step(d));
     }
     launch_.blocks = 1;
-    for (int d = 0; d < loop_.rank; ++d) {
-      if (extent_[d] == 1) add_to_nest(loop_.size[d], d, 1);
+    for (int d = 0; d < space_.rank; ++d) {
+      if (extent_[d] == 1) add_strided_dim(space_.size[d], d, 1);
       launch_.blocks *= boxes_along(d);
     }
-    launch_.walk = Walk::boxed;
-    launch_.ragged = true;
+    launch_.strategy = Strategy::boxed;
+    launch_.partial_packs = true;
     launch_.shared_bytes = shared_bytes_;
   }
 
-  Launch& launch_;
-  Boxing<kMaxOperands>& boxing_;
-  const Loop& loop_;
+  ElementwiseLaunch& launch_;
+  BoxParams<kMaxOperands>& box_params_;
+  const IterSpace& space_;
   const Operand& in_;
   Order out_order_, in_order_;
   i64 extent_[kMaxRank], shared_[kMaxRank] = {};
   int out_within_, in_within_;
   int halo_dim_ = -1;
-  i64 halo_ = 0, alignment_ = launch_.lanes;
+  i64 halo_ = 0, alignment_ = launch_.pack_size;
   i64 output_run_, period_;      // elements
   i64 input_run_, first_bytes_;  // bytes
   i64 last_offset_, shared_bytes_;

@@ -1,14 +1,14 @@
-// The cursors through which a functor reaches one pack of each operand, for each kind of walk.
+// The cursors through which a functor reaches one pack of each operand, for each kind of kernel.
 #pragma once
 
-#include "access.cuh"
-#include "geometry.h"
+#include "global_memory.cuh"
+#include "params.h"
 
 namespace torchops::detail::cuda {
 
 template <int N>
 struct FlatCursor {
-  static constexpr int lanes = N;
+  static constexpr int pack_size = N;
 
   const u64* address;
   u64 first;
@@ -28,15 +28,15 @@ struct FlatCursor {
   template <int K>
   TORCHOPS_INLINE Pack<u64, N> positions() const {
     Pack<u64, N> result;
-    TORCHOPS_EACH_LANE(e, N) result[e] = address[K] + first + e;
+    TORCHOPS_STATIC_FOR(e, N) result[e] = address[K] + first + e;
     return result;
   }
 };
 
-// Where the lanes of one operand are. Lanes from `split` on lie in the next row, `jump` bytes off
-// the line. Lanes from `valid` on do not exist: they read lane 0 and are not stored.
+// Where the elements of one operand are. Elements from `split` on lie in the next row, `jump` bytes
+// off the line. Elements from `valid` on do not exist: they read element 0 and are not stored.
 template <int N, Access Known>
-struct Lanes {
+struct PackAddress {
   u64 address;
   i64 step, jump;
   int split, valid;
@@ -45,7 +45,7 @@ struct Lanes {
 
   TORCHOPS_INLINE bool is_uniform() const {
     if constexpr (Known == Access::unknown) return step == 0 && jump == 0;
-    return Known == Access::uniform || (Known == Access::repeated && jump == 0);
+    return Known == Access::uniform || (Known == Access::broadcast && jump == 0);
   }
 
   TORCHOPS_INLINE bool is_adjacent(int size) const {
@@ -61,9 +61,9 @@ struct Lanes {
   TORCHOPS_INLINE Raw<Size * N> load() const {
     using U = Unsigned<Size>;
     if (is_adjacent(Size)) return load_adjacent<Size, Size * N>(address);
-    if (is_uniform()) return bit_cast<Raw<Size * N>>(repeat<N>(*global<const U>(address)));
+    if (is_uniform()) return bit_cast<Raw<Size * N>>(repeat<N>(*global_pointer<const U>(address)));
     Pack<U, N> values;
-    TORCHOPS_EACH_LANE(e, N) values[e] = *global<const U>(at(e));
+    TORCHOPS_STATIC_FOR(e, N) values[e] = *global_pointer<const U>(at(e));
     return bit_cast<Raw<Size * N>>(values);
   }
 
@@ -72,43 +72,45 @@ struct Lanes {
     constexpr int bytes = sizeof(T) * N;
     if (is_adjacent(sizeof(T)))
       return store_adjacent<sizeof(T), bytes>(address, bit_cast<Raw<bytes>>(values));
-    TORCHOPS_EACH_LANE(e, N) {
-      if (e < valid) *global<Unsigned<sizeof(T)>>(at(e)) = bit_cast<Unsigned<sizeof(T)>>(values[e]);
+    TORCHOPS_STATIC_FOR(e, N) {
+      if (e < valid)
+        *global_pointer<Unsigned<sizeof(T)>>(at(e)) = bit_cast<Unsigned<sizeof(T)>>(values[e]);
     }
   }
 
   template <class T>
   TORCHOPS_INLINE bool load_if_uniform(T& value) const {
-    if (is_uniform()) value = *global<const T>(address);
+    if (is_uniform()) value = *global_pointer<const T>(address);
     return is_uniform();
   }
 
   TORCHOPS_INLINE Pack<u64, N> positions() const {
     Pack<u64, N> result;
     if (is_adjacent(1)) {
-      TORCHOPS_EACH_LANE(e, N) result[e] = address + e;
+      TORCHOPS_STATIC_FOR(e, N) result[e] = address + e;
     } else {
-      TORCHOPS_EACH_LANE(e, N) result[e] = at(e);
+      TORCHOPS_STATIC_FOR(e, N) result[e] = at(e);
     }
     return result;
   }
 };
 
-// A pack of consecutive indices of a nest. Packs run on across the ends of rows, so a dense output
-// gets aligned stores whatever its shape. Addresses are worked out on use, which saves registers
-// and skips the operands that a functor leaves alone.
-template <int N, class Hints, class NestType>
+// A pack of consecutive indices of a StridedParams. Packs run on across the ends of rows, so a
+// dense output gets aligned stores whatever its shape. Addresses are worked out on use, which saves
+// registers and skips the operands that a functor leaves alone.
+template <int N, class Traits, class Params>
 struct StridedCursor {
-  static constexpr int lanes = N;
+  static constexpr int pack_size = N;
 
-  const NestType& nest;
+  const Params& strided;
   u32 first;
   int split = N, valid = N;
 
-  TORCHOPS_INLINE StridedCursor(const NestType& nest, u32 first) : nest(nest), first(first) {
-    if constexpr (Hints::ragged) {
-      split = valid = lesser(lesser(nest.count - first, nest.row), u32(N));
-      if (rank() > 1) split = lesser(u32(valid), nest.row - nest.dim[0].divide(first).remainder);
+  TORCHOPS_INLINE StridedCursor(const Params& strided, u32 first) : strided(strided), first(first) {
+    if constexpr (Traits::partial_packs) {
+      split = valid = min_of(min_of(strided.count - first, strided.row), u32(N));
+      if (rank() > 1)
+        split = min_of(u32(valid), strided.row - strided.dim[0].divide(first).remainder);
     }
   }
 
@@ -134,26 +136,26 @@ struct StridedCursor {
 
   template <int K>
   TORCHOPS_INLINE u64 immediate() const {
-    return nest.operand[K].address;
+    return strided.operand[K].address;
   }
 
  private:
   TORCHOPS_INLINE int rank() const {
-    if constexpr (Hints::rank != 0) return Hints::rank;
-    else return sizeof(nest.dim) == sizeof(Divider) ? 1 : nest.rank;
+    if constexpr (Traits::rank != 0) return Traits::rank;
+    else return sizeof(strided.dim) == sizeof(Divider) ? 1 : strided.rank;
   }
 
   template <int K>
   TORCHOPS_INLINE u64 address_of(u32 index) const {
-    const auto& x = nest.operand[K];
+    const auto& x = strided.operand[K];
     u64 address = x.address;
-    if (Hints::access(K) == Access::uniform) return veiled(address);
-    if (Hints::access(K) == Access::dense) return address + index * x.stride[0];
-    [[maybe_unused]] constexpr int unrolled = Hints::max_rank < 8 ? Hints::max_rank : 1;
+    if (Traits::access(K) == Access::uniform) return optimisation_barrier(address);
+    if (Traits::access(K) == Access::dense) return address + index * x.stride[0];
+    [[maybe_unused]] constexpr int unrolled = Traits::max_rank < 8 ? Traits::max_rank : 1;
     TORCHOPS_UNROLL_BY(unrolled)
-    for (int d = 0; d < Hints::max_rank; ++d) {
+    for (int d = 0; d < Traits::max_rank; ++d) {
       if (d == rank() - 1) return address + index * x.stride[d];
-      const Division place = nest.dim[d].divide(index);
+      const Division place = strided.dim[d].divide(index);
       address += place.remainder * x.stride[d];
       index = place.quotient;
     }
@@ -161,20 +163,20 @@ struct StridedCursor {
   }
 
   template <int K>
-  TORCHOPS_INLINE Lanes<N, Hints::access(K)> locate() const {
+  TORCHOPS_INLINE PackAddress<N, Traits::access(K)> locate() const {
     const u64 address = address_of<K>(first);
-    const i64 step = nest.operand[K].stride[0];
-    const bool crosses = Hints::access(K) != Access::dense && split < valid;
+    const i64 step = strided.operand[K].stride[0];
+    const bool crosses = Traits::access(K) != Access::dense && split < valid;
     const i64 jump = crosses ? address_of<K>(first + split) - address - split * step : 0;
     return {address, step, jump, split, valid};
   }
 };
 
 // A pack within a tile. Staged operands are in shared memory, column after column. That
-// has room for whole packs, so lanes past the edge need no test: they are never copied out.
-template <int N, class Hints, class Tile>
+// has room for whole packs, so elements past the edge need no test: they are never copied out.
+template <int N, class Traits, class Tile>
 struct TileCursor {
-  static constexpr int lanes = N;
+  static constexpr int pack_size = N;
 
   const Tile& tile;
   char* shared;
@@ -186,14 +188,14 @@ struct TileCursor {
     if (!tile.template is_staged<K>())
       return bit_cast<Pack<T, N>>(locate<K>().template load<sizeof(T)>());
     Pack<T, N> values;
-    TORCHOPS_EACH_LANE(e, N) values[e] = *staged<T, K>(e);
+    TORCHOPS_STATIC_FOR(e, N) values[e] = *staged<T, K>(e);
     return values;
   }
 
   template <int K, class T>
   TORCHOPS_INLINE void store(const Pack<T, N>& values) const {
     if (!tile.template is_staged<K>()) return locate<K>().store(values);
-    TORCHOPS_EACH_LANE(e, N) *staged<T, K>(e) = values[e];
+    TORCHOPS_STATIC_FOR(e, N) *staged<T, K>(e) = values[e];
   }
 
   template <int K, class T>
@@ -208,21 +210,21 @@ struct TileCursor {
 
   template <int K>
   TORCHOPS_INLINE u64 immediate() const {
-    return tile.nest.operand[K].address;
+    return tile.strided.operand[K].address;
   }
 
  private:
   template <class T, int K>
   TORCHOPS_INLINE T* staged(int e) const {
-    const u32 pitch = tile.tiling.operand[K].pitch, gap = tile.tiling.operand[K].gap;
+    const u32 pitch = tile.tile_params.operand[K].pitch, gap = tile.tile_params.operand[K].gap;
     const u32 first =
         tile.template shared_offset<K>() + column * pitch + column / N * gap + row * u32(sizeof(T));
     return reinterpret_cast<T*>(shared + (first + e * pitch));
   }
 
   template <int K>
-  TORCHOPS_INLINE Lanes<N, Hints::access(K)> locate() const {
-    const i64* stride = tile.nest.operand[K].stride;
+  TORCHOPS_INLINE PackAddress<N, Traits::access(K)> locate() const {
+    const i64* stride = tile.strided.operand[K].stride;
     return {tile.origin[K] + column * stride[0] + row * stride[1], stride[0], 0, N, valid};
   }
 };

@@ -4,8 +4,8 @@
 
 #include <cuda.h>
 
+#include "device_info.h"
 #include "launch.h"
-#include "row_plan.h"
 
 namespace torchops::detail::cuda {
 
@@ -24,9 +24,9 @@ struct Grid {
   u32 cluster = 1;
 };
 
-// As `start`, on the current device, which is `device`.
-inline void start_generated(void* kernel, int device, const Grid& grid, cudaStream_t stream,
-                            std::initializer_list<const void*> arguments) {
+// As `launch_kernel`, on the current device, which is `device`.
+inline void launch_generated(void* kernel, int device, const Grid& grid, cudaStream_t stream,
+                             std::initializer_list<const void*> arguments) {
   static const auto context_of = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   static const auto launch = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   static const auto explain = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
@@ -44,7 +44,7 @@ inline void start_generated(void* kernel, int device, const Grid& grid, cudaStre
   const char* message = nullptr;
   explain(status, &message);
   const char* hint =
-      machine(device).has_large_parameters
+      device_info(device).has_large_parameters
           ? ""
           : ". A function of very many tensors, slices or constants needs over 4 KiB "
             "of kernel parameters, and so an NVIDIA driver of R530 or later";

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "plan.h"
+#include "elementwise_plan.h"
 
 namespace torchops::detail::cuda {
 
@@ -26,8 +26,8 @@ inline void check_launch(cudaError_t status) {
 
 // `arguments` point to the kernel's arguments; any that it does not declare are ignored.
 template <class Kernel>
-void start(Kernel* kernel, dim3 blocks, u32 shared_bytes, cudaStream_t stream,
-           std::initializer_list<const void*> arguments) {
+void launch_kernel(Kernel* kernel, dim3 blocks, u32 shared_bytes, cudaStream_t stream,
+                   std::initializer_list<const void*> arguments) {
   check_launch(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads,
                                 const_cast<void**>(arguments.begin()), shared_bytes, stream));
 }

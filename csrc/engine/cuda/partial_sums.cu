@@ -1,28 +1,29 @@
 #include "launch.h"
 #include "partial_sums.cuh"
-#include "team.cuh"
+#include "thread_group.cuh"
 
 namespace torchops::detail::cuda {
 namespace {
 
-constexpr size_t kFoldsInLaunch = 4;
-using Jobs = Pack<Summing, kFoldsInLaunch>;
+constexpr size_t kReductionsPerLaunch = 4;
+using Jobs = Pack<FinalReduction, kReductionsPerLaunch>;
 
-__global__ void __launch_bounds__(kSummingThreads) add_partial_sums(TORCHOPS_ARGUMENT Jobs jobs) {
-  summing_step<Team>(jobs[blockIdx.y]);
+__global__ void __launch_bounds__(kFinalReductionThreads)
+    add_partial_sums(TORCHOPS_GRID_CONSTANT Jobs jobs) {
+  run_final_reduction<ThreadGroup>(jobs[blockIdx.y]);
 }
 
 }  // namespace
 
-void add_up(const std::vector<PartialSums>& folds, Stream stream) {
-  for (size_t first = 0; first < folds.size(); first += kFoldsInLaunch) {
+void launch_final_reductions(const std::vector<PartialSums>& reductions, Stream stream) {
+  for (size_t first = 0; first < reductions.size(); first += kReductionsPerLaunch) {
     Jobs jobs;
-    dim3 blocks(1, std::min(kFoldsInLaunch, folds.size() - first));
+    dim3 blocks(1, std::min(kReductionsPerLaunch, reductions.size() - first));
     for (u32 j = 0; j < blocks.y; ++j) {
-      jobs[j] = Summing::of(folds[first + j]);
+      jobs[j] = FinalReduction::of(reductions[first + j]);
       blocks.x = std::max(blocks.x, jobs[j].blocks);
     }
-    add_partial_sums<<<blocks, kSummingThreads, 0, stream>>>(jobs);
+    add_partial_sums<<<blocks, kFinalReductionThreads, 0, stream>>>(jobs);
     check_launch(cudaPeekAtLastError());
   }
 }

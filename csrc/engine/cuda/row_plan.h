@@ -1,322 +1,408 @@
-// Turns a loop over rows into a launch. Host code that needs no GPU.
+// Plans the launches of the row kernel (row_kernel.cuh). This is host code that needs no GPU.
 //
-// A *team* of threads takes a row: part of a warp, a warp, or a block. A longer row is cut into
-// *parts*, one for each block of a cluster, or for blocks that never meet if nothing is reduced.
-// What is added to what within a row follows from this alone, so it may depend on the row's
-// lengths and dtypes, and never on strides, addresses or the number of rows.
+// A thread group takes a row. It is part of a warp, a warp, or a block. A longer row is shared by
+// the blocks of a cluster or, if nothing is reduced along it, by blocks that never synchronise.
+// The order of a sum within a row follows from this alone, so it may depend on the row's lengths
+// and dtypes, and never on strides, addresses or the number of rows.
 //
-// Without folds, a team takes one row. With them it is a *worker*, which takes a slice of a batch's
-// rows and has its own partial sums; there are as many as the GPU runs at once.
+// Without a cross-row reduction, a thread group takes one row. With one, it is a persistent
+// *worker*: it takes many rows of one row set, and has partial sums of its own. There are as many
+// workers as the GPU runs at once.
 //
 // Where a row and its partial sums are too much for a cluster, there are two passes. The first
-// saves each row's totals, and the second, which then reduces nothing, does the rest.
+// saves the results of each row's reductions, and the second loads them and does the rest.
+//
+// A plan is a chain of decisions, each a pure function of the earlier ones:
+//   choose_packing -> choose_threads -> choose_quant_groups -> classify_operands
+//   -> choose_prefetch_distance, choose_launch_bound -> choose_grid
 #pragma once
 
-#include <cstring>
-
-#include "../row_loop.h"
-#include "machine.h"
+#include "../row_space.h"
+#include "device_info.h"
 
 namespace torchops::detail::cuda {
 
-// What the launches of one loop keep in scratch memory.
-struct RowMemory {
-  const Scratch& scratch;
-  u64 totals = 0;
-  std::vector<PartialSums> folds[2];  // to be added up, the first list first
+enum class RowPass { only, first, second };
 
-  u64 take(i64 bytes) const { return reinterpret_cast<u64>(scratch(bytes)); }
+// The reductions that one pass carries out.
+struct PassReductions {
+  bool along_rows, across_rows;
+};
 
-  // Few columns would keep few blocks busy, so their terms are first summed several side by side.
-  void add(PartialSums sums) {
-    if (sums.terms >= kTwoSummingsFrom && sums.terms % kTermsAbreast == 0) {
-      const i64 width = sums.width * kTermsAbreast, size = sums.summand_size;
-      const u64 between = take(sums.results * width * size);
-      folds[0].push_back({sums.partial,
-                          between,
-                          sums.results,
-                          sums.terms / kTermsAbreast,
-                          width,
-                          size,
-                          size == 4 ? DType::f32 : DType::f64,
-                          sums.summand_size,
-                          sums.takes_largest,
-                          1,
-                          {sums.results},
-                          {width * size}});
-      sums.partial = between, sums.terms = kTermsAbreast;
-    }
-    folds[1].push_back(sums);
+inline PassReductions reductions_in(const RowSpace& space, RowPass pass) {
+  return {space.reductions && pass != RowPass::second,
+          space.reduces_across_rows() && pass != RowPass::first};
+}
+
+// How a row is cut into packs, and how many of them a thread's registers can hold.
+struct RowPacking {
+  int pack_size;
+  i64 packs_in_row;      // The longest loop has this many.
+  int packs_per_thread;  // choose_threads starts from this, and may settle on another number.
+  int read_bytes;        // One pack of every input takes this much.
+  bool partial_packs;    // Some loop's length is not a multiple of the pack size.
+  bool writes_bytes;     // Some output has one-byte elements.
+
+  bool exceeds_registers() const { return read_bytes > kThreadReadBytes; }
+};
+
+inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) {
+  int narrowest = 8, widest = 1, input_bytes = 0;
+  bool writes_bytes = false;
+  for (int k = 0; k < space.count; ++k) {
+    const Operand& x = space.operand[k];
+    if (!space.is_packed(k) || !x.in_memory()) continue;
+    narrowest = std::min(narrowest, x.size);
+    widest = std::max(widest, x.size);
+    writes_bytes |= x.role == Role::output && x.size == 1;
+    if (x.role == Role::input) input_bytes += x.size;
+  }
+  const auto divides_rows = [&](int size) {
+    return std::all_of(space.length, space.length + space.loops,
+                       [&](i64 length) { return length % size == 0; });
+  };
+  const bool only_quantises =
+      space.reduces_quant_groups && !space.reductions && !reduces.across_rows && widest <= 2 &&
+      space.quant_group_size % kQuantGroupPackSize == 0 && divides_rows(kQuantGroupPackSize);
+  const int pack_size =
+      only_quantises ? kQuantGroupPackSize : std::min(kPackBytes / narrowest, kMaxRowPackSize);
+  const int read_bytes = input_bytes * pack_size;
+
+  int packs = space.quant_group_size && !space.reductions  ? kQuantGroupPacks
+              : reduces.across_rows && !reduces.along_rows ? kPacksWithoutRowReduction
+                                                           : kPacksPerThread;
+  while (packs > 1 && packs * read_bytes > kThreadReadBytes) packs /= 2;
+  const i64 packs_in_row = ceil_div<i64>(space.longest(), pack_size);
+  return {pack_size, packs_in_row, packs, read_bytes, !divides_rows(pack_size), writes_bytes};
+}
+
+// Which threads take a row.
+struct RowThreads {
+  enum Kind {
+    within_warp,         // A warp or a part of one takes the row.
+    independent_blocks,  // Blocks take parts of the row, and never synchronise.
+    block_or_cluster,    // One block or one cluster takes the row.
+  } kind;
+  int packs_per_thread;
+  u32 threads;  // A thread group has this many.
+  u32 groups_per_block, blocks_per_row;
+  bool row_fits;  // The threads can hold all the row's packs at once.
+
+  bool is_clustered() const { return kind == block_or_cluster && blocks_per_row > 1; }
+  u32 cluster_size() const { return is_clustered() ? blocks_per_row : 1; }
+  int group_threads() const { return kind == within_warp ? threads : kWholeBlock; }
+
+  bool is_wide(const RowPacking& packing) const {
+    return threads * blocks_per_row * packs_per_thread * packing.pack_size > kWideRow;
   }
 };
 
-class RowLaunch {
- public:
-  enum class Pass { only, first, second };
+// Spreads a row evenly over the fewest blocks, each with a multiple of `multiple` threads.
+inline RowThreads spread_over_blocks(RowThreads::Kind kind, i64 packs_in_row, int packs_per_thread,
+                                     i64 max_threads, i64 max_blocks, i64 multiple = 32) {
+  const i64 needed = std::max<i64>(ceil_div<i64>(packs_in_row, packs_per_thread), 1);
+  const u32 blocks = std::min(ceil_div(needed, max_threads), max_blocks);
+  const u32 threads = std::min(round_up<i64>(ceil_div<i64>(needed, blocks), multiple), max_threads);
+  return {kind, packs_per_thread, threads, 1, blocks, needed <= max_blocks * max_threads};
+}
+
+// A short row takes a power of two of threads, so that warp shuffles can reduce it.
+inline RowThreads threads_within_warp(const RowSpace& space, const RowPacking& packing) {
+  const i64 packs = packing.packs_in_row;
+  const bool fits_exactly = space.program_reduces_across_rows && packs > 4;
+  const int wanted = packs <= 4 ? 1 : packs > 64 ? kPacksPerThread : fits_exactly ? 3 : 2;
+  const int max_packs = std::min(packing.packs_per_thread, wanted);
+  u32 threads = packs == 1 ? 1 : 4;
+  while (threads * max_packs < packs) threads *= 2;
+  const int packs_per_thread = fits_exactly ? ceil_div<i64>(packs, threads) : max_packs;
+  return {RowThreads::within_warp, packs_per_thread, threads, kShortRowThreads / threads, 1, true};
+}
+
+// In place of a limit on the blocks that share a row.
+constexpr i64 kAnyBlocksPerRow = 1 << 30;
+
+// A row with no reduction along it can be split among any number of blocks.
+inline RowThreads threads_in_independent_blocks(const RowSpace& space, PassReductions reduces,
+                                                const RowPacking& packing) {
+  return spread_over_blocks(
+      RowThreads::independent_blocks, packing.packs_in_row, packing.packs_per_thread,
+      reduces.across_rows ? kLongRowThreads : kSplitThreads,
+      space.has(CrossRow::scalar) ? kMaxSummedBlocksPerRow : kAnyBlocksPerRow);
+}
+
+// Workers that only sum columns never synchronise, so they need not have a block to themselves, nor
+// be whole warps. An SM runs one block, and every part of a row needs one, so some SMs may be left
+// idle. This tries each size of thread group, and keeps the one with the best throughput.
+inline RowThreads threads_for_column_sums(const RowPacking& packing, DeviceInfo device) {
+  const auto candidate = [&](i64 max_threads, int packs_per_thread) {
+    const bool fits = packing.packs_in_row <= max_threads * packs_per_thread;
+    const i64 multiple = packing.partial_packs ? 32 : fits ? 1 : 8;
+    RowThreads made = spread_over_blocks(RowThreads::independent_blocks, packing.packs_in_row,
+                                         packs_per_thread, max_threads, kAnyBlocksPerRow, multiple);
+    made.groups_per_block = kLongRowThreads / made.threads;
+    return made;
+  };
+  const auto throughput = [&](const RowThreads& x) {
+    return f64(device.sm_count / x.blocks_per_row * x.groups_per_block) / x.packs_per_thread;
+  };
+  const int usual = packing.packs_per_thread;
+  const int max_packs = usual + (packing.partial_packs && usual == kPacksWithoutRowReduction);
+  RowThreads best = candidate(kLongRowThreads, usual);
+  for (int packs = usual; packs <= max_packs; ++packs) {
+    for (i64 max_threads = kLongRowThreads; max_threads >= 32; max_threads /= 2) {
+      const RowThreads other = candidate(max_threads, packs);
+      if (throughput(other) > 1.04 * throughput(best)) best = other;
+    }
+  }
+  return best;
+}
+
+// Whether one block of a backward would leave an SM's registers too full for a second, and so wait
+// with nothing else to run. A cluster of small blocks lets three rows share the SM instead.
+inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, int packs_per_thread,
+                            DeviceInfo device) {
+  if (!space.program_reduces_across_rows || device.max_cluster_size < 4 || packing.partial_packs ||
+      packs_per_thread != kPacksPerThread)
+    return false;
+  const auto is_output = [](const Operand& x) { return x.role == Role::output; };
+  const bool is_heavy = std::count_if(space.operand, space.operand + space.count, is_output) > 2;
+  const i64 needed = ceil_div<i64>(packing.packs_in_row, kPacksPerThread);
+  return (kWorkerThreadsPerSm < needed && needed <= kLongRowThreads) ||
+         (is_heavy && kWorkerThreadsPerSm / 2 < needed && needed <= kLongRowThreads / 2);
+}
+
+// The threads of a long row that must synchronise are one block, or one cluster.
+inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPacking& packing,
+                                              DeviceInfo device) {
+  const i64 packs = packing.packs_in_row, max_blocks = device.max_cluster_size;
+  const bool has_partial_sums = space.program_reduces_across_rows;
+
+  // A forward takes more packs rather than larger blocks; a backward has no registers to spare.
+  const int usual = packing.packs_per_thread;
+  const i64 preferred = max_blocks * (has_partial_sums ? kLongRowThreads : kClusterThreads);
+  const bool doubles = packs > std::max<i64>(preferred, kLongRowThreads) * usual &&
+                       packs <= 2 * max_blocks * kLongRowThreads * usual &&
+                       2 * usual * packing.read_bytes <= kMaxThreadReadBytes;
+  const int packs_per_thread = doubles ? 2 * usual : usual;
+
+  const auto fits_in = [&](i64 threads) { return packs <= threads * packs_per_thread; };
+  const bool takes_small_blocks = !fits_in(kLongRowThreads) &&
+                                  fits_in(max_blocks * kClusterThreads) &&
+                                  (!has_partial_sums || packing.partial_packs);
+  const i64 max_threads = would_run_alone(space, packing, packs_per_thread, device)
+                              ? kWorkerThreadsPerSm / 3
+                          : takes_small_blocks ? kClusterThreads
+                                               : kLongRowThreads;
+  RowThreads made = spread_over_blocks(RowThreads::block_or_cluster, packs, packs_per_thread,
+                                       max_threads, max_blocks);
+  // Unless their size is a power of two, fewer clusters run at once than choose_grid counts on.
+  while (has_partial_sums && (made.blocks_per_row & (made.blocks_per_row - 1))) {
+    ++made.blocks_per_row;
+    made.threads = round_up<i64>(ceil_div<i64>(packs, made.blocks_per_row * packs_per_thread), 32);
+  }
+  return made;
+}
+
+inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
+                                 const RowPacking& packing, DeviceInfo device) {
+  const bool may_split = !reduces.along_rows && !space.in_place;
+  const bool only_sums_columns =
+      may_split && reduces.across_rows && !space.has(CrossRow::scalar) && !space.quant_group_size;
+  const bool fits_warp = packing.packs_in_row <= 32 * packing.packs_per_thread;
+  if (fits_warp && (!only_sums_columns || packing.partial_packs))
+    return threads_within_warp(space, packing);
+  if (only_sums_columns) return threads_for_column_sums(packing, device);
+  if (may_split) return threads_in_independent_blocks(space, reduces, packing);
+  return threads_in_block_or_cluster(space, packing, device);
+}
+
+// How the threads of a warp share a quantisation group. All is zero for a row without such groups.
+struct QuantGroupThreads {
+  int threads = 0;
+  bool is_one_pack_each = false;  // No thread has more than one pack of a group.
+  bool in_registers = false;      // A group is exactly the packs that those threads hold anyway.
+};
+
+inline QuantGroupThreads choose_quant_groups(const RowSpace& space, int pack_size,
+                                             const RowThreads& row, bool holds_whole_packs) {
+  const i64 size = space.quant_group_size;
+  if (size == 0) return {};
+  int threads = 1;
+  while (threads < std::min(row.group_threads(), 32) && threads * pack_size < size) threads *= 2;
+  return {threads, size <= threads * pack_size, size == threads * pack_size && holds_whole_packs};
+}
+
+// Whether only the last of a thread's packs can lie past the end of a row. A forward on short rows
+// gains too little from knowing that to have twice the kernels, unless it moves so few bytes that
+// instructions count.
+inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduces,
+                                     const RowPacking& packing, const RowThreads& row) {
+  const i64 shortest = *std::min_element(space.length, space.length + std::max(space.loops, 1));
+  const i64 before_last =
+      i64(row.packs_per_thread - 1) * packing.pack_size * row.threads * row.blocks_per_row;
+  return row.group_threads() >= 32 && shortest >= before_last &&
+         (reduces.across_rows || row.is_wide(packing) || packing.writes_bytes);
+}
+
+// How each operand is accessed. The two sizes count only the inputs that differ from row to row.
+struct RowOperands {
+  std::array<Access, kMaxOperands> accesses{};
+  std::bitset<kMaxOperands> row_invariant;
+  int register_bytes = 0;  // One element of each takes this much of a thread's registers.
+  int row_bytes = 0;       // One row of each takes this much memory.
+};
+
+inline RowOperands classify_operands(const RowSpace& space, int pack_size, bool partial_packs) {
+  RowOperands operands;
+  for (int k = 0; k < space.count; ++k) {
+    const Operand& x = space.operand[k];
+    operands.accesses[k] = space.access(k);
+    if (!space.is_packed(k) || space.is_cross_row(k)) continue;
+    u64 strides = 0;
+    for (int d = 1; d < space.rank; ++d) strides |= x.stride[d];
+    const i64 alignment = std::min<i64>(x.size * pack_size / space.elements_per_entry(k), 16);
+    if (operands.accesses[k] == Access::adjacent && !partial_packs &&
+        space.quant_group_size % pack_size == 0 && (x.address | strides) % alignment == 0) {
+      operands.accesses[k] = Access::aligned;
+    }
+    if (x.role != Role::input) continue;
+    operands.row_invariant[k] = strides == 0 && space.rows() > 1 && !space.in_place;
+    if (operands.row_invariant[k]) continue;
+    operands.register_bytes += partial_packs ? std::max(x.size, 4) : x.size;
+    operands.row_bytes += x.size * space.length[space.segment[k].loop];
+  }
+  return operands;
+}
+
+// How many rows ahead of its own a forward's thread group prefetches, or 0 if it does not.
+inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduces,
+                                    const RowPacking& packing, const RowThreads& row,
+                                    const RowOperands& operands) {
+  const bool is_forward = !space.program_reduces_across_rows && !reduces.across_rows;
+  const bool gains = is_forward && reduces.along_rows && row.kind == RowThreads::block_or_cluster &&
+                     (row.is_clustered() || packing.partial_packs) && operands.row_bytes != 0;
+  if (!gains) return 0;
+  const i64 bytes = packing.partial_packs ? kPartialPackPrefetchBytes : kClusterPrefetchBytes;
+  return bytes / operands.row_bytes + 1;
+}
+
+// The first argument of __launch_bounds__. A larger one leaves each thread fewer registers.
+inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
+                               const RowPacking& packing, const RowThreads& row,
+                               const RowOperands& operands) {
+  if (reduces.across_rows) {
+    const bool fills_sm =
+        kWorkerThreadsPerSm / row.threads * row.threads >= 2 * kWorkerThreadsPerSm / 3;
+    return reduces.along_rows && fills_sm ? kWorkerThreadsPerSm : kLongRowThreads;
+  }
+  const bool is_heavy = row.is_wide(packing) && (space.program_reduces_across_rows ||
+                                                 row.packs_per_thread > kPacksPerThread);
+  const int registers = operands.register_bytes * packing.pack_size * row.packs_per_thread / 4;
+  return is_heavy && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
+}
+
+// The workers that share one row set: as many as the GPU runs at once, if there are rows enough.
+inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, int launch_bound,
+                                  DeviceInfo device) {
+  // Clusters do not fill every SM, because each must lie within one GPC.
+  const i64 sms = device.sm_count - (row.cluster_size() > 2 ? device.sm_count / 11 : 0);
+  const i64 blocks_per_sm = launch_bound / round_up<u32>(row.threads * row.groups_per_block, 32);
+  const i64 resident = sms * blocks_per_sm / row.blocks_per_row * row.groups_per_block;
+  const i64 sets = space.row_sets(), rows = space.rows() / sets;
+  const i64 wanted = std::clamp<i64>(resident / sets, 1, ceil_div(rows, kMinRowsPerWorker));
+  const i64 evened = ceil_div(rows, ceil_div(rows, wanted));
+  if (evened < kTwoStageReductionFrom) return evened;
+  // RowWorkspace::add reduces in two stages only if the partial sums divide evenly.
+  const i64 rounded = std::min(round_up(evened, kSecondStageTerms), resident / sets);
+  return rounded - rounded % kSecondStageTerms;
+}
+
+// Without a cross-row reduction, each row counts as a worker.
+struct RowGrid {
+  i64 workers_per_set;
+  u64 workers;
+  u32 blocks;
+};
+
+inline RowGrid choose_grid(const RowSpace& space, PassReductions reduces, const RowThreads& row,
+                           int launch_bound, DeviceInfo device) {
+  const i64 per_set =
+      reduces.across_rows ? choose_workers_per_set(space, row, launch_bound, device) : 1;
+  const u64 workers = reduces.across_rows ? space.row_sets() * per_set : space.rows();
+  const u64 blocks = ceil_div<u64>(workers, row.groups_per_block) * row.blocks_per_row;
+  if (blocks >= 1u << 31) throw std::invalid_argument("torchops.transform: too many rows");
+  return {per_set, workers, u32(blocks)};
+}
+
+// All the decisions for one pass. The variant is the part that the kernel is compiled for.
+struct RowPlan {
+  RowVariant variant;
+  RowThreads row;
+  RowGrid grid;
+  u64 prefetch_distance;
+};
+
+inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass) {
+  const PassReductions reduces = reductions_in(space, pass);
+  const RowPacking packing = choose_packing(space, reduces);
+  const RowThreads row = choose_threads(space, reduces, packing, device);
+
+  // A row of a single pack takes the kernel for partial packs, whatever its length.
+  const bool partial_packs =
+      packing.partial_packs || (row.kind == RowThreads::within_warp && packing.packs_in_row == 1);
+  const bool fits_registers = row.row_fits && !packing.exceeds_registers();
+  const QuantGroupThreads quant =
+      choose_quant_groups(space, packing.pack_size, row, fits_registers && !partial_packs);
+  const bool rereads_quant_groups = space.quant_group_size && !quant.in_registers;
+  const bool streamed = !fits_registers || (reduces.across_rows && rereads_quant_groups);
+
+  const RowOperands operands = classify_operands(space, packing.pack_size, partial_packs);
+  const u64 prefetch_distance =
+      streamed ? 0 : choose_prefetch_distance(space, reduces, packing, row, operands);
+  const int launch_bound = choose_launch_bound(space, reduces, packing, row, operands);
 
   RowVariant variant;
-  u32 blocks, threads, teams = 1, parts = 1;
-  i64 slices = 1;
+  variant.rank = space.rank - 1;
+  variant.in_place = space.in_place;
+  variant.reduces_across_rows = reduces.across_rows;
+  variant.saves_reductions = pass == RowPass::first;
+  variant.loads_reductions = pass == RowPass::second;
+  variant.pack_size = packing.pack_size;
+  variant.partial_packs = partial_packs;
+  variant.packs_per_thread = row.packs_per_thread;
+  variant.group_threads = row.group_threads();
+  variant.split = row.kind == RowThreads::independent_blocks;
+  variant.clustered = row.is_clustered();
+  variant.streamed = streamed;
+  variant.checks_last_pack_only =
+      !streamed && !rereads_quant_groups && can_check_last_pack_only(space, reduces, packing, row);
+  variant.caches_values =
+      reduces.along_rows && !streamed && !space.quant_group_size &&
+      (row.packs_per_thread <= kPacksPerThread || space.program_reduces_across_rows);
+  variant.quant_group_threads = quant.threads;
+  variant.quant_groups_in_registers = quant.in_registers;
+  variant.caches_quant_group_values = quant.is_one_pack_each;
+  variant.accesses = operands.accesses;
+  variant.row_invariant = operands.row_invariant;
+  variant.prefetches_rows = prefetch_distance != 0;
+  variant.max_threads = launch_bound;
+  return {variant, row, choose_grid(space, reduces, row, launch_bound, device), prefetch_distance};
+}
 
-  RowLaunch(const RowLoop& loop, Machine machine, Pass pass) : loop_(loop), machine_(machine) {
-    variant.saves_totals = pass == Pass::first, variant.loads_totals = pass == Pass::second;
-    variant.folds = loop.folds() && pass != Pass::first;
-    reduces_ = loop.reductions && pass != Pass::second;
-    choose_packs();
-    choose_team();
-    if (loop.group) share_groups();
-    describe_operands();
-    share_rows();
-  }
+// Whether a row and its partial sums are too much for the registers of a cluster in one pass.
+inline bool needs_two_passes(const RowSpace& space, const RowVariant& one_pass) {
+  return (one_pass.streamed || one_pass.packs_per_thread > kPacksPerThread) && space.reductions &&
+         space.has(CrossRow::per_column) && !space.in_place &&
+         space.longest() > kLongRowThreads * one_pass.pack_size;
+}
 
-  bool wants_two_passes() const {
-    return (variant.streamed || variant.packs > kPacks) && reduces_ && loop_.has(Fold::columns) &&
-           !loop_.in_place && loop_.longest() > kTeamThreads * variant.lanes;
-  }
-
-  u32 cluster() const { return variant.clustered ? parts : 1; }
-
-  // The kernel's argument, as a `Rows`. It holds until the next call.
-  const void* geometry(RowMemory& memory) {
-    u64* at = words_;
-    const auto put = [&](const auto& field) {
-      if (at + sizeof(field) / 8 > std::end(words_))
-        throw std::invalid_argument("torchops.transform: too many dimensions and operands");
-      std::memcpy(at, &field, sizeof(field));
-      at += sizeof(field) / 8;
-    };
-    if (variant.saves_totals) memory.totals = memory.take(loop_.rows() * loop_.reductions * 8);
-    const u64 batch_rows = loop_.rows() / loop_.batches();
-    put(RowsHeader{workers_, ahead_, batch_rows, ceil_div<u64>(batch_rows, slices), Dim::of(slices),
-                   Divider::by(parts), loop_.rows() >= kHugeRows, memory.totals,
-                   u64(loop_.reductions)});
-    for (int d = 1; d < loop_.rank; ++d) put(Dim::of(loop_.size[d]));
-    for (int s = 0; s < std::max(loop_.sweeps, 1); ++s) put(s < loop_.sweeps ? loop_.length[s] : 0);
-    for (int k = 0; k < loop_.count; ++k) {
-      u64 address = loop_.operand[k].address;
-      if (variant.folds && loop_.is_fold(k)) {
-        const i64 count = PartialSums::count(loop_, k, slices, parts);
-        address = memory.take(count * loop_.piece[k].summand_size);
-        memory.add(PartialSums::of(loop_, k, slices, parts, address));
-      }
-      put(address);
-      for (int d = 0; d < loop_.rank; ++d) put(loop_.operand[k].stride[d]);
-    }
-    return words_;
-  }
-
- private:
-  // Rows from which an index may be too large for a Divider.
-  static constexpr i64 kHugeRows = (1ll << 31) - (1 << 16);
-
-  void choose_packs() {
-    int narrowest = 8, widest = 1, read = 0;
-    for (int k = 0; k < loop_.count; ++k) {
-      if (!loop_.is_packed(k) || !loop_.operand[k].in_memory()) continue;
-      narrowest = std::min(narrowest, loop_.operand[k].size);
-      widest = std::max(widest, loop_.operand[k].size);
-      writes_bytes_ |= loop_.operand[k].role == Role::output && loop_.operand[k].size == 1;
-      if (loop_.operand[k].role == Role::input) read += loop_.operand[k].size;
-    }
-    variant.lanes = std::min(kPackBytes / narrowest, kMostRowLanes);
-    const auto divides_rows = [&](int lanes) {
-      return std::all_of(loop_.length, loop_.length + loop_.sweeps,
-                         [&](i64 length) { return length % lanes == 0; });
-    };
-    const bool only_groups = loop_.reduces_groups && !loop_.reductions && !variant.folds &&
-                             widest <= 2 && loop_.group % kGroupLanes == 0 &&
-                             divides_rows(kGroupLanes);
-    if (only_groups) variant.lanes = kGroupLanes;
-    variant.ragged = !divides_rows(variant.lanes);
-    read_bytes_ = read * variant.lanes;
-    variant.packs = variant.folds && !reduces_ ? kPacksUnreduced : kPacks;
-    if (loop_.group && !loop_.reductions) variant.packs = kGroupPacks;
-    while (variant.packs > 1 && variant.packs * read_bytes_ > kReadBytes) variant.packs /= 2;
-    variant.streamed = read_bytes_ > kReadBytes;
-  }
-
-  void choose_team() {
-    const i64 packs = ceil_div<i64>(loop_.longest(), variant.lanes);
-    const bool may_split = !reduces_ && !loop_.in_place;
-    const bool never_meet = may_split && variant.folds && !loop_.has(Fold::total) && !loop_.group;
-    if (packs <= 32 * variant.packs && (!never_meet || variant.ragged)) choose_short_team(packs);
-    else if (may_split) choose_split_team(packs, never_meet);
-    else choose_long_team(packs);
-
-    const i64 shortest = *std::min_element(loop_.length, loop_.length + std::max(loop_.sweeps, 1));
-    // A forward on short rows gains too little from it to have twice the kernels, unless it
-    // moves so few bytes that instructions count.
-    variant.tight = variant.width >= 32 && !variant.streamed &&
-                    (variant.folds || is_wide() || writes_bytes_) &&
-                    shortest >= i64(variant.packs - 1) * variant.lanes * threads * parts;
-  }
-
-  void choose_short_team(i64 packs) {
-    const bool is_fitted = loop_.is_backward && packs > 4;
-    const int usual = packs <= 4 ? 1 : packs <= 64 ? 2 : kPacks;
-    variant.packs = std::min(variant.packs, !is_fitted ? usual : packs <= 64 ? 3 : kPacks);
-    variant.ragged |= packs == 1;
-    for (threads = packs == 1 ? 1 : 4; threads * variant.packs < packs;) threads *= 2;
-    if (is_fitted) variant.packs = ceil_div<i64>(packs, threads);
-    variant.width = threads;
-    teams = kShortRowThreads / threads;
-  }
-
-  // Threads that `never_meet` need not have a block to themselves, nor be whole warps.
-  void choose_split_team(i64 packs, bool never_meet) {
-    variant.split = true;
-    const i64 most_parts = loop_.has(Fold::total) ? kMostSummedParts : 1 << 30;
-    if (!never_meet)
-      return spread(packs, variant.folds ? kTeamThreads : kSplitThreads, most_parts, 32);
-    // A processor runs one block, and every part of a row needs one, so some may be left over.
-    const auto pace = [&](i64 most, int held) {
-      variant.packs = held;
-      const bool fits = packs <= most * held;
-      spread(packs, most, most_parts, variant.ragged ? 32 : fits ? 1 : 8);
-      teams = kTeamThreads / threads;
-      return f64(machine_.processors / parts * teams) / held;
-    };
-    const int usual = variant.packs,
-              most_held = usual + (variant.ragged && usual == kPacksUnreduced);
-    std::pair<i64, int> best{kTeamThreads, usual};
-    for (int held = usual; held <= most_held; ++held) {
-      for (i64 most = kTeamThreads; most >= 32; most /= 2) {
-        if (pace(most, held) > 1.04 * pace(best.first, best.second)) best = {most, held};
-      }
-    }
-    pace(best.first, best.second);
-  }
-
-  void choose_long_team(i64 packs) {
-    const i64 most_parts = machine_.most_cluster;
-    const auto holds = [&](i64 all) { return packs <= all * variant.packs; };
-    // A forward takes more packs rather than larger blocks; a backward has no registers to spare.
-    const i64 at_ease = most_parts * (loop_.is_backward ? kTeamThreads : kClusterThreads);
-    if (!holds(std::max<i64>(at_ease, kTeamThreads)) && holds(2 * most_parts * kTeamThreads) &&
-        2 * variant.packs * read_bytes_ <= kMostReadBytes) {
-      variant.packs *= 2;
-    }
-    const bool is_small = !holds(kTeamThreads) && holds(most_parts * kClusterThreads) &&
-                          (!loop_.is_backward || variant.ragged);
-    const i64 usual = is_small ? kClusterThreads : kTeamThreads;
-    spread(packs, would_run_alone(packs) ? kWorkerThreads / 3 : usual, most_parts, 32);
-    // Fewer clusters of another size run at once than share_rows counts on.
-    while (loop_.is_backward && (parts & (parts - 1)))
-      threads = round_up<i64>(ceil_div<i64>(packs, ++parts * variant.packs), 32);
-    variant.clustered = parts > 1;
-  }
-
-  // Whether one block of a backward would leave a processor's registers too full for a second, and
-  // so wait with nothing else to run. A cluster of small blocks lets three rows share it.
-  bool would_run_alone(i64 packs) const {
-    if (!loop_.is_backward || machine_.most_cluster < 4 || variant.ragged ||
-        variant.packs != kPacks)
-      return false;
-    const auto is_output = [](const Operand& x) { return x.role == Role::output; };
-    const bool is_heavy = std::count_if(loop_.operand, loop_.operand + loop_.count, is_output) > 2;
-    const i64 needed = ceil_div<i64>(packs, kPacks);
-    return (kWorkerThreads < needed && needed <= kTeamThreads) ||
-           (is_heavy && kWorkerThreads / 2 < needed && needed <= kTeamThreads / 2);
-  }
-
-  void spread(i64 packs, i64 most_threads, i64 most_parts, i64 multiple) {
-    const i64 needed = std::max<i64>(ceil_div<i64>(packs, variant.packs), 1);
-    variant.width = kWarps;
-    variant.streamed |= needed > most_parts * most_threads;
-    parts = std::min(ceil_div(needed, most_threads), most_parts);
-    threads = std::min(round_up<i64>(ceil_div<i64>(needed, parts), multiple), most_threads);
-  }
-
-  // A group is held where it is the packs of a few neighbouring threads.
-  void share_groups() {
-    const i64 size = loop_.group;
-    int& width = variant.group_width = 1;
-    while (width < std::min(variant.width, 32) && width * variant.lanes < size) width *= 2;
-    variant.carries = size <= width * variant.lanes;
-    variant.holds_groups = size == width * variant.lanes && !variant.ragged && !variant.streamed;
-    variant.streamed |= variant.folds && !variant.holds_groups;
-    variant.tight &= variant.holds_groups;
-  }
-
-  bool is_wide() const { return threads * parts * variant.packs * variant.lanes > kWideRow; }
-
-  void describe_operands() {
-    variant.rank = loop_.rank - 1;
-    variant.in_place = loop_.in_place;
-    variant.keeps = reduces_ && !variant.streamed && !loop_.group &&
-                    (variant.packs <= kPacks || loop_.is_backward);
-    int held = 0, row_bytes = 0;
-    for (int k = 0; k < loop_.count; ++k) {
-      const Operand& x = loop_.operand[k];
-      variant.accesses[k] = loop_.access(k);
-      if (!loop_.is_packed(k) || loop_.is_fold(k)) continue;
-      u64 strides = 0;
-      for (int d = 1; d < loop_.rank; ++d) strides |= x.stride[d];
-      if (variant.accesses[k] == Access::adjacent && !variant.ragged &&
-          loop_.group % variant.lanes == 0 &&
-          (x.address | strides) % std::min<i64>(x.size * variant.lanes / loop_.per(k), 16) == 0) {
-        variant.accesses[k] = Access::aligned;
-      }
-      if (x.role != Role::input) continue;
-      variant.common[k] = strides == 0 && loop_.rows() > 1 && !loop_.in_place;
-      if (variant.common[k]) continue;
-      held += variant.ragged ? std::max(x.size, 4) : x.size;
-      row_bytes += variant.streamed || !reduces_ ? 0 : x.size * loop_.length[loop_.piece[k].sweep];
-    }
-    variant.looks_ahead = !loop_.is_backward && !variant.folds && row_bytes != 0 &&
-                          variant.width == kWarps && (variant.clustered || variant.ragged);
-    if (variant.looks_ahead)
-      ahead_ = (variant.ragged ? kRaggedAhead : kClusterAhead) / row_bytes + 1;
-    variant.most_threads = launch_bound(held * variant.lanes * variant.packs / 4);
-  }
-
-  // It limits a thread's registers, of which `held` are for its packs.
-  int launch_bound(int held) const {
-    if (variant.folds) {
-      const bool fills = kWorkerThreads / threads * threads >= 2 * kWorkerThreads / 3;
-      return reduces_ && fills ? kWorkerThreads : kTeamThreads;
-    }
-    const bool is_heavy = is_wide() && (loop_.is_backward || variant.packs > kPacks);
-    return is_heavy && held <= 32 ? 2 * kMostTeamThreads : kMostTeamThreads;
-  }
-
-  void share_rows() {
-    workers_ = loop_.rows();
-    if (variant.folds) {
-      const i64 batches = loop_.batches(), rows = loop_.rows() / batches;
-      // Clusters do not fill every processor: each must lie within one group of them.
-      const i64 processors = machine_.processors - (cluster() > 2 ? machine_.processors / 11 : 0);
-      const i64 resident = variant.most_threads / round_up<u32>(threads * teams, 32);
-      const i64 at_once = processors * resident / parts * teams;
-      slices = std::clamp<i64>(at_once / batches, 1, ceil_div(rows, kLeastRowsOfWorker));
-      slices = ceil_div(rows, ceil_div(rows, slices));
-      if (slices >= kTwoSummingsFrom) {
-        slices = std::min(round_up(slices, kTermsAbreast), at_once / batches);
-        slices -= slices % kTermsAbreast;
-      }
-      workers_ = batches * slices;
-    }
-    const u64 count = ceil_div<u64>(workers_, teams) * parts;
-    if (count >= 1u << 31) throw std::invalid_argument("torchops.transform: too many rows");
-    blocks = count;
-  }
-
-  const RowLoop& loop_;
-  Machine machine_;
-  bool reduces_, writes_bytes_ = false;
-  int read_bytes_;  // of one pack of every input
-  u64 workers_, ahead_ = 0;
-  u64 words_[2048];
-};
-
-template <class Start>
-void plan_rows(const RowLoop& loop, Machine machine, const Start& start) {
-  RowLaunch only(loop, machine, RowLaunch::Pass::only);
-  if (!only.wants_two_passes()) return start(only);
-  for (const auto pass : {RowLaunch::Pass::first, RowLaunch::Pass::second}) {
-    RowLaunch launch(loop, machine, pass);
-    start(launch);
-  }
+// Calls `launch(plan)` for each pass, in order.
+template <class Launch>
+void plan_rows(const RowSpace& space, DeviceInfo device, const Launch& launch) {
+  const RowPlan only = plan_pass(space, device, RowPass::only);
+  if (!needs_two_passes(space, only.variant)) return launch(only);
+  launch(plan_pass(space, device, RowPass::first));
+  launch(plan_pass(space, device, RowPass::second));
 }
 
 }  // namespace torchops::detail::cuda

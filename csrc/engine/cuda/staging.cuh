@@ -1,7 +1,7 @@
 // Copies between global and shared memory, by all the threads of a block together.
 #pragma once
 
-#include "access.cuh"
+#include "global_memory.cuh"
 
 namespace torchops::detail::cuda {
 
@@ -14,14 +14,15 @@ struct Runs {
   i64 stride;
   u32 shared;  // offset in the block's shared memory, whose start is 16-byte aligned
   u32 pitch, count, bytes;
-  u32 gap = 0, group = 1;  // in shared memory, `gap` more bytes follow each `group` runs
+  u32 gap = 0,
+      runs_per_gap = 1;  // in shared memory, `gap` more bytes follow each `runs_per_gap` runs
 };
 
-template <bool Inward, int Unit>
+template <bool ToShared, int Unit>
 TORCHOPS_INLINE void copy_unit(u64 address, char* shared) {
 #if TORCHOPS_ARCH >= 800
   // These take no register, so a thread can have all its share of the tile in flight.
-  if constexpr (Inward && Unit >= 4) {
+  if constexpr (ToShared && Unit >= 4) {
     const u32 offset = u32(__cvta_generic_to_shared(shared));
     if constexpr (Unit == 16)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(offset), "l"(address));
@@ -32,20 +33,20 @@ TORCHOPS_INLINE void copy_unit(u64 address, char* shared) {
 #endif
   {
     auto* staged = reinterpret_cast<Vector<Unit>*>(shared);
-    if constexpr (Inward) *staged = *global<const Vector<Unit>>(address);
-    else *global<Vector<Unit>>(address) = *staged;
+    if constexpr (ToShared) *staged = *global_pointer<const Vector<Unit>>(address);
+    else *global_pointer<Vector<Unit>>(address) = *staged;
   }
 }
 
 // Copies bytes [begin, end) of every run. The threads form a grid whose width is a power of two.
-template <bool Inward, int Unit>
+template <bool ToShared, int Unit>
 TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shared, u32 thread) {
   const u32 units = (end - begin) / Unit;
   if (units == 0) return;
 #if TORCHOPS_ARCH
-  const u32 shift = lesser(32 - __clz(units - 1), kThreadBits);
+  const u32 shift = min_of(32 - __clz(units - 1), kThreadBits);
 #else
-  const u32 shift = units == 1 ? 0 : lesser(32 - __builtin_clz(units - 1), kThreadBits);
+  const u32 shift = units == 1 ? 0 : min_of(32 - __builtin_clz(units - 1), kThreadBits);
 #endif
   TORCHOPS_UNROLL_BY(1)
   for (u32 unit = thread & ((1 << shift) - 1); unit < units; unit += kThreads) {
@@ -55,37 +56,37 @@ TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shar
     const i64 advance = step * runs.stride;
     TORCHOPS_UNROLL_BY(2)
     for (; run < runs.count; run += step, address += advance) {
-      const u32 offset = runs.shared + byte + run * runs.pitch + run / runs.group * runs.gap;
-      copy_unit<Inward, Unit>(address, shared + offset);
+      const u32 offset = runs.shared + byte + run * runs.pitch + run / runs.runs_per_gap * runs.gap;
+      copy_unit<ToShared, Unit>(address, shared + offset);
     }
   }
 }
 
 // Copies with the widest unit that the alignment allows. Runs that touch on both sides go as one,
 // at full width if the two sides are equally far from a 16-byte boundary.
-template <bool Inward>
+template <bool ToShared>
 TORCHOPS_INLINE void copy_runs(const Runs& runs, char* shared, u32 thread) {
   if (runs.gap == 0 && runs.pitch == runs.bytes && runs.stride == runs.bytes &&
       (runs.address - runs.shared) % 16 == 0) {
     const u32 total = runs.bytes * runs.count;
-    const u32 head = lesser(total, -runs.shared % 16), tail = (total - head) % 16;
+    const u32 head = min_of(total, -runs.shared % 16), tail = (total - head) % 16;
     shared += runs.shared;
     for (u32 byte = head + 16 * thread; byte < total - tail; byte += 16 * kThreads) {
-      copy_unit<Inward, 16>(runs.address + byte, shared + byte);
+      copy_unit<ToShared, 16>(runs.address + byte, shared + byte);
     }
     if (thread < head + tail) {
       const u32 byte = thread < head ? thread : total - 1 - (thread - head);
-      copy_unit<Inward, 1>(runs.address + byte, shared + byte);
+      copy_unit<ToShared, 1>(runs.address + byte, shared + byte);
     }
     return;
   }
   const u32 bits = u32(runs.address) | u32(runs.stride) | runs.shared | runs.pitch;
   u32 done = 0;
   if ((bits | runs.bytes) % 16 == 0)
-    return copy_range<Inward, 16>(runs, 0, runs.bytes, shared, thread);
-  if (bits % 4 == 0) copy_range<Inward, 4>(runs, 0, done = runs.bytes & ~3u, shared, thread);
-  if ((bits | runs.bytes) % 2 == 0) copy_range<Inward, 2>(runs, done, runs.bytes, shared, thread);
-  else copy_range<Inward, 1>(runs, done, runs.bytes, shared, thread);
+    return copy_range<ToShared, 16>(runs, 0, runs.bytes, shared, thread);
+  if (bits % 4 == 0) copy_range<ToShared, 4>(runs, 0, done = runs.bytes & ~3u, shared, thread);
+  if ((bits | runs.bytes) % 2 == 0) copy_range<ToShared, 2>(runs, done, runs.bytes, shared, thread);
+  else copy_range<ToShared, 1>(runs, done, runs.bytes, shared, thread);
 }
 
 #ifdef __CUDACC__
@@ -95,7 +96,7 @@ TORCHOPS_DEVICE char* shared_memory() {
 }
 
 // Waits until every thread's inward copies have landed.
-TORCHOPS_DEVICE void await_staging() {
+TORCHOPS_DEVICE void wait_for_staging() {
 #if TORCHOPS_ARCH >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif

@@ -15,7 +15,7 @@ constexpr int kThreads = 1 << kThreadBits;
 // Dense casts: 8 bytes +6 to 9%, 32 bytes +1 to 5%.
 constexpr int kPackBytes = 16;
 
-// A flat walk takes single elements until its stores are aligned to this.
+// A flat kernel takes single elements until its stores are aligned to this.
 // An output 16 bytes off a line, left so: +1%.
 constexpr u64 kLineBytes = 128;
 
@@ -33,14 +33,14 @@ constexpr i64 kTileBytes = 20 << 10;
 constexpr i64 kTileRows = 64;
 
 // Two dimensions with fewer elements than this are not tiled.
-// 7x7 transposes in tiles, against the strided walk: +643%.
-constexpr i64 kTileFrom = 256;
+// 7x7 transposes in tiles, against the strided kernel: +643%.
+constexpr i64 kMinTiledElements = 256;
 
 // Along a dimension shorter than this, such as the 3 channels of an image, packs do not lie.
 // Images to NHWC with packs along the channels: +1128%.
 constexpr i64 kShortRow = 16;
 
-// The walk over boxes. The figures are shares of a copy's bandwidth (`python -m torchops bench
+// The boxed kernel. The figures are shares of a copy's bandwidth (`python -m torchops bench
 // layouts`); the sweep's is the geometric mean of its random views, which is 70%.
 
 // Tiles of fewer elements give way to boxes. Transposes of 24x13: 96% in boxes, 22% in tiles.
@@ -61,16 +61,16 @@ constexpr i64 kSeamBytes = 32;
 constexpr i64 kStepsForHalo = 2;
 
 // Elements in a run of the output: that a box needs, and past which it lists no more dimensions.
-constexpr i64 kLeastBoxRun = 16;
+constexpr i64 kMinBoxRun = 16;
 constexpr i64 kLongBoxRun = 512;
 
 // An input is staged in boxes from so many elements on.
-constexpr i64 kLeastBoxed = 1 << 14;
+constexpr i64 kMinBoxedElements = 1 << 14;
 
-// If it is adjacent, its rows must be shorter than this; or than that, for bytes in ragged rows.
+// If it is adjacent, its rows must be shorter than this; or than that, for bytes in partial packs.
 // Crops of 224 bytes: 92%, and 88% in boxes. Of 299 bytes: 68%, and 82% in boxes.
 constexpr i64 kShortRunBytes = 128;
-constexpr i64 kRaggedRunBytes = 512;
+constexpr i64 kPartialPackRunBytes = 512;
 
 // Elements of this size are never staged for their gaps alone. 3 floats of 13: 32%, staged 28%.
 constexpr i64 kWideElement = 4;
@@ -79,12 +79,12 @@ constexpr i64 kWideElement = 4;
 // Every third float32, in a bare kernel on an H200: twice +10%, half +0%, a quarter +15%.
 constexpr int kSteppedBytes = 16;
 
-// Packs that a thread of a batch handles, to spread the cost of finding its loop.
+// Packs that a thread of a batch handles, to spread the cost of finding its iteration space.
 // 300 tensors of 2^17 elements: 1 pack -5%, 16 packs +6%.
 constexpr int kBatchRepeats = 4;
 
-// Bytes of loops in a batch's arguments: the GPU starts on one while the host fills the next.
-// 300 tensors, with no host work but planning: 3 KiB +22 to 72%, 28 KiB -10 to -25%.
+// Bytes of iteration spaces in a batch's arguments: the GPU starts on one while the host fills the
+// next. 300 tensors, with no host work but planning: 3 KiB +22 to 72%, 28 KiB -10 to -25%.
 constexpr int kBatchBytes = 10 << 10;
 // Where parameters are limited to 4 KiB, this leaves room for the batch's header and the functor.
 constexpr int kSmallBatchBytes = 2560;
@@ -96,67 +96,68 @@ constexpr i64 kLaunchAloneAbove = 1 << 21;
 // Bytes of a tile of the shuffle of short channels. A small tensor is cut into as many as wanted.
 // Of 116 channels: at most 8 KiB +14%, 40 KiB +1%; at least 1 KiB +7%, 24 KiB +2%. On 32 images,
 // 64 tiles -9% (but +3% on 4 images), and 4096 tiles +73%.
-constexpr i64 kShuffleTileMost = 24 << 10;
-constexpr i64 kShuffleTileLeast = 4 << 10;
+constexpr i64 kMaxShuffleTileBytes = 24 << 10;
+constexpr i64 kMinShuffleTileBytes = 4 << 10;
 constexpr i64 kShuffleTilesWanted = 512;
 
-// The walk over rows. These also decide the order in which a row is summed. The figures are shares
+// The row kernel. These also decide the order in which a row is summed. The figures are shares
 // of a copy's bandwidth, for bfloat16 (`python -m torchops bench rows`).
 
-constexpr int kMostRowLanes = 8;
+constexpr int kMaxRowPackSize = 8;
 
 // Packs that a thread holds. A LayerNorm's backward at 4096: 92% with 4, and 85% with 2.
 // A worker that reduces nothing has no use for so many.
-constexpr int kPacks = 4;
-constexpr int kPacksUnreduced = 2;
+constexpr int kPacksPerThread = 4;
+constexpr int kPacksWithoutRowReduction = 2;
 
 // Bytes that a thread reads of a row, which must fit its registers; and the most for a long row.
 // A LayerNorm of 262144: 80% held, 67% streamed.
-constexpr int kReadBytes = 256;
-constexpr int kMostReadBytes = 384;
+constexpr int kThreadReadBytes = 256;
+constexpr int kMaxThreadReadBytes = 384;
 
-// Threads in a block: of teams within a warp; of one team; of a forward's cluster, so that several
-// share a processor; and of a part that reduces nothing.
+// Threads in a block: of thread groups within a warp; of one thread group; of a forward's cluster,
+// so that several share an SM; and of a part that reduces nothing.
 constexpr int kShortRowThreads = 128;
-constexpr int kTeamThreads = 512;
+constexpr int kLongRowThreads = 512;
 constexpr int kClusterThreads = 256;
 constexpr int kSplitThreads = 128;
 
-// Threads on a processor, for workers that reduce. A LayerNorm's backward at 4096: 76% with 512.
+// Threads on an SM, for workers that reduce. A LayerNorm's backward at 4096: 76% with 512.
 // At 8192: 81% as one block, and 88% as two of a third of these.
-constexpr int kWorkerThreads = 384;
+constexpr int kWorkerThreadsPerSm = 384;
 
-// How many bytes on a forward asks for rows, if it is clustered and if its long rows are ragged.
-// RMSNorm of 50257: 77% without, 84% with 2 MiB, 90% with 8. Of 32768: 99.5%, 100% and 92%.
-constexpr i64 kClusterAhead = 2 << 20;
-constexpr i64 kRaggedAhead = 8 << 20;
+// How many bytes on a forward asks for rows, if it is clustered and if its long rows end in partial
+// packs. RMSNorm of 50257: 77% without, 84% with 2 MiB, 90% with 8. Of 32768: 99.5%, 100% and 92%.
+constexpr i64 kClusterPrefetchBytes = 2 << 20;
+constexpr i64 kPartialPackPrefetchBytes = 8 << 20;
 
 // Longer rows get kernels that gain a little by knowing more. Shorter ones share few kernels.
 constexpr i64 kWideRow = 4096;
 
-// For groups in a row that is not reduced: the packs; and the lanes, to quantise two-byte elements.
-// MXFP4: 101%; with 8 lanes 90%; with 1 or 4 packs 98%. SwiGLU with 1x128 blocks: 85% with 4 packs.
-constexpr int kGroupPacks = 2;
-constexpr int kGroupLanes = 16;
+// For groups in a row that is not reduced: the packs; and the elements, to quantise two-byte
+// elements. MXFP4: 101%; with 8 elements 90%; with 1 or 4 packs 98%. SwiGLU with 1x128 blocks: 85%
+// with 4 packs.
+constexpr int kQuantGroupPacks = 2;
+constexpr int kQuantGroupPackSize = 16;
 
 // Bounds on the partial sums: a row's parts that have a total each, and the rows that pay for one.
-constexpr int kMostSummedParts = 1024;
-constexpr i64 kLeastRowsOfWorker = 4;
+constexpr int kMaxSummedBlocksPerRow = 1024;
+constexpr i64 kMinRowsPerWorker = 4;
 
 // From this many partial sums of a column on, they are added up in two launches.
-constexpr i64 kTwoSummingsFrom = 2048;
-constexpr i64 kTermsAbreast = 64;
+constexpr i64 kTwoStageReductionFrom = 2048;
+constexpr i64 kSecondStageTerms = 64;
 
-// The walk over blocks, counted in its squares of 8 x 8 elements.
+// The block-quantisation kernel, counted in its thread tiles of 8 x 8 elements.
 
 // The side of a tile, where its blocks allow. Transposed MXFP8: 85%; with 8, 83%; with 32, 81%.
-constexpr int kSquaresInLine = 16;
+constexpr int kThreadTilesPerSide = 16;
 
 // Side by side in a warp that transposes; half as many for float4, and in the tallest tiles.
 // Transposed 1x128 blocks: 88%; with 4, 85%; with 16, 59%. MXFP4: 88% with 4, and 66% with 8.
-constexpr int kSquaresAbreast = 8;
+constexpr int kTransposingThreadsAlongU = 8;
 
 // The height past which a cluster takes a tile. Transposed rows of 4096: 1% slower with 128.
-constexpr int kTallestTile = 64;
+constexpr int kMaxTileHeight = 64;
 
 }  // namespace torchops::detail::cuda

@@ -26,7 +26,7 @@ struct portable {
 #endif
   }
 
-  TORCHOPS_HOST static void finish_streaming() {
+  TORCHOPS_HOST static void store_fence() {
 #ifdef __x86_64__
     asm volatile("sfence" ::: "memory");
 #endif

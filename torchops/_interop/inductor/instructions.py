@@ -28,7 +28,7 @@ _PTX = {
     "rint": "cvt.rni.T.T",
 }
 _REGISTERS = {torch.float32: ("f32", "f"), torch.float64: ("f64", "d")}
-# As `gated` in csrc/numeric/functions.h.
+# As `divide_by_one_plus` in csrc/numeric/functions.h.
 _GATED = (
     "{.reg .f32 r; fma.rn.f32 r, $2, 0f3E800000, 0f3E800000; rcp.approx.ftz.f32 r, r; "
     "mul.rn.f32 r, r, 0f3E800000; mul.rn.f32 $0, $1, r;}"

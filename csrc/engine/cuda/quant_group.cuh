@@ -1,0 +1,93 @@
+// One quantisation group of a row on the GPU, for the threads of a warp that share it. Its functor
+// loops over and reduces it as it would a row. All the threads of a warp come here equally often.
+#pragma once
+
+#include "../swizzle.h"
+#include "all_reduce.cuh"
+#include "row_pack.cuh"
+
+namespace torchops::detail::cuda {
+
+template <class Row, class F, class Traits, class ThreadGroup>
+class QuantGroup {
+  static constexpr int N = Traits::pack_size, threads = Traits::quant_group_threads;
+  using Column = typename Row::Column;
+
+ public:
+  // A value of the thread's one pack, from one loop to the next.
+  template <class T>
+  using Cached = Pack<T, N>;
+
+  // `column` is the thread's first column. `remaining` counts from there to the end of the group.
+  TORCHOPS_COLLECTIVE QuantGroup(Row& row, int p, Column index, Column column, Column remaining)
+      : row_(row), p_(p), index_(index), column_(column), remaining_(remaining) {}
+
+  // For a row that is not held: the groups go round the thread groups within it.
+  template <class Body>
+  TORCHOPS_COLLECTIVE static void for_each(Row& row, Column length, const Body& body) {
+    const Column size = F::quant_group_size, groups_at_once = row.pack_stride() / (N * threads);
+    const int offset = ThreadGroup::thread_rank() % threads * N;
+    const Column own_group =
+        (Column(row.block_in_row_) * Row::threads() + ThreadGroup::thread_rank()) / threads;
+    for (Column first_group = 0; first_group * size < length; first_group += groups_at_once) {
+      const Column first = (first_group + own_group) * size;
+      const Column count = row.is_active_ ? min_of(length - first, size) : 0;
+      const QuantGroup quant_group(row, 0, first_group + own_group, first + offset, count - offset);
+      body(quant_group);
+    }
+  }
+
+  template <class Body>
+  TORCHOPS_COLLECTIVE void for_each_pack(const Body& body) const {
+    const auto visit = [&](Column done) TORCHOPS_INLINE_LAMBDA {
+      const typename Row::template PackCursor<!Traits::quant_groups_in_registers> io{
+          row_, p_, column_ + done, int(min_of<Column>(remaining_ - done, N))};
+      body(io);
+    };
+    if constexpr (F::quant_group_size <= N * threads) {
+      if (remaining_ > 0) visit(0);
+    } else {
+      TORCHOPS_UNROLL_BY(2)
+      for (Column done = 0; done < remaining_; done += N * threads) visit(done);
+    }
+  }
+
+  template <class... Accumulators>
+  TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) const {
+    GroupReducer<ThreadGroup, threads, false>(0, 1).template all_reduce<false>(accumulators...);
+  }
+
+  template <class T, int K>
+  TORCHOPS_COLLECTIVE T load_scalar() const {
+    if constexpr (Traits::quant_groups_in_registers && !Traits::is_row_invariant(K))
+      return row_.inputs_.template at<K>()[p_];
+    else return load_entry<T, K>();
+  }
+
+  template <class T, int K>
+  TORCHOPS_COLLECTIVE T load_entry() const {
+    return remaining_ > 0 ? *scalar_pointer<const T>(address<K>()) : T{};
+  }
+
+  template <int K, class T>
+  TORCHOPS_COLLECTIVE void store_scalar(T value) const {
+    if (remaining_ > 0 && ThreadGroup::thread_rank() % threads == 0)
+      *scalar_pointer<T>(address<K>()) = value;
+  }
+
+ private:
+  template <int K>
+  TORCHOPS_COLLECTIVE u64 address() const {
+    const i64 column_stride = Traits::access(K) == Access::adjacent
+                                  ? sizeof(typename Row::template Type<K>)
+                                  : row_.params_.operand[K].column_stride;
+    const i64 place = Traits::access(K) == Access::swizzled ? swizzle::of_column(index_) : index_;
+    return row_.template row_address<K>() + place * column_stride;
+  }
+
+  Row& row_;
+  int p_;
+  Column index_, column_, remaining_;
+};
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,360 @@
+// The GPU's row kernel. row_plan.h says how threads share the rows.
+//
+// A thread reads its packs of a row at the start, and holds them through every phase. A `streamed`
+// kernel goes along the row in chunks instead, and reads it again for each phase. A worker
+// asks for its next row before it computes this one; a thread group that `prefetches_rows`, for
+// another's.
+#pragma once
+
+#include "all_reduce.cuh"
+#include "quant_group.cuh"
+#include "row_cursor.cuh"
+
+#ifdef __CUDACC__
+#include "thread_group.cuh"
+#endif
+
+namespace torchops::detail::cuda {
+
+template <class F, class Traits>
+using RowParamsOf = RowParams<F::operands, max_of(F::loops, 1), Traits::rank>;
+
+// As a launch bound's least number of blocks. With 0, the compiler spares registers as it sees fit.
+template <class Traits>
+constexpr int min_blocks_per_sm =
+    Traits::reduces_across_rows || Traits::max_threads > kMaxGroupThreads;
+
+template <class F, class Traits, class ThreadGroup>
+class Row {
+  static constexpr int N = Traits::pack_size, P = Traits::packs_per_thread,
+                       warp_threads = min_of(Traits::group_threads, 32);
+  using Column = Conditional<Traits::split || Traits::streamed, i64, int>;
+
+  template <int K>
+  using UseOf = TypeAt<K, typename F::Uses>;
+  template <int K>
+  using Type = typename UseOf<K>::Type;
+  template <int K>
+  using AccumulatorType = typename UseOf<K>::ReduceOp::Type;
+
+  TORCHOPS_INLINE static constexpr int spacing(bool in_quant_group) {
+    return in_quant_group ? Traits::partial_packs || F::quant_group_size % N != 0
+                          : Traits::partial_packs * warp_threads;
+  }
+  template <int K, bool InQuantGroup = false, class T = Type<K>>
+  using PackOf = RowPack<T, N / UseOf<K>::elements_per_entry, spacing(InQuantGroup),
+                         Traits::access(K), Traits::is_row_invariant(K)>;
+  template <bool InQuantGroup>
+  using PackCursor = RowCursor<Row, F, Traits, InQuantGroup>;
+  friend PackCursor<false>;
+  friend PackCursor<true>;
+  friend cuda::QuantGroup<Row, F, Traits, ThreadGroup>;
+
+ public:
+  static constexpr int pack_size = N;
+
+  using QuantGroup = cuda::QuantGroup<Row, F, Traits, ThreadGroup>;
+
+  template <class ReduceOp>
+  using Accumulator =
+      cuda::Accumulator<ReduceOp, Conditional<Traits::streamed, typename ReduceOp::WideType,
+                                              typename ReduceOp::Type>>;
+
+  TORCHOPS_COLLECTIVE Row(const RowParamsOf<F, Traits>& params, Division block)
+      : params_(params),
+        reducer_(block.remainder, params.blocks_per_row.divisor),
+        block_in_row_(block.remainder),
+        worker_(u64(block.quotient) * ThreadGroup::groups_per_block() + ThreadGroup::group_rank()) {
+  }
+
+  TORCHOPS_COLLECTIVE void run(const F& f) {
+    if constexpr (!Traits::reduces_across_rows) {
+      select_row(worker_, worker_ < params_.workers);
+      if (Traits::checks_last_pack_only && !is_active_) return;
+      load_row();
+      if (Traits::prefetches_rows && worker_ + params_.prefetch_distance < params_.workers)
+        prefetch(worker_ + params_.prefetch_distance);
+      select_row(worker_, worker_ < params_.workers);
+      // Or the compiler puts off the later loads into the arithmetic. That costs SwiGLU with float8
+      // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%. A first pass
+      // of an RMSNorm needs no value twice: holding them all can take 98 registers for 40, and 10%
+      // longer.
+      if constexpr (!Traits::streamed && !Traits::saves_reductions)
+        ThreadGroup::scheduling_barrier();
+      f(*this);
+    } else {
+      for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+        if constexpr (has_sums_in_registers<k.value>())
+          partial_sums_.template at<k.value>() = repeat<P>(repeat<N>(AccumulatorType<k.value>(0)));
+      });
+      // A worker takes every so many rows of its row set. Thread groups that share a warp go round
+      // equally often.
+      const bool has_rows = worker_ < params_.workers;
+      const u64 row_set = params_.workers_per_set.quotient(worker_, params_.is_huge);
+      const u64 end = has_rows ? (row_set + 1) * params_.rows_per_set : 0;
+      u64 row = row_set * (params_.rows_per_set - params_.workers_per_set.size) + worker_;
+      for (; iteration_ < params_.rows_per_worker && !(Traits::checks_last_pack_only && row >= end);
+           ++iteration_) {
+        const u64 next = row + params_.workers_per_set.size;
+        select_row(row, row < end);
+        load_row();
+        if (!Traits::streamed && next < end) prefetch(next);
+        select_row(row, row < end);
+        f(*this);
+        row = next;
+      }
+      is_active_ = has_rows;
+      if (Traits::checks_last_pack_only && !has_rows) return;
+      for_each_index<F::operands>([&](auto k)
+                                      TORCHOPS_INLINE_LAMBDA { store_partial_sums<k.value>(); });
+    }
+  }
+
+  template <class T, int K>
+  TORCHOPS_COLLECTIVE T load_scalar(i64 column) const {
+    if (column < 0) return T{};
+    const u64 address = row_address<K>() + column * params_.operand[K].column_stride;
+    if constexpr (UseOf<K>::in_memory) return *scalar_pointer<const T>(address);
+    else return address;
+  }
+
+  template <int L, class Body>
+  TORCHOPS_COLLECTIVE void for_each_pack(const Body& body) {
+    if (skips_phase()) return;
+    if constexpr (Traits::streamed) {
+      const Column chunk = Column(P) * pack_stride();
+      for (Column first = first_column(); first < length<L>(); first += chunk) {
+        load_packs<L>(first);
+        visit_packs<L>(first, body);
+      }
+    } else {
+      discard_derived_values();
+      visit_packs<L>(first_column(), body);
+    }
+  }
+
+  template <int L, class Body>
+  TORCHOPS_COLLECTIVE void for_each_quant_group(const Body& body) {
+    if (skips_phase()) return;
+    if constexpr (Traits::quant_groups_in_registers) {
+      discard_derived_values();
+      TORCHOPS_STATIC_FOR(p, P) {
+        const QuantGroup quant_group = quant_group_of(cursor_at<L>(first_column(), p));
+        body(quant_group);
+      }
+    } else {
+      QuantGroup::for_each(*this, params_.length[L], body);
+    }
+  }
+
+  template <class... Accumulators>
+  TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
+    u64* at = scalar_pointer<u64>(params_.saved_reductions) + row_ * params_.reductions +
+              reductions_done_;
+    reductions_done_ += sizeof...(Accumulators);
+    if constexpr (Traits::loads_reductions)
+      ((accumulators.value = from_word<decltype(accumulators.value)>(*at++)), ...);
+    else reducer_.template all_reduce<true>(accumulators...);
+    if (Traits::saves_reductions && is_leader()) ((*at++ = word_of(accumulators.value)), ...);
+  }
+
+  TORCHOPS_COLLECTIVE void finish_reading() {
+    is_last_phase_ = true;
+    if constexpr (Traits::in_place) reducer_.sync();
+  }
+
+  template <int K, class T>
+  TORCHOPS_COLLECTIVE void store_scalar(T value) const {
+    if (!Traits::saves_reductions && is_leader()) *scalar_pointer<T>(row_address<K>()) = value;
+  }
+
+  template <int K, class T>
+  TORCHOPS_COLLECTIVE void reduce_across_rows(T value) {
+    if (!Traits::saves_reductions && is_leader()) partial_sums_.template at<K>().add(value);
+  }
+
+ private:
+  template <int K>
+  TORCHOPS_INLINE static constexpr bool is_in_registers() {
+    return UseOf<K>::is_read && UseOf<K>::loop >= 0 && !Traits::is_row_invariant(K) &&
+           (UseOf<K>::granularity == Granularity::element || Traits::quant_groups_in_registers);
+  }
+  template <int K>
+  TORCHOPS_INLINE static constexpr bool has_sums_in_registers() {
+    return UseOf<K>::cross_row == CrossRow::per_column && !Traits::streamed;
+  }
+
+  template <int K>
+  using Entry = Conditional<UseOf<K>::granularity == Granularity::quant_group, Type<K>,
+                            typename PackOf<K>::Registers>;
+  template <int K>
+  using InputRegisters = Conditional<is_in_registers<K>(), Pack<Entry<K>, P>, u8>;
+  template <int K>
+  using CachedRegisters = Pack<Pack<TypeAt<K, typename F::CachedTypes>, N>, P>;
+  template <int K>
+  using PartialSumRegisters = Conditional<
+      UseOf<K>::cross_row == CrossRow::scalar,
+      cuda::Accumulator<typename UseOf<K>::ReduceOp, typename UseOf<K>::ReduceOp::WideType>,
+      Conditional<has_sums_in_registers<K>(), Pack<Pack<AccumulatorType<K>, N>, P>, u8>>;
+
+  TORCHOPS_COLLECTIVE static int threads() {
+    return Traits::group_threads == kWholeBlock ? ThreadGroup::num_threads()
+                                                : Traits::group_threads;
+  }
+  // The columns from one of a thread's packs to the next.
+  TORCHOPS_COLLECTIVE Column pack_stride() const {
+    return Column(Traits::split || Traits::clustered ? params_.blocks_per_row.divisor : 1) * N *
+           threads();
+  }
+  TORCHOPS_COLLECTIVE bool is_leader() const {
+    return is_active_ && block_in_row_ == 0 && ThreadGroup::thread_rank() == 0;
+  }
+
+  TORCHOPS_COLLECTIVE bool skips_phase() const {
+    return is_last_phase_ ? Traits::saves_reductions : Traits::loads_reductions;
+  }
+
+  TORCHOPS_COLLECTIVE Column first_column() const {
+    const int t = ThreadGroup::thread_rank();
+    const int offset =
+        Traits::partial_packs ? t / warp_threads * warp_threads * N + t % warp_threads : t * N;
+    return Column(block_in_row_) * N * threads() + offset;
+  }
+
+  // A thread group without a row still synchronises with the others, with no columns.
+  template <int L>
+  TORCHOPS_COLLECTIVE Column length() const {
+    return Traits::checks_last_pack_only || is_active_ ? params_.length[L] : 0;
+  }
+
+  TORCHOPS_COLLECTIVE void select_row(u64 row, bool is_active) {
+    is_active_ = is_active, is_last_phase_ = false, reductions_done_ = 0;
+    row_ = row = is_active ? row : 0;
+    TORCHOPS_STATIC_FOR(d, Traits::rank - 1) {
+      const u64 outer = params_.dim[d].quotient(row, params_.is_huge);
+      index_[d] = row - outer * params_.dim[d].size, row = outer;
+    }
+    index_[Traits::rank - 1] = row;
+  }
+
+  template <int K>
+  TORCHOPS_COLLECTIVE u64 row_address() const {
+    u64 address = params_.operand[K].address;
+    if (Traits::is_row_invariant(K)) return optimisation_barrier(address);
+    if (Traits::access(K) == Access::swizzled)
+      return address +
+             swizzle::of_row(row_, params_.operand[K].column_stride, params_.operand[K].stride[0]);
+    TORCHOPS_STATIC_FOR(d, Traits::rank) address += index_[d] * params_.operand[K].stride[d];
+    return address;
+  }
+
+  // Past the end of the row, its `remaining` is not positive.
+  template <int L>
+  TORCHOPS_COLLECTIVE PackCursor<false> cursor_at(Column first, int p) {
+    const Column column = first + p * pack_stride();
+    const Column remaining =
+        Traits::checks_last_pack_only && p < P - 1 ? N * warp_threads : length<L>() - column;
+    return {*this, p, column, int(min_of<Column>(remaining, N * warp_threads))};
+  }
+
+  TORCHOPS_COLLECTIVE QuantGroup quant_group_of(const PackCursor<false>& io) {
+    return {*this, io.p, Column(Unsigned<sizeof(Column)>(io.column) / F::quant_group_size),
+            io.column, io.remaining};
+  }
+
+  template <int L, class Body>
+  TORCHOPS_COLLECTIVE void visit_packs(Column first, const Body& body) {
+    TORCHOPS_STATIC_FOR(p, P) {
+      const PackCursor<false> io = cursor_at<L>(first, p);
+      if (io.remaining > 0) body(io);
+    }
+  }
+
+  template <int L>
+  TORCHOPS_COLLECTIVE void load_packs(Column first) {
+    visit_packs<L>(first, [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
+      for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+        constexpr int K = decltype(k)::value;
+        if constexpr (is_in_registers<K>() && UseOf<K>::loop == L) {
+          auto& input = inputs_.template at<K>()[io.p];
+          if constexpr (UseOf<K>::granularity == Granularity::quant_group)
+            input = quant_group_of(io).template load_entry<Type<K>, K>();
+          else input = io.template pack<K>().load();
+        }
+      });
+    });
+  }
+
+  // Or the compiler keeps all that it has computed from the packs, and runs out of registers.
+  TORCHOPS_COLLECTIVE void discard_derived_values() {
+    for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+      constexpr int K = decltype(k)::value;
+      if constexpr (Traits::checks_last_pack_only && !Traits::partial_packs &&
+                    is_in_registers<K>() && sizeof(Entry<K>) % 4 == 0) {
+        auto words = bit_cast<Raw<sizeof(InputRegisters<K>)>>(inputs_.template at<K>());
+        TORCHOPS_STATIC_FOR(w, int(sizeof(words) / 4)) asm volatile("" : "+r"(words[w]));
+        inputs_.template at<K>() = bit_cast<InputRegisters<K>>(words);
+      }
+    });
+  }
+
+  TORCHOPS_COLLECTIVE void load_row() {
+    if constexpr (!Traits::streamed)
+      for_each_index<F::loops>([&](auto l)
+                                   TORCHOPS_INLINE_LAMBDA { load_packs<l.value>(first_column()); });
+  }
+
+  // After the present row's loads, which would otherwise queue behind it. Copying the row to shared
+  // memory in the background was slower on the H100, by 3 to 20%.
+  TORCHOPS_COLLECTIVE void prefetch(u64 row) {
+    select_row(row, true);
+    for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+      constexpr int K = decltype(k)::value;
+      if constexpr (is_in_registers<K>() && PackOf<K>::is_adjacent &&
+                    UseOf<K>::granularity != Granularity::quant_group) {
+        visit_packs<UseOf<K>::loop>(
+            first_column(), [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
+              const auto pack = io.template pack<K>();
+              const int e = Traits::partial_packs ? ThreadGroup::thread_rank() % N : 0;
+              if (pack.has(e)) prefetch_to_l2(pack.address_of(e));
+            });
+      }
+    });
+  }
+
+  template <int K>
+  TORCHOPS_COLLECTIVE void store_partial_sums() {
+    [[maybe_unused]] auto& sums = partial_sums_.template at<K>();
+    if constexpr (has_sums_in_registers<K>()) {
+      visit_packs<UseOf<K>::loop>(first_column(),
+                                  [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
+                                    io.template partial_sum_pack<K>().store(sums[io.p]);
+                                  });
+    } else if constexpr (UseOf<K>::cross_row == CrossRow::scalar) {
+      reducer_.template all_reduce<false>(sums);
+      auto* partial = scalar_pointer<decltype(sums.value)>(params_.operand[K].address);
+      if (is_active_ && ThreadGroup::thread_rank() == 0)
+        partial[worker_ * params_.blocks_per_row.divisor + block_in_row_] = sums.value;
+    }
+  }
+
+  const RowParamsOf<F, Traits>& params_;
+  GroupReducer<ThreadGroup, Traits::group_threads, Traits::clustered> reducer_;
+  u32 block_in_row_;
+  u64 worker_, iteration_ = 0, row_, index_[Traits::rank];
+  int reductions_done_;  // that the row has had so far
+  bool is_active_, is_last_phase_;
+  IndexedTuple<InputRegisters, F::operands> inputs_;
+  IndexedTuple<CachedRegisters, F::CachedTypes::count> cached_;
+  IndexedTuple<PartialSumRegisters, F::operands> partial_sums_;
+};
+
+template <class Traits, class ThreadGroup, class F>
+TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params) {
+  constexpr bool spans_blocks = Traits::split || Traits::clustered;
+  const Division block = spans_blocks ? params.blocks_per_row.divide(ThreadGroup::block_index())
+                                      : Division{ThreadGroup::block_index(), 0};
+  Row<F, Traits, ThreadGroup>(params, block).run(f);
+}
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,100 @@
+// Starts the generated kernels of one call, on either device.
+#pragma once
+
+#include "device.h"
+#include "program.h"
+
+#ifdef TORCHOPS_CUDA
+#include "../engine/cuda/driver.h"
+#include "../engine/cuda/partial_sums.cuh"
+#include "../engine/cuda/row_workspace.h"
+#endif
+
+namespace torchops::detail::ops {
+
+class Launcher {
+ public:
+  explicit Launcher(at::Device device) : place_(device), device_(device) {}
+
+  // Takes the numbers for the launches that follow. Gives the place for a launch's extents.
+  u64* set_numbers(const Program& program, TensorList inputs) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Tensor& x = inputs[i];
+      slots_[i] = 0;
+      if (is_number(x)) std::memcpy(&slots_[i], x.const_data_ptr(), x.element_size());
+    }
+    return std::copy(program.constants.begin(), program.constants.end(), slots_ + inputs.size());
+  }
+
+  // Unless the launch uses the row kernel, only the IterSpace is read.
+  void run(Launch& launch, const RowSpace& space) {
+    const Scratch scratch = [&](i64 bytes) {
+      return held_.emplace_back(allocate(bytes, 1, at::kByte, place_)).mutable_data_ptr();
+    };
+    if (device_.is_cuda) return launch_on_cuda(launch, space, scratch);
+    if (!launch.uses_row_kernel) {
+      void* entry = launch.kernel({}).entry;
+      return cpu::run(reinterpret_cast<cpu::Kernel>(entry), slots_, space, launch.cost);
+    }
+    void* entry = launch.kernel({-1, cpu::variant_for(space)}).entry;
+    cpu::run(reinterpret_cast<cpu::RowKernel>(entry), slots_, space, launch.cost, scratch);
+  }
+
+  // Returns false, having done nothing, unless the GPU's block-quantisation kernel takes the
+  // iteration space.
+  bool try_block_quant([[maybe_unused]] Launch& launch,
+                       [[maybe_unused]] const cuda::BlockQuantSpace& space) {
+#ifdef TORCHOPS_CUDA
+    if (const auto plan = cuda::BlockQuantLaunch::of(space, cuda::device_info(place_.index()))) {
+      const cuda::Grid grid{plan->blocks, 0, dim3(plan->threads, plan->groups_per_block),
+                            plan->cluster_size};
+      launch_kernel(launch.kernel({place_.index(), plan->variant}), grid, {slots_, &plan->params});
+      return true;
+    }
+#endif
+    return false;
+  }
+
+ private:
+  friend class BatchLauncher;
+
+#ifdef TORCHOPS_CUDA
+  void launch_on_cuda(Launch& launch, const RowSpace& space, const Scratch& scratch) const {
+    if (!launch.uses_row_kernel) {
+      return cuda::plan_variants(space, false, [&](const cuda::Variant& variant, const auto& grid) {
+        alignas(8) char strided[cuda::kMaxStridedParamsBytes];
+        const void* params = &grid.flat;
+        if (variant.strategy != cuda::Strategy::flat)
+          grid.write_strided_params(strided, space.count, variant.rank), params = strided;
+        launch_kernel(launch.kernel({place_.index(), variant}), {grid.blocks, grid.shared_bytes},
+                      {slots_, params, grid.staging()});
+      });
+    }
+    cuda::RowWorkspace workspace(space, scratch);
+    cuda::plan_rows(space, cuda::device_info(place_.index()), [&](const cuda::RowPlan& plan) {
+      const cuda::Grid grid{plan.grid.blocks, 0, dim3(plan.row.threads, plan.row.groups_per_block),
+                            plan.row.cluster_size()};
+      launch_kernel(launch.kernel({place_.index(), plan.variant}), grid,
+                    {slots_, workspace.params(plan)});
+    });
+    for (const auto& stage : workspace.stages) cuda::launch_final_reductions(stage, device_.stream);
+  }
+
+  void launch_kernel(CompiledKernel& kernel, const cuda::Grid& grid,
+                     std::initializer_list<const void*> arguments) const {
+    // A graph may be replayed at any later time, so its kernels stay loaded for good.
+    if (!kernel.in_graph && device_.is_capturing() && !kernel.in_graph.exchange(true))
+      new auto(kernel.owner);
+    cuda::launch_generated(kernel.entry, place_.index(), grid, device_.stream, arguments);
+  }
+#else
+  void launch_on_cuda(Launch&, const RowSpace&, const Scratch&) const {}
+#endif
+
+  at::Device place_;
+  OnDevice device_;
+  u64 slots_[kMaxSlots];
+  Tensors held_;
+};
+
+}  // namespace torchops::detail::ops

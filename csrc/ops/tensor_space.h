@@ -1,0 +1,44 @@
+// An iteration space over a shape, to which operands are added with torch's broadcasting.
+#pragma once
+
+#include "../engine/iter_space.h"
+#include "tensors.h"
+
+namespace torchops::detail::ops {
+
+struct TensorSpace : IterSpace {
+  // `is_run` promises that every operand is contiguous and has that shape, which spares working out
+  // that the dimensions merge: a tenth of the host's time for a list of tensors.
+  explicit TensorSpace(at::IntArrayRef shape, bool is_run = false)
+      : shape_(shape), is_run_(is_run) {
+    if (is_run) add_dim(c10::multiply_integers(shape));
+    for (auto size = shape.rbegin(); !is_run && size != shape.rend(); ++size) {
+      if (*size != 1) add_dim(*size);
+    }
+  }
+
+  void add_tensor(Role role, const Tensor& x) {
+    const void* data = role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr();
+    set_strides(add(role, reinterpret_cast<u64>(data), x.element_size()), x.sizes(), x.strides());
+  }
+  void add_positions(at::IntArrayRef sizes, at::IntArrayRef strides, u64 first = 0) {
+    set_strides(add(Role::position, first, 1), sizes, strides);
+  }
+  void add_immediate(u64 value = 0) { add(Role::immediate, value, 0); }
+
+ private:
+  void set_strides(Operand& x, at::IntArrayRef sizes, at::IntArrayRef strides) {
+    if (is_run_) return void(x.stride[0] = x.size);
+    int d = 0;
+    for (size_t back = 1; back <= sizes.size(); ++back) {
+      if (shape_[shape_.size() - back] == 1) continue;
+      const size_t own = sizes.size() - back;
+      x.stride[d++] = sizes[own] == 1 ? 0 : strides[own] * x.size;
+    }
+  }
+
+  at::IntArrayRef shape_;
+  bool is_run_;
+};
+
+}  // namespace torchops::detail::ops

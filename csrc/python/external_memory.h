@@ -1,0 +1,35 @@
+// What torchops.ort does on every CUDA call, and Python would take tens of microseconds for.
+#pragma once
+
+#include <ATen/ops/from_blob.h>
+
+#include "../ops/device.h"
+#include "compiler.h"
+
+namespace torchops::detail::ops {
+
+// A contiguous tensor on the memory of `owner`. When the tensor goes, kernels that use it may still
+// be queued; so `owner` is not dropped then, but appended to `retired`.
+inline Tensor adopt(u64 address, const std::vector<int64_t>& shape, ScalarType dtype,
+                    at::Device device, py::object owner, py::list retired) {
+  const auto retire = [owner = share_ownership(owner), retired = share_ownership(retired)](void*) {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    const py::error_scope keeps_a_pending_exception;
+    py::list(as_object(retired)).append(as_object(owner));
+  };
+  return at::for_blob(reinterpret_cast<void*>(address), shape)
+      .deleter(retire)
+      .options(at::TensorOptions(device).dtype(dtype))
+      .target_device(device)
+      .make_tensor();
+}
+
+inline void bind_external_memory(py::module_& module) {
+  module.def("adopt", torch::wrap_pybind_function(adopt));
+  module.def("finish_stream", torch::wrap_pybind_function_no_gil([](int device) {
+               return OnDevice(at::Device(at::kCUDA, device)).finish();
+             }));
+}
+
+}  // namespace torchops::detail::ops

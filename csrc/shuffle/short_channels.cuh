@@ -1,0 +1,116 @@
+// The shuffle of channels shorter than 16 bytes, as in channels_last. A block copies whole rows to
+// shared memory, and each thread gathers 16 aligned bytes of a target from them.
+//
+// After a few rows (a period) the 16-byte boundaries fall on the same channels again. A thread
+// keeps to one place in the period, and so works out its offsets once for the whole tile.
+#pragma once
+
+#include "../engine/cuda/staging.cuh"
+#include "shuffle.h"
+
+namespace torchops::detail::cuda {
+
+struct ShortChannelShuffle {
+  Shuffle parts;
+  ChannelMap map;
+  int unit;                    // bytes that move together
+  u32 source_row, target_row;  // bytes
+  Divider row_units, plane_units, period_vectors, places;
+  u32 period_rows, tile_rows, phases;
+  u32 shared[kMaxShuffleParts];
+  u32 shared_bytes;
+
+  // Rows after which rows of `bytes` bytes are back on a 16-byte boundary.
+  static i64 period_of(i64 bytes) { return 16 / min_of<i64>(bytes & -bytes, 16); }
+
+  static i64 fewest_rows(const Shuffle& s) {
+    return max_of(period_of(s.source_row_bytes()), period_of(s.target_row_bytes()));
+  }
+
+  static bool takes(const Shuffle& s) {
+    return fewest_rows(s) * s.channels * s.plane + 32 * s.sources <= kMaxSharedBytes;
+  }
+
+  explicit ShortChannelShuffle(const Shuffle& s)
+      : parts(s),
+        map(s),
+        unit(s.alignment()),
+        source_row(s.source_row_bytes()),
+        target_row(s.target_row_bytes()) {
+    row_units = Divider::by(target_row / unit);
+    plane_units = Divider::by(s.plane / unit);
+    period_rows = period_of(target_row);
+    period_vectors = Divider::by(period_rows * target_row / 16);
+    places = Divider::by(period_vectors.divisor * s.targets);
+    phases = max_of(kThreads / places.divisor, 1u);
+    const i64 row_bytes = s.channels * s.plane;
+    const i64 tile_bytes =
+        min_of(kMaxShuffleTileBytes,
+               max_of(s.rows * row_bytes / kShuffleTilesWanted, kMinShuffleTileBytes));
+    const i64 turn = phases * period_rows;  // rows that keep every thread busy once
+    const i64 wanted = max_of<i64>(tile_bytes / row_bytes / turn, 1) * turn;
+    tile_rows = max_of<i64>(wanted / fewest_rows(s), 1) * fewest_rows(s);
+    shared_bytes = 0;
+    for (int p = 0; p < s.sources; ++p) {
+      const bool dense = s.source_row_stride[p] == source_row;
+      shared[p] = shared_bytes + (dense ? u64(s.source[p]) % 16 : 0);
+      shared_bytes += tile_rows * source_row + 16;
+    }
+  }
+
+  u32 blocks() const { return ceil_div<i64>(parts.rows, tile_rows); }
+
+  TORCHOPS_INLINE void stage(char* memory, u32 block, u32 thread) const {
+    TORCHOPS_UNROLL_BY(1)
+    for (int p = 0; p < parts.sources; ++p) {
+      const i64 stride = parts.source_row_stride[p];
+      const u64 address = u64(parts.source[p]) + i64(block) * tile_rows * stride;
+      copy_runs<true>({address, stride, shared[p], source_row, rows_in(block), source_row}, memory,
+                      thread);
+    }
+  }
+
+  template <class T>
+  TORCHOPS_INLINE void gather(const char* memory, u32 block, u32 thread) const {
+    constexpr int N = 16 / sizeof(T);
+    const u32 bytes = rows_in(block) * target_row;
+    TORCHOPS_UNROLL_BY(1)
+    for (u32 item = thread; item < places.divisor * phases; item += kThreads) {
+      const Division turn = places.divide(item), place = period_vectors.divide(turn.remainder);
+      const u32 phase = turn.quotient, target = place.quotient, vector = place.remainder;
+      Pack<u32, N> offset;
+      TORCHOPS_STATIC_FOR(e, N) offset[e] = shared_offset(target, vector * N + e);
+      const u64 to = u64(parts.target[target]) + u64(block) * tile_rows * target_row;
+      u32 byte = (phase * period_vectors.divisor + vector) * 16;
+      const char* from = memory + phase * period_rows * source_row;
+      TORCHOPS_UNROLL_BY(1)
+      for (; byte + 16 <= bytes; byte += phases * period_vectors.divisor * 16) {
+        Pack<T, N> values;
+        TORCHOPS_STATIC_FOR(e, N) values[e] = *reinterpret_cast<const T*>(from + offset[e]);
+        store_units<16, 16>(to + byte, bit_cast<Raw<16>>(values));
+        from += phases * period_rows * source_row;
+      }
+      if (byte >= bytes) continue;
+      TORCHOPS_STATIC_FOR(e, N) {
+        if (byte + e * sizeof(T) < bytes)
+          global_pointer<T>(to + byte)[e] = *reinterpret_cast<const T*>(from + offset[e]);
+      }
+    }
+  }
+
+ private:
+  TORCHOPS_INLINE u32 rows_in(u32 block) const {
+    return min_of<i64>(tile_rows, parts.rows - i64(block) * tile_rows);
+  }
+
+  // Where unit `index` of a target's first period lies in shared memory.
+  TORCHOPS_INLINE u32 shared_offset(u32 target, u32 index) const {
+    const Division row = row_units.divide(index);
+    const Division channel = plane_units.divide(target * row_units.divisor + row.remainder);
+    const Division from = map.origin(channel.quotient);
+    return shared[from.quotient] + row.quotient * source_row +
+           (from.remainder * plane_units.divisor + channel.remainder) * unit;
+  }
+};
+
+}  // namespace torchops::detail::cuda

@@ -1,0 +1,76 @@
+"""Writes quantisation as a functor of one thread tile, for csrc/engine/cuda/block_quant.cuh.
+
+For each part of the tile, the functor finds the scales of its blocks, and then encodes its lines.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from torchops._codegen.source import Sink, Writer, block, computed_as, lambda_call
+from torchops._dtypes import CPP_NAMES
+from torchops._program.schedule import Domain, Launch
+
+FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "partial_packs")
+
+
+def writer_of(launch: Launch) -> Writer:
+    """Input 0 is the elements, and 1 their blocks' largest magnitudes. Others are single values."""
+    domains: dict[int, Domain] = {}
+    for at, domain in launch.domains.items():
+        node = launch.program.nodes[at]
+        if node.op == "input":
+            domains[at] = min(domain, {0: Domain.ELEMENT, 1: Domain.GROUP}.get(at, Domain.ROW))
+        elif node.op == "noise":
+            domains[at] = Domain.ELEMENT
+        else:
+            domains[at] = max((domains[arg] for arg in node.args), default=Domain.SCALAR)
+    return Writer(dataclasses.replace(launch, domains=domains))
+
+
+def source(writer: Writer, variant: Any) -> str:
+    """The functor, and as `Traits` its BlockQuantVariant (csrc/engine/cuda/block_quant_plan.h)."""
+    flags = (f"{name} = {getattr(variant, name)}".lower() for name in FLAGS)
+    pairs = writer.results[0].dtype == torch.uint32  # float4's codes
+    return f"""{_functor(writer)}
+struct Traits {{
+  using Input = {CPP_NAMES[writer.program.inputs[0]]};
+  static constexpr int threads_along_u = {variant.threads_along_u};
+  static constexpr bool {", ".join(flags)}, pairs = {str(pairs).lower()};
+}};"""
+
+
+def _functor(writer: Writer) -> str:
+    nodes = writer.program.nodes
+    single, of_blocks, of_elements = map(
+        writer.nodes_in, (Domain.ROW, Domain.GROUP, Domain.ELEMENT)
+    )
+    used = {arg for at in of_elements for arg in nodes[at].args}
+    cpp_types = {at: computed_as(nodes[at].dtype) for at in of_blocks if at in used}
+    data, scale = (writer.store(k, y) for k, y in enumerate(writer.results))
+
+    caching = [
+        Sink(cpp_type, f"v{at}", f"const auto& c{at} = {{}};") for at, cpp_type in cpp_types.items()
+    ]
+    *scaling, store_scale = writer.pack_body(of_blocks, [*caching, scale])
+    encoding = writer.pack_body(
+        of_elements, [data], {at: f"io.broadcast(c{at})" for at in cpp_types}
+    )
+    part = [
+        "constexpr int N = ThreadTile::blocks_in_part;",
+        *scaling,
+        *lambda_call("io.lines", "io", ["constexpr int N = ThreadTile::pack_size;", *encoding]),
+        store_scale,
+    ]
+    body = [
+        "[[maybe_unused]] constexpr int e = 0;",
+        *(writer.statements[at] for at in writer.nodes_in(Domain.SCALAR)),
+        *(writer.pack_statements[at] for at in single if at in writer.pack_statements),
+        *(writer.statements[at] for at in single),
+        *lambda_call("io.parts", "io", part),
+    ]
+    call = block("TORCHOPS_FUNCTOR void operator()(const ThreadTile& io) const", body)
+    return writer.struct("template <class ThreadTile>", *call)

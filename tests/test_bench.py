@@ -1,4 +1,4 @@
-"""The benchmark's structure and arithmetic. Nothing here depends on how fast anything is."""
+"""Tests the benchmark's harness, suites and reports. No test depends on how fast anything is."""
 
 import argparse
 import copy
@@ -14,37 +14,34 @@ import torch
 import torchops
 from torchops._bench import (
     cli,
+    comparison,
     data,
-    decoder,
     demo,
     gpu,
     harness,
-    header,
     page,
     report,
     results,
-    verdicts,
 )
 from torchops._bench.case import (
     COMPILE,
     COPY,
     EAGER,
     OURS,
-    PEAK,
+    PEAK_BYTES,
     Case,
     Config,
     Deferred,
     Fastest,
     Unavailable,
-    Work,
-    at_most,
-    leaner,
-    speedup,
+    Workload,
 )
+from torchops._bench.suites import decoder, header
 from torchops._build import recipe
 from torchops._dtypes import DTYPES
 
 CPU = Config(torch.device("cpu"), quick=True)
+ROOT = Path(__file__).parent.parent
 
 
 def command(*arguments):
@@ -62,14 +59,16 @@ def raises(error):
 
 
 def measure(contenders, *, check=lambda: None, config=CPU, **options):
-    return harness.measure("test", Case("case", lambda: Work(contenders, check, **options)), config)
+    return harness.measure(
+        "test", Case("case", lambda: Workload(contenders, check, **options)), config
+    )
 
 
-def timed(name, targets=(), **seconds):
-    """A record whose contenders report the given times."""
+def timed(name, **seconds):
+    """Returns the record of a case whose contenders report the given times."""
     contenders = {peer: lambda value=value: [value] for peer, value in seconds.items()}
-    work = Work(contenders, lambda: None, clock="own")
-    return harness.measure("test", Case(name, lambda: work, targets), CPU)
+    work = Workload(contenders, lambda: None, clock="own")
+    return harness.measure("test", Case(name, lambda: work), CPU)
 
 
 def run_of(*records):
@@ -113,7 +112,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],
 )
-def test_suite_runs(suite, only, device):
+def test_each_suite_passes_its_checks_and_is_timed(suite, only, device):
     if needed := {"models": "torchvision", "decoder": "transformers"}.get(suite):
         pytest.importorskip(needed)
     config = Config(torch.device(device), quick=True, skip=frozenset({COMPILE}))
@@ -139,7 +138,7 @@ def test_json_records_the_machine_and_each_contender(saved):
 
 
 def test_an_interrupted_run_keeps_its_results(tmp_path, monkeypatch):
-    work = Work({OURS: lambda: None}, lambda: None)
+    work = Workload({OURS: lambda: None}, lambda: None)
     cases = [Case("first", lambda: work), Case("second", raises(KeyboardInterrupt()))]
     monkeypatch.setattr(harness, "cases_of", lambda *_: cases)
     with pytest.raises(KeyboardInterrupt):
@@ -159,7 +158,7 @@ def test_contenders_take_turns_in_both_orders(monkeypatch):
     assert order == [OURS, EAGER, COPY] * 2 + [EAGER, OURS, COPY]
 
 
-def test_a_trial_picks_the_fastest_way(monkeypatch):
+def test_a_trial_picks_the_fastest_alternative(monkeypatch):
     monkeypatch.setattr(harness, "_timer", lambda call, *_: types.SimpleNamespace(sample=call))
     record = measure({OURS: lambda: 1, EAGER: Fastest([lambda: 5, lambda: 2, lambda: 3])})
     assert results.seconds(record, EAGER) == 2
@@ -174,11 +173,11 @@ def test_a_trial_picks_the_fastest_way(monkeypatch):
         ("transform", "tanh|erf"),
     ],
 )
-def test_each_eager_way_does_the_same_job(suite, only, device):
+def test_the_eager_alternatives_give_the_same_result(suite, only, device):
     cases = harness.cases_of(suite, Config(torch.device(device), quick=True), only)
     assert cases
     for case in cases:
-        first, *others = case.prepare().contenders[EAGER].ways
+        first, *others = case.prepare().contenders[EAGER].alternatives
         wanted = copy.deepcopy(first())
         for way in others:
             exact = suite in ("shuffle", "many") or "scale" in case.name
@@ -200,14 +199,28 @@ def test_ligers_patch_reaches_no_other_contender(monkeypatch):
     assert call() == ("patched", "patched") and home.apply_rotary_pos_emb is rotary
 
 
-def test_peak_memory_is_shown_and_judged():
-    record = timed("a", [leaner("memory", 1, EAGER, "other")], torchops=1, eager=2, other=3)
+def test_peak_memory_is_shown():
+    record = timed("a", torchops=1, eager=2, other=3)
     for outcome, peak in zip(record["contenders"].values(), (2e9, 4e9, 1e9), strict=True):
-        outcome[PEAK] = peak
+        outcome[PEAK_BYTES] = peak
     assert "peak: torchops 2.00 GB, eager 4.00 GB, other 1.00 GB" in report.line(record)
     assert "| test: a | other | 3.00 s | 1.00 GB |" in page.markdown(run_of(record))
-    [verdict] = verdicts.judge(run_of(record))
-    assert (verdict.figure, verdict.outcome) == (0.5, "missed")
+
+
+def test_other_measurements_are_shown_even_if_zero():
+    first, second = timed("a", torchops=1), timed("b", torchops=1)
+    first["facts"] = {"extra_bytes": 0, "launches": 1, "error": 0.002}
+    second["facts"] = {"extra_bytes": 4096, "launches": 1}
+    assert "memory beyond the outputs 0 bytes | launches 1" in report.line(first)
+    assert "4,096 bytes" in report.summary(run_of(first, second))
+    text = page.markdown(run_of(first, second))
+    assert "| memory beyond the outputs | test | 2 | 4,096 bytes | b |" in text
+    assert "| launches | test | 2 | 1 | all |" in text
+    assert "| relative error of the gradients | test | 1 | 0.002 | a |" in text
+
+
+def test_metrics_are_saved_under_the_released_key():
+    assert measure({OURS: lambda: None}, metrics={"error": lambda: 0.5})["facts"] == {"error": 0.5}
 
 
 @pytest.mark.cuda
@@ -215,11 +228,11 @@ def test_peak_memory_is_recorded_for_each_contender():
     x = torch.rand(2**17, device="cuda")
     config = Config(x.device, quick=True)
     contenders = {OURS: lambda: x + 1, EAGER: lambda: (x + 1) * 2, "broken": raises(OSError())}
-    record = measure(contenders, config=config, memory=True)
+    record = measure(contenders, config=config, record_peak_bytes=True)
     assert results.peaks(record) == {OURS: x.nbytes, EAGER: 2 * x.nbytes}
 
 
-def test_a_peer_in_trouble_is_recorded_and_the_rest_go_on():
+def test_a_failing_peer_is_recorded_and_the_others_are_timed():
     record = measure(
         {
             OURS: lambda: None,
@@ -259,36 +272,7 @@ def test_the_compiler_is_reset_for_each_case_that_uses_it(monkeypatch):
     assert len(resets) == 2
 
 
-def test_targets_are_judged_by_the_worst_case_or_the_mean():
-    targets = [
-        speedup("each", 1.5, EAGER),
-        speedup("mean", 1.5, EAGER, mean=True),
-        speedup("best peer", 1, EAGER, "other"),
-        speedup("absent peer", 1, COMPILE),
-        at_most("time", 2),
-    ]
-    run = run_of(
-        timed("a", targets, torchops=1, eager=4, other=0.5),
-        timed("b", targets, torchops=2, eager=2, other=8),
-    )
-    found = [(each.figure, each.outcome, each.worst) for each in verdicts.judge(run)]
-    assert found == [
-        (1, "missed", "b"),
-        (pytest.approx(2), "met", "b"),
-        (0.5, "missed", "a"),
-        (None, "not measured", None),
-        (2, "met", "b"),
-    ]
-
-
-def test_a_failed_case_keeps_its_target_from_being_met():
-    targets = [speedup("each", 1, EAGER)]
-    failed = harness.measure("test", Case("b", raises(RuntimeError()), targets), CPU)
-    [verdict] = verdicts.judge(run_of(timed("a", targets, torchops=1, eager=2), failed))
-    assert verdict.outcome == "incomplete"
-
-
-def test_losses_are_those_to_the_best_peer_beyond_the_margin():
+def test_the_fastest_peer_wins_a_case_only_beyond_the_margin():
     run = run_of(
         timed("close", torchops=1.02, eager=1),
         timed("to a baseline", torchops=2, eager=3, plain=1),
@@ -296,7 +280,7 @@ def test_losses_are_those_to_the_best_peer_beyond_the_margin():
         timed("to both", torchops=2, eager=1.5, **{COMPILE: 1}),
         timed("to another", torchops=3, eager=4, other=1),
     )
-    found = [(case["name"], peer) for _, peer, case in verdicts.losses(run.cases)]
+    found = [(case["name"], peer) for _, peer, case in comparison.won_by_peers(run.cases)]
     assert found == [("to another", "other"), ("to both", COMPILE), ("to eager", EAGER)]
     assert "test: to another" in report.summary(run)
 
@@ -318,18 +302,27 @@ def test_runs_of_different_instruction_sets_stay_apart(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_inputs_are_random_to_the_end(dtype):
+def test_large_inputs_vary_up_to_their_last_elements(dtype):
     assert len(data.random(2**21 + 5, dtype, CPU.device)[-64:].float().unique()) > 1
 
 
 def test_saved_results_list_each_case(saved, capsys):
     assert command("bench", "--from", saved) == 0
     text = capsys.readouterr().out
-    assert "Targets" in text
     assert all(f"[cast] {case['name']} " in text for case in results.load([saved])[0].cases)
 
 
-def test_page_has_the_best_peer_and_each_kind_of_loss():
+def test_results_saved_by_version_0_1_load_whole(tmp_path, capsys):
+    run = run_of(timed("a", torchops=1, eager=2))
+    target = {"label": "cast", "limit": 1.5, "peers": [EAGER], "figure": "speedup", "mean": False}
+    run.cases[0]["targets"] = [target]  # Version 0.1 saved this key, which nothing reads.
+    run.save(tmp_path / "old.json")
+    assert results.load([tmp_path / "old.json"]) == [run]
+    assert command("bench", "--from", tmp_path / "old.json") == 0
+    assert "eager 2.00x" in capsys.readouterr().out
+
+
+def test_the_page_shows_the_best_peer_and_the_cases_that_peers_win():
     text = page.markdown(
         run_of(
             timed("a", torchops=1, eager=9, other=8, plain=0.1),
@@ -342,14 +335,14 @@ def test_page_has_the_best_peer_and_each_kind_of_loss():
 
 
 def test_the_manuals_figures_come_from_the_saved_results(capsys):
-    runs = sorted((Path(__file__).parent.parent / "docs").glob("figures-*.json"))
+    runs = sorted((ROOT / "benchmarks" / "results").glob("*.json"))
     assert runs
     for path in runs:
         assert command("bench", "--from", path, "--markdown") == 0
-        assert capsys.readouterr().out == path.with_suffix(".md").read_text()
+        assert capsys.readouterr().out == (ROOT / "docs" / f"figures-{path.stem}.md").read_text()
 
 
-def test_chart(saved, tmp_path):
+def test_the_chart_is_written_as_svg(saved, tmp_path):
     pytest.importorskip("matplotlib")
     assert command("bench", "--from", saved, "--chart", tmp_path / "chart.svg") == 0
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
@@ -396,7 +389,7 @@ def test_the_header_benchmark_compiles():
         entry = header.build("sm_90")
     except Unavailable as reason:
         pytest.skip(str(reason))
-    assert entry(0, 0, None, 0, None, None, None) is None  # no elements, so no launch
+    assert entry(0, 0, None, 0, None, None, None) is None  # No elements means no launch.
 
 
 @pytest.mark.cuda

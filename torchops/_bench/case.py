@@ -1,4 +1,4 @@
-"""What a suite hands to the harness: cases, the work that each times, and its targets."""
+"""The types in which a suite describes its cases to the harness."""
 
 from __future__ import annotations
 
@@ -9,21 +9,26 @@ from typing import Any, Literal
 
 import torch
 
+# A contender is one implementation that a case times. Saved results and `--skip` use these names.
 OURS = "torchops"
 EAGER = "eager"
 COMPILE = "torch.compile"
-PLAIN = "plain"
-COPY = "copy"
-FUNCTION = "as a function"
-ORDINARY = "on normal data"
-# Measures of our own time, rather than other ways to do the job.
-NOT_PEERS = (OURS, PLAIN, COPY, FUNCTION, ORDINARY)
-PEAK = "peak_bytes"
+LIGER = "Liger"
+TORCHAO = "torchao"
+REFERENCE = "plain"  # the scalar kernels of torchops.reference
+COPY = "copy"  # a `copy_` that moves as many bytes as the case
+AS_FUNCTION = "as a function"  # our call on a function, where the case passes a bound method
+NORMAL_DATA = "on normal data"  # our call on normally distributed inputs
+# A peer is a contender that a user could choose instead of torchops. These are only baselines.
+NOT_PEERS = (OURS, REFERENCE, COPY, AS_FUNCTION, NORMAL_DATA)
+# Saved results hold a contender's peak memory under this key.
+PEAK_BYTES = "peak_bytes"
 
 Call = Callable[[], Any]
-# "device": the GPU's time alone; on the CPU, the same as "wall".
-# "wall": the time of a call among many, the host's share included.
-# "own": the contender is called once, and returns its samples as a list of seconds.
+# A clock says how a workload is timed. Saved results hold these names.
+# "device" is GPU time between CUDA events. On the CPU it means the same as "wall".
+# "wall" is the mean wall time of back-to-back calls, which includes the host's overhead.
+# "own" means that a contender times itself: it is called once, and returns a list of seconds.
 Clock = Literal["device", "wall", "own"]
 
 
@@ -36,9 +41,9 @@ class Config:
     """The settings of one run.
 
     Attributes:
-        quick: shrinks everything, and makes the figures meaningless.
+        quick: whether to use tiny sizes, which show that a suite runs but not how fast.
         skip: the contenders to leave out.
-        limit: the most elements that there is memory for.
+        limit: the most elements that a large tensor may have, if memory is short.
     """
 
     device: torch.device
@@ -52,7 +57,7 @@ class Config:
 
     @property
     def elements(self) -> int:
-        """The size of a large tensor: a power of two."""
+        """The number of elements of a large tensor, which is a power of two."""
         power = 16 if self.quick else 27 if self.cuda else 22
         if self.limit is not None:
             power = max(16, min(power, self.limit.bit_length() - 1))
@@ -60,7 +65,7 @@ class Config:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The CPU's figures depend on which cache holds the tensors, so it has three sizes."""
+        """The element counts to time. A CPU has three, as its speed depends on the cache level."""
         return (self.elements,) if self.cuda or self.quick else (2**16, 2**22, 2**25)
 
 
@@ -75,66 +80,40 @@ class Deferred:
 class Fastest:
     """A contender with several ways to do the job. A short trial picks the one that is timed."""
 
-    ways: Sequence[Call]
+    alternatives: Sequence[Call]
 
 
 Contender = Call | Deferred | Fastest
 
 
 @dataclass(frozen=True)
-class Work:
-    """The calls to compare.
+class Workload:
+    """The calls that one case times, with their inputs allocated.
 
     Attributes:
-        contenders: by name, with OURS among them.
+        contenders: the calls by name. OURS must be among them.
         check: raises AssertionError if our result is not torch's. It runs once, before timing.
-        traffic: the fewest bytes read plus written. If given, a copy of as many is a contender.
-        lean: whether ours should allocate nothing on the GPU but its result.
-        memory: whether to record each contender's peak memory on the GPU, above what is allocated
-            between calls. A call must drop its gradients before it returns, so that they count.
-        facts: further figures about ours, measured after timing, for `at_most` to name.
-        close: releases what the work holds, whatever happened.
+        clock: how the calls are timed.
+        traffic: the fewest bytes that the job reads and writes. If it is given, a copy that moves
+            as many bytes is timed too.
+        record_extra_bytes: whether to record the GPU memory that our call allocates beyond its
+            result.
+        record_peak_bytes: whether to record each contender's peak GPU memory, above what is
+            allocated between calls. A call must free its gradients before it returns, so that
+            they count towards the peak.
+        metrics: functions that measure something else about our call, such as its launches. They
+            run after the timing. A name that ends in "_bytes" is shown as a size.
+        close: releases what the workload holds. It runs even if the case fails.
     """
 
     contenders: Mapping[str, Contender]
     check: Call
     clock: Clock = "device"
     traffic: int | None = None
-    lean: bool = True
-    memory: bool = False
-    facts: Mapping[str, Callable[[], float]] = field(default_factory=dict)
+    record_extra_bytes: bool = True
+    record_peak_bytes: bool = False
+    metrics: Mapping[str, Callable[[], float]] = field(default_factory=dict)
     close: Call | None = None
-
-
-@dataclass(frozen=True)
-class Target:
-    """A bound on a figure. Cases that share a target are judged together, in one row.
-
-    With `peers`, the figure is the best peer's time or peak memory over ours, and `limit` is its
-    least value. Otherwise it is the one named by `figure`, and `limit` is its greatest value. The
-    worst case decides, or with `mean` the geometric mean.
-    """
-
-    label: str
-    limit: float
-    peers: tuple[str, ...] = ()
-    figure: str = "speedup"
-    mean: bool = False
-
-
-def speedup(label: str, limit: float, *peers: str, mean: bool = False) -> Target:
-    """Ours is at least `limit` times as fast as the fastest of `peers`."""
-    return Target(label, limit, peers, mean=mean)
-
-
-def leaner(label: str, limit: float, *peers: str) -> Target:
-    """Each of `peers` peaks at `limit` times our memory or more. The work must set `memory`."""
-    return Target(label, limit, peers, PEAK)
-
-
-def at_most(label: str, limit: float, figure: str = "seconds") -> Target:
-    """`figure` is "seconds", "extra_bytes" or one of the work's facts."""
-    return Target(label, limit, figure=figure)
 
 
 @dataclass(frozen=True)
@@ -147,14 +126,13 @@ class Case:
     """
 
     name: str
-    prepare: Callable[[], Work]
-    targets: Sequence[Target] = ()
+    prepare: Callable[[], Workload]
     headline: str | None = None
     requires: str | None = None
 
 
 def compiled(fn: Callable[..., Any], *args: Any) -> Deferred:
-    """``fn(*args)`` under torch.compile. With `fullgraph`, falling back to eager is an error."""
+    """Returns ``fn(*args)`` under torch.compile. `fullgraph` makes a graph break an error."""
 
     def make() -> Call:
         optimised = torch.compile(fn, fullgraph=True, dynamic=False)
@@ -164,6 +142,9 @@ def compiled(fn: Callable[..., Any], *args: Any) -> Deferred:
 
 
 def stock(fn: Callable[..., Any], *args: Any, also: Sequence[Call] = ()) -> dict[str, Contender]:
-    """``fn(*args)`` both ways that torch can run it. `also` has other eager calls for that job."""
+    """Returns stock torch's contenders for ``fn(*args)``: eager, and compiled.
+
+    `also` lists other eager calls that do the same job. The fastest eager call is timed.
+    """
     eager = partial(fn, *args)
     return {EAGER: Fastest([eager, *also]) if also else eager, COMPILE: compiled(fn, *args)}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchops._bench.case import COPY, EAGER, OURS
+from torchops._bench.comparison import with_fastest_peers
 from torchops._bench.results import Record, Run, ratio
-from torchops._bench.verdicts import races
 
 _BEST = "the best peer"
 _COLOURS = {EAGER: "#c4c9d0", _BEST: "#7d8896", OURS: "#e2542c"}
@@ -51,14 +51,16 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     where = f"{run.machine['name']}, torch {run.machine['versions']['torch']}"
     axes.set_xlabel(f"% of copy bandwidth ({where})", fontsize=9, color=_INK)
     figure.legend(loc="outside upper right", ncols=len(_COLOURS), frameon=False, fontsize=9)
-    # Fixed identifiers and no date: the same results give the same file.
+    # With fixed identifiers and no date, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "torchops"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None, dpi=150)
 
 
 def _bar(case: Record, name: str) -> tuple[float, str] | None:
-    """Its length and its label."""
-    contender = next((peer for _, peer, _ in races([case])), name) if name == _BEST else name
+    """Returns the length and the label of a contender's bar, or None if it was not timed."""
+    contender = name
+    if name == _BEST and (compared := with_fastest_peers([case])):
+        contender = compared[0].peer
     if not (share := ratio(case, COPY, contender)):
         return None
     return 100 * share, f"{100 * share:.0f}" + f" {contender}" * (name == _BEST)

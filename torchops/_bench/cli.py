@@ -12,7 +12,7 @@ import torch
 
 from torchops._bench.case import OURS, Config
 
-# Each is a module of this package.
+# Each suite is a module in `suites/`.
 SUITES = (
     "cast",
     "pairs",

@@ -25,7 +25,7 @@ def random(
     between: tuple[float, float] = (0, 100),
     layout: str | None = None,
 ) -> Tensor:
-    """Uniform values that float32 holds exactly. Every dtype can hold the default range."""
+    """Returns uniform values that are exact in float32. The default range suits every dtype."""
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     count = math.prod(shape)
     block = torch.empty(min(count, _BLOCK), device=device).uniform_(*between)
@@ -43,7 +43,7 @@ def random(
 
 
 def assert_same(ours: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor]) -> None:
-    """Bit for bit, in any layout."""
+    """Raises AssertionError unless the tensors are equal bit for bit. Strides may differ."""
     for got, want in zip(_listed(ours), _listed(expected), strict=True):
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             raise AssertionError(f"got {got.dtype} {got.shape}, expected {want.dtype} {want.shape}")
@@ -51,6 +51,16 @@ def assert_same(ours: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Ten
         if not torch.equal(got.view(word), want.view(word)):
             wrong = int((got.view(word) != want.view(word)).sum())
             raise AssertionError(f"{wrong} of {got.numel()} elements differ from torch's")
+
+
+def assert_as_close(ours: Tensor, stock: Tensor, exact: Tensor) -> None:
+    """Raises AssertionError if our error against `exact` is well above the stock model's.
+
+    Rounding errors grow through a model's layers, so no fixed tolerance would suit.
+    """
+    error, allowed = ((each.float() - exact).norm() / exact.norm() for each in (ours, stock))
+    if not error <= 2 * allowed + 1e-3:
+        raise AssertionError(f"the relative error is {error:.1e}; the stock model's {allowed:.1e}")
 
 
 def pair_name(source: torch.dtype, target: torch.dtype) -> str:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import torch
 
 from torchops._bench import harness, report
-from torchops._bench.case import COMPILE, COPY, EAGER, OURS, PLAIN, Config
-from torchops._bench.gate import CUDA_PEERS
-from torchops._bench.quantize import TORCHAO
+from torchops._bench.case import COMPILE, COPY, EAGER, LIGER, OURS, REFERENCE, TORCHAO, Config
 from torchops._bench.results import Record, Run, ratio, seconds
-from torchops._bench.rows import LIGER
+from torchops._bench.workloads.gated_activation import CUDA_PEERS
 
 _SUITES = ("quantize", "rows", "transform", "fused", "shuffle", "cast", "many")
 _ROW = "{:<42} {:>10} {:>10} {:>9} {:>8}"
@@ -24,7 +22,7 @@ def run(device: torch.device) -> int:
     if device.type == "cuda":
         limit = torch.cuda.mem_get_info()[0] // _BYTES_PER_ELEMENT
     config = Config(
-        device, skip=frozenset({COMPILE, PLAIN, LIGER, TORCHAO, *CUDA_PEERS}), limit=limit
+        device, skip=frozenset({COMPILE, REFERENCE, LIGER, TORCHAO, *CUDA_PEERS}), limit=limit
     )
     print(f"{report.machine(Run.start(config))}\n{_LEGEND}\n")
     print(_ROW.format("", OURS, EAGER, "speed-up", "of copy"), flush=True)

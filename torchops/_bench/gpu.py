@@ -1,4 +1,4 @@
-"""CUDA graphs, launch counts and the allocator's statistics."""
+"""GPU tools for the benchmark: CUDA graph capture, launch counts and peak memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torchops._bench.case import Call, Deferred
 
 
 def graphed(contender: Call | Deferred) -> Deferred:
-    """The contender as a CUDA graph."""
+    """Returns a contender that replays `contender` from a CUDA graph."""
 
     def make() -> Call:
         call = contender.make() if isinstance(contender, Deferred) else contender
@@ -28,7 +28,10 @@ def graphed(contender: Call | Deferred) -> Deferred:
 
 
 def launches(call: Call) -> int:
-    """The kernels and copies that a call queues. A profiler would slow down all later launches."""
+    """Counts the kernels and copies that a call queues, as the nodes of a captured CUDA graph.
+
+    A profiler could count them too, but it would slow down all later launches.
+    """
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     _capture(call, graph)
     count = ctypes.c_size_t()
@@ -39,7 +42,7 @@ def launches(call: Call) -> int:
 
 
 def extra_bytes(call: Call) -> int:
-    """The peak of allocated memory during a call, beyond its inputs and its result."""
+    """Returns the peak of allocated memory during a call, beyond its inputs and its result."""
     torch.cuda.reset_peak_memory_stats()
     result = call()
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
@@ -48,7 +51,7 @@ def extra_bytes(call: Call) -> int:
 
 
 def peak_bytes(call: Call) -> int:
-    """The peak of allocated memory during a call, above what was allocated before it."""
+    """Returns the peak of allocated memory during a call, above what was allocated before it."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()

@@ -1,4 +1,4 @@
-"""A run as a page of the manual: each kind of case beside its best peer, and every kind of loss."""
+"""Writes a run as a Markdown page of the manual, with one table row for each kind of case."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from torchops._bench import report, verdicts
+from torchops._bench import comparison, report
 from torchops._bench.case import COPY
 from torchops._bench.results import Record, Run, peaks, ratio, seconds
 
-# A case is of the first kind whose pattern "suite name" matches; `\1` is the pattern's group.
+# Each pattern maps to the label of a table row, in which `\1` is the pattern's group. A case joins
+# the row of the first pattern that matches its suite and name, joined by a space.
 _KINDS = {
     r"cast .*x\[1:\]": "cast, common pairs, of `x[1:]`",
     r"cast .* (2\^\d+)": r"cast, common pairs, \1 elements",
@@ -51,7 +52,7 @@ _KINDS = {
     r"optim transform_many(.*)": r"`transform_many`\1",
     r"optim AdamW(.*)": r"`optim.AdamW`\1",
     r"models (.*)": r"ShuffleNetV2, \1",
-    r"loss (.*)": r"a head and its loss, \1",
+    r"loss (.*)": r"LM head and loss, \1",
     r"decoder (.*)": r"a Llama after `nn.fuse`, \1",
     r"ort (.*)": r"ONNX Runtime, \1",
     r"(\w+) ": r"\1",
@@ -63,26 +64,27 @@ def markdown(run: Run) -> str:
     for case in (case for case in run.cases if case["status"] == "ok"):
         kinds.setdefault(_kind(f"{case['suite']} {case['name']}"), []).append(case)
     figures = [["case", "cases", "time", "of copy", "best peer", "speed-up", "at worst"]]
-    losses = [["case", "cases lost", "the worst", "time", "to", "by"]]
+    peer_wins = [["case", "cases lost", "the worst", "time", "to", "by"]]
     for kind, cases in kinds.items():
-        figures.append([kind, str(len(cases)), *_own(cases), *_against_peers(cases)])
-        if lost := verdicts.losses(cases):
-            losses.append([kind, f"{len(lost)} of {len(cases)}", *report.loss(lost[0])])
+        figures.append([kind, str(len(cases)), *_time_and_bandwidth(cases), *_against_peers(cases)])
+        if lost := comparison.won_by_peers(cases):
+            peer_wins.append([kind, f"{len(lost)} of {len(cases)}", *report.peer_win_row(lost[0])])
     blocks = [
         f"# Figures on the {'GPU' if run.machine['device'] == 'cuda' else 'CPU'}",
         f"{report.machine(run)}; {run.machine['date']}.",
         "A speed-up is the fastest peer's time over ours, as a geometric mean over the cases. "
-        "[Figures](figures.md) has the method and the causes of the losses.",
+        "[Figures](figures.md) has the method and the reasons why a peer wins.",
         _table(figures),
         *_memory(run),
-        f"## {report.LOSSES}",
-        _table(losses) if len(losses) > 1 else "Nowhere.",
+        *_metrics(run),
+        f"## {report.PEER_WINS_TITLE}",
+        _table(peer_wins) if len(peer_wins) > 1 else "Nowhere.",
     ]
     return "\n\n".join(blocks)
 
 
 def _memory(run: Run) -> list[str]:
-    """The blocks of the section on peak memory, if any case recorded it."""
+    """Returns the paragraphs of the section on peak memory, if any case recorded it."""
     rows = [
         [report.title(case), name, report.duration(seconds(case, name) or 0), report.size(peak)]
         for case in run.cases
@@ -97,13 +99,19 @@ def _memory(run: Run) -> list[str]:
     ]
 
 
+def _metrics(run: Run) -> list[str]:
+    """Returns the paragraphs of the section on other measurements, if any case has one."""
+    table = report.metrics_table(run)
+    return [f"## {report.METRICS_TITLE}", _table(table)] if len(table) > 1 else []
+
+
 def _kind(case: str) -> str:
     return next(
         found.expand(kind) for form, kind in _KINDS.items() if (found := re.match(form, case))
     )
 
 
-def _own(cases: Sequence[Record]) -> list[str]:
+def _time_and_bandwidth(cases: Sequence[Record]) -> list[str]:
     times = map(report.duration, sorted(seconds(case) or 0 for case in cases))
     moving = (case for case in cases if case["clock"] != "wall" or case["suite"] == "optim")
     shares = sorted(filter(None, (ratio(case, COPY) for case in moving)))
@@ -112,9 +120,9 @@ def _own(cases: Sequence[Record]) -> list[str]:
 
 
 def _against_peers(cases: Sequence[Record]) -> list[str]:
-    if not (races := verdicts.races(cases)):
+    if not (compared := comparison.with_fastest_peers(cases)):
         return ["", "", ""]
-    gains, peers, _ = zip(*races, strict=True)
+    gains, peers, _ = zip(*compared, strict=True)
     worst = f"{gains[0]:.2f}×" if len(gains) > 1 else ""
     return [statistics.mode(peers), f"{statistics.geometric_mean(gains):.2f}×", worst]
 

@@ -1,23 +1,32 @@
-"""Results as text: a line for each case, and the closing tables."""
+"""Formats results for the terminal: a line for each case, and the closing tables."""
 
 from __future__ import annotations
 
-from torchops._bench import verdicts
-from torchops._bench.case import COPY, OURS, Target
-from torchops._bench.results import Record, Run, peaks, ratio, seconds
+from torchops._bench import comparison
+from torchops._bench.case import COPY, OURS
+from torchops._bench.results import Record, Run, metrics, peaks, ratio, seconds
 
-# The first row holds the headings.
+# A table's first row holds its headings.
 Table = list[list[str]]
 
-LOSSES = f"Where a peer is over {verdicts.LOSS_MARGIN:.0%} faster"
+PEER_WINS_TITLE = f"Where a peer is over {comparison.WIN_MARGIN:.0%} faster"
+METRICS_TITLE = "Other measurements"
+# The keys are the metrics' names in saved results.
+_METRIC_LABELS = {
+    "extra_bytes": "memory beyond the outputs",
+    "partial_sums": "memory beyond the gradients",
+    "error": "relative error of the gradients",
+    "growth_bytes": "growth of resident memory",
+    "copied_bytes": "data copied",
+}
 
 
 def machine(run: Run) -> str:
-    facts = run.machine
-    parts = [facts["name"]] if facts["device"] == "cuda" else []
-    parts.append(f"{facts['cpu']} ({facts['instruction_set']}), {facts['threads']} threads")
-    parts += [f"{name} {facts['versions'][name]}" for name in ("torch", "torchops")]
-    if facts["quick"]:
+    about = run.machine
+    parts = [about["name"]] if about["device"] == "cuda" else []
+    parts.append(f"{about['cpu']} ({about['instruction_set']}), {about['threads']} threads")
+    parts += [f"{name} {about['versions'][name]}" for name in ("torch", "torchops")]
+    if about["quick"]:
         parts.append("a quick run, too small for its figures to mean anything")
     return "; ".join(parts)
 
@@ -37,7 +46,7 @@ def title(case: Record) -> str:
 
 
 def line(case: Record) -> str:
-    """Our time and spread, then how many times as fast as each peer we are, and peak memory."""
+    """Returns our time and spread, our speed-up over each contender, and the other measurements."""
     if case["status"] != "ok":
         return f"{case['status'].upper()}: {case['reason']}"
     ours = case["contenders"][OURS]
@@ -50,7 +59,8 @@ def line(case: Record) -> str:
             parts.append(f"| {name} {f'{factor:.2f}x' if factor else outcome['status']}")
     if found := peaks(case):
         parts.append("| peak: " + ", ".join(f"{name} {size(x)}" for name, x in found.items()))
-    parts += [f"| {name} {value:g}" for name, value in case["facts"].items() if value]
+    for name, value in metrics(case).items():
+        parts.append(f"| {_METRIC_LABELS.get(name, name)} {_amount(name, value)}")
     return " ".join(parts)
 
 
@@ -64,59 +74,52 @@ def aligned(table: Table) -> str:
 
 
 def _closing_tables(run: Run) -> list[tuple[str, Table]]:
+    wins = map(peer_win_row, comparison.won_by_peers(run.cases))
     tables = [
-        ("Not measured", _trouble_table(run)),
-        (LOSSES, [["case", "time", "to", "by"], *map(loss, verdicts.losses(run.cases))]),
-        ("Targets", _target_table(run)),
+        ("Not measured", _not_measured_table(run)),
+        (METRICS_TITLE, metrics_table(run)),
+        (PEER_WINS_TITLE, [["case", "time", "to", "by"], *wins]),
     ]
     return [(name, table) for name, table in tables if len(table) > 1]
 
 
-def _target_table(run: Run) -> Table:
-    table = [["target", "wanted", "measured", "verdict", "cases that hold", "worst case"]]
-    for verdict in verdicts.judge(run):
-        target = verdict.target
-        wanted = f"{'>=' if target.peers else '<='} {_amount(target, target.limit)}"
-        if target.peers:
-            wanted += (" of " if target.peers == (COPY,) else " ") + " and ".join(target.peers)
+def metrics_table(run: Run) -> Table:
+    """Lists the largest value of each metric in each suite, and the case that has it."""
+    found: dict[tuple[str, str], list[tuple[float, str]]] = {}
+    for case in run.cases:
+        for name, value in metrics(case).items():
+            found.setdefault((name, case["suite"]), []).append((value, case["name"]))
+    table = [["measurement", "suite", "cases", "largest", "in the case"]]
+    for (name, suite), values in sorted(found.items()):
+        value, where = max(values, key=lambda each: each[0])
+        where = "all" if len(values) > 1 and min(values)[0] == value else where
         table.append(
-            [
-                target.label + (", geometric mean" if target.mean else ""),
-                wanted,
-                "" if verdict.figure is None else _amount(target, verdict.figure),
-                verdict.outcome,
-                f"{verdict.passed}/{verdict.measured + verdict.absent}",
-                verdict.worst or "",
-            ]
+            [_METRIC_LABELS.get(name, name), suite, str(len(values)), _amount(name, value), where]
         )
     return table
 
 
-def _amount(target: Target, value: float) -> str:
-    if target.peers:
-        return f"{value:.1%}" if target.peers == (COPY,) else f"{value:.3f}x"
-    if target.figure == "seconds":
-        return duration(value)
-    return f"{value:,.0f} bytes" if target.figure.endswith("bytes") else f"{value:g}"
+def _amount(metric: str, value: float) -> str:
+    in_bytes = metric.endswith("_bytes") or metric == "partial_sums"
+    return f"{value:,.0f} bytes" if in_bytes else f"{value:g}"
 
 
-def loss(lost: tuple[float, str, Record]) -> list[str]:
-    lead, peer, case = lost
-    return [title(case), duration(seconds(case) or 0), peer, f"{lead:.0%}"]
+def peer_win_row(win: comparison.Comparison) -> list[str]:
+    return [title(win.case), duration(seconds(win.case) or 0), win.peer, f"{win.peer_lead:.0%}"]
 
 
-def _trouble_table(run: Run) -> Table:
-    """A reason that recurs has one row."""
+def _not_measured_table(run: Run) -> Table:
+    """Lists what failed, was unavailable or was badly timed, with one row for each reason."""
     found: dict[tuple[str, str], list[str]] = {}
     for case in run.cases:
-        troubles = [(OURS, note) for note in case.get("notes", ())]
+        problems = [(OURS, note) for note in case.get("notes", ())]
         for name, outcome in [(OURS, case), *case.get("contenders", {}).items()]:
             if "reason" in outcome:
-                troubles.append((name, outcome["reason"][:160]))
+                problems.append((name, outcome["reason"][:160]))
             elif outcome.get("includes_host"):
-                troubles.append((name, "the host could not keep ahead, so the time includes it"))
-        for trouble in troubles:
-            found.setdefault(trouble, []).append(title(case))
+                problems.append((name, "the host could not keep ahead, so the time includes it"))
+        for problem in problems:
+            found.setdefault(problem, []).append(title(case))
     table = [["contender", "cases", "first case", "reason"]]
     return table + [[who, str(len(names)), names[0], why] for (who, why), names in found.items()]
 

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 import torchops
-from torchops._bench.case import OURS, PEAK, Config
+from torchops._bench.case import OURS, PEAK_BYTES, Config
 from torchops._extension import build_record, native
 
+# A record is a JSON object that describes a machine, a case or one contender's outcome.
 Record = dict[str, Any]
 
 _PEER_PACKAGES = (
@@ -34,7 +35,8 @@ _PEER_PACKAGES = (
     "onnxruntime-gpu",
     "transformers",
 )
-# Virtual machines give several generations of processor one name.
+# Runs that agree in these fields are merged. The name is not enough, because virtual machines give
+# several generations of CPU the same one.
 _SAME_MACHINE = ("device", "name", "instruction_set", "threads", "quick")
 
 
@@ -61,7 +63,7 @@ class Run:
         )
 
     def save(self, path: Path) -> None:
-        """One case a line. The rename leaves a whole file behind, whenever the run is killed."""
+        """Writes one case on each line. The rename keeps the file whole if the run is killed."""
         cases = ",\n".join(map(json.dumps, self.cases))
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f"{path.name}.{os.getpid()}")
@@ -70,7 +72,7 @@ class Run:
 
 
 def load(paths: Iterable[Path]) -> list[Run]:
-    """One run for each machine. A case in a later file replaces the same case in an earlier one."""
+    """Returns one run for each machine. A later file's case replaces an earlier one's."""
     runs: dict[tuple[Any, ...], Run] = {}
     for path in paths:
         try:
@@ -90,13 +92,21 @@ def seconds(case: Record, contender: str = OURS) -> float | None:
 
 
 def peaks(case: Record) -> dict[str, int]:
-    """The peak memory in bytes of each contender for which it was recorded."""
+    """Returns the peak memory in bytes of each contender for which it was recorded."""
     outcomes = case.get("contenders", {})
-    return {name: outcome[PEAK] for name, outcome in outcomes.items() if PEAK in outcome}
+    return {
+        name: outcome[PEAK_BYTES] for name, outcome in outcomes.items() if PEAK_BYTES in outcome
+    }
+
+
+def metrics(case: Record) -> dict[str, float]:
+    """Returns our measurements other than time and peak memory, which are saved as "facts"."""
+    found: dict[str, float] = case.get("facts", {})
+    return found
 
 
 def ratio(case: Record, peer: str, contender: str = OURS) -> float | None:
-    """How many times as fast as `peer` the contender is, if both ran."""
+    """Returns how many times as fast as `peer` the contender is, if both ran."""
     theirs, own = seconds(case, peer), seconds(case, contender)
     return theirs / own if theirs and own else None
 

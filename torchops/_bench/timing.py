@@ -1,4 +1,4 @@
-"""The clocks. A timer is calibrated on a warm call, and then gives seconds for each call."""
+"""The timers. Each is calibrated on a warm call, and its `sample` returns seconds per call."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import torch
 
 from torchops._bench.case import Call, Config
 
+# One sample should last about this many seconds.
 _WALL_SAMPLE = 10e-3
 _DEVICE_SAMPLE = 1e-3
 # The driver's launch queue is finite, and a full one would stall the host.
-_MOST_QUEUED_CALLS = 32
+_MAX_QUEUED_CALLS = 32
 _CYCLES_PER_SECOND = 2e9
 _ATTEMPTS = 4
 
@@ -22,7 +23,7 @@ def wait(config: Config) -> None:
 
 
 class WallTimer:
-    """Many calls in a row, and the wait for their results."""
+    """Times back-to-back calls on the host's clock, including the wait for their results."""
 
     includes_host = True
 
@@ -36,7 +37,7 @@ class WallTimer:
     def sample(self) -> float:
         call = self._call
         if self._count > 1 or self._config.cuda:
-            call()  # another contender has had the caches, and has set the GPU's clock
+            call()  # Another contender's calls have filled the caches and set the GPU's clock.
         wait(self._config)
         start = time.perf_counter()
         for _ in range(self._count):
@@ -46,10 +47,10 @@ class WallTimer:
 
 
 class DeviceTimer:
-    """Events around calls that were all queued while the GPU was kept busy.
+    """Times calls with CUDA events. A spinning kernel holds the GPU back while they are queued.
 
     If the GPU reaches the first event before the host has queued the last, the sample is taken
-    again with a longer lead. `includes_host` is set if no lead was long enough.
+    again with a longer spin (`_lead`). `includes_host` is set if no spin was long enough.
     """
 
     def __init__(self, call: Call, config: Config) -> None:
@@ -61,14 +62,14 @@ class DeviceTimer:
         queued = time.perf_counter() - start
         wait(config)
         finished = time.perf_counter() - start
-        self._count = min(max(1, round(_DEVICE_SAMPLE / finished)), _MOST_QUEUED_CALLS)
+        self._count = min(max(1, round(_DEVICE_SAMPLE / finished)), _MAX_QUEUED_CALLS)
         self._lead = min(queued * (self._count + 2), 5e-3) + 100e-6
 
     def sample(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         for _ in range(_ATTEMPTS):
             torch.cuda._sleep(int(self._lead * _CYCLES_PER_SECOND))
-            self._call()  # so that the first timed call finds the cache as the others do
+            self._call()  # This leaves the cache as each timed call leaves it for the next.
             start.record()
             for _ in range(self._count):
                 self._call()

@@ -5,7 +5,7 @@ import torch
 from quantize_oracle import E4M3, FLOAT4, as_bytes, assert_same, draw
 
 from torchops import quantize
-from torchops._bench.stock_formats import in_torchao
+from torchops._bench.workloads.stock_formats import in_torchao
 
 BF16 = torch.bfloat16
 

@@ -20,16 +20,16 @@ ROUNDS = 30
 # Each constant maps to the values to try, and to the workloads in workloads.cpp that it affects.
 TRIALS = {
     "cpu": {
-        "kBlock": ("512 8192", "sliced"),
+        "kBlockElements": ("512 8192", "sliced"),
         "kTileElements": ("4096 32768", "transposed image"),
         "kTileColumnBytes": ("64 256", "transposed"),
-        "kColumnsAhead": ("0 4", "transposed"),
-        "kGrain": ("4096 262144", "tiny small"),
-        "kShuffleGrain": ("4096 1048576", "shuffle_tiny shuffle_small"),
-        "kStreamAbove": ("0 1ll<<40", "medium flat"),
+        "kPrefetchColumns": ("0 4", "transposed"),
+        "kGrainSize": ("4096 262144", "tiny small"),
+        "kShuffleGrainSize": ("4096 1048576", "shuffle_tiny shuffle_small"),
+        "kNonTemporalAbove": ("0 1ll<<40", "medium flat"),
         "kPrefetchFrom": ("0 1ll<<40", "small medium flat"),
-        "kLoadAhead": ("512 16384", "medium flat"),
-        "kStoreAhead": ("256 16384", "medium"),
+        "kLoadPrefetchBytes": ("512 16384", "medium flat"),
+        "kStorePrefetchBytes": ("256 16384", "medium"),
     },
     "cuda": {
         "kThreadBits": ("7 9", "flat transposed shuffle"),
@@ -47,8 +47,8 @@ TRIALS = {
         "kBatchRepeats": ("1 16", "list"),
         "kBatchBytes": ("3<<10 28<<10", "list list_tiny"),
         "kLaunchAloneAbove": ("1<<14 1ll<<40", "list_transposed_small list_transposed"),
-        "kShuffleTileMost": ("8<<10 40<<10", "shuffle"),
-        "kShuffleTileLeast": ("1<<10 24<<10", "shuffle_small"),
+        "kMaxShuffleTileBytes": ("8<<10 40<<10", "shuffle"),
+        "kMinShuffleTileBytes": ("1<<10 24<<10", "shuffle_small"),
         "kShuffleTilesWanted": ("64 4096", "shuffle_small shuffle_medium"),
     },
 }

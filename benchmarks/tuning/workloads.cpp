@@ -10,14 +10,14 @@
 
 #ifdef __CUDACC__
 #include "cast/cuda_kernels.cuh"
-#include "cast/lean_hints.h"
+#include "cast/specialised_traits.h"
 #include "engine/cuda/batch_plan.h"
 #include "engine/cuda/batches.cuh"
 #include "shuffle/tuned_shuffle.cu"
 #else
 #include <omp.h>
 
-#include "engine/cpu/walk.h"
+#include "engine/cpu/elementwise.h"
 #ifdef SHUFFLES
 #include "shuffle/cpu_shuffle.cpp"
 #include "shuffle/interleave.h"
@@ -42,18 +42,18 @@ struct Dim {
 };
 
 template <class To, class From>
-Loop loop_of(std::vector<Dim> dims, i64 offset = 0) {
-  Loop loop;
-  loop.add(Role::output, u64(target) + offset * sizeof(To), sizeof(To));
-  loop.add(Role::input, u64(source) + offset * sizeof(From), sizeof(From));
+IterSpace loop_of(std::vector<Dim> dims, i64 offset = 0) {
+  IterSpace space;
+  space.add(Role::output, u64(target) + offset * sizeof(To), sizeof(To));
+  space.add(Role::input, u64(source) + offset * sizeof(From), sizeof(From));
   for (const Dim dim : dims) {
-    const int d = loop.add_dim(dim.size);
-    loop.operand[0].stride[d] = dim.out * sizeof(To);
-    loop.operand[1].stride[d] = dim.in * sizeof(From);
+    const int d = space.add_dim(dim.size);
+    space.operand[0].stride[d] = dim.out * sizeof(To);
+    space.operand[1].stride[d] = dim.in * sizeof(From);
   }
-  while (loop.count < kCastOperands) loop.add(Role::immediate, bit_cast<u32>(0.5f), 0);
-  loop.simplify();
-  return loop;
+  while (space.count < kCastOperands) space.add(Role::immediate, bit_cast<u32>(0.5f), 0);
+  space.simplify();
+  return space;
 }
 
 std::vector<Dim> transposes(i64 side, i64 count = 1) {
@@ -64,28 +64,31 @@ std::vector<Dim> transposes(i64 side, i64 count = 1) {
 void wait() { cuda::check_launch(cudaDeviceSynchronize()); }
 
 template <class To, class From>
-void cast(const Loop& loop, Scaling scaling = Scaling::none) {
+void cast(const IterSpace& space, Scaling scaling = Scaling::none) {
   using namespace cuda;
   const CastRule rule{Tag<From>::dtype, Tag<To>::dtype, DType::f32, scaling};
-  if (loop.is_flat() && !rule.has_options()) {
+  if (space.is_flat() && !rule.has_options()) {
     const PairCast<To, From> pair;
-    return plan_launches(loop, pair.gpu_lanes, {true}, [&](const Launch& launch, auto&) {
-      start(flat_kernel<PairCast<To, From>>, launch.blocks, 0, nullptr, {&pair, &launch.flat});
-    });
+    return plan_launches(space, pair.gpu_pack_size, {true},
+                         [&](const ElementwiseLaunch& launch, auto&) {
+                           launch_kernel(flat_kernel<PairCast<To, From>>, launch.blocks, 0, nullptr,
+                                         {&pair, &launch.flat});
+                         });
   }
   const GeneralCast<f32, sizeof(From), sizeof(To)> f(rule);
-  const GeneralCast<f32, sizeof(From), sizeof(To), true> lean(rule);
-  plan_launches(loop, f.gpu_lanes, {false, true, true},
-                [&](const Launch& launch, const Loop& part) {
-                  const auto start_lean = [&](auto hints) {
-                    start_walk<decltype(hints)::walk, decltype(hints)>(lean, launch, nullptr);
+  const GeneralCast<f32, sizeof(From), sizeof(To), true> specialised(rule);
+  plan_launches(space, f.gpu_pack_size, {false, true, true},
+                [&](const ElementwiseLaunch& launch, const IterSpace& part) {
+                  const auto start_lean = [&](auto traits) {
+                    launch_elementwise<decltype(traits)::strategy, decltype(traits)>(
+                        specialised, launch, nullptr);
                   };
-                  if (with_lean_hints(rule, launch, part, start_lean)) return;
-                  if (launch.walk == Walk::boxed)
-                    start_walk<Walk::boxed, NoHints>(f, launch, nullptr);
-                  else if (launch.walk == Walk::tiled)
-                    start_walk<Walk::tiled, NoHints>(f, launch, nullptr);
-                  else start_walk<Walk::strided, NoHints>(f, launch, nullptr);
+                  if (with_specialised_traits(rule, launch, part, start_lean)) return;
+                  if (launch.strategy == Strategy::boxed)
+                    launch_elementwise<Strategy::boxed, GenericTraits>(f, launch, nullptr);
+                  else if (launch.strategy == Strategy::tiled)
+                    launch_elementwise<Strategy::tiled, GenericTraits>(f, launch, nullptr);
+                  else launch_elementwise<Strategy::strided, GenericTraits>(f, launch, nullptr);
                 });
 }
 
@@ -94,23 +97,23 @@ void cast_list(int count, std::vector<Dim> dims) {
   using namespace cuda;
   using F = GeneralCast<f32, 4, 2>;
   const F f({DType::f32, DType::bf16});
-  using Entry = Nest<kCastOperands, Rank>;
+  using Entry = StridedParams<kCastOperands, Rank>;
   Queue queue(sizeof(Entry), [&](u32 blocks, u32, const void* batch) {
-    start(batch_kernel<F, Entry>, blocks, 0, nullptr, {&f, batch});
+    launch_kernel(batch_kernel<F, Entry>, blocks, 0, nullptr, {&f, batch});
   });
   for (i64 i = 0, offset = 0; i < count; ++i) {
-    const Loop loop = loop_of<bf16, f32>(dims, offset);
-    offset += loop.elements();
-    if (Rank > 1 && loop.elements() > kLaunchAloneAbove) cast<bf16, f32>(loop);
-    else queue.add_strided<Entry>(loop, F::gpu_lanes);
+    const IterSpace space = loop_of<bf16, f32>(dims, offset);
+    offset += space.elements();
+    if (Rank > 1 && space.elements() > kLaunchAloneAbove) cast<bf16, f32>(space);
+    else queue.add_strided<Entry>(space, F::gpu_pack_size);
   }
   queue.flush();
 }
 #else
 void wait() {}
 
-void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
-  if (count <= grain) return part(0, count, context);
+void cpu::parallel_for(i64 count, i64 grain_size, Part part, void* context) {
+  if (count <= grain_size) return part(0, count, context);
 #pragma omp parallel
   {
     const i64 share = ceil_div<i64>(count, omp_get_num_threads());
@@ -120,9 +123,9 @@ void cpu::parallel_for(i64 count, i64 grain, Part part, void* context) {
 }
 
 template <class To, class From>
-void cast(const Loop& loop) {
+void cast(const IterSpace& space) {
   const PairCast<To, From> pair;
-  cpu::run(cpu::On<Isa>{}, cpu::run_packs<PairCast<To, From>>, &pair, loop, 1);
+  cpu::run(cpu::IsaTag<Isa>{}, cpu::run_packs<PairCast<To, From>>, &pair, space, 1);
 }
 #endif
 
@@ -188,7 +191,7 @@ const std::map<std::string, std::function<void()>> kWorkloads = {
 int main(int count, char** names) {
   constexpr i64 bytes = 4 * kLarge + 4096;
   std::vector<u16> data(kLarge == 1 << 27 ? 1 << 22 : bytes / 2);
-  for (size_t i = 0; i < data.size(); ++i) data[i] = 0x3000 + noise(1, i) % 0x1000;
+  for (size_t i = 0; i < data.size(); ++i) data[i] = 0x3000 + random_bits(1, i) % 0x1000;
 #ifdef __CUDACC__
   cudaMalloc(&source, bytes), cudaMalloc(&target, bytes);
   cudaMemcpy(source, data.data(), 1 << 23, cudaMemcpyDefault);
@@ -203,7 +206,8 @@ int main(int count, char** names) {
       const auto start = std::chrono::steady_clock::now();
       for (int call = 0; call < calls; ++call) kWorkloads.at(names[n])();
       wait();
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() /
+      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
+                 .count() /
              calls;
     };
     time(1);

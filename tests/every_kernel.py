@@ -82,7 +82,7 @@ def check_boxes(source, target):
             compare(lambda x, call=call, view=view: call(view(x)), data(source, *shape))
 
 
-def check_noise(source, target):
+def check_random_bits(source, target):
     x = data(source, 5003)
     compare(lambda x: torchops.cast(x[:4096], target, rounding="stochastic", seed=4), x)
 
@@ -187,8 +187,8 @@ def main():
         check_layouts(*pair)
         check_boxes(*pair)
     for target in (dtype for dtype in DTYPES if dtype.is_floating_point):
-        check_noise(torch.float32, target)
-        check_noise(torch.bfloat16, target)
+        check_random_bits(torch.float32, target)
+        check_random_bits(torch.bfloat16, target)
     shapes = [(5, 58, 7, 7), (3, 8, 4, 4), (9, 6, 1, 3)]
     for case in itertools.product(SIZED, shapes, (torch.contiguous_format, LAST)):
         check_shuffles(*case)

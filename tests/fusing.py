@@ -9,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map_only
 
-from torchops._interop.inductor import rule
+from torchops._interop.inductor import fusion_rule
 
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FOREIGN = (*FNUZ, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # to Inductor's own operators
@@ -18,7 +18,7 @@ FOREIGN = (*FNUZ, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # to Inductor's
 @pytest.fixture
 def whatever_its_speed(monkeypatch):
     """Inductor fuses all that it can do exactly, as it does for small CPU tensors."""
-    monkeypatch.setattr(rule, "SMALL", dict.fromkeys(rule.SMALL, 2**40))
+    monkeypatch.setattr(fusion_rule, "SMALL", dict.fromkeys(fusion_rule.SMALL, 2**40))
     with config.patch(fx_graph_cache=False):
         yield
 

@@ -93,7 +93,7 @@ def test_scales(device, target):
 
 
 @pytest.mark.parametrize("scale", [None, 0.3])
-def test_noise_depends_only_on_the_seed_and_the_place_in_the_list(device, scale):
+def test_random_bits_depend_only_on_the_seed_and_the_place_in_the_list(device, scale):
     dtypes = [torch.float32, torch.float64, torch.float16]
     options = {"rounding": "stochastic", "scale": scale}
     expected = torchops.cast_many(assortment(300, dtypes, "cpu"), torch.bfloat16, seed=5, **options)

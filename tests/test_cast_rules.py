@@ -18,7 +18,7 @@ every_pair = pytest.mark.parametrize(
 )
 
 
-def both_walks(x, device):
+def both_strategies(x, device):
     return {"dense": x.to(device), "strided": views.strided(x, device)}.items()
 
 
@@ -27,8 +27,8 @@ def both_walks(x, device):
 def test_pair(device, source, target, overflow):
     x = oracle.samples(source)
     expected = oracle.cast(x, target, overflow=overflow)
-    for walk, given in both_walks(x, device):
-        oracle.assert_same(torchops.cast(given, target, overflow=overflow), expected, x, walk)
+    for strategy, given in both_strategies(x, device):
+        oracle.assert_same(torchops.cast(given, target, overflow=overflow), expected, x, strategy)
 
 
 def borderline(x, refused):
@@ -47,13 +47,13 @@ def test_pair_raises_exactly_on_overflow(device, source, target):
     x = oracle.samples(source)
     expected, refused = oracle.convert(x, target)
     fitting = np.flatnonzero(~refused)
-    for walk, given in both_walks(oracle.pick(x, fitting), device):
+    for strategy, given in both_strategies(oracle.pick(x, fitting), device):
         got = torchops.cast(given, target, overflow="raise")
-        oracle.assert_same(got, oracle.pick(expected, fitting), given, walk)
+        oracle.assert_same(got, oracle.pick(expected, fitting), given, strategy)
     for at, culprit in enumerate(borderline(x, refused)):
         index = np.resize(fitting, 70)
         index[[5 * at, 69]] = culprit
-        for _, given in both_walks(oracle.pick(x, index), device):
+        for _, given in both_strategies(oracle.pick(x, index), device):
             with pytest.raises(ValueError, match=f"at index {5 * at},"):
                 torchops.cast(given, target, overflow="raise")
 

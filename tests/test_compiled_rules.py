@@ -74,7 +74,7 @@ def test_a_bad_out_is_refused(write, message):
     ],
     ids=["transform", "cast"],
 )
-def test_recomputing_repeats_the_noise(rounded_times, budget, backend, device):
+def test_recomputing_repeats_the_random_bits(rounded_times, budget, backend, device):
     a = torch.full((4096,), 1 + 2**-8, device=device)
     b = torch.ones(4096, device=device, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=budget):
@@ -84,7 +84,7 @@ def test_recomputing_repeats_the_noise(rounded_times, budget, backend, device):
     assert torch.equal(b.grad, y)
 
 
-def test_noise_is_refused_where_nothing_can_be_saved():
+def test_random_bits_are_refused_where_nothing_can_be_saved():
     compiled = torch.compile(lambda a: cast(a, BF16, rounding="stochastic"), backend="aot_eager")
     with torch._functorch.config.patch(activation_memory_budget=0):
         with pytest.raises(Exception, match="any budget above 0"):

@@ -141,7 +141,7 @@ def test_graph_replays_on_new_values(call):
 
 
 @pytest.mark.parametrize("call", DRAWS.values(), ids=DRAWS)
-def test_each_replay_draws_new_noise(call):
+def test_each_replay_draws_new_random_bits(call):
     x = torch.full((1 << 16,), 1 + 2**-8, device="cuda")
     call(x)
     graph, result = captured(call, x)

@@ -48,7 +48,7 @@ def ranks_agree(x):
     return (both[0] == both[1]).float().mean().item()
 
 
-def check_noise(mesh, draw):
+def check_random_bits(mesh, draw):
     for rank_seed in (0, dist.get_rank()):
         torch.manual_seed(rank_seed)
         x = torch.full((2, 4096), 1 + 2**-8)
@@ -158,10 +158,10 @@ def cast_raises_on_every_rank(mesh):
 
 
 @on_both_ranks
-def cast_noise(mesh):
-    check_noise(mesh, noisy)
-    check_noise(mesh, lambda x: noisy(x, seed=5))
-    check_noise(mesh, lambda x: noisy(x, seed=torch.tensor([5], dtype=torch.int32)))
+def cast_random_bits(mesh):
+    check_random_bits(mesh, noisy)
+    check_random_bits(mesh, lambda x: noisy(x, seed=5))
+    check_random_bits(mesh, lambda x: noisy(x, seed=torch.tensor([5], dtype=torch.int32)))
 
 
 @on_both_ranks
@@ -188,7 +188,7 @@ def cast_compiled(mesh):
     write = torch.compile(torchops.cast, backend="aot_eager", fullgraph=True)
     write(sharded.detach(), F16, out=out)
     assert_whole(out, x.half())
-    check_noise(mesh, torch.compile(noisy, backend="aot_eager", fullgraph=True))
+    check_random_bits(mesh, torch.compile(noisy, backend="aot_eager", fullgraph=True))
 
 
 @on_both_ranks
@@ -204,11 +204,13 @@ def cast_many_of_mixed_placements(mesh):
 
 
 @on_both_ranks
-def cast_many_noise(mesh):
+def cast_many_random_bits(mesh):
     others = [spread(torch.ones(4, 4), mesh, placement) for placement in PLACEMENTS]
     for seed in (None, 5):
         options = {"rounding": "stochastic", "seed": seed}
-        check_noise(mesh, lambda x, o=options: torchops.cast_many([*others, x], BF16, **o)[-1])
+        check_random_bits(
+            mesh, lambda x, o=options: torchops.cast_many([*others, x], BF16, **o)[-1]
+        )
 
 
 @on_both_ranks
@@ -293,9 +295,9 @@ def transform_of_rows_in_place(mesh):
 
 
 @on_both_ranks
-def transform_noise(mesh):
-    check_noise(mesh, lambda x: torchops.transform(noisy, x))
-    check_noise(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))
+def transform_random_bits(mesh):
+    check_random_bits(mesh, lambda x: torchops.transform(noisy, x))
+    check_random_bits(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))
 
 
 def assert_whole_bits(got, expected):

@@ -10,7 +10,7 @@ from decoders import FAMILIES, calls_of, decoder, outcome, tokens
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from torchops._fuse.source import Source
+from torchops._fuse.head_inputs import HeadInputs
 from torchops.nn import explain, fuse
 
 pytestmark = pytest.mark.slow
@@ -64,7 +64,9 @@ WRAPPERS = {
 def check_logits(name, mesh):
     for reads in (None, "after the step", "as the loss"):
         stock, fused = decoder(), fuse(decoder())
-        with mock.patch.object(Source, "logits", autospec=True, side_effect=Source.logits) as spy:
+        with mock.patch.object(
+            HeadInputs, "logits", autospec=True, side_effect=HeadInputs.logits
+        ) as spy:
             got = steps(WRAPPERS[name](fused, mesh), fused, reads)
         torch.testing.assert_close(got, steps(stock, stock, reads), rtol=1e-4, atol=1e-4)
         assert spy.call_count == (2 if reads else 0) and "1 x loss of" in explain(fused)

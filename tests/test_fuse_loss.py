@@ -341,10 +341,10 @@ def training_settings(folder, device):
 @pytest.mark.slow
 def test_trainer_in_mixed_precision(device, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
-    from torchops._fuse.source import Source
+    from torchops._fuse.head_inputs import HeadInputs
 
-    reads, logits = [], Source.logits
-    monkeypatch.setattr(Source, "logits", lambda self: reads.append(1) or logits(self))
+    reads, logits = [], HeadInputs.logits
+    monkeypatch.setattr(HeadInputs, "logits", lambda self: reads.append(1) or logits(self))
     data = [{"input_ids": ids, "labels": ids} for ids in tokens(shape=(8, 12))]
     results = []
     for model in both():

@@ -177,7 +177,7 @@ def test_an_index_out_of_range_reads_nothing(device):
     assert device == "cpu" or not calls_in(code)
 
 
-def test_noise_is_the_same_forward_and_backward(device):
+def test_random_bits_are_the_same_forward_and_backward(device):
     def run(x):
         return transform(lambda a: F.dropout(a, 0.5), x.exp()) * 2
 
@@ -187,7 +187,7 @@ def test_noise_is_the_same_forward_and_backward(device):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-def test_noise_follows_the_eager_layout(device):
+def test_random_bits_follow_the_eager_layout(device):
     def run(x, y):
         return transform(
             lambda a, b: [

@@ -51,7 +51,7 @@ def test_kernels_follow_the_oracle(isa):
     assert " passed" in report
 
 
-def noise_of_every_pair():
+def random_bits_of_every_pair():
     return [
         torchops.cast(oracle.samples(source)[:4099], target, rounding="stochastic", seed=1)
         for source in oracle.DTYPES
@@ -60,14 +60,16 @@ def noise_of_every_pair():
 
 
 @narrower_sets
-def test_kernels_draw_the_same_noise(isa, tmp_path):
+def test_kernels_draw_the_same_random_bits(isa, tmp_path):
     code = (
         "import sys, torch, test_instruction_sets as here;"
-        "torch.save(here.noise_of_every_pair(), sys.argv[1]);"
+        "torch.save(here.random_bits_of_every_pair(), sys.argv[1]);"
         "print(here.native.instruction_set())"
     )
     assert run(isa, "-c", code, tmp_path / "noise.pt").strip() == isa
-    for got, wanted in zip(torch.load(tmp_path / "noise.pt"), noise_of_every_pair(), strict=True):
+    for got, wanted in zip(
+        torch.load(tmp_path / "noise.pt"), random_bits_of_every_pair(), strict=True
+    ):
         oracle.assert_same(got, wanted)
 
 

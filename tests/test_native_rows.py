@@ -14,7 +14,7 @@ from torchops._codegen import cuda, nvrtc, rows, service
 from torchops._codegen.source import Writer
 from torchops._dtypes import STORED_AS
 from torchops._extension import native
-from torchops._program.program import Node
+from torchops._program.nodes import Node
 from torchops._trace import tracing
 
 pytestmark = pytest.mark.slow

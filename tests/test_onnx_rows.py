@@ -74,6 +74,6 @@ def test_half_types_are_cut_and_joined(dtype):
     Exported(lambda x: transform(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1), x), x).check(x)
 
 
-def test_noise_is_refused():
+def test_random_bits_are_refused():
     with pytest.raises(Exception, match="dropout"):
         Exported(lambda x: transform(F.dropout, x), torch.ones(3, 4))

@@ -11,8 +11,9 @@ from onnx_export import Exported
 import torchops
 from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
 from torchops._onnx import primitives
+from torchops._program.nodes import Node, Output
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import Node, Output, Program
+from torchops._program.program import Program
 
 COMPUTED = [dtype for dtype in DTYPES if not is_narrow_float(dtype)]
 EXACT = {"floor", "ceil", "trunc", "rint", "float_remainder"}

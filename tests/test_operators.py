@@ -303,7 +303,7 @@ def test_a_changing_scale_or_seed_does_not_recompile(x, backend, dynamic):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_calls_draw_their_own_noise(device, backend):
+def test_compiled_calls_draw_their_own_random_bits(device, backend):
     def twice(x):
         return cast(x, BF16, rounding="stochastic"), cast(x, BF16, rounding="stochastic")
 
@@ -446,7 +446,7 @@ def test_func(x, sample, derive):
 
 
 @pytest.mark.parametrize("mode", ["reentrant", "plain", "compiled"])
-def test_checkpointing_repeats_the_noise(device, mode):
+def test_checkpointing_repeats_the_random_bits(device, mode):
     def rounded_square(x):
         y = cast(x, BF16, rounding="stochastic").float()
         return y * y
@@ -471,7 +471,7 @@ def test_symbolic_trace(x, sample):
     assert_same(torch.fx.symbolic_trace(Calling(sample.call))(x), sample.call(x))
 
 
-def test_symbolic_trace_draws_noise_at_each_call_and_takes_a_transform(x):
+def test_symbolic_trace_draws_random_bits_at_each_call_and_takes_a_transform(x):
     def call(x):
         y = torchops.transform(lambda a, k: a * k, x, k=3)
         return cast(y, BF16, rounding="stochastic"), y

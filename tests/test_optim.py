@@ -202,7 +202,7 @@ def agreement(a, b):
     return (a == b).float().mean().item()
 
 
-def test_noise_differs_between_places_steps_and_seeds(device):
+def test_random_bits_differ_between_places_steps_and_seeds(device):
     def decayed(seed=0, steps=1):
         params = constant(device, 1.0, 0.0, count=3)
         groups = [{"params": params[:2]}, {"params": params[2:]}]
@@ -218,7 +218,7 @@ def test_noise_differs_between_places_steps_and_seeds(device):
         assert all(abs(agreement(a, b) - 0.5) < 0.02 for b in results[:at])
 
 
-def test_noise_ignores_the_generator_the_layout_and_the_other_parameters(device):
+def test_random_bits_ignore_the_generator_the_layout_and_the_other_parameters(device):
     plain = train(AdamW(parameters(device, BF16)), 3)
     params = [p.detach() for p in parameters(device, BF16)]
     memory = torch.zeros(70, 66, dtype=BF16, device=device)

@@ -148,7 +148,7 @@ def fsdp_resumes_from_a_checkpoint(mesh):
 
 
 @on_both_ranks
-def shards_draw_their_own_noise(mesh):
+def shards_draw_their_own_random_bits(mesh):
     params = [spread(torch.ones(2, 9000, dtype=BF16), mesh, p) for p in (Shard(0), Replicate())]
     for p in params:
         p.requires_grad_().grad = torch.zeros_like(p)

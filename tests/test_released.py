@@ -22,6 +22,13 @@ LIBRARY_CALLS = """
     power hypot exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh
     asinh acosh atanh erf erfc sigmoid gate
 """.split()
+# The records hold these too, but the manual does not show them and no export stores them.
+NOT_PROMISED = (
+    "torchops.optim.AdamW.add_param_group",
+    "torchops.optim.AdamW.load_state_dict",
+    "torchops::_token_losses_backward",
+    "torchops::_unshuffle_split",
+)
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -43,6 +50,8 @@ def moved(x, device):
 
 def test_signatures(release):
     for name, old in interface(release)["signatures"].items():
+        if name in NOT_PROMISED:
+            continue
         value = pkgutil.resolve_name(name)
         if old is None:
             continue
@@ -68,7 +77,8 @@ def test_signatures(release):
 
 def test_operator_schemas(release):
     schemas = {str(schema) for schema in torch._C._jit_get_all_schemas()}
-    assert set(interface(release)["schemas"]) <= schemas
+    promised = {x for x in interface(release)["schemas"] if not x.startswith(NOT_PROMISED)}
+    assert promised <= schemas
 
 
 @pytest.mark.slow

@@ -167,7 +167,7 @@ def test_one_element_is_uncorrelated_over_counting_seeds(device):
     assert_uncorrelated(noise[1:], noise[:-1])
 
 
-def test_expanded_elements_draw_their_own_noise(device):
+def test_expanded_elements_draw_their_own_random_bits(device):
     noise = signs(rounded(halfway(device).expand(2, COUNT), seed=1))
     assert_uncorrelated(noise[0], noise[1])
 
@@ -203,7 +203,7 @@ def test_nearest_ignores_the_seed_and_the_generator(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_noise_does_not_depend_on_length_or_threads(device):
+def test_random_bits_does_not_depend_on_length_or_threads(device):
     x = halfway(device, (300_001,))
     whole = rounded(x, seed=9)
     for length in (1, 7, 1000, 70_001):

@@ -33,7 +33,7 @@ def counting(*shape, dtype=torch.uint8, start=0):
     return period.expand(count // PERIOD + 1, PERIOD).contiguous().view(-1)[:count].view(shape)
 
 
-def arranged(shape, walk):
+def arranged(shape, strategy):
     rows, columns = shape
     return {
         "dense": lambda: counting(rows, columns),
@@ -41,13 +41,15 @@ def arranged(shape, walk):
         "strided": lambda: counting(rows, columns, 2)[..., 1],
         "padded": lambda: counting(rows, columns + 16)[:, :columns],
         "transposed": lambda: counting(columns, rows).t(),
-    }[walk]()
+    }[strategy]()
 
 
-every_walk = pytest.mark.parametrize("walk", ["dense", "offset", "strided", "padded", "transposed"])
+every_strategy = pytest.mark.parametrize(
+    "strategy", ["dense", "offset", "strided", "padded", "transposed"]
+)
 
 
-def assert_pieces(got, expected, *sources, dim=None):
+def assert_segments(got, expected, *sources, dim=None):
     """Compares with `expected(*sources)`, in pieces small enough for torch to be the oracle."""
     dim = max(range(got.dim()), key=got.size) if dim is None else dim
     step = max(1, PIECE // (got.numel() // got.shape[dim]))
@@ -63,36 +65,36 @@ def blank(shape, dtype=F16):
 
 
 @past_the_limits
-@every_walk
-def test_cast(shape, walk):
-    x = arranged(shape, walk)
-    assert_pieces(torchops.cast(x, F16, out=blank(shape)), torch.Tensor.half, x)
+@every_strategy
+def test_cast(shape, strategy):
+    x = arranged(shape, strategy)
+    assert_segments(torchops.cast(x, F16, out=blank(shape)), torch.Tensor.half, x)
 
 
 @past_the_limits
-@pytest.mark.parametrize("walk", ["dense", "transposed"])
-def test_scaled_cast(shape, walk):
-    x = arranged(shape, walk)
+@pytest.mark.parametrize("strategy", ["dense", "transposed"])
+def test_scaled_cast(shape, strategy):
+    x = arranged(shape, strategy)
     for scale in (counting(shape[0], 1, dtype=torch.float32), counting(shape[1], dtype=F16)):
         got = torchops.cast(x, F16, scale=scale, out=blank(shape))
-        assert_pieces(got, lambda x, scale: (x.float() * scale).half(), x, scale.expand(shape))
+        assert_segments(got, lambda x, scale: (x.float() * scale).half(), x, scale.expand(shape))
         del got
 
 
 @past_the_limits
 def test_convert_halfs_and_cast_many(shape):
     x = counting(*shape, dtype=F16, start=1)
-    assert_pieces(torchops.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
-    assert_pieces(torchops.reference.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
+    assert_segments(torchops.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
+    assert_segments(torchops.reference.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
     tensors = [x[0], x, x[:, 1:], x[-1]]
     outs = [blank(each.shape, torch.int16) for each in tensors]
     for got, each in zip(torchops.cast_many(tensors, torch.int16, out=outs), tensors, strict=True):
-        assert_pieces(got, torch.Tensor.short, each)
+        assert_segments(got, torch.Tensor.short, each)
 
 
 def test_plain_cast():
     x = counting(2**31 + 3, dtype=torch.int32)
-    assert_pieces(torchops.reference.cast(x, torch.int64), torch.Tensor.long, x)
+    assert_segments(torchops.reference.cast(x, torch.int64), torch.Tensor.long, x)
 
 
 def test_few_elements_far_apart():
@@ -114,7 +116,7 @@ def test_raise_names_a_large_index(position):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_noise_does_not_repeat(fused):
+def test_random_bits_does_not_repeat(fused):
     def noisy(x):
         return torchops.cast(x, torch.float8_e4m3fn, rounding="stochastic", seed=1)
 
@@ -131,33 +133,33 @@ def blend(x, y):
 
 
 @past_the_limits
-@every_walk
-def test_transform(shape, walk):
-    x = arranged(shape, walk)
-    y = x if walk == "dense" else counting(shape[1], start=7)
+@every_strategy
+def test_transform(shape, strategy):
+    x = arranged(shape, strategy)
+    y = x if strategy == "dense" else counting(shape[1], start=7)
     got = torchops.transform(blend, x, y, out=torch.zeros(shape, dtype=x.dtype, device="cuda"))
-    assert_pieces(got, blend, x, y.expand(shape))
+    assert_segments(got, blend, x, y.expand(shape))
 
 
 @past_the_limits
-@every_walk
-def test_transform_many(shape, walk):
-    xs = [counting(5), arranged(shape, walk), counting(3, 700)]
+@every_strategy
+def test_transform_many(shape, strategy):
+    xs = [counting(5), arranged(shape, strategy), counting(3, 700)]
     outs = [torch.zeros(x.shape, dtype=x.dtype, device="cuda") for x in xs]
     for got, x in zip(torchops.transform_many(blend, xs, xs, out=outs), xs, strict=True):
-        assert_pieces(got, blend, x, x)
+        assert_segments(got, blend, x, x)
 
 
 def test_plain_transform():
     x = counting(2**32 + 3)
-    assert_pieces(torchops.reference.transform(blend, x, x), blend, x, x)
+    assert_segments(torchops.reference.transform(blend, x, x), blend, x, x)
 
 
-def images(shape, walk, start=0):
+def images(shape, strategy, start=0):
     n, c, h, w = shape
-    if walk == "channels_last":
+    if strategy == "channels_last":
         return counting(n, h, w, c, start=start).permute(0, 3, 1, 2)
-    if walk == "strided":
+    if strategy == "strided":
         return counting(*shape, 2, start=start)[..., 1]
     return counting(*shape, start=start)
 
@@ -168,35 +170,37 @@ IMAGES = {
     "large": (3, 12, 7_724, 7_724),
     "one": (1, 4, 23_171, 23_171),
 }
-every_image_walk = pytest.mark.parametrize("walk", ["contiguous", "channels_last", "strided"])
+every_image_strategy = pytest.mark.parametrize(
+    "strategy", ["contiguous", "channels_last", "strided"]
+)
 
 
 @pytest.mark.parametrize("shape", IMAGES.values(), ids=IMAGES)
 @pytest.mark.parametrize("factor", [1, 2], ids=["2^31", "2^32"])
-@every_image_walk
-def test_shuffle_channel(shape, factor, walk):
-    x = images((shape[0], shape[1] * factor, *shape[2:]), walk)
+@every_image_strategy
+def test_shuffle_channel(shape, factor, strategy):
+    x = images((shape[0], shape[1] * factor, *shape[2:]), strategy)
     shuffles = [torchops.shuffle_channel]
-    if walk == "contiguous":
+    if strategy == "contiguous":
         shuffles.append(torchops.reference.shuffle_channel)
     for shuffle in shuffles:
         got = shuffle(x, 2)
         for group, half in enumerate(x.chunk(2, 1)):
-            assert_pieces(got[:, group::2], lambda x: x, half)
+            assert_segments(got[:, group::2], lambda x: x, half)
         got.zero_()  # the next result may be given this memory
 
 
 @pytest.mark.parametrize("shape", IMAGES.values(), ids=IMAGES)
 @pytest.mark.parametrize("chunks", [1, 2])
-@every_image_walk
-def test_cat_shuffle_and_its_inverse(shape, chunks, walk):
-    parts = [images(shape, walk, start) for start in (0, 100)]
+@every_image_strategy
+def test_cat_shuffle_and_its_inverse(shape, chunks, strategy):
+    parts = [images(shape, strategy, start) for start in (0, 100)]
     results = torchops.cat_shuffle(parts, chunks=chunks)
     for index, part in enumerate(parts):
         for result, source in zip(results, part.chunk(chunks, 1), strict=True):
-            assert_pieces(result[:, index::2], lambda x: x, source)
+            assert_segments(result[:, index::2], lambda x: x, source)
     for got, part in zip(torch.ops.torchops._unshuffle_split(results, 2), parts, strict=True):
-        assert_pieces(got, lambda x: x, part)
+        assert_segments(got, lambda x: x, part)
 
 
 def test_large_tensors_on_the_cpu():
@@ -208,7 +212,7 @@ def test_large_tensors_on_the_cpu():
         lambda x: torchops.shuffle_channel(x.view(3, 21_847, -1), 7),
         lambda x: torchops.transform(blend, x, x[0]),
     ):
-        assert_pieces(call(on_cpu).cuda(), lambda x: x, call(x))
+        assert_segments(call(on_cpu).cuda(), lambda x: x, call(x))
 
 
 @pytest.mark.parametrize(
@@ -221,9 +225,9 @@ def test_rows(shape):
     x = counting(*shape)
     got = torchops.transform(fn, x)
     if shape[0] > 1:
-        return assert_pieces(got, fn, x, dim=0)
+        return assert_segments(got, fn, x, dim=0)
     total = sum(int(piece.sum()) for piece in x[0].split(PIECE))
-    assert_pieces(got[0], lambda x: x ^ total % 256, x[0])
+    assert_segments(got[0], lambda x: x ^ total % 256, x[0])
 
 
 @pytest.mark.parametrize("shape", [SHAPES["2^31"], (2**25 + 3, 72)], ids=str)

@@ -116,7 +116,7 @@ def test_cast_inside_equals_cast_outside(options, device):
     assert torch.equal(bits(got), bits(torchops.cast(x, **options)))
 
 
-def test_each_stochastic_cast_draws_its_own_noise(device):
+def test_each_stochastic_cast_draws_its_own_random_bits(device):
     def twice(a):
         return tuple(torchops.cast(a, torch.bfloat16, rounding="stochastic") for _ in range(2))
 

@@ -154,7 +154,7 @@ def test_broadcast_half_gradient_is_summed_in_float32(device):
     assert_close(scale.grad, torch.tensor(4096 * 3 * (1 + 2**-7) ** 2), rtol=1e-5, atol=0)
 
 
-def test_backward_sees_the_forward_noise(device):
+def test_backward_sees_the_forward_random_bits(device):
     x, y = leaves(device, (30, 50), (30, 50), dtype=torch.float32)
     got = transform(lambda a, b: torchops.cast(a, torch.bfloat16, rounding="stochastic") * b, x, y)
     got.backward(torch.ones(50, 30, device=device).t())
@@ -243,7 +243,7 @@ def test_compile_keeps_our_rules_and_sees_changes(device):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compile_with_out_and_noise(backend, device):
+def test_compile_with_out_and_random_bits(backend, device):
     @torchops.elementwise
     def nudge(p, step):
         return torchops.cast(p.float() + step, torch.bfloat16, rounding="stochastic")

@@ -168,7 +168,7 @@ def test_no_items():
     assert transform_many(pair, [], [], 1, out=([], [])) == ([], [])
 
 
-def test_each_item_and_each_cast_has_its_own_noise(device):
+def test_each_item_and_each_cast_has_its_own_random_bits(device):
     x = halfway(1, device)[0]
     first, second = transform_many(lambda a: (noisy(a, 1), noisy(a, 1)), [x] * 70)
     ups = torch.stack(first + second).float().sub(1).mul(2**8).sub(1)
@@ -177,7 +177,7 @@ def test_each_item_and_each_cast_has_its_own_noise(device):
     oracle.assert_same(first[0], transform(lambda a: noisy(a, 1), x).cpu())
 
 
-def test_noise_follows_the_place_and_not_the_other_items(device):
+def test_random_bits_follow_the_place_and_not_the_other_items(device):
     xs = halfway(3, "cpu")
     wanted = transform_many(noisy, xs, 5)
     others = [torch.ones(2, 2, dtype=F64), torch.ones(9)[::2], xs[2]]
@@ -389,7 +389,7 @@ def test_a_few_launches_that_a_graph_can_hold():
 
 
 @pytest.mark.cuda
-def test_each_replay_of_a_graph_draws_new_noise():
+def test_each_replay_of_a_graph_draws_new_random_bits():
     from torchops._bench import gpu
 
     xs = halfway(2, "cuda")

@@ -67,7 +67,7 @@ def test_is_one_call_unless_each_item_has_a_neighbour(device):
 
 
 @pytest.mark.slow
-def test_fused_items_keep_their_own_noise(device, whatever_its_speed):
+def test_fused_items_keep_their_own_random_bits(device, whatever_its_speed):
     xs = halfway(3, device)
     got, calls = fusing.between_neighbours(lambda xs: transform_many(noisy, xs, 9), xs)
     assert calls == []
@@ -78,7 +78,7 @@ whatever_its_speed = fusing.whatever_its_speed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_draws_noise_at_each_call(device, backend):
+def test_draws_random_bits_at_each_call(device, backend):
     fast = torch.compile(lambda xs: transform_many(noisy, xs), backend=backend, fullgraph=True)
     first, second = fast(halfway(2, device)), fast(halfway(2, device))
     assert not torch.equal(*first) and not torch.equal(first[0], second[0])

@@ -10,11 +10,11 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from torchops._codegen import cuda, nvrtc, plain, service
+from torchops._codegen import cuda, nvrtc, reference_kernel, service
 from torchops._extension import native
 from torchops._program.graph import Graph
+from torchops._program.parser import parse
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import parse
 from torchops._trace import tracing
 
 # As release 0.1 stores it. Exported models hold such text, so this must never need an edit.
@@ -179,7 +179,7 @@ def test_every_kind_of_operand_compiles_for_cuda(strategy, first):
 @needs_nvrtc
 def test_plain_cuda_source_compiles():
     program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half()), {})[0].program
-    assert nvrtc.compile_for(plain.source(program, True), (9, 0)).startswith(b"\x7fELF")
+    assert nvrtc.compile_for(reference_kernel.source(program, True), (9, 0)).startswith(b"\x7fELF")
 
 
 @needs_nvrtc

@@ -9,7 +9,7 @@ import torchops
 from torchops import dequantize, quantize, transform
 from torchops._codegen import service
 from torchops._program import stages
-from torchops._program.program import parse
+from torchops._program.parser import parse
 from torchops._trace import tracing
 
 
@@ -61,7 +61,7 @@ def test_weights_indices_and_joins(device):
     assert_as_eager(fn, *(x.to(device).requires_grad_() for x in floats), index)
 
 
-def test_noise_and_quantisation_are_as_in_one_kernel(device):
+def test_random_bits_and_quantisation_are_as_in_one_kernel(device):
     def last(x):
         q = quantize(x, "mxfp4", scale_layout="swizzled", rounding="stochastic", seed=3)
         return q.data.view(torch.uint8), q.scale.view(torch.uint8), dequantize(q)
@@ -97,13 +97,13 @@ def test_explain_shows_the_stages():
     assert "stage 8" in text and "stores result 0" in text and "stage 9" not in text
 
 
-def test_too_many_pieces_are_refused_before_they_are_all_planned(monkeypatch):
+def test_too_many_segments_are_refused_before_they_are_all_planned(monkeypatch):
     def rolled(x):
         for _ in range(64):
             x = torch.cat((x[..., 1:], x[..., :1]), -1) + x
         return x
 
     # Running out of values is the slow way to be refused.
-    monkeypatch.setattr("torchops._program.pieces._MAX_VALUES", float("inf"))
-    with pytest.raises(ValueError, match="more than 160 pieces"):
+    monkeypatch.setattr("torchops._program.row_lowering._MAX_VALUES", float("inf"))
+    with pytest.raises(ValueError, match="more than 160 segments"):
         transform(rolled, torch.ones(2, 256))

@@ -53,7 +53,7 @@ def test_workers_forked_after_the_parent_used_its_threads(images, several_thread
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
-def test_workers_draw_their_own_noise():
+def test_workers_draw_their_own_random_bits():
     first, second = forked([torch.full((4096,), 1 + 2**-8)] * 2, noisy)
     assert 0.45 < (first != second).float().mean() < 0.55
 

@@ -4,11 +4,11 @@ import importlib as _importlib
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from torchops import nn, optim, reference
+from torchops import _migrations, nn, optim, reference
 from torchops._build import recipe as _recipe
 from torchops._interop import fake as _fake  # noqa: F401
 from torchops._interop import functional as _functional  # noqa: F401
-from torchops._interop import records as _records  # noqa: F401
+from torchops._interop import pytree as _records  # noqa: F401
 from torchops._interop import vmap as _vmap  # noqa: F401
 from torchops._loss.cross_entropy import linear_cross_entropy
 from torchops._loss.linear import linear_loss
@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 
-# A pickle names a function by its module. New ones get this one; release 0.1's name the others.
+# A pickle names a function by its module. Naming this one lets the private modules move.
 for _function in (
     cast,
     cast_many,
@@ -63,8 +63,7 @@ for _function in (
     transform_many,
 ):
     _function.__module__ = __name__
-for _name in ("_casts", "_shuffles", "_transform"):
-    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+_migrations.register_old_modules(_sys.modules[__name__])
 
 
 def get_include() -> str:

@@ -136,7 +136,7 @@ def seed_for(op: str, seed: Any, rounding: str | None, device: torch.device) -> 
     return draw_seed(device) if rounding == "stochastic" else None
 
 
-def one_each(scales: Sequence[Any] | None, count: int) -> list[Any]:
+def broadcast_scales(scales: Sequence[Any] | None, count: int) -> list[Any]:
     """From no scale, one for all, or one for each."""
     return list(scales) if scales and len(scales) > 1 else list(scales or [None]) * count
 
@@ -150,7 +150,7 @@ def as_tensor(value: Any, op: str = "transform") -> Tensor:
     return number_tensor(value, number_dtype(value))
 
 
-def outline(x: Any) -> Any:
+def meta_like(x: Any) -> Any:
     """A whole tensor without data. A call on outlines checks shapes and gives the result's."""
     if not isinstance(x, Tensor):
         return x
@@ -164,12 +164,12 @@ def has_proxy(*values: Any) -> bool:
     return any(isinstance(x, torch.fx.Proxy) for x in tree_leaves(values))
 
 
-def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def as_fx_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Records the call as one node: its work depends on dtypes, which proxies do not have."""
     proxy = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.fx.Proxy))
     return proxy.tracer.create_proxy("call_function", function, args, kwargs)
 
 
-def has_sharded(*values: object) -> bool:
+def has_dtensor(*values: object) -> bool:
     """Whether one is a DTensor. Importing that class would take most of a second."""
     return any(type(value).__name__ == "DTensor" for value in values)

@@ -14,7 +14,7 @@ from torchops._ops.shuffles import cat_shuffle
 
 class FusedBlock(InvertedResidual):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        if _wants_stock(x):
+        if _is_fx_tracing(x):
             return super().forward(x)  # type: ignore[no-any-return]
         return cat_shuffle(self.branches(x))
 
@@ -30,11 +30,11 @@ class FusedStage(torch.nn.Sequential):
     """Hands each block two dense halves, which saves its convolution a copy."""
 
     def forward(self, input: Tensor) -> Any:
-        if _wants_stock(input):
+        if _is_fx_tracing(input):
             return super().forward(input)
         x: Any = input
         blocks: list[Any] = list(self)
-        opened = [_torch.is_bare(block, FusedBlock) for block in blocks] + [False]
+        opened = [_torch.is_unhooked(block, FusedBlock) for block in blocks] + [False]
         for index, block in enumerate(blocks):
             if not opened[index]:
                 x = block(x)
@@ -56,6 +56,6 @@ def fuse(model: torch.nn.Module) -> int:
     return len(blocks)
 
 
-def _wants_stock(x: object) -> bool:
+def _is_fx_tracing(x: object) -> bool:
     """Tools built on torch.fx.symbolic_trace, such as quantisation, know only stock operators."""
     return isinstance(x, torch.fx.Proxy)

@@ -56,7 +56,7 @@ def is_in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def is_bare(module: Any, kind: Any) -> bool:
+def is_unhooked(module: Any, kind: Any) -> bool:
     """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
     if type(module) is not kind:
         return False

@@ -14,7 +14,7 @@ from torchops import _torch
 from torchops._optim import saving as _saving
 from torchops._optim import settings as _settings
 from torchops._optim import trainer as _trainer
-from torchops._optim.step import Step as _Step
+from torchops._optim.step import OptimizerStep as _OptimizerStep
 
 __all__ = ["AdamW", "for_trainer"]
 
@@ -101,7 +101,7 @@ class AdamW(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             scaler = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
-            _Step(self.state, self._salts, *scaler).take(self.param_groups)
+            _OptimizerStep(self.state, self._salts, *scaler).run(self.param_groups)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class AdamW(torch.optim.Optimizer):
         return super().__getstate__() | {"_salts": self._salts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_saving.unsealed(state))
+        super().__setstate__(_saving.restore_state(state))
 
 
 def for_trainer(

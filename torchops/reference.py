@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._codegen import plain, service
+from torchops._codegen import reference_kernel, service
 from torchops._extension import native
-from torchops._program.program import parse
+from torchops._program.parser import parse
 from torchops._trace import tracing
 
 __all__ = ["cast", "convert_halfs", "shuffle_channel", "transform"]
@@ -53,13 +53,20 @@ def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
         arguments.check_tensor(op, f"args[{index}]", x)
     trace, _ = tracing.find(fn, args, {})
     program = parse(trace.program)
-    if trace.returns_tuple or trace.inputs is not None or program.positions or program.has_rows:
+    if (
+        trace.returns_tuple
+        or trace.inputs is not None
+        or program.random_layouts
+        or program.has_rows
+    ):
         raise ValueError(
             f"torchops.{op}: fn must return one tensor, and neither make tensors, round "
             "stochastically nor work on rows"
         )
     signature = service.signature(trace.program)
-    kernel = service.load(plain.source(trace.program, args[0].is_cuda), args[0].get_device())
+    kernel = service.load(
+        reference_kernel.source(trace.program, args[0].is_cuda), args[0].get_device()
+    )
     slots = [0] * len(args) + signature.constants
     result: Tensor = native.reference_transform(
         kernel.entry, slots, args, signature.results[0].dtype

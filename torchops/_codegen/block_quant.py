@@ -20,14 +20,16 @@ FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "partial_p
 def writer_of(launch: Launch) -> Writer:
     """Input 0 is the elements, and 1 their blocks' largest magnitudes. Others are single values."""
     domains: dict[int, Domain] = {}
-    for at, domain in launch.domains.items():
-        node = launch.program.nodes[at]
+    for index, domain in launch.domains.items():
+        node = launch.program.nodes[index]
         if node.op == "input":
-            domains[at] = min(domain, {0: Domain.ELEMENT, 1: Domain.GROUP}.get(at, Domain.ROW))
+            domains[index] = min(
+                domain, {0: Domain.ELEMENT, 1: Domain.QUANT_GROUP}.get(index, Domain.ROW)
+            )
         elif node.op == "noise":
-            domains[at] = Domain.ELEMENT
+            domains[index] = Domain.ELEMENT
         else:
-            domains[at] = max((domains[arg] for arg in node.args), default=Domain.SCALAR)
+            domains[index] = max((domains[arg] for arg in node.args), default=Domain.SCALAR)
     return Writer(dataclasses.replace(launch, domains=domains))
 
 
@@ -46,18 +48,19 @@ struct Traits {{
 def _functor(writer: Writer) -> str:
     nodes = writer.program.nodes
     single, of_blocks, of_elements = map(
-        writer.nodes_in, (Domain.ROW, Domain.GROUP, Domain.ELEMENT)
+        writer.nodes_in, (Domain.ROW, Domain.QUANT_GROUP, Domain.ELEMENT)
     )
-    used = {arg for at in of_elements for arg in nodes[at].args}
-    cpp_types = {at: computed_as(nodes[at].dtype) for at in of_blocks if at in used}
+    used = {arg for index in of_elements for arg in nodes[index].args}
+    cpp_types = {index: computed_as(nodes[index].dtype) for index in of_blocks if index in used}
     data, scale = (writer.store(k, y) for k, y in enumerate(writer.results))
 
     caching = [
-        Sink(cpp_type, f"v{at}", f"const auto& c{at} = {{}};") for at, cpp_type in cpp_types.items()
+        Sink(cpp_type, f"v{index}", f"const auto& c{index} = {{}};")
+        for index, cpp_type in cpp_types.items()
     ]
     *scaling, store_scale = writer.pack_body(of_blocks, [*caching, scale])
     encoding = writer.pack_body(
-        of_elements, [data], {at: f"io.broadcast(c{at})" for at in cpp_types}
+        of_elements, [data], {index: f"io.broadcast(c{index})" for index in cpp_types}
     )
     part = [
         "constexpr int N = ThreadTile::blocks_in_part;",
@@ -67,9 +70,9 @@ def _functor(writer: Writer) -> str:
     ]
     body = [
         "[[maybe_unused]] constexpr int e = 0;",
-        *(writer.statements[at] for at in writer.nodes_in(Domain.SCALAR)),
-        *(writer.pack_statements[at] for at in single if at in writer.pack_statements),
-        *(writer.statements[at] for at in single),
+        *(writer.statements[index] for index in writer.nodes_in(Domain.SCALAR)),
+        *(writer.pack_statements[index] for index in single if index in writer.pack_statements),
+        *(writer.statements[index] for index in single),
         *lambda_call("io.parts", "io", part),
     ]
     call = block("TORCHOPS_FUNCTOR void operator()(const ThreadTile& io) const", body)

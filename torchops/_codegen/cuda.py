@@ -123,7 +123,7 @@ def batch_source(
 
 def item(launch: Launch, variant: Any, is_indirect: Callable[[int], bool]) -> str:
     """The entry of a batch. `is_indirect` tells the inputs that are 0-d tensors on the GPU."""
-    sizes = (str(x.itemsize * is_indirect(at)) for at, x in enumerate(launch.program.inputs))
+    sizes = (str(x.itemsize * is_indirect(index)) for index, x in enumerate(launch.program.inputs))
     return (
         f"\nusing Item = cuda::Item<cuda::{_BATCH_PARAMS[variant.strategy]}, {', '.join(sizes)}>;"
     )

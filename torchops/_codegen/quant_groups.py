@@ -18,12 +18,12 @@ from torchops._program.schedule import Domain, Granularity
 def needs_quant_groups(writer: Writer, roots: Sequence[int]) -> bool:
     launch = writer.launch
     return any(
-        launch.domains[at] == Domain.GROUP
+        launch.domains[index] == Domain.QUANT_GROUP
         or (
-            launch.program.nodes[at].op == "piece"
-            and launch.program.nodes[at].value.granularity == Granularity.pair
+            launch.program.nodes[index].op == "load_segment"
+            and launch.program.nodes[index].value.granularity == Granularity.pair
         )
-        for at in _reached(writer, roots)
+        for index in _reached(writer, roots)
     )
 
 
@@ -39,48 +39,51 @@ def write_loop(
     """
     nodes, domains = writer.program.nodes, writer.launch.domains
     depths: dict[int, int] = {}  # the passes that must end before a value is known
-    for at in _reached(writer, [at for at, _ in (*sinks, *group_stores)]):
-        deepest = max((depths.get(arg, 0) for arg in nodes[at].args), default=0)
-        depths[at] = deepest + (nodes[at].op == "group_max")
+    for index in _reached(writer, [index for index, _ in (*sinks, *group_stores)]):
+        deepest = max((depths.get(arg, 0) for arg in nodes[index].args), default=0)
+        depths[index] = deepest + (nodes[index].op == "group_max")
     passes: list[list[tuple[int, Sink]]] = [[] for _ in range(max(depths.values(), default=0))]
-    reductions = [at for at in depths if nodes[at].op == "group_max"]
-    for at in reductions:
-        (source,) = nodes[at].args
-        passes[depths[at] - 1].append(
-            (source, Sink("f32", f"v{source}", f"io.reduce(t{at}, {{}});"))
+    reductions = [index for index in depths if nodes[index].op == "group_max"]
+    for index in reductions:
+        (source,) = nodes[index].args
+        passes[depths[index] - 1].append(
+            (source, Sink("f32", f"v{source}", f"io.reduce(t{index}, {{}});"))
         )
     passes.append(list(sinks))
 
     known: set[int] = set()
     work = []
     for each in passes:
-        work.append(writer.dependencies([at for at, _ in each], known.__contains__))
-        known.update(at for at in work[-1][0] if caches_values and _can_cache(nodes[at].dtype))
-    cpp_types = {at: CPP_NAMES[nodes[at].dtype] for _, reused in work for at in reused}
+        work.append(writer.dependencies([index for index, _ in each], known.__contains__))
+        known.update(
+            index for index in work[-1][0] if caches_values and _can_cache(nodes[index].dtype)
+        )
+    cpp_types = {index: CPP_NAMES[nodes[index].dtype] for _, reused in work for index in reused}
 
-    body = [writer.accumulator(at) for at in reductions]
+    body = [writer.accumulator(index) for index in reductions]
     body += (
-        f"typename Row::QuantGroup::template Cached<{cpp_types[at]}> c{at};" for at in cpp_types
+        f"typename Row::QuantGroup::template Cached<{cpp_types[index]}> c{index};"
+        for index in cpp_types
     )
     for depth, (each, (computed, reused)) in enumerate(zip(passes, work, strict=True)):
         body += (
-            writer.statements[at]
-            for at in depths
-            if depths[at] == depth and domains[at] == Domain.GROUP
+            writer.statements[index]
+            for index in depths
+            if depths[index] == depth and domains[index] == Domain.QUANT_GROUP
         )
         caching = [
-            Sink(cpp_types[at], f"v{at}", f"io.cached_in_group(c{at}) = {{}};")
-            for at in computed
-            if at in cpp_types
+            Sink(cpp_types[index], f"v{index}", f"io.cached_in_group(c{index}) = {{}};")
+            for index in computed
+            if index in cpp_types
         ]
-        packs = {at: f"io.cached_in_group(c{at})" for at in reused}
+        packs = {index: f"io.cached_in_group(c{index})" for index in reused}
         if each:
             body += lambda_call(
                 "quant_group.for_each_pack",
                 "io",
                 writer.pack_body(computed, caching + [sink for _, sink in each], packs),
             )
-        if ended := [f"t{at}" for at in reductions if depths[at] == depth + 1]:
+        if ended := [f"t{index}" for index in reductions if depths[index] == depth + 1]:
             body.append(f"quant_group.all_reduce({', '.join(ended)});")
     return body + [statement for _, statement in group_stores]
 
@@ -92,7 +95,7 @@ def _can_cache(dtype: torch.dtype) -> bool:
 def _reached(writer: Writer, roots: Sequence[int]) -> list[int]:
     """The values of elements and groups that the roots are computed from, in order."""
     domains, reached = writer.launch.domains, set(roots)
-    for at in reversed(domains):
-        if at in reached and domains[at] >= Domain.GROUP:
-            reached.update(writer.program.nodes[at].args)
-    return [at for at in domains if at in reached and domains[at] >= Domain.GROUP]
+    for index in reversed(domains):
+        if index in reached and domains[index] >= Domain.QUANT_GROUP:
+            reached.update(writer.program.nodes[index].args)
+    return [index for index in domains if index in reached and domains[index] >= Domain.QUANT_GROUP]

@@ -16,8 +16,8 @@ from torchops._codegen import quant_groups
 from torchops._codegen.source import Sink, Writer, block, lambda_call, stored
 from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._extension import native
+from torchops._program.nodes import REDUCTIONS, Node
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import REDUCTIONS, Node
 from torchops._program.schedule import PER_ROW, CrossRow, Domain, Granularity, Role
 
 _NUMBERS = (
@@ -71,22 +71,30 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
     """With `caches_values`, a costly value that a later phase needs is not computed again."""
     launch, nodes = writer.launch, writer.program.nodes
     levels: dict[int, int] = {}  # the phases that must end before a value is known
-    for at in launch.domains:
-        deepest = max((levels[arg] for arg in nodes[at].args), default=0)
-        levels[at] = deepest + (nodes[at].op in REDUCTIONS)
+    for index in launch.domains:
+        deepest = max((levels[arg] for arg in nodes[index].args), default=0)
+        levels[index] = deepest + (nodes[index].op in REDUCTIONS)
     phases = _phases(writer, levels)
     cached = _assign_values(writer, phases, caches_values)
 
     body = ["constexpr int N = Row::pack_size;"]
-    body += (writer.statements[at] for at in writer.nodes_in(Domain.SCALAR))
+    body += (writer.statements[index] for index in writer.nodes_in(Domain.SCALAR))
     for level, loops in enumerate(phases):
-        body += (writer.statements[at] for at in writer.nodes_in(Domain.ROW) if levels[at] == level)
-        reductions = [at for at in levels if nodes[at].op in REDUCTIONS and levels[at] == level + 1]
+        body += (
+            writer.statements[index]
+            for index in writer.nodes_in(Domain.ROW)
+            if levels[index] == level
+        )
+        reductions = [
+            index
+            for index in levels
+            if nodes[index].op in REDUCTIONS and levels[index] == level + 1
+        ]
         body += map(writer.accumulator, reductions)
         if not reductions:
             body.append("row.finish_reading();")
         for loop in loops.values():
-            roots = [at for at, _ in loop.sinks]
+            roots = [index for index, _ in loop.sinks]
             if (
                 loop.group_stores
                 or loop.has_pairs
@@ -101,7 +109,9 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
             else:
                 body += _write_loop(writer, loop, cached)
         for first in range(0, len(reductions), native.MAX_REDUCTIONS_AT_ONCE):
-            names = (f"t{at}" for at in reductions[first : first + native.MAX_REDUCTIONS_AT_ONCE])
+            names = (
+                f"t{index}" for index in reductions[first : first + native.MAX_REDUCTIONS_AT_ONCE]
+            )
             body.append(f"row.all_reduce({', '.join(names)});")
     for k, y in enumerate(writer.results):
         if launch.operands[k].loop == PER_ROW:
@@ -130,15 +140,15 @@ def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
     def loop_at(level: int, number: int) -> _Loop:
         return phases[level].setdefault(number, _Loop(number))
 
-    for at, level in levels.items():
-        if nodes[at].op in REDUCTIONS:
-            (source,), cpp_type = nodes[at].args, STORED_AS[nodes[at].dtype]
-            sink = Sink(cpp_type, f"v{source}", f"io.reduce(t{at}, {{}});")
-            loop_at(level - 1, nodes[at].value[0]).sinks.append((source, sink))
-    for k, (at, y) in enumerate(zip(launch.results, writer.results, strict=True)):
+    for index, level in levels.items():
+        if nodes[index].op in REDUCTIONS:
+            (source,), cpp_type = nodes[index].args, STORED_AS[nodes[index].dtype]
+            sink = Sink(cpp_type, f"v{source}", f"io.reduce(t{index}, {{}});")
+            loop_at(level - 1, nodes[index].value[0]).sinks.append((source, sink))
+    for k, (index, y) in enumerate(zip(launch.results, writer.results, strict=True)):
         if (x := launch.operands[k]).granularity == Granularity.quant_group:
             loop_at(-1, x.loop).group_stores.append(
-                (at, f"quant_group.template store_scalar<{k}>({stored(y)});")
+                (index, f"quant_group.template store_scalar<{k}>({stored(y)});")
             )
         elif x.loop != PER_ROW:
             across_rows = Sink(
@@ -146,7 +156,7 @@ def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
             )
             last = loop_at(-1, x.loop)
             last.sinks.append(
-                (at, writer.store(k, y) if x.cross_row == CrossRow.none else across_rows)
+                (index, writer.store(k, y) if x.cross_row == CrossRow.none else across_rows)
             )
             last.has_pairs |= x.granularity == Granularity.pair
     return phases
@@ -160,16 +170,18 @@ def _assign_values(
     costly: set[int] = set()
     cached: list[int] = []
 
-    def is_cached(at: int) -> bool:
-        if at in costly and at not in cached and len(cached) < native.MAX_CACHED_VALUES:
-            cached.append(at)
-        return at in cached
+    def is_cached(index: int) -> bool:
+        if index in costly and index not in cached and len(cached) < native.MAX_CACHED_VALUES:
+            cached.append(index)
+        return index in cached
 
     for loop in (loop for loops in phases for loop in loops.values()):
-        loop.computed, loop.reused = writer.dependencies([at for at, _ in loop.sinks], is_cached)
-        for at in loop.computed if caches_values else ():
-            if _is_costly(nodes, nodes[at]):
-                costly.add(at)
+        loop.computed, loop.reused = writer.dependencies(
+            [index for index, _ in loop.sinks], is_cached
+        )
+        for index in loop.computed if caches_values else ():
+            if _is_costly(nodes, nodes[index]):
+                costly.add(index)
     return cached
 
 
@@ -181,13 +193,13 @@ def _is_costly(nodes: Sequence[Node], node: Node) -> bool:
 
 
 def _write_loop(writer: Writer, loop: _Loop, cached: list[int]) -> list[str]:
-    cpp_types = {at: STORED_AS[writer.program.nodes[at].dtype] for at in cached}
+    cpp_types = {index: STORED_AS[writer.program.nodes[index].dtype] for index in cached}
     caching = [
-        Sink(cpp_types[at], f"v{at}", f"io.template cache<{cached.index(at)}>({{}});")
-        for at in loop.computed
-        if at in cached
+        Sink(cpp_types[index], f"v{index}", f"io.template cache<{cached.index(index)}>({{}});")
+        for index in loop.computed
+        if index in cached
     ]
-    packs = {at: f"io.template cached<{cached.index(at)}>()" for at in loop.reused}
+    packs = {index: f"io.template cached<{cached.index(index)}>()" for index in loop.reused}
     lines = writer.pack_body(loop.computed, caching + [sink for _, sink in loop.sinks], packs)
     return lambda_call(f"row.template for_each_pack<{loop.number}>", "io", lines)
 

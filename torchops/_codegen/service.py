@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import cpu, cuda, staged
-from torchops._program import derivative, pieces, quantisation, schedule, schemes, stages
-from torchops._program.program import parse
+from torchops._codegen import cpu, cuda, stage_runner
+from torchops._program import derivative, quantisation, row_planner, schedule, schemes, stages
+from torchops._program.parser import parse
 
 Indices = tuple[int, ...]
 
@@ -27,15 +27,15 @@ def launch(
 ) -> schedule.Launch:
     """`lengths` are those of the layouts, in this call."""
     program = parse(text)
-    if program.has_rows or program.folds:
-        return pieces.launch(program, schedule.Request(*request), lengths)
+    if program.has_rows or program.cross_row_reductions:
+        return row_planner.launch(program, schedule.Request(*request), lengths)
     return schedule.launch(program, schedule.Request(*request))
 
 
 def run_in_stages(
     text: bytes, lengths: Sequence[int], inputs: list[torch.Tensor], outs: list[torch.Tensor]
 ) -> None:
-    staged.run(_stages(text, tuple(lengths)), inputs, outs)
+    stage_runner.run(_stages(text, tuple(lengths)), inputs, outs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,9 +44,9 @@ def _stages(text: bytes, lengths: Indices) -> stages.Plan:
 
 
 def backward(
-    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, short: Sequence[int]
+    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, unit_layouts: Sequence[int]
 ) -> str:
-    return derivative.backward(parse(text), given, wanted, broadcast, short).text()
+    return derivative.backward(parse(text), given, wanted, broadcast, unit_layouts).text()
 
 
 def read_by_backward(text: bytes, tracked: Indices) -> set[int]:

@@ -10,8 +10,8 @@ import torch
 
 from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._program.interpreter import interpret
+from torchops._program.nodes import CODECS, Node
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import CODECS, Node
 from torchops._program.schedule import Domain, Granularity, Launch, Operand, Role
 
 _EACH_ELEMENT = "TORCHOPS_STATIC_FOR(e, N)"
@@ -67,51 +67,56 @@ class Writer:
         self.calls: dict[CFunction, None] = {}
         self.results = interpret(self.program, self, launch.results)
 
-    def input(self, at: int) -> Variable:
-        dtype = self.program.inputs[at]
-        if self.launch.domains[at] == Domain.SCALAR:
-            return self._define(at, _from_slot(dtype, f"number[{at}]"))
+    def input(self, index: int) -> Variable:
+        dtype = self.program.inputs[index]
+        if self.launch.domains[index] == Domain.SCALAR:
+            return self._define(index, _from_slot(dtype, f"number[{index}]"))
         if not self._in_packs:
-            return self._define(at, _loaded(dtype, f"p{at}"))
-        return self._load(at, Operand(Role.input, at, dtype))
+            return self._define(index, _loaded(dtype, f"p{index}"))
+        return self._load(index, Operand(Role.input, index, dtype))
 
-    def number(self, at: int, node: Node) -> Variable:
+    def number(self, index: int, node: Node) -> Variable:
         if node.op == "literal":
-            return self._define(at, _from_slot(node.dtype, f"{node.slot():#x}ull"))
-        slot = len(self.program.inputs) + self.program.constants.index(at)
-        return self._define(at, _from_slot(node.dtype, f"number[{slot}]"))
+            return self._define(index, _from_slot(node.dtype, f"{node.slot():#x}ull"))
+        slot = len(self.program.inputs) + self.program.constants.index(index)
+        return self._define(index, _from_slot(node.dtype, f"number[{slot}]"))
 
-    def noise(self, at: int, seed: Variable, stream: int, layout: int) -> Variable:
+    def random_bits(self, index: int, seed: Variable, stream: int, layout: int) -> Variable:
         positions = Operand(Role.position, layout, torch.uint64)
-        if self.launch.domains[self.program.nodes[at].args[0]] != Domain.SCALAR:
-            self._load_pack(at, positions)
-            return self._random_bits(at, seed, f"p{at}[e]", stream)
+        if self.launch.domains[self.program.nodes[index].args[0]] != Domain.SCALAR:
+            self._load_pack(index, positions)
+            return self._random_bits(index, seed, f"p{index}[e]", stream)
         given = f"io, random_key({seed.name}), {stream}ull << kStreamShift"
         k = self.launch.operands.index(positions)
-        self.pack_statements[at] = f"const auto p{at} = random_bits_of<{k}>({given});"
-        return self._define(at, f"p{at}[e]")
+        self.pack_statements[index] = f"const auto p{index} = random_bits_of<{k}>({given});"
+        return self._define(index, f"p{index}[e]")
 
-    def on_rows(self, at: int, node: Node, operands: list[Variable]) -> Variable:
-        """The operations that pieces.py leaves."""
+    def row_op(self, index: int, node: Node, operands: list[Variable]) -> Variable:
+        """The operations that row_lowering.py leaves."""
         if node.op == "extent":
             slot = len(self.program.inputs) + len(self.program.constants) + node.value
-            return self._define(at, f"i64(number[{slot}])")
-        if node.op == "noise_at":
-            return self._random_bits(at, operands[0], operands[1].name, node.value)
+            return self._define(index, f"i64(number[{slot}])")
+        if node.op == "random_bits_at":
+            return self._random_bits(index, operands[0], operands[1].name, node.value)
         if node.op in CODECS:
-            return self._define(at, f"{node.op}({', '.join(x.name for x in operands)})")
-        if node.op != "piece":
-            return self._define(at, f"t{at}.value")
-        if self.launch.domains[at] == Domain.ELEMENT:
-            return self._load(at, node.value)
+            return self._define(index, f"{node.op}({', '.join(x.name for x in operands)})")
+        if node.op != "load_segment":
+            return self._define(index, f"t{index}.value")
+        if self.launch.domains[index] == Domain.ELEMENT:
+            return self._load(index, node.value)
         k, column = self.launch.operands.index(node.value), operands[0].name if operands else "0"
         load = f"row.template load_scalar<{STORED_AS[node.dtype]}, {k}>({column})"
-        if self.launch.domains[at] == Domain.GROUP:
+        if self.launch.domains[index] == Domain.QUANT_GROUP:
             load = f"quant_group.template load_scalar<{STORED_AS[node.dtype]}, {k}>()"
-        return self._define(at, _loaded(node.dtype, load))
+        return self._define(index, _loaded(node.dtype, load))
 
     def cast(
-        self, at: int, x: Variable, dtype: torch.dtype, saturate: bool, random_bits: Variable | None
+        self,
+        index: int,
+        x: Variable,
+        dtype: torch.dtype,
+        saturate: bool,
+        random_bits: Variable | None,
     ) -> Variable:
         cpp_type = STORED_AS[dtype]
         is_plain_widening = (
@@ -119,26 +124,28 @@ class Writer:
         )
         is_of_bytes = x.dtype in _BYTES and dtype == torch.float32 and not (saturate or random_bits)
         if x.pack and (is_plain_widening or is_of_bytes):
-            self.pack_statements[at] = f"const auto p{at} = convert<f32>({x.pack});"  # in hardware
-            return self._define(at, f"p{at}[e]")
+            self.pack_statements[index] = (
+                f"const auto p{index} = convert<f32>({x.pack});"  # in hardware
+            )
+            return self._define(index, f"p{index}[e]")
         if x.unconverted and is_plain_widening:
             narrow = STORED_AS[x.dtype]
-            return self._define(at, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
+            return self._define(index, f"rounded_to<{narrow}>(before_narrowing({x.unconverted}))")
         value = _as_number(x.name, dtype) if x.dtype == torch.bool else x.name
         value = f"saturate<{cpp_type}>({value})" if saturate else value
         is_stochastic = random_bits and (x.dtype, dtype) == (torch.float32, torch.bfloat16)
         stochastic = (value, random_bits.name) if random_bits and is_stochastic else None
         value = f"pick_neighbour<{cpp_type}>({value}, {random_bits.name})" if random_bits else value
-        converted = self._define(at, _loaded(dtype, f"convert_one<{cpp_type}>({value})"))
+        converted = self._define(index, _loaded(dtype, f"convert_one<{cpp_type}>({value})"))
         is_float32 = x.dtype == torch.float32 and not random_bits
         return converted._replace(
             unconverted=value, stochastic=stochastic, is_from_float32=is_float32
         )
 
-    def bits(self, at: int, x: Variable, dtype: torch.dtype) -> Variable:
-        return self._define(at, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
+    def bits(self, index: int, x: Variable, dtype: torch.dtype) -> Variable:
+        return self._define(index, f"bit_cast<{STORED_AS[dtype]}>({x.name})")
 
-    def primitive(self, at: int, op: str, operands: list[Variable]) -> Variable:
+    def primitive(self, index: int, op: str, operands: list[Variable]) -> Variable:
         primitive, dtype = PRIMITIVES[op], operands[-1].dtype
         if primitive.library:
             arity = 1 if op == "gate" else primitive.arity
@@ -148,40 +155,40 @@ class Writer:
                 call = (
                     f"fast_{function.name}({', '.join(x.name for x in operands)}, needs_fallback)"
                 )
-                self._fast_statements[at] = self._statement(at, call)
-        domains = [self.launch.domains[arg] for arg in self.program.nodes[at].args]
+                self._fast_statements[index] = self._statement(index, call)
+        domains = [self.launch.domains[arg] for arg in self.program.nodes[index].args]
         if (op, dtype, domains) == ("div", torch.float32, [Domain.ELEMENT, Domain.SCALAR]):
-            return self._define(at, f"divide_by_number({operands[0].name}, {operands[1].name})")
+            return self._define(index, f"divide_by_number({operands[0].name}, {operands[1].name})")
         if op == "power" and self._in_packs and domains.count(Domain.ELEMENT) == 1:
             # g++ does not vectorise the choices on an operand that all elements share.
             k = 1 - domains.index(Domain.ELEMENT)
-            self.pack_statements[at] = f"const auto p{at} = repeat<N>({operands[k].name});"
-            operands = [Variable(f"p{at}[e]", dtype) if i == k else operands[i] for i in (0, 1)]
+            self.pack_statements[index] = f"const auto p{index} = repeat<N>({operands[k].name});"
+            operands = [Variable(f"p{index}[e]", dtype) if i == k else operands[i] for i in (0, 1)]
         cpp_type = computed_as(dtype)
         source = (
             str(primitive.source)
             .replace("T(", f"{cpp_type}(")
             .replace("W(", f"Wrapping<{cpp_type}>(")
         )
-        return self._define(at, source.format(*(x.name for x in operands)))
+        return self._define(index, source.format(*(x.name for x in operands)))
 
-    def _define(self, at: int, value: str) -> Variable:
-        self.statements[at] = self._statement(at, value)
-        return Variable(f"v{at}", self.program.nodes[at].dtype)
+    def _define(self, index: int, value: str) -> Variable:
+        self.statements[index] = self._statement(index, value)
+        return Variable(f"v{index}", self.program.nodes[index].dtype)
 
-    def _statement(self, at: int, value: str) -> str:
-        cpp_type = computed_as(self.program.nodes[at].dtype)
-        return f"[[maybe_unused]] const {cpp_type} v{at} = {value};"
+    def _statement(self, index: int, value: str) -> str:
+        cpp_type = computed_as(self.program.nodes[index].dtype)
+        return f"[[maybe_unused]] const {cpp_type} v{index} = {value};"
 
-    def _random_bits(self, at: int, seed: Variable, position: str, stream: int) -> Variable:
+    def _random_bits(self, index: int, seed: Variable, position: str, stream: int) -> Variable:
         position = f"{position} + ({stream}ull << kStreamShift)"
-        return self._define(at, f"random_bits(random_key({seed.name}), {position})")
+        return self._define(index, f"random_bits(random_key({seed.name}), {position})")
 
-    def _load(self, at: int, x: Operand) -> Variable:
-        self._load_pack(at, x)
-        return self._define(at, _loaded(x.dtype, f"p{at}[e]"))._replace(pack=f"p{at}")
+    def _load(self, index: int, x: Operand) -> Variable:
+        self._load_pack(index, x)
+        return self._define(index, _loaded(x.dtype, f"p{index}[e]"))._replace(pack=f"p{index}")
 
-    def _load_pack(self, at: int, x: Operand) -> None:
+    def _load_pack(self, index: int, x: Operand) -> None:
         k = self.launch.operands.index(x)
         call = f"positions<{k}>" if x.role == Role.position else f"load<{STORED_AS[x.dtype]}, {k}>"
         pack = (
@@ -189,7 +196,7 @@ class Writer:
             if x.granularity == Granularity.pair
             else f"io.template {call}()"
         )
-        self.pack_statements[at] = f"const auto& p{at} = {pack};"
+        self.pack_statements[index] = f"const auto& p{index} = {pack};"
 
     def unit(self, header: str, body: str, qualifier: str) -> str:
         """A whole source file around `body`."""
@@ -209,7 +216,7 @@ class Writer:
         A thread of a batch takes several packs, and calls `prepare` for the scalars only once.
         """
         sinks = [self.store(k, y) for k, y in enumerate(self.results)]
-        scalars = [self.statements[at] for at in self.nodes_in(Domain.SCALAR)]
+        scalars = [self.statements[index] for index in self.nodes_in(Domain.SCALAR)]
         pack = [
             "constexpr int N = IO::pack_size;",
             *self.pack_body(self.nodes_in(Domain.ELEMENT), sinks),
@@ -229,32 +236,32 @@ class Writer:
     def scalar_functor(self) -> str:
         """A function of one element of each input, for the plain loop."""
         inputs = enumerate(self.program.inputs)
-        parameters = ", ".join(f"{STORED_AS[dtype]} p{at}" for at, dtype in inputs)
+        parameters = ", ".join(f"{STORED_AS[dtype]} p{index}" for index, dtype in inputs)
         body = [*self.statements.values(), f"return {stored(self.results[0])};"]
         return self.struct(*block(f"TORCHOPS_FUNCTOR auto operator()({parameters}) const", body))
 
     def nodes_in(self, domain: Domain) -> list[int]:
-        return [at for at in self.statements if self.launch.domains[at] == domain]
+        return [index for index in self.statements if self.launch.domains[index] == domain]
 
-    def accumulator(self, at: int) -> str:
+    def accumulator(self, index: int) -> str:
         """Declares what a reduction gathers its terms in."""
-        node = self.program.nodes[at]
+        node = self.program.nodes[index]
         reduce_op = _REDUCE_OPS[node.op]
         if reduce_op == "Max" and self.program.nodes[node.args[0]].op == "magnitude":
             reduce_op = "AbsMax"
-        return f"typename Row::template Accumulator<{reduce_op}<{STORED_AS[node.dtype]}>> t{at};"
+        return f"typename Row::template Accumulator<{reduce_op}<{STORED_AS[node.dtype]}>> t{index};"
 
     def dependencies(
         self, roots: Sequence[int], is_known: Callable[[int], bool]
     ) -> tuple[list[int], list[int]]:
         """The elements to compute for the roots, in order; and the known ones that they use."""
         reached, computed, reused = set(roots), list[int](), list[int]()
-        for at in filter(reached.__contains__, reversed(self.nodes_in(Domain.ELEMENT))):
-            if is_known(at):
-                reused.append(at)
+        for index in filter(reached.__contains__, reversed(self.nodes_in(Domain.ELEMENT))):
+            if is_known(index):
+                reused.append(index)
             else:
-                computed.append(at)
-                reached.update(self.program.nodes[at].args)
+                computed.append(index)
+                reached.update(self.program.nodes[index].args)
         return computed[::-1], reused
 
     def store(self, k: int, y: Variable) -> Sink:
@@ -279,21 +286,21 @@ class Writer:
         self, nodes: Sequence[int], sinks: Sequence[Sink], reused: Mapping[int, str] = {}
     ) -> list[str]:
         """`reused` gives the packs of the values that are known."""
-        known = [f"const auto v{at} = k{at}[e];" for at in reused]
+        known = [f"const auto v{index} = k{index}[e];" for index in reused]
         results = [f"r{k}[e] = {sink.element};" for k, sink in enumerate(sinks)]
         randoms = {k: sink.random_bits for k, sink in enumerate(sinks) if sink.random_bits}
         results += [f"n{k}[e] = {random_bits};" for k, random_bits in randoms.items()]
 
         def loop_body(statements: Mapping[int, str]) -> list[str]:
-            return [*known, *(statements[at] for at in nodes), *results]
+            return [*known, *(statements[index] for index in nodes), *results]
 
         loops = block(_EACH_ELEMENT, loop_body(self.statements))
-        if any(at in self._fast_statements for at in nodes):
+        if any(index in self._fast_statements for index in nodes):
             fast_path = loop_body(ChainMap(self._fast_statements, self.statements))
             loops = _with_fallback(fast_path, loops, len(sinks))
         return [
-            *(f"const auto& k{at} = {pack};" for at, pack in reused.items()),
-            *(self.pack_statements[at] for at in nodes if at in self.pack_statements),
+            *(f"const auto& k{index} = {pack};" for index, pack in reused.items()),
+            *(self.pack_statements[index] for index in nodes if index in self.pack_statements),
             *(f"Pack<{sink.cpp_type}, N> r{k};" for k, sink in enumerate(sinks)),
             *(f"Pack<u32, N> n{k};" for k in randoms),
             *loops,

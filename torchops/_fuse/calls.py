@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchops._ops.transform import transform
-from torchops._program.program import Program, parse
+from torchops._program.parser import parse
+from torchops._program.program import Program
 from torchops._trace import tracing
 
 
-def as_one(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def transform_or_eager(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A model may take what transform refuses, such as nested tensors."""
     try:
         return transform(fn, *args, **kwargs)
@@ -31,13 +32,13 @@ def example(*shape: int) -> Tensor:
 def program_of(fn: Callable[..., Any], *args: Any) -> Program | None:
     """None unless transform takes the call, and need not trace it each time. No kernel is run."""
     try:
-        trace = tracing.lasting(fn, tuple(map(_twin, args)))
+        trace = tracing.find_reusable(fn, tuple(map(_shallow_copy, args)))
     except Exception:  # whatever a model's own code may raise
         return None
     return parse(trace.program) if trace else None
 
 
-def _twin(x: Any) -> Any:
+def _shallow_copy(x: Any) -> Any:
     """Tracing runs a forward, which may assign to its module. copy.copy fails on a sharded one."""
     if not isinstance(x, Module):
         return x

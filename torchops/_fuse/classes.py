@@ -16,15 +16,15 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torchops import _torch
-from torchops._fuse import gates, heads, norms, rotary
+from torchops._fuse import gated_activation, loss_head, norms, rotary
 
 # Each has `recognise(module)`, which gives details or None; `members(base, *details)`; and
 # `will_run(module, *details)`, which gives None where that depends on the call.
 KINDS: dict[str, Any] = {
     "RMS norm": norms,
     "rotary embedding": rotary,
-    "gated activation": gates,
-    "loss": heads,
+    "gated activation": gated_activation,
+    "loss": loss_head,
 }
 
 
@@ -43,12 +43,12 @@ def blank(base: type[Module], kind: str, *details: Any) -> Module:
 def fuse(model: Module, *, loss: bool) -> Counter[str]:
     """Counts the fusions that will run, by kind and class."""
     changed = Counter[str]()
-    kinds = {kind: way for kind, way in KINDS.items() if loss or way is not heads}
+    kinds = {kind: fusion for kind, fusion in KINDS.items() if loss or fusion is not loss_head}
     for module in model.modules():
         if isinstance(module, Fused) or not runs_own_forward(module):
             continue
-        for kind, way in kinds.items():
-            details = way.recognise(module)
+        for kind, fusion in kinds.items():
+            details = fusion.recognise(module)
             if details is not None and (made := _subclass(type(module), kind, *details)):
                 is_hooked = _is_hooked(module)
                 module.__class__ = made
@@ -85,15 +85,15 @@ def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
 
 
 @functools.cache
-def _made(base: type[Module], stock: Any, kind: str, *details: Any) -> type[Module] | None:
+def _made(base: type[Module], original: Any, kind: str, *details: Any) -> type[Module] | None:
     if (members := KINDS[kind].members(base, *details)) is None:
         return None
     fused = members["forward"]
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # Compilers fuse the stock code themselves, and exporters know only that.
-        if is_compiling() or torch.jit.is_tracing() or base.forward is not stock:  # type: ignore[attr-defined]
+        if is_compiling() or torch.jit.is_tracing() or base.forward is not original:  # type: ignore[attr-defined]
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 

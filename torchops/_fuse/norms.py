@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchops._fuse import calls, saved
+from torchops._fuse import calls, snapshots
 
 
 def recognise(module: Module) -> tuple[()] | None:
@@ -18,19 +18,19 @@ def recognise(module: Module) -> tuple[()] | None:
     if any(module.children()) or len(calls.required_names(kind.forward) or ()) != 2:
         return None
     program = calls.program_of(kind.forward, module, calls.example(2, 3, 8))
-    return () if program and program.has_rows and not program.positions else None
+    return () if program and program.has_rows and not program.random_layouts else None
 
 
 def members(base: type[Module]) -> dict[str, Any]:
-    stock = base.forward
+    original = base.forward
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if self._modules:  # A parametrization was added, and transform would trace every call.
-            return stock(self, *args, **kwargs)
+            return original(self, *args, **kwargs)
         if torch.is_grad_enabled() and _has_backward(self, *args, *kwargs.values()):
-            args = tuple(map(saved.snapshot, args))
-            kwargs = {name: saved.snapshot(x) for name, x in kwargs.items()}
-        return calls.as_one(stock, self, *args, **kwargs)
+            args = tuple(map(snapshots.snapshot, args))
+            kwargs = {name: snapshots.snapshot(x) for name, x in kwargs.items()}
+        return calls.transform_or_eager(original, self, *args, **kwargs)
 
     return {"forward": forward}
 

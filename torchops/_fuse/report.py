@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torchops._fuse import classes, heads
+from torchops._fuse import classes, loss_head
 
 _WHEN_LOSS = " (when it is called with labels, and its own forward is not compiled)"
 _NOT_TAKEN = {
@@ -24,9 +24,9 @@ def explained(model: Module, shuffles: int) -> str:
             if label := classes.label(module):
                 changed[label + _WHEN_LOSS * (kind == "loss")] += 1
             else:
-                reason = _NOT_TAKEN.get(kind) or heads.left_alone(module, *details)
+                reason = _NOT_TAKEN.get(kind) or loss_head.reason_not_fused(module, *details)
                 left[f"{kind} of {base.__name__}: {reason}"] += 1
-        elif heads.recognise(module):
+        elif loss_head.recognise(module):
             is_replaced = not classes.runs_own_forward(module)
             reason = "its forward was replaced" if is_replaced else "fuse was not asked for it"
             left[f"loss of {type(module).__name__}: {reason}"] += 1

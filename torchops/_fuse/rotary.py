@@ -42,7 +42,7 @@ def members(base: type[Module]) -> dict[str, Any] | None:
         current = home[_NAME]  # someone may have patched it since
         if not (fn := _traceable(current)):
             return current(*args, **kwargs)
-        return calls.as_one(fn, *args, **kwargs)
+        return calls.transform_or_eager(fn, *args, **kwargs)
 
     home[name] = rotate
     return {"forward": forward}
@@ -73,7 +73,7 @@ def _rebuilt(fn: Any, name: str) -> Function | None:
         return None
     code, cells = fn.__code__, list(fn.__closure__ or ())
     if wrapped := getattr(fn, "__wrapped__", None):
-        places = [at for at, cell in enumerate(cells) if _holds(cell, wrapped)]
+        places = [index for index, cell in enumerate(cells) if _holds(cell, wrapped)]
         if len(places) != 1 or not (inner := _rebuilt(wrapped, name)):
             return None
         cells[places[0]] = CellType(inner)

@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torchops import _arguments as arguments
-from torchops._arguments import outline
+from torchops._arguments import meta_like
 from torchops._interop import operators
 from torchops._program import graph
-from torchops._program.program import parse
+from torchops._program.parser import parse
 from torchops._trace import tracing
 
 # Sets the seeds of shards far apart, so that a seed that counts steps never meets a neighbour's.
@@ -188,7 +188,7 @@ def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placemen
 
 def _checked_seed(seed: Any) -> Any:
     """A seed for a call on outlines, which reports a bad one."""
-    return 0 if seed is None else outline(seed)
+    return 0 if seed is None else meta_like(seed)
 
 
 def _whole(x: Any) -> Any:
@@ -232,7 +232,7 @@ def cast(
     options: dict[str, Any],
 ) -> Tensor:
     arguments.check("cast", "x", x, DTensor, "a DTensor when scale or out is one")
-    like = operators.cast(outline(x), dtype, outline(scale), _checked_seed(seed), None, options)
+    like = operators.cast(meta_like(x), dtype, meta_like(scale), _checked_seed(seed), None, options)
     sharding = Sharding.choose("cast", [x], x.shape, None if out is None else [out])
     source, local_scale = sharding.local("x", x), sharding.local("scale", scale)
     if options["overflow"] == "raise":
@@ -262,13 +262,13 @@ def cast_many(
     """One call for all the shards, unless noise is drawn: then one for each way of replicating."""
     for index, x in enumerate(tensors):
         arguments.check("cast_many", f"tensors[{index}]", x, DTensor, "a DTensor like the others")
-    scales = arguments.one_each(scales, len(tensors)) if scales else []
-    likes = operators.cast_many(
-        [outline(x) for x in tensors],
+    scales = arguments.broadcast_scales(scales, len(tensors)) if scales else []
+    metas = operators.cast_many(
+        [meta_like(x) for x in tensors],
         dtype,
-        [outline(scale) for scale in scales],
+        [meta_like(scale) for scale in scales],
         arguments.seed_tensor("cast_many", _checked_seed(seed)),
-        None if outs is None else [outline(out) for out in outs],
+        None if outs is None else [meta_like(out) for out in outs],
         options,
     )
     shardings = [
@@ -291,7 +291,7 @@ def cast_many(
             ),
         )
 
-    results = list(outs or likes)
+    results = list(outs or metas)
     for group, members in enumerate(groups.values()):
         locals_ = operators.cast_many(
             [sources[index] for index in members],
@@ -303,7 +303,7 @@ def cast_many(
         )
         if outs is None:
             for index, local in zip(members, locals_, strict=True):
-                results[index] = shardings[index].wrap(local, likes[index])
+                results[index] = shardings[index].wrap(local, metas[index])
     mark_written(outs or [])
     return results
 
@@ -319,22 +319,22 @@ def _shared_rows(results: list[Tensor]) -> torch.Size:
 def transform(
     trace: tracing.Trace, inputs: list[Tensor], outs: list[Tensor] | None
 ) -> list[Tensor]:
-    outlines = None if outs is None else [outline(out) for out in outs]
-    likes = operators.call("transform", outlines, [outline(x) for x in inputs], trace.program)
+    meta_outs = None if outs is None else [meta_like(out) for out in outs]
+    metas = operators.call("transform", meta_outs, [meta_like(x) for x in inputs], trace.program)
     if parse(trace.program).has_rows:
-        sharding = Sharding.choose("transform", inputs, _shared_rows(likes), outs)
+        sharding = Sharding.choose("transform", inputs, _shared_rows(metas), outs)
     else:
-        sharding = Sharding.for_results("transform", inputs, likes, outs)
+        sharding = Sharding.for_results("transform", inputs, metas, outs)
     locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
     program = trace.program
-    if parse(program).positions:
+    if parse(program).random_layouts:
         if trace.drawn_seed is not None:
             locals_[trace.drawn_seed] = sharding.agree(locals_[trace.drawn_seed])
         program = graph.with_seed_offset(program)
         locals_.append(sharding.seed_offset())
     if outs is None:
         results = operators.call("transform", None, locals_, program)
-        return [sharding.wrap(local, like) for local, like in zip(results, likes, strict=True)]
+        return [sharding.wrap(local, like) for local, like in zip(results, metas, strict=True)]
     operators.call("transform", [sharding.local_out(y, y.shape) for y in outs], locals_, program)
     mark_written(outs)
     return outs

@@ -13,22 +13,23 @@ from torch.distributed.tensor import DTensor
 from torchops import _arguments as arguments
 from torchops._interop import dtensor
 from torchops._program import graph, lists
-from torchops._program.program import parse
+from torchops._program.parser import parse
 from torchops._trace.lists import Traced
 
 _OP = "transform_many"
 
-Call = Callable[[Sequence[lists.Run], list[Tensor] | None], list[Tensor]]
+Call = Callable[[Sequence[lists.ItemGroup], list[Tensor] | None], list[Tensor]]
 
 
 def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Call) -> list[Tensor]:
     """`outs` and the results are in the order of the items of `found`."""
-    runs = [own for _, own in found]
-    outlined = [
-        own._replace(columns=[list(map(arguments.outline, x)) for x in own.columns]) for own in runs
+    item_groups = [own for _, own in found]
+    meta_groups = [
+        own._replace(columns=[list(map(arguments.meta_like, x)) for x in own.columns])
+        for own in item_groups
     ]
-    likes = call(outlined, None if outs is None else list(map(arguments.outline, outs)))
-    width = len(parse(runs[0].program).outputs)
+    metas = call(meta_groups, None if outs is None else list(map(arguments.meta_like, outs)))
+    width = len(parse(item_groups[0].program).outputs)
     seeds: dict[Any, Tensor] = {}  # a drawn one, for each way of replicating
     shardings: list[dtensor.Sharding | None] = []
     items: list[lists.Item] = []
@@ -37,32 +38,32 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
             results = slice(width * len(items), width * (len(items) + 1))
             targets = None if outs is None else outs[results]
             sharding = None
-            if arguments.has_sharded(*item.inputs, *(targets or ())):
-                sharding = dtensor.Sharding.for_results(_OP, item.inputs, likes[results], targets)
+            if arguments.has_dtensor(*item.inputs, *(targets or ())):
+                sharding = dtensor.Sharding.for_results(_OP, item.inputs, metas[results], targets)
                 item = _local(item, sharding, trace.drawn_seed, seeds)
             items.append(item)
             shardings += [sharding] * width
 
-    local_runs = lists.runs_of(items)
-    first = {item.place: at * width for at, item in enumerate(items)}
-    order = [first[place] + j for own in local_runs for place in own.places for j in range(width)]
+    local_groups = lists.groups_of(items)
+    first = {item.place: index * width for index, item in enumerate(items)}
+    order = [first[place] + j for own in local_groups for place in own.places for j in range(width)]
     if outs is not None:
-        pairs = ((shardings[at], outs[at]) for at in order)
-        call(local_runs, [s.local_out(y, y.shape) if s else y for s, y in pairs])
+        pairs = ((shardings[index], outs[index]) for index in order)
+        call(local_groups, [s.local_out(y, y.shape) if s else y for s, y in pairs])
         dtensor.mark_written([y for y in outs if isinstance(y, DTensor)])
         return outs
-    for at, local in zip(order, call(local_runs, None), strict=True):
-        sharding = shardings[at]
-        likes[at] = sharding.wrap(local, likes[at]) if sharding else local
-    return likes
+    for index, local in zip(order, call(local_groups, None), strict=True):
+        sharding = shardings[index]
+        metas[index] = sharding.wrap(local, metas[index]) if sharding else local
+    return metas
 
 
 def _local(
     item: lists.Item, sharding: dtensor.Sharding, drawn: int | None, seeds: dict[Any, Tensor]
 ) -> lists.Item:
-    names = (f"args[{at}] of item {item.place}" for at in range(len(item.inputs)))
+    names = (f"args[{index}] of item {item.place}" for index in range(len(item.inputs)))
     inputs = list(map(sharding.local, names, item.inputs))
-    if not parse(item.program).positions:
+    if not parse(item.program).random_layouts:
         return item._replace(inputs=inputs)
     if drawn is not None:
         if sharding.replicas not in seeds:
@@ -75,8 +76,10 @@ def _local(
 def shards(p: Any, tensors: Sequence[Any]) -> tuple[int, list[Tensor]]:
     """The number of this rank's shard of a parameter, and the same shard of each tensor."""
     mesh, placements = p.device_mesh, p.placements
-    alike = (x if x.placements == placements else x.redistribute(mesh, placements) for x in tensors)
-    return _shard_number(mesh, placements), [x.to_local() for x in alike]
+    redistributed = (
+        x if x.placements == placements else x.redistribute(mesh, placements) for x in tensors
+    )
+    return _shard_number(mesh, placements), [x.to_local() for x in redistributed]
 
 
 @functools.lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torchops import _arguments as arguments
-from torchops._arguments import outline
+from torchops._arguments import meta_like
 from torchops._interop import operators
 from torchops._interop.dtensor import Sharding, mark_written
 from torchops._program.schemes import FORMATS
@@ -23,7 +23,7 @@ def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str
     block = options["block"] or (1, FORMATS[format].block or -1)
     extents = [*[1] * x.dim(), *block][len(block) :]
     holds_pairs = FORMATS[format].pairs and x.element_size() == 1
-    is_one_job = (
+    needs_whole_tensor = (
         options["block"] is not None
         and not options["block"]
         or options["scale_layout"] == "swizzled"
@@ -44,7 +44,9 @@ def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str
     has_strided = any(hasattr(p, "split_factor") for p in x.placements)
     placements = tuple(
         p
-        if type(p) is Shard and not (is_one_job or has_strided) and holds_whole_blocks(p.dim)
+        if type(p) is Shard
+        and not (needs_whole_tensor or has_strided)
+        and holds_whole_blocks(p.dim)
         else Replicate()
         for p in x.placements
     )
@@ -72,13 +74,13 @@ def gathered(x: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     return _local(everywhere, "q.scale", x), lambda y: DTensor.from_local(y, mesh)
 
 
-def _outlines(options: dict[str, Any]) -> dict[str, Any]:
+def _meta_options(options: dict[str, Any]) -> dict[str, Any]:
     """Unlike the tensors' own, these ask for gradients, so that a call on them is refused."""
-    return {name: _tracked_outline(x) for name, x in options.items()}
+    return {name: _tracked_meta(x) for name, x in options.items()}
 
 
-def _tracked_outline(x: Any) -> Any:
-    return outline(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+def _tracked_meta(x: Any) -> Any:
+    return meta_like(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
 
 
 def _whole(x: Any) -> Any:
@@ -90,15 +92,15 @@ def _whole(x: Any) -> Any:
 def quantize(x: Any, format: str, **options: Any) -> list[Tensor]:
     arguments.check("quantize", "x", x, DTensor, "a DTensor when tensor_scale or seed is one")
     seed = options["seed"]
-    likes = operators.quantize(
-        _tracked_outline(x), format, **_outlines(options | {"seed": 0 if seed is None else seed})
+    metas = operators.quantize(
+        _tracked_meta(x), format, **_meta_options(options | {"seed": 0 if seed is None else seed})
     )
-    sharding = _sharding("quantize", x, likes[1], format, options)
+    sharding = _sharding("quantize", x, metas[1], format, options)
     if options["rounding"] == "stochastic" and seed is None:
         seed = sharding.agree(arguments.draw_seed(torch.device(x.device_mesh.device_type)))
     options |= {"seed": _whole(seed), "tensor_scale": _whole(options["tensor_scale"])}
     results = operators.quantize(sharding.local("x", x), format, **options)
-    wrapped = [sharding.wrap(y, like) for y, like in zip(results[:2], likes, strict=False)]
+    wrapped = [sharding.wrap(y, like) for y, like in zip(results[:2], metas, strict=False)]
     return wrapped + [DTensor.from_local(g, sharding.mesh) for g in results[2:]]
 
 
@@ -106,7 +108,7 @@ def quantize(x: Any, format: str, **options: Any) -> list[Tensor]:
 def dequantize(data: Any, scale: Any, format: str, dtype: torch.dtype, **options: Any) -> Tensor:
     arguments.check("dequantize", "q.data", data, DTensor, "a DTensor when another tensor is one")
     like = operators.dequantize(
-        _tracked_outline(data), _tracked_outline(scale), format, dtype, **_outlines(options)
+        _tracked_meta(data), _tracked_meta(scale), format, dtype, **_meta_options(options)
     )
     sharding, out = _sharding("dequantize", data, scale, format, options), options["out"]
     stored = (_local(sharding, "q.data", data), _local(sharding, "q.scale", scale))

@@ -20,8 +20,8 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._interop import traces
-from torchops._trace import names, number, recorder, tracing
-from torchops._trace.recording import Recording
+from torchops._trace import names, proxy_number, tracer_mode, tracing
+from torchops._trace.trace_state import TraceState
 
 
 def transform(
@@ -55,9 +55,9 @@ def traced(
     sizes = [size for x in tensors for size in x.shape]
 
     def body() -> Any:
-        symbols = list(enter(tensors, sizes))
-        given = [symbols.pop(0) if isinstance(x, Tensor) else x for x in args]
-        named = {k: symbols.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
+        proxies = list(enter(tensors, sizes))
+        given = [proxies.pop(0) if isinstance(x, Tensor) else x for x in args]
+        named = {k: proxies.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
         results = fn(*given, **named)
         copies = tuple(leave(results, outs))
         return copies[0] if isinstance(results, Tensor) else copies
@@ -78,7 +78,7 @@ skip_code(transform.__code__)
 skip_code(traced.__code__)
 
 
-class _GraphRecorder(recorder.Recorder):
+class _GraphTracer(tracer_mode.Tracer):
     """The tensors that the graph reads or draws are values of the outer one, so never stale."""
 
     depth = 0
@@ -89,7 +89,7 @@ class _GraphRecorder(recorder.Recorder):
 class Interpreter(torch.fx.Interpreter):
     """Computes symbolic numbers where the outer graph's tracer sees it."""
 
-    def __init__(self, graph: torch.fx.GraphModule, tracer: recorder.Recorder) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, tracer: tracer_mode.Tracer) -> None:
         super().__init__(graph, garbage_collect_values=False)
         self.tracer, self.extra_traceback = tracer, False
 
@@ -97,15 +97,17 @@ class Interpreter(torch.fx.Interpreter):
         is_symbolic = any(isinstance(x, arguments.SYMBOLIC) for x in args)
         if is_symbolic and all(isinstance(x, arguments.NUMBERS) for x in args):
             if getattr(target, "__module__", None) != "_operator":  # such as torch.sym_min
-                args = [number.current(x) for x in args]
-            with contextlib.nullcontext() if names.is_torchs(target) else self.tracer.caller:
+                args = [proxy_number.current(x) for x in args]
+            with (
+                contextlib.nullcontext() if names.is_torch_function(target) else self.tracer.caller
+            ):
                 return target(*args, **kwargs)
         return target(*args, **kwargs)
 
 
 def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
-        if outer := recorder.current():  # it becomes part of the outer function
+        if outer := tracer_mode.current():  # it becomes part of the outer function
             return Interpreter(graph, outer).run(*operands)
         trace, out = record_graph(graph, operands)
         results = traces.run(trace, tracing.inputs_of(trace, operands), out)
@@ -119,38 +121,42 @@ def record_graph(graph: torch.fx.GraphModule, operands: Sequence[Any]) -> tuple[
 
 
 def record(
-    operands: Sequence[Any], run: Callable[[recorder.Recorder], Any]
+    operands: Sequence[Any], run: Callable[[tracer_mode.Tracer], Any]
 ) -> tuple[tracing.Trace, Any]:
     """The trace of a graph that goes from `enter` to `leave`, and the `out` that it names."""
-    recording = Recording(operands, lambda x: x.requires_grad)
-    recording.is_for_one_call = True
-    recording.state = {id(x): at for at, x in enumerate(operands) if isinstance(x, Tensor)}
-    tracer = _GraphRecorder(recording, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
+    state = TraceState(operands, lambda x: x.requires_grad)
+    state.is_single_use = True
+    state.module_tensors = {
+        id(x): index for index, x in enumerate(operands) if isinstance(x, Tensor)
+    }
+    tracer = _GraphTracer(state, with_grad=torch.is_grad_enabled(), admits=lambda x: True)
     trace = tracing.traced(tracer, lambda: run(tracer))
     return dataclasses.replace(trace, returns_tuple=tracer.returns_tuple), tracer.out
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    tracer = recorder.current()
-    if not isinstance(tracer, _GraphRecorder):  # Dynamo is asking for shapes and dtypes
+    tracer = tracer_mode.current()
+    if not isinstance(tracer, _GraphTracer):  # Dynamo is asking for shapes and dtypes
         return list(tensors)
     tracer.depth += 1
-    trace = tracer.trace
+    trace = tracer.state
     with torch._C.DisableTorchFunction():
         return [
-            x if tracer.depth > 1 else trace.tensor_input(trace.state[id(x)], f"args[{at}]").tensor
-            for at, x in enumerate(tensors)
+            x
+            if tracer.depth > 1
+            else trace.tensor_input(trace.module_tensors[id(x)], f"args[{index}]").tensor
+            for index, x in enumerate(tensors)
         ]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def leave(results: Any, out: Any) -> list[Tensor]:
-    tracer = recorder.current()
-    if isinstance(tracer, _GraphRecorder):
+    tracer = tracer_mode.current()
+    if isinstance(tracer, _GraphTracer):
         tracer.depth -= 1
         if tracer.depth and out is not None:
-            raise ValueError(recorder.NESTED_OUT)
+            raise ValueError(tracer_mode.NESTED_OUT)
         tracer.out, tracer.returns_tuple = out, not isinstance(results, Tensor)
         return tracing.result_list(results)
     return [x.clone() for x in tracing.result_list(results)]

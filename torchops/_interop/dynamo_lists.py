@@ -33,10 +33,10 @@ def transform_many(
 
     def body() -> Any:
         rows = []
-        for at, call in enumerate(calls):
-            symbols = list(dynamo.enter(tensors[at], sizes[at]))
-            results = fn(*[symbols.pop(0) if isinstance(x, Tensor) else x for x in call])
-            copies = tuple(dynamo.leave(results, outs if at == 0 else None))
+        for index, call in enumerate(calls):
+            proxies = list(dynamo.enter(tensors[index], sizes[index]))
+            results = fn(*[proxies.pop(0) if isinstance(x, Tensor) else x for x in call])
+            copies = tuple(dynamo.leave(results, outs if index == 0 else None))
             rows.append(copies[0] if isinstance(results, Tensor) else copies)
         return rows
 
@@ -51,7 +51,7 @@ def transform_many(
 skip_code(transform_many.__code__)
 
 
-def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+def _item_subgraphs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """Each ends where an item's `fn` does."""
     nodes, depth = [], 0
     for node in graph.nodes:
@@ -69,7 +69,7 @@ def _fused(module: fx.GraphModule) -> Callable[..., Any]:
         singles = []
         numbers: dict[object, Any] = {}
         outs = []
-        for place, nodes in enumerate(_stretches(module.graph)):
+        for place, nodes in enumerate(_item_subgraphs(module.graph)):
             read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x in given)
             own = [values[x] for x in read]
             trace, out = dynamo.record(own, functools.partial(_run, module, nodes, values))

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchops import _extension  # noqa: F401
 from torchops._program import lists
-from torchops._program.program import parse
+from torchops._program.parser import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
 _ops = torch.ops.torchops
@@ -63,8 +63,8 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
 def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if name in ("transform", "transform_many"):
         texts = lists.texts_of(args[1]) if name == "transform_many" else [args[1]]
-        has_noise = any(parse(text).positions for text in texts)
-        seeds = [x for x in args[0] if has_noise and x.dtype == torch.int64 and x.dim() == 0]
+        has_random_bits = any(parse(text).random_layouts for text in texts)
+        seeds = [x for x in args[0] if has_random_bits and x.dtype == torch.int64 and x.dim() == 0]
     else:
         seeds = tree_leaves(kwargs.get("seed") if kwargs.get("rounding") == "stochastic" else ())
     for seed in seeds:
@@ -92,8 +92,9 @@ def _save_for_backward(seed: Tensor) -> None:
     is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     if is_drawn and torch.is_grad_enabled() and config.activation_memory_budget == 0:
         raise ValueError(
-            "torchops: with activation_memory_budget=0 the backward would draw new noise for "
-            "rounding='stochastic'; use any budget above 0, or pass the compiled function a seed"
+            "torchops: with activation_memory_budget=0 the backward would draw new random bits "
+            "for rounding='stochastic'; use any budget above 0, or pass the compiled function "
+            "a seed"
         )
 
 

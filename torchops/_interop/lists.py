@@ -13,29 +13,35 @@ from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._interop import operators
 from torchops._program import lists
-from torchops._program.program import parse
+from torchops._program.parser import parse
 from torchops._trace.lists import Traced
 
 _OP = "transform_many"
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
-def call(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor]:
+def call(item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | None) -> list[Tensor]:
     """The operator's results, which are `outs` if those are given. No tensor is a DTensor."""
-    results = _short_cut(runs, outs)
-    return _dispatched(runs, outs) if results is None else results
+    results = _fast_path(item_groups, outs)
+    return _dispatched(item_groups, outs) if results is None else results
 
 
-def _dispatched(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor]:
-    inputs, *table = lists.to_arguments(runs)
+def _dispatched(item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | None) -> list[Tensor]:
+    inputs, *table = lists.to_arguments(item_groups)
     tensors = arguments.tensor_list(_OP, "args", [arguments.as_tensor(x, _OP) for x in inputs])
     return operators.call(_OP, outs, tensors, *table)  # type: ignore[no-any-return]
 
 
-def _short_cut(runs: Sequence[lists.Run], outs: list[Tensor] | None) -> list[Tensor] | None:
+def _fast_path(
+    item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | None
+) -> list[Tensor] | None:
     if outs is not None:
-        return outs if native.transform_many_out(*lists.to_arguments(runs), outs) is None else None
-    results = native.transform_many(*lists.to_arguments(runs))
+        return (
+            outs
+            if native.transform_many_out(*lists.to_arguments(item_groups), outs) is None
+            else None
+        )
+    results = native.transform_many(*lists.to_arguments(item_groups))
     return None if results is NotImplemented else results
 
 
@@ -47,21 +53,21 @@ def run(found: Sequence[Traced], out: Any) -> Any:
             f"torchops.{_OP}: fn must return one tensor, or as many in a tuple, for every item"
         )
     ((returns_tuple, width),) = forms
-    runs = [own for _, own in found]
-    order = [place for own in runs for place in own.places]
+    item_groups = [own for _, own in found]
+    order = [place for own in item_groups for place in own.places]
     columns = None if out is None else out_columns(out, returns_tuple, width, len(order))
     outs = [column[place] for place in order for column in columns] if columns else None
-    if (results := _short_cut(runs, outs)) is None:
-        values = itertools.chain(outs or (), *(x for own in runs for x in own.columns))
-        if arguments.has_sharded(*values):
+    if (results := _fast_path(item_groups, outs)) is None:
+        values = itertools.chain(outs or (), *(x for own in item_groups for x in own.columns))
+        if arguments.has_dtensor(*values):
             from torchops._interop import dtensor_lists
 
             results = dtensor_lists.transform_many(found, outs, call)
         else:
-            results = _dispatched(runs, outs)
+            results = _dispatched(item_groups, outs)
     if columns is None:
         starts = sorted(range(len(order)), key=order.__getitem__)
-        columns = [[results[at * width + j] for at in starts] for j in range(width)]
+        columns = [[results[index * width + j] for index in starts] for j in range(width)]
     return tuple(map(list, columns)) if returns_tuple else list(columns[0])
 
 
@@ -73,8 +79,8 @@ def out_columns(out: Any, returns_tuple: bool, width: int, count: int) -> list[S
                 f"torchops.{_OP}: out must hold {width} lists, one for each result, got {len(out)}"
             )
     columns = list(out) if returns_tuple else [out]
-    for at, column in enumerate(columns):
-        name = f"out[{at}]" if returns_tuple else "out"
+    for index, column in enumerate(columns):
+        name = f"out[{index}]" if returns_tuple else "out"
         if type(column) is not list or not _PLAIN.issuperset(map(type, column)):
             arguments.tensor_list(_OP, name, column)
         if len(column) != count:

@@ -68,5 +68,5 @@ def cast_many(
         # The dispatcher does not look into an optional list, so vmap would miss a batched scale.
         # An empty tensor made from each scale is batched as that is, and joins the tensors.
         extras = [scale.new_empty(0, device=tensors[0].device) for scale in scales]
-        tensors, scales = tensors + extras, arguments.one_each(scales, count) + extras
+        tensors, scales = tensors + extras, arguments.broadcast_scales(scales, count) + extras
     return list(call("cast_many", outs, tensors, dtype, scale=scales, seed=seed, **options))[:count]

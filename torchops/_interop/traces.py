@@ -19,7 +19,7 @@ def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
     if not trace.returns_tuple:
         arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
     outs = arguments.tensor_list("transform", "out", out) if trace.returns_tuple else [out]
-    return [y.unsqueeze(-1) if at in trace.dropped else y for at, y in enumerate(outs)]
+    return [y.unsqueeze(-1) if index in trace.squeezed else y for index, y in enumerate(outs)]
 
 
 def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
@@ -28,18 +28,18 @@ def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
     try:
         results = _call(trace, tensors, outs)
     except ValueError as error:
-        if not trace.dropped or "shape" not in str(error):
+        if not trace.squeezed or "shape" not in str(error):
             raise
         added = "a reduced result, and what goes with it, is shown with a last dimension of 1 added"
         raise ValueError(f"{error}; {added}") from None
     if out is not None:
         return tuple(out) if trace.returns_tuple else out
-    results = [y.squeeze(-1) if at in trace.dropped else y for at, y in enumerate(results)]
+    results = [y.squeeze(-1) if index in trace.squeezed else y for index, y in enumerate(results)]
     return tuple(results) if trace.returns_tuple else results[0]
 
 
 def _call(trace: Trace, tensors: list[Tensor], outs: list[Tensor] | None) -> Any:
-    if arguments.has_sharded(*tensors, *(outs or [])):
+    if arguments.has_dtensor(*tensors, *(outs or [])):
         from torchops._interop import dtensor
 
         return dtensor.transform(trace, tensors, outs)

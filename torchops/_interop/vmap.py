@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torchops import _arguments as arguments
 from torchops._dtypes import OPAQUE
 from torchops._program import lists
-from torchops._program.program import parse
+from torchops._program.parser import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
 _ops = torch.ops.torchops
@@ -82,7 +82,7 @@ def _cast_many(op: Any, size: int, tensors: list[Any], dtype: torch.dtype, **opt
     scales = options.pop("scale", None) or []
     if options.get("rounding") == "stochastic" or len(scales) not in (0, 1, len(tensors)):
         return _one_by_one(op, size, tensors, dtype, scale=scales, **options)
-    each_scale = arguments.one_each(scales, len(tensors))
+    each_scale = arguments.broadcast_scales(scales, len(tensors))
     return [
         _cast(_ops.cast.default, size, x, dtype, scale=scale, **options)
         for x, scale in zip(tensors, each_scale, strict=True)
@@ -119,15 +119,17 @@ def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
 
 def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     program = parse(text)
-    swizzles = any(step.op == "swizzled" for step in program.layouts)
-    if program.positions or swizzles or len(inputs) != len(program.inputs):
+    swizzles = any(layout_op.op == "swizzled" for layout_op in program.layouts)
+    if program.random_layouts or swizzles or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
-    if program.has_rows or program.folds:
+    if program.has_rows or program.cross_row_reductions:
         # Rows that are joined must match, and each example needs its own sums.
-        summed = program.under(program.outputs[number].layout for number in program.folds)
+        summed = program.source_inputs(
+            program.outputs[number].layout for number in program.cross_row_reductions
+        )
         inputs = [
-            _Batch(_expanded(x, size)) if _rank(x) or at in summed else x
-            for at, x in enumerate(inputs)
+            _Batch(_expanded(x, size)) if _rank(x) or index in summed else x
+            for index, x in enumerate(inputs)
         ]
     rank = max(program.has_rows, *map(_rank, inputs))
     tensors = [_with_rank(x, rank) for x in inputs]
@@ -142,9 +144,11 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     for number, result in enumerate(op(tensors, text)):
         layout = program.outputs[number].layout
         shaping = program.shaped_by(program.outputs[number])
-        sources = program.under([layout]) if number in program.folds else shaping
-        if any(isinstance(inputs[at], _Batch) for at in sources):
-            padding = rank - max(ranks[at] for at in (layout, *sources))
+        sources = (
+            program.source_inputs([layout]) if number in program.cross_row_reductions else shaping
+        )
+        if any(isinstance(inputs[index], _Batch) for index in sources):
+            padding = rank - max(ranks[index] for index in (layout, *sources))
             result = _Batch(result.squeeze(tuple(range(1, 1 + padding))) if padding else result)
         results.append(result)
     return results
@@ -152,7 +156,7 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
 
 def _transform_many(op: Any, size: int, *args: Any) -> Any:
     items = list(lists.from_arguments(*args))
-    if any(parse(item.program).positions or parse(item.program).has_rows for item in items):
+    if any(parse(item.program).random_layouts or parse(item.program).has_rows for item in items):
         return _one_by_one(op, size, *args)  # which also reports the rows
     return [y for x in items for y in _transform(_ops.transform.default, size, x.inputs, x.program)]
 

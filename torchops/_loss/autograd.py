@@ -19,8 +19,8 @@ from torch import Tensor
 from torchops import _torch
 from torchops._dtypes import compute_type
 from torchops._loss import chunks
-from torchops._loss.chunks import Gradients, Head
-from torchops._loss.formula import Formula
+from torchops._loss.chunks import ChunkedLinear, Gradients
+from torchops._loss.loss_program import LossProgram
 from torchops._ops.transform import transform
 
 
@@ -28,7 +28,7 @@ def token_losses(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    formula: Formula,
+    loss_program: LossProgram,
     find_kept: Callable[[], Tensor | None] | None,
     is_summed: bool,
 ) -> Tensor:
@@ -42,21 +42,21 @@ def token_losses(
     tensors = (input, weight, bias)
     needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors)
     # A float16 gradient would underflow without the loss scale, which only the backward has.
-    is_early = is_summed and formula.logits_dtype != torch.float16
+    is_early = is_summed and loss_program.logits_dtype != torch.float16
     if _torch.is_compiling() or input.is_meta or _torch.has_own_dispatch(input):
         early = [is_early and need for need in needs]
-        return _losses_operator(*tensors, *formula, early)[0]  # type: ignore[no-any-return]
+        return _losses_operator(*tensors, *loss_program, early)[0]  # type: ignore[no-any-return]
     kept = None if find_kept is None else find_kept()
     is_padded = chunks.padded_width(weight) != weight.shape[0]
     if kept is None and 0 < input.shape[0] <= chunks.FEW_TOKENS and not is_padded:
-        return formula.losses(F.linear(input, weight, bias), None, 0).view(-1)
-    return _TokenLosses.apply(*tensors, formula, kept, needs, is_early)  # type: ignore[no-any-return]
+        return loss_program.losses(F.linear(input, weight, bias), None, 0).view(-1)
+    return _TokenLosses.apply(*tensors, loss_program, kept, needs, is_early)  # type: ignore[no-any-return]
 
 
 def _early_gradients(
-    head: Head, formula: Formula, needs: Sequence[bool]
+    head: ChunkedLinear, loss_program: LossProgram, needs: Sequence[bool]
 ) -> tuple[Tensor, Gradients]:
-    one = torch.ones((), dtype=formula.loss_dtype, device="cpu")
+    one = torch.ones((), dtype=loss_program.loss_dtype, device="cpu")
     parts, grads = head.gradients(one, tuple(needs))
     return head.joined(parts), grads
 
@@ -79,20 +79,20 @@ class _TokenLosses(torch.autograd.Function):
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        formula: Formula,
+        loss_program: LossProgram,
         kept: Tensor | None,
         needs: tuple[bool, ...],
         is_early: bool,
     ) -> Tensor:
         with _without_autocast(input):
-            head = Head(input, weight, bias, formula, kept)
+            head = ChunkedLinear(input, weight, bias, loss_program, kept)
             if not any(needs):
                 return head.losses().detach()
-            ctx.save_for_backward(input, weight, bias, kept, *formula.operands)
-            ctx.formula = formula._replace(operands=())
+            ctx.save_for_backward(input, weight, bias, kept, *loss_program.operands)
+            ctx.loss_program = loss_program._replace(operands=())
             # A single chunk is held until the backward, which saves the pass that scales.
             if is_early and head.chunks > 1:
-                losses, ctx.held = _early_gradients(head, formula, needs)
+                losses, ctx.held = _early_gradients(head, loss_program, needs)
             else:
                 losses, ctx.held = head.losses(), head
         return losses.detach()  # Autograd would forbid writing to a view that was made in here.
@@ -115,8 +115,10 @@ class _TokenLosses(torch.autograd.Function):
                     for x, y in zip(held, tensors, strict=True)
                 ]
             else:
-                if not isinstance(held, Head):
-                    held = Head(*tensors, ctx.formula._replace(operands=operands), kept)
+                if not isinstance(held, ChunkedLinear):
+                    held = ChunkedLinear(
+                        *tensors, ctx.loss_program._replace(operands=operands), kept
+                    )
                 if torch.is_grad_enabled():
                     grads = _differentiable_gradients(held, tensors, needs, grad)
                 else:
@@ -125,7 +127,7 @@ class _TokenLosses(torch.autograd.Function):
 
 
 def _differentiable_gradients(
-    head: Head, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
+    head: ChunkedLinear, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
     """For `create_graph=True`. The views keep a tied weight's gradient from being counted twice."""
     views = [x.view_as(x) if need else x for x, need in zip(tensors, needs, strict=True)]
@@ -162,12 +164,12 @@ def _losses_operator(
     early: Sequence[bool],
 ) -> list[Tensor]:
     """The losses, and their sum's gradient for each `early` one of input, weight and bias."""
-    formula = Formula(program, operands, roles, width)
+    loss_program = LossProgram(program, operands, roles, width)
     with _without_autocast(input):
-        head = Head(input, weight, bias, formula)
+        head = ChunkedLinear(input, weight, bias, loss_program)
         if not any(early):
             return [head.losses()]
-        losses, grads = _early_gradients(head, formula, early)
+        losses, grads = _early_gradients(head, loss_program, early)
     return [losses, *_as_results(grads, (input, weight, bias))]
 
 
@@ -184,14 +186,14 @@ def _gradients_operator(
     needs: Sequence[bool],
 ) -> list[Tensor]:
     with _without_autocast(input):
-        head = Head(input, weight, bias, Formula(program, operands, roles, width))
+        head = ChunkedLinear(input, weight, bias, LossProgram(program, operands, roles, width))
         return _as_results(head.gradients(grad, tuple(needs))[1], (input, weight, bias))
 
 
 @_losses_operator.register_fake
 def _(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    *formula, early = rest
-    losses = input.new_empty(input.shape[:1], dtype=Formula(*formula).loss_dtype)
+    *loss_program, early = rest
+    losses = input.new_empty(input.shape[:1], dtype=LossProgram(*loss_program).loss_dtype)
     return [losses, *_fake_gradients((input, weight, bias), early)]
 
 
@@ -202,7 +204,7 @@ def _(grad: Tensor, *rest: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     *tensors, program, operands, roles, width, early = inputs
-    ctx.formula, ctx.early = Formula(program, (), roles, width), list(early)
+    ctx.loss_program, ctx.early = LossProgram(program, (), roles, width), list(early)
     ctx.needs = [x is not None and x.requires_grad for x in tensors]
     ctx.operands = len(operands)
     ctx.mark_non_differentiable(*output[1:])
@@ -217,8 +219,8 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         factor = grad[:1].sum()  # There may be no token.
         found = [_scaled(x, factor, x.dtype) for x in saved]
     else:
-        formula = ctx.formula._replace(operands=saved[3:])
-        found = _gradients_operator(grad, *saved[:3], *formula, ctx.needs)
+        loss_program = ctx.loss_program._replace(operands=saved[3:])
+        found = _gradients_operator(grad, *saved[:3], *loss_program, ctx.needs)
     each = [found.pop(0) if need else None for need in ctx.needs]
     return *each, None, [None] * ctx.operands, None, None, None
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._dtypes import compute_type
-from torchops._loss.formula import Formula, Tokens, select
+from torchops._loss.loss_program import LossProgram, Tokens, select
 
 # A chunk holds this many bytes of logits, or else this many tokens. Each chunk reads the weight and
 # updates its gradient, and with fewer tokens that traffic no longer hides behind the products. On
@@ -36,7 +36,7 @@ def padded_width(weight: Tensor) -> int:
     return (classes + 63) // 64 * 64 if weight.is_cuda and classes % 8 else classes
 
 
-class Head:
+class ChunkedLinear:
     """A linear layer on a matrix of tokens. `kept` lists those that count, unless all do.
 
     It holds the logits of the chunk that it computed last, and does not compute them again.
@@ -47,22 +47,22 @@ class Head:
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        formula: Formula,
+        loss_program: LossProgram,
         kept: Tensor | None = None,
     ) -> None:
-        self._formula, self._kept, self._dtype = formula, kept, formula.logits_dtype
+        self._loss_program, self._kept, self._dtype = loss_program, kept, loss_program.logits_dtype
         self._input, self._classes = input, len(weight)
         width = padded_width(weight)
         self._weight = self._padded(weight, width)
         self._bias = None if bias is None else self._padded(bias, width)
 
         count = len(input if kept is None else kept)
-        most = max(CHUNK_BYTES // (max(width, 1) * self._dtype.itemsize), MIN_CHUNK_TOKENS)
-        most -= most % _TILE if most > _TILE else 0
+        max_tokens = max(CHUNK_BYTES // (max(width, 1) * self._dtype.itemsize), MIN_CHUNK_TOKENS)
+        max_tokens -= max_tokens % _TILE if max_tokens > _TILE else 0
         # A float32 sum doubles the traffic of a chunk, so a long job takes larger ones.
-        most *= 2 if count > most * _MAX_NARROW_SUMS else 1
-        chunks = max(-(-count // most), 1)
-        self._size = min(-(-count // (chunks * _TILE)) * _TILE, most, count)
+        max_tokens *= 2 if count > max_tokens * _MAX_NARROW_SUMS else 1
+        chunks = max(-(-count // max_tokens), 1)
+        self._size = min(-(-count // (chunks * _TILE)) * _TILE, max_tokens, count)
         self._starts = range(0, count, max(self._size, 1))
         self._count = count
         is_long = len(self._starts) > _MAX_NARROW_SUMS
@@ -80,7 +80,7 @@ class Head:
         for chunk in range(self.chunks):
             tokens = self._tokens(chunk)
             logits = self._logits(chunk, self._hidden(tokens))
-            parts.append(self._formula.losses(logits, tokens, chunk))
+            parts.append(self._loss_program.losses(logits, tokens, chunk))
         return self.joined(parts)
 
     def joined(self, parts: list[Tensor]) -> Tensor:
@@ -88,7 +88,9 @@ class Head:
         if len(parts) == 1:
             losses = parts[0]
         else:
-            losses = torch.cat(parts or [self._input.new_empty(0, dtype=self._formula.loss_dtype)])
+            losses = torch.cat(
+                parts or [self._input.new_empty(0, dtype=self._loss_program.loss_dtype)]
+            )
         if self._kept is None:
             return losses.view(-1)
         return losses.new_zeros(self._input.shape[0]).index_copy_(0, self._kept, losses.view(-1))
@@ -108,7 +110,7 @@ class Head:
             hidden = self._hidden(tokens)
             logits = self._logits(chunk, hidden)
             own = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
-            losses.insert(0, self._formula.differentiate(logits, tokens, chunk, own))
+            losses.insert(0, self._loss_program.differentiate(logits, tokens, chunk, own))
             self._held = None
             if of_input is not None:
                 if isinstance(tokens, Tensor):
@@ -159,8 +161,8 @@ class Head:
         for chunk in range(self.chunks):
             tokens = self._tokens(chunk)
             logits = F.linear(select(input, tokens).to(self._dtype), weight, bias)
-            logits = F.pad(logits, (0, self._formula.width - len(weight)))
-            parts.append(self._formula.losses(logits, tokens, chunk))
+            logits = F.pad(logits, (0, self._loss_program.width - len(weight)))
+            parts.append(self._loss_program.losses(logits, tokens, chunk))
         return self.joined(parts)
 
 

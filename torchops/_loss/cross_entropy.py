@@ -13,7 +13,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._loss import chunks
-from torchops._loss.linear import Layer, Reduction
+from torchops._loss.linear import LinearOperands, Reduction
 
 _OP = "linear_cross_entropy"
 _LOG2_E = math.log2(math.e)
@@ -48,12 +48,12 @@ def linear_cross_entropy(
         if not 0 < softcap < math.inf:
             raise ValueError(f"torchops.{_OP}: softcap must be positive and finite, got {softcap}")
         prologue = ((torch.mul, (1 / softcap,)), (torch.tanh, ()), (torch.mul, (softcap,)))
-    layer = Layer(_OP, input, linear_weight, linear_bias, reduction)
+    layer = LinearOperands(_OP, input, linear_weight, linear_bias, reduction)
     return cross_entropy(layer, prologue, target, weight, ignore_index, label_smoothing)
 
 
 def cross_entropy(
-    layer: Layer,
+    layer: LinearOperands,
     prologue: Prologue,
     target: Tensor,
     weight: Tensor | None = None,
@@ -96,7 +96,7 @@ def _number(name: str, value: Any) -> float:
     return value * 1.0  # type: ignore[no-any-return]
 
 
-def _check(layer: Layer, target: Tensor, weight: Tensor | None) -> None:
+def _check(layer: LinearOperands, target: Tensor, weight: Tensor | None) -> None:
     layer.check_operand("target", target)
     if target.dtype == torch.bool or target.is_complex():
         raise TypeError(f"torchops.{_OP}: target must be integers or floats, got {target.dtype}")
@@ -120,7 +120,7 @@ def _check(layer: Layer, target: Tensor, weight: Tensor | None) -> None:
             raise ValueError(f"torchops.{_OP}: {name} gets no gradient; pass {name}.detach()")
 
 
-def _kept(layer: Layer, labels: Tensor, counts: Tensor) -> Tensor | None:
+def _kept(layer: LinearOperands, labels: Tensor, counts: Tensor) -> Tensor | None:
     """The indices of the tokens that count; None if all do, or if their values cannot be read."""
     if not _torch.has_readable_data(labels):
         return None

@@ -36,27 +36,27 @@ def linear_loss(
     """
     op = "linear_loss"
     arguments.check(op, "fn", fn, Callable, "callable")  # type: ignore[arg-type]
-    layer = Layer(op, input, linear_weight, linear_bias, reduction)
+    layer = LinearOperands(op, input, linear_weight, linear_bias, reduction)
     given, per_token = list(checked(fn, (input, *args), {})[0][1:]), []
-    for at, x in enumerate(args):
+    for index, x in enumerate(args):
         if not isinstance(x, Tensor):
             continue
-        layer.check_operand(f"args[{at}]", x)
+        layer.check_operand(f"args[{index}]", x)
         if x.dim() and x.shape[: len(layer.leading)] == layer.leading and x.dim() <= input.dim():
-            given[at] = x.reshape(layer.tokens, *x.shape[len(layer.leading) :])
-            per_token.append(given[at])
+            given[index] = x.reshape(layer.tokens, *x.shape[len(layer.leading) :])
+            per_token.append(given[index])
         elif x.numel() == 1 or (x.dim() and x.numel() == x.shape[-1] == layer.classes):
-            given[at] = x.reshape(x.shape[-1:] if x.numel() > 1 else ())
+            given[index] = x.reshape(x.shape[-1:] if x.numel() > 1 else ())
         else:
             raise ValueError(
-                f"torchops.{op}: args[{at}] must hold one value, one for each of {layer.classes} "
-                f"classes, or a value or a row for each token of shape {tuple(layer.leading)}, got "
-                f"shape {tuple(x.shape)}; expand it"
+                f"torchops.{op}: args[{index}] must hold one value, one for each of "
+                f"{layer.classes} classes, or a value or a row for each token of shape "
+                f"{tuple(layer.leading)}, got shape {tuple(x.shape)}; expand it"
             )
     return layer.reduced(layer.token_losses(fn, given, per_token, layer.classes))
 
 
-class Layer:
+class LinearOperands:
     """The checked arguments of a linear layer under a loss.
 
     Attributes:
@@ -102,7 +102,7 @@ class Layer:
 
     def check_operand(self, name: str, x: Any) -> None:
         arguments.check_tensor(self._op, name, x)
-        if arguments.has_sharded(x):
+        if arguments.has_dtensor(x):
             raise TypeError(
                 f"torchops.{self._op}: {name} must be an ordinary tensor, got a DTensor; pass its "
                 "full_tensor()"
@@ -138,7 +138,7 @@ class Layer:
             logits = input.new_empty_strided(shape, (0, 0), dtype=self.dtype)
             logits.requires_grad_(bool(tracked) and torch.is_grad_enabled())
         is_summed = self._reduction != "none"
-        call = tracing.Call(*tensors, logits, per_token, find_kept, is_summed)
+        call = tracing.LossCall(*tensors, logits, per_token, find_kept, is_summed)
         return tracing.token_losses(fn, tuple(args), call)
 
     def reduced(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -15,12 +15,12 @@ from torchops import _torch
 from torchops._codegen import service
 from torchops._extension import native
 from torchops._loss import autograd
-from torchops._loss.formula import LOGITS, PER_TOKEN, SHARED, Formula
-from torchops._program.program import parse
+from torchops._loss.loss_program import LOGITS, PER_TOKEN, SHARED, LossProgram
+from torchops._program.parser import parse
 from torchops._trace import tracing
 
 
-class Call(NamedTuple):
+class LossCall(NamedTuple):
     """`logits` and `per_token` are among the function's arguments. The first holds no data."""
 
     input: Tensor
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     is_summed: bool
 
 
-def token_losses(fn: Callable[..., Any], args: tuple[Any, ...], call: Call) -> Tensor:
+def token_losses(fn: Callable[..., Any], args: tuple[Any, ...], call: LossCall) -> Tensor:
     args = (call.logits, *args)
     if is_dynamo_compiling():
         from torchops._interop import dynamo
@@ -55,17 +55,19 @@ def _compiled(graph: torch.fx.GraphModule) -> Callable[..., Any]:
 
     def run(*operands: Any) -> tuple[Tensor]:
         trace, call = dynamo.record_graph(graph, operands)
-        losses, keeps_dim = _run(trace, tracing.inputs_of(trace, operands), operands, Call(*call))
+        losses, keeps_dim = _run(
+            trace, tracing.inputs_of(trace, operands), operands, LossCall(*call)
+        )
         return (losses.unsqueeze(-1) if keeps_dim else losses,)
 
     return run
 
 
 def _run(
-    trace: tracing.Trace, inputs: Sequence[Any], operands: Sequence[Any], call: Call
+    trace: tracing.Trace, inputs: Sequence[Any], operands: Sequence[Any], call: LossCall
 ) -> tuple[Tensor, bool]:
     """The losses, and whether `fn` gives them as a column."""
-    given = [operands[at] if at < len(operands) else None for at in trace.origins]
+    given = [operands[index] if index < len(operands) else None for index in trace.origins]
     roles = [
         LOGITS if x is call.logits else PER_TOKEN if any(x is y for y in call.per_token) else SHARED
         for x in given
@@ -74,11 +76,11 @@ def _run(
     is_differentiable = _check(trace, tensors, roles, call.logits)
     others = [x.detach() if x.requires_grad else x for x in tensors]
     del others[roles.index(LOGITS)]
-    formula = Formula(trace.program, others, roles, call.logits.shape[1])
+    loss_program = LossProgram(trace.program, others, roles, call.logits.shape[1])
     with torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiable):
         return autograd.token_losses(
-            *call[:3], formula, call.find_kept, call.is_summed
-        ), not trace.dropped
+            *call[:3], loss_program, call.find_kept, call.is_summed
+        ), not trace.squeezed
 
 
 def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits: Tensor) -> bool:
@@ -86,8 +88,8 @@ def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits:
     signature, read = service.signature(trace.program), _inputs_read(trace.program)
     if trace.returns_tuple or roles.count(LOGITS) != 1:
         raise _refusal("must return one tensor, and add no dimension to the logits")
-    for at, x in enumerate(inputs):
-        if roles[at] == PER_TOKEN and at in read and x.dim() != 2:
+    for index, x in enumerate(inputs):
+        if roles[index] == PER_TOKEN and index in read and x.dim() != 2:
             raise _refusal(
                 "combines the values of different tokens, or uses one for each token as a row; to "
                 "apply it to the logits, write arg.unsqueeze(-1)"
@@ -97,11 +99,11 @@ def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits:
     else:
         shape = tuple(native.layout_sizes(inputs, trace.program)[signature.results[0].layout])
     if shape != (logits.shape[0], 1):
-        found = shape[: len(shape) - len(trace.dropped)]
+        found = shape[: len(shape) - len(trace.squeezed)]
         raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {found}")
     reached = signature.results[0].gradient_reaches
     if torch.is_grad_enabled():
-        if any(inputs[at].requires_grad for at in reached if roles[at] != LOGITS):
+        if any(inputs[index].requires_grad for index in reached if roles[index] != LOGITS):
             raise ValueError(
                 "torchops.linear_loss: only input, linear_weight and linear_bias get gradients, "
                 "but fn reads another tensor that requires grad; pass its detach()"

@@ -12,11 +12,11 @@ import torch
 from torchops._dtypes import is_float8
 from torchops._onnx import floats
 from torchops._onnx.conversion import convert
-from torchops._onnx.term import Term
-from torchops._program.ranges import MANTISSA
+from torchops._onnx.onnx_value import OnnxValue
+from torchops._program.saturation import MANTISSA
 
 
-def reinterpret(x: Term, dtype: torch.dtype) -> Term:
+def reinterpret(x: OnnxValue, dtype: torch.dtype) -> OnnxValue:
     if is_float8(dtype) or is_float8(x.dtype):
         raise ValueError("torchops.onnx: a view to or from float8 cannot be exported")
     word = _bits_of(x) if x.is_float else x.to(torch.int64)
@@ -29,11 +29,11 @@ def _format(dtype: torch.dtype) -> tuple[int, int, int]:
     return 2 ** MANTISSA[dtype], 2 ** (width - 1 - MANTISSA[dtype]) - 1, 2 ** (width - 1)
 
 
-def _power(exponent: Term) -> Term:
+def _power(exponent: OnnxValue) -> OnnxValue:
     return exponent.like(2).apply("Pow", exponent)
 
 
-def _bits_of(x: Term) -> Term:
+def _bits_of(x: OnnxValue) -> OnnxValue:
     unit, top, sign = _format(x.dtype)
     wide = convert(x, torch.float64)
     special = ~(abs(wide) < math.inf)
@@ -50,7 +50,7 @@ def _bits_of(x: Term) -> Term:
     return floats.sign_bit(wide).where(word | -sign, word)
 
 
-def _float_of(word: Term, dtype: torch.dtype) -> Term:
+def _float_of(word: OnnxValue, dtype: torch.dtype) -> OnnxValue:
     unit, top, sign = _format(dtype)
     field = (word & (sign - 1)).apply("Div", unit).to(torch.float64)
     fraction = (word & (unit - 1)).to(torch.float64) / unit

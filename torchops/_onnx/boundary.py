@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from torchops._onnx.term import Term, number, op, sizes
+from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
 from torchops._ort.dtypes import BY_CODE
 
 _aten = torch.ops.aten
 
 
-def enter(value: Any) -> Term:
+def enter(value: Any) -> OnnxValue:
     """An operator's argument."""
-    term = Term(value, BY_CODE[int(value.dtype)])
+    term = OnnxValue(value, BY_CODE[int(value.dtype)])
     if not len(value.shape):
         if term.dtype == torch.float64 and (given := _python_number(value)) is not None:
             return number(given, term.dtype)
-        term = term.moved("Reshape", sizes(1))
-    return dataclasses.replace(term, single=all(size == 1 for size in value.shape))
+        term = term.reshaped("Reshape", sizes(1))
+    return dataclasses.replace(term, is_single=all(size == 1 for size in value.shape))
 
 
-def leave(term: Term, rank: int) -> Any:
+def leave(term: OnnxValue, rank: int) -> Any:
     """An operator's result. It is always a new value, since the exporter renames it."""
-    return op.Identity((term if rank else term.moved("Reshape", sizes())).value)
+    return op.Identity((term if rank else term.reshaped("Reshape", sizes())).value)
 
 
 def _python_number(value: Any) -> float | None:

@@ -11,14 +11,14 @@ import math
 import torch
 
 from torchops._dtypes import compute_type, is_float8, is_narrow_float
-from torchops._onnx.term import Term
-from torchops._program import ranges
-from torchops._program.ranges import MANTISSA
+from torchops._onnx.onnx_value import OnnxValue
+from torchops._program import saturation
+from torchops._program.saturation import MANTISSA
 
 _E5M2_OVERFLOWS = 61440
 
 
-def convert(x: Term, dtype: torch.dtype, *, saturate: bool = False) -> Term:
+def convert(x: OnnxValue, dtype: torch.dtype, *, saturate: bool = False) -> OnnxValue:
     if x.dtype == dtype and not saturate:
         return x
     x = x.to(compute_type(x.dtype))
@@ -28,17 +28,17 @@ def convert(x: Term, dtype: torch.dtype, *, saturate: bool = False) -> Term:
         return _to_float(x, dtype, saturate)
     if x.is_float:
         wide = x.to(torch.float64) if dtype.itemsize >= 4 else x
-        return ranges.truncated(wide, dtype, dtype)  # type: ignore[no-any-return]
-    return (ranges.within(x, dtype) if saturate and x.dtype != torch.bool else x).to(dtype)
+        return saturation.truncated(wide, dtype, dtype)  # type: ignore[no-any-return]
+    return (saturation.within(x, dtype) if saturate and x.dtype != torch.bool else x).to(dtype)
 
 
-def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
+def _to_float(x: OnnxValue, dtype: torch.dtype, saturate: bool) -> OnnxValue:
     if not x.is_float:
         if not is_narrow_float(dtype):
             return x.to(dtype)
         # What float32 cannot hold exactly overflows every narrow float but bfloat16.
         exact = dtype != torch.bfloat16 or x.dtype.itemsize <= 2
-        x = x.to(torch.float32) if exact else ranges.sticky_float64(x)
+        x = x.to(torch.float32) if exact else saturation.sticky_float64(x)
     elif dtype == torch.float64:
         x = x.to(dtype)
     elif is_narrow_float(dtype) and not is_float8(dtype) and _was_rounded_by_a_cast(x):
@@ -46,7 +46,7 @@ def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
 
     if saturate or (is_float8(dtype) and dtype != torch.float8_e5m2):
         largest = torch.finfo(dtype).max
-        x = ranges.clamped(x, -largest, largest)
+        x = saturation.clamped(x, -largest, largest)
     if is_narrow_float(dtype) and x.dtype == torch.float64:
         x = _round_to_grid(x, dtype).to(torch.float32)
     if dtype == torch.float8_e5m2 and not saturate:
@@ -55,7 +55,7 @@ def _to_float(x: Term, dtype: torch.dtype, saturate: bool) -> Term:
     return x.to(dtype)
 
 
-def _was_rounded_by_a_cast(x: Term) -> bool:
+def _was_rounded_by_a_cast(x: OnnxValue) -> bool:
     """The exporter would merge that Cast with one that follows it, and lose its rounding."""
     producer = x.value.producer()
     while producer is not None and producer.op_type in ("Identity", "Reshape"):
@@ -66,7 +66,7 @@ def _was_rounded_by_a_cast(x: Term) -> bool:
     return source is None or source.itemsize >= 4
 
 
-def _round_to_grid(x: Term, dtype: torch.dtype) -> Term:
+def _round_to_grid(x: OnnxValue, dtype: torch.dtype) -> OnnxValue:
     """The nearest value of a narrow float, ties to even, as if it had no largest one."""
     info = torch.finfo(dtype)
     # The logarithm can be off by one only next to a power of two, which is on both grids.

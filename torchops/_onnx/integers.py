@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from torchops._onnx.term import Term
+from torchops._onnx.onnx_value import OnnxValue
 
 
-def quotient(a: Term, b: Term) -> Term:
+def quotient(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     """Truncates. Dividing by 0, or the lowest value by -1, would stop the runtime."""
     by_zero = b.eq(0)
     if not a.dtype.is_signed:
@@ -17,7 +17,7 @@ def quotient(a: Term, b: Term) -> Term:
     return special.where(a * b, a / special.where(1, b))
 
 
-def power(base: Term, exponent: Term) -> Term:
+def power(base: OnnxValue, exponent: OnnxValue) -> OnnxValue:
     """By squaring, as ONNX Runtime's Pow goes through float64 and does not wrap."""
     known = exponent.known
     steps = torch.iinfo(base.dtype).max.bit_length()
@@ -33,18 +33,18 @@ def power(base: Term, exponent: Term) -> Term:
     return (exponent < 0).where((base.eq(1) | base.eq(-1)).where(of_unit, 0), result)
 
 
-def shift_left(a: Term, count: Term) -> Term:
+def shift_left(a: OnnxValue, count: OnnxValue) -> OnnxValue:
     return _shift(a, count, "LEFT")
 
 
-def shift_right(a: Term, count: Term) -> Term:
+def shift_right(a: OnnxValue, count: OnnxValue) -> OnnxValue:
     if not a.dtype.is_signed:
         return _shift(a, count, "RIGHT")
     sign = -(a < 0).to(a.dtype)
     return _shift(a ^ sign, count, "RIGHT") ^ sign
 
 
-def _shift(a: Term, count: Term, direction: str) -> Term:
+def _shift(a: OnnxValue, count: OnnxValue, direction: str) -> OnnxValue:
     """Fills with zeros. A count that is negative, or not below the width, leaves nothing else."""
     unsigned = torch.uint64 if a.dtype.itemsize == 8 else torch.uint32
     count, last = count.to(unsigned), 8 * a.dtype.itemsize - 1

@@ -14,21 +14,23 @@ from torchops._dtypes import OPAQUE, is_float8
 from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert
+from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
 from torchops._onnx.primitives import PRIMITIVES
-from torchops._onnx.rows import Rows
-from torchops._onnx.term import Term, number, op, sizes
+from torchops._onnx.rows import RowTranslator
 from torchops._ort.dtypes import BY_CODE
 from torchops._program import casts, lists
 from torchops._program.interpreter import interpret
-from torchops._program.program import WITHOUT_DERIVATIVE, Node, Program, parse
+from torchops._program.nodes import WITHOUT_DERIVATIVE, Node
+from torchops._program.parser import parse
+from torchops._program.program import Program
 
 _STOCHASTIC = (
     'torchops.onnx: rounding="stochastic" cannot be exported, as ONNX has no such rounding; '
     'export with rounding="nearest"'
 )
-_NOISE = (
-    'torchops.onnx: the noise of dropout, rand_like and rounding="stochastic" cannot be exported, '
-    'as ONNX has no such noise; export in eval mode, and with rounding="nearest"'
+_RANDOM = (
+    'torchops.onnx: dropout, rand_like and rounding="stochastic" cannot be exported, as ONNX has '
+    'no such random bits; export in eval mode, and with rounding="nearest"'
 )
 _QUANTISED = (
     "torchops.onnx: linear, quantize and dequantize cannot be exported, as ONNX's own operators "
@@ -70,7 +72,7 @@ def cast_many(
     scale: Sequence[Any] | None = None,
     seed: Any = None,
 ) -> list[Any]:
-    scales = arguments.one_each(scale, len(tensors))
+    scales = arguments.broadcast_scales(scale, len(tensors))
     return [cast(x, dtype, overflow, rounding, s) for x, s in zip(tensors, scales, strict=True)]
 
 
@@ -90,8 +92,8 @@ def _shuffled(parts: Sequence[Any], groups: Any, chunks: int) -> list[Any]:
     """Gathers each chunk's channels. For a fixed number of channels, the indices are constants."""
     terms = [enter(part) for part in parts]
     dtype = functools.reduce(torch.promote_types, (term.dtype for term in terms))
-    carrier = torch.float32 if is_float8(dtype) else dtype  # Concat and Gather take no float8
-    values = [convert(term, dtype).to(carrier).value for term in terms]
+    wide_dtype = torch.float32 if is_float8(dtype) else dtype  # Concat and Gather take no float8
+    values = [convert(term, dtype).to(wide_dtype).value for term in terms]
     joined = op.Concat(*values, axis=1) if len(values) > 1 else values[0]
     channels = op.Mul(op.Shape(values[0], start=1, end=2), sizes(len(parts)))
     rows = sizes(groups) if isinstance(groups, int) else op.Reshape(groups, sizes(1))
@@ -99,7 +101,7 @@ def _shuffled(parts: Sequence[Any], groups: Any, chunks: int) -> list[Any]:
     order = op.Transpose(op.Reshape(order, op.Concat(rows, sizes(-1), axis=0)), perm=[1, 0])
     order = op.Reshape(order, sizes(chunks, -1))
     return [
-        Term(op.Gather(joined, op.Gather(order, chunk), axis=1), carrier).to(dtype).value
+        OnnxValue(op.Gather(joined, op.Gather(order, chunk), axis=1), wide_dtype).to(dtype).value
         for chunk in range(chunks)
     ]
 
@@ -166,49 +168,56 @@ def dequantize(
 def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
     if any(node.op in WITHOUT_DERIVATIVE or node.dtype in OPAQUE for node in program.nodes):
         raise ValueError(_QUANTISED)
-    rows, ranks = Rows(program, inputs), program.ranks([len(x.shape) for x in inputs])
-    terms = interpret(program, _Reader(inputs, rows), [output.node for output in program.outputs])
+    rows, ranks = RowTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
+    terms = interpret(
+        program, _OnnxVisitor(inputs, rows), [output.node for output in program.outputs]
+    )
     results = []
     for at, (output, result) in enumerate(zip(program.outputs, terms, strict=True)):
-        if program.has_rows or at in program.folds:
+        if program.has_rows or at in program.cross_row_reductions:
             results.append(leave(rows.expanded(result, output.layout), ranks[output.layout]))
             continue
         shaping, read = program.shaped_by(output), program.needed([output.node])
         for index in shaping:
             if index not in read and len(inputs[index].shape):
-                result = result.moved("Expand", enter(inputs[index]).shape())
+                result = result.reshaped("Expand", enter(inputs[index]).shape())
         results.append(leave(result, max(ranks[index] for index in shaping)))
     return results
 
 
 @dataclass
-class _Reader:
+class _OnnxVisitor:
     inputs: Sequence[Any]
-    rows: Rows
+    rows: RowTranslator
 
-    def input(self, at: int) -> Term:
-        return enter(self.inputs[at])
+    def input(self, index: int) -> OnnxValue:
+        return enter(self.inputs[index])
 
-    def number(self, at: int, node: Node) -> Term:
+    def number(self, index: int, node: Node) -> OnnxValue:
         return number(node.value, node.dtype)
 
-    def noise(self, at: int, seed: Term, stream: int, layout: int) -> Term:
-        raise ValueError(_NOISE)
+    def random_bits(self, index: int, seed: OnnxValue, stream: int, layout: int) -> OnnxValue:
+        raise ValueError(_RANDOM)
 
     def cast(
-        self, at: int, x: Term, dtype: torch.dtype, saturate: bool, noise: Term | None
-    ) -> Term:
-        if noise is not None:
+        self,
+        index: int,
+        x: OnnxValue,
+        dtype: torch.dtype,
+        saturate: bool,
+        random_bits: OnnxValue | None,
+    ) -> OnnxValue:
+        if random_bits is not None:
             raise ValueError(_STOCHASTIC)
         return convert(x, dtype, saturate=saturate)
 
-    def bits(self, at: int, x: Term, dtype: torch.dtype) -> Term:
+    def bits(self, index: int, x: OnnxValue, dtype: torch.dtype) -> OnnxValue:
         return reinterpret(x, dtype)
 
-    def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
+    def primitive(self, index: int, op: str, operands: list[OnnxValue]) -> OnnxValue:
         return PRIMITIVES[op](*operands)
 
-    def on_rows(self, at: int, node: Node, operands: list[Term]) -> Term:
+    def row_op(self, index: int, node: Node, operands: list[OnnxValue]) -> OnnxValue:
         return self.rows.apply(node, operands)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from torchops._onnx import floats, integers
-from torchops._onnx.term import Term
+from torchops._onnx.onnx_value import OnnxValue
 
-Translation = Callable[..., Term]
+Translation = Callable[..., OnnxValue]
 
 
 def _standard(name: str) -> Translation:
@@ -25,7 +25,7 @@ def _standard_in_float32(name: str, formula: Translation) -> Translation:
     return lambda x: x.apply(name) if x.dtype == torch.float32 else formula(x)
 
 
-def _extreme(a: Term, b: Term, a_wins: Term) -> Term:
+def _extreme(a: OnnxValue, b: OnnxValue, a_wins: OnnxValue) -> OnnxValue:
     """ONNX does not say what Max and Min do with NaN."""
     return (a_wins | a.is_nan() if a.is_float else a_wins).where(a, b)
 
@@ -41,8 +41,8 @@ PRIMITIVES: dict[str, Translation] = {
     "integer_power": integers.power,
     "maximum": lambda a, b: _extreme(a, b, a > b),
     "minimum": lambda a, b: _extreme(a, b, a < b),
-    "where": Term.where,
-    "eq": Term.eq,
+    "where": OnnxValue.where,
+    "eq": OnnxValue.eq,
     "ne": lambda a, b: ~a.eq(b),
     "lt": operator.lt,
     "le": operator.le,

@@ -13,25 +13,28 @@ import torch
 from torchops._dtypes import compute_type
 from torchops._onnx import integers
 from torchops._onnx.boundary import enter
-from torchops._onnx.term import Term, number, op, sizes
+from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
 from torchops._program.layouts import CHECKS
-from torchops._program.program import Node, Program
+from torchops._program.nodes import Node
+from torchops._program.program import Program
 
-Size = int | Term  # an int where the model fixes it
-
-
-def _term(size: Size) -> Term:
-    return size if isinstance(size, Term) else number(size, torch.int64)
+Size = int | OnnxValue  # an int where the model fixes it
 
 
-def _floor_divide(a: Term, b: Term) -> Term:
+def _term(size: Size) -> OnnxValue:
+    return size if isinstance(size, OnnxValue) else number(size, torch.int64)
+
+
+def _floor_divide(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     return integers.quotient(a - a.apply("Mod", b), b)
 
 
-_ARITHMETIC: dict[str, tuple[Callable[[int, int], int], Callable[[Term, Term], Term]]] = {
-    "add": (int.__add__, Term.__add__),
-    "sub": (int.__sub__, Term.__sub__),
-    "mul": (int.__mul__, Term.__mul__),
+_ARITHMETIC: dict[
+    str, tuple[Callable[[int, int], int], Callable[[OnnxValue, OnnxValue], OnnxValue]]
+] = {
+    "add": (int.__add__, OnnxValue.__add__),
+    "sub": (int.__sub__, OnnxValue.__sub__),
+    "mul": (int.__mul__, OnnxValue.__mul__),
     "floordiv": (int.__floordiv__, _floor_divide),
     "mod": (int.__mod__, lambda a, b: a.apply("Mod", b)),
     "min": (min, lambda a, b: (a < b).where(a, b)),
@@ -44,13 +47,13 @@ def _combined(name: str, a: Size, b: Size) -> Size:
     return fixed(a, b) if isinstance(a, int) and isinstance(b, int) else moving(_term(a), _term(b))
 
 
-def _wider(a: Size, b: Size) -> Size:
+def _broadcast_size(a: Size, b: Size) -> Size:
     if isinstance(a, int):
         return b if a == 1 else a
-    return _wider(b, a) if isinstance(b, int) else a if a is b else a.eq(1).where(b, a)
+    return _broadcast_size(b, a) if isinstance(b, int) else a if a is b else a.eq(1).where(b, a)
 
 
-class Rows:
+class RowTranslator:
     """Like a term, a shape has at least one dimension. A model makes none of the checks."""
 
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
@@ -69,33 +72,33 @@ class Rows:
             return [
                 size
                 if isinstance(size, int)
-                else Term(op.Gather(whole(), sizes(dim)), torch.int64, single=True)
+                else OnnxValue(op.Gather(whole(), sizes(dim)), torch.int64, is_single=True)
                 for dim, size in enumerate(x.shape)
             ]
-        step = self._program.step(layout)
-        shapes = [self.shape(each) for each in step.args]
-        if step.op == "broadcast":
+        layout_op = self._program.layout_op_of(layout)
+        shapes = [self.shape(each) for each in layout_op.args]
+        if layout_op.op == "broadcast":
             aligned = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-            return [functools.reduce(_wider, each) for each in aligned][::-1]
-        if step.op == "size":
-            return [step.number]
-        if step.op in CHECKS:
+            return [functools.reduce(_broadcast_size, each) for each in aligned][::-1]
+        if layout_op.op == "size":
+            return [layout_op.number]
+        if layout_op.op in CHECKS:
             return shapes[0]
-        if step.op == "resize":
+        if layout_op.op == "resize":
             return [*shapes[0][:-1], shapes[1][-1]]
-        combine = functools.partial(_combined, "add" if step.op == "join" else step.op)
-        leading = shapes[0][:-1] if step.op == "join" else []
+        combine = functools.partial(_combined, "add" if layout_op.op == "join" else layout_op.op)
+        leading = shapes[0][:-1] if layout_op.op == "join" else []
         return [*leading, functools.reduce(combine, (each[-1] for each in shapes))]
 
-    def expanded(self, x: Term, layout: int) -> Term:
+    def expanded(self, x: OnnxValue, layout: int) -> OnnxValue:
         return _expanded(x, self.shape(layout))
 
-    def apply(self, node: Node, operands: list[Term]) -> Term:
+    def apply(self, node: Node, operands: list[OnnxValue]) -> OnnxValue:
         length = self.shape(node.layouts[0])[-1]
         if node.op == "length":
             return _term(length)
         if node.op == "column":
-            return Term(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
+            return OnnxValue(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
         kind = compute_type(node.dtype)  # ONNX Runtime does not move every narrow float
         x, *others = (
             self.expanded(each.to(kind), layout)
@@ -104,16 +107,16 @@ class Rows:
             )
         )
         if node.op == "cat":
-            return Term(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(
+            return OnnxValue(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(
                 node.dtype
             )
         if node.op == "slice":
             start, size = (self.shape(each)[-1] for each in node.layouts[1:])
             bounds = (_term(each).value for each in (start, _combined("add", start, size)))
             # Without a step, onnxscript merges two Slices into a Split, and may misplace it.
-            return Term(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), kind).to(node.dtype)
+            return OnnxValue(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), kind).to(node.dtype)
         if node.op == "fold":
-            return _folded(x, *map(self.shape, node.layouts))
+            return _reduced_across_rows(x, *map(self.shape, node.layouts))
         rows = [*self.shape(node.layouts[0])[:-1], 1]
         axis = len(rows) - 1  # on an empty tensor, ONNX Runtime 1.30 ignores a negative axis
         if node.op == "row_sum":
@@ -121,18 +124,20 @@ class Rows:
 
         if not isinstance(length, int) or length == 0:  # ONNX Runtime cannot take an empty row
             neutral = _expanded(x.like(_neutral(node)), rows)
-            x = Term(op.Concat(x.value, neutral.value, axis=-1), kind)
+            x = OnnxValue(op.Concat(x.value, neutral.value, axis=-1), kind)
         if node.op == "pick":
             inside = (operands[1] >= 0) & (operands[1] < _term(length))
             index = _expanded(inside.where(operands[1], 0), rows)
-            return inside.where(Term(op.GatherElements(x.value, index.value, axis=-1), kind), 0)
+            return inside.where(
+                OnnxValue(op.GatherElements(x.value, index.value, axis=-1), kind), 0
+            )
         return _extreme("ReduceMax" if node.op == "row_max" else "ReduceMin", axis, x)
 
 
-def _expanded(x: Term, shape: list[Size]) -> Term:
+def _expanded(x: OnnxValue, shape: list[Size]) -> OnnxValue:
     if all(isinstance(size, int) for size in shape):
-        return x.moved("Expand", sizes(*shape))  # type: ignore[arg-type]
-    return x.moved("Expand", op.Concat(*(_term(size).value for size in shape), axis=0))
+        return x.reshaped("Expand", sizes(*shape))  # type: ignore[arg-type]
+    return x.reshaped("Expand", op.Concat(*(_term(size).value for size in shape), axis=0))
 
 
 def _neutral(node: Node) -> float:
@@ -142,11 +147,11 @@ def _neutral(node: Node) -> float:
     return limits.max if node.op == "row_min" else limits.min
 
 
-def _along(name: str, axis: int, x: Term) -> Term:
-    return Term(getattr(op, name)(x.value, sizes(axis), keepdims=1), x.dtype)
+def _along(name: str, axis: int, x: OnnxValue) -> OnnxValue:
+    return OnnxValue(getattr(op, name)(x.value, sizes(axis), keepdims=1), x.dtype)
 
 
-def _reduced(name: str, axis: int, x: Term) -> Term:
+def _reduced(name: str, axis: int, x: OnnxValue) -> OnnxValue:
     if x.is_float:
         return _along(name, axis, x)
     # ONNX Runtime adds integers as floats, which is exact for these parts.
@@ -157,7 +162,7 @@ def _reduced(name: str, axis: int, x: Term) -> Term:
     return total.to(x.dtype)
 
 
-def _extreme(name: str, axis: int, x: Term) -> Term:
+def _extreme(name: str, axis: int, x: OnnxValue) -> OnnxValue:
     if x.is_float:  # ONNX does not say what becomes of NaN
         has_nan = _along("ReduceMax", axis, x.is_nan().to(torch.int32)) > 0
         return has_nan.where(math.nan, _along(name, axis, x))
@@ -172,9 +177,11 @@ def _extreme(name: str, axis: int, x: Term) -> Term:
     return (best.to(torch.int64) * 2**32 + _along(name, axis, low).to(torch.int64)).to(x.dtype)
 
 
-def _folded(x: Term, source: list[Size], target: list[Size]) -> Term:
+def _reduced_across_rows(x: OnnxValue, source: list[Size], target: list[Size]) -> OnnxValue:
     extra = len(source) - len(target)
-    axes = [at + extra for at, size in enumerate(target) if isinstance(size, int) and size == 1]
+    axes = [
+        index + extra for index, size in enumerate(target) if isinstance(size, int) and size == 1
+    ]
     value = op.ReduceSum(x.value, sizes(*axes), keepdims=1) if axes else x.value
     value = op.ReduceSum(value, sizes(*range(extra)), keepdims=0) if extra > 0 else value
-    return Term(value, x.dtype)
+    return OnnxValue(value, x.dtype)

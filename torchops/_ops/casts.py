@@ -1,6 +1,6 @@
 """cast, cast_many and convert_halfs.
 
-Each tries the extension's short cut first. What that declines (tensor subclasses, modes, unusual
+Each tries the extension's fast path first. What that declines (tensor subclasses, modes, unusual
 or wrong arguments) is checked here and goes through torch.ops, as all does under torch.compile.
 """
 
@@ -17,7 +17,7 @@ from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._extension import native
 from torchops._interop import operators
-from torchops._trace import purity, recorder
+from torchops._trace import purity, tracer_mode
 
 Overflow = Literal["default", "saturate", "raise"]
 Rounding = Literal["nearest", "stochastic"]
@@ -56,7 +56,12 @@ def cast(
         is_plain = overflow == "default" and rounding == "nearest" and type(dtype) is _DTYPE
         if is_plain and memory_format is _PRESERVE:
             return _CAST(x, dtype)  # type: ignore[no-any-return]
-    if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
+    if (
+        seed is None
+        and rounding == "stochastic"
+        and type(x) is Tensor
+        and not tracer_mode.current_unless_compiling()
+    ):
         seed = arguments.draw_seed(x.device)
     if not is_compiled and (rounding == "nearest" or isinstance(seed, (int, Tensor))):
         if out is None:
@@ -72,7 +77,7 @@ def cast(
         "memory_format": memory_format,
     }
     if arguments.has_proxy(x, scale, seed, out):
-        return arguments.as_leaf(cast, x, dtype, scale=scale, seed=seed, out=out, **options)  # type: ignore[no-any-return]
+        return arguments.as_fx_leaf(cast, x, dtype, scale=scale, seed=seed, out=out, **options)  # type: ignore[no-any-return]
     arguments.check_tensor("cast", "x", x)
     _check_options("cast", dtype, overflow, rounding)
     if memory_format is not None:
@@ -81,10 +86,10 @@ def cast(
         )
     if out is not None:
         arguments.check_tensor("cast", "out", out)
-    if tracer := recorder.tracing():
+    if tracer := tracer_mode.current_unless_compiling():
         options |= {"scale": scale, "seed": seed, "out": out}
         return tracer.call(cast, "torchops::cast", [x, dtype], options)  # type: ignore[no-any-return]
-    if arguments.has_sharded(x, scale, out):
+    if arguments.has_dtensor(x, scale, out):
         from torchops._interop import dtensor
 
         return dtensor.cast(x, dtype, scale, seed, out, options)  # type: ignore[no-any-return]
@@ -108,11 +113,11 @@ def cast_many(
     first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
     if isinstance(first, torch.fx.Proxy):
         given = {"overflow": overflow, "rounding": rounding, "scale": scale, "seed": seed}
-        return arguments.as_leaf(cast_many, tensors, dtype, out=out, **given)  # type: ignore[no-any-return]
+        return arguments.as_fx_leaf(cast_many, tensors, dtype, out=out, **given)  # type: ignore[no-any-return]
     arguments.check("cast_many", "tensors", tensors, (list, tuple), "a list or tuple of tensors")
     _check_options("cast_many", dtype, overflow, rounding)
     scales = _scale_list(scale, len(tensors))
-    if not arguments.has_sharded(first):
+    if not arguments.has_dtensor(first):
         device = first.device if isinstance(first, Tensor) else torch.device("cpu")
         seed = arguments.seed_for("cast_many", seed, rounding, device)
     scales_may_be_batched = len(scales) > 0 and _torch.are_transforms_active()
@@ -129,7 +134,7 @@ def cast_many(
     tensors = arguments.tensor_list("cast_many", "tensors", tensors)
     outs = None if out is None else arguments.tensor_list("cast_many", "out", out)
     options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
-    if arguments.has_sharded(*tensors, *scales, *(outs or [])):
+    if arguments.has_dtensor(*tensors, *scales, *(outs or [])):
         from torchops._interop import dtensor
 
         return dtensor.cast_many(tensors, dtype, scales, seed, outs, options)  # type: ignore[no-any-return]
@@ -154,10 +159,10 @@ def convert_halfs(
             return out
 
     if arguments.has_proxy(x, out):
-        return arguments.as_leaf(convert_halfs, x, dtype, overflow=overflow, out=out)  # type: ignore[no-any-return]
+        return arguments.as_fx_leaf(convert_halfs, x, dtype, overflow=overflow, out=out)  # type: ignore[no-any-return]
     arguments.check_tensor("convert_halfs", "x", x)
     _check_options("convert_halfs", dtype, overflow, "nearest")
-    if x.dtype == torch.float16 and arguments.has_sharded(x, out):
+    if x.dtype == torch.float16 and arguments.has_dtensor(x, out):
         return cast(x, dtype, overflow=overflow, out=out)
     if out is not None:
         arguments.check_tensor("convert_halfs", "out", out)

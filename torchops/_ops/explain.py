@@ -16,9 +16,10 @@ from torchops._extension import native
 from torchops._interop import traces
 from torchops._ops.transform import Out, checked
 from torchops._program import stages
-from torchops._program.program import Program, parse
+from torchops._program.parser import parse
+from torchops._program.program import Program
 from torchops._program.schedule import Launch
-from torchops._trace import recorder, tracing
+from torchops._trace import tracer_mode, tracing
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: Any) -> str:
@@ -26,7 +27,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
 
     `fn` is traced, but nothing is compiled or written. The text is for people, and may change.
     """
-    if recorder.current() or _torch.are_transforms_active():
+    if tracer_mode.current() or _torch.are_transforms_active():
         raise ValueError("torchops.explain: call it outside torch.func and any transform's fn")
     for x in _torch.tree_leaves((args, kwargs, out)):
         if isinstance(x, Tensor) and _torch.has_own_dispatch(x):
@@ -35,7 +36,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
         trace, given = tracing.find(fn, *checked(fn, args, kwargs))
     inputs = [arguments.as_tensor(x) for x in given]
     plan = native.plan_transform(inputs, trace.program, traces.out_list(trace, out))
-    names = {id(x): f"args[{at}]" for at, x in enumerate(args)}
+    names = {id(x): f"args[{index}]" for index, x in enumerate(args)}
     names |= {id(x): name for name, x in kwargs.items()}
     on_cuda = any(x.is_cuda for x in inputs)
     sections = [["program", *_program(parse(trace.program), given, names)]]
@@ -55,23 +56,23 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
 
 
 def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> Iterator[str]:
-    for at, node in enumerate(program.nodes):
+    for index, node in enumerate(program.nodes):
         details = [f"v{arg}" for arg in node.args]
         if node.op == "input":
-            x = inputs[at]
+            x = inputs[index]
             details += [names[id(x)]] if id(x) in names else []
             details.append(f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"now {x}")
         elif node.value is not None:
             details.append(repr(node.value))
-        yield f"v{at}: {name_of(node.dtype)} = {node.op}({', '.join(details)})"
+        yield f"v{index}: {name_of(node.dtype)} = {node.op}({', '.join(details)})"
     yield "return " + ", ".join(f"v{output.node}" for output in program.outputs)
 
 
 def _stages(plan: stages.Plan) -> Iterator[list[str]]:
-    steps = {f"v{at}": step for at, step in plan.stored.items()}
+    steps = {f"v{index}": step for index, step in plan.stored.items()}
     steps |= {f"result {number}": step for number, step in enumerate(plan.outputs)}
     for count, (target, step) in enumerate(steps.items(), 1):
-        sources = [f"v{at}" for at in step.sources]
+        sources = [f"v{index}" for index in step.sources]
         if isinstance(step, stages.Stage):
             sources.insert(0, "the arguments")
         yield [f"stage {count}", f"stores {target}, from {', '.join(sources)}"]
@@ -89,5 +90,5 @@ def _launch(planned: Any, variant: Any) -> Iterator[str]:
         access = f", {variant.access(k).name}" if variant else ""
         yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"
     for domain in sorted(set(launch.domains.values())):
-        values = (f"v{at}" for at, own in launch.domains.items() if own == domain)
+        values = (f"v{index}" for index, own in launch.domains.items() if own == domain)
         yield f"{domain.name.lower()} values of the source: {' '.join(values)}"

@@ -12,43 +12,43 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._ops import records
-from torchops._ops.records import Fields
+from torchops._ops import quantized_fields
+from torchops._ops.quantized_fields import QuantizedFields
 from torchops._ops.transform import transform
-from torchops._program import schemes, stored
+from torchops._program import scale_shapes, schemes
+from torchops._program.scale_shapes import Sizes
 from torchops._program.schemes import ALL, FORMATS, TENSOR
-from torchops._program.stored import Sizes
-from torchops._trace import purity, recorder
+from torchops._trace import purity, tracer_mode
 
 
 def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
-    q = Fields(*fields)
-    if not recorder.tracing():
-        q = records.arranged(q)
-        if records.has_tensor_scales(q):
+    q = QuantizedFields(*fields)
+    if not tracer_mode.current_unless_compiling():
+        q = quantized_fields.arranged(q)
+        if quantized_fields.has_tensor_scales(q):
             return transform(_decoded, dtype, *q, out=out)
-    return records.decode(q, dtype, out)
+    return quantized_fields.decode(q, dtype, out)
 
 
 @purity.pure
 def _decoded(dtype: torch.dtype, *fields: Any) -> Tensor:
-    return records.decode(Fields(*fields), dtype)
+    return quantized_fields.decode(QuantizedFields(*fields), dtype)
 
 
 def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: Any) -> list[Tensor]:
     """The data, and a copy of the scale. `options` are the other ones of the operator."""
-    if recorder.tracing():
+    if tracer_mode.current_unless_compiling():
         return _encoded(x, scale, format, block, **options)
     if not isinstance(scale, Tensor):
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
-    scale, wrap = records.unsharded(scale)
-    scale, block, _ = stored.arranged(scale, x.shape, format, block, "rows")
+    scale, wrap = quantized_fields.unsharded(scale)
+    scale, block, _ = scale_shapes.arranged(scale, x.shape, format, block, "rows")
     _check(x, scale, format, block, options)
     is_by_columns, options["scale_layout"] = options["scale_layout"] == "columns", "rows"
     kept = wrap(scale.to(torch.float32, copy=True))
 
     # A program has only blocks along the row, so the rows of a taller one each get its scale.
-    height, length = (1, ALL) if block is None else block or stored.MATRIX
+    height, length = (1, ALL) if block is None else block or scale_shapes.MATRIX
     if height != 1 and scale.dim():
         rows = x.shape[-2]
         scale = scale.repeat_interleave(rows if height == ALL else min(height, rows), -2)
@@ -61,7 +61,7 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
         data, found = transform(_encoded, x, wrap(scale), format, in_rows, **options)
         if height != 1:
             options["block"] = (height, 1) if block else TENSOR
-            found = records.call("quantize", [found, format], options)[1]
+            found = quantized_fields.call("quantize", [found, format], options)[1]
         kept = torch.where(found.isnan(), math.nan, kept)
     return [data, kept.mT.contiguous().mT if is_by_columns else kept.contiguous()]
 
@@ -73,13 +73,13 @@ def _check(
     if format in FORMATS:
         schemes.check_given_scale(FORMATS[format], options["scale_rounding"], scale.dtype)
     options = options | {"block": block, "seed": 0}
-    wanted = records.call("quantize", [arguments.outline(x), format], options)[1].shape
+    wanted = quantized_fields.call("quantize", [arguments.meta_like(x), format], options)[1].shape
     if scale.shape != wanted:
         raise ValueError(
             f"torchops.quantize: scale must have shape {tuple(wanted)} for x of shape "
             f"{tuple(x.shape)} with this block, got {tuple(scale.shape)}"
         )
-    if scale.device != x.device and not records.is_number(scale):
+    if scale.device != x.device and not quantized_fields.is_number(scale):
         raise ValueError(
             f"torchops.quantize: scale must be on device {x.device}, got {scale.device}"
         )
@@ -87,7 +87,9 @@ def _check(
 
 @purity.pure
 def _encoded(x: Tensor, scale: Any, format: str, block: Any, **options: Any) -> list[Tensor]:
-    return records.call("quantize", [x, format], {"block": block, "scale": scale, **options})  # type: ignore[no-any-return]
+    return quantized_fields.call(  # type: ignore[no-any-return]
+        "quantize", [x, format], {"block": block, "scale": scale, **options}
+    )
 
 
 @purity.pure

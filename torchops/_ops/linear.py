@@ -11,11 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops import _torch
-from torchops._ops import records, scaled_mm
+from torchops._ops import quantized_fields, scaled_mm
 from torchops._ops.quantisation import decode
-from torchops._ops.records import Fields
+from torchops._ops.quantized_fields import QuantizedFields
 from torchops._quantized import Quantized
-from torchops._trace import names, recorder
+from torchops._trace import names, tracer_mode
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE_NAMES = "torch.float16, torch.bfloat16, torch.float32 or torch.float64"
@@ -38,15 +38,18 @@ def linear(
         bias: of shape (N,). It gets a gradient.
         dtype: that of the result; bfloat16 by default.
     """
-    if recorder.tracing():
+    if tracer_mode.current_unless_compiling():
         raise names.refused("calls torchops.linear", "multiply outside, and pass the product")
     try:
-        x, w = records.fields("linear", "input", input), records.fields("linear", "weight", weight)
+        x, w = (
+            quantized_fields.fields("linear", "input", input),
+            quantized_fields.fields("linear", "weight", weight),
+        )
         if bias is not None:
             arguments.check_tensor("linear", "bias", bias, "a tensor or None")
     except TypeError:
         if arguments.has_proxy(input, weight, bias):
-            return arguments.as_leaf(linear, input, weight, bias, dtype=dtype)  # type: ignore[no-any-return]
+            return arguments.as_fx_leaf(linear, input, weight, bias, dtype=dtype)  # type: ignore[no-any-return]
         raise
     dtype = torch.bfloat16 if dtype is None else dtype
     if dtype not in _DTYPES:
@@ -65,7 +68,7 @@ def linear(
     # The operator has no rule for vmap, forward-mode AD or DTensor, and the decoded product has.
     if (
         _torch.are_transforms_active()
-        or (is_traced and arguments.has_sharded(*tensors))
+        or (is_traced and arguments.has_dtensor(*tensors))
         or _torch.is_in_dual_level()
     ):
         return _decoded_product(x, w, bias, dtype)
@@ -75,7 +78,9 @@ def linear(
     return _product(x, w, bias, dtype)
 
 
-def _product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _product(
+    x: QuantizedFields, w: QuantizedFields, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     gpu, y = scaled_mm.gpu_of(x.data.device), None
     if gpu and scaled_mm.takes(gpu, x, w, dtype):
         x, w = _checked("input", x), _checked("weight", w)
@@ -89,7 +94,9 @@ def _product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> T
     return y.detach()
 
 
-def _decoded_product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _decoded_product(
+    x: QuantizedFields, w: QuantizedFields, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     # Operands in float16 could overflow or vanish where the result does not. bfloat16 has the range
     # of float32, but only the GPU is sure to multiply it faster.
     is_wide_enough = dtype == torch.float64 or (dtype == torch.bfloat16 and x.data.is_cuda)
@@ -103,7 +110,7 @@ def _decoded_product(x: Fields, w: Fields, bias: Tensor | None, dtype: torch.dty
         return torch.nn.functional.linear(*operands).to(dtype)
 
 
-def _decoded(name: str, q: Fields, dtype: torch.dtype) -> Tensor:
+def _decoded(name: str, q: QuantizedFields, dtype: torch.dtype) -> Tensor:
     try:
         return decode(q, dtype)
     except (TypeError, ValueError) as error:
@@ -115,22 +122,24 @@ def _renamed(error: Exception, name: str) -> Exception:
     return type(error)(message.replace("dequantize: ", f"linear: {name}."))
 
 
-def _checked(name: str, q: Fields) -> Fields:
+def _checked(name: str, q: QuantizedFields) -> QuantizedFields:
     """Makes the checks of `dequantize` without decoding, and gives the scale its usual shape."""
-    if not records.is_plain(q):
+    if not quantized_fields.needs_no_rearranging(q):
         try:
-            q = records.arranged(q)
+            q = quantized_fields.arranged(q)
         except ValueError as error:
             raise _renamed(error, name) from None
     data, scale = q.data, q.scale
-    if q.tensor_scale is not None or (scale.device != data.device and not records.is_number(scale)):
+    if q.tensor_scale is not None or (
+        scale.device != data.device and not quantized_fields.is_number(scale)
+    ):
         _decoded(name, q, torch.float32)  # refuses both in a float8 record
-    _check_outline(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
+    _check_metadata(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
     return q
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_outline(
+def _check_metadata(
     name: str,
     data_shape: torch.Size,
     data_dtype: torch.dtype,
@@ -140,7 +149,7 @@ def _check_outline(
 ) -> None:
     data = torch.empty(data_shape, dtype=data_dtype, device="meta")
     scale = torch.empty(scale_shape, dtype=scale_dtype, device="meta")
-    _decoded(name, Fields(data, scale, *options), torch.float32)
+    _decoded(name, QuantizedFields(data, scale, *options), torch.float32)
 
 
 def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -170,17 +179,19 @@ def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 # storage outside a view, and a compiler keeps neither.
 
 
-def _flat(name: str, q: Fields) -> tuple[Any, ...]:
+def _flat(name: str, q: QuantizedFields) -> tuple[Any, ...]:
     factor = q.tensor_scale
     if factor is not None:
         factor = arguments.scale_tensor("linear", f"{name}.tensor_scale", factor)
     return q.data, q.scale, q.format, q.block, factor, q.scale_layout
 
 
-def _unflat(bias: Tensor | None, *args: Any) -> tuple[Fields, Fields, Tensor | None, torch.dtype]:
+def _unflat(
+    bias: Tensor | None, *args: Any
+) -> tuple[QuantizedFields, QuantizedFields, Tensor | None, torch.dtype]:
     *fields, dtype = (tuple(each) if isinstance(each, list) else each for each in args)
     half = len(fields) // 2
-    return Fields(*fields[:half]), Fields(*fields[half:]), bias, dtype  # type: ignore[arg-type, return-value]
+    return QuantizedFields(*fields[:half]), QuantizedFields(*fields[half:]), bias, dtype  # type: ignore[arg-type, return-value]
 
 
 def _kernel(*args: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""quantize and dequantize. As the casts do, each tries the extension's short cut first."""
+"""quantize and dequantize. As the casts do, each tries the extension's fast path first."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._ops import given_scales, records
+from torchops._ops import given_scales, quantized_fields
 from torchops._ops.casts import Rounding
 from torchops._program.schemes import FORMATS, TENSOR
 from torchops._quantized import Block, Quantized
-from torchops._trace import purity, recorder
+from torchops._trace import purity, tracer_mode
 
 ScaleLayout = Literal["rows", "columns", "swizzled"]
 
@@ -54,10 +54,15 @@ def quantize(
     """
     sizes = None
     if block is not None:
-        block, sizes = records.block("quantize", "block", block)
+        block, sizes = quantized_fields.block("quantize", "block", block)
     if tensor_scale is not None:
-        tensor_scale = records.tensor_scale("quantize", "tensor_scale", tensor_scale)
-    if seed is None and rounding == "stochastic" and type(x) is Tensor and not recorder.tracing():
+        tensor_scale = quantized_fields.tensor_scale("quantize", "tensor_scale", tensor_scale)
+    if (
+        seed is None
+        and rounding == "stochastic"
+        and type(x) is Tensor
+        and not tracer_mode.current_unless_compiling()
+    ):
         seed = arguments.draw_seed(x.device)
     results: Any = NotImplemented
     is_seeded = rounding == "nearest" or isinstance(seed, (int, Tensor))
@@ -69,15 +74,15 @@ def quantize(
         options = dict(scale_rounding=scale_rounding, scale_layout=scale_layout, rounding=rounding)
         given: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
         if arguments.has_proxy(x, scale, tensor_scale, seed):
-            return arguments.as_leaf(quantize, x, format, block=block, scale=scale, **given)  # type: ignore[no-any-return]
+            return arguments.as_fx_leaf(quantize, x, format, block=block, scale=scale, **given)  # type: ignore[no-any-return]
         arguments.check_tensor("quantize", "x", x)
         for name, option in {"format": format, **options}.items():
             if option is not None or name != "scale_rounding":
                 arguments.check("quantize", name, option, str, "a string")
         if scale is None:
-            results = records.call("quantize", [x, format], {"block": sizes, **given})
+            results = quantized_fields.call("quantize", [x, format], {"block": sizes, **given})
         else:
-            scale = records.tensor_scale("quantize", "scale", scale)
+            scale = quantized_fields.tensor_scale("quantize", "scale", scale)
             shape = scale.shape if isinstance(scale, Tensor) else ()
             if sizes is None and scale_layout == "rows" and all(size == 1 for size in shape):
                 block, sizes = "tensor", TENSOR
@@ -100,12 +105,12 @@ def dequantize(
     """
     if not isinstance(q, Quantized):
         if arguments.has_proxy(q):
-            return arguments.as_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
+            return arguments.as_fx_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
         arguments.check("dequantize", "q", q, Quantized, "a torchops.Quantized")
-    sizes = None if q.block is None else records.block("dequantize", "q.block", q.block)[1]
+    sizes = None if q.block is None else quantized_fields.block("dequantize", "q.block", q.block)[1]
     tensor_scale = q.tensor_scale
     if tensor_scale is not None:
-        tensor_scale = records.tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
+        tensor_scale = quantized_fields.tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
     if not is_dynamo_compiling():
         given = (q.data, q.scale, q.format, dtype, sizes, tensor_scale, q.scale_layout)
         try:
@@ -119,18 +124,20 @@ def dequantize(
             pass  # Another writer's scales may have another shape. If not, the error comes again.
 
     if arguments.has_proxy(q, out):
-        return arguments.as_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
-    fields = records.fields("dequantize", "q", q)
+        return arguments.as_fx_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
+    fields = quantized_fields.fields("dequantize", "q", q)
     arguments.check("dequantize", "dtype", dtype, torch.dtype, "a torch.dtype")
     if out is not None:
         arguments.check_tensor("dequantize", "out", out)
     return decode(fields, dtype, out)
 
 
-def decode(q: records.Fields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+def decode(
+    q: quantized_fields.QuantizedFields, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     """The general path of `dequantize`."""
-    if not recorder.tracing() and records.is_plain(q):
-        return records.decode(q, dtype, out)
+    if not tracer_mode.current_unless_compiling() and quantized_fields.needs_no_rearranging(q):
+        return quantized_fields.decode(q, dtype, out)
     if is_dynamo_compiling():
         from torchops._ops import in_graph
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchops import _torch
 from torchops._dtypes import E8M0
-from torchops._ops.records import Fields
+from torchops._ops.quantized_fields import QuantizedFields
 from torchops._ops.transform import transform
 from torchops._program import swizzle
 from torchops._program.schemes import ALL, FORMATS
@@ -75,7 +75,7 @@ class _Operand(NamedTuple):
         return scale.expand(*shape[:-2], rows, columns).reshape(-1, columns)
 
 
-def _operand(q: Fields) -> _Operand:
+def _operand(q: QuantizedFields) -> _Operand:
     data = q.data.view(FORMATS[q.format].data) if q.data.dtype == torch.uint8 else q.data
     scale = q.scale.view(E8M0) if q.scale.dtype == torch.uint8 else q.scale
     height, length = (
@@ -189,7 +189,7 @@ def _recipe(
     return _microscaled if is_mx and gpu.capability >= (10, 0) else None
 
 
-def takes(gpu: Gpu, input: Fields, weight: Fields, dtype: torch.dtype) -> bool:
+def takes(gpu: Gpu, input: QuantizedFields, weight: QuantizedFields, dtype: torch.dtype) -> bool:
     """Whether the tensor cores multiply these elements. Their sums are too coarse for float64."""
     return (
         gpu.capability >= (8, 9)
@@ -200,7 +200,11 @@ def takes(gpu: Gpu, input: Fields, weight: Fields, dtype: torch.dtype) -> bool:
 
 
 def linear(
-    gpu: Gpu, input: Fields, weight: Fields, bias: Tensor | None, dtype: torch.dtype
+    gpu: Gpu,
+    input: QuantizedFields,
+    weight: QuantizedFields,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor | None:
     """The product of checked records, as a matrix. None if no recipe expresses their scales."""
     x, w = _operand(input), _operand(weight)

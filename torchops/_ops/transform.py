@@ -17,8 +17,8 @@ from torchops._extension import native
 from torchops._interop.traces import run
 from torchops._quantized import Quantized
 from torchops._torch import tree_leaves
-from torchops._trace import purity, recorder, tracing
-from torchops._trace.recorder import active as traces_in_progress
+from torchops._trace import purity, tracer_mode, tracing
+from torchops._trace.tracer_mode import active as traces_in_progress
 from torchops._trace.tracing import guards
 
 Result = TypeVar("Result")
@@ -40,9 +40,9 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
         if kwargs or not args or not callable(fn) or [x for x in args if type(x) is not Tensor]:
             args, kwargs = checked(fn, args, kwargs)
         return compiled(transform, fn, args, kwargs, out)  # type: ignore[no-any-return]
-    if traces_in_progress and recorder.current():  # it becomes part of the outer function
+    if traces_in_progress and tracer_mode.current():  # it becomes part of the outer function
         if out is not None:
-            raise ValueError(recorder.NESTED_OUT)
+            raise ValueError(tracer_mode.NESTED_OUT)
         return fn(*args, **kwargs)
 
     traces, operands = native.look_up(guards, fn, args, kwargs)
@@ -54,10 +54,10 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
         if arguments.has_proxy(args, kwargs, out):
             if out is None and any(isinstance(x, torch.nn.Module) for x in args):
                 return fn(*args, **kwargs)  # a graph cannot pass its own root to a function
-            return arguments.as_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
+            return arguments.as_fx_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
         trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
-    if trace.watches or trace.dropped:
-        return tracing.watched(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
+    if trace.backward_checks or trace.squeezed:
+        return tracing.with_backward_checks(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
     if out is None:
         results = native.transform(inputs, trace.program)
         if results is not NotImplemented:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._interop import lists
 from torchops._ops.transform import checked
-from torchops._trace import names, recorder
+from torchops._trace import names, tracer_mode
 from torchops._trace.lists import Args, find
 
 _PREFIX = "torchops.transform_many: "
@@ -33,7 +33,7 @@ def transform_many(
     """
     firsts = [x[0] if isinstance(x, list | tuple) and x else x for x in args]
     if any(isinstance(x, torch.fx.Proxy) for x in firsts):
-        return arguments.as_leaf(_bound(fn), *args, out=out)
+        return arguments.as_fx_leaf(_bound(fn), *args, out=out)
     arguments.check("transform_many", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
     listed = _listed(args)
     if not args[listed[0]]:
@@ -42,10 +42,10 @@ def transform_many(
         from torchops._interop.dynamo_lists import transform_many as compiled
 
         count = len(args[listed[0]])
-        columns = [x if at in listed else [x] * count for at, x in enumerate(args)]
+        columns = [x if index in listed else [x] * count for index, x in enumerate(args)]
         calls = [checked(fn, tuple([x[place] for x in columns]), {})[0] for place in range(count)]
         return compiled(transform_many, fn, args, calls, out)
-    if recorder.current():
+    if tracer_mode.current():
         raise names.refused("calls transform_many", "call it outside")
     return lists.run(find(fn, args, listed, lambda own: checked(fn, own, {})[0]), out)
 
@@ -60,22 +60,22 @@ def _bound(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _listed(args: Args) -> list[int]:
     """The arguments that give one item to each call."""
     listed = []
-    for at, x in enumerate(args):
+    for index, x in enumerate(args):
         if isinstance(x, list) or (isinstance(x, tuple) and x and isinstance(x[0], Tensor)):
-            listed.append(at)
+            listed.append(index)
         elif isinstance(x, _OTHER_SERIES):
             raise TypeError(
-                f"{_PREFIX}args[{at}] must be a list or a shared value, got a {type(x).__name__}; "
-                "pass list(...) of it"
+                f"{_PREFIX}args[{index}] must be a list or a shared value, got a "
+                f"{type(x).__name__}; pass list(...) of it"
             )
-    listed = listed or [at for at, x in enumerate(args) if isinstance(x, tuple) and not x]
+    listed = listed or [index for index, x in enumerate(args) if isinstance(x, tuple) and not x]
     if not listed:
         raise TypeError(f"{_PREFIX}args must hold at least one list, got none")
-    for at in listed:
-        if len(args[at]) != len(args[listed[0]]):
+    for index in listed:
+        if len(args[index]) != len(args[listed[0]]):
             raise ValueError(
-                f"{_PREFIX}args[{at}] must hold {len(args[listed[0]])} items, as args[{listed[0]}] "
-                f"does, got {len(args[at])}"
+                f"{_PREFIX}args[{index}] must hold {len(args[listed[0]])} items, as "
+                f"args[{listed[0]}] does, got {len(args[index])}"
             )
     return listed
 

@@ -64,13 +64,13 @@ def of_shards(shards: Sequence[Tensor]) -> Tensor:
     It is found anew at each step, from a sample of the weights, so a checkpoint need not hold it.
     """
     spread = shards[:: -(-len(shards) // _SAMPLED)]
-    sample = torch.cat([_corner(x).reshape(-1) for x in spread])
+    sample = torch.cat([_sample_view(x).reshape(-1) for x in spread])
     # Fake tensors cannot be mixed with real ones, so their weights must not enter the cache.
-    make = _weights if _torch.has_own_dispatch(sample) else _kept_weights
+    make = _weights if _torch.has_own_dispatch(sample) else _cached_weights
     return _checksum(sample, make(_SAMPLE * _SAMPLED, sample.device))
 
 
-def _corner(x: Tensor) -> Tensor:
+def _sample_view(x: Tensor) -> Tensor:
     """A view of at most `_SAMPLE` elements, which are the same ones in any layout."""
     shape, room = list[int](), _SAMPLE
     for size in reversed(x.shape):
@@ -88,7 +88,7 @@ def _weights(count: int, device: torch.device) -> Tensor:
     return weights.bitwise_or_(1)
 
 
-_kept_weights = functools.cache(_weights)
+_cached_weights = functools.cache(_weights)
 
 
 def _checksum(x: Tensor, weights: Tensor) -> Tensor:

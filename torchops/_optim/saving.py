@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops import _migrations
 from torchops._dtypes import name_of
 from torchops._optim import settings
 from torchops._optim.salts import Salts
 from torchops._optim.settings import OP, Group
-from torchops._optim.step import COUNT, MOMENTS
+from torchops._optim.step import MOMENTS, STEP_DTYPE
 
 
 @dataclass(frozen=True)
-class _Sealed:
+class _Unconverted:
     """A parameter's state, in a form that torch does not convert to the parameter's dtype."""
 
     state: dict[str, Any]
@@ -35,10 +36,14 @@ def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any
         own = tuple(salts.get(next(places), 0) for _ in group["params"])
         group.update(state_dtype=dtype and name_of(dtype), seed=(seed, own) if any(own) else seed)
         for number in filter(saved["state"].get, group["params"]):
-            saved["state"][number] = _as_declared(saved["state"][number], dtype, group["amsgrad"])
+            saved["state"][number] = _with_current_settings(
+                saved["state"][number], dtype, group["amsgrad"]
+            )
 
 
-def _as_declared(state: dict[str, Any], dtype: torch.dtype | None, amsgrad: bool) -> dict[str, Any]:
+def _with_current_settings(
+    state: dict[str, Any], dtype: torch.dtype | None, amsgrad: bool
+) -> dict[str, Any]:
     """The state that the next step would begin with, as settings may change between steps."""
     held = filter(state.__contains__, MOMENTS if dtype else ())
     changes = {name: state[name].to(dtype) for name in held if state[name].dtype != dtype}
@@ -64,13 +69,15 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
         if own["state_dtype"] is None and group["state_dtype"] in settings.FLOATS:
             for p, number in zip(own["params"], group["params"], strict=False):
                 given, held = saved["state"].get(number, {}), optimizer.state.get(p, {})
-                _check_digits(group["state_dtype"], given.get(MOMENTS[0]), held.get(MOMENTS[0]))
+                _check_precision(group["state_dtype"], given.get(MOMENTS[0]), held.get(MOMENTS[0]))
     numbers = {number for group in groups for number in group["params"]}
-    state = {at: _Sealed(x) if at in numbers else x for at, x in saved["state"].items()}
+    state = {
+        index: _Unconverted(x) if index in numbers else x for index, x in saved["state"].items()
+    }
     return saved | {"state": state, "param_groups": groups}
 
 
-def _check_digits(saved: torch.dtype, given: Tensor | None, held: Tensor | None) -> None:
+def _check_precision(saved: torch.dtype, given: Tensor | None, held: Tensor | None) -> None:
     """Refuses a moment that was read into the optimizer's own narrower one, or a copy of it."""
     if given is None or held is None or given.dtype != held.dtype:
         return
@@ -83,7 +90,7 @@ def _check_digits(saved: torch.dtype, given: Tensor | None, held: Tensor | None)
         )
 
 
-def unsealed(loaded: dict[str, Any]) -> dict[str, Any]:
+def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     """The optimizer has not changed yet, so this may still refuse it."""
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
     salts, first = loaded.setdefault("_salts", {}), 0
@@ -91,18 +98,18 @@ def unsealed(loaded: dict[str, Any]) -> dict[str, Any]:
         if isinstance(group["seed"], tuple | list):
             group["seed"], own = group["seed"]
             salts.update(zip(range(first, first + len(group["params"])), own, strict=False))
-        # float32 holds float16 moments exactly, and later ones do not underflow it.
-        if group["state_dtype"] is torch.float16:
-            group["state_dtype"] = torch.float32
+        _migrations.upgrade_optimizer_group(group)
         settings.numbers(group)
         first += len(group["params"])
     for place, (group, p) in enumerate(members):
-        if isinstance(sealed := loaded["state"].get(p), _Sealed):
-            loaded["state"][p] = _fitted(sealed.state, group, p, place) if sealed.state else {}
+        if isinstance(unconverted := loaded["state"].get(p), _Unconverted):
+            loaded["state"][p] = (
+                _checked_state(unconverted.state, group, p, place) if unconverted.state else {}
+            )
     return loaded
 
 
-def _fitted(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[str, Any]:
+def _checked_state(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[str, Any]:
     state = dict(saved)
     for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
         if name not in saved:
@@ -119,5 +126,5 @@ def _fitted(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[
             )
         state[name] = saved[name].to(p.device, settings.moment_dtype(group, p))
     device = p.device if group["capturable"] else "cpu"
-    state["step"] = torch.as_tensor(saved["step"], dtype=COUNT, device=device).reshape(())
+    state["step"] = torch.as_tensor(saved["step"], dtype=STEP_DTYPE, device=device).reshape(())
     return state

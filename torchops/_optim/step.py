@@ -20,15 +20,15 @@ from torchops._interop import lists
 from torchops._optim import salts, settings
 from torchops._optim.settings import OP, Group
 from torchops._program import adamw
-from torchops._program.lists import Run
+from torchops._program.lists import ItemGroup
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 # The dtype of a count of steps. A float32 would stop at 2^24, and the random bits with it.
-COUNT = torch.float64
+STEP_DTYPE = torch.float64
 # The kernel adds the step to its seed. These odd numbers set seeds and shards far apart.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
 # The operator's names for a parameter's tensors.
-_NAMES = {
+_MESSAGE_REWRITES = {
     r"transform_many": OP,
     r"(args|out)\[0\] of item|item": "parameter",
     r"(args|out)\[0\]": "its data",
@@ -44,7 +44,7 @@ _NAMES = {
 Column = Sequence[Any]  # of parameters that are alike, one tensor of each
 
 
-class Step:
+class OptimizerStep:
     """`found_inf` and `grad_scale` are those of a GradScaler."""
 
     def __init__(
@@ -52,14 +52,16 @@ class Step:
     ) -> None:
         self._state, self._salts = state, held
         self._found_inf, self._grad_scale = found_inf, grad_scale
-        self._runs: list[Run] = []
+        self._item_groups: list[ItemGroup] = []
         self._outs: list[Tensor] = []
         self._counts: dict[torch.device, list[Tensor]] = defaultdict(list)
-        self._wholes: list[Tensor] = []  # the DTensors whose shards are written
-        self._made: list[tuple[str, Column, Column]] = []  # new state, with its parameters
-        self._begun: list[tuple[int, Tensor, int]] = []  # place, parameter and fingerprint
+        self._dtensors: list[Tensor] = []  # the DTensors whose shards are written
+        self._new_state: list[tuple[str, Column, Column]] = []  # new state, with its parameters
+        self._new_fingerprints: list[
+            tuple[int, Tensor, int]
+        ] = []  # place, parameter and fingerprint
 
-    def take(self, groups: Sequence[Group]) -> None:
+    def run(self, groups: Sequence[Group]) -> None:
         first, none = 0, dict[str, Tensor]()
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
@@ -67,11 +69,11 @@ class Step:
             names = ("step", *MOMENTS[: 2 + bool(group["amsgrad"])])
             held = (tuple([own.get(name) for own in states]) for name in names)
             columns = [params, tuple([p.grad for p in params]), *held]
-            for places, alike in native.sort_alike(columns, first, False):
-                if alike[1][0] is not None:
-                    self._add(group, numbers, places, *alike)
+            for places, same_kind in native.sort_alike(columns, first, False):
+                if same_kind[1][0] is not None:
+                    self._add(group, numbers, places, *same_kind)
             first += len(params)
-        if self._runs:
+        if self._item_groups:
             self._launch()
 
     def _add(
@@ -108,13 +110,13 @@ class Step:
             columns.append(column)
 
         seed = wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)
-        if arguments.has_sharded(params[0]):
-            self._wholes += itertools.chain(params, *columns[2:])
+        if arguments.has_dtensor(params[0]):
+            self._dtensors += itertools.chain(params, *columns[2:])
             columns, seeds = _local(columns, seed, own, rounds and is_stochastic)
         else:
             seeds = _seeds(seed, own)
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
-        form = adamw.Form(
+        variant = adamw.StepVariant(
             params[0].dtype,
             grads[0].dtype,
             dtype,
@@ -126,13 +128,15 @@ class Step:
             self._grad_scale is not None,
         )
         scaler = (self._found_inf, self._grad_scale)
-        factors += [_on(device, torch.float32, x) for x in scaler if x is not None]
+        factors += [_scalar_on(device, torch.float32, x) for x in scaler if x is not None]
         shared = ([x] for x in factors)
-        self._runs.append(Run(adamw.program(form), [*columns, steps, seeds, *shared], places))
-        written = [columns[0], *columns[2:], *columns[1:2] * form.is_scaled]
+        self._item_groups.append(
+            ItemGroup(adamw.program(variant), [*columns, steps, seeds, *shared], places)
+        )
+        written = [columns[0], *columns[2:], *columns[1:2] * variant.is_scaled]
         outs: list[Any] = [None] * (len(params) * len(written))
-        for at, column in enumerate(written):
-            outs[at :: len(written)] = column
+        for index, column in enumerate(written):
+            outs[index :: len(written)] = column
         self._outs += outs
 
     def _steps(self, group: Group, params: Column, steps: Column) -> Column:
@@ -148,48 +152,48 @@ class Step:
         if not (is_there or group["capturable"] or self._found_inf is not None):
             device = torch.device("cpu")
         if count is None:
-            zeros = [torch.zeros((), dtype=COUNT, device=device) for _ in params]
+            zeros = [torch.zeros((), dtype=STEP_DTYPE, device=device) for _ in params]
             steps = self._new("step", params, zeros)
-        elif count.device != device or count.dtype != COUNT:
-            steps = self._new("step", params, [_on(device, COUNT, x) for x in steps])
+        elif count.device != device or count.dtype != STEP_DTYPE:
+            steps = self._new("step", params, [_scalar_on(device, STEP_DTYPE, x) for x in steps])
         self._counts[device] += steps
         return steps
 
     def _new_salts(self, places: Sequence[int], params: Column, grads: Column) -> Sequence[int]:
         """They join the optimizer's once the step has been taken."""
         fingerprints = salts.fingerprints(params, grads)
-        self._begun += zip(places, params, fingerprints, strict=True)
+        self._new_fingerprints += zip(places, params, fingerprints, strict=True)
         return tuple(map(salts.salt, params, fingerprints))
 
     def _new(self, name: str, params: Column, column: Column) -> Column:
         """It joins the state once the step has been taken."""
-        self._made.append((name, params, column))
+        self._new_state.append((name, params, column))
         return column
 
     def _launch(self) -> None:
         try:
-            lists.call(self._runs, self._outs)
+            lists.call(self._item_groups, self._outs)
         except (TypeError, ValueError) as error:
-            for theirs, ours in _NAMES.items():
+            for theirs, ours in _MESSAGE_REWRITES.items():
                 error.args = (re.sub(theirs, ours, str(error)),)
             raise
-        for name, params, column in self._made:
+        for name, params, column in self._new_state:
             for p, x in zip(params, column, strict=True):
                 self._state[p][name] = x
-        for place, p, fingerprint in self._begun:
+        for place, p, fingerprint in self._new_fingerprints:
             self._salts[place] = salts.salt(p, fingerprint)
             salts.remember(p, fingerprint)
-        if self._wholes:
-            torch.autograd.graph.increment_version(self._wholes)
+        if self._dtensors:
+            torch.autograd.graph.increment_version(self._dtensors)
         for device, steps in self._counts.items():
             if self._found_inf is not None:
-                is_taken = _on(device, torch.float32, self._found_inf) == 0
-                _torch.foreach_add_(steps, is_taken.to(COUNT), alpha=1)
+                is_taken = _scalar_on(device, torch.float32, self._found_inf) == 0
+                _torch.foreach_add_(steps, is_taken.to(STEP_DTYPE), alpha=1)
             elif not native.count_up(steps):
                 _torch.foreach_add_(steps, 1)
 
 
-def _on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
+def _scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
     return x.reshape(()).to(device, dtype, non_blocking=device.type == "cuda")
 
 
@@ -212,17 +216,17 @@ def _local(
     if not is_random:
         return local, [seed]
     # Shards of one mesh and placements have the same replicas, and so may share a salt.
-    alike: dict[Any, list[int]] = defaultdict(list)
+    same_kind: dict[Any, list[int]] = defaultdict(list)
     shardings = [(p.device_mesh, p.placements) for p in columns[0]]
     for sharding, members in itertools.groupby(range(len(rows)), shardings.__getitem__):
-        alike[sharding] += members
+        same_kind[sharding] += members
     seeds: list[Tensor | None] = [None] * len(rows)
-    for together in alike.values():
-        shared = salts.of_shards([local[0][at] for at in together])
+    for together in same_kind.values():
+        shared = salts.of_shards([local[0][index] for index in together])
         first = wrap(seed + numbers[together[0]] * _SHARD_STRIDE, torch.int64)
         salted = {salt: shared ^ (first ^ salt) for salt in set(own)}
-        if len(alike) == len(salted) == 1:
+        if len(same_kind) == len(salted) == 1:
             return local, list(salted.values())
-        for at in together:
-            seeds[at] = salted[own[at]]
+        for index in together:
+            seeds[index] = salted[own[index]]
     return local, seeds

@@ -13,10 +13,10 @@ from torchops._ort import values
 from torchops._ort.ports import PREFIX
 
 # Results that torch has dropped go back to ONNX Runtime once there are this many, or these bytes.
-_MOST_RETIRED, _MOST_RETIRED_BYTES = 256, 16 << 20
+_MAX_RETIRED, _MAX_RETIRED_BYTES = 256, 16 << 20
 
 
-class Gpu:
+class CudaContext:
     def __init__(self, device: torch.device) -> None:
         self.device, self.index = device, device.index
         # The provider's stream is fixed when it starts, and cannot be the default stream.
@@ -43,7 +43,7 @@ class Gpu:
             count = len(self._retired)
             self._bytes += sum([size for size, _ in self._retired[self._counted : count]])
             self._counted = count
-            if count >= _MOST_RETIRED or self._bytes >= _MOST_RETIRED_BYTES:
+            if count >= _MAX_RETIRED or self._bytes >= _MAX_RETIRED_BYTES:
                 torch.cuda.synchronize(self.device)
                 del self._retired[:count]
                 self._counted = self._bytes = 0

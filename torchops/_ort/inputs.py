@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchops._ort import memory, others, ports
+from torchops._ort import memory, non_tensors, ports
 from torchops._ort.destinations import Ready
 from torchops._ort.feeds import prepare
 from torchops._ort.ports import PREFIX, Port
@@ -71,7 +71,7 @@ class Inputs:
                 x = prepare(port, x, self._device, self._strict, alignment)
                 ready.append((port, x, x.shape, x.data_ptr() or memory.EMPTY_ADDRESS))
             else:
-                rest[name] = others.fed(port, x, self._strict)
+                rest[name] = non_tensors.fed(port, x, self._strict)
         return ready, rest
 
     def _refuse_names(self, feeds: Mapping[str, Any]) -> NoReturn:

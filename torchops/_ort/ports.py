@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import is_float8, name_of
-from torchops._ort import wire
+from torchops._ort import protobuf
 from torchops._ort.dtypes import BY_TYPE_NAME, CODES
 
 PREFIX = "torchops.ort.Session"
@@ -92,7 +92,7 @@ def read(session: Any, model: str | bytes) -> tuple[dict[str, Port], dict[str, P
     """The inputs, of which those with a default come last, and the outputs."""
     sides = (session.get_inputs(), session.get_overridable_initializers(), session.get_outputs())
     ambiguous = any(not entry.shape for side in sides for entry in side)
-    shaped = wire.names_with_a_shape(model) if ambiguous else set()
+    shaped = protobuf.names_with_a_shape(model) if ambiguous else set()
 
     def ports(entries: Iterable[Any], has_default: bool = False) -> dict[str, Port]:
         return {entry.name: _port(entry, has_default, shaped) for entry in entries}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from torchops._ort import values
-from torchops._ort.gpu import Gpu
+from torchops._ort.gpu import CudaContext
 from torchops._ort.ports import PREFIX, Port
 
 # A result in ONNX Runtime's arena keeps all of the arena alive. Up to this size, copying it out
@@ -19,7 +19,7 @@ _COPIED_BYTES = 16 * 1024
 
 class Collector:
     def __init__(
-        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], gpu: Gpu | None
+        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], gpu: CudaContext | None
     ) -> None:
         self._inputs = inputs
         self._gpu, self._on_cpu = gpu, gpu is None

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._ort import destinations, memory, others, ports, values
+from torchops._ort import destinations, memory, non_tensors, ports, values
 from torchops._ort import providers as provider_list
 from torchops._ort.destinations import Ready
-from torchops._ort.gpu import Gpu
+from torchops._ort.gpu import CudaContext
 from torchops._ort.inputs import Inputs
 from torchops._ort.ports import PREFIX, Port, TensorType
 from torchops._ort.results import Collector
@@ -56,12 +56,12 @@ class Session:
             arguments.check("ort.Session", "options", options, onnxruntime.SessionOptions, wanted)
         self._strict = strict
         self._device = provider_list.parse_device(device)
-        self._gpu: Gpu | None = None
+        self._gpu: CudaContext | None = None
         chosen = provider_list.choose(self._device, providers)
         provider_list.follow_torchs_precision(chosen)
         if self._device.type == "cuda":
             self._device = provider_list.with_index(self._device)
-            self._gpu = Gpu(self._device)
+            self._gpu = CudaContext(self._device)
             provider_list.place(chosen, self._device.index, self._gpu.stream.cuda_stream)
             with torch.cuda.device(self._device):
                 self._session = provider_list.open_session(model, options, chosen)
@@ -155,10 +155,10 @@ class Session:
             gpu.release()
         if rest or (self._has_others and not all(port.is_tensor for port in wanted)):
             for port in wanted:
-                others.check_carried("output", port)
+                non_tensors.check_carried("output", port)
             rest |= {port.name: onnxruntime.OrtValue(values.by_address(x)) for port, x, *_ in ready}
             given = self._session._sess.run([port.name for port in wanted], rest, options)
-            return others.collect(wanted, given, out or {}, self._device)
+            return non_tensors.collect(wanted, given, out or {}, self._device)
 
         # A binding that is used again overwrites its earlier results, and is not safe in threads.
         device, session = self._ort_device, self._session._sess

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchops import _torch
 from torchops._dtypes import name_of
-from torchops._ort import memory, wire
+from torchops._ort import memory, protobuf
 from torchops._ort.dtypes import BY_TYPE_NAME, CODES, SUPPORTED
 from torchops._ort.runtime import capi, onnxruntime, ort_device
 
@@ -102,7 +102,9 @@ def _by_dlpack(tensor: Tensor) -> Any:
 def _empty_session() -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(wire.empty_model("x"), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        protobuf.empty_model("x"), options, ["CPUExecutionProvider"]
+    )
 
 
 class _Bytes:

@@ -9,14 +9,14 @@ import torch
 
 from torchops._program import casts
 from torchops._program.graph import Graph, Value
-from torchops._program.program import Node
+from torchops._program.nodes import Node
 
 # One word of noise serves an element's parameter and moments. The top bits decide a rounding, and
 # each shifts others there. The largest second moment shares its bits, and so stays the larger.
 _SHIFTS = (0, 8, 16, 16)
 
 
-class Form(NamedTuple):
+class StepVariant(NamedTuple):
     """The program's inputs are, in this order:
 
     - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
@@ -49,17 +49,17 @@ def _wide(parameter: torch.dtype) -> torch.dtype:
 
 
 @functools.cache
-def program(form: Form) -> str:
+def program(variant: StepVariant) -> str:
     graph = Graph()
-    wide = _wide(form.parameter)
-    dtypes = [form.parameter, form.gradient, *[form.moment] * (2 + form.amsgrad)]
+    wide = _wide(variant.parameter)
+    dtypes = [variant.parameter, variant.gradient, *[variant.moment] * (2 + variant.amsgrad)]
     tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
     p, given, *moments = (x.to(wide) for x in tensors)
     step, seed = graph.input(torch.float64)[0] + 1, graph.input(torch.int64)[0]
-    lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in form.settings)
-    skips = graph.input(torch.float32)[0].truth() if form.may_skip else None
-    unscaled = given * (1 / graph.input(torch.float32)[0].to(wide)) if form.is_scaled else given
-    g = -unscaled if form.maximize else unscaled
+    lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in variant.settings)
+    skips = graph.input(torch.float32)[0].truth() if variant.may_skip else None
+    unscaled = given * (1 / graph.input(torch.float32)[0].to(wide)) if variant.is_scaled else given
+    g = -unscaled if variant.maximize else unscaled
 
     def correction(beta: Value) -> Value:
         """1 - beta^step, which that formula would give to only four digits in float32."""
@@ -67,11 +67,11 @@ def program(form: Form) -> str:
 
     m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
     v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
-    averages = [m, v, *(most.maximum(v) for most in moments[2:])]
+    averages = [m, v, *(largest.maximum(v) for largest in moments[2:])]
     size = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
     moved = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / size
 
-    results = [moved, *averages, *[unscaled] * form.is_scaled]
+    results = [moved, *averages, *[unscaled] * variant.is_scaled]
     if skips:
         pairs = zip((p, *moments, given), results, strict=False)
         results = [skips.where(old, new) for old, new in pairs]
@@ -79,11 +79,13 @@ def program(form: Form) -> str:
     # Elements are numbered in row-major order, so that no layout changes their noise.
     numbered = graph.row_major(layouts[0])
     seed += step.to(torch.int64)
-    noise = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
+    random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
     outputs = []
-    for x, dtype, shift in zip(results, [form.parameter, *dtypes[2:]], _SHIFTS, strict=False):
-        is_noisy = form.is_stochastic and is_narrow(dtype, form.parameter)
-        outputs.append(casts.converted(x, dtype, False, noise << shift if is_noisy else None))
-    outputs += [results[-1].to(form.gradient)] * form.is_scaled
+    for x, dtype, shift in zip(results, [variant.parameter, *dtypes[2:]], _SHIFTS, strict=False):
+        is_stochastic = variant.is_stochastic and is_narrow(dtype, variant.parameter)
+        outputs.append(
+            casts.converted(x, dtype, False, random_bits << shift if is_stochastic else None)
+        )
+    outputs += [results[-1].to(variant.gradient)] * variant.is_scaled
     layout = graph.layout(layouts)
     return graph.finish([(y, layout) for y in outputs]).text()

@@ -7,27 +7,30 @@ import torch
 from torchops._dtypes import is_float8
 from torchops._extension import native
 from torchops._program.graph import Graph, Value
-from torchops._program.program import Node, Program
+from torchops._program.nodes import Node
+from torchops._program.program import Program
 
 
-def carrier(source: torch.dtype, target: torch.dtype) -> torch.dtype:
+def scaling_dtype(source: torch.dtype, target: torch.dtype) -> torch.dtype:
     """The type that a scaled cast multiplies in."""
     return torch.float64 if native.scales_in_float64(source, target) else torch.float32
 
 
 def scaled(x: Value, scale: Value, source: torch.dtype, target: torch.dtype) -> Value:
     """What the conversion rules then apply to. `x` may not have been rounded to `source` yet."""
-    wide = carrier(source, target)
+    wide = scaling_dtype(source, target)
     product = x.to(wide) * scale.to(wide).apply("no_derivative")
     if is_float8(source) or is_float8(target):
         product = product.apply("no_derivative")
     return product if target.is_floating_point else product.apply("rint")
 
 
-def converted(x: Value, dtype: torch.dtype, saturate: bool, noise: Value | None = None) -> Value:
-    if not saturate and noise is None:
+def converted(
+    x: Value, dtype: torch.dtype, saturate: bool, random_bits: Value | None = None
+) -> Value:
+    if not saturate and random_bits is None:
         return x.to(dtype)
-    operands = tuple(each.index for each in (x, noise) if each is not None)
+    operands = tuple(each.index for each in (x, random_bits) if each is not None)
     return x.graph.add(Node("saturate" if saturate else "cast", dtype, operands))
 
 
@@ -39,11 +42,11 @@ def program(
     stream: int | None = None,
 ) -> Program:
     """Its inputs are x; the scale, if any; and with a `stream` of noise, the seed."""
-    graph, noise = Graph(), None
+    graph, random_bits = Graph(), None
     x, layout = graph.input(source)
     if scale is not None:
         x = scaled(x, graph.input(scale)[0], source, target)
     if stream is not None:
         seed = graph.input(torch.int64)[0]
-        noise = graph.add(Node("noise", torch.uint32, (seed.index,), (stream, layout)))
-    return graph.finish([(converted(x, target, saturate, noise), layout)])
+        random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (stream, layout)))
+    return graph.finish([(converted(x, target, saturate, random_bits), layout)])

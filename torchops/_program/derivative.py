@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from torchops._dtypes import compute_type
 from torchops._program import rows
 from torchops._program.graph import Graph, Value
+from torchops._program.nodes import CASTS, ROW_OPS, Node, Output
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import CASTS, ON_ROWS, Node, Output, Program
-from torchops._program.sums import Sums
+from torchops._program.program import Program
+from torchops._program.sum_factoring import SumFactorer
 
-_MOVING = (*ON_ROWS, "expand", "fold")
+_DATA_MOVEMENT = (*ROW_OPS, "expand", "fold")
 
 
 class _Gradients:
@@ -24,30 +25,36 @@ class _Gradients:
     """
 
     def __init__(
-        self, program: Program, layouts: list[int], short: Sequence[int], sums: Sums
+        self,
+        program: Program,
+        layouts: list[int],
+        unit_layouts: Sequence[int],
+        factorer: SumFactorer,
     ) -> None:
-        self._sums = sums
-        self._short = {layouts[layout] for layout in short}
-        lengths = rows.lengths(program, short) if program.has_rows else [None] * len(program.nodes)
+        self._factorer = factorer
+        self._unit_layouts = {layouts[layout] for layout in unit_layouts}
+        lengths = (
+            rows.lengths(program, unit_layouts) if program.has_rows else [None] * len(program.nodes)
+        )
         self.lengths = [None if layout is None else layouts[layout] for layout in lengths]
         self._has_rows = program.has_rows
         self._terms: dict[int, dict[int | None, Value]] = {}
 
-    def __contains__(self, at: int) -> bool:
-        return at in self._terms
+    def __contains__(self, index: int) -> bool:
+        return index in self._terms
 
-    def add(self, at: int, term: Value, length: int | None) -> None:
-        if not self._has_rows or self.lengths[at] is not None or length in self._short:
+    def add(self, index: int, term: Value, length: int | None) -> None:
+        if not self._has_rows or self.lengths[index] is not None or length in self._unit_layouts:
             length = None
-        terms = self._terms.setdefault(at, {})
+        terms = self._terms.setdefault(index, {})
         terms[length] = terms[length] + term if length in terms else term
 
-    def total(self, at: int) -> Value:
-        terms = self._terms[at].items()
-        sums = (
-            term if length is None else self._sums.total(term, length) for length, term in terms
+    def total(self, index: int) -> Value:
+        terms = self._terms[index].items()
+        factorer = (
+            term if length is None else self._factorer.total(term, length) for length, term in terms
         )
-        return functools.reduce(operator.add, sums)
+        return functools.reduce(operator.add, factorer)
 
 
 def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
@@ -57,7 +64,9 @@ def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
     if any(node.op == "custom" for node in program.nodes):
         return inputs
     for number, output in enumerate(program.outputs):
-        if wanted := [at for at in program.needed([output.node], "gradient") if at in tracked]:
+        if wanted := [
+            index for index in program.needed([output.node], "gradient") if index in tracked
+        ]:
             try:
                 made = backward(program, [number], wanted, ())
             except RuntimeError:  # it has no derivative, which the backward will say
@@ -71,36 +80,38 @@ def backward(
     given: Sequence[int],
     wanted: Sequence[int],
     broadcast: Sequence[int],
-    short: Sequence[int] = (),
+    unit_layouts: Sequence[int] = (),
 ) -> Program:
     """Takes the inputs, then gradients for the `given` outputs. Gives one for each `wanted` input.
 
     Those outputs are computed in one loop, whose shape the `broadcast` inputs do not have. With
-    rows, lengths do not count in either, and the `short` layouts are those of length 1.
+    rows, lengths do not count in either, and the `unit_layouts` layouts are those of length 1.
     """
     graph = Graph()
     values, layouts = graph.replay(program)
-    gradients, loops = _propagated(program, values, layouts, given, wanted, broadcast, short)
+    gradients, spaces = _propagated(
+        program, values, layouts, given, wanted, broadcast, unit_layouts
+    )
     results = []
     for index in wanted:
         total, own = gradients.total(index), layouts[index]
         if program.has_rows:
-            loop = graph.layout([graph.step("resize", each, own) for each in loops])
-            total = rows.fold(total, loop, own)
+            space = graph.layout([graph.layout_op("resize", each, own) for each in spaces])
+            total = rows.reduce_across_rows(total, space, own)
         elif index in broadcast:
-            total = rows.fold(total, graph.layout(loops), own)
+            total = rows.reduce_across_rows(total, graph.layout(spaces), own)
         else:
-            own = graph.layout([own, *loops])
+            own = graph.layout([own, *spaces])
         results.append((total.to(program.inputs[index]), own))
     return graph.finish(results)
 
 
-def gradient_and_value(program: Program, wanted: int, short: Sequence[int]) -> Program:
+def gradient_and_value(program: Program, wanted: int, unit_layouts: Sequence[int]) -> Program:
     """Takes the inputs, then a gradient for the one output, which must have the rows of the
     `wanted` input. Gives that input's gradient, and the output itself."""
     graph, output = Graph(), program.outputs[0]
     values, layouts = graph.replay(program)
-    gradients, _ = _propagated(program, values, layouts, [0], [wanted], (), short)
+    gradients, _ = _propagated(program, values, layouts, [0], [wanted], (), unit_layouts)
     gradient = gradients.total(wanted).derivative().to(program.inputs[wanted])
     return graph.finish(
         [(gradient, layouts[wanted]), (values[output.node], layouts[output.layout])]
@@ -114,46 +125,53 @@ def _propagated(
     given: Sequence[int],
     wanted: Sequence[int],
     broadcast: Sequence[int],
-    short: Sequence[int],
+    unit_layouts: Sequence[int],
 ) -> tuple[_Gradients, list[int]]:
     """Adds an input for each `given` gradient, and carries those back to the `wanted` inputs. Also
     returns the layouts of the loops that they arrive in."""
     graph = values[0].graph
-    sums = Sums(graph)
-    gradients, loops = _Gradients(program, layouts, short, sums), []
+    factorer = SumFactorer(graph)
+    gradients, spaces = _Gradients(program, layouts, unit_layouts, factorer), []
     outputs = [program.outputs[at] for at in given]
     for number, output in zip(given, outputs, strict=True):
         gradient, layout = graph.input(program.nodes[output.node].dtype)
         wide = gradient.to(compute_type(gradient.dtype))
         gradients.add(output.node, wide, layouts[output.layout])
-        loops += [layout, *([layouts[program.loop_of(number)]] if number in program.folds else [])]
+        spaces += [
+            layout,
+            *(
+                [layouts[program.space_of(number)]]
+                if number in program.cross_row_reductions
+                else []
+            ),
+        ]
 
-    moving = _reached_from(program, wanted)
+    active = _reached_from(program, wanted)
     for index in reversed(program.needed([output.node for output in outputs], "gradient")):
         node = program.nodes[index]
-        if index not in moving:
+        if index not in active:
             continue
         if node.op == "custom":
-            _check_whole(program, node, broadcast, outputs)
+            _check_not_broadcast(program, node, broadcast, outputs)
             continue
         terms: Sequence[tuple[Value | None, int | None]]
         if node.op == "pullback":
             partials = _pulled_back(program, values, index, gradients)
             lengths = [gradients.lengths[at] for at in node.args[1::2] for _ in "xg"]
             terms = list(zip(partials, lengths, strict=True))
-        elif node.op in _MOVING:
+        elif node.op in _DATA_MOVEMENT:
             terms = rows.gradients(values[index], gradients.total(index))
         else:
             incoming = gradients.total(index)
-            if node.op == "mul" and len(set(node.args)) == 1 and sums.is_uniform(incoming):
+            if node.op == "mul" and len(set(node.args)) == 1 and factorer.is_uniform(incoming):
                 partials = ((incoming + incoming) * values[node.args[0]],)  # doubled once a row
             else:
                 partials = _partials(program, values, index, incoming)
             terms = [(partial, gradients.lengths[index]) for partial in partials]
         for at, (arg, (partial, length)) in enumerate(zip(node.args, terms, strict=False)):
-            if partial is not None and at in node.sources("gradient") and arg in moving:
+            if partial is not None and at in node.sources("gradient") and arg in active:
                 gradients.add(arg, partial.to(compute_type(values[arg].dtype)), length)
-    return gradients, loops
+    return gradients, spaces
 
 
 def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
@@ -165,7 +183,7 @@ def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Pr
     outputs = [program.outputs[at] for at in wanted]
     for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]
-        if node.op in _MOVING:
+        if node.op in _DATA_MOVEMENT:
             if not totals.keys().isdisjoint(node.args):
                 totals[index] = rows.tangent(values[index], [totals.get(at) for at in node.args])
             continue
@@ -212,14 +230,14 @@ def _pulled_back(
     return tuple(each for result in results for each in (result, None))
 
 
-def _check_whole(
+def _check_not_broadcast(
     program: Program, custom: Node, broadcast: Sequence[int], outputs: list[Output]
 ) -> None:
     """Eager torch sums a broadcast value's gradient before its backward, and a kernel after."""
-    must_be_whole, layout = custom.value
-    shaping = program.under([layout])
+    is_nonlinear, layout = custom.value
+    shaping = program.source_inputs([layout])
     if (
-        must_be_whole
+        is_nonlinear
         and shaping.issubset(broadcast)
         and not any(shaping.issuperset(program.shaped_by(output)) for output in outputs)
     ):

@@ -39,7 +39,7 @@ class Guard(NamedTuple):
     modulus: int = 0  # unless it is 0, the remainder is compared
 
 
-class Ruler:
+class ExtentComparer:
     def __init__(self, program: Program, lengths: Sequence[int]) -> None:
         self._program, self._lengths = program, lengths
         self.guards: dict[Guard, None] = {}
@@ -47,12 +47,12 @@ class Ruler:
 
     def length(self, layout: int) -> Extent:
         while layout >= len(self._program.inputs):
-            step = self._program.step(layout)
-            if step.op == "size":
-                return Extent(step.number)
-            if step.length_of is None:
+            layout_op = self._program.layout_op_of(layout)
+            if layout_op.op == "size":
+                return Extent(layout_op.number)
+            if layout_op.length_of is None:
                 break
-            layout = step.length_of
+            layout = layout_op.length_of
         return Extent(0, ((layout, 1),))
 
     def equal(self, a: Extent, b: Extent) -> bool:
@@ -64,34 +64,34 @@ class Ruler:
     def divides(self, divisor: int, extent: Extent) -> bool:
         return self._test(extent, "==", divisor)
 
-    def place_in(self, known: list[Extent], extent: Extent) -> int:
+    def index_in(self, known: list[Extent], extent: Extent) -> int:
         """The index of its equal among the `known`, to which it is added if it has none."""
         if extent in known:
             return known.index(extent)
         # Guards already keep the known ones apart, so an equal one needs only its own guard.
         value = self._value(extent)
-        equals = [at for at, other in enumerate(known) if self._value(other) == value]
-        for at in equals or range(len(known)):
-            if self.equal(known[at], extent):
-                return at
+        equals = [index for index, other in enumerate(known) if self._value(other) == value]
+        for index in equals or range(len(known)):
+            if self.equal(known[index], extent):
+                return index
         known.append(extent)
         return len(known) - 1
 
     def insert(self, ordered: list[Extent], extent: Extent) -> None:
         """Keeps the list in order, and free of equals. Guards on its neighbours fix its place."""
-        at = bisect.bisect_left(ordered, self._value(extent), key=self._value)
-        if at < len(ordered) and ordered[at] == extent:
+        index = bisect.bisect_left(ordered, self._value(extent), key=self._value)
+        if index < len(ordered) and ordered[index] == extent:
             return
         for below, above in itertools.pairwise(
-            [*ordered[max(at - 1, 0) : at], extent, *ordered[at : at + 1]]
+            [*ordered[max(index - 1, 0) : index], extent, *ordered[index : index + 1]]
         ):
             self.less(below, above)
-        if at == len(ordered) or not self.equal(ordered[at], extent):
-            ordered.insert(at, extent)
+        if index == len(ordered) or not self.equal(ordered[index], extent):
+            ordered.insert(index, extent)
 
     def _value(self, extent: Extent) -> int:
         if (value := self._values.get(extent)) is None:
-            terms = (self._lengths[at] * times for at, times in extent.terms)
+            terms = (self._lengths[index] * times for index, times in extent.terms)
             value = self._values[extent] = extent.constant + sum(terms)
         return value
 

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from torchops._dtypes import compute_type, wrap
-from torchops._program.layouts import Step
+from torchops._program.layouts import LayoutOp
+from torchops._program.nodes import Node, Output
+from torchops._program.parser import parse
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import Node, Output, Program, parse
+from torchops._program.program import Program
 
-# A node that only a tracer reads (_trace/rounding.py). `finish` puts its operand in its place.
-MARK = "mark"
+# A node that only a tracer reads (eager_rounding.py). `finish` puts its operand in its place.
+ROUNDING_MARK = "mark"
 
 
 class Value:
@@ -46,7 +48,7 @@ class Value:
     def bits(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.graph.add(Node("bits", dtype, (self.index,)))
 
-    def steered(self, gradient_to: Value | None, tangent_of: Value | None) -> Value:
+    def with_derivatives(self, gradient_to: Value | None, tangent_of: Value | None) -> Value:
         """The same value, with the derivatives of others, or none."""
         if not self.is_float:
             return self
@@ -54,9 +56,9 @@ class Value:
         others = [0 if x is None else x.to(wide.dtype) for x in (gradient_to, tangent_of)]
         return wide.apply("steer", *others).to(self.dtype)
 
-    def derived_as(self, formula: Value) -> Value:
+    def with_derivative_of(self, formula: Value) -> Value:
         """For a value whose own formula has the wrong derivative somewhere."""
-        return self.steered(formula, formula)
+        return self.with_derivatives(formula, formula)
 
     def truth(self) -> Value:
         node = self.graph.nodes[self.index]
@@ -117,9 +119,9 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._inputs: list[int] = []
-        self._steps: list[Step] = []
-        self._step_numbers: dict[Step, int] = {}
-        self._shared: dict[object, int] = {}
+        self._layout_ops: list[LayoutOp] = []
+        self._layout_op_numbers: dict[LayoutOp, int] = {}
+        self._cse_cache: dict[object, int] = {}
 
     def input(self, dtype: torch.dtype) -> tuple[Value, int]:
         """A new input, and its layout."""
@@ -130,7 +132,7 @@ class Graph:
     def add(self, node: Node) -> Value:
         # Constants are never shared: the operations must not depend on which of them are equal.
         key = object() if node.op == "constant" else (*node[:3], repr(node.value))
-        index = self._shared.setdefault(key, len(self.nodes))
+        index = self._cse_cache.setdefault(key, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
         return Value(self, index)
@@ -147,45 +149,47 @@ class Graph:
     def layout(self, operands: Sequence[int]) -> int:
         """The layout of an elementwise operation's result; with no operand, row-major order."""
         args = tuple(dict.fromkeys(operands))
-        first, second = (self.step_of(args[at]) if at < len(args) else None for at in (0, 1))
+        first, second = (
+            self.layout_op_of(args[index]) if index < len(args) else None for index in (0, 1)
+        )
         if first and {args[0], *(first.args if first.op == "broadcast" else ())}.issuperset(args):
             return args[0]
-        if not first and len(args) == 2 and second == Step("broadcast", args[:1]):
+        if not first and len(args) == 2 and second == LayoutOp("broadcast", args[:1]):
             return args[1]
-        return self.step("broadcast", *args)
+        return self.layout_op("broadcast", *args)
 
     def row_major(self, layout: int) -> int:
         return self.layout([self.layout([]), layout])
 
     def size(self, number: int) -> int:
-        return self.step("size", number=number)
+        return self.layout_op("size", number=number)
 
-    def step(self, op: str, *args: int, number: int = 0) -> int:
-        step = Step(op, args, number)
-        index = self._step_numbers.setdefault(step, len(self._steps))
-        if index == len(self._steps):
-            self._steps.append(step)
+    def layout_op(self, op: str, *args: int, number: int = 0) -> int:
+        layout_op = LayoutOp(op, args, number)
+        index = self._layout_op_numbers.setdefault(layout_op, len(self._layout_ops))
+        if index == len(self._layout_ops):
+            self._layout_ops.append(layout_op)
         return ~index
 
-    def step_of(self, layout: int) -> Step | None:
+    def layout_op_of(self, layout: int) -> LayoutOp | None:
         """None for an input's."""
-        return self._steps[~layout] if layout < 0 else None
+        return self._layout_ops[~layout] if layout < 0 else None
 
-    def under(self, layouts: Iterable[int]) -> set[int]:
+    def source_inputs(self, layouts: Iterable[int]) -> set[int]:
         """The inputs that these layouts are made from."""
         return {layout for layout in self.with_sources(layouts) if layout >= 0}
 
     def with_sources(self, layouts: Iterable[int]) -> set[int]:
         reached = set(layouts)
-        for step in range(len(self._steps) - 1, -1, -1):
-            reached.update(self._steps[step].args if ~step in reached else ())
+        for layout_op in range(len(self._layout_ops) - 1, -1, -1):
+            reached.update(self._layout_ops[layout_op].args if ~layout_op in reached else ())
         return reached
 
     def widened(self, layout: int, other: int) -> int:
         """`layout`, with the shape of `other` too."""
-        steps = filter(None, map(self.step_of, self.with_sources([other])))
-        is_plain = all(step.op == "broadcast" for step in steps)
-        if is_plain and self.under([other]) <= self.under([layout]):
+        layout_ops = filter(None, map(self.layout_op_of, self.with_sources([other])))
+        is_plain = all(layout_op.op == "broadcast" for layout_op in layout_ops)
+        if is_plain and self.source_inputs([other]) <= self.source_inputs([layout]):
             return layout
         return self.layout([layout, other])
 
@@ -195,12 +199,12 @@ class Graph:
         """Copies a program in. Returns its nodes and its layouts, as they are here."""
         inputs = [self.input(dtype) for dtype in program.inputs]
         values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
-        for step in program.layouts:
-            sources = [layouts[index] for index in step.args]
+        for layout_op in program.layouts:
+            sources = [layouts[index] for index in layout_op.args]
             layouts.append(
                 self.layout(sources)
-                if step.op == "broadcast"
-                else self.step(step.op, *sources, number=step.number)
+                if layout_op.op == "broadcast"
+                else self.layout_op(layout_op.op, *sources, number=layout_op.number)
             )
         for node in program.nodes[len(inputs) :]:
             args = [values[index] for index in node.args]
@@ -232,32 +236,34 @@ class Graph:
             if (index := pending.pop()) not in live:
                 live.add(index)
                 pending += [*self.nodes[index].args, *siblings.get(index, ())]
-        marks = sorted(index for index in live if self.nodes[index].op == MARK)
+        marks = sorted(index for index in live if self.nodes[index].op == ROUNDING_MARK)
         order = self._inputs + sorted(live.difference(self._inputs, marks))
-        place = {index: at for at, index in enumerate(order)}
+        new_index = {index: at for at, index in enumerate(order)}
         for index in marks:
-            place[index] = place[self.nodes[index].args[0]]
+            new_index[index] = new_index[self.nodes[index].args[0]]
 
         laid_out = [layout for index in live for layout in self.nodes[index].layouts]
         used = self.with_sources([*laid_out, *(layout for _, layout in outputs)])
-        steps = [step for step in range(len(self._steps)) if ~step in used]
-        layout_place = {
+        layout_ops = [layout_op for layout_op in range(len(self._layout_ops)) if ~layout_op in used]
+        new_layout = {
             layout: at
-            for at, layout in enumerate([*range(len(self._inputs)), *(~step for step in steps)])
+            for at, layout in enumerate(
+                [*range(len(self._inputs)), *(~layout_op for layout_op in layout_ops)]
+            )
         }
 
         def renumbered(node: Node) -> Node:
-            args = tuple(place[index] for index in node.args)
-            return node._replace(args=args).with_layouts(layout_place.__getitem__)
+            args = tuple(new_index[index] for index in node.args)
+            return node._replace(args=args).with_layouts(new_layout.__getitem__)
 
-        def moved(step: Step) -> Step:
-            return step._replace(args=tuple(layout_place[layout] for layout in step.args))
+        def moved(layout_op: LayoutOp) -> LayoutOp:
+            return layout_op._replace(args=tuple(new_layout[layout] for layout in layout_op.args))
 
         return Program(
             tuple(self.nodes[index].dtype for index in self._inputs),
             tuple(renumbered(self.nodes[index]) for index in order),
-            tuple(moved(self._steps[step]) for step in steps),
-            tuple(Output(place[value.index], layout_place[layout]) for value, layout in outputs),
+            tuple(moved(self._layout_ops[layout_op]) for layout_op in layout_ops),
+            tuple(Output(new_index[value.index], new_layout[layout]) for value, layout in outputs),
         )
 
 

@@ -7,45 +7,50 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from torchops._program.nodes import CASTS, NUMBERS, Node
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import CASTS, NUMBERS, Node, Program
+from torchops._program.program import Program
 
 T = TypeVar("T")
 
 
-class Reader(Protocol[T]):
-    """Makes its own kind of value for a node. `at` is that node's place in the program."""
+class Visitor(Protocol[T]):
+    """Makes its own kind of value for a node. `index` is that node's place in the program."""
 
-    def input(self, at: int) -> T: ...
-    def number(self, at: int, node: Node) -> T: ...
-    def noise(self, at: int, seed: T, stream: int, layout: int) -> T: ...
-    def cast(self, at: int, x: T, dtype: torch.dtype, saturate: bool, noise: T | None) -> T: ...
-    def bits(self, at: int, x: T, dtype: torch.dtype) -> T: ...
-    def primitive(self, at: int, op: str, operands: list[T]) -> T: ...
-    def on_rows(self, at: int, node: Node, operands: list[T]) -> T: ...
+    def input(self, index: int) -> T: ...
+    def number(self, index: int, node: Node) -> T: ...
+    def random_bits(self, index: int, seed: T, stream: int, layout: int) -> T: ...
+    def cast(
+        self, index: int, x: T, dtype: torch.dtype, saturate: bool, random_bits: T | None
+    ) -> T: ...
+    def bits(self, index: int, x: T, dtype: torch.dtype) -> T: ...
+    def primitive(self, index: int, op: str, operands: list[T]) -> T: ...
+    def row_op(self, index: int, node: Node, operands: list[T]) -> T: ...
 
 
-def interpret(program: Program, reader: Reader[T], roots: Sequence[int]) -> list[T]:
+def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> list[T]:
     """The values of some nodes. What only steers derivatives never reaches the reader."""
     values: dict[int, T] = {}
-    for at in program.needed(roots):
-        node = program.nodes[at]
+    for index in program.needed(roots):
+        node = program.nodes[index]
         operands = [values[node.args[position]] for position in node.sources("value")]
         if node.op == "input":
-            values[at] = reader.input(at)
+            values[index] = visitor.input(index)
         elif node.op in NUMBERS:
-            values[at] = reader.number(at, node)
+            values[index] = visitor.number(index, node)
         elif node.op == "noise":
-            values[at] = reader.noise(at, operands[0], *node.value)
+            values[index] = visitor.random_bits(index, operands[0], *node.value)
         elif node.op in CASTS:
-            noise = operands[1] if len(operands) > 1 else None
-            values[at] = reader.cast(at, operands[0], node.dtype, node.op == "saturate", noise)
+            random_bits = operands[1] if len(operands) > 1 else None
+            values[index] = visitor.cast(
+                index, operands[0], node.dtype, node.op == "saturate", random_bits
+            )
         elif node.op == "bits":
-            values[at] = reader.bits(at, operands[0], node.dtype)
-        elif node.passes_on:
-            values[at] = operands[0]
+            values[index] = visitor.bits(index, operands[0], node.dtype)
+        elif node.is_identity:
+            values[index] = operands[0]
         elif node.op in PRIMITIVES:
-            values[at] = reader.primitive(at, node.op, operands)
+            values[index] = visitor.primitive(index, node.op, operands)
         else:
-            values[at] = reader.on_rows(at, node, operands)
+            values[index] = visitor.row_op(index, node, operands)
     return [values[root] for root in roots]

@@ -35,7 +35,7 @@ _ARITIES = {
 }
 
 
-class Step(NamedTuple):
+class LayoutOp(NamedTuple):
     op: str
     args: tuple[int, ...] = ()
     number: int = 0  # of a size
@@ -61,7 +61,7 @@ class Step(NamedTuple):
         return list(self.args) if self.op == "broadcast" else [self.op, *self.args]
 
     @staticmethod
-    def read(entry: Any, earlier: int) -> Step | None:
+    def read(entry: Any, earlier: int) -> LayoutOp | None:
         """None if it is malformed."""
         if not isinstance(entry, list):
             return None
@@ -70,6 +70,6 @@ class Step(NamedTuple):
         if any(type(x) is not int for x in args):
             return None
         if op == "size":
-            return Step(op, (), args[0]) if len(args) == 1 and abs(args[0]) < 2**62 else None
+            return LayoutOp(op, (), args[0]) if len(args) == 1 and abs(args[0]) < 2**62 else None
         fits = op == "broadcast" or (bool(args) if op == "join" else _ARITIES.get(op) == len(args))
-        return Step(op, tuple(args)) if fits and all(0 <= x < earlier for x in args) else None
+        return LayoutOp(op, tuple(args)) if fits and all(0 <= x < earlier for x in args) else None

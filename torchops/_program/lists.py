@@ -19,7 +19,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torchops._program.program import MAX_STREAMS, Program, parse
+from torchops._program.nodes import MAX_STREAMS
+from torchops._program.parser import parse
+from torchops._program.program import Program
 
 
 class Item(NamedTuple):
@@ -28,7 +30,7 @@ class Item(NamedTuple):
     place: int
 
 
-class Run(NamedTuple):
+class ItemGroup(NamedTuple):
     program: str
     columns: Sequence[Sequence[Any]]
     places: Sequence[int]
@@ -42,30 +44,30 @@ def columns_of(rows: Iterable[Sequence[Any]]) -> list[Sequence[Any]]:
     ]
 
 
-def runs_of(items: Iterable[Item]) -> list[Run]:
+def groups_of(items: Iterable[Item]) -> list[ItemGroup]:
     by_program: dict[str, list[Item]] = {}
     for item in items:
         by_program.setdefault(item.program, []).append(item)
     return [
-        Run(program, columns_of(x.inputs for x in own), [x.place for x in own])
+        ItemGroup(program, columns_of(x.inputs for x in own), [x.place for x in own])
         for program, own in by_program.items()
     ]
 
 
-def items_of(runs: Iterable[Run]) -> Iterator[Item]:
-    for program, columns, places in runs:
-        for at, place in enumerate(places):
-            yield Item(program, [column[at % len(column)] for column in columns], place)
+def items_of(item_groups: Iterable[ItemGroup]) -> Iterator[Item]:
+    for program, columns, places in item_groups:
+        for index, place in enumerate(places):
+            yield Item(program, [column[index % len(column)] for column in columns], place)
 
 
-def to_arguments(runs: Sequence[Run]) -> tuple[Any, ...]:
-    columns = [column for run in runs for column in run.columns]
+def to_arguments(item_groups: Sequence[ItemGroup]) -> tuple[Any, ...]:
+    columns = [column for group in item_groups for column in group.columns]
     return (
         list(itertools.chain.from_iterable(columns)),
-        "\t".join(run.program for run in runs),
-        tuple(len(run.places) for run in runs),
+        "\t".join(group.program for group in item_groups),
+        tuple(len(group.places) for group in item_groups),
         tuple(map(len, columns)),
-        tuple(itertools.chain.from_iterable(run.places for run in runs)),
+        tuple(itertools.chain.from_iterable(group.places for group in item_groups)),
     )
 
 
@@ -84,10 +86,10 @@ def from_arguments(
     for program, count in zip(texts_of(programs), counts, strict=True):
         own = itertools.islice(sizes, len(parse(program).inputs))
         columns = [list(itertools.islice(values, size)) for size in own]
-        yield from items_of([Run(program, columns, list(itertools.islice(numbers, count)))])
+        yield from items_of([ItemGroup(program, columns, list(itertools.islice(numbers, count)))])
 
 
-def with_own_noise(item: Item) -> Program:
+def with_own_streams(item: Item) -> Program:
     """The item's program, with the streams that its place gives it. That has no text form."""
     program = parse(item.program)
     nodes = tuple(
@@ -96,4 +98,4 @@ def with_own_noise(item: Item) -> Program:
         else node
         for node in program.nodes
     )
-    return dataclasses.replace(program, nodes=nodes) if program.positions else program
+    return dataclasses.replace(program, nodes=nodes) if program.random_layouts else program

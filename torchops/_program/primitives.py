@@ -38,7 +38,7 @@ class Primitive:
     derivative: Callable[..., Any] | None = None
     arity: int = 1
     takes: str = "f"  # f for float32 and float64, i for integers, b for bool
-    is_test: bool = False  # the result is a bool
+    is_predicate: bool = False  # the result is a bool
     selects: bool = False  # the first operand is a bool
     library: str | None = None  # the C function that it calls, by its float64 name
 
@@ -54,7 +54,7 @@ class Primitive:
             or set(operands[self.selects :]) != {dtype}
         ):
             return None
-        return torch.bool if self.is_test else dtype
+        return torch.bool if self.is_predicate else dtype
 
 
 def _c(name: str, derivative: Callable[..., Any], arity: int = 1) -> Primitive:
@@ -63,7 +63,7 @@ def _c(name: str, derivative: Callable[..., Any], arity: int = 1) -> Primitive:
 
 
 def _test(operator: str) -> Primitive:
-    return Primitive(f"{{0}} {operator} {{1}}", None, 2, "fib", is_test=True)
+    return Primitive(f"{{0}} {operator} {{1}}", None, 2, "fib", is_predicate=True)
 
 
 def _flat(g: Any, y: Any, a: Any) -> Any:
@@ -138,7 +138,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "bitwise_xor": Primitive("T({0} ^ {1})", None, 2, "ib"),
     "bitwise_left_shift": Primitive("shift_left({0}, {1})", None, 2, "i"),
     "bitwise_right_shift": Primitive("shift_right({0}, {1})", None, 2, "i"),
-    "sign_bit": Primitive("sign_bit({0})", is_test=True),
+    "sign_bit": Primitive("sign_bit({0})", is_predicate=True),
     "copysign": Primitive(
         "copy_sign({0}, {1})", lambda g, y, a, b: (a.eq(0).where(0, g * (y / a)), g.like(0)), 2
     ),

@@ -10,39 +10,44 @@ import torch
 
 from torchops._program import casts, rows, scaling
 from torchops._program.graph import Graph, Value
-from torchops._program.program import Node, Program
+from torchops._program.nodes import Node
+from torchops._program.program import Program
 from torchops._program.schemes import ALL, TENSOR, Scheme
 
-Laid = tuple[Value, int]  # a value and its layout
+ValueWithLayout = tuple[Value, int]  # a value and its layout
 
 
 def encoded(
-    scheme: Scheme, x: Value, layout: int, tensor_scale: Value | None, noise: Value | None
-) -> tuple[Laid, Laid]:
+    scheme: Scheme, x: Value, layout: int, tensor_scale: Value | None, random_bits: Value | None
+) -> tuple[ValueWithLayout, ValueWithLayout]:
     """The data and the scale of a float32 value, for blocks along its rows."""
     graph, format, length = x.graph, scheme.format, _length(scheme)
-    layout = graph.step("even", layout) if format.pairs else layout
+    layout = graph.layout_op("even", layout) if format.pairs else layout
     matrix = _scale_matrix(graph, layout, length)
     largest = _largest(x, length, layout, matrix)
     scale, factor = scaling.scales(scheme, largest, tensor_scale)
-    data = scaling.elements(format, x, _spread(factor, length, layout), noise)
+    data = scaling.elements(format, x, _spread(factor, length, layout), random_bits)
 
     data_layout = graph.row_major(layout)
     if format.pairs:
-        halved = graph.step("floordiv", layout, graph.size(2))
-        data_layout = graph.row_major(graph.step("resize", layout, halved))
+        halved = graph.layout_op("floordiv", layout, graph.size(2))
+        data_layout = graph.row_major(graph.layout_op("resize", layout, halved))
         data = _node("pairs", data, layout, data_layout, dtype=format.data)
     if scheme.scale_layout == "rows":
         return (data, data_layout), (scale, matrix)
-    scale_layout = graph.step(scheme.scale_layout, matrix)
+    scale_layout = graph.layout_op(scheme.scale_layout, matrix)
     if scheme.scale_layout == "swizzled":
         scale = _node("swizzle", scale, matrix, scale_layout)
     return (data, data_layout), (scale, scale_layout)
 
 
 def encoded_with(
-    scheme: Scheme, elements: Laid, scale: Laid, is_shared: bool, noise: Value | None
-) -> tuple[Laid, Laid]:
+    scheme: Scheme,
+    elements: ValueWithLayout,
+    scale: ValueWithLayout,
+    is_shared: bool,
+    random_bits: Value | None,
+) -> tuple[ValueWithLayout, ValueWithLayout]:
     """As `encoded`, under a given scale. One for all is only for a format that has NaN."""
     (x, layout), (factor, matrix) = elements, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
@@ -52,20 +57,20 @@ def encoded_with(
         layout = _with_scales(graph, layout, given, matrix, is_shared)
     if not format.data.is_floating_point:
         kept = (_largest(x, length, layout, matrix) < math.inf).where(factor, math.nan)
-    data = scaling.saturated_elements(format, x, _spread(factor, length, layout), noise)
-    matrix = graph.step("columns", matrix) if scheme.scale_layout == "columns" else matrix
+    data = scaling.saturated_elements(format, x, _spread(factor, length, layout), random_bits)
+    matrix = graph.layout_op("columns", matrix) if scheme.scale_layout == "columns" else matrix
     return (data, graph.row_major(layout)), (kept, matrix)
 
 
 def decoded(
     scheme: Scheme,
-    data: Laid,
-    scale: Laid,
+    data: ValueWithLayout,
+    scale: ValueWithLayout,
     tensor_scale: tuple[Value, int | None] | None,
     dtype: torch.dtype,
     is_shared: bool = False,
     entering: Callable[[Value], Value] = lambda x: x,
-) -> Laid:
+) -> ValueWithLayout:
     """For blocks along the rows, or one for all.
 
     Args:
@@ -76,12 +81,12 @@ def decoded(
     (x, layout), (factor, given) = data, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
     if format.pairs:
-        layout = graph.step("resize", layout, graph.step("mul", layout, graph.size(2)))
+        layout = graph.layout_op("resize", layout, graph.layout_op("mul", layout, graph.size(2)))
         x = _node("unpairs", x.bits(format.data), layout, dtype=torch.uint32)
     if scheme.block:
         wanted = matrix = _scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
-            wanted, factor = graph.step("swizzled", matrix), _node("unswizzle", factor, matrix)
+            wanted, factor = graph.layout_op("swizzled", matrix), _node("unswizzle", factor, matrix)
         layout = _with_scales(graph, layout, given, wanted, is_shared)
     factor = entering(scaling.decoded_scale(format, factor))
     if tensor_scale:
@@ -103,7 +108,7 @@ def decoded(
 def _with_scales(graph: Graph, layout: int, given: int, wanted: int, may_broadcast: bool) -> int:
     """`layout`, once the shape of the given scales has been checked."""
     given = graph.layout([wanted, given]) if may_broadcast else given
-    return graph.step("scales", layout, given, wanted)
+    return graph.layout_op("scales", layout, given, wanted)
 
 
 def _largest(x: Value, length: int, layout: int, matrix: int) -> Value:
@@ -119,9 +124,9 @@ def _length(scheme: Scheme) -> int:
 def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
     count = graph.size(1)
     if length != ALL:
-        padded = graph.step("add", layout, graph.size(length - 1))
-        count = graph.step("floordiv", padded, graph.size(length))
-    return graph.row_major(graph.step("resize", layout, count))
+        padded = graph.layout_op("add", layout, graph.size(length - 1))
+        count = graph.layout_op("floordiv", padded, graph.size(length))
+    return graph.row_major(graph.layout_op("resize", layout, count))
 
 
 def _spread(x: Value, length: int, layout: int) -> Value:
@@ -154,28 +159,36 @@ class Programs(NamedTuple):
 def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     format = scheme.format
 
-    def text(build: Callable[..., list[Laid]], is_given: bool) -> str:
+    def text(build: Callable[..., list[ValueWithLayout]], is_given: bool) -> str:
         graph = Graph()
         x, layout = graph.input(dtype)
         given = graph.input(torch.float32)[0] if is_given else None
         tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
-        noise = None
+        random_bits = None
         if scheme.is_stochastic:
-            noise = _node("noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32)
-        return graph.finish(build(x.to(torch.float32), layout, given, tensor_scale, noise)).text()
+            random_bits = _node("noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32)
+        return graph.finish(
+            build(x.to(torch.float32), layout, given, tensor_scale, random_bits)
+        ).text()
 
-    def along_rows(x: Value, layout: int, _: None, g: Value, noise: Value) -> list[Laid]:
-        return list(encoded(scheme, x, layout, g, noise))
+    def along_rows(
+        x: Value, layout: int, _: None, g: Value, random_bits: Value
+    ) -> list[ValueWithLayout]:
+        return list(encoded(scheme, x, layout, g, random_bits))
 
-    def given_largest(x: Value, layout: int, largest: Value, g: Value, noise: Value) -> list[Laid]:
+    def given_largest(
+        x: Value, layout: int, largest: Value, g: Value, random_bits: Value
+    ) -> list[ValueWithLayout]:
         scale, factor = scaling.scales(scheme, largest, g)
-        return [(scaling.elements(format, x, factor, noise), layout), (scale, layout)]
+        return [(scaling.elements(format, x, factor, random_bits), layout), (scale, layout)]
 
-    def largest(x: Value, layout: int, *_: Value) -> list[Laid]:
-        return [(rows.fold(x.magnitude(), layout, layout), layout)]
+    def largest(x: Value, layout: int, *_: Value) -> list[ValueWithLayout]:
+        return [(rows.reduce_across_rows(x.magnitude(), layout, layout), layout)]
 
-    def given_scale(x: Value, layout: int, scale: Value, _: None, noise: Value) -> list[Laid]:
-        return [(scaling.elements(format, x, scale, noise), layout)]
+    def given_scale(
+        x: Value, layout: int, scale: Value, _: None, random_bits: Value
+    ) -> list[ValueWithLayout]:
+        return [(scaling.elements(format, x, scale, random_bits), layout)]
 
     graph = Graph()
     magnitudes, layout = graph.input(torch.float32)

@@ -9,7 +9,7 @@ import torch
 from torchops._dtypes import E8M0
 from torchops._program import casts
 from torchops._program.graph import Value
-from torchops._program.program import Node
+from torchops._program.nodes import Node
 from torchops._program.schemes import Format, Scheme
 
 # A block below this gets a power of two for a scale, as the GPU's short division is exact for tiny
@@ -65,13 +65,13 @@ def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
     return stored, is_sound.where(reciprocal, math.nan)
 
 
-def elements(format: Format, x: Value, factor: Value, noise: Value | None) -> Value:
+def elements(format: Format, x: Value, factor: Value, random_bits: Value | None) -> Value:
     """The data; for float4, its codes."""
     if format.block:
         scaled = x * factor
     else:
         scaled = _codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
-    return _rounded(format, factor.apply("eq", factor).apply("where", scaled, 0), noise)
+    return _rounded(format, factor.apply("eq", factor).apply("where", scaled, 0), random_bits)
 
 
 def given_scale(scale: Value) -> Value:
@@ -79,22 +79,22 @@ def given_scale(scale: Value) -> Value:
     return ((scale > 0) & (scale < math.inf)).where(scale, math.nan)  # type: ignore[no-any-return]
 
 
-def saturated_elements(format: Format, x: Value, scale: Value, noise: Value | None) -> Value:
+def saturated_elements(format: Format, x: Value, scale: Value, random_bits: Value | None) -> Value:
     """The data under a given scale. What is not finite becomes NaN; in int8, which has none, 0."""
     scaled = (x / scale).maximum(-format.largest).minimum(format.largest)
     is_sound = (x.magnitude() < math.inf) & scale.eq(scale)
     missing = math.nan if format.data.is_floating_point else 0
-    return _rounded(format, is_sound.where(scaled, missing), noise)
+    return _rounded(format, is_sound.where(scaled, missing), random_bits)
 
 
-def _rounded(format: Format, scaled: Value, noise: Value | None) -> Value:
+def _rounded(format: Format, scaled: Value, random_bits: Value | None) -> Value:
     if format.pairs:
-        return _codec("float4_code", torch.uint32, scaled, *filter(None, [noise]))
+        return _codec("float4_code", torch.uint32, scaled, *filter(None, [random_bits]))
     if format.data == torch.int8:  # this sum has the nearest integer in its low bits
         total: Value = scaled + 1.5 * 2**_MANTISSA
         return total.bits(torch.int32).to(torch.int8)
     # No element lies so far past the largest value that e5m2 would make it infinite.
-    return casts.converted(scaled, format.data, False, noise)
+    return casts.converted(scaled, format.data, False, random_bits)
 
 
 def decoded_element(format: Format, data: Value) -> Value:

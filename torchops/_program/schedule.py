@@ -14,9 +14,10 @@ import torch
 
 from torchops._extension import native
 from torchops._program.extents import ONE, ZERO, Extent, Guard
-from torchops._program.layouts import Step
+from torchops._program.layouts import LayoutOp
+from torchops._program.nodes import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.program import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output, Program
+from torchops._program.program import Program
 
 Role, CrossRow, Granularity = native.Role, native.CrossRow, native.Granularity
 # In place of a loop: one element of each row; and one at a column that the kernel computes.
@@ -28,7 +29,7 @@ class Domain(enum.IntEnum):
 
     SCALAR = 0  # one value for the whole launch
     ROW = 1
-    GROUP = 2
+    QUANT_GROUP = 2
     ELEMENT = 3
 
 
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     outputs: tuple[int, ...]
     numbers: tuple[int, ...] = ()  # the inputs that reach the kernel as arguments, not in memory
     summed: tuple[int, ...] = ()  # the outputs whose cross-row reductions have something to sum
-    along: tuple[int, ...] = ()  # and of those, the ones that also sum along the loop
+    summed_along_row: tuple[int, ...] = ()  # those of `summed` that also sum along the loop
     in_place: bool = False
     cross_row_is_max: bool = False  # in place of each sum, of terms that are not negative
 
@@ -70,60 +71,62 @@ class Launch:
     loops: tuple[Extent, ...] = ()  # their lengths
     extents: tuple[Extent, ...] = ()  # for the slots after the constants'
     guards: tuple[Guard, ...] = ()
-    quant_group_size: int = 0  # the elements in one (grains.py)
+    quant_group_size: int = 0  # the elements in one (granularity.py)
     cross_row_is_max: bool = False
     needs_stages: bool = False  # no kernel can do it, so it is empty (stages.py)
 
     @property
     def cost(self) -> int:
         """The CPU's work for one element, where a cast is 1."""
-        ops = [self.program.nodes[at].op for at, d in self.domains.items() if d == Domain.ELEMENT]
+        ops = [
+            self.program.nodes[index].op for index, d in self.domains.items() if d == Domain.ELEMENT
+        ]
         calls = {PRIMITIVES[op].library for op in ops if op in PRIMITIVES} - {None}
         return 1 + len(self.domains) // 8 + 2 * len(calls)
 
     @property
     def reductions(self) -> int:
-        return sum(self.program.nodes[at].op in REDUCTIONS for at in self.domains)
+        return sum(self.program.nodes[index].op in REDUCTIONS for index in self.domains)
 
     @property
     def reduces_quant_groups(self) -> bool:
-        return any(self.program.nodes[at].op == "group_max" for at in self.domains)
+        return any(self.program.nodes[index].op == "group_max" for index in self.domains)
 
     @property
     def read_late(self) -> list[int]:
         """The operands that are still being read while results are written."""
         reached = set(self.results)
-        for at in reversed(self.domains):
-            if at in reached and self.domains[at] >= Domain.GROUP:
-                reached.update(self.program.nodes[at].args)
-        nodes = (self.program.nodes[at] for at in reached)
-        pieces = {node.value for node in nodes if node.op == "piece"}
-        return [k for k, x in enumerate(self.operands) if x in pieces and x.loop >= 0]
+        for index in reversed(self.domains):
+            if index in reached and self.domains[index] >= Domain.QUANT_GROUP:
+                reached.update(self.program.nodes[index].args)
+        nodes = (self.program.nodes[index] for index in reached)
+        loaded = {node.value for node in nodes if node.op == "load_segment"}
+        return [k for k, x in enumerate(self.operands) if x in loaded and x.loop >= 0]
 
     @property
     def summed_in_float64(self) -> list[int]:
-        dtypes = (self.program.nodes[at].dtype for at in self.results)
+        dtypes = (self.program.nodes[index].dtype for index in self.results)
         return [k for k, dtype in enumerate(dtypes) if dtype == torch.float64]
 
 
 def launch(program: Program, request: Request) -> Launch:
-    """For a program with neither rows nor cross-row reductions; pieces.py plans the others."""
+    """For a program with neither rows nor cross-row reductions; row_planner.py plans others."""
     results = tuple(program.outputs[number].node for number in request.outputs)
     operands = [
-        Operand(Role.output, number, program.nodes[at].dtype)
-        for number, at in zip(request.outputs, results, strict=True)
+        Operand(Role.output, number, program.nodes[index].dtype)
+        for number, index in zip(request.outputs, results, strict=True)
     ]
     domains: dict[int, Domain] = {}
-    for at in program.needed(results):
-        node = program.nodes[at]
+    for index in program.needed(results):
+        node = program.nodes[index]
         sources = (domains[node.args[position]] for position in node.sources("value"))
-        domains[at] = max(sources, default=Domain.SCALAR)
+        domains[index] = max(sources, default=Domain.SCALAR)
         if node.op == "noise":
-            domains[at] = Domain.ELEMENT
+            domains[index] = Domain.ELEMENT
             operands.append(Operand(Role.position, node.value[1], torch.uint64))
-        elif node.op == "input" and at not in request.numbers:
-            domains[at] = Domain.ELEMENT
-            operands.append(Operand(Role.input, at, node.dtype))
+        elif node.op == "input" and index not in request.numbers:
+            domains[index] = Domain.ELEMENT
+            operands.append(Operand(Role.input, index, node.dtype))
     return Launch(program, tuple(dict.fromkeys(operands)), results, domains)
 
 
@@ -144,7 +147,7 @@ class Signature(NamedTuple):
     """What checking a call, allocating its results and recording it for autograd need."""
 
     inputs: tuple[torch.dtype, ...]
-    layouts: tuple[Step, ...]
+    layouts: tuple[LayoutOp, ...]
     has_rows: bool
     has_random_bits: bool
     constants: list[int]  # the bits of each, for the slots after the inputs'
@@ -155,24 +158,24 @@ class Signature(NamedTuple):
 
 def signature(program: Program) -> Signature:
     def inputs(roots: list[int], flow: Flow) -> list[int]:
-        return [at for at in program.needed(roots, flow) if at < len(program.inputs)]
+        return [index for index in program.needed(roots, flow) if index < len(program.inputs)]
 
     results = [
         Result(
             program.nodes[y.node].dtype,
             y.layout,
-            program.loop_of(number),
-            number in program.folds,
+            program.space_of(number),
+            number in program.cross_row_reductions,
             number in program.swizzles,
-            [] if program.has_rows else program.shaped_by(Output(y.node, program.loop_of(number))),
+            [] if program.has_rows else program.shaped_by(Output(y.node, program.space_of(number))),
             inputs([y.node], "gradient"),
             inputs([y.node], "tangent"),
         )
         for number, y in enumerate(program.outputs)
     ]
-    constants = [program.nodes[at].slot() for at in program.constants]
-    computed = (program.nodes[at] for at in program.needed([y.node for y in program.outputs]))
-    entering = [at for node in computed if node.op in WITHOUT_DERIVATIVE for at in node.args]
+    constants = [program.nodes[index].slot() for index in program.constants]
+    computed = (program.nodes[index] for index in program.needed([y.node for y in program.outputs]))
+    entering = [index for node in computed if node.op in WITHOUT_DERIVATIVE for index in node.args]
     quantised = (inputs(entering, "gradient"), inputs(entering, "tangent"))
-    flags = (program.has_rows, bool(program.positions))
+    flags = (program.has_rows, bool(program.random_layouts))
     return Signature(program.inputs, program.layouts, *flags, constants, results, quantised)

@@ -16,7 +16,8 @@ import torch
 
 from torchops._program import rows
 from torchops._program.graph import Graph, Value
-from torchops._program.program import REDUCTIONS, Program
+from torchops._program.nodes import REDUCTIONS
+from torchops._program.program import Program
 
 # The longest chain of reductions in a program that runs as one kernel. The backward of a LayerNorm
 # has three, and that of two in a row has six.
@@ -50,9 +51,9 @@ class Plan(NamedTuple):
 def depth(program: Program, nodes: Iterable[int]) -> int:
     """The longest chain of reductions among these nodes, which must be in order."""
     depths: dict[int, int] = {}
-    for at in nodes:
-        below = max((depths.get(arg, 0) for arg in program.nodes[at].args), default=0)
-        depths[at] = below + (program.nodes[at].op in REDUCTIONS)
+    for index in nodes:
+        below = max((depths.get(arg, 0) for arg in program.nodes[index].args), default=0)
+        depths[index] = below + (program.nodes[index].op in REDUCTIONS)
     return max(depths.values(), default=0)
 
 
@@ -66,8 +67,8 @@ class _Splitter:
         self._program, self._lengths = program, lengths
         self._needed = program.needed([y.node for y in program.outputs])
         self._operands = {
-            at: [program.nodes[at].args[k] for k in program.nodes[at].sources("value")]
-            for at in self._needed
+            index: [program.nodes[index].args[k] for k in program.nodes[index].sources("value")]
+            for index in self._needed
         }
         self._uses = Counter(y.node for y in program.outputs)
         self._uses.update(arg for args in self._operands.values() for arg in set(args))
@@ -76,20 +77,20 @@ class _Splitter:
         self._swizzled: set[int] = set()  # These scales do not lie in rows, so none is stored.
 
     def plan(self) -> Plan:
-        for at in self._needed:
-            op, operands = self._program.nodes[at].op, self._operands[at]
+        for index in self._needed:
+            op, operands = self._program.nodes[index].op, self._operands[index]
             if op.endswith("swizzle") or (op != "spread" and self._swizzled.intersection(operands)):
-                self._swizzled.add(at)
+                self._swizzled.add(index)
             if op == "cat":
-                self._stored[at] = self._joined(at)
+                self._stored[index] = self._joined(index)
             elif op == "add" and len(set(operands)) == 2 and all(map(self._is_padded, operands)):
-                self._stored[at] = self._merged(*operands)
+                self._stored[index] = self._merged(*operands)
             else:
-                self._shrink(at)
+                self._shrink(index)
         return Plan(self._stored, [self._stage(*y) for y in self._program.outputs])
 
-    def _joined(self, at: int) -> Join:
-        node, start = self._program.nodes[at], 0
+    def _joined(self, index: int) -> Join:
+        node, start = self._program.nodes[index], 0
         parts, is_padded = [], False
         for arg, layout in zip(node.args, node.layouts, strict=False):
             source, length = self._program.nodes[arg], self._lengths[layout]
@@ -102,61 +103,63 @@ class _Splitter:
         sources, spans = zip(*parts, strict=True) if parts else ((), ())
         return Join(sources, spans, start, node.dtype, is_padded)
 
-    def _is_padded(self, at: int) -> bool:
-        join = self._stored.get(at)
-        return isinstance(join, Join) and join.adds and self._uses[at] == 1
+    def _is_padded(self, index: int) -> bool:
+        join = self._stored.get(index)
+        return isinstance(join, Join) and join.adds and self._uses[index] == 1
 
     def _merged(self, *operands: int) -> Join:
         """The gradient of a slice is padded with zeros. Adding n of them must not take n rows."""
-        a, b = (self._stored.pop(at) for at in operands)
+        a, b = (self._stored.pop(index) for index in operands)
         assert isinstance(a, Join) and isinstance(b, Join)
         return a._replace(sources=a.sources + b.sources, spans=a.spans + b.spans)
 
-    def _shrink(self, at: int) -> None:
+    def _shrink(self, index: int) -> None:
         """Stores values that the node is computed from, until a stage can compute it."""
-        if self._depth(at) > _STAGE_DEPTH:
+        if self._depth(index) > _STAGE_DEPTH:
             # Storing a value with one use would leave the next reduction as deep as this one.
-            pending = list(self._operands[at])
+            pending = list(self._operands[index])
             while pending:
                 if self._depth(source := pending.pop()) >= _STAGE_DEPTH:
                     if self._uses[source] > 1 or self._program.nodes[source].op in REDUCTIONS:
                         self._store(source)
                     if source not in self._stored:
                         pending += self._operands[source]
-        for source in sorted(self._operands[at], key=lambda x: -len(self._values(x))):
-            if len(self._values(at)) > _STAGE_SIZE:
+        for source in sorted(self._operands[index], key=lambda x: -len(self._values(x))):
+            if len(self._values(index)) > _STAGE_SIZE:
                 self._store(source)
 
-    def _is_leaf(self, at: int) -> bool:
-        return at in self._stored or at < len(self._program.inputs)
+    def _is_leaf(self, index: int) -> bool:
+        return index in self._stored or index < len(self._program.inputs)
 
     def _values(self, root: int) -> set[tuple[int, int, int]]:
         """The nodes that a stage needs for `root`, once for each place where it wants them. A
         place is the `pick` that it lies under, if any, and an offset along the row."""
         found, pending = set(), [(root, -1, 0)]
         while pending:
-            at, pick, offset = value = pending.pop()
+            index, pick, offset = value = pending.pop()
             if value in found:
                 continue
             found.add(value)
-            node = self._program.nodes[at]
+            node = self._program.nodes[index]
             if node.op == "slice":
                 offset += self._lengths[node.layouts[1]]
             elif node.op in (*REDUCTIONS, "pick"):
-                pick, offset = at if node.op == "pick" else -1, 0
-            if not self._is_leaf(at):
-                pending += ((arg, pick, offset) for arg in self._operands[at])
+                pick, offset = index if node.op == "pick" else -1, 0
+            if not self._is_leaf(index):
+                pending += ((arg, pick, offset) for arg in self._operands[index])
         return found
 
     def _nodes(self, root: int) -> list[int]:
-        return sorted({at for at, _, _ in self._values(root)})
+        return sorted({index for index, _, _ in self._values(root)})
 
     def _depth(self, root: int) -> int:
-        return depth(self._program, (at for at in self._nodes(root) if not self._is_leaf(at)))
+        return depth(
+            self._program, (index for index in self._nodes(root) if not self._is_leaf(index))
+        )
 
-    def _store(self, at: int) -> None:
-        if not self._is_leaf(at) and at not in self._swizzled:
-            self._stored[at] = self._stage(at, None)
+    def _store(self, index: int) -> None:
+        if not self._is_leaf(index) and index not in self._swizzled:
+            self._stored[index] = self._stage(index, None)
 
     def _stage(self, root: int, result_layout: int | None) -> Stage:
         """Without a layout, the result has the rows of all that it is computed from."""
@@ -165,26 +168,26 @@ class _Splitter:
         given, layouts = graph.replay(inputs)
         values: dict[int, Value] = {}
         sources, shaping = [], []
-        for at in self._nodes(root):
-            node = program.nodes[at].with_layouts(layouts.__getitem__)
-            if at in self._stored:
-                values[at], layout = graph.input(node.dtype)
-                sources.append(at)
+        for index in self._nodes(root):
+            node = program.nodes[index].with_layouts(layouts.__getitem__)
+            if index in self._stored:
+                values[index], layout = graph.input(node.dtype)
+                sources.append(index)
                 shaping.append(layout)
             elif node.op == "input":
-                values[at] = given[at]
-                shaping.append(layouts[at])
-            elif node.passes_on:
-                values[at] = values[node.args[0]]
+                values[index] = given[index]
+                shaping.append(layouts[index])
+            elif node.is_identity:
+                values[index] = values[node.args[0]]
             else:
-                values[at] = graph.add(
+                values[index] = graph.add(
                     node._replace(args=tuple(values[x].index for x in node.args))
                 )
                 shaping += node.layouts if node.op == "noise" else ()
         if result_layout is None:
             own = self._length_layouts[root]
             length = graph.size(1 if own is None else self._lengths[own])
-            leading = (graph.step("resize", layout, graph.size(1)) for layout in shaping)
+            leading = (graph.layout_op("resize", layout, graph.size(1)) for layout in shaping)
             layout = graph.row_major(graph.layout([length, *leading]))
         else:
             layout = layouts[result_layout]

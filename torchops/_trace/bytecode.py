@@ -26,7 +26,7 @@ _OPERATORS = {
 # fmt: on
 
 
-class Chain(NamedTuple):
+class AttributeChain(NamedTuple):
     """A variable and the attributes read from it, one after the other."""
 
     scope: Literal["global", "cell", "local"]
@@ -41,9 +41,11 @@ class Chain(NamedTuple):
 class Reads:
     """Of a function, and of the functions defined inside it."""
 
-    chains: dict[Chain, None] = field(default_factory=dict)
+    chains: dict[AttributeChain, None] = field(default_factory=dict)
     names: dict[str, None] = field(default_factory=dict)  # of attributes, and operators' methods
-    compared: set[Chain | None] = field(default_factory=set)  # right of `is`; None for an unknown
+    compared: set[AttributeChain | None] = field(
+        default_factory=set
+    )  # right of `is`; None for an unknown
     problem: str | None = None
 
 
@@ -51,24 +53,24 @@ class Reads:
 def scan(code: CodeType) -> Reads:
     reads = Reads()
     for inner in _nested(code):
-        chain: Chain | None = None
-        before = None
-        for step in dis.get_instructions(inner):
-            name = step.opname
+        chain: AttributeChain | None = None
+        previous = None
+        for instruction in dis.get_instructions(inner):
+            name = instruction.opname
             if name == "EXTENDED_ARG":
                 continue
-            reads.names.update(dict.fromkeys(_names(step)))
-            reads.problem = reads.problem or _problem(step, before, code.co_freevars)
-            if name == "IS_OP" and (step.is_jump_target or not _is_singleton(before)):
-                known = chain and chain.scope != "local" and not step.is_jump_target
+            reads.names.update(dict.fromkeys(_names(instruction)))
+            reads.problem = reads.problem or _problem(instruction, previous, code.co_freevars)
+            if name == "IS_OP" and (instruction.is_jump_target or not _is_singleton(previous)):
+                known = chain and chain.scope != "local" and not instruction.is_jump_target
                 reads.compared.add(chain if known else None)
             if chain and name in ("LOAD_ATTR", "LOAD_METHOD"):
-                chain = chain._replace(attributes=(*chain.attributes, step.argval))
+                chain = chain._replace(attributes=(*chain.attributes, instruction.argval))
             else:
-                loaded = _loaded(step, code.co_freevars)
+                loaded = _loaded(instruction, code.co_freevars)
                 reads.chains.update(dict.fromkeys(filter(None, [chain, *loaded[:-1]])))
                 chain = loaded[-1] if loaded else None
-            before = step
+            previous = instruction
     return reads
 
 
@@ -79,38 +81,44 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _loaded(step: dis.Instruction, cells: tuple[str, ...]) -> list[Chain]:
-    if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-        return [Chain("global", step.argval)]
-    if step.opname == "LOAD_DEREF":
-        return [Chain("cell" if step.argval in cells else "local", step.argval)]
-    if "LOAD_FAST" not in step.opname or step.opname == "LOAD_FAST_AND_CLEAR":
+def _loaded(instruction: dis.Instruction, cells: tuple[str, ...]) -> list[AttributeChain]:
+    if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        return [AttributeChain("global", instruction.argval)]
+    if instruction.opname == "LOAD_DEREF":
+        return [
+            AttributeChain("cell" if instruction.argval in cells else "local", instruction.argval)
+        ]
+    if "LOAD_FAST" not in instruction.opname or instruction.opname == "LOAD_FAST_AND_CLEAR":
         return []
-    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    return [Chain("local", name) for name in names[step.opname.startswith("STORE") :]]
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return [
+        AttributeChain("local", name) for name in names[instruction.opname.startswith("STORE") :]
+    ]
 
 
-def _names(step: dis.Instruction) -> list[str]:
-    if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
-        return [step.argval]
-    symbol = step.argval if step.opname == "COMPARE_OP" else step.opname
-    if step.opname == "BINARY_OP":
-        symbol = step.argrepr.removesuffix("=")
+def _names(instruction: dis.Instruction) -> list[str]:
+    if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
+        return [instruction.argval]
+    symbol = instruction.argval if instruction.opname == "COMPARE_OP" else instruction.opname
+    if instruction.opname == "BINARY_OP":
+        symbol = instruction.argrepr.removesuffix("=")
     name = _OPERATORS.get(symbol)
     return [f"__{prefix}{name}__" for prefix in ("", "r", "i")] if name else []
 
 
 def _problem(
-    step: dis.Instruction, before: dis.Instruction | None, cells: tuple[str, ...]
+    instruction: dis.Instruction, previous: dis.Instruction | None, cells: tuple[str, ...]
 ) -> str | None:
-    if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in cells:
-        return f"assigns to the outer variable {step.argval}"
-    if step.opname == "MATCH_CLASS" and (step.arg or (before and before.argval)):
+    if instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in cells:
+        return f"assigns to the outer variable {instruction.argval}"
+    if instruction.opname == "MATCH_CLASS" and (instruction.arg or (previous and previous.argval)):
         return "matches an object's attributes"
-    return _UNGUARDED.get(step.opname, "").format(step.argval) or None
+    return _UNGUARDED.get(instruction.opname, "").format(instruction.argval) or None
 
 
-def _is_singleton(step: dis.Instruction | None) -> bool:
+def _is_singleton(instruction: dis.Instruction | None) -> bool:
     return (
-        step is not None and step.opname == "LOAD_CONST" and type(step.argval) in (bool, type(None))
+        instruction is not None
+        and instruction.opname == "LOAD_CONST"
+        and type(instruction.argval) in (bool, type(None))
     )

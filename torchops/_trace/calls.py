@@ -13,19 +13,28 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._dtypes import OPAQUE, STORED_AS, compute_type, is_narrow_float
 from torchops._program.graph import Value
-from torchops._program.program import Node
+from torchops._program.nodes import Node
 from torchops._torch import tree_leaves
-from torchops._trace import casts, limits, names, number, promotion, quantisation, row_calls, views
+from torchops._trace import (
+    argument_checks,
+    casts,
+    names,
+    promotion,
+    proxy_number,
+    quantisation,
+    row_calls,
+    views,
+)
 from torchops._trace.functions import (
-    EASY_POWERS,
+    DERIVATIVE_JUMPS,
     FUNCTIONS,
-    KINKS,
-    OF_ROUNDED,
+    NEED_DTYPE,
     ROUND_NUMBERS,
-    STEPS,
+    SPECIAL_POWERS,
+    STEP_FUNCTIONS,
     THRESHOLDS,
 )
-from torchops._trace.recording import Outcome, Recording, Symbol
+from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
 
 _FLAGS = ("inplace", "training", "equal_nan")
 _WIDE_FLOATS = (torch.float32, torch.float64)
@@ -35,7 +44,7 @@ _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
 _LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
 
 # How a call gets the value of a half type; None leaves it unrounded.
-_Rounding = Callable[[Symbol], Value] | None
+_Rounding = Callable[[ProxyTensor], Value] | None
 
 
 def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -53,17 +62,17 @@ def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[
 
 
 def record(
-    trace: Recording, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
-) -> Outcome | Sequence[Outcome] | Tensor:
+    state: TraceState, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
+) -> OpResult | Sequence[OpResult] | Tensor:
     """A tensor is one of the operands, which the call returns as it is."""
     if kwargs.pop("out", None) is not None:
         raise names.refused(
             f"passes out= to {name}", "return the value, and pass out= to transform"
         )
     if name in ("torchops::quantize", "torchops::dequantize"):
-        return getattr(quantisation, name.partition("::")[2])(trace, *args, **kwargs)  # type: ignore[no-any-return]
+        return getattr(quantisation, name.partition("::")[2])(state, *args, **kwargs)  # type: ignore[no-any-return]
     if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
-        return _view(trace, args[0], dtype)
+        return _view(state, args[0], dtype)
     for operand in tree_leaves((args, kwargs)):
         if isinstance(operand, Tensor) and operand.dtype in OPAQUE:
             raise TypeError(
@@ -72,46 +81,46 @@ def record(
             )
     if name in ("torchops::cast", "torchops::convert_halfs"):
         if name.endswith("halfs"):
-            func(trace.example(args[0]), args[1])  # checks the dtypes
-        return _cast(trace, *args, **kwargs)
+            func(state.example(args[0]), args[1])  # checks the dtypes
+        return _cast(state, *args, **kwargs)
     if name in names.CONVERSIONS:
-        return _conversion(trace, name, func, args, kwargs)
+        return _conversion(state, name, func, args, kwargs)
     if name == "data" or (name == "view_as" and args[0] is args[-1] and not kwargs):
-        x = trace.symbol(args[0])
+        x = state.proxy(args[0])
         x.is_aliased = True
-        value = x.value.steered(None, None) if name == "data" else x.value
-        return Outcome.like(x, value, differentiable=name != "data", is_alias=True)
+        value = x.value.with_derivatives(None, None) if name == "data" else x.value
+        return OpResult.like(x, value, differentiable=name != "data", is_alias=True)
 
     given = [*args, *kwargs.values()]
     is_on_rows = row_calls.has(name, given)
     call = names.Call(name) if is_on_rows else _resolve(name, given)
     in_place = call.in_place or kwargs.get("inplace")
-    target = trace.find(args[0] if args else kwargs["input"]) if in_place else None
+    target = state.find(args[0] if args else kwargs["input"]) if in_place else None
     changes_nothing = name == "dropout" and not kwargs.get("training", True)
     if in_place and (target is None or target.is_aliased) and not changes_nothing:
         raise names.refused(
             f"changes an argument, or a tensor with an alias, in place, with {name}",
             "compute a new value, and to update an argument pass it as out=",
         )
-    _check_placement(trace, name, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
+    _check_placement(state, name, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
     if is_on_rows:
         kwargs.pop("inplace", None)
-        outcome = row_calls.record(trace, name, args, kwargs)
+        op_result = row_calls.record(state, name, args, kwargs)
     else:
-        outcome = _elementwise(trace, call, func, args, kwargs)
-    if not isinstance(outcome, Outcome):
-        return outcome  # type: ignore[no-any-return]
+        op_result = _elementwise(state, call, func, args, kwargs)
+    if not isinstance(op_result, OpResult):
+        return op_result  # type: ignore[no-any-return]
     if call.entry == "positive":
         return args[0] if args else kwargs["input"]  # type: ignore[no-any-return]
     if call.entry == "detach":
         if target:
             raise names.refused("calls detach_", "write x = x.detach()")
-        trace.symbol(args[0] if args else kwargs["input"]).is_aliased = outcome.is_alias = True
+        state.proxy(args[0] if args else kwargs["input"]).is_aliased = op_result.is_alias = True
     if target:
-        outcome.target = target
-        if target.dropped == outcome.dropped:
-            outcome.layout = trace.graph.widened(target.layout, outcome.layout)
-    return outcome
+        op_result.target = target
+        if target.squeezed == op_result.squeezed:
+            op_result.layout = state.graph.widened(target.layout, op_result.layout)
+    return op_result
 
 
 def _resolve(name: str, given: list[Any]) -> names.Call:
@@ -127,67 +136,67 @@ def _resolve(name: str, given: list[Any]) -> names.Call:
     return call
 
 
-def _cast(trace: Recording, x: Tensor, dtype: torch.dtype, **options: Any) -> Outcome:
-    rank = _rank(trace, [x, options.get("scale")])
-    (x, options["scale"]), dropped = views.aligned(trace, [x, options.get("scale")])
-    source = trace.symbol(x)
-    value, layout = casts.cast(trace, x, dtype, **options)
-    outcome = Outcome(value, dtype, rank, layout, dropped=dropped)
+def _cast(state: TraceState, x: Tensor, dtype: torch.dtype, **options: Any) -> OpResult:
+    rank = _rank(state, [x, options.get("scale")])
+    (x, options["scale"]), squeezed = views.aligned(state, [x, options.get("scale")])
+    source = state.proxy(x)
+    value, layout = casts.cast(state, x, dtype, **options)
+    op_result = OpResult(value, dtype, rank, layout, squeezed=squeezed)
     is_half = source.widened_from or is_narrow_float(source.dtype)
     if is_half and dtype in _WIDE_FLOATS and options["scale"] is None:
-        outcome.widened_from = source.widened_from or source.dtype
-    return outcome
+        op_result.widened_from = source.widened_from or source.dtype
+    return op_result
 
 
-def _rank(trace: Recording, operands: Iterable[Any]) -> int:
-    return max(trace.symbol(x).rank for x in operands if isinstance(x, Tensor))
+def _rank(state: TraceState, operands: Iterable[Any]) -> int:
+    return max(state.proxy(x).rank for x in operands if isinstance(x, Tensor))
 
 
 def _conversion(
-    trace: Recording, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]
-) -> Outcome | Tensor:
+    state: TraceState, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> OpResult | Tensor:
     given = [*args[1:], *kwargs.values()]
     options = [y.dtype if isinstance(y, Tensor) else y for y in given]
     dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
     if dtype is None and name == "type":
         raise names.refusal("type without a torch.dtype")
-    _check_placement(trace, name, options if name != "type" else [])
-    x = trace.symbol(args[0])
+    _check_placement(state, name, options if name != "type" else [])
+    x = state.proxy(args[0])
     flags = [y for y in args[1:] if isinstance(y, bool)]
     copies = kwargs.get("copy", flags[1:] == [True])
     rounds = dtype is not None or name != "to"
-    dtype = dtype or (func(trace.example(x.tensor)).dtype if rounds else x.dtype)
+    dtype = dtype or (func(state.example(x.tensor)).dtype if rounds else x.dtype)
     if dtype != x.dtype or copies:
-        return _cast(trace, args[0], dtype) if rounds else Outcome.like(x, x.value)
+        return _cast(state, args[0], dtype) if rounds else OpResult.like(x, x.value)
     if not rounds or x.value.dtype == dtype:
         return args[0]  # type: ignore[no-any-return]
     # Eager torch would return `x`, which here has yet to be rounded. So grad mode does not apply.
     x.is_aliased = True
-    tensor = promotion.stand_in(dtype, x.tensor.dim() == 0, tracked=x.tensor.requires_grad)
-    rounded = trace.new_symbol(tensor, x.value.to(dtype), x.layout, x.rank, x.dropped)
+    tensor = promotion.dummy_tensor(dtype, x.tensor.dim() == 0, tracked=x.tensor.requires_grad)
+    rounded = state.new_proxy(tensor, x.value.to(dtype), x.layout, x.rank, x.squeezed)
     rounded.is_aliased, rounded.real = True, x.real
     return tensor
 
 
-def _view(trace: Recording, tensor: Tensor, dtype: torch.dtype) -> Outcome:
+def _view(state: TraceState, tensor: Tensor, dtype: torch.dtype) -> OpResult:
     if dtype not in STORED_AS or dtype.itemsize != tensor.dtype.itemsize:
         raise names.refused(
             f"views {tensor.dtype} as {dtype}, which is not a supported dtype of the same width",
             "do that outside",
         )
-    x = trace.symbol(tensor)
+    x = state.proxy(tensor)
     x.is_aliased = True
     value = x.value.to(x.dtype).to(torch.uint8) if x.dtype == torch.bool else x.value.to(x.dtype)
     value = value.bits(torch.uint8).truth() if dtype == torch.bool else value.bits(dtype)
-    value = value.steered(None, None) if dtype == x.dtype else value
-    return Outcome.like(x, value, dtype, differentiable=False, is_alias=True)
+    value = value.with_derivatives(None, None) if dtype == x.dtype else value
+    return OpResult.like(x, value, dtype, differentiable=False, is_alias=True)
 
 
-def _check_placement(trace: Recording, name: str, options: list[Any]) -> None:
+def _check_placement(state: TraceState, name: str, options: list[Any]) -> None:
     for option in options:
         if isinstance(option, str | torch.device):
             device = torch.device(option)
-            if device.type != trace.device.type or device.index not in (None, trace.device.index):
+            if device.type != state.device.type or device.index not in (None, state.device.index):
                 raise names.refused(
                     f"asks {name} for the device {device}", "move the result outside"
                 )
@@ -198,12 +207,12 @@ def _check_placement(trace: Recording, name: str, options: list[Any]) -> None:
 
 
 def _elementwise(
-    trace: Recording, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
-) -> Outcome | tuple[Outcome, ...]:
+    state: TraceState, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> OpResult | tuple[OpResult, ...]:
     entry = call.entry
     args = [arguments.plain_number(x) for x in args]
     kwargs = {k: bool(x) if k in _FLAGS else arguments.plain_number(x) for k, x in kwargs.items()}
-    result, common = limits.check(trace, call, func, args, kwargs)
+    result, common = argument_checks.check(state, call, func, args, kwargs)
 
     if func is Tensor.where:  # the method takes the condition second
         args = [kwargs.pop("condition") if "condition" in kwargs else args.pop(1), *args]
@@ -214,32 +223,34 @@ def _elementwise(
         given = _signature(entry).bind(*args, **keywords).arguments
     except TypeError as error:
         raise names.unsupported(entry, error) from None
-    operands, dropped = views.aligned(trace, list(given.values()))
+    operands, squeezed = views.aligned(state, list(given.values()))
     given = dict(zip(given, operands, strict=True))
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
-        if number.derive(_is_easy_power, given["exponent"]):  # torch has kernels for these too
-            given["exponent"] = number.pinned(given["exponent"])
-    recorded = _evaluated(trace, entry, given, common, _rounding(entry, given))
-    tensors = (trace.symbol(x) for x in operands if isinstance(x, Tensor))
-    if entry in KINKS and any(x.has_extra_digits for x in tensors):
-        formula = _evaluated(trace, entry, given, common, Symbol.stepwise)
-        recorded = recorded.derived_as(formula)
+        if proxy_number.derive(
+            _is_special_power, given["exponent"]
+        ):  # torch has kernels for these too
+            given["exponent"] = proxy_number.specialize(given["exponent"])
+    recorded = _evaluated(state, entry, given, common, _rounding(entry, given))
+    tensors = (state.proxy(x) for x in operands if isinstance(x, Tensor))
+    if entry in DERIVATIVE_JUMPS and any(x.is_unrounded for x in tensors):
+        formula = _evaluated(state, entry, given, common, ProxyTensor.eager_rounded)
+        recorded = recorded.with_derivative_of(formula)
 
-    operands = [operands[at] for at in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
+    operands = [operands[index] for index in _LAYOUT_ORDERS.get(entry, range(len(operands)))]
     if call.reflected and entry in ("add", "mul", "div"):
         operands.reverse()  # torch computes these with the tensor on the right as the first operand
-    layout, rank = trace.layout(operands), _rank(trace, operands)
+    layout, rank = state.layout(operands), _rank(state, operands)
     if entry == "masked_fill" and not call.in_place:
-        layout = trace.graph.layout([trace.graph.layout([]), layout])
+        layout = state.graph.layout([state.graph.layout([]), layout])
     if entry == "frexp":
         parts = [
-            Outcome(x, common if x.is_float else x.dtype, rank, layout, dropped=dropped)
+            OpResult(x, common if x.is_float else x.dtype, rank, layout, squeezed=squeezed)
             for x in recorded
         ]
         return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
     value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
-    return Outcome(
-        value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, dropped=dropped
+    return OpResult(
+        value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, squeezed=squeezed
     )
 
 
@@ -254,45 +265,45 @@ def _signature(entry: str) -> inspect.Signature:
     )
 
 
-def _is_easy_power(exponent: Any) -> bool:
-    return isinstance(exponent, int | float) and exponent in EASY_POWERS
+def _is_special_power(exponent: Any) -> bool:
+    return isinstance(exponent, int | float) and exponent in SPECIAL_POWERS
 
 
 def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
     is_whole_division = entry == "div" and given.get("rounding_mode") is not None
     # A negative base has powers only at whole exponents.
     is_power = FUNCTIONS[entry] is FUNCTIONS["pow"] and isinstance(given["exponent"], Tensor)
-    if entry in STEPS or is_whole_division or is_power:
-        return Symbol.stepwise
-    return Symbol.stored if entry in THRESHOLDS else None
+    if entry in STEP_FUNCTIONS or is_whole_division or is_power:
+        return ProxyTensor.eager_rounded
+    return ProxyTensor.rounded_once if entry in THRESHOLDS else None
 
 
 def _evaluated(
-    trace: Recording, entry: str, given: dict[str, Any], common: torch.dtype, rounds: _Rounding
+    state: TraceState, entry: str, given: dict[str, Any], common: torch.dtype, rounds: _Rounding
 ) -> Any:
     values = {
-        name: x if name in _FLAGS else _argument(trace, entry, x, common, rounds)
+        name: x if name in _FLAGS else _argument(state, entry, x, common, rounds)
         for name, x in given.items()
     }
     function = FUNCTIONS[entry]
-    return function(**values, dtype=common) if entry in OF_ROUNDED else function(**values)
+    return function(**values, dtype=common) if entry in NEED_DTYPE else function(**values)
 
 
-def _argument(trace: Recording, entry: str, x: Any, common: torch.dtype, rounds: _Rounding) -> Any:
+def _argument(state: TraceState, entry: str, x: Any, common: torch.dtype, rounds: _Rounding) -> Any:
     """`x` as the table's entry takes it."""
     if not isinstance(x, _OPERANDS):
         return x
     if entry == "isclose" and not isinstance(x, Tensor):
-        return trace.value(x, torch.float64)
+        return state.value(x, torch.float64)
     if entry == "softsign" and isinstance(x, Tensor):
-        return trace.value(x, compute_type(x.dtype))
+        return state.value(x, compute_type(x.dtype))
     if rounds and isinstance(x, Tensor):
-        is_number = trace.symbol(x).rank == 0 and entry not in ROUND_NUMBERS
-        value = rounds(trace.symbol(x))
+        is_number = state.proxy(x).rank == 0 and entry not in ROUND_NUMBERS
+        value = rounds(state.proxy(x))
         return (value if is_number else value.to(common)).to(compute_type(common))
     if rounds and entry in ROUND_NUMBERS:
-        return trace.rounded(x, common).to(compute_type(common))
+        return state.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
-        bound = trace.value(x, torch.int64)  # one outside the dtype must not wrap
-        return trace.graph.add(Node("saturate", common, (bound.index,)))
-    return trace.value(x, compute_type(common))
+        bound = state.value(x, torch.int64)  # one outside the dtype must not wrap
+        return state.graph.add(Node("saturate", common, (bound.index,)))
+    return state.value(x, compute_type(common))

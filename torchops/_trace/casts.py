@@ -10,12 +10,12 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._program import casts
 from torchops._program.graph import Value
-from torchops._trace import names, noise
-from torchops._trace.recording import Recording
+from torchops._trace import names, random_ops
+from torchops._trace.trace_state import TraceState
 
 
 def cast(
-    trace: Recording,
+    state: TraceState,
     x: Tensor,
     dtype: torch.dtype,
     overflow: str = "default",
@@ -29,20 +29,20 @@ def cast(
         raise names.refused(
             "calls torchops.cast with overflow='raise' or a memory_format", "do that cast outside"
         )
-    source = trace.symbol(x)
+    source = state.proxy(x)
     scale, seed = arguments.plain_number(scale), arguments.plain_number(seed)
     options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}
-    options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else trace.example(seed))
+    options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else state.example(seed))
     if scale is not None:
-        options["scale"] = arguments.scale_tensor("cast", "scale", trace.example(scale))
-    torch.ops.torchops.cast.default(trace.example(x).reshape(1), dtype, **options)  # the checks
+        options["scale"] = arguments.scale_tensor("cast", "scale", state.example(scale))
+    torch.ops.torchops.cast.default(state.example(x).reshape(1), dtype, **options)  # the checks
 
     value = source.value
     if not dtype.is_floating_point:
-        value = source.stored() if dtype == torch.bool else source.stepwise()
-    layout = trace.layout([x, scale])
+        value = source.rounded_once() if dtype == torch.bool else source.eager_rounded()
+    layout = state.layout([x, scale])
     if scale is not None:
-        factor = trace.value(scale, casts.carrier(x.dtype, dtype))
+        factor = state.value(scale, casts.scaling_dtype(x.dtype, dtype))
         value = casts.scaled(value, factor, x.dtype, dtype)
-    bits = noise.bits(trace, seed, layout) if rounding == "stochastic" else None
+    bits = random_ops.bits(state, seed, layout) if rounding == "stochastic" else None
     return casts.converted(value, dtype, overflow == "saturate", bits), layout

@@ -49,7 +49,7 @@ def _remainder(input: Value, other: Value) -> Any:
     rest = _crosses_zero(rest, other).where(rest + other, rest)
     if not input.is_float:
         return rest
-    return rest.derived_as(input - _floor_divide(input, other).detach() * other)
+    return rest.with_derivative_of(input - _floor_divide(input, other).detach() * other)
 
 
 def _floor_divide(input: Value, other: Value) -> Any:
@@ -74,21 +74,21 @@ def _div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Any
     return input / other
 
 
-EASY_POWERS: dict[float, Callable[[Value], Any]] = {
+SPECIAL_POWERS: dict[float, Callable[[Value], Any]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: lambda x: x.sqrt(),
-    -0.5: lambda x: (1 / x.sqrt()).derived_as(x.power(-0.5)),
+    -0.5: lambda x: (1 / x.sqrt()).with_derivative_of(x.power(-0.5)),
     -1: lambda x: 1 / x,
-    -2: lambda x: (1 / (x * x)).derived_as((1 / x) * (1 / x)),
+    -2: lambda x: (1 / (x * x)).with_derivative_of((1 / x) * (1 / x)),
 }
 
 
 def _pow(input: Value, exponent: Value) -> Any:
-    if exponent.known in EASY_POWERS and (input.is_float or exponent.known > 0):
-        return EASY_POWERS[exponent.known](input)
+    if exponent.known in SPECIAL_POWERS and (input.is_float or exponent.known > 0):
+        return SPECIAL_POWERS[exponent.known](input)
     if input.dtype == torch.bool:
         return input | ~exponent
     return input.power(exponent) if input.is_float else input.integer_power(exponent)
@@ -163,7 +163,7 @@ def _hardswish(input: Value) -> Any:
     """From 3 on, and at NaN, torch passes the gradient on as it is."""
     curved = (input < 3).where(input, 0)
     value, inner = (x * _between(x + 3, 0, 6) / 6 for x in (input, curved))
-    return value.derived_as((input < 3).where(inner, input))
+    return value.with_derivative_of((input < 3).where(inner, input))
 
 
 def _log_sigmoid(input: Value) -> Any:
@@ -172,7 +172,7 @@ def _log_sigmoid(input: Value) -> Any:
         negative.where(input, 0) - below.exp().log1p()
         for below in (-input.magnitude(), negative.where(input, -input))
     )
-    return value.derived_as(formula)
+    return value.with_derivative_of(formula)
 
 
 def _elu(input: Value, alpha: Any = 1, stretch: Value | None = None) -> Any:
@@ -200,14 +200,14 @@ def _logit(input: Value, eps: Value | None = None) -> Any:
     inside = input
     if eps is not None:  # past 0.5 the bounds cross, and the lower one wins
         inside = (input < eps).where(eps, (input > 1 - eps).where(1 - eps, input))
-    return (inside / (1 - inside)).log().derived_as(inside.log() - (1 - inside).log())
+    return (inside / (1 - inside)).log().with_derivative_of(inside.log() - (1 - inside).log())
 
 
 def _times_log(input: Value, other: Value, argument: Value, log: Value) -> Any:
     """`log` is that of `argument`, which is `other` or one more."""
     vanishes = input.eq(0) & other.eq(other) & ~_is_finite(log)
     slope = (input.eq(0) & (argument <= 0)).where(0, log).detach()
-    return vanishes.where(0, input * log).derived_as(input * slope + input.detach() * log)
+    return vanishes.where(0, input * log).with_derivative_of(input * slope + input.detach() * log)
 
 
 def _sinc(input: Value) -> Any:
@@ -256,7 +256,7 @@ def _nextafter(input: Value, other: Value, *, dtype: torch.dtype) -> Any:
     grows = a.eq(0) | (a < b).eq(a > 0)
     moved = grows.where(size + 1, size - 1).bits(dtype).to(a.dtype).copysign(a.eq(0).where(b, a))
     value = a.eq(b).where(b, (a.eq(a) & b.eq(b)).where(moved, a + b))
-    return value.derived_as(_with_zero_gradient(a.ne(b).where(a, 0), b))
+    return value.with_derivative_of(_with_zero_gradient(a.ne(b).where(a, 0), b))
 
 
 def _isclose(
@@ -300,7 +300,7 @@ _BINARY = """
 """
 
 # Their result is a bool.
-TESTS = """
+PREDICATES = """
     eq ne lt le gt ge isclose isnan isfinite isinf isposinf isneginf signbit
     logical_and logical_or logical_xor logical_not
 """.split()
@@ -308,20 +308,20 @@ TESTS = """
 # A half type's value is not rounded between operations. These would turn that small difference from
 # eager torch into a whole step, or into NaN at the edge of their domain. So they get their tensors
 # rounded after each operation.
-STEPS = "floor ceil trunc round frac remainder fmod floor_divide asin acos acosh".split()
+STEP_FUNCTIONS = "floor ceil trunc round frac remainder fmod floor_divide asin acos acosh".split()
 # These get them rounded once. With more roundings `y > 0` could hold for a negative y, and
 # `where(y > 0, y.sqrt(), 0)` would give NaN.
-THRESHOLDS = TESTS + "sign heaviside threshold hardshrink nan_to_num frexp nextafter".split()
+THRESHOLDS = PREDICATES + "sign heaviside threshold hardshrink nan_to_num frexp nextafter".split()
 # Eager torch rounds a number operand of these to the promoted dtype too.
-ROUND_NUMBERS = (*TESTS, "remainder", "fmod", "hardshrink")
+ROUND_NUMBERS = (*PREDICATES, "remainder", "fmod", "hardshrink")
 # Only the derivative of these jumps, at a tie or away from zero, so only that sees rounded tensors.
-KINKS = """
+DERIVATIVE_JUMPS = """
     maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh relu6 hardsigmoid hardswish
     softshrink
 """.split()
 
 # They look at how a value is stored, so they also get the operands' common dtype.
-OF_ROUNDED = ("nan_to_num", "frexp", "nextafter", "isclose", "softsign")
+NEED_DTYPE = ("nan_to_num", "frexp", "nextafter", "isclose", "softsign")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: _unary(op) for op in _UNARY.split()},
@@ -413,7 +413,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softsign": _softsign,
     "log_sigmoid": _log_sigmoid,
     "hardtanh": lambda input, min_val=-1, max_val=1: _between(input, min_val, max_val),
-    "hardsigmoid": lambda input: (_between(input + 3, 0, 6) / 6).derived_as(
+    "hardsigmoid": lambda input: (_between(input + 3, 0, 6) / 6).with_derivative_of(
         (input.magnitude() < 3).where(input / 6, 0)
     ),
     "hardswish": _hardswish,

@@ -43,7 +43,7 @@ _GRAD_NAMES = ("requires_grad", "needs_input_grad")
 
 _FUNCTION_METHODS = ("apply", "forward", "setup_context", "backward", "vjp")
 # Special methods that no computation calls on an object that exists.
-_IDLE_METHODS = frozenset(
+_UNCALLED_METHODS = frozenset(
     f"__{name}__"
     for name in """init new post_init init_subclass class_getitem del setattr delattr getattr
     getattribute dir getstate setstate reduce reduce_ex copy deepcopy replace getnewargs repr str
@@ -51,7 +51,7 @@ _IDLE_METHODS = frozenset(
 )
 
 
-class Walk:
+class GuardBuilder:
     """The reads of one call, each with the value that it finds now.
 
     Attributes:
@@ -63,7 +63,7 @@ class Walk:
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.values: list[Any] = [fn, *args, *kwargs.values()]
-        self.labels = ["fn", *(f"args[{at}]" for at in range(len(args))), *kwargs]
+        self.labels = ["fn", *(f"args[{index}]" for index in range(len(args))), *kwargs]
         self.reads: list[tuple[Any, int, Any]] = [(Accessor.given, 0, None)] * len(self.values)
         self.matches = [Match.nothing, *[Match.argument] * (len(self.values) - 1)]
         self.problem: str | None = None
@@ -74,28 +74,30 @@ class Walk:
         self._places: dict[object, int] = {}
         self._done: set[object] = set()
         self._names: dict[str, None] = {}
-        self._open: list[int] = []  # the objects of which any attribute may be read
+        self._escaped: list[int] = []  # the objects of which any attribute may be read
         self._depth = 0
 
         positions = self._given[: len(args)]
-        for at in self._given:
-            self._note(at)
+        for index in self._given:
+            self._add_to_key(index)
         self._call(0, positions, dict(zip(kwargs, self._given[len(args) :], strict=True)))
-        self._close()
+        self._read_named_attributes()
 
     def add_grad_state(self) -> None:
         """Makes the key tell apart all that autograd may be doing in a call."""
         for ask in (*GRAD_STATE, _torch.are_transforms_active):
-            self._note(self._read(Accessor.call, self._constant(ask, "torch"), None, ask.__name__))
-        for at in (*self._given, *self.state):
-            if isinstance(self.values[at], Tensor):
-                self._note(self._read(Accessor.attribute, at, "requires_grad"))
+            self._add_to_key(
+                self._read(Accessor.call, self._constant(ask, "torch"), None, ask.__name__)
+            )
+        for index in (*self._given, *self.state):
+            if isinstance(self.values[index], Tensor):
+                self._add_to_key(self._read(Accessor.attribute, index, "requires_grad"))
 
     def guard(self) -> Any:
         reads = [(*read, match) for read, match in zip(self.reads, self.matches, strict=True)]
         guard = native.Guard(reads, self.state)
         # Equal for guards that read alike.
-        guard.outline = (
+        guard.signature = (
             self.state,
             [
                 (accessor, parent, operand if type(operand) in (str, int) else id(operand), match)
@@ -104,9 +106,9 @@ class Walk:
         )
         return guard
 
-    def sees_only_kinds(self) -> bool:
+    def guards_only_kinds(self) -> bool:
         """Whether tensor arguments of one class, dtype, device and rank all give the same key."""
-        tensors = {at for at in self._given if isinstance(self.values[at], Tensor)}
+        tensors = {index for index in self._given if isinstance(self.values[index], Tensor)}
         return not self.exact and tensors.isdisjoint(parent for _, parent, _ in self.reads)
 
     def summary(self) -> dict[str, object]:
@@ -123,7 +125,9 @@ class Walk:
 
     def difference(self, other: dict[str, object]) -> str:
         """The name of a value that the other summary has otherwise; a free number comes last."""
-        free = [self.labels[at] for at in self._given if self.matches[at] == Match.argument]
+        free = [
+            self.labels[index] for index in self._given if self.matches[index] == Match.argument
+        ]
         changed = [label for label, value in self.summary().items() if other.get(label) != value]
         return min(changed, key=free.__contains__, default="something that it reads")
 
@@ -150,106 +154,108 @@ class Walk:
     def _constant(self, value: Any, label: str) -> int:
         return self._read(Accessor.constant, 0, value, label)
 
-    def _attribute(self, at: int, name: str) -> int:
-        owner = self.values[at]
+    def _attribute(self, index: int, name: str) -> int:
+        owner = self.values[index]
         if isinstance(owner, Module) and not hasattr(type(owner), name) and name not in vars(owner):
             # Module.__getattr__ would take longer than all the rest of a call.
             for table in _torch.MODULE_TABLES:
                 if name in vars(owner).get(table, ()):
-                    holder = self._read(Accessor.attribute, at, table)
-                    return self._held(
-                        self._read(Accessor.item, holder, name, f"{self.labels[at]}.{name}")
+                    holder = self._read(Accessor.attribute, index, table)
+                    return self._as_module_state(
+                        self._read(Accessor.item, holder, name, f"{self.labels[index]}.{name}")
                     )
-        found = self._read(Accessor.attribute, at, name)
-        return self._held(found) if isinstance(owner, Module) else found
+        found = self._read(Accessor.attribute, index, name)
+        return self._as_module_state(found) if isinstance(owner, Module) else found
 
-    def _held(self, at: int) -> int:
-        if isinstance(self.values[at], Tensor) and at not in self.state:
-            self.state.append(at)
-        return at
+    def _as_module_state(self, index: int) -> int:
+        if isinstance(self.values[index], Tensor) and index not in self.state:
+            self.state.append(index)
+        return index
 
-    def _cannot(self, what: str) -> None:
+    def _give_up(self, what: str) -> None:
         self.problem = self.problem or what
 
-    def _first(self, *task: object) -> bool:
+    def _is_first_visit(self, *task: object) -> bool:
         """Whether the task is still to be done."""
         if len(self.values) > _MAX_READS or self._depth > _MAX_DEPTH:
-            self._cannot(f"reads more than a guard can hold, up to {self.labels[-1]}")
+            self._give_up(f"reads more than a guard can hold, up to {self.labels[-1]}")
             return False
         return task not in self._done and not self._done.add(task)  # type: ignore[func-returns-value]
 
-    def _note(self, at: int) -> None:
+    def _add_to_key(self, index: int) -> None:
         """Puts the value into the key."""
-        value = self.values[at]
+        value = self.values[index]
         if isinstance(value, Module):
             self.modules.append(value)
-        if at in self._given and (type(value) in (int, float) or isinstance(value, Tensor)):
+        if index in self._given and (type(value) in (int, float) or isinstance(value, Tensor)):
             return
         if isinstance(value, numbers.Number) and arguments.is_numpy_scalar(value):
-            self.matches[at] = Match.object  # its type; an equal one may be another object
-            item = self._read(Accessor.attribute, at, "item")
-            self.matches[self._read(Accessor.call, item, None, self.labels[at])] = Match.identity
+            self.matches[index] = Match.object  # its type; an equal one may be another object
+            item = self._read(Accessor.attribute, index, "item")
+            self.matches[self._read(Accessor.call, item, None, self.labels[index])] = Match.identity
             return
         by_identity = isinstance(value, type | ModuleType | enum.Enum) or type(value) is object
         is_object = isinstance(value, Tensor) or not (by_identity or purity.is_pure(value))
-        self.matches[at] = Match.object if is_object else Match.identity
+        self.matches[index] = Match.object if is_object else Match.identity
 
-    def _follow(self, at: int, attributes: Iterable[str]) -> int:
+    def _follow(self, index: int, attributes: Iterable[str]) -> int:
         """The end of a chain, or the value on the way whose attributes hold no state."""
         for name in attributes:
-            self._note(at)
-            value = self.values[at]
+            self._add_to_key(index)
+            value = self.values[index]
             if _is_function_class(value):
-                return at
+                return index
             if value is _MISSING or isinstance(value, (Tensor, *_CONTAINERS)):
-                return at
+                return index
             if purity.is_pure(value) and not isinstance(value, type):
-                return at
-            if not isinstance(value, type | ModuleType | FunctionType) and not _is_plain(value):
-                return at
-            at = self._attribute(at, name)
-        return at
+                return index
+            if not isinstance(value, type | ModuleType | FunctionType) and not _is_python_object(
+                value
+            ):
+                return index
+            index = self._attribute(index, name)
+        return index
 
-    def _call(self, at: int, positions: Iterable[int], keywords: Mapping[str, int]) -> None:
+    def _call(self, index: int, positions: Iterable[int], keywords: Mapping[str, int]) -> None:
         """The value is called with the values at these places, and perhaps with more."""
-        value, positions = self.values[at], list(positions)
-        self._note(at)
+        value, positions = self.values[index], list(positions)
+        self._add_to_key(index)
         if _is_apply(value):
-            for each in (self._read(Accessor.attribute, at, "__self__"), *positions):
-                self._use(each)
+            for each in (self._read(Accessor.attribute, index, "__self__"), *positions):
+                self._visit(each)
         elif type(value) is MethodType:
             owner = self._read(
-                Accessor.attribute, at, "__self__", self.labels[at].rpartition(".")[0]
+                Accessor.attribute, index, "__self__", self.labels[index].rpartition(".")[0]
             )
-            function = self._read(Accessor.attribute, at, "__func__", self.labels[at])
-            self._note(owner)
+            function = self._read(Accessor.attribute, index, "__func__", self.labels[index])
+            self._add_to_key(owner)
             self._call(function, [owner, *positions], keywords)
         elif type(value) is FunctionType and not purity.is_pure(value):
             self._depth += 1
-            self._function(at, positions, keywords)
+            self._function(index, positions, keywords)
             self._depth -= 1
         elif isinstance(value, Module) and type(value).__call__ is Module.__call__:
-            self._module_call(at, positions, keywords)
+            self._module_call(index, positions, keywords)
         else:
-            for each in (at, *positions, *keywords.values()):
-                self._use(each)
+            for each in (index, *positions, *keywords.values()):
+                self._visit(each)
 
-    def _module_call(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+    def _module_call(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
         everywhere = self._constant(torch.nn.modules.module, "torch.nn")
-        for owner, prefix in ((at, ""), (everywhere, "_global")):
+        for owner, prefix in ((index, ""), (everywhere, "_global")):
             for name in _torch.MODULE_HOOKS:
                 hooks = self._read(Accessor.attribute, owner, prefix + name)
-                self._note(hooks)
+                self._add_to_key(hooks)
                 if self.values[hooks]:
-                    self._cannot(f"calls {self.labels[at]}, which has hooks")
-        self._call(self._attribute(at, "forward"), positions, keywords)
+                    self._give_up(f"calls {self.labels[index]}, which has hooks")
+        self._call(self._attribute(index, "forward"), positions, keywords)
 
-    def _function(self, at: int, positions: list[int], keywords: Mapping[str, int]) -> None:
-        code = self.values[at].__code__
-        self.matches[self._read(Accessor.attribute, at, "__code__")] = Match.identity
+    def _function(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+        code = self.values[index].__code__
+        self.matches[self._read(Accessor.attribute, index, "__code__")] = Match.identity
         if code in purity.forwarders:
             return self._call(
-                self._read(Accessor.cell, at, 0, self.labels[at]), positions, keywords
+                self._read(Accessor.cell, index, 0, self.labels[index]), positions, keywords
             )
         bound = dict(zip(code.co_varnames[: code.co_argcount], positions, strict=False))
         named = code.co_varnames[
@@ -257,139 +263,149 @@ class Walk:
         ]
         bound |= {name: place for name, place in keywords.items() if name in named}
         for place in {*positions, *keywords.values()}.difference(bound.values()):
-            self._use(place)
+            self._visit(place)
         objects = [(name, id(self.values[place])) for name, place in bound.items()]
-        if not self._first("call", id(self.values[at]), *objects) or (self.problem and not bound):
+        if not self._is_first_visit("call", id(self.values[index]), *objects) or (
+            self.problem and not bound
+        ):
             return None
 
         reads = bytecode.scan(code)
         self._names |= reads.names
         self.exact |= None in reads.compared
         if reads.problem:
-            self._cannot(reads.problem)
+            self._give_up(reads.problem)
         for defaults in ("__defaults__", "__kwdefaults__"):
-            self._use(self._read(Accessor.attribute, at, defaults))
+            self._visit(self._read(Accessor.attribute, index, defaults))
         for chain in reads.chains:
             if chain.scope == "global":
-                root = self._read(Accessor.global_, at, chain.name, chain.name)
+                root = self._read(Accessor.global_, index, chain.name, chain.name)
             elif chain.scope == "cell":
-                root = self._read(Accessor.cell, at, code.co_freevars.index(chain.name), chain.name)
+                root = self._read(
+                    Accessor.cell, index, code.co_freevars.index(chain.name), chain.name
+                )
             elif (root := bound.get(chain.name, -1)) < 0:
                 continue
             elif root in self._given:
                 self.labels[root] = chain.name
             end = self._follow(root, chain.attributes)
-            self._use(end)
+            self._visit(end)
             if chain in reads.compared:
                 self.exact |= type(self.values[end]) in (int, float, *_CONTAINERS)
                 self.exact |= isinstance(self.values[end], Tensor)
         return None
 
-    def _use(self, at: int) -> None:
+    def _visit(self, index: int) -> None:
         """The value may be used in any way."""
-        value, label = self.values[at], self.labels[at]
-        self._note(at)
+        value, label = self.values[index], self.labels[index]
+        self._add_to_key(index)
         self.exact |= value is type or purity.is_ufunc(value)
         self.sees_grad |= any(value is each for each in _GRAD_VALUES)
         if isinstance(value, enum.Enum):
-            self._object(at)
+            self._object(index)
         elif purity.is_pure(value):
             return
         elif type(value) in (FunctionType, MethodType) or _is_apply(value):
-            self._call(at, (), {})
-            if type(value) is FunctionType and self._first("open", id(value)):
-                self._open.append(at)
+            self._call(index, (), {})
+            if type(value) is FunctionType and self._is_first_visit("open", id(value)):
+                self._escaped.append(index)
         elif isinstance(value, Tensor | ModuleType):
-            if self._first("open", id(value)):
-                self._open.append(at)
+            if self._is_first_visit("open", id(value)):
+                self._escaped.append(index)
         elif isinstance(value, type):
-            self._class(at)
+            self._class(index)
         elif type(value) is functools.partial:
-            if self._first("open", id(value)):
-                self._open.append(at)
+            if self._is_first_visit("open", id(value)):
+                self._escaped.append(index)
                 for part in ("func", "args", "keywords"):
-                    self._use(self._attribute(at, part))
+                    self._visit(self._attribute(index, part))
         elif type(value) is property:
-            self._use(self._read(Accessor.attribute, at, "fget", label))
-        elif _is_plain(value):
-            self._object(at)
+            self._visit(self._read(Accessor.attribute, index, "fget", label))
+        elif _is_python_object(value):
+            self._object(index)
         else:
             kind = "" if callable(value) else f", a {type(value).__name__}"
-            self._cannot(f"uses {label}{kind}, whose state cannot be guarded")
+            self._give_up(f"uses {label}{kind}, whose state cannot be guarded")
 
-    def _object(self, at: int) -> None:
-        value = self.values[at]
-        if not self._first("open", id(value)):
+    def _object(self, index: int) -> None:
+        value = self.values[index]
+        if not self._is_first_visit("open", id(value)):
             return
-        self._open.append(at)
+        self._escaped.append(index)
         if isinstance(value, _CONTAINERS):
-            self._items(at)
+            self._items(index)
         if isinstance(value, Module):
             if type(value).forward is not Module.forward or "forward" in vars(value):
-                self._module_call(at, [], {})
+                self._module_call(index, [], {})
             for table in _torch.MODULE_TABLES if hasattr(value, "__len__") else ():
-                self._items(self._read(Accessor.attribute, at, table, self.labels[at]), held=True)
+                self._items(
+                    self._read(Accessor.attribute, index, table, self.labels[index]), held=True
+                )
         for name in _special_methods(type(value)):
-            self._use(self._attribute(at, name))
+            self._visit(self._attribute(index, name))
 
     def _items(self, at: int, *, held: bool = False) -> None:
         value, label = self.values[at], self.labels[at]
-        self._note(at)
+        self._add_to_key(at)
         if len(value) > _MAX_ITEMS:
-            return self._cannot(f"uses {label}, which has more than {_MAX_ITEMS} items")
+            return self._give_up(f"uses {label}, which has more than {_MAX_ITEMS} items")
         listed = at
         if not isinstance(value, tuple | list):  # the keys or members, in their order
             listed = self._read(Accessor.items, at, None, label)
-            self._note(listed)
+            self._add_to_key(listed)
         for index, member in enumerate(self.values[listed]):
-            self._use(self._read(Accessor.item, listed, index, f"{label}[{index}]"))
+            self._visit(self._read(Accessor.item, listed, index, f"{label}[{index}]"))
             if isinstance(value, dict):
                 item = self._read(Accessor.item, at, member, f"{label}[{member!r}]")
-                self._use(self._held(item) if held else item)
+                self._visit(self._as_module_state(item) if held else item)
         return None
 
-    def _class(self, at: int) -> None:
-        value = self.values[at]
-        if not self._first("open", id(value)):
+    def _class(self, index: int) -> None:
+        value = self.values[index]
+        if not self._is_first_visit("open", id(value)):
             return
         if issubclass(value, torch.autograd.Function):
-            written = [vars(base) for base in value.__mro__[:-1] if not _is_autograds(base)]
+            written = [vars(base) for base in value.__mro__[:-1] if not _is_autograd_base(base)]
             methods = [name for name in _FUNCTION_METHODS if any(name in each for each in written)]
         elif _is_python_class(value):
             made = [n for n in ("__new__", "__init__") if type(getattr(value, n)) is FunctionType]
             methods = [] if issubclass(value, enum.Enum) else made + _special_methods(value)
         else:
-            return self._cannot(f"uses the class {self.labels[at]}")
-        self._open.append(at)
+            return self._give_up(f"uses the class {self.labels[index]}")
+        self._escaped.append(index)
         for name in methods:
-            self._use(self._attribute(at, name))
+            self._visit(self._attribute(index, name))
         return None
 
-    def _close(self) -> None:
+    def _read_named_attributes(self) -> None:
         """Reads every name that the code holds from everything that it may be read from."""
         tensors, count = self._constant(Tensor, "Tensor"), -1
         while count != len(self.values):
             count = len(self.values)
             for name in list(self._names):
                 self.sees_grad |= name in _GRAD_NAMES
-                if hasattr(Tensor, name) and self._first("method", name):
+                if hasattr(Tensor, name) and self._is_first_visit("method", name):
                     self._tensor_method(self._read(Accessor.class_attribute, tensors, name))
-                for at in list(self._open):
-                    if self._first("name", at, name) and _holds(self.values[at], name):
-                        self._use(self._attribute(at, name))
-        if "format" in self._names and any(_is_record(self.values[at]) for at in self._open):
-            self._cannot("may read attributes through str.format")
-        for at, value in enumerate(self.values if self.exact else ()):
-            if self.matches[at] != Match.nothing and (
+                for index in list(self._escaped):
+                    if self._is_first_visit("name", index, name) and _has_state(
+                        self.values[index], name
+                    ):
+                        self._visit(self._attribute(index, name))
+        if "format" in self._names and any(
+            _is_record(self.values[index]) for index in self._escaped
+        ):
+            self._give_up("may read attributes through str.format")
+        for index, value in enumerate(self.values if self.exact else ()):
+            if self.matches[index] != Match.nothing and (
                 type(value) in (int, float) or isinstance(value, Tensor)
             ):
-                self.matches[at] = Match.object
+                self.matches[index] = Match.object
 
-    def _tensor_method(self, at: int) -> None:
-        self.matches[at] = Match.identity
-        if not isinstance(self.values[at], names.COMPILED_METHODS):
-            self._use(at)
-            self.matches[at] = Match.identity
+    def _tensor_method(self, index: int) -> None:
+        self.matches[index] = Match.identity
+        if not isinstance(self.values[index], names.COMPILED_METHODS):
+            self._visit(index)
+            self.matches[index] = Match.identity
 
 
 def _is_python_class(kind: type) -> bool:
@@ -404,7 +420,7 @@ def _is_compiled_for(kind: type, method: Any) -> bool:
     return type(method).__name__ in _COMPILED and getattr(method, "__objclass__", kind) is kind
 
 
-def _is_autograds(kind: type) -> bool:
+def _is_autograd_base(kind: type) -> bool:
     return kind in torch.autograd.Function.__mro__[:-1]
 
 
@@ -419,12 +435,12 @@ def _is_apply(value: Any) -> bool:
     return is_method and _is_function_class(value.__self__) and "apply" not in vars(value.__self__)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_python_object(value: Any) -> bool:
     return _is_python_class(type(value)) and not isinstance(value, arguments.NUMBERS)
 
 
 def _is_record(value: Any) -> bool:
-    return _is_plain(value) and not isinstance(value, _CONTAINERS)
+    return _is_python_object(value) and not isinstance(value, _CONTAINERS)
 
 
 def _special_methods(kind: type) -> list[str]:
@@ -434,11 +450,11 @@ def _special_methods(kind: type) -> list[str]:
         for base in kind.__mro__
         if not base.__module__.startswith(("torch.nn.", "enum"))
         for name, method in vars(base).items()
-        if name.startswith("__") and type(method) is FunctionType and name not in _IDLE_METHODS
+        if name.startswith("__") and type(method) is FunctionType and name not in _UNCALLED_METHODS
     ]
 
 
-def _holds(owner: Any, name: str) -> bool:
+def _has_state(owner: Any, name: str) -> bool:
     """Whether `owner.name` is state, or code that may read some."""
     if isinstance(owner, Tensor | FunctionType | functools.partial | ModuleType):
         return name in vars(owner)
@@ -450,7 +466,7 @@ def _holds(owner: Any, name: str) -> bool:
         return False  # a method, which sees only the items
     if home is Module and hasattr(Tensor, name):
         return False  # `x.float()` is not about a module
-    if home is not None and _is_autograds(home):
+    if home is not None and _is_autograd_base(home):
         return False
     return (
         home is not None or native.apply_accessor(Accessor.attribute, owner, name) is not _MISSING

@@ -14,152 +14,164 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._trace import number
-from torchops._trace.number import Number
-from torchops._trace.recording import Recording, Symbol
+from torchops._trace import proxy_number
+from torchops._trace.proxy_number import ProxyNumber
+from torchops._trace.trace_state import ProxyTensor, TraceState
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
-_STEPS = {function: name for name, function in _ARITHMETIC.items()}
-_SYMBOLIC_STEPS = {
+_LAYOUT_OPS = {function: name for name, function in _ARITHMETIC.items()}
+_SYMPY_LAYOUT_OPS = {
     **{name.capitalize(): name for name in ("add", "mul", "mod", "min", "max")},
     **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "PythonMod": "mod"},
 }
 
 
-def shape(trace: Recording, x: Symbol) -> tuple[Any, ...]:
-    backs = reversed(range(x.dropped, x.rank + x.dropped))
-    sizes = tuple(size(trace, x.layout, back) for back in backs)
+def shape(state: TraceState, x: ProxyTensor) -> tuple[Any, ...]:
+    backs = reversed(range(x.squeezed, x.rank + x.squeezed))
+    sizes = tuple(size(state, x.layout, back) for back in backs)
     if not x.real:
         return sizes
     # A compiler guards its own sizes, and they stay symbolic.
-    return torch.Size(map(number.current if trace.is_for_one_call else number.pinned, sizes))
+    return torch.Size(
+        map(proxy_number.current if state.is_single_use else proxy_number.specialize, sizes)
+    )
 
 
-def size(trace: Recording, layout: int, back: int = 0) -> Any:
+def size(state: TraceState, layout: int, back: int = 0) -> Any:
     """A Number or an int, for the dimension that lies `back` before the last."""
-    if (layout, back) not in trace.sizes:
-        found = trace.sizes[layout, back] = _size(trace, layout, back)
-        if type(found) is Number and back == 0:
-            trace.lengths.setdefault(number.place_of(found), layout)
-    return trace.sizes[layout, back]
+    if (layout, back) not in state.sizes:
+        found = state.sizes[layout, back] = _size(state, layout, back)
+        if type(found) is ProxyNumber and back == 0:
+            state.lengths.setdefault(proxy_number.slot_of(found), layout)
+    return state.sizes[layout, back]
 
 
-def _size(trace: Recording, layout: int, back: int) -> Any:
-    step = trace.graph.step_of(layout)
-    if step is None:
-        return _input_size(trace, trace.places[layout], back)
-    if step.op == "swizzled":
-        matrix = (size(trace, step.args[0], each) for each in (1, 0))
-        return 1 if back else number.derive_quietly(_swizzled, *matrix)
-    if back or step.op == "broadcast":
-        sizes = [size(trace, each, back) for each in step.shaping]
-        moving = [x for x in sizes if type(x) is Number or x != 1] or [1]
-        return functools.reduce(functools.partial(number.derive_quietly, _wider), moving)
-    if step.length_of is not None:
-        return size(trace, step.length_of)
-    if step.op == "size":
-        return step.number
-    function = functools.partial(number.derive_quietly, _ARITHMETIC.get(step.op, operator.add))
-    return functools.reduce(function, (size(trace, each) for each in step.args))
+def _size(state: TraceState, layout: int, back: int) -> Any:
+    layout_op = state.graph.layout_op_of(layout)
+    if layout_op is None:
+        return _input_size(state, state.places[layout], back)
+    if layout_op.op == "swizzled":
+        matrix = (size(state, layout_op.args[0], each) for each in (1, 0))
+        return 1 if back else proxy_number.derive_elidable(_swizzled, *matrix)
+    if back or layout_op.op == "broadcast":
+        sizes = [size(state, each, back) for each in layout_op.shaping]
+        moving = [x for x in sizes if type(x) is ProxyNumber or x != 1] or [1]
+        return functools.reduce(
+            functools.partial(proxy_number.derive_elidable, _broadcast_size), moving
+        )
+    if layout_op.length_of is not None:
+        return size(state, layout_op.length_of)
+    if layout_op.op == "size":
+        return layout_op.number
+    function = functools.partial(
+        proxy_number.derive_elidable, _ARITHMETIC.get(layout_op.op, operator.add)
+    )
+    return functools.reduce(function, (size(state, each) for each in layout_op.args))
 
 
-def _input_size(trace: Recording, place: int, back: int) -> Any:
-    if place in trace.views:
-        source, added = trace.views[place]
-        return 1 if back == added else _input_size(trace, source, back - (back > added))
-    if back >= trace.rank_at(place):
+def _input_size(state: TraceState, place: int, back: int) -> Any:
+    if place in state.views:
+        source, added = state.views[place]
+        return 1 if back == added else _input_size(state, source, back - (back > added))
+    if back >= state.rank_at(place):
         return 1
-    return Number(trace.tape, trace.tape.step(lambda x: x.shape[-1 - back], [place], quiet=True))
+    return ProxyNumber(
+        state.tape, state.tape.record(lambda x: x.shape[-1 - back], [place], elidable=True)
+    )
 
 
 def _swizzled(rows: Any, columns: Any) -> Any:
     return (rows + 127) // 128 * ((columns + 3) // 4) * 512
 
 
-def _wider(a: Any, b: Any) -> Any:
+def _broadcast_size(a: Any, b: Any) -> Any:
     return b if a == 1 else a
 
 
-def layout_of(trace: Recording, x: Any) -> int:
+def layout_of(state: TraceState, x: Any) -> int:
     """An integer as a layout. The trace depends on the value of one that lengths do not give."""
-    graph, tape = trace.graph, trace.tape
+    graph, tape = state.graph, state.tape
     if type(x) is torch.SymInt:
-        found = _symbolic(trace, x.node.expr)
+        found = _symbolic(state, x.node.expr)
         return graph.size(int(x)) if found is None else found
-    if type(x) is not Number:
+    if type(x) is not ProxyNumber:
         return graph.size(max(-(2**61), min(operator.index(x), 2**61)))
-    place = number.place_of(x)
-    if place in trace.lengths:
-        return trace.lengths[place]
+    place = proxy_number.slot_of(x)
+    if place in state.lengths:
+        return state.lengths[place]
     function, operands = tape.formulas.get(place, (None, ()))
     if function is operator.neg:
         function, operands = operator.sub, (0, *operands)
-    if function not in _STEPS:
-        value = number.current(x)
-        is_outer = type(value) is torch.SymInt and trace.is_for_one_call
-        return layout_of(trace, value if is_outer else number.pinned(x))
-    return combined(trace, _STEPS[function], *(layout_of(trace, each) for each in operands))
+    if function not in _LAYOUT_OPS:
+        value = proxy_number.current(x)
+        is_outer = type(value) is torch.SymInt and state.is_single_use
+        return layout_of(state, value if is_outer else proxy_number.specialize(x))
+    return length_op(state, _LAYOUT_OPS[function], *(layout_of(state, each) for each in operands))
 
 
-def _symbolic(trace: Recording, expression: Any) -> int | None:
+def _symbolic(state: TraceState, expression: Any) -> int | None:
     """A compiler's size, in terms of the inputs' lengths."""
     if expression.is_Integer:
-        return trace.graph.size(int(expression))
-    for layout, place in enumerate(trace.places):
-        x = trace.tape.values[place]
+        return state.graph.size(int(expression))
+    for layout, place in enumerate(state.places):
+        x = state.tape.values[place]
         length: Any = x.shape[-1] if isinstance(x, Tensor) and x.dim() else None
         if type(length) is torch.SymInt and length.node.expr == expression:
-            return layout if trace.is_for_one_call and place not in trace.views else None
-    op = _SYMBOLIC_STEPS.get(type(expression).__name__)
-    operands = [x for each in expression.args if (x := _symbolic(trace, each)) is not None]
+            return layout if state.is_single_use and place not in state.views else None
+    op = _SYMPY_LAYOUT_OPS.get(type(expression).__name__)
+    operands = [x for each in expression.args if (x := _symbolic(state, each)) is not None]
     if op is None or len(operands) < len(expression.args):
         return None
-    return functools.reduce(functools.partial(combined, trace, op), operands)
+    return functools.reduce(functools.partial(length_op, state, op), operands)
 
 
-def fixed(trace: Recording, layout: int) -> int | None:
+def static_length(state: TraceState, layout: int) -> int | None:
     """Its length, if that is the same in every call."""
-    while (step := trace.graph.step_of(layout)) and step.length_of is not None:
-        layout = step.length_of
-    if step and step.op == "broadcast":
-        return 1 if all(fixed(trace, each) == 1 for each in step.args) else None
-    if step is None:
-        return None if type(_input_size(trace, trace.places[layout], 0)) is Number else 1
-    return step.number if step.op == "size" else None
+    while (layout_op := state.graph.layout_op_of(layout)) and layout_op.length_of is not None:
+        layout = layout_op.length_of
+    if layout_op and layout_op.op == "broadcast":
+        return 1 if all(static_length(state, each) == 1 for each in layout_op.args) else None
+    if layout_op is None:
+        return None if type(_input_size(state, state.places[layout], 0)) is ProxyNumber else 1
+    return layout_op.number if layout_op.op == "size" else None
 
 
-def combined(trace: Recording, op: str, a: int, b: int) -> int:
-    first, second = fixed(trace, a), fixed(trace, b)
+def length_op(state: TraceState, op: str, a: int, b: int) -> int:
+    first, second = static_length(state, a), static_length(state, b)
     if first is not None and second is not None:
-        return layout_of(trace, _ARITHMETIC[op](first, second))
-    if second == 0 and (op in ("add", "sub") or (op == "max" and _is_natural(trace, a))):
+        return layout_of(state, _ARITHMETIC[op](first, second))
+    if second == 0 and (op in ("add", "sub") or (op == "max" and _is_non_negative(state, a))):
         return a
-    if first == 0 and op == "min" and _is_natural(trace, b):
+    if first == 0 and op == "min" and _is_non_negative(state, b):
         return a
-    return trace.graph.step(op, a, b)
+    return state.graph.layout_op(op, a, b)
 
 
-def _is_natural(trace: Recording, layout: int) -> bool:
+def _is_non_negative(state: TraceState, layout: int) -> bool:
     """Whether it is known not to be negative."""
-    step = trace.graph.step_of(layout)
-    if step is None or step.op not in ("size", *_ARITHMETIC):
+    layout_op = state.graph.layout_op_of(layout)
+    if layout_op is None or layout_op.op not in ("size", *_ARITHMETIC):
         return True
-    if step.op in ("size", "sub"):
-        return step.op == "size" and step.number >= 0
-    return (any if step.op == "max" else all)(_is_natural(trace, each) for each in step.args)
+    if layout_op.op in ("size", "sub"):
+        return layout_op.op == "size" and layout_op.number >= 0
+    return (any if layout_op.op == "max" else all)(
+        _is_non_negative(state, each) for each in layout_op.args
+    )
 
 
-def bound(trace: Recording, index: Any, row: int) -> int:
+def bound(state: TraceState, index: Any, row: int) -> int:
     """A slice's bound as Python takes it: from the end if negative, and within the row."""
-    at, zero = layout_of(trace, index), trace.graph.size(0)
-    step = functools.partial(combined, trace)
-    if _is_natural(trace, at):
-        return at if at == row else step("min", at, row)
-    if fixed(trace, at) is not None:
-        return step("max", step("add", row, at), zero)
-    sign = step("max", step("min", at, zero), trace.graph.size(-1))
-    return step("min", step("max", step("sub", at, step("mul", sign, row)), zero), row)
+    at, zero = layout_of(state, index), state.graph.size(0)
+    layout_op = functools.partial(length_op, state)
+    if _is_non_negative(state, at):
+        return at if at == row else layout_op("min", at, row)
+    if static_length(state, at) is not None:
+        return layout_op("max", layout_op("add", row, at), zero)
+    sign = layout_op("max", layout_op("min", at, zero), state.graph.size(-1))
+    return layout_op(
+        "min", layout_op("max", layout_op("sub", at, layout_op("mul", sign, row)), zero), row
+    )

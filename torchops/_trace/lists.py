@@ -8,13 +8,13 @@ from typing import Any
 
 from torchops import _arguments as arguments
 from torchops._extension import native
-from torchops._program.lists import Item, Run, items_of, runs_of
+from torchops._program.lists import Item, ItemGroup, groups_of, items_of
 from torchops._trace import tracing
-from torchops._trace.number import Draw
+from torchops._trace.proxy_number import Draw
 from torchops._trace.tracing import Trace
 
 Args = tuple[Any, ...]
-Traced = tuple[Trace, Run]
+Traced = tuple[Trace, ItemGroup]
 
 _PREFIX = "torchops.transform: "
 
@@ -30,18 +30,18 @@ def find(
     found: list[Traced] = []
     singles: list[tuple[Trace, Item]] = []
     given: list[Sequence[Any]] = [(arguments.plain_number(x),) for x in args]
-    for places, parts in native.sort_alike([tuple(args[at]) for at in listed], 0, True):
-        for at, part in zip(listed, parts, strict=True):
-            given[at] = part
+    for places, parts in native.sort_alike([tuple(args[index]) for index in listed], 0, True):
+        for index, part in zip(listed, parts, strict=True):
+            given[index] = part
         traces, operands = native.look_up(tracing.guards, fn, tuple(x[0] for x in given), {})
         columns = [*given, *((x,) for x in operands[len(given) :])]
-        general = (trace for trace in traces if trace.serves_alike)
+        general = (trace for trace in traces if trace.serves_same_kind)
         if together := _first_that_holds(general, columns, places, draw):
             found.append(together)
             continue
-        for item in items_of([Run("", given, places)]):
+        for item in items_of([ItemGroup("", given, places)]):
             try:
-                singles.append(_alone(fn, checked(tuple(item.inputs)), item.place, draw))
+                singles.append(_trace_item(fn, checked(tuple(item.inputs)), item.place, draw))
             except (TypeError, ValueError) as error:
                 _name_the_item(error, item.place)
                 raise
@@ -53,7 +53,7 @@ def merged(singles: Sequence[tuple[Trace, Item]]) -> list[Traced]:
     for trace, item in singles:
         form = (trace.program, trace.returns_tuple, trace.drawn_seed)
         forms.setdefault(form, (trace, []))[1].append(item)
-    return [(trace, run) for trace, items in forms.values() for run in runs_of(items)]
+    return [(trace, group) for trace, items in forms.values() for group in groups_of(items)]
 
 
 def item_of(
@@ -63,7 +63,7 @@ def item_of(
     return found and (found[0], next(items_of(found[1:])))
 
 
-def _alone(fn: Callable[..., Any], args: Args, place: int, draw: Draw) -> tuple[Trace, Item]:
+def _trace_item(fn: Callable[..., Any], args: Args, place: int, draw: Draw) -> tuple[Trace, Item]:
     if not (found := item_of(*native.look_up(tracing.guards, fn, args, {}), place, draw)):  # type: ignore[call-arg]
         trace, operands = tracing.record(fn, args, {})
         found = item_of([trace], tuple(operands), place, draw)
@@ -76,7 +76,7 @@ def _first_that_holds(
 ) -> Traced | None:
     for trace in traces:
         if (columns := trace.columns(operands, draw)) is not None:
-            return trace, Run(trace.program, columns, places)
+            return trace, ItemGroup(trace.program, columns, places)
     return None
 
 

@@ -18,7 +18,7 @@ CONVERSIONS = frozenset(
     "to type type_as half bfloat16 float double byte char short int long bool".split()
 )
 # What a trace is keyed on, and so may be asked of a tensor.
-QUESTIONS = frozenset(
+METADATA_QUERIES = frozenset(
     """dtype itemsize element_size is_floating_point is_complex is_signed result_type
     requires_grad""".split()
 )
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     in_place: bool = False
 
 
-def is_torchs(func: Any) -> bool:
+def is_torch_function(func: Any) -> bool:
     """Whether it is torch's own, by marks that functools.wraps does not copy."""
     if type(func) is FunctionType:
         return func.__globals__.get("__name__") in _torch.PYTHON_FUNCTION_HOMES
@@ -60,7 +60,7 @@ def name_of(func: Any) -> str:
         namespace, name = str(func).split(".")[:2]
         if namespace != "aten":
             return f"{namespace}::{name}"
-    elif not is_torchs(func):
+    elif not is_torch_function(func):
         return f"{getattr(func, '__module__', '')}.{name}"
     return name.removeprefix("special_")
 
@@ -123,5 +123,5 @@ def too_many(limit: int, what: str) -> ValueError:
     return refused(f"has more than {limit} {what}", "split it into several transforms")
 
 
-def refused(what: str, way_out: str) -> ValueError:
-    return ValueError(f"torchops.transform: fn {what}; {way_out}")
+def refused(what: str, remedy: str) -> ValueError:
+    return ValueError(f"torchops.transform: fn {what}; {remedy}")

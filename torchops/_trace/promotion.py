@@ -12,7 +12,7 @@ from torch import Tensor
 from torchops._dtypes import OPAQUE, is_float8
 
 
-def stand_in(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
+def dummy_tensor(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
     """With `tracked`, a float one is the result of an operation that autograd recorded."""
     shape = () if is_scalar else (1,)
     if dtype in OPAQUE:
@@ -26,12 +26,12 @@ def stand_in(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> T
 def promoted(operands: list[Any]) -> torch.dtype:
     """The common dtype of stand-ins and numbers."""
 
-    def step(a: Any, b: Any) -> Tensor:
+    def promote(a: Any, b: Any) -> Tensor:
         is_scalar = not any(isinstance(x, Tensor) and x.dim() for x in (a, b))
-        return stand_in(torch.result_type(a, b), is_scalar)
+        return dummy_tensor(torch.result_type(a, b), is_scalar)
 
     tensors_first = sorted(operands, key=lambda x: not isinstance(x, Tensor))
-    return functools.reduce(step, tensors_first).dtype  # type: ignore[no-any-return]
+    return functools.reduce(promote, tensors_first).dtype  # type: ignore[no-any-return]
 
 
 def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -41,15 +41,17 @@ def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any])
     ]
     if all(_substitute(x.dtype) == x.dtype for x in tensors):
         result = _call(func, args, kwargs)
-        return stand_in(result.dtype, result.dim() == 0)
+        return dummy_tensor(result.dtype, result.dim() == 0)
     common = promoted(tensors)
 
     def swapped(x: Any) -> Any:
-        return stand_in(_substitute(common), x.dim() == 0) if any(x is t for t in tensors) else x
+        return (
+            dummy_tensor(_substitute(common), x.dim() == 0) if any(x is t for t in tensors) else x
+        )
 
     result = _call(func, [swapped(x) for x in args], {k: swapped(x) for k, x in kwargs.items()})
     is_swapped = result.dtype == _substitute(common) and "dtype" not in kwargs
-    return stand_in(common if is_swapped else result.dtype, result.dim() == 0)
+    return dummy_tensor(common if is_swapped else result.dtype, result.dim() == 0)
 
 
 def _call(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:

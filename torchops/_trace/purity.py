@@ -71,7 +71,7 @@ def is_pure(value: Any) -> bool:
         return package in ("torch", "numbers") or issubclass(value, numbers.Number)
     if isinstance(value, BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
         return True
-    return names.is_torchs(value)  # if it is called, the tracer sees the call
+    return names.is_torch_function(value)  # if it is called, the tracer sees the call
 
 
 def is_ufunc(value: Any) -> bool:

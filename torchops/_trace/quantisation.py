@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._program import quantisation, schemes, stored
+from torchops._program import quantisation, scale_shapes, schemes
 from torchops._program.graph import Value
-from torchops._program.quantisation import Laid
+from torchops._program.quantisation import ValueWithLayout
 from torchops._program.schemes import ROW, TENSOR, Scheme
-from torchops._trace import lengths, names, noise, number, promotion, views
-from torchops._trace.recording import Outcome, Recording, Symbol
+from torchops._trace import lengths, names, promotion, proxy_number, random_ops, views
+from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
 
 _OUTSIDE = "return the value, and do that outside"
 
 
 def quantize(
-    trace: Recording,
+    state: TraceState,
     x: Tensor,
     format: str,
     block: Any = None,
@@ -32,7 +32,7 @@ def quantize(
     rounding: str = "nearest",
     seed: Any = None,
     scale: Any = None,
-) -> list[Outcome]:
+) -> list[OpResult]:
     is_given = tensor_scale is not None
     scheme = schemes.for_quantize(
         x.dtype, format, _pinned(block), scale_rounding, is_given, scale_layout, rounding
@@ -48,37 +48,37 @@ def quantize(
         raise names.refused(
             "calls quantize for 'nvfp4' without a tensor_scale, which takes another pass", _OUTSIDE
         )
-    source = _rows(trace, "quantize", x, scheme)
-    factor, bits = _tensor_scale(trace, "quantize", tensor_scale), None
+    source = _rows(state, "quantize", x, scheme)
+    factor, bits = _tensor_scale(state, "quantize", tensor_scale), None
     if scheme.is_stochastic:
         if seed is not None:
-            _check_single(trace, "quantize", "seed", seed, is_float=False)
-        bits = noise.bits(trace, arguments.plain_number(seed), source.layout)
+            _check_single(state, "quantize", "seed", seed, is_float=False)
+        bits = random_ops.bits(state, arguments.plain_number(seed), source.layout)
     value = _entering(source.value.to(x.dtype).to(torch.float32))
     if scale is None:
         data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
-        given = _given_scale(trace, scale, source.rank if scheme.block else 0)
+        given = _given_scale(state, scale, source.rank if scheme.block else 0)
         data, scale = quantisation.encoded_with(
             scheme, (value, source.layout), given, block is None, bits
         )
     scale_rank = 1 if scale_layout == "swizzled" else source.rank if scheme.block else 0
     results = [
-        Outcome(data[0], scheme.format.data, source.rank, data[1], differentiable=False),
-        Outcome(scale[0], scheme.format.scale, scale_rank, scale[1], differentiable=False),
+        OpResult(data[0], scheme.format.data, source.rank, data[1], differentiable=False),
+        OpResult(scale[0], scheme.format.scale, scale_rank, scale[1], differentiable=False),
     ]
     if factor is not None:
         layout = (
-            trace.symbol(tensor_scale)
+            state.proxy(tensor_scale)
             if isinstance(tensor_scale, Tensor)
-            else trace.scalar(0.0, None)
+            else state.scalar(0.0, None)
         )
-        results.append(Outcome(factor, torch.float32, 0, layout.layout, differentiable=False))
+        results.append(OpResult(factor, torch.float32, 0, layout.layout, differentiable=False))
     return results
 
 
 def dequantize(
-    trace: Recording,
+    state: TraceState,
     data: Tensor,
     scale: Tensor,
     format: str,
@@ -86,7 +86,7 @@ def dequantize(
     block: Any = None,
     tensor_scale: Any = None,
     scale_layout: str = "rows",
-) -> Outcome:
+) -> OpResult:
     scheme = schemes.for_dequantize(
         dtype,
         format,
@@ -98,82 +98,88 @@ def dequantize(
     )
     if scheme.block and not scheme.is_along_rows:
         raise names.refused("calls dequantize with blocks of several rows", _OUTSIDE)
-    x, is_shared = views.row_of(trace, "dequantize", data, -1), False
+    x, is_shared = views.row_of(state, "dequantize", data, -1), False
     if scale_layout == "swizzled" and x.rank >= 2:
-        factor = _swizzled_scale(trace, scale, x, scheme)
+        factor = _swizzled_scale(state, scale, x, scheme)
         scheme = scheme if x.rank == 2 else scheme._replace(scale_layout="rows")
-    elif not scheme.format.block and not block and trace.symbol(scale).rank == 0:
-        factor, scheme = _scale(trace, "dequantize", scale, 0), scheme._replace(block=TENSOR)
+    elif not scheme.format.block and not block and state.proxy(scale).rank == 0:
+        factor, scheme = _scale(state, "dequantize", scale, 0), scheme._replace(block=TENSOR)
     else:
-        factor = _scale(trace, "dequantize", scale, x.rank)
+        factor = _scale(state, "dequantize", scale, x.rank)
         if not scheme.block:
-            _check_of_matrices(trace, "scale", factor[1])
+            _check_of_matrices(state, "scale", factor[1])
         if not scheme.format.block and not block:
             scheme, is_shared = scheme._replace(block=ROW), True
-    _rows(trace, "dequantize", data, scheme)
+    _rows(state, "dequantize", data, scheme)
     whole: tuple[Value, int | None] | None = None
-    if isinstance(tensor_scale, Tensor) and trace.symbol(tensor_scale).rank:
+    if isinstance(tensor_scale, Tensor) and state.proxy(tensor_scale).rank:
         _check_dtype("dequantize", "tensor_scale", tensor_scale, is_float=True)
-        value, layout = _scale(trace, "dequantize", tensor_scale, x.rank)
-        _check_of_matrices(trace, "tensor_scale", layout)
+        value, layout = _scale(state, "dequantize", tensor_scale, x.rank)
+        _check_of_matrices(state, "tensor_scale", layout)
         whole = (_entering(value.to(torch.float32)), layout)
-    elif single := _tensor_scale(trace, "dequantize", tensor_scale):
+    elif single := _tensor_scale(state, "dequantize", tensor_scale):
         whole = (single, None)
     value, layout = quantisation.decoded(
         scheme, (x.value.to(x.dtype), x.layout), factor, whole, dtype, is_shared, _entering
     )
-    return Outcome(value, dtype, x.rank, layout, differentiable=False)
+    return OpResult(value, dtype, x.rank, layout, differentiable=False)
 
 
-def _scale(trace: Recording, op: str, tensor: Tensor, rank: int) -> Laid:
+def _scale(state: TraceState, op: str, tensor: Tensor, rank: int) -> ValueWithLayout:
     """With dimensions of size 1 appended, up to `rank`."""
-    x = trace.symbol(tensor)
-    if x.rank > rank or (x.dropped and x.rank == rank):
+    x = state.proxy(tensor)
+    if x.rank > rank or (x.squeezed and x.rank == rank):
         raise names.refused(f"gives {op} a scale of {x.rank} dimensions", f"it must have {rank}")
     while 0 < x.rank < rank:
-        made = views.unsqueeze(trace, x.tensor, -1)
-        x = trace.new_symbol(promotion.stand_in(x.dtype, False), made.value, made.layout, made.rank)
+        made = views.unsqueeze(state, x.tensor, -1)
+        x = state.new_proxy(
+            promotion.dummy_tensor(x.dtype, False), made.value, made.layout, made.rank
+        )
     return x.value.to(x.dtype), x.layout
 
 
-def _given_scale(trace: Recording, scale: Any, rank: int) -> Laid:
-    tensor = scale if isinstance(scale, Tensor) else trace.scalar(scale, torch.float32).tensor
-    value, layout = _scale(trace, "quantize", tensor, rank)
+def _given_scale(state: TraceState, scale: Any, rank: int) -> ValueWithLayout:
+    tensor = scale if isinstance(scale, Tensor) else state.scalar(scale, torch.float32).tensor
+    value, layout = _scale(state, "quantize", tensor, rank)
     return value if value.dtype.itemsize == 1 else _entering(value.to(torch.float32)), layout
 
 
-def _check_of_matrices(trace: Recording, name: str, layout: int) -> None:
-    if any(lengths.size(trace, layout, back) != 1 for back in (0, 1)):
+def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
+    if any(lengths.size(state, layout, back) != 1 for back in (0, 1)):
         raise names.refused(
             f"gives dequantize a {name} that differs within a matrix",
             "it must have one element, or one for each matrix",
         )
 
 
-def _swizzled_scale(trace: Recording, scale: Tensor, data: Symbol, scheme: Scheme) -> Laid:
+def _swizzled_scale(
+    state: TraceState, scale: Tensor, data: ProxyTensor, scheme: Scheme
+) -> ValueWithLayout:
     """An argument in another shape is rearranged before each call."""
-    x, tape = trace.symbol(scale), trace.tape
+    x, tape = state.proxy(scale), state.tape
     if (x.rank, data.rank) == (1, 2):
         return x.value.to(x.dtype), x.layout
-    is_input = 0 <= x.layout and trace.input_at(trace.places[x.layout])[0].index == x.value.index
+    is_input = 0 <= x.layout and state.input_at(state.places[x.layout])[0].index == x.value.index
     if not is_input:
         raise names.refused("computes with swizzled scales before dequantize", _OUTSIDE)
-    shape = [lengths.size(trace, data.layout, back) for back in reversed(range(data.rank))]
+    shape = [lengths.size(state, data.layout, back) for back in reversed(range(data.rank))]
     shape[-1] *= 1 + scheme.format.pairs
     places = [
-        number.place_of(size) if type(size) is number.Number else tape.constant(size)
+        proxy_number.slot_of(size)
+        if type(size) is proxy_number.ProxyNumber
+        else tape.constant(size)
         for size in (scheme.format.block, *shape)
     ]
-    place = tape.later(stored.from_swizzled, [trace.places[x.layout], *places], None)
-    return trace.input(place, x.dtype)
+    place = tape.defer(scale_shapes.from_swizzled, [state.places[x.layout], *places], None)
+    return state.input(place, x.dtype)
 
 
 def _pinned(block: Any) -> list[int] | None:
-    return None if block is None else [int(number.pinned(size)) for size in block]
+    return None if block is None else [int(proxy_number.specialize(size)) for size in block]
 
 
-def _rows(trace: Recording, name: str, tensor: Tensor, scheme: Scheme) -> Symbol:
-    x, layout = views.row_of(trace, name, tensor, -1), scheme.scale_layout
+def _rows(state: TraceState, name: str, tensor: Tensor, scheme: Scheme) -> ProxyTensor:
+    x, layout = views.row_of(state, name, tensor, -1), scheme.scale_layout
     least = 2 if layout != "rows" else scheme.format.pairs
     if x.rank < least or (layout == "swizzled" and x.rank > 2):
         wanted = "2" if layout == "swizzled" else f"at least {least:d}"
@@ -184,24 +190,24 @@ def _rows(trace: Recording, name: str, tensor: Tensor, scheme: Scheme) -> Symbol
     return x
 
 
-def _tensor_scale(trace: Recording, name: str, given: Any) -> Value | None:
+def _tensor_scale(state: TraceState, name: str, given: Any) -> Value | None:
     if given is None:
         return None
-    _check_single(trace, name, "tensor_scale", given, is_float=True)
+    _check_single(state, name, "tensor_scale", given, is_float=True)
     return _entering(
-        trace.rounded(given, given.dtype if isinstance(given, Tensor) else torch.float32).to(
+        state.rounded(given, given.dtype if isinstance(given, Tensor) else torch.float32).to(
             torch.float32
         )
     )
 
 
-def _check_single(trace: Recording, op: str, name: str, given: Any, *, is_float: bool) -> None:
+def _check_single(state: TraceState, op: str, name: str, given: Any, *, is_float: bool) -> None:
     if not isinstance(given, Tensor):
         kinds = arguments.NUMBERS if is_float else arguments.INTEGERS
         arguments.check(op, name, arguments.plain_number(given), kinds, "a number or a tensor")
         return
     _check_dtype(op, name, given, is_float=is_float)
-    if trace.symbol(given).rank or trace.symbol(given).dropped:
+    if state.proxy(given).rank or state.proxy(given).squeezed:
         raise names.refused(f"gives {op} a {name} with dimensions", "pass a 0-d one")
 
 
@@ -214,5 +220,5 @@ def _check_dtype(op: str, name: str, given: Tensor, *, is_float: bool) -> None:
 def _entering(x: Value) -> Value:
     """Marks an operand, so that a call is refused where autograd would record it."""
     if not torch.is_grad_enabled():
-        x = x.steered(None, None if torch.is_inference_mode_enabled() else x)
+        x = x.with_derivatives(None, None if torch.is_inference_mode_enabled() else x)
     return x.apply("quantised")

@@ -12,9 +12,9 @@ from torch import Tensor
 from torchops._dtypes import CPP_NAMES, compute_type
 from torchops._program import rows
 from torchops._program.graph import Value
-from torchops._trace import lengths, names, number, promotion, views
+from torchops._trace import lengths, names, promotion, proxy_number, views
 from torchops._trace.functions import FUNCTIONS
-from torchops._trace.recording import Outcome, Recording
+from torchops._trace.trace_state import OpResult, TraceState
 
 
 class _Row:
@@ -22,35 +22,35 @@ class _Row:
 
     def __init__(
         self,
-        trace: Recording,
+        state: TraceState,
         name: str,
         tensor: Tensor,
         dim: Any,
         model: Callable[..., Any],
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.trace, self.symbol = trace, views.row_of(trace, name, tensor, dim)
+        self.state, self.proxy = state, views.row_of(state, name, tensor, dim)
         options = {"dim": -1} | ({} if dtype is None else {"dtype": dtype})
         try:
-            self.dtype = promotion.result_of(model, [trace.example(tensor)], options).dtype
+            self.dtype = promotion.result_of(model, [state.example(tensor)], options).dtype
         except RuntimeError as error:
             raise names.not_allowed(name, error) from None
         if self.dtype not in CPP_NAMES:
             raise TypeError(
                 f"torchops.transform: {name} gives {self.dtype}, which is not supported"
             )
-        value = self.symbol.value if self.dtype.is_floating_point else self.symbol.stepwise()
+        value = self.proxy.value if self.dtype.is_floating_point else self.proxy.eager_rounded()
         value = value if dtype in (None, tensor.dtype) else value.to(dtype)
-        self.x, self.layout = value.to(compute_type(self.dtype)), self.symbol.layout
+        self.x, self.layout = value.to(compute_type(self.dtype)), self.proxy.layout
 
     def number(self, given: Any) -> Value:
-        return self.trace.value(given, self.x.dtype)
+        return self.state.value(given, self.x.dtype)
 
     def count(self) -> Value:
-        return rows.length(self.trace.graph, self.layout).to(self.x.dtype)
+        return rows.length(self.state.graph, self.layout).to(self.x.dtype)
 
     def sum(self, x: Value) -> Value:
-        return rows.total(x, self.layout)
+        return rows.row_sum(x, self.layout)
 
     def mean(self, x: Value) -> Value:
         return self.sum(x) / self.count()
@@ -58,19 +58,19 @@ class _Row:
     def extreme(self, op: str, x: Value) -> Value:
         return rows.reduce(op, _reducible(x), self.layout).to(x.dtype)
 
-    def stepwise(self) -> Value:
-        return self.symbol.stepwise().to(self.dtype).to(self.x.dtype)
+    def eager_rounded(self) -> Value:
+        return self.proxy.eager_rounded().to(self.dtype).to(self.x.dtype)
 
     def tied_extreme(self, op: str, key: Callable[[Value], Value] = lambda x: x) -> Value:
         """Its gradient is shared among the elements that are equal once they are rounded."""
         value = self.extreme(op, key(self.x))
-        if not self.symbol.has_extra_digits:
+        if not self.proxy.is_unrounded:
             return value
-        formula = self.extreme(op, key(self.stepwise()))
-        return value.derived_as(formula)
+        formula = self.extreme(op, key(self.eager_rounded()))
+        return value.with_derivative_of(formula)
 
-    def must_be_filled(self) -> None:
-        self.layout = self.trace.graph.step("filled", self.layout)
+    def require_non_empty(self) -> None:
+        self.layout = self.state.graph.layout_op("filled", self.layout)
 
     def moments(self, x: Value, mean: Value) -> tuple[Value, Value]:
         """Each element's distance from the mean, and the sum of their squares.
@@ -95,14 +95,14 @@ class _Row:
             self.sum(self.x * shrink), self.sum(self.x) * scale
         ) / self.count()
 
-    def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> Outcome:
-        graph, rank = self.trace.graph, self.symbol.rank
+    def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> OpResult:
+        graph, rank = self.state.graph, self.proxy.rank
         drops = rank > 0 and not keepdim
-        layout = graph.row_major(graph.step("resize", self.layout, graph.size(1)))
-        return Outcome(value, dtype or self.dtype, rank - drops, layout, dropped=drops)
+        layout = graph.row_major(graph.layout_op("resize", self.layout, graph.size(1)))
+        return OpResult(value, dtype or self.dtype, rank - drops, layout, squeezed=drops)
 
-    def elements(self, value: Value) -> Outcome:
-        return Outcome(value, self.dtype, self.symbol.rank, self.trace.graph.row_major(self.layout))
+    def elements(self, value: Value) -> OpResult:
+        return OpResult(value, self.dtype, self.proxy.rank, self.state.graph.row_major(self.layout))
 
 
 def _reducible(x: Value) -> Value:
@@ -117,77 +117,79 @@ def _root(x: Value, root: Callable[[Value], Value] = lambda x: x.sqrt()) -> Valu
 
 
 def total(
-    trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
-) -> Outcome:
-    row = _Row(trace, "sum", input, dim, torch.sum, dtype)
+    state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+) -> OpResult:
+    row = _Row(state, "sum", input, dim, torch.sum, dtype)
     return row.statistic(row.sum(_reducible(row.x)).to(row.x.dtype), keepdim)
 
 
 def mean(
-    trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
-) -> Outcome:
-    row = _Row(trace, "mean", input, dim, torch.mean, dtype)
+    state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+) -> OpResult:
+    row = _Row(state, "mean", input, dim, torch.mean, dtype)
     return row.statistic(row.mean(row.x), keepdim)
 
 
 def extreme(
-    name: str, trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False
+    name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> Any:
     """amax and amin; or max and min, whose gradient goes to the first of equal elements."""
-    row = _Row(trace, name, input, dim, torch.amax)
-    row.must_be_filled()
+    row = _Row(state, name, input, dim, torch.amax)
+    row.require_non_empty()
     op = f"row_{name[-3:]}"
     if name.startswith("a"):
         return row.statistic(row.tied_extreme(op), keepdim)
-    stored = row.stepwise()
-    value, best = row.extreme(op, row.x), row.extreme(op, stored)
-    columns = rows.column(trace.graph, row.layout)
-    index = row.extreme("row_min", (stored.eq(best) | stored.ne(stored)).where(columns, 2**62))
+    rounded_once = row.eager_rounded()
+    value, best = row.extreme(op, row.x), row.extreme(op, rounded_once)
+    columns = rows.column(state.graph, row.layout)
+    index = row.extreme(
+        "row_min", (rounded_once.eq(best) | rounded_once.ne(rounded_once)).where(columns, 2**62)
+    )
     if value.is_float:
         first = row.sum(columns.eq(index).where(row.x, 0))
-        value = value.derived_as(first)
+        value = value.with_derivative_of(first)
     results = (row.statistic(value, keepdim), row.statistic(index, keepdim, torch.int64))
     return getattr(torch.return_types, name)(results)
 
 
 def truth(
-    name: str, trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False
-) -> Outcome:
-    row = _Row(trace, name, input, dim, torch.any)
-    flags = row.symbol.stored().truth().to(torch.int32)
+    name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
+) -> OpResult:
+    row = _Row(state, name, input, dim, torch.any)
+    flags = row.proxy.rounded_once().truth().to(torch.int32)
     found = row.extreme("row_max" if name == "any" else "row_min", flags) > 0
     return row.statistic(found.to(row.dtype), keepdim)
 
 
-def spread(
+def variance(
     name: str,
-    trace: Recording,
+    state: TraceState,
     input: Tensor,
     dim: Any = None,
     unbiased: Any = None,
     keepdim: Any = False,
     *,
     correction: Any = None,
-) -> Outcome | tuple[Outcome, Outcome]:
+) -> OpResult | tuple[OpResult, OpResult]:
     """var, std, var_mean and std_mean."""
-    row = _Row(trace, name, input, dim, torch.mean)
+    row = _Row(state, name, input, dim, torch.mean)
     if correction is None:
         correction = int(unbiased is None or bool(unbiased))
     freedom = row.count() - row.number(correction)
     freedom = (freedom < 0).where(0, freedom)
     scale, mean = row.rescaled()
     scaled = row.moments(row.x * scale, mean)[1] / freedom
-    mean = (mean / scale).derived_as(row.mean(row.x))
+    mean = (mean / scale).with_derivative_of(row.mean(row.x))
     if name.startswith("std"):
         value = _root(scaled) / scale
     else:  # The gradient would overflow or underflow on its way through the square of the scale.
-        value = (scaled / scale / scale).derived_as(row.moments(row.x, mean)[1] / freedom)
+        value = (scaled / scale / scale).with_derivative_of(row.moments(row.x, mean)[1] / freedom)
     result = row.statistic(value, keepdim)
     return (result, row.statistic(mean, keepdim)) if name.endswith("mean") else result
 
 
-def logsumexp(trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = False) -> Outcome:
-    row = _Row(trace, "logsumexp", input, dim, torch.logsumexp)
+def logsumexp(state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False) -> OpResult:
+    row = _Row(state, "logsumexp", input, dim, torch.logsumexp)
     largest = row.extreme("row_max", row.x).detach()
     shift = largest.magnitude().eq(math.inf).where(0, largest)
     return row.statistic(row.sum((row.x - shift).exp()).log() + shift, keepdim)
@@ -195,13 +197,13 @@ def logsumexp(trace: Recording, input: Tensor, dim: Any = None, keepdim: Any = F
 
 def softmax(
     name: str,
-    trace: Recording,
+    state: TraceState,
     input: Tensor,
     dim: Any = None,
     dtype: Any = None,
     _stacklevel: Any = None,
-) -> Outcome:
-    row = _Row(trace, name, input, dim, torch.softmax, dtype)
+) -> OpResult:
+    row = _Row(state, name, input, dim, torch.softmax, dtype)
     shifted = row.x - row.extreme("row_max", row.x).detach()
     weights = row.sum(shifted.exp())
     return row.elements(
@@ -210,30 +212,30 @@ def softmax(
 
 
 def vector_norm(
-    trace: Recording,
+    state: TraceState,
     input: Tensor,
     p: Any = 2,
     dim: Any = None,
     keepdim: Any = False,
     *,
     dtype: Any = None,
-) -> Outcome:
-    row = _Row(trace, "norm", input, dim, torch.linalg.vector_norm, dtype)
+) -> OpResult:
+    row = _Row(state, "norm", input, dim, torch.linalg.vector_norm, dtype)
     return row.statistic(_norm(row, p), keepdim)
 
 
 def _norm(row: _Row, p: Any) -> Value:
-    p, x = number.pinned(p), row.x
+    p, x = proxy_number.specialize(p), row.x
     if p in (2, None, "fro"):
         return _root(row.sum(x * x))
     if isinstance(p, str):
         raise names.refused(f"takes the {p!r} norm, which is of matrices", "do that outside")
     if p < 0 or p == math.inf:
-        row.must_be_filled()
+        row.require_non_empty()
     if math.isinf(p):
         return row.tied_extreme("row_max" if p > 0 else "row_min", abs)
     if p == 0:
-        return row.sum(row.symbol.stored().to(x.dtype).eq(0).where(x - x, x.like(1)))
+        return row.sum(row.proxy.rounded_once().to(x.dtype).eq(0).where(x - x, x.like(1)))
     if p == 1:
         return row.sum(x.magnitude())
     powers = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).magnitude().power(p))
@@ -241,23 +243,23 @@ def _norm(row: _Row, p: Any) -> Value:
 
 
 def normalize(
-    trace: Recording, input: Tensor, p: Any = 2, dim: Any = 1, eps: Any = 1e-12
-) -> Outcome:
-    row = _Row(trace, "normalize", input, dim, torch.linalg.vector_norm)
+    state: TraceState, input: Tensor, p: Any = 2, dim: Any = 1, eps: Any = 1e-12
+) -> OpResult:
+    row = _Row(state, "normalize", input, dim, torch.linalg.vector_norm)
     value = row.x / FUNCTIONS["clamp_min"](_norm(row, p), row.number(eps))
-    return Outcome(value, row.dtype, row.symbol.rank, trace.graph.layout([row.layout]))
+    return OpResult(value, row.dtype, row.proxy.rank, state.graph.layout([row.layout]))
 
 
 def layer_norm(
-    trace: Recording,
+    state: TraceState,
     input: Tensor,
     normalized_shape: Any,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: Any = 1e-5,
     cudnn_enable: Any = None,
-) -> Outcome:
-    row = _normalised(trace, "layer_norm", input, normalized_shape, weight, bias)
+) -> OpResult:
+    row = _normalised(state, "layer_norm", input, normalized_shape, weight, bias)
     centred, squares = row.moments(row.x, row.mean(row.x))
     value = centred * (squares / row.count() + row.number(eps)).rsqrt()
     value = value if weight is None else value * row.number(weight)
@@ -265,46 +267,46 @@ def layer_norm(
 
 
 def rms_norm(
-    trace: Recording,
+    state: TraceState,
     input: Tensor,
     normalized_shape: Any,
     weight: Tensor | None = None,
     eps: Any = None,
-) -> Outcome:
-    row = _normalised(trace, "rms_norm", input, normalized_shape, weight)
+) -> OpResult:
+    row = _normalised(state, "rms_norm", input, normalized_shape, weight)
     eps = torch.finfo(row.x.dtype).eps if eps is None else eps
     value = row.x * (row.mean(row.x * row.x) + row.number(eps)).rsqrt()
     return row.elements(value if weight is None else value * row.number(weight))
 
 
 def _normalised(
-    trace: Recording, name: str, input: Tensor, shape: Any, *weights: Tensor | None
+    state: TraceState, name: str, input: Tensor, shape: Any, *weights: Tensor | None
 ) -> _Row:
     sizes = list(shape) if isinstance(shape, tuple | list) else [shape]
-    row = _Row(trace, name, input, list(range(-len(sizes), 0)), torch.softmax)
-    graph = trace.graph
-    row.layout = graph.step("same", row.layout, lengths.layout_of(trace, sizes[0]))
-    for weight in (trace.symbol(x) for x in weights if x is not None):
-        if weight.rank != 1 or weight.dropped or row.symbol.rank == 0:
+    row = _Row(state, name, input, list(range(-len(sizes), 0)), torch.softmax)
+    graph = state.graph
+    row.layout = graph.layout_op("same", row.layout, lengths.layout_of(state, sizes[0]))
+    for weight in (state.proxy(x) for x in weights if x is not None):
+        if weight.rank != 1 or weight.squeezed or row.proxy.rank == 0:
             raise names.refused(
                 f"gives {name} a weight or bias that is not one row", "pass one of a row's length"
             )
-        row.layout = graph.layout([row.layout, graph.step("same", weight.layout, row.layout)])
+        row.layout = graph.layout([row.layout, graph.layout_op("same", weight.layout, row.layout)])
     return row
 
 
 def gather(
-    trace: Recording, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
-) -> Outcome:
-    x, at = views.row_of(trace, "gather", input, dim), views.row_of(trace, "gather", index, dim)
+    state: TraceState, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
+) -> OpResult:
+    x, at = views.row_of(state, "gather", input, dim), views.row_of(state, "gather", index, dim)
     if not x.dtype.is_floating_point or at.dtype not in (torch.int64, torch.int32):
         raise TypeError(
             "torchops.transform: gather takes a float tensor and an int64 or int32 index, got "
             f"{x.dtype} and {at.dtype}"
         )
-    graph, column = trace.graph, at.value.to(torch.int64)
+    graph, column = state.graph, at.value.to(torch.int64)
     inside = (column >= 0) & (column < rows.length(graph, x.layout))
-    picked = rows.pick(x.value.to(compute_type(x.dtype)), column, x.layout)
-    checked = graph.step("aligned", at.layout, x.layout)
-    layout = graph.row_major(graph.layout([checked, graph.step("resize", x.layout, checked)]))
-    return Outcome(inside.where(picked, math.nan), x.dtype, at.rank, layout)
+    picked = rows.gather(x.value.to(compute_type(x.dtype)), column, x.layout)
+    checked = graph.layout_op("aligned", at.layout, x.layout)
+    layout = graph.row_major(graph.layout([checked, graph.layout_op("resize", x.layout, checked)]))
+    return OpResult(inside.where(picked, math.nan), x.dtype, at.rank, layout)

@@ -10,17 +10,17 @@ from typing import Any
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._trace import cuts, lengths, names, noise, number, reductions, views
-from torchops._trace.recording import Recording
+from torchops._trace import lengths, names, proxy_number, random_ops, reductions, slicing, views
+from torchops._trace.trace_state import TraceState
 
 
-def _shape(trace: Recording, input: Tensor, dim: Any = None) -> Any:
-    sizes = lengths.shape(trace, trace.symbol(input))
-    return sizes if dim is None else sizes[number.pinned(dim)]
+def _shape(state: TraceState, input: Tensor, dim: Any = None) -> Any:
+    sizes = lengths.shape(state, state.proxy(input))
+    return sizes if dim is None else sizes[proxy_number.specialize(dim)]
 
 
-def _rank(trace: Recording, input: Tensor) -> int:
-    return trace.symbol(input).rank
+def _rank(state: TraceState, input: Tensor) -> int:
+    return state.proxy(input).rank
 
 
 SHAPES: dict[str, Callable[..., Any]] = {
@@ -28,22 +28,22 @@ SHAPES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("dim", "ndim", "ndimension"), _rank),
 }
 VIEWS: dict[str, Callable[..., Any]] = {
-    "__getitem__": cuts.getitem,
-    "narrow": cuts.narrow,
-    "select": cuts.select,
-    "chunk": cuts.chunk,
-    **dict.fromkeys(("split", "split_with_sizes"), cuts.split),
+    "__getitem__": slicing.getitem,
+    "narrow": slicing.narrow,
+    "select": slicing.select,
+    "chunk": slicing.chunk,
+    **dict.fromkeys(("split", "split_with_sizes"), slicing.split),
     "unsqueeze": views.unsqueeze,
     "squeeze": views.squeeze,
 }
 CALLS: dict[str, Callable[..., Any]] = {
     **VIEWS,
-    **dict.fromkeys(("cat", "concat", "concatenate"), cuts.cat),
+    **dict.fromkeys(("cat", "concat", "concatenate"), slicing.cat),
     "sum": reductions.total,
     "mean": reductions.mean,
     **{name: partial(reductions.extreme, name) for name in ("amax", "amin", "max", "min")},
     **{name: partial(reductions.truth, name) for name in ("any", "all")},
-    **{name: partial(reductions.spread, name) for name in ("var", "std", "var_mean", "std_mean")},
+    **{name: partial(reductions.variance, name) for name in ("var", "std", "var_mean", "std_mean")},
     **{name: partial(reductions.softmax, name) for name in ("softmax", "log_softmax")},
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), reductions.vector_norm),
     "logsumexp": reductions.logsumexp,
@@ -51,8 +51,8 @@ CALLS: dict[str, Callable[..., Any]] = {
     "layer_norm": reductions.layer_norm,
     "rms_norm": reductions.rms_norm,
     "gather": reductions.gather,
-    "dropout": noise.dropout,
-    "rand_like": noise.rand_like,
+    "dropout": random_ops.dropout,
+    "rand_like": random_ops.rand_like,
 }
 
 _RENAMED = {
@@ -67,15 +67,15 @@ def has(name: str, given: list[Any]) -> bool:
     return name in CALLS and not is_of_two
 
 
-def record(trace: Recording, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def record(state: TraceState, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     function = (CALLS | SHAPES)[name]
     keywords = {_RENAMED.get(k, k): _plain(x) for k, x in kwargs.items()}
     args = [_plain(x) for x in args]
     try:
-        inspect.signature(function).bind(trace, *args, **keywords)
+        inspect.signature(function).bind(state, *args, **keywords)
     except TypeError as error:
         raise names.unsupported(name, error) from None
-    return function(trace, *args, **keywords)
+    return function(state, *args, **keywords)
 
 
 def _plain(x: Any) -> Any:

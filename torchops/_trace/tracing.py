@@ -14,10 +14,10 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._extension import native
-from torchops._trace.guards import Walk
-from torchops._trace.number import Columns, Inputs, Number
-from torchops._trace.recorder import Recorder
-from torchops._trace.recording import Recording
+from torchops._trace.guards import GuardBuilder
+from torchops._trace.proxy_number import Columns, Inputs, ProxyNumber
+from torchops._trace.trace_state import TraceState
+from torchops._trace.tracer_mode import Tracer
 
 MAX_RESULTS = 16
 _MAX_FAMILIES = 1024
@@ -36,10 +36,12 @@ class Trace:
     returns_tuple: bool
     drawn_seed: int | None  # the input that is a freshly drawn seed
     origins: tuple[int, ...]  # for each input, the place on the tape of what it is, or is a view of
-    dropped: tuple[int, ...] = ()  # the results that lose their last dimension after the call
-    watches: Sequence[Callable[..., None]] = ()  # checks to make before its backward
-    keeps: object = None  # the objects that its key names by address
-    serves_alike: bool = False  # its key holds no more of a tensor or number argument than its kind
+    squeezed: tuple[int, ...] = ()  # the results that lose their last dimension after the call
+    backward_checks: Sequence[Callable[..., None]] = ()  # checks to make before its backward
+    keep_alive: object = None  # the objects that its key names by address
+    serves_same_kind: bool = (
+        False  # its key holds no more of a tensor or number argument than its kind
+    )
 
 
 # By native.family. The traces of each are in its `traces`, by key; native.look_up reads them.
@@ -64,49 +66,49 @@ def record(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
     """A new trace, and the operands that it takes its inputs from."""
-    trace, operands, problem = _attempt(fn, args, kwargs, Walk(fn, args, kwargs))
+    trace, operands, problem = _record_and_cache(fn, args, kwargs, GuardBuilder(fn, args, kwargs))
     if problem:
         _warn(fn, problem)
     return trace, operands
 
 
-def lasting(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
+def find_reusable(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
     """A trace for this call; or None, where each call would need its own."""
     if traces := native.look_up(guards, fn, args, {})[0]:
         return traces[0]  # type: ignore[no-any-return]
-    if (walk := Walk(fn, args, {})).problem:
+    if (builder := GuardBuilder(fn, args, {})).problem:
         return None
-    trace, _, problem = _attempt(fn, args, {}, walk)
+    trace, _, problem = _record_and_cache(fn, args, {}, builder)
     return None if problem else trace
 
 
-def _attempt(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], walk: Walk
+def _record_and_cache(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], builder: GuardBuilder
 ) -> tuple[Trace, Sequence[Any], str | None]:
     """Stores the trace, or says why that cannot be done."""
-    if walk.sees_grad:
-        walk.add_grad_state()
-    operands = [*args, *kwargs.values(), *(walk.values[at] for at in walk.state)]
-    guard, summary = walk.guard(), walk.summary()
-    key = guard.key_of(walk.values, kwargs)
-    exact = walk.exact or walk.problem is not None
+    if builder.sees_grad:
+        builder.add_grad_state()
+    operands = [*args, *kwargs.values(), *(builder.values[index] for index in builder.state)]
+    guard, summary = builder.guard(), builder.summary()
+    key = guard.key_of(builder.values, kwargs)
+    exact = builder.exact or builder.problem is not None
     try:
-        trace, problem = _record(fn, operands, len(args), kwargs, walk, exact)
+        trace, problem = _record(fn, operands, len(args), kwargs, builder, exact)
     except TypeError:
         # Code that insists on a real int or float cannot take a Number.
         if exact or not any(type(x) in (int, float) for x in operands):
             raise
-        trace, problem = _record(fn, operands, len(args), kwargs, walk, None)
-    trace = dataclasses.replace(trace, serves_alike=walk.sees_only_kinds())
-    problem = walk.problem or problem
+        trace, problem = _record(fn, operands, len(args), kwargs, builder, None)
+    trace = dataclasses.replace(trace, serves_same_kind=builder.guards_only_kinds())
+    problem = builder.problem or problem
     if not problem and key != guard.key_now(fn, args, kwargs):
-        problem = f"changes {Walk(fn, args, kwargs).difference(summary)}"
-    return trace, operands, problem or _remember(trace, native.family(fn), guard, key, walk)
+        problem = f"changes {GuardBuilder(fn, args, kwargs).difference(summary)}"
+    return trace, operands, problem or _cache(trace, native.family(fn), guard, key, builder)
 
 
-def watched(trace: Trace, results: Any) -> Any:
+def with_backward_checks(trace: Trace, results: Any) -> Any:
     for node in {result.grad_fn for result in result_list(results)}:
-        for watch in trace.watches if node else ():
+        for watch in trace.backward_checks if node else ():
             node.register_prehook(watch)  # type: ignore[union-attr]
     return results
 
@@ -123,84 +125,86 @@ def _record(
     operands: list[Any],
     positional: int,
     kwargs: dict[str, Any],
-    walk: Walk,
+    builder: GuardBuilder,
     exact: bool | None,
 ) -> tuple[Trace, str | None]:
     """With `exact`, the key holds the numbers. With None it does not, and so they are pinned."""
     # Unless the function can tell, one trace serves calls with and without gradients.
-    truthful = walk.sees_grad or walk.problem is not None
-    track_all = not truthful or _torch.are_transforms_active()
+    mirrors_grad_mode = builder.sees_grad or builder.problem is not None
+    track_all = not mirrors_grad_mode or _torch.are_transforms_active()
     track_all = track_all or torch.compiler.is_exporting()
-    recording = Recording(operands, lambda x: track_all or x.requires_grad)
+    state = TraceState(operands, lambda x: track_all or x.requires_grad)
     count = positional + len(kwargs)
-    recording.state = {id(x): at for at, x in reversed(list(enumerate(operands))) if at >= count}
+    state.module_tensors = {
+        id(x): index for index, x in reversed(list(enumerate(operands))) if index >= count
+    }
 
-    def is_a_modules(x: Tensor) -> bool:
-        found = id(x) not in recording.state and any(
-            x is held for m in walk.modules for held in (*m.parameters(), *m.buffers())
+    def is_module_tensor(x: Tensor) -> bool:
+        found = id(x) not in state.module_tensors and any(
+            x is held for m in builder.modules for held in (*m.parameters(), *m.buffers())
         )
-        recorder.problem = recorder.problem or (
+        tracer.problem = tracer.problem or (
             "reaches a module's tensor indirectly" if found else None
         )
         return found
 
-    recorder = Recorder(
-        recording, with_grad=torch.is_grad_enabled() or not truthful, admits=is_a_modules
+    tracer = Tracer(
+        state, with_grad=torch.is_grad_enabled() or not mirrors_grad_mode, admits=is_module_tensor
     )
-    inference = truthful and torch.is_inference_mode_enabled()
+    inference = mirrors_grad_mode and torch.is_inference_mode_enabled()
 
     def call() -> Any:
         with _torch.DisableTorchFunction():
-            given = _stand_ins(recording, operands[:count], walk.labels[1:], exact)
+            given = _proxy_arguments(state, operands[:count], builder.labels[1:], exact)
         with torch.inference_mode() if inference else contextlib.nullcontext():
             return fn(*given[:positional], **dict(zip(kwargs, given[positional:], strict=True)))
 
-    return traced(recorder, call, walk.keyed_objects()), recorder.problem
+    return traced(tracer, call, builder.keyed_objects()), tracer.problem
 
 
-def _stand_ins(
-    recording: Recording, given: list[Any], labels: list[str], exact: bool | None
+def _proxy_arguments(
+    state: TraceState, given: list[Any], labels: list[str], exact: bool | None
 ) -> list[Any]:
     made: dict[object, Any] = {}
     results = []
-    for at, x in enumerate(given):
+    for index, x in enumerate(given):
         if isinstance(x, Tensor):
-            key = id(x) if exact else (at,)
+            key = id(x) if exact else (index,)
             if key not in made:
-                made[key] = recording.tensor_input(at, labels[at]).tensor
+                made[key] = state.tensor_input(index, labels[index]).tensor
             x = made[key]
         elif type(x) in (int, float) and exact is None:
-            recording.tape.pin(at)
+            state.tape.specialize(index)
         elif isinstance(x, arguments.SYMBOLIC) or (type(x) in (int, float) and not exact):
-            x = Number(recording.tape, at)
+            x = ProxyNumber(state.tape, index)
         results.append(x)
     return results
 
 
-def traced(recorder: Recorder, call: Callable[[], Any], keeps: object = None) -> Trace:
+def traced(tracer: Tracer, call: Callable[[], Any], keep_alive: object = None) -> Trace:
     """Records `call`, which returns the function's results."""
-    recording = recorder.trace
+    state = tracer.state
     try:
-        results = recorder.run(call)
+        results = tracer.run(call)
         listed = result_list(results)
         with native.ThreadState.pristine():
-            symbols = [recording.symbol(result) for result in listed]
-            outputs = [(x.value.to(x.dtype), x.layout) for x in symbols]
+            proxies = [state.proxy(result) for result in listed]
+            outputs = [(x.value.to(x.dtype), x.layout) for x in proxies]
     except TypeError as error:
-        raise recorder.type_error or error from None
+        raise tracer.type_error or error from None
     finally:
-        recording.close()
-    seed = recording.drawn_seed
+        state.close()
+    seed = state.drawn_seed
     return Trace(
-        recording.graph.finish(outputs).text(),
-        recording.tape.inputs(recording.places),
-        recording.tape.columns(recording.places),
+        state.graph.finish(outputs).text(),
+        state.tape.inputs(state.places),
+        state.tape.columns(state.places),
         not isinstance(results, Tensor),
-        None if seed is None else recording.places.index(seed),
-        tuple(map(recording.origin, recording.places)),
-        tuple(at for at, x in enumerate(symbols) if x.dropped),
-        recording.watches,
-        keeps,
+        None if seed is None else state.places.index(seed),
+        tuple(map(state.origin, state.places)),
+        tuple(index for index, x in enumerate(proxies) if x.squeezed),
+        state.backward_checks,
+        keep_alive,
     )
 
 
@@ -217,10 +221,10 @@ def result_list(results: Any) -> list[Tensor]:
     return listed
 
 
-def _remember(trace: Trace, family: int, made: Any, key: bytes, walk: Walk) -> str | None:
+def _cache(trace: Trace, family: int, made: Any, key: bytes, builder: GuardBuilder) -> str | None:
     """Stores the trace. If there have been very many of the function, says why."""
     listed = guards.get(family, ())
-    guard = next((each for each in listed if each.outline == made.outline), made)
+    guard = next((each for each in listed if each.signature == made.signature), made)
     if len(guards) >= _MAX_FAMILIES and family not in guards:
         guards.clear()
     if len(guard.traces) >= _MAX_KEYS_A_GUARD:
@@ -228,10 +232,10 @@ def _remember(trace: Trace, family: int, made: Any, key: bytes, walk: Walk) -> s
     guard.traces[key] = (trace, *guard.traces.get(key, ()))[:_MAX_TRACES_A_KEY]
     guards[family] = (guard, *(each for each in listed if each is not guard))[:_MAX_GUARDS_A_FAMILY]
 
-    before, guard.summary = getattr(guard, "summary", {}), walk.summary()
+    before, guard.summary = getattr(guard, "summary", {}), builder.summary()
     guard.recorded = getattr(guard, "recorded", 0) + 1
     if guard.recorded == _WARN_AFTER:
-        return f"depends on the value of {walk.difference(before)}, which keeps changing"
+        return f"depends on the value of {builder.difference(before)}, which keeps changing"
     return None
 
 

@@ -22,7 +22,7 @@ from torchops._bench import data
 from torchops._bench.case import COMPILE, OURS, Call, Case, Config, Contender, Deferred, Workload
 from torchops._bench.workloads import layers
 from torchops._bench.workloads.stock_formats import as_stock
-from torchops._interop.inductor.rule import SMALL
+from torchops._interop.inductor.fusion_rule import SMALL
 from torchops._torch import tree_leaves
 
 UNFUSED, UNCOMPILED = "unfused", "uncompiled"

@@ -1,4 +1,4 @@
-"""Inductor's operations for the basic ones (torchops/_program/basic.py), with their bits intact."""
+"""Inductor's operations for the basic ones (decomposition.py), with their bits intact."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
         return computed("fma", dtype, True, computed("neg", dtype, True, excess), reciprocal, near)
     if on_gpu and op in _PTX and dtype.is_floating_point:
         kind, register = _REGISTERS[dtype]
-        places = ", ".join(f"${at}" for at in range(len(operands) + 1))
+        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
         constraints = "=" + ",".join(register * (len(operands) + 1))
         return _assembly(f"{_PTX[op].replace('T', kind)} {places};", constraints, dtype, *operands)
     if op == "gate" and on_gpu:

@@ -12,9 +12,9 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from torchops._interop.inductor import jobs, operands, programs, rule, shuffles
+from torchops._interop.inductor import fusion_rule, operands, program_calls, programs, shuffles
 
-_OPERATORS = (*jobs.BY_OPERATOR, *shuffles.BY_OPERATOR)
+_OPERATORS = (*program_calls.BY_OPERATOR, *shuffles.BY_OPERATOR)
 
 
 def register(fuses: bool) -> None:
@@ -28,7 +28,7 @@ def register(fuses: bool) -> None:
 def _lowered(*args: Any, **kwargs: Any) -> Any:
     node = V.graph.current_node
     try:
-        if rule.fuses(node):
+        if fusion_rule.fuses(node):
             if node.target in shuffles.BY_OPERATOR:
                 return shuffles.BY_OPERATOR[node.target](*args, **kwargs)
             return _fused(node)
@@ -41,19 +41,19 @@ def _lowered(*args: Any, **kwargs: Any) -> Any:
 
 
 def _fused(node: fx.Node) -> Any:
-    examples, results = _examples(node), jobs.results(node)
+    examples, results = _examples(node), program_calls.results(node)
     made: list[Any] = []
-    for job in jobs.of(node):
-        if job.program.has_rows or len(job.program.outputs) > 1:
-            for x in job.inputs:
+    for call in program_calls.for_node(node):
+        if call.program.has_rows or len(call.program.outputs) > 1:
+            for x in call.inputs:
                 V.graph.env[x].mark_reuse(2)
-        own = range(len(made), len(made) + len(job.program.outputs))
+        own = range(len(made), len(made) + len(call.program.outputs))
         made += programs.lowered(
-            job,
-            list(map(_operand, job.inputs)),
-            [examples[x] for x in job.inputs],
-            [results[at] for at in own],
-            [all(map(_only_stores, rule.consumers(node, at))) for at in own],
+            call,
+            list(map(_operand, call.inputs)),
+            [examples[x] for x in call.inputs],
+            [results[index] for index in own],
+            [all(map(_only_stores, fusion_rule.consumers(node, index))) for index in own],
         )
     return made[0] if isinstance(node.meta["val"], torch.Tensor) else made
 
@@ -61,8 +61,11 @@ def _fused(node: fx.Node) -> Any:
 def _operand(node: fx.Node) -> Any:
     """A shuffle only moves what its own neighbour hands over, so it counts as one."""
     x = V.graph.env[node]
-    is_theirs = isinstance(x, ir.IRNode) and rule.producer(node).target not in jobs.BY_OPERATOR
-    return operands.settled(x) if is_theirs else x
+    is_theirs = (
+        isinstance(x, ir.IRNode)
+        and fusion_rule.producer(node).target not in program_calls.BY_OPERATOR
+    )
+    return operands.in_own_dtype(x) if is_theirs else x
 
 
 def _only_stores(node: fx.Node) -> bool:
@@ -72,10 +75,10 @@ def _only_stores(node: fx.Node) -> bool:
 def _examples(node: fx.Node) -> dict[fx.Node, Any]:
     """Its operands with the strides that they would have eagerly, which a pass may have changed."""
     given = (node.args, node.kwargs)
-    eager = node.meta.get("eager_input_vals") or fx.map_arg(given, jobs.fake)
+    eager = node.meta.get("eager_input_vals") or fx.map_arg(given, program_calls.fake)
     nodes: list[fx.Node] = []
     fx.map_arg(given, nodes.append)
-    operands = [x for x in nodes if isinstance(jobs.fake(x), torch.Tensor)]
+    operands = [x for x in nodes if isinstance(program_calls.fake(x), torch.Tensor)]
     tensors = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
     return dict(zip(operands, tensors, strict=True))
 

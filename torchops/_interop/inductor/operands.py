@@ -9,9 +9,9 @@ from torch._inductor.lowering import fallback_handler
 from torch._inductor.virtualized import ops
 
 from torchops._dtypes import is_float8
-from torchops._interop.inductor import instructions, loops
-from torchops._interop.inductor.loops import Box, Shape, Term
-from torchops._program.basic import held_as
+from torchops._interop.inductor import instructions, loop_ir
+from torchops._interop.inductor.loop_ir import LoopValue, Shape, TensorBox
+from torchops._program.decomposition import storage_dtype
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -28,19 +28,19 @@ def _is_foreign(dtype: torch.dtype, device: torch.device) -> bool:
     return is_float8(dtype) and not (is_known and (device.type == "cpu" or has_e4m3(device)))
 
 
-def loadable(box: Box, device: torch.device) -> Box:
+def loadable(box: TensorBox, device: torch.device) -> TensorBox:
     return _view_as(box, torch.uint8) if _is_foreign(box.get_dtype(), device) else box
 
 
-def _is_in_memory(box: Box) -> bool:
+def _is_in_memory(box: TensorBox) -> bool:
     while isinstance(box, ir.MutableBox | ir.BaseView):
         box = box.data
     return isinstance(box, ir.InputBuffer | ir.ExternKernel)
 
 
-def settled(box: Box) -> Box:
+def in_own_dtype(box: TensorBox) -> TensorBox:
     """A neighbour may hand over more digits than its dtype has, or an index in fewer bits."""
-    dtype, x = box.get_dtype(), loops.read(box)
+    dtype, x = box.get_dtype(), loop_ir.read(box)
     if (
         _is_in_memory(box)
         or dtype == torch.bool
@@ -54,18 +54,18 @@ def settled(box: Box) -> Box:
     return x.boxed(box.get_size(), box.get_device())
 
 
-def entering(box: Box, dtype: torch.dtype) -> Term:
-    x, given = loops.read(box), box.get_dtype()
+def load_operand(box: TensorBox, dtype: torch.dtype) -> LoopValue:
+    x, given = loop_ir.read(box), box.get_dtype()
     if is_float8(given):
         x = x.then(torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, given))
     return x.then(dtype, lambda value: ops.to_dtype(value, dtype))
 
 
-def leaving(x: Term, dtype: torch.dtype, shape: Shape, device: torch.device) -> Box:
+def store_result(x: LoopValue, dtype: torch.dtype, shape: Shape, device: torch.device) -> TensorBox:
     """Bytes, if `dtype` is foreign."""
     if dtype in HALVES:
         x = x.then(dtype, lambda value: ops.to_dtype(value, dtype))
-    elif held_as(dtype) != dtype:
+    elif storage_dtype(dtype) != dtype:
         stored = torch.uint8 if is_float8(dtype) else dtype
         x = x.then(stored, lambda value: instructions.converted(value, torch.int32, stored))
     if is_float8(dtype) and not _is_foreign(dtype, device):
@@ -73,7 +73,7 @@ def leaving(x: Term, dtype: torch.dtype, shape: Shape, device: torch.device) -> 
     return x.boxed(shape, device)
 
 
-def finished(box: Box, like: Tensor) -> Box:
+def finished(box: TensorBox, like: Tensor) -> TensorBox:
     if box.get_dtype() == like.dtype:
         return box
     return _view_as(ir.ExternKernel.require_exact_strides(box, like.stride()), like.dtype)

@@ -13,12 +13,13 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
-from torchops._interop.inductor import loops, operands
-from torchops._interop.inductor.jobs import Job
-from torchops._interop.inductor.loops import Box, Shape, Term
-from torchops._program import basic
+from torchops._interop.inductor import loop_ir, operands
+from torchops._interop.inductor.loop_ir import LoopValue, Shape, TensorBox
+from torchops._interop.inductor.program_calls import ProgramCall
+from torchops._program import decomposition
 from torchops._program.interpreter import interpret
-from torchops._program.program import Node, Output, Program
+from torchops._program.nodes import Node, Output
+from torchops._program.program import Program
 from torchops._program.schemes import ALL
 
 
@@ -35,46 +36,56 @@ def _shape(x: Tensor) -> Shape:
     return convert_shape_to_inductor(x.shape)
 
 
-def _numbered(x: Tensor) -> Term:
-    return loops.numbered(_shape(x), convert_shape_to_inductor(x.stride()))
+def _numbered(x: Tensor) -> LoopValue:
+    return loop_ir.numbered(_shape(x), convert_shape_to_inductor(x.stride()))
 
 
 def lowered(
-    job: Job, boxes: list[Box], examples: list[Tensor], results: list[Tensor], is_last: list[bool]
-) -> list[Box]:
+    call: ProgramCall,
+    boxes: list[TensorBox],
+    examples: list[Tensor],
+    results: list[Tensor],
+    is_last: list[bool],
+) -> list[TensorBox]:
     """Args:
     examples: the inputs as they would lie eagerly, which numbers their elements for the noise.
     is_last: for each result, whether it is only stored, which rounds it anyway.
     """
     device, on_gpu = results[0].device, results[0].is_cuda
-    program = basic.rewritten(job.program, has_e4m3=operands.has_e4m3(device), flushes=on_gpu)
+    program = decomposition.decompose(
+        call.program, has_e4m3=operands.has_e4m3(device), flushes=on_gpu
+    )
     boxes = [operands.loadable(box, device) for box in boxes]
 
-    layouts = functools.cache(functools.partial(layout_of, job.program, examples))
-    reader = loops.Reader(
-        program, [], device, lambda at: _shape(layouts(at)), lambda at: _numbered(layouts(at))
+    layouts = functools.cache(functools.partial(layout_of, call.program, examples))
+    visitor = loop_ir.LoopVisitor(
+        program,
+        [],
+        device,
+        lambda index: _shape(layouts(index)),
+        lambda index: _numbered(layouts(index)),
     )
     shapes = [_shape(y) for y in results]
-    if job.block is not None:
-        elements, blocks = _in_blocks(shapes[0], job.block)
+    if call.block is not None:
+        elements, blocks = _in_blocks(shapes[0], call.block)
         boxes[0], shapes = view(boxes[0], elements), [elements, blocks]
-        if job.measures:
+        if call.computes_abs_max:
             boxes.insert(1, _largest(boxes[0], device))
         boxes[1] = view(boxes[1], blocks)
-    if job.is_numbered_as_input:
+    if call.is_numbered_as_input:
         with V.fake_mode:
             positions = _numbered(torch.empty_like(examples[0])).boxed(_shape(examples[0]), device)
-        reader.positions = lambda layout: loops.read(view(positions, shapes[0]))
-    reader.inputs = list(map(operands.entering, boxes, program.inputs))
+        visitor.positions = lambda layout: loop_ir.read(view(positions, shapes[0]))
+    visitor.inputs = list(map(operands.load_operand, boxes, program.inputs))
 
     roots = [
         program.nodes[y.node].args[0] if last and program.nodes[y.node].op == "round" else y.node
         for y, last in zip(program.outputs, is_last, strict=True)
     ]
     made = []
-    for x, shape, like in zip(interpret(program, reader, roots), shapes, results, strict=False):
-        box = operands.leaving(x, like.dtype, shape, device)
-        if job.measures:  # in the shape of its blocks, it joins their reduction
+    for x, shape, like in zip(interpret(program, visitor, roots), shapes, results, strict=False):
+        box = operands.store_result(x, like.dtype, shape, device)
+        if call.computes_abs_max:  # in the shape of its blocks, it joins their reduction
             box.realize()
         made.append(operands.finished(view(box, _shape(like)), like))
     return made
@@ -92,7 +103,9 @@ def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
     return elements, blocks
 
 
-def _largest(x: Box, device: torch.device) -> Box:
+def _largest(x: TensorBox, device: torch.device) -> TensorBox:
     shape = x.get_size()
-    sizes = operands.entering(x, torch.float32).then(torch.float32, ops.abs).boxed(shape, device)
+    sizes = (
+        operands.load_operand(x, torch.float32).then(torch.float32, ops.abs).boxed(shape, device)
+    )
     return lowerings[torch.ops.aten.amax.default](sizes, list(range(1, len(shape), 2)), True)

@@ -11,16 +11,18 @@ from torch._inductor.lowering import cat, clone, permute, slice_, view
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
-from torchops._interop.inductor.loops import Box
+from torchops._interop.inductor.loop_ir import TensorBox
 
 
-def shuffle_channel(x: Box, groups: Any) -> Box:
+def shuffle_channel(x: TensorBox, groups: Any) -> TensorBox:
     images, channels, *others = x.get_size()
     grouped = view(x, [images, groups, FloorDiv(channels, groups), *others])
     return view(clone(permute(grouped, [0, 2, 1, *range(3, len(others) + 3)])), x.get_size())
 
 
-def _regrouped(parts: Sequence[Box], groups: Callable[[Any], Any], count: int) -> list[Box]:
+def _regrouped(
+    parts: Sequence[TensorBox], groups: Callable[[Any], Any], count: int
+) -> list[TensorBox]:
     node = V.graph.current_node
     with patch.dict(node.meta, val=node.meta["val"][0]):  # cat takes the node for its own
         joined = cat(parts, 1)
@@ -29,15 +31,16 @@ def _regrouped(parts: Sequence[Box], groups: Callable[[Any], Any], count: int) -
     if count == 1:
         return [shuffled]
     return [
-        clone(slice_(shuffled, 1, at * each, (at + 1) * each, clamp=False)) for at in range(count)
+        clone(slice_(shuffled, 1, index * each, (index + 1) * each, clamp=False))
+        for index in range(count)
     ]
 
 
-def cat_shuffle(tensors: Sequence[Box], chunks: int | None = None) -> list[Box]:
+def cat_shuffle(tensors: Sequence[TensorBox], chunks: int | None = None) -> list[TensorBox]:
     return _regrouped(tensors, lambda channels: len(tensors), chunks or 1)
 
 
-def _unshuffle_split(chunks: Sequence[Box], parts: int) -> list[Box]:
+def _unshuffle_split(chunks: Sequence[TensorBox], parts: int) -> list[TensorBox]:
     return _regrouped(chunks, lambda channels: FloorDiv(channels, parts), parts)
 
 

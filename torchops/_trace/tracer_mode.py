@@ -14,8 +14,16 @@ from torch.overrides import TorchFunctionMode
 from torchops import _torch
 from torchops._extension import native
 from torchops._torch import tree_leaves, tree_map
-from torchops._trace import calls, custom, names, number, promotion, rounding, row_calls
-from torchops._trace.recording import Outcome, Recording, Symbol, edge_of
+from torchops._trace import (
+    calls,
+    custom_backward,
+    eager_rounding,
+    names,
+    promotion,
+    proxy_number,
+    row_calls,
+)
+from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState, edge_of
 
 MAX_OPERATIONS = 500
 NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's fn"
@@ -23,40 +31,40 @@ NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's
 _MAX_BACKWARDS = 3
 
 # By thread. While it is empty, which is nearly always, nobody need ask which thread this is.
-active: dict[int, Recorder] = {}
+active: dict[int, Tracer] = {}
 
 
-def current() -> Recorder | None:
+def current() -> Tracer | None:
     return active.get(threading.get_ident())
 
 
-def tracing() -> Recorder | None:
+def current_unless_compiling() -> Tracer | None:
     """As `current`, for code that Dynamo may be reading."""
     return None if torch.compiler.is_dynamo_compiling() else current()
 
 
-def _item(results: Callable[[], Any], at: int) -> Any:
-    return results()[at]
+def _item(results: Callable[[], Any], index: int) -> Any:
+    return results()[index]
 
 
-class Recorder(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """Attributes:
     problem: what the function did with real data, so that the trace serves only this call.
     type_error: torch's operators replace a TypeError with Python's, which names no cause.
     """
 
     def __init__(
-        self, trace: Recording, *, with_grad: bool, admits: Callable[[Tensor], bool]
+        self, state: TraceState, *, with_grad: bool, admits: Callable[[Tensor], bool]
     ) -> None:
         super().__init__()
-        self.trace = trace
+        self.state = state
         self.problem: str | None = None
         self.type_error: TypeError | None = None
         self._with_grad, self._admits = with_grad, admits
         self.caller = native.ThreadState.current()
         self._operations = self._backwards = 0
         self._refused_in_place: TypeError | None = None
-        self._unsettled: list[Symbol] = []
+        self._made_in_forward: list[ProxyTensor] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls it as on a new thread, apart from the caller's modes, transforms and autocast."""
@@ -66,7 +74,7 @@ class Recorder(TorchFunctionMode):
             with native.ThreadState.pristine():
                 with torch.set_grad_enabled(self._with_grad), self:
                     results = function()
-                self._settle()
+                self._finish_forward()
             if self._refused_in_place:
                 raise self._refused_in_place
             return results
@@ -82,8 +90,8 @@ class Recorder(TorchFunctionMode):
     def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
             with _torch.DisableTorchFunction():
-                if self._unsettled and self._has_left_forward():
-                    self._settle()
+                if self._made_in_forward and self._has_left_forward():
+                    self._finish_forward()
                 return self._dispatch(func, name, args, kwargs)
         except TypeError as error:
             self.type_error = error
@@ -92,50 +100,52 @@ class Recorder(TorchFunctionMode):
             raise
 
     def _dispatch(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        trace = self.trace
+        state = self.state
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors:
             return self._without_tensors(func, name, args, kwargs)
         for x in tensors:
-            if not trace.find(x) and self._admits(x):
-                trace.admit(x)
-        symbols = [trace.find(x) for x in tensors]
-        is_ours = [bool(s) or id(x) in trace.state for x, s in zip(tensors, symbols, strict=True)]
-        if name in names.QUESTIONS and all(is_ours):
-            return func(*map(trace.example, args)) if name == "result_type" else func(*args)
+            if not state.find(x) and self._admits(x):
+                state.admit(x)
+        proxies = [state.find(x) for x in tensors]
+        is_ours = [
+            bool(s) or id(x) in state.module_tensors for x, s in zip(tensors, proxies, strict=True)
+        ]
+        if name in names.METADATA_QUERIES and all(is_ours):
+            return func(*map(state.example, args)) if name == "result_type" else func(*args)
         if name in row_calls.SHAPES and all(is_ours):
-            return row_calls.record(trace, name, args, kwargs)
-        if name in ("__repr__", "__format__") and symbols[0]:
+            return row_calls.record(state, name, args, kwargs)
+        if name in ("__repr__", "__format__") and proxies[0]:
             return f"<traced {tensors[0].dtype} tensor>"
         if name == "_backward_hooks=" and args[1] is None:  # by mark_dirty
             return None
         if name == "device" and all(is_ours):
-            return trace.device if symbols[0] and not symbols[0].real else tensors[0].device
+            return state.device if proxies[0] and not proxies[0].real else tensors[0].device
 
-        needs_no_argument = all(symbol is None or symbol.real for symbol in symbols)
+        needs_no_argument = all(proxy is None or proxy.real for proxy in proxies)
         if all(is_ours) or not needs_no_argument:
             try:
                 real = self._deferred(func, args, kwargs) if needs_no_argument else None
                 return self._record(func, name, args, kwargs, tensors, real)
             except (ValueError, TypeError):
-                if not needs_no_argument or (any(symbols) and names.writes(name, kwargs)):
+                if not needs_no_argument or (any(proxies) and names.writes(name, kwargs)):
                     raise
         self.problem = self.problem or f"calls {name} on a tensor that is not an argument"
         result = self._deferred(func, args, kwargs)()
         for x in tree_leaves(result) if all(is_ours) else ():
             if isinstance(x, Tensor):
-                trace.admit(x)
+                state.admit(x)
         return result
 
     def _without_tensors(
         self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
         if scalar := calls.scalar_factory(name, args, kwargs):
-            symbol = self.trace.scalar(*scalar)
-            symbol.real = self._deferred(func, args, kwargs)
-            return symbol.tensor
-        if not names.is_torchs(func) and "::" not in name:  # such as a change of grad mode
-            return func(*map(number.pinned, args), **kwargs)
+            proxy = self.state.scalar(*scalar)
+            proxy.real = self._deferred(func, args, kwargs)
+            return proxy.tensor
+        if not names.is_torch_function(func) and "::" not in name:  # such as a change of grad mode
+            return func(*map(proxy_number.specialize, args), **kwargs)
         result = self._deferred(func, args, kwargs)()
         if "::" in name or isinstance(result, Tensor):
             self.problem = self.problem or f"calls {name}"
@@ -145,8 +155,8 @@ class Recorder(TorchFunctionMode):
         """The call as eager torch would make it now, on real tensors."""
 
         def getter(x: Any) -> Callable[[], Any]:
-            symbol = self.trace.find(x) if isinstance(x, Tensor) else None
-            return symbol.real if symbol and symbol.real else lambda: number.pinned(x)
+            proxy = self.state.find(x) if isinstance(x, Tensor) else None
+            return proxy.real if proxy and proxy.real else lambda: proxy_number.specialize(x)
 
         getters, with_grad = tree_map(getter, (args, kwargs)), torch.is_grad_enabled()
         made: list[Any] = []
@@ -183,63 +193,67 @@ class Recorder(TorchFunctionMode):
         is_costly = name not in row_calls.VIEWS and row_calls.has(name, [*args, *kwargs.values()])
         if real and is_costly and (name != "dropout" or kwargs.get("training", True)):
             raise names.refusal(name)
-        recorded = calls.record(self.trace, func, name, args, kwargs)
+        recorded = calls.record(self.state, func, name, args, kwargs)
         if isinstance(recorded, Tensor):
             return recorded
-        if real and isinstance(recorded, Outcome) and recorded.dropped:
+        if real and isinstance(recorded, OpResult) and recorded.squeezed:
             raise names.refusal(name)
-        symbols = [self.trace.symbol(x) for x in tensors]
-        tracked = any(symbol.tensor.requires_grad for symbol in symbols)
-        if isinstance(recorded, Outcome):
+        proxies = [self.state.proxy(x) for x in tensors]
+        tracked = any(proxy.tensor.requires_grad for proxy in proxies)
+        if isinstance(recorded, OpResult):
             return self._commit(recorded, tracked, real).tensor
         results: list[Any] = [
-            self._commit(each, tracked, real and functools.partial(_item, real, at)).tensor
-            for at, each in enumerate(recorded)
+            self._commit(each, tracked, real and functools.partial(_item, real, index)).tensor
+            for index, each in enumerate(recorded)
         ]
         return type(recorded)(results)  # type: ignore[call-arg]
 
-    def _commit(self, outcome: Outcome, tracked: bool, real: Callable[[], Any] | None) -> Symbol:
-        trace, symbol = self.trace, outcome.target
-        value = rounding.marked(outcome.value, outcome.dtype)
-        tracked = tracked and outcome.differentiable and torch.is_grad_enabled()
+    def _commit(
+        self, op_result: OpResult, tracked: bool, real: Callable[[], Any] | None
+    ) -> ProxyTensor:
+        state, proxy = self.state, op_result.target
+        value = eager_rounding.marked(op_result.value, op_result.dtype)
+        tracked = tracked and op_result.differentiable and torch.is_grad_enabled()
         if tracked and not self._with_grad and not self._backwards:
             raise names.refused("turns gradients on", "turn them on around the transform")
-        tensor = promotion.stand_in(outcome.dtype, outcome.rank == 0, tracked=tracked)
-        if symbol is None:
-            symbol = trace.new_symbol(tensor, value, outcome.layout, outcome.rank, outcome.dropped)
-            symbol.is_aliased, symbol.real = outcome.is_alias, real
+        tensor = promotion.dummy_tensor(op_result.dtype, op_result.rank == 0, tracked=tracked)
+        if proxy is None:
+            proxy = state.new_proxy(
+                tensor, value, op_result.layout, op_result.rank, op_result.squeezed
+            )
+            proxy.is_aliased, proxy.real = op_result.is_alias, real
         else:
-            symbol.value, symbol.layout, symbol.real = value, outcome.layout, None
-            symbol.rank, symbol.dropped = outcome.rank, outcome.dropped
+            proxy.value, proxy.layout, proxy.real = value, op_result.layout, None
+            proxy.rank, proxy.squeezed = op_result.rank, op_result.squeezed
             if tensor.requires_grad:
-                symbol.tensor.copy_(tensor)
-                trace.note_edge(symbol)
-        symbol.widened_from = outcome.widened_from
+                proxy.tensor.copy_(tensor)
+                state.note_edge(proxy)
+        proxy.widened_from = op_result.widened_from
 
         may_have_gradient = (self._with_grad or self._backwards) and (
-            outcome.differentiable or outcome.target
+            op_result.differentiable or op_result.target
         )
-        if custom.is_inside_forward():
-            if symbol not in self._unsettled:
-                self._unsettled.append(symbol)
+        if custom_backward.is_inside_forward():
+            if proxy not in self._made_in_forward:
+                self._made_in_forward.append(proxy)
         elif may_have_gradient and not torch.is_grad_enabled():
             # A tensor that is changed under no_grad keeps its gradient, and tangents still flow.
-            before = trace.edges.get(edge_of(symbol.tensor))  # type: ignore[arg-type]
-            symbol.value = value.steered(
+            before = state.edges.get(edge_of(proxy.tensor))  # type: ignore[arg-type]
+            proxy.value = value.with_derivatives(
                 before, None if torch.is_inference_mode_enabled() else value
             )
-        return symbol
+        return proxy
 
     def _has_left_forward(self) -> bool:
         """The next Function may have begun already."""
-        return not custom.is_inside_forward() or any(
-            custom.new_node(self.trace, symbol) for symbol in self._unsettled
+        return not custom_backward.is_inside_forward() or any(
+            custom_backward.new_node(self.state, proxy) for proxy in self._made_in_forward
         )
 
-    def _settle(self) -> None:
-        made, self._unsettled = self._unsettled, []
+    def _finish_forward(self) -> None:
+        made, self._made_in_forward = self._made_in_forward, []
         with native.ThreadState.pristine():
-            custom.settle(self.trace, made, self._backward)
+            custom_backward.finish_forward(self.state, made, self._backward)
 
     def _backward(self, function: Callable[[], Any]) -> Any:
         if self._backwards == _MAX_BACKWARDS:
@@ -249,7 +263,7 @@ class Recorder(TorchFunctionMode):
         try:
             with self:
                 results = function()
-            self._settle()
+            self._finish_forward()
             return results
         finally:
             self._operations = before

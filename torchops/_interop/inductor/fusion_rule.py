@@ -13,8 +13,8 @@ from torch._functorch.partitioners import get_default_op_list
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torchops._dtypes import DTYPES, is_float8
-from torchops._interop.inductor import jobs, limits, shuffles
-from torchops._interop.inductor.jobs import count_of, fake
+from torchops._interop.inductor import program_calls, shuffles, support
+from torchops._interop.inductor.program_calls import count_of, fake
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 # On the H100, a fused call of 2^18 elements with no neighbour had 0.89 to 0.99 of the call's speed.
 SMALL = {"cuda": 0, "cpu": 2**12}
 # A neighbour counts if what it shares with the call is this part of the call's largest tensor.
-_LEAST_SHARE = 1 / 4
+_MIN_SHARE = 1 / 4
 
 _OVER_LISTS = (torch.ops.torchops.cast_many.default, torch.ops.torchops.transform_many.default)
 _ALSO_FUSIBLE = (
@@ -34,43 +34,43 @@ _ALSO_FUSIBLE = (
 def fuses(node: fx.Node) -> bool:
     if not _can_fuse(node):
         return False
-    results = jobs.results(node)
-    if node.target in _OVER_LISTS and len(found := jobs.of(node)) > 1:
+    results = program_calls.results(node)
+    if node.target in _OVER_LISTS and len(found := program_calls.for_node(node)) > 1:
         return _each_has_a_neighbour(node, found)
     if _is_small(node):
         return True
     sources = [x for x in node.all_input_nodes if isinstance(fake(x), Tensor)]
-    least = max(map(count_of, _tensors(node))) * _LEAST_SHARE
+    least = max(map(count_of, _tensors(node))) * _MIN_SHARE
     neighbours = [producer(x) for x in sources if count_of(fake(x)) >= least]
-    for at, y in enumerate(results):
-        neighbours += consumers(node, at) if count_of(y) >= least else ()
+    for index, y in enumerate(results):
+        neighbours += consumers(node, index) if count_of(y) >= least else ()
     return any(map(_is_fusible, neighbours))
 
 
-def _each_has_a_neighbour(node: fx.Node, found: list[jobs.Job]) -> bool:
+def _each_has_a_neighbour(node: fx.Node, found: list[program_calls.ProgramCall]) -> bool:
     """Each item would get a launch, so each must have one already."""
-    results, width = jobs.results(node), len(found[0].program.outputs)
+    results, width = program_calls.results(node), len(found[0].program.outputs)
     read_by_one = {
         user.args[1] // width  # type: ignore[operator]
         for user in node.users
         if user.target is operator.getitem and any(map(_is_fusible, consumers(user)))
     }
     return all(
-        at in read_by_one
+        index in read_by_one
         or any(
-            count_of(fake(x)) >= count_of(results[at * width]) and _is_fusible(producer(x))
-            for x in job.inputs
+            count_of(fake(x)) >= count_of(results[index * width]) and _is_fusible(producer(x))
+            for x in call.inputs
         )
-        for at, job in enumerate(found)
+        for index, call in enumerate(found)
     )
 
 
-def _passes_on(node: fx.Node) -> bool:
+def _is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
 def producer(node: Any) -> Any:
-    while _passes_on(node):
+    while _is_view(node):
         node = node.args[0]
     return node
 
@@ -80,7 +80,7 @@ def consumers(node: fx.Node, result: int | None = None) -> Iterator[fx.Node]:
     for user in node.users:
         if user.target is operator.getitem and result not in (None, user.args[1]):
             continue
-        yield from consumers(user) if _passes_on(user) else [user]
+        yield from consumers(user) if _is_view(user) else [user]
 
 
 @functools.cache
@@ -89,14 +89,14 @@ def _fusible_operators() -> set[Any]:
 
 
 def _is_fusible(node: fx.Node) -> bool:
-    if node.target in jobs.BY_OPERATOR or node.target in shuffles.BY_OPERATOR:
+    if node.target in program_calls.BY_OPERATOR or node.target in shuffles.BY_OPERATOR:
         return _can_fuse(node)
     return getattr(node.target, "overloadpacket", None) in _fusible_operators()
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:
     given = map(fake, node.all_input_nodes)
-    return [*jobs.results(node), *(x for x in given if isinstance(x, Tensor))]
+    return [*program_calls.results(node), *(x for x in given if isinstance(x, Tensor))]
 
 
 def _is_small(node: fx.Node) -> bool:
@@ -105,24 +105,24 @@ def _is_small(node: fx.Node) -> bool:
 
 
 def _can_fuse(node: fx.Node) -> bool:
-    if not jobs.results(node):
+    if not program_calls.results(node):
         return False
     tensors = _tensors(node)
     device = tensors[0].device.type
-    if not limits.keeps_bits(device) or has_free_unbacked_symbols(tensors):
+    if not support.settings_are_exact(device) or has_free_unbacked_symbols(tensors):
         return False
     if any(x.is_neg() or count_of(x) == 0 for x in tensors):
         return False
     if node.target in shuffles.BY_OPERATOR:
         dtype, *others = {x.dtype for x in tensors}
-        is_scalar = device == "cpu" and dtype in limits.SCALAR_ON_CPU
+        is_scalar = device == "cpu" and dtype in support.SCALAR_ON_CPU
         return not others and dtype in DTYPES and not is_float8(dtype) and not is_scalar
-    found = jobs.of(node)
-    if not found or not all(limits.is_exact(job, device) for job in found):
+    found = program_calls.for_node(node)
+    if not found or not all(support.is_exact(call, device) for call in found):
         return False
-    if device == "cpu" and any(map(limits.reduces, found)) and _reads_what_is_overwritten(node):
+    if device == "cpu" and any(map(support.reduces, found)) and _reads_what_is_overwritten(node):
         return False
-    return _is_small(node) or not any(limits.is_slower(job, device) for job in found)
+    return _is_small(node) or not any(support.is_slower(call, device) for call in found)
 
 
 def _reads_what_is_overwritten(node: fx.Node) -> bool:
@@ -137,6 +137,8 @@ def _reads_what_is_overwritten(node: fx.Node) -> bool:
     while pending:
         if (source := producer(pending.pop())) not in seen:
             seen.add(source)
-            is_ours = source.target in jobs.BY_OPERATOR or source.target in shuffles.BY_OPERATOR
+            is_ours = (
+                source.target in program_calls.BY_OPERATOR or source.target in shuffles.BY_OPERATOR
+            )
             pending += source.all_input_nodes if is_ours or _is_fusible(source) else ()
     return not written.isdisjoint(seen)

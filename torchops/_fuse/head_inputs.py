@@ -14,12 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchops._loss.linear import product_dtype
 
 # The sources that still read a trainable weight where it lies.
-_borrowing: weakref.WeakSet[Source] = weakref.WeakSet()
+_borrowing: weakref.WeakSet[HeadInputs] = weakref.WeakSet()
 # The sources whose copy of the weight takes more memory than their logits would.
-_larger_than_logits: weakref.WeakSet[Source] = weakref.WeakSet()
+_larger_than_logits: weakref.WeakSet[HeadInputs] = weakref.WeakSet()
 
 
-class Source:
+class HeadInputs:
     """The operands of one call of a model's head.
 
     Copying the weight would cost every step, so that waits until the weight is about to change
@@ -55,13 +55,13 @@ class Source:
         for x in self._alive():
             x.computed()
 
-    def is_as_it_was(self) -> bool:
+    def is_unchanged(self) -> bool:
         return self._is_needed and self._versions == self._versions_now()
 
     def outlive_forward(self, owns_weight: bool) -> None:
         """Runs when the model returns. FSDP frees a weight that the module does not own."""
         self.forget_recipes()
-        if not self._alive() or not self.is_as_it_was():
+        if not self._alive() or not self.is_unchanged():
             return
         self._input, self._column = self._input.clone(), self._weight[:, :1].clone()
         self._versions = self._versions_now()
@@ -73,7 +73,7 @@ class Source:
             _borrowing.add(self)
 
     def _keep(self, copy: Tensor) -> None:
-        if self.is_as_it_was():
+        if self.is_unchanged():
             self._weight = copy
             if self._input.numel() * self.dtype.itemsize < copy.shape[1] ** 2 * copy.element_size():
                 _larger_than_logits.add(self)
@@ -82,7 +82,7 @@ class Source:
     def logits(self) -> Tensor:
         # A write through `.data` leaves the version alone, but shows in a column of the weight.
         now = self._weight[:, :1]
-        if not self.is_as_it_was() or not (
+        if not self.is_unchanged() or not (
             self._column is None or torch.allclose(self._column, now, 0, 0, equal_nan=True)
         ):
             raise RuntimeError(
@@ -103,7 +103,7 @@ def keep_weights(*_: Any) -> None:
     # Most loops keep one earlier output. One that collects them must not collect weights too.
     for source in list(_larger_than_logits) if _borrowing and len(_larger_than_logits) > 1 else ():
         _larger_than_logits.discard(source)
-        if source.is_as_it_was():
+        if source.is_unchanged():
             source.compute_all()
     copies: dict[tuple[Any, ...], Tensor] = {}
     for source in list(_borrowing):

@@ -13,7 +13,7 @@ from torchops._dtypes import CPP_NAMES
 def source(text: str, on_cuda: bool) -> str:
     writer = Writer(service.launch(text, ((0,),)), in_packs=False)
     dtypes = writer.program.inputs
-    pointers = [f"const {CPP_NAMES[dtype]}* x{at}" for at, dtype in enumerate(dtypes)]
+    pointers = [f"const {CPP_NAMES[dtype]}* x{index}" for index, dtype in enumerate(dtypes)]
     inputs = ", ".join([*pointers, "const void*"][:2])  # the caller always passes two
     parameters = f"i64 count, {CPP_NAMES[writer.results[0].dtype]}* out, {inputs}"
     operands = ", ".join(["out", "x0", "x1"][: 1 + len(dtypes)])

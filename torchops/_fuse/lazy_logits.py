@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops import _torch
-from torchops._fuse.source import Source, keep_weights
+from torchops._fuse.head_inputs import HeadInputs, keep_weights
 from torchops._loss.cross_entropy import Prologue, cross_entropy
-from torchops._loss.linear import Layer
+from torchops._loss.linear import LinearOperands
 
 aten = torch.ops.aten
 
@@ -50,11 +50,11 @@ class Recipe(NamedTuple):
     prologue: Prologue = ()
 
 
-class Lazy(Tensor):
+class LazyLogits(Tensor):
     """A tensor subclass without storage. Python's calls get a plain tensor in its place, and those
     of torch's C++, such as a backward that saved it, get the data."""
 
-    source: Source
+    source: HeadInputs
     recipe: Recipe | None
     _compute: Callable[[], Tensor] | None
     _data: Tensor
@@ -62,9 +62,9 @@ class Lazy(Tensor):
     _plain: Tensor | None
 
     @staticmethod
-    def make(like: Tensor, source: Source, compute: Callable[[], Tensor]) -> Lazy:
+    def make(like: Tensor, source: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
         """`like` is a meta tensor."""
-        made: Lazy = _torch.without_storage(Lazy, like, source.device)
+        made: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
         vars(made).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
         source.tensors.append(weakref.ref(made))
         return made
@@ -93,23 +93,23 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
         with _torch.DisableTorchFunctionSubclass():
-            if name in ("register_hook", "retain_grad") and isinstance(args[0], Lazy):
+            if name in ("register_hook", "retain_grad") and isinstance(args[0], LazyLogits):
                 _check_observer(args[0], name, *args[1:])
                 if args[0]._plain is None:
                     return func(*args, **kwargs)
             elif func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
                 inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
                 for x in _torch.tree_leaves(inputs):
-                    if isinstance(x, Lazy):
+                    if isinstance(x, LazyLogits):
                         _check_observer(x, "asking for the gradient")
-            elif args and isinstance(x := args[0], Lazy) and x._plain is None:
+            elif args and isinstance(x := args[0], LazyLogits) and x._plain is None:
                 if name in _METADATA:
                     return func(*args, **kwargs)
                 if func is F.cross_entropy and (loss := _loss(x, *args[1:], **kwargs)) is not None:
                     return loss
                 if (result := _deferred(x, func, name, args[1:], kwargs)) is not None:
                     return result
-            args, kwargs = _torch.tree_map_only(Lazy, Lazy.plain, (args, kwargs))
+            args, kwargs = _torch.tree_map_only(LazyLogits, LazyLogits.plain, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -119,37 +119,37 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
 
         def run(args: Any = args) -> Any:
-            given, named = _torch.tree_map_only(Lazy, Lazy.computed, (args, kwargs))
+            given, named = _torch.tree_map_only(LazyLogits, LazyLogits.computed, (args, kwargs))
             return op(*given, **named)
 
         x = args[0] if args else None
-        if not isinstance(x, Lazy) or x._compute is None:
+        if not isinstance(x, LazyLogits) or x._compute is None:
             return run()
         if kwargs.get("device", x.source.device) != x.source.device:
             return run()
-        if op in _ELEMENTWISE and not any(isinstance(y, Lazy) for y in args[1:]):
+        if op in _ELEMENTWISE and not any(isinstance(y, LazyLogits) for y in args[1:]):
             operands = [y.clone() if isinstance(y, Tensor) else y for y in args[1:]]
             memory_format = kwargs.get("memory_format") or torch.preserve_format
             like = torch.empty_like(x._like, dtype=kwargs.get("dtype"), memory_format=memory_format)
-            return Lazy.make(like, x.source, functools.partial(run, (x, *operands)))
+            return LazyLogits.make(like, x.source, functools.partial(run, (x, *operands)))
         if op.is_view and isinstance(like := op(x._like, *args[1:], **kwargs), Tensor):
-            return Lazy.make(like, x.source, run)
+            return LazyLogits.make(like, x.source, run)
         return run()
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: Source) -> Lazy:
-    logits: Lazy = _Head.apply(input, weight, bias, source)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: HeadInputs) -> LazyLogits:
+    logits: LazyLogits = _Head.apply(input, weight, bias, source)
     logits.recipe = Recipe(input, weight, bias)
     return logits
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, source: Source) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, source: HeadInputs) -> Tensor:
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         like = torch.empty(*input.shape[:-1], len(weight), dtype=source.dtype, device="meta")
-        return Lazy.make(like, source, source.logits)
+        return LazyLogits.make(like, source, source.logits)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -168,7 +168,7 @@ class _Head(torch.autograd.Function):
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Lazy) -> Tensor:
+    def forward(ctx: Any, x: LazyLogits) -> Tensor:
         return x.computed().detach()
 
     @staticmethod
@@ -176,7 +176,7 @@ class _Read(torch.autograd.Function):
         return grad
 
 
-def _check_observer(x: Lazy, name: str, hook: Any = None) -> None:
+def _check_observer(x: LazyLogits, name: str, hook: Any = None) -> None:
     """FSDP's hooks only need to know when a backward begins, which the loss tells them too."""
     if x.source.has_loss and not getattr(hook, "__module__", "").startswith("torch.distributed"):
         raise RuntimeError(
@@ -187,7 +187,7 @@ def _check_observer(x: Lazy, name: str, hook: Any = None) -> None:
         x.source.forget_recipes()
 
 
-def _deferred(x: Lazy, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
+def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
     """The call's result, if that can stay lazy. Once the model has returned, only a whole copy
     does: a slice that someone keeps would hold on to a copy of the weight."""
     given, recipe = [*rest, *kwargs.values()], x.recipe
@@ -216,12 +216,12 @@ def _deferred(x: Lazy, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor |
         y, recipe = func(x, *rest), recipe._replace(hidden=recipe.hidden[rest[0]])
     else:
         return None
-    if isinstance(y, Lazy) and y is not x and y.requires_grad == x.requires_grad:
+    if isinstance(y, LazyLogits) and y is not x and y.requires_grad == x.requires_grad:
         y.recipe = recipe
     return y  # type: ignore[no-any-return]
 
 
-def _is_bias(x: Lazy, other: Any) -> bool:
+def _is_bias(x: LazyLogits, other: Any) -> bool:
     if type(other) not in (Tensor, torch.nn.Parameter) or not 0 < other.dim() <= x.dim():
         return False
     return bool(other.dtype == x.dtype and other.numel() == other.shape[-1] == x.shape[-1])
@@ -235,17 +235,17 @@ def _keeps_rows(index: Any, rank: int) -> bool:
     return entries[-1] == slice(None) or (Ellipsis not in entries and len(entries) < rank)
 
 
-def _loss(x: Lazy, *args: Any, **kwargs: Any) -> Tensor | None:
+def _loss(x: LazyLogits, *args: Any, **kwargs: Any) -> Tensor | None:
     """None where the call must run as stock, which then also reports bad arguments."""
     bound = _CROSS_ENTROPY.bind(x, *args, **kwargs)
     bound.apply_defaults()
     given, recipe = bound.arguments, x.recipe
     is_legacy = given["size_average"] is not None or given["reduce"] is not None
-    if recipe is None or x.dim() != 2 or is_legacy or not x.source.is_as_it_was():
+    if recipe is None or x.dim() != 2 or is_legacy or not x.source.is_unchanged():
         return None
     options = (given[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
     try:
-        layer = Layer("nn.fuse", *recipe[:3], given["reduction"])
+        layer = LinearOperands("nn.fuse", *recipe[:3], given["reduction"])
         if layer.dtype != x.source.dtype:
             return None
         loss = cross_entropy(layer, recipe.prologue, *options)

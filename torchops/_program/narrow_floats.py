@@ -1,4 +1,4 @@
-"""The narrow floats and stochastic rounding of csrc/numeric, in basic operations (basic.py)."""
+"""The narrow floats and stochastic rounding of csrc/numeric, in basic operations."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from torchops._program import ranges
+from torchops._program import saturation
 from torchops._program.graph import Value
-from torchops._program.ranges import MANTISSA
+from torchops._program.saturation import MANTISSA
 
 F32, I32, U32, U64 = torch.float32, torch.int32, torch.uint32, torch.uint64
 
@@ -28,8 +28,8 @@ def before_narrowing(x: Value) -> Value:
     """A float32 that every narrow float rounds as it would `x`."""
     if x.dtype == F32:
         return x
-    wide = x if x.is_float else ranges.sticky_float64(x)
-    return ranges.rounded_to_odd(words(wide), 52 - 13).bits(wide.dtype).to(F32)  # type: ignore[no-any-return]
+    wide = x if x.is_float else saturation.sticky_float64(x)
+    return saturation.rounded_to_odd(words(wide), 52 - 13).bits(wide.dtype).to(F32)  # type: ignore[no-any-return]
 
 
 def _least_exponent(dtype: torch.dtype) -> int:
@@ -64,7 +64,7 @@ def float8_value(code: Value, dtype: torch.dtype) -> Value:
     return (words(value) | (code & 0x80) << 24).bits(F32)
 
 
-def noise(seed: Value, position: Value, stream: int) -> Value:
+def random_bits(seed: Value, position: Value, stream: int) -> Value:
     """32 uniform bits for each int64 position."""
     key = seed.to(U64) + 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9

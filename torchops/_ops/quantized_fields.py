@@ -11,17 +11,17 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._interop import operators
-from torchops._program import stored
+from torchops._program import scale_shapes
 from torchops._program.schemes import FORMATS, ROW, TENSOR
 from torchops._quantized import Block, Quantized
-from torchops._trace import recorder
+from torchops._trace import tracer_mode
 
 _NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
 # Those whose float32 is normal, and has a reciprocal that a block's scale cannot make overflow.
 _TENSOR_SCALES = (2.0**-121, 2.0**126)
 
 
-class Fields(NamedTuple):
+class QuantizedFields(NamedTuple):
     data: Tensor
     scale: Tensor
     format: str
@@ -30,7 +30,7 @@ class Fields(NamedTuple):
     scale_layout: str
 
 
-def fields(op: str, name: str, q: Quantized) -> Fields:
+def fields(op: str, name: str, q: Quantized) -> QuantizedFields:
     """Checks only their kinds: the operators check dtypes, shapes and devices."""
     arguments.check(op, name, q, Quantized, "a torchops.Quantized")
     data, scale, format, layout, factor = q.data, q.scale, q.format, q.scale_layout, q.tensor_scale
@@ -42,19 +42,19 @@ def fields(op: str, name: str, q: Quantized) -> Fields:
     sizes = None if q.block is None else block(op, f"{name}.block", q.block)[1]
     if factor is not None:
         factor = tensor_scale(op, f"{name}.tensor_scale", factor)
-    return Fields(data, scale, format, sizes, factor, layout)
+    return QuantizedFields(data, scale, format, sizes, factor, layout)
 
 
-def decode(q: Fields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+def decode(q: QuantizedFields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     options = {"block": q.block, "tensor_scale": q.tensor_scale, "scale_layout": q.scale_layout}
     return call("dequantize", [q.data, q.scale, q.format, dtype], options | {"out": out})  # type: ignore[no-any-return]
 
 
 def call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
     """The operator of that name, also inside a transform or on DTensors."""
-    if tracer := recorder.tracing():
+    if tracer := tracer_mode.current_unless_compiling():
         return tracer.call(getattr(torch.ops.torchops, name), f"torchops::{name}", args, options)
-    if arguments.has_sharded(*args, *options.values()):
+    if arguments.has_dtensor(*args, *options.values()):
         from torchops._interop import dtensor_quantisation
 
         return getattr(dtensor_quantisation, name)(*args, **options)
@@ -66,32 +66,32 @@ def is_number(x: Tensor) -> bool:
     return x.is_cpu and x.dim() == 0
 
 
-def has_tensor_scales(q: Fields) -> bool:
+def has_tensor_scales(q: QuantizedFields) -> bool:
     return isinstance(q.tensor_scale, Tensor) and q.tensor_scale.numel() != 1
 
 
-def is_plain(q: Fields) -> bool:
+def needs_no_rearranging(q: QuantizedFields) -> bool:
     """Whether the operator takes it, or refuses it, as it is."""
-    is_usual = stored.is_plain(q.data, q.scale, q.format, q.block, q.scale_layout)
+    is_usual = scale_shapes.needs_no_rearranging(q.data, q.scale, q.format, q.block, q.scale_layout)
     return is_usual and not has_tensor_scales(q)
 
 
-def arranged(q: Fields) -> Fields:
+def arranged(q: QuantizedFields) -> QuantizedFields:
     """With its scales in the shapes that a program takes."""
     shape, factor = list(q.data.shape), q.tensor_scale
     if shape and q.format in FORMATS and FORMATS[q.format].pairs:
         shape[-1] *= 2
     scale, wrap = unsharded(q.scale)
-    scale, sizes, layout = stored.arranged(scale, shape, q.format, q.block, q.scale_layout)
+    scale, sizes, layout = scale_shapes.arranged(scale, shape, q.format, q.block, q.scale_layout)
     if has_tensor_scales(q):
         factor, wrap_factor = unsharded(factor)
-        factor = wrap_factor(stored.of_matrices(factor, shape))
-    return Fields(q.data, wrap(scale), q.format, sizes, factor, layout)
+        factor = wrap_factor(scale_shapes.of_matrices(factor, shape))
+    return QuantizedFields(q.data, wrap(scale), q.format, sizes, factor, layout)
 
 
 def unsharded(scale: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """A scale as an ordinary tensor, and the function that gives its kind back to a result."""
-    if not arguments.has_sharded(scale):
+    if not arguments.has_dtensor(scale):
         return scale, lambda x: x
     from torchops._interop import dtensor_quantisation
 

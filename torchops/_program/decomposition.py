@@ -17,35 +17,36 @@ from dataclasses import replace
 import torch
 
 from torchops._dtypes import compute_type, is_float8, is_narrow_float
-from torchops._program import floats, ranges
-from torchops._program.floats import F32, I32
+from torchops._program import narrow_floats, saturation
 from torchops._program.graph import Graph, Value
 from torchops._program.interpreter import interpret
-from torchops._program.program import Node, Program
+from torchops._program.narrow_floats import F32, I32
+from torchops._program.nodes import Node
+from torchops._program.program import Program
 
 _WRAPPING = ("add", "sub", "mul", "neg", "bitwise_left_shift")
 _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
 
 
-def held_as(dtype: torch.dtype) -> torch.dtype:
+def storage_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype == torch.bool or dtype.itemsize >= 4:
         return dtype
     return F32 if dtype.is_floating_point and dtype.itemsize == 2 else I32
 
 
-def rewritten(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
+def decompose(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
     """With the same layouts.
 
     Args:
         has_e4m3: whether the two operations on float8_e4m3fn may be used.
         flushes: whether a logarithm takes a subnormal float32 for zero.
     """
-    reader = _Rewriter(program, has_e4m3, flushes)
-    results = interpret(program, reader, [y.node for y in program.outputs])
+    visitor = _Decomposer(program, has_e4m3, flushes)
+    results = interpret(program, visitor, [y.node for y in program.outputs])
     return replace(
         program,
-        inputs=tuple(map(held_as, program.inputs)),
-        nodes=tuple(reader.graph.nodes),
+        inputs=tuple(map(storage_dtype, program.inputs)),
+        nodes=tuple(visitor.graph.nodes),
         outputs=tuple(
             y._replace(node=x.index) for y, x in zip(program.outputs, results, strict=True)
         ),
@@ -66,52 +67,56 @@ def _truth(x: Value) -> Value:
     return x if x.dtype == torch.bool else x.apply("ne", 0)
 
 
-class _Rewriter:
+class _Decomposer:
     def __init__(self, program: Program, has_e4m3: bool, flushes: bool) -> None:
         self.graph, self._nodes = Graph(), program.nodes
         self._has_e4m3, self._flushes = has_e4m3, flushes
-        self._inputs = [self.graph.input(held_as(dtype))[0] for dtype in program.inputs]
+        self._inputs = [self.graph.input(storage_dtype(dtype))[0] for dtype in program.inputs]
 
-    def input(self, at: int) -> Value:
-        return self._inputs[at]
+    def input(self, index: int) -> Value:
+        return self._inputs[index]
 
-    def number(self, at: int, node: Node) -> Value:
+    def number(self, index: int, node: Node) -> Value:
         if node.dtype.is_floating_point and node.value == 0 and math.copysign(1, node.value) < 0:
             return -self.graph.number("literal", 0, node.dtype)  # Triton would drop its sign
-        return self.graph.number("literal", node.value, held_as(node.dtype))
+        return self.graph.number("literal", node.value, storage_dtype(node.dtype))
 
-    def noise(self, at: int, seed: Value, stream: int, layout: int) -> Value:
-        return floats.noise(seed, self.graph.add(Node("position", torch.int64, (), layout)), stream)
+    def random_bits(self, index: int, seed: Value, stream: int, layout: int) -> Value:
+        return narrow_floats.random_bits(
+            seed, self.graph.add(Node("position", torch.int64, (), layout)), stream
+        )
 
     def cast(
-        self, at: int, x: Value, dtype: torch.dtype, saturate: bool, noise: Value | None
+        self, index: int, x: Value, dtype: torch.dtype, saturate: bool, random_bits: Value | None
     ) -> Value:
-        source = self._source(at)
+        source = self._source(index)
         if source == dtype and not saturate:
             return x
         if source == torch.float8_e4m3fn and self._has_e4m3:
             x = self._add("e4m3_value", F32, x)
         elif is_float8(source):
-            x = floats.float8_value(x, source)
+            x = narrow_floats.float8_value(x, source)
         if dtype == torch.bool:
             return _truth(x)
         x = x.to(I32) if source == torch.bool else x
         if not dtype.is_floating_point:
             if x.is_float:
-                return ranges.truncated(x, dtype, held_as(dtype))  # type: ignore[no-any-return]
-            return _wrapped(ranges.within(x, dtype) if saturate else x, dtype)
+                return saturation.truncated(x, dtype, storage_dtype(dtype))  # type: ignore[no-any-return]
+            return _wrapped(saturation.within(x, dtype) if saturate else x, dtype)
 
         if not x.is_float and is_narrow_float(dtype):
-            x = x.to(F32) if source.itemsize <= 2 else ranges.sticky_float64(x)
+            x = x.to(F32) if source.itemsize <= 2 else saturation.sticky_float64(x)
         if saturate and x.is_float:
             x, largest = (
                 x.to(torch.promote_types(x.dtype, compute_type(dtype))),
                 torch.finfo(dtype).max,
             )
-            x = ranges.clamped(x, -largest, largest)
-        x = floats.neighbour(x, dtype, noise) if noise else x
+            x = saturation.clamped(x, -largest, largest)
+        x = narrow_floats.neighbour(x, dtype, random_bits) if random_bits else x
         return (
-            self._narrowed(floats.before_narrowing(x), dtype) if dtype.itemsize < 4 else x.to(dtype)
+            self._narrowed(narrow_floats.before_narrowing(x), dtype)
+            if dtype.itemsize < 4
+            else x.to(dtype)
         )
 
     def _narrowed(self, x: Value, dtype: torch.dtype) -> Value:
@@ -119,15 +124,15 @@ class _Rewriter:
             return self.graph.add(Node("round", F32, (x.index,), dtype))
         if dtype == torch.float8_e4m3fn and self._has_e4m3:
             return self._add("e4m3_code", I32, x)
-        return floats.float8_code(x, dtype)
+        return narrow_floats.float8_code(x, dtype)
 
-    def bits(self, at: int, x: Value, dtype: torch.dtype) -> Value:
+    def bits(self, index: int, x: Value, dtype: torch.dtype) -> Value:
         if dtype.itemsize < 4:
             return _wrapped(x, torch.uint8 if dtype.is_floating_point else dtype)
         return x.bits(dtype) if dtype.is_floating_point or x.is_float else x.to(dtype)
 
-    def primitive(self, at: int, op: str, operands: list[Value]) -> Value:
-        dtype = self._source(at, -1)
+    def primitive(self, index: int, op: str, operands: list[Value]) -> Value:
+        dtype = self._source(index, -1)
         if dtype.is_floating_point:
             return self._on_floats(op, *operands)
         if dtype != torch.bool:
@@ -139,9 +144,9 @@ class _Rewriter:
 
     def _on_floats(self, op: str, x: Value, *others: Value) -> Value:
         if op == "sign_bit":
-            return floats.words(x) < 0
+            return narrow_floats.words(x) < 0
         if op == "copysign":
-            return floats.with_sign_of(abs(x), others[0])
+            return narrow_floats.with_sign_of(abs(x), others[0])
         if op == "rsqrt":
             return 1 / x.apply("sqrt")
         if op in _LOGARITHMS and self._flushes and x.dtype == F32:
@@ -169,12 +174,12 @@ class _Rewriter:
         a, *wide = (x.to(torch.int64) if dtype == I32 else x for x in (a, *others))
         return _wrapped(0 - a if op == "neg" else a.apply(op, *wide), dtype)
 
-    def on_rows(self, at: int, node: Node, operands: list[Value]) -> Value:
+    def row_op(self, index: int, node: Node, operands: list[Value]) -> Value:
         args = tuple(x.index for x in operands)
-        return self.graph.add(node._replace(dtype=held_as(node.dtype), args=args))
+        return self.graph.add(node._replace(dtype=storage_dtype(node.dtype), args=args))
 
-    def _source(self, at: int, position: int = 0) -> torch.dtype:
-        return self._nodes[self._nodes[at].args[position]].dtype
+    def _source(self, index: int, position: int = 0) -> torch.dtype:
+        return self._nodes[self._nodes[index].args[position]].dtype
 
     def _add(self, op: str, dtype: torch.dtype, x: Value) -> Value:
         return self.graph.add(Node(op, dtype, (x.index,)))

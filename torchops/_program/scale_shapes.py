@@ -27,7 +27,9 @@ def scale_shape(shape: Sequence[int], block: Sizes) -> Sizes:
     return tuple(1 if side == ALL else count_of(size, side) for size, side in pairs)
 
 
-def is_plain(data: Tensor, scale: Tensor, format: str, block: Sizes | None, layout: str) -> bool:
+def needs_no_rearranging(
+    data: Tensor, scale: Tensor, format: str, block: Sizes | None, layout: str
+) -> bool:
     """Whether the scale has no other reading than the operators' own."""
     if layout == "swizzled":
         return scale.dim() == 1 and data.dim() <= 2

@@ -16,29 +16,30 @@ from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
 from torchops._interop.inductor import instructions
-from torchops._program.program import Node, Program
+from torchops._program.nodes import Node
+from torchops._program.program import Program
 
 aten = torch.ops.aten
 
-Box = Any  # one of Inductor's tensors, which may still be a formula
+TensorBox = Any  # one of Inductor's tensors, which may still be a formula
 Shape = list[Any]
 Index = Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class LoopValue:
     """A value that can be had at any index, which is aligned at the last dimension."""
 
     dtype: torch.dtype
     make: Callable[..., Any]  # from the operands' values; without operands, from the index
-    operands: tuple[Term, ...] = ()
+    operands: tuple[LoopValue, ...] = ()
     rows: Sequence[Any] = ()  # its shape without the last dimension
 
-    def then(self, dtype: torch.dtype, make: Callable[[Any], Any]) -> Term:
-        return Term(dtype, make, (self,), self.rows)
+    def then(self, dtype: torch.dtype, make: Callable[[Any], Any]) -> LoopValue:
+        return LoopValue(dtype, make, (self,), self.rows)
 
     def at(self, index: Index) -> Any:
-        values: dict[Term, Any] = {}
+        values: dict[LoopValue, Any] = {}
         pending = [self]
         while pending:
             term = pending[-1]
@@ -49,8 +50,8 @@ class Term:
                 values[term] = term.make(*given)
         return values[self]
 
-    def boxed(self, shape: Shape, device: torch.device) -> Box:
-        box: Box = ir.Pointwise.create(
+    def boxed(self, shape: Shape, device: torch.device) -> TensorBox:
+        box: TensorBox = ir.Pointwise.create(
             device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape
         )
         box.data.data.inner_fn_opcount()  # which fails now, if it is to fail
@@ -61,7 +62,7 @@ def _is_one(size: Any) -> bool:
     return V.graph.sizevars.guard_or_false(sympy.Eq(size, 1))  # type: ignore[no-any-return]
 
 
-def _common_rows(terms: Sequence[Term]) -> Shape:
+def _common_rows(terms: Sequence[LoopValue]) -> Shape:
     dims = itertools.zip_longest(*(reversed(x.rows) for x in terms), fillvalue=sympy.S.One)
     return [next((n for n in sizes if not _is_one(n)), sympy.S.One) for sizes in dims][::-1]
 
@@ -74,12 +75,14 @@ def within(shape: Shape) -> Callable[[Index], list[Any]]:
     ]
 
 
-def read(box: Box) -> Term:
+def read(box: TensorBox) -> LoopValue:
     place, load, rows = within(box.get_size()), box.make_loader(), box.get_size()[:-1]
-    return Term(box.get_dtype(), lambda index: instructions.opaque(load(place(index))), rows=rows)
+    return LoopValue(
+        box.get_dtype(), lambda index: instructions.opaque(load(place(index))), rows=rows
+    )
 
 
-def numbered(shape: Shape, strides: Shape) -> Term:
+def numbered(shape: Shape, strides: Shape) -> LoopValue:
     place = within(shape)
 
     def position(index: Index) -> Any:
@@ -88,79 +91,86 @@ def numbered(shape: Shape, strides: Shape) -> Term:
         )
         return instructions.opaque(ops.index_expr(offset, torch.int64))
 
-    places = Term(torch.int64, position, rows=shape[:-1])
+    places = LoopValue(torch.int64, position, rows=shape[:-1])
     return places.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
 
 
 @dataclass
-class Reader:
+class LoopVisitor:
     program: Program
-    inputs: Sequence[Term]
+    inputs: Sequence[LoopValue]
     device: torch.device
     shape_of: Callable[[int], Shape]
-    positions: Callable[[int], Term]
+    positions: Callable[[int], LoopValue]
 
-    def input(self, at: int) -> Term:
-        return self.inputs[at]
+    def input(self, index: int) -> LoopValue:
+        return self.inputs[index]
 
-    def number(self, at: int, node: Node) -> Term:
-        return Term(node.dtype, lambda index: instructions.number(node.value, node.dtype))
+    def number(self, at: int, node: Node) -> LoopValue:
+        return LoopValue(node.dtype, lambda index: instructions.number(node.value, node.dtype))
 
-    def noise(self, at: int, seed: Term, stream: int, layout: int) -> Term:
-        raise AssertionError("noise is not a basic operation")
+    def random_bits(self, index: int, seed: LoopValue, stream: int, layout: int) -> LoopValue:
+        raise AssertionError("random_bits is not a basic operation")
 
     def cast(
-        self, at: int, x: Term, dtype: torch.dtype, saturate: bool, noise: Term | None
-    ) -> Term:
+        self,
+        index: int,
+        x: LoopValue,
+        dtype: torch.dtype,
+        saturate: bool,
+        random_bits: LoopValue | None,
+    ) -> LoopValue:
         return x.then(dtype, lambda value: instructions.converted(value, x.dtype, dtype))
 
-    def bits(self, at: int, x: Term, dtype: torch.dtype) -> Term:
+    def bits(self, index: int, x: LoopValue, dtype: torch.dtype) -> LoopValue:
         return x.then(dtype, lambda value: ops.to_dtype_bitcast(value, dtype, x.dtype))
 
-    def primitive(self, at: int, op: str, operands: list[Term]) -> Term:
+    def primitive(self, index: int, op: str, operands: list[LoopValue]) -> LoopValue:
         on_gpu = self.device.type == "cuda"
         make = functools.partial(instructions.computed, op, operands[-1].dtype, on_gpu)
-        return Term(self.program.nodes[at].dtype, make, tuple(operands), _common_rows(operands))
+        return LoopValue(
+            self.program.nodes[index].dtype, make, tuple(operands), _common_rows(operands)
+        )
 
-    def on_rows(self, at: int, node: Node, operands: list[Term]) -> Term:
+    def row_op(self, index: int, node: Node, operands: list[LoopValue]) -> LoopValue:
         if node.op == "round":
             return operands[0].then(node.dtype, lambda x: instructions.rounded(x, node.value))
         if node.op == "position":
             return self.positions(node.value)
         if not node.layouts:
-            return self.primitive(at, node.op, operands)
+            return self.primitive(index, node.op, operands)
         shapes = [self.shape_of(layout) or [sympy.S.One] for layout in node.layouts]
         if node.op != "fold":  # a layout gives only a length: a gradient can have more rows than it
             shapes = [[*_common_rows(operands), shape[-1]] for shape in shapes]
         return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
 
-    def _boxed(self, x: Term, shape: Shape) -> Box:
+    def _boxed(self, x: LoopValue, shape: Shape) -> TensorBox:
         return x.boxed(shape, self.device)
 
-    def _row_sum(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _row_sum(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         box = self._boxed(x[0], shape)
         return read(lowerings[aten.sum.dim_IntList](box, [-1], True, dtype=node.dtype))
 
-    def _row_max(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _row_max(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return read(lowerings[aten.amax.default](self._boxed(x[0], shape), [-1], True))
 
-    def _row_min(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _row_min(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return read(lowerings[aten.amin.default](self._boxed(x[0], shape), [-1], True))
 
-    def _fold(self, node: Node, x: list[Term], source: Shape, target: Shape) -> Term:
+    def _fold(self, node: Node, x: list[LoopValue], source: Shape, target: Shape) -> LoopValue:
         kept = within(target)(range(1, len(source) + 1))
         dims = [dim for dim in range(len(source)) if dim + 1 not in kept]
         box = self._boxed(x[0], source)
         return read(lowerings[aten.sum.dim_IntList](box, dims, True) if dims else box)
 
-    def _length(self, node: Node, x: list[Term], shape: Shape) -> Term:
-        length = Term(torch.int64, lambda index: ops.index_expr(shape[-1], torch.int64))
+    def _length(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
+        length = LoopValue(torch.int64, lambda index: ops.index_expr(shape[-1], torch.int64))
         return length.then(torch.int64, lambda n: ops.to_dtype(instructions.opaque(n), torch.int64))
 
-    def _column(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _column(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return numbered(shape[-1:], [1])
 
-    def _pick(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _pick(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         rows = within(shape)
 
         def picked(index: Index) -> Any:
@@ -172,15 +182,17 @@ class Reader:
                 inside, x[0].at([*rows(index)[:-1], safe]), instructions.number(0, node.dtype)
             )
 
-        return read(self._reused(Term(node.dtype, picked), [*shape[:-1], sympy.S.One]))
+        return read(self._reused(LoopValue(node.dtype, picked), [*shape[:-1], sympy.S.One]))
 
-    def _slice(self, node: Node, x: list[Term], whole: Shape, start: Shape, part: Shape) -> Term:
+    def _slice(
+        self, node: Node, x: list[LoopValue], whole: Shape, start: Shape, part: Shape
+    ) -> LoopValue:
         place, source = within(part), read(self._reused(x[0], whole))
-        return Term(
+        return LoopValue(
             node.dtype, lambda i: source.at([*i[:-1], place(i)[-1] + start[-1]]), rows=x[0].rows
         )
 
-    def _cat(self, node: Node, x: list[Term], *shapes: Shape) -> Term:
+    def _cat(self, node: Node, x: list[LoopValue], *shapes: Shape) -> LoopValue:
         rows = shapes[-1][:-1]
         parts = [
             self._reused(part, [*rows, shape[-1]])
@@ -188,23 +200,25 @@ class Reader:
             if not V.graph.sizevars.guard_or_false(sympy.Eq(shape[-1], 0))
         ]
         if not parts:
-            return Term(node.dtype, lambda index: instructions.number(0, node.dtype))
+            return LoopValue(node.dtype, lambda index: instructions.number(0, node.dtype))
         return read(parts[0] if len(parts) == 1 else pointwise_cat(parts, len(rows)))
 
-    def _block_max(self, node: Node, x: list[Term], shape: Shape, result: Shape) -> Term:
+    def _block_max(self, node: Node, x: list[LoopValue], shape: Shape, result: Shape) -> LoopValue:
         blocks = view(self._boxed(x[0], shape), [*result, node.value[0]])
         return read(lowerings[aten.amax.default](blocks, [-1], False))
 
-    def _spread(self, node: Node, x: list[Term], shape: Shape) -> Term:
+    def _spread(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         block, rows = node.value[0], x[0].rows
-        return Term(node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], block)]), rows=rows)
+        return LoopValue(
+            node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], block)]), rows=rows
+        )
 
-    def _reused(self, x: Term, shape: Shape) -> Box:
+    def _reused(self, x: LoopValue, shape: Shape) -> TensorBox:
         """Each piece of a row repeats its formula, so nested ones would grow without bound."""
         box = self._boxed(x, shape)
-        if box.data.data.inner_fn_opcount().num_ops > _LARGEST_REPEATED:
+        if box.data.data.inner_fn_opcount().num_ops > _MAX_INLINED_OPS:
             box.realize()
         return box
 
 
-_LARGEST_REPEATED = 200
+_MAX_INLINED_OPS = 200

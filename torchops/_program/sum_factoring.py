@@ -11,58 +11,60 @@ import operator
 
 from torchops._program import rows
 from torchops._program.graph import Graph, Value
-from torchops._program.program import REDUCTIONS
+from torchops._program.nodes import REDUCTIONS
 
 _LINEAR = ("add", "sub", "neg", "mul")
-_MOST_PARTS = 4
+_MAX_TERMS = 4
 
 
-class Sums:
+class SumFactorer:
     """Nodes that the graph has now are the forward's, and are never taken apart."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._first = graph, len(graph.nodes)
         self._uniform: list[bool] = []  # whether a node is the same all along its row
-        self._late: list[bool] = []  # whether it waits for a sum of the backward
+        self._waits_for_sum: list[bool] = []  # whether it waits for a sum of the backward
 
     def is_uniform(self, x: Value) -> bool:
-        for at in range(len(self._uniform), x.index + 1):
-            node = self._graph.nodes[at]
+        for index in range(len(self._uniform), x.index + 1):
+            node = self._graph.nodes[index]
             is_formula = bool(node.args) and not node.layouts
             self._uniform.append(
                 node.op in (*REDUCTIONS, "length", "constant", "literal")
                 or (is_formula and all(self._uniform[arg] for arg in node.args))
             )
-            is_own_sum = node.op in REDUCTIONS and at >= self._first
-            self._late.append(is_own_sum or any(self._late[arg] for arg in node.args))
+            is_own_sum = node.op in REDUCTIONS and index >= self._first
+            self._waits_for_sum.append(
+                is_own_sum or any(self._waits_for_sum[arg] for arg in node.args)
+            )
         return self._uniform[x.index]
 
     def total(self, term: Value, layout: int) -> Value:
         self.is_uniform(term)
-        if not self._late[term.index]:
-            return rows.total(term, layout)
+        if not self._waits_for_sum[term.index]:
+            return rows.row_sum(term, layout)
         pending, parts = [(term.like(1), term)], list[tuple[Value, Value]]()
-        while pending and len(pending) + len(parts) <= _MOST_PARTS:
+        while pending and len(pending) + len(parts) <= _MAX_TERMS:
             factor, x = pending.pop()
-            if opened := self._opened(factor, x):
-                pending += opened
+            if expanded := self._expanded(factor, x):
+                pending += expanded
             else:
                 parts.append((factor, x))
-        if pending or any(self._late[x.index] for _, x in parts):
-            return rows.total(term, layout)
-        return functools.reduce(operator.add, (f * rows.total(x, layout) for f, x in parts))
+        if pending or any(self._waits_for_sum[x.index] for _, x in parts):
+            return rows.row_sum(term, layout)
+        return functools.reduce(operator.add, (f * rows.row_sum(x, layout) for f, x in parts))
 
-    def _opened(self, factor: Value, x: Value) -> list[tuple[Value, Value]]:
+    def _expanded(self, factor: Value, x: Value) -> list[tuple[Value, Value]]:
         """`factor * x` as a sum of such products, or nothing."""
         node = self._graph.nodes[x.index]
         if x.index < self._first or node.op not in _LINEAR:
             return []
-        args = [Value(self._graph, at) for at in node.args]
+        args = [Value(self._graph, index) for index in node.args]
         if node.op == "mul":
             a, b = sorted(args, key=self.is_uniform)
             return [(factor * b, a)] if self.is_uniform(b) else []
         if node.op == "neg":
             return [(-factor, args[0])]
-        if not self._late[x.index]:
+        if not self._waits_for_sum[x.index]:
             return []
         return [(factor, args[0]), (-factor if node.op == "sub" else factor, args[1])]

@@ -63,18 +63,20 @@ def _names_with_a_shape(data: _Buffer) -> set[str]:
 
 def _find(data: _Buffer, message: _Range, field: int, *inner: int) -> Iterator[_Range]:
     """The bodies of the fields that a path of field numbers leads to."""
-    at, stop = message
-    while at < stop:
-        key, at = _varint(data, at)
+    index, stop = message
+    while index < stop:
+        key, index = _varint(data, index)
         if key & 7 == _SIZED:
-            size, at = _varint(data, at)
+            size, index = _varint(data, index)
             if key >> 3 == field:
-                yield from _find(data, (at, at + size), *inner) if inner else [(at, at + size)]
-            at += size
+                yield from (
+                    _find(data, (index, index + size), *inner) if inner else [(index, index + size)]
+                )
+            index += size
         elif key & 7 == _VARINT:
-            _, at = _varint(data, at)
+            _, index = _varint(data, index)
         elif key & 7 in (_FIXED32, _FIXED64):
-            at += 4 if key & 7 == _FIXED32 else 8
+            index += 4 if key & 7 == _FIXED32 else 8
         else:
             raise ValueError("not protobuf")
 

@@ -14,16 +14,16 @@ def run(plan: Plan, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
     """Nothing is written before the last stage has run, because an output may be an input."""
     # The outputs take the keys -1, -2 and so on, which no node has.
     steps = plan.stored | {~number: stage for number, stage in enumerate(plan.outputs)}
-    last_reader = {source: at for at, step in steps.items() for source in step.sources}
+    last_reader = {source: index for index, step in steps.items() for source in step.sources}
     values = dict(enumerate(inputs))
-    for at, step in steps.items():
+    for index, step in steps.items():
         sources = [values[source] for source in step.sources]
         if isinstance(step, Stage):
-            (values[at],) = torch.ops.torchops.transform.default([*inputs, *sources], step.text)
+            (values[index],) = torch.ops.torchops.transform.default([*inputs, *sources], step.text)
         else:
-            values[at] = _joined(step, sources, outs[0].device)
+            values[index] = _joined(step, sources, outs[0].device)
         for source in step.sources:
-            if last_reader[source] == at and source >= len(inputs):
+            if last_reader[source] == index and source >= len(inputs):
                 values.pop(source, None)
     for number, out in enumerate(outs):
         out.copy_(values[~number].reshape(out.shape))

@@ -1,7 +1,8 @@
 """A model's head and its cross-entropy, without the logits.
 
-While the model is called with labels, its head gives lazy logits (lazy.py). So the model's own code
-still does its shifting, scaling and adding of other losses, and whatever else it does just works.
+While the model is called with labels, its head gives lazy logits (lazy_logits.py). So the
+model's own code still does its shifting, scaling and adding of other losses, and whatever else it
+does just works.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from torchops import _torch
-from torchops._fuse import lazy
-from torchops._fuse.source import Source
+from torchops._fuse import lazy_logits
+from torchops._fuse.head_inputs import HeadInputs
 
 _LABELS = ("labels", "targets")
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -37,9 +38,9 @@ def recognise(module: Module) -> tuple[str] | None:
 
 def _labels_of(forward: Any) -> tuple[str, int | None] | None:
     """The parameter's name, and its position after `self` if it has one."""
-    for at, parameter in enumerate(inspect.signature(forward).parameters.values()):
+    for index, parameter in enumerate(inspect.signature(forward).parameters.values()):
         if parameter.name in _LABELS:
-            return parameter.name, None if parameter.kind == parameter.KEYWORD_ONLY else at - 1
+            return parameter.name, None if parameter.kind == parameter.KEYWORD_ONLY else index - 1
     return None
 
 
@@ -56,16 +57,16 @@ def _head_of(module: Module) -> str | None:
 
 
 def members(base: type[Module], path: str) -> dict[str, Any] | None:
-    stock = base.forward
-    if (labels := _labels_of(stock)) is None:
+    original = base.forward
+    if (labels := _labels_of(original)) is None:
         return None
     name, position = labels
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         given = args[position] if position is not None and position < len(args) else None
         if kwargs.get(name, given) is None or obstacle(self, path) or not _is_eager():
-            return stock(self, *args, **kwargs)
-        head, sources, state = self.get_submodule(path), list[Source](), _torch.autograd_state()
+            return original(self, *args, **kwargs)
+        head, sources, state = self.get_submodule(path), list[HeadInputs](), _torch.autograd_state()
 
         def deferring(input: Tensor) -> Tensor:
             operands: tuple[Any, Any, Any] = (input, head.weight, head.bias)
@@ -75,13 +76,13 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
                 return F.linear(*operands)
             if input.dim() < 2 or input.is_nested or input.is_meta:
                 return F.linear(*operands)
-            sources.append(Source(*operands))
-            return lazy.linear(*operands, sources[-1])
+            sources.append(HeadInputs(*operands))
+            return lazy_logits.linear(*operands, sources[-1])
 
         # The head keeps its class, so that peft, quantisers and resizing still see a Linear.
         vars(head)["forward"] = deferring
         try:
-            return stock(self, *args, **kwargs)
+            return original(self, *args, **kwargs)
         finally:
             vars(head).pop("forward", None)
             for source in sources:
@@ -108,14 +109,14 @@ def obstacle(module: Module, path: str) -> str | None:
     if type(head) is not Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         return f"its head {path} is a {kind}, such as an adapter, and no plain Linear"
-    if not _torch.is_bare(head, Linear):
+    if not _torch.is_unhooked(head, Linear):
         return f"its head {path} has hooks"
     if type(head.weight) not in _PLAIN:
         return f"its head {path} has a weight of the class {type(head.weight).__name__}"
     return None
 
 
-def left_alone(module: Module, path: str) -> str | None:
+def reason_not_fused(module: Module, path: str) -> str | None:
     """Why the loss runs as stock, as far as that is known by now."""
     if module in _unrecognised and not obstacle(module, path):
         return "in its last call with labels, the loss was no F.cross_entropy of the head's logits"
@@ -123,4 +124,4 @@ def left_alone(module: Module, path: str) -> str | None:
 
 
 def will_run(module: Module, path: str) -> bool:
-    return left_alone(module, path) is None
+    return reason_not_fused(module, path) is None

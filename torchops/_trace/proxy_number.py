@@ -25,12 +25,12 @@ Draw = Callable[[torch.device], Any]
 Columns = Callable[[Sequence[Sequence[Any]], Draw], Sequence[Sequence[Any]] | None]
 
 # Steps past which repeating the arithmetic on each call is not worth it.
-_MAX_STEPS = 512
+_MAX_ENTRIES = 512
 # Arithmetic on sizes that a program can do itself.
 _EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
 
 
-class _Step(NamedTuple):
+class _TapeEntry(NamedTuple):
     place: int
     function: Callable[..., Any]
     sources: Sequence[int]
@@ -40,49 +40,51 @@ class Tape:
     """A list of values: a call's operands, and then constants and the results of steps.
 
     Attributes:
-        quiet: the steps that check nothing, and so are left out unless their value is used.
+        elidable: the steps that check nothing, and so are left out unless their value is used.
         formulas: for those of them that `derive` made, their function and operands.
     """
 
     def __init__(self, operands: Sequence[Any]) -> None:
         self.values = list(operands)
-        self.quiet: set[int] = set()
+        self.elidable: set[int] = set()
         self.formulas: dict[int, tuple[Callable[..., Any] | None, tuple[Any, ...]]] = {}
         self._operands = len(operands)
-        self._steps: list[_Step] = []
+        self._entries: list[_TapeEntry] = []
         self._draws: list[tuple[int, torch.device]] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) - len(self.quiet) >= _MAX_STEPS
+        return len(self._entries) - len(self.elidable) >= _MAX_ENTRIES
 
     def constant(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def step(self, function: Callable[..., Any], places: Sequence[int], quiet: bool = False) -> int:
+    def record(
+        self, function: Callable[..., Any], places: Sequence[int], elidable: bool = False
+    ) -> int:
         """Runs it now, and on each call. If it raises, the trace holds only where it does."""
         try:
-            value = function(*_picker(places)(self.values))
+            value = function(*_getter(places)(self.values))
         except (ArithmeticError, ValueError):
-            self.later(_failing(function), places, None)
+            self.defer(_failing(function), places, None)
             raise
-        place = self.later(function, places, value)
-        self.quiet.update([place] if quiet else [])
+        place = self.defer(function, places, value)
+        self.elidable.update([place] if elidable else [])
         return place
 
-    def later(self, function: Callable[..., Any], places: Sequence[int], for_now: Any) -> int:
-        self._steps.append(_Step(self.constant(for_now), function, places))
-        return self._steps[-1].place
+    def defer(self, function: Callable[..., Any], places: Sequence[int], for_now: Any) -> int:
+        self._entries.append(_TapeEntry(self.constant(for_now), function, places))
+        return self._entries[-1].place
 
-    def pin(self, place: int) -> Any:
+    def specialize(self, place: int) -> Any:
         if type(self.values[place]) is torch.SymInt:
-            place = self.step(int, [place])
+            place = self.record(int, [place])
         value = self.values[place]
         if isinstance(value, bool | type):
-            self.step(_expect_identical, (place, self.constant(value)))
+            self.record(_expect_identical, (place, self.constant(value)))
         else:
-            self.step(_expect_equal, (place, self.constant(repr(value))))
+            self.record(_expect_equal, (place, self.constant(repr(value))))
         return value
 
     def draw(self, device: torch.device) -> int:
@@ -92,15 +94,15 @@ class Tape:
 
     def inputs(self, places: Sequence[int]) -> Inputs | None:
         """None where the inputs are the operands."""
-        pick, rest = _picker(places), self.values[self._operands :]
-        steps, draws = self._steps_for(places), self._draws
-        if not steps and all(place < self._operands for place in places):
+        pick, rest = _getter(places), self.values[self._operands :]
+        entries, draws = self._entries_for(places), self._draws
+        if not entries and all(place < self._operands for place in places):
             return None if list(places) == list(range(self._operands)) else pick
 
         def run(operands: Sequence[Any]) -> Sequence[Any] | None:
             values = [*operands, *rest]
             try:
-                for place, function, take in steps:
+                for place, function, take in entries:
                     values[place] = function(*take(values))
             except (ArithmeticError, ValueError, TypeError):
                 return None
@@ -111,13 +113,13 @@ class Tape:
         return run
 
     def columns(self, places: Sequence[int]) -> Columns:
-        pick, rest = _picker(places), [(x,) for x in self.values[self._operands :]]
-        steps, draws = self._steps_for(places), self._draws
+        pick, rest = _getter(places), [(x,) for x in self.values[self._operands :]]
+        entries, draws = self._entries_for(places), self._draws
 
         def run(operands: Sequence[Sequence[Any]], draw: Draw) -> Sequence[Sequence[Any]] | None:
             values = [*operands, *rest]
             try:
-                for place, function, take in steps:
+                for place, function, take in entries:
                     count = max(map(len, sources := take(values)))
                     cycled = (itertools.islice(itertools.cycle(x), count) for x in sources)
                     values[place] = list(map(function, *cycled))
@@ -129,16 +131,16 @@ class Tape:
 
         return run
 
-    def _steps_for(self, places: Sequence[int]) -> list[Any]:
-        used, steps = set(places), list[Any]()
-        for place, function, sources in reversed(self._steps):
-            if place in used or place not in self.quiet:
+    def _entries_for(self, places: Sequence[int]) -> list[Any]:
+        used, entries = set(places), list[Any]()
+        for place, function, sources in reversed(self._entries):
+            if place in used or place not in self.elidable:
                 used.update(sources)
-                steps.insert(0, (place, function, _picker(sources)))
-        return steps
+                entries.insert(0, (place, function, _getter(sources)))
+        return entries
 
 
-def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
+def _getter(places: Sequence[int]) -> Callable[[Any], Any]:
     if len(places) == 1:
         return operator.itemgetter(slice(places[0], places[0] + 1))
     return operator.itemgetter(*places)
@@ -165,7 +167,7 @@ def _failing(function: Callable[..., Any]) -> Callable[..., None]:
     return expect
 
 
-class Number:
+class ProxyNumber:
     """It has no public attribute, so that it answers for all of its value's."""
 
     def __init__(self, tape: Tape, place: int) -> None:
@@ -177,12 +179,12 @@ class Number:
         return type(current(self))
 
     def __bool__(self) -> bool:
-        return bool(pinned(derive(bool, self)))
+        return bool(specialize(derive(bool, self)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(pinned(self), name)
+        return getattr(specialize(self), name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -190,49 +192,49 @@ class Number:
         raise RuntimeError("torchops.transform: a number argument of fn was kept for later use")
 
 
-def place_of(x: Number) -> int:
+def slot_of(x: ProxyNumber) -> int:
     return x._place
 
 
 def current(x: Any) -> Any:
     """The value in this call, on which the trace must not depend."""
-    return x._tape.values[x._place] if type(x) is Number else x
+    return x._tape.values[x._place] if type(x) is ProxyNumber else x
 
 
-def pinned(x: Any) -> Any:
+def specialize(x: Any) -> Any:
     """The value, on which the trace now depends."""
-    return x._tape.pin(x._place) if type(x) is Number else x
+    return x._tape.specialize(x._place) if type(x) is ProxyNumber else x
 
 
-def derive_quietly(function: Callable[..., Any], *operands: Any) -> Any:
-    return derive(function, *operands, quiet=True)
+def derive_elidable(function: Callable[..., Any], *operands: Any) -> Any:
+    return derive(function, *operands, elidable=True)
 
 
-def derive(function: Callable[..., Any], *operands: Any, quiet: bool = False) -> Any:
+def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False) -> Any:
     """`function` of numbers, as a Number if one of them is."""
-    tape = next((x._tape for x in operands if type(x) is Number), None)
+    tape = next((x._tape for x in operands if type(x) is ProxyNumber), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
-        return function(*map(pinned, operands))
-    places = [x._place if type(x) is Number else tape.constant(x) for x in operands]
+        return function(*map(specialize, operands))
+    places = [x._place if type(x) is ProxyNumber else tape.constant(x) for x in operands]
     is_of_sizes = all(
-        x._place in tape.quiet if type(x) is Number else type(x) is int for x in operands
+        x._place in tape.elidable if type(x) is ProxyNumber else type(x) is int for x in operands
     )
-    result = Number(
-        tape, tape.step(function, places, quiet or (is_of_sizes and function in _EXACT))
+    result = ProxyNumber(
+        tape, tape.record(function, places, elidable or (is_of_sizes and function in _EXACT))
     )
-    if result._place in tape.quiet:
+    if result._place in tape.elidable:
         tape.formulas[result._place] = (function, operands)
     if function is operator.pow:  # the one operator whose type depends on the values
-        tape.pin(tape.step(type, [result._place]))
-    return pinned(result) if isinstance(result, complex) else result
+        tape.specialize(tape.record(type, [result._place]))
+    return specialize(result) if isinstance(result, complex) else result
 
 
 def _install_operators() -> None:
     def method(name: str, body: Callable[..., Any]) -> None:
-        setattr(Number, f"__{name}__", body)
+        setattr(ProxyNumber, f"__{name}__", body)
 
     def binary(name: str, compute: Callable[[Any, Any], Any]) -> None:
-        def body(self: Number, other: Any) -> Any:
+        def body(self: ProxyNumber, other: Any) -> Any:
             return NotImplemented if isinstance(other, torch.Tensor) else compute(self, other)
 
         method(name, body)
@@ -241,8 +243,8 @@ def _install_operators() -> None:
         """The outcome is a real bool, as `is` and `match` need."""
 
         def compute(a: Any, b: Any) -> Any:
-            outcome = derive(function, a, b)
-            return bool(outcome) if type(outcome) is Number else outcome
+            result = derive(function, a, b)
+            return bool(result) if type(result) is ProxyNumber else result
 
         return compute
 
@@ -259,8 +261,11 @@ def _install_operators() -> None:
         *(math.floor, math.ceil, math.trunc),
     ]
     for convert in conversions:
-        method(convert.__name__, lambda self, *rest, f=convert: f(pinned(self), *map(pinned, rest)))
-    method("rdivmod", lambda self, other: divmod(other, pinned(self)))
+        method(
+            convert.__name__,
+            lambda self, *rest, f=convert: f(specialize(self), *map(specialize, rest)),
+        )
+    method("rdivmod", lambda self, other: divmod(other, specialize(self)))
 
 
 _install_operators()

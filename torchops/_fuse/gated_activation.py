@@ -16,7 +16,7 @@ from torch import fx
 from torch.nn import Module
 
 from torchops import _torch
-from torchops._fuse import calls, saved
+from torchops._fuse import calls, snapshots
 from torchops._trace import bytecode
 
 _METHOD = "_torchops_gate"
@@ -35,34 +35,34 @@ def recognise(module: Module) -> tuple[str, type[Module]] | None:
         if is_stateless and (parts := _split(forward, name)):
             examples = [calls.example(2, 3, 8) for _ in range(parts[1].__code__.co_argcount - 1)]
             program = calls.program_of(parts[1], module, *examples)
-            if program and not program.positions and "Dropout" not in type(child).__name__:
+            if program and not program.random_layouts and "Dropout" not in type(child).__name__:
                 return name, type(child)
     return None
 
 
 def members(base: type[Module], name: str, kind: type[Module]) -> dict[str, Any] | None:
-    stock = base.forward
-    if not (parts := _split(stock, name)):
+    original = base.forward
+    if not (parts := _split(original, name)):
         return None
     outer, gate = parts
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        return (outer if will_run(self, name, kind) else stock)(self, *args, **kwargs)
+        return (outer if will_run(self, name, kind) else original)(self, *args, **kwargs)
 
     def fused(self: Module, input: Any, *operands: Any) -> Any:
         # The caller may write to the MLP's input later. It never sees the projections' results.
         if torch.is_grad_enabled():
             operands = tuple(
-                saved.snapshot(x) if saved.are_aliases(x, input) else x for x in operands
+                snapshots.snapshot(x) if snapshots.are_aliases(x, input) else x for x in operands
             )
-        return calls.as_one(gate, self, *operands)
+        return calls.transform_or_eager(gate, self, *operands)
 
     return {"forward": forward, _METHOD: fused}
 
 
 def will_run(module: Module, name: str, kind: type[Module]) -> bool:
     """Whether the activation can be left uncalled, which a hook on it forbids."""
-    return _torch.is_bare(module._modules.get(name), kind)
+    return _torch.is_unhooked(module._modules.get(name), kind)
 
 
 def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
@@ -72,7 +72,7 @@ def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
         return False
     reads = bytecode.scan(code)
 
-    def is_fixed(chain: bytecode.Chain) -> bool:
+    def is_fixed(chain: bytecode.AttributeChain) -> bool:
         if chain.scope == "global":
             return forward.__globals__.get(chain.name) is torch and chain.attributes in _FUNCTIONS
         if chain.scope == "local" and chain.name == code.co_varnames[0]:
@@ -117,7 +117,7 @@ def _split(forward: Function, activation: str) -> tuple[Function, Function] | No
     if not all(x.op == "call_module" and set(x.users) <= set(inner) for x in early):
         return None
     gate = fx.Graph()
-    copies = {x: gate.placeholder(f"operand{at}") for at, x in enumerate(operands)}
+    copies = {x: gate.placeholder(f"operand{index}") for index, x in enumerate(operands)}
     for node in inner:
         copies[node] = gate.node_copy(node, copies.__getitem__)
     gate.output(copies[inner[-1]])

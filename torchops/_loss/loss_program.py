@@ -12,7 +12,7 @@ from torch import Tensor
 from torchops._extension import native
 from torchops._program import derivative
 from torchops._program.graph import with_seed_offset
-from torchops._program.program import parse
+from torchops._program.parser import parse
 
 # What an input of the program is: the same for all tokens, a row for each token, or the logits.
 SHARED, PER_TOKEN, LOGITS = range(3)
@@ -20,7 +20,7 @@ SHARED, PER_TOKEN, LOGITS = range(3)
 Tokens = slice | Tensor | None  # a range of the tokens, their indices, or all of them
 
 
-class Formula(NamedTuple):
+class LossProgram(NamedTuple):
     """The fields are in a form that an operator's schema can carry.
 
     Attributes:
@@ -64,18 +64,18 @@ class Formula(NamedTuple):
     def differentiate(self, logits: Tensor, tokens: Tokens, chunk: int, grad: Tensor) -> Tensor:
         """Overwrites the logits with their gradient, in the pass that also gives the losses."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
-        at = self.roles.index(LOGITS)
+        index = self.roles.index(LOGITS)
         lengths = [sizes[-1] if sizes else 1 for sizes in native.layout_sizes(inputs, program)]
-        both = _with_gradient(program, at, tuple(k for k, n in enumerate(lengths) if n == 1))
+        both = _with_gradient(program, index, tuple(k for k, n in enumerate(lengths) if n == 1))
         losses = logits.new_empty((logits.shape[0], 1), dtype=self.loss_dtype)
-        inputs, outs = [*inputs, grad], [inputs[at], losses]
+        inputs, outs = [*inputs, grad], [inputs[index], losses]
         if native.transform_out(inputs, both, outs) is NotImplemented:
             torch.ops.torchops.transform.out(inputs, both, out=outs)
         return losses
 
     def _for_chunk(self, logits: Tensor, tokens: Tokens, chunk: int) -> tuple[str, list[Tensor]]:
         inputs = self.inputs(logits, tokens)
-        if not parse(self.program).positions:
+        if not parse(self.program).random_layouts:
             return self.program, inputs
         # Elements are numbered within their chunk, so each chunk needs a seed of its own.
         return with_seed_offset(self.program), [*inputs, torch.tensor(chunk, device="cpu")]
@@ -88,5 +88,5 @@ def select(x: Tensor, tokens: Tokens) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _with_gradient(program: str, logits: int, short: tuple[int, ...]) -> str:
-    return derivative.gradient_and_value(parse(program), logits, short).text()
+def _with_gradient(program: str, logits: int, unit_layouts: tuple[int, ...]) -> str:
+    return derivative.gradient_and_value(parse(program), logits, unit_layouts).text()

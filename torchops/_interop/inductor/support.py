@@ -11,11 +11,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torchops._dtypes import FLOAT4
 from torchops._interop.inductor import operands, programs
-from torchops._interop.inductor.jobs import Job, count_of, fake
-from torchops._program import basic
-from torchops._program.program import CASTS, REDUCTIONS, Node, Program
+from torchops._interop.inductor.program_calls import ProgramCall, count_of, fake
+from torchops._program import decomposition
+from torchops._program.nodes import CASTS, REDUCTIONS, Node
+from torchops._program.program import Program
 
-_MOST_NODES = 1000
+_MAX_NODES = 1000
 
 # Inductor has no such operation, or its own is wrong for some values.
 _NEVER = {"integer_power", "float_remainder", "pairs", "unpairs", "swizzle", "unswizzle"}
@@ -26,7 +27,7 @@ _OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
 SCALAR_ON_CPU = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
 
 
-def keeps_bits(device: str) -> bool:
+def settings_are_exact(device: str) -> bool:
     """Whether Inductor's settings do."""
     if device == "cuda":
         upcasts = config.triton.codegen_upcast_to_fp32
@@ -36,14 +37,14 @@ def keeps_bits(device: str) -> bool:
     return device == "cpu" and config.cpu_backend == "cpp" and not is_loose
 
 
-def is_exact(job: Job, device: str) -> bool:
-    program, examples = job.program, [fake(x) for x in job.inputs]
-    nodes = [program.nodes[at] for at in program.needed([y.node for y in program.outputs])]
-    if len(nodes) > _MOST_NODES or not _has_whole_blocks(job, examples[0]):
+def is_exact(call: ProgramCall, device: str) -> bool:
+    program, examples = call.program, [fake(x) for x in call.inputs]
+    nodes = [program.nodes[index] for index in program.needed([y.node for y in program.outputs])]
+    if len(nodes) > _MAX_NODES or not _has_whole_blocks(call, examples[0]):
         return False
     if torch.are_deterministic_algorithms_enabled() and any(map(_depends_on_order, nodes)):
         return False
-    if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, job)):
+    if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, call)):
         return False
     return all(
         _has_operation(program, node, device) and _has_whole_rows(program, examples, node)
@@ -51,36 +52,36 @@ def is_exact(job: Job, device: str) -> bool:
     )
 
 
-def reduces(job: Job) -> bool:
-    return any(node.op in REDUCTIONS for node in job.program.nodes)
+def reduces(call: ProgramCall) -> bool:
+    return any(node.op in REDUCTIONS for node in call.program.nodes)
 
 
-def is_slower(job: Job, device: str) -> bool:
+def is_slower(call: ProgramCall, device: str) -> bool:
     """For large tensors, and with a neighbour to save."""
     if device == "cuda":
         return False
     # Inductor sums across rows in a pass of its own, and converts halves again for each sum.
-    has_halves = any(dtype in operands.HALVES for dtype in job.program.inputs)
-    if job.program.folds or (has_halves and reduces(job)):
+    has_halves = any(dtype in operands.HALVES for dtype in call.program.inputs)
+    if call.program.cross_row_reductions or (has_halves and reduces(call)):
         return True
     # Inductor takes a vector apart to get at its bits, as for float8.
-    rewritten = basic.rewritten(job.program, has_e4m3=False, flushes=False)
-    nodes = [*_varying(job.program, job), *_varying(rewritten, job)]
+    rewritten = decomposition.decompose(call.program, has_e4m3=False, flushes=False)
+    nodes = [*_varying(call.program, call), *_varying(rewritten, call)]
     return any(node.dtype in SCALAR_ON_CPU or node.op == "bits" for node in nodes)
 
 
-def _varying(program: Program, job: Job) -> Iterator[Node]:
+def _varying(program: Program, call: ProgramCall) -> Iterator[Node]:
     """The nodes that are not computed from single numbers alone."""
-    reached = {at for at, x in enumerate(job.inputs) if count_of(fake(x)) > 1}
-    for at in program.needed([y.node for y in program.outputs]):
-        node = program.nodes[at]
-        if at in reached or node.op in ("noise", "column") or not reached.isdisjoint(node.args):
-            reached.add(at)
+    reached = {index for index, x in enumerate(call.inputs) if count_of(fake(x)) > 1}
+    for index in program.needed([y.node for y in program.outputs]):
+        node = program.nodes[index]
+        if index in reached or node.op in ("noise", "column") or not reached.isdisjoint(node.args):
+            reached.add(index)
             yield node
 
 
 def _dtypes(program: Program, node: Node) -> list[torch.dtype]:
-    return [node.dtype, *(program.nodes[at].dtype for at in node.args)]
+    return [node.dtype, *(program.nodes[index].dtype for index in node.args)]
 
 
 def _depends_on_order(node: Node) -> bool:
@@ -115,8 +116,8 @@ def _has_whole_rows(program: Program, examples: list[Tensor], node: Node) -> boo
     return guard_or_false(length != 0) and guard_or_false(length % block == 0)
 
 
-def _has_whole_blocks(job: Job, x: Tensor) -> bool:
-    sizes = zip(reversed(x.shape), reversed(job.block or ()), strict=False)
+def _has_whole_blocks(call: ProgramCall, x: Tensor) -> bool:
+    sizes = zip(reversed(x.shape), reversed(call.block or ()), strict=False)
     return all(
         extent < 2 or guard_or_false(size <= extent) or guard_or_false(size % extent == 0)
         for size, extent in sizes

@@ -14,10 +14,10 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
-from torchops._trace import names, number, promotion
-from torchops._trace.functions import TESTS
-from torchops._trace.number import Number
-from torchops._trace.recording import Recording
+from torchops._trace import names, promotion, proxy_number
+from torchops._trace.functions import PREDICATES
+from torchops._trace.proxy_number import ProxyNumber
+from torchops._trace.trace_state import TraceState
 
 # Their first two operands may be any number, and here even a divisor of 0.
 _UNCHECKED = frozenset(
@@ -34,34 +34,34 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def check(
-    trace: Recording, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
+    state: TraceState, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Tensor, torch.dtype]:
     """A stand-in for the result, and the dtype that the operands are brought to."""
     given = [*args, *kwargs.values()]
-    examples = [trace.example(x) for x in given]
+    examples = [state.example(x) for x in given]
     changing = []
-    for at, x in enumerate(given):
+    for index, x in enumerate(given):
         if (
-            at < min(2, len(args))
+            index < min(2, len(args))
             and call.entry in _UNCHECKED
-            and type(examples[at]) in (int, float)
+            and type(examples[index]) in (int, float)
         ):
-            examples[at] = type(examples[at])(1)
-        elif type(x) is Number or isinstance(x, _SYMBOLIC):
-            changing.append(at)
+            examples[index] = type(examples[index])(1)
+        elif type(x) is ProxyNumber or isinstance(x, _SYMBOLIC):
+            changing.append(index)
     keywords, count = list(kwargs), len(args)
 
     def result_with(*values: Any) -> Tensor:
         now = list(examples)
-        for at, value in zip(changing, values, strict=True):
-            now[at] = value
+        for index, value in zip(changing, values, strict=True):
+            now[index] = value
         try:
             named = dict(zip(keywords, now[count:], strict=True))
             return promotion.result_of(func, now[:count], named)
         except (RuntimeError, OverflowError) as error:
             raise names.not_allowed(call.entry, error) from None
 
-    result = result_with(*(examples[at] for at in changing))
+    result = result_with(*(examples[index] for index in changing))
     if result.dtype not in CPP_NAMES:
         raise TypeError(
             f"torchops.transform: {call.entry} gives {result.dtype}, which is not supported"
@@ -72,7 +72,7 @@ def check(
     # An in-place call computes in the promoted type, although its result keeps its own.
     mixes = call.entry != "masked_fill" and sum(isinstance(x, Tensor) for x in operands) > 1
     try:
-        promotes = call.entry in TESTS or (call.in_place and mixes)
+        promotes = call.entry in PREDICATES or (call.in_place and mixes)
         common = promotion.promoted(operands) if promotes else result.dtype
     except RuntimeError as error:
         raise names.not_allowed(call.entry, error) from None
@@ -90,11 +90,14 @@ def check(
             if not (lenient and all(abs(x) <= _FITS_EVERY_FLOAT for x in values)):
                 ask_torch(*values)
 
-        tape = trace.tape
-        numbers = [given[at] for at in changing]
-        tape.step(
+        tape = state.tape
+        numbers = [given[index] for index in changing]
+        tape.record(
             check_again,
-            [number.place_of(x) if type(x) is Number else tape.constant(x) for x in numbers],
+            [
+                proxy_number.slot_of(x) if type(x) is ProxyNumber else tape.constant(x)
+                for x in numbers
+            ],
         )
     return result, common
 

@@ -11,21 +11,22 @@ from torch.utils._pytree import tree_leaves
 
 from torchops import _arguments as arguments
 from torchops._program import casts, lists, quantisation, schemes
-from torchops._program.program import Program, parse
+from torchops._program.parser import parse
+from torchops._program.program import Program
 
 
-class Job(NamedTuple):
+class ProgramCall(NamedTuple):
     """Attributes:
     block: for quantisation, as in its scheme. The program is then elementwise, and its second
         input has an entry for each block.
-    measures: that input is not among `inputs`: it is each block's largest magnitude.
+    computes_abs_max: that input is not among `inputs`: it is each block's largest magnitude.
     is_numbered_as_input: its noise follows the strides that `empty_like` gives the first input.
     """
 
     program: Program
     inputs: list[fx.Node]
     block: tuple[int, ...] | None = None
-    measures: bool = False
+    computes_abs_max: bool = False
     is_numbered_as_input: bool = False
 
 
@@ -50,40 +51,43 @@ def cast_many(
     rounding: str = "nearest",
     scale: Sequence[fx.Node] | None = None,
     seed: fx.Node | None = None,
-) -> list[Job]:
-    jobs, is_noisy = [], rounding == "stochastic"
-    for at, (x, by) in enumerate(
-        zip(tensors, arguments.one_each(scale, len(tensors)), strict=True)
+) -> list[ProgramCall]:
+    calls, is_stochastic = [], rounding == "stochastic"
+    for index, (x, by) in enumerate(
+        zip(tensors, arguments.broadcast_scales(scale, len(tensors)), strict=True)
     ):
         program = casts.program(
             fake(x).dtype,
             dtype,
             overflow == "saturate",
             by and fake(by).dtype,
-            at if is_noisy else None,
+            index if is_stochastic else None,
         )
-        jobs.append(
-            Job(
+        calls.append(
+            ProgramCall(
                 program,
-                [each for each in (x, by, is_noisy and seed) if each],
-                is_numbered_as_input=is_noisy,
+                [each for each in (x, by, is_stochastic and seed) if each],
+                is_numbered_as_input=is_stochastic,
             )
         )
-    return [] if overflow == "raise" else jobs
+    return [] if overflow == "raise" else calls
 
 
 def cast(
     x: fx.Node, dtype: torch.dtype, scale: Any = None, memory_format: Any = None, **options: Any
-) -> list[Job]:
+) -> list[ProgramCall]:
     return cast_many([x], dtype, scale=scale and [scale], **options)
 
 
-def transform(inputs: list[fx.Node], program: str) -> list[Job]:
-    return [Job(parse(program), inputs)]
+def transform(inputs: list[fx.Node], program: str) -> list[ProgramCall]:
+    return [ProgramCall(parse(program), inputs)]
 
 
-def transform_many(*args: Any) -> list[Job]:
-    return [Job(lists.with_own_noise(item), item.inputs) for item in lists.from_arguments(*args)]
+def transform_many(*args: Any) -> list[ProgramCall]:
+    return [
+        ProgramCall(lists.with_own_streams(item), item.inputs)
+        for item in lists.from_arguments(*args)
+    ]
 
 
 def quantize(
@@ -95,15 +99,17 @@ def quantize(
     scale_layout: str = "rows",
     rounding: str = "nearest",
     seed: Any = None,
-) -> list[Job]:
+) -> list[ProgramCall]:
     dtype = fake(x).dtype
     scheme = schemes.for_quantize(
         dtype, format, block, scale_rounding, bool(tensor_scale), scale_layout, rounding
     )
     program = parse(quantisation.for_quantize(scheme, dtype).given_largest)
     return [
-        Job(program, [x] + [seed] * scheme.is_stochastic, scheme.block, True, scheme.is_stochastic)
-    ] * _is_taken(scheme)
+        ProgramCall(
+            program, [x] + [seed] * scheme.is_stochastic, scheme.block, True, scheme.is_stochastic
+        )
+    ] * _is_supported(scheme)
 
 
 def dequantize(
@@ -114,19 +120,19 @@ def dequantize(
     block: Sequence[int] | None = None,
     tensor_scale: fx.Node | None = None,
     scale_layout: str = "rows",
-) -> list[Job]:
+) -> list[ProgramCall]:
     stored = (fake(data).dtype, fake(scale).dtype)
     scheme = schemes.for_dequantize(dtype, format, block, bool(tensor_scale), scale_layout, *stored)
     program = quantisation.decoding(scheme._replace(block=schemes.TENSOR), dtype, stored)
-    return [Job(program, [data, scale], scheme.block)] * _is_taken(scheme)
+    return [ProgramCall(program, [data, scale], scheme.block)] * _is_supported(scheme)
 
 
-def _is_taken(scheme: schemes.Scheme) -> bool:
+def _is_supported(scheme: schemes.Scheme) -> bool:
     return not scheme.format.pairs and scheme.scale_layout != "swizzled"
 
 
 # A call without jobs is not one that Inductor can do.
-BY_OPERATOR: dict[Any, Callable[..., list[Job]]] = {
+BY_OPERATOR: dict[Any, Callable[..., list[ProgramCall]]] = {
     torch.ops.torchops.convert_halfs.default: cast,
     **{
         getattr(torch.ops.torchops, each.__name__).default: each
@@ -135,5 +141,5 @@ BY_OPERATOR: dict[Any, Callable[..., list[Job]]] = {
 }
 
 
-def of(node: fx.Node) -> list[Job]:
+def for_node(node: fx.Node) -> list[ProgramCall]:
     return BY_OPERATOR[node.target](*node.args, **node.kwargs)

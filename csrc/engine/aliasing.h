@@ -1,5 +1,5 @@
-// Decides exactly whether strided views share memory, so that interleaved views such as x[::2]
-// and x[1::2] are told from overlapping ones.
+// Decides exactly whether strided views share memory, so that interleaved views such as x[::2] and
+// x[1::2] are told from overlapping ones. The operators' overlap checks (ops/overlap.cpp) use it.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,14 @@
 
 namespace torchops::detail {
 
-// `step` times any whole number from 0 to `most`.
+// A term stands for `step` times any whole number from 0 to `max`.
 struct Term {
   i64 step, max;
 };
 
-// Whether some choice of the terms adds up to `target`. The problem is NP-hard, so the search has
-// a budget; views made by slicing and permuting need a few steps, and past it the answer is yes.
+// Decides whether some choice of the terms adds up to a target. The problem is NP-hard, so the
+// search has a budget, past which it answers yes. Views made by slicing and permuting need only a
+// few steps.
 class SumSearch {
  public:
   explicit SumSearch(std::vector<Term> terms) {
@@ -27,7 +28,8 @@ class SumSearch {
       const i64 reach = (last ? last->reach : 0) + term.step * term.max;
       if (last && term.step % last->term.step == 0 &&
           term.step / last->term.step <= last->term.max + 1) {
-        last->term.max += term.step / last->term.step * term.max;  // the two leave no gaps
+        // Together the two terms give every multiple of the smaller step, and so merge into one.
+        last->term.max += term.step / last->term.step * term.max;
         last->reach = reach;
       } else {
         levels_.push_back({term, reach, std::gcd(last ? last->divisor : 0, term.step)});
@@ -40,7 +42,8 @@ class SumSearch {
  private:
   struct Level {
     Term term;
-    i64 reach, divisor;  // the largest sum and the common divisor of this term and those below
+    // These are the largest sum and the greatest common divisor of this term and those below it.
+    i64 reach, divisor;
   };
 
   bool search(int level, i64 target) {
@@ -60,14 +63,15 @@ class SumSearch {
   i64 budget_ = 1 << 20;
 };
 
-// A non-empty view: a term for each dimension of more than one element, in bytes.
+// A non-empty view. It has a term, in bytes, for each dimension of more than one element.
 struct View {
   u64 address;
   i64 element_size;
   std::vector<Term> dims;
 };
 
-// A byte of `a` counted from its start meets a byte of `b` counted back from its end.
+// The views share a byte if an offset from the start of `a` and an offset back from the end of `b`
+// add up to the distance between those two points.
 inline bool share_memory(const View& a, const View& b) {
   std::vector<Term> terms = a.dims;
   i64 distance = i64(b.address - a.address) + b.element_size - 1;
@@ -76,7 +80,9 @@ inline bool share_memory(const View& a, const View& b) {
   return SumSearch(std::move(terms)).reaches(distance);
 }
 
-// Two indices meet if, past the first dimension in which they differ, the rest can make up for it.
+// Returns whether two indices of a view have the same address. That is so if the later dimensions
+// can cancel the offset along the first dimension in which the indices differ. Each later index can
+// differ by -max to max, which is shifted here to 0 to 2 * max.
 inline bool overlaps_itself(const View& view) {
   for (size_t d = 0; d < view.dims.size(); ++d) {
     const Term first = view.dims[d];
@@ -91,17 +97,18 @@ inline bool overlaps_itself(const View& view) {
   return false;
 }
 
-// The bytes from a view's first to its last. Folding by a period takes addresses modulo that,
-// and so leaves out the dimensions whose steps are multiples of it.
+// The bytes from a view's first to its last. modulo_period takes the addresses modulo a period, and
+// so leaves out the dimensions whose steps are multiples of it.
 struct ByteRange {
   i64 begin, end;
-  u64 left_out;  // a bit for each dimension
+  u64 left_out;  // This has a bit for each dimension that is left out.
   u32 view;
   bool written;
 };
 
-// Interleaved views, such as the columns of a matrix, all span the same addresses, but folded by
-// their common step they lie side by side. Gives nothing if the stretches have no such step.
+// Interleaved views, such as the columns of a matrix, all span the same addresses, but modulo their
+// common step they lie side by side. This returns the ranges modulo that step, or nothing if they
+// have no such step.
 template <class ViewOf>
 std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* last,
                                      ViewOf view_of) {
@@ -131,6 +138,7 @@ std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* la
     if (part.end - part.begin > period) return {};
     result.push_back(part);
     if (part.end <= period) continue;
+    // A range that wraps around the period is listed a second time, one period lower.
     part.begin -= period, part.end -= period;
     result.push_back(part);
   }
@@ -142,6 +150,8 @@ template <class ViewOf, class Visit>
 void each_candidate_pair(ByteRange* first, ByteRange* last, ViewOf view_of, Visit visit) {
   constexpr int kModuloAbove = 16;
   std::sort(first, last, [](const ByteRange& a, const ByteRange& b) { return a.begin < b.begin; });
+  // Each iteration takes one chain of overlapping ranges. A long chain is first taken modulo its
+  // period, to avoid trying every pair.
   for (ByteRange* stop = first; first != last; first = stop) {
     bool written = false;
     for (i64 end = first->end; stop != last && stop->begin < end; ++stop) {

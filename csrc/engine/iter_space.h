@@ -1,5 +1,5 @@
-// An elementwise iteration space as the host sees it: a shape, and operands with byte strides over
-// it.
+// The host's description of an elementwise iteration space: a shape, and operands with byte strides
+// over it. The CPU and GPU planners both start from it, and row_space.h extends it for rows.
 #pragma once
 
 #include <stdexcept>
@@ -15,13 +15,13 @@ constexpr int kMaxRank = 40;
 enum class Role : u8 {
   output,
   input,
-  position,   // no memory: the "address" counts elements
-  immediate,  // no memory: the "address" is a value, the same for the whole iteration space
+  position,   // The operand has no memory: its "address" numbers the elements.
+  immediate,  // The operand has no memory: its "address" is one value for all elements.
 };
 
 struct Operand {
   u64 address;
-  int size;  // bytes an element
+  int size;  // An element has this many bytes.
   Role role;
   i64 stride[kMaxRank];
 
@@ -89,7 +89,7 @@ struct IterSpace {
     for (int k = 0; k < count; ++k) std::swap(operand[k].stride[a], operand[k].stride[b]);
   }
 
-  // Keeps `extent` indices of dimension `d`, from `first`.
+  // Keeps only `extent` indices of dimension `d`, starting at `first`.
   void narrow(int d, i64 first, i64 extent) {
     size[d] = extent;
     for (int k = 0; k < count; ++k) operand[k].address += first * operand[k].stride[d];
@@ -117,7 +117,7 @@ struct IterSpace {
     }
   }
 
-  // Whether every operand is one unbroken run.
+  // Returns whether there is one dimension, along which every operand is contiguous.
   bool is_flat() const {
     if (rank != 1) return false;
     for (int k = 0; k < count; ++k) {
@@ -127,8 +127,8 @@ struct IterSpace {
     return true;
   }
 
-  // A dimension along which some operand is contiguous although it is scattered along dimension
-  // 0; or 0 if there is none. Such an iteration space is best traversed in tiles.
+  // Returns a dimension along which some operand is contiguous although it is scattered along
+  // dimension 0, or 0 if there is none. Such an iteration space is best traversed in tiles.
   int transposed_dim() const {
     for (int k = 0; k < count; ++k) {
       const Operand& x = operand[k];
@@ -141,6 +141,7 @@ struct IterSpace {
   }
 
  protected:
+  // Returns whether two dimensions can be merged into one, for every operand.
   bool continues(int inner, int outer) const {
     for (int k = 0; k < count; ++k) {
       if (operand[k].stride[outer] != operand[k].stride[inner] * size[inner]) return false;

@@ -1,32 +1,38 @@
-// How a functor of rows describes its operands and reductions, to the kernels of both devices.
+// The types with which a generated row functor (torchops/_codegen/rows.py) describes its operands
+// and reductions to the row kernels of both devices.
 #pragma once
 
 #include "../numeric/pack.h"
 #include "access.h"
 
-// For the lambda that handles one pack.
+// Forces the inlining of a lambda, such as the one that handles a pack.
 #define TORCHOPS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace torchops::detail {
 
-// In place of a loop: one element of each row; and one at a column that the functor computes.
+// These stand in place of a loop index, for an operand of which a row uses one element. With
+// kPerRow the row has only that element; with kGathered the functor computes its column.
 constexpr int kPerRow = -1, kGathered = -2;
 
-// Values that the phases of a row may keep for later ones.
+// The phases of a row may cache at most this many values of each element for later phases.
 constexpr int kMaxCachedValues = 2;
 
-// Reductions that one call combines, which bounds the shared memory of a GPU block.
+// One all_reduce takes at most this many reductions, which bounds a GPU block's shared memory.
 constexpr int kMaxReductionsAtOnce = 4;
 
-// What remains of an output that is summed over rows.
+// The kind of an output's cross-row reduction: `per_column` keeps the columns apart, as in a
+// weight's gradient, and `scalar` sums them too.
 enum class CrossRow : u8 { none, per_column, scalar };
 
-// What one entry of an operand stands for. A row's *groups* are its runs of `F::group` elements.
+// What one entry of an operand stands for: an element, a pair of float4 elements, or a quantisation
+// group, which is a run of `F::quant_group_size` elements of a row.
 enum class Granularity : u8 { element, pair, quant_group };
 
 template <class T>
 struct Sum;
 
+// How a functor uses one operand. The functor lists one for each as `F::Uses`, by the aliases
+// below.
 template <class T, int LoopIndex, bool IsRead, bool InMemory, Granularity G = Granularity::element,
           CrossRow F = CrossRow::none, class Merge = Sum<T>>
 struct OperandUse {
@@ -45,7 +51,7 @@ template <class T, int LoopIndex>
 using ReadsPositions = OperandUse<T, LoopIndex, false, false>;
 template <class T, int LoopIndex, Granularity G>
 using Writes = OperandUse<T, LoopIndex, false, true, G>;
-// The rule is Sum or AbsMax, whose partial results can both begin as 0.
+// `ReduceOp` is Sum or AbsMax. The kernels rely on the partial results of both starting at 0.
 template <class T, int LoopIndex, CrossRow F, class ReduceOp>
 using ReducesAcrossRows = OperandUse<T, LoopIndex, false, true, Granularity::element, F, ReduceOp>;
 
@@ -65,7 +71,7 @@ struct TypeAtOf<0, TypeList<First, Rest...>> {
 template <int K, class Items>
 using TypeAt = typename TypeAtOf<K, Items>::type;
 
-// One `Of<K>` for each K below `Count`.
+// A tuple that holds one `Of<K>` for each K below `Count`.
 template <template <int> class Of, int Count>
 struct IndexedTuple : IndexedTuple<Of, Count - 1> {
   Of<Count - 1> last;
@@ -83,6 +89,7 @@ struct Index {
   static constexpr int value = K;
 };
 
+// Calls `visit(Index<K>{})` for each K below `Count`, so that K is a constant in the body.
 template <int Count, class Visit>
 TORCHOPS_INLINE void for_each_index(const Visit& visit) {
   if constexpr (Count > 0) {
@@ -91,7 +98,8 @@ TORCHOPS_INLINE void for_each_index(const Visit& visit) {
   }
 }
 
-// Reductions. `WideType` is the type in which a long run of partial results is gathered.
+// The reduction operators follow. `WideType` is the type in which a long sequence of partial
+// results is accumulated.
 
 template <class T>
 struct Sum {
@@ -103,11 +111,12 @@ struct Sum {
   template <class U>
   TORCHOPS_INLINE static U merge(U a, U b) {
     if constexpr (is_same<U, f32> || is_same<U, f64>) return a + b;
+    // Integers are added as unsigned, so that overflow wraps.
     else return U(Unsigned<sizeof(U)>(a) + Unsigned<sizeof(U)>(b));
   }
 };
 
-// NaN wins.
+// A minimum or maximum that propagates NaN.
 template <class T, bool IsMax>
 struct MinOrMax {
   using Type = T;
@@ -141,11 +150,12 @@ using Max = MinOrMax<T, true>;
 template <class T>
 using Min = MinOrMax<T, false>;
 
-// Largest, of terms whose sign bit is clear. Their bits are then ordered as they are.
+// The maximum of terms whose sign bit is clear. Such floats are ordered as their bits are, so a
+// kernel may compare them as integers.
 template <class T>
 struct AbsMax : Max<T> {};
 
-// Merges the upper half of the lanes into the lower, until `To` are left.
+// Merges the upper half of a pack's elements into the lower half, until `To` elements are left.
 template <class ReduceOp, int To, class T, int N>
 TORCHOPS_INLINE Pack<T, To> tree_reduce(const Pack<T, N>& values) {
   if constexpr (N == To) {

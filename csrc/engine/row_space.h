@@ -1,10 +1,12 @@
-// An iteration space over rows as the host sees it. Dimension 0 lies along a row, where each
-// operand is a segment with the length of its loop; the other dimensions count the rows.
+// The host's description of the work of a row kernel, on either device. Dimension 0 lies along a
+// row, and the other dimensions count the rows. Each operand is a *segment*, a range of a row's
+// columns. Segments of one length are traversed together, by one *loop*.
 //
 // A cross-row reduction is an output with stride 0 along the dimensions that it sums. The rows that
-// no cross-row reduction tells apart are a *row set*. A device cuts each set into slices, sums each
-// slice on its own, and adds up those partial sums in a fixed order. Of two cross-row reductions,
-// one keeps every dimension that the other keeps.
+// every cross-row reduction sums into the same outputs are a *row set*. A device cuts each set into
+// slices (on the GPU, one for each worker), sums each slice on its own, and adds up those partial
+// sums in a fixed order. Of any two cross-row reductions, one must keep every dimension that the
+// other keeps.
 #pragma once
 
 #include <algorithm>
@@ -22,18 +24,21 @@ namespace torchops::detail {
 
 struct RowSpace : IterSpace {
   struct Segment {
-    int loop;
+    int loop;  // This indexes `length`, or is kPerRow or kGathered.
     CrossRow cross_row;
-    DType dtype;           // of a cross-row reduction
-    int accumulator_size;  // and of what it adds: float32 or float64
+    DType dtype;           // A cross-row reduction's output has this dtype.
+    int accumulator_size;  // Its partial sums have this many bytes: they are float32 or float64.
     Granularity granularity = Granularity::element;
-    // With this, the iteration space has one dimension of rows, with the stride of its tiles.
+    // If an operand is swizzled, the iteration space has one dimension of rows, and the operand's
+    // stride along it leads from one row of tiles to the next.
     bool is_swizzled = false;
   } segment[kMaxOperands];
   int loops = 0;
   i64 length[kMaxOperands];
-  i64 quant_group_size = 0;  // elements in a group, if the functor has groups
-  int reductions = 0;
+  i64 quant_group_size = 0;  // This is 0 if the functor has no quantisation groups.
+  int reductions = 0;        // The functor has this many reductions along a row.
+  // `program_reduces_across_rows` holds for every launch of a program with a cross-row reduction,
+  // even one that does not compute it. `in_place` means that an output overwrites an input.
   bool program_reduces_across_rows = false, in_place = false;
   bool reduces_quant_groups = false, cross_row_is_max = false;
 
@@ -42,6 +47,7 @@ struct RowSpace : IterSpace {
   i64 rows() const { return product(1, rank); }
   i64 longest() const { return loops ? *std::max_element(length, length + loops) : 1; }
   bool is_cross_row(int k) const { return segment[k].cross_row != CrossRow::none; }
+  // Returns whether operand `k` is loaded or stored in packs, rather than as single values.
   bool is_packed(int k) const {
     return segment[k].loop >= 0 && segment[k].granularity != Granularity::quant_group;
   }
@@ -51,26 +57,26 @@ struct RowSpace : IterSpace {
   }
   bool reduces_across_rows() const { return has(CrossRow::per_column) || has(CrossRow::scalar); }
 
-  // The elements that one entry of an operand stands for.
+  // Returns how many elements one entry of operand `k` stands for.
   i64 elements_per_entry(int k) const {
     return segment[k].granularity == Granularity::quant_group ? quant_group_size
            : segment[k].granularity == Granularity::pair      ? 2
                                                               : 1;
   }
 
-  // Whether rows that follow each other in memory may be traversed as one.
+  // Returns whether rows that follow each other in memory may be traversed as one longer row.
   bool may_join_rows() const {
     const auto is_swizzled = [](const Segment& x) { return x.is_swizzled; };
     return quant_group_size && is_separable() && !reduces_across_rows() &&
            length[0] % quant_group_size == 0 && std::none_of(segment, segment + count, is_swizzled);
   }
 
-  // Whether a row may be cut into parts that know nothing of each other.
+  // Returns whether a row may be cut into parts that are computed independently.
   bool is_separable() const { return !reductions && !in_place && loops == 1; }
 
-  // Puts the dimensions that cross-row reductions keep outermost, orders the rest as operand `lead`
-  // lies in memory, and merges what it can; with `into_row`, into dimension 0 too. One beside that
-  // always remains.
+  // Puts the dimensions that cross-row reductions keep outermost, so that a row set's rows are
+  // consecutive. It orders the rest as operand `lead` lies in memory, and merges the dimensions
+  // that it can; with `into_row`, also into dimension 0. At least one dimension of rows remains.
   void arrange(int lead, bool into_row) {
     const auto key = [&](int d) { return std::pair(outputs_keeping(d), operand[lead].stride[d]); };
     for (int d = 2; d < rank; ++d) {
@@ -101,7 +107,7 @@ struct RowSpace : IterSpace {
     return x.stride[0] == 0 ? Access::broadcast : Access::scattered;
   }
 
-  // Where an operand's segment of a row starts.
+  // Returns the address at which operand `k`'s segment of a row starts.
   u64 address(int k, i64 row) const {
     u64 at = operand[k].address;
     if (segment[k].is_swizzled)
@@ -110,7 +116,8 @@ struct RowSpace : IterSpace {
     return at;
   }
 
-  // From there to a column, which for a swizzled operand begins a tile.
+  // Returns the bytes from the start of a segment to `column`. For a swizzled operand, that column
+  // must begin a tile.
   i64 offset(int k, i64 column) const {
     if (segment[k].loop < 0) return 0;
     const i64 entry = column / elements_per_entry(k);
@@ -132,6 +139,7 @@ struct RowSpace : IterSpace {
     return result;
   }
 
+  // Counts the cross-row reductions that do not sum over dimension `d`.
   int outputs_keeping(int d) const {
     int found = 0;
     for (int k = 0; k < count; ++k) found += is_cross_row(k) && operand[k].stride[d] != 0;
@@ -139,13 +147,29 @@ struct RowSpace : IterSpace {
   }
 };
 
-// All that a generated kernel knows of its rows when it is compiled. The CPU needs only the first
-// three lines.
+// All that a generated row kernel knows when it is compiled, and so its cache key. The code
+// generator writes it out as the kernel's `Traits`. The CPU needs only the fields up to `accesses`;
+// cuda/row_plan.h chooses them all for the GPU.
+// - partial_packs: a row need not be a whole number of packs.
+// - caches_values: costly values are kept from one phase to the next, not computed again.
+// - caches_quant_group_values: the same holds between the loops over a quantisation group.
+// - row_invariant: every row reads the same memory of this input, as with a weight.
+// - rank: this many dimensions count the rows.
+// - group_threads: a thread group has this many threads, or kWholeBlock.
+// - quant_group_threads: this many threads share a quantisation group.
+// - max_threads: this is the first argument of __launch_bounds__.
+// - split: blocks that never synchronise share a row.
+// - clustered: the blocks of a cluster share a row.
+// - streamed: the row is not held in registers, and is read again for each phase.
+// - quant_groups_in_registers: a quantisation group is one held pack of each of its threads.
+// - prefetches_rows: a thread group prefetches the row of a later one into L2.
+// - checks_last_pack_only: only a thread's last pack needs a bounds check.
+// - saves_reductions, loads_reductions: this is the first, or the second, of two passes.
 struct RowVariant {
   int pack_size = 0;
   bool partial_packs = false, caches_values = false, caches_quant_group_values = false;
   std::array<Access, kMaxOperands> accesses{};
-  std::bitset<kMaxOperands> row_invariant;  // read again for the next row, as a weight is
+  std::bitset<kMaxOperands> row_invariant;
   int rank = 0, packs_per_thread = 0, group_threads = 0, quant_group_threads = 0, max_threads = 0;
   bool split = false, clustered = false, streamed = false, in_place = false,
        quant_groups_in_registers = false;
@@ -178,13 +202,14 @@ struct RowVariant {
   }
 };
 
-// Of two partial results of a cross-row reduction.
+// Merges two partial results of a cross-row reduction.
 TORCHOPS_INLINE f64 merge_partials(bool cross_row_is_max, f64 a, f64 b) {
   return cross_row_is_max ? Max<f64>::merge(a, b) : a + b;
 }
 
-// The partial sums of one cross-row reduction, as an array [results][terms][width], and where their
-// totals go.
+// The partial sums of one cross-row reduction, and where their totals go. `partial` points to an
+// array [results][terms][width], which is summed over `terms`. A result is one row of the output at
+// `out`, with `width` columns that lie `step` bytes apart.
 struct PartialSums {
   u64 partial, out;
   i64 results, terms, width, step;
@@ -192,9 +217,10 @@ struct PartialSums {
   int accumulator_size;
   bool cross_row_is_max;
   int rank;
-  i64 size[kMaxRank], stride[kMaxRank];  // of the results
+  i64 size[kMaxRank], stride[kMaxRank];  // These place the results in the output.
 
-  // Each slice of each row set has a row of columns, or one total for each of the row's `parts`.
+  // Returns the number of partial sums. Each slice of each row set has one for each column or, for
+  // a scalar reduction, one for each of the `parts` into which a row is split.
   static i64 count(const RowSpace& space, int k, i64 slices, i64 parts) {
     const bool is_scalar = space.segment[k].cross_row == CrossRow::scalar;
     return space.row_sets() * slices * (is_scalar ? parts : space.length[space.segment[k].loop]);
@@ -229,7 +255,7 @@ struct PartialSums {
   }
 };
 
-// Gives memory that lasts until the iteration space's work is done.
+// Allocates scratch memory that lasts until the iteration space's work is done.
 using Scratch = std::function<void*(i64 bytes)>;
 
 }  // namespace torchops::detail

@@ -1,4 +1,6 @@
-// Where a matrix's entry lies under scale_layout="swizzled": in tiles of 128 rows and 4 columns.
+// The address arithmetic for scale_layout="swizzled", on both devices. A matrix of scales is stored
+// in tiles of 128 rows and 4 columns. Within a tile, the entry (row, column) has the index row % 32
+// * 16 + row / 32 * 4 + column.
 #pragma once
 
 #include "../numeric/base.h"
@@ -7,16 +9,17 @@ namespace torchops::detail::swizzle {
 
 constexpr int kRows = 128, kColumns = 4, kTile = kRows * kColumns;
 
-// So many rows in a tile lie evenly, this many entries apart.
+// Within a tile, each kRun consecutive rows lie at a constant stride of kPitch entries.
 constexpr int kRun = 32, kPitch = kTile / kRun;
 
-// In bytes. `step` leads to the next entry, and `band` to the next row of tiles.
+// Returns the offset of a row in bytes. `step` is the bytes from one entry to the next, and `band`
+// the bytes from one row of tiles to the next.
 TORCHOPS_INLINE i64 of_row(u64 row, i64 step, i64 band) {
   return row / kRows * band +
          (u32(row) % kRun * kPitch + u32(row) % kRows / kRun * kColumns) * step;
 }
 
-// In entries.
+// Returns the offset of a column from the start of its row, in entries.
 TORCHOPS_INLINE i64 of_column(u64 column) { return column / kColumns * kTile + column % kColumns; }
 
 }  // namespace torchops::detail::swizzle

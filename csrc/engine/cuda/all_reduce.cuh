@@ -1,5 +1,9 @@
-// Merges one value from each thread of a thread group, in a fixed order, and gives all of them the
-// result.
+// The all-reduce of the row kernel: it merges one value from each thread of a row, in a fixed
+// order, and gives every thread the result.
+//
+// Each warp first reduces with warp shuffles. If the row has several warps, each writes its result
+// to a slot in shared memory (in a cluster, to that slot in every block). Every warp then reads all
+// the slots, and reduces them with warp shuffles again.
 #pragma once
 
 #include "../row_functor.h"
@@ -7,6 +11,7 @@
 
 namespace torchops::detail::cuda {
 
+// Slots are 64-bit words, which hold a value of any type by its bits.
 template <class T>
 TORCHOPS_INLINE u64 word_of(T value) {
   return bit_cast<Unsigned<sizeof(T)>>(value);
@@ -17,6 +22,8 @@ TORCHOPS_INLINE T from_word(u64 word) {
   return bit_cast<T>(Unsigned<sizeof(T)>(word));
 }
 
+// One reduction in one thread. Terms are added to `running`, and an all-reduce leaves the result in
+// `value`.
 template <class ReduceOp, class Running>
 struct Accumulator {
   Running running = ReduceOp::identity();
@@ -30,7 +37,8 @@ struct Accumulator {
   }
 };
 
-// `GroupThreads` is the thread group's threads, or kWholeBlock.
+// `GroupThreads` is the number of threads in a thread group, or kWholeBlock. In a cluster, the
+// constructor arrives at the cluster's barrier, and the wait is put off until it is needed.
 template <class ThreadGroup, int GroupThreads, bool Clustered>
 class GroupReducer {
  public:
@@ -43,31 +51,38 @@ class GroupReducer {
     }
   }
 
-  // With `WholeRow`, over all the blocks of a cluster.
+  // Reduces over the thread group or, with `WholeRow`, over all the blocks of its cluster.
   template <bool WholeRow, class... Accumulators>
   TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
     constexpr bool across_cluster = Clustered && WholeRow;
     warp_reduce(accumulators...);
     if constexpr (GroupThreads == kWholeBlock) {
-      // Two buffers take turns, so that one barrier is enough.
+      // Calls alternate between two buffers, so that one barrier for each call is enough: no warp
+      // can reach the call after next until every warp has read this call's slots.
       static_assert(sizeof...(Accumulators) <= kMaxReductionsAtOnce);
       u64* const buffer = buffers() + (buffer_index_ ^= 1) * kMaxReductionsAtOnce * slots;
       const u32 warps = ThreadGroup::num_threads() / 32, lane = ThreadGroup::thread_rank() % 32;
+      // A buffer is [reduction][slot]. `slot` starts one reduction early, because the fold
+      // expressions advance it before each use.
       u64* slot = buffer + ThreadGroup::thread_rank() / 32 - slots;
       if constexpr (across_cluster) {
         cluster_wait();
         slot += block_rank_ * warps;
+        // Two mbarriers alternate too, so that words which a faster block sends for the next call
+        // are not counted for this one. Call n waits for phase n / 2 of mbarrier n % 2.
         u64* const mbarrier = mbarriers() + cluster_reductions_ % 2;
         if (ThreadGroup::thread_rank() == 0)
           ThreadGroup::mbarrier_arrive_expect(mbarrier,
                                               sizeof...(Accumulators) * cluster_size_ * warps);
+        // Lane b of each warp sends the warp's results to block b, its own block included.
         if (lane < cluster_size_)
           (ThreadGroup::store_remote(slot += slots, mbarrier, lane, word_of(accumulators.running)),
            ...);
         ThreadGroup::mbarrier_wait(mbarrier, cluster_reductions_++ / 2 % 2);
       } else {
-        if constexpr (Clustered)
-          ThreadGroup::sync_block();  // an mbarrier orders only what is sent through it
+        // An mbarrier orders only what is sent through it, so plain stores need a barrier after an
+        // earlier reduction over the cluster.
+        if constexpr (Clustered) ThreadGroup::sync_block();
         if (lane == 0) ((*(slot += slots) = word_of(accumulators.running)), ...);
         ThreadGroup::sync_block();
       }
@@ -80,7 +95,7 @@ class GroupReducer {
     ((accumulators.value = accumulators.running), ...);
   }
 
-  // Returns when every thread of the thread group has come this far.
+  // Returns when every thread of the thread group, or of its cluster, has come this far.
   TORCHOPS_COLLECTIVE void sync() {
     if constexpr (Clustered) cluster_wait(), ThreadGroup::sync_cluster();
     else if constexpr (GroupThreads == kWholeBlock) ThreadGroup::sync_block();
@@ -88,12 +103,14 @@ class GroupReducer {
   }
 
  private:
+  // A reduction has one slot for each warp that can share a row.
   static constexpr int slots = kMaxGroupThreads / 32 * (Clustered ? kMaxClusterSize : 1);
   static constexpr int words = 2 * kMaxReductionsAtOnce * slots;
 
   TORCHOPS_COLLECTIVE static u64* buffers() { return ThreadGroup::template shared<words + 2>(); }
   TORCHOPS_COLLECTIVE static u64* mbarriers() { return buffers() + words; }
 
+  // This is a butterfly reduction, after which every lane has the result.
   template <class... Accumulators>
   TORCHOPS_COLLECTIVE static void warp_reduce(Accumulators&... accumulators) {
     TORCHOPS_UNROLL
@@ -101,6 +118,7 @@ class GroupReducer {
       (accumulators.add(ThreadGroup::shuffle_xor(accumulators.running, mask)), ...);
   }
 
+  // Restarts the accumulator with this lane's share of the slots, which is every 32nd.
   template <class Accumulator>
   TORCHOPS_COLLECTIVE static void reduce_slots(Accumulator& accumulator, const u64* terms, u32 lane,
                                                u32 count) {
@@ -112,6 +130,7 @@ class GroupReducer {
     }
   }
 
+  // Waits, the first time only, until every block has started and initialised its mbarriers.
   TORCHOPS_COLLECTIVE void cluster_wait() {
     if (!cluster_started_) ThreadGroup::cluster_wait();
     cluster_started_ = true;

@@ -1,6 +1,6 @@
-// Gathers many iteration spaces into few launches. They travel as kernel arguments, so nothing is
-// copied to the device beforehand and a CUDA graph can hold the launch. Host code that needs no
-// GPU.
+// Gathers many iteration spaces into few launches of the kernels in batches.cuh. They are passed as
+// kernel parameters, so nothing is copied to the device beforehand and a CUDA graph can capture the
+// launch. This is host code that needs no GPU.
 #pragma once
 
 #include <bitset>
@@ -13,8 +13,8 @@
 
 namespace torchops::detail::cuda {
 
-// The iteration spaces that wait for one kernel. It lays them out as a Batch, and starts each that
-// is full.
+// The iteration spaces that wait for one kernel. The queue lays them out as a Batch (params.h), and
+// launches it whenever it is full.
 class Queue {
  public:
   using LaunchBatch = std::function<void(u32 blocks, u32 shared_bytes, const void* batch)>;
@@ -26,15 +26,16 @@ class Queue {
         batch_((header_bytes_ + capacity_ * entry_bytes) / 8),
         launch_batch_(std::move(launch_batch)) {}
 
-  // Where to write an entry, before `add` takes it.
+  // Returns where to write the next entry, before calling `add`.
   void* next() {
     return reinterpret_cast<char*>(batch_.data()) + header_bytes_ + count_ * entry_bytes_;
   }
 
-  // `blocks` are those of the iteration space as a launch of its own.
+  // Adds the entry at `next()`. `blocks` is how many it would need as a launch of its own.
   void add(Strategy strategy, u32 blocks, u32 shared_bytes = 0) {
     blocks_ += strategy == Strategy::tiled ? blocks : ceil_div<u32>(blocks, kBatchRepeats);
     shared_bytes_ = std::max(shared_bytes_, shared_bytes);
+    // The header is Batch::count, followed by Batch::ends.
     u32* const header = reinterpret_cast<u32*>(batch_.data());
     header[0] = ++count_;
     header[count_] = blocks_;
@@ -61,7 +62,7 @@ class Queue {
 
 // All that a generated kernel knows of the items of its batches.
 struct BatchVariant : Variant {
-  std::bitset<kMaxOperands> indirect;  // the slots that hold the address of their number
+  std::bitset<kMaxOperands> indirect;  // These slots hold the address of their number.
   int batch_bytes;
 
   bool operator==(const BatchVariant& v) const {

@@ -1,5 +1,5 @@
-// The GPU side of a batch: each block finds its iteration space, and runs an ordinary kernel over
-// it.
+// The kernels that run a batch, which is many iteration spaces in one launch (batch_plan.h). Each
+// block looks up its iteration space, and runs the body of an elementwise kernel over it.
 #pragma once
 
 #include "../row_functor.h"
@@ -24,7 +24,7 @@ TORCHOPS_INLINE BatchPosition locate_in_batch(const Batch<Entry, Bytes>& batch, 
   return {low, block - (low ? batch.ends[low - 1] : 0)};
 }
 
-// A block of a batch does the work of several, unless it takes a tile.
+// A block of a flat or strided batch does the work of kBatchRepeats ordinary blocks.
 
 template <class Traits, class F, int K>
 TORCHOPS_INLINE void run_batch_entry(const F& f, const FlatParams<K>& flat, u32 block, u32 thread) {
@@ -47,8 +47,8 @@ TORCHOPS_INLINE void run_batch(const F& f, const Batch<Entry>& batch, u32 block,
   run_batch_entry<GenericTraits>(f, batch.entry[position.entry], position.block, thread);
 }
 
-// What remains of a generated functor F once its scalars are computed. The compiler would compute
-// them again for each pack of a thread, if they hold a division or a math function.
+// A generated functor F whose scalars have been computed in advance. Otherwise the compiler would
+// compute them again for each of a thread's packs, if they involve a division or a math function.
 template <class F, class Body>
 struct Prepared : Body {
   static constexpr int operands = F::operands, outputs = F::outputs,
@@ -60,14 +60,15 @@ TORCHOPS_COLLECTIVE Prepared<F, Body> prepared(const F&, const Body& body) {
   return {body};
 }
 
-// The entry for a generated functor: an iteration space, and its own values for the functor's first
-// slots. `IndirectSizes` has a size for each. Unless that is 0, the slot holds the address of so
-// many bytes.
+// The batch entry for a generated functor: an iteration space, and its own values for the functor's
+// first slots (its 8-byte numbers). `IndirectSizes` has a size for each slot. If that is 0, the
+// slot holds the value; otherwise it holds the address of a value of that many bytes.
 template <class Params, int... IndirectSizes>
 struct Item {
   u64 number[sizeof...(IndirectSizes)];
   Params params;
 
+  // Returns a copy of the functor with this item's numbers in it.
   template <class F>
   TORCHOPS_INLINE F bind(F functor) const {
     int k = 0;

@@ -1,10 +1,12 @@
-// The GPU's kernel over the blocks of a matrix that do not lie along its input's memory: those of
-// two dimensions, of columns, and of a transposed input. block_quant_plan.h says how threads share
-// them.
+// The block-quantisation kernel, for quantisation blocks that do not lie along the input's memory:
+// two-dimensional blocks, columns, and the blocks of a transposed input. (The row kernel takes the
+// others.) block_quant_plan.h plans it, block_quant_params.h defines the dimensions `u` and `v`,
+// and torchops/_codegen/block_quant.py writes its functor. Here a "block" is a quantisation block.
 //
-// A thread holds 8 packs from 8 lines of the input. It finds their largest magnitudes, and merges
-// them with the other threads' in shared memory. The functor then finds each block's scale, and
-// gets the elements in packs that lie along the output, which may be the other way.
+// A thread holds a *thread tile* of 8 x 8 elements: one pack from each of 8 lines of the input. It
+// finds their largest magnitudes, and merges those with the other threads' in shared memory. The
+// functor then computes each block's scale, and gets the elements in packs that lie along the
+// output, which may be the transposed direction.
 #pragma once
 
 #include "../../numeric/float4.h"
@@ -28,17 +30,18 @@ class ThreadTile {
                        Traits::partial_packs ? Access::adjacent : Access::aligned>;
   using Words = Raw<N * sizeof(T)>;
   static constexpr int words = sizeof(Words) / 4;
-  // The blocks that a thread tile has a share in: one, or one for each of its lines or columns.
+  // A thread tile lies in one block, or else each of its lines or columns lies in a different one.
   static constexpr int blocks_touched = Traits::spans_u && Traits::spans_v ? 1 : N;
 
  public:
-  // The lines that are encoded together: one, if each lies in a block of its own, so that its store
-  // is under way while the next scale is found. And the blocks that those have a share in.
+  // A *part* is the output lines that are encoded together. If each line lies in a block of its
+  // own, a part is one line, so that its store is in flight while the next scale is computed.
+  // Otherwise it is the whole thread tile.
   static constexpr int lines_in_part =
       (Traits::transposes ? Traits::spans_u : Traits::spans_v) ? N : 1;
   static constexpr int pack_size = N, blocks_in_part = lines_in_part == 1 ? 1 : blocks_touched;
 
-  // One line of the output.
+  // The cursor for one line of the output, which is one pack.
   struct Cursor {
     static constexpr int pack_size = N;
 
@@ -52,7 +55,7 @@ class ThreadTile {
       return values;
     }
 
-    // From a value for each block to one for each element.
+    // Expands a value for each of the part's blocks to one for each element of the line.
     template <class Value>
     TORCHOPS_COLLECTIVE Pack<Value, N> broadcast(
         const Pack<Value, blocks_in_part>& of_blocks) const {
@@ -88,7 +91,8 @@ class ThreadTile {
     }
   };
 
-  // A cursor too, with an element for each of its blocks.
+  // The cursor for one part. Its packs have an element for each of the part's blocks: it loads
+  // their largest magnitudes, and stores their scales.
   struct Part {
     const ThreadTile& tile;
     int first_line;
@@ -144,7 +148,7 @@ class ThreadTile {
     f(*this);
   }
 
-  // A single value in memory.
+  // Loads an operand that is a single value for the whole launch.
   template <class Wanted, int K>
   TORCHOPS_COLLECTIVE Pack<Wanted, 1> load() const {
     const u64 address = optimisation_barrier(params_.uniform[K - BlockQuantParams::kUniform]);
@@ -153,7 +157,8 @@ class ThreadTile {
 
   template <class Body>
   TORCHOPS_COLLECTIVE void parts(const Body& body) const {
-    // Step by step, or the assembler works each address out from the start.
+    // The optimisation barriers make the address advance by one addition for each part. Otherwise
+    // ptxas computes each address from the start.
     u64 scale = optimisation_barrier(scale_);
     TORCHOPS_STATIC_FOR(p, N / lines_in_part) {
       const Part part{*this, p * lines_in_part, scale};
@@ -167,6 +172,8 @@ class ThreadTile {
     return !Traits::spans_u ? u : !Traits::spans_v ? v : 0;
   }
 
+  // Returns whether the thread tile's element (u, v) is inside the matrix. Without `partial_packs`,
+  // either all of them are or none is.
   TORCHOPS_COLLECTIVE bool has(int u, int v) const {
     return u_ + Traits::partial_packs * u < params_.size_u &&
            v_ + Traits::partial_packs * v < params_.size_v;
@@ -200,12 +207,13 @@ class ThreadTile {
                                : block_u * scale.u + block_v * scale.v);
   }
 
-  // From one of the thread tile's blocks to the next.
+  // Returns the bytes from the scale of one of the thread tile's blocks to that of the next.
   TORCHOPS_COLLECTIVE i64 scale_step() const {
     return Traits::swizzles ? swizzle::kPitch : Traits::spans_v ? params_.scale.u : params_.scale.v;
   }
 
-  // Of each element in two words. Magnitudes are ordered as their bits are, with NaN last.
+  // Returns the elementwise maximum of two words of magnitudes. Magnitudes are ordered as their
+  // bits are, with NaN greatest.
   TORCHOPS_COLLECTIVE static u32 packed_max(u32 a, u32 b) {
     if constexpr (sizeof(T) == 4) return max_of(a, b);
 #if TORCHOPS_ARCH
@@ -215,6 +223,7 @@ class ThreadTile {
 #endif
   }
 
+  // Returns the bits of this thread's largest magnitude in each block that it touches.
   TORCHOPS_COLLECTIVE Pack<u32, blocks_touched> thread_abs_max() const {
     constexpr u32 magnitudes = sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff;
     Pack<u32, blocks_touched> found = repeat<blocks_touched>(0u);
@@ -224,6 +233,7 @@ class ThreadTile {
         word = packed_max(word, values_[v][w] & magnitudes);
       }
     }
+    // Each word holds two maxima. They belong to one block, or else to two neighbouring ones.
     if constexpr (sizeof(T) == 2) {
       TORCHOPS_STATIC_FOR(s, blocks_touched) {
         if (Traits::spans_u) found[s] = max_of(found[s] & 0xffff, found[s] >> 16);
@@ -233,6 +243,8 @@ class ThreadTile {
     return found;
   }
 
+  // Finds each block's largest magnitude by atomic max on its slot in shared memory. In a cluster,
+  // each thread block then merges its slots into a second set of slots in every thread block.
   TORCHOPS_COLLECTIVE void reduce_abs_max() {
     u32* slots = reinterpret_cast<u32*>(ThreadGroup::template shared<kMaxAbsMaxSlots / 2>());
     const u32 thread =
@@ -264,8 +276,8 @@ class ThreadTile {
 
   const BlockQuantParams& params_;
   Division matrix_;
-  u32 own_u_, own_v_;  // within the tile
-  u32 u_, v_;
+  u32 own_u_, own_v_;  // The thread tile starts here within its thread block's tile,
+  u32 u_, v_;          // and here within the matrix.
   u64 data_, scale_;
   bool begins_block_;
   Pack<Words, N> values_;

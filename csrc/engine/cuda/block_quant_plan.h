@@ -1,7 +1,7 @@
-// Plans the block-quantisation kernel (block_quant.cuh). Host code that needs no GPU.
+// Plans the block-quantisation kernel (block_quant.cuh). This is host code that needs no GPU.
 //
-// A thread block takes a *tile*, which holds whole blocks. One that is too tall is cut into parts
-// for a cluster.
+// A thread block takes a *tile*, which holds whole quantisation blocks. A tile that is too tall
+// (too long along `v`) is shared by the thread blocks of a cluster.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +13,11 @@
 
 namespace torchops::detail::cuda {
 
-// All that a generated kernel knows of its blocks when it is compiled.
+// All that a generated block-quantisation kernel knows when it is compiled, and so its cache key.
 struct BlockQuantVariant {
-  int threads_along_u = 0;  // neighbouring threads along u
+  int threads_along_u = 0;  // This many neighbouring threads lie side by side along u.
+  // `spans_u` and `spans_v` say that a quantisation block has several elements along that
+  // dimension. `transposes` says that the output is contiguous along v.
   bool spans_u = false, spans_v = false, transposes = false;
   bool swizzles = false, clustered = false, partial_packs = false;
 
@@ -29,11 +31,12 @@ struct BlockQuantVariant {
   }
 };
 
-// Dimension 0 is the matrices' columns, 1 their rows, and the others count them. The operands are
-// the functor's. The data is adjacent along dimension 0, and the scale's strides are for blocks.
+// The work of the kernel. Dimension 0 is the matrices' columns, 1 is their rows, and the others
+// count the matrices. The operands are the functor's. The quantised data is contiguous along
+// dimension 0, and the scale's strides lead from one quantisation block to the next.
 struct BlockQuantSpace : IterSpace {
-  i64 block[2];
-  bool pairs, swizzles;
+  i64 block[2];          // A quantisation block has these sizes along dimensions 0 and 1.
+  bool pairs, swizzles;  // The data is float4 pairs; the scales have the layout of swizzle.h.
 
   BlockQuantSpace() {}
 
@@ -52,7 +55,7 @@ struct BlockQuantLaunch {
   BlockQuantParams params{};
   u32 blocks, threads, groups_per_block, cluster_size;
 
-  // Nothing, where this kernel cannot take the iteration space or is not needed.
+  // Returns no plan if this kernel cannot take the iteration space, or is not needed for it.
   static std::optional<BlockQuantLaunch> of(const BlockQuantSpace& space, DeviceInfo device_info) {
     const Operand& x = space.operand[BlockQuantParams::kInput];
     const int u = x.stride[0] != x.size, v = 1 - u;
@@ -70,13 +73,15 @@ struct BlockQuantLaunch {
  private:
   static constexpr int N = kThreadTileSide, kWhole = 31;
 
-  // From an element to its block, or -1 if no shift does that.
+  // Returns the shift from an element's index to its quantisation block's, along dimension `d`, or
+  // -1 if the kernel cannot take that block size. kWhole maps every index to block 0.
   static int shift_of(const BlockQuantSpace& space, int d) {
     const i64 block = space.block[d];
     if (block >= space.size[d]) return kWhole;
     return (block & (block - 1)) || (block > 1 && block < 2 * N) ? -1 : __builtin_ctzll(block);
   }
 
+  // Chooses how many thread tiles a thread block has along u (`across`) and along v (`down`).
   bool choose_tile(const BlockQuantSpace& space, int u, int v, DeviceInfo device_info) {
     const int shift_u = shift_of(space, u), shift_v = shift_of(space, v);
     if (shift_u < 0 || shift_v < 0) return false;
@@ -109,6 +114,7 @@ struct BlockQuantLaunch {
     return params.slots * (1 + variant.clustered) <= kMaxAbsMaxSlots;
   }
 
+  // Chooses the grid that covers the matrices with tiles. Returns false if it is too large.
   bool cover(const BlockQuantSpace& space, int u, int v) {
     const i64 tiles_u =
         ceil_div<i64>(space.size[u], groups_per_block * variant.threads_along_u * N);

@@ -1,4 +1,7 @@
-// Chooses the box for the kernel of boxes.cuh. Host code that needs no GPU.
+// Chooses the box of the boxed kernel, and fills in its parameters (box_params.h); boxes.cuh
+// explains the terms. The box starts as one element, and doubles along the output's or the input's
+// innermost dimensions until it fills its share of shared memory. This is host code that needs no
+// GPU.
 #pragma once
 
 #include <algorithm>
@@ -30,13 +33,14 @@ class BoxPlan {
   }
 
  private:
-  // That the StridedParams has beyond the iteration space's: along a run, between runs, and the two
-  // that are cut.
+  // The StridedParams has up to this many more dimensions than the iteration space: one along a
+  // run, one between runs, and the two cut ones.
   static constexpr int kMoreDims = 4;
-  // Gaps shorter than this are fetched anyway.
+  // Memory is fetched in sectors, so gaps shorter than this cost nothing more to read.
   static constexpr i64 kSectorBytes = 32;
 
-  // The dimensions as one side lies in memory. A box is whole along the first, up to `growing`.
+  // The dimensions in the order in which one side lies in memory. The box covers the whole of each
+  // one before the index `growing`.
   struct Order {
     int dim[kMaxRank];
     int growing = 0;
@@ -54,7 +58,8 @@ class BoxPlan {
     if (!has_runs || elements < kMinBoxedElements) return false;
     if (is_stepped(space, x)) return x.size < kWideElement && space.size[0] < kShortRow;
     if (x.stride[0] != x.size) return true;
-    // Its rows are short, and do not follow each other as the output's do.
+    // The input's rows are contiguous. It gains only if they are short, and do not follow each
+    // other.
     const bool has_partial_byte_packs = x.size == 1 && space.size[0] % pack_size != 0;
     const bool is_short =
         space.size[0] * x.size < (has_partial_byte_packs ? kPartialPackRunBytes : kShortRunBytes);
@@ -66,22 +71,25 @@ class BoxPlan {
     std::fill_n(extent_, space.rank, 1);
     std::iota(out_order_.dim, out_order_.dim + space.rank, 0);
     std::iota(in_order_.dim, in_order_.dim + space.rank, 0);
+    // Subtracting 1 as unsigned sorts the broadcast dimensions, of stride 0, last.
     std::sort(in_order_.dim, in_order_.dim + space.rank, [&](int a, int b) {
       return std::pair(u64(in.stride[a]) - 1, a) < std::pair(u64(in.stride[b]) - 1, b);
     });
   }
 
+  // Every input with the same element size and strides as `in_` is staged with it.
   bool is_staged(const Operand& x) const {
     return x.role == Role::input && x.size == in_.size &&
            std::equal(x.stride, x.stride + space_.rank, in_.stride);
   }
 
-  // From one box to the next.
+  // Returns the distance from one box to the next along dimension `d`.
   i64 step(int d) const { return extent_[d] - (d == halo_dim_ ? halo_ : 0); }
 
   bool is_whole(int d) const { return step(d) == space_.size[d]; }
 
-  // Moves on to the first dimension that is not whole, and gives the elements up to there.
+  // Advances `order.growing` to the first dimension that the box does not cover whole. Returns the
+  // box's elements in the dimensions up to and including that one.
   i64 reach(Order& order) const {
     while (order.growing < space_.rank && is_whole(order.dim[order.growing])) ++order.growing;
     i64 elements = 1;
@@ -106,7 +114,8 @@ class BoxPlan {
       extent_[d] = std::min(2 * before, space_.size[d]);
       if (!lay_out()) extent_[d] = before, may_grow[inward] = false;
     }
-    // Boxes along a dimension share it evenly, but keep most of their alignment.
+    // Even out the boxes along each dimension, but keep extents multiples of an eighth of what they
+    // were, which preserves most of their alignment.
     for (int d = 0; d < space_.rank; ++d) {
       if (is_whole(d)) continue;
       const i64 even = ceil_div(space_.size[d], ceil_div(space_.size[d], extent_[d]));
@@ -115,7 +124,8 @@ class BoxPlan {
     lay_out();
   }
 
-  // A sector that two blocks write in parts costs far more than reading a few elements twice.
+  // Adds a halo if boxes would otherwise meet within a sector of the output. A sector that two
+  // blocks write in parts costs far more than reading a few elements twice.
   void add_halo() {
     const Operand& out = space_.operand[0];
     const i64 alignment = std::max<i64>(launch_.pack_size, kSeamBytes / out.size);
@@ -140,10 +150,12 @@ class BoxPlan {
     for (int at = in_within_; at < space_.rank; ++at) {
       const int d = in_order_.dim[at];
       if (extent_[d] == 1) continue;
+      // The stride in shared memory equals that in global memory modulo 16, as 16-byte copies need.
       shared_[d] = bytes + ((in_.stride[d] - bytes) & 15);
       bytes = shared_[d] * extent_[d];
       last_offset_ += shared_[d] * (extent_[d] - 1);
     }
+    // Shared memory starts with the table that Box::list_offsets writes.
     i64 end = round_up<i64>(sizeof(u16) * (period_ + launch_.pack_size), 16);
     for (int k = 0; k < space_.count; ++k) {
       box_params_.region[k] = is_staged(space_.operand[k]) ? end : 0;
@@ -153,7 +165,8 @@ class BoxPlan {
     return elements <= kBoxElements && shared_bytes_ <= kBoxBytes;
   }
 
-  // A run goes on for as long as every operand that is not staged moves along it in equal steps.
+  // An output run takes in dimensions for as long as every operand that is not staged keeps a
+  // constant stride along it.
   void find_output_run() {
     period_ = 1, output_run_ = extent_[0];
     for (out_within_ = 1; out_within_ < space_.rank; ++out_within_) {
@@ -168,7 +181,8 @@ class BoxPlan {
     }
   }
 
-  // A run takes in short gaps. Within it, shared memory has the input's own layout.
+  // An input run may include gaps shorter than a sector. Within a run, shared memory has the
+  // input's own layout.
   void find_input_run() {
     input_run_ = in_.size;
     for (in_within_ = 0; in_within_ < space_.rank; ++in_within_) {
@@ -181,7 +195,8 @@ class BoxPlan {
     }
   }
 
-  // Whether every run of `x`, and of those staged like it, starts at a multiple of `bytes`.
+  // Returns whether every run of `x`, and of the inputs staged with it, starts at a multiple of
+  // `bytes`.
   bool is_aligned(const Operand& x, const Order& order, int within, u64 bytes) const {
     u64 bits = x.address;
     for (int k = 0; k < space_.count && &x == &in_; ++k)
@@ -193,7 +208,7 @@ class BoxPlan {
     return bits % bytes == 0;
   }
 
-  // The place in the order of the last axis from run to run; the rank if there is none.
+  // Returns the index in `order` of the last axis from run to run, or the rank if there is none.
   int outermost(const Order& order, int within) const {
     int at = space_.rank - 1;
     while (at >= within && extent_[order.dim[at]] == 1) --at;
@@ -222,8 +237,8 @@ class BoxPlan {
     }
   }
 
-  // Adds a dimension to the StridedParams, each step of which is `by` along the iteration space's
-  // dimension `d`.
+  // Adds a dimension of `count` steps to the StridedParams. Each step moves `by` indices along the
+  // iteration space's dimension `d`.
   void add_strided_dim(i64 count, int d, i64 by) {
     auto& strided = launch_.strided;
     strided.dim[strided.rank] = Divider::by(count);
@@ -234,12 +249,14 @@ class BoxPlan {
 
   i64 boxes_along(int d) const { return d < 0 ? 1 : ceil_div(space_.size[d], step(d)); }
 
+  // Writes the chosen box into the launch's parameters.
   void finish() {
     int cut[2] = {-1, -1};
     for (int d = 0; d < space_.rank; ++d) {
       if (extent_[d] > 1 && !is_whole(d)) cut[cut[0] >= 0] = d;
     }
-    // Neighbours share sectors, and so should be close in time.
+    // Neighbouring boxes share sectors, and so should run close in time. The dimension with fewer
+    // boxes therefore varies fastest.
     if (boxes_along(cut[0]) > boxes_along(cut[1])) std::swap(cut[0], cut[1]);
 
     const Operand& out = space_.operand[0];
@@ -295,12 +312,13 @@ class BoxPlan {
   const IterSpace& space_;
   const Operand& in_;
   Order out_order_, in_order_;
+  // These are the box's extent along each dimension, and its byte stride in shared memory.
   i64 extent_[kMaxRank], shared_[kMaxRank] = {};
-  int out_within_, in_within_;
+  int out_within_, in_within_;  // This many leading dimensions of each order lie within a run.
   int halo_dim_ = -1;
   i64 halo_ = 0, alignment_ = launch_.pack_size;
-  i64 output_run_, period_;      // elements
-  i64 input_run_, first_bytes_;  // bytes
+  i64 output_run_, period_;      // These count elements.
+  i64 input_run_, first_bytes_;  // These count bytes.
   i64 last_offset_, shared_bytes_;
 };
 

@@ -1,10 +1,12 @@
-// The boxed kernel, for inputs that lie in another order than the output: in any number of
-// dimensions, however short, and at any alignment.
+// The boxed kernel, an elementwise kernel for inputs that lie in another order than the output.
+// Unlike the tiled kernel, it handles any number of dimensions, however short, at any alignment.
+// box_plan.h plans it, and box_params.h has its parameters.
 //
-// A block takes a box of the iteration space that has long runs on both sides. It copies the
-// aligned 16 bytes that cover the inputs' runs to shared memory, where each keeps its distance from
-// a 16-byte boundary. Those may hold bytes between an input's elements, but none outside its span.
-// Each thread then gathers packs that are aligned in the output.
+// A block takes a *box*, an n-dimensional tile of the iteration space, chosen so that both the
+// output and the staged inputs have long *runs* of adjacent memory in it. The block copies the
+// aligned 16-byte chunks that cover the inputs' runs to shared memory, where each run keeps its
+// distance from a 16-byte boundary. Those chunks may hold bytes between an input's elements, but
+// none outside its span. Each thread then gathers packs that are aligned in the output.
 #pragma once
 
 #include "box_params.h"
@@ -12,14 +14,16 @@
 
 namespace torchops::detail::cuda {
 
+// A pack that starts at element `first` of one run of the output. Its elements from `valid` on do
+// not exist, and their reads of shared memory are clamped to the box.
 template <int N, class Traits, class Box>
 struct BoxCursor {
   static constexpr int pack_size = N;
 
   const Box& box;
   const char* shared;
-  const u64* run;  // where the run starts, in each operand
-  u32 run_offset;  // and in shared memory
+  const u64* run;  // The run starts at these addresses, one for each operand.
+  u32 run_offset;  // It starts at this offset in a staged input's region.
   u32 first;
   int valid;
 
@@ -34,6 +38,7 @@ struct BoxCursor {
       const u32 base = start + run_offset + first * out.along.shared;
       TORCHOPS_STATIC_FOR(e, N) at[e] = min_of(base + e * out.along.shared, last);
     } else {
+      // The run spans several axes, so its offsets come from the table of Box::list_offsets.
       const Division place = box.box_params.period.divide(first);
       const u32 base = start + run_offset + place.quotient * out.along.shared;
       const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
@@ -80,8 +85,8 @@ struct Box {
 
   const StridedParamsOf<F, Traits>& strided;
   const BoxParams<K>& box_params;
-  u32 left[2];  // of the cut dimensions
-  bool at_seam = false;
+  u32 left[2];           // This box has these extents along the two cut dimensions.
+  bool at_seam = false;  // This box's output runs continue those of the box before.
   u64 origin[K];
 
   TORCHOPS_INLINE Box(const StridedParamsOf<F, Traits>& strided, const BoxParams<K>& box_params,
@@ -116,6 +121,7 @@ struct Box {
     if (box_params.out.within > 1) list_offsets(reinterpret_cast<u16*>(shared), thread);
   }
 
+  // Calls the functor for each pack of the box. An item is one pack of one output run.
   TORCHOPS_INLINE void compute(const F& f, const char* shared, u32 thread) const {
     const Side& out = box_params.out;
     const int elements = box_params.period.divisor * length(out.along);
@@ -137,6 +143,10 @@ struct Box {
       }
       move(1, rest, run);
       offset += rest * out.outermost.shared;
+      // These all count elements from the run's start, which is `skew` past an aligned address. At
+      // a seam, packs start at the next aligned address, since the box before wrote up to there.
+      // Otherwise they start at the pack boundary before the run, and the first is cut short. They
+      // end at the next seam, or with the run.
       const int skew = u32(run[0]) >> box_params.out_shift & mask;
       const int start = at_seam ? -skew & mask : -(skew & (N - 1));
       const int next_seam = ((skew + int(box_params.seam.elements) + mask) & ~mask) - skew;
@@ -147,14 +157,15 @@ struct Box {
   }
 
  private:
-  // Moves the addresses along the StridedParams's dimension `d`.
+  // Moves every operand's address by `index` steps along dimension `d` of the StridedParams.
   TORCHOPS_INLINE void move(int d, u32 index, u64* address) const {
     TORCHOPS_STATIC_FOR(k, K) {
       if (Traits::access(k) != Access::uniform) address[k] += index * strided.operand[k].stride[d];
     }
   }
 
-  // Takes the index along that dimension out of `rest`, and moves by it.
+  // Takes the index along dimension `d` out of the linear index `rest`, moves by it, and returns
+  // it.
   TORCHOPS_INLINE u32 advance(int d, u32& rest, u64* address) const {
     const Division place = strided.dim[d].divide(rest);
     move(d, place.remainder, address);
@@ -166,7 +177,8 @@ struct Box {
     return axis.cut == kUncut ? axis.extent.divisor : axis.cut == 0 ? left[0] : left[1];
   }
 
-  // Whether aligned chunks could reach outside the staged inputs, which all lie alike.
+  // Returns whether an aligned chunk of this box could reach outside a staged input. They all have
+  // the same layout, so the first one decides.
   template <int I = F::outputs>
   TORCHOPS_INLINE bool is_near_an_end() const {
     if constexpr (I < K) {
@@ -202,7 +214,9 @@ struct Box {
     }
   }
 
-  // Copies one chunk of a run of so many bytes, for each staged input.
+  // For each staged input, copies the 16 bytes at offset `chunk` of the aligned memory that covers
+  // a run. The run has `bytes` bytes, and starts `distance` into the box in global memory and
+  // `offset` into it in shared memory. A chunk that crosses an end of the input goes byte by byte.
   template <bool NearEnd, int I = F::outputs>
   TORCHOPS_INLINE void copy(char* shared, i64 distance, u32 offset, u32 chunk, u32 bytes) const {
     if constexpr (I < K) {
@@ -224,7 +238,8 @@ struct Box {
     }
   }
 
-  // Where the elements of an output's run are staged: for one period, and a pack more.
+  // Writes the table of where each element of an output run is staged. The offsets repeat for each
+  // step of the run's last axis, so the table covers one period, and one pack more.
   TORCHOPS_INLINE void list_offsets(u16* offsets, u32 thread) const {
     const Side& out = box_params.out;
     TORCHOPS_UNROLL_BY(1)

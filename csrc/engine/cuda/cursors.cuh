@@ -1,4 +1,6 @@
-// The cursors through which a functor reaches one pack of each operand, for each kind of kernel.
+// The cursors of the flat, strided and tiled kernels (elementwise.cuh). A functor loads and stores
+// one pack of operand K through a cursor, and so need not know any layout. docs/architecture.md
+// lists what a cursor gives and what a functor must do.
 #pragma once
 
 #include "global_memory.cuh"
@@ -6,6 +8,7 @@
 
 namespace torchops::detail::cuda {
 
+// The N elements from index `first` on, of operands that are all contiguous.
 template <int N>
 struct FlatCursor {
   static constexpr int pack_size = N;
@@ -33,8 +36,9 @@ struct FlatCursor {
   }
 };
 
-// Where the elements of one operand are. Elements from `split` on lie in the next row, `jump` bytes
-// off the line. Elements from `valid` on do not exist: they read element 0 and are not stored.
+// The addresses of one operand's pack, whose elements are `step` bytes apart. Elements from `split`
+// on lie in the next row, which adds `jump` bytes to their addresses. Elements from `valid` on do
+// not exist: they load element 0, and are not stored.
 template <int N, Access Known>
 struct PackAddress {
   u64 address;
@@ -78,6 +82,7 @@ struct PackAddress {
     }
   }
 
+  // If the whole pack is one element in memory, loads that element and returns true.
   template <class T>
   TORCHOPS_INLINE bool load_if_uniform(T& value) const {
     if (is_uniform()) value = *global_pointer<const T>(address);
@@ -95,9 +100,9 @@ struct PackAddress {
   }
 };
 
-// A pack of consecutive indices of a StridedParams. Packs run on across the ends of rows, so a
-// dense output gets aligned stores whatever its shape. Addresses are worked out on use, which saves
-// registers and skips the operands that a functor leaves alone.
+// A pack of consecutive indices of a StridedParams. Packs continue across the ends of rows, so a
+// dense output gets aligned stores whatever its shape. Addresses are computed on use, which saves
+// registers and skips the operands that a functor does not touch.
 template <int N, class Traits, class Params>
 struct StridedCursor {
   static constexpr int pack_size = N;
@@ -172,8 +177,8 @@ struct StridedCursor {
   }
 };
 
-// A pack within a tile. Staged operands are in shared memory, column after column. That
-// has room for whole packs, so elements past the edge need no test: they are never copied out.
+// A pack within a tile. Staged operands are in shared memory, column after column. That memory has
+// room for whole packs, so elements past the tile's edge need no check: they are never copied out.
 template <int N, class Traits, class Tile>
 struct TileCursor {
   static constexpr int pack_size = N;

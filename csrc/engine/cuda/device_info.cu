@@ -1,4 +1,4 @@
-// Asks the driver what a GPU can do.
+// Queries the CUDA runtime for a GPU's DeviceInfo (device_info.h), and caches the answer.
 #include <map>
 #include <mutex>
 

@@ -1,4 +1,5 @@
-// What the planners must know of a GPU and its driver.
+// What the planners must know of a GPU and its driver. It is plain data, so that plans can be made
+// and tested without a GPU.
 #pragma once
 
 #include "params.h"
@@ -7,8 +8,8 @@ namespace torchops::detail::cuda {
 
 struct DeviceInfo {
   int sm_count;
-  // The blocks in the largest cluster, a power of two up to kMaxClusterSize. It is 1 before compute
-  // capability 9.0, and can be below 8 on a small GPU or a MIG instance.
+  // The largest cluster has this many blocks, a power of two up to kMaxClusterSize. It is 1 before
+  // compute capability 9.0, and can be below 8 on a small GPU or a MIG instance.
   int max_cluster_size;
   // A kernel may have over 4 KiB of parameters only with a driver for CUDA 12.1 (R530) or later.
   bool has_large_parameters = true;

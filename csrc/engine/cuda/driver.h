@@ -1,5 +1,5 @@
-// Starts generated kernels. They are the driver's CUkernel handles, which the runtime's
-// cudaLaunchKernel takes only from CUDA 12.8 on.
+// Launches generated kernels through the driver API; launch.h launches the built-in ones. Generated
+// kernels are CUkernel handles, which the runtime's cudaLaunchKernel takes only from CUDA 12.8 on.
 #pragma once
 
 #include <cuda.h>
@@ -9,7 +9,7 @@
 
 namespace torchops::detail::cuda {
 
-// Looked up at run time, so that the extension also loads where there is no driver.
+// Looks a driver function up at run time, so that the extension also loads without a driver.
 template <class Function>
 Function* driver_function(const char* name) {
   void* found = nullptr;
@@ -24,13 +24,14 @@ struct Grid {
   u32 cluster = 1;
 };
 
-// As `launch_kernel`, on the current device, which is `device`.
+// Launches a generated kernel, with `arguments` as for launch_kernel. `device` must be the current
+// device.
 inline void launch_generated(void* kernel, int device, const Grid& grid, cudaStream_t stream,
                              std::initializer_list<const void*> arguments) {
   static const auto context_of = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   static const auto launch = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   static const auto explain = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
-  // A new thread has no context until it calls the runtime.
+  // A new host thread has no CUDA context until it calls the runtime.
   CUcontext context = nullptr;
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
   CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};

@@ -1,9 +1,10 @@
-// The GPU side of the elementwise engine: the kernels that run a functor over an iteration space. A
-// functor has `operands`, `outputs` and `gpu_pack_size` constants and is called with a cursor (see
-// cursors.cuh).
+// The flat, strided and tiled kernels, which run an elementwise functor over an iteration space.
+// elementwise_plan.h chooses among them and the boxed kernel of boxes.cuh. A functor has the
+// constants `operands`, `outputs` and `gpu_pack_size`, and is called with a cursor (cursors.cuh)
+// for each pack, which is usually 16 bytes of the widest operand.
 //
-// A thread handles one pack, usually 16 bytes of the widest operand.
-// Each step takes its block and thread as arguments, so that tests can run it on the host.
+// The kernels' bodies take the block and thread indices as arguments, so that the tests can run
+// them on the host.
 #pragma once
 
 #include "cursors.cuh"
@@ -11,6 +12,7 @@
 
 namespace torchops::detail::cuda {
 
+// Each thread takes one pack. The threads after the last pack take one element of the head or tail.
 template <class F>
 TORCHOPS_INLINE void run_flat(const F& f, const FlatParams<F::operands>& flat, u32 block,
                               u32 thread) {
@@ -30,15 +32,16 @@ TORCHOPS_INLINE void run_strided(const F& f, const Params& strided, u32 block, u
 }
 
 // One block's tile, for iteration spaces in which operands are contiguous along different
-// dimensions. Those that are contiguous along the rows pass through shared memory. The three steps
-// are `copy<true>`, `compute` and `copy<false>`, with a barrier between them.
+// dimensions. Packs lie along dimension 0, and the operands that are contiguous along dimension 1
+// are staged in shared memory. The three steps are `copy<true>`, `compute` and `copy<false>`, with
+// barriers between them.
 template <class F, class Traits, class Params = StridedParamsOf<F, Traits>>
 struct Tile {
   static constexpr int K = F::operands, N = F::gpu_pack_size;
 
   const Params& strided;
   const TileParams<K>& tile_params;
-  u32 columns, rows;
+  u32 columns, rows;  // These are the tile's sizes, which are smaller at an edge.
   u64 origin[K];
 
   TORCHOPS_INLINE Tile(const Params& strided, const TileParams<K>& tile_params, u32 block)
@@ -68,12 +71,14 @@ struct Tile {
     else return Traits::access(I) == Access::staged;
   }
 
-  // As far past a 16-byte boundary as the operand itself, so that copies can be wide.
+  // A staged tile starts as far past a 16-byte boundary as it does in global memory, so that copies
+  // can be wide.
   template <int I>
   TORCHOPS_INLINE u32 shared_offset() const {
     return tile_params.operand[I].shared + u32(origin[I]) % 16;
   }
 
+  // Copies the staged inputs to shared memory or, without `ToShared`, the staged outputs from it.
   template <bool ToShared, int I = 0>
   TORCHOPS_INLINE void copy(char* shared, u32 thread) const {
     if constexpr (I < K) {

@@ -1,4 +1,5 @@
-// One launch of an elementwise kernel, and the arguments of the flat and strided kernels. Host code
+// Describes one launch of an elementwise kernel, and fills in the parameters of the flat and
+// strided kernels. elementwise_plan.h, tile_plan.h and box_plan.h build on it. This is host code
 // that needs no GPU.
 #pragma once
 
@@ -14,19 +15,19 @@ namespace torchops::detail::cuda {
 
 enum class Strategy : u8 { flat, strided, tiled, boxed };
 
-// Indices of one strided or tiled launch, after rows are padded to a pack.
+// A strided or tiled launch has at most this many indices, after rows are padded to a pack.
 constexpr i64 kMaxLaunchIndices = (1ll << 31) - (1 << 16);
 
-// The most that a StridedParams takes of a kernel's 32 KiB of arguments.
+// A StridedParams may take this much of a kernel's 32 KiB of parameters.
 constexpr int kMaxStridedParamsBytes = 17 << 10;
 
-// Dimensions that one launch covers; the host loops over any more.
+// Returns how many dimensions one launch can cover. The planner splits a space that has more.
 inline int max_launch_rank(int operands) {
   return std::min(kMaxLaunchRank,
                   int(kMaxStridedParamsBytes - sizeof(StridedParams<1>)) / operands / 8 - 1);
 }
 
-// The size of StridedParams<operands, rank>.
+// Returns sizeof(StridedParams<operands, rank>), for template arguments known only at run time.
 inline int strided_params_bytes(int operands, int rank) {
   const int dims = round_up(offsetof(StridedParams<1>, dim) + rank * sizeof(Divider), 8ul);
   return dims + operands * (8 + 8 * rank);
@@ -43,11 +44,11 @@ struct ElementwiseLaunch {
   TileParams<kMaxOperands> tile_params;
   BoxParams<kMaxOperands> box_params;
 
-  explicit ElementwiseLaunch(int pack_size)
-      : pack_size(pack_size) {}  // the arrays are filled in as far as they are used
+  // The parameters' arrays are large, and so are filled in only as far as they are used.
+  explicit ElementwiseLaunch(int pack_size) : pack_size(pack_size) {}
 
-  // Writes the StridedParams as a StridedParams<operands, rank>, where that rank is no less than
-  // its own.
+  // Writes `strided` in the layout of a StridedParams<operands, rank>. `rank` must be at least
+  // `strided.rank`.
   void write_strided_params(void* to, int operands, int rank) const {
     std::memcpy(to, &strided, strided_params_bytes(0, strided.rank));
     for (int k = 0; k < operands; ++k)
@@ -55,13 +56,14 @@ struct ElementwiseLaunch {
                   8 + 8 * strided.rank);
   }
 
-  // The argument that follows the StridedParams.
+  // Returns the kernel argument that follows the StridedParams in a tiled or boxed kernel.
   const void* staging() const {
     return strategy == Strategy::boxed ? static_cast<const void*>(&box_params) : &tile_params;
   }
 };
 
-// Single elements come first, until operand 0, of `size` bytes an element, starts a cache line.
+// Fills in the counts, and returns the number of blocks. The head is the single elements before
+// operand 0, whose elements have `size` bytes, starts a cache line.
 template <int K>
 u32 plan_flat(FlatParams<K>& flat, u64 count, int size, int pack_size) {
   flat.head = std::min<u64>(count, -flat.address[0] % kLineBytes / size);
@@ -70,13 +72,15 @@ u32 plan_flat(FlatParams<K>& flat, u64 count, int size, int pack_size) {
   return ceil_div<u64>(flat.packs + flat.head + flat.tail, kThreads);
 }
 
-// Whether an input has gaps between its elements along dimension 0, but is closest along that.
+// Returns whether `x` is an input like `x[..., ::2]`: it has gaps along dimension 0, but no other
+// dimension has a smaller nonzero stride.
 inline bool is_stepped(const IterSpace& space, const Operand& x) {
   const auto is_closer = [&](i64 stride) { return stride != 0 && stride < x.stride[0]; };
   return x.role == Role::input && x.stride[0] > x.size &&
          std::none_of(x.stride, x.stride + space.rank, is_closer);
 }
 
+// A row shorter than a pack is padded to one, so that no pack spans more than two rows.
 inline i64 padded_row(const IterSpace& space, int pack_size) {
   return space.rank == 1 ? space.size[0] : std::max<i64>(space.size[0], pack_size);
 }
@@ -86,6 +90,7 @@ inline bool fits_one_launch(const IterSpace& space, int pack_size, int rank) {
          space.elements() / space.size[0] * padded_row(space, pack_size) <= kMaxLaunchIndices;
 }
 
+// Fills in the strided kernel's parameters, and returns the number of blocks.
 template <int K, int Rank>
 u32 plan_strided(StridedParams<K, Rank>& strided, const IterSpace& space, int pack_size) {
   strided.rank = space.rank;

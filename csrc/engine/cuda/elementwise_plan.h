@@ -1,5 +1,6 @@
-// Turns an iteration space into launches: picks the kernel and fills in its kernel arguments. Host
-// code that needs no GPU.
+// Turns an elementwise iteration space into launches: it picks the kernel (flat, tiled, boxed or
+// strided, in that order of preference) and fills in its parameters. The kernels are in
+// elementwise.cuh and boxes.cuh. This is host code that needs no GPU.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +16,7 @@ struct Strategies {
   bool flat, tiled, boxed;
 };
 
-// Calls `emit(launch, space)` for each launch, with the part of the iteration space that
-// it covers.
+// Calls `emit(launch, part)` for each launch, with the part of the iteration space that it covers.
 template <class Emit>
 void plan_launches(const IterSpace& space, int pack_size, Strategies strategies, Emit&& emit) {
   const Operand& lead = space.operand[0];
@@ -40,7 +40,8 @@ void plan_launches(const IterSpace& space, int pack_size, Strategies strategies,
     const i64 half = space.size[space.rank - 1] / 2;
     return split(space.rank - 1, half > 128 ? round_up<i64>(half, 128) : half);
   }
-  // Without a flat kernel, a long run leaves its odd ends to launches of their own.
+  // Without a flat kernel, a long contiguous output is split so that most of it is whole, aligned
+  // packs. Its head and tail get launches of their own.
   if (!strategies.flat && space.rank == 1 && space.size[0] > kSplitEndsAbove &&
       lead.role == Role::output && lead.stride[0] == lead.size) {
     if (lead.address % 16 != 0)
@@ -64,7 +65,7 @@ void plan_launches(const IterSpace& space, int pack_size, Strategies strategies,
   emit(launch, space);
 }
 
-// How operand `k` lies along the packs of a launch.
+// Returns how operand `k` lies along the packs of a launch.
 inline Access access_of(const ElementwiseLaunch& launch, const IterSpace& space, int k) {
   const Operand& x = space.operand[k];
   if (launch.strategy == Strategy::tiled && launch.tile_params.operand[k].pitch)
@@ -80,7 +81,8 @@ inline Access access_of(const ElementwiseLaunch& launch, const IterSpace& space,
   return moves ? Access::broadcast : Access::uniform;
 }
 
-// All that a generated kernel knows of its iteration space when it is compiled.
+// All that a generated kernel knows of its iteration space when it is compiled, and so its cache
+// key.
 struct Variant {
   Strategy strategy{};
   int rank = 0, pack_size = 0;
@@ -94,16 +96,18 @@ struct Variant {
   }
 };
 
-// The rank of a generated kernel's StridedParams. A kernel of boxes serves many.
+// Returns the rank of a generated kernel's StridedParams. A boxed kernel reads its rank at run
+// time, so two capacities serve every rank.
 inline int rank_of(const ElementwiseLaunch& launch, const IterSpace& space) {
   if (launch.strategy != Strategy::boxed) return space.rank;
   return launch.strided.rank <= 10 ? 10 : max_launch_rank(space.count);
 }
 
-// Calls `emit(variant, launch)` for each launch of a generated kernel. Batches have no boxes.
+// Calls `emit(variant, launch)` for each launch of a generated kernel. A batch has no boxed kernel.
 template <class Emit>
 void plan_variants(const IterSpace& whole, bool is_batched, Emit&& emit) {
-  int widest = 1;  // an operand that is broadcast counts half
+  // The widest operand sets the pack size. A broadcast one counts as half as wide.
+  int widest = 1;
   for (int k = 0; k < whole.count; ++k) {
     const Operand& x = whole.operand[k];
     const bool large = std::count(x.stride, x.stride + whole.rank, 0) == 0;

@@ -1,5 +1,6 @@
-// Wide reads and writes of global memory at any alignment. None touches a byte outside its range.
-// Like all the GPU indexing, this also compiles for the host, where the tests run it.
+// Vectorised loads and stores of global memory at any alignment, which the cursors use. None
+// touches a byte outside its range. Like all the GPU indexing, this also compiles for the host,
+// where the tests run it.
 #pragma once
 
 #include "../../numeric/pack.h"
@@ -7,6 +8,7 @@
 
 namespace torchops::detail::cuda {
 
+// Makes a pointer that the compiler knows to be in the global state space.
 template <class T>
 TORCHOPS_INLINE T* global_pointer(u64 address) {
 #if TORCHOPS_ARCH
@@ -16,8 +18,9 @@ TORCHOPS_INLINE T* global_pointer(u64 address) {
 #endif
 }
 
-// CUDA 13.0's optimiser may never finish if it sees the address of a single value become a pointer,
-// such as a bare kernel argument or the place of a block's scale.
+// Returns `address`, but hides its origin from the compiler. CUDA 13.0's optimiser may never finish
+// if it sees the address of a single value become a pointer, such as a bare kernel argument or the
+// address of a quantisation block's scale.
 TORCHOPS_INLINE u64 optimisation_barrier(u64 address) {
 #if TORCHOPS_ARCH
   asm("mov.b64 %0, %0;" : "+l"(address));
@@ -25,13 +28,14 @@ TORCHOPS_INLINE u64 optimisation_barrier(u64 address) {
   return address;
 }
 
-// Where a single value is, as against the packs of an operand.
+// Makes a pointer to a single value, rather than to an operand's packs. Such a pointer needs the
+// optimisation barrier.
 template <class T>
 TORCHOPS_INLINE T* scalar_pointer(u64 address) {
   return global_pointer<T>(optimisation_barrier(address));
 }
 
-// 32 bits of the 64 in `high` and `low`, starting `shift` (below 32) bits up.
+// Returns the low 32 bits of `high:low >> shift`, for a shift below 32.
 TORCHOPS_INLINE u32 funnel_shift(u32 low, u32 high, u32 shift) {
 #if TORCHOPS_ARCH
   return __funnelshift_r(low, high, shift);
@@ -40,12 +44,12 @@ TORCHOPS_INLINE u32 funnel_shift(u32 low, u32 high, u32 shift) {
 #endif
 }
 
-// Bytes as whole registers. Paths that load in different ways meet in this form, which keeps
-// small elements packed and lets the thread go on without waiting for them.
+// Untyped bytes, held as whole registers. Branches that load in different ways all give this type.
+// Small elements then stay packed, and no instruction after the branch has to wait for the load.
 template <int Bytes>
 using Raw = Pack<Unsigned<min_of(Bytes, 4)>, max_of(Bytes / 4, 1)>;
 
-// What one instruction moves.
+// One load or store instruction moves a Vector.
 template <int Bytes>
 struct alignas(Bytes) Vector {
   Raw<Bytes> raw;
@@ -63,7 +67,8 @@ TORCHOPS_INLINE void store_units(u64 address, const Raw<Bytes>& raw) {
   const auto units = bit_cast<Pack<Vector<Unit>, Bytes / Unit>>(raw);
   TORCHOPS_STATIC_FOR(u, Bytes / Unit) {
 #if TORCHOPS_ARCH
-    // Spelled out, or the compiler may merge this with the path for misaligned stores.
+    // The stores are inline PTX, since otherwise the compiler may merge them with the path for
+    // misaligned stores.
     const auto& word = units[u].raw;
     if constexpr (Unit == 16) {
       asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address + u * Unit),
@@ -87,7 +92,9 @@ TORCHOPS_INLINE Raw<Bytes> load_adjacent(u64 address) {
   if constexpr (Size >= 4 || Bytes <= 4) {
     return load_units<Size, Bytes>(address);
   } else {
-    // Aligned words, shifted into place. The partial words at the two ends share one register.
+    // Load aligned words, and shift them into place. The partial words at the two ends are loaded
+    // element by element, so as to stay in range. They share one register: its low `skew` bytes
+    // come from the end of the range, and the others from the start.
     constexpr int words = Bytes / 4;
     const u32 skew = address % 4;
     const u64 base = address - skew;
@@ -106,6 +113,7 @@ TORCHOPS_INLINE Raw<Bytes> load_adjacent(u64 address) {
   }
 }
 
+// Stores `Bytes` adjacent bytes at an address that is a multiple of `Size`.
 template <int Size, int Bytes>
 TORCHOPS_INLINE void store_adjacent(u64 address, const Raw<Bytes>& raw) {
   constexpr int widest = min_of(Bytes, 16);

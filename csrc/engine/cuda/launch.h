@@ -1,4 +1,5 @@
-// Starts built-in kernels, and checks every launch.
+// Launches built-in kernels through the runtime API, and turns CUDA errors into exceptions.
+// driver.h launches the generated kernels.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -13,7 +14,7 @@ namespace torchops::detail::cuda {
 
 inline void check_launch(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // reported here, so the next launch must not report it again
+  cudaGetLastError();  // This clears the error, so that the next launch does not report it again.
   std::string message =
       std::string("torchops: kernel launch failed: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {

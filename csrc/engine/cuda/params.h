@@ -1,5 +1,6 @@
-// The kernel arguments that describe an iteration space. Each ends in its array of operands, so the
-// host can fill in the longest form and pass it to a kernel that declares a shorter one.
+// The kernel parameters that describe an iteration space, shared by the planners on the host and
+// the kernels. Each struct ends in its array of operands, so the host can fill in the longest form
+// and pass it to a kernel that declares a shorter one. K is the number of operands.
 #pragma once
 
 #include "../../numeric/divider.h"
@@ -10,10 +11,11 @@ namespace torchops::detail::cuda {
 
 #define TORCHOPS_GRID_CONSTANT const __grid_constant__
 
-// Fewer than 2^31 indices have no more dimensions than this.
+// A launch has fewer than 2^31 indices, and so at most this many dimensions of size 2 or more.
 constexpr int kMaxLaunchRank = 30;
 
-// Operands that are each one run: `head` single elements, whole packs, and `tail` single elements.
+// The parameters of the flat kernel, whose operands are all contiguous. It handles `head` single
+// elements, then whole packs, and then `tail` single elements.
 template <int K>
 struct FlatParams {
   u64 packs;
@@ -21,12 +23,13 @@ struct FlatParams {
   u64 address[K];
 };
 
-// Operands with any strides, over fewer than 2^31 indices. An index is an element of a strided
-// kernel, or a tile of a tiled one.
+// The parameters for operands with any byte strides, over fewer than 2^31 indices. An index stands
+// for an element in the strided kernel, and for a tile in the tiled one.
 template <int K, int Rank = kMaxLaunchRank>
 struct StridedParams {
   u32 count;
-  u32 row;  // elements along dimension 0; dim[0] is padded to a pack if they are fewer
+  // Dimension 0 has `row` elements. If that is less than a pack, dim[0] is padded to one.
+  u32 row;
   int rank;
   Divider dim[Rank];
   struct {
@@ -35,21 +38,23 @@ struct StridedParams {
   } operand[K];
 };
 
-// Tiles over dimension 0 (columns, along which packs lie) and dimension 1 (rows).
+// The tiled kernel's tiles, which span dimension 0 (columns, along which packs lie) and dimension 1
+// (rows). A staged operand lies in shared memory column after column.
 template <int K>
 struct TileParams {
-  u32 columns, rows;  // of the whole iteration space
+  u32 columns, rows;  // These are the sizes of the whole iteration space.
   u32 width;
   Divider height;
   bool stages_outputs;
   struct {
-    u32 shared;
-    u32 pitch;  // bytes between the staged columns; 0 for an operand that is not staged
-    u32 gap;    // more bytes after each pack of columns
-    u32 size;
+    u32 shared;  // The operand's region starts at this offset in shared memory.
+    u32 pitch;   // Staged columns are this many bytes apart; 0 means not staged.
+    u32 gap;     // This many bytes of padding follow each pack of columns.
+    u32 size;    // An element has this many bytes.
   } operand[K];
 };
 
+// One iteration space of a batch of tiled kernels.
 template <int K, int Rank>
 struct TiledEntry {
   StridedParams<K, Rank> strided;
@@ -71,7 +76,8 @@ struct Batch {
   Entry entry[capacity];
 };
 
-// A size that an index is divided by; by the Divider unless the launch has huge indices.
+// A size by which indices are divided. The fast Divider needs indices below 2^31, so a launch with
+// larger ones (`is_huge`) uses 64-bit division.
 struct Dim {
   u64 size;
   Divider divider;
@@ -82,7 +88,8 @@ struct Dim {
   }
 };
 
-// Rows (row_plan.h). Every field is whole words, so that the host can write them one by one.
+// The row kernel's parameters; row_plan.h defines their terms. RowWorkspace::params writes them
+// field by field, so the order matters and they must pack into whole 8-byte words.
 struct RowParamsHeader {
   u64 workers, prefetch_distance, rows_per_set, rows_per_worker;
   Dim workers_per_set;
@@ -97,16 +104,18 @@ struct RowParams : RowParamsHeader {
   Dim dim[Rank];
   i64 length[Loops];
   struct {
-    u64 address;  // for a cross-row reduction, of its partial sums
+    u64 address;  // For a cross-row reduction, this points to its partial sums.
     i64 column_stride, stride[Rank];
   } operand[K];
 };
 
-// In place of a thread group's threads: several warps, as many as the block has.
+// As `group_threads`, this means that a thread group's size is known only at run time, as
+// blockDim.x. It exceeds 32, so that min_of(group_threads, 32) is a warp.
 constexpr int kWholeBlock = 64;
 constexpr int kMaxGroupThreads = 512, kMaxClusterSize = 8;
 
-// Code of a thread group runs on the GPU, or in the tests on the host; never on both in one build.
+// Marks code that uses a ThreadGroup. It runs on the GPU, or in the tests on the host, but never on
+// both in one build.
 #ifdef __CUDACC__
 #define TORCHOPS_COLLECTIVE TORCHOPS_DEVICE
 #else
@@ -115,11 +124,12 @@ constexpr int kMaxGroupThreads = 512, kMaxClusterSize = 8;
 
 using detail::Access;
 
-// What is known of an iteration space when its kernel is compiled. Generated kernels know all of
-// it.
+// An elementwise kernel's traits are what it knows of its iteration space at compile time. These
+// know nothing, and a rank of 0 means that it is read at run time. Generated kernels know
+// everything.
 struct GenericTraits {
   static constexpr int rank = 0, max_rank = kMaxLaunchRank;
-  static constexpr bool partial_packs = true;  // some pack is partial, or spans two rows
+  static constexpr bool partial_packs = true;  // A pack may be partial, or span two rows.
   TORCHOPS_INLINE static constexpr Access access(int) { return Access::unknown; }
 };
 

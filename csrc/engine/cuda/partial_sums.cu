@@ -1,3 +1,5 @@
+// Compiles and launches the final-reduction kernel of partial_sums.cuh. One launch takes several
+// reductions, one for each blockIdx.y.
 #include "launch.h"
 #include "partial_sums.cuh"
 #include "thread_group.cuh"

@@ -1,5 +1,6 @@
-// Adds up the partial sums that the workers of a launch left. A block takes a few results side by
-// side, and its threads share the terms of each.
+// The last step of a cross-row reduction: it adds up, in a fixed order, the partial sums that the
+// row kernel's workers left in scratch memory. A block takes a few neighbouring output elements,
+// and its threads share the terms of each.
 #pragma once
 
 #include "../../numeric/scalar.h"
@@ -13,18 +14,21 @@ constexpr int kFinalReductionThreads = 1024;
 
 struct FinalReduction {
   PartialSums sums;
-  u32 across, blocks;  // results in a block
+  // A block takes `across` output elements, and `blocks` blocks cover them all.
+  u32 across, blocks;
 
   static FinalReduction of(const PartialSums& sums) {
     const i64 count = sums.results * sums.width;
     u32 across = count >= 4096 ? 32 : count >= 8 ? 8 : 1;
+    // With few terms, a block takes more output elements, so that a thread has at least four terms.
     while (across < kFinalReductionThreads && kFinalReductionThreads / across * 4 > sums.terms)
       across *= 2;
     return {sums, across, u32(ceil_div<i64>(count, across))};
   }
 };
 
-// Every `step`th term from `first`. Eight at a time are added in their own type.
+// Sums every `step`th term from `first`, for the output element whose terms begin at index `start`.
+// Each eight are added in their own type, and those sums in float64.
 template <class ReduceOp, class T = typename ReduceOp::Type>
 TORCHOPS_INLINE f64 sum_of_terms(const PartialSums& sums, i64 start, i64 first, i64 step) {
   const T* terms = global_pointer<const T>(sums.partial) + start;
@@ -56,6 +60,7 @@ TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
     else if (sums.accumulator_size == 4) total = sum_of_terms<Sum<f32>>(sums, start, first, step);
     else total = sum_of_terms<Sum<f64>>(sums, start, first, step);
   }
+  // A tree reduction merges the threads that share an output element, which are `across` apart.
   u64* const shared = ThreadGroup::template shared<kFinalReductionThreads>();
   for (u32 half = kFinalReductionThreads / 2; half >= job.across; half /= 2) {
     if (t >= half && t < 2 * half) shared[t] = bit_cast<u64>(total);
@@ -71,7 +76,7 @@ TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
 #undef TORCHOPS_CASE
 }
 
-// Defined in partial_sums.cu.
+// Launches the final reductions on `stream`. It is defined in partial_sums.cu.
 void launch_final_reductions(const std::vector<PartialSums>& reductions, Stream stream);
 
 }  // namespace torchops::detail::cuda

@@ -1,5 +1,7 @@
-// One quantisation group of a row on the GPU, for the threads of a warp that share it. Its functor
-// loops over and reduces it as it would a row. All the threads of a warp come here equally often.
+// One quantisation group (a run of a row's elements that share a scale) in the row kernel. A few
+// neighbouring threads of a warp share it, and the functor loops over it and reduces it as it would
+// a row. Its reductions are warp shuffles, so all the threads of a warp must visit equally many
+// groups, even if some of those are empty.
 #pragma once
 
 #include "../swizzle.h"
@@ -14,15 +16,17 @@ class QuantGroup {
   using Column = typename Row::Column;
 
  public:
-  // A value of the thread's one pack, from one loop to the next.
+  // The functor keeps a value of the thread's one pack in this type, from one loop to the next.
   template <class T>
   using Cached = Pack<T, N>;
 
-  // `column` is the thread's first column. `remaining` counts from there to the end of the group.
+  // `index` is the group's number in the row, and `p` is its pack's index in the row's registers.
+  // `column` is the thread's first column, and `remaining` counts from there to the group's end.
   TORCHOPS_COLLECTIVE QuantGroup(Row& row, int p, Column index, Column column, Column remaining)
       : row_(row), p_(p), index_(index), column_(column), remaining_(remaining) {}
 
-  // For a row that is not held: the groups go round the thread groups within it.
+  // Visits the groups of a row whose groups are not held in registers. The row's threads form sets
+  // of `threads`, which take the groups in turn.
   template <class Body>
   TORCHOPS_COLLECTIVE static void for_each(Row& row, Column length, const Body& body) {
     const Column size = F::quant_group_size, groups_at_once = row.pack_stride() / (N * threads);
@@ -57,6 +61,7 @@ class QuantGroup {
     GroupReducer<ThreadGroup, threads, false>(0, 1).template all_reduce<false>(accumulators...);
   }
 
+  // Returns this group's entry of an input that has one for each group, such as a scale.
   template <class T, int K>
   TORCHOPS_COLLECTIVE T load_scalar() const {
     if constexpr (Traits::quant_groups_in_registers && !Traits::is_row_invariant(K))
@@ -64,6 +69,7 @@ class QuantGroup {
     else return load_entry<T, K>();
   }
 
+  // Loads that entry from global memory.
   template <class T, int K>
   TORCHOPS_COLLECTIVE T load_entry() const {
     return remaining_ > 0 ? *scalar_pointer<const T>(address<K>()) : T{};

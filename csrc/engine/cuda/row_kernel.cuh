@@ -1,9 +1,32 @@
-// The GPU's row kernel. row_plan.h says how threads share the rows.
+// The GPU's row kernel, which runs a functor that reduces along rows, across rows, or within
+// quantisation groups. row_plan.h decides how threads share the rows, and defines the terms used
+// here. NVRTC compiles this file with the two types that torchops/_codegen/rows.py writes: the
+// functor `F`, and `Traits`, which holds the plan's RowVariant (../row_space.h) as constants.
 //
-// A thread reads its packs of a row at the start, and holds them through every phase. A `streamed`
-// kernel goes along the row in chunks instead, and reads it again for each phase. A worker
-// asks for its next row before it computes this one; a thread group that `prefetches_rows`, for
-// another's.
+// Each thread makes a `Row`, and calls the functor with it once for each row that it works on. The
+// functor knows the arithmetic, and `Row` knows where the data is. The functor goes through
+// *phases*: each loops over the row for some reductions, and the last stores the results. In
+// outline, an RMSNorm is:
+//   row.for_each_pack<0>([&](auto io) { io.reduce(sum, square(io.load(x))); });
+//   row.all_reduce(sum);   // Every thread of the row gets the total.
+//   row.finish_reading();  // The last phase begins.
+//   row.for_each_pack<0>([&](auto io) { io.store(y, normalise(io.load(x), sum.value)); });
+//
+// `io` is a cursor for one pack (row_cursor.cuh). The template argument picks a *loop*: operands of
+// different lengths, such as slices of a row, are traversed by different loops.
+//
+// The threads of a row take its packs in turn, so that their accesses coalesce: with T threads,
+// thread t has packs t, t + T, t + 2T and so on. A thread loads its packs before the functor runs,
+// and holds them in registers through every phase. Row-invariant inputs, such as weights, are
+// instead loaded where they are used. A `streamed` kernel, whose row does not fit in registers,
+// goes along the row in chunks, and reads it again for each phase.
+//
+// Without a cross-row reduction, a thread group takes one row and exits. With one, it is a
+// persistent worker: it loops over many rows, prefetches each next row into L2 (unless it is
+// streamed), and at the end stores its partial sums for partial_sums.cuh to add up.
+//
+// `ThreadGroup` wraps the thread indices, warp shuffles and barriers (thread_group.cuh). It is a
+// template parameter so that the tests can run this file on the host.
 #pragma once
 
 #include "all_reduce.cuh"
@@ -19,15 +42,19 @@ namespace torchops::detail::cuda {
 template <class F, class Traits>
 using RowParamsOf = RowParams<F::operands, max_of(F::loops, 1), Traits::rank>;
 
-// As a launch bound's least number of blocks. With 0, the compiler spares registers as it sees fit.
+// This is the second argument of __launch_bounds__, 0 or 1. With 1 the compiler may use all the
+// registers that the first argument allows; with 0 it saves registers as it sees fit.
 template <class Traits>
 constexpr int min_blocks_per_sm =
     Traits::reduces_across_rows || Traits::max_threads > kMaxGroupThreads;
 
+// One thread's view of the current row. In the templates below, K is an operand's index and L is a
+// loop's; N is the elements in a pack, and P the packs that a thread holds.
 template <class F, class Traits, class ThreadGroup>
 class Row {
   static constexpr int N = Traits::pack_size, P = Traits::packs_per_thread,
                        warp_threads = min_of(Traits::group_threads, 32);
+  // A row that fits in registers is short enough for 32-bit column indices.
   using Column = Conditional<Traits::split || Traits::streamed, i64, int>;
 
   template <int K>
@@ -37,6 +64,8 @@ class Row {
   template <int K>
   using AccumulatorType = typename UseOf<K>::ReduceOp::Type;
 
+  // Returns RowPack's `Spacing`: 0 for packs that are always whole, and otherwise the distance in
+  // columns between a pack's elements.
   TORCHOPS_INLINE static constexpr int spacing(bool in_quant_group) {
     return in_quant_group ? Traits::partial_packs || F::quant_group_size % N != 0
                           : Traits::partial_packs * warp_threads;
@@ -55,11 +84,14 @@ class Row {
 
   using QuantGroup = cuda::QuantGroup<Row, F, Traits, ThreadGroup>;
 
+  // A streamed row can have any length, so each thread sums it in the wider type.
   template <class ReduceOp>
   using Accumulator =
       cuda::Accumulator<ReduceOp, Conditional<Traits::streamed, typename ReduceOp::WideType,
                                               typename ReduceOp::Type>>;
 
+  // `block` is the block index divided by the blocks per row. Its quotient selects the rows, and
+  // its remainder is this block's part of them, which is also its rank in a cluster.
   TORCHOPS_COLLECTIVE Row(const RowParamsOf<F, Traits>& params, Division block)
       : params_(params),
         reducer_(block.remainder, params.blocks_per_row.divisor),
@@ -70,15 +102,18 @@ class Row {
   TORCHOPS_COLLECTIVE void run(const F& f) {
     if constexpr (!Traits::reduces_across_rows) {
       select_row(worker_, worker_ < params_.workers);
+      // With `checks_last_pack_only` most packs have no bounds check, so a thread group without a
+      // row must exit. It may, since it shares no warp shuffle or barrier with another group.
       if (Traits::checks_last_pack_only && !is_active_) return;
       load_row();
       if (Traits::prefetches_rows && worker_ + params_.prefetch_distance < params_.workers)
         prefetch(worker_ + params_.prefetch_distance);
+      // `prefetch` selects the row that it fetches, so this thread's own row is selected again.
       select_row(worker_, worker_ < params_.workers);
-      // Or the compiler puts off the later loads into the arithmetic. That costs SwiGLU with float8
-      // scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of 4097 3%. A first pass
-      // of an RMSNorm needs no value twice: holding them all can take 98 registers for 40, and 10%
-      // longer.
+      // Issue every load before any arithmetic; otherwise ptxas delays the later ones. That costs
+      // SwiGLU with float8 scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of
+      // 4097 3%. A first pass is exempt: an RMSNorm's needs no value twice, and holding them all
+      // can take 98 registers instead of 40, and 10% longer.
       if constexpr (!Traits::streamed && !Traits::saves_reductions)
         ThreadGroup::scheduling_barrier();
       f(*this);
@@ -87,11 +122,13 @@ class Row {
         if constexpr (has_sums_in_registers<k.value>())
           partial_sums_.template at<k.value>() = repeat<P>(repeat<N>(AccumulatorType<k.value>(0)));
       });
-      // A worker takes every so many rows of its row set. Thread groups that share a warp go round
-      // equally often.
+      // Of a row set's W workers, worker w takes the set's rows w, w + W, w + 2W and so on. Thread
+      // groups that share a warp must all reach each warp shuffle, so they make the same number of
+      // iterations, and are inactive in those that have no row.
       const bool has_rows = worker_ < params_.workers;
       const u64 row_set = params_.workers_per_set.quotient(worker_, params_.is_huge);
       const u64 end = has_rows ? (row_set + 1) * params_.rows_per_set : 0;
+      // This is row_set * rows_per_set + w, since worker_ is row_set * W + w.
       u64 row = row_set * (params_.rows_per_set - params_.workers_per_set.size) + worker_;
       for (; iteration_ < params_.rows_per_worker && !(Traits::checks_last_pack_only && row >= end);
            ++iteration_) {
@@ -110,6 +147,10 @@ class Row {
     }
   }
 
+  // The functor calls the remaining public methods.
+  //
+  // Loads one element of operand K's row, or gives 0 for a negative column. An operand that is not
+  // in memory gives its "address", which is a position or an immediate value.
   template <class T, int K>
   TORCHOPS_COLLECTIVE T load_scalar(i64 column) const {
     if (column < 0) return T{};
@@ -118,6 +159,7 @@ class Row {
     else return address;
   }
 
+  // Calls `body(cursor)` for each of this thread's packs in loop L.
   template <int L, class Body>
   TORCHOPS_COLLECTIVE void for_each_pack(const Body& body) {
     if (skips_phase()) return;
@@ -133,6 +175,8 @@ class Row {
     }
   }
 
+  // Calls `body(quant_group)` for each quantisation group of loop L in which this thread has a
+  // share.
   template <int L, class Body>
   TORCHOPS_COLLECTIVE void for_each_quant_group(const Body& body) {
     if (skips_phase()) return;
@@ -147,6 +191,8 @@ class Row {
     }
   }
 
+  // Reduces each accumulator over the row, and leaves the result in its `value` in every thread.
+  // The first of two passes also saves the results, and the second loads them instead.
   template <class... Accumulators>
   TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
     u64* at = scalar_pointer<u64>(params_.saved_reductions) + row_ * params_.reductions +
@@ -158,32 +204,39 @@ class Row {
     if (Traits::saves_reductions && is_leader()) ((*at++ = word_of(accumulators.value)), ...);
   }
 
+  // Begins the last phase. If an output overwrites an input, no thread may store until all the
+  // row's threads have come this far.
   TORCHOPS_COLLECTIVE void finish_reading() {
     is_last_phase_ = true;
     if constexpr (Traits::in_place) reducer_.sync();
   }
 
+  // Stores a result that has one value for each row.
   template <int K, class T>
   TORCHOPS_COLLECTIVE void store_scalar(T value) const {
     if (!Traits::saves_reductions && is_leader()) *scalar_pointer<T>(row_address<K>()) = value;
   }
 
+  // Adds a value that each row has once to a scalar cross-row reduction.
   template <int K, class T>
   TORCHOPS_COLLECTIVE void reduce_across_rows(T value) {
     if (!Traits::saves_reductions && is_leader()) partial_sums_.template at<K>().add(value);
   }
 
  private:
+  // Returns whether `load_packs` loads operand K into `inputs_`.
   template <int K>
   TORCHOPS_INLINE static constexpr bool is_in_registers() {
     return UseOf<K>::is_read && UseOf<K>::loop >= 0 && !Traits::is_row_invariant(K) &&
            (UseOf<K>::granularity == Granularity::element || Traits::quant_groups_in_registers);
   }
+  // A streamed kernel keeps its per-column partial sums in global memory instead.
   template <int K>
   TORCHOPS_INLINE static constexpr bool has_sums_in_registers() {
     return UseOf<K>::cross_row == CrossRow::per_column && !Traits::streamed;
   }
 
+  // These are the types of a thread's registers for operand K; u8 is a placeholder for none.
   template <int K>
   using Entry = Conditional<UseOf<K>::granularity == Granularity::quant_group, Type<K>,
                             typename PackOf<K>::Registers>;
@@ -201,19 +254,23 @@ class Row {
     return Traits::group_threads == kWholeBlock ? ThreadGroup::num_threads()
                                                 : Traits::group_threads;
   }
-  // The columns from one of a thread's packs to the next.
+  // Returns the distance in columns from one of a thread's packs to its next.
   TORCHOPS_COLLECTIVE Column pack_stride() const {
     return Column(Traits::split || Traits::clustered ? params_.blocks_per_row.divisor : 1) * N *
            threads();
   }
+  // One thread of each row is its leader, and stores what the row has only once.
   TORCHOPS_COLLECTIVE bool is_leader() const {
     return is_active_ && block_in_row_ == 0 && ThreadGroup::thread_rank() == 0;
   }
 
+  // Of two passes, the first skips the last phase, and the second skips all the others.
   TORCHOPS_COLLECTIVE bool skips_phase() const {
     return is_last_phase_ ? Traits::saves_reductions : Traits::loads_reductions;
   }
 
+  // Returns the column at which this thread's first pack starts. With `partial_packs`, the packs of
+  // a warp's lanes are interleaved element by element (row_pack.cuh).
   TORCHOPS_COLLECTIVE Column first_column() const {
     const int t = ThreadGroup::thread_rank();
     const int offset =
@@ -221,12 +278,14 @@ class Row {
     return Column(block_in_row_) * N * threads() + offset;
   }
 
-  // A thread group without a row still synchronises with the others, with no columns.
+  // A thread group without a row sees a length of 0. It touches no memory in its loops, but still
+  // takes part in warp shuffles and barriers.
   template <int L>
   TORCHOPS_COLLECTIVE Column length() const {
     return Traits::checks_last_pack_only || is_active_ ? params_.length[L] : 0;
   }
 
+  // Makes `row` the current row, and splits its number into an index for each outer dimension.
   TORCHOPS_COLLECTIVE void select_row(u64 row, bool is_active) {
     is_active_ = is_active, is_last_phase_ = false, reductions_done_ = 0;
     row_ = row = is_active ? row : 0;
@@ -248,7 +307,9 @@ class Row {
     return address;
   }
 
-  // Past the end of the row, its `remaining` is not positive.
+  // Returns the cursor for this thread's pack `p`, where pack 0 starts at column `first`. Its
+  // `remaining` counts the columns left in the row, up to the most that a pack can span, and is not
+  // positive for a pack past the end.
   template <int L>
   TORCHOPS_COLLECTIVE PackCursor<false> cursor_at(Column first, int p) {
     const Column column = first + p * pack_stride();
@@ -285,7 +346,9 @@ class Row {
     });
   }
 
-  // Or the compiler keeps all that it has computed from the packs, and runs out of registers.
+  // Makes the compiler forget what it has computed from the inputs: the empty asm statement claims
+  // to change their registers. Otherwise it keeps those values for the next phase, and runs out of
+  // registers.
   TORCHOPS_COLLECTIVE void discard_derived_values() {
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
       constexpr int K = decltype(k)::value;
@@ -304,8 +367,9 @@ class Row {
                                    TORCHOPS_INLINE_LAMBDA { load_packs<l.value>(first_column()); });
   }
 
-  // After the present row's loads, which would otherwise queue behind it. Copying the row to shared
-  // memory in the background was slower on the H100, by 3 to 20%.
+  // Prefetches this thread's packs of `row` into L2, and leaves that row selected. Call it after
+  // the current row's loads, which would otherwise queue behind it. Copying the row to shared
+  // memory asynchronously was slower on the H100, by 3 to 20%.
   TORCHOPS_COLLECTIVE void prefetch(u64 row) {
     select_row(row, true);
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
@@ -315,6 +379,8 @@ class Row {
         visit_packs<UseOf<K>::loop>(
             first_column(), [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
               const auto pack = io.template pack<K>();
+              // Interleaved packs start side by side, so lanes pick different elements to cover the
+              // warp's whole span.
               const int e = Traits::partial_packs ? ThreadGroup::thread_rank() % N : 0;
               if (pack.has(e)) prefetch_to_l2(pack.address_of(e));
             });
@@ -322,6 +388,8 @@ class Row {
     });
   }
 
+  // Stores this worker's partial sums of operand K in scratch memory: one for each column, or for a
+  // scalar reduction one for each of the row's blocks.
   template <int K>
   TORCHOPS_COLLECTIVE void store_partial_sums() {
     [[maybe_unused]] auto& sums = partial_sums_.template at<K>();
@@ -342,13 +410,15 @@ class Row {
   GroupReducer<ThreadGroup, Traits::group_threads, Traits::clustered> reducer_;
   u32 block_in_row_;
   u64 worker_, iteration_ = 0, row_, index_[Traits::rank];
-  int reductions_done_;  // that the row has had so far
+  int reductions_done_;  // The current row has had this many reductions so far.
   bool is_active_, is_last_phase_;
   IndexedTuple<InputRegisters, F::operands> inputs_;
+  // `cached_` holds costly values that one phase computes and a later one reuses.
   IndexedTuple<CachedRegisters, F::CachedTypes::count> cached_;
   IndexedTuple<PartialSumRegisters, F::operands> partial_sums_;
 };
 
+// This is the body of a generated row kernel. Consecutive blocks share a row.
 template <class Traits, class ThreadGroup, class F>
 TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params) {
   constexpr bool spans_blocks = Traits::split || Traits::clustered;

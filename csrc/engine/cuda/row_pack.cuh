@@ -1,7 +1,10 @@
-// One thread's packs of a row, in global memory.
+// Loads and stores one thread's pack of a row in global memory, for row_cursor.cuh and
+// block_quant.cuh.
 //
-// A pack is adjacent elements. In a `partial_packs` kernel, whose rows need not be whole packs, its
-// elements lie a warp apart instead, so that the warp's accesses are adjacent at any alignment.
+// A pack is usually adjacent elements, moved by vector instructions. In a row kernel with
+// `partial_packs`, rows need not be whole packs, and so can start at any alignment. There the packs
+// of a warp are interleaved: with W lanes, lane l has elements l, l + W, l + 2W and so on. Each
+// element is then moved singly, but the warp's accesses still coalesce.
 #pragma once
 
 #include "../access.h"
@@ -10,7 +13,8 @@
 
 namespace torchops::detail::cuda {
 
-// `ReadOnly` is for what nothing writes and the next row reads again.
+// `ReadOnly` loads through the read-only data cache (__ldg). It is for data that the kernel never
+// writes and that the next row reads again.
 template <bool ReadOnly, int Bytes>
 TORCHOPS_INLINE Raw<Bytes> load_aligned(u64 address) {
   constexpr int unit = min_of(Bytes, 16);
@@ -31,8 +35,9 @@ TORCHOPS_INLINE void prefetch_to_l2([[maybe_unused]] u64 address) {
 #endif
 }
 
-// `remaining` counts the columns from a pack's first to the end of its row, and is positive.
-// `Spacing` is 0 for a pack that is always whole; for any other, the columns between its elements.
+// The location of one pack. `remaining` counts the columns from its first element to the end of the
+// row, and is positive. `Spacing` is 0 for a pack of consecutive columns that is always whole.
+// Otherwise the pack is bounds-checked, and its elements lie `Spacing` columns apart.
 template <class T, int N, int Spacing, Access How, bool ReadOnly = false>
 struct RowPack {
   static constexpr int bytes = N * sizeof(T), spacing = max_of(Spacing, 1);

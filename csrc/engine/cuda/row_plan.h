@@ -1,18 +1,34 @@
-// Plans the launches of the row kernel (row_kernel.cuh). This is host code that needs no GPU.
+// Plans the launches of the row kernel (row_kernel.cuh): which threads take each row, and what the
+// kernel is compiled for. It reads a RowSpace (../row_space.h) and gives RowPlans, which
+// row_workspace.h turns into kernel parameters. This is host code that needs no GPU.
 //
-// A thread group takes a row. It is part of a warp, a warp, or a block. A longer row is shared by
-// the blocks of a cluster or, if nothing is reduced along it, by blocks that never synchronise.
-// The order of a sum within a row follows from this alone, so it may depend on the row's lengths
-// and dtypes, and never on strides, addresses or the number of rows.
+// A row is cut into *packs*, the few elements that a thread loads together. The threads of a block
+// that share a row are a *thread group*, and each thread holds a few packs in registers. A thread
+// group is
+// - a warp or part of one, for a short row;
+// - a block, for a longer row, which may share that row with the other blocks of a cluster;
+// - or, if nothing is reduced along the row, one of many that take a part of it each, in blocks
+//   that never synchronise. The row is then *split*.
 //
-// Without a cross-row reduction, a thread group takes one row. With one, it is a persistent
-// *worker*: it takes many rows of one row set, and has partial sums of its own. There are as many
-// workers as the GPU runs at once.
+// A row that does not fit in those threads' registers is *streamed*: the kernel reads it again for
+// each phase (each round of reductions, and the final stores).
 //
-// Where a row and its partial sums are too much for a cluster, there are two passes. The first
-// saves the results of each row's reductions, and the second loads them and does the rest.
+// The choice of threads fixes the order of a sum along a row. It may therefore depend on the
+// program, the row's lengths and dtypes, and the GPU, but never on strides, addresses or the number
+// of rows. A row then gives the same bits in any batch.
 //
-// A plan is a chain of decisions, each a pure function of the earlier ones:
+// A *cross-row reduction*, such as a weight's gradient, sums the rows of a *row set* into the same
+// outputs. Without one, a thread group takes a single row. With one, it is a persistent *worker*:
+// it takes many rows of one row set and keeps its own partial sums, which partial_sums.cuh adds up
+// afterwards. There are about as many workers as the GPU runs at once. Below, a "backward" is a
+// program with a cross-row reduction, and a "forward" is one without.
+//
+// Where a row and its partial sums are too much for a cluster's registers, there are two launches,
+// or *passes*. The first saves the results of each row's reductions. The second loads them and does
+// the rest; it reduces nothing along the row, and so can be split.
+//
+// The entry point is plan_rows, at the end. For each pass, plan_pass makes a chain of decisions,
+// each a pure function of the earlier ones:
 //   choose_packing -> choose_threads -> choose_quant_groups -> classify_operands
 //   -> choose_prefetch_distance, choose_launch_bound -> choose_grid
 #pragma once
@@ -39,13 +55,15 @@ struct RowPacking {
   int pack_size;
   i64 packs_in_row;      // The longest loop has this many.
   int packs_per_thread;  // choose_threads starts from this, and may settle on another number.
-  int read_bytes;        // One pack of every input takes this much.
+  int read_bytes;        // One pack of every input takes this many bytes.
   bool partial_packs;    // Some loop's length is not a multiple of the pack size.
   bool writes_bytes;     // Some output has one-byte elements.
 
   bool exceeds_registers() const { return read_bytes > kThreadReadBytes; }
 };
 
+// Chooses the pack size, which is kPackBytes of the narrowest operand up to kMaxRowPackSize
+// elements, and then as many packs for a thread as kThreadReadBytes allows.
 inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) {
   int narrowest = 8, widest = 1, input_bytes = 0;
   bool writes_bytes = false;
@@ -76,7 +94,7 @@ inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) 
   return {pack_size, packs_in_row, packs, read_bytes, !divides_rows(pack_size), writes_bytes};
 }
 
-// Which threads take a row.
+// The threads that take one row: `blocks_per_row` thread groups, each in a different block.
 struct RowThreads {
   enum Kind {
     within_warp,         // A warp or a part of one takes the row.
@@ -84,12 +102,14 @@ struct RowThreads {
     block_or_cluster,    // One block or one cluster takes the row.
   } kind;
   int packs_per_thread;
-  u32 threads;  // A thread group has this many.
+  u32 threads;  // A thread group has this many threads (blockDim.x).
+  // A block holds `groups_per_block` thread groups (blockDim.y), which take different rows.
   u32 groups_per_block, blocks_per_row;
   bool row_fits;  // The threads can hold all the row's packs at once.
 
   bool is_clustered() const { return kind == block_or_cluster && blocks_per_row > 1; }
   u32 cluster_size() const { return is_clustered() ? blocks_per_row : 1; }
+  // The kernel is compiled for the exact size of a thread group only if that lies within a warp.
   int group_threads() const { return kind == within_warp ? threads : kWholeBlock; }
 
   bool is_wide(const RowPacking& packing) const {
@@ -97,7 +117,8 @@ struct RowThreads {
   }
 };
 
-// Spreads a row evenly over the fewest blocks, each with a multiple of `multiple` threads.
+// Spreads a row evenly over the fewest blocks, each with a multiple of `multiple` threads. If
+// `max_blocks` blocks of `max_threads` threads cannot hold the row, `row_fits` is false.
 inline RowThreads spread_over_blocks(RowThreads::Kind kind, i64 packs_in_row, int packs_per_thread,
                                      i64 max_threads, i64 max_blocks, i64 multiple = 32) {
   const i64 needed = std::max<i64>(ceil_div<i64>(packs_in_row, packs_per_thread), 1);
@@ -109,6 +130,8 @@ inline RowThreads spread_over_blocks(RowThreads::Kind kind, i64 packs_in_row, in
 // A short row takes a power of two of threads, so that warp shuffles can reduce it.
 inline RowThreads threads_within_warp(const RowSpace& space, const RowPacking& packing) {
   const i64 packs = packing.packs_in_row;
+  // A backward also holds partial sums for each pack, so its threads take no more packs than the
+  // row needs.
   const bool fits_exactly = space.program_reduces_across_rows && packs > 4;
   const int wanted = packs <= 4 ? 1 : packs > 64 ? kPacksPerThread : fits_exactly ? 3 : 2;
   const int max_packs = std::min(packing.packs_per_thread, wanted);
@@ -118,10 +141,11 @@ inline RowThreads threads_within_warp(const RowSpace& space, const RowPacking& p
   return {RowThreads::within_warp, packs_per_thread, threads, kShortRowThreads / threads, 1, true};
 }
 
-// In place of a limit on the blocks that share a row.
+// This stands for no limit on the blocks that share a row.
 constexpr i64 kAnyBlocksPerRow = 1 << 30;
 
-// A row with no reduction along it can be split among any number of blocks.
+// A row with no reduction along it can be split among any number of blocks. Each block keeps its
+// own partial sum of a scalar cross-row reduction, so their number is then limited.
 inline RowThreads threads_in_independent_blocks(const RowSpace& space, PassReductions reduces,
                                                 const RowPacking& packing) {
   return spread_over_blocks(
@@ -130,9 +154,10 @@ inline RowThreads threads_in_independent_blocks(const RowSpace& space, PassReduc
       space.has(CrossRow::scalar) ? kMaxSummedBlocksPerRow : kAnyBlocksPerRow);
 }
 
-// Workers that only sum columns never synchronise, so they need not have a block to themselves, nor
-// be whole warps. An SM runs one block, and every part of a row needs one, so some SMs may be left
-// idle. This tries each size of thread group, and keeps the one with the best throughput.
+// Chooses the threads for workers that only sum columns. They never synchronise, so they need not
+// have a block to themselves, nor be whole warps. An SM runs one block, and a row needs
+// `blocks_per_row` of them, so some SMs may be left idle. This tries each size of thread group, and
+// prefers one whose estimated throughput is over 4% better.
 inline RowThreads threads_for_column_sums(const RowPacking& packing, DeviceInfo device) {
   const auto candidate = [&](i64 max_threads, int packs_per_thread) {
     const bool fits = packing.packs_in_row <= max_threads * packs_per_thread;
@@ -142,6 +167,7 @@ inline RowThreads threads_for_column_sums(const RowPacking& packing, DeviceInfo 
     made.groups_per_block = kLongRowThreads / made.threads;
     return made;
   };
+  // The estimate is the number of rows in flight, divided by a thread's work for each row.
   const auto throughput = [&](const RowThreads& x) {
     return f64(device.sm_count / x.blocks_per_row * x.groups_per_block) / x.packs_per_thread;
   };
@@ -157,8 +183,9 @@ inline RowThreads threads_for_column_sums(const RowPacking& packing, DeviceInfo 
   return best;
 }
 
-// Whether one block of a backward would leave an SM's registers too full for a second, and so wait
-// with nothing else to run. A cluster of small blocks lets three rows share the SM instead.
+// Returns whether one block of a backward would leave an SM's registers too full for a second
+// block, so that the SM would idle whenever that block waits. The row then goes to a cluster of
+// small blocks instead, which lets three rows share the SM.
 inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, int packs_per_thread,
                             DeviceInfo device) {
   if (!space.program_reduces_across_rows || device.max_cluster_size < 4 || packing.partial_packs ||
@@ -171,13 +198,14 @@ inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, in
          (is_heavy && kWorkerThreadsPerSm / 2 < needed && needed <= kLongRowThreads / 2);
 }
 
-// The threads of a long row that must synchronise are one block, or one cluster.
+// Chooses the threads for a long row whose threads must synchronise: one block, or one cluster.
 inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPacking& packing,
                                               DeviceInfo device) {
   const i64 packs = packing.packs_in_row, max_blocks = device.max_cluster_size;
   const bool has_partial_sums = space.program_reduces_across_rows;
 
-  // A forward takes more packs rather than larger blocks; a backward has no registers to spare.
+  // A thread takes twice the packs if that keeps a row from being streamed. A forward also does so
+  // to keep a cluster's blocks small; a backward has no registers to spare for that.
   const int usual = packing.packs_per_thread;
   const i64 preferred = max_blocks * (has_partial_sums ? kLongRowThreads : kClusterThreads);
   const bool doubles = packs > std::max<i64>(preferred, kLongRowThreads) * usual &&
@@ -195,7 +223,8 @@ inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPa
                                                : kLongRowThreads;
   RowThreads made = spread_over_blocks(RowThreads::block_or_cluster, packs, packs_per_thread,
                                        max_threads, max_blocks);
-  // Unless their size is a power of two, fewer clusters run at once than choose_grid counts on.
+  // A backward's cluster size is rounded up to a power of two. With any other size, fewer clusters
+  // run at once than choose_grid counts on.
   while (has_partial_sums && (made.blocks_per_row & (made.blocks_per_row - 1))) {
     ++made.blocks_per_row;
     made.threads = round_up<i64>(ceil_div<i64>(packs, made.blocks_per_row * packs_per_thread), 32);
@@ -205,6 +234,8 @@ inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPa
 
 inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
                                  const RowPacking& packing, DeviceInfo device) {
+  // Threads must synchronise to reduce along a row, and to finish reading a row that they
+  // overwrite.
   const bool may_split = !reduces.along_rows && !space.in_place;
   const bool only_sums_columns =
       may_split && reduces.across_rows && !space.has(CrossRow::scalar) && !space.quant_group_size;
@@ -216,7 +247,8 @@ inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
   return threads_in_block_or_cluster(space, packing, device);
 }
 
-// How the threads of a warp share a quantisation group. All is zero for a row without such groups.
+// How neighbouring threads of a warp share a quantisation group, which is a run of a row's elements
+// with one scale. All fields are zero for a row without such groups.
 struct QuantGroupThreads {
   int threads = 0;
   bool is_one_pack_each = false;  // No thread has more than one pack of a group.
@@ -232,9 +264,9 @@ inline QuantGroupThreads choose_quant_groups(const RowSpace& space, int pack_siz
   return {threads, size <= threads * pack_size, size == threads * pack_size && holds_whole_packs};
 }
 
-// Whether only the last of a thread's packs can lie past the end of a row. A forward on short rows
-// gains too little from knowing that to have twice the kernels, unless it moves so few bytes that
-// instructions count.
+// Returns whether only the last of a thread's packs can lie past the end of a row, so that the
+// kernel can omit the other bounds checks. That doubles the kernels to compile, and a forward on
+// short rows gains too little from it, unless it moves so few bytes that instructions limit it.
 inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduces,
                                      const RowPacking& packing, const RowThreads& row) {
   const i64 shortest = *std::min_element(space.length, space.length + std::max(space.loops, 1));
@@ -244,7 +276,8 @@ inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduc
          (reduces.across_rows || row.is_wide(packing) || packing.writes_bytes);
 }
 
-// How each operand is accessed. The two sizes count only the inputs that differ from row to row.
+// How each operand is accessed. An input is row-invariant if every row reads the same memory, as
+// with a weight. The two sizes count only the other inputs.
 struct RowOperands {
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
@@ -268,13 +301,15 @@ inline RowOperands classify_operands(const RowSpace& space, int pack_size, bool 
     if (x.role != Role::input) continue;
     operands.row_invariant[k] = strides == 0 && space.rows() > 1 && !space.in_place;
     if (operands.row_invariant[k]) continue;
+    // The elements of a partial pack are loaded singly, and each takes a whole register.
     operands.register_bytes += partial_packs ? std::max(x.size, 4) : x.size;
     operands.row_bytes += x.size * space.length[space.segment[k].loop];
   }
   return operands;
 }
 
-// How many rows ahead of its own a forward's thread group prefetches, or 0 if it does not.
+// Returns how many rows ahead a forward's thread group prefetches into L2, or 0 if it does not. The
+// row that it prefetches belongs to a thread group that runs later.
 inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduces,
                                     const RowPacking& packing, const RowThreads& row,
                                     const RowOperands& operands) {
@@ -286,7 +321,8 @@ inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduce
   return bytes / operands.row_bytes + 1;
 }
 
-// The first argument of __launch_bounds__. A larger one leaves each thread fewer registers.
+// Chooses the first argument of __launch_bounds__, which serves to limit registers: a larger one
+// leaves each thread fewer. For workers it is also the number of threads planned for each SM.
 inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
                                const RowPacking& packing, const RowThreads& row,
                                const RowOperands& operands) {
@@ -295,13 +331,16 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
         kWorkerThreadsPerSm / row.threads * row.threads >= 2 * kWorkerThreadsPerSm / 3;
     return reduces.along_rows && fills_sm ? kWorkerThreadsPerSm : kLongRowThreads;
   }
+  // A bound of 1024 limits a thread to 64 registers, so that an SM holds two of the largest blocks.
+  // It is used only if the inputs take at most half of those registers.
   const bool is_heavy = row.is_wide(packing) && (space.program_reduces_across_rows ||
                                                  row.packs_per_thread > kPacksPerThread);
   const int registers = operands.register_bytes * packing.pack_size * row.packs_per_thread / 4;
   return is_heavy && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
 }
 
-// The workers that share one row set: as many as the GPU runs at once, if there are rows enough.
+// Returns how many workers share one row set: as many as the GPU runs at once, if there are rows
+// enough.
 inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, int launch_bound,
                                   DeviceInfo device) {
   // Clusters do not fill every SM, because each must lie within one GPC.
@@ -310,6 +349,7 @@ inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, 
   const i64 resident = sms * blocks_per_sm / row.blocks_per_row * row.groups_per_block;
   const i64 sets = space.row_sets(), rows = space.rows() / sets;
   const i64 wanted = std::clamp<i64>(resident / sets, 1, ceil_div(rows, kMinRowsPerWorker));
+  // This is the fewest workers that need no more iterations than `wanted` workers would.
   const i64 evened = ceil_div(rows, ceil_div(rows, wanted));
   if (evened < kTwoStageReductionFrom) return evened;
   // RowWorkspace::add reduces in two stages only if the partial sums divide evenly.
@@ -317,7 +357,7 @@ inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, 
   return rounded - rounded % kSecondStageTerms;
 }
 
-// Without a cross-row reduction, each row counts as a worker.
+// The size of the grid. Without a cross-row reduction, each row counts as a worker.
 struct RowGrid {
   i64 workers_per_set;
   u64 workers;
@@ -334,7 +374,8 @@ inline RowGrid choose_grid(const RowSpace& space, PassReductions reduces, const 
   return {per_set, workers, u32(blocks)};
 }
 
-// All the decisions for one pass. The variant is the part that the kernel is compiled for.
+// All the decisions for one pass. The variant is the part that the kernel is compiled for;
+// RowVariant in ../row_space.h explains its fields.
 struct RowPlan {
   RowVariant variant;
   RowThreads row;
@@ -389,7 +430,8 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   return {variant, row, choose_grid(space, reduces, row, launch_bound, device), prefetch_distance};
 }
 
-// Whether a row and its partial sums are too much for the registers of a cluster in one pass.
+// Returns whether a row and its per-column partial sums are too much for the registers of a
+// cluster, given the plan for doing everything in one pass.
 inline bool needs_two_passes(const RowSpace& space, const RowVariant& one_pass) {
   return (one_pass.streamed || one_pass.packs_per_thread > kPacksPerThread) && space.reductions &&
          space.has(CrossRow::per_column) && !space.in_place &&

@@ -1,5 +1,5 @@
-// Turns the plan of a row kernel into its parameters, and allocates the scratch memory that they
-// point to. This is host code that needs no GPU.
+// Turns a RowPlan (row_plan.h) into the row kernel's parameters (params.h), and allocates the
+// scratch memory that they point to. This is host code that needs no GPU.
 #pragma once
 
 #include <cstring>
@@ -8,10 +8,12 @@
 
 namespace torchops::detail::cuda {
 
-// The memory that the passes over one iteration space share.
+// The scratch memory that the passes over one iteration space share: the saved results of each
+// row's reductions, and the workers' partial sums.
 class RowWorkspace {
  public:
-  // The partial sums that remain to be added up after the last pass, the first list first.
+  // These partial sums remain to be added up after the last pass. The caller gives stages[0] and
+  // then stages[1] to launch_final_reductions.
   std::vector<PartialSums> stages[2];
 
   RowWorkspace(const RowSpace& space, const Scratch& scratch) : space_(space), scratch_(scratch) {}
@@ -56,7 +58,9 @@ class RowWorkspace {
 
   u64 allocate(i64 bytes) const { return reinterpret_cast<u64>(scratch_(bytes)); }
 
-  // Few columns would keep few blocks busy, so a first stage sums their terms several side by side.
+  // Schedules the final reduction of `sums`. Many terms of few columns would keep few blocks busy,
+  // so a first stage views [terms][width] as [terms / S][S * width], where S is kSecondStageTerms.
+  // That leaves S terms of each column for the second stage.
   void add(PartialSums sums) {
     if (sums.terms >= kTwoStageReductionFrom && sums.terms % kSecondStageTerms == 0) {
       const i64 width = sums.width * kSecondStageTerms, size = sums.accumulator_size;

@@ -1,27 +1,31 @@
-// Copies between global and shared memory, by all the threads of a block together.
+// Copies between global and shared memory for the kernels that stage their operands there, such as
+// the tiled and boxed ones. All the threads of a block copy together.
 #pragma once
 
 #include "global_memory.cuh"
 
 namespace torchops::detail::cuda {
 
-// Shared memory that a block may have without opting in.
+// A block may have this much shared memory without opting in to more.
 constexpr u32 kMaxSharedBytes = 48 << 10;
 
-// `count` runs of `bytes` bytes: `stride` apart in global memory, `pitch` apart in shared memory.
+// Describes `count` runs of `bytes` adjacent bytes each. They lie `stride` bytes apart in global
+// memory, and `pitch` bytes apart in shared memory.
 struct Runs {
   u64 address;
   i64 stride;
-  u32 shared;  // offset in the block's shared memory, whose start is 16-byte aligned
+  // `shared` is an offset in the block's shared memory, whose start is 16-byte aligned.
+  u32 shared;
   u32 pitch, count, bytes;
-  u32 gap = 0,
-      runs_per_gap = 1;  // in shared memory, `gap` more bytes follow each `runs_per_gap` runs
+  // In shared memory, `gap` bytes of padding follow every `runs_per_gap` runs.
+  u32 gap = 0, runs_per_gap = 1;
 };
 
 template <bool ToShared, int Unit>
 TORCHOPS_INLINE void copy_unit(u64 address, char* shared) {
 #if TORCHOPS_ARCH >= 800
-  // These take no register, so a thread can have all its share of the tile in flight.
+  // cp.async takes no register for the data, so a thread can have its whole share of a tile in
+  // flight. wait_for_staging completes the copies.
   if constexpr (ToShared && Unit >= 4) {
     const u32 offset = u32(__cvta_generic_to_shared(shared));
     if constexpr (Unit == 16)
@@ -38,7 +42,8 @@ TORCHOPS_INLINE void copy_unit(u64 address, char* shared) {
   }
 }
 
-// Copies bytes [begin, end) of every run. The threads form a grid whose width is a power of two.
+// Copies bytes [begin, end) of every run, `Unit` bytes at a time. The threads form a grid: 2^shift
+// of them go along a run, and the rows of the grid take different runs.
 template <bool ToShared, int Unit>
 TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shared, u32 thread) {
   const u32 units = (end - begin) / Unit;
@@ -62,8 +67,8 @@ TORCHOPS_INLINE void copy_range(const Runs& runs, u32 begin, u32 end, char* shar
   }
 }
 
-// Copies with the widest unit that the alignment allows. Runs that touch on both sides go as one,
-// at full width if the two sides are equally far from a 16-byte boundary.
+// Copies with the widest unit that the alignment allows. Runs that are contiguous in both memories
+// are copied as one, in 16-byte units, if both addresses are equally far from a 16-byte boundary.
 template <bool ToShared>
 TORCHOPS_INLINE void copy_runs(const Runs& runs, char* shared, u32 thread) {
   if (runs.gap == 0 && runs.pitch == runs.bytes && runs.stride == runs.bytes &&
@@ -95,7 +100,7 @@ TORCHOPS_DEVICE char* shared_memory() {
   return torchops_shared;
 }
 
-// Waits until every thread's inward copies have landed.
+// Waits until every thread's copies to shared memory have landed.
 TORCHOPS_DEVICE void wait_for_staging() {
 #if TORCHOPS_ARCH >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -1,4 +1,5 @@
-// Chooses the tiles for the tiled kernel. Host code that needs no GPU.
+// Chooses the tiles of the tiled kernel (elementwise.cuh), for elementwise_plan.h. This is host
+// code that needs no GPU.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +8,9 @@
 
 namespace torchops::detail::cuda {
 
-// Moves the two dimensions of the tiles to the front. Packs lie along the output's own innermost
-// dimension unless that is very short, like the 3 channels of a channels_last image.
+// Moves the two dimensions to be tiled to the front, or returns false if tiles would not help.
+// Packs lie along the output's innermost dimension unless that is very short, like the 3 channels
+// of a channels_last image.
 inline bool orient_for_tiles(IterSpace& space) {
   const int transposed = space.transposed_dim();
   if (transposed) space.swap_dims(1, transposed);
@@ -23,7 +25,7 @@ inline bool orient_for_tiles(IterSpace& space) {
   return true;
 }
 
-// Returns false if the iteration space's operands do not fit in shared memory.
+// Chooses the tile's size and its layout in shared memory. Returns false if it does not fit there.
 inline bool plan_tiles(ElementwiseLaunch& launch, const IterSpace& space, int pack_size) {
   const auto staged = [](const Operand& x) {
     return x.in_memory() && x.stride[1] == x.size && x.stride[0] > x.size;
@@ -32,6 +34,7 @@ inline bool plan_tiles(ElementwiseLaunch& launch, const IterSpace& space, int pa
   for (int k = 0; k < space.count; ++k) {
     if (staged(space.operand[k])) narrowest = std::min(narrowest, space.operand[k].size);
   }
+  // A strip is the columns that eight neighbouring threads take (Tile::compute).
   const i64 columns = space.size[0], rows = space.size[1], strip = 8 * pack_size;
   const i64 tallest = narrowest == 1 ? 2 * kTileRows : kTileRows;
   const i64 height =
@@ -43,8 +46,9 @@ inline bool plan_tiles(ElementwiseLaunch& launch, const IterSpace& space, int pa
   for (int k = 0; k < space.count; ++k) {
     const Operand& x = space.operand[k];
     const i64 run = height * x.size;
-    // Touching runs stay so and are copied as one, unless that would put a warp in few banks.
-    // Otherwise a gap of 16 bytes after each pack of columns gives each thread banks of its own.
+    // Columns that are contiguous in global memory stay so, and are copied as one run, unless that
+    // would put a warp's accesses in few banks. Otherwise 16 bytes of padding after each pack of
+    // columns give each thread banks of its own.
     const bool one_run = height == rows && x.stride[0] == run && (run % 16 != 0 || run == 16);
     tile_params.operand[k].pitch = !staged(x) ? 0 : one_run ? run : round_up<i64>(run, 16);
     tile_params.operand[k].gap = one_run ? 0 : 16;
@@ -80,7 +84,8 @@ inline bool plan_tiles(ElementwiseLaunch& launch, const IterSpace& space, int pa
   return true;
 }
 
-// Whether the tiles are well filled, and move in whole 16 bytes. Boxes beat those that are not.
+// Returns whether the tiles are well filled, and are moved by aligned vector instructions. Where
+// they are not, the boxed kernel is faster.
 inline bool are_good_tiles(const ElementwiseLaunch& launch, const IterSpace& space) {
   const TileParams<kMaxOperands>& tile_params = launch.tile_params;
   if (std::min(tile_params.width, tile_params.columns) * tile_params.height.divisor < kFullTile)
@@ -92,6 +97,7 @@ inline bool are_good_tiles(const ElementwiseLaunch& launch, const IterSpace& spa
     if (is_scattered && x.stride[1] != 0) return false;
     if (is_staged ? tile_params.operand[k].gap == 0 : !x.in_memory() || x.stride[0] != x.size)
       continue;
+    // `is_staged` also serves as the dimension along which the operand is contiguous.
     u64 bits = x.address | space.size[is_staged] * x.size;
     for (int d = 0; d < space.rank; ++d) bits |= d == is_staged ? 0 : x.stride[d];
     if (bits % (is_staged ? 16 : std::min(16, launch.pack_size * x.size)) != 0) return false;

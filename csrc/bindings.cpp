@@ -1,4 +1,5 @@
-// The Python module.
+// Defines the extension's Python module. The operators themselves are registered with the
+// dispatcher in ops/library.cpp.
 #include "cast/cast.h"
 #include "ops/transform.h"
 #include "python/compiler.h"
@@ -27,7 +28,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("scales_in_float64", [](ScalarType from, ScalarType to) {
     return compute_dtype(find_dtype(from).value(), find_dtype(to).value(), true) == DType::f64;
   });
-  // The sizes of each of a program's layouts, for these inputs.
+  // Returns the sizes of each of a program's layouts, for these inputs.
   module.def("layout_sizes", [](const Tensors& inputs, const std::string& program) {
     const Transform call(Program::find(program), inputs);
     std::vector<std::vector<int64_t>> sizes;

@@ -1,5 +1,6 @@
-// The operators' derivatives, backward and forward. Each is made of operators again, so it can be
-// differentiated to any order, traced and batched.
+// The operators' kernels for the Autograd dispatch key, in reverse and forward mode. Each
+// derivative calls operators through the dispatcher, so it can be traced, run under vmap, and
+// differentiated again to any order.
 #include <ATen/ops/zeros_like.h>
 
 #include "checks.h"
@@ -21,13 +22,14 @@ auto below_autograd(Keys keys, const Args&... args) {
   return op<Kernel>().redispatch(keys & c10::after_autograd_keyset, args...);
 }
 
+// Returns whether any tensor is differentiated, in reverse or in forward mode.
 bool is_tracked(TensorList tensors) { return needs_backward(tensors) || needs_tangent(tensors); }
 
 constexpr const char* kNoDerivative =
     " no derivative, but an argument requires grad; pass x.detach(), or call it under "
     "torch.no_grad(). For a straight-through gradient write x + (dequantised - x).detach()";
 
-// Casts: the gradient goes straight through, scaled as the value was.
+// A cast's derivative is straight-through: it ignores rounding, and applies the same scale.
 
 Tensor cast_by_default(const Tensor& x, ScalarType dtype, const OptionalTensor& scale = {}) {
   return op<cast>().call(x, dtype, "default", "nearest", scale, {}, {});
@@ -38,7 +40,7 @@ void check_constant_scale(const char* op, TensorList scales) {
                     " must not require grad; pass scale.detach()");
 }
 
-// Converts each defined `xs[i]` to `dtypes[i]`, in one call for each dtype.
+// Casts each defined `xs[i]` to `dtypes[i]`, with one operator call for each distinct dtype.
 Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, TensorList scales) {
   Tensors results(xs.size());
   for (size_t first = 0; first < xs.size(); ++first) {
@@ -67,10 +69,12 @@ Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, Te
   return results;
 }
 
+// Records the backward of casts that have already run, and sets their results' tangents.
 void differentiate_casts(TensorList sources, TensorList scales, TensorList results,
                          ScalarType dtype) {
   if (!c10::isFloatingType(dtype)) return;
-  // For each gradient that arrives at a node, autograd searches all the node's slots for a stream.
+  // A long list is spread over several nodes, because for each gradient that arrives at a node,
+  // autograd searches all of the node's inputs for a stream.
   constexpr size_t kTensorsForOneNode = 448;
   for (size_t first = 0; first < sources.size(); first += kTensorsForOneNode) {
     const size_t count = std::min(kTensorsForOneNode, sources.size() - first);
@@ -122,7 +126,8 @@ Tensor convert_halfs_autograd(Keys keys, const Tensor& x, ScalarType dtype, Text
   return result;
 }
 
-// Shuffles: a permutation is its own forward derivative, and its inverse is its backward.
+// A shuffle is a permutation. Its forward derivative is the same permutation, and its backward is
+// the inverse one.
 
 template <class Same, class Inverse>
 void differentiate_permutation(TensorList sources, TensorList results, Backward::Key key, Same same,
@@ -162,7 +167,7 @@ Tensor shuffle_channel_autograd(Keys keys, const Tensor& x, c10::SymInt groups) 
   return result;
 }
 
-// cat_shuffle and unshuffle_split, each the inverse of the other.
+// The autograd kernel of cat_shuffle and of unshuffle_split, each of which is the other's backward.
 template <auto Kernel, auto Inverse, class Count>
 Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
   Tensors held;
@@ -176,9 +181,11 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
   return results;
 }
 
-// Transform: each derivative is another program.
+// The derivative of a transform is another program, which the same operator runs.
 
-// One program for each iteration space that the results came from.
+// Returns the inputs' gradients. Outputs whose iteration spaces have the same shape (for a program
+// with rows, the same leading dimensions) share a backward program, and the gradients from
+// different backward programs are added up.
 Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads,
                            const Tensors& inputs) {
   const Shapes shapes(program, inputs);
@@ -269,7 +276,8 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
   return results;
 }
 
-// transform_many has none.
+// transform_many has no derivative. It accepts a tracked input only if no output's derivative would
+// depend on that input.
 Tensors transform_many_autograd(Keys keys, TensorList inputs, Text programs, at::IntArrayRef counts,
                                 at::IntArrayRef lengths, at::IntArrayRef places) {
   if (is_tracked(inputs)) {
@@ -288,7 +296,8 @@ Tensors transform_many_autograd(Keys keys, TensorList inputs, Text programs, at:
   return below_autograd<transform_many>(keys, inputs, programs, counts, lengths, places);
 }
 
-// The out= forms have no derivative. Their last argument is the output.
+// The out= overloads have no derivative, so they refuse tracked arguments if they write floats.
+// Their last argument is the output.
 
 template <class T>
 TensorList tensors_in(const T& argument) {
@@ -316,7 +325,7 @@ void transform_out_autograd(Keys keys, TensorList inputs, Text text, TensorList 
   refuse_autograd<transform_out>(keys, inputs, text, out);
 }
 
-// quantize and dequantize have none in any form.
+// quantize and dequantize have no derivative in any overload, and refuse every tracked argument.
 template <auto Kernel, class... Args>
 auto refuse_derivative(Keys keys, Args... args) {
   if ((is_tracked(tensors_in(args)) || ...)) {

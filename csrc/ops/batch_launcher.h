@@ -1,4 +1,5 @@
-// Starts the generated kernels of many items on one device, in batches.
+// Launches the generated kernels for the items of transform_many that are on one device. Items are
+// queued, so that many share a launch.
 #pragma once
 
 #include <list>
@@ -12,10 +13,12 @@ class BatchLauncher {
  public:
   explicit BatchLauncher(at::Device device) : launcher_(device) {}
 
-  // A 0-d input of a batch is a number wherever it lies: the kernel reads it once for each thread.
+  // A batch treats every 0-d input as a number, even one on the GPU, whose address then goes in the
+  // slot and is read once by each thread.
   static bool is_scalar(const Tensor& x) { return x.dim() == 0; }
 
-  // Iteration spaces run in any order, until `flush`. The launch must take all scalars as numbers.
+  // Queues one item. Items that are added between two calls of `flush` may run in any order.
+  // `launch` must have been planned with every 0-d input as a number.
   void add(const Program& program, TensorList inputs, Launch& launch, const IterSpace& space) {
     const u64* const end = launcher_.set_numbers(program, inputs);
     if (launcher_.device_.is_cuda) return add_on_cuda(inputs, end, launch, space);
@@ -29,6 +32,7 @@ class BatchLauncher {
   }
 
  private:
+  // The items that wait for one compiled CUDA kernel.
   struct Pending {
     const Launch* launch;
     cuda::BatchVariant variant;

@@ -1,3 +1,4 @@
+// Builds the iteration spaces over a tensor's quantisation blocks, and launches programs on them.
 #include "blocked.h"
 
 #include <ATen/ExpandUtils.h>
@@ -20,6 +21,8 @@ BlockedTensor::View BlockedTensor::view_of(Role role, const Tensor& x, bool is_p
   return view;
 }
 
+// Input 1 and output 1 have an entry for each block. Positions number the elements as a dense
+// tensor with the dimension order of `elements_` would.
 BlockedTensor::Views BlockedTensor::views_of(const Launch& launch, TensorList inputs,
                                              TensorList outs) const {
   Views views;
@@ -37,8 +40,9 @@ BlockedTensor::Views BlockedTensor::views_of(const Launch& launch, TensorList in
   return views;
 }
 
-// A region's blocks are all of one size: short ones at the edges make up to three more. Its
-// iteration space has a dimension within the blocks and one across them, for each of the tensor's.
+// Calls `visit` with an iteration space for each region of equally sized blocks. The full blocks
+// are one region, and the short blocks at the ends of the last two dimensions make up to three
+// more. Each dimension of the tensor becomes two: one within a block, and one across the blocks.
 template <class Visit>
 void BlockedTensor::each_region(const Views& views, const Visit& visit) const {
   for (int edges = 0; edges < 4; ++edges) {
@@ -71,7 +75,8 @@ void BlockedTensor::find_abs_max(const Tensor& largest) {
   each_region(views, [&](RowSpace& space) {
     if (space.rank == 0) space.add_dim(1);
     const i64* stride = space.operand[1].stride;
-    const auto is_nearer = [](i64 a, i64 b) { return u64(a - 1) < u64(b - 1); };  // 0 comes last
+    // The row is the dimension with the smallest input stride. A stride of 0 wraps, and so is last.
+    const auto is_nearer = [](i64 a, i64 b) { return u64(a - 1) < u64(b - 1); };
     space.swap_dims(0, std::min_element(stride, stride + space.rank, is_nearer) - stride);
     LaunchKey key{1, 0, 1, space.operand[0].stride[0] == 0};
     key.cross_row_is_max = space.cross_row_is_max = true;
@@ -98,7 +103,8 @@ void BlockedTensor::map(const std::string& text, TensorList inputs, const Tensor
 bool BlockedTensor::try_block_quant(TensorList given, const Tensor& data, const Tensor& scale) {
   const int last = elements_.dim() - 1;
   Tensors inputs = given.vec();
-  inputs.insert(inputs.begin() + 1, scale);  // in place of the largest magnitudes
+  // The kernel finds the largest magnitudes itself, so `scale` only fills that input's place.
+  inputs.insert(inputs.begin() + 1, scale);
   const auto program = Program::find(scheme_.programs.given_largest);
   Launch& launch = program->launch({0b11, indices_where(inputs, is_number)}, {});
   launcher_.set_numbers(*program, inputs);

@@ -1,5 +1,5 @@
-// Runs programs over a tensor that is cut into blocks. Some of their inputs and outputs have an
-// entry for each element, and the others one for each block.
+// Runs programs over a tensor that is divided into quantisation blocks. Some operands have an entry
+// for each element, and the others an entry for each block.
 #pragma once
 
 #include "launcher.h"
@@ -9,21 +9,23 @@ namespace torchops::detail::ops {
 
 class BlockedTensor {
  public:
-  // `elements` has the elements' shape, and its layout numbers them for the random bits.
+  // `elements` gives the shape that is divided, and its memory order gives the positions for random
+  // bits. With `as_whole`, the tensor is a single block whatever the scheme says.
   BlockedTensor(const Scheme& scheme, const Tensor& elements, bool as_whole = false)
       : scheme_(scheme), elements_(elements), as_whole_(as_whole), launcher_(elements.device()) {}
 
-  // Leaves each block's largest magnitude in `largest`.
+  // Writes each block's largest magnitude to `largest`, which is float32.
   void find_abs_max(const Tensor& largest);
 
-  // An elementwise program, whose second input has an entry for each block.
+  // Runs an elementwise program whose second input has an entry for each block.
   void map(const std::string& program, TensorList inputs, const Tensor& out);
 
-  // The GPU's one pass. Returns false if it does not take these blocks.
+  // Quantises in one launch of the GPU's block-quantisation kernel. Returns false if that kernel
+  // does not support these blocks.
   bool try_block_quant(TensorList inputs, const Tensor& data, const Tensor& scale);
 
  private:
-  // An operand, with strides in bytes for the tensor's dimensions.
+  // An operand, with a byte stride for each dimension of `elements_`.
   struct View {
     Role role;
     u64 address;
@@ -33,6 +35,7 @@ class BlockedTensor {
   };
   using Views = c10::SmallVector<View, 6>;
 
+  // Returns the size of a full block along dimension `d`.
   i64 block_of(int d) const;
   View view_of(Role role, const Tensor& x, bool is_per_block) const;
   Views views_of(const Launch& launch, TensorList inputs, TensorList outs) const;

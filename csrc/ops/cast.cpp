@@ -1,4 +1,4 @@
-// cast, cast_many and convert_halfs.
+// The operators cast, cast_many and convert_halfs: argument checks, allocation and launch.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -16,7 +16,7 @@
 namespace torchops::detail::ops {
 namespace {
 
-// The value of a 0-d CPU tensor, in the fewest digits that identify it.
+// Formats the value of a 0-d CPU tensor in the fewest digits that identify it.
 std::string format_number(const Tensor& number) {
   char text[32];
   const Format f = format(*find_dtype(number.scalar_type()));
@@ -29,7 +29,7 @@ std::string format_number(const Tensor& number) {
                                         : write(read_number<u64>(number));
 }
 
-// The strides that `.to` gives, or those of the format.
+// Allocates a result in `memory_format`, or by default with the strides that Tensor.to would give.
 Tensor result_for(const Tensor& x, ScalarType dtype, OptionalFormat memory_format = {}) {
   const auto options = x.options().dtype(dtype);
   if (memory_format && *memory_format != at::MemoryFormat::Preserve) {
@@ -40,7 +40,8 @@ Tensor result_for(const Tensor& x, ScalarType dtype, OptionalFormat memory_forma
   return at::empty_like(x, options);
 }
 
-// One call's checked arguments. A single cast is a list of one.
+// One call of a cast operator, whose constructor checks the arguments. A single cast is treated as
+// a list of one tensor.
 class Casts {
  public:
   Casts(const char* op, bool many, TensorList sources, ScalarType dtype, Text overflow,
@@ -129,8 +130,9 @@ class Casts {
                       describe(x.sym_sizes()), ", got ", describe(scale.sym_sizes()));
   }
 
-  // Adds tensor i and its scale to the iteration space. Options that cannot change the result are
-  // dropped, which leaves more casts to the kernels of one pair.
+  // Adds source i and its scale to the iteration space, and returns the rule for casting it.
+  // Options that cannot change the result are dropped, so that more casts can use the kernels that
+  // are compiled for one dtype pair.
   CastRule add_source(TensorSpace& space, size_t i) const {
     CastRule rule{*find_dtype(sources_[i].scalar_type()), to_};
     space.add_tensor(Role::input, sources_[i]);
@@ -162,6 +164,7 @@ class Casts {
     return rule;
   }
 
+  // Calls `run` with the rule and the iteration space of each tensor that is not empty.
   template <class Visit>
   void each_space(TensorList outs, Visit&& run) const {
     for (size_t i = 0; i < outs.size(); ++i) {
@@ -171,7 +174,8 @@ class Casts {
       TensorSpace space(x.sizes(), one_scale && x.is_contiguous() && outs[i].is_contiguous());
       space.add_tensor(Role::output, outs[i]);
       const CastRule rule = add_source(space, i);
-      // An element's position is its place in a dense tensor with the layout of the input.
+      // An element's position is its offset in a dense tensor with the input's dimension order.
+      // Each tensor of a list has its own range of positions.
       const u64 first = u64(i) << kStreamShift;
       if (!rule.stochastic) space.add_immediate();
       else if (x.is_non_overlapping_and_dense()) space.add_positions(x.sizes(), x.strides(), first);
@@ -184,7 +188,7 @@ class Casts {
   bool run_batched([[maybe_unused]] const OnDevice& device,
                    [[maybe_unused]] TensorList outs) const {
     if constexpr (kHasCuda) {
-      // The built-in batch kernels exist only with large parameters.
+      // The built-in batch kernels need large kernel parameters (more than 4 KiB).
       if (device.is_cuda && outs.size() > 1 &&
           cuda::device_info(outs[0].get_device()).has_large_parameters) {
         cuda::CastBatch batch(device.stream);
@@ -197,7 +201,8 @@ class Casts {
     return false;
   }
 
-  // A pass of its own, so that no output is touched if it finds anything.
+  // Implements overflow="raise". The search is a separate launch before the cast, so that no output
+  // has been written when it throws.
   void refuse_overflow(const OnDevice& device) const {
     TORCH_CHECK_VALUE(!device.is_capturing(), (Argument{op_, "overflow"}),
                       " cannot be 'raise' during CUDA graph capture, because it waits for the GPU; "

@@ -1,3 +1,4 @@
+// The shared argument checks and their messages. The overlap checks are in overlap.cpp.
 #include "checks.h"
 
 namespace torchops::detail::ops {

@@ -1,3 +1,4 @@
+// Implements device.h, for builds with and without CUDA.
 #include "device.h"
 
 #include <ATen/EmptyTensor.h>
@@ -15,7 +16,7 @@ constexpr const char* kBuiltWithoutCuda =
 Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
                 at::Device device) {
 #ifdef TORCHOPS_CUDA
-  // torch's own function sets the device and sets it back, which is a third of its time.
+  // empty_strided_cuda sets the device and restores it, which takes a third of its time.
   if (device.is_cuda() && device.index() == c10::cuda::current_device()) {
     return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(at::kCUDA),
                                              c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);

@@ -1,4 +1,4 @@
-// Allocating on a device, and starting work there.
+// Allocation, the device guard and the current stream, behind one interface for the CPU and CUDA.
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
@@ -15,16 +15,16 @@ constexpr bool kHasCuda = true;
 constexpr bool kHasCuda = false;
 #endif
 
-// A real tensor, without the trip through the dispatcher.
+// Allocates as at::empty_strided does, but bypasses the dispatcher, so the tensor is never fake.
 Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, ScalarType dtype,
                 at::Device device);
 
-// Makes a device current, and knows its current stream.
+// A device guard that also holds the device's current stream.
 struct OnDevice {
   explicit OnDevice(at::Device device);
 
   bool is_capturing() const;
-  // Waits for the stream. Returns false, and does not, while that is being captured.
+  // Synchronises the stream and returns true. During CUDA graph capture it only returns false.
   bool finish() const;
   void cast(const CastRule& rule, const IterSpace& space) const;
 

@@ -28,7 +28,7 @@ inline constexpr const char* kSchema = nullptr;
   template <>                         \
   inline constexpr const char* kSchema<kernel> = text;
 
-// The out= forms return nothing, as torch.compile requires of an operator that writes.
+// The out= overloads return nothing, as torch.compile requires of an operator that mutates.
 TORCHOPS_SCHEMA(cast, "cast(" TORCHOPS_CAST ") -> Tensor")
 TORCHOPS_SCHEMA(cast_out, "cast.out(" TORCHOPS_CAST ", Tensor(a!) out) -> ()")
 TORCHOPS_SCHEMA(cast_many, "cast_many(" TORCHOPS_CAST_MANY ") -> Tensor[]")
@@ -51,13 +51,14 @@ TORCHOPS_SCHEMA(quantize,
 TORCHOPS_SCHEMA(dequantize, "dequantize(" TORCHOPS_DEQUANTIZE ") -> Tensor")
 TORCHOPS_SCHEMA(dequantize_out, "dequantize.out(" TORCHOPS_DEQUANTIZE ", Tensor(a!) out) -> ()")
 
-// "cast" or "cast.out".
+// Returns the operator's name with its overload, such as "cast" or "cast.out".
 template <auto Kernel>
 std::string name_of() {
   const std::string schema = kSchema<Kernel>;
   return schema.substr(0, schema.find('('));
 }
 
+// Returns the dispatcher's handle for the operator that `Kernel` implements.
 template <auto Kernel>
 const auto& op() {
   static const auto handle = [] {

@@ -1,5 +1,5 @@
-// Records an operator in the autograd graph the way torch's generated operators do. Unlike an
-// autograd::Function, this also works under torch.func.
+// Records an operator in the autograd graph the way torch's generated operators do, with a Node of
+// its own. Unlike a C++ autograd::Function, this also works under torch.func.
 #pragma once
 
 #include <torch/csrc/autograd/functions/utils.h>
@@ -10,22 +10,26 @@
 
 namespace torchops::detail::ops {
 
+// The autograd node of every operator here. Its derivative is a closure.
 class Backward : public torch::autograd::Node {
  public:
   using Wanted = std::vector<bool>;
-  // Gives a gradient for each input from those of the outputs, any of which may be undefined.
+  // Computes the inputs' gradients from the outputs' gradients, any of which may be undefined.
   using Formula =
       std::function<Tensors(const Wanted& wanted, const Tensors& grads, const Tensors& saved)>;
-  // Gives all that the formula captures, which compiled autograd finds its graphs by.
+  // Returns a string that identifies all that the formula captures. It becomes part of compiled
+  // autograd's cache key.
   using Key = std::function<std::string()>;
 
   Backward(const char* name, TensorList saved, Key key, Formula formula)
       : name_(name), key_(std::move(key)), formula_(std::move(formula)) {
-    // A meta tensor stands for a layout, and so is kept from the hooks that move saved data.
+    // A meta tensor only records a layout (unsaved_inputs.h). It is kept outside the
+    // SavedVariables, so that saved-tensor hooks do not try to move its data.
     for (const Tensor& x : saved) {
       saved_.emplace_back(x.is_meta() ? Tensor() : x, false);
       layouts_.push_back(x.is_meta() ? x : Tensor());
-      // A leaf may be a weight that an offloader brings back in place before the backward.
+      // `unpacked` checks the version of a tensor that is saved under hooks. Leaves are exempt: one
+      // may be a weight that an offloader restores in place before the backward.
       if (saved_.back().has_hooks() && !x.is_leaf()) {
         const auto& counter = x.unsafeGetTensorImpl()->version_counter();
         hooked_.push_back({saved_.size() - 1, counter, counter.current_version()});
@@ -53,7 +57,7 @@ class Backward : public torch::autograd::Node {
     for (const bool is_wanted : wanted()) args.collect(is_wanted);
   }
 
-  // Puts a call of the formula into compiled autograd's graph, which is traced later.
+  // Adds a call of the formula to compiled autograd's graph, which is traced later.
   Tensors apply_with_saved(const Tensors& grads,
                            torch::autograd::SwapSavedVariables& swap) override {
     namespace compiled = torch::dynamo::autograd;
@@ -85,8 +89,9 @@ class Backward : public torch::autograd::Node {
     Tensors saved;
     for (size_t i = 0; i < saved_.size(); ++i)
       saved.push_back(layouts_[i].defined() ? layouts_[i] : saved_[i].unpack());
-    // Autograd checks no version under saved-tensor hooks. A hook that made a copy is safe, but a
-    // checkpoint repeats the write when it recomputes, and would hand back the overwritten values.
+    // Autograd does not check version counters under saved-tensor hooks, so this does. An in-place
+    // write is harmless if the hook made a copy. But activation checkpointing repeats the write
+    // when it recomputes, and would return the overwritten values.
     for (const Hooked& x : hooked_) {
       TORCH_CHECK(
           x.counter.current_version() == x.version || saved[x.index]._version() <= x.version, name_,
@@ -99,7 +104,7 @@ class Backward : public torch::autograd::Node {
   struct Hooked {
     size_t index;
     c10::VariableVersion counter;
-    int64_t version;  // when it was saved
+    int64_t version;  // the counter's value when the tensor was saved
   };
 
   const char* name_;
@@ -121,7 +126,7 @@ c10::intrusive_ptr<Base> make_node(const c10::intrusive_ptr<Base>*, Args&&... ar
   return c10::make_intrusive<Backward>(std::forward<Args>(args)...);
 }
 
-// Makes the outputs for which `differentiable(j)` holds depend on the inputs.
+// Makes a Backward node the grad_fn of each output j for which `differentiable(j)` holds.
 template <class Predicate>
 void record(const char* name, TensorList inputs, TensorList outputs, Predicate differentiable,
             TensorList saved, Backward::Key key, Backward::Formula formula) {

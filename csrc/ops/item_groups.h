@@ -1,4 +1,10 @@
-// The arguments of transform_many, as torchops/_program/lists.py describes them.
+// Checks and unpacks the flattened arguments of transform_many. An item is one call of a program,
+// and items that share a program form a group.
+//
+// `programs` holds each group's program, separated by tabs, and `counts` its number of items. For
+// each input of its program a group has a column of tensors: one for all its items, or one for
+// each. `inputs` holds the columns end to end, and `lengths` their lengths. `places` holds each
+// item's number, which names it in messages and selects its random bits.
 #pragma once
 
 #include "checks.h"
@@ -6,10 +12,9 @@
 
 namespace torchops::detail::ops {
 
-// The items that share a program.
 struct ItemGroup {
   struct Column {
-    size_t first, length;  // in the operator's inputs; the length is 1, or the count of items
+    size_t first, length;  // a slice of `inputs`, of length 1 or `count`
   };
 
   std::shared_ptr<Program> program;

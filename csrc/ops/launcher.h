@@ -1,4 +1,4 @@
-// Starts the generated kernels of one call, on either device.
+// Launches the generated kernels of one operator call, on the CPU or on CUDA.
 #pragma once
 
 #include "device.h"
@@ -16,7 +16,8 @@ class Launcher {
  public:
   explicit Launcher(at::Device device) : place_(device), device_(device) {}
 
-  // Takes the numbers for the launches that follow. Gives the place for a launch's extents.
+  // Fills the functor's slots for the launches that follow, with the inputs that are numbers and
+  // the program's constants. Returns the next slot, where the caller writes a launch's extents.
   u64* set_numbers(const Program& program, TensorList inputs) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensor& x = inputs[i];
@@ -26,7 +27,8 @@ class Launcher {
     return std::copy(program.constants.begin(), program.constants.end(), slots_ + inputs.size());
   }
 
-  // Unless the launch uses the row kernel, only the IterSpace is read.
+  // Runs one launch, compiling its kernel on first use. An elementwise launch reads only the
+  // IterSpace base of `space`.
   void run(Launch& launch, const RowSpace& space) {
     const Scratch scratch = [&](i64 bytes) {
       return held_.emplace_back(allocate(bytes, 1, at::kByte, place_)).mutable_data_ptr();
@@ -40,8 +42,8 @@ class Launcher {
     cpu::run(reinterpret_cast<cpu::RowKernel>(entry), slots_, space, launch.cost, scratch);
   }
 
-  // Returns false, having done nothing, unless the GPU's block-quantisation kernel takes the
-  // iteration space.
+  // Runs the GPU's block-quantisation kernel. Returns false, having launched nothing, if that
+  // kernel does not support the iteration space.
   bool try_block_quant([[maybe_unused]] Launch& launch,
                        [[maybe_unused]] const cuda::BlockQuantSpace& space) {
 #ifdef TORCHOPS_CUDA
@@ -82,7 +84,8 @@ class Launcher {
 
   void launch_kernel(CompiledKernel& kernel, const cuda::Grid& grid,
                      std::initializer_list<const void*> arguments) const {
-    // A graph may be replayed at any later time, so its kernels stay loaded for good.
+    // A CUDA graph may be replayed at any later time, so a reference to a captured kernel is leaked
+    // to keep its code loaded.
     if (!kernel.in_graph && device_.is_capturing() && !kernel.in_graph.exchange(true))
       new auto(kernel.owner);
     cuda::launch_generated(kernel.entry, place_.index(), grid, device_.stream, arguments);
@@ -93,7 +96,9 @@ class Launcher {
 
   at::Device place_;
   OnDevice device_;
+  // These slots are the generated functor: the kernel receives them as its first argument.
   u64 slots_[kMaxSlots];
+  // These tensors are the launches' scratch memory.
   Tensors held_;
 };
 

@@ -1,3 +1,5 @@
+// Groups a transform's outputs into launches, and lays each launch's operands over its iteration
+// space.
 #include "launches.h"
 
 #include "scale_layouts.h"
@@ -5,15 +7,17 @@
 namespace torchops::detail::ops {
 namespace {
 
-// Past this many row sets, a cross-row reduction that keeps fewer dimensions than another gets its
-// own launch. It would need partial sums for every set.
+// Cross-row reductions that keep different dimensions share a launch only up to this many row sets,
+// because the one that keeps fewer would need partial sums for every set.
 constexpr i64 kMaxSharedRowSets = 1024;
 
-using Dims = u64;  // a bit for each dimension, from the last
+// A set of dimensions, in which bit 0 is the last dimension.
+using Dims = u64;
 
 at::IntArrayRef concrete(at::SymIntArrayRef sizes) { return C10_AS_INTARRAYREF_SLOW(sizes); }
 
-// Of a dimension that is counted from the last, with broadcasting's ones in front.
+// Returns the size of dimension `back`, counted from the last. As in broadcasting, missing leading
+// dimensions have size 1.
 i64 size_at(at::IntArrayRef sizes, size_t back) {
   return back < sizes.size() ? sizes[sizes.size() - 1 - back] : 1;
 }
@@ -62,6 +66,8 @@ at::IntArrayRef Launches::shape_of(size_t output) const {
   return concrete(program_.has_rows ? leading(sizes) : sizes);
 }
 
+// Adds the jobs for outputs that share an iteration space. One job is enough unless their cross-row
+// reductions keep dimensions that cannot share a launch.
 void Launches::add_jobs(const IndexSet& outputs, at::IntArrayRef shape) {
   LaunchKey first{outputs, numbers_};
   if ((outputs & program_.cross_row_outputs).none()) return add_job(first, shape, -1);
@@ -87,18 +93,22 @@ void Launches::add_jobs(const IndexSet& outputs, at::IntArrayRef shape) {
   }
   if (summed.none()) return add_job(first, shape, -1);
 
+  // A program without rows still needs the row kernel for its sums. Its row is the dimension with
+  // the smallest stride.
   int row_dim = -1;
   for (int d = 0; d < int(shape.size()) && !program_.has_rows; ++d) {
     const auto stride = [&](int back) { return size_at(concrete(lead->strides), back); };
     if (size_at(shape, d) != 1 && (row_dim < 0 || stride(d) < stride(row_dim))) row_dim = d;
   }
   const Dims along = row_dim < 0 ? 0 : Dims(1) << row_dim;
+  // Two reductions can share a launch if the dimensions that one keeps include the other's.
   const auto go_together = [&](size_t a, size_t b) {
     const Dims x = kept(a) & ~along, y = kept(b) & ~along;
     i64 row_sets = 1;
     for (size_t d = 0; d < shape.size(); ++d) row_sets *= (x | y) >> d & 1 ? size_at(shape, d) : 1;
     return x == y || (((x | y) == x || (x | y) == y) && row_sets <= kMaxSharedRowSets);
   };
+  // The outputs that sum nothing go in the first job.
   for (first.outputs &= ~summed; summed.any(); first.outputs.reset()) {
     LaunchKey key = first;
     for (size_t j = 0; j < outs_.size(); ++j) {
@@ -125,7 +135,9 @@ void Launches::add_job(LaunchKey key, at::IntArrayRef shape, int row_dim) {
   if (!launch.operands.empty()) jobs.push_back({&launch, shape, row_dim, key.in_place});
 }
 
-// A segment that is read while results are written must be written by the step that reads it.
+// Checks a launch that writes over an input. A segment that is still being read while results are
+// written must either be disjoint from the written segment, or coincide with it in the same loop,
+// so that each element is overwritten by the iteration that read it.
 void Launches::check_in_place(const Launch& launch) const {
   TORCH_CHECK_VALUE(program_.cross_row_outputs.none(), (Argument{"transform", "out"}),
                     " must not be an input of a program that sums over rows");
@@ -179,7 +191,8 @@ void Launches::make_space(const Job& job, RowSpace& space) const {
 
 void Launches::add_operand(const Job& job, const Launch::Operand& x, RowSpace& space) const {
   static constexpr int64_t kEndless = std::numeric_limits<int64_t>::max(), kOne = 1;
-  at::IntArrayRef sizes = kEndless, strides = kOne;  // of the columns
+  // A position operand without a layout numbers the columns, which these defaults describe.
+  at::IntArrayRef sizes = kEndless, strides = kOne;
   std::optional<Layout> dense;
   u64 address = 0;
   int size = 1;

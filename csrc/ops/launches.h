@@ -1,4 +1,4 @@
-// Cuts a call of transform into launches, and makes their iteration spaces.
+// Divides one call of transform into launches, and builds their iteration spaces.
 #pragma once
 
 #include "../engine/row_space.h"
@@ -8,25 +8,30 @@ namespace torchops::detail::ops {
 
 class Launches {
  public:
+  // A cached Launch, with what this call adds to it.
   struct Job {
     Launch* launch;
-    at::IntArrayRef shape;  // of the iteration space; with rows, without the last dimension
-    int row_dim;            // where a program without rows has sums, the one that it loops
+    // `shape` is the iteration space's shape, less the last dimension if the program has rows.
+    at::IntArrayRef shape;
+    // If a program without rows has sums, `row_dim` (from the last) is its row; otherwise -1.
+    int row_dim;
     bool in_place;
   };
 
-  // Refuses, before anything is written, what cannot be run. The inputs for which
-  // `is_argument` holds reach the kernel in its slots.
+  // Plans the jobs, and throws before anything is written if the call cannot run. The inputs for
+  // which `is_argument` holds reach the kernel in the functor's slots, not as operands.
   Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs,
            bool (*is_argument)(const Tensor&) = is_number);
 
-  // The largest first: a result written in place can be read only by results of its own shape or
-  // a larger one.
+  // The jobs are in the order in which they must run, largest shape first. An input that is
+  // overwritten in place can be read only for results of its own shape or a larger one.
   c10::SmallVector<Job, 4> jobs;
-  IndexSet zeros;             // the outputs that are sums of nothing
-  bool needs_stages = false;  // the jobs are then incomplete (torchops/_program/stages.py)
+  // These outputs are sums over no elements. No job writes them, so the caller must zero them.
+  IndexSet zeros;
+  // If this is set, the jobs are incomplete, and the caller must use python::run_in_stages.
+  bool needs_stages = false;
 
-  // Unless the launch uses the row kernel, only the IterSpace is filled in.
+  // Fills `space` for a job. For an elementwise launch it fills only the IterSpace base.
   void make_space(const Job& job, RowSpace& space) const;
   i64 evaluate(const Extent& extent) const { return extent.at(lengths_); }
   Lengths lengths() const { return lengths_; }
@@ -42,7 +47,7 @@ class Launches {
   const Shapes& shapes_;
   TensorList inputs_, outs_;
   IndexSet numbers_;
-  c10::SmallVector<i64, 32> lengths_;  // of the layouts
+  c10::SmallVector<i64, 32> lengths_;  // the last size of each of the program's layouts
 };
 
 }  // namespace torchops::detail::ops

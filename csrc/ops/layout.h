@@ -1,5 +1,6 @@
-// The shape and strides that torch gives the result of an elementwise operation. TensorIterator
-// knows the same, but takes neither symbolic sizes nor operands that were never allocated.
+// Computes the shape and strides that torch gives the result of an elementwise operation.
+// TensorIterator has the same rules, but accepts neither SymInt sizes nor operands that were never
+// allocated.
 #pragma once
 
 #include <numeric>
@@ -8,10 +9,12 @@
 
 namespace torchops::detail::ops {
 
+// The sizes and strides of a tensor, or of an intermediate value that has no memory.
 struct Layout {
   at::SymDimVector sizes, strides;
   bool dense = true;
-  bool imposes_row_major = false;  // on a result whose first operand it is
+  // If this is set, a result that has this layout as its first operand is row-major.
+  bool imposes_row_major = false;
 
   Layout() = default;
   explicit Layout(const Tensor& x)
@@ -23,6 +26,8 @@ struct Layout {
   int rank() const { return sizes.size(); }
 };
 
+// Compares sizes to choose between paths. It may install a guard, and returns false where unbacked
+// SymInts leave the answer open. Checks that raise use expect_equal.
 inline bool known_equal(const c10::SymInt& a, const c10::SymInt& b) {
   if (!a.is_heap_allocated() && !b.is_heap_allocated())
     return a.as_int_unchecked() == b.as_int_unchecked();
@@ -51,8 +56,8 @@ inline at::SymDimVector broadcast_shape(c10::ArrayRef<const Layout*> operands) {
   return shape;
 }
 
-// Positive if dimension `a` lies outside `b` in memory, and negative if inside. The first operand
-// that moves along both decides; 0 if none does.
+// Returns 1 if dimension `a` should have a larger stride than `b`, -1 if a smaller one, and 0 if no
+// operand decides. Operands are asked in order, skipping those that broadcast along either.
 inline int compare_dims(c10::ArrayRef<const Layout*> operands, at::SymIntArrayRef shape, int a,
                         int b) {
   for (const Layout* x : operands) {
@@ -70,7 +75,8 @@ inline int compare_dims(c10::ArrayRef<const Layout*> operands, at::SymIntArrayRe
   return 0;
 }
 
-// The layout that all operands with dimensions share, if they do and it is dense.
+// Returns the layout that all operands other than 0-d ones share, or null if they differ or it is
+// not dense.
 inline const Layout* shared_layout(c10::ArrayRef<const Layout*> operands) {
   if (operands.empty() || operands[0]->imposes_row_major) return nullptr;
   const Layout* model = nullptr;
@@ -89,8 +95,8 @@ inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {
   Layout result;
   result.sizes = broadcast_shape(operands);
   result.imposes_row_major = operands.empty();
-  // Innermost first. The comparison is not a total order, so this must be an insertion sort that
-  // looks past undecided pairs.
+  // Sort the dimensions, innermost first. The comparison is not a total order, so this must be an
+  // insertion sort that looks past undecided pairs.
   c10::SmallVector<int, 8> order(result.rank());
   std::iota(order.rbegin(), order.rend(), 0);
   for (int next = 1; next < result.rank() && !operands[0]->imposes_row_major; ++next) {

@@ -1,4 +1,5 @@
-// Registers the operators. Fake tensors and vmap are added in torchops/_interop/.
+// Registers the operators' schemas and kernels with the dispatcher. The Autograd kernels are in
+// autograd.cpp, and the rules for fake tensors and vmap are in torchops/_interop/.
 #include "dispatch.h"
 
 namespace torchops::detail::ops {
@@ -6,19 +7,21 @@ namespace {
 
 template <auto Kernel>
 void define(torch::Library& library) {
-  // With a tag for their strides, Inductor would store the operands even where it fuses the call.
+  // There is no tag that constrains strides, because with one Inductor would materialise the
+  // operands even where it fuses the call.
   library.def(kSchema<Kernel>, {at::Tag::pt2_compliant_tag});
   library.impl(name_of<Kernel>().c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*Kernel)));
-  // The kernels resolve lazy views after their checks. torch would do it before, and so hide an
-  // overlap, or read a storage that was freed.
+  // The kernels resolve negative and conjugate views themselves, after their checks. torch's
+  // fallbacks would copy them first, which would hide an overlap or read a freed storage.
   for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
     library.impl(name_of<Kernel>().c_str(),
                  torch::dispatch(key, torch::CppFunction::makeFallthrough()));
   }
 }
 
-// Marks the last argument as changed, which is how autograd notices stale saved tensors.
+// The ADInplaceOrView kernel of an out= overload. It bumps the version counters of the last
+// argument's tensors, so that autograd notices if it had saved one of them.
 template <auto Kernel, class... Args>
 void bump_versions(c10::DispatchKeySet keys, Args... args) {
   {

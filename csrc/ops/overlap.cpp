@@ -1,4 +1,4 @@
-// Checks that a call's outputs lie apart from each other and from its inputs.
+// Checks that a call's outputs overlap neither each other nor its inputs in memory.
 #include <map>
 
 #include "../engine/aliasing.h"
@@ -23,14 +23,15 @@ bool same_steps(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-// Storages without data get addresses of their own, far apart.
+// Returns the address of a tensor's first element. Each meta or fake storage is given a made-up
+// address, far from the others, so that its views can be compared too.
 u64 address_of(const Tensor& x, std::map<const void*, u64>& fakes) {
   if (has_data(x)) return reinterpret_cast<u64>(x.const_data_ptr());
   const auto fake = fakes.emplace(x.storage().unsafeGetStorageImpl(), u64(fakes.size()) << 44);
   return fake.first->second + x.storage_offset() * x.element_size();
 }
 
-// Tensor `at` of a list.
+// Refers to the tensor at index `at` of one argument's list.
 struct ListEntry {
   const TensorArgument* list;
   size_t at;
@@ -58,21 +59,21 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 void check_overlap(c10::ArrayRef<TensorArgument> lists) {
   std::map<const void*, u64> fakes;
   c10::SmallVector<ByteRange, 8> ranges;
-  u32 number = 0;  // counts through all the lists
+  u32 number = 0;  // the tensor's index in all the lists joined
   for (const TensorArgument& list : lists) {
     const bool written = &list == lists.data();
     for (ListEntry entry{&list, 0}; entry.at < list.tensors.size(); ++entry.at, ++number) {
       const Tensor& x = entry.tensor();
       TORCH_CHECK(!written || !x.is_inference() || c10::InferenceMode::is_enabled(), entry.name(),
                   " is an inference tensor, which can be written only under torch.inference_mode");
-      // Symbolic layouts are checked when the compiled code runs.
+      // A tensor with symbolic sizes or strides is checked when the compiled code runs.
       if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) continue;
       const i64 begin = address_of(x, fakes), end = begin + span_of(x) * x.element_size();
       TORCH_CHECK_VALUE(
           !written || x.is_non_overlapping_and_dense() || !overlaps_itself(view_of(x, begin)),
           entry.name(), " must not overlap itself, got shape ", describe(x.sym_sizes()),
           " with strides ", describe(x.sym_strides()));
-      // push_back would build it on the stack, and stall on reading it back.
+      // push_back would build the range on the stack, and stall on reading it back.
       ranges.emplace_back() = {begin, end, 0, number, written};
     }
   }

@@ -1,3 +1,4 @@
+// The cache of programs, and the look-ups that call into Python on a miss.
 #include "program.h"
 
 #include <list>
@@ -8,7 +9,8 @@ namespace {
 
 constexpr size_t kMaxPrograms = 512;
 
-// The programs used last. Never destroyed: its kernels must not be released after Python is gone.
+// An LRU cache of programs. It is leaked, because its kernels must not be released after the
+// interpreter has shut down.
 struct Cache {
   std::mutex mutex;
   std::list<std::shared_ptr<Program>> recent;
@@ -29,7 +31,8 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
   const auto program = std::make_shared<Program>();
   program->text = text;
   python::describe(*program);
-  std::shared_ptr<Program> evicted;  // released after the lock, because that takes the GIL
+  // `evicted` is declared first so that it dies after the lock: destroying a program takes the GIL.
+  std::shared_ptr<Program> evicted;
   const std::lock_guard lock(cache.mutex);
   if (cache.by_text.count(text)) return program;
   cache.recent.push_front(program);

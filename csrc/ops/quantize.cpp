@@ -1,4 +1,5 @@
-// quantize and dequantize: checks, allocation, and the choice among a scheme's programs.
+// The operators quantize and dequantize: argument checks, allocation, and the choice among a
+// scheme's programs.
 #include <ATen/ops/empty_strided.h>
 
 #include "blocked.h"
@@ -7,15 +8,16 @@
 namespace torchops::detail::ops {
 namespace {
 
-// Blocks along a row take the row kernel, in one pass, up to these lengths: as groups, as whole
-// rows, and as a whole tensor. Past them it would keep few threads busy, unless the rows are many.
+// The row kernel quantises in one launch, and is used up to these sizes of a quantisation group, of
+// a row with one scale, and of a tensor with one scale. Beyond them it would keep few threads busy,
+// except that longer rows are fine if there are at least kManyRows of them.
 constexpr i64 kMaxQuantGroupSize = 4096, kMaxRowLength = 1 << 18, kMaxTensorElements = 1 << 16;
 constexpr i64 kManyRows = 64;
 
 struct Layouts {
   Layout data, scale;
 
-  // `name` is the argument that has that shape.
+  // Computes the layouts for an unquantised tensor of this shape. Errors blame the argument `name`.
   Layouts(const Argument& name, const Scheme& scheme, at::SymIntArrayRef shape) {
     const size_t rank = shape.size();
     const bool needs_matrix = scheme.by_columns || (!scheme.block.empty() && scheme.block[0] != 1);
@@ -60,27 +62,32 @@ void check_tensor_scale(const char* op, const Tensor& scale, at::Device device) 
   if (!is_number(scale)) check_device(name, scale, device);
 }
 
-// A tensor with one element, as a program takes it.
+// Converts a tensor of one element to the 0-d tensor of `dtype` that a program expects.
 Tensor as_scalar(const Tensor& x, ScalarType dtype) {
   const Tensor converted = (x.scalar_type() == dtype ? x : x.to(dtype)).resolve_neg();
   return x.dim() == 0 ? converted : converted.squeeze();
 }
 
+// Writes each block's largest magnitude to `scale`, and then turns those into scales in place.
 void find_scales(const Scheme& scheme, const Tensor& x, const Tensor& scale, bool as_whole) {
   BlockedTensor(scheme, x, as_whole).find_abs_max(scale);
   transform_out(scale, scheme.programs.scale, scale);
 }
 
+// Returns whether the row kernel should quantise `x`. It always does for blocks along a row whose
+// scales are not float32, because find_scales could not keep its magnitudes in those.
 bool suits_rows(const Scheme& scheme, const Tensor& x) {
   if (scheme.block_at(1) != 1) return false;
   if (scheme.scale != at::kFloat || x.numel() <= 1) return true;
   const i64 length = x.size(-1), block = scheme.block_at(0);
-  if (x.is_cuda() && x.stride(-1) > 1 && length > 1) return false;  // it would not coalesce
+  // The row kernel's loads from strided rows would not coalesce.
+  if (x.is_cuda() && x.stride(-1) > 1 && length > 1) return false;
   if (0 < block && block < length) return block <= kMaxQuantGroupSize;
   return length <= kMaxRowLength || x.numel() / length >= kManyRows;
 }
 
-// `inputs` are `x`, and the tensor scale and the seed if there are any.
+// Quantises with the row kernel or the block-quantisation kernel, or else in three steps: largest
+// magnitudes, scales and data. `inputs` holds x, then the tensor scale and the seed, if any.
 void encode(const Scheme& scheme, Tensors inputs, const Tensor& data, const Tensor& scale) {
   const Tensor x = inputs[0];
   const auto& programs = scheme.programs;
@@ -102,6 +109,7 @@ void encode(const Scheme& scheme, Tensors inputs, const Tensor& data, const Tens
   BlockedTensor(scheme, x).map(programs.given_scale, inputs, data);
 }
 
+// One call of dequantize, whose constructor checks the arguments.
 class Decoding {
  public:
   Decoding(const Tensor& data, const Tensor& scale, Text format, ScalarType dtype,

@@ -1,4 +1,4 @@
-// Tensors for the plain kernels.
+// Checks arguments and allocates results for the plain kernels of torchops.reference.
 #include <ATen/ops/empty.h>
 
 #include "../reference/reference.h"
@@ -21,7 +21,7 @@ void check_contiguous(const Argument& argument, const Tensor& x) {
                     describe(x.sym_sizes()), " with strides ", describe(x.sym_strides()));
 }
 
-// Fills a new tensor by `launch(place, out)`.
+// Allocates a result with the shape of `x`, and fills it by calling `launch(place, data)`.
 template <class Launch>
 Tensor run_plain(const char* op, const Tensor& x, ScalarType dtype, Launch launch) {
   check_contiguous({op, "x"}, x);

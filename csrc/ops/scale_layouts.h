@@ -1,4 +1,4 @@
-// The layouts of a quantised tensor's scales.
+// The memory layouts of a quantised tensor's scales: row-major, column-major and swizzled.
 #pragma once
 
 #include "../engine/swizzle.h"
@@ -6,11 +6,12 @@
 
 namespace torchops::detail::ops {
 
+// Divides a SymInt, rounding up.
 inline c10::SymInt count_of(const c10::SymInt& size, int64_t each) {
   return (size + (each - 1)) / each;
 }
 
-// Row-major, or with `by_columns` column-major within each matrix.
+// Returns a row-major layout or, with `by_columns`, one whose last two dimensions are column-major.
 inline Layout dense_layout(at::SymIntArrayRef sizes, bool by_columns = false) {
   Layout made;
   made.sizes = sizes;
@@ -24,18 +25,19 @@ inline Layout dense_layout(at::SymIntArrayRef sizes, bool by_columns = false) {
   return made;
 }
 
-// Of a matrix.
+// Returns the 1-d layout that holds a matrix of scales once it is padded to whole swizzle tiles.
 inline Layout swizzled_layout(at::SymIntArrayRef sizes) {
   using namespace swizzle;
   return dense_layout(count_of(sizes[0], kRows) * count_of(sizes[1], kColumns) * kTile);
 }
 
-// The entries from one row of tiles to the next.
+// Returns the number of entries from one row of swizzle tiles to the next.
 inline i64 swizzled_band(i64 columns) {
   return ceil_div<i64>(columns, swizzle::kColumns) * swizzle::kTile;
 }
 
-// Before a kernel writes that many entries of it.
+// Zeroes swizzled scales if they have padding. Call it before a kernel writes the `entries` that
+// are not padding.
 inline void clear_padding(const Tensor& swizzled, i64 entries) {
   if (entries != swizzled.numel()) swizzled.view(at::kByte).zero_();
 }

@@ -1,3 +1,5 @@
+// Caches schemes by their options, so that a repeated call of quantize or dequantize needs no
+// Python.
 #include "scheme.h"
 
 #include <mutex>

@@ -1,5 +1,5 @@
-// A format with its options, as quantize and dequantize need it. Python checks the options and
-// writes the programs, once each (torchops/_program/schemes.py).
+// A scheme is a quantisation format together with a call's options. Python checks the options and
+// writes the scheme's programs on first use, and quantize and dequantize run those.
 #pragma once
 
 #include <memory>
@@ -14,26 +14,32 @@ struct SchemeRequest {
   OptionalText scale_rounding;
   Text scale_layout, rounding;
   bool has_tensor_scale;
-  c10::ArrayRef<ScalarType> dtypes;  // of x; or of dequantize's result, data and scale
+  // `dtypes` holds x's dtype for quantize, and those of the result, data and scale for dequantize.
+  c10::ArrayRef<ScalarType> dtypes;
 };
 
 struct Scheme {
   ScalarType data, scale;
-  std::vector<i64> block;  // rows and columns, where -1 is all; or nothing, for the whole tensor
+  // `block` is a block's rows and columns, where -1 means the whole dimension. It is empty if the
+  // whole tensor has one scale.
+  std::vector<i64> block;
+  // `pairs` means that a byte of data holds two float4 elements.
   bool pairs, has_tensor_scale, by_columns, is_swizzled, is_stochastic;
-  // As in torchops/_program/quantisation.py. Those that do not apply are empty.
+  // These are program texts, and are empty where they do not apply. `along_rows` does the whole job
+  // in the row kernel. `given_largest` is for the block-quantisation kernel. `largest`, `scale` and
+  // `given_scale` are the three steps of the general path.
   struct {
     std::string along_rows, given_largest, largest, scale, given_scale;
   } programs;
 
   static std::shared_ptr<const Scheme> find(const SchemeRequest& request);
 
-  // The elements that a block takes of a dimension, counted from the last; -1 for all.
+  // Returns a block's size along dimension `back`, counted from the last, or -1 for all of it.
   i64 block_at(size_t back) const { return block.empty() ? -1 : back < 2 ? block[1 - back] : 1; }
 };
 
 namespace python {
-void describe(const SchemeRequest& request, Scheme& scheme);  // in python/schemes.h
+void describe(const SchemeRequest& request, Scheme& scheme);  // defined in python/schemes.h
 }
 
 }  // namespace torchops::detail::ops

@@ -1,3 +1,4 @@
+// Evaluates a program's layout operations on SymInts, and checks the shapes that they require.
 #include "shapes.h"
 
 #include "scale_layouts.h"
@@ -8,6 +9,7 @@ namespace {
 using Op = LayoutNode::Op;
 constexpr Argument kArgs{"transform", "args"};
 
+// Division and remainder follow Python's rules, and so round towards negative infinity.
 i64 arithmetic(Op op, i64 a, i64 b) {
   TORCH_CHECK_VALUE(b != 0 || (op != Op::floordiv && op != Op::mod),
                     "torchops.transform: fn divides a row's length by zero");
@@ -33,7 +35,7 @@ c10::SymInt arithmetic(Op op, const c10::SymInt& a, const c10::SymInt& b) {
     case Op::mul:      return a * b;
     case Op::floordiv: return a / b;
     case Op::mod:      return a - a / b * b;
-    // Decided by a guard where that can be: torch reasons poorly about a minimum.
+    // A guard decides min and max where it can, because torch reasons poorly about a symbolic min.
     default: break;
   }
   // clang-format on
@@ -124,7 +126,8 @@ const Layout* Shapes::number(c10::SymInt value) {
   return &made;
 }
 
-// Like a view, it keeps the strides, which then order the dimensions of what is made from it.
+// Changes the last size. Like a view, the result keeps the strides of `x`, which then decide the
+// dimension order of the layouts derived from it.
 const Layout* Shapes::resize(const Layout* x, const c10::SymInt& length) {
   if (known_equal(length_of(*x), length)) return x;
   if (x->rank() == 0) return number(length);
@@ -146,7 +149,8 @@ const Layout* Shapes::join(const Operands& parts) {
   return &storage_.emplace_back(dense_layout(sizes));
 }
 
-// The program names a layout; whatever else a result reads can only widen it.
+// Returns the layout that the program names for a result, broadcast with any of the `inputs` that
+// would make it larger. `count` is the number of the program's inputs.
 const Layout* Shapes::widened(int layout, const IndexSet& inputs, size_t count) {
   Operands operands{layouts[layout]};
   for (size_t i = 0; i < count; ++i) {

@@ -1,5 +1,5 @@
-// shuffle_channel, cat_shuffle and its inverse: all three join tensors along the channels, shuffle
-// them, and split the result.
+// The operators shuffle_channel, cat_shuffle and unshuffle_split. All three concatenate tensors
+// along the channels, shuffle the channels, and split the result.
 #include <ATen/ops/empty.h>
 
 #include "../shuffle/shuffle.h"
@@ -25,7 +25,7 @@ void check_divisor(const Argument& argument, const c10::SymInt& divisor,
                     divisor);
 }
 
-// Checks a list of equal tensors, and gives the channels of them all.
+// Checks that the tensors agree in shape, dtype and device, and returns their total channel count.
 c10::SymInt check_parts(const char* op, const char* name, TensorList parts) {
   TORCH_CHECK_VALUE(!parts.empty(), (Argument{op, name}),
                     " must hold at least one tensor, got none");
@@ -38,7 +38,8 @@ c10::SymInt check_parts(const char* op, const char* name, TensorList parts) {
   return first.sym_size(1) * int64_t(parts.size());
 }
 
-// The stride of `x` between the kernels' rows, if its layout has one; in elements.
+// Returns the stride, in elements, between the rows that the shuffle kernels see: images in NCHW,
+// and pixels in channels_last. It is empty unless the rows are dense and evenly spaced.
 std::optional<i64> row_stride(const Tensor& x, bool channels_last) {
   const int last = x.dim() - 1;
   i64 expected = 1;
@@ -63,6 +64,7 @@ std::optional<i64> row_stride(const Tensor& x, bool channels_last) {
   return stride.value_or(expected);
 }
 
+// Runs a dedicated shuffle kernel. Returns false if none supports these tensors.
 bool run_tuned(const OnDevice& device, TensorList sources, i64 groups, TensorList targets) {
   const Tensor& first = sources[0];
   const bool channels_last = !targets[0].is_contiguous();
@@ -88,7 +90,7 @@ bool run_tuned(const OnDevice& device, TensorList sources, i64 groups, TensorLis
   return true;
 }
 
-// Some channels of a tensor: `first`, and a step for each of the two loops over them.
+// Selects channel `first + i * inner_step + j * outer_step` of a tensor for each i and j.
 struct Channels {
   const Tensor& tensor;
   i64 first, inner_step, outer_step;
@@ -127,8 +129,8 @@ void copy_channels(const OnDevice& device, Channels to, Channels from, i64 inner
   with_size(word, [&](auto tag) { device.cast({tag.dtype, tag.dtype}, space); });
 }
 
-// A copy for each part and chunk. Channel j of part i is channel j * parts + i of the joined
-// chunks.
+// Interleaves the parts into the chunks, or the reverse, with one copy for each part and chunk.
+// Channel j of part i is channel j * parts + i of the concatenated chunks.
 void copy_between(const OnDevice& device, TensorList parts, TensorList chunks, bool to_chunks) {
   const i64 count = parts.size(), per_chunk = chunks[0].size(1);
   for (i64 i = 0; i < count; ++i) {
@@ -142,7 +144,7 @@ void copy_between(const OnDevice& device, TensorList parts, TensorList chunks, b
   }
 }
 
-// Unlike suggest_memory_format alone, this also knows an empty batch by its strides.
+// Extends suggest_memory_format to recognise an empty channels_last tensor by its strides.
 at::MemoryFormat layout_of(const Tensor& x) {
   const bool empty_and_last = (x.dim() == 4 || x.dim() == 5) && known_equal(x.sym_numel(), 0) &&
                               known_equal(x.sym_stride(1), 1) && !known_equal(x.sym_stride(-1), 1);
@@ -150,8 +152,9 @@ at::MemoryFormat layout_of(const Tensor& x) {
   return x.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
 }
 
-// With several sources or targets, either each source is a group or each target is one of the
-// inverse shuffle's groups.
+// Concatenates the sources, shuffles them in `groups`, and splits the result into `count` tensors.
+// With several sources or targets, either each source must be one group (cat_shuffle), or each
+// target must be one group of the inverse shuffle (unshuffle_split).
 Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
   const Tensor& first = sources[0];
   at::MemoryFormat layout = layout_of(first);

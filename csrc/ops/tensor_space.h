@@ -1,4 +1,4 @@
-// An iteration space over a shape, to which operands are added with torch's broadcasting.
+// Builds an iteration space from tensors, which are broadcast to its shape by torch's rules.
 #pragma once
 
 #include "../engine/iter_space.h"
@@ -7,8 +7,8 @@
 namespace torchops::detail::ops {
 
 struct TensorSpace : IterSpace {
-  // `is_run` promises that every operand is contiguous and has that shape, which spares working out
-  // that the dimensions merge: a tenth of the host's time for a list of tensors.
+  // `is_run` promises that every operand is contiguous and has this shape, so the space starts out
+  // 1-d. Finding that the dimensions merge would take a tenth of the host's time for a tensor list.
   explicit TensorSpace(at::IntArrayRef shape, bool is_run = false)
       : shape_(shape), is_run_(is_run) {
     if (is_run) add_dim(c10::multiply_integers(shape));

@@ -1,4 +1,4 @@
-// torch's tensors and dtypes as the operators see them.
+// Small helpers for torch's tensors and dtypes, which all the operators share.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,8 +14,8 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalList = std::optional<TensorList>;
 using Tensors = std::vector<Tensor>;
 
-// Tensors that something else keeps alive, without a reference of their own: taking one costs a
-// round trip to the interpreter.
+// A list of tensors that something else keeps alive. It does not touch their reference counts,
+// because taking a reference to a tensor that Python owns calls into the interpreter.
 class BorrowedTensors {
  public:
   BorrowedTensors() = default;
@@ -43,10 +43,10 @@ inline TensorList as_list(const OptionalTensor& x) {
 
 inline TensorList as_list(OptionalList xs) { return xs.value_or(TensorList()); }
 
-// Of a list with one entry for all, or one for each.
+// Returns the index of tensor i's entry, in a list that has one entry for all or one for each.
 inline size_t index_for(TensorList entries, size_t i) { return entries.size() > 1 ? i : 0; }
 
-// Empty for a dtype outside the 17.
+// Returns the engine's DType for a torch dtype, or nothing if it is not among the 17 supported.
 inline std::optional<DType> find_dtype(ScalarType dtype) {
   // clang-format off
   switch (dtype) {
@@ -72,10 +72,10 @@ inline std::optional<DType> find_dtype(ScalarType dtype) {
   // clang-format on
 }
 
-// False for meta and fake tensors. For them an operator checks and allocates, and stops there.
+// Returns false for meta and fake tensors, for which an operator only checks and allocates.
 inline bool has_data(const Tensor& x) { return x.storage().device_type() != at::kMeta; }
 
-// Elements from the first to the last of a tensor that is not empty.
+// Returns how many elements of storage a non-empty tensor spans, gaps included.
 inline i64 span_of(const Tensor& x) {
   if (x.is_non_overlapping_and_dense()) return x.numel();
   const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
@@ -84,7 +84,8 @@ inline i64 span_of(const Tensor& x) {
   return span;
 }
 
-// A 0-d CPU tensor is read on the host, and so serves any device.
+// A "number" is a 0-d CPU tensor. The host reads its value, so it can go with tensors on any
+// device.
 inline bool is_number(const Tensor& x) { return x.dim() == 0 && x.device().is_cpu(); }
 
 template <class T>
@@ -96,7 +97,8 @@ T read_number(const Tensor& x) {
   return value;
 }
 
-// The tensors with their values in memory. If some are lazy views, `held` keeps the copies.
+// Resolves negative and conjugate views, so that kernels can read the values from memory. If there
+// are any such views, `held` owns the returned list.
 inline TensorList readable(TensorList tensors, Tensors& held) {
   const auto is_lazy = [](const Tensor& x) { return x.is_neg() || x.is_conj(); };
   if (std::none_of(tensors.begin(), tensors.end(), is_lazy)) return tensors;
@@ -104,7 +106,8 @@ inline TensorList readable(TensorList tensors, Tensors& held) {
   return held;
 }
 
-// Call after a kernel wrote to `out`: a lazily negated view must hold the negatives.
+// Call this after a kernel has written `out`. If `out` has the negative bit set, its memory must
+// hold the negated values.
 inline void finish_writing(const Tensor& out) {
   if (out.is_neg()) out._neg_view().neg_();
 }

@@ -1,4 +1,5 @@
-// transform: runs a program's generated kernel through the engine.
+// The transform operator: it checks a call, allocates the results, and launches the program's
+// generated kernels.
 #include "transform.h"
 
 #include <ATen/ops/empty_strided.h>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr const char* kOp = "transform";
 
-// A call that is only described is planned for a GPU with the SMs of an H100.
+// plan_transform has no GPU to ask, so it assumes the SM count of an H100.
 constexpr int kH100SmCount = 132;
 
 void check_all_outs(const Transform& call, TensorList outs) {

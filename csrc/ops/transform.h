@@ -1,11 +1,13 @@
-// One checked call of a program, on which transform and transform_many build.
+// The checks, shape inference and allocation for one call of a program, which transform and
+// transform_many share.
 #pragma once
 
 #include "shapes.h"
 
 namespace torchops::detail::ops {
 
-// Gives their device. The `checked` ones have been through check_tensor.
+// Checks the inputs against the program, and returns their device. Those in `checked` have already
+// passed check_tensor.
 at::Device check_inputs(const Program& program, TensorList inputs, const IndexSet& checked = {});
 
 inline Argument out_name(TensorList outs, i64 j) {
@@ -16,7 +18,7 @@ struct Transform {
   Transform(std::shared_ptr<Program> found, TensorList inputs);
 
   Tensors allocate(bool as_meta = false) const;
-  // All but their overlap.
+  // Checks the outputs' count, shapes, dtypes and device, but not their overlap.
   void check_outs(TensorList outs) const;
 
   std::shared_ptr<Program> program;

@@ -1,4 +1,5 @@
-// transform_many: checks every item of the lists, and then runs them all in batches.
+// The transform_many operator: it checks every item, and then runs them all in batches.
+// item_groups.h describes its arguments.
 #include "../numeric/stochastic.h"
 #include "batch_launcher.h"
 #include "item_groups.h"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr const char* kOp = "transform_many";
 
+// Rethrows an error from transform's checks under this operator's name, with the item's number.
 template <class Error>
 [[noreturn]] void throw_for_item(const Error& error, i64 place) {
   const std::string& message = error.msg();
@@ -18,8 +20,9 @@ template <class Error>
                                                        message.substr(message.find(' ') + 1)));
 }
 
-// The usual item needs no layouts worked out: its tensors are 0-d, or contiguous with one shape,
-// which every result has too. Gives an input of that shape, or null for any other item.
+// Recognises a contiguous item, which needs no shape inference: each input is 0-d or contiguous
+// with one common shape, and every result has that shape too. Returns an input of that shape, or
+// null for any other item.
 const Tensor* model_of(const Program& program, TensorList inputs) {
   const Tensor* model = &inputs[0];
   IndexSet whole;
@@ -39,14 +42,18 @@ const Tensor* model_of(const Program& program, TensorList inputs) {
 
 struct Item {
   const ItemGroup* group;
-  size_t at;  // in its group
+  size_t at;  // the item's index in its group
   i64 place;
   size_t first_out;
   at::Device device = at::kCPU;
-  i64 elements = 0;                    // of a usual item
-  std::unique_ptr<Transform> general;  // only its shapes are used after the checks
+  // This is the element count of a contiguous item.
+  i64 elements = 0;
+  // This is set for an item that needs shape inference. Its `inputs` dangle after the checks, so
+  // only its `shapes` may be used then.
+  std::unique_ptr<Transform> general;
 };
 
+// One call of transform_many. `allocate` or `check_outs` must check the items before `run`.
 class Lists {
  public:
   Lists(TensorList inputs, Text programs, at::IntArrayRef counts, at::IntArrayRef lengths,
@@ -100,7 +107,9 @@ class Lists {
         is_simple = has_data(out) && out.is_contiguous();
       }
       if (!is_simple) plan(item, inputs).check_outs(outs);
-      // Only an item's own input may be written, and so only one that no other item reads.
+      // An item may overwrite its own input, but not one that other items share. So the overlap
+      // check omits an unshared input that is exactly one of the outputs, and lists a shared one
+      // once.
       for (size_t i = 0; i < inputs.size(); ++i) {
         const auto is_this = [&](const Tensor& out) {
           return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
@@ -138,6 +147,7 @@ class Lists {
   }
 
  private:
+  // The returned list is valid only until the next call.
   TensorList inputs_of(const Item& item) {
     own_.clear();
     for (const ItemGroup::Column& column : item.group->columns)
@@ -171,8 +181,8 @@ class Lists {
     return *(item.general = std::make_unique<Transform>(item.group->program, inputs));
   }
 
-  // An item with results of several shapes has a launch for each, and their order matters. So
-  // every item's first launch goes in the first round, and so on.
+  // An item with results of several shapes has a launch for each, and those must run in order. A
+  // batch has no order, so round n holds the nth launch of every item, and ends with a flush.
   void run_on(at::Device device, TensorList all) {
     std::optional<BatchLauncher> launcher;
     RowSpace space;
@@ -234,12 +244,12 @@ class Lists {
   std::vector<ItemGroup> groups_;
   std::vector<Item> items_;
   size_t results_ = 0;
-  BorrowedTensors own_;  // the inputs of the item in hand
+  BorrowedTensors own_;  // the list that inputs_of last returned
   struct {
     const Program* program = nullptr;
     IndexSet numbers;
     Launch* launch = nullptr;
-  } last_;  // for the last usual item
+  } last_;  // caches the launch of the previous contiguous item
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What a transform need not save for its backward.
+// Keeps autograd from saving the inputs of a transform that its backward does not read.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -10,7 +10,8 @@
 namespace torchops::detail::ops {
 
 // The inputs whose values the backward does not read, such as those of a linear function. Only
-// their layouts are saved, and memory that is never touched stands in for them.
+// their layouts are saved. The backward gets uninitialised tensors in their place, and never
+// touches that memory.
 struct UnsavedInputs {
   IndexSet inputs;
   at::Device device = at::kCPU;
@@ -24,7 +25,8 @@ struct UnsavedInputs {
     }
   }
 
-  // They become meta tensors. If there are some, `held` keeps the new list.
+  // Returns `given` with the unsaved inputs replaced by meta tensors. If there are any, `held` owns
+  // the returned list.
   TensorList dropped(TensorList given, Tensors& held) const {
     if (inputs.none()) return given;
     for (const Tensor& x : given) {

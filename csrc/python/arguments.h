@@ -1,4 +1,4 @@
-// Reads Python objects as the operators' arguments, for the fast paths.
+// Converts Python objects to the operators' C++ arguments, for the fast paths in fast_paths.h.
 #pragma once
 
 #include <ATen/ScalarOps.h>
@@ -11,7 +11,7 @@
 
 namespace torchops::detail::ops {
 
-// Python keeps the tensors alive during the call.
+// A tensor argument that holds no reference, since the Python caller keeps it alive.
 struct BorrowedTensor {
   const Tensor* tensor = nullptr;
 
@@ -20,18 +20,19 @@ struct BorrowedTensor {
 
 class BorrowedList {
  public:
-  // Takes a list or tuple of tensors, and with `numbers` of numbers too.
+  // Accepts a list or tuple of tensors. With `numbers`, it may also hold Python numbers.
   bool read(py::handle given, bool numbers);
 
   operator TensorList() const { return tensors_; }
   operator OptionalList() const { return TensorList(tensors_); }
 
  private:
-  py::tuple items_;  // a copy, because another thread may change a list
+  py::tuple items_;  // a snapshot, because another thread may change a list
   Tensors made_;
   BorrowedTensors tensors_;
 };
 
+// These two types also accept Python numbers in place of tensors.
 struct OperandList : BorrowedList {};
 
 struct OptionalOperand : OptionalTensor {};
@@ -99,13 +100,13 @@ inline bool read(py::handle given, Integers& listed) {
 
 inline bool read(py::handle given, OptionalSizes& listed) { return read(given, listed.sizes); }
 
-// A number as a 0-d CPU tensor.
+// Wraps a Python float, int or bool in a 0-d CPU tensor, or returns false.
 inline bool wrap_number(py::handle given, Tensor& x) {
   const auto wrap = [&](at::Scalar value) {
     x = at::detail::scalar_tensor_static(value, value.type(), at::kCPU);
     return true;
   };
-  // A dispatch mode must see every tensor being made.
+  // This bypasses the dispatcher, but a TorchDispatchMode must see every tensor being made.
   if (c10::impl::dispatch_mode_enabled()) return false;
   if (PyFloat_CheckExact(given.ptr())) return wrap(PyFloat_AS_DOUBLE(given.ptr()));
   if (PyBool_Check(given.ptr())) return wrap(given.ptr() == Py_True);

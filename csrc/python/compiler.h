@@ -1,4 +1,5 @@
-// The transform operator's calls into torchops/_codegen/service.py, and the types that they pass.
+// The transform operator's calls into the Python compiler (torchops/_codegen/service.py), and the
+// bindings of the types that they pass.
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
@@ -29,7 +30,7 @@ inline py::tuple indices_of(const IndexSet& members) {
   return indices;
 }
 
-// Python's object, for any thread to drop.
+// Wraps a Python object in a shared_ptr that any thread may release, with or without the GIL.
 inline std::shared_ptr<void> share_ownership(py::object object) {
   return std::shared_ptr<void>(object.release().ptr(), [](PyObject* owner) {
     if (!Py_IsInitialized()) return;

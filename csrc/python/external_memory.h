@@ -1,4 +1,5 @@
-// What torchops.ort does on every CUDA call, and Python would take tens of microseconds for.
+// Helpers for torchops.ort, which wrap ONNX Runtime's memory in tensors and synchronise a stream.
+// They run on every CUDA call, and would take tens of microseconds in Python.
 #pragma once
 
 #include <ATen/ops/from_blob.h>
@@ -8,8 +9,8 @@
 
 namespace torchops::detail::ops {
 
-// A contiguous tensor on the memory of `owner`. When the tensor goes, kernels that use it may still
-// be queued; so `owner` is not dropped then, but appended to `retired`.
+// Returns a contiguous tensor over memory that `owner` owns. Kernels that use the memory may still
+// be queued when the tensor is freed, so its deleter appends `owner` to `retired` to keep it alive.
 inline Tensor adopt(u64 address, const std::vector<int64_t>& shape, ScalarType dtype,
                     at::Device device, py::object owner, py::list retired) {
   const auto retire = [owner = share_ownership(owner), retired = share_ownership(retired)](void*) {

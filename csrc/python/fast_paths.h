@@ -1,6 +1,6 @@
-// Fast paths into the dispatcher, about 2 µs quicker than torch.ops. They take only the commonest
-// arguments, and return NotImplemented for the rest, which the Python functions then check and send
-// through torch.ops.
+// Fast paths from Python into the dispatcher, about 2 µs quicker than torch.ops. They accept only
+// the commonest arguments, and return NotImplemented for the rest, which the Python functions then
+// check and send through torch.ops.
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -14,7 +14,8 @@ namespace torchops::detail::ops {
 template <class>
 using Handle = py::handle;
 
-// py::cast would take a second reference, and dropping that costs a round trip to the interpreter.
+// py::cast would take a second reference to the tensor, and dropping that calls into the
+// interpreter.
 inline py::object move_to_python(Tensor&& x) {
   PyObject* wrapped = THPVariable_Wrap(std::move(x));
   if (!wrapped) throw py::error_already_set();
@@ -28,7 +29,7 @@ inline py::object move_to_python(Tensors&& tensors) {
   return std::move(list);
 }
 
-// Calls the operator with its arguments read as `Args`.
+// Converts the arguments to `Args`, and calls the operator without the GIL.
 template <auto Kernel, class... Args>
 py::object fast_path(Handle<Args>... given) {
   HANDLE_TH_ERRORS

@@ -1,5 +1,7 @@
-// The part of looking a trace up that runs on every call of transform: it repeats the reads that
-// torchops/_trace/guards.py listed, and makes a key of what they find.
+// Evaluates the guards of transform's trace cache, which happens on every call. As in Dynamo, a
+// trace is valid only while the Python values that `fn` read are unchanged.
+// torchops/_trace/guards.py lists those reads; this file repeats them, and builds a cache key from
+// what they find.
 #pragma once
 
 #include <torch/csrc/Device.h>
@@ -9,7 +11,8 @@
 
 namespace torchops::detail::ops {
 
-// How a value is reached from an earlier one, with the help of an operand.
+// How a guard reaches a value from its parent value, like Dynamo's GuardAccessor. An operand
+// supplies the attribute name, key or index.
 enum class Accessor {
   given,
   constant,
@@ -22,12 +25,13 @@ enum class Accessor {
   call
 };
 
-// What the key holds of a value. Numbers, strings, devices and tensors have forms of their own.
+// What the cache key records of a value. Numbers, strings and devices are recorded by content, and
+// tensors, except under `identity`, by class, rank, dtype and device.
 enum class Match {
   nothing,
-  argument,  // as `identity`, but of an int or a float only its type
+  argument,  // like `identity`, but only the type of an int or a float
   identity,
-  object,  // its type, its length if it is a container, and which earlier value it is
+  object,  // the type, a container's length, and which earlier value it aliases
 };
 
 struct Read {
@@ -37,7 +41,7 @@ struct Read {
   Match match;
 };
 
-// Null where there is no such value.
+// Returns the value that the accessor reaches, or a null object if there is none.
 inline py::object apply_accessor(Accessor accessor, py::handle from, py::handle operand) {
   const auto borrowed = [](PyObject* value) { return py::reinterpret_borrow<py::object>(value); };
   const auto owned = [](PyObject* value) {
@@ -52,7 +56,8 @@ inline py::object apply_accessor(Accessor accessor, py::handle from, py::handle 
       PyFunction_Check(source) ? reinterpret_cast<PyFunctionObject*>(source) : nullptr;
   switch (accessor) {
     case Accessor::attribute:
-      if (function) {  // every function has these read
+      // Every function's guard reads these three attributes, so they bypass getattr.
+      if (function) {
         static PyObject* const code = PyUnicode_InternFromString("__code__");
         static PyObject* const defaults = PyUnicode_InternFromString("__defaults__");
         static PyObject* const keywords = PyUnicode_InternFromString("__kwdefaults__");
@@ -98,6 +103,7 @@ inline bool is_tensor(PyObject* value) {
 
 using Values = c10::SmallVector<py::object, 32>;
 
+// Builds a cache key as a sequence of 8-byte words, in which a character tags each kind of value.
 class Key {
  public:
   explicit Key(const py::dict& keywords) {
@@ -111,7 +117,8 @@ class Key {
     if (match == Match::nothing) return;
     if (!value) return append('-');
     if (!append_by_content(value, match)) {
-      if (match != Match::object) return append(value);  // no address is as small as a letter
+      // An address needs no tag, because none is small enough to be mistaken for a tag character.
+      if (match != Match::object) return append(value);
       append('o'), append(Py_TYPE(value));
       if (PyTuple_Check(value) || PyList_Check(value)) append(Py_SIZE(value));
       else if (PyDict_Check(value)) append(PyDict_GET_SIZE(value));
@@ -174,11 +181,11 @@ class Key {
   c10::SmallVector<uint64_t, 128> words_;
 };
 
-// The reads of one function, and its traces by the key of what they found. The first reads are
-// `given`: the function, its arguments, and then its keyword arguments.
+// The reads that one function makes, and its traces, keyed by what those reads found. The first
+// `given` reads are the function itself, its positional arguments, and its keyword arguments.
 struct Guard {
   std::vector<Read> reads;
-  std::vector<int> state;  // the reads that find a module's tensors
+  std::vector<int> state;  // the indices of the reads that find a module's tensors
   size_t given = 0;
   py::dict traces;
 
@@ -191,7 +198,7 @@ struct Guard {
     }
   }
 
-  // Takes the given values, and adds the rest.
+  // `values` starts with the given values. This appends the result of every other read.
   void read(Values& values) const {
     values.resize(given);
     for (size_t at = given; at < reads.size(); ++at)
@@ -206,7 +213,8 @@ struct Guard {
   }
 };
 
-// Guards are listed under this: the code of a function or method, or else the type.
+// Returns the key under which a callable's guards are stored: the address of a function's or
+// method's code object, or else of the callable's type.
 inline py::int_ family(py::handle fn) {
   PyObject* inner = PyMethod_Check(fn.ptr()) ? PyMethod_GET_FUNCTION(fn.ptr()) : fn.ptr();
   const void* address = PyFunction_Check(inner) ? static_cast<void*>(PyFunction_GET_CODE(inner))
@@ -222,8 +230,9 @@ inline Values given_values(py::handle fn, const py::tuple& args, const py::dict&
   return values;
 }
 
-// The traces that may serve a call, and the operands that they take their inputs from: the
-// arguments, the keyword arguments and the state. `guards` holds a tuple of them for each family.
+// Returns the traces that may serve a call, and the operands from which they take their inputs: the
+// positional arguments, the keyword arguments, and then the module state. `guards` is a dict from
+// each family to a tuple of Guards.
 inline py::tuple look_up(py::handle guards, py::handle fn, const py::tuple& args,
                          const py::dict& keywords) {
   const auto listed =
@@ -271,7 +280,7 @@ inline void bind_guards(py::module_& module) {
       .value("argument", Match::argument)
       .value("identity", Match::identity)
       .value("object", Match::object);
-  // In Python, Ellipsis stands for a value that is not there.
+  // On the Python side, Ellipsis stands for a missing value.
   module.def("apply_accessor", [](Accessor accessor, py::handle from, py::handle operand) {
     const py::object value = apply_accessor(accessor, from, operand);
     return value ? value : py::ellipsis();
@@ -295,7 +304,8 @@ inline void bind_guards(py::module_& module) {
              return guard.key(values, keywords);
            });
   module.def("family", family);
-  // pybind11's own dispatch would take as long as the look-up.
+  // look_up is a raw METH_FASTCALL function, because pybind11's dispatch would take as long as the
+  // look-up itself.
   static PyMethodDef method{
       "look_up", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(look_up_from_python)),
       METH_FASTCALL, nullptr};

@@ -1,4 +1,5 @@
-// Work for each item of a list, which in Python would take longer than the kernels.
+// Loops over the items of transform_many and the optimizers, which in Python would take longer than
+// the kernels.
 #pragma once
 
 #include "arguments.h"
@@ -6,8 +7,8 @@
 
 namespace torchops::detail::ops {
 
-// What tells a value from those that are not alike: of a tensor its class, dtype, device, layout
-// and perhaps rank; of an int or a float its type; and of anything else its identity.
+// Returns the key by which sort_alike groups a value: a tensor's class, dtype, device, layout and,
+// with `by_rank`, rank; the type of an int or a float; and the identity of anything else.
 inline std::pair<const void*, u64> kind_of(PyObject* value, bool by_rank) {
   if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return {Py_TYPE(value), 1};
   if (!is_tensor(value)) return {value, 0};
@@ -18,8 +19,8 @@ inline std::pair<const void*, u64> kind_of(PyObject* value, bool by_rank) {
                               u64(device.type()) << 8 | u8(device.index())};
 }
 
-// Sorts the items of some lists of one length into groups that are alike in every list. Gives, for
-// each group, its items' places from `first` on, and its part of each list.
+// Groups the items of equally long lists, so that a group's items have the same kind_of in every
+// list. Returns for each group its items' indices, offset by `first`, and its part of each list.
 inline py::list sort_alike(const std::vector<py::tuple>& lists, size_t first, bool by_rank) {
   using Kinds = std::vector<std::pair<const void*, u64>>;
   std::map<Kinds, size_t> numbers;
@@ -46,8 +47,8 @@ inline py::list sort_alike(const std::vector<py::tuple>& lists, size_t first, bo
   return sorted;
 }
 
-// Adds 1 to an optimizer's counts of steps. torch's _foreach_add_ takes a microsecond for each CPU
-// tensor. Returns false, having done nothing, unless all are 0-d float64 ones.
+// Adds 1 to each of an optimizer's step counts; torch's _foreach_add_ takes a microsecond for each
+// CPU tensor. Returns false, having changed nothing, unless all are 0-d float64 CPU tensors.
 inline bool count_up(py::handle given) {
   BorrowedList listed;
   if (!read(given, listed)) return false;

@@ -1,4 +1,4 @@
-// The call of quantize and dequantize into torchops/_codegen/service.py.
+// The call into Python with which quantize and dequantize get a scheme and its programs.
 #pragma once
 
 #include "../ops/scheme.h"

@@ -1,4 +1,5 @@
-// A context that sets all of torch's thread-local state: modes, transforms, autocast and hooks.
+// A Python context manager that swaps all of torch's thread-local state: modes, functorch
+// transforms, autocast and hooks. Tracing uses it to run apart from the caller's state.
 #pragma once
 
 #include <ATen/ThreadLocalState.h>
@@ -10,7 +11,7 @@ namespace torchops::detail::ops {
 
 class ThreadState {
  public:
-  // That of a new thread.
+  // Returns the state that a new thread starts with.
   static ThreadState pristine() {
     static const at::ThreadLocalState& state = *[] {
       at::ThreadLocalState* made = nullptr;

@@ -1,4 +1,4 @@
-// y = a * x + y, for either place.
+// Computes y = a * x + y with torchops::transform, on the CPU or on CUDA.
 #pragma once
 
 #include <cstdint>

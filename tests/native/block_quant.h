@@ -1,4 +1,5 @@
-// Runs a generated functor by the GPU's block-quantisation kernel, and again element by element.
+// Runs a generated functor through the GPU's block-quantisation kernel on the host, and compares
+// the result with the same functor applied to one element at a time.
 #pragma once
 
 #include "engine/cuda/block_quant.cuh"
@@ -14,7 +15,8 @@ struct BlockCase {
 
 constexpr f32 kTensorScale = 0.01f;
 
-// One element, with its block's largest magnitude, as a square, its part and its line.
+// The cursor for the reference result. It holds one element and its block's largest magnitude, and
+// stands in for a thread's tile, each part of the tile, and each line of a part.
 template <class Input>
 struct Element {
   static constexpr int pack_size = 2, blocks_in_part = 2;
@@ -52,7 +54,7 @@ struct Element {
   }
 };
 
-// `roles` are those of the operands after the first four.
+// `roles` are the roles of the operands after the first four (data, scale, input, abs max).
 template <class F, class Traits>
 void check_blocks(const BlockCase& c, int scale_size, int per_byte, std::vector<Role> roles) {
   using T = typename Traits::Input;

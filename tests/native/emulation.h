@@ -1,5 +1,5 @@
-// Runs the GPU's kernels on the host, thread by thread, over buffers that end where their data
-// ends.
+// Runs the GPU's elementwise kernels on the host, one thread after another. Each buffer ends where
+// its data ends, so that AddressSanitizer catches any overrun.
 #pragma once
 
 #include <cstdio>
@@ -17,6 +17,7 @@
 using namespace torchops::detail;
 
 inline std::mt19937_64 rng(1);
+// This counts the cases that took each code path, so that a test can check their coverage.
 inline std::map<std::string, int> reached;
 inline int current_case;
 
@@ -29,7 +30,8 @@ inline void expect(bool holds, const char* what) {
   std::exit(1);
 }
 
-// Random bytes that start `skew` bytes past a 16-byte boundary and end where the allocation ends.
+// A buffer of random bytes, which start `skew` bytes past a 16-byte boundary and end where the
+// allocation ends.
 struct Buffer {
   std::vector<char> storage;
   size_t skew;
@@ -74,7 +76,8 @@ void emulate_tile(const F& f, const Params& strided,
     each_thread([&](u32 t) { tile.template copy<false>(shared.data(), t); });
 }
 
-// What the kernel for this kernel and these traits does. Like that, it sees only its own operands.
+// Emulates the kernel for this strategy and these traits. Like the real kernel, it sees only the
+// parameters of the functor's own operands.
 template <cuda::Strategy S, class Traits, class F>
 void emulate(const F& f, const cuda::ElementwiseLaunch& launch) {
   using namespace cuda;

@@ -1,4 +1,5 @@
-// Checks a generated functor with its traits. test_native.py writes the cases that call this.
+// Checks a generated elementwise functor with its kernel traits, on the host. A Python test writes
+// the cases that call check_generated.
 #pragma once
 
 #include "emulation.h"
@@ -10,7 +11,8 @@ struct Described {
   std::vector<i64> strides;
 };
 
-// As the second item of a batch. Its slots differ from the functor's, and the last is fetched.
+// Runs the functor as the second item of a batch. The batch's common functor has its input slots
+// zeroed, so the values must come from the item, whose last slot is read through a pointer.
 template <class Item, class Traits, class F>
 void emulate_item(const F& f, const cuda::Variant& variant, const cuda::ElementwiseLaunch& launch) {
   constexpr int kInputs = sizeof(Item::number) / 8;
@@ -41,7 +43,8 @@ void emulate_item(const F& f, const cuda::Variant& variant, const cuda::Elementw
   queue.flush();
 }
 
-// Against the same functor on one element at a time, at several alignments.
+// Compares the emulated kernel with the same functor applied to one element at a time, at several
+// alignments.
 template <cuda::Strategy S, class Traits, class F, class Batched, class Item>
 void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
   for (int round = 0; round < 4; ++round) {
@@ -64,7 +67,8 @@ void check_generated(std::vector<i64> sizes, std::vector<Described> operands) {
     for (size_t k = 0; k < buffers.size(); ++k)
       std::memcpy(buffers[k].storage.data(), before[k].storage.data(), before[k].storage.size());
 
-    const bool is_batched = S != cuda::Strategy::boxed;  // or else the alignment could choose boxes
+    // Planning as for a batch rules out the boxed kernel, which some alignments would select.
+    const bool is_batched = S != cuda::Strategy::boxed;
     cuda::plan_variants(space, is_batched,
                         [&](const cuda::Variant& variant, const cuda::ElementwiseLaunch& launch) {
                           expect(variant.pack_size == F::gpu_pack_size &&

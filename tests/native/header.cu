@@ -1,5 +1,5 @@
-// Uses <torchops/transform.cuh> as a C++ author would. Compiled as C++ it runs on the CPU; compiled
-// by nvcc, on CUDA.
+// Tests <torchops/transform.cuh> as a C++ user would call it. Compiled as C++ it runs on the CPU,
+// and compiled by nvcc it runs on CUDA.
 #include <cstdio>
 #include <cstdlib>
 #include <list>
@@ -104,7 +104,7 @@ int main() {
   finish();
   for (long i = 0; i < count; ++i) EXPECT(values[i] == -(i + 1));
 
-  // Host-only functions and types, whichever compiler this is.
+  // The CPU overload must accept host-only functions and types, even under nvcc.
   const std::vector<int> numbers{1, 22};
   std::vector<std::string> words(2);
   torchops::transform(torchops::Cpu{}, numbers.begin(), numbers.end(), words.begin(),

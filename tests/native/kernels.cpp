@@ -1,5 +1,6 @@
-// Runs the CPU kernels, and the GPU kernels' indexing on the host, over random layouts in exactly
-// sized buffers, against naive loops. Built with AddressSanitizer and UBSan by test_native.py.
+// Checks the CPU kernels, and the GPU kernels' indexing on the host, against naive loops, over
+// random layouts in exactly sized buffers. It is built with AddressSanitizer and
+// UBSan.
 #include <set>
 
 #include "cast/cast.h"
@@ -11,7 +12,7 @@
 #include "shuffle/long_channels.cuh"
 #include "shuffle/short_channels.cuh"
 
-// Three uneven parts, to put thread boundaries in odd places.
+// Replaces the thread pool with three uneven parts, to put thread boundaries in odd places.
 void cpu::parallel_for(i64 count, i64, Part part, void* context) {
   const i64 cuts[] = {0, count / 3, count / 2, count};
   for (int i = 0; i < 3; ++i) {
@@ -21,7 +22,7 @@ void cpu::parallel_for(i64 count, i64, Part part, void* context) {
 
 namespace {
 
-// Gives the newest operand of the loop a random layout, and returns the bytes that it spans.
+// Gives the last operand of `space` a random layout, and returns the number of bytes that it spans.
 size_t lay_out(IterSpace& space, bool may_broadcast) {
   Operand& x = space.operand[space.count - 1];
   std::vector<int> order(space.rank);
@@ -47,8 +48,8 @@ bool emulate_stepped_cast(const CastRule& rule, const IterSpace& space) {
       });
 }
 
-// As cast/general_cast.cu and pair_cast.cu choose their kernels. Without options, `Specialised` is
-// `F`.
+// Chooses a kernel as cast/general_cast.cu and pair_cast.cu do, and emulates it. For a cast without
+// options, `Specialised` is `F`.
 template <class F, class Specialised, class Stochastic>
 void emulate_cast(const F& f, const Specialised& specialised, const CastRule& rule,
                   const IterSpace& space) {
@@ -85,7 +86,7 @@ void emulate_cast(const F& f, const Specialised& specialised, const CastRule& ru
                 });
 }
 
-// As a batch of uneven parts of the loop, which cast_many makes of tensors.
+// Cuts the iteration space into uneven parts and runs them as a batch, as cast_many runs tensors.
 template <int Rank, class F>
 void emulate_batch(const F& f, const IterSpace& space) {
   using Entry = cuda::StridedParams<kCastOperands, Rank>;
@@ -122,7 +123,8 @@ void check_cast() {
                                   : one_of({1, 2, 3, 4, 7, 16, 49, 64, 130, 300});
     space.add_dim(space.elements() * size > 40000 ? 1 : size);
   }
-  if (rng() % 3 == 0) space.size[rng() % rank] *= 40000 / space.elements();  // enough for boxes
+  // Some cases are made large enough for the boxed kernel.
+  if (rng() % 3 == 0) space.size[rng() % rank] *= 40000 / space.elements();
   std::vector<Buffer> buffers;
   buffers.reserve(3);
   const auto add = [&](Role role, int size, bool may_broadcast) {
@@ -137,7 +139,7 @@ void check_cast() {
     rule.scaling = Scaling::tensor, rule.stochastic = rng() % 2, rule.seed = rng();
     if (rule.stochastic && rng() % 2) {
       add(Role::input, sizeof(f32), true);
-    } else {  // one scale, as the specialised kernels take it
+    } else {  // the specialised kernels need a single scale
       space.add(Role::input, u64(buffers.emplace_back(sizeof(f32)).data()), sizeof(f32));
     }
     space.add(Role::position, one_of({0, 5, (1ll << 32) - 2048, (1ll << 32) - 99}), 1);
@@ -181,7 +183,8 @@ void check_cast() {
   verify("GPU cast or batch");
 }
 
-// Every pair and option on random bits, for the sanitizers; the values are tested from Python.
+// Casts random bits with every dtype pair and option, for the sanitizers. The Python tests check
+// the values.
 void run_all_pairs() {
   for (int from = 0; from < 17; ++from) {
     for (int to = 0; to < 17; ++to) {
@@ -214,7 +217,7 @@ void check_shuffle() {
   s.plane = size * one_of({1, 1, 1, 1, 2, 3, 9, 16, 49, 196});
   s.rows = s.plane < 16 ? one_of({1, 5, 49, 700}) : between(1, 4);
   s.channels = ways * other * one_of({1, 2, 12, 29});
-  const int form = rng() % 3;  // one tensor, cat_shuffle, or its inverse
+  const int form = rng() % 3;  // 0: shuffle_channel, 1: cat_shuffle, 2: unshuffle_split
   s.groups = form == 2 ? s.channels / ways : ways;
   s.sources = form == 0 ? 1 : form == 1 ? ways : other;
   s.targets = form == 0 ? 1 : form == 1 ? other : ways;

@@ -1,4 +1,5 @@
-// Runs a generated functor of rows by the kernels of both devices, and compares what they write.
+// Runs a generated row functor through the CPU's row kernel and, on the host, through the GPU's,
+// and compares their results.
 #pragma once
 
 #include <cmath>
@@ -17,7 +18,8 @@ void cpu::parallel_for(i64 count, i64 grain_size, Part part, void* context) {
     part(begin, std::min(begin + grain_size, count), context);
 }
 
-// Whichever set a panel picks, it gets this file's code.
+// A panel picks an instruction set at run time, so the transpose is instantiated here for all
+// three.
 template void cpu::transpose(cpu::IsaTag<isa::portable>, const cpu::Transposition&);
 template void cpu::transpose(cpu::IsaTag<isa::avx2>, const cpu::Transposition&);
 template void cpu::transpose(cpu::IsaTag<isa::avx512>, const cpu::Transposition&);
@@ -45,7 +47,8 @@ struct RowCase {
   bool reduces_quant_groups;
 };
 
-// Each segment gets a buffer of its own, which ends where it does.
+// Builds the iteration space over random data. Each segment gets a buffer of its own that ends
+// where the segment does, so that AddressSanitizer catches any overrun.
 template <class Traits>
 std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   rng.seed(current_case);
@@ -100,7 +103,8 @@ void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspac
                           [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
 }
 
-// With one pass, both kernels are the same.
+// `F` and `Traits` are for the GPU's first pass, and `LastF` and `LastTraits` for its second. With
+// only one pass they are the same.
 template <class F, class Traits, class LastF, class LastTraits, class CpuF, class CpuTraits>
 void check_rows(const RowCase& given) {
   std::vector<Buffer> partials;

@@ -1,5 +1,5 @@
-// The GPU's thread groups on the host. Each thread of a cluster is a coroutine that runs until it
-// must wait for others, so one that reads too early finds what is not there yet.
+// Emulates the GPU's thread groups on the host. Each thread of a cluster is a coroutine that runs
+// until it must wait for others, so a missing sync shows as a read of data that is not yet written.
 #pragma once
 
 #include <ucontext.h>
@@ -82,7 +82,7 @@ class HostThreadGroup {
         context.uc_link = &main_;
         makecontext(&context, [] { body_(), fibers_[now_].is_done = true; }, 0);
       }
-      // A warp gets as far ahead as the barriers allow, before the next one moves.
+      // Each warp runs as far ahead as the barriers allow before the next one moves.
       for (bool moved = true; std::exchange(moved, false);) {
         for (u32 warp = 0; warp < warps_.size(); ++warp) {
           while (run_warp(warp)) moved = true;

@@ -1,6 +1,5 @@
 // Checks the CPU kernels, and the GPU kernels' indexing on the host, against naive loops, over
-// random layouts in exactly sized buffers. It is built with AddressSanitizer and
-// UBSan.
+// random layouts in exactly sized buffers. It is built with AddressSanitizer and UBSan.
 #include <set>
 
 #include "cast/cast.h"

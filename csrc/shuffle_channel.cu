@@ -9,7 +9,7 @@ namespace torchops::detail::reference {
 namespace {
 
 struct Images {
-  i64 count, channels, pixels, groups;  // `count` is all their elements
+  i64 count, channels, pixels, groups;  // `count` is the number of elements in all images.
 };
 
 template <class T>
@@ -36,7 +36,8 @@ __global__ void shuffle_kernel(const T* x, T* y, Images images) {
 
 void shuffle_channel([[maybe_unused]] Place place, const void* x, void* y, int element_size,
                      i64 batch, i64 channels, i64 pixels, i64 groups) {
-  if (element_size == 16) pixels *= 2, element_size = 8;  // complex128 moves as two halves
+  // A complex128 element moves as two 8-byte halves.
+  if (element_size == 16) pixels *= 2, element_size = 8;
   const Images images{batch * channels * pixels, channels, pixels, groups};
   if (images.count == 0) return;
   with_size(element_size, [&](auto tag) {

@@ -26,10 +26,10 @@
 
 namespace torchops {
 
-// The calling thread.
+// This place runs the transform on the calling thread.
 struct Cpu {};
 
-// A stream of the current device. The call returns without waiting for it.
+// This place runs the transform on a stream of the current device. The call does not wait for it.
 struct Cuda {
   CUstream_st* stream = nullptr;
 };
@@ -37,7 +37,7 @@ struct Cuda {
 #ifdef __CUDACC__
 namespace detail {
 
-// The plain kernel on CUDA: one thread for each element.
+// This is the body of the plain CUDA kernel, which has one thread for each element.
 template <class Op, class Out, class... In>
 TORCHOPS_DEVICE void transform_element(i64 count, Op op, Out result, In... first) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -55,20 +55,22 @@ void plain_transform(Cpu, i64 count, Op op, Out result, In... first) {
   for (i64 i = 0; i < count; ++i) result[i] = op(first[i]...);
 }
 
+// The engine takes only pointers to trivial types that it can load as naturally aligned words.
 template <class Iterator>
 constexpr bool is_packable = false;
 template <class T>
 constexpr bool is_packable<T*> =
     std::is_trivial_v<T> && !std::is_volatile_v<T> && sizeof(T) <= 8 && alignof(T) == sizeof(T);
 
-// `op` and the cursor need only run in the place that they are used in.
+// This turns off nvcc's check of execution spaces, so that `op` and the cursor need only be
+// callable on the side, host or device, that uses them.
 #ifdef __CUDACC__
 #define TORCHOPS_EITHER_PLACE _Pragma("nv_exec_check_disable")
 #else
 #define TORCHOPS_EITHER_PLACE
 #endif
 
-// `op` as a functor for the engine. Operand 0 is the result.
+// Wraps `op` as a functor for the engine. Operand 0 is the result.
 template <class Op, class Out, class... In>
 struct Elementwise {
   static constexpr int operands = 1 + sizeof...(In), outputs = 1;
@@ -148,13 +150,13 @@ Out run_transform(Place place, i64 count, Op op, Out result, In... first) {
 
 }  // namespace detail
 
-// result[i] = op(first[i]). Returns the end of the result.
+// Sets result[i] = op(first[i]), and returns the end of the result.
 template <class Place, class In, class Out, class Op>
 Out transform(Place place, In first, In last, Out result, Op op) {
   return detail::run_transform(place, last - first, op, result, first);
 }
 
-// result[i] = op(first1[i], first2[i]). Returns the end of the result.
+// Sets result[i] = op(first1[i], first2[i]), and returns the end of the result.
 template <class Place, class In1, class In2, class Out, class Op>
 Out transform(Place place, In1 first1, In1 last1, In2 first2, Out result, Op op) {
   return detail::run_transform(place, last1 - first1, op, result, first1, first2);

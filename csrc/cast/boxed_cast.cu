@@ -1,4 +1,4 @@
-// Casts with any options, on the boxed kernel.
+// Instantiates the boxed kernel for GPU casts with any options.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {

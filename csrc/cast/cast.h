@@ -1,5 +1,5 @@
-// The casts' entry points. Every iteration space passed in is simplified and has at least one
-// element.
+// The entry points of the casts, on both devices. Every iteration space passed in must be
+// simplified and have at least one element.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,8 @@ namespace torchops::detail {
 
 namespace cpu {
 
-// With `first` set, it only lowers that to the position of each element that overflows.
+// If `first` is not null, nothing is cast: `*first` is lowered to the least position of an element
+// that overflows.
 template <class Set>
 void cast(IsaTag<Set>, const CastRule& rule, const IterSpace& space, u64* first);
 
@@ -24,9 +25,11 @@ inline void cast(const CastRule& rule, const IterSpace& space, u64* first = null
 namespace cuda {
 
 void cast(const CastRule& rule, const IterSpace& space, Stream stream);
+// Lowers `*first`, in device memory, to the least position of an element that overflows.
 void find_overflow(const CastRule& rule, const IterSpace& space, u64* first, Stream stream);
 
-// Gathers casts that differ only in their iteration spaces and source dtypes into few launches.
+// Gathers many casts into few launches. Their rules may differ only in the source dtype and in the
+// kind and dtype of the scale. `finish` launches what is still queued.
 class CastBatch {
  public:
   explicit CastBatch(Stream stream);

@@ -1,4 +1,4 @@
-// Many casts in few launches.
+// Implements CastBatch, which runs many GPU casts in few launches.
 #include <list>
 
 #include "../engine/cuda/batch_plan.h"
@@ -8,7 +8,7 @@
 namespace torchops::detail::cuda {
 namespace {
 
-// The queues for iteration spaces of up to so many dimensions: one for each functor.
+// Holds one queue for each distinct functor, for iteration spaces of up to `Rank` dimensions.
 template <int Rank>
 class CastQueues {
  public:

@@ -1,4 +1,4 @@
-// Any cast on the CPU, from the kernels of the plain pairs.
+// Composes any CPU cast from the kernels that convert one dtype to another without options.
 #pragma once
 
 #include "../engine/cpu/packs.h"
@@ -8,7 +8,8 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// Most pairs are so quick that testing the traffic for each pack would show.
+// This is `run_packs` with a second loop for the default policy. Most pairs convert so fast that
+// testing the policy for each pack would show in the time.
 template <class F>
 void run_pair(const void* functor, char* const* data, i64 packs, MemoryPolicy policy) {
   if (policy.prefetches || policy.non_temporal) return run_packs<F>(functor, data, packs, policy);
@@ -22,11 +23,13 @@ inline Kernel pair_kernel(const CastRule& rule) {
   return kernel;
 }
 
-// A cast with options takes a few packs at a time through three loops: to the compute type, the
-// options, and to the target. The first and the last are the kernels of plain casts.
+// A cast with options takes a few packs at a time through three loops: it converts to the compute
+// type, applies the options, and converts to the target. The first and the last loop are the
+// kernels of casts without options.
 class ComposedCast {
  public:
-  // `options` is a functor whose operands are all of the compute type.
+  // `options` is a functor whose operands are all of the compute type. `writes` is false for the
+  // search for overflow, which has no output.
   template <class Options>
   ComposedCast(const CastRule& rule, const Options& options, bool writes)
       : options_(&options), apply_(run_packs<Options>), has_positions_(rule.stochastic || !writes) {
@@ -46,6 +49,8 @@ class ComposedCast {
     const Conversion* conversion = cast.conversions_;
     alignas(64) char buffer[kCastPosition][kComposedCastPacks * kPackSize * sizeof(u64)];
     const int position_size = !cast.has_positions_ ? 0 : policy.counts_positions ? 1 : sizeof(u64);
+    // The options' loop prefetches, or stores non-temporally, only if it accesses the input or the
+    // output itself rather than a buffer.
     const MemoryPolicy inward{policy.prefetches};
     MemoryPolicy middle{
         policy.prefetches && !(conversion[kCastIn].kernel && conversion[kCastOut].kernel),
@@ -70,7 +75,8 @@ class ComposedCast {
   }
 
  private:
-  // Between an operand and the compute type. It has no kernel if that is the operand's own type.
+  // Converts between an operand's dtype and the compute type. `kernel` is null if they are the
+  // same.
   struct Conversion {
     Kernel kernel = nullptr;
     int size = 0;

@@ -1,4 +1,4 @@
-// The casts on the CPU, compiled once for each instruction set.
+// Chooses and runs the kernel for a CPU cast. This file is compiled once for each instruction set.
 #pragma once
 
 #include "composed_cast.h"
@@ -6,9 +6,9 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// The commonest casts with options have a loop of their own.
+// The commonest casts with options have a single fused loop; the others use ComposedCast.
 
-// Between a byte and a wider float, by a number or a float32 tensor.
+// Casts between a 1-byte dtype and a wider float, scaled by a number or by a float32 tensor.
 template <class To, class From>
 struct ScaledCast {
   bool by_tensor;
@@ -20,7 +20,7 @@ struct ScaledCast {
         bounds(rule.saturate ? Bounds<f32>::of(rule.to) : Bounds<f32>{}),
         number(repeat<kPackSize>(bit_cast<f32>(u32(space.operand[kCastScale].address)))) {}
 
-  // The factors are in the cache, so only the other two operands are asked for ahead.
+  // The scale factors are in the cache, so only the input and the output are prefetched.
   template <bool Saturates>
   static void run(const void* functor, char* const* data, i64 packs, MemoryPolicy policy) {
     const ScaledCast& cast = *static_cast<const ScaledCast*>(functor);
@@ -44,12 +44,13 @@ struct ScaledCast {
   }
 };
 
-// Calls `visit(Tag<T>{})` if `dtype` is one of the types.
+// Calls `visit(Tag<T>{})` for the T whose dtype is `dtype`, if there is one.
 template <class... T, class Visit>
 void with_dtype_among(DType dtype, Visit&& visit) {
   ((dtype == Tag<T>::dtype ? visit(Tag<T>{}) : void()), ...);
 }
 
+// Runs the cast as a ScaledCast, or returns false if there is none for the rule.
 template <class Set>
 bool run_scaled(IsaTag<Set> isa, const CastRule& rule, const IterSpace& space) {
   if (rule.scaling == Scaling::none || rule.scale_type != DType::f32 || rule.stochastic)
@@ -60,6 +61,7 @@ bool run_scaled(IsaTag<Set> isa, const CastRule& rule, const IterSpace& space) {
     using Cast = ScaledCast<To, typename decltype(from)::type>;
     const Cast cast(rule, space);
     Kernel kernel = Cast::template run<false>;
+    // Conversion to an integer, or to a float without inf, saturates already.
     if constexpr (format<To>().is_float() && format<To>().has_inf()) {
       if (rule.saturate) kernel = Cast::template run<true>;
     }
@@ -76,7 +78,7 @@ bool run_scaled(IsaTag<Set> isa, const CastRule& rule, const IterSpace& space) {
   return found;
 }
 
-// Stochastic rounding of float32, with no other option.
+// Rounds float32 to bfloat16 stochastically, with no other option.
 struct StochasticBfloat16 {
   static constexpr int operands = kCastOperands;
 
@@ -89,7 +91,8 @@ struct StochasticBfloat16 {
   }
 };
 
-// Narrow elements that only move are cheaper than most casts.
+// Returns the `cost` for `run`. Copies and integer casts of narrow elements are cheaper than most
+// casts.
 inline float cost_of_pair(const CastRule& rule) {
   const Format from = format(rule.from), to = format(rule.to);
   const bool moves = rule.from == rule.to || !(from.is_float() || to.is_float());

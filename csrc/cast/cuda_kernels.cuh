@@ -1,4 +1,5 @@
-// What the files of cast kernels share. They are separate so that they compile side by side.
+// Declares what the .cu files of the GPU casts share. They are separate files so that they compile
+// in parallel.
 #pragma once
 
 #include "../engine/cuda/boxes.cuh"
@@ -9,7 +10,7 @@
 
 namespace torchops::detail::cuda {
 
-// The built-in kernel for a kernel over a StridedParams.
+// Launches the strided, tiled or boxed kernel for a built-in functor.
 template <Strategy S, class Traits, class F>
 void launch_elementwise(const F& functor, const ElementwiseLaunch& launch, cudaStream_t stream) {
   StridedParamsOf<F, Traits> strided;
@@ -23,21 +24,23 @@ void launch_elementwise(const F& functor, const ElementwiseLaunch& launch, cudaS
   else launch_with(boxed_kernel<F, Traits>);
 }
 
-// A cast without options whose iteration space is flat.
+// Launches a cast without options whose iteration space is flat.
 void pair_cast(const CastRule& rule, const IterSpace& space, Stream stream);
 
-// Each starts a launch of a sized cast or a copy on a specialised kernel, if there is one for it.
+// Each of these launches a specialised kernel, or returns false if none fits the launch. The rule
+// must be a copy or satisfy `has_sized_functor`.
 bool launch_specialised_cast(const CastRule& rule, const ElementwiseLaunch& launch,
                              const IterSpace& space, Stream stream);
 bool launch_stochastic_cast(const CastRule& rule, const ElementwiseLaunch& launch,
                             const IterSpace& space, Stream stream);
 
-// Starts a cast that stepped.h plans; false for any other.
+// Launches a cast that stepped.h plans, or returns false for any other.
 bool launch_stepped_cast(const CastRule& rule, const IterSpace& space, Stream stream);
 
-// Starts any launch of boxes.
+// Launches any cast whose strategy is boxed.
 void launch_boxed_cast(const CastRule& rule, const ElementwiseLaunch& launch, Stream stream);
 
+// Calls `visit` with the functor whose element sizes are the rule's, as compile-time constants.
 template <bool Specialised, class Visit>
 void with_sized_cast(const CastRule& rule, Visit&& visit) {
   with_size(format(rule.from).size, [&](auto from) {
@@ -49,13 +52,14 @@ void with_sized_cast(const CastRule& rule, Visit&& visit) {
   });
 }
 
-// Calls `visit` with the functor for any sizes.
+// Calls `visit` with the functor that reads the element sizes at run time.
 template <class Visit>
 void with_any_size_cast(const CastRule& rule, Visit&& visit) {
   with_compute_type(rule,
                     [&](auto tag) { visit(GeneralCast<typename decltype(tag)::type>(rule)); });
 }
 
+// Calls `visit` with a functor that copies the bits of the rule's elements.
 template <class Visit>
 void with_copy(const CastRule& rule, Visit&& visit) {
   with_size(format(rule.from).size, [&](auto tag) {

@@ -1,5 +1,5 @@
-// The casts as functors for the engine. A functor gets a cursor `io` over `IO::lanes` elements,
-// loads packs from it by operand number, and stores packs to it.
+// The casts as functors for the engine, on both devices. A functor gets a cursor `io` over
+// `IO::pack_size` elements, loads packs from it by operand number, and stores packs to it.
 #pragma once
 
 #include "../engine/cuda/tuning.h"
@@ -9,7 +9,7 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// A cast without options. There is one for each pair of dtypes, so it must stay this small.
+// Casts without options. It is instantiated for each pair of dtypes, so it must stay this small.
 template <class To, class From>
 struct PairCast {
   static constexpr int operands = 2, outputs = 1;
@@ -21,10 +21,11 @@ struct PairCast {
   }
 };
 
-// In place of a size: the operand is of the compute type itself.
+// In place of an element size, this says that the operand is already of the compute type.
 constexpr int kInComputeType = -1;
 
-// Loads operand K, whose dtype is known only at run time, as C. `Bytes` is its size, or 0 for any.
+// Loads operand K, whose dtype is known only at run time, and converts it to C. `Bytes` is its
+// element size, or 0 if that too is known only at run time.
 template <class C, int Bytes, int K, class IO>
 TORCHOPS_INLINE Pack<C, IO::pack_size> load_as(const IO& io, DType dtype) {
   if constexpr (Bytes == kInComputeType) {
@@ -47,6 +48,7 @@ TORCHOPS_INLINE Pack<C, IO::pack_size> load_as(const IO& io, DType dtype) {
   }
 }
 
+// Converts `values` to `dtype` and stores them to operand K. `Bytes` is as for `load_as`.
 template <int Bytes, int K, class C, class IO>
 TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::pack_size>& values) {
   if constexpr (Bytes == kInComputeType) {
@@ -74,13 +76,14 @@ TORCHOPS_INLINE void store_as(const IO& io, DType dtype, const Pack<C, IO::pack_
   }
 }
 
-// The first half of a cast with options: loading and scaling. With `Bytes` set, a scale tensor
-// must be float32, float16 or bfloat16. With `Specialised`, it must be of type C and the same for
-// all of a pack.
+// Loads and scales the input, which is the first half of a cast with options. If `Bytes` is
+// positive, a scale tensor must be float32, float16 or bfloat16. With `Specialised`, it must be of
+// type C and have one value for each pack.
 template <class C, int Bytes, bool Specialised = false>
 struct CastSource {
   CastRule rule;
-  bool rounds;  // a scaled cast rounds to an integer where any other truncates
+  // A scaled cast to an integer rounds to nearest even, whereas an unscaled one truncates.
+  bool rounds;
 
   explicit CastSource(const CastRule& rule)
       : rule(rule), rounds(rule.scaling != Scaling::none && format(rule.to).is_integer()) {}
@@ -90,13 +93,14 @@ struct CastSource {
     return load_as<C, Bytes, kCastIn>(io, rule.from);
   }
 
-  // The values that the conversion rules apply to.
+  // Returns the scaled values, to which the overflow and rounding rules apply.
   template <class IO>
   TORCHOPS_INLINE Pack<C, IO::pack_size> load_scaled(const IO& io) const {
     if constexpr (!is_float<C>) {
       return load(io);
     } else {
-      // One factor for the whole pack is fetched first, so that both loads are in flight together.
+      // A factor that the whole pack shares is loaded first, so that both loads are in flight
+      // together.
       bool one_factor = rule.scaling == Scaling::number;
       C factor = bit_cast<C>(Unsigned<sizeof(C)>(io.template immediate<kCastScale>()));
       if (Bytes != kInComputeType && rule.scaling == Scaling::tensor &&
@@ -133,11 +137,10 @@ struct CastSource {
   }
 };
 
-// A cast with any options. Dtypes and options are run-time values, tested once for each pack,
+// Casts with any options. Dtypes and options are run-time values, tested once for each pack,
 // because a kernel for each combination would take hours to build. `In` and `Out` fix the element
-// sizes where they are not 0, which lets a GPU thread hold more elements.
-// `Specialised` leaves out stochastic rounding and scales that vary within a pack, to save
-// registers.
+// sizes unless they are 0, which lets a GPU thread hold more elements. `Specialised` leaves out
+// stochastic rounding and scales that vary within a pack, to save registers.
 template <class C, int In = 0, int Out = 0, bool Specialised = false>
 struct GeneralCast {
   static constexpr int operands = kCastOperands, outputs = 1;
@@ -183,8 +186,9 @@ struct GeneralCast {
   }
 };
 
-// A stochastic cast of a dense run, whose positions within a pack differ only in their low half.
-// Knowing the target spares most of the general cast's instructions.
+// Casts a dense tensor with stochastic rounding on the GPU. The positions within a pack must be
+// consecutive and share their high 32 bits. Knowing the target dtype saves most of GeneralCast's
+// instructions.
 template <class To, int In>
 struct StochasticCast {
   static constexpr int operands = kCastOperands, outputs = 1;
@@ -203,13 +207,14 @@ struct StochasticCast {
     if (rule.saturate) {
       TORCHOPS_STATIC_FOR(e, IO::pack_size) values[e] = saturate<To>(values[e]);
     }
-    const u64 key = random_key(seed);  // only now, so that both loads are in flight together
+    // The seed is first used here, so that its load and the input's are in flight together.
+    const u64 key = random_key(seed);
     const auto random = [&](int e) { return random_bits(key, u32(first) + e, u32(first >> 32)); };
     io.template store<kCastOut>(round_stochastic<To>(values, random, ByMultiplying{}));
   }
 };
 
-// Lowers `*first` to the position of each element that overflow="raise" refuses.
+// Lowers `*first` to the least position of an element that overflow="raise" refuses.
 template <class C, int In = 0>
 struct FindOverflow {
   static constexpr int operands = kCastOperands;
@@ -232,7 +237,8 @@ struct FindOverflow {
     const auto& positions = io.template positions<kCastPosition>();
     u64 lowest = ~0ull;
     TORCHOPS_STATIC_FOR(e, IO::pack_size) {
-      // A product that is too large for the compute type has overflowed already.
+      // A finite input whose product with the scale is inf has overflowed, even if the target has
+      // inf.
       const bool became_inf = Range<C>::is_finite(f64(given[e])) && values[e] == values[e] &&
                               !Range<C>::is_finite(f64(values[e]));
       if (became_inf || range.excludes(values[e])) lowest = min_of(lowest, positions[e]);
@@ -241,6 +247,7 @@ struct FindOverflow {
   }
 
  private:
+  // This is an atomic minimum. Reading first avoids the atomic operation for most positions.
   TORCHOPS_INLINE void report(u64 position) const {
 #if TORCHOPS_ARCH
     if (position < *static_cast<volatile u64*>(first)) atomicMin(first, position);

@@ -1,4 +1,5 @@
-// Casts with options or in any layout, and the search that overflow="raise" runs first.
+// Chooses the kernel for a GPU cast. It also holds the general strided and tiled kernels, and the
+// search that overflow="raise" runs before the cast.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {

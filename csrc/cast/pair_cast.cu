@@ -1,4 +1,5 @@
-// A kernel for each pair of dtypes, for the commonest cast: dense, without options.
+// Instantiates a GPU kernel for each pair of dtypes, for the commonest cast: dense and without
+// options.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {

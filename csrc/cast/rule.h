@@ -1,16 +1,17 @@
-// What a cast does to each element, in the form that the kernels take.
+// Describes what a cast does to each element, in the form that the kernels take.
 #pragma once
 
 #include "../numeric/dtype.h"
 
 namespace torchops::detail {
 
-// The operands of a cast's iteration space. Those that a rule does not use are immediates.
+// These number the operands of a cast's iteration space. An operand that the rule does not use is
+// an immediate.
 enum CastOperand { kCastOut, kCastIn, kCastScale, kCastPosition, kCastOperands };
 
 enum class Scaling : u8 {
   none,
-  number,  // the scale operand is an immediate: the bits of a value of the compute type
+  number,  // The scale operand is an immediate, with the bits of a value of the compute type.
   tensor,
 };
 
@@ -21,10 +22,10 @@ struct CastRule {
   bool saturate = false;
   bool stochastic = false;
   u64 seed = 0;
-  const u64* seed_address = nullptr;  // read instead of `seed`, where it is set
+  const u64* seed_address = nullptr;  // If this is not null, the seed is read from here instead.
 
   bool has_options() const { return scaling != Scaling::none || saturate || stochastic; }
-  // A cast to bool gives 0 or 1, whatever byte a bool held.
+  // A cast from bool to bool is no copy: it gives 0 or 1, whatever byte the input held.
   bool is_copy() const { return !has_options() && from == to && to != DType::b8; }
   DType compute_type() const { return compute_dtype(from, to, scaling != Scaling::none); }
 };

@@ -1,6 +1,6 @@
-// Kernels for the commonest casts with options: quantisation of dense tensors, slices, and layout
-// changes. Knowing more at compile time, they take far fewer registers and instructions than the
-// general ones, which reach only 53 to 82% of an H100's copy bandwidth on block scales.
+// GPU kernels for the commonest casts with options: quantisation of dense tensors, slices, and
+// layout changes. They know more at compile time, and so take far fewer registers and instructions
+// than the general kernels, which reach only 53 to 82% of an H100's copy bandwidth on block scales.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {

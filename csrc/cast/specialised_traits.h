@@ -1,5 +1,4 @@
-// What the specialised kernels of the commonest casts with options know of an iteration space when
-// compiled.
+// The kernel traits of the specialised GPU casts, and the tests of whether a launch satisfies them.
 #pragma once
 
 #include "../engine/cuda/elementwise_plan.h"
@@ -7,6 +6,7 @@
 
 namespace torchops::detail::cuda {
 
+// These traits promise dense operands, whole packs, and one scale for each pack.
 struct DenseTraits {
   static constexpr Strategy strategy = Strategy::strided;
   static constexpr int rank = 0, max_rank = 4;
@@ -16,6 +16,8 @@ struct DenseTraits {
   }
 };
 
+// These traits fix the strategy and how the output and the input are accessed. Each pack has one
+// scale, and positions are unused.
 template <Strategy OfStrategy, Access Out, Access In, int MaxRank = kMaxLaunchRank>
 struct LayoutTraits : GenericTraits {
   static constexpr Strategy strategy = OfStrategy;
@@ -28,14 +30,14 @@ struct LayoutTraits : GenericTraits {
   }
 };
 
-// Whether the rule has functors for its two element sizes.
+// Returns whether a GeneralCast is compiled for the rule's two element sizes.
 inline bool has_sized_functor(const CastRule& rule) {
   const DType scale = rule.scale_type;
   const bool common_scale = scale == DType::f32 || scale == DType::f16 || scale == DType::bf16;
   return rule.compute_type() == DType::f32 && common_scale && !rule.is_copy();
 }
 
-// Whether each pack of the launch has one scale, and that a float32.
+// Returns whether each pack of the launch has a single scale, of dtype float32.
 inline bool has_one_scale_per_pack(const CastRule& rule, const ElementwiseLaunch& launch,
                                    const IterSpace& space) {
   const Access scale = access_of(launch, space, kCastScale);
@@ -44,7 +46,7 @@ inline bool has_one_scale_per_pack(const CastRule& rule, const ElementwiseLaunch
          (scale == Access::uniform || (scale == Access::broadcast && !spans_rows));
 }
 
-// Whether the launch's output, input and rank are as the traits say.
+// Returns whether the launch's strategy, rank, output and input are as the traits promise.
 template <class Traits>
 bool traits_match(const ElementwiseLaunch& launch, const IterSpace& space) {
   return launch.strategy == Traits::strategy && launch.strided.rank <= Traits::max_rank &&
@@ -53,7 +55,8 @@ bool traits_match(const ElementwiseLaunch& launch, const IterSpace& space) {
          access_of(launch, space, kCastIn) == Traits::access(kCastIn);
 }
 
-// Whether the launch is dense, also in its positions, and no pack's positions cross 2^32.
+// Returns whether StochasticCast can run the launch: it is dense, also in its positions, and no
+// pack's positions cross a multiple of 2^32.
 inline bool is_dense_stochastic(const CastRule& rule, const ElementwiseLaunch& launch,
                                 const IterSpace& space) {
   const u32 first = space.operand[kCastPosition].address;
@@ -62,7 +65,8 @@ inline bool is_dense_stochastic(const CastRule& rule, const ElementwiseLaunch& l
          (first % launch.pack_size == 0 || first + space.elements() <= 1ll << 32);
 }
 
-// Calls `visit(Traits{})` and returns true, if some traits hold for the launch.
+// Calls `visit(Traits{})` with the first traits that the launch satisfies, and returns whether
+// there were any.
 template <class Visit>
 bool with_specialised_traits(const CastRule& rule, const ElementwiseLaunch& launch,
                              const IterSpace& space, Visit visit) {

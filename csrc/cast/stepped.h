@@ -1,5 +1,6 @@
-// GPU casts of wide elements with gaps between them. The general kernels give a thread more of
-// those, so that each load of a warp spreads over too many lines.
+// Plans GPU casts of a slice with a step, such as x[::2], whose elements have 4 or 8 bytes. The
+// general kernels give a thread more of those elements, which spreads each load of a warp over too
+// many cache lines.
 #pragma once
 
 #include "functors.h"
@@ -7,13 +8,15 @@
 
 namespace torchops::detail::cuda {
 
+// This is the specialised GeneralCast with a smaller pack.
 template <class C, int In, int Out>
 struct SteppedCast : GeneralCast<C, In, Out, true> {
   static constexpr int gpu_pack_size = kSteppedBytes / In;
   using GeneralCast<C, In, Out, true>::GeneralCast;
 };
 
-// Calls `emit(functor, traits, launch)` for each strided launch, or returns false for another cast.
+// Calls `emit(functor, traits, launch)` for each strided launch. Returns false, having done
+// nothing, if the cast is not of this kind.
 template <class Emit>
 bool plan_stepped_cast(const CastRule& rule, const IterSpace& space, Emit&& emit) {
   const Operand &from = space.operand[kCastIn], &to = space.operand[kCastOut];

@@ -1,3 +1,4 @@
+// Instantiates the GPU kernels for the casts that stepped.h plans.
 #include "cuda_kernels.cuh"
 #include "stepped.h"
 

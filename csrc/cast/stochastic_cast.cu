@@ -1,4 +1,5 @@
-// Kernels for stochastic rounding of dense tensors, from two or four bytes to a narrow float.
+// GPU kernels that round dense tensors of 2- or 4-byte elements stochastically to a 16- or 8-bit
+// float.
 #include "cuda_kernels.cuh"
 
 namespace torchops::detail::cuda {

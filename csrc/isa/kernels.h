@@ -1,7 +1,9 @@
-// The built-in CPU kernels, which a file beside this one compiles for each instruction set.
+// Instantiates the built-in CPU kernels. Each .cpp file beside this one includes it for one
+// instruction set.
 #pragma once
 
-// What other files share must be compiled for every processor, and so comes first.
+// Inline functions that other files share must run on every CPU, so their headers come before
+// TORCHOPS_BEGIN_ISA.
 #include <algorithm>
 #include <cstring>
 #include <memory>

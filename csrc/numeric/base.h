@@ -1,5 +1,5 @@
-// Fixed-width types and the few traits that the kernels need. NVRTC has no standard library, so
-// nothing that it compiles may include one.
+// Fixed-width types, function attributes and the few type traits that the kernels need. NVRTC has
+// no standard library, so no header that it compiles may include a standard one.
 #pragma once
 
 #define TORCHOPS_HOST inline __attribute__((always_inline))
@@ -10,6 +10,7 @@
 #define TORCHOPS_INLINE TORCHOPS_HOST
 #endif
 
+// TORCHOPS_ARCH is the compute capability times 100 in device code, and 0 in host code.
 #ifdef __CUDA_ARCH__
 #define TORCHOPS_ARCH __CUDA_ARCH__
 #define TORCHOPS_UNROLL _Pragma("unroll")
@@ -78,7 +79,7 @@ TORCHOPS_INLINE To bit_cast(const From& from) {
   return to;
 }
 
-// Both give `b` when either side is NaN.
+// min_of and max_of return `b` if either argument is NaN, as x86's minps and maxps do.
 template <class T>
 TORCHOPS_INLINE constexpr T min_of(T a, T b) {
   return a < b ? a : b;

@@ -1,5 +1,5 @@
-// The C library's math functions as libc::<name>, with the vector forms that glibc has of them.
-// <math.h> would declare those only under -ffast-math, and is slow to parse.
+// Declares the C library's math functions as libc::<name>, with their vector variants in glibc's
+// libmvec. <math.h> would declare those variants only under -ffast-math, and is slow to parse.
 #pragma once
 
 #include <features.h>
@@ -18,6 +18,8 @@
 #endif
 #define TORCHOPS_VECTOR_SINCE_0
 
+// `minor` says that glibc has the vector variant from version 2.<minor> on; 0 says that it has
+// none.
 #define TORCHOPS_DECLARE(name, minor, of_f32, of_f64)                                         \
   __attribute__((const, nothrow TORCHOPS_VECTOR_SINCE_##minor)) f32 name of_f32 __asm__(#name \
                                                                                         "f"); \

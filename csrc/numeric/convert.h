@@ -1,4 +1,4 @@
-// Converts packs by the rules of scalar.h, choosing the quickest route for each pair.
+// Converts packs by the rules of scalar.h, choosing the fastest route for each pair of dtypes.
 #pragma once
 
 #include "cuda_instructions.h"
@@ -17,7 +17,8 @@ template <class To, class From, int N>
 constexpr bool has_instruction =
     Instruction<To, From>::pack_size != 0 && N % max_of(Instruction<To, From>::pack_size, 1) == 0;
 
-// Left to join them, the compiler takes the bytes apart first.
+// Converts four values to the four bytes of a word. The halves are joined in PTX because the
+// compiler would first take their bytes apart.
 template <class To, class From>
 TORCHOPS_INLINE u32 two_pairs(const From* x) {
   Pack<To, 2> low, high;
@@ -60,7 +61,8 @@ TORCHOPS_INLINE Pack<To, N> convert(const Pack<From, N>& x) {
   }
 }
 
-// One value of a generated kernel. On the GPU, even half of a pair's instruction beats software.
+// Converts one value in a generated kernel. On the GPU, an instruction for two values beats the
+// software conversion even with one of them unused.
 template <class To, class From>
 TORCHOPS_INLINE To convert_one(From x) {
   if constexpr (Instruction<To, From>::pack_size == 2 && !is_same<From, bf16>)
@@ -68,11 +70,12 @@ TORCHOPS_INLINE To convert_one(From x) {
   else return convert<To>(x);
 }
 
-// The float32 value of `x` once it is rounded to a narrow float.
+// Rounds `x` to a 16- or 8-bit float, and returns that value as a float32.
 template <class Narrow>
 TORCHOPS_INLINE f32 rounded_to(f32 x) {
 #if TORCHOPS_ARCH >= 800
   if constexpr (is_same<Narrow, bf16>) {
+    // A bfloat16 in the high half of a word, with zero in the low half, is already its float32.
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
     return bit_cast<f32>(pair);
@@ -81,7 +84,8 @@ TORCHOPS_INLINE f32 rounded_to(f32 x) {
   return convert_one<f32>(convert_one<Narrow>(x));
 }
 
-// For generated kernels, which know both dtypes: the steps that come before `convert<To>`.
+// Generated kernels know both dtypes at compile time. They use this type, `saturate` and
+// `pick_neighbour` for the steps of a cast that come before `convert<To>`.
 template <class To, class From>
 struct ComputeTypeOf {
   static constexpr Format f = format(compute_dtype(Tag<From>::dtype, Tag<To>::dtype, false));
@@ -92,7 +96,8 @@ template <class To, class From>
 using ComputeType = typename ComputeTypeOf<To, From>::type;
 
 #ifndef __CUDACC__
-// Not const: g++ uses the instructions for the minimum and maximum only with unknown bounds.
+// These bounds are not const because g++ emits the min and max instructions only for bounds that it
+// does not know.
 template <class To, class C>
 inline Bounds<C> unknown_bounds = Bounds<C>::of(Tag<To>::dtype);
 #endif
@@ -114,7 +119,7 @@ TORCHOPS_INLINE ComputeType<To, From> pick_neighbour(From x, u32 random) {
   return neighbours.pick(convert<C>(x), random);
 }
 
-// The random bits for a cursor's pack, whose positions are operand K plus `offset`.
+// Returns the random bits for a cursor's pack, whose positions are operand K plus `offset`.
 template <int K, class IO>
 TORCHOPS_INLINE Pack<u32, IO::pack_size> random_bits_of(const IO& io, u64 key, u64 offset) {
   const auto& positions = io.template positions<K>();
@@ -123,14 +128,15 @@ TORCHOPS_INLINE Pack<u32, IO::pack_size> random_bits_of(const IO& io, u64 key, u
   return random;
 }
 
-// Stochastic rounding. `random(e)` gives the random bits for a lane.
+// Rounds a pack stochastically. `random(e)` gives the random bits for element e.
 template <class To, int N, class Random, class AboveOne = ByShifting>
 TORCHOPS_INLINE Pack<To, N> round_stochastic(const Pack<f32, N>& x, const Random& random,
                                              AboveOne above_one = {}) {
   constexpr Neighbours<f32> usual = Neighbours<f32>::of(Tag<To>::dtype);
   Pack<f32, N> picked;
 #if TORCHOPS_ARCH >= 890
-  // One test for the pack spares each value two: whether it may move, and whether it is inf.
+  // One overflow test for the pack saves two tests for each value: whether it is in range, and
+  // whether it converts to inf.
   if constexpr (is_same<To, e5m2> && N % 4 == 0) {
     Neighbours<f32> neighbours = usual;
     neighbours.saturates = true;
@@ -158,7 +164,8 @@ TORCHOPS_INLINE Pack<To, N> round_stochastic(const Pack<f32, N>& x, const Random
   }
 }
 
-// Stochastic rounding to bfloat16. Up to its largest value, that is an addition and a shift.
+// Rounds a pack stochastically to bfloat16. Within its finite range, that is an addition and a
+// shift.
 template <int N>
 TORCHOPS_INLINE Pack<bf16, N> round_stochastic_bf16(const Pack<f32, N>& x,
                                                     const Pack<u32, N>& random) {

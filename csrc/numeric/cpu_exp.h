@@ -1,5 +1,6 @@
-// exp and its kin for generated CPU kernels. They are in every softmax and activation, where a call
-// into a library would spill the kernel's registers. exp is within 1 ulp, and the others within 4.
+// exp, exp2, expm1, tanh and erf for generated CPU kernels. They are inline because every softmax
+// and activation uses them, and a library call would spill the kernel's registers. exp is within 1
+// ulp, and the others within 4.
 #pragma once
 
 #include "functions.h"
@@ -7,13 +8,14 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// The first for float32, and the second for float64.
+// Returns `narrow` if T is float32, and `wide` if it is float64.
 template <class T>
 constexpr T by_precision(f64 narrow, f64 wide) {
   return T(sizeof(T) == 4 ? narrow : wide);
 }
 
-// `value`, or else NaN: one instruction, where a choice takes up to three.
+// Returns NaN if `is_nan`, and otherwise `value`. Setting every bit takes one instruction, whereas
+// a select takes up to three.
 template <class T>
 TORCHOPS_HOST T or_nan(bool is_nan, T value) {
   using U = Unsigned<sizeof(T)>;
@@ -27,34 +29,38 @@ TORCHOPS_HOST T multiply_add(T a, T b, T c) {
   else return __builtin_fma(a, b, c);
 }
 
+// Evaluates a polynomial by Horner's rule. The coefficients start with the constant term.
 template <class T, class... Higher>
 TORCHOPS_HOST T polynomial(T x, f64 constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) return T(constant);
   else return multiply_add(polynomial(x, higher...), x, T(constant));
 }
 
-// Between a negative and a positive bound, which NaN also becomes one of.
+// Clamps `x` between a negative `low` and a positive `high`; NaN becomes one of the two.
 template <class T>
 TORCHOPS_HOST T bounded(T x, T low, T high) {
   if constexpr (is_same<T, f64>) {
     return min_of(max_of(x, low), high);
   } else {
+    // Negative floats grow in magnitude as unsigned integers, and positive ones as signed integers.
     const i32 above_low = min_of(bit_cast<u32>(x), bit_cast<u32>(low));
     return bit_cast<f32>(min_of(above_low, bit_cast<i32>(high)));
   }
 }
 
-// Added to a small number, this leaves the nearest integer in the low bits of the sum.
+// Adding this to a small number rounds it to the nearest integer, and leaves that integer in the
+// low bits of the sum.
 template <class T>
 constexpr T kRounder = by_precision<T>(0x1.8p23, 0x1.8p52);
 
-// Nearer to 0 than this, a function is the first term of its series.
+// For an argument this near to 0, each function here rounds to the first term of its Taylor series.
 template <class T>
 TORCHOPS_HOST bool is_tiny(T x) {
   return magnitude(x) < by_precision<T>(0x1p-26, 0x1p-55);
 }
 
-// (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, fitted for the least error.
+// Approximates (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, with coefficients fitted for the least
+// error.
 template <class T>
 TORCHOPS_HOST T exp_polynomial(T r) {
   if constexpr (is_same<T, f32>) {
@@ -68,7 +74,7 @@ TORCHOPS_HOST T exp_polynomial(T r) {
   }
 }
 
-// x as n ln(2) + r, where `rounded` is n plus kRounder.
+// The range reduction writes x as n ln(2) + r for an integer n. `rounded` is n plus kRounder.
 template <class T>
 struct Reduced {
   T rounded, r;
@@ -78,13 +84,13 @@ template <class T>
 TORCHOPS_HOST Reduced<T> reduced(T x) {
   const T rounded = multiply_add(x, T(0x1.71547652b82fep0), kRounder<T>);
   const T n = rounded - kRounder<T>;
-  // ln(2) in two parts, of which the first has an exact product.
+  // This is Cody-Waite reduction: ln(2) is split in two, and n times the first part is exact.
   const T rough = multiply_add(n, by_precision<T>(-0x1.62e4p-1, -0x1.62e42fefa38p-1), x);
   return {rounded, multiply_add(n, by_precision<T>(-0x1.7f7d1cp-20, -0x1.ef35793c7673p-45), rough)};
 }
 
-// 2^n e^r. The exponent is added as an integer, because Intel's multiplier takes 150 cycles for a
-// subnormal result.
+// Returns 2^n e^r, where `rounded` is n plus kRounder. n is added to the exponent field as an
+// integer, because Intel's multiplier takes 150 cycles for a subnormal result.
 template <class T>
 TORCHOPS_HOST T scaled_exp(T rounded, T r) {
   using U = Unsigned<sizeof(T)>;
@@ -92,8 +98,9 @@ TORCHOPS_HOST T scaled_exp(T rounded, T r) {
   constexpr Format f = format<T>();
   const T p = multiply_add(multiply_add(exp_polynomial(r), r, T(1)), r, T(1));
   const U normal = bit_cast<U>(p) + (bit_cast<U>(rounded) << f.mantissa);
-  // Made 2^64 times as large, it is rounded by the adder to a count of the least subnormal. That is
-  // the larger of the two just where the result is subnormal.
+  // For a subnormal result, scale by 2^64 and add `anchor`, so that the adder rounds to a multiple
+  // of the least subnormal. As signed integers, `subnormal` exceeds `normal` only where the result
+  // is subnormal.
   constexpr T anchor = T(power_of_two(f.min_exponent() + 64));
   const U subnormal =
       bit_cast<U>(bit_cast<T>(normal + (U(64) << f.mantissa)) + anchor) - bit_cast<U>(anchor);
@@ -116,11 +123,12 @@ TORCHOPS_HOST T c_exp2(T x) {
                 scaled_exp(rounded, (within - (rounded - kRounder<T>)) * T(0x1.62e42fefa39efp-1)));
 }
 
-// e^x - 1, for x from -40 to where that overflows.
+// Returns e^x - 1, for x from -40 up to where that overflows.
 template <class T>
 TORCHOPS_HOST T unchecked_expm1(T x) {
   const auto [rounded, r] = reduced(x);
   using U = Unsigned<sizeof(T)>;
+  // `half` is 2^(n - 1). The result is computed halved, so that 2^n itself cannot overflow.
   const T half = bit_cast<T>(bit_cast<U>(T(0.5)) + (bit_cast<U>(rounded) << format<T>().mantissa));
   const T y = multiply_add(half, multiply_add(exp_polynomial(r) * r, r, r), half - T(0.5));
   return y + y;
@@ -132,13 +140,14 @@ TORCHOPS_HOST T c_expm1(T x) {
   return is_tiny(x) | (x != x) ? x : y;
 }
 
-// The magnitude, but no more than `limit`, which NaN also becomes.
+// Returns the lesser of |x| and `limit`; NaN gives `limit`.
 template <class T>
 TORCHOPS_HOST T clamped_abs(T x, T limit) {
   using Signed = Conditional<sizeof(T) == 4, i32, i64>;
   return bit_cast<T>(min_of(bit_cast<Signed>(magnitude(x)), bit_cast<Signed>(limit)));
 }
 
+// This uses tanh(x) = expm1(2x) / (expm1(2x) + 2).
 template <class T>
 TORCHOPS_HOST T c_tanh(T x) {
   const T abs_value = clamped_abs(x, T(20)), grown = unchecked_expm1(abs_value + abs_value);
@@ -146,7 +155,8 @@ TORCHOPS_HOST T c_tanh(T x) {
   return is_tiny(x) | (x != x) ? x : y;
 }
 
-// The polynomial is -ln(erfc(x)) / x.
+// This uses erf(x) = -expm1(-x p(x)) for x >= 0, where the polynomial p approximates -ln(erfc(x)) /
+// x.
 TORCHOPS_HOST f32 c_erf(f32 x) {
   const f32 abs_value = clamped_abs(x, 4.0f);
   const f32 rate =

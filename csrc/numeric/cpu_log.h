@@ -9,25 +9,28 @@ inline namespace TORCHOPS_ISA {
 template <class T>
 constexpr T kInf = T(__builtin_inf());
 
-// A number as 2^e (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2).
+// A Split is a number written as 2^e (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2).
 template <class T>
 struct Split {
   T e, f;
 };
 
-// Of a positive normal x, times 2^`offset`.
+// Splits x 2^offset, for a positive normal x.
 template <class T>
 TORCHOPS_HOST Split<T> split(T x, T offset = 0) {
   using U = Unsigned<sizeof(T)>;
   constexpr Format form = format<T>();
   constexpr T whole = T(power_of_two(form.mantissa));
+  // Adding the bits of 1 minus those of sqrt(1/2) carries into the exponent from sqrt(2) on. The
+  // exponent field then becomes a float by way of the mantissa of `whole`.
   const U low = bit_cast<U>(T(0x1.6a09e667f3bcdp-1));
   const U moved = bit_cast<U>(x) + (bit_cast<U>(T(1)) - low);
   const T e = bit_cast<T>(moved >> form.mantissa | bit_cast<U>(whole));
   return {e - (whole + form.bias - offset), bit_cast<T>(moved % U(whole) + low) - 1};
 }
 
-// Of any positive x. A subnormal is scaled by its bits, since multiplying it would be slow.
+// Splits any positive x. A subnormal is normalised through its bits, since multiplying it would be
+// slow.
 template <class T>
 TORCHOPS_HOST Split<T> split_any(T x) {
   using U = Unsigned<sizeof(T)>;
@@ -37,7 +40,8 @@ TORCHOPS_HOST Split<T> split_any(T x) {
   return split(is_subnormal ? scaled : x, is_subnormal ? T(least) : T(0));
 }
 
-// (2 atanh(s) - 2 s) / s^3 in z = s^2, for |s| <= 0.172, fitted for the least error.
+// Approximates (2 atanh(s) - 2 s) / s^3 as a polynomial in z = s^2, for |s| <= 0.172, with
+// coefficients fitted for the least error.
 template <class T>
 TORCHOPS_HOST T log_polynomial(T z) {
   if constexpr (is_same<T, f32>) {
@@ -49,22 +53,24 @@ TORCHOPS_HOST T log_polynomial(T z) {
   }
 }
 
-// ln(1 + f) is 2 atanh(s). With f - s f for 2 s, the quotient's error is only in a small term.
+// Returns ln(1 + f), which is 2 atanh(s) for s = f / (f + 2). Writing the leading term 2 s as f - s
+// f confines the division's rounding error to a small term.
 template <class T>
 TORCHOPS_HOST T log_near_one(T f) {
   const T s = f / (f + 2), z = s * s;
   return multiply_add(multiply_add(log_polynomial(z), z, -f), s, f);
 }
 
-// The exponent `e` of a positive finite x; for any other, its logarithm. That passes through the
-// sum that follows. Choices within choices would take twice the instructions.
+// Returns `e` for a positive finite x, and otherwise the logarithm of x, which is ±inf or NaN and
+// so survives the caller's sum. Nested selects on the result would take twice the instructions.
 template <class T>
 TORCHOPS_HOST T exponent_or_special(T x, T e) {
   const T above = x < kInf<T> ? e : x;
   return or_nan(x < 0, x == 0 ? -kInf<T> : above);
 }
 
-// e `of_two` + ln(1 + f) `of_e`. With `of_two` in two parts, a power of ten has a whole log10.
+// Returns the logarithm of x to the base in which Euler's number has the logarithm `of_e`, and 2
+// has `of_two` + `rest_of_two`. Those two parts make log10 of a power of ten an exact integer.
 template <class T>
 TORCHOPS_HOST T logarithm(T x, f64 of_e, f64 of_two, f64 rest_of_two = 0) {
   const auto [exponent, f] = split_any(x);
@@ -91,7 +97,7 @@ TORCHOPS_HOST T c_log10(T x) {
                    by_precision<T>(0x1.3509f8p-18, 0x1.9fef311f12b36p-42));
 }
 
-// What 1 + x loses in rounding counts only where it is near 1, and there f is x itself.
+// The rounding error of 1 + x matters only where the sum is near 1, and there x itself serves as f.
 template <class T>
 TORCHOPS_HOST T c_log1p(T x) {
   const T sum = x + 1;

@@ -1,10 +1,10 @@
-// The math functions of generated CPU kernels, as c_<name>. Their speed must not depend on the
+// The math functions of generated CPU kernels, named c_<name>. Their speed must not depend on the
 // data.
 //
-// glibc's vector functions take a whole register one by one if it holds NaN, inf, or a value near
-// the end of a range, which is up to 30 times slower; and on Intel's processors, powers of a tiny
-// value cost as much. So they never get one: it is moved into range
-// or replaced, and the result is mended afterwards. SLEEF needs no such care, but is half as fast.
+// glibc's vector functions fall back on scalar code for a whole register if it holds NaN, inf, or a
+// value near the end of a range, which is up to 30 times slower. On Intel CPUs, the powers of a
+// tiny argument cost as much. So glibc never gets such a value: it is moved into range or replaced,
+// and the result is corrected afterwards. SLEEF needs no such care, but is half as fast.
 //
 // A function that is costly only for huge arguments also has a form fast_<name>, which sets
 // `needs_fallback` for those. The kernel then computes the pack again, with c_<name>.
@@ -27,7 +27,7 @@ constexpr T kNan = T(__builtin_nan(""));
   template <class T>  \
   TORCHOPS_HOST T
 
-// One instruction each, so the compiler's own are best.
+// Each of these is one instruction, so the compiler's built-ins are best.
 #define TORCHOPS_BUILT_IN(name)                                        \
   TORCHOPS_HOST f32 c_##name(f32 x) { return __builtin_##name##f(x); } \
   TORCHOPS_HOST f64 c_##name(f64 x) { return __builtin_##name(x); }
@@ -37,10 +37,12 @@ TORCHOPS_BUILT_IN(rint); TORCHOPS_BUILT_IN(sqrt);
 // clang-format on
 #undef TORCHOPS_BUILT_IN
 
-// For a function that grows as e^|x|: past a limit, it is taken from nearer to 0, and scaled.
+// glibc's sinh and cosh are given no argument of greater magnitude than this.
 template <class T>
 constexpr T kExpLimit = by_precision<T>(80, 700);
 
+// Evaluates a function that grows as e^|x|. Past kExpLimit, it is evaluated 32 nearer to 0 and
+// multiplied by e^32. A tiny x gives `near_zero`.
 template <class T, class F>
 TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
   constexpr T shift = 32, factor = T(78962960182680.695);
@@ -56,14 +58,16 @@ TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
 TORCHOPS_MATH c_sinh(T x) { return shifted(x, x, TORCHOPS_OF(sinh)); }
 TORCHOPS_MATH c_cosh(T x) { return shifted(x, T(1), TORCHOPS_OF(cosh)); }
 
-// `function(x)` where `is_regular`, and `otherwise` elsewhere; `safe` is any plain argument.
+// Returns `function(x)` if `is_regular`, and else `otherwise`. In that case the function is given
+// `safe`, which is any argument on its fast path.
 template <class T, class F>
 TORCHOPS_HOST T where_regular(bool is_regular, T x, T safe, T otherwise, F function) {
   const T y = function(is_regular ? x : safe);
   return is_regular ? y : otherwise;
 }
 
-// As for sin, a huge finite argument of tan still goes one by one.
+// Defines c_<name>, which is `near_zero` for a tiny x, glibc's result where `is_regular`, and else
+// `otherwise`. As with sin, a huge finite argument of tan still takes glibc's scalar path.
 #define TORCHOPS_WHERE(name, near_zero, is_regular, otherwise)                              \
   TORCHOPS_MATH c_##name(T x) {                                                             \
     const T mended = is_tiny(x) ? T(near_zero) : T(otherwise);                              \
@@ -87,7 +91,8 @@ TORCHOPS_MATH c_acosh(T x) {
 
 TORCHOPS_HOST f64 c_erf(f64 x) { return libc::erf(x); }
 
-// Where one side is inf, only the signs count, and whether the other is too.
+// If either argument is inf, only the signs and which are inf matter, so ±1 replaces inf and ±0 a
+// finite value.
 TORCHOPS_MATH c_atan2(T a, T b) {
   const bool a_finite = magnitude(a) < kInf<T>, b_finite = magnitude(b) < kInf<T>;
   const T y = libc::atan2(a_finite & b_finite ? a : copy_sign(a_finite ? T(0) : T(1), a),
@@ -102,7 +107,8 @@ TORCHOPS_MATH c_hypot(T a, T b) {
   return is_regular ? length : (x == kInf<T>) | (y == kInf<T>) ? kInf<T> : x + y;
 }
 
-// Of a base that is not negative. In float64, neither step leaves its range or loses a digit.
+// Returns pow(abs_value, b) for a base that is not negative, as exp(b log(abs_value)). In float64,
+// neither step leaves its range or loses a digit that float32 keeps.
 TORCHOPS_HOST f32 power_of_abs(f32 abs_value, f32 b) {
   const f64 log = approximate_log(abs_value);
   const f32 rough = b * exponent_or_special(abs_value, f32(log));

@@ -1,4 +1,4 @@
-// sin and cos for generated CPU kernels, and their quick forms, which cpu_math.h explains.
+// sin and cos for generated CPU kernels, with their fast forms, which cpu_math.h explains.
 #pragma once
 
 #include "c_library.h"
@@ -7,8 +7,9 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// sin(x + `quarters` pi / 2), within 2 ulp up to 2^18. It needs a fused multiply-add.
+// Returns sin(x + quarters pi / 2), within 2 ulp for |x| up to 2^18. It needs a fused multiply-add.
 TORCHOPS_HOST f32 sine_in_quadrant(f32 x, int quarters) {
+  // Cody-Waite reduction, with pi / 2 in three parts, gives x = n pi / 2 + r.
   const f32 rounded = multiply_add(x, 0x1.45f306p-1f, kRounder<f32>), n = rounded - kRounder<f32>;
   f32 r = multiply_add(n, -0x1.921fb6p0f, x);
   r = multiply_add(n, 0x1.777a5cp-25f, r);
@@ -17,6 +18,7 @@ TORCHOPS_HOST f32 sine_in_quadrant(f32 x, int quarters) {
   const f32 sine =
       multiply_add(polynomial(z, -0x1.555544p-3, 0x1.11069ep-7, -0x1.990e1p-13), z * r, r);
   const f32 cosine = polynomial(z, 1, -0.5, 0x1.555548p-5, -0x1.6c0b88p-10, 0x1.99ba66p-16);
+  // Bit 0 of the quadrant chooses the cosine, and bit 1 flips the sign.
   const u32 quadrant = bit_cast<u32>(rounded) + quarters;
   return bit_cast<f32>(bit_cast<u32>(quadrant & 1 ? cosine : sine) ^ (quadrant & 2) << 30);
 }
@@ -24,14 +26,15 @@ TORCHOPS_HOST f32 sine_in_quadrant(f32 x, int quarters) {
 template <class T>
 constexpr bool kHasPolynomialSine = is_same<T, f32> && Isa::has_fma;
 
-// Whether the C library must take x. Its vector form takes one value at a time past 10^4 (in
-// float64, 2^23), where it needs hundreds of bits of pi.
+// Returns whether x needs the C library. Its vector variant takes one value at a time past 10^4 (in
+// float64, 2^23), where the range reduction needs hundreds of bits of pi.
 template <class T>
 TORCHOPS_HOST bool is_for_library(T x) {
   return (kHasPolynomialSine<T> ? magnitude(x) > 0x1p18f : !is_tiny(x)) & (magnitude(x) < kInf<T>);
 }
 
-// For any other x.
+// Returns the sine or cosine of an x that is not for the library. Without the polynomial, that
+// leaves only tiny values, inf and NaN.
 template <bool IsCosine, class T>
 TORCHOPS_HOST T polynomial_sine(T x) {
   T y = or_nan(!is_tiny(x), T(1));
@@ -43,7 +46,7 @@ template <bool IsCosine, class T>
 TORCHOPS_HOST T full_range_sine(T x) {
   const T given = is_for_library(x) ? x : T(0.5), own = polynomial_sine<IsCosine>(x);
   const T y = IsCosine ? libc::cos(given) : libc::sin(given);
-  // glibc's vector cos can be an ulp past 1, where acos would give NaN.
+  // glibc's vector cos can exceed 1 by an ulp, for which acos would give NaN.
   return is_for_library(x) ? bounded(y, T(-1), T(1)) : own;
 }
 

@@ -1,4 +1,5 @@
-// float32 functions for generated CPU kernels that work in float64, without a call or a branch.
+// A float64 log and exp that are just precise enough for the float32 pow of generated CPU kernels.
+// They have no call or branch.
 #pragma once
 
 #include "cpu_log.h"
@@ -6,7 +7,7 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// ln(x) to 34 bits, for a positive normal x.
+// Returns ln(x) to 34 bits, for a positive normal x.
 TORCHOPS_HOST f64 approximate_log(f64 x) {
   const auto [e, f] = split(x);
   const f64 s = f / (f + 2);
@@ -14,7 +15,7 @@ TORCHOPS_HOST f64 approximate_log(f64 x) {
   return multiply_add(e, kLogOfTwo, near);
 }
 
-// e^x to 31 bits, where that is a normal number.
+// Returns e^x to 31 bits, provided that it is a normal number.
 TORCHOPS_HOST f64 approximate_exp(f64 x) {
   const auto [rounded, r] = reduced(x);
   const f64 p =

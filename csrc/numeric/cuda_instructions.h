@@ -1,4 +1,5 @@
-// The GPU's instructions that convert several values at once, held to the rules of scalar.h.
+// The GPU's instructions that convert several values at once, adapted to follow the rules of
+// scalar.h.
 #pragma once
 
 #include "scalar.h"
@@ -6,7 +7,8 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// Specialised where `run` converts `pack_size` values.
+// In a specialisation, `run` converts `pack_size` values. A `pack_size` of 0 means that there is no
+// instruction.
 template <class To, class From, class = void>
 struct Instruction {
   static constexpr int pack_size = 0;
@@ -31,7 +33,8 @@ struct Instruction<bf16, f32> {
     memcpy(y, &pair, 4);
   }
 };
-// Left alone, the compiler moves the high half down and then up again.
+// This is written on the whole word, or the compiler would shift the high half down and then up
+// again.
 template <>
 struct Instruction<f32, bf16> {
   static constexpr int pack_size = 2;
@@ -71,7 +74,8 @@ struct Instruction<e5m2, f32> {
   TORCHOPS_DEVICE static void run(const f32* x, e5m2* y) {
     u16 pair;
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(x[1]), "f"(x[0]));
-    // The instruction only saturates. Inf is the code after the largest number.
+    // The instruction always saturates. The code of inf follows that of the largest finite value,
+    // 57344, and values round to it from half a step above.
     constexpr f32 rounds_to_inf = 61440.0f;
     if (magnitude(x[0]) >= rounds_to_inf) pair += 0x001;
     if (magnitude(x[1]) >= rounds_to_inf) pair += 0x100;
@@ -79,7 +83,7 @@ struct Instruction<e5m2, f32> {
   }
 };
 
-// The bytes of four values in e4m3fn or e5m2; those past its range become its largest.
+// Converts four values to the bytes of a word, in e4m3fn or e5m2. Values out of range saturate.
 template <class To>
 TORCHOPS_DEVICE u32 four_saturated(f32 a, f32 b, f32 c, f32 d) {
 #define TORCHOPS_CONVERT(type)                                                                  \
@@ -94,16 +98,18 @@ TORCHOPS_DEVICE u32 four_saturated(f32 a, f32 b, f32 c, f32 d) {
   return bytes;
 }
 
-// The fnuz formats have no instruction. They go four at a time, as the bytes of a word.
+// The fnuz formats have no instruction. They are converted four at a time, as the bytes of a word.
 
-// All ones in each byte whose top bit is set.
+// Returns 0xff in each byte whose top bit is set, and 0 in the others. A prmt selector of 8 or more
+// replicates a byte's sign.
 TORCHOPS_DEVICE u32 where_top_bit(u32 bytes) {
   u32 mask;
   asm("prmt.b32 %0, %1, 0, 0xba98;" : "=r"(mask) : "r"(bytes));
   return mask;
 }
 
-// With its exponent moved into place, a value is a bfloat16 that is too small by a power of two.
+// With its exponent and mantissa shifted into place, a code is a bfloat16 that is too small by
+// 2^(127 - bias). One bf16x2 multiply corrects two values, subnormals included.
 template <class From>
 struct Instruction<f32, From,
                    Conditional<is_same<From, e4m3fnuz> || is_same<From, e5m2fnuz>, void, bool>> {
@@ -114,10 +120,12 @@ struct Instruction<f32, From,
     constexpr u32 factor = (254 - f.bias) * 0x800080u;
     u32 bytes;
     memcpy(&bytes, x, 4);
+    // The top bit of a byte of `nan` is set where the code is 0x80, the format's only NaN.
     const u32 nan = bytes & ~((bytes & 0x7f7f7f7f) + 0x7f7f7f7f);
     TORCHOPS_UNROLL
     for (int half = 0; half < 2; ++half) {
       u32 pair, nans;
+      // The first prmt sign-extends two codes to 16 bits each; the second spreads their NaN flags.
       asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "r"(half ? 0xb3a2 : 0x9180));
       asm("prmt.b32 %0, %1, 0, %2;" : "=r"(nans) : "r"(nan), "r"(half ? 0xbbaa : 0x9988));
       pair = (pair << (7 - f.mantissa) & kept) | nans;
@@ -127,8 +135,9 @@ struct Instruction<f32, From,
   }
 };
 
-// The code of x is that of 2x in the format's twin, which has an instruction. The twin lacks the
-// top codes, so from 2 on it is the twin's code of x, with the exponent raised.
+// Each fnuz format has a twin, e4m3fn or e5m2, which has an instruction and whose bias is one less.
+// So the code of x is the twin's code of 2x. The twin spends its top codes on inf or NaN, so for
+// |x| >= 2 this takes the twin's code of x and adds one to its exponent.
 template <class To>
 struct Instruction<To, f32,
                    Conditional<is_same<To, e4m3fnuz> || is_same<To, e5m2fnuz>, void, bool>> {
@@ -141,8 +150,10 @@ struct Instruction<To, f32,
     const u32 raised = abs_value + (ones << format<To>().mantissa),
               large = where_top_bit(2 * abs_value);
     const u32 nan = where_top_bit(abs_value + ones);
+    // A raised code that carries into the top bit saturates to 0x7f.
     const u32 code =
         ((raised & large) | (doubled & ~large) | where_top_bit(raised)) & abs_mask & ~nan;
+    // The sign is kept only for a non-zero code, as there is no -0. NaN is the sign bit alone.
     const u32 bytes = code | (((plain & (code + abs_mask)) | nan) & ~abs_mask);
     memcpy(y, &bytes, 4);
   }

@@ -1,4 +1,4 @@
-// Division by a number fixed at launch, as a multiplication and a shift.
+// Divides by a number that is fixed at launch, with a multiplication and a shift.
 #pragma once
 
 #include "base.h"
@@ -9,7 +9,8 @@ struct Division {
   u32 quotient, remainder;
 };
 
-// Exact for dividends below 2^31 and divisors from 1 to 2^31 (Granlund and Montgomery, 1994).
+// The division is exact for dividends below 2^31 and divisors from 1 to 2^31 (Granlund and
+// Montgomery, 1994).
 struct Divider {
   u32 divisor, multiplier, shift;
 

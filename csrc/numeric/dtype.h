@@ -5,7 +5,8 @@
 
 namespace torchops::detail {
 
-// Types that C++ cannot compute in are wrapped bit patterns. Any non-zero b8 is true.
+// A dtype that C++ cannot compute in is a struct around its bits. b8 is bool, and any non-zero byte
+// is true.
 // clang-format off
 struct b8 { u8 bits; };
 struct f16 { u16 bits; };
@@ -24,6 +25,7 @@ struct e5m2fnuz { u8 bits; };
 enum class DType : u8 { TORCHOPS_EACH_DTYPE(TORCHOPS_ENUMERATOR) };
 #undef TORCHOPS_ENUMERATOR
 
+// A Tag passes a storage type as a value, and maps it to its DType.
 template <class T>
 struct Tag;
 #define TORCHOPS_TAG(T)                      \
@@ -37,11 +39,11 @@ TORCHOPS_EACH_DTYPE(TORCHOPS_TAG)
 
 enum class Kind : u8 { boolean, unsigned_integer, signed_integer, floating };
 
-// How a float format spends its top codes.
+// This says how a float format encodes inf and NaN.
 enum class Specials : u8 {
-  ieee,           // the top exponent holds inf and NaN
-  finite,         // no inf; the all-ones magnitude is NaN
-  unsigned_zero,  // no inf and no -0; the sign bit alone is NaN
+  ieee,           // The top exponent holds inf and NaN.
+  finite,         // There is no inf, and the all-ones magnitude is NaN.
+  unsigned_zero,  // There is no inf and no -0, and the sign bit alone is NaN.
 };
 
 TORCHOPS_INLINE constexpr f64 power_of_two(int exponent) {
@@ -56,15 +58,15 @@ TORCHOPS_INLINE constexpr f64 power_of_two(int exponent) {
 
 struct Format {
   Kind kind;
-  int size;
-  int mantissa = 0;
+  int size;          // The size is in bytes.
+  int mantissa = 0;  // This counts the stored bits, without the implicit one.
   int bias = 0;
   Specials specials = Specials::ieee;
 
   TORCHOPS_INLINE constexpr bool is_float() const { return kind == Kind::floating; }
   TORCHOPS_INLINE constexpr bool is_integer() const { return !is_float() && kind != Kind::boolean; }
 
-  // Integer formats.
+  // These apply to integer formats.
   TORCHOPS_INLINE constexpr int value_bits() const {
     return 8 * size - (kind == Kind::signed_integer);
   }
@@ -73,7 +75,7 @@ struct Format {
     return kind == Kind::signed_integer ? -i64(highest()) - 1 : 0;
   }
 
-  // Float formats.
+  // These apply to float formats.
   TORCHOPS_INLINE constexpr bool has_inf() const { return specials == Specials::ieee; }
   TORCHOPS_INLINE constexpr int min_exponent() const { return 1 - bias; }
   TORCHOPS_INLINE constexpr int max_exponent() const {
@@ -119,7 +121,7 @@ constexpr bool is_float = format<T>().is_float();
 template <class T>
 constexpr bool is_narrow_float = is_float<T> && sizeof(T) < 4;
 
-// Whether every value of `from` is a value of `to`.
+// Returns whether every value of `from` is a value of `to`.
 TORCHOPS_INLINE constexpr bool holds(DType to, DType from) {
   const Format t = format(to), f = format(from);
   if (to == from || f.kind == Kind::boolean) return true;
@@ -133,8 +135,8 @@ TORCHOPS_INLINE constexpr bool holds(DType to, DType from) {
   return t.lowest() <= f.lowest() && t.highest() >= f.highest();
 }
 
-// The type in which a cast with options holds a value between loading and storing it. A scaled
-// cast also multiplies in it; any other cast loses nothing in it.
+// Returns the type in which a cast with options holds a value between loading and storing it. A
+// scaled cast also multiplies in that type; for any other cast, it holds the input exactly.
 TORCHOPS_INLINE constexpr DType compute_dtype(DType from, DType to, bool scaled) {
   const Format f = format(from), t = format(to);
   if (scaled) {

@@ -1,5 +1,6 @@
-// Float4 (e2m1): 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and their negatives. While it is computed with, a
-// code is the top four bits of a word, and the other bits mean nothing.
+// Conversions for float4 (e2m1), whose values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and their
+// negatives. An unpacked code is the top four bits of a 32-bit word, whose other bits are
+// arbitrary.
 #pragma once
 
 #include "convert.h"
@@ -7,7 +8,8 @@
 namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 
-// For a power of two as `b`, which makes the product exact.
+// Returns a b + c. `b` must be a power of two, so that the product is exact and fusing changes
+// nothing.
 TORCHOPS_INLINE f32 scale_and_add(f32 a, f32 b, f32 c) {
 #if TORCHOPS_ARCH
   return fmaf(a, b, c);
@@ -16,7 +18,8 @@ TORCHOPS_INLINE f32 scale_and_add(f32 a, f32 b, f32 c) {
 #endif
 }
 
-// `origin` plus the place of |x| among the codes, which is the least of four straight lines.
+// Returns the float32 bits of `origin` plus the fractional index of |x| among the eight magnitudes.
+// That index is piecewise linear and concave: the least of 2|x|, |x| + 2, |x| / 2 + 4 and 7.
 TORCHOPS_INLINE u32 float4_index(f32 x, f32 origin) {
   const f32 abs_value = magnitude(x);
   const auto place = [&](f32 slope, f32 start) {
@@ -31,26 +34,30 @@ TORCHOPS_INLINE u32 with_sign_of(f32 x, u32 word) {
   return bit_cast<u32>(copy_sign(bit_cast<f32>(word), x));
 }
 
-// The nearest code, with ties to the even one; it saturates. `x` is not NaN.
+// Returns the nearest code, with ties to even, and saturates. `x` must not be NaN. An origin of
+// 2^23 makes the adder round the index to an integer.
 TORCHOPS_INLINE u32 float4_code(f32 x) { return with_sign_of(x, float4_index(x, 0x1p23f) << 28); }
 
-// One of the two neighbours, by distance, in steps of 2^-15: the random bits' other bits cost more.
-// Above 256, a float32 has that many for the fraction.
+// Rounds stochastically, with probabilities in steps of 2^-15; using more of the random bits would
+// cost more. An origin of 256 leaves the index 15 fraction bits, to which the random bits are
+// added.
 TORCHOPS_INLINE u32 float4_code(f32 x, u32 random) {
   return with_sign_of(x, (float4_index(x, 256) + (random >> 17)) << 13);
 }
 
 TORCHOPS_INLINE f32 float4_value(u32 code) {
 #if TORCHOPS_ARCH
+  // Shifted to the low end of a float32's exponent, the code is its value times 2^-126.
   return bit_cast<f32>(i32(code) >> 6 & 0x81c00000) * 0x1p126f;
 #else
+  // Code 1 is the subnormal 0.5. From code 2 on, only the exponent's bias differs from float32.
   const i32 abs_value = code >> 28 & 7;
   const u32 bits = abs_value < 2 ? -abs_value & 0x3f000000 : (abs_value + 252) << 22;
   return bit_cast<f32>(bits | (code & 0x80000000));
 #endif
 }
 
-// Two codes to a byte, the even one low.
+// Packs two codes into each byte, with the even-numbered element in the low nibble.
 template <int N>
 TORCHOPS_INLINE Pack<u8, N / 2> pack_float4(const Pack<u32, N>& codes) {
 #if TORCHOPS_ARCH

@@ -6,7 +6,7 @@
 
 namespace torchops::detail {
 
-// Integer arithmetic is done in this type, where overflow wraps.
+// Arithmetic on T is done in this type. For integers it is unsigned, so that overflow wraps.
 template <class T>
 using Wrapping =
     Conditional<is_same<T, f32> || is_same<T, f64>, T, Conditional<sizeof(T) == 8, u64, u32>>;
@@ -14,7 +14,7 @@ using Wrapping =
 template <class T>
 constexpr bool has_sign = T(-1) < T(1);
 
-// Truncating division. Dividing by zero gives 0, and the lowest value over -1 wraps.
+// Divides, and truncates toward zero. Dividing by zero gives 0, and the lowest value over -1 wraps.
 template <class T>
 TORCHOPS_INLINE T integer_quotient(T a, T b) {
   if constexpr (sizeof(T) <= 2 || (sizeof(T) == 4 && !TORCHOPS_ARCH)) {
@@ -42,7 +42,7 @@ TORCHOPS_INLINE T integer_power(T base, T exponent) {
   return T(result);
 }
 
-// A count that is negative, or not below the width, shifts every bit out.
+// In both shifts, a count that is negative or at least the type's width shifts every bit out.
 template <class T>
 TORCHOPS_INLINE T shift_left(T a, T count) {
   constexpr Wrapping<T> last = 8 * sizeof(T) - 1;
@@ -62,8 +62,9 @@ TORCHOPS_INLINE bool sign_bit(T a) {
   return bit_cast<Conditional<sizeof(T) == 4, i32, i64>>(a) < 0;
 }
 
-// a / b, rounded as a true division is, where b and its reciprocal are normal and `a` is 2^-100 or
-// more (Brisebarre, Muller and Raina, 2004). A smaller `a` gives a quotient as small.
+// Returns a / b, correctly rounded if b and its reciprocal are normal and |a| is at least 2^-100
+// (Brisebarre, Muller and Raina, 2004). A smaller `a` gives a quotient that is also tiny. On the
+// GPU, one correction by the exact remainder replaces the division.
 TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciprocal) {
 #if TORCHOPS_ARCH
   const f32 near = a * reciprocal;
@@ -73,22 +74,24 @@ TORCHOPS_INLINE f32 divide_by_scale(f32 a, f32 b, [[maybe_unused]] f32 reciproca
 #endif
 }
 
-// a / b, where all elements share b. The GPU's own division takes five times as long for a warp in
-// which one `a` is 0 or inf.
+// Returns a / b, where all elements share b, and so its reciprocal. The GPU's own division takes
+// five times as long for a warp in which one `a` is 0 or inf.
 TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
 #if TORCHOPS_ARCH
   const bool is_moderate = magnitude(b) >= 0x1p-40f && magnitude(b) <= 0x1p40f;
   const f32 reciprocal = 1 / b, limit = is_moderate ? 0x1p80f : 0;
   const bool is_usual = magnitude(a) >= 0x1p-80f && magnitude(a) <= limit;
   const f32 quotient = is_usual ? divide_by_scale(a, b, reciprocal) : a * reciprocal;
+  // `a + a == a` holds only for 0 and inf, whose product with the reciprocal is exact.
   if (__builtin_expect(is_usual || (is_moderate && a + a == a), true)) return quotient;
 #endif
   return a / b;
 }
 
-// a / (1 + e), for a gate. A GPU's division is long, and slow for 0, so its reciprocal is the
-// instruction's, within 1 ulp. That would flush a subnormal result: hence the quarters. Intel's
-// processors would be slow to multiply by a subnormal reciprocal.
+// Returns a / (1 + e), as in sigmoid and SiLU. A GPU's division takes many instructions, and is
+// slow for 0, so float32 uses the approximate reciprocal, which is within 1 ulp. That instruction
+// flushes a subnormal result, so it is given a quarter of the denominator. The CPU divides, because
+// Intel's are slow to multiply by a subnormal reciprocal.
 template <class T>
 TORCHOPS_INLINE T divide_by_one_plus(T a, T e) {
 #if TORCHOPS_ARCH
@@ -101,14 +104,15 @@ TORCHOPS_INLINE T divide_by_one_plus(T a, T e) {
   return TORCHOPS_ARCH ? a * (1 / (1 + e)) : a / (1 + e);
 }
 
-// `value`, or else 0. Unlike a choice, this never becomes a branch that stops vectorisation.
+// Returns 0 if `dropped`, and otherwise `value`. Unlike `?:`, a mask never becomes a branch that
+// stops vectorisation.
 template <class T>
 TORCHOPS_INLINE T zero_if(bool dropped, T value) {
   using U = Unsigned<sizeof(T)>;
   return bit_cast<T>(bit_cast<U>(value) & (U(dropped) - 1));
 }
 
-// A number argument or constant, which the caller stored at the start of an 8-byte slot.
+// Reads a number argument or constant, which the caller stored at the start of an 8-byte slot.
 template <class T>
 TORCHOPS_INLINE T from_slot(u64 slot) {
   return bit_cast<T>(Unsigned<sizeof(T)>(slot));

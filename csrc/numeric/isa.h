@@ -1,6 +1,7 @@
-// `Isa` is the traits of the CPU instruction set that this file is compiled for. To choose one,
-// define TORCHOPS_ISA as its name before any header. Its code then stands between
-// TORCHOPS_BEGIN_ISA and TORCHOPS_END_ISA; whatever other files share must be included before that.
+// Defines `Isa`, the traits of the CPU instruction set that the translation unit is compiled for.
+// To choose a set, define TORCHOPS_ISA as its name before including any header, and put the code
+// for it between TORCHOPS_BEGIN_ISA and TORCHOPS_END_ISA. Headers whose code other translation
+// units share must be included before that.
 #pragma once
 
 #include "base.h"

@@ -5,10 +5,10 @@
 
 namespace torchops::detail {
 
-// Clamping to these bounds, then converting by the default rule, saturates.
+// Clamping to these bounds and then converting by the default rule is a saturating conversion.
 template <class C>
 struct Bounds {
-  bool active;  // false where the default rule gives the same results
+  bool active;  // This is false where the default rule gives the same results without clamping.
   C low, high;
 
   TORCHOPS_INLINE static constexpr Bounds of(DType to) {
@@ -25,14 +25,15 @@ struct Bounds {
     }
   }
 
+  // NaN passes through, since it is the second argument of both comparisons.
   TORCHOPS_INLINE C clamp(C x) const { return min_of(high, max_of(low, x)); }
 };
 
-// The values that convert to a dtype without wrapping, clamping or overflowing.
+// A Range is the values that convert to a dtype without wrapping, clamping or overflowing.
 template <class C>
 struct Range {
-  Bounds<C> bounds;  // integer to integer
-  f64 below, above;  // anything else: the closest values that do not fit
+  Bounds<C> bounds;  // These inclusive bounds apply from an integer to an integer.
+  f64 below, above;  // These exclusive bounds apply to any other conversion.
   bool to_integer, keeps_inf;
 
 #ifndef __CUDACC_RTC__
@@ -45,20 +46,23 @@ struct Range {
     }
     f64 above = __builtin_inf();
     if (t.is_float() && t.size < 8) {
+      // Overflow starts half an ulp above the largest value. That tie itself rounds down only if
+      // the largest code is even.
       const f64 tie = t.max() + power_of_two(t.max_exponent() - t.mantissa - 1);
-      const bool tie_rounds_down = t.specials == Specials::finite;  // its largest code is even
+      const bool tie_rounds_down = t.specials == Specials::finite;
       above = bit_cast<f64>(bit_cast<u64>(tie) + tie_rounds_down);
     }
     return {{}, -above, above, false, t.has_inf()};
   }
 #endif
 
-  // True for the finite values that fit.
+  // Returns whether `x` is finite and fits.
   TORCHOPS_INLINE bool includes_finite(C x) const {
     if (!is_float<C> && to_integer) return (x >= bounds.low) & (x <= bounds.high);
     return (f64(x) > below) & (f64(x) < above);
   }
 
+  // Returns whether overflow="raise" refuses `x`. NaN fits any target but an integer.
   TORCHOPS_INLINE bool excludes(C x) const {
     if (x != x) return to_integer;
     return is_finite(f64(x)) ? !includes_finite(x) : !keeps_inf;

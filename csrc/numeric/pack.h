@@ -1,18 +1,19 @@
-// A pack is the few consecutive elements that one step of the engine handles.
+// Defines Pack, the few consecutive elements that one GPU thread or one CPU step handles together.
 #pragma once
 
 #include "isa.h"
 #include "scalar.h"
 
-// No lane reads what another writes. Unless g++ knows that, it tests it for each pack, and so keeps
-// the packs on the stack. The public header runs a user's functor, and gets no such promise.
+// Loops over a pack's elements, where no iteration reads what another writes. Without `ivdep`, g++
+// tests for aliasing at run time, and so keeps the packs on the stack. The public header runs a
+// user's functor, for which that cannot be promised; it is compiled without TORCHOPS_X86_FEATURES.
 #if defined(TORCHOPS_X86_FEATURES) && !defined(__clang__)
 #define TORCHOPS_STATIC_FOR(e, N) _Pragma("GCC ivdep") for (int e = 0; e < (N); ++e)
 #else
 #define TORCHOPS_STATIC_FOR(e, N) TORCHOPS_UNROLL for (int e = 0; e < (N); ++e)
 #endif
 
-// CPU kernels view tensor memory as packs.
+// CPU kernels view tensor memory as packs, so Pack is exempt from strict aliasing.
 #ifdef __CUDACC__
 #define TORCHOPS_MAY_ALIAS
 #else
@@ -28,7 +29,8 @@ struct TORCHOPS_MAY_ALIAS Pack {
   T element[N];
 
 #ifdef TORCHOPS_X86_FEATURES
-  // g++ would copy in 16-byte moves, and the wider load that follows would wait for them.
+  // Packs are copied in whole registers. g++ would use 16-byte moves, which cannot be
+  // store-forwarded to the wider load that follows.
   TORCHOPS_INLINE Pack() {}
   TORCHOPS_INLINE Pack(const Pack& other) { *this = other; }
   TORCHOPS_INLINE Pack& operator=(const Pack& other) {
@@ -58,7 +60,7 @@ TORCHOPS_INLINE Pack<To, N> convert_elements(const Pack<From, N>& x) {
   return y;
 }
 
-// The same bits as another type of equal size.
+// Reinterprets a pack's bits as another type of the same size.
 template <class To, class From, int N>
 #ifdef __CUDACC__
 TORCHOPS_INLINE Pack<To, N> view_as(const Pack<From, N>& pack) {

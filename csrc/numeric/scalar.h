@@ -1,4 +1,5 @@
-// The conversion rules, for one value. Written without branches so that CPU loops vectorise.
+// The conversion rules between dtypes, for one value. They have no branches, so that CPU loops
+// vectorise.
 #pragma once
 
 #include "dtype.h"
@@ -27,7 +28,8 @@ TORCHOPS_INLINE T copy_sign(T a, T b) {
   using U = Unsigned<sizeof(T)>;
   U bits = bit_cast<U>(a);
 #if TORCHOPS_ARCH
-  // Spelled out, or the compiler may narrow the first mask and need two instructions.
+  // This lop3 takes the sign bit from `b` and the rest from `a`. Given the C++ below, the compiler
+  // may narrow the first mask and need two instructions.
   if constexpr (is_same<T, f32>) {
     asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(bits) : "r"(bit_cast<u32>(b)));
     return bit_cast<T>(bits);
@@ -49,7 +51,7 @@ TORCHOPS_INLINE T round_to_even(T x) {
 #endif
 }
 
-// The exact float32 value of a 16- or 8-bit float.
+// Returns the exact float32 value of a 16- or 8-bit float.
 template <class T>
 TORCHOPS_INLINE f32 widen(T x) {
   if constexpr (is_same<T, bf16>) {
@@ -71,7 +73,8 @@ TORCHOPS_INLINE f32 widen(T x) {
     constexpr f32 rebias = f32(power_of_two(127 - f.bias));
     u32 result = bit_cast<u32>(bit_cast<f32>(aligned) * rebias);
 #else
-    // No arithmetic on float32 subnormals: it is slow on many CPUs, and some programs flush them.
+    // The CPU avoids arithmetic on float32 subnormals, which is slow on many CPUs and which some
+    // programs flush to zero.
     constexpr f32 quantum = f32(power_of_two(f.min_exponent() - f.mantissa));
     u32 result = i32(code) < (1 << f.mantissa) ? bit_cast<u32>(f32(i32(code)) * quantum)
                                                : aligned + (u32(127 - f.bias) << 23);
@@ -87,11 +90,13 @@ TORCHOPS_INLINE f32 widen(T x) {
   }
 }
 
-// The bits of the 16- or 8-bit float nearest to `x`, ties to even.
+// Returns the bits of the 16- or 8-bit float nearest to `x`, with ties to even. Overflow gives inf,
+// or the largest value in a format without inf.
 template <class T>
 TORCHOPS_INLINE u32 nearest_code(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   if constexpr (is_same<T, bf16>) {
+    // Adding just under half an ulp, plus the last kept bit, rounds to nearest even.
     return (x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   } else {
     constexpr Format f = format<T>();
@@ -99,8 +104,8 @@ TORCHOPS_INLINE u32 nearest_code(f32 x) {
     constexpr f32 limit = f32(f.has_inf() ? power_of_two(f.max_exponent() + 1) : f.max());
     constexpr i32 min_exponent = (127 + f.min_exponent()) << 23;
     constexpr int dropped = 23 - f.mantissa;
-    // Adding a power of two whose last bit weighs one step of the target makes the adder round,
-    // and leaves the count of steps in the low bits of the sum.
+    // `anchor` is a power of two whose ulp is the target's ulp at `x`. Adding it makes the adder
+    // round, and leaves the number of those ulps in the low bits of the sum.
     const f32 bounded = min_of(magnitude(x), limit);
     const u32 exponent = max_of(bit_cast<i32>(bounded) & 0x7f800000, min_exponent);
     const u32 anchor = exponent + (dropped << 23);
@@ -108,6 +113,7 @@ TORCHOPS_INLINE u32 nearest_code(f32 x) {
     const u32 code = steps + ((exponent - min_exponent) >> dropped);
     const u32 sign = bits >> (32 - 8 * f.size) & sign_bit;
     if constexpr (f.specials == Specials::unsigned_zero) {
+      // The sign is kept only for a non-zero code, as the sign bit alone is NaN.
       return x != x ? sign_bit : code | (sign & (code + sign_bit - 1));
     } else {
       return x != x ? sign_bit - 1 : code | sign;
@@ -115,7 +121,7 @@ TORCHOPS_INLINE u32 nearest_code(f32 x) {
   }
 }
 
-// Drops the low `Bits` bits, and sets the bit above them if any was set (rounding to odd).
+// Rounds to odd: clears the low `Bits` bits, and sets the bit above them if any was set.
 template <int Bits, class T>
 TORCHOPS_INLINE T round_to_odd(T x) {
   using U = Unsigned<sizeof(T)>;
@@ -123,8 +129,8 @@ TORCHOPS_INLINE T round_to_odd(T x) {
   return T((U(x) | ((U(x) & low) + low)) & ~low);
 }
 
-// A float32 that every 16- and 8-bit float format rounds exactly as it would round `x`. Going
-// through the nearest float32 instead would round twice.
+// Returns a float32 that every 16- and 8-bit float format rounds exactly as it would round `x`.
+// Rounding to odd avoids the double rounding error of going through the nearest float32.
 template <class T>
 TORCHOPS_INLINE f32 before_narrowing(T x) {
   if constexpr (is_narrow_float<T>) {
@@ -134,8 +140,8 @@ TORCHOPS_INLINE f32 before_narrowing(T x) {
   } else if constexpr (is_same<T, f32> || sizeof(T) <= 2) {
     return f32(x);
   } else if constexpr (is_same<T, f64>) {
-    // 13 mantissa bits: two more than float16 needs, and few enough to stay exact among the
-    // float32 subnormals that bfloat16 can tell from zero.
+    // This keeps 13 mantissa bits: two more than float16 needs, and few enough to stay exact among
+    // the float32 subnormals that bfloat16 can tell from zero.
     return f32(bit_cast<f64>(round_to_odd<52 - 13>(bit_cast<u64>(x))));
   } else {
     using Exact = Conditional<sizeof(T) == 4, f32, f64>;
@@ -147,13 +153,14 @@ TORCHOPS_INLINE f32 before_narrowing(T x) {
   }
 }
 
-// Truncates toward zero and clamps; NaN gives 0.
+// Converts a float to an integer, truncating toward zero and saturating; NaN gives 0.
 template <class To, class From>
 TORCHOPS_INLINE To to_integer(From x) {
   constexpr Format t = format<To>();
   constexpr To lowest = To(t.lowest()), highest = To(t.highest());
 #if TORCHOPS_ARCH
-  // The conversion instructions clamp, but only float32 to 32 bits maps NaN to 0.
+  // The GPU's conversion instructions saturate, but only those from float32 to 32 bits map NaN to
+  // 0.
   if constexpr (is_same<From, f32> && sizeof(To) < 4) {
     return To(min_of<i32>(max_of<i32>(__float2int_rz(x), lowest), highest));
   } else if constexpr (is_same<From, f32> && sizeof(To) == 4) {
@@ -165,6 +172,7 @@ TORCHOPS_INLINE To to_integer(From x) {
     if constexpr (t.value_bits() <= format<From>().mantissa) {
       return To(Conditional<is_same<To, u32>, u32, i32>(min_of(number, From(highest))));
     } else {
+      // From cannot hold `highest`, so clamp to `inside`, the last float below `limit`.
       constexpr From limit = From(power_of_two(t.value_bits()));
       constexpr From inside = From(limit * (1 - power_of_two(-format<From>().mantissa - 1)));
       const To truncated = To(min_of(number, inside));
@@ -173,7 +181,7 @@ TORCHOPS_INLINE To to_integer(From x) {
   }
 }
 
-// The rule for overflow="default".
+// Converts one value by the rule for overflow="default".
 template <class To, class From>
 TORCHOPS_INLINE To convert(From x) {
   if constexpr (is_same<From, b8> && !is_narrow_float<To>) {

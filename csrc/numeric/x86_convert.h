@@ -1,10 +1,12 @@
-// The rules of scalar.h on AVX2 and AVX-512. Each register of a result is made from memory, through
-// as many wider ones as it takes.
+// The conversion rules of scalar.h for AVX2 and AVX-512. Each function that takes a pointer loads L
+// values and returns one register of results, going through as many registers of a wider type as
+// that takes.
 #pragma once
 
 #include "pack.h"
 #include "x86_lanes.h"
 
+// Begins an inlined lambda that returns the register of values from index `e` on.
 #define TORCHOPS_FROM(e) [&](int e) __attribute__((always_inline))
 
 namespace torchops::detail {
@@ -26,12 +28,13 @@ TORCHOPS_HOST Lanes<To, L> integers_from_integers(const From* x) {
   } else {
     using Wide = Unsigned<min_of<int>(sizeof(From), 4)>;
     using Bits = Unsigned<sizeof(To)>;
+    // The pack instructions saturate, so masking first makes the conversion wrap.
     return Lanes<To, L>(shortened<Bits, Wide, L>(
         TORCHOPS_FROM(e) { return make<Wide, kLanesInRegister<Wide, L>>(x + e) & Bits(-1); }));
   }
 }
 
-// To float32 or float64.
+// Converts to float32 or float64.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
   Lanes<To, L> y;
@@ -58,6 +61,8 @@ TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
   } else if constexpr (Isa::converts_all_integers) {
     y = __builtin_convertvector(extended<i64, L>(x), Lanes<f64, L>);
   } else if constexpr (is_same<From, u32>) {
+    // Under the exponent of 2^52, a 32-bit integer in the mantissa makes the float 2^52 plus
+    // itself.
     y = Lanes<f64, L>(extended<u64, L>(x) | 0x4330000000000000) - 0x1p52;
   } else {
     const auto words = make<i32, L>(x);
@@ -66,7 +71,8 @@ TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
   return y;
 }
 
-// As scalar.h's. An integer that float32 does not hold must be past the target's range.
+// This is the vector form of the function in scalar.h, except that integers are rounded to nearest.
+// So an integer that float32 does not hold exactly must be beyond the target's range.
 template <int L, class From>
 TORCHOPS_HOST Lanes<f32, L> before_narrowing(const From* x) {
   if constexpr (is_same<From, f64>) {
@@ -85,7 +91,8 @@ TORCHOPS_HOST Lanes<f32, L> before_narrowing(const From* x) {
   }
 }
 
-// As nearest_code, but the signs are added to the bytes, and NaN is a value past the largest.
+// This is the vector form of `nearest_code` for float8. The signs are added after packing to bytes.
+// NaN is clamped to `nan`, a finite value past the largest that rounds to the code of NaN.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
   constexpr int W = kLanesInRegister<f32, L>;
@@ -104,11 +111,14 @@ TORCHOPS_HOST Lanes<To, L> float8(const From* x) {
     abs_value = vector_min(abs_value, Words{} + nan);
     Words exponent = abs_value & 0x7f800000;
     exponent = exponent > least_exponent ? exponent : least_exponent;
+    // The anchor's low bits hold the exponent's share of the code, so the sum's low byte is the
+    // code.
     const Words anchor =
         exponent + (exponent >> dropped) + ((dropped << 23) - (least_exponent >> dropped));
     return Words(Floats(abs_value) + Floats(anchor)) & 0xff;
   }));
   Bytes signs = Bytes(all_packed<i8, i32, L>(TORCHOPS_FROM(e) { return bits[e / W]; })) & -0x80;
+  // The top bit of a negated code is clear only for zero, which must not get a sign.
   if constexpr (has_one_zero) signs &= Bytes(-Lanes<u8, 4 * W>(codes));
   return first_lanes<To, L>(in_order<4>(codes | signs));
 }
@@ -129,16 +139,18 @@ TORCHOPS_HOST Lanes<To, L> narrow_floats(const From* x) {
     return Lanes<To, L>(shortened<i16, i32, L>(TORCHOPS_FROM(e) {
       const auto wide = before_narrowing<W>(x + e);
       const auto bits = Lanes<u32, W>(wide);
-      if constexpr (sizeof(From) == 1) return Lanes<i32, W>(bits) >> 16;  // it is exact
+      // A 1-byte source is exact in bfloat16, and needs no rounding.
+      if constexpr (sizeof(From) == 1) return Lanes<i32, W>(bits) >> 16;
       const auto rounded = Lanes<i32, W>(bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      if constexpr (is_float<From>) return rounded | (wide != wide);  // all ones are a NaN
+      if constexpr (is_float<From>) return rounded | (wide != wide);  // All ones is a NaN.
       else return rounded;
     }));
   }
 }
 
-// To 32 or 64 bits, and no more than `highest`. A signed instruction gives the lowest integer for
-// whatever is out of range, and for NaN; an unsigned one gives the highest.
+// Converts floats to 32- or 64-bit integers, truncating and saturating; NaN gives 0. For NaN and
+// for anything out of range, a signed instruction gives the lowest integer, and an unsigned one the
+// highest.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> truncated(const From* x) {
   using Real = Conditional<sizeof(From) == 8 || sizeof(To) == 8, f64, f32>;
@@ -161,12 +173,15 @@ TORCHOPS_HOST Lanes<To, L> truncated(const From* x) {
       else if constexpr (is_same<To, u32>) TORCHOPS_X86("vcvttpd2udq", y, real);
       else TORCHOPS_X86("vcvttpd2uqq", y, real);
     } else if constexpr (is_same<Real, f32>) {
+      // AVX2 converts only to int32. From 2^31 on, `low` is the sign bit alone and `high` has the
+      // rest.
       Lanes<i32, W> low, high;
       const Reals rest = real - past / 2;
       TORCHOPS_X86("vcvttps2dq", low, real);
       TORCHOPS_X86("vcvttps2dq", high, rest);
       y = Lanes<u32, W>(low | (high & (low >> 31)) | (real >= past));
     } else {
+      // Truncate, move into the range of int32, convert, and move back by flipping the top bit.
       real = vector_min(Reals{} + (past - 1), real);
       TORCHOPS_X86("vroundpd $11,", real, real);
       real -= past / 2;
@@ -177,7 +192,8 @@ TORCHOPS_HOST Lanes<To, L> truncated(const From* x) {
   });
 }
 
-// To 8 or 16 bits. Packing clamps, and takes the lowest int32, which NaN gives, to an unsigned 0.
+// Converts floats to 8- or 16-bit integers by way of int32. The pack instructions saturate, so for
+// an unsigned target they turn the lowest int32, which NaN gives, into 0.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> small_integers(const From* x) {
   using Real = Conditional<sizeof(From) == 8, f64, f32>;
@@ -194,7 +210,7 @@ TORCHOPS_HOST Lanes<To, L> small_integers(const From* x) {
   });
 }
 
-// Neither side is bool, and the source is no float8.
+// Loads L values and converts them to To. Neither type may be bool, and From may not be a float8.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> make(const From* x) {
   if constexpr (is_same<To, From>) return load<L>(x);
@@ -213,7 +229,8 @@ TORCHOPS_HOST Pack<To, N> make_all(const Pack<From, N>& x) {
   return y;
 }
 
-// With its bits moved, a float8 is a float16 that may be off by a power of two.
+// Converts float8 to float32 by way of float16. With its bits shifted into place, a float8 is a
+// float16 that may be off by a power of two.
 template <class From, int N>
 TORCHOPS_HOST Pack<f32, N> from_float8(const Pack<From, N>& x) {
   constexpr Format f = format<From>();
@@ -222,8 +239,10 @@ TORCHOPS_HOST Pack<f32, N> from_float8(const Pack<From, N>& x) {
   TORCHOPS_EACH_REGISTER(e, N, H) {
     const auto codes = extended<i16, H>(reinterpret_cast<const i8*>(&x[e]));
     auto bits = Lanes<i16, H>(Lanes<u16, H>(codes) << (10 - f.mantissa));
+    // With four exponent bits, the sign extension leaves a copy of the sign in the fifth.
     if constexpr (f.mantissa == 3) bits &= i16(0xbfff);
-    if constexpr (is_same<From, e5m2fnuz>) {  // halved here, as its top exponent would be inf
+    // e5m2fnuz is halved here, in its bits, because its top exponent would be inf in float16.
+    if constexpr (is_same<From, e5m2fnuz>) {
       const auto abs_value = bits & 0x7fff, normal = abs_value - 0x400, subnormal = abs_value >> 1;
       bits = (normal > subnormal ? normal : subnormal) | (bits ^ abs_value);
     }
@@ -239,7 +258,7 @@ TORCHOPS_HOST Pack<f32, N> from_float8(const Pack<From, N>& x) {
   return y;
 }
 
-// Whether every integer lies in [-2^Bits, 2^Bits).
+// Returns whether every integer lies in [-2^Bits, 2^Bits).
 template <int Bits, class T, int N>
 TORCHOPS_HOST bool all_fit(const Pack<T, N>& x) {
   using U = Unsigned<sizeof(T)>;
@@ -251,7 +270,7 @@ TORCHOPS_HOST bool all_fit(const Pack<T, N>& x) {
   return !Isa::share_bits(Words(seen), Words(Lanes<U, W>{} + excess));
 }
 
-// Whether no value is NaN, or larger than `limit`.
+// Returns whether no value is NaN or greater in magnitude than `limit`.
 template <int N>
 TORCHOPS_HOST bool all_within(const Pack<f32, N>& x, f32 limit) {
   constexpr int W = kLanesInRegister<f32, N>;
@@ -263,6 +282,7 @@ TORCHOPS_HOST bool all_within(const Pack<f32, N>& x, f32 limit) {
   return !Isa::share_bits(bit_cast<u32>(limit) - largest, Lanes<u32, W>{} + 0x80000000);
 }
 
+// Converts a pack between any two dtypes. It deals with the cases that `make` does not take.
 template <class To, class From, int N>
 TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
   constexpr Format to = format<To>(), from = format<From>();
@@ -289,7 +309,8 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
     if constexpr (is_same<To, f32>) return from_float8(x);
     else return convert_pack<To>(from_float8(x));
   } else if constexpr (from.is_integer() && from.size >= 4 && is_same<To, bf16>) {
-    // Going through float32 would round larger ones twice.
+    // Integers beyond 24 bits would be rounded twice on the way through float32, so they are first
+    // rounded to odd.
     if (all_fit<24>(x)) return make_all<To>(x);
     Pack<f32, N> folded;
     TORCHOPS_STATIC_FOR(e, N) folded[e] = detail::before_narrowing(x[e]);
@@ -297,7 +318,7 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
   } else if constexpr (Isa::converts_all_integers) {
     return make_all<To>(x);
   } else if constexpr (from.is_integer() && from.size == 8 && to.is_float()) {
-    // There is no instruction, but most values fit 32 bits.
+    // AVX2 cannot convert 64-bit integers, but most values fit in 32 bits.
     return all_fit<31>(x) ? make_all<To>(make_all<i32>(x)) : convert_elements<To>(x);
   } else if constexpr (from.is_float() && to.is_integer() && to.size == 8) {
     Pack<i32, N> words = make_all<i32>(x);
@@ -311,7 +332,8 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
   }
 }
 
-// The high halves of the values, once the high halves of `random` are added to their low ones.
+// Rounds stochastically to bfloat16: adds 16 random bits to each float32's bits, and keeps the high
+// half. No value may be NaN or beyond bfloat16's finite range.
 template <int N>
 TORCHOPS_HOST Pack<bf16, N> add_and_shorten(const Pack<f32, N>& x, const Pack<u32, N>& random) {
   constexpr int H = kLanesInRegister<bf16, N>, W = kLanesInRegister<f32, N>;

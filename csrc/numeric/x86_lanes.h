@@ -1,4 +1,5 @@
-// Steps on registers of any width, for AVX2 and AVX-512: those that compilers do badly.
+// Widening, narrowing and other operations on AVX2 and AVX-512 registers of any width. They are in
+// assembly because compilers generate poor code for them.
 #pragma once
 
 #include "isa.h"
@@ -8,13 +9,14 @@ namespace torchops::detail {
 inline namespace TORCHOPS_ISA {
 namespace x86 {
 
-// L values of a dtype. One that C++ cannot compute in is its bits.
+// `Lanes<T, L>` is a vector of L values of a dtype. A dtype that C++ cannot compute in is held as
+// its bits.
 template <class T>
 using Lane = Conditional<is_narrow_float<T> || is_same<T, b8>, Unsigned<sizeof(T)>, T>;
 template <class T, int L>
 using Lanes = Vec<Lane<T>, L * sizeof(T)>;
 
-// Of L values, those that one register holds.
+// One register holds this many of L values of T.
 template <class T, int L>
 constexpr int kLanesInRegister = min_of<int>(L, Isa::bytes / sizeof(T));
 
@@ -28,12 +30,13 @@ TORCHOPS_HOST void store(T* y, V values) {
   TORCHOPS_VEC_AT(u8, sizeof(V), y) = Vec<u8, sizeof(V)>(values);
 }
 
-// An instruction with one operand: `in`, or L values at `x`.
+// These emit an instruction with one source operand: the register `in`, or the L values at `x`.
 #define TORCHOPS_X86(name, out, in) asm(name " %1, %0" : "=v"(out) : "v"(in))
 #define TORCHOPS_X86_AT(name, out, x, L) \
   asm(name " %1, %0" : "=v"(out) : "m"(*reinterpret_cast<const char (*)[L * sizeof(*x)]>(x)))
 
-// Widens as From's sign asks.
+// Loads L integers and widens them, by sign extension if From is signed and by zero extension if
+// not.
 template <class To, int L, class From>
 TORCHOPS_HOST Lanes<To, L> extended(const From* x) {
   Lanes<To, L> y;
@@ -50,7 +53,7 @@ TORCHOPS_HOST Lanes<To, L> extended(const From* x) {
           return y;
 }
 
-// Both give `b` where either is NaN.
+// vector_min and vector_max return `b` in each lane where either argument is NaN.
 template <class V>
 TORCHOPS_HOST V vector_min(V a, V b) {
   if constexpr (is_same<V, Vec<i32, sizeof(V)>>)
@@ -66,8 +69,9 @@ TORCHOPS_HOST V vector_max(V a, V b) {
   return a;
 }
 
-// Halves each element of two registers, within each 16 bytes. One of eight bytes keeps its low
-// half; any other is taken as signed, and clamped.
+// Narrows the `Size`-byte elements of two registers to half their width, into one register. Each 16
+// bytes of it come from the same 16 bytes of `a` and then of `b`. An 8-byte element keeps its low
+// half; any other is taken as signed, and saturates.
 template <int Size, bool ToUnsigned, class V>
 TORCHOPS_HOST V packed(V a, V b) {
 #define TORCHOPS_PACK(name) asm(name " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b))
@@ -80,7 +84,8 @@ TORCHOPS_HOST V packed(V a, V b) {
   return a;
 }
 
-// Undoes the interleaving that packing `Ways` registers into one leaves.
+// Restores the elements' order after `Ways` registers were packed into one, which interleaves them
+// within each 16 bytes.
 template <int Ways, class V>
 TORCHOPS_HOST V in_order(V v) {
   constexpr int groups = sizeof(V) / 16, words = 4 / Ways;
@@ -101,10 +106,12 @@ TORCHOPS_HOST V in_order(V v) {
   return v;
 }
 
-// The registers that hold L wide values; they repeat where fewer are enough.
+// This is register r of those that hold L wide values. If fewer registers hold them all, they
+// repeat.
 #define TORCHOPS_REGISTER(r) wide((r) * kLanesInRegister<Wide, L> % L)
 
-// L values of To, by `packed` and still interleaved. `wide(e)` gives a register from value e on.
+// Narrows L values to To with `packed`, and leaves them interleaved. `wide(e)` returns the register
+// of wide values from index e on.
 template <class To, class Wide, int L, class Get>
 TORCHOPS_HOST auto all_packed(const Get& wide) {
   constexpr bool to_unsigned = Lane<To>(-1) > 1;
@@ -124,12 +131,14 @@ TORCHOPS_HOST Lanes<To, L> first_lanes(V v) {
   return y;
 }
 
+// Narrows L values as `all_packed` does, and puts them in order.
 template <class To, class Wide, int L, class Get>
 TORCHOPS_HOST Lanes<To, L> shortened(const Get& wide) {
   return first_lanes<To, L>(in_order<sizeof(Wide) / sizeof(To)>(all_packed<To, Wide, L>(wide)));
 }
 
-// The same for an instruction that gives half a register: `wide(e)` is its result.
+// Concatenates the results of a narrowing instruction that gives half a register. `wide(e)` returns
+// that result for the values from index e on.
 template <class To, class Wide, int L, class Get>
 TORCHOPS_HOST Lanes<To, L> joined(const Get& wide) {
   using Half = Vec<u8, kLanesInRegister<Wide, L> * sizeof(To)>;

@@ -1,4 +1,5 @@
-// The plain kernels. They run on the CPU unless `on_cuda` is set.
+// Declares the plain, untuned kernels behind torchops.reference. They run on the CPU unless
+// `on_cuda` is set.
 #pragma once
 
 #include "../numeric/dtype.h"

@@ -1,4 +1,4 @@
-// The shuffle on the CPU.
+// Chooses the CPU kernel for a channel shuffle, and shares the work among threads.
 #include "../engine/cpu/run.h"
 #include "../engine/cpu/tuning.h"
 #include "shuffle.h"
@@ -6,6 +6,7 @@
 namespace torchops::detail::cpu {
 
 void shuffle(const Shuffle& s) {
+  // A plane of 1, 2, 4 or 8 aligned bytes can move as one integer.
   if (s.plane <= 8 && s.alignment() == s.plane) {
     parallel_for(
         s.rows, ceil_div(kShuffleGrainSize, s.channels * s.plane),

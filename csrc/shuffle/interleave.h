@@ -1,5 +1,5 @@
-// Shuffles rows whose channels are single elements, as in channels_last. It is compiled once for
-// each instruction set.
+// The CPU's channel shuffle for channels that are single elements, as in channels_last. This file
+// is compiled once for each instruction set.
 #pragma once
 
 #include "../numeric/dtype.h"
@@ -8,8 +8,9 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// A fixed block of a fixed number of ways is a loop that the compiler turns into vector permutes.
-// The last block overlaps the one before it, so short rows need no scalar tail.
+// Calls `body(j)` for j in [0, count), in blocks of a constant length. With a constant number of
+// ways in `body`, the compiler turns a block into vector permutes. The last block overlaps the one
+// before it, so short rows need no scalar tail.
 template <int Block, class Body>
 TORCHOPS_INLINE void in_blocks(i64 count, Body body) {
   if (count >= Block) {
@@ -26,7 +27,8 @@ TORCHOPS_INLINE void in_blocks(i64 count, Body body) {
   }
 }
 
-// Each target takes a stretch of every set. Returns false unless the parts line up that way.
+// Shuffles `Ways` groups by interleaving them. Returns false, having done nothing, unless each
+// source holds whole groups and each target takes an equal range of every group.
 template <int Ways, class T>
 bool interleave(const Shuffle& s, i64 begin, i64 end) {
   if (s.groups != Ways || Ways % s.sources != 0 || s.channels / Ways % s.targets != 0) return false;
@@ -51,7 +53,8 @@ bool interleave(const Shuffle& s, i64 begin, i64 end) {
   return true;
 }
 
-// The reverse, for groups of `Ways` channels: each source gives a stretch of every output run.
+// Shuffles groups of `Ways` channels by deinterleaving them into `Ways` runs. Returns false, having
+// done nothing, unless each source holds whole groups and each target whole runs.
 template <int Ways, class T>
 bool deinterleave(const Shuffle& s, i64 begin, i64 end) {
   if (s.groups * Ways != s.channels || Ways % s.targets != 0 || s.groups % s.sources != 0)
@@ -75,7 +78,8 @@ bool deinterleave(const Shuffle& s, i64 begin, i64 end) {
   return true;
 }
 
-// Any shuffle: a few rows at a time, channel by channel, so that the indices are worked out rarely.
+// Does any shuffle. It moves one channel of eight rows at a time, which amortises the index
+// arithmetic.
 template <class T>
 void move_channels(const Shuffle& s, i64 begin, i64 end) {
   const ChannelMap map(s);
@@ -103,7 +107,7 @@ void shuffle_rows_of(const Shuffle& s, i64 begin, i64 end) {
 
 }  // namespace TORCHOPS_ISA
 
-// The vector kernels cover the group counts of the ShuffleNet families.
+// The vectorised kernels cover the group counts of the ShuffleNet families.
 template <class Set>
 void shuffle_rows(IsaTag<Set>, const Shuffle& s, i64 begin, i64 end) {
   with_size(s.plane, [&](auto tag) {

@@ -1,5 +1,6 @@
-// The shuffle of channels that are 16 bytes or longer, as in NCHW. A thread writes 16 aligned
-// bytes of a target, which come from one source plane or from the ends of two.
+// The GPU's channel shuffle for channels of 16 bytes or more, as in NCHW. A thread writes 16
+// aligned bytes of a target, which come from one source plane, or from the end of one and the start
+// of another.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +15,7 @@ struct LongChannelShuffle {
   u64 source_end[kMaxShuffleParts];
   ChannelMap map;
   Divider plane, target_channels;
-  u32 bytes;  // of one target; below 2^31
+  u32 bytes;  // Each target has this many bytes, which must be below 2^31.
 
   explicit LongChannelShuffle(const Shuffle& s)
       : parts(s),
@@ -42,9 +43,10 @@ struct LongChannelShuffle {
     const Origin first = origin<Single>(target, place.quotient, place.remainder);
     if constexpr (Unit == 16) return store_units<16, 16>(to, load_units<16, 16>(first.address));
 
+    // The thread writes `wanted` bytes, of which the first `split` come from the first plane.
     const u32 wanted = min_of(bytes - byte, 16u),
               split = min_of(plane.divisor - place.remainder, 16u);
-    // Placed so that its bytes from `split` on are the start of the next plane.
+    // `second` is offset so that its bytes from `split` on are the start of the next plane.
     const Origin second =
         split < wanted ? origin<Single>(target, place.quotient + 1, -i64(split)) : first;
     const auto source_of = [&](u32 b) { return (b < split ? first.address : second.address) + b; };
@@ -89,8 +91,8 @@ struct LongChannelShuffle {
     u32 source;
   };
 
-  // The two aligned vectors around 16 bytes at any address. Only those that hold some of the bytes
-  // [begin, end) are loaded.
+  // Reads 16 bytes at any address, by shifting the two aligned vectors around them. A vector is
+  // loaded only if it holds some of the bytes [begin, end) of those 16.
   struct Window {
     Raw<16> low{}, high{};
     u32 skew;
@@ -100,6 +102,7 @@ struct LongChannelShuffle {
       if (begin < end && skew + end > 16) high = load_units<16, 16>(address - skew + 16);
     }
 
+    // Shifts by 8 bytes, by 4, and then within words. Constant indices keep `word` in registers.
     TORCHOPS_INLINE Raw<16> shifted() const {
       Pack<u32, 8> word;
       TORCHOPS_STATIC_FOR(w, 4) word[w] = low[w], word[w + 4] = high[w];
@@ -111,6 +114,7 @@ struct LongChannelShuffle {
     }
   };
 
+  // Finds the source of the byte at `offset` in a target's plane. Planes are counted over all rows.
   template <bool Single>
   TORCHOPS_INLINE Origin origin(u32 target, u32 target_plane, i64 offset) const {
     const Division place = target_channels.divide(target_plane);
@@ -121,7 +125,7 @@ struct LongChannelShuffle {
     return {row + u64(from.remainder) * plane.divisor + offset, from.quotient};
   }
 
-  // Whether a window there could reach outside its tensor.
+  // Returns whether a Window at `origin` could read outside its source tensor.
   TORCHOPS_INLINE bool near_an_end(const Origin& origin) const {
     const u64 start = origin.address & ~15ull;
     return start < u64(parts.source[origin.source]) || start + 32 > source_end[origin.source];

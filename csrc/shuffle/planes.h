@@ -1,5 +1,5 @@
-// Shuffles channels that are runs of bytes, as in NCHW. It is compiled once for each instruction
-// set.
+// The CPU's channel shuffle for channels that are runs of bytes, as in NCHW. This file is compiled
+// once for each instruction set.
 #pragma once
 
 #include "../engine/cpu/copy.h"
@@ -8,13 +8,14 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// Takes the shuffle by value: stores of bytes could alias a reference, and force it to be reread.
+// The shuffle is passed by value because byte stores could alias a reference, and force it to be
+// reloaded.
 template <class Copy>
 void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
   const ChannelMap map(s);
   const i64 per_target = s.channels / s.targets;
   for (i64 at = begin; at < end;) {
-    // The planes that lie together in one row of one target.
+    // Each iteration copies the planes that lie together in one row of one target.
     const i64 row = at / s.channels, first = at % s.channels, skipped = first % per_target;
     const i64 count = min_of(per_target - skipped, end - at);
     const auto copy_from = [&](auto plane_at) {
@@ -22,6 +23,8 @@ void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
       i64 origin = map.joined_origin(first);
       for (i64 left = count; left > 0; --left, to += s.plane) {
         copy(to, plane_at(origin));
+        // The next output channel comes from the next group, or after the last group from the next
+        // channel of the first.
         origin += map.group_size;
         if (origin >= s.channels) origin -= s.channels - 1;
       }

@@ -1,8 +1,9 @@
-// The shuffle of channels shorter than 16 bytes, as in channels_last. A block copies whole rows to
-// shared memory, and each thread gathers 16 aligned bytes of a target from them.
+// The GPU's channel shuffle for channels shorter than 16 bytes, as in channels_last. A block stages
+// a tile of whole rows in shared memory, and each thread gathers 16 aligned bytes of a target from
+// it at a time.
 //
 // After a few rows (a period) the 16-byte boundaries fall on the same channels again. A thread
-// keeps to one place in the period, and so works out its offsets once for the whole tile.
+// keeps to one place in the period, and so computes its offsets once for the whole tile.
 #pragma once
 
 #include "../engine/cuda/staging.cuh"
@@ -13,20 +14,25 @@ namespace torchops::detail::cuda {
 struct ShortChannelShuffle {
   Shuffle parts;
   ChannelMap map;
-  int unit;                    // bytes that move together
-  u32 source_row, target_row;  // bytes
+  int unit;                    // This many bytes move as one element.
+  u32 source_row, target_row;  // A row of one source, or of one target, has this many bytes.
+  // These divide by the units in a target's row, the units in a plane, the 16-byte vectors in a
+  // period of one target, and those vectors in all targets.
   Divider row_units, plane_units, period_vectors, places;
+  // `phases` is the number of periods that a block's threads gather side by side.
   u32 period_rows, tile_rows, phases;
-  u32 shared[kMaxShuffleParts];
+  u32 shared[kMaxShuffleParts];  // Each source's rows start at this offset in shared memory.
   u32 shared_bytes;
 
-  // Rows after which rows of `bytes` bytes are back on a 16-byte boundary.
+  // Returns the number of rows of `bytes` bytes after which a row starts on a 16-byte boundary
+  // again.
   static i64 period_of(i64 bytes) { return 16 / min_of<i64>(bytes & -bytes, 16); }
 
   static i64 fewest_rows(const Shuffle& s) {
     return max_of(period_of(s.source_row_bytes()), period_of(s.target_row_bytes()));
   }
 
+  // Returns whether the smallest tile fits in shared memory.
   static bool takes(const Shuffle& s) {
     return fewest_rows(s) * s.channels * s.plane + 32 * s.sources <= kMaxSharedBytes;
   }
@@ -47,12 +53,14 @@ struct ShortChannelShuffle {
     const i64 tile_bytes =
         min_of(kMaxShuffleTileBytes,
                max_of(s.rows * row_bytes / kShuffleTilesWanted, kMinShuffleTileBytes));
-    const i64 turn = phases * period_rows;  // rows that keep every thread busy once
+    const i64 turn = phases * period_rows;  // This many rows give every thread one vector.
     const i64 wanted = max_of<i64>(tile_bytes / row_bytes / turn, 1) * turn;
     tile_rows = max_of<i64>(wanted / fewest_rows(s), 1) * fewest_rows(s);
     shared_bytes = 0;
     for (int p = 0; p < s.sources; ++p) {
       const bool dense = s.source_row_stride[p] == source_row;
+      // A dense source keeps its offset from a 16-byte boundary, so that it is staged in aligned
+      // vectors.
       shared[p] = shared_bytes + (dense ? u64(s.source[p]) % 16 : 0);
       shared_bytes += tile_rows * source_row + 16;
     }
@@ -91,6 +99,7 @@ struct ShortChannelShuffle {
         from += phases * period_rows * source_row;
       }
       if (byte >= bytes) continue;
+      // The target ends within this vector.
       TORCHOPS_STATIC_FOR(e, N) {
         if (byte + e * sizeof(T) < bytes)
           global_pointer<T>(to + byte)[e] = *reinterpret_cast<const T*>(from + offset[e]);
@@ -103,7 +112,7 @@ struct ShortChannelShuffle {
     return min_of<i64>(tile_rows, parts.rows - i64(block) * tile_rows);
   }
 
-  // Where unit `index` of a target's first period lies in shared memory.
+  // Returns the offset in shared memory of unit `index` of a target's first period.
   TORCHOPS_INLINE u32 shared_offset(u32 target, u32 index) const {
     const Division row = row_units.divide(index);
     const Division channel = plane_units.divide(target * row_units.divisor + row.remainder);

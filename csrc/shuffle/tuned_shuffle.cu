@@ -1,4 +1,4 @@
-// Launches the tuned shuffle kernels.
+// Chooses and launches the tuned GPU kernels for a channel shuffle.
 #include "../engine/cuda/elementwise.cuh"
 #include "../engine/cuda/launch.h"
 #include "long_channels.cuh"
@@ -20,7 +20,8 @@ TORCHOPS_KERNEL short_channels_kernel(TORCHOPS_GRID_CONSTANT ShortChannelShuffle
 }
 
 bool shuffle_long_channels(const Shuffle& s, Stream stream) {
-  // A launch counts bytes in 31 bits, and must start on a 16-byte boundary of the targets.
+  // A launch indexes bytes with 31 bits, so a larger shuffle is split by rows. Each launch must
+  // start on a 16-byte boundary of the targets.
   const i64 fitting = ((1ll << 31) - 1) / s.target_row_bytes();
   const i64 period = ShortChannelShuffle::period_of(s.target_row_bytes());
   const i64 rows = fitting >= s.rows ? s.rows : fitting / period * period;

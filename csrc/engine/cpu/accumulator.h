@@ -1,4 +1,6 @@
-// A reduction along a row, in one register. Left to itself, g++ makes these steps scalar.
+// The CPU's accumulator for a reduction. It is written with vector types because g++ would not
+// vectorise these steps. Its register is 32 bytes on every instruction set, so all of them add in
+// the same order.
 #pragma once
 
 #include "../row_functor.h"
@@ -15,7 +17,7 @@ class Accumulator {
   typedef Conditional<sizeof(T) == 4, i32, i64> Signed __attribute__((vector_size(32)));
 
  public:
-  T value;
+  T value;  // This is the result as of the last `flush`.
 
   TORCHOPS_HOST Accumulator() { clear(); }
   TORCHOPS_HOST static T identity() { return ReduceOp::identity(); }
@@ -28,7 +30,7 @@ class Accumulator {
   }
   TORCHOPS_HOST void add(T term) { earlier_ = ReduceOp::merge(earlier_, WideType(term)); }
 
-  // Moves what the register holds into the wider type, and sets `value`.
+  // Reduces the register's lanes into the wider running result, and updates `value`.
   TORCHOPS_HOST void flush() {
     merge_lanes<width / 2>();
     add(recent_[0]), clear();
@@ -40,6 +42,8 @@ class Accumulator {
 
   TORCHOPS_HOST void clear() { recent_ = Register{} + identity(); }
 
+  // Merges lane by lane. Max and Min propagate NaN: the select passes on a NaN in `b`, and a NaN in
+  // `a` sets every bit. Magnitudes are ordered as their bits are, with NaN largest.
   TORCHOPS_HOST static void merge(Register& a, const Register& b) {
     if constexpr (is_same<ReduceOp, AbsMax<T>>)
       a = Register(Signed(a) > Signed(b) ? Signed(a) : Signed(b));
@@ -60,6 +64,8 @@ class Accumulator {
     }
   }
 
+  // Reduces across the lanes with a butterfly: each lane merges with the one whose index differs in
+  // the bit M.
   template <int M>
   TORCHOPS_HOST void merge_lanes() {
     const Register& x = recent_;
@@ -70,7 +76,7 @@ class Accumulator {
     if constexpr (M > 1) merge_lanes<M / 2>();
   }
 
-  Register recent_;
+  Register recent_;  // This holds the packs added since the last `flush`.
   WideType earlier_ = ReduceOp::identity();
 };
 

@@ -1,3 +1,4 @@
+// Implements Batch: the entries' work is laid end to end, and each thread takes an equal range.
 #include "batch.h"
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 namespace torchops::detail::cpu {
 namespace {
 
-// The outermost dimension that is long enough to be shared evenly, or else the longest.
+// Returns the outermost dimension that is long enough to be shared evenly, or else the longest.
 int dim_to_cut(const IterSpace& space) {
   constexpr i64 kLongEnough = 128;
   int best = space.rank - 1;
@@ -47,6 +48,8 @@ void Batch::restore(const Entry& entry, IterSpace& space) const {
   }
 }
 
+// Runs the part of `entry` that lies in the range [begin, end) of the batch's work. Neighbouring
+// ranges round their common boundary alike, so every element is run exactly once.
 void Batch::run_part(const Entry& entry, i64 begin, i64 end) const {
   IterSpace space;
   restore(entry, space);
@@ -65,7 +68,7 @@ void Batch::run_part(const Entry& entry, i64 begin, i64 end) const {
 
 void Batch::flush() {
   if (entries_.empty()) return;
-  // The pool does not nest, so each part stays on its thread.
+  // The thread pool does not nest, so the `run` of each part stays on the thread that calls it.
   parallel_for(entries_.back().end, kGrainSize, [&](i64 begin, i64 end) {
     auto entry = std::partition_point(entries_.begin(), entries_.end(),
                                       [&](const Entry& x) { return x.end <= begin; });

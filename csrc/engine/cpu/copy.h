@@ -1,4 +1,4 @@
-// Copies runs of bytes. It is compiled once for each instruction set.
+// Copies runs of adjacent bytes. This file is compiled once for each instruction set.
 #pragma once
 
 #include <cstring>
@@ -14,8 +14,8 @@ TORCHOPS_HOST void move_bytes(char* to, const char* from) {
   else TORCHOPS_VEC_AT(u8, Bytes, to) = TORCHOPS_VEC_AT(u8, Bytes, from);
 }
 
-// The first and the last register overlap the aligned ones between them. For runs of a few KiB,
-// memcpy would be slower: it starts a string instruction, and asks for no memory ahead.
+// Copies with aligned stores, between an unaligned first and last register that overlap them. For
+// runs of a few KiB memcpy is slower: it starts a string instruction, and does not prefetch.
 TORCHOPS_HOST void copy_long_run(char* to, const char* from, i64 bytes, bool prefetches) {
   constexpr int step = Isa::bytes;
   move_bytes<step>(to, from);
@@ -29,8 +29,9 @@ TORCHOPS_HOST void copy_long_run(char* to, const char* from, i64 bytes, bool pre
   move_bytes<step>(to + bytes - step, from + bytes - step);
 }
 
-// Calls `visit(copy)`, where `copy(to, from)` copies a run of `bytes`, which is 1 or more. A short
-// run is two moves that overlap, and takes less time than choosing their size.
+// Calls `visit(copy)`, where `copy(to, from)` copies a run of `bytes` bytes, which is at least 1. A
+// short run is copied by two overlapping moves. Choosing their width takes longer than making them,
+// so it is done once, outside the caller's loop.
 template <int Bytes = Isa::bytes, class Visit>
 void with_run_copy(i64 bytes, bool prefetches, Visit visit) {
   if constexpr (Bytes == Isa::bytes) {
@@ -46,7 +47,7 @@ void with_run_copy(i64 bytes, bool prefetches, Visit visit) {
   });
 }
 
-// Copies `count` runs, which are the given steps apart.
+// Copies `count` runs of `bytes` bytes. The steps are the bytes from one run's start to the next.
 inline void copy_runs(char* to, i64 to_step, const char* from, i64 from_step, i64 bytes,
                       i64 count) {
   with_run_copy(bytes, false, [=](auto copy) {

@@ -1,5 +1,6 @@
-// Picks the instruction set and the tuning for this processor. A kernel is a template that takes
-// `IsaTag<Set>`, and csrc/isa/ compiles it once for each set, with the traits of numeric/isa.h.
+// Picks the instruction set and the cache policy for this CPU at run time. A kernel is a template
+// that takes `IsaTag<Set>`, and csrc/isa/ compiles it once for each set, with the traits of
+// numeric/isa.h.
 #pragma once
 
 #include <cstdlib>
@@ -23,12 +24,12 @@ struct IsaTag {};
 
 constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512"};
 
-// The widest set that the processor has, and that TORCHOPS_CPU allows; as an index of the names.
+// Returns the index in kIsaNames of the widest set that the CPU has and TORCHOPS_CPU allows.
 inline int chosen_isa() {
   static const int chosen = [] {
     int widest = 0;
 #ifdef __x86_64__
-    // Every processor with AVX2 and FMA has F16C, which some compilers cannot ask about.
+    // Every CPU with AVX2 and FMA also has F16C, which some compilers cannot test for.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       widest = 1 + (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                     __builtin_cpu_supports("avx512vl"));
@@ -46,6 +47,7 @@ inline int chosen_isa() {
   return chosen;
 }
 
+// AMD's L3 cache keeps up with a kernel without software prefetch; see kFastCacheBytes.
 inline bool has_fast_cache() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
@@ -54,14 +56,15 @@ inline bool has_fast_cache() {
 #endif
 }
 
-// Whether a job that moves this much is quicker here without asking for memory ahead.
+// Returns whether a job that reads and writes `bytes` in all is faster without software prefetch.
 inline bool fits_fast_cache(i64 bytes) { return bytes < kFastCacheBytes && has_fast_cache(); }
 
-// Or with its results stored around the cache.
+// Returns whether a job that reads and writes `bytes` in all is faster with non-temporal stores.
 inline bool wants_non_temporal_stores(i64 bytes) {
   return bytes > kNonTemporalAbove || (bytes >= kFastCacheBytes && has_fast_cache());
 }
 
+// Calls `visit(IsaTag<Set>{})` for the chosen instruction set.
 template <class Visit>
 void with_isa(Visit visit) {
   [[maybe_unused]] const int set = chosen_isa();

@@ -1,6 +1,6 @@
-// Traverses an iteration space of any layout for a kernel that knows only adjacent elements: cuts
-// it into blocks, shares them among threads, and passes scattered operands through small buffers.
-// It is compiled once for each instruction set.
+// Runs an elementwise kernel, which handles only adjacent elements, over an iteration space of any
+// layout. The space is cut into blocks that threads share, and strided operands are gathered into,
+// or scattered from, small buffers. This file is compiled once for each instruction set.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,8 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
+// Runs an iteration space that is not flat. A block spans `columns_` of dimension 0, `rows_` of
+// dimension 1 and `planes_` of dimension 2. In a transpose, a block is called a tile.
 class BlockRunner {
  public:
   BlockRunner(const IterSpace& given, bool is_cached) : space_(given) {
@@ -30,7 +32,8 @@ class BlockRunner {
       rows_ = columns_ >= 512 ? 1 : std::min(space_.size[1], kBlockElements / columns_);
     }
     policy_ = {false, false, has_runs_of_positions()};
-    // A call of the kernel for each run is quicker than packing the runs together.
+    // Look for operands whose rows are adjacent runs with gaps between them. Calling the kernel for
+    // each run is faster than gathering the runs into a buffer.
     for (int k = 0; k < space_.count; ++k) {
       const Operand& x = space_.operand[k];
       has_gaps_ |= is_adjacent(k) && x.stride[1] != 0 && x.stride[1] != columns_ * x.size;
@@ -50,8 +53,9 @@ class BlockRunner {
   }
 
  private:
-  // Makes one dimension of the first few, and lists the elements of each operand that is uneven
-  // along it. An outer dimension gives the rows, so there must be one left.
+  // Merges the innermost dimensions into one, of at most a block's length. An operand that has no
+  // single stride along it gets a list of byte offsets. One outer dimension must remain, for the
+  // rows.
   void flatten_inner_dims() {
     int dims = 1;
     i64 length = space_.size[0];
@@ -76,7 +80,8 @@ class BlockRunner {
     space_.rank -= dims - 1;
   }
 
-  // The size of the widest operand that is adjacent along `d`, rather than along dimension 0.
+  // Returns the element size of the widest operand that is adjacent along `d` and not along
+  // dimension 0.
   int transposed_size(int d) const {
     int size = 1;
     for (int k = 0; k < space_.count; ++k) {
@@ -87,7 +92,8 @@ class BlockRunner {
     return size;
   }
 
-  // Whether dimensions 0 and `d` are too short to pay for a block, or for transpose.h's registers.
+  // Returns whether dimensions 0 and `d` are too short to pay for a block's overhead, or to fill
+  // the 16-byte squares of transpose.h.
   bool is_small_plane(int d) const {
     const i64 elements = space_.size[0] * space_.size[d],
               side = std::min(space_.size[0], space_.size[d]);
@@ -95,6 +101,8 @@ class BlockRunner {
     return elements < (is_thin ? kBlockElements : kSmallPlane);
   }
 
+  // Chooses the tile of a transpose: about kTileElements, in whole packs. It takes all of dimension
+  // 1 if that is short, and grows along it if dimension 0 is short.
   void shape_tile() {
     const int size = transposed_size(1);
     const i64 elements = kTileElements;
@@ -107,7 +115,8 @@ class BlockRunner {
           std::min(space_.size[1], std::max(rows_, elements / columns_ / kPackSize * kPackSize));
   }
 
-  // Small planes share a block, if the operands that need no buffer run on from one to the next.
+  // Several small planes can share a block if each operand that needs no buffer is contiguous from
+  // one plane to the next.
   bool can_stack_planes() const {
     const i64 plane = space_.size[0] * space_.size[1];
     if (space_.rank < 3 || plane > kBlockElements || plane != columns_ * rows_) return false;
@@ -121,7 +130,7 @@ class BlockRunner {
 
   i64 extent_of(int d) const { return d == 0 ? columns_ : d == 1 ? rows_ : d == 2 ? planes_ : 1; }
 
-  // Fills the buffer of an input or of positions, or empties that of an output.
+  // Fills the buffer of an input or of positions, or writes the buffer of an output to memory.
   void transfer_block(int k, Block block, char* buffer, int width) const {
     const Operand& x = space_.operand[k];
     for (i64 plane = 0; plane < block.planes; ++plane) {
@@ -136,13 +145,15 @@ class BlockRunner {
     return lists_.empty() || lists_[k].empty() ? nullptr : lists_[k].data();
   }
 
+  // Returns whether the kernel can take a row of operand `k` where it lies, without a buffer.
   bool is_adjacent(int k) const {
     const Operand& x = space_.operand[k];
     return x.role != Role::immediate && x.stride[0] == x.size && !list_of(k) &&
            (x.in_memory() || policy_.counts_positions);
   }
 
-  // Lines ahead must mostly be wanted: so runs are long, or the gaps no longer than they.
+  // Prefetching pays only if most prefetched lines are used, so each operand's runs must be long,
+  // or its gaps no longer than its runs.
   bool has_few_gaps() const {
     for (int k = 0; k < space_.count; ++k) {
       const Operand& x = space_.operand[k];
@@ -152,7 +163,7 @@ class BlockRunner {
     return true;
   }
 
-  // Whether the positions in a block simply count up.
+  // Returns whether the positions in a block are consecutive, so that they need no list.
   bool has_runs_of_positions() const {
     for (int k = 0; k < space_.count; ++k) {
       const Operand& x = space_.operand[k];
@@ -163,7 +174,8 @@ class BlockRunner {
     return true;
   }
 
-  // For one row of a tile, whose columns begin at `left`: the same row of the next tile.
+  // Prefetches the next tile's counterpart of the row at `data`. `left` is this tile's first
+  // column.
   void prefetch_next_tile(char* const* data, i64 left) const {
     const bool is_last = left + columns_ >= space_.size[0];
     for (int k = 0; k < space_.count; ++k) {
@@ -176,8 +188,8 @@ class BlockRunner {
 
   void run_blocks(const Task& task, i64 begin, i64 end) const {
     const IterSpace& space = space_;
-    // Buffers, and rows that the kernel takes one by one, are a line apart, to spread the cache's
-    // sets.
+    // The buffers, and the rows that the kernel takes one by one, are padded by a cache line so
+    // that they map to different cache sets.
     i64 start[kMaxOperands + 1];
     start[0] = 0;
     for (int k = 0; k < space.count; ++k)
@@ -186,6 +198,8 @@ class BlockRunner {
                      64 * (has_gaps_ ? rows_ : 1);
     const std::unique_ptr<char[]> storage(new char[start[space.count] + 64]);
     char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
+    // `held[k]` is the block that is in operand k's buffer, and `down[k]` the bytes between its
+    // rows as the kernel sees them.
     std::vector<Block> held(space.count, Block{});
     char* data[kMaxOperands];
     i64 down[kMaxOperands], extent[kMaxRank], index[kMaxRank];
@@ -199,6 +213,8 @@ class BlockRunner {
       Block block{0, std::min(columns_, space.size[0] - index[0]),
                   std::min(rows_, space.size[1] - index[1]),
                   planes_ > 1 ? std::min(planes_, space.size[2] - index[2]) : 1, 0};
+      // With `by_runs` the kernel is called for each row, whose last pack recomputes `repeated`
+      // elements. Otherwise the whole block is one span.
       const i64 repeated = -block.columns & (kPackSize - 1);
       const bool by_runs = has_gaps_ && block.columns >= kPackSize &&
                            repeated <= (task.may_recompute ? block.columns / kRepeatOneIn : 0);
@@ -213,7 +229,8 @@ class BlockRunner {
         block.pitch = block.columns + (by_runs && !direct ? 64 / width : 0);
         down[k] = direct ? x.stride[1] : block.pitch * width;
         data[k] = direct ? reinterpret_cast<char*>(block.address) : buffers + start[k];
-        if (direct || held[k] == block) continue;  // a broadcast operand is often there already
+        // A broadcast operand's block is often in its buffer already.
+        if (direct || held[k] == block) continue;
         held[k] = block;
         if (x.role != Role::output) transfer_block(k, block, data[k], width);
       }
@@ -234,13 +251,13 @@ class BlockRunner {
   }
 
   IterSpace space_;
-  std::vector<std::vector<i64>> lists_;
+  std::vector<std::vector<i64>> lists_;  // See `flatten_inner_dims`.
   i64 columns_, rows_, planes_ = 1;
   MemoryPolicy policy_;
   bool has_gaps_ = false, prefetches_tiles_ = false;
 };
 
-// An iteration space whose operands are each one run.
+// Runs an iteration space in which every operand is one run of adjacent elements.
 struct FlatRunner {
   Task task;
   i64 count;
@@ -249,7 +266,8 @@ struct FlatRunner {
 
   FlatRunner(Kernel kernel, const void* functor, const IterSpace& space, i64 bytes, bool is_cached)
       : task(kernel, functor, space, true), count(space.size[0]), is_cached(is_cached) {
-    // An output that is also an input has been read anyway.
+    // Non-temporal stores save reading the output's lines, which gains nothing if the output is
+    // also an input.
     non_temporal = wants_non_temporal_stores(bytes) && space.operand[0].role == Role::output &&
                    task.may_recompute;
     for (int k = 0; k < space.count; ++k)

@@ -1,14 +1,16 @@
-// How an elementwise CPU kernel reaches its operands.
+// The run-time flags that say how an elementwise CPU kernel accesses its operands.
 #pragma once
 
 namespace torchops::detail::cpu {
 
-// One byte. Three would be stored one by one and loaded together, which stalls each call.
+// The flags are bit-fields of one byte. Three bytes would be stored one by one and loaded together,
+// which defeats store forwarding and stalls each call.
 struct MemoryPolicy {
   bool prefetches : 1;
-  bool non_temporal : 1;  // stores bypass the cache; the outputs are then aligned to a register
-  bool counts_positions
-      : 1;  // in place of a list of positions, the pointer holds the first of a run
+  // Stores bypass the cache. The outputs must then be aligned to a register.
+  bool non_temporal : 1;
+  // Positions are consecutive: their operand's pointer is the first one, not the address of a list.
+  bool counts_positions : 1;
 };
 
 }  // namespace torchops::detail::cpu

@@ -1,5 +1,5 @@
-// The CPU side of the engine: runs a functor over whole packs of adjacent elements. Strides, tails
-// and threads are the business of elementwise.h, so that each functor is compiled once.
+// The CPU's elementwise kernel, which runs a functor over whole packs of adjacent elements.
+// elementwise.h deals with strides, tails and threads, so that each functor is compiled only once.
 #pragma once
 
 #include "../../numeric/pack.h"
@@ -11,23 +11,24 @@ namespace torchops::detail::cpu {
 
 inline namespace TORCHOPS_ISA {
 
-// Elements that an elementwise kernel handles in one step: a register of the narrowest type.
+// A pack of an elementwise kernel has enough elements to fill a register even with 1-byte types.
 constexpr int kPackSize = max_of(kRowPackSize, Isa::bytes);
 
-// Asks for the lines `Ahead` bytes on.
+// Prefetches `Bytes` bytes, starting `Ahead` bytes after `at`.
 template <int Bytes, int Ahead>
 TORCHOPS_HOST void prefetch(const void* at) {
   for (int line = 0; line < Bytes; line += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(at) + Ahead + line));
 }
 
-// The same for any run of bytes; with `Far`, only as far as the L2 cache.
+// Prefetches `bytes` bytes at `address` into the L1 cache, or with `Far` only into the L2 cache.
 template <bool Far = false>
 TORCHOPS_HOST void prefetch_range(u64 address, i64 bytes) {
   for (i64 line = 0; line < bytes; line += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Far ? 2 : 3);
 }
 
+// The cursor gives a functor pack number `pack` of each operand in `data`.
 struct Cursor {
   static constexpr int pack_size = kPackSize;
 
@@ -35,7 +36,8 @@ struct Cursor {
   i64 pack;
   MemoryPolicy policy;
 
-  // A view of the operand itself: read it before storing to an output that may be the same memory.
+  // Returns a view of the operand's memory, not a copy. Read it before storing to an output, which
+  // may be the same memory.
   template <class T, int K>
   TORCHOPS_HOST const Pack<T, pack_size>& load() const {
     const auto* from = reinterpret_cast<const Pack<T, pack_size>*>(data[K]) + pack;
@@ -79,7 +81,8 @@ struct Cursor {
   }
 };
 
-// As in convert.h, but a run of positions shares its high half, and so needs only 32-bit lanes.
+// This overloads the function in convert.h. Consecutive positions share their high 32 bits unless
+// the low ones wrap within the pack, so the hash usually needs only 32-bit SIMD lanes.
 template <int K>
 TORCHOPS_HOST Pack<u32, kPackSize> random_bits_of(const Cursor& io, u64 key, u64 offset) {
   const u64 first = io.immediate<K>() + io.pack * kPackSize + offset;
@@ -98,7 +101,8 @@ TORCHOPS_HOST Pack<u32, kPackSize> random_bits_of(const Cursor& io, u64 key, u64
 
 template <class F>
 void run_packs(const void* functor, char* const* data, i64 packs, MemoryPolicy policy) {
-  // Local copies, which the stores cannot alias, stay in registers.
+  // The functor and the pointers are copied to locals, which the stores cannot alias, so that they
+  // stay in registers.
   const F local = *static_cast<const F*>(functor);
   char* pointers[F::operands];
   for (int k = 0; k < F::operands; ++k) pointers[k] = data[k];

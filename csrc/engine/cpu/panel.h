@@ -1,5 +1,5 @@
-// A few rows of a transposed input, copied so that each is adjacent. Read in place, every element
-// would bring a cache line of its own.
+// A panel is a copy of a few rows of a transposed input, in which each row is adjacent. If the row
+// kernel read that input in place, every element would load a cache line of its own.
 #pragma once
 
 #include <memory>
@@ -12,6 +12,7 @@ namespace torchops::detail::cpu {
 
 class Panel {
  public:
+  // Returns whether operand `k` is read through a panel.
   static bool is_for(const RowSpace& space, int k) {
     const Operand& x = space.operand[k];
     return x.role == Role::input && space.segment[k].loop >= 0 &&
@@ -24,10 +25,11 @@ class Panel {
       : operand_(k),
         loop_(space.segment[k].loop),
         size_(space.operand[k].size),
-        pitch_(round_up<i64>(space.length[loop_] * size_, 128) + 64),  // spreads the cache's sets
+        // The pitch is an odd number of cache lines, so that the rows map to different cache sets.
+        pitch_(round_up<i64>(space.length[loop_] * size_, 128) + 64),
         rows_(new char[kPanelRows * pitch_]) {}
 
-  // Copies the run's rows, and turns the operand's segment to the copy.
+  // Copies the run's rows into the panel, and points the operand's segment at the copy.
   void fill(RowRun::Segment* segments, const RowRun& run) {
     RowRun::Segment& segment = segments[operand_];
     const Transposition copy{reinterpret_cast<const char*>(segment.address),

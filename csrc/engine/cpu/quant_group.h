@@ -1,4 +1,5 @@
-// One group of a row on the CPU. Its functor loops over and reduces it as it would a row.
+// One quantisation group of a row on the CPU. A functor loops over the group and reduces it as it
+// would a row.
 #pragma once
 
 #include "../row_functor.h"
@@ -12,10 +13,11 @@ class QuantGroup {
   static constexpr int pack_size = Traits::pack_size;
 
  public:
-  // A value of each pack, from one loop to the next.
+  // This holds one value for each element of the group, from one pass over the group to the next.
   template <class T>
   using Cached = Pack<T, pack_size>[ceil_div<i64>(F::quant_group_size, pack_size)];
 
+  // Calls `body(group)` for each group in `length` columns of the row. The last group may be short.
   template <class Body>
   TORCHOPS_HOST static void for_each(Row& row, i64 length, const Body& body) {
     for (i64 number = 0; number * F::quant_group_size < length; ++number) {
@@ -58,6 +60,8 @@ class QuantGroup {
   TORCHOPS_HOST QuantGroup(Row& row, i64 number, i64 length)
       : row_(row), number_(number), length_(length) {}
 
+  // Returns the address of this group's entry in operand K, which has one for each group, such as a
+  // scale.
   template <int K, class T>
   TORCHOPS_HOST T* entry() const {
     const i64 place = Traits::access(K) == Access::swizzled ? swizzle::of_column(number_) : number_;

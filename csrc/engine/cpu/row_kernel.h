@@ -1,8 +1,9 @@
-// The CPU's row kernel that lie a fixed distance apart. rows.cpp does the rest.
+// The CPU's row kernel, which runs a row functor over rows that lie a fixed distance apart.
+// rows.cpp divides an iteration space into such runs of rows, and shares them among threads.
 //
-// A loop's last pack ends where the row does, and so overlaps the one before. A `partial_packs`
-// kernel pads it instead where that cannot be: in a row shorter than a pack, and when it writes in
-// place.
+// A loop's last pack ends where the row does, and so overlaps the one before it. That is impossible
+// in a row shorter than a pack, and wrong when writing in place, so there a kernel with
+// `partial_packs` pads the last pack instead.
 #pragma once
 
 #include "../row_functor.h"
@@ -14,6 +15,7 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
+// The current row, as the functor F sees it. engine/row_functor.h has what the two devices share.
 template <class F, class Traits>
 class Row {
   template <int K>
@@ -28,12 +30,13 @@ class Row {
   template <class ReduceOp>
   using Accumulator = cpu::Accumulator<ReduceOp>;
 
-  // One pack of a loop. Only the lanes from `from` up to `to` are new.
+  // The cursor for one pack of a loop. Only its elements [from, to) are new: earlier ones overlap
+  // the previous pack, and later ones are padding.
   struct PackCursor {
     Row& row;
     i64 column, pack;
     int from, to;
-    i64 in_group = 0;  // the packs before it
+    i64 in_group = 0;  // This is the pack's index within its quantisation group.
 
     template <class T, int K>
     TORCHOPS_HOST decltype(auto) load() const {
@@ -52,6 +55,7 @@ class Row {
           values = *reinterpret_cast<const Values*>(first);
         } else {
           const i64 step = row.template step<K, T>() / i64(sizeof(T));
+          // Padding repeats the first element, so nothing past the row's end is read.
           TORCHOPS_STATIC_FOR(e, count)
             values[e] = first[is_whole() || e * per < to ? e * step : 0];
         }
@@ -92,13 +96,14 @@ class Row {
     TORCHOPS_HOST void reduce_across_rows(const Pack<T, pack_size>& values) const {
       if constexpr (UseOf<K>::cross_row == CrossRow::scalar) {
         reduce(row.cross_row_accumulators_.template at<K>(), values);
-      } else {  // the sums have room for whole packs
+      } else {  // The buffer of sums is padded to whole packs.
         auto& sums = *reinterpret_cast<Pack<T, pack_size>*>(row.template at<K, T>(column));
         const Pack<T, pack_size> terms = from == 0 && is_whole() ? values : only_new(values, T(0));
         TORCHOPS_STATIC_FOR(e, pack_size) sums[e] = UseOf<K>::ReduceOp::merge(sums[e], terms[e]);
       }
     }
 
+    // Saves the pack of cached value I, which a later phase reads with `cached`.
     template <int I, class T>
     TORCHOPS_HOST void cache(const Pack<T, pack_size>& values) const {
       cached<I>() = values;
@@ -120,8 +125,8 @@ class Row {
     }
 
    private:
-    // A phase that keeps values is busy computing, so memory has time for this row's results and
-    // the next row.
+    // A phase that caches values is compute-bound, so it has spare bandwidth to prefetch this row
+    // of each output and the next row of each input.
     template <int K, class T = typename UseOf<K>::Type>
     TORCHOPS_HOST void prefetch_next_row() const {
       using Use = UseOf<K>;
@@ -134,6 +139,7 @@ class Row {
 
     TORCHOPS_HOST bool is_whole() const { return !Traits::partial_packs || to == pack_size; }
 
+    // Replaces the elements that are not new by the reduction's identity.
     template <class T>
     TORCHOPS_HOST Pack<T, pack_size> only_new(const Pack<T, pack_size>& values, T identity) const {
       Pack<T, pack_size> result;
@@ -160,6 +166,7 @@ class Row {
     writes_in_place_ = false;
   }
 
+  // Merges the scalar cross-row reductions of this run of rows into their partial sums.
   TORCHOPS_HOST void finish() {
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
       if constexpr (UseOf<k.value>::cross_row == CrossRow::scalar) {
@@ -171,6 +178,8 @@ class Row {
     });
   }
 
+  // Loads operand K at one column; a negative column gives zero. For positions, the address is the
+  // value.
   template <class T, int K>
   TORCHOPS_HOST T load_scalar(i64 column) const {
     if (column < 0) return T{};
@@ -202,11 +211,13 @@ class Row {
     QuantGroup::for_each(*this, lengths_[L], body);
   }
 
+  // One thread has the whole row, so a reduction is complete once it is flushed.
   template <class... Accumulators>
   TORCHOPS_HOST void all_reduce(Accumulators&... accumulators) const {
     (accumulators.flush(), ...);
   }
 
+  // After this the functor stores results. In place, an overlapping pack would read them as inputs.
   TORCHOPS_HOST void finish_reading() { writes_in_place_ = in_place_; }
 
   template <int K, class T>
@@ -244,7 +255,8 @@ class Row {
 
 template <class F, class Traits>
 void run_rows(const void* functor, const RowRun& run) {
-  // Local copies, which the stores cannot alias, stay in registers.
+  // The functor and the run are copied to locals, which the stores cannot alias, so that they stay
+  // in registers.
   const F local = *static_cast<const F*>(functor);
   Row<F, Traits> row(run);
   for (i64 left = run.rows; left > 0; --left, row.advance()) local(row);

@@ -1,5 +1,6 @@
-// Shares the rows of an iteration space among threads, and adds up its cross-row reductions. What
-// is summed with what depends on the shapes alone, and so not on the number of threads.
+// Shares the rows of an iteration space among threads, and completes its cross-row reductions. The
+// order of every sum is fixed before the tasks are shared out, so results do not depend on the
+// number of threads.
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -12,20 +13,24 @@
 namespace torchops::detail::cpu {
 namespace {
 
-// Calls `visit` with a null pointer to the type in which a cross-row reduction adds.
+// Calls `visit` with a null pointer to the type, of `size` bytes, in which a cross-row reduction
+// adds.
 template <class Visit>
 void with_accumulator_type(int size, Visit visit) {
   size == sizeof(f32) ? visit(static_cast<f32*>(nullptr)) : visit(static_cast<f64*>(nullptr));
 }
 
-// A task is one part of the rows in one slice of one row set. Without cross-row reductions, a slice
-// is a row.
+// Divides the work into tasks. The `rows_` rows of each row set are cut into `slices_` slices of
+// `slice_` rows, and a long row without reductions along it into `parts_` parts of `part_` columns;
+// the last part also takes the remainder. A task is one part of one slice, and has its own partial
+// sums. Without cross-row reductions, a slice is a single row.
 class RowRunner {
  public:
   RowRunner(RowKernel kernel, const void* functor, const RowSpace& space, int cost)
       : kernel_(kernel), functor_(functor), space_(space), row_sets_(space.row_sets()) {
     const i64 length = space.longest(), grain_size = std::max(kGrainSize / cost, kBlockElements);
     rows_ = space.rows() / row_sets_;
+    // A part must begin at a whole pack, and at a whole tile of swizzled scales.
     const i64 unit = space.quant_group_size
                          ? std::lcm(swizzle::kColumns * space.quant_group_size, kRowPackSize)
                          : kRowPackSize;
@@ -63,7 +68,8 @@ class RowRunner {
     f64* partial;
   };
 
-  // What follows a short row in memory may be read much later, as in a block of a matrix.
+  // The memory after a short row may not be read until much later, as in a block of a matrix. The
+  // prefetch then goes a whole number of rows ahead.
   i64 prefetch_distance_of(int k) const {
     const int loop = space_.segment[k].loop;
     const i64* stride = space_.operand[k].stride;
@@ -94,7 +100,8 @@ class RowRunner {
     RowRun::Segment segments[kMaxOperands];
     RowRun run{0, segments, space_.length, buffers, row_bytes, true, space_.in_place};
     run.prefetches = space_.rows() * space_.longest() >= kPrefetchFrom;
-    // Calls the kernel for the rows from `row` up to `last`, or as many as lie evenly.
+    // Calls the kernel for rows [row, last), or for as many of them as are evenly spaced and fit a
+    // panel. Returns their number.
     const auto start = [&](i64 row, i64 last, i64 column) {
       run.rows = std::min(last - row, space_.size[1] - row % space_.size[1]);
       for (int k = 0; k < space_.count; ++k) {
@@ -132,6 +139,7 @@ class RowRunner {
     }
   }
 
+  // Merges the kernel's recent sums into the task's float64 partial sums, and clears them.
   void move_sums(const CrossRowOutput& output, char* sums, i64 worker, i64 part,
                  const i64* lengths) const {
     const RowSpace::Segment& segment = space_.segment[output.operand];
@@ -146,6 +154,7 @@ class RowRunner {
     });
   }
 
+  // Merges the partial sums of all tasks in a fixed order, and stores them in the output's dtype.
   static void finish(const PartialSums& sums) {
     const i64 blocks = ceil_div(sums.width, kBlockElements);
     const i64 grain_size = ceil_div(kGrainSize, std::min(sums.width, kBlockElements) * sums.terms);

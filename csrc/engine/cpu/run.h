@@ -1,4 +1,5 @@
-// Runs a functor's kernel over an iteration space of any layout, on the caller's threads.
+// The CPU engine's entry points, which run a kernel over an iteration space of any layout on the
+// caller's thread pool.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +11,12 @@
 
 namespace torchops::detail::cpu {
 
-// Runs a functor over `packs` whole packs of adjacent elements.
+// A kernel runs a functor over `packs` whole packs of adjacent elements. `data` has a pointer for
+// each operand.
 using Kernel = void (*)(const void* functor, char* const* data, i64 packs, MemoryPolicy policy);
 
-// Supplied by the caller's thread pool: calls `part` on parts of [0, count).
+// The program that links the engine defines `parallel_for` with its own thread pool. It calls
+// `part` on disjoint ranges that cover [0, count).
 using Part = void (*)(std::int64_t begin, std::int64_t end, void* context);
 void parallel_for(i64 count, i64 grain_size, Part part, void* context);
 
@@ -25,9 +28,10 @@ void parallel_for(i64 count, i64 grain_size, Body body) {
   parallel_for(count, grain_size, part, &body);
 }
 
-// The iteration space is simplified and not empty. `cost` is the work for one element, where a cast
-// is 1; it decides when threads pay off. An iteration space `in_batch` shares the cache with the
-// others.
+// Runs an elementwise kernel over `space`, which must be simplified and not empty. `cost` is the
+// work for one element relative to a cast, and decides when threads pay off. `in_batch` says that
+// the space shares the cache with the rest of a batch, so its own size does not show whether it
+// fits.
 template <class Set>
 void run(IsaTag<Set>, Kernel kernel, const void* functor, const IterSpace& space, float cost,
          bool in_batch = false);
@@ -37,19 +41,20 @@ inline void run(Kernel kernel, const void* functor, const IterSpace& space, floa
   with_isa([&](auto isa) { run(isa, kernel, functor, space, cost, in_batch); });
 }
 
-// The same for rows, with a kernel that was compiled for their variant.
+// A row kernel must have been compiled for the variant that `variant_for` gives for its space.
 RowVariant variant_for(const RowSpace& space);
 void run(RowKernel kernel, const void* functor, const RowSpace& space, int cost,
          const Scratch& scratch);
 
-// A copy of `columns` lines of `rows` adjacent elements, to `rows` lines of `columns`.
+// Describes a copy of `columns` lines of `rows` adjacent elements to `rows` lines of `columns`
+// adjacent elements.
 struct Transposition {
   const char* from;
-  i64 step;  // bytes from line to line
+  i64 step;  // The source's lines are this many bytes apart.
   char* to;
-  i64 pitch;
+  i64 pitch;  // The target's lines are this many bytes apart.
   i64 rows, columns;
-  int size;
+  int size;  // An element has this many bytes.
 };
 
 template <class Set>

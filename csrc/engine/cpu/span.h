@@ -1,4 +1,4 @@
-// Runs a kernel over any number of adjacent elements, whole packs or not.
+// Runs an elementwise kernel over a span: any number of adjacent elements, whole packs or not.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +10,16 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// It is compact, because each cache line that another thread reads costs that thread a wait.
+// A task is what every thread needs to call the kernel. It is compact because each of its cache
+// lines is a miss for every other thread.
 struct alignas(64) Task {
   Kernel kernel;
   const void* functor;
-  bool counts_positions;  // as in Traffic
-  bool may_recompute;     // no output is also an input, so an element can be computed twice
+  bool counts_positions;  // See MemoryPolicy.
+  bool may_recompute;     // No output is also an input, so an element may be computed twice.
   int operands;
   struct {
-    u8 width;  // bytes an element, as the kernel sees the operand
+    u8 width;  // The kernel sees elements of this many bytes; an immediate has 0.
     Role role;
   } operand[kMaxOperands];
 
@@ -40,7 +41,7 @@ struct alignas(64) Task {
   }
 };
 
-// Fewer elements than a pack go through padded copies. The padding repeats the first element, so
+// Runs fewer elements than a pack, through padded copies. The padding repeats the first element, so
 // the kernel meets no value that the caller did not give it.
 inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64 count) {
   alignas(64) char padded[kMaxOperands][kPackSize * sizeof(u64)];
@@ -64,7 +65,7 @@ inline void run_partial_pack(const Task& task, char* const* data, i64 first, i64
   }
 }
 
-// The pack that ends at `last`, which overlaps the one before it.
+// Runs the pack that ends at element `last`, which overlaps the one before it.
 inline void run_last_pack(const Task& task, char* const* data, i64 last) {
   char* pointers[kMaxOperands];
   for (int k = 0; k < task.operands; ++k) pointers[k] = task.at(data, k, last - kPackSize);
@@ -74,6 +75,8 @@ inline void run_last_pack(const Task& task, char* const* data, i64 last) {
 // Runs elements [first, last) of operands that are all adjacent.
 inline void run_span(const Task& task, char* const* data, i64 first, i64 last,
                      MemoryPolicy policy) {
+  // Non-temporal stores must be aligned, so peel the elements before the first output's next
+  // boundary.
   if (policy.non_temporal) {
     const u64 to_boundary = -reinterpret_cast<u64>(task.at(data, 0, first)) % Isa::bytes;
     const i64 head = std::min<i64>(last - first, to_boundary / task.operand[0].width);

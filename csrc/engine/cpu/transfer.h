@@ -1,4 +1,4 @@
-// Copies a block of an operand to a row-major buffer, or back.
+// Gathers a block of an operand into a row-major buffer, or scatters it back.
 #pragma once
 
 #include <type_traits>
@@ -9,11 +9,12 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// A rectangle over dimensions 0 and 1 of one operand, or a stack of them along dimension 2.
+// A block is a rectangle over dimensions 0 and 1 of one operand, or a stack of such rectangles
+// along dimension 2.
 struct Block {
   u64 address;
   i64 columns, rows, planes;
-  i64 pitch;  // elements from row to row in the buffer
+  i64 pitch;  // The buffer's rows are this many elements apart.
 
   bool operator==(const Block& other) const {
     return address == other.address && columns == other.columns && rows == other.rows &&
@@ -21,7 +22,8 @@ struct Block {
   }
 };
 
-// `listed`, if it is not null, has each column's distance from the first, in place of the stride.
+// Copies one plane of a block to the buffer if `Gather`, and otherwise from it. If `listed` is not
+// null, it has each column's byte offset from the first, and replaces the stride of dimension 0.
 template <bool Gather, class T>
 void transfer(const Operand& x, const i64* __restrict listed, const Block& block,
               T* __restrict buffer) {
@@ -70,6 +72,7 @@ void transfer(const Operand& x, const i64* __restrict listed, const Block& block
       for (i64 c = 0; c < columns; ++c) buffer[c] = value;
     }
   } else if (across == 2 && Gather) {
+    // The compiler can vectorise a stride that is a compile-time constant.
     by_rows(std::integral_constant<i64, 2>{});
   } else if (across == 3 && Gather) {
     by_rows(std::integral_constant<i64, 3>{});
@@ -85,6 +88,8 @@ void transfer(const Operand& x, const i64* listed, const Block& block, char* buf
   });
 }
 
+// Fills the buffer with the positions of a block's elements. For positions, an address is the
+// value.
 inline void count_positions(const Operand& x, const i64* listed, const Block& block, u64* buffer) {
   const i64 step = x.stride[0], columns = block.columns;
   for (i64 r = 0; r < block.rows; ++r, buffer += block.pitch) {

@@ -1,4 +1,4 @@
-// Transposes in registers. It is compiled once for each instruction set.
+// Transposes a matrix through SIMD registers. This file is compiled once for each instruction set.
 #pragma once
 
 #include <cstring>
@@ -10,15 +10,17 @@
 namespace torchops::detail::cpu {
 inline namespace TORCHOPS_ISA {
 
-// Interleaves the lower or upper halves of each 16 bytes.
+// Interleaves the lower or upper halves of each 16 bytes of `a` and `b`, as x86's punpckl and
+// punpckh do.
 template <bool Upper, class Line, size_t... E>
 TORCHOPS_HOST Line zip(Line a, Line b, std::index_sequence<E...>) {
   constexpr size_t side = 16 / sizeof(a[0]);
   return Line{(E % 2 ? b : a)[E / side * side + Upper * side / 2 + E % side / 2]...};
 }
 
-// Transposes the squares of 16 bytes a side that lie along `Bytes` of the source's lines. So each
-// line is read once, even if their cache lines evict each other.
+// Transposes `Bytes` / 16 neighbouring squares of 16 bytes a side, in log2(side) rounds of `zip`.
+// Each source line is loaded once, a whole register wide, so it does no harm if their cache lines
+// evict each other.
 template <class T, int Bytes>
 TORCHOPS_HOST void transpose_squares(const char* from, i64 step, char* to, i64 pitch) {
   constexpr int side = 16 / sizeof(T);
@@ -47,7 +49,8 @@ TORCHOPS_HOST void transpose_squares(const char* from, i64 step, char* to, i64 p
   }
 }
 
-// A few long lines from, or to, elements that alternate: the channels of an image.
+// Deinterleaves or interleaves `Ways` long lines, such as the channels of an image. Returns false,
+// having done nothing, for any other shape.
 template <class T, int Ways>
 bool transpose_ways(const Transposition& t) {
   const T* __restrict from = reinterpret_cast<const T*>(t.from);
@@ -69,7 +72,8 @@ bool transpose_ways(const Transposition& t) {
   return true;
 }
 
-// The last squares overlap those before them.
+// Transposes by squares, of which the last in each direction overlap their neighbours. A matrix
+// that is too small tries narrower registers, and at last goes element by element.
 template <class T, int Bytes = Isa::bytes>
 void transpose_elements(const Transposition t) {
   constexpr i64 size = sizeof(T), side = 16 / size, height = Bytes / size;

@@ -1,4 +1,4 @@
-// Lets <torchops/transform.cuh> name the header that lives beside the engine.
+// Lets users include the public header, csrc/transform.cuh, as <torchops/transform.cuh>.
 #pragma once
 
 #include "../../transform.cuh"

@@ -1,4 +1,4 @@
-// x86-64 with AVX2.
+// The traits of x86-64 with AVX2, F16C and FMA.
 #pragma once
 
 #include "portable.h"
@@ -13,7 +13,7 @@ namespace torchops::detail::isa {
 struct avx2 : portable {
   static constexpr int bytes = 32;
   static constexpr bool has_fma = true;
-  // Whether floats convert to and from unsigned and 64-bit integers.
+  // This says whether instructions convert floats to and from unsigned and 64-bit integers.
   static constexpr bool converts_all_integers = false;
 
   template <class Register>
@@ -32,13 +32,14 @@ struct avx2 : portable {
     return y;
   }
 
-  // Whether the two have a bit in common.
+  // Returns whether `a & b` has any bit set.
   TORCHOPS_X86_CODE static bool share_bits(Vec<u32, 32> a, Vec<u32, 32> b) {
     bool found;
     asm("vptest %1, %2" : "=@ccnz"(found) : "x"(a), "x"(b));
     return found;
   }
 
+  // Concatenates two registers into one of twice the width.
   TORCHOPS_X86_CODE static Vec<u8, 32> join(Vec<u8, 16> low, Vec<u8, 16> high) {
     Vec<u8, 32> both;
     asm("vinserti128 $1, %2, %t1, %0" : "=x"(both) : "x"(low), "x"(high));

@@ -1,4 +1,5 @@
-// x86-64 with the AVX-512 of Skylake and Zen 4. Its bfloat16 instruction would flush subnormals.
+// The traits of x86-64 with the AVX-512 of Skylake and Zen 4. The bfloat16 conversion instruction
+// is not used, because it flushes subnormals.
 #pragma once
 
 #define TORCHOPS_X86_FEATURES "avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl"

@@ -1,4 +1,5 @@
-// What every processor has. These are also the traits of code for the GPU, which uses none of them.
+// The traits of the baseline instruction set, which every CPU has. GPU code is compiled with these
+// too, but uses none of them.
 #pragma once
 
 #include "../base.h"
@@ -10,13 +11,14 @@
 namespace torchops::detail::isa {
 
 struct portable {
-  // Of a register.
+  // A SIMD register has this many bytes.
   static constexpr int bytes = 16;
-  // Whether a multiply-add is one instruction.
+  // This says whether there is a fused multiply-add instruction.
   static constexpr bool has_fma = false;
 
 #ifndef __CUDACC_RTC__
-  // Stores past the cache, which saves reading the line first. `to` is aligned.
+  // This is a non-temporal store, which bypasses the cache and so saves reading the line first.
+  // `to` must be aligned to the register.
   template <class Register>
   TORCHOPS_HOST static void stream(Register* to, Register value) {
 #ifdef __x86_64__
@@ -26,6 +28,7 @@ struct portable {
 #endif
   }
 
+  // Orders the non-temporal stores before any later store, as other threads see them.
   TORCHOPS_HOST static void store_fence() {
 #ifdef __x86_64__
     asm volatile("sfence" ::: "memory");

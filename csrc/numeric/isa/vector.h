@@ -1,12 +1,13 @@
-// The compilers' vector types, for any width. With a few lines of assembly they stand in for
-// <immintrin.h>, which would double the time to compile a user's function.
+// The vector extension types of g++ and clang, for any width. With a few lines of assembly they
+// replace <immintrin.h>, which would double the time to compile a user's function.
 #pragma once
 
 #include "../base.h"
 
 namespace torchops::detail {
 
-// Attributes are lost by clang in a `using` alias, and by g++ in `auto`.
+// These are typedefs because clang drops the attributes in a `using` alias. g++ drops them in
+// `auto`.
 template <class T, int Bytes>
 struct VectorOf {
   typedef T InRegister __attribute__((vector_size(Bytes)));
@@ -16,11 +17,11 @@ struct VectorOf {
 template <class T, int Bytes>
 using Vec = typename VectorOf<T, Bytes>::InRegister;
 
-// The vector at an address of any alignment, to read or write.
+// This is the vector at an address of any alignment, as an lvalue.
 #define TORCHOPS_VEC_AT(T, Bytes, address) \
   (*(typename ::torchops::detail::VectorOf<T, (Bytes)>::InMemory*)(address))
 
-// Counts `e` up to N, in steps of the L elements that a register holds.
+// Loops `e` over [0, N), in steps of the L elements that a register holds.
 #ifdef __CUDACC__
 #define TORCHOPS_EACH_REGISTER(e, N, L) for (int e = 0; e < (N); e += (L))
 #else

@@ -206,8 +206,7 @@ int main(int count, char** names) {
       const auto start = std::chrono::steady_clock::now();
       for (int call = 0; call < calls; ++call) kWorkloads.at(names[n])();
       wait();
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
-                 .count() /
+      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() /
              calls;
     };
     time(1);

@@ -147,7 +147,7 @@ std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* la
 
 // Calls `visit(written, other)` for the pairs of views that may share memory, one of them written.
 template <class ViewOf, class Visit>
-void each_candidate_pair(ByteRange* first, ByteRange* last, ViewOf view_of, Visit visit) {
+void for_each_candidate_pair(ByteRange* first, ByteRange* last, ViewOf view_of, Visit visit) {
   constexpr int kModuloAbove = 16;
   std::sort(first, last, [](const ByteRange& a, const ByteRange& b) { return a.begin < b.begin; });
   // Each iteration takes one chain of overlapping ranges. A long chain is first taken modulo its
@@ -161,7 +161,7 @@ void each_candidate_pair(ByteRange* first, ByteRange* last, ViewOf view_of, Visi
     if (!written || stop - first == 1) continue;
     if (stop - first > kModuloAbove) {
       if (std::vector<ByteRange> parts = modulo_period(first, stop, view_of); !parts.empty()) {
-        each_candidate_pair(parts.data(), parts.data() + parts.size(), view_of, visit);
+        for_each_candidate_pair(parts.data(), parts.data() + parts.size(), view_of, visit);
         continue;
       }
     }

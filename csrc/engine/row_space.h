@@ -155,7 +155,7 @@ struct RowSpace : IterSpace {
 // - caches_quant_group_values: the same holds between the loops over a quantisation group.
 // - row_invariant: every row reads the same memory of this input, as with a weight.
 // - rank: this many dimensions count the rows.
-// - group_threads: a thread group has this many threads, or kWholeBlock.
+// - group_threads: a thread group has this many threads, or kRuntimeGroupSize.
 // - quant_group_threads: this many threads share a quantisation group.
 // - max_threads: this is the first argument of __launch_bounds__.
 // - split: blocks that never synchronise share a row.

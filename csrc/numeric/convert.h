@@ -129,9 +129,9 @@ TORCHOPS_INLINE Pack<u32, IO::pack_size> random_bits_of(const IO& io, u64 key, u
 }
 
 // Rounds a pack stochastically. `random(e)` gives the random bits for element e.
-template <class To, int N, class Random, class AboveOne = ByShifting>
+template <class To, int N, class Random, class ToUnitFloat = ByShifting>
 TORCHOPS_INLINE Pack<To, N> round_stochastic(const Pack<f32, N>& x, const Random& random,
-                                             AboveOne above_one = {}) {
+                                             ToUnitFloat above_one = {}) {
   constexpr Neighbours<f32> usual = Neighbours<f32>::of(Tag<To>::dtype);
   Pack<f32, N> picked;
 #if TORCHOPS_ARCH >= 890

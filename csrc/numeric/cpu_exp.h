@@ -81,7 +81,7 @@ struct Reduced {
 };
 
 template <class T>
-TORCHOPS_HOST Reduced<T> reduced(T x) {
+TORCHOPS_HOST Reduced<T> range_reduce(T x) {
   const T rounded = multiply_add(x, T(0x1.71547652b82fep0), kRounder<T>);
   const T n = rounded - kRounder<T>;
   // This is Cody-Waite reduction: ln(2) is split in two, and n times the first part is exact.
@@ -111,7 +111,7 @@ TORCHOPS_HOST T scaled_exp(T rounded, T r) {
 template <class T>
 TORCHOPS_HOST T c_exp(T x) {
   const auto [rounded, r] =
-      reduced(bounded(x, by_precision<T>(-104, -746), by_precision<T>(89, 710)));
+      range_reduce(bounded(x, by_precision<T>(-104, -746), by_precision<T>(89, 710)));
   return or_nan(x != x, scaled_exp(rounded, r));
 }
 
@@ -126,7 +126,7 @@ TORCHOPS_HOST T c_exp2(T x) {
 // Returns e^x - 1, for x from -40 up to where that overflows.
 template <class T>
 TORCHOPS_HOST T unchecked_expm1(T x) {
-  const auto [rounded, r] = reduced(x);
+  const auto [rounded, r] = range_reduce(x);
   using U = Unsigned<sizeof(T)>;
   // `half` is 2^(n - 1). The result is computed halved, so that 2^n itself cannot overflow.
   const T half = bit_cast<T>(bit_cast<U>(T(0.5)) + (bit_cast<U>(rounded) << format<T>().mantissa));

@@ -69,14 +69,16 @@ TORCHOPS_HOST T exponent_or_special(T x, T e) {
   return or_nan(x < 0, x == 0 ? -kInf<T> : above);
 }
 
-// Returns the logarithm of x to the base in which Euler's number has the logarithm `of_e`, and 2
-// has `of_two` + `rest_of_two`. Those two parts make log10 of a power of ten an exact integer.
+// Returns the logarithm of x to the base in which Euler's number has the logarithm `log_of_e`, and
+// 2 has `log_of_two` + `rest_of_two`. Those two parts make log10 of a power of ten an exact
+// integer.
 template <class T>
-TORCHOPS_HOST T logarithm(T x, f64 of_e, f64 of_two, f64 rest_of_two = 0) {
+TORCHOPS_HOST T logarithm(T x, f64 log_of_e, f64 log_of_two, f64 rest_of_two = 0) {
   const auto [exponent, f] = split_any(x);
   const T e = exponent_or_special(x, exponent), near = log_near_one(f);
-  const T part = rest_of_two ? multiply_add(near, T(of_e), e * T(rest_of_two)) : near * T(of_e);
-  return multiply_add(e, T(of_two), part);
+  const T part =
+      rest_of_two ? multiply_add(near, T(log_of_e), e * T(rest_of_two)) : near * T(log_of_e);
+  return multiply_add(e, T(log_of_two), part);
 }
 
 constexpr f64 kLogOfTwo = 0x1.62e42fefa39efp-1;

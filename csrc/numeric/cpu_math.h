@@ -44,7 +44,7 @@ constexpr T kExpLimit = by_precision<T>(80, 700);
 // Evaluates a function that grows as e^|x|. Past kExpLimit, it is evaluated 32 nearer to 0 and
 // multiplied by e^32. A tiny x gives `near_zero`.
 template <class T, class F>
-TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
+TORCHOPS_HOST T with_exp_scaling(T x, T near_zero, F function) {
   constexpr T shift = 32, factor = T(78962960182680.695);
   const T abs_value = magnitude(x);
   const bool is_near = abs_value <= kExpLimit<T>;
@@ -55,8 +55,8 @@ TORCHOPS_HOST T shifted(T x, T near_zero, F function) {
 
 #define TORCHOPS_OF(name) [](auto a) __attribute__((always_inline)) { return libc::name(a); }
 
-TORCHOPS_MATH c_sinh(T x) { return shifted(x, x, TORCHOPS_OF(sinh)); }
-TORCHOPS_MATH c_cosh(T x) { return shifted(x, T(1), TORCHOPS_OF(cosh)); }
+TORCHOPS_MATH c_sinh(T x) { return with_exp_scaling(x, x, TORCHOPS_OF(sinh)); }
+TORCHOPS_MATH c_cosh(T x) { return with_exp_scaling(x, T(1), TORCHOPS_OF(cosh)); }
 
 // Returns `function(x)` if `is_regular`, and else `otherwise`. In that case the function is given
 // `safe`, which is any argument on its fast path.

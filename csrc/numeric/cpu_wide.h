@@ -17,7 +17,7 @@ TORCHOPS_HOST f64 approximate_log(f64 x) {
 
 // Returns e^x to 31 bits, provided that it is a normal number.
 TORCHOPS_HOST f64 approximate_exp(f64 x) {
-  const auto [rounded, r] = reduced(x);
+  const auto [rounded, r] = range_reduce(x);
   const f64 p =
       polynomial(r, 1, 1, 1 / 2., 1 / 6., 1 / 24., 1 / 120., 1 / 720., 1 / 5040., 1 / 40320.);
   return bit_cast<f64>(bit_cast<u64>(p) + (bit_cast<u64>(rounded) << 52));

@@ -93,13 +93,13 @@ struct Neighbours {
 
   TORCHOPS_INLINE bool has_own_subnormals() const { return min_normal > 0; }
 
-  template <class AboveOne = ByShifting>
-  TORCHOPS_INLINE C pick(C x, u32 random, AboveOne above_one = {}) const {
+  template <class ToUnitFloat = ByShifting>
+  TORCHOPS_INLINE C pick(C x, u32 random, ToUnitFloat above_one = {}) const {
     return has_own_subnormals() ? pick<true>(x, random, above_one) : pick<false>(x, random);
   }
 
-  template <bool OwnSubnormals, class AboveOne = ByShifting>
-  TORCHOPS_INLINE C pick(C x, u32 random, [[maybe_unused]] AboveOne above_one = {}) const {
+  template <bool OwnSubnormals, class ToUnitFloat = ByShifting>
+  TORCHOPS_INLINE C pick(C x, u32 random, [[maybe_unused]] ToUnitFloat above_one = {}) const {
     using U = Unsigned<sizeof(C)>;
     constexpr int top = 8 * sizeof(C) - 1;
     const U bits = bit_cast<U>(x);

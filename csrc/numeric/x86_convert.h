@@ -79,9 +79,9 @@ TORCHOPS_HOST Lanes<f32, L> before_narrowing(const From* x) {
     return joined<f32, f64, L>(TORCHOPS_FROM(e) {
       constexpr u64 low = (1ull << (52 - 13)) - 1;
       const auto bits = Lanes<u64, kLanesInRegister<f64, L>>(load<kLanesInRegister<f64, L>>(x + e));
-      const auto folded = (bits | ((bits & low) + low)) & ~low;
+      const auto rounded_to_odd = (bits | ((bits & low) + low)) & ~low;
       Lanes<f32, kLanesInRegister<f64, L>> half;
-      TORCHOPS_X86("vcvtpd2ps", half, folded);
+      TORCHOPS_X86("vcvtpd2ps", half, rounded_to_odd);
       return half;
     });
   } else if constexpr (sizeof(From) == 8 && !Isa::converts_all_integers) {
@@ -312,9 +312,9 @@ TORCHOPS_HOST Pack<To, N> convert_pack(const Pack<From, N>& x) {
     // Integers beyond 24 bits would be rounded twice on the way through float32, so they are first
     // rounded to odd.
     if (all_fit<24>(x)) return make_all<To>(x);
-    Pack<f32, N> folded;
-    TORCHOPS_STATIC_FOR(e, N) folded[e] = detail::before_narrowing(x[e]);
-    return make_all<To>(folded);
+    Pack<f32, N> rounded_to_odd;
+    TORCHOPS_STATIC_FOR(e, N) rounded_to_odd[e] = detail::before_narrowing(x[e]);
+    return make_all<To>(rounded_to_odd);
   } else if constexpr (Isa::converts_all_integers) {
     return make_all<To>(x);
   } else if constexpr (from.is_integer() && from.size == 8 && to.is_float()) {

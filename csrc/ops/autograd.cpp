@@ -3,9 +3,9 @@
 // differentiated again to any order.
 #include <ATen/ops/zeros_like.h>
 
+#include "autograd_node.h"
 #include "checks.h"
 #include "dispatch.h"
-#include "history.h"
 #include "item_groups.h"
 #include "shapes.h"
 #include "unsaved_inputs.h"
@@ -308,7 +308,7 @@ TensorList tensors_in(const T& argument) {
 }
 
 template <auto Kernel, class... Args>
-void refuse_autograd(Keys keys, Args... args) {
+void out_autograd(Keys keys, Args... args) {
   const TensorList outs = std::get<sizeof...(Args) - 1>(std::tie(args...));
   const auto is_float = [](const Tensor& x) { return x.defined() && x.is_floating_point(); };
   if (std::any_of(outs.begin(), outs.end(), is_float) && (is_tracked(tensors_in(args)) || ...)) {
@@ -322,12 +322,12 @@ void refuse_autograd(Keys keys, Args... args) {
 
 void transform_out_autograd(Keys keys, TensorList inputs, Text text, TensorList out) {
   if (is_tracked(inputs)) check_not_quantised(*Program::find(text), inputs);
-  refuse_autograd<transform_out>(keys, inputs, text, out);
+  out_autograd<transform_out>(keys, inputs, text, out);
 }
 
 // quantize and dequantize have no derivative in any overload, and refuse every tracked argument.
 template <auto Kernel, class... Args>
-auto refuse_derivative(Keys keys, Args... args) {
+auto non_differentiable(Keys keys, Args... args) {
   if ((is_tracked(tensors_in(args)) || ...)) {
     const std::string name = name_of<Kernel>();
     TORCH_CHECK(false, "torchops.", name.substr(0, name.find('.')), " has", kNoDerivative);
@@ -342,12 +342,12 @@ void attach(torch::Library& library) {
 
 template <auto Kernel, class... Args>
 void attach_refusal(torch::Library& library, void (*)(Args...)) {
-  attach<Kernel, &refuse_autograd<Kernel, Args...>>(library);
+  attach<Kernel, &out_autograd<Kernel, Args...>>(library);
 }
 
 template <auto Kernel, class Result, class... Args>
-void attach_none(torch::Library& library, Result (*)(Args...)) {
-  attach<Kernel, &refuse_derivative<Kernel, Args...>>(library);
+void attach_non_differentiable(torch::Library& library, Result (*)(Args...)) {
+  attach<Kernel, &non_differentiable<Kernel, Args...>>(library);
 }
 
 }  // namespace
@@ -367,9 +367,9 @@ TORCH_LIBRARY_IMPL(torchops, Autograd, library) {
   attach_refusal<cast_many_out>(library, cast_many_out);
   attach_refusal<convert_halfs_out>(library, convert_halfs_out);
   attach<transform_out, transform_out_autograd>(library);
-  attach_none<quantize>(library, quantize);
-  attach_none<dequantize>(library, dequantize);
-  attach_none<dequantize_out>(library, dequantize_out);
+  attach_non_differentiable<quantize>(library, quantize);
+  attach_non_differentiable<dequantize>(library, dequantize);
+  attach_non_differentiable<dequantize_out>(library, dequantize_out);
 }
 
 }  // namespace torchops::detail::ops

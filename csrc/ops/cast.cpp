@@ -95,8 +95,8 @@ class Casts {
   void run(TensorList outs) {
     if (sources_.empty() || !has_data(sources_[0])) return;
     const OnDevice device(sources_[0].device());
-    sources_ = readable(sources_, held_sources_);
-    scales_ = readable(scales_, held_scales_);
+    sources_ = resolve_lazy_views(sources_, held_sources_);
+    scales_ = resolve_lazy_views(scales_, held_scales_);
     if (stochastic_) seed_ = seed_.element_size() == 8 ? seed_.resolve_neg() : seed_.to(at::kLong);
     if (raise_) refuse_overflow(device);
     if (!run_batched(device, outs)) {

@@ -48,7 +48,7 @@ bool OnDevice::is_capturing() const {
 #endif
 }
 
-bool OnDevice::finish() const {
+bool OnDevice::try_synchronize() const {
   if (is_capturing()) return false;
 #ifdef TORCHOPS_CUDA
   if (is_cuda) C10_CUDA_CHECK(cudaStreamSynchronize(stream));

@@ -25,7 +25,7 @@ struct OnDevice {
 
   bool is_capturing() const;
   // Synchronises the stream and returns true. During CUDA graph capture it only returns false.
-  bool finish() const;
+  bool try_synchronize() const;
   void cast(const CastRule& rule, const IterSpace& space) const;
 
   c10::OptionalDeviceGuard guard;

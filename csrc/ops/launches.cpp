@@ -35,12 +35,12 @@ bool is_same_memory(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs,
-                   bool (*is_argument)(const Tensor&))
+                   bool (*is_passed_in_slot)(const Tensor&))
     : program_(program),
       shapes_(shapes),
       inputs_(inputs),
       outs_(outs),
-      numbers_(indices_where(inputs, is_argument)) {
+      numbers_(indices_where(inputs, is_passed_in_slot)) {
   if (program.has_rows) {
     for (const Layout* x : shapes.layouts) lengths_.push_back(length_of(*x).expect_int());
   }
@@ -73,20 +73,20 @@ void Launches::add_jobs(const IndexSet& outputs, at::IntArrayRef shape) {
   if ((outputs & program_.cross_row_outputs).none()) return add_job(first, shape, -1);
 
   TORCH_CHECK_VALUE(shape.size() < 64, "torchops.transform: too many dimensions");
-  const auto moving = [&](at::IntArrayRef sizes) {
+  const auto non_unit_dims = [&](at::IntArrayRef sizes) {
     Dims dims = 0;
     for (size_t d = 0; d < shape.size(); ++d) dims |= Dims(size_at(sizes, d) != 1) << d;
     return dims;
   };
   const auto kept = [&](size_t j) {
     const at::IntArrayRef sizes = outs_[j].sizes();
-    return moving(sizes.slice(0, sizes.size() - (program_.has_rows && !sizes.empty())));
+    return non_unit_dims(sizes.slice(0, sizes.size() - (program_.has_rows && !sizes.empty())));
   };
   IndexSet summed;
   const Layout* lead = nullptr;
   for (size_t j = 0; j < outs_.size(); ++j) {
     if (!outputs[j]) continue;
-    summed[j] = kept(j) != moving(shape);
+    summed[j] = kept(j) != non_unit_dims(shape);
     if (!lead || !summed[j]) lead = summed[j] ? shapes_.spaces[j] : shapes_.results[j];
     require(!program_.has_rows || length_of(*shapes_.results[j]) == length_of(*shapes_.spaces[j]),
             "a cross-row reduction changes a row's length");

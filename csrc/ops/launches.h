@@ -19,9 +19,9 @@ class Launches {
   };
 
   // Plans the jobs, and throws before anything is written if the call cannot run. The inputs for
-  // which `is_argument` holds reach the kernel in the functor's slots, not as operands.
+  // which `is_passed_in_slot` holds reach the kernel in the functor's slots, not as operands.
   Launches(Program& program, const Shapes& shapes, TensorList inputs, TensorList outs,
-           bool (*is_argument)(const Tensor&) = is_number);
+           bool (*is_passed_in_slot)(const Tensor&) = is_number);
 
   // The jobs are in the order in which they must run, largest shape first. An input that is
   // overwritten in place can be read only for results of its own shape or a larger one.

@@ -79,15 +79,15 @@ inline int compare_dims(c10::ArrayRef<const Layout*> operands, at::SymIntArrayRe
 // not dense.
 inline const Layout* shared_layout(c10::ArrayRef<const Layout*> operands) {
   if (operands.empty() || operands[0]->imposes_row_major) return nullptr;
-  const Layout* model = nullptr;
+  const Layout* like = nullptr;
   bool alike = true;
   for (const Layout* x : operands) {
     if (x->rank() == 0) continue;
-    if (!model) model = x;
-    alike = alike && x->dense && known_equal(x->sizes, model->sizes) &&
-            known_equal(x->strides, model->strides);
+    if (!like) like = x;
+    alike = alike && x->dense && known_equal(x->sizes, like->sizes) &&
+            known_equal(x->strides, like->strides);
   }
-  return !alike ? nullptr : model ? model : operands[0];
+  return !alike ? nullptr : like ? like : operands[0];
 }
 
 inline Layout elementwise_layout(c10::ArrayRef<const Layout*> operands) {

@@ -15,7 +15,7 @@ View view_of(const Tensor& x, u64 address) {
   return view;
 }
 
-bool same_steps(const Tensor& a, const Tensor& b) {
+bool same_sizes_and_strides(const Tensor& a, const Tensor& b) {
   if (a.sizes() != b.sizes() || a.element_size() != b.element_size()) return false;
   for (int d = 0; d < a.dim(); ++d) {
     if (a.size(d) > 1 && a.stride(d) != b.stride(d)) return false;
@@ -53,7 +53,7 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   const bool starts_alike = has_data(a) && has_data(b)
                                 ? a.const_data_ptr() == b.const_data_ptr()
                                 : a.is_alias_of(b) && a.storage_offset() == b.storage_offset();
-  return starts_alike && same_steps(a, b);
+  return starts_alike && same_sizes_and_strides(a, b);
 }
 
 void check_overlap(c10::ArrayRef<TensorArgument> lists) {
@@ -86,7 +86,7 @@ void check_overlap(c10::ArrayRef<TensorArgument> lists) {
     const Tensor& x = find(at).tensor();
     return view_of(x, address_of(x, fakes));
   };
-  each_candidate_pair(ranges.begin(), ranges.end(), view, [&](size_t written, size_t other) {
+  for_each_candidate_pair(ranges.begin(), ranges.end(), view, [&](size_t written, size_t other) {
     const ListEntry a = find(written), b = find(other);
     const Reuse reuse = b.list->reuse;
     const bool in_place = (reuse == Reuse::any || (reuse == Reuse::in_pairs && a.at == b.at)) &&

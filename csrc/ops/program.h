@@ -139,7 +139,7 @@ struct Launch {
   bool reduces_quant_groups;
   // With `needs_stages` the launch is empty: the work is too large or deep for one kernel.
   bool needs_stages;
-  std::shared_ptr<void> planned;  // the Python Launch, from which kernels are generated
+  std::shared_ptr<void> python_launch;  // the Python Launch, from which kernels are generated
   Memo<KernelKey, CompiledKernel> kernels;
 
   CompiledKernel& kernel(const KernelKey& target);

@@ -38,17 +38,17 @@ struct Layouts {
     sizes.resize(scheme.block.empty() ? 0 : rank);
     for (size_t d = 0; d < sizes.size(); ++d) {
       const i64 block = scheme.block_at(rank - 1 - d);
-      sizes[d] = block < 0 ? 1 : count_of(shape[d], block);
+      sizes[d] = block < 0 ? 1 : sym_ceil_div(shape[d], block);
     }
     scale = scheme.is_swizzled ? swizzled_layout(sizes) : dense_layout(sizes, scheme.by_columns);
   }
 };
 
-Tensor allocate_like(const Tensor& model, const Layout& layout, ScalarType dtype) {
-  if (!has_data(model))
-    return at::empty_strided_symint(layout.sizes, layout.strides, model.options().dtype(dtype));
+Tensor allocate_like(const Tensor& like, const Layout& layout, ScalarType dtype) {
+  if (!has_data(like))
+    return at::empty_strided_symint(layout.sizes, layout.strides, like.options().dtype(dtype));
   return allocate(C10_AS_INTARRAYREF_SLOW(layout.sizes), C10_AS_INTARRAYREF_SLOW(layout.strides),
-                  dtype, model.device());
+                  dtype, like.device());
 }
 
 void check_tensor_scale(const char* op, const Tensor& scale, at::Device device) {
@@ -157,7 +157,7 @@ class Decoding {
     const auto& programs = scheme_->programs;
     if (programs.given_scale.empty()) return transform_out(inputs_, programs.along_rows, out);
     Tensors held;
-    BlockedTensor(*scheme_, out).map(programs.given_scale, readable(inputs_, held), out);
+    BlockedTensor(*scheme_, out).map(programs.given_scale, resolve_lazy_views(inputs_, held), out);
     finish_writing(out);
   }
 

@@ -7,7 +7,7 @@
 namespace torchops::detail::ops {
 
 // Divides a SymInt, rounding up.
-inline c10::SymInt count_of(const c10::SymInt& size, int64_t each) {
+inline c10::SymInt sym_ceil_div(const c10::SymInt& size, int64_t each) {
   return (size + (each - 1)) / each;
 }
 
@@ -28,7 +28,7 @@ inline Layout dense_layout(at::SymIntArrayRef sizes, bool by_columns = false) {
 // Returns the 1-d layout that holds a matrix of scales once it is padded to whole swizzle tiles.
 inline Layout swizzled_layout(at::SymIntArrayRef sizes) {
   using namespace swizzle;
-  return dense_layout(count_of(sizes[0], kRows) * count_of(sizes[1], kColumns) * kTile);
+  return dense_layout(sym_ceil_div(sizes[0], kRows) * sym_ceil_div(sizes[1], kColumns) * kTile);
 }
 
 // Returns the number of entries from one row of swizzle tiles to the next.

@@ -145,7 +145,7 @@ void copy_between(const OnDevice& device, TensorList parts, TensorList chunks, b
 }
 
 // Extends suggest_memory_format to recognise an empty channels_last tensor by its strides.
-at::MemoryFormat layout_of(const Tensor& x) {
+at::MemoryFormat memory_format_of(const Tensor& x) {
   const bool empty_and_last = (x.dim() == 4 || x.dim() == 5) && known_equal(x.sym_numel(), 0) &&
                               known_equal(x.sym_stride(1), 1) && !known_equal(x.sym_stride(-1), 1);
   if (!empty_and_last) return x.suggest_memory_format();
@@ -157,9 +157,9 @@ at::MemoryFormat layout_of(const Tensor& x) {
 // target must be one group of the inverse shuffle (unshuffle_split).
 Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
   const Tensor& first = sources[0];
-  at::MemoryFormat layout = layout_of(first);
+  at::MemoryFormat layout = memory_format_of(first);
   for (const Tensor& x : sources.slice(1)) {
-    if (layout_of(x) != layout) layout = at::MemoryFormat::Contiguous;
+    if (memory_format_of(x) != layout) layout = at::MemoryFormat::Contiguous;
   }
   at::SymDimVector shape(first.sym_sizes());
   if (i64(sources.size()) != count) shape[1] = shape[1] * int64_t(sources.size()) / int64_t(count);
@@ -170,7 +170,7 @@ Tensors regroup(TensorList sources, const c10::SymInt& groups, i64 count) {
 
   const OnDevice device(first.device());
   Tensors held;
-  sources = readable(sources, held);
+  sources = resolve_lazy_views(sources, held);
   const i64 g = groups.expect_int();
   if (run_tuned(device, sources, g, targets)) return targets;
   if (sources.size() == 1 && count == 1) {

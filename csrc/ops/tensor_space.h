@@ -7,12 +7,13 @@
 namespace torchops::detail::ops {
 
 struct TensorSpace : IterSpace {
-  // `is_run` promises that every operand is contiguous and has this shape, so the space starts out
-  // 1-d. Finding that the dimensions merge would take a tenth of the host's time for a tensor list.
-  explicit TensorSpace(at::IntArrayRef shape, bool is_run = false)
-      : shape_(shape), is_run_(is_run) {
-    if (is_run) add_dim(c10::multiply_integers(shape));
-    for (auto size = shape.rbegin(); !is_run && size != shape.rend(); ++size) {
+  // `all_contiguous` promises that every operand is contiguous and has this shape, so the space
+  // starts out 1-d. Finding that the dimensions merge would take a tenth of the host's time for a
+  // tensor list.
+  explicit TensorSpace(at::IntArrayRef shape, bool all_contiguous = false)
+      : shape_(shape), all_contiguous_(all_contiguous) {
+    if (all_contiguous) add_dim(c10::multiply_integers(shape));
+    for (auto size = shape.rbegin(); !all_contiguous && size != shape.rend(); ++size) {
       if (*size != 1) add_dim(*size);
     }
   }
@@ -28,7 +29,7 @@ struct TensorSpace : IterSpace {
 
  private:
   void set_strides(Operand& x, at::IntArrayRef sizes, at::IntArrayRef strides) {
-    if (is_run_) return void(x.stride[0] = x.size);
+    if (all_contiguous_) return void(x.stride[0] = x.size);
     int d = 0;
     for (size_t back = 1; back <= sizes.size(); ++back) {
       if (shape_[shape_.size() - back] == 1) continue;
@@ -38,7 +39,7 @@ struct TensorSpace : IterSpace {
   }
 
   at::IntArrayRef shape_;
-  bool is_run_;
+  bool all_contiguous_;
 };
 
 }  // namespace torchops::detail::ops

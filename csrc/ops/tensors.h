@@ -99,7 +99,7 @@ T read_number(const Tensor& x) {
 
 // Resolves negative and conjugate views, so that kernels can read the values from memory. If there
 // are any such views, `held` owns the returned list.
-inline TensorList readable(TensorList tensors, Tensors& held) {
+inline TensorList resolve_lazy_views(TensorList tensors, Tensors& held) {
   const auto is_lazy = [](const Tensor& x) { return x.is_neg() || x.is_conj(); };
   if (std::none_of(tensors.begin(), tensors.end(), is_lazy)) return tensors;
   for (const Tensor& x : tensors) held.push_back(x.resolve_neg().resolve_conj());

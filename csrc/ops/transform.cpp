@@ -27,7 +27,7 @@ void run(const Transform& call, TensorList outs) {
   if (!has_data(outs[0]) || !std::all_of(call.inputs.begin(), call.inputs.end(), has_data)) return;
   Launcher launcher(call.device);
   Tensors held;
-  const TensorList inputs = readable(call.inputs, held);
+  const TensorList inputs = resolve_lazy_views(call.inputs, held);
   u64* const extents = launcher.set_numbers(*call.program, inputs);
   const Launches launches(*call.program, call.shapes, inputs, outs);
   if (launches.needs_stages)
@@ -58,7 +58,7 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int max_
     RowSpace space;
     launches.make_space(job, space);
     PlannedLaunch& made = planned.emplace_back();
-    made.launch = job.launch->planned;
+    made.launch = job.launch->python_launch;
     made.sizes.assign(space.size, space.size + space.rank);
     made.lengths.assign(space.length, space.length + space.loops);
     for (const Extent& x : job.launch->extents) made.extents.push_back(launches.evaluate(x));

@@ -23,21 +23,21 @@ template <class Error>
 // Recognises a contiguous item, which needs no shape inference: each input is 0-d or contiguous
 // with one common shape, and every result has that shape too. Returns an input of that shape, or
 // null for any other item.
-const Tensor* model_of(const Program& program, TensorList inputs) {
-  const Tensor* model = &inputs[0];
+const Tensor* contiguous_input_of(const Program& program, TensorList inputs) {
+  const Tensor* like = &inputs[0];
   IndexSet whole;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& x = inputs[i];
     if (!has_data(x)) return nullptr;
     if (x.dim() == 0) continue;
-    if (whole.none()) model = &x;
+    if (whole.none()) like = &x;
     whole.set(i);
-    if (!x.is_contiguous() || x.sizes() != model->sizes()) return nullptr;
+    if (!x.is_contiguous() || x.sizes() != like->sizes()) return nullptr;
   }
   for (const Program::Output& output : program.outputs) {
     if (whole.any() && (output.shaped_by & whole).none()) return nullptr;
   }
-  return model;
+  return like;
 }
 
 struct Item {
@@ -54,10 +54,10 @@ struct Item {
 };
 
 // One call of transform_many. `allocate` or `check_outs` must check the items before `run`.
-class Lists {
+class TransformMany {
  public:
-  Lists(TensorList inputs, Text programs, at::IntArrayRef counts, at::IntArrayRef lengths,
-        at::IntArrayRef places)
+  TransformMany(TensorList inputs, Text programs, at::IntArrayRef counts, at::IntArrayRef lengths,
+                at::IntArrayRef places)
       : inputs_(inputs), groups_(item_groups_of(inputs, programs, counts, lengths, places)) {
     items_.reserve(places.size());
     for (const ItemGroup& group : groups_) {
@@ -75,13 +75,13 @@ class Lists {
   Tensors allocate() {
     Tensors outs;
     outs.reserve(results_);
-    check_each([&](Item& item, TensorList inputs, const Tensor* model) {
-      if (!model) {
-        for (Tensor& out : plan(item, inputs).allocate()) outs.push_back(std::move(out));
+    check_each([&](Item& item, TensorList inputs, const Tensor* like) {
+      if (!like) {
+        for (Tensor& out : infer_shapes(item, inputs).allocate()) outs.push_back(std::move(out));
         return;
       }
       for (const Program::Output& output : item.group->program->outputs)
-        outs.push_back(ops::allocate(model->sizes(), model->strides(), output.dtype, item.device));
+        outs.push_back(ops::allocate(like->sizes(), like->strides(), output.dtype, item.device));
     });
     return outs;
   }
@@ -91,10 +91,10 @@ class Lists {
                       " tensors, one for each result of each item, got ", all.size());
     BorrowedTensors read;
     std::vector<std::pair<const Item*, i64>> readers;
-    check_each([&](Item& item, TensorList inputs, const Tensor* model) {
+    check_each([&](Item& item, TensorList inputs, const Tensor* like) {
       const TensorList outs = outs_of(item, all);
       IndexSet in_place;
-      bool is_simple = model != nullptr;
+      bool is_simple = like != nullptr;
       for (size_t j = 0; j < outs.size(); ++j) {
         const Tensor& out = outs[j];
         const auto is_out = [&](const Tensor& x) { return x.is_same(out); };
@@ -103,10 +103,10 @@ class Lists {
         if (!is_simple) continue;
         const ScalarType dtype = item.group->program->outputs[j].dtype;
         if (i < inputs.size() && out.dim() != 0 && out.scalar_type() == dtype) continue;
-        check_like(out_name(outs, j), out, model->sym_sizes(), dtype, item.device);
+        check_like(out_name(outs, j), out, like->sym_sizes(), dtype, item.device);
         is_simple = has_data(out) && out.is_contiguous();
       }
-      if (!is_simple) plan(item, inputs).check_outs(outs);
+      if (!is_simple) infer_shapes(item, inputs).check_outs(outs);
       // An item may overwrite its own input, but not one that other items share. So the overlap
       // check omits an unshared input that is exactly one of the outputs, and lists a shared one
       // once.
@@ -136,7 +136,7 @@ class Lists {
 
   void run(TensorList outs) {
     if (std::none_of(outs.begin(), outs.end(), has_data)) return;
-    inputs_ = readable(inputs_, held_);
+    inputs_ = resolve_lazy_views(inputs_, held_);
     c10::SmallVector<at::Device, 2> done;
     for (const Item& item : items_) {
       if (std::find(done.begin(), done.end(), item.device) != done.end()) continue;
@@ -149,10 +149,10 @@ class Lists {
  private:
   // The returned list is valid only until the next call.
   TensorList inputs_of(const Item& item) {
-    own_.clear();
+    item_inputs_.clear();
     for (const ItemGroup::Column& column : item.group->columns)
-      own_.push_back(inputs_[column.first + (column.length > 1 ? item.at : 0)]);
-    return own_;
+      item_inputs_.push_back(inputs_[column.first + (column.length > 1 ? item.at : 0)]);
+    return item_inputs_;
   }
 
   static TensorList outs_of(const Item& item, TensorList all) {
@@ -166,9 +166,9 @@ class Lists {
         const TensorList inputs = inputs_of(item);
         const IndexSet checked = item.at > 0 ? item.group->shared : IndexSet();
         item.device = check_inputs(*item.group->program, inputs, checked);
-        const Tensor* model = model_of(*item.group->program, inputs);
-        if (model) item.elements = model->numel();
-        check(item, inputs, model);
+        const Tensor* like = contiguous_input_of(*item.group->program, inputs);
+        if (like) item.elements = like->numel();
+        check(item, inputs, like);
       } catch (const c10::ValueError& error) {
         throw_for_item(error, item.place);
       } catch (const c10::TypeError& error) {
@@ -177,7 +177,7 @@ class Lists {
     }
   }
 
-  static const Transform& plan(Item& item, TensorList inputs) {
+  static const Transform& infer_shapes(Item& item, TensorList inputs) {
     return *(item.general = std::make_unique<Transform>(item.group->program, inputs));
   }
 
@@ -244,7 +244,7 @@ class Lists {
   std::vector<ItemGroup> groups_;
   std::vector<Item> items_;
   size_t results_ = 0;
-  BorrowedTensors own_;  // the list that inputs_of last returned
+  BorrowedTensors item_inputs_;  // the list that inputs_of last returned
   struct {
     const Program* program = nullptr;
     IndexSet numbers;
@@ -256,7 +256,7 @@ class Lists {
 
 Tensors transform_many(TensorList inputs, Text programs, at::IntArrayRef counts,
                        at::IntArrayRef lengths, at::IntArrayRef places) {
-  Lists lists(inputs, programs, counts, lengths, places);
+  TransformMany lists(inputs, programs, counts, lengths, places);
   Tensors outs = lists.allocate();
   lists.run(outs);
   return outs;
@@ -264,7 +264,7 @@ Tensors transform_many(TensorList inputs, Text programs, at::IntArrayRef counts,
 
 void transform_many_out(TensorList inputs, Text programs, at::IntArrayRef counts,
                         at::IntArrayRef lengths, at::IntArrayRef places, TensorList out) {
-  Lists lists(inputs, programs, counts, lengths, places);
+  TransformMany lists(inputs, programs, counts, lengths, places);
   lists.check_outs(out);
   lists.run(out);
 }

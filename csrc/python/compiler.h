@@ -110,13 +110,13 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
   launch.quant_group_size = made.attr("quant_group_size").cast<i64>();
   launch.reduces_quant_groups = made.attr("reduces_quant_groups").cast<bool>();
   launch.needs_stages = made.attr("needs_stages").cast<bool>();
-  launch.planned = share_ownership(made);
+  launch.python_launch = share_ownership(made);
 }
 
 void python::compile(const Launch& launch, const KernelKey& target, CompiledKernel& kernel) {
   const py::gil_scoped_acquire gil;
   const py::object made =
-      service().attr("kernel")(as_object(launch.planned), target.device, target.variant);
+      service().attr("kernel")(as_object(launch.python_launch), target.device, target.variant);
   kernel.entry = reinterpret_cast<void*>(made.attr("entry").cast<u64>());
   kernel.owner = share_ownership(made);
 }

@@ -29,7 +29,7 @@ inline Tensor adopt(u64 address, const std::vector<int64_t>& shape, ScalarType d
 inline void bind_external_memory(py::module_& module) {
   module.def("adopt", torch::wrap_pybind_function(adopt));
   module.def("finish_stream", torch::wrap_pybind_function_no_gil([](int device) {
-               return OnDevice(at::Device(at::kCUDA, device)).finish();
+               return OnDevice(at::Device(at::kCUDA, device)).try_synchronize();
              }));
 }
 

@@ -19,8 +19,8 @@ struct ShortChannelShuffle {
   // These divide by the units in a target's row, the units in a plane, the 16-byte vectors in a
   // period of one target, and those vectors in all targets.
   Divider row_units, plane_units, period_vectors, places;
-  // `phases` is the number of periods that a block's threads gather side by side.
-  u32 period_rows, tile_rows, phases;
+  // `periods_at_once` is the number of periods that a block's threads gather side by side.
+  u32 period_rows, tile_rows, periods_at_once;
   u32 shared[kMaxShuffleParts];  // Each source's rows start at this offset in shared memory.
   u32 shared_bytes;
 
@@ -48,12 +48,12 @@ struct ShortChannelShuffle {
     period_rows = period_of(target_row);
     period_vectors = Divider::by(period_rows * target_row / 16);
     places = Divider::by(period_vectors.divisor * s.targets);
-    phases = max_of(kThreads / places.divisor, 1u);
+    periods_at_once = max_of(kThreads / places.divisor, 1u);
     const i64 row_bytes = s.channels * s.plane;
     const i64 tile_bytes =
         min_of(kMaxShuffleTileBytes,
                max_of(s.rows * row_bytes / kShuffleTilesWanted, kMinShuffleTileBytes));
-    const i64 turn = phases * period_rows;  // This many rows give every thread one vector.
+    const i64 turn = periods_at_once * period_rows;  // This many rows give every thread one vector.
     const i64 wanted = max_of<i64>(tile_bytes / row_bytes / turn, 1) * turn;
     tile_rows = max_of<i64>(wanted / fewest_rows(s), 1) * fewest_rows(s);
     shared_bytes = 0;
@@ -83,20 +83,20 @@ struct ShortChannelShuffle {
     constexpr int N = 16 / sizeof(T);
     const u32 bytes = rows_in(block) * target_row;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < places.divisor * phases; item += kThreads) {
+    for (u32 item = thread; item < places.divisor * periods_at_once; item += kThreads) {
       const Division turn = places.divide(item), place = period_vectors.divide(turn.remainder);
-      const u32 phase = turn.quotient, target = place.quotient, vector = place.remainder;
+      const u32 period = turn.quotient, target = place.quotient, vector = place.remainder;
       Pack<u32, N> offset;
       TORCHOPS_STATIC_FOR(e, N) offset[e] = shared_offset(target, vector * N + e);
       const u64 to = u64(parts.target[target]) + u64(block) * tile_rows * target_row;
-      u32 byte = (phase * period_vectors.divisor + vector) * 16;
-      const char* from = memory + phase * period_rows * source_row;
+      u32 byte = (period * period_vectors.divisor + vector) * 16;
+      const char* from = memory + period * period_rows * source_row;
       TORCHOPS_UNROLL_BY(1)
-      for (; byte + 16 <= bytes; byte += phases * period_vectors.divisor * 16) {
+      for (; byte + 16 <= bytes; byte += periods_at_once * period_vectors.divisor * 16) {
         Pack<T, N> values;
         TORCHOPS_STATIC_FOR(e, N) values[e] = *reinterpret_cast<const T*>(from + offset[e]);
         store_units<16, 16>(to + byte, bit_cast<Raw<16>>(values));
-        from += phases * period_rows * source_row;
+        from += periods_at_once * period_rows * source_row;
       }
       if (byte >= bytes) continue;
       // The target ends within this vector.

@@ -14,6 +14,8 @@ void saxpy_(double a, const at::Tensor& x, const at::Tensor& y) {
   TORCH_CHECK_VALUE(
       x.sizes() == y.sizes() && x.device() == y.device() && x.is_contiguous() && y.is_contiguous(),
       "x and y must be contiguous, of one shape and on one device");
+  // Autograd finds a write to a tensor that it saved by that tensor's version counter.
+  if (!y.is_inference()) y.unsafeGetTensorImpl()->bump_version();
   const float* from = x.const_data_ptr<float>();
   float* to = y.mutable_data_ptr<float>();
 #ifdef WITH_CUDA

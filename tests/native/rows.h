@@ -32,7 +32,7 @@ struct Described {
   DType dtype;
   int loop;
   CrossRow cross_row;
-  Granularity grain_size;
+  Granularity granularity;
   bool is_swizzled;
   std::vector<i64> strides;
 };
@@ -65,7 +65,7 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
     with_dtype(x.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const int k = space.count, size = x.role == Role::position ? 1 : sizeof(T);
-      space.segment[k] = {x.loop, x.cross_row, x.dtype, 4, x.grain_size, x.is_swizzled};
+      space.segment[k] = {x.loop, x.cross_row, x.dtype, 4, x.granularity, x.is_swizzled};
       Operand& added = space.add(x.role, 0, size);
       size_t span = size;
       for (int d = 0; d < space.rank; ++d) {

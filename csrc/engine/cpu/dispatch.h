@@ -48,7 +48,7 @@ inline int chosen_isa() {
 }
 
 // AMD's L3 cache keeps up with a kernel without software prefetch; see kFastCacheBytes.
-inline bool has_fast_cache() {
+inline bool is_amd() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
 #else
@@ -57,11 +57,11 @@ inline bool has_fast_cache() {
 }
 
 // Returns whether a job that reads and writes `bytes` in all is faster without software prefetch.
-inline bool fits_fast_cache(i64 bytes) { return bytes < kFastCacheBytes && has_fast_cache(); }
+inline bool fits_fast_cache(i64 bytes) { return bytes < kFastCacheBytes && is_amd(); }
 
 // Returns whether a job that reads and writes `bytes` in all is faster with non-temporal stores.
 inline bool wants_non_temporal_stores(i64 bytes) {
-  return bytes > kNonTemporalAbove || (bytes >= kFastCacheBytes && has_fast_cache());
+  return bytes > kNonTemporalAbove || (bytes >= kFastCacheBytes && is_amd());
 }
 
 // Calls `visit(IsaTag<Set>{})` for the chosen instruction set.

@@ -62,13 +62,13 @@ class BlockRunner {
     while (dims < space_.rank - 1 && length * space_.size[dims] <= kBlockElements)
       length *= space_.size[dims++];
     if (dims == 1) return;
-    lists_.resize(space_.count);
+    column_offsets_.resize(space_.count);
     for (int k = 0; k < space_.count; ++k) {
       const i64* stride = space_.operand[k].stride;
       bool is_even = true;
       for (int d = 1; d < dims; ++d) is_even &= stride[d] == stride[d - 1] * space_.size[d - 1];
       if (is_even) continue;
-      std::vector<i64>& list = lists_[k];
+      std::vector<i64>& list = column_offsets_[k];
       list.resize(length);
       for (i64 d = 0, done = 1; d < dims; done *= space_.size[d++]) {
         for (i64 at = done; at < done * space_.size[d]; ++at)
@@ -142,7 +142,8 @@ class BlockRunner {
   }
 
   const i64* list_of(int k) const {
-    return lists_.empty() || lists_[k].empty() ? nullptr : lists_[k].data();
+    return column_offsets_.empty() || column_offsets_[k].empty() ? nullptr
+                                                                 : column_offsets_[k].data();
   }
 
   // Returns whether the kernel can take a row of operand `k` where it lies, without a buffer.
@@ -167,9 +168,10 @@ class BlockRunner {
   bool has_runs_of_positions() const {
     for (int k = 0; k < space_.count; ++k) {
       const Operand& x = space_.operand[k];
-      const bool is_run = x.stride[0] == 1 && !list_of(k) &&
-                          (rows_ == 1 || (x.stride[1] == columns_ && columns_ == space_.size[0]));
-      if (x.role == Role::position && !is_run) return false;
+      const bool is_contiguous =
+          x.stride[0] == 1 && !list_of(k) &&
+          (rows_ == 1 || (x.stride[1] == columns_ && columns_ == space_.size[0]));
+      if (x.role == Role::position && !is_contiguous) return false;
     }
     return true;
   }
@@ -251,7 +253,7 @@ class BlockRunner {
   }
 
   IterSpace space_;
-  std::vector<std::vector<i64>> lists_;  // See `flatten_inner_dims`.
+  std::vector<std::vector<i64>> column_offsets_;  // See `flatten_inner_dims`.
   i64 columns_, rows_, planes_ = 1;
   MemoryPolicy policy_;
   bool has_gaps_ = false, prefetches_tiles_ = false;

@@ -71,7 +71,7 @@ struct Cursor {
     if (policy.non_temporal) {
       TORCHOPS_EACH_REGISTER(e, pack_size, step) {
         const Register value = TORCHOPS_VEC_AT(i64, Isa::bytes, &values[e]);
-        Isa::stream(reinterpret_cast<Register*>(to + e), value);
+        Isa::store_non_temporal(reinterpret_cast<Register*>(to + e), value);
       }
     } else {
       if (policy.prefetches) prefetch<sizeof(values), kStorePrefetchBytes>(to);

@@ -21,9 +21,9 @@ void with_accumulator_type(int size, Visit visit) {
 }
 
 // Divides the work into tasks. The `rows_` rows of each row set are cut into `slices_` slices of
-// `slice_` rows, and a long row without reductions along it into `parts_` parts of `part_` columns;
-// the last part also takes the remainder. A task is one part of one slice, and has its own partial
-// sums. Without cross-row reductions, a slice is a single row.
+// `rows_per_slice_` rows, and a long row without reductions along it into `parts_` parts of
+// `columns_per_part_` columns; the last part also takes the remainder. A task is one part of one
+// slice, and has its own partial sums. Without cross-row reductions, a slice is a single row.
 class RowRunner {
  public:
   RowRunner(RowKernel kernel, const void* functor, const RowSpace& space, int cost)
@@ -38,15 +38,15 @@ class RowRunner {
       parts_ = std::max<i64>(length / std::max(kPartColumns, unit), 1);
       if (space.has(CrossRow::scalar)) parts_ = std::min(parts_, kMaxSlices);
     }
-    part_ = parts_ == 1 ? length : length / parts_ / unit * unit;
+    columns_per_part_ = parts_ == 1 ? length : length / parts_ / unit * unit;
     slices_ = rows_;
     if (space.reduces_across_rows()) {
-      const i64 min_rows = std::max(grain_size / part_, kMinRowsPerSlice);
+      const i64 min_rows = std::max(grain_size / columns_per_part_, kMinRowsPerSlice);
       slices_ = std::max<i64>(std::min(kMaxSlices / (row_sets_ * parts_), rows_ / min_rows), 1);
     }
-    slice_ = ceil_div(rows_, slices_);
-    slices_ = ceil_div(rows_, slice_);
-    grain_size_ = ceil_div(grain_size, slice_ * part_);
+    rows_per_slice_ = ceil_div(rows_, slices_);
+    slices_ = ceil_div(rows_, rows_per_slice_);
+    grain_size_ = ceil_div(grain_size, rows_per_slice_ * columns_per_part_);
   }
 
   void run(const Scratch& scratch) {
@@ -79,7 +79,7 @@ class RowRunner {
   }
 
   void run_tasks(i64 begin, i64 end) const {
-    const i64 widest = space_.longest() - (parts_ - 1) * part_;
+    const i64 widest = space_.longest() - (parts_ - 1) * columns_per_part_;
     const i64 row_bytes = round_up<i64>(widest, kRowPackSize) * sizeof(f64) + 64;
     const i64 cached = variant_for(space_).caches_values ? kMaxCachedValues : 0;
     const i64 sum_bytes = space_.has(CrossRow::per_column) ? row_bytes : 64;
@@ -127,12 +127,12 @@ class RowRunner {
     }
     for (i64 task = begin; task < end; ++task) {
       const i64 worker = task / parts_, part = task % parts_, row_set = worker / slices_;
-      const i64 length = part == parts_ - 1 ? widest : part_;
+      const i64 length = part == parts_ - 1 ? widest : columns_per_part_;
       if (parts_ > 1) run.lengths = &length, run.is_first_part = part == 0;
-      i64 row = row_set * rows_ + worker % slices_ * slice_;
-      for (const i64 last = std::min(row + slice_, (row_set + 1) * rows_); row < last;) {
+      i64 row = row_set * rows_ + worker % slices_ * rows_per_slice_;
+      for (const i64 last = std::min(row + rows_per_slice_, (row_set + 1) * rows_); row < last;) {
         const i64 stop = std::min(last, row + kRowsPerPartialSum);
-        while (row < stop) row += start(row, stop, part * part_);
+        while (row < stop) row += start(row, stop, part * columns_per_part_);
         for (size_t f = 0; f < cross_row_outputs_.size(); ++f)
           move_sums(cross_row_outputs_[f], sums + f * sum_bytes, worker, part, run.lengths);
       }
@@ -145,8 +145,9 @@ class RowRunner {
     const RowSpace::Segment& segment = space_.segment[output.operand];
     const bool is_scalar = segment.cross_row == CrossRow::scalar;
     const i64 count = is_scalar ? 1 : lengths[segment.loop];
-    f64* to = output.partial + (is_scalar ? worker * parts_ + part
-                                          : worker * space_.length[segment.loop] + part * part_);
+    f64* to = output.partial +
+              (is_scalar ? worker * parts_ + part
+                         : worker * space_.length[segment.loop] + part * columns_per_part_);
     with_accumulator_type(segment.accumulator_size, [&](auto* from) {
       from = reinterpret_cast<decltype(from)>(sums);
       for (i64 c = 0; c < count; ++c)
@@ -182,7 +183,7 @@ class RowRunner {
   RowKernel kernel_;
   const void* functor_;
   const RowSpace& space_;
-  i64 row_sets_, rows_, slices_, slice_, parts_ = 1, part_, grain_size_;
+  i64 row_sets_, rows_, slices_, rows_per_slice_, parts_ = 1, columns_per_part_, grain_size_;
   std::vector<CrossRowOutput> cross_row_outputs_;
 };
 

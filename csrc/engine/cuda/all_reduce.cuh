@@ -37,8 +37,8 @@ struct Accumulator {
   }
 };
 
-// `GroupThreads` is the number of threads in a thread group, or kWholeBlock. In a cluster, the
-// constructor arrives at the cluster's barrier, and the wait is put off until it is needed.
+// `GroupThreads` is the number of threads in a thread group, or kRuntimeGroupSize. In a cluster,
+// the constructor arrives at the cluster's barrier, and the wait is put off until it is needed.
 template <class ThreadGroup, int GroupThreads, bool Clustered>
 class GroupReducer {
  public:
@@ -56,7 +56,7 @@ class GroupReducer {
   TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
     constexpr bool across_cluster = Clustered && WholeRow;
     warp_reduce(accumulators...);
-    if constexpr (GroupThreads == kWholeBlock) {
+    if constexpr (GroupThreads == kRuntimeGroupSize) {
       // Calls alternate between two buffers, so that one barrier for each call is enough: no warp
       // can reach the call after next until every warp has read this call's slots.
       static_assert(sizeof...(Accumulators) <= kMaxReductionsAtOnce);
@@ -98,7 +98,7 @@ class GroupReducer {
   // Returns when every thread of the thread group, or of its cluster, has come this far.
   TORCHOPS_COLLECTIVE void sync() {
     if constexpr (Clustered) cluster_wait(), ThreadGroup::sync_cluster();
-    else if constexpr (GroupThreads == kWholeBlock) ThreadGroup::sync_block();
+    else if constexpr (GroupThreads == kRuntimeGroupSize) ThreadGroup::sync_block();
     else ThreadGroup::sync_warp();
   }
 

@@ -85,7 +85,7 @@ struct Box {
 
   const StridedParamsOf<F, Traits>& strided;
   const BoxParams<K>& box_params;
-  u32 left[2];           // This box has these extents along the two cut dimensions.
+  u32 cut_extent[2];     // This box has these extents along the two cut dimensions.
   bool at_seam = false;  // This box's output runs continue those of the box before.
   u64 origin[K];
 
@@ -97,7 +97,7 @@ struct Box {
     TORCHOPS_STATIC_FOR(cut, 2) {
       const u32 before = advance(d++, block, origin) * box_params.step[cut];
       at_seam |= before != 0 && u32(cut) == box_params.seam.cut;
-      left[cut] = min_of(box_params.extent[cut], box_params.size[cut] - before);
+      cut_extent[cut] = min_of(box_params.extent[cut], box_params.size[cut] - before);
     }
     TORCHOPS_UNROLL_BY(1)
     for (; d < strided.rank; ++d) advance(d, block, origin);
@@ -174,7 +174,7 @@ struct Box {
   }
 
   TORCHOPS_INLINE u32 length(const Axis& axis) const {
-    return axis.cut == kUncut ? axis.extent.divisor : axis.cut == 0 ? left[0] : left[1];
+    return axis.cut == kUncut ? axis.extent.divisor : axis.cut == 0 ? cut_extent[0] : cut_extent[1];
   }
 
   // Returns whether an aligned chunk of this box could reach outside a staged input. They all have

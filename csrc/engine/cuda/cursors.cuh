@@ -45,7 +45,7 @@ struct PackAddress {
   i64 step, jump;
   int split, valid;
 
-  TORCHOPS_INLINE bool in_line() const { return valid == N && jump == 0; }
+  TORCHOPS_INLINE bool is_whole_in_one_row() const { return valid == N && jump == 0; }
 
   TORCHOPS_INLINE bool is_uniform() const {
     if constexpr (Known == Access::unknown) return step == 0 && jump == 0;
@@ -54,7 +54,7 @@ struct PackAddress {
 
   TORCHOPS_INLINE bool is_adjacent(int size) const {
     const bool known = Known == Access::adjacent || Known == Access::dense;
-    return (Known == Access::unknown ? step == size : known) && in_line();
+    return (Known == Access::unknown ? step == size : known) && is_whole_in_one_row();
   }
 
   TORCHOPS_INLINE u64 at(int e) const {

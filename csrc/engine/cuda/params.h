@@ -111,7 +111,7 @@ struct RowParams : RowParamsHeader {
 
 // As `group_threads`, this means that a thread group's size is known only at run time, as
 // blockDim.x. It exceeds 32, so that min_of(group_threads, 32) is a warp.
-constexpr int kWholeBlock = 64;
+constexpr int kRuntimeGroupSize = 64;
 constexpr int kMaxGroupThreads = 512, kMaxClusterSize = 8;
 
 // Marks code that uses a ThreadGroup. It runs on the GPU, or in the tests on the host, but never on

@@ -251,8 +251,8 @@ class Row {
       Conditional<has_sums_in_registers<K>(), Pack<Pack<AccumulatorType<K>, N>, P>, u8>>;
 
   TORCHOPS_COLLECTIVE static int threads() {
-    return Traits::group_threads == kWholeBlock ? ThreadGroup::num_threads()
-                                                : Traits::group_threads;
+    return Traits::group_threads == kRuntimeGroupSize ? ThreadGroup::num_threads()
+                                                      : Traits::group_threads;
   }
   // Returns the distance in columns from one of a thread's packs to its next.
   TORCHOPS_COLLECTIVE Column pack_stride() const {

@@ -110,7 +110,7 @@ struct RowThreads {
   bool is_clustered() const { return kind == block_or_cluster && blocks_per_row > 1; }
   u32 cluster_size() const { return is_clustered() ? blocks_per_row : 1; }
   // The kernel is compiled for the exact size of a thread group only if that lies within a warp.
-  int group_threads() const { return kind == within_warp ? threads : kWholeBlock; }
+  int group_threads() const { return kind == within_warp ? threads : kRuntimeGroupSize; }
 
   bool is_wide(const RowPacking& packing) const {
     return threads * blocks_per_row * packs_per_thread * packing.pack_size > kWideRow;
@@ -132,12 +132,12 @@ inline RowThreads threads_within_warp(const RowSpace& space, const RowPacking& p
   const i64 packs = packing.packs_in_row;
   // A backward also holds partial sums for each pack, so its threads take no more packs than the
   // row needs.
-  const bool fits_exactly = space.program_reduces_across_rows && packs > 4;
-  const int wanted = packs <= 4 ? 1 : packs > 64 ? kPacksPerThread : fits_exactly ? 3 : 2;
+  const bool trims_packs = space.program_reduces_across_rows && packs > 4;
+  const int wanted = packs <= 4 ? 1 : packs > 64 ? kPacksPerThread : trims_packs ? 3 : 2;
   const int max_packs = std::min(packing.packs_per_thread, wanted);
   u32 threads = packs == 1 ? 1 : 4;
   while (threads * max_packs < packs) threads *= 2;
-  const int packs_per_thread = fits_exactly ? ceil_div<i64>(packs, threads) : max_packs;
+  const int packs_per_thread = trims_packs ? ceil_div<i64>(packs, threads) : max_packs;
   return {RowThreads::within_warp, packs_per_thread, threads, kShortRowThreads / threads, 1, true};
 }
 
@@ -192,10 +192,11 @@ inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, in
       packs_per_thread != kPacksPerThread)
     return false;
   const auto is_output = [](const Operand& x) { return x.role == Role::output; };
-  const bool is_heavy = std::count_if(space.operand, space.operand + space.count, is_output) > 2;
+  const bool has_many_outputs =
+      std::count_if(space.operand, space.operand + space.count, is_output) > 2;
   const i64 needed = ceil_div<i64>(packing.packs_in_row, kPacksPerThread);
   return (kWorkerThreadsPerSm < needed && needed <= kLongRowThreads) ||
-         (is_heavy && kWorkerThreadsPerSm / 2 < needed && needed <= kLongRowThreads / 2);
+         (has_many_outputs && kWorkerThreadsPerSm / 2 < needed && needed <= kLongRowThreads / 2);
 }
 
 // Chooses the threads for a long row whose threads must synchronise: one block, or one cluster.
@@ -282,7 +283,7 @@ struct RowOperands {
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
   int register_bytes = 0;  // One element of each takes this much of a thread's registers.
-  int row_bytes = 0;       // One row of each takes this much memory.
+  i64 row_bytes = 0;       // One row of each takes this much memory.
 };
 
 inline RowOperands classify_operands(const RowSpace& space, int pack_size, bool partial_packs) {
@@ -333,10 +334,10 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
   }
   // A bound of 1024 limits a thread to 64 registers, so that an SM holds two of the largest blocks.
   // It is used only if the inputs take at most half of those registers.
-  const bool is_heavy = row.is_wide(packing) && (space.program_reduces_across_rows ||
-                                                 row.packs_per_thread > kPacksPerThread);
+  const bool limits_registers = row.is_wide(packing) && (space.program_reduces_across_rows ||
+                                                         row.packs_per_thread > kPacksPerThread);
   const int registers = operands.register_bytes * packing.pack_size * row.packs_per_thread / 4;
-  return is_heavy && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
+  return limits_registers && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
 }
 
 // Returns how many workers share one row set: as many as the GPU runs at once, if there are rows

@@ -44,7 +44,8 @@ class RowWorkspace {
       if (plan.variant.reduces_across_rows && space_.is_cross_row(k)) {
         const i64 count = PartialSums::count(space_, k, workers_per_set, blocks_per_row);
         address = allocate(count * space_.segment[k].accumulator_size);
-        add(PartialSums::of(space_, k, workers_per_set, blocks_per_row, address));
+        schedule_final_reduction(
+            PartialSums::of(space_, k, workers_per_set, blocks_per_row, address));
       }
       append(address);
       for (int d = 0; d < space_.rank; ++d) append(space_.operand[k].stride[d]);
@@ -61,7 +62,7 @@ class RowWorkspace {
   // Schedules the final reduction of `sums`. Many terms of few columns would keep few blocks busy,
   // so a first stage views [terms][width] as [terms / S][S * width], where S is kSecondStageTerms.
   // That leaves S terms of each column for the second stage.
-  void add(PartialSums sums) {
+  void schedule_final_reduction(PartialSums sums) {
     if (sums.terms >= kTwoStageReductionFrom && sums.terms % kSecondStageTerms == 0) {
       const i64 width = sums.width * kSecondStageTerms, size = sums.accumulator_size;
       const u64 between = allocate(sums.results * width * size);

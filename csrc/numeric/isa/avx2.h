@@ -17,7 +17,7 @@ struct avx2 : portable {
   static constexpr bool converts_all_integers = false;
 
   template <class Register>
-  TORCHOPS_X86_CODE static void stream(Register* to, Register value) {
+  TORCHOPS_X86_CODE static void store_non_temporal(Register* to, Register value) {
     asm("vmovntdq %1, %0" : "=m"(*to) : "v"(value));
   }
 

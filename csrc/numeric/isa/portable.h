@@ -20,7 +20,7 @@ struct portable {
   // This is a non-temporal store, which bypasses the cache and so saves reading the line first.
   // `to` must be aligned to the register.
   template <class Register>
-  TORCHOPS_HOST static void stream(Register* to, Register value) {
+  TORCHOPS_HOST static void store_non_temporal(Register* to, Register value) {
 #ifdef __x86_64__
     asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
 #else

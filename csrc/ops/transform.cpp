@@ -1,4 +1,5 @@
-// transform: runs a program's generated kernel through the engine.
+// The transform operator: it checks a call, allocates the results, and launches the program's
+// generated kernels.
 #include "transform.h"
 
 #include <ATen/ops/empty_strided.h>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr const char* kOp = "transform";
 
-// A call that is only described is planned for a GPU with the SMs of an H100.
+// plan_transform has no GPU to ask, so it assumes the SM count of an H100.
 constexpr int kH100SmCount = 132;
 
 void check_all_outs(const Transform& call, TensorList outs) {
@@ -26,7 +27,7 @@ void run(const Transform& call, TensorList outs) {
   if (!has_data(outs[0]) || !std::all_of(call.inputs.begin(), call.inputs.end(), has_data)) return;
   Launcher launcher(call.device);
   Tensors held;
-  const TensorList inputs = readable(call.inputs, held);
+  const TensorList inputs = resolve_lazy_views(call.inputs, held);
   u64* const extents = launcher.set_numbers(*call.program, inputs);
   const Launches launches(*call.program, call.shapes, inputs, outs);
   if (launches.needs_stages)
@@ -57,7 +58,7 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int max_
     RowSpace space;
     launches.make_space(job, space);
     PlannedLaunch& made = planned.emplace_back();
-    made.launch = job.launch->planned;
+    made.launch = job.launch->python_launch;
     made.sizes.assign(space.size, space.size + space.rank);
     made.lengths.assign(space.length, space.length + space.loops);
     for (const Extent& x : job.launch->extents) made.extents.push_back(launches.evaluate(x));

@@ -1,4 +1,5 @@
-// What torchops.ort does on every CUDA call, and Python would take tens of microseconds for.
+// Helpers for torchops.ort, which wrap ONNX Runtime's memory in tensors and synchronise a stream.
+// They run on every CUDA call, and would take tens of microseconds in Python.
 #pragma once
 
 #include <ATen/ops/from_blob.h>
@@ -8,8 +9,8 @@
 
 namespace torchops::detail::ops {
 
-// A contiguous tensor on the memory of `owner`. When the tensor goes, kernels that use it may still
-// be queued; so `owner` is not dropped then, but appended to `retired`.
+// Returns a contiguous tensor over memory that `owner` owns. Kernels that use the memory may still
+// be queued when the tensor is freed, so its deleter appends `owner` to `retired` to keep it alive.
 inline Tensor adopt(u64 address, const std::vector<int64_t>& shape, ScalarType dtype,
                     at::Device device, py::object owner, py::list retired) {
   const auto retire = [owner = share_ownership(owner), retired = share_ownership(retired)](void*) {
@@ -28,7 +29,7 @@ inline Tensor adopt(u64 address, const std::vector<int64_t>& shape, ScalarType d
 inline void bind_external_memory(py::module_& module) {
   module.def("adopt", torch::wrap_pybind_function(adopt));
   module.def("finish_stream", torch::wrap_pybind_function_no_gil([](int device) {
-               return OnDevice(at::Device(at::kCUDA, device)).finish();
+               return OnDevice(at::Device(at::kCUDA, device)).try_synchronize();
              }));
 }
 

@@ -1,8 +1,9 @@
-// The shuffle of channels shorter than 16 bytes, as in channels_last. A block copies whole rows to
-// shared memory, and each thread gathers 16 aligned bytes of a target from them.
+// The GPU's channel shuffle for channels shorter than 16 bytes, as in channels_last. A block stages
+// a tile of whole rows in shared memory, and each thread gathers 16 aligned bytes of a target from
+// it at a time.
 //
 // After a few rows (a period) the 16-byte boundaries fall on the same channels again. A thread
-// keeps to one place in the period, and so works out its offsets once for the whole tile.
+// keeps to one place in the period, and so computes its offsets once for the whole tile.
 #pragma once
 
 #include "../engine/cuda/staging.cuh"
@@ -13,20 +14,25 @@ namespace torchops::detail::cuda {
 struct ShortChannelShuffle {
   Shuffle parts;
   ChannelMap map;
-  int unit;                    // bytes that move together
-  u32 source_row, target_row;  // bytes
+  int unit;                    // This many bytes move as one element.
+  u32 source_row, target_row;  // A row of one source, or of one target, has this many bytes.
+  // These divide by the units in a target's row, the units in a plane, the 16-byte vectors in a
+  // period of one target, and those vectors in all targets.
   Divider row_units, plane_units, period_vectors, places;
-  u32 period_rows, tile_rows, phases;
-  u32 shared[kMaxShuffleParts];
+  // `periods_at_once` is the number of periods that a block's threads gather side by side.
+  u32 period_rows, tile_rows, periods_at_once;
+  u32 shared[kMaxShuffleParts];  // Each source's rows start at this offset in shared memory.
   u32 shared_bytes;
 
-  // Rows after which rows of `bytes` bytes are back on a 16-byte boundary.
+  // Returns the number of rows of `bytes` bytes after which a row starts on a 16-byte boundary
+  // again.
   static i64 period_of(i64 bytes) { return 16 / min_of<i64>(bytes & -bytes, 16); }
 
   static i64 fewest_rows(const Shuffle& s) {
     return max_of(period_of(s.source_row_bytes()), period_of(s.target_row_bytes()));
   }
 
+  // Returns whether the smallest tile fits in shared memory.
   static bool takes(const Shuffle& s) {
     return fewest_rows(s) * s.channels * s.plane + 32 * s.sources <= kMaxSharedBytes;
   }
@@ -42,17 +48,19 @@ struct ShortChannelShuffle {
     period_rows = period_of(target_row);
     period_vectors = Divider::by(period_rows * target_row / 16);
     places = Divider::by(period_vectors.divisor * s.targets);
-    phases = max_of(kThreads / places.divisor, 1u);
+    periods_at_once = max_of(kThreads / places.divisor, 1u);
     const i64 row_bytes = s.channels * s.plane;
     const i64 tile_bytes =
         min_of(kMaxShuffleTileBytes,
                max_of(s.rows * row_bytes / kShuffleTilesWanted, kMinShuffleTileBytes));
-    const i64 turn = phases * period_rows;  // rows that keep every thread busy once
+    const i64 turn = periods_at_once * period_rows;  // This many rows give every thread one vector.
     const i64 wanted = max_of<i64>(tile_bytes / row_bytes / turn, 1) * turn;
     tile_rows = max_of<i64>(wanted / fewest_rows(s), 1) * fewest_rows(s);
     shared_bytes = 0;
     for (int p = 0; p < s.sources; ++p) {
       const bool dense = s.source_row_stride[p] == source_row;
+      // A dense source keeps its offset from a 16-byte boundary, so that it is staged in aligned
+      // vectors.
       shared[p] = shared_bytes + (dense ? u64(s.source[p]) % 16 : 0);
       shared_bytes += tile_rows * source_row + 16;
     }
@@ -75,22 +83,23 @@ struct ShortChannelShuffle {
     constexpr int N = 16 / sizeof(T);
     const u32 bytes = rows_in(block) * target_row;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < places.divisor * phases; item += kThreads) {
+    for (u32 item = thread; item < places.divisor * periods_at_once; item += kThreads) {
       const Division turn = places.divide(item), place = period_vectors.divide(turn.remainder);
-      const u32 phase = turn.quotient, target = place.quotient, vector = place.remainder;
+      const u32 period = turn.quotient, target = place.quotient, vector = place.remainder;
       Pack<u32, N> offset;
       TORCHOPS_STATIC_FOR(e, N) offset[e] = shared_offset(target, vector * N + e);
       const u64 to = u64(parts.target[target]) + u64(block) * tile_rows * target_row;
-      u32 byte = (phase * period_vectors.divisor + vector) * 16;
-      const char* from = memory + phase * period_rows * source_row;
+      u32 byte = (period * period_vectors.divisor + vector) * 16;
+      const char* from = memory + period * period_rows * source_row;
       TORCHOPS_UNROLL_BY(1)
-      for (; byte + 16 <= bytes; byte += phases * period_vectors.divisor * 16) {
+      for (; byte + 16 <= bytes; byte += periods_at_once * period_vectors.divisor * 16) {
         Pack<T, N> values;
         TORCHOPS_STATIC_FOR(e, N) values[e] = *reinterpret_cast<const T*>(from + offset[e]);
         store_units<16, 16>(to + byte, bit_cast<Raw<16>>(values));
-        from += phases * period_rows * source_row;
+        from += periods_at_once * period_rows * source_row;
       }
       if (byte >= bytes) continue;
+      // The target ends within this vector.
       TORCHOPS_STATIC_FOR(e, N) {
         if (byte + e * sizeof(T) < bytes)
           global_pointer<T>(to + byte)[e] = *reinterpret_cast<const T*>(from + offset[e]);
@@ -103,7 +112,7 @@ struct ShortChannelShuffle {
     return min_of<i64>(tile_rows, parts.rows - i64(block) * tile_rows);
   }
 
-  // Where unit `index` of a target's first period lies in shared memory.
+  // Returns the offset in shared memory of unit `index` of a target's first period.
   TORCHOPS_INLINE u32 shared_offset(u32 target, u32 index) const {
     const Division row = row_units.divide(index);
     const Division channel = plane_units.divide(target * row_units.divisor + row.remainder);

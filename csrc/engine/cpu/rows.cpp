@@ -1,5 +1,6 @@
-// Shares the rows of an iteration space among threads, and adds up its cross-row reductions. What
-// is summed with what depends on the shapes alone, and so not on the number of threads.
+// Shares the rows of an iteration space among threads, and completes its cross-row reductions. The
+// order of every sum is fixed before the tasks are shared out, so results do not depend on the
+// number of threads.
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -12,20 +13,24 @@
 namespace torchops::detail::cpu {
 namespace {
 
-// Calls `visit` with a null pointer to the type in which a cross-row reduction adds.
+// Calls `visit` with a null pointer to the type, of `size` bytes, in which a cross-row reduction
+// adds.
 template <class Visit>
 void with_accumulator_type(int size, Visit visit) {
   size == sizeof(f32) ? visit(static_cast<f32*>(nullptr)) : visit(static_cast<f64*>(nullptr));
 }
 
-// A task is one part of the rows in one slice of one row set. Without cross-row reductions, a slice
-// is a row.
+// Divides the work into tasks. The `rows_` rows of each row set are cut into `slices_` slices of
+// `rows_per_slice_` rows, and a long row without reductions along it into `parts_` parts of
+// `columns_per_part_` columns; the last part also takes the remainder. A task is one part of one
+// slice, and has its own partial sums. Without cross-row reductions, a slice is a single row.
 class RowRunner {
  public:
   RowRunner(RowKernel kernel, const void* functor, const RowSpace& space, int cost)
       : kernel_(kernel), functor_(functor), space_(space), row_sets_(space.row_sets()) {
     const i64 length = space.longest(), grain_size = std::max(kGrainSize / cost, kBlockElements);
     rows_ = space.rows() / row_sets_;
+    // A part must begin at a whole pack, and at a whole tile of swizzled scales.
     const i64 unit = space.quant_group_size
                          ? std::lcm(swizzle::kColumns * space.quant_group_size, kRowPackSize)
                          : kRowPackSize;
@@ -33,15 +38,15 @@ class RowRunner {
       parts_ = std::max<i64>(length / std::max(kPartColumns, unit), 1);
       if (space.has(CrossRow::scalar)) parts_ = std::min(parts_, kMaxSlices);
     }
-    part_ = parts_ == 1 ? length : length / parts_ / unit * unit;
+    columns_per_part_ = parts_ == 1 ? length : length / parts_ / unit * unit;
     slices_ = rows_;
     if (space.reduces_across_rows()) {
-      const i64 min_rows = std::max(grain_size / part_, kMinRowsPerSlice);
+      const i64 min_rows = std::max(grain_size / columns_per_part_, kMinRowsPerSlice);
       slices_ = std::max<i64>(std::min(kMaxSlices / (row_sets_ * parts_), rows_ / min_rows), 1);
     }
-    slice_ = ceil_div(rows_, slices_);
-    slices_ = ceil_div(rows_, slice_);
-    grain_size_ = ceil_div(grain_size, slice_ * part_);
+    rows_per_slice_ = ceil_div(rows_, slices_);
+    slices_ = ceil_div(rows_, rows_per_slice_);
+    grain_size_ = ceil_div(grain_size, rows_per_slice_ * columns_per_part_);
   }
 
   void run(const Scratch& scratch) {
@@ -63,7 +68,8 @@ class RowRunner {
     f64* partial;
   };
 
-  // What follows a short row in memory may be read much later, as in a block of a matrix.
+  // The memory after a short row may not be read until much later, as in a block of a matrix. The
+  // prefetch then goes a whole number of rows ahead.
   i64 prefetch_distance_of(int k) const {
     const int loop = space_.segment[k].loop;
     const i64* stride = space_.operand[k].stride;
@@ -73,7 +79,7 @@ class RowRunner {
   }
 
   void run_tasks(i64 begin, i64 end) const {
-    const i64 widest = space_.longest() - (parts_ - 1) * part_;
+    const i64 widest = space_.longest() - (parts_ - 1) * columns_per_part_;
     const i64 row_bytes = round_up<i64>(widest, kRowPackSize) * sizeof(f64) + 64;
     const i64 cached = variant_for(space_).caches_values ? kMaxCachedValues : 0;
     const i64 sum_bytes = space_.has(CrossRow::per_column) ? row_bytes : 64;
@@ -94,7 +100,8 @@ class RowRunner {
     RowRun::Segment segments[kMaxOperands];
     RowRun run{0, segments, space_.length, buffers, row_bytes, true, space_.in_place};
     run.prefetches = space_.rows() * space_.longest() >= kPrefetchFrom;
-    // Calls the kernel for the rows from `row` up to `last`, or as many as lie evenly.
+    // Calls the kernel for rows [row, last), or for as many of them as are evenly spaced and fit a
+    // panel. Returns their number.
     const auto start = [&](i64 row, i64 last, i64 column) {
       run.rows = std::min(last - row, space_.size[1] - row % space_.size[1]);
       for (int k = 0; k < space_.count; ++k) {
@@ -120,25 +127,27 @@ class RowRunner {
     }
     for (i64 task = begin; task < end; ++task) {
       const i64 worker = task / parts_, part = task % parts_, row_set = worker / slices_;
-      const i64 length = part == parts_ - 1 ? widest : part_;
+      const i64 length = part == parts_ - 1 ? widest : columns_per_part_;
       if (parts_ > 1) run.lengths = &length, run.is_first_part = part == 0;
-      i64 row = row_set * rows_ + worker % slices_ * slice_;
-      for (const i64 last = std::min(row + slice_, (row_set + 1) * rows_); row < last;) {
+      i64 row = row_set * rows_ + worker % slices_ * rows_per_slice_;
+      for (const i64 last = std::min(row + rows_per_slice_, (row_set + 1) * rows_); row < last;) {
         const i64 stop = std::min(last, row + kRowsPerPartialSum);
-        while (row < stop) row += start(row, stop, part * part_);
+        while (row < stop) row += start(row, stop, part * columns_per_part_);
         for (size_t f = 0; f < cross_row_outputs_.size(); ++f)
           move_sums(cross_row_outputs_[f], sums + f * sum_bytes, worker, part, run.lengths);
       }
     }
   }
 
+  // Merges the kernel's recent sums into the task's float64 partial sums, and clears them.
   void move_sums(const CrossRowOutput& output, char* sums, i64 worker, i64 part,
                  const i64* lengths) const {
     const RowSpace::Segment& segment = space_.segment[output.operand];
     const bool is_scalar = segment.cross_row == CrossRow::scalar;
     const i64 count = is_scalar ? 1 : lengths[segment.loop];
-    f64* to = output.partial + (is_scalar ? worker * parts_ + part
-                                          : worker * space_.length[segment.loop] + part * part_);
+    f64* to = output.partial +
+              (is_scalar ? worker * parts_ + part
+                         : worker * space_.length[segment.loop] + part * columns_per_part_);
     with_accumulator_type(segment.accumulator_size, [&](auto* from) {
       from = reinterpret_cast<decltype(from)>(sums);
       for (i64 c = 0; c < count; ++c)
@@ -146,6 +155,7 @@ class RowRunner {
     });
   }
 
+  // Merges the partial sums of all tasks in a fixed order, and stores them in the output's dtype.
   static void finish(const PartialSums& sums) {
     const i64 blocks = ceil_div(sums.width, kBlockElements);
     const i64 grain_size = ceil_div(kGrainSize, std::min(sums.width, kBlockElements) * sums.terms);
@@ -173,7 +183,7 @@ class RowRunner {
   RowKernel kernel_;
   const void* functor_;
   const RowSpace& space_;
-  i64 row_sets_, rows_, slices_, slice_, parts_ = 1, part_, grain_size_;
+  i64 row_sets_, rows_, slices_, rows_per_slice_, parts_ = 1, columns_per_part_, grain_size_;
   std::vector<CrossRowOutput> cross_row_outputs_;
 };
 

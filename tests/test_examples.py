@@ -88,7 +88,7 @@ def test_extension(tmp_path, monkeypatch):
     for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]:
         x, y = torch.arange(1001.0, device=device), torch.ones(1001, device=device)
         torch.ops.example.saxpy_(2.0, x, y)
-        assert torch.equal(y, 2 * x + 1)
+        assert torch.equal(y, 2 * x + 1) and y._version == 1
 
 
 @pytest.mark.parametrize("code", BLOCKS)

@@ -21,7 +21,7 @@ from torchops._ops.transform import elementwise, transform
 from torchops._ops.transform_many import transform_many
 from torchops._quantized import Quantized
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Quantized",

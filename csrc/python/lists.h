@@ -7,8 +7,8 @@
 
 namespace torchops::detail::ops {
 
-// Returns the key by which sort_alike groups a value: a tensor's class, dtype, device, layout and,
-// with `by_rank`, rank; the type of an int or a float; and the identity of anything else.
+// Returns the key by which group_by_kind groups a value: a tensor's class, dtype, device, layout
+// and, with `by_rank`, rank; the type of an int or a float; and the identity of anything else.
 inline std::pair<const void*, u64> kind_of(PyObject* value, bool by_rank) {
   if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return {Py_TYPE(value), 1};
   if (!is_tensor(value)) return {value, 0};
@@ -21,7 +21,7 @@ inline std::pair<const void*, u64> kind_of(PyObject* value, bool by_rank) {
 
 // Groups the items of equally long lists, so that a group's items have the same kind_of in every
 // list. Returns for each group its items' indices, offset by `first`, and its part of each list.
-inline py::list sort_alike(const std::vector<py::tuple>& lists, size_t first, bool by_rank) {
+inline py::list group_by_kind(const std::vector<py::tuple>& lists, size_t first, bool by_rank) {
   using Kinds = std::vector<std::pair<const void*, u64>>;
   std::map<Kinds, size_t> numbers;
   std::vector<std::vector<size_t>> groups;
@@ -49,7 +49,7 @@ inline py::list sort_alike(const std::vector<py::tuple>& lists, size_t first, bo
 
 // Adds 1 to each of an optimizer's step counts; torch's _foreach_add_ takes a microsecond for each
 // CPU tensor. Returns false, having changed nothing, unless all are 0-d float64 CPU tensors.
-inline bool count_up(py::handle given) {
+inline bool increment_steps(py::handle given) {
   BorrowedList listed;
   if (!read(given, listed)) return false;
   const TensorList counts = listed;
@@ -61,8 +61,8 @@ inline bool count_up(py::handle given) {
 }
 
 inline void bind_lists(py::module_& module) {
-  module.def("sort_alike", torch::wrap_pybind_function(sort_alike));
-  module.def("count_up", count_up);
+  module.def("group_by_kind", torch::wrap_pybind_function(group_by_kind));
+  module.def("increment_steps", increment_steps);
 }
 
 }  // namespace torchops::detail::ops

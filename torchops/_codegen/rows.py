@@ -92,7 +92,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
         ]
         body += map(writer.accumulator, reductions)
         if not reductions:
-            body.append("row.finish_reading();")
+            body.append("row.begin_last_phase();")
         for loop in loops.values():
             roots = [index for index, _ in loop.sinks]
             if (

@@ -69,7 +69,7 @@ class OptimizerStep:
             names = ("step", *MOMENTS[: 2 + bool(group["amsgrad"])])
             held = (tuple([own.get(name) for own in states]) for name in names)
             columns = [params, tuple([p.grad for p in params]), *held]
-            for places, same_kind in native.sort_alike(columns, first, False):
+            for places, same_kind in native.group_by_kind(columns, first, False):
                 if same_kind[1][0] is not None:
                     self._add(group, numbers, places, *same_kind)
             first += len(params)
@@ -189,7 +189,7 @@ class OptimizerStep:
             if self._found_inf is not None:
                 is_taken = _scalar_on(device, torch.float32, self._found_inf) == 0
                 _torch.foreach_add_(steps, is_taken.to(STEP_DTYPE), alpha=1)
-            elif not native.count_up(steps):
+            elif not native.increment_steps(steps):
                 _torch.foreach_add_(steps, 1)
 
 

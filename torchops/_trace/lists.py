@@ -30,7 +30,7 @@ def find(
     found: list[Traced] = []
     singles: list[tuple[Trace, Item]] = []
     given: list[Sequence[Any]] = [(arguments.plain_number(x),) for x in args]
-    for places, parts in native.sort_alike([tuple(args[index]) for index in listed], 0, True):
+    for places, parts in native.group_by_kind([tuple(args[index]) for index in listed], 0, True):
         for index, part in zip(listed, parts, strict=True):
             given[index] = part
         traces, operands = native.look_up(tracing.guards, fn, tuple(x[0] for x in given), {})

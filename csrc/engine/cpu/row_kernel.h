@@ -218,7 +218,7 @@ class Row {
   }
 
   // After this the functor stores results. In place, an overlapping pack would read them as inputs.
-  TORCHOPS_HOST void finish_reading() { writes_in_place_ = in_place_; }
+  TORCHOPS_HOST void begin_last_phase() { writes_in_place_ = in_place_; }
 
   template <int K, class T>
   TORCHOPS_HOST void store_scalar(T value) const {

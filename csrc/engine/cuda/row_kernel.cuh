@@ -9,7 +9,7 @@
 // outline, an RMSNorm is:
 //   row.for_each_pack<0>([&](auto io) { io.reduce(sum, square(io.load(x))); });
 //   row.all_reduce(sum);   // Every thread of the row gets the total.
-//   row.finish_reading();  // The last phase begins.
+//   row.begin_last_phase();  // The last phase begins.
 //   row.for_each_pack<0>([&](auto io) { io.store(y, normalise(io.load(x), sum.value)); });
 //
 // `io` is a cursor for one pack (row_cursor.cuh). The template argument picks a *loop*: operands of
@@ -206,7 +206,7 @@ class Row {
 
   // Begins the last phase. If an output overwrites an input, no thread may store until all the
   // row's threads have come this far.
-  TORCHOPS_COLLECTIVE void finish_reading() {
+  TORCHOPS_COLLECTIVE void begin_last_phase() {
     is_last_phase_ = true;
     if constexpr (Traits::in_place) reducer_.sync();
   }

@@ -144,7 +144,7 @@ def test_generated_kernels_in_a_new_thread():
 def test_unused_cuda_kernels_are_unloaded(monkeypatch):
     monkeypatch.setattr(cuda, "_UNLOAD_AT", 1)
     x = torch.ones(3, device="cuda")
-    text = 'extern "C" __global__ void kernel() {}'
+    text = 'extern "C" __global__ void torchops_empty() {}'
     cuda.Kernel(text, x.get_device())
     assert cuda._retired
     kept = cuda.Kernel(text, x.get_device())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torchops._codegen import block_quant, disk, nvrtc, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
+from torchops._program import kernel_names
 from torchops._program.schedule import Launch
 
 _STRIDED = "TORCHOPS_GRID_CONSTANT cuda::StridedParamsOf<Functor, Traits> strided"
@@ -48,24 +50,25 @@ _BATCH_PARAMS = {
     native.Strategy.tiled: "TiledEntry<Functor::operands, Traits::rank>",
 }
 
+# `unit` replaces ENTRY by the kernel's name.
 _BATCH_ENTRY = """
 extern "C" TORCHOPS_KERNEL
-kernel(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::Batch<Item, kBytes> batch) {
+ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::Batch<Item, kBytes> batch) {
   cuda::run_item<Traits>(f, batch);
 }
 """
 
 _ROW_ENTRY = """
 extern "C" __global__ void __launch_bounds__(Traits::max_threads, cuda::min_blocks_per_sm<Traits>)
-kernel(TORCHOPS_GRID_CONSTANT Functor f,
-       TORCHOPS_GRID_CONSTANT cuda::RowParamsOf<Functor, Traits> params) {
+ENTRY(TORCHOPS_GRID_CONSTANT Functor f,
+      TORCHOPS_GRID_CONSTANT cuda::RowParamsOf<Functor, Traits> params) {
   cuda::run_rows<Traits, cuda::ThreadGroup>(f, params);
 }
 """
 
 _BLOCK_QUANT_ENTRY = """
 extern "C" __global__ void __launch_bounds__(cuda::kMaxGroupThreads)
-kernel(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::BlockQuantParams params) {
+ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::BlockQuantParams params) {
   cuda::ThreadTile<Traits, cuda::ThreadGroup>(params).run(f);
 }
 """
@@ -86,7 +89,7 @@ class Kernel:
         _unload_retired()
         library, function = ctypes.c_void_p(), ctypes.c_void_p()
         _call("cuLibraryLoadData", ctypes.byref(library), code, None, None, 0, None, None, 0)
-        _call("cuLibraryGetKernel", ctypes.byref(function), library, b"kernel")
+        _call("cuLibraryGetKernel", ctypes.byref(function), library, _entry_name(text).encode())
         self.entry = function.value
         weakref.finalize(self, _retired.append, (device, library)).atexit = False
 
@@ -103,7 +106,7 @@ def source(launch: Launch, variant: Any) -> str:
     writer, (header, parameters, call) = Writer(launch), _ENTRIES[variant.strategy]
     entry = f"""
 constexpr int K = Functor::operands;
-extern "C" TORCHOPS_KERNEL kernel(TORCHOPS_GRID_CONSTANT Functor f, {parameters}) {{
+extern "C" TORCHOPS_KERNEL ENTRY(TORCHOPS_GRID_CONSTANT Functor f, {parameters}) {{
   {call};
 }}
 """
@@ -152,7 +155,13 @@ struct Traits {{  // for the {variant.strategy.name} strategy
 
 
 def unit(writer: Writer, header: str, body: str) -> str:
+    body = body.replace("ENTRY(", f"{kernel_names.PREFIX}{writer.launch.name}(")
     return writer.unit(header, "\n".join([*map(_declare, writer.calls), body]), "TORCHOPS_DEVICE")
+
+
+def _entry_name(text: str) -> str:
+    (name,) = re.findall(rf"\b{kernel_names.PREFIX}\w+(?=\()", text)
+    return str(name)
 
 
 def _declare(function: CFunction) -> str:

@@ -18,7 +18,7 @@ def source(text: str, on_cuda: bool) -> str:
     parameters = f"i64 count, {CPP_NAMES[writer.results[0].dtype]}* out, {inputs}"
     operands = ", ".join(["out", "x0", "x1"][: 1 + len(dtypes)])
     if on_cuda:
-        entry = f"__global__ void kernel(Functor f, {parameters})"
+        entry = f"__global__ void ENTRY(Functor f, {parameters})"
         entry += f" {{ transform_element(count, f, {operands}); }}"
     else:
         entry = (

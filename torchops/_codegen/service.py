@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,15 @@ from typing import Any
 import torch
 
 from torchops._codegen import cpu, cuda, stage_runner
-from torchops._program import derivative, quantisation, row_planner, schedule, schemes, stages
+from torchops._program import (
+    derivative,
+    kernel_names,
+    quantisation,
+    row_planner,
+    schedule,
+    schemes,
+    stages,
+)
 from torchops._program.parser import parse
 
 Indices = tuple[int, ...]
@@ -28,8 +37,10 @@ def launch(
     """`lengths` are those of the layouts, in this call."""
     program = parse(text)
     if program.has_rows or program.cross_row_reductions:
-        return row_planner.launch(program, schedule.Request(*request), lengths)
-    return schedule.launch(program, schedule.Request(*request))
+        planned = row_planner.launch(program, schedule.Request(*request), lengths)
+    else:
+        planned = schedule.launch(program, schedule.Request(*request))
+    return dataclasses.replace(planned, name=kernel_names.of_program(text))
 
 
 def run_in_stages(
@@ -40,13 +51,18 @@ def run_in_stages(
 
 @functools.lru_cache(maxsize=64)
 def _stages(text: bytes, lengths: Indices) -> stages.Plan:
-    return stages.plan(parse(text), lengths)
+    plan = stages.plan(parse(text), lengths)
+    for stage in (*plan.stored.values(), *plan.outputs):
+        if isinstance(stage, stages.Stage):
+            kernel_names.register_derived(stage.text, text, "stage")
+    return plan
 
 
 def backward(
     text: bytes, given: Indices, wanted: Indices, broadcast: Indices, unit_layouts: Sequence[int]
 ) -> str:
-    return derivative.backward(parse(text), given, wanted, broadcast, unit_layouts).text()
+    program = derivative.backward(parse(text), given, wanted, broadcast, unit_layouts)
+    return kernel_names.register_derived(program.text(), text, "backward")
 
 
 def read_by_backward(text: bytes, tracked: Indices) -> set[int]:
@@ -54,7 +70,8 @@ def read_by_backward(text: bytes, tracked: Indices) -> set[int]:
 
 
 def forward(text: bytes, given: Indices, wanted: Indices) -> str:
-    return derivative.forward(parse(text), given, wanted).text()
+    program = derivative.forward(parse(text), given, wanted)
+    return kernel_names.register_derived(program.text(), text, "jvp")
 
 
 def scheme(
@@ -70,11 +87,16 @@ def scheme(
     dtype, *stored = dtypes
     if stored:
         made = schemes.for_dequantize(dtype, format, block, has_tensor_scale, scale_layout, *stored)
-        return made, quantisation.for_dequantize(made, dtype, stored)
-    made = schemes.for_quantize(
-        dtype, format, block, scale_rounding, has_tensor_scale, scale_layout, rounding
-    )
-    return made, quantisation.for_quantize(made, dtype)
+        op, programs = "dequantize", quantisation.for_dequantize(made, dtype, stored)
+    else:
+        made = schemes.for_quantize(
+            dtype, format, block, scale_rounding, has_tensor_scale, scale_layout, rounding
+        )
+        op, programs = "quantize", quantisation.for_quantize(made, dtype)
+    suffixes = {programs.largest: "amax", programs.scale: "scale"}
+    for text in filter(None, programs):
+        kernel_names.register(text, f"{op} {format} {suffixes.get(text, '')}")
+    return made, programs
 
 
 def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:

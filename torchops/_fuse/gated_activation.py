@@ -125,7 +125,7 @@ def _split(forward: Function, activation: str) -> tuple[Function, Function] | No
         inner[-1].replace_all_uses_with(graph.call_module(_METHOD, (x.node, *operands)))
     for node in reversed(inner):
         graph.erase_node(node)
-    return _as_function(graph), _as_function(gate)
+    return _as_function(graph, "forward"), _as_function(gate, "gated_activation")
 
 
 def _has_gate(nodes: list[fx.Node]) -> bool:
@@ -138,7 +138,9 @@ def _has_gate(nodes: list[fx.Node]) -> bool:
     )
 
 
-def _as_function(graph: fx.Graph) -> Function:
+def _as_function(graph: fx.Graph, name: str) -> Function:
     code = graph.python_code("self")
     exec(code.src, code.globals)
-    return code.globals["forward"]  # type: ignore[no-any-return]
+    function: Function = code.globals["forward"]
+    function.__qualname__ = name
+    return function

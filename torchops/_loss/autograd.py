@@ -66,7 +66,7 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scale_gradient(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """The factor is infinite for a mean of no tokens, whose gradients torch leaves at zero."""
     wide = x.to(compute_type(x.dtype))
     return torch.where(wide == 0, wide, wide * factor).to(dtype)
@@ -110,7 +110,7 @@ class _TokenLosses(torch.autograd.Function):
                     None
                     if x is None
                     else transform(
-                        _scaled, x, grad[0], y.dtype, out=x if x.dtype == y.dtype else None
+                        _scale_gradient, x, grad[0], y.dtype, out=x if x.dtype == y.dtype else None
                     )
                     for x, y in zip(held, tensors, strict=True)
                 ]
@@ -217,7 +217,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     saved, grad = ctx.saved_tensors, grads[0]
     if ctx.early == ctx.needs:
         factor = grad[:1].sum()  # There may be no token.
-        found = [_scaled(x, factor, x.dtype) for x in saved]
+        found = [_scale_gradient(x, factor, x.dtype) for x in saved]
     else:
         loss_program = ctx.loss_program._replace(operands=saved[3:])
         found = _gradients_operator(grad, *saved[:3], *loss_program, ctx.needs)

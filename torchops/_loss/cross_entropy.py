@@ -69,7 +69,10 @@ def cross_entropy(
     if target.is_floating_point():
         rows = target.reshape(layer.tokens, layer.classes)
         losses = layer.token_losses(
-            _of_probabilities, (prologue, rows, weight, smoothing), [rows], layer.classes
+            _cross_entropy_of_probabilities,
+            (prologue, rows, weight, smoothing),
+            [rows],
+            layer.classes,
         )
         return layer.reduced(losses)
 
@@ -86,7 +89,7 @@ def cross_entropy(
     tensors = (labels, label_weights, weight, is_class)
     args = (prologue, *tensors, ignore_index, layer.classes, smoothing)
     find_kept = functools.partial(_kept, layer, labels, counts)
-    losses = layer.token_losses(_of_labels, args, per_token, layer.width, find_kept)
+    losses = layer.token_losses(_cross_entropy_of_labels, args, per_token, layer.width, find_kept)
     return layer.reduced(losses, counts if label_weights is None else label_weights)
 
 
@@ -155,7 +158,7 @@ def _masked(logits: Tensor, is_class: Tensor | None) -> Tensor:
     return logits if is_class is None else logits.where(is_class, -math.inf)
 
 
-def _of_labels(
+def _cross_entropy_of_labels(
     logits: Tensor,
     prologue: Prologue,
     labels: Tensor,
@@ -182,7 +185,7 @@ def _of_labels(
     return loss.where(labels != ignore_index, 0)
 
 
-def _of_probabilities(
+def _cross_entropy_of_probabilities(
     logits: Tensor, prologue: Prologue, target: Tensor, weight: Tensor | None, smoothing: float
 ) -> Tensor:
     shifted, log_total = _shifted(logits, prologue, None)

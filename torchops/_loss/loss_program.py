@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchops._extension import native
-from torchops._program import derivative
+from torchops._program import derivative, kernel_names
 from torchops._program.graph import with_seed_offset
 from torchops._program.parser import parse
 
@@ -89,4 +89,5 @@ def select(x: Tensor, tokens: Tokens) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _with_gradient(program: str, logits: int, unit_layouts: tuple[int, ...]) -> str:
-    return derivative.gradient_and_value(parse(program), logits, unit_layouts).text()
+    both = derivative.gradient_and_value(parse(program), logits, unit_layouts)
+    return kernel_names.register_derived(both.text(), program, "and backward")

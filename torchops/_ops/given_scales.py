@@ -26,19 +26,19 @@ def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
     if not tracer_mode.current_unless_compiling():
         q = quantized_fields.arranged(q)
         if quantized_fields.has_tensor_scales(q):
-            return transform(_decoded, dtype, *q, out=out)
+            return transform(_dequantize, dtype, *q, out=out)
     return quantized_fields.decode(q, dtype, out)
 
 
 @purity.pure
-def _decoded(dtype: torch.dtype, *fields: Any) -> Tensor:
+def _dequantize(dtype: torch.dtype, *fields: Any) -> Tensor:
     return quantized_fields.decode(QuantizedFields(*fields), dtype)
 
 
 def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: Any) -> list[Tensor]:
     """The data, and a copy of the scale. `options` are the other ones of the operator."""
     if tracer_mode.current_unless_compiling():
-        return _encoded(x, scale, format, block, **options)
+        return _quantize(x, scale, format, block, **options)
     if not isinstance(scale, Tensor):
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
     scale, wrap = quantized_fields.unsharded(scale)
@@ -55,10 +55,10 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
         scale = scale.narrow(-2, 0, rows)
     if FORMATS[format].data.is_floating_point:
         along = (1, length) if scale.dim() else TENSOR
-        data = transform(_data, x, wrap(scale), format, along, **options)
+        data = transform(_quantize_data, x, wrap(scale), format, along, **options)
     else:  # Integers have no NaN, so a block's scale becomes NaN if that of any of its rows does.
         in_rows = (1, length) if scale.dim() else None
-        data, found = transform(_encoded, x, wrap(scale), format, in_rows, **options)
+        data, found = transform(_quantize, x, wrap(scale), format, in_rows, **options)
         if height != 1:
             options["block"] = (height, 1) if block else TENSOR
             found = quantized_fields.call("quantize", [found, format], options)[1]
@@ -86,12 +86,12 @@ def _check(
 
 
 @purity.pure
-def _encoded(x: Tensor, scale: Any, format: str, block: Any, **options: Any) -> list[Tensor]:
+def _quantize(x: Tensor, scale: Any, format: str, block: Any, **options: Any) -> list[Tensor]:
     return quantized_fields.call(  # type: ignore[no-any-return]
         "quantize", [x, format], {"block": block, "scale": scale, **options}
     )
 
 
 @purity.pure
-def _data(*args: Any, **options: Any) -> Tensor:
-    return _encoded(*args, **options)[0]
+def _quantize_data(*args: Any, **options: Any) -> Tensor:
+    return _quantize(*args, **options)[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchops._program import casts
+from torchops._program import casts, kernel_names
 from torchops._program.graph import Graph, Value
 from torchops._program.nodes import Node
 
@@ -88,4 +88,4 @@ def program(variant: StepVariant) -> str:
         )
     outputs += [results[-1].to(variant.gradient)] * variant.is_scaled
     layout = graph.layout(layouts)
-    return graph.finish([(y, layout) for y in outputs]).text()
+    return kernel_names.register(graph.finish([(y, layout) for y in outputs]).text(), "adamw")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchops._dtypes import compute_type, wrap
+from torchops._program import kernel_names
 from torchops._program.layouts import LayoutOp
 from torchops._program.nodes import Node, Output
 from torchops._program.parser import parse
@@ -273,6 +274,5 @@ def with_seed_offset(text: str) -> str:
     program, graph = parse(text), Graph()
     offset = functools.cache(lambda: graph.input(torch.int64)[0])
     values, layouts = graph.replay(program, lambda seed: seed + offset())
-    return graph.finish(
-        [(values[node], layouts[layout]) for node, layout in program.outputs]
-    ).text()
+    outputs = [(values[node], layouts[layout]) for node, layout in program.outputs]
+    return kernel_names.register_derived(graph.finish(outputs).text(), text)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchops._extension import native
+from torchops._program import kernel_names
 from torchops._program.extents import ONE, ZERO, Extent, Guard
 from torchops._program.layouts import LayoutOp
 from torchops._program.nodes import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output
@@ -73,6 +74,7 @@ class Launch:
     guards: tuple[Guard, ...] = ()
     quant_group_size: int = 0  # the elements in one (granularity.py)
     cross_row_is_max: bool = False
+    name: str = kernel_names.DEFAULT  # A CUDA kernel has this name, after a prefix.
     needs_stages: bool = False  # no kernel can do it, so it is empty (stages.py)
 
     @property

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._extension import native
+from torchops._program import kernel_names
 from torchops._trace.guards import GuardBuilder
 from torchops._trace.proxy_number import Columns, Inputs, ProxyNumber
 from torchops._trace.trace_state import TraceState
@@ -159,7 +160,9 @@ def _record(
         with torch.inference_mode() if inference else contextlib.nullcontext():
             return fn(*given[:positional], **dict(zip(kwargs, given[positional:], strict=True)))
 
-    return traced(tracer, call, builder.keyed_objects()), tracer.problem
+    trace = traced(tracer, call, builder.keyed_objects())
+    kernel_names.register(trace.program, kernel_names.of_function(fn))
+    return trace, tracer.problem
 
 
 def _proxy_arguments(

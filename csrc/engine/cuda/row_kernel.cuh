@@ -9,19 +9,24 @@
 // outline, an RMSNorm is:
 //   row.for_each_pack<0>([&](auto io) { io.reduce(sum, square(io.load(x))); });
 //   row.all_reduce(sum);   // Every thread of the row gets the total.
-//   row.begin_last_phase();  // The last phase begins.
+//   row.begin_last_phase();
 //   row.for_each_pack<0>([&](auto io) { io.store(y, normalise(io.load(x), sum.value)); });
 //
 // `io` is a cursor for one pack (row_cursor.cuh). The template argument picks a *loop*: operands of
 // different lengths, such as slices of a row, are traversed by different loops.
 //
 // The threads of a row take its packs in turn, so that their accesses coalesce: with T threads,
-// thread t has packs t, t + T, t + 2T and so on. A thread loads its packs before the functor runs,
-// and holds them in registers through every phase. Row-invariant inputs, such as weights, are
-// instead loaded where they are used. A `streamed` kernel, whose row does not fit in registers,
-// goes along the row in chunks, and reads it again for each phase.
+// thread t has packs t, t + T, t + 2T and so on. With `partial_packs`, where a length is no
+// multiple of the pack size, every pack is instead interleaved with the others of its warp, and is
+// loaded one element at a time (row_pack.cuh).
 //
-// Without a cross-row reduction, a thread group takes one row and exits. With one, it is a
+// A thread loads its packs before the functor runs, and holds them in registers through every
+// phase. Inputs that the plan marks row-invariant, as it usually does a weight, are instead loaded
+// where they are used. A `streamed` kernel goes along the row in chunks, and reads it again for
+// each phase.
+//
+// Without a cross-row reduction, a thread group takes one row and exits; it may first prefetch a
+// later group's row into L2 (choose_prefetch_distance). With a cross-row reduction, it is a
 // persistent worker: it loops over many rows, prefetches each next row into L2 (unless it is
 // streamed), and at the end stores its partial sums for partial_sums.cuh to add up.
 //
@@ -110,10 +115,10 @@ class Row {
         prefetch(worker_ + params_.prefetch_distance);
       // `prefetch` selects the row that it fetches, so this thread's own row is selected again.
       select_row(worker_, worker_ < params_.workers);
-      // Issue every load before any arithmetic; otherwise ptxas delays the later ones. That costs
-      // SwiGLU with float8 scales 7%, and a LayerNorm of 32768 5%, though it saves an RMSNorm of
-      // 4097 3%. A first pass is exempt: an RMSNorm's needs no value twice, and holding them all
-      // can take 98 registers instead of 40, and 10% longer.
+      // Issue every load before any arithmetic; otherwise ptxas delays the later ones. That delay
+      // slows SwiGLU with float8 scales by 7% and a LayerNorm of 32768 by 5%, though an RMSNorm of
+      // 4097 gains 3%. The first of two passes is exempt: for an RMSNorm it uses each value once,
+      // and holding them all can take 98 registers instead of 40, and 10% longer.
       if constexpr (!Traits::streamed && !Traits::saves_reductions)
         ThreadGroup::scheduling_barrier();
       f(*this);

@@ -1,6 +1,7 @@
 // Plans the launches of the row kernel (row_kernel.cuh): which threads take each row, and what the
 // kernel is compiled for. It reads a RowSpace (../row_space.h) and gives RowPlans, which
-// row_workspace.h turns into kernel parameters. This is host code that needs no GPU.
+// row_workspace.h turns into kernel parameters. This is host code that needs no GPU. Its constants
+// are in tuning.h and params.h.
 //
 // A row is cut into *packs*, the few elements that a thread loads together. The threads of a block
 // that share a row are a *thread group*, and each thread holds a few packs in registers. A thread
@@ -10,22 +11,32 @@
 // - or, if nothing is reduced along the row, one of many that take a part of it each, in blocks
 //   that never synchronise. The row is then *split*.
 //
-// A row that does not fit in those threads' registers is *streamed*: the kernel reads it again for
-// each phase (each round of reductions, and the final stores).
+// For example, a bfloat16 RMSNorm has packs of 8. On an H100, a row of 4096 takes 128 threads with
+// 4 packs each, and one of 131072 takes a cluster of 8 x 256 threads with 8 packs each.
+//
+// A *streamed* row is read again for each phase (each round of reductions, and the final stores).
+// That happens if it is too long for its threads' registers, if one pack of all the inputs exceeds
+// kThreadReadBytes, or if a worker cannot hold its quantisation groups in registers.
 //
 // The choice of threads fixes the order of a sum along a row. It may therefore depend on the
 // program, the row's lengths and dtypes, and the GPU, but never on strides, addresses or the number
 // of rows. A row then gives the same bits in any batch.
 //
 // A *cross-row reduction*, such as a weight's gradient, sums the rows of a *row set* into the same
-// outputs. Without one, a thread group takes a single row. With one, it is a persistent *worker*:
-// it takes many rows of one row set and keeps its own partial sums, which partial_sums.cuh adds up
-// afterwards. There are about as many workers as the GPU runs at once. Below, a "backward" is a
-// program with a cross-row reduction, and a "forward" is one without.
+// outputs. (A weight that all rows share has one set; a weight for each head has a set for each.)
+// Without a cross-row reduction, a thread group takes a single row. With one, it is a persistent
+// *worker*: it takes many rows of one row set and keeps its own partial sums, which
+// partial_sums.cuh adds up afterwards. There are about as many workers as the GPU runs at once.
+// Below, a "backward" is a program with a cross-row reduction, and a "forward" is one without.
 //
-// Where a row and its partial sums are too much for a cluster's registers, there are two launches,
-// or *passes*. The first saves the results of each row's reductions. The second loads them and does
-// the rest; it reduces nothing along the row, and so can be split.
+// Rows go to workers by index, and partial sums are added in a fixed order without atomics, so a
+// repeated call gives the same bits. Unlike those of a sum along a row, they can change with the
+// number of rows, their order in memory and the number of SMs.
+//
+// Where a row and its partial sums are too much for a cluster's registers, this kernel is launched
+// twice, in two *passes*. The first saves the results of each row's reductions. The second loads
+// them and does the rest; it reduces nothing along the row, and so can be split. With one pass or
+// two, adding up the partial sums takes a further launch, or two *stages* if there are very many.
 //
 // The entry point is plan_rows, at the end. For each pass, plan_pass makes a chain of decisions,
 // each a pure function of the earlier ones:
@@ -62,8 +73,9 @@ struct RowPacking {
   bool exceeds_registers() const { return read_bytes > kThreadReadBytes; }
 };
 
-// Chooses the pack size, which is kPackBytes of the narrowest operand up to kMaxRowPackSize
-// elements, and then as many packs for a thread as kThreadReadBytes allows.
+// A pack is kPackBytes of the narrowest operand, up to kMaxRowPackSize elements; or
+// kQuantGroupPackSize elements if the kernel only quantises. A thread starts from a tuned number of
+// packs, which is halved until its inputs fit kThreadReadBytes or one pack is left.
 inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) {
   int narrowest = 8, widest = 1, input_bytes = 0;
   bool writes_bytes = false;
@@ -112,6 +124,7 @@ struct RowThreads {
   // The kernel is compiled for the exact size of a thread group only if that lies within a warp.
   int group_threads() const { return kind == within_warp ? threads : kRuntimeGroupSize; }
 
+  // A wide row is worth a more specialised kernel.
   bool is_wide(const RowPacking& packing) const {
     return threads * blocks_per_row * packs_per_thread * packing.pack_size > kWideRow;
   }
@@ -340,8 +353,8 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
   return limits_registers && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
 }
 
-// Returns how many workers share one row set: as many as the GPU runs at once, if there are rows
-// enough.
+// Returns how many workers share one row set: its share of those that the GPU runs at once, but at
+// least one, and at most about one for every kMinRowsPerWorker rows.
 inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, int launch_bound,
                                   DeviceInfo device) {
   // Clusters do not fill every SM, because each must lie within one GPC.
@@ -353,7 +366,7 @@ inline i64 choose_workers_per_set(const RowSpace& space, const RowThreads& row, 
   // This is the fewest workers that need no more iterations than `wanted` workers would.
   const i64 evened = ceil_div(rows, ceil_div(rows, wanted));
   if (evened < kTwoStageReductionFrom) return evened;
-  // RowWorkspace::add reduces in two stages only if the partial sums divide evenly.
+  // The final reduction takes two stages only if its terms are a multiple of kSecondStageTerms.
   const i64 rounded = std::min(round_up(evened, kSecondStageTerms), resident / sets);
   return rounded - rounded % kSecondStageTerms;
 }

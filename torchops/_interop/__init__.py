@@ -1,1 +1,4 @@
-"""The operators under torch's other systems. With _torch.py, the home of its private names."""
+"""Makes the operators work with Dynamo, Inductor, export, DTensor, vmap and fake tensors.
+
+This package and _torch.py are where torch's private APIs are used.
+"""

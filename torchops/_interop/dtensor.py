@@ -1,4 +1,4 @@
-"""The elementwise operators on DTensors: agree on one sharding, and run on the local shards."""
+"""Runs cast, cast_many and transform on DTensors: picks a sharding, and uses the local shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from torchops._program import graph
 from torchops._program.parser import parse
 from torchops._trace import tracing
 
-# Sets the seeds of shards far apart, so that a seed that counts steps never meets a neighbour's.
+# Spaces the shards' seeds far apart, so that a seed that counts steps never reaches another
+# shard's.
 _SEED_STEP = 0x2545F4914F6CDD1D
 _RAISE = {"overflow": "raise"}
 
@@ -51,7 +52,7 @@ class _ToLocal(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a result of `shape` lies on the mesh."""
+    """The mesh and placements of a result of `shape`, to which the operands are redistributed."""
 
     op: str
     mesh: DeviceMesh
@@ -62,7 +63,7 @@ class Sharding:
     def choose(
         op: str, operands: Sequence[Any], shape: torch.Size, outs: Sequence[Tensor] | None
     ) -> Sharding:
-        """As `out` lies, or else as the first operand that is sharded on each mesh dimension.
+        """Takes the placements of `outs`, or else of the first operand sharded on each mesh dim.
 
         Partial sums are reduced first, because no operator here is linear.
         """
@@ -81,7 +82,7 @@ class Sharding:
     def for_results(
         op: str, inputs: Sequence[Any], results: Sequence[Tensor], outs: Sequence[Tensor] | None
     ) -> Sharding:
-        """Of an elementwise program."""
+        """Chooses the sharding for the results of an elementwise program."""
         shape = results[0].shape
         chosen = Sharding.choose(op, inputs, shape, outs)
         if all(y.shape == shape for y in results):
@@ -91,11 +92,11 @@ class Sharding:
 
     @property
     def replicas(self) -> tuple[DeviceMesh, tuple[bool, ...]]:
-        """Tells apart the ways of replicating."""
+        """A key that is equal for shardings that replicate over the same mesh dimensions."""
         return self.mesh, tuple(p.is_replicate() for p in self.placements)
 
     def local(self, name: str, x: Any) -> Any:
-        """The part of an operand that this rank needs. A plain 0-d tensor counts as replicated."""
+        """Returns this rank's part of `x`, redistributed. A plain 0-d tensor is replicated."""
         if not isinstance(x, Tensor):
             return x
         if not isinstance(x, DTensor):
@@ -124,6 +125,7 @@ class Sharding:
         return x.to_local()
 
     def local_out(self, out: Any, shape: torch.Size) -> Any:
+        """Returns this rank's shard of `out`, which must already have this sharding."""
         if out.shape != shape:
             raise ValueError(
                 f"torchops.{self.op}: out must have shape {tuple(shape)}, got {tuple(out.shape)}"
@@ -136,19 +138,20 @@ class Sharding:
         return out.to_local()
 
     def wrap(self, local: Tensor, like: Tensor) -> Tensor:
+        """Wraps a local result as a DTensor with the global shape and strides of `like`."""
         return DTensor.from_local(
             local, self.mesh, self.placements, shape=like.shape, stride=like.stride()
         )
 
     def agree(self, drawn: Tensor) -> Tensor:
-        """Makes a seed that each rank drew for itself the same on all replicas."""
+        """Sums the seeds that the ranks drew over the replicas, so that those share one seed."""
         for axis, placement in enumerate(self.placements):
             if placement.is_replicate() and self.mesh.size(axis) > 1:
                 drawn = _sum(drawn, self.mesh, axis)
         return drawn
 
     def number(self, group: int = 0) -> int:
-        """Differs between shards and between groups of tensors, but not between replicas."""
+        """Returns a number that differs between shards and groups, but not between replicas."""
         index = group
         for axis, (placement, at) in enumerate(
             zip(self.placements, self.mesh.get_coordinate() or (), strict=False)
@@ -160,6 +163,7 @@ class Sharding:
         return arguments.seed_tensor(self.op, self.number(group) * _SEED_STEP)
 
     def seed(self, given: Any, rounding: str, group: int = 0) -> Tensor | None:
+        """Returns this shard's seed for stochastic rounding, or None for any other rounding."""
         if rounding != "stochastic":
             return None
         if given is None:
@@ -175,7 +179,7 @@ def _sum(x: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
 
 
 def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placement:
-    """A placement of one shape as that of another that broadcasts with it."""
+    """Maps a placement from shape `source` to shape `target`, which broadcasts with it."""
     if not hasattr(placement, "dim"):
         return Replicate()
     dim = placement.dim + len(target) - len(source)
@@ -187,7 +191,7 @@ def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placemen
 
 
 def _checked_seed(seed: Any) -> Any:
-    """A seed for a call on outlines, which reports a bad one."""
+    """Returns the seed for the call on meta tensors, which validates it."""
     return 0 if seed is None else meta_like(seed)
 
 
@@ -221,7 +225,8 @@ def mark_written(outs: Sequence[Tensor]) -> None:
     torch.autograd.graph.increment_version(outs)
 
 
-# Dynamo leaves these two alone. They run as they do eagerly, when its graph is traced again.
+# Dynamo does not trace into `cast` and `cast_many`. They run as in eager mode when AOTAutograd
+# traces its graph.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def cast(
     x: Tensor,
@@ -259,7 +264,7 @@ def cast_many(
     outs: list[Tensor] | None,
     options: dict[str, Any],
 ) -> list[Tensor]:
-    """One call for all the shards, unless noise is drawn: then one for each way of replicating."""
+    """Casts all shards in one call; with stochastic rounding, in one for each set of replicas."""
     for index, x in enumerate(tensors):
         arguments.check("cast_many", f"tensors[{index}]", x, DTensor, "a DTensor like the others")
     scales = arguments.broadcast_scales(scales, len(tensors)) if scales else []
@@ -309,7 +314,7 @@ def cast_many(
 
 
 def _shared_rows(results: list[Tensor]) -> torch.Size:
-    """Their shape, with -1 where nothing may be sharded: along a row, and wherever they differ."""
+    """Returns the results' shape, with -1 where sharding is barred: the row, and unequal sizes."""
     if any(y.dim() != results[0].dim() for y in results):
         return torch.Size([])
     sizes = zip(*(y.shape[:-1] for y in results), strict=True)

@@ -1,4 +1,4 @@
-"""Lists of DTensors: each item agrees on a sharding, and one call takes all the local shards."""
+"""Runs lists of DTensors: each item gets its own sharding, and one call takes all local shards."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Call = Callable[[Sequence[lists.ItemGroup], list[Tensor] | None], list[Tensor]]
 
 
 def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Call) -> list[Tensor]:
-    """`outs` and the results are in the order of the items of `found`."""
+    """Runs the items on their local shards. `outs` and the results follow the order of `found`."""
     item_groups = [own for _, own in found]
     meta_groups = [
         own._replace(columns=[list(map(arguments.meta_like, x)) for x in own.columns])
@@ -30,7 +30,7 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
     ]
     metas = call(meta_groups, None if outs is None else list(map(arguments.meta_like, outs)))
     width = len(parse(item_groups[0].program).outputs)
-    seeds: dict[Any, Tensor] = {}  # a drawn one, for each way of replicating
+    seeds: dict[Any, Tensor] = {}  # One drawn seed serves each set of replicas.
     shardings: list[dtensor.Sharding | None] = []
     items: list[lists.Item] = []
     for trace, own in found:
@@ -61,6 +61,7 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
 def _local(
     item: lists.Item, sharding: dtensor.Sharding, drawn: int | None, seeds: dict[Any, Tensor]
 ) -> lists.Item:
+    """Returns the item on this rank's shards, with a seed offset if it uses random bits."""
     names = (f"args[{index}] of item {item.place}" for index in range(len(item.inputs)))
     inputs = list(map(sharding.local, names, item.inputs))
     if not parse(item.program).random_layouts:
@@ -74,7 +75,7 @@ def _local(
 
 
 def shards(p: Any, tensors: Sequence[Any]) -> tuple[int, list[Tensor]]:
-    """The number of this rank's shard of a parameter, and the same shard of each tensor."""
+    """Returns the number of this rank's shard of parameter `p`, and that shard of each tensor."""
     mesh, placements = p.device_mesh, p.placements
     redistributed = (
         x if x.placements == placements else x.redistribute(mesh, placements) for x in tensors

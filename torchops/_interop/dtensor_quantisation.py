@@ -1,4 +1,4 @@
-"""quantize and dequantize on DTensors. Shards stay if they hold whole blocks, or are gathered."""
+"""Runs quantize and dequantize on DTensors. Shards that would split a block are gathered."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torchops._program.schemes import FORMATS
 
 
 def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str, Any]) -> Sharding:
-    """That of the data and the scale alike. `x` has the elements' shape, or float4's."""
+    """Chooses one sharding for both data and scale. `x` holds elements, or packed float4 pairs."""
     block = options["block"] or (1, FORMATS[format].block or -1)
     extents = [*[1] * x.dim(), *block][len(block) :]
     holds_pairs = FORMATS[format].pairs and x.element_size() == 1
@@ -54,7 +54,7 @@ def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str
 
 
 def _local(sharding: Sharding, name: str, x: Any) -> Any:
-    """Moved as bytes: the collectives take neither float4 nor float8."""
+    """Returns this rank's shard, moved as bytes: collectives take neither float4 nor float8."""
     if not isinstance(x, DTensor):
         return sharding.local(name, x)
     own = Sharding(sharding.op, sharding.mesh, sharding.placements, x.shape)
@@ -68,14 +68,14 @@ def _local(sharding: Sharding, name: str, x: Any) -> Any:
 
 
 def gathered(x: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The whole of a DTensor, and a function that replicates a tensor on its mesh."""
+    """Returns a DTensor's full tensor, and a function that replicates a tensor on its mesh."""
     mesh = x.device_mesh
     everywhere = Sharding("dequantize", mesh, (Replicate(),) * mesh.ndim, x.shape)
     return _local(everywhere, "q.scale", x), lambda y: DTensor.from_local(y, mesh)
 
 
 def _meta_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Unlike the tensors' own, these ask for gradients, so that a call on them is refused."""
+    """Makes the tensors meta, but keeps `requires_grad`, so that the operator refuses it."""
     return {name: _tracked_meta(x) for name, x in options.items()}
 
 
@@ -87,7 +87,8 @@ def _whole(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-# Dynamo leaves these two alone. They run as they do eagerly, when its graph is traced again.
+# Dynamo does not trace into `quantize` and `dequantize`. They run as in eager mode when AOTAutograd
+# traces its graph.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def quantize(x: Any, format: str, **options: Any) -> list[Tensor]:
     arguments.check("quantize", "x", x, DTensor, "a DTensor when tensor_scale or seed is one")

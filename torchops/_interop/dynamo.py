@@ -31,7 +31,7 @@ def transform(
     kwargs: dict[str, Any],
     out: Any,
 ) -> Any:
-    if not is_dynamo_compiling():  # something in `fn` broke the graph
+    if not is_dynamo_compiling():  # Something in `fn` broke the graph.
         return torch.compiler.disable(eager)(fn, *args, out=out, **kwargs)
     outs = out
     if out is not None and not isinstance(out, Tensor):
@@ -49,7 +49,10 @@ def traced(
     kwargs: dict[str, Any],
     outs: Any,
 ) -> Any:
-    """Has ``wrapper(graph)`` run in place of `fn`. From `record_graph` it gets `outs` back."""
+    """Has Dynamo trace `fn` into a graph, and call ``wrapper(graph)`` in its place.
+
+    `outs` passes through that graph, so that the wrapper gets it back from `record_graph`.
+    """
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     # Strict export cannot pass a size into the inner graph once that has computed with its tensor.
     sizes = [size for x in tensors for size in x.shape]
@@ -73,13 +76,16 @@ def without_autocast(wrapper: Callable[..., Any], body: Callable[[], Any], devic
     return dynamo_bypassing_wrapper(wrapper, body)
 
 
-# Dynamo still inlines them, but after a graph break does not try them again as frames.
+# Dynamo still inlines these functions, but after a graph break does not compile them as frames.
 skip_code(transform.__code__)
 skip_code(traced.__code__)
 
 
 class _GraphTracer(tracer_mode.Tracer):
-    """The tensors that the graph reads or draws are values of the outer one, so never stale."""
+    """Traces Dynamo's graph of `fn`. Its tensors are values of the outer graph, so never stale.
+
+    `depth` counts the nested transforms that have been entered and not yet left.
+    """
 
     depth = 0
     returns_tuple = True
@@ -87,7 +93,7 @@ class _GraphTracer(tracer_mode.Tracer):
 
 
 class Interpreter(torch.fx.Interpreter):
-    """Computes symbolic numbers where the outer graph's tracer sees it."""
+    """Runs the graph of `fn`, but computes symbolic numbers where the outer graph records them."""
 
     def __init__(self, graph: torch.fx.GraphModule, tracer: tracer_mode.Tracer) -> None:
         super().__init__(graph, garbage_collect_values=False)
@@ -96,7 +102,8 @@ class Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         is_symbolic = any(isinstance(x, arguments.SYMBOLIC) for x in args)
         if is_symbolic and all(isinstance(x, arguments.NUMBERS) for x in args):
-            if getattr(target, "__module__", None) != "_operator":  # such as torch.sym_min
+            # torch.sym_min is one such function.
+            if getattr(target, "__module__", None) != "_operator":
                 args = [proxy_number.current(x) for x in args]
             with (
                 contextlib.nullcontext() if names.is_torch_function(target) else self.tracer.caller
@@ -106,8 +113,10 @@ class Interpreter(torch.fx.Interpreter):
 
 
 def _fused(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Returns a function that traces `graph` into a program, and calls the operator on it."""
+
     def call(*operands: Any) -> Any:
-        if outer := tracer_mode.current():  # it becomes part of the outer function
+        if outer := tracer_mode.current():  # A nested transform is inlined into the outer one.
             return Interpreter(graph, outer).run(*operands)
         trace, out = record_graph(graph, operands)
         results = traces.run(trace, tracing.inputs_of(trace, operands), out)
@@ -123,7 +132,7 @@ def record_graph(graph: torch.fx.GraphModule, operands: Sequence[Any]) -> tuple[
 def record(
     operands: Sequence[Any], run: Callable[[tracer_mode.Tracer], Any]
 ) -> tuple[tracing.Trace, Any]:
-    """The trace of a graph that goes from `enter` to `leave`, and the `out` that it names."""
+    """Traces a graph from `enter` to `leave`. Returns the trace and the `out` it names."""
     state = TraceState(operands, lambda x: x.requires_grad)
     state.is_single_use = True
     state.module_tensors = {
@@ -136,8 +145,9 @@ def record(
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Marks the start of `fn` in Dynamo's graph. Under the tracer, it makes the tensors inputs."""
     tracer = tracer_mode.current()
-    if not isinstance(tracer, _GraphTracer):  # Dynamo is asking for shapes and dtypes
+    if not isinstance(tracer, _GraphTracer):  # Dynamo is only asking for shapes and dtypes.
         return list(tensors)
     tracer.depth += 1
     trace = tracer.state
@@ -152,6 +162,7 @@ def enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def leave(results: Any, out: Any) -> list[Tensor]:
+    """Marks the end of `fn` in Dynamo's graph, and hands `out` to the tracer."""
     tracer = tracer_mode.current()
     if isinstance(tracer, _GraphTracer):
         tracer.depth -= 1

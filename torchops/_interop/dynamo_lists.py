@@ -1,7 +1,7 @@
 """transform_many under torch.compile, without a graph break. Imported only while compiling.
 
-As for transform (dynamo.py), but the inner graph holds `fn` once for each item. Each of those
-stretches is recorded on its own, and one operator takes them all.
+It works as transform does (dynamo.py), but the inner graph holds `fn` once for each item. Each
+item's subgraph is traced on its own, and one operator call takes them all.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from torchops._trace.lists import Args, item_of, merged
 def transform_many(
     eager: Callable[..., Any], fn: Callable[..., Any], args: Args, calls: list[Args], out: Any
 ) -> Any:
-    if not is_dynamo_compiling():  # something in `fn` broke the graph
+    if not is_dynamo_compiling():  # Something in `fn` broke the graph.
         return torch.compiler.disable(eager)(fn, *args, out=out)
     tensors = [[x for x in call if isinstance(x, Tensor)] for call in calls]
     sizes = [[size for x in own for size in x.shape] for own in tensors]
@@ -52,7 +52,7 @@ skip_code(transform_many.__code__)
 
 
 def _item_subgraphs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
-    """Each ends where an item's `fn` does."""
+    """Splits the graph into each item's nodes, which end at its outermost `leave`."""
     nodes, depth = [], 0
     for node in graph.nodes:
         nodes += [node] if node.op != "placeholder" else []
@@ -63,6 +63,8 @@ def _item_subgraphs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
 
 
 def _fused(module: fx.GraphModule) -> Callable[..., Any]:
+    """Returns a function that traces each item's subgraph, and makes one call for all items."""
+
     def call(*operands: Any) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         given, draw = set(values), functools.cache(arguments.draw_seed)
@@ -74,7 +76,8 @@ def _fused(module: fx.GraphModule) -> Callable[..., Any]:
             own = [values[x] for x in read]
             trace, out = dynamo.record(own, functools.partial(_run, module, nodes, values))
             _, item = item_of([trace], tuple(own), place, draw)  # type: ignore[misc]
-            # Items compute a shared symbolic number anew, and each would become a tensor.
+            # Each item computes a shared symbolic number anew. Merge them, or each would become a
+            # tensor.
             inputs = [
                 x if isinstance(x, Tensor) else numbers.setdefault((type(x), repr(x)), x)
                 for x in item.inputs

@@ -1,4 +1,4 @@
-"""Fake tensors take the real kernels, which check and allocate, and stop there without data."""
+"""Registers the fake kernels. They call the real ones, which without data stop after allocating."""
 
 from __future__ import annotations
 

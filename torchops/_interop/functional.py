@@ -1,4 +1,4 @@
-"""Keeps the operators' meaning when torch makes a graph functional, as compile and export do."""
+"""Rules that keep the operators' meaning under functionalization, which compile and export use."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from torchops._program.parser import parse
 _library = torch.library.Library("torchops", "FRAGMENT")
 _ops = torch.ops.torchops
 
-# Nothing removes an operator with an effect, and so nothing removes what it is given.
+# `_keep` has an effect, so dead code elimination keeps it and the calls whose results it takes.
 _library.define("_keep(Tensor[] results) -> ()")
 _library.impl("_keep", lambda results: None, "CompositeExplicitAutograd")
 torch.library._register_effectful_op(_ops._keep.default, EffectType.ORDERED)
 
-# Inductor would compute a symbolic number in its kernel's int64, from operands that may not fit.
+# `_integer` makes a tensor of a symbolic integer outside Inductor's kernels. Those would compute it
+# in int64, from operands that may not fit.
 _library.define("_integer(SymInt value) -> Tensor")
 _library.impl(
     "_integer", lambda value: torch.tensor(value, device="cpu"), "CompositeExplicitAutograd"
@@ -36,7 +37,7 @@ torch.library.register_fake(
 
 
 def _written(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
-    """The functional operator, and a copy.
+    """Rewrites an `out=` call as the functional operator and a copy.
 
     After a custom operator that writes, Inductor can make a clone alias its source, or drop the
     offset of a view. The ONNX exporter cannot translate one at all.
@@ -51,7 +52,7 @@ def _written(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) 
 
 
 def _check(op: Any, args: Any, kwargs: Any) -> None:
-    """Runs the operator's checks on the fake tensors under these, outside the graph."""
+    """Runs the `out=` operator's checks on the underlying fake tensors, without tracing them."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     args, kwargs = tree_map_only(FunctionalTensor, FunctionalTensor.from_functional, (args, kwargs))
@@ -61,6 +62,7 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
 
 
 def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Dispatches a functional call, but saves its seeds, and keeps it alive if it may raise."""
     if name in ("transform", "transform_many"):
         texts = lists.texts_of(args[1]) if name == "transform_many" else [args[1]]
         has_random_bits = any(parse(text).random_layouts for text in texts)
@@ -77,7 +79,7 @@ def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any)
 
 
 def _save_for_backward(seed: Tensor) -> None:
-    """Short of memory, the compiler would draw a seed again in the backward."""
+    """Makes the partitioner save a seed, which it might otherwise redraw in the backward."""
     from torch._functorch import config
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
     from torch.utils.checkpoint import CheckpointPolicy

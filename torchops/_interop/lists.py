@@ -1,4 +1,4 @@
-"""Runs programs over lists of any tensors and numbers."""
+"""Calls the transform_many operator, by its fast path, through torch.ops, or on DTensors."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
 def call(item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | None) -> list[Tensor]:
-    """The operator's results, which are `outs` if those are given. No tensor is a DTensor."""
+    """Calls the operator, and returns its results, or `outs` if given. No tensor is a DTensor."""
     results = _fast_path(item_groups, outs)
     return _dispatched(item_groups, outs) if results is None else results
 
@@ -35,6 +35,7 @@ def _dispatched(item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | Non
 def _fast_path(
     item_groups: Sequence[lists.ItemGroup], outs: list[Tensor] | None
 ) -> list[Tensor] | None:
+    """Calls the extension directly. Returns None if the arguments need the general path."""
     if outs is not None:
         return (
             outs
@@ -46,7 +47,7 @@ def _fast_path(
 
 
 def run(found: Sequence[Traced], out: Any) -> Any:
-    """Returns a list, or a tuple of lists, as transform_many does."""
+    """Runs the traced items, and returns a list, or a tuple of lists, as transform_many does."""
     forms = {(trace.returns_tuple, len(parse(trace.program).outputs)) for trace, _ in found}
     if len(forms) > 1:
         raise ValueError(
@@ -72,6 +73,7 @@ def run(found: Sequence[Traced], out: Any) -> Any:
 
 
 def out_columns(out: Any, returns_tuple: bool, width: int, count: int) -> list[Sequence[Tensor]]:
+    """Checks `out`, and returns it as `width` lists, one for each result, of `count` tensors."""
     if returns_tuple:
         arguments.check(_OP, "out", out, (list, tuple), "a tuple of lists, as fn returns a tuple")
         if len(out) != width:

@@ -1,4 +1,4 @@
-"""Calls torch.ops.torchops on ordinary tensors, with numbers as the tensors that it takes."""
+"""Calls torch.ops.torchops on ordinary tensors, converting number arguments to tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchops import _torch
 
 
 def call(name: str, out: Any, *args: Any, **options: Any) -> Any:
-    """The operator's results, which are `out` if that is not None."""
+    """Calls an operator, and returns its results, which are `out` if that is given."""
     if out is None:
         return getattr(torch.ops.torchops, name).default(*args, **options)
     outs = [out] if isinstance(out, Tensor) else out
@@ -65,8 +65,9 @@ def cast_many(
 ) -> list[Tensor]:
     scales, count = [arguments.scale_tensor("cast_many", "scale", x) for x in scales], len(tensors)
     if outs is None and scales and count and _torch.are_transforms_active():
-        # The dispatcher does not look into an optional list, so vmap would miss a batched scale.
-        # An empty tensor made from each scale is batched as that is, and joins the tensors.
+        # The dispatcher does not look into an optional list, so vmap would miss a batched scale. An
+        # empty tensor made from a scale is batched if the scale is, so one of each is added to
+        # `tensors`.
         extras = [scale.new_empty(0, device=tensors[0].device) for scale in scales]
         tensors, scales = tensors + extras, arguments.broadcast_scales(scales, count) + extras
     return list(call("cast_many", outs, tensors, dtype, scale=scales, seed=seed, **options))[:count]

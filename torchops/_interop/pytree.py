@@ -1,4 +1,4 @@
-"""Lets torch.export and torch.func see the tensors in a Quantized."""
+"""Registers Quantized as a pytree node, so that torch.export and torch.func see its tensors."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torchops._quantized import Quantized
 
 _TENSORS = ("data", "scale", "tensor_scale")
 
-# The format, the block, the scale layout, and whether there is a tensor scale. Exported models
-# store it.
+# The context holds the format, the block, the scale layout, and whether there is a tensor scale.
+# Exported models store it.
 Context = tuple[Any, ...]
 
 

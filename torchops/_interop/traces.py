@@ -1,4 +1,4 @@
-"""Runs a trace on any tensors and numbers."""
+"""Runs a trace through torch.ops: the general path, which also takes subclasses and DTensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchops._trace.tracing import Trace
 
 
 def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
-    """As the operator takes them."""
+    """Checks `out`, and returns it as the operator's list, with squeezed results unsqueezed."""
     if out is None:
         return None
     if not trace.returns_tuple:

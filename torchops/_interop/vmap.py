@@ -1,4 +1,4 @@
-"""Teaches vmap about the operators."""
+"""The operators' batching rules for vmap. Each takes the operator, batch size and arguments."""
 
 from __future__ import annotations
 
@@ -45,7 +45,11 @@ def _expanded(x: Tensor | _Batch, size: int) -> Tensor:
 
 
 def _one_by_one(op: Any, size: int, *args: Any, **kwargs: Any) -> Any:
-    """For noise, which depends on positions: each example must get what it would get alone."""
+    """Calls the operator on each example, and stacks the results.
+
+    This is the fallback rule. Random bits need it, because they depend on an element's position,
+    and each example must get what it would get alone.
+    """
 
     def example(index: int) -> Any:
         def pick(x: _Batch) -> Tensor:
@@ -73,7 +77,7 @@ def _cast(op: Any, size: int, x: Any, dtype: torch.dtype, **options: Any) -> Any
     options.pop("seed", None)
     if (scale := options.get("scale")) is not None:
         if _rank(scale) > _rank(x):
-            return _one_by_one(op, size, x, dtype, **options)  # reports the mismatch
+            return _one_by_one(op, size, x, dtype, **options)  # The operator reports the mismatch.
         options["scale"] = _with_rank(scale, _rank(x)).to(_expanded(x, size).device)
     return _Batch(op(_expanded(x, size), dtype, **options))
 
@@ -90,17 +94,18 @@ def _cast_many(op: Any, size: int, tensors: list[Any], dtype: torch.dtype, **opt
 
 
 def _shuffle(op: Any, size: int, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """Folds the batch into the images."""
+    """Batches a shuffle by merging the batch dimension into that of the images."""
     first = tree_leaves(given)[0]
     if _rank(first) < 2:
-        return _one_by_one(op, size, given, *args, **kwargs)  # reports the missing channels
+        # The operator reports that there is no channel dimension.
+        return _one_by_one(op, size, given, *args, **kwargs)
     images = _expanded(first, size).shape[:2]
     results = op(tree_map(lambda x: _expanded(x, size).flatten(0, 1), given), *args, **kwargs)
     return tree_map(lambda x: _Batch(x.unflatten(0, images)), results)
 
 
 def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
-    """quantize and dequantize: the batch is one more dimension, unless something spans a tensor."""
+    """Batches quantize and dequantize as one more dimension, unless examples would interact."""
     tensors = [x for x in args if isinstance(x, Tensor | _Batch)]
     block, layout = options.get("block"), options.get("scale_layout", "rows")
     is_along_rows = layout == "rows" and (not block or block[0] == 1)
@@ -118,12 +123,14 @@ def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
 
 
 def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
+    """Batches a program by broadcasting, with every example padded to the same rank."""
     program = parse(text)
     swizzles = any(layout_op.op == "swizzled" for layout_op in program.layouts)
     if program.random_layouts or swizzles or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
     if program.has_rows or program.cross_row_reductions:
-        # Rows that are joined must match, and each example needs its own sums.
+        # The operands of a cat must have the same rows, and each example needs its own cross-row
+        # sums, so these inputs are expanded to the batch.
         summed = program.source_inputs(
             program.outputs[number].layout for number in program.cross_row_reductions
         )
@@ -134,7 +141,7 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     rank = max(program.has_rows, *map(_rank, inputs))
     tensors = [_with_rank(x, rank) for x in inputs]
     device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
-    # A batch of 0-d CPU tensors is no longer a number that serves any device.
+    # A 0-d CPU tensor can be used with any device, but a batch of them must be moved.
     tensors = [
         tensor.to(device) if isinstance(x, _Batch) and _rank(x) == 0 else tensor
         for x, tensor in zip(inputs, tensors, strict=True)
@@ -157,12 +164,15 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
 def _transform_many(op: Any, size: int, *args: Any) -> Any:
     items = list(lists.from_arguments(*args))
     if any(parse(item.program).random_layouts or parse(item.program).has_rows for item in items):
-        return _one_by_one(op, size, *args)  # which also reports the rows
+        return _one_by_one(op, size, *args)  # The operator also refuses a program with rows.
     return [y for x in items for y in _transform(_ops.transform.default, size, x.inputs, x.program)]
 
 
 def _vmap(op: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch.library.register_vmap would do this, but refuses keyword-only tensors."""
+    """Unwraps batched tensors, applies `rule`, and wraps its results.
+
+    torch.library.register_vmap would do this, but refuses keyword-only tensors.
+    """
     interpreter: Any = retrieve_current_functorch_interpreter()
     level = interpreter.level()
 

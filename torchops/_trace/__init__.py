@@ -1,1 +1,1 @@
-"""From a Python function to a program."""
+"""The front end: traces a Python function into a program, and caches the trace under guards."""

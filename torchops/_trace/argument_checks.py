@@ -1,4 +1,4 @@
-"""Has torch check a call on stand-ins, and check it again whenever a number argument changes.
+"""Has torch check a call on dummy tensors, and again whenever a number argument changes.
 
 Whether torch accepts a number can depend on its value: 300 does not fill an int8 tensor.
 """
@@ -19,24 +19,27 @@ from torchops._trace.functions import PREDICATES
 from torchops._trace.proxy_number import ProxyNumber
 from torchops._trace.trace_state import TraceState
 
-# Their first two operands may be any number, and here even a divisor of 0.
+# The first two operands of these functions may be any number, even a divisor of 0.
 _UNCHECKED = frozenset(
     """add sub rsub mul div floor_divide remainder fmod copysign xlogy xlog1py eq ne lt le gt ge
     bitwise_and bitwise_or bitwise_xor""".split()
 )
-# With a float result they refuse only a number that overflows it.
+# With a float result, these functions refuse only a number that overflows its dtype.
 _OVERFLOW_ONLY = _UNCHECKED | frozenset(
     """addcmul addcdiv lerp pow where masked_fill full_like clamp clamp_min clamp_max nan_to_num
     leaky_relu elu threshold""".split()
 )
-_FITS_EVERY_FLOAT = 65504  # float8 is checked as bfloat16
+_FITS_EVERY_FLOAT = 65504  # float16's largest value; float8 is checked as bfloat16.
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def check(
     state: TraceState, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Tensor, torch.dtype]:
-    """A stand-in for the result, and the dtype that the operands are brought to."""
+    """Returns a dummy tensor for the result, and the dtype that the operands are promoted to.
+
+    If an operand is a number that can change between calls, the check is also put on the tape.
+    """
     given = [*args, *kwargs.values()]
     examples = [state.example(x) for x in given]
     changing = []
@@ -103,7 +106,10 @@ def check(
 
 
 def _representative(x: Any, dtype: torch.dtype) -> Any:
-    """For a symbolic number, one that is guarded to lie on its side of 0 and of the limits."""
+    """Replaces a symbolic number by a concrete one that torch accepts or refuses alike.
+
+    Guards ensure that both lie on the same side of `dtype`'s limits and, for integers, of 0.
+    """
     if not isinstance(x, _SYMBOLIC):
         return True if isinstance(x, torch.SymBool) else x
     from torch.fx.experimental.symbolic_shapes import guard_or_false

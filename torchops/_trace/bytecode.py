@@ -1,4 +1,4 @@
-"""What a function's code can read, found from its bytecode."""
+"""Scans a function's bytecode for the variables and attributes that it can read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, NamedTuple
 
-# What no list of reads can stand for.
+# No guard can cover the effects of these opcodes. Each text goes into the user's warning.
 _UNGUARDED = {
     "STORE_GLOBAL": "assigns to the global {}",
     "DELETE_GLOBAL": "deletes the global {}",
@@ -27,7 +27,7 @@ _OPERATORS = {
 
 
 class AttributeChain(NamedTuple):
-    """A variable and the attributes read from it, one after the other."""
+    """A variable and the attributes that are read from it in turn, as in `self.config.eps`."""
 
     scope: Literal["global", "cell", "local"]
     name: str
@@ -39,13 +39,16 @@ class AttributeChain(NamedTuple):
 
 @dataclass
 class Reads:
-    """Of a function, and of the functions defined inside it."""
+    """What a function, and the functions defined inside it, can read.
+
+    `names` holds every attribute name in the code, and its operators' special methods. `compared`
+    holds the right operands of `is`, with None for an unknown one. `problem` describes the first
+    thing in the code that no guard can cover.
+    """
 
     chains: dict[AttributeChain, None] = field(default_factory=dict)
-    names: dict[str, None] = field(default_factory=dict)  # of attributes, and operators' methods
-    compared: set[AttributeChain | None] = field(
-        default_factory=set
-    )  # right of `is`; None for an unknown
+    names: dict[str, None] = field(default_factory=dict)
+    compared: set[AttributeChain | None] = field(default_factory=set)
     problem: str | None = None
 
 
@@ -82,6 +85,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _loaded(instruction: dis.Instruction, cells: tuple[str, ...]) -> list[AttributeChain]:
+    """Returns the variables that an instruction loads; a fused LOAD_FAST can load two."""
     if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
         return [AttributeChain("global", instruction.argval)]
     if instruction.opname == "LOAD_DEREF":
@@ -97,6 +101,7 @@ def _loaded(instruction: dis.Instruction, cells: tuple[str, ...]) -> list[Attrib
 
 
 def _names(instruction: dis.Instruction) -> list[str]:
+    """Returns the attribute that an instruction names, or the special methods that it may call."""
     if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
         return [instruction.argval]
     symbol = instruction.argval if instruction.opname == "COMPARE_OP" else instruction.opname

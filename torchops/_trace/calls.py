@@ -1,4 +1,4 @@
-"""Turns one torch call on symbols into primitives, or refuses it."""
+"""Lowers one torch call on proxies to primitives, or refuses it."""
 
 from __future__ import annotations
 
@@ -40,15 +40,15 @@ _FLAGS = ("inplace", "training", "equal_nan")
 _WIDE_FLOATS = (torch.float32, torch.float64)
 _OPERANDS = (Tensor, *arguments.NUMBERS)
 _WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
-# Where the operands decide a result's strides in another order than the parameters'.
+# For these functions, the operands decide the result's strides in this order, not the parameters'.
 _LAYOUT_ORDERS = {"rsub": (1, 0), "nan_to_num": (0,), "full_like": (0,)}
 
-# How a call gets the value of a half type; None leaves it unrounded.
+# Gives a half-precision operand's value as a call is to see it. None leaves the value unrounded.
 _Rounding = Callable[[ProxyTensor], Value] | None
 
 
 def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The number and dtype of a call such as torch.tensor(0.5)."""
+    """Returns the number and dtype of a call such as torch.tensor(0.5); None for other calls."""
     if name not in names.SCALAR_FACTORIES or not args or kwargs.get("requires_grad"):
         return None
     given, dtype = args[0], kwargs.get("dtype")
@@ -64,7 +64,10 @@ def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[
 def record(
     state: TraceState, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]
 ) -> OpResult | Sequence[OpResult] | Tensor:
-    """A tensor is one of the operands, which the call returns as it is."""
+    """Adds a call to the graph, and returns its results.
+
+    A Tensor is returned where the call is a no-op that gives back its operand.
+    """
     if kwargs.pop("out", None) is not None:
         raise names.refused(
             f"passes out= to {name}", "return the value, and pass out= to transform"
@@ -81,7 +84,7 @@ def record(
             )
     if name in ("torchops::cast", "torchops::convert_halfs"):
         if name.endswith("halfs"):
-            func(state.example(args[0]), args[1])  # checks the dtypes
+            func(state.example(args[0]), args[1])  # torch checks the dtypes.
         return _cast(state, *args, **kwargs)
     if name in names.CONVERSIONS:
         return _conversion(state, name, func, args, kwargs)
@@ -155,6 +158,7 @@ def _rank(state: TraceState, operands: Iterable[Any]) -> int:
 def _conversion(
     state: TraceState, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> OpResult | Tensor:
+    """Records `to`, `type`, `float` or another of the methods that change a tensor's dtype."""
     given = [*args[1:], *kwargs.values()]
     options = [y.dtype if isinstance(y, Tensor) else y for y in given]
     dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
@@ -179,6 +183,7 @@ def _conversion(
 
 
 def _view(state: TraceState, tensor: Tensor, dtype: torch.dtype) -> OpResult:
+    """Records `tensor.view(dtype)` as a bit cast."""
     if dtype not in STORED_AS or dtype.itemsize != tensor.dtype.itemsize:
         raise names.refused(
             f"views {tensor.dtype} as {dtype}, which is not a supported dtype of the same width",
@@ -193,6 +198,7 @@ def _view(state: TraceState, tensor: Tensor, dtype: torch.dtype) -> OpResult:
 
 
 def _check_placement(state: TraceState, name: str, options: list[Any]) -> None:
+    """Refuses options that ask for another device or for a memory format."""
     for option in options:
         if isinstance(option, str | torch.device):
             device = torch.device(option)
@@ -209,12 +215,13 @@ def _check_placement(state: TraceState, name: str, options: list[Any]) -> None:
 def _elementwise(
     state: TraceState, call: names.Call, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> OpResult | tuple[OpResult, ...]:
+    """Records a call of an entry of FUNCTIONS, with torch's type promotion and strides."""
     entry = call.entry
     args = [arguments.plain_number(x) for x in args]
     kwargs = {k: bool(x) if k in _FLAGS else arguments.plain_number(x) for k, x in kwargs.items()}
     result, common = argument_checks.check(state, call, func, args, kwargs)
 
-    if func is Tensor.where:  # the method takes the condition second
+    if func is Tensor.where:  # The method takes the condition second.
         args = [kwargs.pop("condition") if "condition" in kwargs else args.pop(1), *args]
     if call.reflected:
         args.reverse()
@@ -226,9 +233,8 @@ def _elementwise(
     operands, squeezed = views.aligned(state, list(given.values()))
     given = dict(zip(given, operands, strict=True))
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
-        if proxy_number.derive(
-            _is_special_power, given["exponent"]
-        ):  # torch has kernels for these too
+        # A special exponent gets its own formula, as it gets its own kernel in torch.
+        if proxy_number.derive(_is_special_power, given["exponent"]):
             given["exponent"] = proxy_number.specialize(given["exponent"])
     recorded = _evaluated(state, entry, given, common, _rounding(entry, given))
     tensors = (state.proxy(x) for x in operands if isinstance(x, Tensor))
@@ -270,6 +276,7 @@ def _is_special_power(exponent: Any) -> bool:
 
 
 def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
+    """Chooses how a call's half-precision operands are rounded (see functions.STEP_FUNCTIONS)."""
     is_whole_division = entry == "div" and given.get("rounding_mode") is not None
     # A negative base has powers only at whole exponents.
     is_power = FUNCTIONS[entry] is FUNCTIONS["pow"] and isinstance(given["exponent"], Tensor)
@@ -281,6 +288,7 @@ def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
 def _evaluated(
     state: TraceState, entry: str, given: dict[str, Any], common: torch.dtype, rounds: _Rounding
 ) -> Any:
+    """Calls the entry of FUNCTIONS on the converted arguments, which adds its nodes."""
     values = {
         name: x if name in _FLAGS else _argument(state, entry, x, common, rounds)
         for name, x in given.items()
@@ -290,7 +298,7 @@ def _evaluated(
 
 
 def _argument(state: TraceState, entry: str, x: Any, common: torch.dtype, rounds: _Rounding) -> Any:
-    """`x` as the table's entry takes it."""
+    """Converts an argument to the Value that the entry of FUNCTIONS takes. Options pass through."""
     if not isinstance(x, _OPERANDS):
         return x
     if entry == "isclose" and not isinstance(x, Tensor):
@@ -304,6 +312,6 @@ def _argument(state: TraceState, entry: str, x: Any, common: torch.dtype, rounds
     if rounds and entry in ROUND_NUMBERS:
         return state.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
-        bound = state.value(x, torch.int64)  # one outside the dtype must not wrap
+        bound = state.value(x, torch.int64)  # A bound outside the dtype must not wrap.
         return state.graph.add(Node("saturate", common, (bound.index,)))
     return state.value(x, compute_type(common))

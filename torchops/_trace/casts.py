@@ -24,7 +24,7 @@ def cast(
     seed: Any = None,
     memory_format: torch.memory_format | None = None,
 ) -> tuple[Value, int]:
-    """The result and its layout."""
+    """Records the cast, and returns its value and layout."""
     if overflow == "raise" or memory_format not in (None, torch.preserve_format):
         raise names.refused(
             "calls torchops.cast with overflow='raise' or a memory_format", "do that cast outside"
@@ -35,7 +35,8 @@ def cast(
     options["seed"] = arguments.seed_tensor("cast", 0 if seed is None else state.example(seed))
     if scale is not None:
         options["scale"] = arguments.scale_tensor("cast", "scale", state.example(scale))
-    torch.ops.torchops.cast.default(state.example(x).reshape(1), dtype, **options)  # the checks
+    # The operator checks the arguments, on a dummy tensor.
+    torch.ops.torchops.cast.default(state.example(x).reshape(1), dtype, **options)
 
     value = source.value
     if not dtype.is_floating_point:

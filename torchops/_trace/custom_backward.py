@@ -1,8 +1,8 @@
-"""Gives the results of an autograd.Function the backward that its author wrote.
+"""Traces the backward of an autograd.Function, and attaches it to the Function's results.
 
-Nothing tells a tracer that `apply` was called. But the symbols have an autograd graph of their own,
-so afterwards the results hold the Function's node. That leads to its inputs, and calling it on
-symbols traces the backward.
+Nothing tells a tracer that `apply` was called. But the dummy tensors have an autograd graph of
+their own, so afterwards the results' grad_fn is the Function's node. That node leads to the inputs,
+and calling it on proxies traces the backward.
 """
 
 from __future__ import annotations
@@ -24,24 +24,24 @@ from torchops._trace.trace_state import ProxyTensor, TraceState, edge_of
 
 _LINEAR = ("expand", "row_sum", "slice", "cat")
 
-# Calls a function of symbols as part of the trace.
+# Calls a function under the tracer, so that its torch calls join the current trace.
 Traced = Callable[[Callable[[], Any]], Any]
 
 
 def is_inside_forward() -> bool:
-    """Unlike torch.no_grad(), a Function turns off forward-mode derivatives too."""
+    """Whether a Function's forward is running: unlike no_grad, it turns off forward-mode AD too."""
     return not _torch.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def new_node(state: TraceState, proxy: ProxyTensor) -> Any:
-    """The node of a Function that has returned this symbol, until its backward is traced."""
+    """Returns the node of the Function that returned `proxy`, if its backward is still untraced."""
     node = proxy.tensor.grad_fn
     is_new = isinstance(node, BackwardCFunction) and edge_of(proxy.tensor) not in state.edges
     return node if is_new else None
 
 
 def finish_forward(state: TraceState, made: Sequence[ProxyTensor], traced: Traced) -> None:
-    """Sets the derivatives of all that a Function's forward has made or changed."""
+    """Sets the derivatives of every proxy that a Function's forward has made or changed."""
     results: dict[Any, list[ProxyTensor]] = {}
     for proxy in made:
         if node := new_node(state, proxy):
@@ -54,6 +54,11 @@ def finish_forward(state: TraceState, made: Sequence[ProxyTensor], traced: Trace
 
 
 def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Traced) -> None:
+    """Traces one Function's backward, and wraps each of its results in a "custom" node.
+
+    While the backward is traced, "unknown" nodes stand for each result and its gradient. A backward
+    that cannot be traced becomes a "refusal" node, so that the forward can still run.
+    """
     graph, (function, count) = state.graph, _torch.function_of(node)
     forward = [proxy.value for proxy in results]
     gradients: list[Any] = [None] * count
@@ -81,7 +86,7 @@ def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Tr
     if any(g is not None for g in formulas):
         inputs = [x for x, g in zip(inputs, formulas, strict=True) if g is not None]
         formulas = [g for g in formulas if g is not None]
-    else:  # the results must still lead somewhere
+    else:  # With no gradient at all, the results must still depend on the inputs.
         formulas = [x.like(0) for x in inputs]
 
     is_linear = _is_linear(graph, formulas, [gradient for gradient, _ in unknowns])
@@ -98,7 +103,10 @@ def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Tr
 def _backward(
     state: TraceState, node: Any, gradients: list[Any], results: list[ProxyTensor], traced: Traced
 ) -> tuple[list[Any], bool]:
-    """A gradient or None for each tracked input; and whether they read what the results do not."""
+    """Traces the backward, and returns a gradient or None for each input that requires one.
+
+    The flag tells whether those gradients broadcast over a tensor that the results do not.
+    """
     function = _torch.function_of(node)[0]
     backward = function.backward
     # Under grad mode, once_differentiable would put a node of its own after the results.
@@ -137,9 +145,13 @@ def _backward(
 
 
 def _guard(state: TraceState, function: Any, backward: Any, results: int) -> None:
-    """The backward is traced now and runs later, so it must not depend on when that is."""
+    """Guards what the backward reads, because it is traced now but runs later.
+
+    A backward that depends on when it runs is refused. A value that changes between forward and
+    backward raises an error in the backward.
+    """
     if function.__module__.startswith("torch."):
-        return  # Dynamo has traced it already
+        return  # Dynamo has traced the backward already.
     builder = GuardBuilder(backward, (), {})
     if any(value is torch.is_grad_enabled for value in builder.values):
         raise names.refused("asks for the grad mode", "apply the Function outside")
@@ -167,7 +179,7 @@ def _wide(value: Value) -> Value:
 
 
 def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> bool:
-    """Whether the backward of a sum of gradients is the sum of their backwards."""
+    """Whether the backward is linear in the gradients, so that it may be applied to each term."""
     linear = {gradient.index for gradient in gradients}
     dependent = set(linear)
 
@@ -196,7 +208,7 @@ def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> b
             *_LINEAR,
         ):
             stays_linear = all(map(is_term, args))
-        elif node.op == "cast":  # a half type's rounding aside
+        elif node.op == "cast":  # The rounding to a half type is ignored.
             stays_linear = (
                 len(args) == 1 and node.dtype.is_floating_point and not is_float8(node.dtype)
             )

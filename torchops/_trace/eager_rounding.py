@@ -1,4 +1,4 @@
-"""Half-precision values as eager torch has them, which is rounded after every operation.
+"""Reproduces eager torch's half-precision values, which are rounded after every operation.
 
 A trace computes them in float32, and marks each place where eager torch would round. A finished
 program has no marks.
@@ -14,7 +14,7 @@ from torchops._program.nodes import Node
 
 
 def marked(x: Value, dtype: torch.dtype) -> Value:
-    """`x` is the value of a tensor of that dtype."""
+    """Marks `x` as rounded to `dtype` in eager torch, if that is a float narrower than float32."""
     node = x.graph.nodes[x.index]
     if not is_narrow_float(dtype) or x.dtype != torch.float32 or node.op == ROUNDING_MARK:
         return x
@@ -22,7 +22,7 @@ def marked(x: Value, dtype: torch.dtype) -> Value:
 
 
 def eager_rounded(x: Value) -> Value:
-    """The same formula, with a rounding at each mark. Other uses of its parts stay as they are."""
+    """Copies the expression for `x` with a rounding at each mark. Other uses are unaffected."""
     graph, reached, pending = x.graph, set[int](), [x.index]
     while pending:
         # The backward of an autograd.Function names that Function's nodes, so they are not copied.

@@ -23,7 +23,7 @@ def _scaled(other: Value, alpha: Value | None) -> Value:
 
 
 def _with_zero_gradient(step: Value, source: Value) -> Any:
-    """A step function of `source`: as in torch, its gradient is 0 rather than absent."""
+    """Returns `step`, whose gradient with respect to `source` is 0 and not absent, as in torch."""
     return step.like(0).eq(0).where(step, source) if step.is_float else step
 
 
@@ -107,7 +107,7 @@ def _round(input: Value, *, decimals: Value | None = None) -> Any:
 
 
 def _clamp(input: Value, min: Value | None = None, max: Value | None = None) -> Any:
-    # A NaN wins from either side, and passes no gradient.
+    # A NaN in the input or in a bound gives NaN, and passes no gradient.
     if min is not None:
         input = (input >= min).where(input, (input < min).where(min, (input + min).detach()))
     if max is not None:
@@ -116,7 +116,7 @@ def _clamp(input: Value, min: Value | None = None, max: Value | None = None) -> 
 
 
 def _between(input: Value, low: Any, high: Any) -> Any:
-    """A clamp whose gradient is 0 at the bounds too."""
+    """Clamps, with a gradient of 0 at the bounds too."""
     return (input <= low).where(input.like(low), (input >= high).where(input.like(high), input))
 
 
@@ -147,7 +147,11 @@ def _softplus(input: Value, beta: Value | None = None, threshold: Any = 20) -> A
 
 
 def _mish(input: Value) -> Any:
-    """With n = e^x (e^x + 2), tanh(softplus(x)) is n / (n + 2). Neither branch's slope cancels."""
+    """Computes mish with one exponential.
+
+    With n = e^x (e^x + 2), tanh(softplus(x)) is n / (n + 2). Each branch writes that so that its
+    derivative has no cancellation.
+    """
     power = (input > 20).where(20, input).exp()
     n = power * (power + 2)
     share = 1 / (n + 2)
@@ -155,12 +159,12 @@ def _mish(input: Value) -> Any:
 
 
 def _softsign(input: Value, *, dtype: torch.dtype) -> Any:
-    """An integer arrives as it is: torch computes the divisor in its dtype, where it can wrap."""
+    """Takes an integer unconverted: torch computes the divisor in its dtype, where it can wrap."""
     return input.to(compute_type(dtype)) / (1 + _abs(input)).to(compute_type(dtype))
 
 
 def _hardswish(input: Value) -> Any:
-    """From 3 on, and at NaN, torch passes the gradient on as it is."""
+    """Computes hardswish. From 3 on, and at NaN, torch passes the gradient on unchanged."""
     curved = (input < 3).where(input, 0)
     value, inner = (x * _between(x + 3, 0, 6) / 6 for x in (input, curved))
     return value.with_derivative_of((input < 3).where(inner, input))
@@ -198,13 +202,13 @@ def _rrelu(input: Value, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool 
 
 def _logit(input: Value, eps: Value | None = None) -> Any:
     inside = input
-    if eps is not None:  # past 0.5 the bounds cross, and the lower one wins
+    if eps is not None:  # Past 0.5 the bounds cross, and the lower one wins.
         inside = (input < eps).where(eps, (input > 1 - eps).where(1 - eps, input))
     return (inside / (1 - inside)).log().with_derivative_of(inside.log() - (1 - inside).log())
 
 
 def _times_log(input: Value, other: Value, argument: Value, log: Value) -> Any:
-    """`log` is that of `argument`, which is `other` or one more."""
+    """Computes xlogy or xlog1py. `log` is the logarithm of `argument`: `other` or `other + 1`."""
     vanishes = input.eq(0) & other.eq(other) & ~_is_finite(log)
     slope = (input.eq(0) & (argument <= 0)).where(0, log).detach()
     return vanishes.where(0, input * log).with_derivative_of(input * slope + input.detach() * log)
@@ -240,7 +244,7 @@ def _frexp(input: Value, *, dtype: torch.dtype) -> Any:
     field = normal.magnitude().bits(word).bitwise_right_shift(digits)
     exponent = field - (bias - 1) - subnormal.where(field.like(digits), 0)
     exponent = (x.ne(0) & _is_finite(x)).where(exponent, 0)
-    # In two factors, because 2 ** -exponent itself may not be a float.
+    # The scaling takes two factors, because 2 ** -exponent itself may not be representable.
     half = exponent.bitwise_right_shift(1)
     for part in (half, exponent - half):
         x = x * (bias - part).bitwise_left_shift(digits).bits(x.dtype)
@@ -268,7 +272,7 @@ def _isclose(
     *,
     dtype: torch.dtype,
 ) -> Any:
-    """Each step rounds, as it does in torch."""
+    """Computes isclose, rounding to `dtype` after each operation as torch does."""
     a, b = _rounded(input, dtype), _rounded(other, dtype)
     close = a.eq(b)
     if not a.is_float:
@@ -282,7 +286,7 @@ def _isclose(
 
 
 def _unary(op: str) -> Callable[..., Any]:
-    """On integers, which the rounding functions leave alone, it is the identity."""
+    """Returns the entry for a unary primitive. It leaves integers unchanged, as floor does."""
     return lambda input: input.apply(op) if input.is_float else input
 
 
@@ -299,28 +303,29 @@ _BINARY = """
     bitwise_left_shift bitwise_right_shift
 """
 
-# Their result is a bool.
+# These functions return bool.
 PREDICATES = """
     eq ne lt le gt ge isclose isnan isfinite isinf isposinf isneginf signbit
     logical_and logical_or logical_xor logical_not
 """.split()
 
-# A half type's value is not rounded between operations. These would turn that small difference from
-# eager torch into a whole step, or into NaN at the edge of their domain. So they get their tensors
-# rounded after each operation.
+# A trace does not round half-precision values between operations. These functions would turn that
+# small difference from eager torch into a whole step, or into NaN at the edge of their domain. So
+# their tensor operands are recomputed with a rounding after each operation.
 STEP_FUNCTIONS = "floor ceil trunc round frac remainder fmod floor_divide asin acos acosh".split()
-# These get them rounded once. With more roundings `y > 0` could hold for a negative y, and
-# `where(y > 0, y.sqrt(), 0)` would give NaN.
+# The operands of these functions are rounded only once. With more roundings `y > 0` could hold for
+# a negative y, and `where(y > 0, y.sqrt(), 0)` would give NaN.
 THRESHOLDS = PREDICATES + "sign heaviside threshold hardshrink nan_to_num frexp nextafter".split()
-# Eager torch rounds a number operand of these to the promoted dtype too.
+# For these functions, eager torch also rounds a number operand to the promoted dtype.
 ROUND_NUMBERS = (*PREDICATES, "remainder", "fmod", "hardshrink")
-# Only the derivative of these jumps, at a tie or away from zero, so only that sees rounded tensors.
+# These functions are continuous, but their derivatives jump, at a tie or away from zero. So only
+# the derivative is computed from rounded operands.
 DERIVATIVE_JUMPS = """
     maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh relu6 hardsigmoid hardswish
     softshrink
 """.split()
 
-# They look at how a value is stored, so they also get the operands' common dtype.
+# These functions depend on how a value is stored, so they also get the operands' common dtype.
 NEED_DTYPE = ("nan_to_num", "frexp", "nextafter", "isclose", "softsign")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

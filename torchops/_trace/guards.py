@@ -1,10 +1,12 @@
-"""Lists everything that a function's behaviour depends on, as reads that the extension repeats.
+"""Builds a function's guard: the reads that find everything that its behaviour depends on.
 
-A walk starts from the function and its arguments, and follows each chain of attributes in its code
-(`self.config.eps`, `F.silu`), and each function that it finds. The value at a chain's end may be
-used in any way, so all of it that any code can name is read: a container's items, and of an object
-its special methods and every attribute whose name the code holds. Two calls for which the reads
-find the same can share a trace. csrc/python/guards.h makes the key.
+GuardBuilder starts from the function and its arguments. It follows each attribute chain in the code
+(`self.config.eps`, `F.silu`), and each function that it finds. The value at a chain's end escapes:
+it may be used in any way. So the guard reads a container's items, and an object's special methods
+and every attribute whose name occurs in the code.
+
+The extension repeats the reads on each call, and csrc/python/guards.h makes a key of what they
+find. Calls with equal keys can share a trace.
 """
 
 from __future__ import annotations
@@ -42,7 +44,7 @@ _GRAD_VALUES = (*GRAD_STATE, torch.enable_grad, torch.set_grad_enabled, torch.in
 _GRAD_NAMES = ("requires_grad", "needs_input_grad")
 
 _FUNCTION_METHODS = ("apply", "forward", "setup_context", "backward", "vjp")
-# Special methods that no computation calls on an object that exists.
+# Guards skip these special methods, which no computation calls on an existing object.
 _UNCALLED_METHODS = frozenset(
     f"__{name}__"
     for name in """init new post_init init_subclass class_getitem del setattr delattr getattr
@@ -52,13 +54,16 @@ _UNCALLED_METHODS = frozenset(
 
 
 class GuardBuilder:
-    """The reads of one call, each with the value that it finds now.
+    """Collects the reads for one call, each with the value that it finds now.
+
+    `values`, `labels`, `reads` and `matches` are parallel lists, and the methods pass indices into
+    them. The function comes first, and then its arguments.
 
     Attributes:
         problem: what the function does that no guard covers, so that its trace serves only once.
-        exact: whether it can tell a stand-in from a number or from an equal tensor, as by `is`.
-        sees_grad: whether it can ask what autograd is recording.
-        state: the reads that find a module's tensors.
+        exact: whether the function can tell a proxy from the real number or tensor, as by `is`.
+        sees_grad: whether the function can ask what autograd is recording.
+        state: the indices of the reads that find a module's tensors.
     """
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -74,7 +79,7 @@ class GuardBuilder:
         self._places: dict[object, int] = {}
         self._done: set[object] = set()
         self._names: dict[str, None] = {}
-        self._escaped: list[int] = []  # the objects of which any attribute may be read
+        self._escaped: list[int] = []  # Code may read any attribute of these objects.
         self._depth = 0
 
         positions = self._given[: len(args)]
@@ -84,7 +89,7 @@ class GuardBuilder:
         self._read_named_attributes()
 
     def add_grad_state(self) -> None:
-        """Makes the key tell apart all that autograd may be doing in a call."""
+        """Adds grad mode, inference mode, functorch's state and each `requires_grad` to the key."""
         for ask in (*GRAD_STATE, _torch.are_transforms_active):
             self._add_to_key(
                 self._read(Accessor.call, self._constant(ask, "torch"), None, ask.__name__)
@@ -94,9 +99,10 @@ class GuardBuilder:
                 self._add_to_key(self._read(Accessor.attribute, index, "requires_grad"))
 
     def guard(self) -> Any:
+        """Returns the extension's Guard, which repeats the reads."""
         reads = [(*read, match) for read, match in zip(self.reads, self.matches, strict=True)]
         guard = native.Guard(reads, self.state)
-        # Equal for guards that read alike.
+        # Guards that make the same reads have equal signatures, and the cache keeps one of them.
         guard.signature = (
             self.state,
             [
@@ -112,7 +118,7 @@ class GuardBuilder:
         return not self.exact and tensors.isdisjoint(parent for _, parent, _ in self.reads)
 
     def summary(self) -> dict[str, object]:
-        """Enough of each guarded value to see that it has changed."""
+        """Returns enough of each guarded value, by label, to tell which one has changed."""
         return {
             label: repr(value)
             if isinstance(value, int | float | str)
@@ -124,7 +130,7 @@ class GuardBuilder:
         }
 
     def difference(self, other: dict[str, object]) -> str:
-        """The name of a value that the other summary has otherwise; a free number comes last."""
+        """Names a value that differs from the summary `other`, preferring a keyed one."""
         free = [
             self.labels[index] for index in self._given if self.matches[index] == Match.argument
         ]
@@ -132,7 +138,7 @@ class GuardBuilder:
         return min(changed, key=free.__contains__, default="something that it reads")
 
     def keyed_objects(self) -> list[Any]:
-        """What the key names by address, and what must therefore live as long as it does."""
+        """Returns the objects whose addresses are in the key, and so must outlive it."""
         pairs = zip(self.values, self.matches, strict=True)
         return [
             value if match != Match.object and not isinstance(value, Tensor) else type(value)
@@ -141,7 +147,9 @@ class GuardBuilder:
         ]
 
     def _read(self, accessor: Any, parent: int, operand: Any, label: str | None = None) -> int:
-        operand = sys.intern(operand) if type(operand) is str else operand  # quicker to look up
+        """Adds a read from the value at `parent`, unless it exists, and returns its index."""
+        # An interned string is quicker to look up.
+        operand = sys.intern(operand) if type(operand) is str else operand
         place = (accessor, parent, id(operand) if accessor == Accessor.constant else operand)
         if place not in self._places:
             self._places[place] = len(self.values)
@@ -157,7 +165,8 @@ class GuardBuilder:
     def _attribute(self, index: int, name: str) -> int:
         owner = self.values[index]
         if isinstance(owner, Module) and not hasattr(type(owner), name) and name not in vars(owner):
-            # Module.__getattr__ would take longer than all the rest of a call.
+            # Read the module's tables directly: Module.__getattr__ would take longer than all the
+            # rest of a call.
             for table in _torch.MODULE_TABLES:
                 if name in vars(owner).get(table, ()):
                     holder = self._read(Accessor.attribute, index, table)
@@ -168,6 +177,7 @@ class GuardBuilder:
         return self._as_module_state(found) if isinstance(owner, Module) else found
 
     def _as_module_state(self, index: int) -> int:
+        """Lists a module's tensor in `state`, which makes it an operand of the trace."""
         if isinstance(self.values[index], Tensor) and index not in self.state:
             self.state.append(index)
         return index
@@ -176,21 +186,23 @@ class GuardBuilder:
         self.problem = self.problem or what
 
     def _is_first_visit(self, *task: object) -> bool:
-        """Whether the task is still to be done."""
+        """Marks a task as done, and returns whether it is new. Gives up on a huge guard."""
         if len(self.values) > _MAX_READS or self._depth > _MAX_DEPTH:
             self._give_up(f"reads more than a guard can hold, up to {self.labels[-1]}")
             return False
         return task not in self._done and not self._done.add(task)  # type: ignore[func-returns-value]
 
     def _add_to_key(self, index: int) -> None:
-        """Puts the value into the key."""
+        """Chooses how the key matches a value. Tensor and number arguments keep Match.argument."""
         value = self.values[index]
         if isinstance(value, Module):
             self.modules.append(value)
         if index in self._given and (type(value) in (int, float) or isinstance(value, Tensor)):
             return
         if isinstance(value, numbers.Number) and arguments.is_numpy_scalar(value):
-            self.matches[index] = Match.object  # its type; an equal one may be another object
+            # The key holds a NumPy scalar's type and value, because an equal one may be another
+            # object.
+            self.matches[index] = Match.object
             item = self._read(Accessor.attribute, index, "item")
             self.matches[self._read(Accessor.call, item, None, self.labels[index])] = Match.identity
             return
@@ -199,7 +211,7 @@ class GuardBuilder:
         self.matches[index] = Match.object if is_object else Match.identity
 
     def _follow(self, index: int, attributes: Iterable[str]) -> int:
-        """The end of a chain, or the value on the way whose attributes hold no state."""
+        """Reads an attribute chain, and returns its end, or the first value guarded whole."""
         for name in attributes:
             self._add_to_key(index)
             value = self.values[index]
@@ -217,7 +229,7 @@ class GuardBuilder:
         return index
 
     def _call(self, index: int, positions: Iterable[int], keywords: Mapping[str, int]) -> None:
-        """The value is called with the values at these places, and perhaps with more."""
+        """Guards a call of the value at `index` with these arguments, and perhaps more."""
         value, positions = self.values[index], list(positions)
         self._add_to_key(index)
         if _is_apply(value):
@@ -241,6 +253,7 @@ class GuardBuilder:
                 self._visit(each)
 
     def _module_call(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+        """Guards a call of an nn.Module: its forward, and that there are no hooks."""
         everywhere = self._constant(torch.nn.modules.module, "torch.nn")
         for owner, prefix in ((index, ""), (everywhere, "_global")):
             for name in _torch.MODULE_HOOKS:
@@ -251,6 +264,7 @@ class GuardBuilder:
         self._call(self._attribute(index, "forward"), positions, keywords)
 
     def _function(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
+        """Guards a Python function's code, its defaults, and each attribute chain that it reads."""
         code = self.values[index].__code__
         self.matches[self._read(Accessor.attribute, index, "__code__")] = Match.identity
         if code in purity.forwarders:
@@ -296,7 +310,7 @@ class GuardBuilder:
         return None
 
     def _visit(self, index: int) -> None:
-        """The value may be used in any way."""
+        """Guards a value that escapes, and so may be used in any way."""
         value, label = self.values[index], self.labels[index]
         self._add_to_key(index)
         self.exact |= value is type or purity.is_ufunc(value)
@@ -345,12 +359,14 @@ class GuardBuilder:
             self._visit(self._attribute(index, name))
 
     def _items(self, at: int, *, held: bool = False) -> None:
+        """Guards a container's items. With `held`, it is a module's table of members."""
         value, label = self.values[at], self.labels[at]
         self._add_to_key(at)
         if len(value) > _MAX_ITEMS:
             return self._give_up(f"uses {label}, which has more than {_MAX_ITEMS} items")
         listed = at
-        if not isinstance(value, tuple | list):  # the keys or members, in their order
+        # A dict's keys or a set's members are guarded in their order.
+        if not isinstance(value, tuple | list):
             listed = self._read(Accessor.items, at, None, label)
             self._add_to_key(listed)
         for index, member in enumerate(self.values[listed]):
@@ -361,6 +377,7 @@ class GuardBuilder:
         return None
 
     def _class(self, index: int) -> None:
+        """Guards an autograd.Function's methods, or a class's constructors and special ones."""
         value = self.values[index]
         if not self._is_first_visit("open", id(value)):
             return
@@ -378,7 +395,10 @@ class GuardBuilder:
         return None
 
     def _read_named_attributes(self) -> None:
-        """Reads every name that the code holds from everything that it may be read from."""
+        """Reads each attribute name in the code from Tensor and from each escaped object.
+
+        A read can find more code and more objects, so this repeats until it adds nothing.
+        """
         tensors, count = self._constant(Tensor, "Tensor"), -1
         while count != len(self.values):
             count = len(self.values)
@@ -402,6 +422,7 @@ class GuardBuilder:
                 self.matches[index] = Match.object
 
     def _tensor_method(self, index: int) -> None:
+        """Guards an attribute of Tensor, which a user may have replaced with Python code."""
         self.matches[index] = Match.identity
         if not isinstance(self.values[index], names.COMPILED_METHODS):
             self._visit(index)
@@ -429,6 +450,7 @@ def _is_function_class(value: Any) -> bool:
 
 
 def _is_apply(value: Any) -> bool:
+    """Whether `value` is the inherited `apply` of an autograd.Function."""
     is_method = (
         type(value) in (MethodType, BuiltinMethodType) and getattr(value, "__name__", "") == "apply"
     )
@@ -444,7 +466,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _special_methods(kind: type) -> list[str]:
-    """Those written in Python, but not by torch.nn or enum, whose reads are known."""
+    """Returns the special methods written in Python, except torch.nn's and enum's known ones."""
     return [
         name
         for base in kind.__mro__
@@ -459,13 +481,13 @@ def _has_state(owner: Any, name: str) -> bool:
     if isinstance(owner, Tensor | FunctionType | functools.partial | ModuleType):
         return name in vars(owner)
     if name.startswith("__") and name not in ("__dict__", "__class__"):
-        return False  # special methods are read apart
+        return False  # Special methods are guarded separately.
     kind = owner if isinstance(owner, type) else type(owner)
     home = next((base for base in kind.__mro__ if name in vars(base)), None)
     if home in _OPEN_TYPES and not name.startswith("__"):
-        return False  # a method, which sees only the items
+        return False  # A built-in container's method sees only the items.
     if home is Module and hasattr(Tensor, name):
-        return False  # `x.float()` is not about a module
+        return False  # The name in `x.float()` means Tensor's method, not Module's.
     if home is not None and _is_autograd_base(home):
         return False
     return (

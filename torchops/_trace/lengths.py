@@ -1,7 +1,7 @@
-"""Sizes in a traced function.
+"""Tracks tensor sizes in a traced function.
 
-A size is a Number on the tape, so fn can compute with it and branch on it. Where it bounds a slice,
-the arithmetic that made it becomes steps of the program, which then serves every length.
+A size is a ProxyNumber on the tape, so fn can compute with it and branch on it. Where it bounds a
+slice, the arithmetic that made it becomes layout ops, so that the program serves every length.
 """
 
 from __future__ import annotations
@@ -31,18 +31,20 @@ _SYMPY_LAYOUT_OPS = {
 
 
 def shape(state: TraceState, x: ProxyTensor) -> tuple[Any, ...]:
+    """Returns the sizes that fn gets from `x.shape`."""
     backs = reversed(range(x.squeezed, x.rank + x.squeezed))
     sizes = tuple(size(state, x.layout, back) for back in backs)
     if not x.real:
         return sizes
-    # A compiler guards its own sizes, and they stay symbolic.
+    # A tensor that needs no argument of fn has a real torch.Size. Under torch.compile the sizes
+    # stay symbolic, because Dynamo guards them.
     return torch.Size(
         map(proxy_number.current if state.is_single_use else proxy_number.specialize, sizes)
     )
 
 
 def size(state: TraceState, layout: int, back: int = 0) -> Any:
-    """A Number or an int, for the dimension that lies `back` before the last."""
+    """Returns a layout's size in dimension `-1 - back`, as a ProxyNumber or an int."""
     if (layout, back) not in state.sizes:
         found = state.sizes[layout, back] = _size(state, layout, back)
         if type(found) is ProxyNumber and back == 0:
@@ -85,6 +87,7 @@ def _input_size(state: TraceState, place: int, back: int) -> Any:
 
 
 def _swizzled(rows: Any, columns: Any) -> Any:
+    """Returns the number of swizzled scales, which are padded to tiles of 128 x 4."""
     return (rows + 127) // 128 * ((columns + 3) // 4) * 512
 
 
@@ -93,7 +96,10 @@ def _broadcast_size(a: Any, b: Any) -> Any:
 
 
 def layout_of(state: TraceState, x: Any) -> int:
-    """An integer as a layout. The trace depends on the value of one that lengths do not give."""
+    """Returns a layout whose length is the integer `x`.
+
+    If `x` does not follow from the inputs' lengths, the trace is specialized on its value.
+    """
     graph, tape = state.graph, state.tape
     if type(x) is torch.SymInt:
         found = _symbolic(state, x.node.expr)
@@ -114,7 +120,7 @@ def layout_of(state: TraceState, x: Any) -> int:
 
 
 def _symbolic(state: TraceState, expression: Any) -> int | None:
-    """A compiler's size, in terms of the inputs' lengths."""
+    """Rewrites a SymInt's sympy expression as layout ops on the inputs' lengths, or gives None."""
     if expression.is_Integer:
         return state.graph.size(int(expression))
     for layout, place in enumerate(state.places):
@@ -130,7 +136,7 @@ def _symbolic(state: TraceState, expression: Any) -> int | None:
 
 
 def static_length(state: TraceState, layout: int) -> int | None:
-    """Its length, if that is the same in every call."""
+    """Returns a layout's length if that is the same in every call, and otherwise None."""
     while (layout_op := state.graph.layout_op_of(layout)) and layout_op.length_of is not None:
         layout = layout_op.length_of
     if layout_op and layout_op.op == "broadcast":
@@ -141,6 +147,7 @@ def static_length(state: TraceState, layout: int) -> int | None:
 
 
 def length_op(state: TraceState, op: str, a: int, b: int) -> int:
+    """Returns a layout whose length is `op` of those of `a` and `b`, with constants folded."""
     first, second = static_length(state, a), static_length(state, b)
     if first is not None and second is not None:
         return layout_of(state, _ARITHMETIC[op](first, second))
@@ -152,7 +159,7 @@ def length_op(state: TraceState, op: str, a: int, b: int) -> int:
 
 
 def _is_non_negative(state: TraceState, layout: int) -> bool:
-    """Whether it is known not to be negative."""
+    """Whether a layout's length is known not to be negative."""
     layout_op = state.graph.layout_op_of(layout)
     if layout_op is None or layout_op.op not in ("size", *_ARITHMETIC):
         return True
@@ -164,7 +171,7 @@ def _is_non_negative(state: TraceState, layout: int) -> bool:
 
 
 def bound(state: TraceState, index: Any, row: int) -> int:
-    """A slice's bound as Python takes it: from the end if negative, and within the row."""
+    """Returns a slice's bound as a layout: counted from the end if negative, and clamped."""
     at, zero = layout_of(state, index), state.graph.size(0)
     layout_op = functools.partial(length_op, state)
     if _is_non_negative(state, at):

@@ -22,9 +22,11 @@ _PREFIX = "torchops.transform: "
 def find(
     fn: Callable[..., Any], args: Args, listed: Sequence[int], checked: Callable[[Args], Args]
 ) -> list[Traced]:
-    """`listed` tells which arguments are lists. `checked` gives an item's as a trace takes them.
+    """Returns the traces for all items, each with the group of items that it serves.
 
-    Items that are alike share a look-up, and the arithmetic on shared numbers. All share a seed.
+    `listed` holds the indices of the arguments that are lists. `checked` validates one item's
+    arguments, and converts them for tracing. Items of the same kind share a cache look-up, and the
+    arithmetic on shared numbers. All items share one drawn seed.
     """
     draw = functools.cache(arguments.draw_seed)
     found: list[Traced] = []
@@ -49,6 +51,7 @@ def find(
 
 
 def merged(singles: Sequence[tuple[Trace, Item]]) -> list[Traced]:
+    """Groups items that were traced one by one, where they have the same program."""
     forms: dict[Args, tuple[Trace, list[Item]]] = {}
     for trace, item in singles:
         form = (trace.program, trace.returns_tuple, trace.drawn_seed)
@@ -59,6 +62,7 @@ def merged(singles: Sequence[tuple[Trace, Item]]) -> list[Traced]:
 def item_of(
     traces: Iterable[Trace], operands: Args, place: int, draw: Draw
 ) -> tuple[Trace, Item] | None:
+    """Returns the first trace that holds for one item's operands, with that item; or None."""
     found = _first_that_holds(traces, [(x,) for x in operands], [place], draw)
     return found and (found[0], next(items_of(found[1:])))
 
@@ -81,6 +85,7 @@ def _first_that_holds(
 
 
 def _name_the_item(error: Exception, place: int) -> None:
+    """Adds the item's number to an error's message."""
     where = f"torchops.transform_many: in item {place}"
     if str(error).startswith(_PREFIX):
         error.args = (f"{where}, {str(error).removeprefix(_PREFIX)}",)

@@ -1,4 +1,4 @@
-"""Finds the table entry for a torch function, or the reason that a transform cannot have it."""
+"""Maps torch functions to entries of FUNCTIONS, and words the errors for unsupported calls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torchops._trace.functions import ALIASES, FUNCTIONS
 CONVERSIONS = frozenset(
     "to type type_as half bfloat16 float double byte char short int long bool".split()
 )
-# What a trace is keyed on, and so may be asked of a tensor.
+# fn may ask these of a tensor, because the trace's key covers the answers.
 METADATA_QUERIES = frozenset(
     """dtype itemsize element_size is_floating_point is_complex is_signed result_type
     requires_grad""".split()
@@ -35,13 +35,15 @@ _REDUCTIONS = """
 
 
 class Call(NamedTuple):
+    """An entry of FUNCTIONS, and the form in which it was called: `__radd__` is reflected."""
+
     entry: str
     reflected: bool = False
     in_place: bool = False
 
 
 def is_torch_function(func: Any) -> bool:
-    """Whether it is torch's own, by marks that functools.wraps does not copy."""
+    """Whether `func` is torch's own, judged by properties that functools.wraps does not copy."""
     if type(func) is FunctionType:
         return func.__globals__.get("__name__") in _torch.PYTHON_FUNCTION_HOMES
     if type(func) is BuiltinFunctionType:
@@ -52,9 +54,9 @@ def is_torch_function(func: Any) -> bool:
 
 
 def name_of(func: Any) -> str:
-    """The bare name of one of torch's functions. Any other's is in full, and so matches none."""
+    """Returns a torch function's bare name. Any other is qualified, and so matches no entry."""
     name: str = getattr(func, "__name__", repr(func))
-    if name in ("__get__", "__set__"):  # a property
+    if name in ("__get__", "__set__"):  # A property's setter gets the suffix "=".
         return name_of(getattr(func.__self__, "fget", func.__self__)) + "=" * (name == "__set__")
     if isinstance(func, _torch.OPERATORS):
         namespace, name = str(func).split(".")[:2]
@@ -66,6 +68,7 @@ def name_of(func: Any) -> str:
 
 
 def resolve(name: str) -> Call | None:
+    """Returns the entry for a name such as `add`, `add_` or `__radd__`, or None if it has none."""
     bare = name.strip("_")
     if not bare:
         return None
@@ -95,6 +98,7 @@ def writes(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def refusal(name: str) -> ValueError:
+    """Returns the error for a function that a transform does not support."""
     if name in _VALUE_READS:
         what = "branches on" if name in ("__bool__", "is_nonzero") else f"reads, through {name},"
         return refused(

@@ -1,4 +1,4 @@
-"""Asks torch for the dtype of each operation, by running it on one-element stand-ins."""
+"""Asks torch for each operation's result dtype, by running it on one-element dummy tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchops._dtypes import OPAQUE, is_float8
 
 
 def dummy_tensor(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
-    """With `tracked`, a float one is the result of an operation that autograd recorded."""
+    """Returns a one-element CPU tensor. With `tracked`, a float one has a grad_fn."""
     shape = () if is_scalar else (1,)
     if dtype in OPAQUE:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -24,7 +24,7 @@ def dummy_tensor(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) 
 
 
 def promoted(operands: list[Any]) -> torch.dtype:
-    """The common dtype of stand-ins and numbers."""
+    """Returns the dtype to which torch promotes these dummy tensors and numbers."""
 
     def promote(a: Any, b: Any) -> Tensor:
         is_scalar = not any(isinstance(x, Tensor) and x.dim() for x in (a, b))
@@ -35,7 +35,7 @@ def promoted(operands: list[Any]) -> torch.dtype:
 
 
 def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-    """A stand-in for the result. torch checks the arguments on the way."""
+    """Calls `func`, which checks its arguments, and returns a dummy tensor like its result."""
     tensors = [
         x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool
     ]
@@ -63,7 +63,10 @@ def _call(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> 
 
 
 def _substitute(dtype: torch.dtype) -> torch.dtype:
-    """torch has almost no kernels for float8 and the wide unsigned types; these promote alike."""
+    """Returns a stand-in dtype for float8 and the wide unsigned types, which promotes alike.
+
+    torch has almost no kernels for those types themselves.
+    """
     if is_float8(dtype):
         return torch.bfloat16
     return torch.int64 if dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype

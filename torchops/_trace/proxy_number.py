@@ -1,8 +1,8 @@
-"""A number argument while its function is traced.
+"""Proxies for a traced function's number arguments, and the tape of arithmetic on them.
 
-Arithmetic on it goes onto a tape, which each call runs again, so a new value needs no new trace.
-Anything that needs the value itself, such as a comparison or math.sqrt, pins it: the trace then
-holds only while that value stays the same.
+Each call replays the tape, so a new value needs no new trace. Anything that needs the value itself,
+such as a comparison or math.sqrt, specializes the trace: it then holds only while that value, or
+the comparison's outcome, stays the same.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ from torchops import _arguments as arguments
 Inputs = Callable[[Sequence[Any]], Sequence[Any] | None]
 
 Draw = Callable[[torch.device], Any]
-# The same for many calls at once. Each operand and input is a column: one value, or one for each.
+# As Inputs, for many items at once. Each operand and input is a column, which holds one shared
+# value or a value for each item.
 Columns = Callable[[Sequence[Sequence[Any]], Draw], Sequence[Sequence[Any]] | None]
 
-# Steps past which repeating the arithmetic on each call is not worth it.
+# Past this many entries, replaying the arithmetic on each call is not worth it.
 _MAX_ENTRIES = 512
-# Arithmetic on sizes that a program can do itself.
+# A program can do this arithmetic on sizes itself, as layout ops.
 _EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
 
 
@@ -37,11 +38,14 @@ class _TapeEntry(NamedTuple):
 
 
 class Tape:
-    """A list of values: a call's operands, and then constants and the results of steps.
+    """Records arithmetic and checks on numbers, so that each call can replay them.
+
+    `values` holds the call's operands, and then constants and the entries' results. A *place* is an
+    index into it. If a replayed entry raises, the trace does not hold for that call.
 
     Attributes:
-        elidable: the steps that check nothing, and so are left out unless their value is used.
-        formulas: for those of them that `derive` made, their function and operands.
+        elidable: the places of entries that check nothing, and so are dropped if unused.
+        formulas: the function and operands of each elidable entry that `derive` made.
     """
 
     def __init__(self, operands: Sequence[Any]) -> None:
@@ -63,7 +67,10 @@ class Tape:
     def record(
         self, function: Callable[..., Any], places: Sequence[int], elidable: bool = False
     ) -> int:
-        """Runs it now, and on each call. If it raises, the trace holds only where it does."""
+        """Calls `function` now, adds it to the tape, and returns its result's place.
+
+        If it raises, the trace holds only for calls in which it raises too.
+        """
         try:
             value = function(*_getter(places)(self.values))
         except (ArithmeticError, ValueError):
@@ -74,10 +81,12 @@ class Tape:
         return place
 
     def defer(self, function: Callable[..., Any], places: Sequence[int], for_now: Any) -> int:
+        """Adds an entry without running it. `for_now` stands for its result while tracing."""
         self._entries.append(_TapeEntry(self.constant(for_now), function, places))
         return self._entries[-1].place
 
     def specialize(self, place: int) -> Any:
+        """Returns the value at `place`, and adds a check that later calls have the same value."""
         if type(self.values[place]) is torch.SymInt:
             place = self.record(int, [place])
         value = self.values[place]
@@ -88,12 +97,15 @@ class Tape:
         return value
 
     def draw(self, device: torch.device) -> int:
-        """A seed, which is drawn only once the trace is known to hold."""
+        """Reserves a place for a seed, which is drawn only once the trace is known to hold."""
         self._draws.append((self.constant(None), device))
         return self._draws[-1][0]
 
     def inputs(self, places: Sequence[int]) -> Inputs | None:
-        """None where the inputs are the operands."""
+        """Returns a function that replays the tape and picks the values at `places`.
+
+        The result is None where those values are just the call's operands.
+        """
         pick, rest = _getter(places), self.values[self._operands :]
         entries, draws = self._entries_for(places), self._draws
         if not entries and all(place < self._operands for place in places):
@@ -113,6 +125,7 @@ class Tape:
         return run
 
     def columns(self, places: Sequence[int]) -> Columns:
+        """As `inputs`, but the function replays the tape for many items at once."""
         pick, rest = _getter(places), [(x,) for x in self.values[self._operands :]]
         entries, draws = self._entries_for(places), self._draws
 
@@ -132,6 +145,7 @@ class Tape:
         return run
 
     def _entries_for(self, places: Sequence[int]) -> list[Any]:
+        """Returns the entries to replay: all but the elidable ones that nothing needs."""
         used, entries = set(places), list[Any]()
         for place, function, sources in reversed(self._entries):
             if place in used or place not in self.elidable:
@@ -141,6 +155,7 @@ class Tape:
 
 
 def _getter(places: Sequence[int]) -> Callable[[Any], Any]:
+    """As operator.itemgetter, but the getter returns a sequence even for one place."""
     if len(places) == 1:
         return operator.itemgetter(slice(places[0], places[0] + 1))
     return operator.itemgetter(*places)
@@ -157,6 +172,8 @@ def _expect_equal(value: Any, wanted: str) -> None:
 
 
 def _failing(function: Callable[..., Any]) -> Callable[..., None]:
+    """Returns a check that passes only where `function` raises."""
+
     def expect(*values: Any) -> None:
         try:
             function(*values)
@@ -168,7 +185,10 @@ def _failing(function: Callable[..., Any]) -> Callable[..., None]:
 
 
 class ProxyNumber:
-    """It has no public attribute, so that it answers for all of its value's."""
+    """Stands for a number while tracing.
+
+    The class has no public attributes, so that `__getattr__` forwards every one to the value.
+    """
 
     def __init__(self, tape: Tape, place: int) -> None:
         self._tape, self._place = tape, place
@@ -188,7 +208,7 @@ class ProxyNumber:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Having this gets a Number past torch's argument checks, to the recorder."""
+        """Exists so that torch's argument parser lets a ProxyNumber through to the tracer."""
         raise RuntimeError("torchops.transform: a number argument of fn was kept for later use")
 
 
@@ -197,12 +217,12 @@ def slot_of(x: ProxyNumber) -> int:
 
 
 def current(x: Any) -> Any:
-    """The value in this call, on which the trace must not depend."""
+    """Returns the value in this call, without a check: the trace must not depend on it."""
     return x._tape.values[x._place] if type(x) is ProxyNumber else x
 
 
 def specialize(x: Any) -> Any:
-    """The value, on which the trace now depends."""
+    """Returns the value, and makes the trace hold only for that value."""
     return x._tape.specialize(x._place) if type(x) is ProxyNumber else x
 
 
@@ -211,7 +231,7 @@ def derive_elidable(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False) -> Any:
-    """`function` of numbers, as a Number if one of them is."""
+    """Applies `function` to numbers. If one is a ProxyNumber, it does so on the tape."""
     tape = next((x._tape for x in operands if type(x) is ProxyNumber), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
         return function(*map(specialize, operands))
@@ -224,12 +244,14 @@ def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False)
     )
     if result._place in tape.elidable:
         tape.formulas[result._place] = (function, operands)
-    if function is operator.pow:  # the one operator whose type depends on the values
+    if function is operator.pow:  # Only pow's result type depends on the values.
         tape.specialize(tape.record(type, [result._place]))
     return specialize(result) if isinstance(result, complex) else result
 
 
 def _install_operators() -> None:
+    """Gives ProxyNumber its arithmetic, comparison and conversion methods."""
+
     def method(name: str, body: Callable[..., Any]) -> None:
         setattr(ProxyNumber, f"__{name}__", body)
 
@@ -240,7 +262,7 @@ def _install_operators() -> None:
         method(name, body)
 
     def test(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-        """The outcome is a real bool, as `is` and `match` need."""
+        """Wraps a comparison so that it returns a real bool, as `is` and `match` need."""
 
         def compute(a: Any, b: Any) -> Any:
             result = derive(function, a, b)

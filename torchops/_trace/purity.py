@@ -1,4 +1,4 @@
-"""The values that do the same whenever they are used, so that a guard needs only their identity."""
+"""Tells which values are pure: they always behave alike, so a guard needs only their identity."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _IMMUTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *_torch.OPERATORS,
 )
-# With a handler for these, a function can notice an attribute that was not there.
+# These classes are not pure: by catching one, a function can notice that an attribute is missing.
 _CATCH_MISSING = (AttributeError, Exception, BaseException)
 _BUILT_IN = """
     abs all any bool callable dict divmod enumerate filter float frozenset int isinstance issubclass
     len list map max min object pow range reversed round set slice sorted str sum tuple type zip
 """
 
-# By identity, and kept alive so that no identity is used again.
+# The values declared pure, by id. Holding them here keeps their ids from being reused.
 _declared: dict[int, object] = {}
 # The code of functions that only call the function in their one closure cell.
 forwarders: set[CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
@@ -53,7 +53,7 @@ for _name in _BUILT_IN.split():
 pure(functools.reduce)
 pure(functools.partial)
 pure(torch.is_tensor)
-# A trace's key holds what these return.
+# These functions count as pure because a trace's key holds what they return.
 pure(torch.get_default_dtype)
 pure(torch.is_grad_enabled)
 pure(torch.is_inference_mode_enabled)
@@ -61,7 +61,7 @@ pure(torch.is_inference_mode_enabled)
 
 def is_pure(value: Any) -> bool:
     if isinstance(value, int | float | str) and hasattr(value, "__dict__"):
-        return False  # of a subclass, with attributes
+        return False  # An instance of a subclass can have mutable attributes.
     if id(value) in _declared or isinstance(value, _IMMUTABLE) or is_ufunc(value):
         return True
     if isinstance(value, type):
@@ -71,7 +71,7 @@ def is_pure(value: Any) -> bool:
         return package in ("torch", "numbers") or issubclass(value, numbers.Number)
     if isinstance(value, BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
         return True
-    return names.is_torch_function(value)  # if it is called, the tracer sees the call
+    return names.is_torch_function(value)  # The tracer sees any call of a torch function.
 
 
 def is_ufunc(value: Any) -> bool:

@@ -126,7 +126,7 @@ def dequantize(
 
 
 def _scale(state: TraceState, op: str, tensor: Tensor, rank: int) -> ValueWithLayout:
-    """With dimensions of size 1 appended, up to `rank`."""
+    """Returns a scale's value and layout, with dimensions of size 1 appended up to `rank`."""
     x = state.proxy(tensor)
     if x.rank > rank or (x.squeezed and x.rank == rank):
         raise names.refused(f"gives {op} a scale of {x.rank} dimensions", f"it must have {rank}")
@@ -145,6 +145,7 @@ def _given_scale(state: TraceState, scale: Any, rank: int) -> ValueWithLayout:
 
 
 def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
+    """Refuses a scale whose last two dimensions are not both 1."""
     if any(lengths.size(state, layout, back) != 1 for back in (0, 1)):
         raise names.refused(
             f"gives dequantize a {name} that differs within a matrix",
@@ -155,7 +156,7 @@ def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
 def _swizzled_scale(
     state: TraceState, scale: Tensor, data: ProxyTensor, scheme: Scheme
 ) -> ValueWithLayout:
-    """An argument in another shape is rearranged before each call."""
+    """Returns swizzled scales as a flat input. The tape rearranges those of other shapes."""
     x, tape = state.proxy(scale), state.tape
     if (x.rank, data.rank) == (1, 2):
         return x.value.to(x.dtype), x.layout
@@ -175,10 +176,12 @@ def _swizzled_scale(
 
 
 def _pinned(block: Any) -> list[int] | None:
+    """Returns a block shape as ints, and specializes the trace on them."""
     return None if block is None else [int(proxy_number.specialize(size)) for size in block]
 
 
 def _rows(state: TraceState, name: str, tensor: Tensor, scheme: Scheme) -> ProxyTensor:
+    """Returns the tensor's proxy, after checking that its rank suits the scheme."""
     x, layout = views.row_of(state, name, tensor, -1), scheme.scale_layout
     least = 2 if layout != "rows" else scheme.format.pairs
     if x.rank < least or (layout == "swizzled" and x.rank > 2):
@@ -202,6 +205,7 @@ def _tensor_scale(state: TraceState, name: str, given: Any) -> Value | None:
 
 
 def _check_single(state: TraceState, op: str, name: str, given: Any, *, is_float: bool) -> None:
+    """Checks that `given` is a number or a 0-d tensor of the right kind."""
     if not isinstance(given, Tensor):
         kinds = arguments.NUMBERS if is_float else arguments.INTEGERS
         arguments.check(op, name, arguments.plain_number(given), kinds, "a number or a tensor")
@@ -218,7 +222,7 @@ def _check_dtype(op: str, name: str, given: Tensor, *, is_float: bool) -> None:
 
 
 def _entering(x: Value) -> Value:
-    """Marks an operand, so that a call is refused where autograd would record it."""
+    """Marks an operand as quantised, so that a call is refused where autograd would record it."""
     if not torch.is_grad_enabled():
         x = x.with_derivatives(None, None if torch.is_inference_mode_enabled() else x)
     return x.apply("quantised")

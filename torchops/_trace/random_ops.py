@@ -1,4 +1,4 @@
-"""Counter noise in a traced function, and the torch functions that are made of it."""
+"""Records counter-based random bits, and the torch functions built on them: rand_like, dropout."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_STREAMS = 16
 
 
 def bits(state: TraceState, seed: Any, layout: int) -> Value:
-    """32 for each element. Without a seed, each call draws one."""
+    """Returns 32 random bits per element, on a new stream. With no seed, each call draws one."""
     if state.streams == MAX_STREAMS:
         raise names.too_many(MAX_STREAMS, "stochastic casts and other uses of random bits")
     if seed is None:
@@ -36,7 +36,7 @@ def _as_int64(seed: int) -> int:
 
 
 def _uniform(state: TraceState, layout: int, dtype: torch.dtype) -> Value:
-    """In [0, 1), and exact in `dtype`, so that it never rounds to 1."""
+    """Returns uniform values in [0, 1) that are exact in `dtype`, so that none rounds to 1."""
     digits, kind = 1 - round(math.log2(torch.finfo(dtype).eps)), compute_type(dtype)
     parts: list[Value] = []
     for done in range(0, digits, 32):

@@ -18,7 +18,10 @@ from torchops._trace.trace_state import OpResult, TraceState
 
 
 class _Row:
-    """An operand, in the type that the result is computed in. `model` has torch find that."""
+    """A reduction's operand, `x`, in the compute type, with helpers that reduce along its rows.
+
+    `model` is a torch function with the same dtype rule. Calling it gives the result's dtype.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class _Row:
         return self.proxy.eager_rounded().to(self.dtype).to(self.x.dtype)
 
     def tied_extreme(self, op: str, key: Callable[[Value], Value] = lambda x: x) -> Value:
-        """Its gradient is shared among the elements that are equal once they are rounded."""
+        """Returns a row's max or min. Elements that tie once rounded share its gradient."""
         value = self.extreme(op, key(self.x))
         if not self.proxy.is_unrounded:
             return value
@@ -70,10 +73,11 @@ class _Row:
         return value.with_derivative_of(formula)
 
     def require_non_empty(self) -> None:
+        """Makes each call check that the rows are not empty."""
         self.layout = self.state.graph.layout_op("filled", self.layout)
 
     def moments(self, x: Value, mean: Value) -> tuple[Value, Value]:
-        """Each element's distance from the mean, and the sum of their squares.
+        """Returns each element's deviation from the mean, and the sum of their squares.
 
         The second pass also finds the rounding error of `mean`, so a constant row gives zeros.
         """
@@ -83,9 +87,9 @@ class _Row:
         return near - error, (squares < 0).where(0, squares)
 
     def rescaled(self) -> tuple[Value, Value]:
-        """A power of two that keeps the row's squares in range, and the mean of the row times it.
+        """Returns a power of two that keeps the row's squares in range, and the scaled row's mean.
 
-        It is 1 unless the row's largest magnitude is above 2^44 or below 2^-36, in float32.
+        The scale is 1 unless the row's largest magnitude is above 2^44 or below 2^-36, in float32.
         """
         exponent = math.frexp(torch.finfo(self.x.dtype).max)[1] // 32
         shrink, largest = 2.0 ** (-20 * exponent), self.extreme("row_max", abs(self.x)).detach()
@@ -96,23 +100,26 @@ class _Row:
         ) / self.count()
 
     def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> OpResult:
+        """Wraps a value that has one entry for each row as the call's result."""
         graph, rank = self.state.graph, self.proxy.rank
         drops = rank > 0 and not keepdim
         layout = graph.row_major(graph.layout_op("resize", self.layout, graph.size(1)))
         return OpResult(value, dtype or self.dtype, rank - drops, layout, squeezed=drops)
 
     def elements(self, value: Value) -> OpResult:
+        """Wraps a value that has one entry for each element as the call's result."""
         return OpResult(value, self.dtype, self.proxy.rank, self.state.graph.row_major(self.layout))
 
 
 def _reducible(x: Value) -> Value:
+    """Widens a bool or an integer to a type that the row reductions take."""
     if x.is_float or x.dtype == torch.uint64:
         return x
     return x.to(torch.int64 if x.dtype in (torch.int64, torch.uint32) else torch.int32)
 
 
 def _root(x: Value, root: Callable[[Value], Value] = lambda x: x.sqrt()) -> Value:
-    """As in torch, its gradient at 0 is 0."""
+    """Takes a root whose gradient at 0 is 0, as in torch's norms."""
     return x.eq(0).where(0, root(x.eq(0).where(1, x)))  # type: ignore[no-any-return]
 
 
@@ -133,7 +140,7 @@ def mean(
 def extreme(
     name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> Any:
-    """amax and amin; or max and min, whose gradient goes to the first of equal elements."""
+    """Records amax and amin; or max and min, whose gradient goes to the first of equal elements."""
     row = _Row(state, name, input, dim, torch.amax)
     row.require_non_empty()
     op = f"row_{name[-3:]}"
@@ -155,6 +162,7 @@ def extreme(
 def truth(
     name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> OpResult:
+    """Records any and all."""
     row = _Row(state, name, input, dim, torch.any)
     flags = row.proxy.rounded_once().truth().to(torch.int32)
     found = row.extreme("row_max" if name == "any" else "row_min", flags) > 0
@@ -171,7 +179,7 @@ def variance(
     *,
     correction: Any = None,
 ) -> OpResult | tuple[OpResult, OpResult]:
-    """var, std, var_mean and std_mean."""
+    """Records var, std, var_mean and std_mean."""
     row = _Row(state, name, input, dim, torch.mean)
     if correction is None:
         correction = int(unbiased is None or bool(unbiased))
@@ -282,6 +290,7 @@ def rms_norm(
 def _normalised(
     state: TraceState, name: str, input: Tensor, shape: Any, *weights: Tensor | None
 ) -> _Row:
+    """Returns a norm's operand, in a layout that checks the lengths of `shape` and the weights."""
     sizes = list(shape) if isinstance(shape, tuple | list) else [shape]
     row = _Row(state, name, input, list(range(-len(sizes), 0)), torch.softmax)
     graph = state.graph

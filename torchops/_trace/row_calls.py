@@ -1,4 +1,4 @@
-"""The table of the torch functions that are more than a formula of elements."""
+"""Dispatches the torch functions that are not plain elementwise: views, reductions, random ops."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ _RENAMED = {
 
 
 def has(name: str, given: list[Any]) -> bool:
+    """Whether this module records the call. max and min of two tensors are elementwise."""
     is_of_two = name in ("max", "min") and sum(isinstance(x, Tensor) for x in given) == 2
     return name in CALLS and not is_of_two
 

@@ -1,4 +1,4 @@
-"""The torch functions that cut rows and join them. Each has torch's parameters."""
+"""Records slices, splits and cat along the last dimension. Each has torch's parameters."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def _row(state: TraceState, name: str, tensor: Any, dim: Any) -> ProxyTensor:
 def _slice_result(
     state: TraceState, x: ProxyTensor, start: int, length: int, whole: int | None = None
 ) -> OpResult:
+    """Returns a slice of `x` as a view. `start`, `length` and `whole` are layouts."""
     whole = x.layout if whole is None else whole
     layout = state.graph.layout_op("resize", whole, length)
     return views.alias(x, rows.slice_row(x.value, whole, start, layout), layout, x.rank)
@@ -82,6 +83,7 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
     trailing = len(list(itertools.takewhile(lambda each: each is None, reversed(entries))))
 
     def so_far() -> Tensor:
+        """Makes a proxy of the result so far, for the next part of the index."""
         tensor = promotion.dummy_tensor(x.dtype, op_result.rank == 0)
         details = (op_result.value, op_result.layout, op_result.rank, op_result.squeezed)
         return state.new_proxy(tensor, *details).tensor
@@ -112,6 +114,7 @@ def chunk(state: TraceState, input: Tensor, chunks: Any, dim: Any = 0) -> tuple[
 
 
 def _chunk_count(chunks: int, whole: Any) -> int:
+    """Returns how many parts torch.chunk makes, which can be fewer than `chunks`."""
     if whole == 0 or chunks == 1 or whole > (chunks - 1) ** 2:
         return chunks
     return _split_count(whole, (whole + chunks - 1) // chunks)
@@ -144,6 +147,7 @@ def split(state: TraceState, input: Tensor, split_size: Any, dim: Any = 0) -> tu
 
 
 def _split_evenly(state: TraceState, x: ProxyTensor, size: Any, count: Any) -> tuple[OpResult, ...]:
+    """Splits rows into `count` parts of `size` elements. The last part takes what remains."""
     _check_count(count := proxy_number.specialize(count))
     combine, each = functools.partial(lengths.length_op, state), lengths.layout_of(state, size)
     starts = [state.graph.size(0), each]

@@ -1,4 +1,4 @@
-"""A trace in progress: its graph, its inputs, and the symbols that stand for its tensors."""
+"""The state of a trace in progress: its graph, its inputs, and the proxies for its tensors."""
 
 from __future__ import annotations
 
@@ -20,47 +20,49 @@ MAX_INPUTS = 32
 
 _SYMBOLIC_EXAMPLES = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 
-Edge = tuple[Any, int]  # a node of torch's autograd graph, and which of its results
+Edge = tuple[Any, int]  # A node of torch's autograd graph, and an output's number.
 
 
 @dataclass(eq=False)
 class ProxyTensor:
-    """A tensor of the trace.
+    """Stands for a tensor while tracing.
 
-    The function gets `tensor`, an ordinary one-element tensor with the real one's dtype, whose
-    calls reach the recorder. Working at that level, and not at ATen's, sees a cast to the same
-    dtype and tells a number argument from a constant.
+    fn sees only `tensor`, a one-element dummy tensor with the real one's dtype, whose torch calls
+    reach the tracer. Tracing at the level of torch functions, and not of ATen, sees a cast to the
+    same dtype and tells a number argument from a constant.
     """
 
     tensor: Tensor
-    value: Value  # of a half type, this is the float32 that has not been rounded yet
+    value: Value  # For a half type, this is the float32 value before rounding.
     layout: int
     rank: int
-    squeezed: bool = False  # the layout has one more dimension, a last one of size 1 (views.py)
-    is_aliased: bool = False  # an input, or in eager torch one memory with another tensor
-    real: Callable[[], Tensor] | None = None  # computes it, if no argument of fn is needed
-    widened_from: torch.dtype | None = None  # the half type that a cast made it from
+    squeezed: bool = False  # The layout has an extra last dimension of size 1 (views.py).
+    is_aliased: bool = False  # It is an input, or would share memory in eager torch.
+    # Computes the real tensor, if that needs no argument of fn.
+    real: Callable[[], Tensor] | None = None
+    widened_from: torch.dtype | None = None  # The half type that a cast widened it from.
 
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
 
     def rounded_once(self) -> Value:
-        """The value, rounded once. That keeps its order, so a test of it can guard its use."""
+        """Returns the value rounded once. That keeps order, so a comparison can guard its use."""
         return self.value.to(self.widened_from or self.dtype).to(self.dtype)
 
     def eager_rounded(self) -> Value:
-        """The value as eager torch has it, rounded after each operation."""
+        """Returns the value as eager torch computes it, with a rounding after each operation."""
         return eager_rounding.eager_rounded(self.value).to(self.dtype)
 
     @property
     def is_unrounded(self) -> bool:
+        """Whether eager torch would round somewhere that the traced value does not."""
         return eager_rounding.eager_rounded(self.value).index != self.value.index
 
 
 @dataclass
 class OpResult:
-    """What a call gives, until the recorder makes a symbol of it."""
+    """The result of a traced call, before the tracer makes a proxy of it."""
 
     value: Value
     dtype: torch.dtype
@@ -68,7 +70,7 @@ class OpResult:
     layout: int
     differentiable: bool = True
     is_alias: bool = False
-    target: ProxyTensor | None = None  # of a call in place
+    target: ProxyTensor | None = None  # The proxy that an in-place call overwrites.
     squeezed: bool = False
     widened_from: torch.dtype | None = None
 
@@ -80,7 +82,7 @@ class OpResult:
 
 
 class EscapedProxy(Tensor):
-    """What a symbol's tensor becomes when its trace ends, lest it pass for data."""
+    """The class that dummy tensors get when their trace ends, so that any later use raises."""
 
     @classmethod
     def __torch_function__(
@@ -96,16 +98,19 @@ class EscapedProxy(Tensor):
 
 
 class TraceState:
-    """`operands` are the arguments of the call, and then the modules' tensors that it may read.
+    """The graph, tape and proxies of a trace in progress.
+
+    `operands` are the call's arguments, and then the module tensors that it may read. `tracks`
+    tells whether an input's dummy tensor is to require a gradient.
 
     Attributes:
         places: where on the tape each of the program's inputs is.
         module_tensors: the places of the real tensors that become inputs when used, by identity.
-        edges: the value that each edge of the symbols' own autograd graph stands for.
-        views: for the place of each unsqueezed input, its source's, and the dimensions after the
-            new one.
-        sizes: by layout, and dimension from the last (lengths.py).
-        lengths: the layout whose length is at a place.
+        edges: the value that each edge of the dummy tensors' autograd graph stands for.
+        views: maps an unsqueezed input's place to its source's place, and to the number of
+            dimensions after the new one.
+        sizes: the sizes found so far, by layout and dimension from the last (lengths.py).
+        lengths: maps the place of a length on the tape to the layout that has that length.
     """
 
     def __init__(self, operands: Sequence[Any], tracks: Callable[[Tensor], bool]) -> None:
@@ -119,9 +124,8 @@ class TraceState:
         self.module_tensors: dict[int, int] = {}
         self.edges: dict[Edge, Value] = {}
         self.by_edge: dict[Edge, ProxyTensor] = {}
-        self.proxies: dict[
-            int, ProxyTensor
-        ] = {}  # by the identity of the stand-in or the real tensor
+        # Proxies are found by the id of their dummy tensor, or of a module's real tensor.
+        self.proxies: dict[int, ProxyTensor] = {}
         self.drawn_seed: int | None = None  # the place of a freshly drawn seed
         self.streams = 0
         self.backward_checks: list[Callable[..., None]] = []
@@ -133,16 +137,18 @@ class TraceState:
         self._shape_lender = -1
 
     def close(self) -> None:
+        """Ends the trace, and makes any later use of its dummy tensors an error."""
         for tensor in self._made:
             tensor.__class__ = EscapedProxy
 
     def find(self, x: Tensor) -> ProxyTensor | None:
         if id(x) in self.proxies or type(x) is not Tensor or not self.by_edge:
             return self.proxies.get(id(x))
-        return self.by_edge.get((x.grad_fn, x.output_nr))  # a result that autograd saved
+        # Autograd unpacks a saved result as a new tensor, so look that up by its edge.
+        return self.by_edge.get((x.grad_fn, x.output_nr))
 
     def proxy(self, x: Tensor) -> ProxyTensor:
-        """`x` as a tensor of this trace."""
+        """Returns the proxy for `x`. A module's tensor becomes an input on its first use."""
         if found := self.find(x):
             return found
         if id(x) not in self.module_tensors:
@@ -158,11 +164,12 @@ class TraceState:
         return proxy
 
     def admit(self, x: Tensor) -> None:
-        """Lets a real tensor be an input, of this call alone."""
+        """Lets a real tensor become an input, for this call only."""
         if id(x) not in self.module_tensors:
             self.module_tensors[id(x)] = self.tape.constant(x)
 
     def tensor_input(self, place: int, name: str) -> ProxyTensor:
+        """Makes the tensor at `place` an input of the program, and returns its proxy."""
         x = self.tape.values[place]
         if x.dtype not in STORED_AS:
             raise TypeError(
@@ -188,29 +195,31 @@ class TraceState:
         return proxy
 
     def note_edge(self, proxy: ProxyTensor) -> None:
+        """Records the value that the dummy tensor's current autograd edge stands for."""
         if edge := edge_of(proxy.tensor):
             self.edges[edge] = proxy.value
             self.squeezed_edges.update([edge] if proxy.squeezed else [])
 
     def scalar(self, given: Any, dtype: torch.dtype | None) -> ProxyTensor:
-        """A 0-d tensor that the function makes from a number."""
+        """Returns the proxy for a 0-d tensor that fn makes from a number."""
         tensor = torch.tensor(self.example(given), dtype=dtype)
-        if self._shape_lender < 0:  # an input that lends its 0-d shape to all of them
+        if self._shape_lender < 0:  # All such tensors take their layout from one 0-d input.
             self._shape_lender = self.tape.constant(0)
         layout = self.input(self._shape_lender, torch.int64)[1]
         proxy = self.new_proxy(tensor, self.rounded(given, tensor.dtype), layout, 0)
-        proxy.value = Value(self.graph, proxy.value.index)  # torch treats no tensor as a number
+        # Forget that the value is a known number: torch has no special cases for a tensor's value.
+        proxy.value = Value(self.graph, proxy.value.index)
         return proxy
 
     def example(self, x: Any) -> Any:
-        """What torch may be given in place of `x`."""
+        """Returns a dummy tensor or concrete number to give to torch in place of `x`."""
         if isinstance(x, Tensor):
             return promotion.dummy_tensor(x.dtype, x.dim() == 0)
         x = proxy_number.current(x)
         return _SYMBOLIC_EXAMPLES.get(type(x), x)
 
     def value(self, x: Any, dtype: torch.dtype) -> Value:
-        """A tensor or number in a type that is computed in."""
+        """Returns a tensor or number as a Value of `dtype`, which must be a compute type."""
         if isinstance(x, Tensor):
             return self.proxy(x).value.to(dtype)
         if type(x) in _SYMBOLIC_EXAMPLES:
@@ -223,7 +232,7 @@ class TraceState:
         return self.graph.number("constant", x, dtype)
 
     def rounded(self, x: Any, dtype: torch.dtype) -> Value:
-        """A tensor or number rounded once to any dtype."""
+        """Returns a tensor or number as a Value, rounded once to any `dtype`."""
         if isinstance(x, Tensor) or compute_type(dtype) == dtype:
             return self.value(x, dtype)
         return self.value(x, torch.float64).to(dtype)
@@ -232,6 +241,7 @@ class TraceState:
         return self.graph.layout([self.proxy(x).layout for x in operands if isinstance(x, Tensor)])
 
     def input(self, place: int, dtype: torch.dtype) -> tuple[Value, int]:
+        """Returns the value and layout of the input for `place`, which it adds on first use."""
         if place not in self._inputs:
             if len(self.places) == MAX_INPUTS:
                 raise names.too_many(MAX_INPUTS, "tensors and changing numbers")
@@ -243,7 +253,7 @@ class TraceState:
         return self._inputs[place]
 
     def view(self, place: int, back: int) -> int:
-        """The place of a tensor with a new dimension, which has `back` others after it."""
+        """Returns the place of the tensor at `place`, unsqueezed at dimension `-1 - back`."""
         made = next((index for index, view in self.views.items() if view == (place, back)), None)
         if made is None:
             made = self.tape.defer(
@@ -253,6 +263,7 @@ class TraceState:
         return made
 
     def origin(self, place: int) -> int:
+        """Returns the place of the tensor that an unsqueezed input is a view of."""
         return self.origin(self.views[place][0]) if place in self.views else place
 
     def rank_at(self, place: int) -> int:
@@ -263,6 +274,7 @@ class TraceState:
 
 
 def edge_of(x: Tensor) -> Edge | None:
+    """Returns the autograd edge that the gradient of `x` flows along, if it has one."""
     if not x.requires_grad:
         return None
     return (x.grad_fn, x.output_nr) if x.grad_fn else (get_gradient_edge(x).node, 0)

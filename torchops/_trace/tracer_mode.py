@@ -1,4 +1,4 @@
-"""Sees each torch call of a traced function, and keeps autograd's rules around it."""
+"""The TorchFunctionMode that records a function's torch calls, and follows autograd's rules."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ NESTED_OUT = "torchops.transform: out= cannot be used inside another transform's
 # A backward may apply its own Function again, for the next derivative.
 _MAX_BACKWARDS = 3
 
-# By thread. While it is empty, which is nearly always, nobody need ask which thread this is.
+# The running tracer of each thread. The dict is nearly always empty, and then callers can skip
+# looking up their thread.
 active: dict[int, Tracer] = {}
 
 
@@ -48,9 +49,15 @@ def _item(results: Callable[[], Any], index: int) -> Any:
 
 
 class Tracer(TorchFunctionMode):
-    """Attributes:
-    problem: what the function did with real data, so that the trace serves only this call.
-    type_error: torch's operators replace a TypeError with Python's, which names no cause.
+    """Intercepts the torch calls of a traced function, and records them in `state`.
+
+    `admits` tells whether a real tensor that is not an argument may become an input.
+
+    Attributes:
+        problem: what the function did with real data, so that the trace serves only this call.
+        type_error: the last TypeError of a call. It is kept because Tensor's operators replace it
+            with Python's, which names no cause.
+        caller: the thread state from before tracing, under which real tensors are computed.
     """
 
     def __init__(
@@ -67,7 +74,7 @@ class Tracer(TorchFunctionMode):
         self._made_in_forward: list[ProxyTensor] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """Calls it as on a new thread, apart from the caller's modes, transforms and autocast."""
+        """Traces `function`, isolated from the caller's modes, transforms and autocast."""
         thread, outer = threading.get_ident(), current()
         active[thread] = self
         try:
@@ -96,10 +103,12 @@ class Tracer(TorchFunctionMode):
         except TypeError as error:
             self.type_error = error
             if names.writes(name, kwargs):
-                self._refused_in_place = error  # after `+=` fails, Python tries `+`
+                # The error is kept because, after `+=` fails, Python tries `+`.
+                self._refused_in_place = error
             raise
 
     def _dispatch(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Answers a metadata query, records the call, or else runs it eagerly on real tensors."""
         state = self.state
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not tensors:
@@ -117,7 +126,7 @@ class Tracer(TorchFunctionMode):
             return row_calls.record(state, name, args, kwargs)
         if name in ("__repr__", "__format__") and proxies[0]:
             return f"<traced {tensors[0].dtype} tensor>"
-        if name == "_backward_hooks=" and args[1] is None:  # by mark_dirty
+        if name == "_backward_hooks=" and args[1] is None:  # ctx.mark_dirty makes this call.
             return None
         if name == "device" and all(is_ours):
             return state.device if proxies[0] and not proxies[0].real else tensors[0].device
@@ -144,7 +153,8 @@ class Tracer(TorchFunctionMode):
             proxy = self.state.scalar(*scalar)
             proxy.real = self._deferred(func, args, kwargs)
             return proxy.tensor
-        if not names.is_torch_function(func) and "::" not in name:  # such as a change of grad mode
+        # A change of grad mode is one such call.
+        if not names.is_torch_function(func) and "::" not in name:
             return func(*map(proxy_number.specialize, args), **kwargs)
         result = self._deferred(func, args, kwargs)()
         if "::" in name or isinstance(result, Tensor):
@@ -152,7 +162,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _deferred(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        """The call as eager torch would make it now, on real tensors."""
+        """Returns a thunk that makes the call once, on real tensors, in the caller's state."""
 
         def getter(x: Any) -> Callable[[], Any]:
             proxy = self.state.find(x) if isinstance(x, Tensor) else None
@@ -189,7 +199,8 @@ class Tracer(TorchFunctionMode):
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
             raise names.too_many(MAX_OPERATIONS, "operations")
-        # In the kernel, what is computed from weights alone would be computed for every row.
+        # A reduction or other row call on weights alone is left to eager torch, because the kernel
+        # would repeat it for every row.
         is_costly = name not in row_calls.VIEWS and row_calls.has(name, [*args, *kwargs.values()])
         if real and is_costly and (name != "dropout" or kwargs.get("training", True)):
             raise names.refusal(name)
@@ -211,6 +222,7 @@ class Tracer(TorchFunctionMode):
     def _commit(
         self, op_result: OpResult, tracked: bool, real: Callable[[], Any] | None
     ) -> ProxyTensor:
+        """Makes a proxy of a call's result, or updates the target of an in-place call."""
         state, proxy = self.state, op_result.target
         value = eager_rounding.marked(op_result.value, op_result.dtype)
         tracked = tracked and op_result.differentiable and torch.is_grad_enabled()
@@ -245,7 +257,7 @@ class Tracer(TorchFunctionMode):
         return proxy
 
     def _has_left_forward(self) -> bool:
-        """The next Function may have begun already."""
+        """Whether the Function's forward has returned, even if the next Function's has begun."""
         return not custom_backward.is_inside_forward() or any(
             custom_backward.new_node(self.state, proxy) for proxy in self._made_in_forward
         )
@@ -256,6 +268,7 @@ class Tracer(TorchFunctionMode):
             custom_backward.finish_forward(self.state, made, self._backward)
 
     def _backward(self, function: Callable[[], Any]) -> Any:
+        """Traces a Function's backward, which has its own budget of operations."""
         if self._backwards == _MAX_BACKWARDS:
             raise names.too_many(_MAX_BACKWARDS, "nested backwards")
         before, self._operations = self._operations, 0

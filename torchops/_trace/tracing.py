@@ -1,4 +1,4 @@
-"""Traces functions, and remembers the traces for as long as they hold."""
+"""Traces functions, and caches the traces under their guards."""
 
 from __future__ import annotations
 
@@ -25,27 +25,29 @@ _MAX_FAMILIES = 1024
 _MAX_GUARDS_A_FAMILY = 32
 _MAX_KEYS_A_GUARD = 256
 _MAX_TRACES_A_KEY = 8
-# New traces of one function, each for other values, after which it is taken to need one every time.
+# After this many traces under one guard, the user is warned that every call seems to need one.
 _WARN_AFTER = 200
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Trace:
+    """A traced function: its program's text, and how to call that program."""
+
     program: str
-    inputs: Inputs | None  # None where the inputs are the operands
+    inputs: Inputs | None  # Replays the tape. It is None where the inputs are the operands.
     columns: Columns
     returns_tuple: bool
-    drawn_seed: int | None  # the input that is a freshly drawn seed
-    origins: tuple[int, ...]  # for each input, the place on the tape of what it is, or is a view of
-    squeezed: tuple[int, ...] = ()  # the results that lose their last dimension after the call
-    backward_checks: Sequence[Callable[..., None]] = ()  # checks to make before its backward
-    keep_alive: object = None  # the objects that its key names by address
-    serves_same_kind: bool = (
-        False  # its key holds no more of a tensor or number argument than its kind
-    )
+    drawn_seed: int | None  # The index of the input that is a freshly drawn seed.
+    origins: tuple[int, ...]  # Each input's place on the tape; for a view, that of its base.
+    squeezed: tuple[int, ...] = ()  # These results lose their last dimension after the call.
+    backward_checks: Sequence[Callable[..., None]] = ()  # These checks run before the backward.
+    keep_alive: object = None  # The objects whose addresses are in the trace's key.
+    # Whether the key holds only each tensor or number argument's kind (see `guards_only_kinds`).
+    serves_same_kind: bool = False
 
 
-# By native.family. The traces of each are in its `traces`, by key; native.look_up reads them.
+# The trace cache: each function's guards, by `native.family(fn)`. A guard's `traces` maps keys to
+# traces, and native.look_up searches them.
 guards: dict[int, tuple[Any, ...]] = {}
 _warned: set[object] = set()
 
@@ -53,7 +55,7 @@ _warned: set[object] = set()
 def find(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
-    """A trace that holds for this call, new if need be, and the program's inputs."""
+    """Returns a trace that holds for this call, recorded now if need be, and its inputs."""
     traces, operands = native.look_up(guards, fn, args, kwargs)
     for trace in traces:
         inputs = operands if trace.inputs is None else trace.inputs(operands)
@@ -66,7 +68,7 @@ def find(
 def record(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Trace, Sequence[Any]]:
-    """A new trace, and the operands that it takes its inputs from."""
+    """Records a new trace, and returns it with the operands that its inputs are made from."""
     trace, operands, problem = _record_and_cache(fn, args, kwargs, GuardBuilder(fn, args, kwargs))
     if problem:
         _warn(fn, problem)
@@ -74,7 +76,7 @@ def record(
 
 
 def find_reusable(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None:
-    """A trace for this call; or None, where each call would need its own."""
+    """Returns a cached or new trace for this call, or None if each call would need its own."""
     if traces := native.look_up(guards, fn, args, {})[0]:
         return traces[0]  # type: ignore[no-any-return]
     if (builder := GuardBuilder(fn, args, {})).problem:
@@ -86,7 +88,7 @@ def find_reusable(fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace | None
 def _record_and_cache(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], builder: GuardBuilder
 ) -> tuple[Trace, Sequence[Any], str | None]:
-    """Stores the trace, or says why that cannot be done."""
+    """Records and caches a trace. Returns it, its operands, and any reason to warn of retracing."""
     if builder.sees_grad:
         builder.add_grad_state()
     operands = [*args, *kwargs.values(), *(builder.values[index] for index in builder.state)]
@@ -96,7 +98,7 @@ def _record_and_cache(
     try:
         trace, problem = _record(fn, operands, len(args), kwargs, builder, exact)
     except TypeError:
-        # Code that insists on a real int or float cannot take a Number.
+        # Code that insists on a real int or float cannot take a ProxyNumber, so try again without.
         if exact or not any(type(x) in (int, float) for x in operands):
             raise
         trace, problem = _record(fn, operands, len(args), kwargs, builder, None)
@@ -108,6 +110,7 @@ def _record_and_cache(
 
 
 def with_backward_checks(trace: Trace, results: Any) -> Any:
+    """Registers the trace's backward checks as pre-hooks of the results' autograd nodes."""
     for node in {result.grad_fn for result in result_list(results)}:
         for watch in trace.backward_checks if node else ():
             node.register_prehook(watch)  # type: ignore[union-attr]
@@ -115,7 +118,7 @@ def with_backward_checks(trace: Trace, results: Any) -> Any:
 
 
 def inputs_of(trace: Trace, operands: Sequence[Any]) -> Sequence[Any]:
-    """For the call that it was recorded in."""
+    """Returns the program's inputs for the call in which the trace was recorded."""
     inputs = operands if trace.inputs is None else trace.inputs(operands)
     assert inputs is not None
     return inputs
@@ -129,7 +132,11 @@ def _record(
     builder: GuardBuilder,
     exact: bool | None,
 ) -> tuple[Trace, str | None]:
-    """With `exact`, the key holds the numbers. With None it does not, and so they are pinned."""
+    """Runs `fn` on proxies, and returns the trace and any reason why it cannot be reused.
+
+    With `exact` False, numbers become proxies. With True, fn gets the real numbers, which the key
+    holds. With None it also gets the real numbers, and the tape specializes on them.
+    """
     # Unless the function can tell, one trace serves calls with and without gradients.
     mirrors_grad_mode = builder.sees_grad or builder.problem is not None
     track_all = not mirrors_grad_mode or _torch.are_transforms_active()
@@ -185,7 +192,7 @@ def _proxy_arguments(
 
 
 def traced(tracer: Tracer, call: Callable[[], Any], keep_alive: object = None) -> Trace:
-    """Records `call`, which returns the function's results."""
+    """Runs `call`, which returns fn's results, under `tracer`, and returns the finished trace."""
     state = tracer.state
     try:
         results = tracer.run(call)
@@ -225,7 +232,7 @@ def result_list(results: Any) -> list[Tensor]:
 
 
 def _cache(trace: Trace, family: int, made: Any, key: bytes, builder: GuardBuilder) -> str | None:
-    """Stores the trace. If there have been very many of the function, says why."""
+    """Caches the trace. Once a guard has had very many traces, returns what keeps changing."""
     listed = guards.get(family, ())
     guard = next((each for each in listed if each.signature == made.signature), made)
     if len(guards) >= _MAX_FAMILIES and family not in guards:

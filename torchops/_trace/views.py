@@ -1,8 +1,8 @@
-"""Adds and drops dimensions of size 1.
+"""Records unsqueeze and squeeze, which add and remove dimensions of size 1.
 
-A program knows only rows, so a result without its last dimension is computed with it: its symbol is
-*dropped*, and the result is squeezed after the call. A dimension is added to a value by adding it
-to the inputs that the value is computed from, before the call.
+A program knows only rows, so a result that has lost its last dimension is computed with it: its
+proxy is marked `squeezed`, and the result is squeezed after the call. A value is unsqueezed by
+unsqueezing, before the call, the inputs that it is computed from.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _OTHER_DIMENSION = (
 
 
 def row_of(state: TraceState, name: str, tensor: Any, dim: Any) -> ProxyTensor:
-    """The symbol, once `dim` is known to be its rows."""
+    """Returns the proxy for `tensor`, after checking that `dim` is its last dimension."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"torchops.transform: fn calls {name} on a {type(tensor).__name__}")
     x = state.proxy(tensor)
@@ -47,6 +47,7 @@ def row_of(state: TraceState, name: str, tensor: Any, dim: Any) -> ProxyTensor:
 
 
 def alias(x: ProxyTensor, value: Value, layout: int, rank: int, squeezed: bool = False) -> OpResult:
+    """Returns a result that is a view of `x` in eager torch, so neither may be overwritten."""
     x.is_aliased = True
     return OpResult(value, x.dtype, rank, layout, is_alias=True, squeezed=squeezed)
 
@@ -74,7 +75,7 @@ def squeeze(state: TraceState, input: Tensor, dim: Any = None) -> OpResult:
 
 
 def aligned(state: TraceState, operands: Sequence[Any]) -> tuple[list[Any], bool]:
-    """An elementwise call's operands, so that they broadcast; and whether its result is dropped."""
+    """Makes squeezed and other operands broadcast. Also returns whether the result is squeezed."""
     proxies = [state.proxy(x) for x in operands if isinstance(x, Tensor)]
     reduced = max((x.rank for x in proxies if x.squeezed), default=-1)
     whole = max((x.rank for x in proxies if not x.squeezed), default=0)
@@ -96,7 +97,7 @@ def aligned(state: TraceState, operands: Sequence[Any]) -> tuple[list[Any], bool
 
 
 def _with_dimension(state: TraceState, x: ProxyTensor, back: int) -> tuple[Value, int]:
-    """With a new dimension that has `back` others after it."""
+    """Returns the value and layout of `x` unsqueezed at `-1 - back`, by unsqueezing inputs."""
     graph = state.graph
     used, pending = set(), [x.value.index]
     while pending:

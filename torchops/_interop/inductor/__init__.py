@@ -1,4 +1,4 @@
-"""Lets Inductor fuse the operators with their neighbours. This file does not import it."""
+"""Lets Inductor fuse the operators with their neighbours. This file does not import Inductor."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ _CHECKED_BELOW = "2.15"
 
 
 def prepare() -> None:
-    """Runs whenever an operator gets fake tensors, which is before Inductor can meet it."""
+    """Registers the lowerings if Inductor is loaded, and adds them to its cache key.
+
+    Every call on fake tensors runs this, and such a call comes before Inductor lowers the operator.
+    """
     if config := sys.modules.get("torch._inductor.config"):
         fuses = os.environ.get("TORCHOPS_FUSE") != "0" and torch.__version__ < _CHECKED_BELOW
-        # Its caches know only the graph and the configuration.
+        # Inductor's cache keys cover only the graph and the config, so the digest goes into the
+        # config.
         marks = config.unsafe_marked_cacheable_functions | {"torchops": _digest() * fuses}
         if marks != config.unsafe_marked_cacheable_functions:
             config.unsafe_marked_cacheable_functions = marks  # type: ignore[attr-defined]
@@ -28,6 +32,7 @@ def prepare() -> None:
 
 @functools.cache
 def _digest() -> str:
+    """Returns a hash of the source files that decide what the lowerings generate."""
     here = Path(__file__).parent
     paths = sorted([*here.glob("*.py"), *here.parents[1].glob("_program/*.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()

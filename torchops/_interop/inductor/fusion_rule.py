@@ -1,4 +1,4 @@
-"""Which calls Inductor fuses. docs/compile.md states the rule, with the figures behind it."""
+"""Decides which calls Inductor fuses. docs/compile.md states the rule and the figures behind it."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from torchops._interop.inductor.program_calls import count_of, fake
 
 aten = torch.ops.aten
 
-# Elements, up to which the call of an operator costs more than Inductor's kernel can lose.
-# On the H100, a fused call of 2^18 elements with no neighbour had 0.89 to 0.99 of the call's speed.
+# Up to this many elements, calling the operator costs more than Inductor's kernel can lose. On the
+# H100, a fused call of 2^18 elements with no neighbour had 0.89 to 0.99 of the call's speed.
 SMALL = {"cuda": 0, "cpu": 2**12}
-# A neighbour counts if what it shares with the call is this part of the call's largest tensor.
+# A neighbour counts if the tensor that it shares is at least this fraction of the call's largest.
 _MIN_SHARE = 1 / 4
 
 _OVER_LISTS = (torch.ops.torchops.cast_many.default, torch.ops.torchops.transform_many.default)
@@ -32,6 +32,7 @@ _ALSO_FUSIBLE = (
 
 
 def fuses(node: fx.Node) -> bool:
+    """Whether to fuse a call: it can be fused, and is small or has a fusible neighbour."""
     if not _can_fuse(node):
         return False
     results = program_calls.results(node)
@@ -48,7 +49,7 @@ def fuses(node: fx.Node) -> bool:
 
 
 def _each_has_a_neighbour(node: fx.Node, found: list[program_calls.ProgramCall]) -> bool:
-    """Each item would get a launch, so each must have one already."""
+    """Whether every item has a fusible neighbour, so that fusing it adds no launch."""
     results, width = program_calls.results(node), len(found[0].program.outputs)
     read_by_one = {
         user.args[1] // width  # type: ignore[operator]
@@ -70,13 +71,14 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def producer(node: Any) -> Any:
+    """Returns the node that computes `node`'s data, looking through views."""
     while _is_view(node):
         node = node.args[0]
     return node
 
 
 def consumers(node: fx.Node, result: int | None = None) -> Iterator[fx.Node]:
-    """Of all that a node gives, or of one result."""
+    """Yields the users of a node's results, or of one result, looking through views."""
     for user in node.users:
         if user.target is operator.getitem and result not in (None, user.args[1]):
             continue
@@ -105,6 +107,7 @@ def _is_small(node: fx.Node) -> bool:
 
 
 def _can_fuse(node: fx.Node) -> bool:
+    """Whether Inductor computes the call exactly and, unless it is small, no slower."""
     if not program_calls.results(node):
         return False
     tensors = _tensors(node)

@@ -1,4 +1,4 @@
-"""Inductor's operations for the basic ones (decomposition.py), with their bits intact."""
+"""Maps the basic operations (decomposition.py) to Inductor's ops, with bit-identical results."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _NAMES = {
     "power": "pow",
 }
 
-# Triton would contract a product and a sum, divide approximately, negate as 0 - x, and flush
-# subnormals in the others.
+# These operations are inline PTX. Triton would contract a product and a sum, divide approximately,
+# negate as 0 - x, and flush subnormals in the others.
 _PTX = {
     **{op: f"{op}.rn.T" for op in ("add", "sub", "mul", "div", "sqrt")},
     "neg": "neg.T",
@@ -28,7 +28,7 @@ _PTX = {
     "rint": "cvt.rni.T.T",
 }
 _REGISTERS = {torch.float32: ("f32", "f"), torch.float64: ("f64", "d")}
-# As `divide_by_one_plus` in csrc/numeric/functions.h.
+# Computes $1 / (1 + $2), as `divide_by_one_plus` in csrc/numeric/functions.h does.
 _GATED = (
     "{.reg .f32 r; fma.rn.f32 r, $2, 0f3E800000, 0f3E800000; rcp.approx.ftz.f32 r, r; "
     "mul.rn.f32 r, r, 0f3E800000; mul.rn.f32 $0, $1, r;}"
@@ -41,7 +41,7 @@ _E4M3_VALUE = (
 
 
 def opaque(x: Any) -> Any:
-    """Inductor would compute with a constant or an index exactly, and neither round nor wrap."""
+    """Hides `x` from index propagation, which folds constants without rounding or wrapping."""
     value = x.value if isinstance(x, OpsValue) else x
     if isinstance(value, IndexPropVar):
         return OpsValue(IndexPropVar(V.ops.unwrap(value)))  # type: ignore[attr-defined]
@@ -53,7 +53,7 @@ def number(value: Any, dtype: torch.dtype) -> Any:
 
 
 def rounded(x: Any, half: torch.dtype) -> Any:
-    """Inductor drops a cast to a half type and back, but must round to take a value's bits."""
+    """Rounds `x` to `half` by a bit cast, because Inductor drops a cast to a half type and back."""
     return ops.to_dtype_bitcast(x, half, half)
 
 
@@ -62,7 +62,7 @@ def converted(x: Any, source: torch.dtype, dtype: torch.dtype) -> Any:
 
 
 def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
-    """`dtype` is that of the last operand."""
+    """Emits the Inductor ops for one primitive. `dtype` is that of the last operand."""
     if op in ("maximum", "minimum") and dtype.is_floating_point:
         a, b = operands
         return ops.where(

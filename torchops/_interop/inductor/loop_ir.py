@@ -1,4 +1,4 @@
-"""Inductor's loops for a program in basic operations: the third reader of the interpreter."""
+"""Builds Inductor's loop-level IR for a program in basic operations, as an interpreter visitor."""
 
 from __future__ import annotations
 
@@ -21,24 +21,26 @@ from torchops._program.program import Program
 
 aten = torch.ops.aten
 
-TensorBox = Any  # one of Inductor's tensors, which may still be a formula
+TensorBox = Any  # An Inductor tensor, which may not be realized in a buffer yet.
 Shape = list[Any]
 Index = Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class LoopValue:
-    """A value that can be had at any index, which is aligned at the last dimension."""
+    """An expression that can be evaluated at any index. Indices align at the last dimension."""
 
     dtype: torch.dtype
-    make: Callable[..., Any]  # from the operands' values; without operands, from the index
+    make: Callable[..., Any]  # Takes the operands' values, or the index if there are no operands.
     operands: tuple[LoopValue, ...] = ()
-    rows: Sequence[Any] = ()  # its shape without the last dimension
+    rows: Sequence[Any] = ()  # The value's shape without its last dimension.
 
     def then(self, dtype: torch.dtype, make: Callable[[Any], Any]) -> LoopValue:
+        """Returns `make` applied to this value, elementwise."""
         return LoopValue(dtype, make, (self,), self.rows)
 
     def at(self, index: Index) -> Any:
+        """Emits the ops for the value at `index`, each subexpression once, without recursion."""
         values: dict[LoopValue, Any] = {}
         pending = [self]
         while pending:
@@ -51,10 +53,13 @@ class LoopValue:
         return values[self]
 
     def boxed(self, shape: Shape, device: torch.device) -> TensorBox:
+        """Returns the value as a Pointwise tensor of `shape`."""
         box: TensorBox = ir.Pointwise.create(
             device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape
         )
-        box.data.data.inner_fn_opcount()  # which fails now, if it is to fail
+        # Counting the ops runs `inner_fn`, so any error is raised here, where the lowering can fall
+        # back.
+        box.data.data.inner_fn_opcount()
         return box
 
 
@@ -68,7 +73,7 @@ def _common_rows(terms: Sequence[LoopValue]) -> Shape:
 
 
 def within(shape: Shape) -> Callable[[Index], list[Any]]:
-    """From an index to that of a tensor which is broadcast to it."""
+    """Returns a function that maps an index to that of a tensor of `shape` that is broadcast."""
     ones = list(map(_is_one, shape))
     return lambda index: [
         sympy.S.Zero if is_one else index[at] for at, is_one in enumerate(ones, -len(shape))
@@ -83,6 +88,7 @@ def read(box: TensorBox) -> LoopValue:
 
 
 def numbered(shape: Shape, strides: Shape) -> LoopValue:
+    """Returns each element's offset under `strides`, as an int64 value."""
     place = within(shape)
 
     def position(index: Index) -> Any:
@@ -97,6 +103,12 @@ def numbered(shape: Shape, strides: Shape) -> LoopValue:
 
 @dataclass
 class LoopVisitor:
+    """The interpreter's visitor that makes a LoopValue of each node.
+
+    `shape_of` gives a layout's shape, and `positions` its elements' numbers for the random bits. A
+    row operation `op` is lowered by the method `_op`.
+    """
+
     program: Program
     inputs: Sequence[LoopValue]
     device: torch.device
@@ -140,7 +152,9 @@ class LoopVisitor:
         if not node.layouts:
             return self.primitive(index, node.op, operands)
         shapes = [self.shape_of(layout) or [sympy.S.One] for layout in node.layouts]
-        if node.op != "fold":  # a layout gives only a length: a gradient can have more rows than it
+        # Only the length is taken from a layout, because a gradient can have more rows than its
+        # layout.
+        if node.op != "fold":
             shapes = [[*_common_rows(operands), shape[-1]] for shape in shapes]
         return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
 
@@ -158,6 +172,7 @@ class LoopVisitor:
         return read(lowerings[aten.amin.default](self._boxed(x[0], shape), [-1], True))
 
     def _fold(self, node: Node, x: list[LoopValue], source: Shape, target: Shape) -> LoopValue:
+        """Lowers a cross-row reduction: sums over the dimensions in which `target` is broadcast."""
         kept = within(target)(range(1, len(source) + 1))
         dims = [dim for dim in range(len(source)) if dim + 1 not in kept]
         box = self._boxed(x[0], source)
@@ -171,6 +186,7 @@ class LoopVisitor:
         return numbered(shape[-1:], [1])
 
     def _pick(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
+        """Lowers a gather along the row. A column outside the row gives 0."""
         rows = within(shape)
 
         def picked(index: Index) -> Any:
@@ -208,13 +224,18 @@ class LoopVisitor:
         return read(lowerings[aten.amax.default](blocks, [-1], False))
 
     def _spread(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
+        """Repeats each block's value for every element of the block."""
         block, rows = node.value[0], x[0].rows
         return LoopValue(
             node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], block)]), rows=rows
         )
 
     def _reused(self, x: LoopValue, shape: Shape) -> TensorBox:
-        """Each piece of a row repeats its formula, so nested ones would grow without bound."""
+        """Boxes `x`, and realizes it if it is large.
+
+        Each segment of a row inlines the expression again, so nested slices would grow without
+        bound.
+        """
         box = self._boxed(x, shape)
         if box.data.data.inner_fn_opcount().num_ops > _MAX_INLINED_OPS:
             box.realize()

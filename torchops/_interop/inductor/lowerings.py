@@ -1,4 +1,4 @@
-"""The operators' lowerings. What is not fused becomes the call that it would be without them."""
+"""Registers the operators' Inductor lowerings. An unfused call falls back to the operator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _OPERATORS = (*program_calls.BY_OPERATOR, *shuffles.BY_OPERATOR)
 
 
 def register(fuses: bool) -> None:
-    # Of these, autograd's partitioner saves what it likes and computes the rest again.
+    # AOTAutograd's partitioner may recompute the operators in this list, and need not save their
+    # results.
     cheap, ours = pointwise_ops(), [op.overloadpacket for op in _OPERATORS]
     cheap[:] = [op for op in cheap if op not in ours] + ours * fuses
     for op in _OPERATORS:
@@ -59,7 +60,10 @@ def _fused(node: fx.Node) -> Any:
 
 
 def _operand(node: fx.Node) -> Any:
-    """A shuffle only moves what its own neighbour hands over, so it counts as one."""
+    """Returns an input's TensorBox, forced to its own dtype unless one of our programs made it.
+
+    A shuffle only moves what its producer gives it, so its result is treated like any other op's.
+    """
     x = V.graph.env[node]
     is_theirs = (
         isinstance(x, ir.IRNode)
@@ -73,7 +77,7 @@ def _only_stores(node: fx.Node) -> bool:
 
 
 def _examples(node: fx.Node) -> dict[fx.Node, Any]:
-    """Its operands with the strides that they would have eagerly, which a pass may have changed."""
+    """Maps each tensor input to a fake one with its eager strides, which passes can change."""
     given = (node.args, node.kwargs)
     eager = node.meta.get("eager_input_vals") or fx.map_arg(given, program_calls.fake)
     nodes: list[fx.Node] = []
@@ -84,6 +88,7 @@ def _examples(node: fx.Node) -> dict[fx.Node, Any]:
 
 
 def _called(*args: Any, **kwargs: Any) -> Any:
+    """Lowers the node as a call of the operator, on inputs with their eager strides."""
     node = V.graph.current_node
     eager = fx.map_arg((node.args, node.kwargs), _examples(node).get)
     args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *eager)

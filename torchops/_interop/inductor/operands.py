@@ -1,4 +1,4 @@
-"""Between Inductor's tensors and the values of a basic program."""
+"""Converts between Inductor's tensors and the values of a program in basic operations."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ _view_as = fallback_handler(torch.ops.aten.view.dtype, add_to_fallback_set=False
 
 
 def has_e4m3(device: torch.device) -> bool:
+    """Whether the device has instructions that convert to and from float8_e4m3fn."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def _is_foreign(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether Inductor's kernels can take such a tensor only as bytes."""
+    """Whether Inductor's kernels can take a tensor of this dtype only as bytes."""
     is_known = dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     return is_float8(dtype) and not (is_known and (device.type == "cpu" or has_e4m3(device)))
 
@@ -39,7 +40,10 @@ def _is_in_memory(box: TensorBox) -> bool:
 
 
 def in_own_dtype(box: TensorBox) -> TensorBox:
-    """A neighbour may hand over more digits than its dtype has, or an index in fewer bits."""
+    """Forces a fused producer's values into their dtype.
+
+    Inductor may pass on a half with float32's precision, or an integer index in fewer bits.
+    """
     dtype, x = box.get_dtype(), loop_ir.read(box)
     if (
         _is_in_memory(box)
@@ -55,6 +59,7 @@ def in_own_dtype(box: TensorBox) -> TensorBox:
 
 
 def load_operand(box: TensorBox, dtype: torch.dtype) -> LoopValue:
+    """Reads a tensor as values of `dtype`. A float8 tensor gives its bit patterns."""
     x, given = loop_ir.read(box), box.get_dtype()
     if is_float8(given):
         x = x.then(torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, given))
@@ -62,7 +67,7 @@ def load_operand(box: TensorBox, dtype: torch.dtype) -> LoopValue:
 
 
 def store_result(x: LoopValue, dtype: torch.dtype, shape: Shape, device: torch.device) -> TensorBox:
-    """Bytes, if `dtype` is foreign."""
+    """Returns `x` as a tensor of `dtype`, or of bytes if Inductor's kernels lack that dtype."""
     if dtype in HALVES:
         x = x.then(dtype, lambda value: ops.to_dtype(value, dtype))
     elif storage_dtype(dtype) != dtype:
@@ -74,6 +79,7 @@ def store_result(x: LoopValue, dtype: torch.dtype, shape: Shape, device: torch.d
 
 
 def finished(box: TensorBox, like: Tensor) -> TensorBox:
+    """Views a result that was stored as bytes in the dtype of `like`, with its strides."""
     if box.get_dtype() == like.dtype:
         return box
     return _view_as(ir.ExternKernel.require_exact_strides(box, like.stride()), like.dtype)

@@ -1,4 +1,4 @@
-"""Each operator's call in a graph, as programs. Each function has its operator's parameters."""
+"""Expresses an operator's FX node as programs. An operator's function here has its parameters."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ from torchops._program.program import Program
 
 
 class ProgramCall(NamedTuple):
-    """Attributes:
-    block: for quantisation, as in its scheme. The program is then elementwise, and its second
-        input has an entry for each block.
-    computes_abs_max: that input is not among `inputs`: it is each block's largest magnitude.
-    is_numbered_as_input: its noise follows the strides that `empty_like` gives the first input.
+    """A program, and the FX nodes that are its inputs.
+
+    Attributes:
+        block: the scheme's block shape, for quantisation. The program is then elementwise, and its
+            second input has an entry for each block.
+        computes_abs_max: whether that second input is each block's largest magnitude, which the
+            lowering computes. It is then not among `inputs`.
+        is_numbered_as_input: whether the random bits number the elements by the strides that
+            `empty_like` gives the first input.
     """
 
     program: Program
@@ -35,7 +39,7 @@ def fake(node: fx.Node) -> Tensor:
 
 
 def count_of(x: Tensor) -> int:
-    """Its elements, in the call that is being compiled."""
+    """Returns the number of elements, using the hint if that is symbolic."""
     count = x.numel()
     return int(count.node.hint) if isinstance(count, torch.SymInt) else count
 
@@ -131,7 +135,7 @@ def _is_supported(scheme: schemes.Scheme) -> bool:
     return not scheme.format.pairs and scheme.scale_layout != "swizzled"
 
 
-# A call without jobs is not one that Inductor can do.
+# Each function returns an empty list for a call that Inductor cannot compute.
 BY_OPERATOR: dict[Any, Callable[..., list[ProgramCall]]] = {
     torch.ops.torchops.convert_halfs.default: cast,
     **{

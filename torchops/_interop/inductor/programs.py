@@ -1,4 +1,4 @@
-"""Lowers one job: its shapes, its blocks, and the loops of its results."""
+"""Lowers one ProgramCall to Inductor's IR: its shapes, quantisation blocks and result loops."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from torchops._program.schemes import ALL
 
 
 def layout_of(program: Program, examples: Sequence[Tensor], layout: int) -> Tensor:
-    """A fake tensor that has it, densely: the operator's result for a program that asks for it."""
+    """Returns a dense fake tensor with one of the program's layouts.
+
+    The operator works it out, from a program whose only output is a constant in that layout.
+    """
     count = len(program.inputs)
     nodes = (*program.nodes[:count], Node("literal", torch.bool, (), False))
     asking = Program(program.inputs, nodes, program.layouts, (Output(count, layout),))
@@ -47,9 +50,12 @@ def lowered(
     results: list[Tensor],
     is_last: list[bool],
 ) -> list[TensorBox]:
-    """Args:
-    examples: the inputs as they would lie eagerly, which numbers their elements for the noise.
-    is_last: for each result, whether it is only stored, which rounds it anyway.
+    """Returns the call's results as Inductor tensors, given its inputs as `boxes`.
+
+    Args:
+        examples: fake inputs with their eager strides, which number the elements for random bits.
+        results: fake tensors with the results' shapes and dtypes.
+        is_last: for each result, whether it is only stored. The store then does its rounding.
     """
     device, on_gpu = results[0].device, results[0].is_cuda
     program = decomposition.decompose(
@@ -85,14 +91,15 @@ def lowered(
     made = []
     for x, shape, like in zip(interpret(program, visitor, roots), shapes, results, strict=False):
         box = operands.store_result(x, like.dtype, shape, device)
-        if call.computes_abs_max:  # in the shape of its blocks, it joins their reduction
+        # Realized in the blocks' shape, the result can fuse with their reduction.
+        if call.computes_abs_max:
             box.realize()
         made.append(operands.finished(view(box, _shape(like)), like))
     return made
 
 
 def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
-    """The shape of the elements and that of the blocks, with two dimensions for each."""
+    """Returns the elements' and the scales' shapes, each dimension split as (blocks, size)."""
     extents = [*[1] * len(shape), *block][len(block) :] if block else [ALL] * len(shape)
     elements, blocks = [], []
     for size, extent in zip(shape, extents, strict=True):
@@ -104,6 +111,7 @@ def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
 
 
 def _largest(x: TensorBox, device: torch.device) -> TensorBox:
+    """Returns each block's largest magnitude, for `x` in the shape that `_in_blocks` gives."""
     shape = x.get_size()
     sizes = (
         operands.load_operand(x, torch.float32).then(torch.float32, ops.abs).boxed(shape, device)

@@ -1,4 +1,4 @@
-"""The shuffles, in Inductor's own lowerings. Each function has its operator's parameters."""
+"""Lowers the shuffles with Inductor's own ops. Each lowering has its operator's parameters."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ def shuffle_channel(x: TensorBox, groups: Any) -> TensorBox:
 def _regrouped(
     parts: Sequence[TensorBox], groups: Callable[[Any], Any], count: int
 ) -> list[TensorBox]:
+    """Concatenates `parts` by channel, shuffles them, and splits them into `count` chunks."""
     node = V.graph.current_node
-    with patch.dict(node.meta, val=node.meta["val"][0]):  # cat takes the node for its own
+    # Inductor's cat assumes that the current node is its own, with one tensor as its value.
+    with patch.dict(node.meta, val=node.meta["val"][0]):
         joined = cat(parts, 1)
     channels = joined.get_size()[1]
     shuffled, each = shuffle_channel(joined, groups(channels)), FloorDiv(channels, count)

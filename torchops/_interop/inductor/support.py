@@ -1,4 +1,4 @@
-"""What Inductor cannot do exactly, and what it would do more slowly than the operator's kernel."""
+"""Tells what Inductor cannot compute exactly, or would compute more slowly than the operator."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from torchops._program.program import Program
 
 _MAX_NODES = 1000
 
-# Inductor has no such operation, or its own is wrong for some values.
+# Inductor lacks these operations, or its own are wrong for some values.
 _NEVER = {"integer_power", "float_remainder", "pairs", "unpairs", "swizzle", "unswizzle"}
 _NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "sinh", "cosh", "asinh", "acosh", "atanh"}}
 _OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
 
-# A loop with one of these is not vectorised.
+# Inductor does not vectorise a CPU loop that has one of these dtypes.
 SCALAR_ON_CPU = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
 
 
 def settings_are_exact(device: str) -> bool:
-    """Whether Inductor's settings do."""
+    """Whether Inductor's config keeps results exact: the default backend, and no fast math."""
     if device == "cuda":
         upcasts = config.triton.codegen_upcast_to_fp32
         return config.cuda_backend == "triton" and upcasts and not config.use_fast_math
@@ -57,7 +57,7 @@ def reduces(call: ProgramCall) -> bool:
 
 
 def is_slower(call: ProgramCall, device: str) -> bool:
-    """For large tensors, and with a neighbour to save."""
+    """Whether a large call is slower fused, even with a neighbour to fuse with."""
     if device == "cuda":
         return False
     # Inductor sums across rows in a pass of its own, and converts halves again for each sum.
@@ -71,7 +71,7 @@ def is_slower(call: ProgramCall, device: str) -> bool:
 
 
 def _varying(program: Program, call: ProgramCall) -> Iterator[Node]:
-    """The nodes that are not computed from single numbers alone."""
+    """Yields the nodes that are not computed from scalars alone."""
     reached = {index for index, x in enumerate(call.inputs) if count_of(fake(x)) > 1}
     for index in program.needed([y.node for y in program.outputs]):
         node = program.nodes[index]
@@ -85,12 +85,15 @@ def _dtypes(program: Program, node: Node) -> list[torch.dtype]:
 
 
 def _depends_on_order(node: Node) -> bool:
-    """Inductor chooses a sum's order by the shapes and strides, and on the GPU by timing."""
+    """Whether a node is a float sum, which Inductor orders by shape, stride and GPU timing."""
     return node.op in ("row_sum", "fold") and node.dtype.is_floating_point
 
 
 def _loses_int64(program: Program, node: Node) -> bool:
-    """It may not overflow in C++, and ATen's vectors convert it exactly only up to 2^51."""
+    """Whether Inductor's C++ may get an int64 node wrong.
+
+    Signed overflow is undefined in C++, and ATen's vectors convert int64 exactly only up to 2^51.
+    """
     dtypes = _dtypes(program, node)
     converts = node.op in CASTS and any(dtype.is_floating_point for dtype in dtypes)
     return torch.int64 in dtypes and (converts or node.op in _OVERFLOWING)
@@ -100,7 +103,7 @@ def _has_operation(program: Program, node: Node, device: str) -> bool:
     dtypes = _dtypes(program, node)
     if node.op in _NEVER | _NOT_ON[device] or FLOAT4 in dtypes:
         return False
-    if node.op == "bits":  # Inductor holds a half in a float32, which changes a NaN's payload
+    if node.op == "bits":  # Inductor holds a half in a float32, which changes a NaN's payload.
         return not any(dtype.is_floating_point and dtype.itemsize == 2 for dtype in dtypes)
     if node.op == "noise" or (node.op in CASTS and len(node.args) > 1):
         return node.op == "noise" or dtypes[1].is_floating_point
@@ -108,7 +111,7 @@ def _has_operation(program: Program, node: Node, device: str) -> bool:
 
 
 def _has_whole_rows(program: Program, examples: list[Tensor], node: Node) -> bool:
-    """They are not empty, and their last blocks are not short."""
+    """Whether a node's rows are known to be non-empty, and to hold a whole number of blocks."""
     if not node.layouts or node.op in ("cat", "custom", "noise"):
         return True
     *_, length = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)

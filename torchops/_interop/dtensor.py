@@ -115,8 +115,8 @@ class Sharding:
         wanted = tuple(_aligned(p, self.shape, x.shape) for p in self.placements)
         # A replica that serves one shard gets only that shard's share of the gradient.
         gradient = tuple(
-            Partial() if own.is_replicate() and not result.is_replicate() else own
-            for own, result in zip(wanted, self.placements, strict=True)
+            Partial() if placement.is_replicate() and not result.is_replicate() else placement
+            for placement, result in zip(wanted, self.placements, strict=True)
         )
         if wanted != x.placements:
             x = x.redistribute(placements=wanted)

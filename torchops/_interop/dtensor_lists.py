@@ -23,18 +23,18 @@ Call = Callable[[Sequence[lists.ItemGroup], list[Tensor] | None], list[Tensor]]
 
 def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Call) -> list[Tensor]:
     """Runs the items on their local shards. `outs` and the results follow the order of `found`."""
-    item_groups = [own for _, own in found]
+    item_groups = [group for _, group in found]
     meta_groups = [
-        own._replace(columns=[list(map(arguments.meta_like, x)) for x in own.columns])
-        for own in item_groups
+        group._replace(columns=[list(map(arguments.meta_like, x)) for x in group.columns])
+        for group in item_groups
     ]
     metas = call(meta_groups, None if outs is None else list(map(arguments.meta_like, outs)))
     width = len(parse(item_groups[0].program).outputs)
     seeds: dict[Any, Tensor] = {}  # One drawn seed serves each set of replicas.
     shardings: list[dtensor.Sharding | None] = []
     items: list[lists.Item] = []
-    for trace, own in found:
-        for item in lists.items_of([own]):
+    for trace, group in found:
+        for item in lists.items_of([group]):
             results = slice(width * len(items), width * (len(items) + 1))
             targets = None if outs is None else outs[results]
             sharding = None
@@ -46,7 +46,9 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
 
     local_groups = lists.groups_of(items)
     first = {item.place: index * width for index, item in enumerate(items)}
-    order = [first[place] + j for own in local_groups for place in own.places for j in range(width)]
+    order = [
+        first[place] + j for group in local_groups for place in group.places for j in range(width)
+    ]
     if outs is not None:
         pairs = ((shardings[index], outs[index]) for index in order)
         call(local_groups, [s.local_out(y, y.shape) if s else y for s, y in pairs])

@@ -57,14 +57,14 @@ def _local(sharding: Sharding, name: str, x: Any) -> Any:
     """Returns this rank's shard, moved as bytes: collectives take neither float4 nor float8."""
     if not isinstance(x, DTensor):
         return sharding.local(name, x)
-    own = Sharding(sharding.op, sharding.mesh, sharding.placements, x.shape)
+    for_shape = Sharding(sharding.op, sharding.mesh, sharding.placements, x.shape)
     if x.element_size() > 1:
-        return own.local(name, x)
+        return for_shape.local(name, x)
     local = x.to_local().view(torch.uint8)
     as_bytes = DTensor.from_local(
         local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride()
     )
-    return own.local(name, as_bytes).view(x.dtype)
+    return for_shape.local(name, as_bytes).view(x.dtype)
 
 
 def gathered(x: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -59,9 +59,9 @@ def traced(
 
     def body() -> Any:
         proxies = list(enter(tensors, sizes))
-        given = [proxies.pop(0) if isinstance(x, Tensor) else x for x in args]
+        positional = [proxies.pop(0) if isinstance(x, Tensor) else x for x in args]
         named = {k: proxies.pop(0) if isinstance(x, Tensor) else x for k, x in kwargs.items()}
-        results = fn(*given, **named)
+        results = fn(*positional, **named)
         copies = tuple(leave(results, outs))
         return copies[0] if isinstance(results, Tensor) else copies
 
@@ -150,12 +150,12 @@ def enter(tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     if not isinstance(tracer, _GraphTracer):  # Dynamo is only asking for shapes and dtypes.
         return list(tensors)
     tracer.depth += 1
-    trace = tracer.state
+    state = tracer.state
     with torch._C.DisableTorchFunction():
         return [
             x
             if tracer.depth > 1
-            else trace.tensor_input(trace.module_tensors[id(x)], f"args[{index}]").tensor
+            else state.tensor_input(state.module_tensors[id(x)], f"args[{index}]").tensor
             for index, x in enumerate(tensors)
         ]
 

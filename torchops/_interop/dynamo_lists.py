@@ -26,7 +26,7 @@ def transform_many(
     if not is_dynamo_compiling():  # Something in `fn` broke the graph.
         return torch.compiler.disable(eager)(fn, *args, out=out)
     tensors = [[x for x in call if isinstance(x, Tensor)] for call in calls]
-    sizes = [[size for x in own for size in x.shape] for own in tensors]
+    sizes = [[size for x in item_tensors for size in x.shape] for item_tensors in tensors]
     outs = out
     if isinstance(out, list | tuple):
         outs = [list(y) if isinstance(y, list | tuple) else y for y in out]
@@ -67,15 +67,19 @@ def _fused(module: fx.GraphModule) -> Callable[..., Any]:
 
     def call(*operands: Any) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-        given, draw = set(values), functools.cache(arguments.draw_seed)
+        placeholders, draw = set(values), functools.cache(arguments.draw_seed)
         singles = []
         numbers: dict[object, Any] = {}
         outs = []
         for place, nodes in enumerate(_item_subgraphs(module.graph)):
-            read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x in given)
-            own = [values[x] for x in read]
-            trace, out = dynamo.record(own, functools.partial(_run, module, nodes, values))
-            _, item = item_of([trace], tuple(own), place, draw)  # type: ignore[misc]
+            read = dict.fromkeys(
+                x for node in nodes for x in node.all_input_nodes if x in placeholders
+            )
+            item_operands = [values[x] for x in read]
+            trace, out = dynamo.record(
+                item_operands, functools.partial(_run, module, nodes, values)
+            )
+            _, item = item_of([trace], tuple(item_operands), place, draw)  # type: ignore[misc]
             # Each item computes a shared symbolic number anew. Merge them, or each would become a
             # tensor.
             inputs = [

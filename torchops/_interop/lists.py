@@ -54,12 +54,12 @@ def run(found: Sequence[Traced], out: Any) -> Any:
             f"torchops.{_OP}: fn must return one tensor, or as many in a tuple, for every item"
         )
     ((returns_tuple, width),) = forms
-    item_groups = [own for _, own in found]
-    order = [place for own in item_groups for place in own.places]
+    item_groups = [group for _, group in found]
+    order = [place for group in item_groups for place in group.places]
     columns = None if out is None else out_columns(out, returns_tuple, width, len(order))
     outs = [column[place] for place in order for column in columns] if columns else None
     if (results := _fast_path(item_groups, outs)) is None:
-        values = itertools.chain(outs or (), *(x for own in item_groups for x in own.columns))
+        values = itertools.chain(outs or (), *(x for group in item_groups for x in group.columns))
         if arguments.has_dtensor(*values):
             from torchops._interop import dtensor_lists
 

@@ -40,10 +40,10 @@ def check(
 
     If an operand is a number that can change between calls, the check is also put on the tape.
     """
-    given = [*args, *kwargs.values()]
-    examples = [state.example(x) for x in given]
+    call_args = [*args, *kwargs.values()]
+    examples = [state.example(x) for x in call_args]
     changing = []
-    for index, x in enumerate(given):
+    for index, x in enumerate(call_args):
         if (
             index < min(2, len(args))
             and call.entry in _UNCHECKED
@@ -55,12 +55,12 @@ def check(
     keywords, count = list(kwargs), len(args)
 
     def result_with(*values: Any) -> Tensor:
-        now = list(examples)
+        call_values = list(examples)
         for index, value in zip(changing, values, strict=True):
-            now[index] = value
+            call_values[index] = value
         try:
-            named = dict(zip(keywords, now[count:], strict=True))
-            return promotion.result_of(func, now[:count], named)
+            named = dict(zip(keywords, call_values[count:], strict=True))
+            return promotion.result_of(func, call_values[:count], named)
         except (RuntimeError, OverflowError) as error:
             raise names.not_allowed(call.entry, error) from None
 
@@ -94,7 +94,7 @@ def check(
                 ask_torch(*values)
 
         tape = state.tape
-        numbers = [given[index] for index in changing]
+        numbers = [call_args[index] for index in changing]
         tape.record(
             check_again,
             [

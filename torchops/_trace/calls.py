@@ -51,14 +51,14 @@ def scalar_factory(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[
     """Returns the number and dtype of a call such as torch.tensor(0.5); None for other calls."""
     if name not in names.SCALAR_FACTORIES or not args or kwargs.get("requires_grad"):
         return None
-    given, dtype = args[0], kwargs.get("dtype")
+    number, dtype = args[0], kwargs.get("dtype")
     if name in ("zeros", "ones", "full"):
         is_scalar = isinstance(args[0], tuple | list) and not args[0]
         fill = args[1] if len(args) > 1 else kwargs.get("fill_value", float(name == "ones"))
-        given = fill if is_scalar else None
+        number = fill if is_scalar else None
     elif name == "scalar_tensor":
         dtype = dtype or torch.get_default_dtype()
-    return (given, dtype) if isinstance(given, arguments.NUMBERS) else None
+    return (number, dtype) if isinstance(number, arguments.NUMBERS) else None
 
 
 def record(
@@ -94,9 +94,9 @@ def record(
         value = x.value.with_derivatives(None, None) if name == "data" else x.value
         return OpResult.like(x, value, differentiable=name != "data", is_alias=True)
 
-    given = [*args, *kwargs.values()]
-    is_on_rows = row_calls.has(name, given)
-    call = names.Call(name) if is_on_rows else _resolve(name, given)
+    call_args = [*args, *kwargs.values()]
+    is_on_rows = row_calls.has(name, call_args)
+    call = names.Call(name) if is_on_rows else _resolve(name, call_args)
     in_place = call.in_place or kwargs.get("inplace")
     target = state.find(args[0] if args else kwargs["input"]) if in_place else None
     changes_nothing = name == "dropout" and not kwargs.get("training", True)
@@ -159,8 +159,8 @@ def _conversion(
     state: TraceState, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> OpResult | Tensor:
     """Records `to`, `type`, `float` or another of the methods that change a tensor's dtype."""
-    given = [*args[1:], *kwargs.values()]
-    options = [y.dtype if isinstance(y, Tensor) else y for y in given]
+    call_args = [*args[1:], *kwargs.values()]
+    options = [y.dtype if isinstance(y, Tensor) else y for y in call_args]
     dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
     if dtype is None and name == "type":
         raise names.refusal("type without a torch.dtype")
@@ -227,19 +227,19 @@ def _elementwise(
         args.reverse()
     keywords = {_RENAMED.get(k, k): x for k, x in kwargs.items() if k not in ("inplace", "dtype")}
     try:
-        given = _signature(entry).bind(*args, **keywords).arguments
+        bound_args = _signature(entry).bind(*args, **keywords).arguments
     except TypeError as error:
         raise names.unsupported(entry, error) from None
-    operands, squeezed = views.aligned(state, list(given.values()))
-    given = dict(zip(given, operands, strict=True))
-    if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(given["exponent"], Tensor):
+    operands, squeezed = views.aligned(state, list(bound_args.values()))
+    bound_args = dict(zip(bound_args, operands, strict=True))
+    if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(bound_args["exponent"], Tensor):
         # A special exponent gets its own formula, as it gets its own kernel in torch.
-        if proxy_number.derive(_is_special_power, given["exponent"]):
-            given["exponent"] = proxy_number.specialize(given["exponent"])
-    recorded = _evaluated(state, entry, given, common, _rounding(entry, given))
+        if proxy_number.derive(_is_special_power, bound_args["exponent"]):
+            bound_args["exponent"] = proxy_number.specialize(bound_args["exponent"])
+    recorded = _evaluated(state, entry, bound_args, common, _rounding(entry, bound_args))
     tensors = (state.proxy(x) for x in operands if isinstance(x, Tensor))
     if entry in DERIVATIVE_JUMPS and any(x.is_unrounded for x in tensors):
-        formula = _evaluated(state, entry, given, common, ProxyTensor.eager_rounded)
+        formula = _evaluated(state, entry, bound_args, common, ProxyTensor.eager_rounded)
         recorded = recorded.with_derivative_of(formula)
 
     operands = [operands[index] for index in _LAYOUT_ORDERS.get(entry, range(len(operands)))]

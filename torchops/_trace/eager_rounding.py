@@ -29,12 +29,12 @@ def eager_rounded(x: Value) -> Value:
         if (index := pending.pop()) not in reached and graph.nodes[index].op != "custom":
             reached.add(index)
             pending += graph.nodes[index].args
-    made: dict[int, int] = {}
+    replacements: dict[int, int] = {}
     for index in sorted(reached):
         node = graph.nodes[index]
-        args = tuple(made.get(arg, arg) for arg in node.args)
+        args = tuple(replacements.get(arg, arg) for arg in node.args)
         if node.op == ROUNDING_MARK:
-            made[index] = Value(graph, args[0]).to(node.value).to(node.dtype).index
+            replacements[index] = Value(graph, args[0]).to(node.value).to(node.dtype).index
         elif args != node.args:
-            made[index] = graph.add(node._replace(args=args)).index
-    return Value(graph, made.get(x.index, x.index))
+            replacements[index] = graph.add(node._replace(args=args)).index
+    return Value(graph, replacements.get(x.index, x.index))

@@ -150,14 +150,14 @@ class GuardBuilder:
         """Adds a read from the value at `parent`, unless it exists, and returns its index."""
         # An interned string is quicker to look up.
         operand = sys.intern(operand) if type(operand) is str else operand
-        place = (accessor, parent, id(operand) if accessor == Accessor.constant else operand)
-        if place not in self._places:
-            self._places[place] = len(self.values)
+        read_key = (accessor, parent, id(operand) if accessor == Accessor.constant else operand)
+        if read_key not in self._places:
+            self._places[read_key] = len(self.values)
             self.values.append(native.apply_accessor(accessor, self.values[parent], operand))
             self.labels.append(label or f"{self.labels[parent]}.{operand}")
             self.reads.append((accessor, parent, operand))
             self.matches.append(Match.nothing)
-        return self._places[place]
+        return self._places[read_key]
 
     def _constant(self, value: Any, label: str) -> int:
         return self._read(Accessor.constant, 0, value, label)
@@ -385,8 +385,10 @@ class GuardBuilder:
             written = [vars(base) for base in value.__mro__[:-1] if not _is_autograd_base(base)]
             methods = [name for name in _FUNCTION_METHODS if any(name in each for each in written)]
         elif _is_python_class(value):
-            made = [n for n in ("__new__", "__init__") if type(getattr(value, n)) is FunctionType]
-            methods = [] if issubclass(value, enum.Enum) else made + _special_methods(value)
+            constructors = [
+                n for n in ("__new__", "__init__") if type(getattr(value, n)) is FunctionType
+            ]
+            methods = [] if issubclass(value, enum.Enum) else constructors + _special_methods(value)
         else:
             return self._give_up(f"uses the class {self.labels[index]}")
         self._escaped.append(index)

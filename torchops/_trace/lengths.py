@@ -61,9 +61,9 @@ def _size(state: TraceState, layout: int, back: int) -> Any:
         return 1 if back else proxy_number.derive_elidable(_swizzled, *matrix)
     if back or layout_op.op == "broadcast":
         sizes = [size(state, each, back) for each in layout_op.shaping]
-        moving = [x for x in sizes if type(x) is ProxyNumber or x != 1] or [1]
+        non_unit = [x for x in sizes if type(x) is ProxyNumber or x != 1] or [1]
         return functools.reduce(
-            functools.partial(proxy_number.derive_elidable, _broadcast_size), moving
+            functools.partial(proxy_number.derive_elidable, _broadcast_size), non_unit
         )
     if layout_op.length_of is not None:
         return size(state, layout_op.length_of)
@@ -172,13 +172,13 @@ def _is_non_negative(state: TraceState, layout: int) -> bool:
 
 def bound(state: TraceState, index: Any, row: int) -> int:
     """Returns a slice's bound as a layout: counted from the end if negative, and clamped."""
-    at, zero = layout_of(state, index), state.graph.size(0)
+    position, zero = layout_of(state, index), state.graph.size(0)
     layout_op = functools.partial(length_op, state)
-    if _is_non_negative(state, at):
-        return at if at == row else layout_op("min", at, row)
-    if static_length(state, at) is not None:
-        return layout_op("max", layout_op("add", row, at), zero)
-    sign = layout_op("max", layout_op("min", at, zero), state.graph.size(-1))
+    if _is_non_negative(state, position):
+        return position if position == row else layout_op("min", position, row)
+    if static_length(state, position) is not None:
+        return layout_op("max", layout_op("add", row, position), zero)
+    sign = layout_op("max", layout_op("min", position, zero), state.graph.size(-1))
     return layout_op(
-        "min", layout_op("max", layout_op("sub", at, layout_op("mul", sign, row)), zero), row
+        "min", layout_op("max", layout_op("sub", position, layout_op("mul", sign, row)), zero), row
     )

@@ -31,17 +31,17 @@ def find(
     draw = functools.cache(arguments.draw_seed)
     found: list[Traced] = []
     singles: list[tuple[Trace, Item]] = []
-    given: list[Sequence[Any]] = [(arguments.plain_number(x),) for x in args]
+    arg_columns: list[Sequence[Any]] = [(arguments.plain_number(x),) for x in args]
     for places, parts in native.group_by_kind([tuple(args[index]) for index in listed], 0, True):
         for index, part in zip(listed, parts, strict=True):
-            given[index] = part
-        traces, operands = native.look_up(tracing.guards, fn, tuple(x[0] for x in given), {})
-        columns = [*given, *((x,) for x in operands[len(given) :])]
+            arg_columns[index] = part
+        traces, operands = native.look_up(tracing.guards, fn, tuple(x[0] for x in arg_columns), {})
+        columns = [*arg_columns, *((x,) for x in operands[len(arg_columns) :])]
         general = (trace for trace in traces if trace.serves_same_kind)
         if together := _first_that_holds(general, columns, places, draw):
             found.append(together)
             continue
-        for item in items_of([ItemGroup("", given, places)]):
+        for item in items_of([ItemGroup("", arg_columns, places)]):
             try:
                 singles.append(_trace_item(fn, checked(tuple(item.inputs)), item.place, draw))
             except (TypeError, ValueError) as error:

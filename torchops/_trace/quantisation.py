@@ -58,9 +58,9 @@ def quantize(
     if scale is None:
         data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
-        given = _given_scale(state, scale, source.rank if scheme.block else 0)
+        given_scale = _given_scale(state, scale, source.rank if scheme.block else 0)
         data, scale = quantisation.encoded_with(
-            scheme, (value, source.layout), given, block is None, bits
+            scheme, (value, source.layout), given_scale, block is None, bits
         )
     scale_rank = 1 if scale_layout == "swizzled" else source.rank if scheme.block else 0
     results = [
@@ -111,16 +111,16 @@ def dequantize(
         if not scheme.format.block and not block:
             scheme, is_shared = scheme._replace(block=ROW), True
     _rows(state, "dequantize", data, scheme)
-    whole: tuple[Value, int | None] | None = None
+    outer_scale: tuple[Value, int | None] | None = None
     if isinstance(tensor_scale, Tensor) and state.proxy(tensor_scale).rank:
         _check_dtype("dequantize", "tensor_scale", tensor_scale, is_float=True)
         value, layout = _scale(state, "dequantize", tensor_scale, x.rank)
         _check_of_matrices(state, "tensor_scale", layout)
-        whole = (_entering(value.to(torch.float32)), layout)
+        outer_scale = (_entering(value.to(torch.float32)), layout)
     elif single := _tensor_scale(state, "dequantize", tensor_scale):
-        whole = (single, None)
+        outer_scale = (single, None)
     value, layout = quantisation.decoded(
-        scheme, (x.value.to(x.dtype), x.layout), factor, whole, dtype, is_shared, _entering
+        scheme, (x.value.to(x.dtype), x.layout), factor, outer_scale, dtype, is_shared, _entering
     )
     return OpResult(value, dtype, x.rank, layout, differentiable=False)
 
@@ -131,9 +131,12 @@ def _scale(state: TraceState, op: str, tensor: Tensor, rank: int) -> ValueWithLa
     if x.rank > rank or (x.squeezed and x.rank == rank):
         raise names.refused(f"gives {op} a scale of {x.rank} dimensions", f"it must have {rank}")
     while 0 < x.rank < rank:
-        made = views.unsqueeze(state, x.tensor, -1)
+        unsqueezed = views.unsqueeze(state, x.tensor, -1)
         x = state.new_proxy(
-            promotion.dummy_tensor(x.dtype, False), made.value, made.layout, made.rank
+            promotion.dummy_tensor(x.dtype, False),
+            unsqueezed.value,
+            unsqueezed.layout,
+            unsqueezed.rank,
         )
     return x.value.to(x.dtype), x.layout
 

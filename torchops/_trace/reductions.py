@@ -146,11 +146,11 @@ def extreme(
     op = f"row_{name[-3:]}"
     if name.startswith("a"):
         return row.statistic(row.tied_extreme(op), keepdim)
-    rounded_once = row.eager_rounded()
-    value, best = row.extreme(op, row.x), row.extreme(op, rounded_once)
+    eager_rounded = row.eager_rounded()
+    value, best = row.extreme(op, row.x), row.extreme(op, eager_rounded)
     columns = rows.column(state.graph, row.layout)
     index = row.extreme(
-        "row_min", (rounded_once.eq(best) | rounded_once.ne(rounded_once)).where(columns, 2**62)
+        "row_min", (eager_rounded.eq(best) | eager_rounded.ne(eager_rounded)).where(columns, 2**62)
     )
     if value.is_float:
         first = row.sum(columns.eq(index).where(row.x, 0))
@@ -307,15 +307,16 @@ def _normalised(
 def gather(
     state: TraceState, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
 ) -> OpResult:
-    x, at = views.row_of(state, "gather", input, dim), views.row_of(state, "gather", index, dim)
-    if not x.dtype.is_floating_point or at.dtype not in (torch.int64, torch.int32):
+    x = views.row_of(state, "gather", input, dim)
+    indices = views.row_of(state, "gather", index, dim)
+    if not x.dtype.is_floating_point or indices.dtype not in (torch.int64, torch.int32):
         raise TypeError(
             "torchops.transform: gather takes a float tensor and an int64 or int32 index, got "
-            f"{x.dtype} and {at.dtype}"
+            f"{x.dtype} and {indices.dtype}"
         )
-    graph, column = state.graph, at.value.to(torch.int64)
+    graph, column = state.graph, indices.value.to(torch.int64)
     inside = (column >= 0) & (column < rows.length(graph, x.layout))
     picked = rows.gather(x.value.to(compute_type(x.dtype)), column, x.layout)
-    checked = graph.layout_op("aligned", at.layout, x.layout)
+    checked = graph.layout_op("aligned", indices.layout, x.layout)
     layout = graph.row_major(graph.layout([checked, graph.layout_op("resize", x.layout, checked)]))
-    return OpResult(inside.where(picked, math.nan), x.dtype, at.rank, layout)
+    return OpResult(inside.where(picked, math.nan), x.dtype, indices.rank, layout)

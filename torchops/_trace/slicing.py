@@ -48,11 +48,12 @@ def _sliced(state: TraceState, x: ProxyTensor, index: slice) -> OpResult:
 
 def narrow(state: TraceState, input: Tensor, dim: Any, start: Any, length: Any) -> OpResult:
     x = _row(state, "narrow", input, dim)
-    whole = lengths.size(state, x.layout)
-    first = start + whole if start < 0 else start
-    if first < 0 or length < 0 or first + length > whole:
+    row_length = lengths.size(state, x.layout)
+    first = start + row_length if start < 0 else start
+    if first < 0 or length < 0 or first + length > row_length:
         raise names.refused(
-            f"takes {length} elements from index {start} of rows of {whole}", "stay within the row"
+            f"takes {length} elements from index {start} of rows of {row_length}",
+            "stay within the row",
         )
     return _slice_result(
         state, x, lengths.layout_of(state, first), lengths.layout_of(state, length)
@@ -70,10 +71,14 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
     taken = sum(each is not None and each is not Ellipsis for each in entries)
     skip = next((at for at, each in enumerate(entries) if each is Ellipsis), len(entries))
     entries[skip : skip + 1] = [slice(None)] * (x.rank - taken)
-    own = [each for each in entries if each is not None]
-    last = own.pop() if own else slice(None)
+    dim_entries = [each for each in entries if each is not None]
+    last = dim_entries.pop() if dim_entries else slice(None)
     is_integer = isinstance(last, arguments.INTEGERS) and not isinstance(last, bool)
-    if taken > x.rank or not all(map(_is_whole, own)) or not (is_integer or type(last) is slice):
+    if (
+        taken > x.rank
+        or not all(map(_is_whole, dim_entries))
+        or not (is_integer or type(last) is slice)
+    ):
         raise names.refused(
             "uses indexing other than x[..., a:b], x[..., i] and None",
             "do that outside, and pass the result as an argument; or use gather",
@@ -108,9 +113,9 @@ def chunk(state: TraceState, input: Tensor, chunks: Any, dim: Any = 0) -> tuple[
     x, chunks = _row(state, "chunk", input, dim), proxy_number.specialize(chunks)
     if chunks <= 0:
         raise names.refused(f"asks for {chunks} chunks", "ask for at least one")
-    whole = lengths.size(state, x.layout)
-    count = proxy_number.derive(functools.partial(_chunk_count, chunks), whole)
-    return _split_evenly(state, x, (whole + (chunks - 1)) // chunks, count)
+    row_length = lengths.size(state, x.layout)
+    count = proxy_number.derive(functools.partial(_chunk_count, chunks), row_length)
+    return _split_evenly(state, x, (row_length + (chunks - 1)) // chunks, count)
 
 
 def _chunk_count(chunks: int, whole: Any) -> int:
@@ -127,14 +132,14 @@ def _split_count(whole: Any, size: Any) -> int:
 def split(state: TraceState, input: Tensor, split_size: Any, dim: Any = 0) -> tuple[OpResult, ...]:
     x = _row(state, "split", input, dim)
     is_list = isinstance(split_size, tuple | list)
-    whole = lengths.size(state, x.layout)
+    row_length = lengths.size(state, x.layout)
     if any(size < 0 for size in (split_size if is_list else [split_size])) or (
-        not is_list and split_size == 0 and whole != 0
+        not is_list and split_size == 0 and row_length != 0
     ):
         raise names.refused(f"splits by {split_size}", "pass positive sizes")
     if not is_list:
         return _split_evenly(
-            state, x, split_size, proxy_number.derive(_split_count, whole, split_size)
+            state, x, split_size, proxy_number.derive(_split_count, row_length, split_size)
         )
     _check_count(len(split_size))
     sizes = [lengths.layout_of(state, size) for size in split_size]
@@ -149,10 +154,11 @@ def split(state: TraceState, input: Tensor, split_size: Any, dim: Any = 0) -> tu
 def _split_evenly(state: TraceState, x: ProxyTensor, size: Any, count: Any) -> tuple[OpResult, ...]:
     """Splits rows into `count` parts of `size` elements. The last part takes what remains."""
     _check_count(count := proxy_number.specialize(count))
-    combine, each = functools.partial(lengths.length_op, state), lengths.layout_of(state, size)
-    starts = [state.graph.size(0), each]
-    starts += (combine("mul", each, state.graph.size(index)) for index in range(2, count))
-    sizes = [*[each] * (count - 1), combine("sub", x.layout, starts[count - 1])]
+    combine = functools.partial(lengths.length_op, state)
+    part_length = lengths.layout_of(state, size)
+    starts = [state.graph.size(0), part_length]
+    starts += (combine("mul", part_length, state.graph.size(index)) for index in range(2, count))
+    sizes = [*[part_length] * (count - 1), combine("sub", x.layout, starts[count - 1])]
     return tuple(_slice_result(state, x, *part) for part in zip(starts, sizes, strict=False))
 
 

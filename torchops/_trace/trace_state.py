@@ -254,13 +254,15 @@ class TraceState:
 
     def view(self, place: int, back: int) -> int:
         """Returns the place of the tensor at `place`, unsqueezed at dimension `-1 - back`."""
-        made = next((index for index, view in self.views.items() if view == (place, back)), None)
-        if made is None:
-            made = self.tape.defer(
+        view_place = next(
+            (index for index, view in self.views.items() if view == (place, back)), None
+        )
+        if view_place is None:
+            view_place = self.tape.defer(
                 lambda x: x.unsqueeze(-1 - back), [place], self.tape.values[place]
             )
-            self.views[made] = (place, back)
-        return made
+            self.views[view_place] = (place, back)
+        return view_place
 
     def origin(self, place: int) -> int:
         """Returns the place of the tensor that an unsqueezed input is a view of."""

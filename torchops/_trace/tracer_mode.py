@@ -169,10 +169,10 @@ class Tracer(TorchFunctionMode):
             return proxy.real if proxy and proxy.real else lambda: proxy_number.specialize(x)
 
         getters, with_grad = tree_map(getter, (args, kwargs)), torch.is_grad_enabled()
-        made: list[Any] = []
+        cached_result: list[Any] = []
 
         def run() -> Any:
-            if not made:
+            if not cached_result:
                 real_args, real_kwargs = tree_map(lambda get: get(), getters)
                 outer = active.pop(threading.get_ident())
                 try:
@@ -180,10 +180,10 @@ class Tracer(TorchFunctionMode):
                         self.caller,
                         torch.set_grad_enabled(with_grad and torch.is_grad_enabled()),
                     ):
-                        made.append(func(*real_args, **real_kwargs))
+                        cached_result.append(func(*real_args, **real_kwargs))
                 finally:
                     active[threading.get_ident()] = outer
-            return made[0]
+            return cached_result[0]
 
         return run
 
@@ -263,9 +263,9 @@ class Tracer(TorchFunctionMode):
         )
 
     def _finish_forward(self) -> None:
-        made, self._made_in_forward = self._made_in_forward, []
+        proxies, self._made_in_forward = self._made_in_forward, []
         with native.ThreadState.pristine():
-            custom_backward.finish_forward(self.state, made, self._backward)
+            custom_backward.finish_forward(self.state, proxies, self._backward)
 
     def _backward(self, function: Callable[[], Any]) -> Any:
         """Traces a Function's backward, which has its own budget of operations."""

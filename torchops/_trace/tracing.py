@@ -112,8 +112,8 @@ def _record_and_cache(
 def with_backward_checks(trace: Trace, results: Any) -> Any:
     """Registers the trace's backward checks as pre-hooks of the results' autograd nodes."""
     for node in {result.grad_fn for result in result_list(results)}:
-        for watch in trace.backward_checks if node else ():
-            node.register_prehook(watch)  # type: ignore[union-attr]
+        for check in trace.backward_checks if node else ():
+            node.register_prehook(check)  # type: ignore[union-attr]
     return results
 
 
@@ -163,9 +163,11 @@ def _record(
 
     def call() -> Any:
         with _torch.DisableTorchFunction():
-            given = _proxy_arguments(state, operands[:count], builder.labels[1:], exact)
+            proxy_args = _proxy_arguments(state, operands[:count], builder.labels[1:], exact)
         with torch.inference_mode() if inference else contextlib.nullcontext():
-            return fn(*given[:positional], **dict(zip(kwargs, given[positional:], strict=True)))
+            return fn(
+                *proxy_args[:positional], **dict(zip(kwargs, proxy_args[positional:], strict=True))
+            )
 
     trace = traced(tracer, call, builder.keyed_objects())
     kernel_names.register(trace.program, kernel_names.of_function(fn))
@@ -175,14 +177,14 @@ def _record(
 def _proxy_arguments(
     state: TraceState, given: list[Any], labels: list[str], exact: bool | None
 ) -> list[Any]:
-    made: dict[object, Any] = {}
+    dummies: dict[object, Any] = {}
     results = []
     for index, x in enumerate(given):
         if isinstance(x, Tensor):
             key = id(x) if exact else (index,)
-            if key not in made:
-                made[key] = state.tensor_input(index, labels[index]).tensor
-            x = made[key]
+            if key not in dummies:
+                dummies[key] = state.tensor_input(index, labels[index]).tensor
+            x = dummies[key]
         elif type(x) in (int, float) and exact is None:
             state.tape.specialize(index)
         elif isinstance(x, arguments.SYMBOLIC) or (type(x) in (int, float) and not exact):
@@ -251,10 +253,10 @@ def _cache(trace: Trace, family: int, made: Any, key: bytes, builder: GuardBuild
 
 def _warn(fn: Any, problem: str) -> None:
     inner = getattr(fn, "__func__", fn)
-    place = getattr(inner, "__code__", type(inner))
-    if place in _warned or torch.compiler.is_compiling():
+    code = getattr(inner, "__code__", type(inner))
+    if code in _warned or torch.compiler.is_compiling():
         return
-    _warned.add(place)
+    _warned.add(code)
     name = getattr(inner, "__qualname__", type(inner).__name__)
     warnings.warn(
         f"torchops.transform: {name} is traced again on every call, which takes hundreds of "

@@ -77,11 +77,11 @@ def squeeze(state: TraceState, input: Tensor, dim: Any = None) -> OpResult:
 def aligned(state: TraceState, operands: Sequence[Any]) -> tuple[list[Any], bool]:
     """Makes squeezed and other operands broadcast. Also returns whether the result is squeezed."""
     proxies = [state.proxy(x) for x in operands if isinstance(x, Tensor)]
-    reduced = max((x.rank for x in proxies if x.squeezed), default=-1)
-    whole = max((x.rank for x in proxies if not x.squeezed), default=0)
-    if reduced < 0 or (reduced == 0 and whole > 0):
+    squeezed_rank = max((x.rank for x in proxies if x.squeezed), default=-1)
+    unsqueezed_rank = max((x.rank for x in proxies if not x.squeezed), default=0)
+    if squeezed_rank < 0 or (squeezed_rank == 0 and unsqueezed_rank > 0):
         return list(operands), False
-    if whole > reduced:
+    if unsqueezed_rank > squeezed_rank:
         raise names.refused(
             "broadcasts a row's statistic along the rows, as its last dimension was dropped",
             "pass keepdim=True",

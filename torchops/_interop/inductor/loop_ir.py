@@ -44,12 +44,12 @@ class LoopValue:
         values: dict[LoopValue, Any] = {}
         pending = [self]
         while pending:
-            term = pending[-1]
-            if missing := [x for x in term.operands if x not in values]:
+            current = pending[-1]
+            if missing := [x for x in current.operands if x not in values]:
                 pending += reversed(missing)
             elif pending.pop() not in values:
-                given = [values[x] for x in term.operands] or [index]
-                values[term] = term.make(*given)
+                operand_values = [values[x] for x in current.operands] or [index]
+                values[current] = current.make(*operand_values)
         return values[self]
 
     def boxed(self, shape: Shape, device: torch.device) -> TensorBox:
@@ -81,24 +81,25 @@ def within(shape: Shape) -> Callable[[Index], list[Any]]:
 
 
 def read(box: TensorBox) -> LoopValue:
-    place, load, rows = within(box.get_size()), box.make_loader(), box.get_size()[:-1]
+    to_source_index, load, rows = within(box.get_size()), box.make_loader(), box.get_size()[:-1]
     return LoopValue(
-        box.get_dtype(), lambda index: instructions.opaque(load(place(index))), rows=rows
+        box.get_dtype(), lambda index: instructions.opaque(load(to_source_index(index))), rows=rows
     )
 
 
 def numbered(shape: Shape, strides: Shape) -> LoopValue:
     """Returns each element's offset under `strides`, as an int64 value."""
-    place = within(shape)
+    to_source_index = within(shape)
 
     def position(index: Index) -> Any:
         offset = sum(
-            (i * step for i, step in zip(place(index), strides, strict=True)), sympy.S.Zero
+            (i * step for i, step in zip(to_source_index(index), strides, strict=True)),
+            sympy.S.Zero,
         )
         return instructions.opaque(ops.index_expr(offset, torch.int64))
 
-    places = LoopValue(torch.int64, position, rows=shape[:-1])
-    return places.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
+    offsets = LoopValue(torch.int64, position, rows=shape[:-1])
+    return offsets.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
 
 
 @dataclass
@@ -203,9 +204,11 @@ class LoopVisitor:
     def _slice(
         self, node: Node, x: list[LoopValue], whole: Shape, start: Shape, part: Shape
     ) -> LoopValue:
-        place, source = within(part), read(self._reused(x[0], whole))
+        to_part_index, source = within(part), read(self._reused(x[0], whole))
         return LoopValue(
-            node.dtype, lambda i: source.at([*i[:-1], place(i)[-1] + start[-1]]), rows=x[0].rows
+            node.dtype,
+            lambda i: source.at([*i[:-1], to_part_index(i)[-1] + start[-1]]),
+            rows=x[0].rows,
         )
 
     def _cat(self, node: Node, x: list[LoopValue], *shapes: Shape) -> LoopValue:

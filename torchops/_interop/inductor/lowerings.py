@@ -43,20 +43,23 @@ def _lowered(*args: Any, **kwargs: Any) -> Any:
 
 def _fused(node: fx.Node) -> Any:
     examples, results = _examples(node), program_calls.results(node)
-    made: list[Any] = []
+    boxes: list[Any] = []
     for call in program_calls.for_node(node):
         if call.program.has_rows or len(call.program.outputs) > 1:
             for x in call.inputs:
                 V.graph.env[x].mark_reuse(2)
-        own = range(len(made), len(made) + len(call.program.outputs))
-        made += programs.lowered(
+        result_indices = range(len(boxes), len(boxes) + len(call.program.outputs))
+        boxes += programs.lowered(
             call,
             list(map(_operand, call.inputs)),
             [examples[x] for x in call.inputs],
-            [results[index] for index in own],
-            [all(map(_only_stores, fusion_rule.consumers(node, index))) for index in own],
+            [results[index] for index in result_indices],
+            [
+                all(map(_only_stores, fusion_rule.consumers(node, index)))
+                for index in result_indices
+            ],
         )
-    return made[0] if isinstance(node.meta["val"], torch.Tensor) else made
+    return boxes[0] if isinstance(node.meta["val"], torch.Tensor) else boxes
 
 
 def _operand(node: fx.Node) -> Any:
@@ -78,10 +81,10 @@ def _only_stores(node: fx.Node) -> bool:
 
 def _examples(node: fx.Node) -> dict[fx.Node, Any]:
     """Maps each tensor input to a fake one with its eager strides, which passes can change."""
-    given = (node.args, node.kwargs)
-    eager = node.meta.get("eager_input_vals") or fx.map_arg(given, program_calls.fake)
+    node_args = (node.args, node.kwargs)
+    eager = node.meta.get("eager_input_vals") or fx.map_arg(node_args, program_calls.fake)
     nodes: list[fx.Node] = []
-    fx.map_arg(given, nodes.append)
+    fx.map_arg(node_args, nodes.append)
     operands = [x for x in nodes if isinstance(program_calls.fake(x), torch.Tensor)]
     tensors = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
     return dict(zip(operands, tensors, strict=True))

@@ -60,9 +60,11 @@ def in_own_dtype(box: TensorBox) -> TensorBox:
 
 def load_operand(box: TensorBox, dtype: torch.dtype) -> LoopValue:
     """Reads a tensor as values of `dtype`. A float8 tensor gives its bit patterns."""
-    x, given = loop_ir.read(box), box.get_dtype()
-    if is_float8(given):
-        x = x.then(torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, given))
+    x, stored_dtype = loop_ir.read(box), box.get_dtype()
+    if is_float8(stored_dtype):
+        x = x.then(
+            torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, stored_dtype)
+        )
     return x.then(dtype, lambda value: ops.to_dtype(value, dtype))
 
 

@@ -57,20 +57,20 @@ def cast_many(
     seed: fx.Node | None = None,
 ) -> list[ProgramCall]:
     calls, is_stochastic = [], rounding == "stochastic"
-    for index, (x, by) in enumerate(
+    for index, (x, factor) in enumerate(
         zip(tensors, arguments.broadcast_scales(scale, len(tensors)), strict=True)
     ):
         program = casts.program(
             fake(x).dtype,
             dtype,
             overflow == "saturate",
-            by and fake(by).dtype,
+            factor and fake(factor).dtype,
             index if is_stochastic else None,
         )
         calls.append(
             ProgramCall(
                 program,
-                [each for each in (x, by, is_stochastic and seed) if each],
+                [each for each in (x, factor, is_stochastic and seed) if each],
                 is_numbered_as_input=is_stochastic,
             )
         )

@@ -88,14 +88,14 @@ def lowered(
         program.nodes[y.node].args[0] if last and program.nodes[y.node].op == "round" else y.node
         for y, last in zip(program.outputs, is_last, strict=True)
     ]
-    made = []
+    outputs = []
     for x, shape, like in zip(interpret(program, visitor, roots), shapes, results, strict=False):
         box = operands.store_result(x, like.dtype, shape, device)
         # Realized in the blocks' shape, the result can fuse with their reduction.
         if call.computes_abs_max:
             box.realize()
-        made.append(operands.finished(view(box, _shape(like)), like))
-    return made
+        outputs.append(operands.finished(view(box, _shape(like)), like))
+    return outputs
 
 
 def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
@@ -113,7 +113,7 @@ def _in_blocks(shape: Shape, block: tuple[int, ...]) -> tuple[Shape, Shape]:
 def _largest(x: TensorBox, device: torch.device) -> TensorBox:
     """Returns each block's largest magnitude, for `x` in the shape that `_in_blocks` gives."""
     shape = x.get_size()
-    sizes = (
+    magnitudes = (
         operands.load_operand(x, torch.float32).then(torch.float32, ops.abs).boxed(shape, device)
     )
-    return lowerings[torch.ops.aten.amax.default](sizes, list(range(1, len(shape), 2)), True)
+    return lowerings[torch.ops.aten.amax.default](magnitudes, list(range(1, len(shape), 2)), True)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
-# From the bottom. A file includes only from its own entry, and from earlier layers.
+# The layers are listed from the bottom up. A file may include only from its own entry, and from
+# lower layers.
 LAYERS = [
     ["numeric"],
     ["engine"],

@@ -1,4 +1,4 @@
-"""Fine-tunes a language model with transformers.Trainer: in float32, and in bfloat16 both ways.
+"""Fine-tunes a language model with transformers.Trainer: in float32, and bfloat16 in each rounding.
 
 It needs transformers and accelerate, downloads HuggingFaceTB/SmolLM2-135M-Instruct, and wants a
 GPU. The text is the Python language reference that comes with Python. `--chart FILE` draws the
@@ -27,9 +27,11 @@ Examples = list[dict[str, torch.Tensor]]
 
 
 class Outcome(NamedTuple):
-    losses: dict[int, float]  # on text that is held out, by step
-    held_bytes: int  # of the parameters, their gradients and the optimizer's state
-    peak_bytes: int  # on a GPU
+    """One run's held-out loss by step, the bytes of its training state, and its peak GPU memory."""
+
+    losses: dict[int, float]
+    held_bytes: int  # parameters, gradients and the optimizer's state
+    peak_bytes: int
 
 
 def examples(model: str, length: int) -> Examples:
@@ -64,6 +66,7 @@ def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: 
     state = [x for own in trainer.optimizer.state.values() for x in own.values()]
     return Outcome(
         {entry["step"]: entry["eval_loss"] for entry in history if "eval_loss" in entry},
+        # The parameters are listed twice, the second time for their gradients.
         sum(x.nbytes for x in (*trainer.model.parameters(), *trainer.model.parameters(), *state)),
         torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
     )

@@ -7,7 +7,7 @@ import torchops
 
 
 class Float8Linear(nn.Module):
-    """For inference, with a scale for each token and each row of the weight."""
+    """A linear layer for inference, with a scale for each token and each row of the weight."""
 
     data: Tensor
     scale: Tensor

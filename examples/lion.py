@@ -15,7 +15,7 @@ def update(p: Tensor, g: Tensor, m: Tensor, lr: float, decay: float, seed: int) 
 
 
 def first_seed(params: list[Tensor], index: int) -> int:
-    """A hash of the weights: DDP's replicas get the same seed, and a later optimizer a new one."""
+    """Hashes the weights, so DDP's replicas get the same seed, and a later optimizer a new one."""
     digest = hashlib.blake2b(str(index).encode(), digest_size=7)
     for p in params:
         digest.update(p.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())

@@ -10,7 +10,7 @@ IGNORED = -100
 
 
 def dpo(hidden: Tensor, head: Tensor, labels: Tensor, reference: Tensor, beta: float) -> Tensor:
-    """The batch holds the chosen answers, then the rejected ones. Their prompts are IGNORED.
+    """Returns the DPO loss of a batch: chosen answers, then rejected ones, with prompts IGNORED.
 
     `reference` has the reference model's log-probability of each answer.
     """

@@ -23,7 +23,7 @@ def main() -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the logits from ONNX Runtime, and those of the stock model."""
     torch.manual_seed(0)
     model = build()
-    # Neither the size nor the layout that the model is exported with.
+    # These images have neither the size nor the layout that the model is exported with.
     images = torch.randn(5, 3, 96, 128).to(memory_format=torch.channels_last)
     with torch.no_grad():
         expected = model(images)

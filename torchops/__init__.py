@@ -6,6 +6,8 @@ from types import ModuleType as _ModuleType
 
 from torchops import _migrations, nn, optim, reference
 from torchops._build import recipe as _recipe
+
+# These modules are imported for what they register with torch.
 from torchops._interop import fake as _fake  # noqa: F401
 from torchops._interop import functional as _functional  # noqa: F401
 from torchops._interop import pytree as _records  # noqa: F401
@@ -46,7 +48,7 @@ __all__ = [
 ]
 
 
-# A pickle names a function by its module. Naming this one lets the private modules move.
+# A pickle names a function by its module. Naming the package lets the private modules move.
 for _function in (
     cast,
     cast_many,
@@ -67,12 +69,12 @@ _migrations.register_old_modules(_sys.modules[__name__])
 
 
 def get_include() -> str:
-    """The folder to put on the include path for ``#include <torchops/transform.cuh>``."""
+    """Returns the folder to put on the include path for ``#include <torchops/transform.cuh>``."""
     return str(_recipe.SOURCES / "include")
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """torchops.ort and torchops.onnx need optional packages, so they are imported on first use."""
+    """Imports torchops.ort and torchops.onnx on first use, as they need optional packages."""
     if name in ("ort", "onnx"):
         return _importlib.import_module(f"torchops.{name}")
     raise AttributeError(f"module 'torchops' has no attribute {name!r}")

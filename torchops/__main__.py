@@ -1,4 +1,9 @@
-"""python -m torchops info | demo | bench"""
+"""The command line: ``python -m torchops info
+
+demo
+
+bench``.
+"""
 
 from __future__ import annotations
 

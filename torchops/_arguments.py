@@ -1,4 +1,4 @@
-"""Checks the kinds of arguments, and turns numbers into the tensors that the operators take.
+"""Checks the types of arguments, and turns numbers into the tensors that the operators take.
 
 Values, shapes and devices are checked by the operators themselves.
 """
@@ -26,13 +26,15 @@ def _kind(value: object) -> str:
 
 
 def check(op: str, name: str, value: object, kinds: type | tuple[type, ...], wanted: str) -> None:
+    """Raises TypeError unless `value` is one of `kinds`, which `wanted` describes in words."""
     if not isinstance(value, kinds):
         raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {_kind(value)}")
 
 
 def check_tensor(op: str, name: str, value: object, wanted: str = "a tensor") -> None:
     check(op, name, value, Tensor, wanted)
-    if type(value).__name__ == "NestedTensor":  # a jagged one never reaches the operator's checks
+    # A jagged tensor would never reach the operator's own checks.
+    if type(value).__name__ == "NestedTensor":
         raise TypeError(f"torchops.{op}: {name} must be an ordinary tensor, got a nested one")
 
 
@@ -44,12 +46,12 @@ def tensor_list(op: str, name: str, values: Sequence[Tensor]) -> list[Tensor]:
 
 
 def is_numpy_scalar(value: Any) -> bool:
-    """Under torch.compile it looks like a 0-d array, so that counts too."""
+    """Whether `value` is a NumPy scalar, or a 0-d array, as Dynamo presents such a scalar."""
     return type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
 
 
 def plain_number(value: Any) -> Any:
-    """NumPy's scalars and other real numbers as Python's. Anything else is returned as it is."""
+    """Converts NumPy scalars and other real numbers to Python's. Other values pass unchanged."""
     if is_numpy_scalar(value):
         value = (torch.as_tensor(value) if torch.compiler.is_dynamo_compiling() else value).item()
     if isinstance(value, (*NUMBERS, Tensor)):
@@ -64,7 +66,7 @@ def fits_int64(value: Any) -> bool:
         return bool(-(2**63) <= value < 2**63)
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-    # One whose value is not known has come out of a tensor.
+    # A SymInt whose value is unknown was read from a tensor, and so it is taken to fit.
     return guard_or_true(-(2**63) <= value) and guard_or_true(value < 2**63)
 
 
@@ -85,13 +87,15 @@ def number_dtype(value: object) -> torch.dtype:
 
 
 def number_tensor(value: Any, dtype: torch.dtype) -> Tensor:
-    # Of the ways to make it, only a product keeps torch.compile from specialising on the value.
+    # Returns a number as a 0-d CPU tensor.
     return torch.ones((), dtype=dtype, device="cpu") * value  # type: ignore[no-any-return]
 
 
 def _operand(value: Any) -> Any:
+    """Returns a scale or a seed as a Python number or a tensor, where it can be one."""
     if torch.compiler.is_dynamo_compiling() and is_numpy_scalar(value):
-        return torch.as_tensor(value)  # it is one already, and its value would break the graph
+        # Dynamo already holds it as a tensor, and reading its value would break the graph.
+        return torch.as_tensor(value)
     return plain_number(value)
 
 
@@ -110,6 +114,7 @@ def scale_tensor(op: str, name: str, scale: Any) -> Tensor:
 
 
 def seed_tensor(op: str, seed: Any) -> Tensor:
+    """Returns a seed as a tensor. An int is wrapped into int64."""
     seed = _operand(seed)
     if isinstance(seed, Tensor):
         return seed
@@ -123,7 +128,11 @@ def seed_tensor(op: str, seed: Any) -> Tensor:
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Draws on the CPU, which saves a launch, unless a CUDA graph may have to draw again."""
+    """Draws a seed from torch's generator.
+
+    Drawing on the CPU saves a launch. The GPU draws when compiling or capturing, because each
+    replay of a CUDA graph needs a new seed.
+    """
     on_device = device.type == "cuda" and (
         is_compiling() or torch.cuda.is_current_stream_capturing()
     )
@@ -131,18 +140,19 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def seed_for(op: str, seed: Any, rounding: str | None, device: torch.device) -> Tensor | None:
+    """Returns the given seed as a tensor; or else a new one, if the rounding is stochastic."""
     if seed is not None:
         return seed_tensor(op, seed)
     return draw_seed(device) if rounding == "stochastic" else None
 
 
 def broadcast_scales(scales: Sequence[Any] | None, count: int) -> list[Any]:
-    """From no scale, one for all, or one for each."""
+    """Returns a scale or None for each of `count` tensors, given no scale, one, or one each."""
     return list(scales) if scales and len(scales) > 1 else list(scales or [None]) * count
 
 
 def as_tensor(value: Any, op: str = "transform") -> Tensor:
-    """An input of a transform."""
+    """Returns an input of a transform as a tensor. A number becomes a 0-d CPU tensor."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, INTEGERS) and not fits_int64(value):
@@ -151,25 +161,28 @@ def as_tensor(value: Any, op: str = "transform") -> Tensor:
 
 
 def meta_like(x: Any) -> Any:
-    """A whole tensor without data. A call on outlines checks shapes and gives the result's."""
+    """Returns a meta tensor with the global shape and strides of `x`. Other values pass unchanged.
+
+    An operator that is called on meta tensors checks their shapes and gives those of its results.
+    """
     if not isinstance(x, Tensor):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 def has_proxy(*values: Any) -> bool:
-    """Whether torch.fx.symbolic_trace is at work."""
+    """Whether any leaf of `values` is a Proxy of torch.fx.symbolic_trace."""
     if torch.compiler.is_dynamo_compiling():
         return False
     return any(isinstance(x, torch.fx.Proxy) for x in tree_leaves(values))
 
 
 def as_fx_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Records the call as one node: its work depends on dtypes, which proxies do not have."""
+    """Records a call as one FX node. Its body depends on dtypes, which FX proxies do not have."""
     proxy = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.fx.Proxy))
     return proxy.tracer.create_proxy("call_function", function, args, kwargs)
 
 
 def has_dtensor(*values: object) -> bool:
-    """Whether one is a DTensor. Importing that class would take most of a second."""
+    """Whether any value is a DTensor. It goes by name, as the import takes most of a second."""
     return any(type(value).__name__ == "DTensor" for value in values)

@@ -1,4 +1,4 @@
-"""The dtypes, and their names in the kernels' sources."""
+"""The supported dtypes, their names in the kernels' sources, and helpers that classify them."""
 
 import torch
 
@@ -23,7 +23,7 @@ CPP_NAMES: dict[torch.dtype, str] = {
 }
 DTYPES = tuple(CPP_NAMES)
 
-# Quantised tensors have two more. To a kernel they are bytes, with no arithmetic and no cast.
+# Quantised tensors use two more dtypes. A kernel sees them as bytes, with no arithmetic or cast.
 FLOAT4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 OPAQUE = (FLOAT4, E8M0)
 STORED_AS = CPP_NAMES | dict.fromkeys(OPAQUE, "u8")

@@ -1,4 +1,4 @@
-"""The compiled extension. Importing this registers torch.ops.torchops."""
+"""Loads the compiled extension as `native`, which registers torch.ops.torchops."""
 
 from typing import Any
 

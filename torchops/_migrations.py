@@ -1,4 +1,4 @@
-"""What the files that earlier releases stored need in order to load. test_released.py tests it.
+"""Lets files that earlier releases stored still load. test_released.py tests this module.
 
 Pickle finds a class or a function by its module and name. So these names cannot move either, as
 stored files hold them:

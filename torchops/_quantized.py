@@ -1,4 +1,4 @@
-"""Quantized."""
+"""The record Quantized, which holds a quantised tensor's data, scales and format."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ Block = str | int | tuple[int, int] | None
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """What `quantize` gives, and `dequantize` takes. It can be made from a checkpoint's tensors.
+    """The result of `quantize` and the input of `dequantize`. It can hold a checkpoint's tensors.
 
     Attributes:
         data: the elements; float4 has two in a byte.
         scale: one for each block, such that ``x ≈ data * scale``.
         format: "fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4" or "nvfp4".
-        block: as for `quantize`. None is the format's default.
-        tensor_scale: the second factor of "nvfp4": one for all, or one for each matrix.
+        block: the elements that share a scale, as for `quantize`. None is the format's default.
+        tensor_scale: the second scale of "nvfp4": one for the tensor, or one for each matrix.
         scale_layout: "rows", "columns" or "swizzled".
     """
 
@@ -32,7 +32,7 @@ class Quantized:
     scale_layout: str = "rows"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without NumPy's numbers, which `torch.load` would refuse."""
+        """Converts NumPy numbers to Python's, since `torch.load` would refuse them."""
         return {name: _plain(value) for name, value in vars(self).items()}
 
 
@@ -42,5 +42,5 @@ def _plain(x: Any) -> Any:
     return x.tolist() if type(x).__module__ == "numpy" else x
 
 
-Quantized.__module__ = "torchops"  # as pickles name it
+Quantized.__module__ = "torchops"  # Pickles name the class by this module.
 torch.serialization.add_safe_globals([Quantized])

@@ -1,4 +1,4 @@
-"""torchvision's ShuffleNetV2 on cat_shuffle. Pickles name these classes: do not move them."""
+"""Puts torchvision's ShuffleNetV2 on cat_shuffle. Pickles name these classes: do not move them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from torchops._ops.shuffles import cat_shuffle
 
 
 class FusedBlock(InvertedResidual):  # type: ignore[misc]
+    """A ShuffleNetV2 block whose concatenation and channel shuffle are one kernel."""
+
     def forward(self, x: Tensor) -> Tensor:
         if _is_fx_tracing(x):
             return super().forward(x)  # type: ignore[no-any-return]
         return cat_shuffle(self.branches(x))
 
     def branches(self, x: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
-        """The two tensors to join. A block of stride 1 may be given its input as two halves."""
+        """Returns the two tensors to concatenate. With stride 1, `x` may be given as two halves."""
         if self.stride == 1:
             kept, changed = x.chunk(2, dim=1) if isinstance(x, Tensor) else x
             return [kept, self.branch2(changed)]
@@ -27,13 +29,14 @@ class FusedBlock(InvertedResidual):  # type: ignore[misc]
 
 
 class FusedStage(torch.nn.Sequential):
-    """Hands each block two dense halves, which saves its convolution a copy."""
+    """A stage that gives each block two dense halves, which saves its convolution a copy."""
 
     def forward(self, input: Tensor) -> Any:
         if _is_fx_tracing(input):
             return super().forward(input)
         x: Any = input
         blocks: list[Any] = list(self)
+        # A block without hooks need not be called as a module, so it can take or give halves.
         opened = [_torch.is_unhooked(block, FusedBlock) for block in blocks] + [False]
         for index, block in enumerate(blocks):
             if not opened[index]:
@@ -46,7 +49,7 @@ class FusedStage(torch.nn.Sequential):
 
 
 def fuse(model: torch.nn.Module) -> int:
-    """Counts the blocks that it changed."""
+    """Changes the classes of the model's blocks and stages, and returns the number of blocks."""
     blocks = [module for module in model.modules() if type(module) is InvertedResidual]
     for block in blocks:
         block.__class__ = FusedBlock
@@ -57,5 +60,5 @@ def fuse(model: torch.nn.Module) -> int:
 
 
 def _is_fx_tracing(x: object) -> bool:
-    """Tools built on torch.fx.symbolic_trace, such as quantisation, know only stock operators."""
+    """Whether torch.fx is tracing. Its tools, such as quantisation, know only torch's operators."""
     return isinstance(x, torch.fx.Proxy)

@@ -1,4 +1,4 @@
-"""The private names of torch that are needed outside _interop, where an upgrade can find them."""
+"""Wraps the private torch APIs that are needed outside _interop, where an upgrade can find them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ PYTHON_FUNCTION_HOMES = ("torch._tensor", "torch.nn.functional", "torch.function
 COMPILED_FUNCTION_HOMES = (_C._VariableFunctions, _C._nn, _C._special, _C._linalg)
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# Attributes of a module; with "_global" in front, of torch.nn.modules.module.
+# These attributes hold a module's hooks. With the prefix "_global", they name the global hooks in
+# torch.nn.modules.module.
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 DisableTorchFunction = _C.DisableTorchFunction
@@ -33,12 +34,15 @@ is_zero_tensor = _C.TensorBase._is_zerotensor
 lazy_clone = torch._lazy_clone
 scaled_mm = torch._scaled_mm
 to_dlpack = _C._to_dlpack
-# As torch.compiler.disable, which would import Dynamo along with torchops.
+# This acts as torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]
 
 
 def is_compiling() -> bool:
-    """Also while the backend traces Dynamo's graph again, which torch 2.11 does not count."""
+    """Whether torch.compile or torch.export is tracing.
+
+    That includes the backend's second trace of Dynamo's graph, which torch 2.11 does not count.
+    """
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
@@ -57,7 +61,10 @@ def is_in_dual_level() -> bool:
 
 
 def is_unhooked(module: Any, kind: Any) -> bool:
-    """Whether it is a `kind`, and nothing would notice if it were not called as a module."""
+    """Whether `module` is exactly a `kind`, with no hooks and no replaced forward.
+
+    Its forward can then be inlined or bypassed without anything noticing.
+    """
     if type(module) is not kind:
         return False
     if "forward" in vars(module) and not is_own_forward(module, module.forward):
@@ -76,18 +83,18 @@ def is_unhooked(module: Any, kind: Any) -> bool:
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:
-    """Whether its class runs operators itself, as DTensor and fake tensors do."""
+    """Whether the class of `x` overrides __torch_dispatch__, as DTensor and FakeTensor do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_readable_data(x: torch.Tensor) -> bool:
-    """Whether Python may branch on its values, which no tracer or transform would follow."""
+    """Whether Python may branch on the values of `x`: it has data, and nothing is tracing it."""
     is_traced = is_compiling() or are_transforms_active() or _C._is_tracing()
     return not (is_traced or x.is_meta or has_own_dispatch(x))
 
 
 def without_storage(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass, with the dtype and layout of `like`."""
+    """Returns a wrapper tensor of the subclass `kind`, with the dtype and layout of `like`."""
     layout: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset()}
     return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         kind, like.shape, dtype=like.dtype, device=device, **layout
@@ -95,7 +102,7 @@ def without_storage(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
 
 
 def autograd_state() -> tuple[Any, ...]:
-    """It changes on entering a checkpoint of either kind."""
+    """Returns state that changes on entering an activation checkpoint, reentrant or not."""
     return torch.is_grad_enabled(), _C._autograd._top_saved_tensors_default_hooks(False)
 
 
@@ -128,5 +135,5 @@ def can_copy_on_write(x: torch.Tensor) -> bool:
 
 
 def function_of(node: Any) -> tuple[Any, int]:
-    """The autograd.Function that made a node, and how many results its forward gave."""
+    """Returns the autograd.Function that made `node`, and the number of its forward's results."""
     return node._forward_cls, len(node._input_metadata)

@@ -1,4 +1,4 @@
-"""Modules, and a way to put them into an existing model."""
+"""ChannelShuffle, and the functions that make an existing model use torchops."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 class ChannelShuffle(torch.nn.ChannelShuffle):
-    """torch.nn.ChannelShuffle, running `torchops.shuffle_channel`."""
+    """A torch.nn.ChannelShuffle that runs `torchops.shuffle_channel`."""
 
     def __init__(self, groups: int) -> None:
         groups = arguments.integer("nn.ChannelShuffle", "groups", groups)
@@ -54,7 +54,7 @@ def fuse_shuffles(model: _Model) -> _Model:
 def fuse(model: _Model, *, loss: bool = True) -> _Model:
     """Makes `model` use torchops wherever it can, in place, and returns it.
 
-    That is all that `fuse_shuffles` does; and in a language model, such as those of transformers,
+    It does all that `fuse_shuffles` does. In a language model, such as those of transformers,
     each RMS norm, rotary embedding and gated activation becomes one call. Outputs and gradients
     stay the same to rounding, and so do hooks and state_dict keys. No other model changes. Logs
     what it changed, and warns if that is nothing.
@@ -80,7 +80,10 @@ def fuse(model: _Model, *, loss: bool = True) -> _Model:
 
 
 def explain(model: torch.nn.Module) -> str:
-    """What `fuse` has changed in `model`, and what it left alone and why. The form may change."""
+    """Returns a report of what `fuse` changed in `model`, and of what it left alone and why.
+
+    The text is for people, and its form may change.
+    """
     arguments.check("nn.explain", "model", model, torch.nn.Module, "a torch.nn.Module")
     # Every module that fuse_shuffles changes gets a class from one of these modules.
     homes = (__name__, "torchops._shufflenet")
@@ -88,7 +91,7 @@ def explain(model: torch.nn.Module) -> str:
 
 
 def _fuse_shuffles(model: torch.nn.Module) -> int:
-    """Counts the modules that it changed."""
+    """Fuses the model's shuffles, and returns the number of modules that changed."""
     shuffles = [module for module in model.modules() if type(module) is torch.nn.ChannelShuffle]
     for module in shuffles:
         module.__class__ = ChannelShuffle

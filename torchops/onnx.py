@@ -9,7 +9,7 @@ __all__ = ["translation_table"]
 
 
 def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
-    """A new dict for ``torch.onnx.export(..., custom_translation_table=...)``."""
+    """Returns a new dict for ``torch.onnx.export(..., custom_translation_table=...)``."""
     try:
         import onnxscript  # noqa: F401
     except ModuleNotFoundError as error:

@@ -20,17 +20,17 @@ __all__ = ["AdamW", "for_trainer"]
 
 
 class AdamW(torch.optim.Optimizer):
-    """torch.optim.AdamW, with which bfloat16 parameters train as well as float32 ones.
+    """torch.optim.AdamW with stochastic rounding, for models that train wholly in bfloat16.
 
-    A step computes in float32, or in float64 for such parameters. `foreach` is ignored, and
+    A step computes in float32, or in float64 for float64 parameters. `foreach` is ignored, and
     `fused` only lets a GradScaler leave its work to the step. The arguments below may also be set
     for each group.
 
     Args:
         rounding: how narrower parameters and moments are stored: "stochastic" or "nearest".
-        seed: of the random bits. They also depend on the weights that the optimizer starts from.
-        state_dtype: of the moments: bfloat16, float32 or float64. By default the parameter's, but
-            float32 for float16.
+        seed: seeds the random bits, which also depend on the initial weights and gradients.
+        state_dtype: the moments' dtype: bfloat16, float32 or float64. By default it is the
+            parameter's, but float32 for float16.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class AdamW(torch.optim.Optimizer):
 
     @_torch.outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient, and returns what `closure` does."""
+        """Updates every parameter that has a gradient, and returns the result of `closure`."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -105,13 +105,13 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """As that of torch.optim.AdamW, with this one's three further settings in each group."""
+        """Returns the state as torch's AdamW does, plus rounding, seed and state_dtype by group."""
         to_save = functools.partial(_saving.to_save, self._salts)
         with self.register_state_dict_post_hook(to_save, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes that of torch.optim.AdamW. The moments get `state_dtype`."""
+        """Loads a state of this optimizer or of torch's AdamW. Moments convert to `state_dtype`."""
         with self.register_load_state_dict_pre_hook(_saving.to_load):
             super().load_state_dict(state_dict)
 
@@ -125,11 +125,11 @@ class AdamW(torch.optim.Optimizer):
 def for_trainer(
     args: Any, optimizer: type[torch.optim.Optimizer] = AdamW, **settings: Any
 ) -> tuple[type[torch.optim.Optimizer], MutableMapping[str, Any]]:
-    """The `optimizer_cls_and_kwargs` for a transformers Trainer.
+    """Returns the `optimizer_cls_and_kwargs` argument for a transformers Trainer.
 
     Args:
         args: the Trainer's TrainingArguments, which give the rate, betas, eps and weight decay.
         optimizer: the optimizer's class.
-        settings: its further arguments, such as `state_dtype`. They outrank those of `args`.
+        settings: further arguments of the optimizer, such as `state_dtype`. They override `args`.
     """
     return optimizer, _trainer.keywords(args, optimizer, settings)

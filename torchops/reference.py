@@ -1,4 +1,4 @@
-"""The plain kernels: short, slow, and by the same conversion rules as the tuned ones.
+"""Reference kernels: short and slow, with the same conversion rules as the tuned ones.
 
 They take contiguous tensors and have no autograd. Tests compare the tuned kernels with them, and
 the benchmark uses them as a baseline.
@@ -21,7 +21,7 @@ __all__ = ["cast", "convert_halfs", "shuffle_channel", "transform"]
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """int64 to int32, or back."""
+    """Converts int64 to int32, or int32 to int64."""
     arguments.check_tensor("reference.cast", "x", x)
     arguments.check("reference.cast", "dtype", dtype, torch.dtype, "a torch.dtype")
     result: Tensor = native.reference_cast(x, dtype)
@@ -29,7 +29,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def convert_halfs(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """float16 to any dtype."""
+    """Converts a float16 tensor to `dtype`."""
     arguments.check_tensor("reference.convert_halfs", "x", x)
     arguments.check("reference.convert_halfs", "dtype", dtype, torch.dtype, "a torch.dtype")
     result: Tensor = native.reference_convert_halfs(x, dtype)
@@ -37,7 +37,7 @@ def convert_halfs(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def shuffle_channel(x: Tensor, groups: int) -> Tensor:
-    """The channel shuffle of an NCHW tensor."""
+    """Shuffles the channels of an NCHW tensor."""
     arguments.check_tensor("reference.shuffle_channel", "x", x)
     groups = arguments.integer("reference.shuffle_channel", "groups", groups)
     result: Tensor = native.reference_shuffle_channel(x, groups)
@@ -45,7 +45,7 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
 
 
 def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
-    """`fn` of one tensor, or of two with one shape, through the plain loop of transform.cuh."""
+    """Applies `fn` to one tensor, or to two of one shape, with the kernel of transform.cuh."""
     op = "reference.transform"
     if len(args) not in (1, 2):
         raise TypeError(f"torchops.{op}: args must be one or two tensors, got {len(args)}")

@@ -1,4 +1,4 @@
-"""The machine's GPUs, and the architectures whose code they can run."""
+"""Finds the machine's GPUs, and the architectures whose code they can run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ OLDEST: Capability = (7, 0)
 
 
 def visible() -> list[Capability]:
-    """Asks NVML, because a process that has started CUDA cannot fork workers that use it."""
+    """Returns the GPUs' compute capabilities. It asks NVML, as starting CUDA would break forks."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     import pynvml
@@ -27,7 +27,7 @@ def visible() -> list[Capability]:
 
 
 def can_run(gpu: Capability, architectures: str) -> bool:
-    """`architectures` is written as for TORCH_CUDA_ARCH_LIST."""
+    """Whether `gpu` runs code built for `architectures`, written as for TORCH_CUDA_ARCH_LIST."""
     for major, minor, exact, ptx in re.findall(r"(\d+)\.(\d)(a?)(\+PTX)?", architectures):
         built = (int(major), int(minor))
         if built == gpu or (not exact and built < gpu and (ptx or built[0] == gpu[0])):

@@ -42,6 +42,7 @@ def load() -> tuple[ModuleType, dict[str, Any]]:
 
 
 def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | None:
+    """Returns the build record beside `library`, if the library exists and matches `wanted`."""
     try:
         record: dict[str, Any] = json.loads((library.parent / recipe.RECORD_NAME).read_text())
     except (OSError, ValueError):
@@ -50,7 +51,7 @@ def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | 
 
 
 def _can_be_bettered(record: dict[str, Any]) -> bool:
-    """Whether a GPU that the build never saw cannot run it, and a toolkit is there to mend that."""
+    """Whether to rebuild: a GPU that is new to the build cannot run it, and there is a toolkit."""
     if torch.version.cuda is None:
         return False
     unseen = [gpu for gpu in gpus.visible() if list(gpu) not in record["gpus"]]
@@ -60,7 +61,7 @@ def _can_be_bettered(record: dict[str, Any]) -> bool:
 
 
 def _cache_folder(plan: recipe.Recipe) -> Path:
-    """One folder for all that a build depends on but the sources, which build on the last build."""
+    """Returns the build's folder. Its key omits the sources, so that builds are incremental."""
     built_from = {name: value for name, value in plan.built_from.items() if name != "sources"}
     nvcc = plan.toolkit and tools.fingerprint([str(plan.toolkit / "bin" / "nvcc")])
     compilers = [os.environ.get(name) for name in ("CXX", "CC")]
@@ -82,8 +83,8 @@ def _import(library: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The lock is dropped when its holder dies, unlike cpp_extension's lock file."""
-    import filelock  # it takes 50 ms, so only before a build
+    """Holds the folder's build lock. Unlike cpp_extension's, it is released if its holder dies."""
+    import filelock  # The import takes 50 ms, so only a build pays for it.
 
     lock = filelock.FileLock(folder / "build.lock")
     try:

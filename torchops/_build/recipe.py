@@ -1,4 +1,7 @@
-"""What to compile, and how."""
+"""Chooses the sources, flags, CUDA toolkit and architectures of a build.
+
+This file is part of `sources_digest`, so any edit to it causes a rebuild.
+"""
 
 from __future__ import annotations
 
@@ -42,13 +45,13 @@ _DEFAULT_ARCHITECTURES = "9.0+PTX"
 
 @dataclass(frozen=True)
 class Recipe:
-    """One build. `toolkit` is None for the CPU alone, and `reason` says why either way."""
+    """The settings of one build. `toolkit` is None for the CPU alone, and `reason` says why."""
 
     toolkit: Path | None
     architectures: str | None
     reason: str
     gpus: tuple[gpus.Capability, ...] = ()  # those that were visible, even if too old to build for
-    # Taken before the build, so that a source edited meanwhile does not count as built.
+    # The identity is taken before the build, so a source edited meanwhile does not count as built.
     built_from: dict[str, str] = field(default_factory=lambda: identity())
 
     @property
@@ -72,7 +75,7 @@ class Recipe:
         return f"{devices}: {self.reason}"
 
     def write_record(self, folder: Path) -> None:
-        """Says, beside a finished build, what it was built for."""
+        """Records, beside a finished build, what it was built for."""
         record = {
             **self.built_from,
             "cuda": self.toolkit is not None,
@@ -148,13 +151,13 @@ def find_toolkit(major: str | None = None) -> Path | None:
 
 
 def find_headers(toolkit: Path) -> Path | None:
-    """conda keeps them under targets/ alone."""
+    """Returns the toolkit's include folder, which conda keeps only under targets/."""
     folders = [toolkit / "include", *sorted(toolkit.glob("targets/*/include"))]
     return next((each for each in folders if (each / "cuda_runtime_api.h").is_file()), None)
 
 
 def identity() -> dict[str, str]:
-    """A build may be loaded only where all of this is unchanged."""
+    """Returns all that must be unchanged for a build to be loaded."""
     return {
         "torch": str(torch.__version__),
         "torch_commit": torch.version.git_version or "",
@@ -166,7 +169,7 @@ def identity() -> dict[str, str]:
 
 
 def sources_digest() -> str:
-    """Of the sources and the flags."""
+    """Hashes the C++ and CUDA sources, and this file for its flags."""
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(SOURCES.rglob("*")):
         if path.suffix in (".h", ".cuh", ".cpp", ".cu"):
@@ -175,12 +178,12 @@ def sources_digest() -> str:
 
 
 def search_path() -> str:
-    """PATH, and this environment's own programs in case it was not activated."""
+    """Returns PATH plus this environment's own programs, in case it was not activated."""
     return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
 
 
 def _architectures(toolkit: Path, found: list[gpus.Capability]) -> str:
-    """Those of TORCH_CUDA_ARCH_LIST, and whatever more the visible GPUs need."""
+    """Returns TORCH_CUDA_ARCH_LIST, plus any architectures that the visible GPUs need."""
     chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     chosen = [each for each in chosen if each != "native"]
     for gpu in found:

@@ -1,4 +1,4 @@
-"""What building needs from the machine: a compiler, and a folder to keep the results in."""
+"""Finds the C++ compiler, and the cache folder that keeps compiled code."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def cxx_compiler(purpose: str) -> list[str]:
 
 
 def fingerprint(command: list[str]) -> list[object]:
-    """Changes when a program of the command does, also one behind a launcher such as ccache."""
+    """Identifies a command's programs by time and size, also those behind a wrapper like ccache."""
     programs = [os.stat(path) for path in map(shutil.which, command) if path]
     return [*command, *((each.st_mtime_ns, each.st_size) for each in programs)]
 
@@ -37,7 +37,7 @@ def cache_root() -> Path:
 
 
 def cache_folder(name: Path) -> Path:
-    """A writable folder in the cache, or one that lasts as long as the process if there is none."""
+    """Returns a writable folder in the cache, or else a temporary one for this process."""
     folder = cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def _private_root() -> Path:
 
     @atexit.register
     def remove() -> None:
-        if os.getpid() == owner:  # not in a forked child
+        if os.getpid() == owner:  # A forked child must not remove it.
             shutil.rmtree(root, ignore_errors=True)
 
     return Path(root)

@@ -1,1 +1,1 @@
-"""What is behind torchops.nn.fuse."""
+"""The implementation of torchops.nn.fuse. classes.py applies it; each kind of layer has a file."""

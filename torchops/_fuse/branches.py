@@ -1,4 +1,4 @@
-"""Whether a module's settings let its forward reach a name, found from the source."""
+"""Finds from the source whether a module's settings let its forward reach a given name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from torch.nn import Module
 
 
 def reaches(forward: FunctionType, module: Module, name: str) -> bool | None:
-    """None if that depends on the call's arguments, or if there is no source to tell."""
+    """Whether `forward` reaches a use of `name`, given the attributes of `module`.
+
+    Returns None if that depends on the call's arguments, or if the source is not available.
+    """
     if (tree := _parsed(forward.__code__)) is None:
         return None
     scope = {forward.__code__.co_varnames[0]: module}
@@ -48,7 +51,7 @@ def _parsed(code: CodeType) -> ast.AST | None:
 
 
 def _evaluated(test: ast.expr, scope: dict[str, Module]) -> bool | None:
-    """None unless the condition reads only the module's attributes, and calls nothing."""
+    """Evaluates a condition that reads only the module's attributes. Any other gives None."""
     if any(isinstance(node, ast.Call) for node in ast.walk(test)):
         return None
     try:

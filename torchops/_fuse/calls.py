@@ -1,4 +1,4 @@
-"""What the fused layers share: whether a function can be one call, and that call."""
+"""Helpers of the fused layers, which test whether transform takes a function, and call it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torchops._trace import tracing
 
 
 def transform_or_eager(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A model may take what transform refuses, such as nested tensors."""
+    """Runs `fn` through transform, or eagerly on inputs that it refuses, such as nested tensors."""
     try:
         return transform(fn, *args, **kwargs)
     except (TypeError, ValueError):
@@ -30,16 +30,16 @@ def example(*shape: int) -> Tensor:
 
 
 def program_of(fn: Callable[..., Any], *args: Any) -> Program | None:
-    """None unless transform takes the call, and need not trace it each time. No kernel is run."""
+    """Traces `fn` without running a kernel. Returns None if that fails or cannot be cached."""
     try:
         trace = tracing.find_reusable(fn, tuple(map(_shallow_copy, args)))
-    except Exception:  # whatever a model's own code may raise
+    except Exception:  # A model's own code may raise anything.
         return None
     return parse(trace.program) if trace else None
 
 
 def _shallow_copy(x: Any) -> Any:
-    """Tracing runs a forward, which may assign to its module. copy.copy fails on a sharded one."""
+    """Copies a module, as a traced forward may assign to it. copy.copy fails on a sharded one."""
     if not isinstance(x, Module):
         return x
     twin = object.__new__(type(x))
@@ -48,7 +48,7 @@ def _shallow_copy(x: Any) -> Any:
 
 
 def required_names(fn: Callable[..., Any]) -> list[str] | None:
-    """Of the parameters without a default; None if it takes any number of them."""
+    """Returns the names of the parameters without a default, or None if `fn` is variadic."""
     parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
     if any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters):
         return None

@@ -1,4 +1,4 @@
-"""Gives each layer that is recognised a subclass of its own class, with the same name.
+"""Fuses a layer by giving it a generated subclass of its own class, with the same name.
 
 A forward that is set on the instance would stay bound to it in copies, as DataParallel makes them.
 Pickles name `blank` and the keys of `KINDS`: do not move or rename them.
@@ -18,8 +18,10 @@ from torch.nn import Module
 from torchops import _torch
 from torchops._fuse import gated_activation, loss_head, norms, rotary
 
-# Each has `recognise(module)`, which gives details or None; `members(base, *details)`; and
-# `will_run(module, *details)`, which gives None where that depends on the call.
+# Each kind's module has three functions. `recognise(module)` returns a tuple of details, or None if
+# the layer is not of that kind. `members(base, *details)` returns the subclass's attributes, or
+# None. `will_run(module, *details)` says whether the fused code runs, or None if that depends on
+# the call.
 KINDS: dict[str, Any] = {
     "RMS norm": norms,
     "rotary embedding": rotary,
@@ -29,6 +31,8 @@ KINDS: dict[str, Any] = {
 
 
 class Fused:
+    """The base of every generated subclass. Such a class is pickled as the arguments of `blank`."""
+
     _torchops_recipe: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -36,12 +40,12 @@ class Fused:
 
 
 def blank(base: type[Module], kind: str, *details: Any) -> Module:
-    """An instance without state; of `base`, if that can no longer be fused."""
+    """Makes an empty instance for pickle: of the fused subclass, or of `base` if fusing fails."""
     return object.__new__(_subclass(base, kind, *details) or base)
 
 
 def fuse(model: Module, *, loss: bool) -> Counter[str]:
-    """Counts the fusions that will run, by kind and class."""
+    """Fuses the model's layers in place. Counts the fusions that will run, by kind and class."""
     changed = Counter[str]()
     kinds = {kind: fusion for kind, fusion in KINDS.items() if loss or fusion is not loss_head}
     for module in model.modules():
@@ -62,17 +66,18 @@ def fuse(model: Module, *, loss: bool) -> Counter[str]:
 
 
 def _is_hooked(module: Module) -> bool:
-    """accelerate's hooks keep the class's forward under this name, and call it."""
+    """Whether accelerate's hooks wrap the class's forward, which they keep as `_old_forward`."""
     return _torch.is_own_forward(module, vars(module).get("_old_forward"))
 
 
 def runs_own_forward(module: Module) -> bool:
+    """Whether a call reaches the forward of the module's class, directly or through accelerate."""
     is_replaced = "forward" in vars(module) and not _torch.is_own_forward(module, module.forward)
     return not is_replaced or _is_hooked(module)
 
 
 def label(module: Any) -> str | None:
-    """Names a fused module's kind and class, unless its fusion will not run."""
+    """Returns a fused module's kind and class as text, or None if its fusion will not run."""
     base, kind, *details = module._torchops_recipe
     if (runs := KINDS[kind].will_run(module, *details)) is False:
         return None
@@ -80,7 +85,7 @@ def label(module: Any) -> str | None:
 
 
 def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
-    """One for each forward that the class has had: libraries patch classes."""
+    """Returns the fused subclass. It is cached by `base.forward`, as libraries patch classes."""
     return _made(base, base.forward, kind, *details)
 
 
@@ -92,7 +97,8 @@ def _made(base: type[Module], original: Any, kind: str, *details: Any) -> type[M
 
     @functools.wraps(original)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        # Compilers fuse the stock code themselves, and exporters know only that.
+        # Compilers fuse the original code themselves, and exporters know only that. A class that
+        # has been patched since runs its new forward.
         if is_compiling() or torch.jit.is_tracing() or base.forward is not original:  # type: ignore[attr-defined]
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)

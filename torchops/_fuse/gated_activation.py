@@ -1,4 +1,4 @@
-"""The gated activation of an MLP as one call.
+"""Fuses the gated activation of an MLP, such as ``silu(gate) * up``, into one transform.
 
 The MLP's forward is recorded as a graph of calls of its children. What lies between its
 projections becomes a method of its own, which goes through transform.
@@ -26,7 +26,7 @@ Function = Callable[..., Any]
 
 
 def recognise(module: Module) -> tuple[str, type[Module]] | None:
-    """The name and the class of its activation."""
+    """Returns the name and class of the activation child, or None if this is no gated MLP."""
     children, forward = dict(module.named_children()), type(module).forward
     if not children or not _calls_only(forward, children):
         return None
@@ -61,12 +61,12 @@ def members(base: type[Module], name: str, kind: type[Module]) -> dict[str, Any]
 
 
 def will_run(module: Module, name: str, kind: type[Module]) -> bool:
-    """Whether the activation can be left uncalled, which a hook on it forbids."""
+    """Whether the activation can be inlined: it still has its class, and has no hooks."""
     return _torch.is_unhooked(module._modules.get(name), kind)
 
 
 def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
-    """Whether it reads nothing that could change, so that one graph of it holds for good."""
+    """Whether `forward` reads only its input, children and _FUNCTIONS, so its graph stays valid."""
     code = getattr(forward, "__code__", None)
     if code is None or code.co_argcount != 2 or len(calls.required_names(forward) or ()) != 2:
         return False
@@ -79,12 +79,12 @@ def _calls_only(forward: Function, children: dict[str, Module]) -> bool:
             return len(chain.attributes) == 1 and chain.attributes[0] in children
         return chain.scope == "local"
 
-    has_blocks = bool(code.co_exceptiontable)  # `with` and `try`, which leave no trace in a graph
+    has_blocks = bool(code.co_exceptiontable)  # A graph does not record `with` or `try`.
     return not (has_blocks or reads.problem or reads.compared) and all(map(is_fixed, reads.chains))
 
 
 class _Children:
-    """Stands in for the module, and records each call of a child."""
+    """Replaces `self` while a forward is traced, and records each call of a child as an FX node."""
 
     def __init__(self, tracer: Any) -> None:
         self.__tracer = tracer
@@ -95,13 +95,13 @@ class _Children:
 
 @functools.cache
 def _split(forward: Function, activation: str) -> tuple[Function, Function] | None:
-    """The forward that calls the gate, and the gate. None if it has no gate."""
+    """Splits `forward` into an outer function and the gated activation that it calls, or None."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     x = fx.Proxy(graph.placeholder(forward.__code__.co_varnames[1]), tracer)
     try:
         graph.output(tracer.create_arg(forward(_Children(tracer), x)))
-    except Exception:  # a branch on a tensor, or whatever else a model's own code may raise
+    except Exception:  # A model's own code may branch on a tensor, or raise anything.
         return None
 
     def is_inner(node: fx.Node) -> bool:
@@ -112,7 +112,8 @@ def _split(forward: Function, activation: str) -> tuple[Function, Function] | No
     if outside != inner[-1:] or not all(node.users for node in inner) or not _has_gate(inner):
         return None
     operands = dict.fromkeys(x for node in inner for x in node.all_input_nodes if x not in inner)
-    # The gate runs later than it did, so no other call may be able to change what it reads.
+    # The gated activation runs at the place of its last node, so no call in between may be able to
+    # change what its earlier nodes read.
     early = (x for node in inner[:-1] for x in node.all_input_nodes if x in operands)
     if not all(x.op == "call_module" and set(x.users) <= set(inner) for x in early):
         return None

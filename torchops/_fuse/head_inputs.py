@@ -1,4 +1,4 @@
-"""Keeps what lazy logits are computed from as it was in the forward, for as long as they live."""
+"""Preserves the input and weight that lazy logits are computed from, while those logits live."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchops._loss.linear import product_dtype
 
-# The sources that still read a trainable weight where it lies.
+# These HeadInputs still refer to a trainable weight itself, and have no copy of it.
 _borrowing: weakref.WeakSet[HeadInputs] = weakref.WeakSet()
-# The sources whose copy of the weight takes more memory than their logits would.
+# These HeadInputs hold a copy of the weight that takes more memory than their logits would.
 _larger_than_logits: weakref.WeakSet[HeadInputs] = weakref.WeakSet()
 
 
@@ -27,7 +27,7 @@ class HeadInputs:
     address that a CUDA graph of the optimizer's step does not know.
 
     Attributes:
-        tensors: weak references to the lazy tensors that are made from it.
+        tensors: weak references to the LazyLogits that derive from this call.
         has_loss: whether a loss was computed without the logits.
     """
 
@@ -48,6 +48,7 @@ class HeadInputs:
         return [x for x in (each() for each in self.tensors) if x is not None]
 
     def forget_recipes(self) -> None:
+        """Makes any later loss read the logits' data, rather than take the fused path."""
         for x in self._alive():
             x.recipe = None
 
@@ -56,10 +57,14 @@ class HeadInputs:
             x.computed()
 
     def is_unchanged(self) -> bool:
+        """Whether the operands are still held, and their version counters show no write."""
         return self._is_needed and self._versions == self._versions_now()
 
     def outlive_forward(self, owns_weight: bool) -> None:
-        """Runs when the model returns. FSDP frees a weight that the module does not own."""
+        """Protects the operands against later writes. It runs when the model's forward returns.
+
+        FSDP frees a weight that the module does not own, so such a weight is copied at once.
+        """
         self.forget_recipes()
         if not self._alive() or not self.is_unchanged():
             return
@@ -73,6 +78,7 @@ class HeadInputs:
             _borrowing.add(self)
 
     def _keep(self, copy: Tensor) -> None:
+        """Switches to a copy of the weight, unless the operands have already been overwritten."""
         if self.is_unchanged():
             self._weight = copy
             if self._input.numel() * self.dtype.itemsize < copy.shape[1] ** 2 * copy.element_size():
@@ -80,6 +86,7 @@ class HeadInputs:
             self._versions = self._versions_now()
 
     def logits(self) -> Tensor:
+        """Computes the logits, and releases the input and the weight."""
         # A write through `.data` leaves the version alone, but shows in a column of the weight.
         now = self._weight[:, :1]
         if not self.is_unchanged() or not (
@@ -99,8 +106,9 @@ class HeadInputs:
 
 
 def keep_weights(*_: Any) -> None:
-    """Copies each weight that live logits still need. It runs before a backward and a step."""
-    # Most loops keep one earlier output. One that collects them must not collect weights too.
+    """Copies each weight that live logits still need. It runs in a backward and before a step."""
+    # Most training loops keep one earlier output. A loop that collects outputs must not collect
+    # copies of the weight too, so their logits are computed where those are smaller.
     for source in list(_larger_than_logits) if _borrowing and len(_larger_than_logits) > 1 else ():
         _larger_than_logits.discard(source)
         if source.is_unchanged():

@@ -24,11 +24,12 @@ from torchops._loss.linear import LinearOperands
 
 aten = torch.ops.aten
 
+# These operators keep a tensor lazy in __torch_dispatch__, as views do.
 _ELEMENTWISE = {
     *(aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.tanh.default),
     *(aten._to_copy.default, aten.clone.default),
 }
-# These need no data. Properties are listed by their own names.
+# These methods and properties need no data.
 _METADATA = frozenset(
     """shape size dim ndim numel nelement stride is_contiguous element_size __len__ __hash__ dtype
     device is_cuda is_cpu is_meta is_sparse is_nested layout get_device is_floating_point is_complex
@@ -36,13 +37,13 @@ _METADATA = frozenset(
 )
 _COPIES = ("clone", "contiguous", "float")
 _RESHAPES = ("view", "reshape", "flatten")
-# Each multiplies by this power of its argument.
+# Each of these methods multiplies the tensor by its argument to this power.
 _SCALINGS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
 class Recipe(NamedTuple):
-    """The logits are the `prologue` of ``F.linear(hidden, weight, bias)``."""
+    """Describes lazy logits as `prologue` applied to ``F.linear(hidden, weight, bias)``."""
 
     hidden: Tensor
     weight: Tensor
@@ -51,8 +52,11 @@ class Recipe(NamedTuple):
 
 
 class LazyLogits(Tensor):
-    """A tensor subclass without storage. Python's calls get a plain tensor in its place, and those
-    of torch's C++, such as a backward that saved it, get the data."""
+    """A tensor subclass without storage, whose data is computed on the first read.
+
+    A Python call that needs the data gets the tensor of `plain`. A call from torch's C++, such as a
+    backward that saved this tensor, gets that of `computed`.
+    """
 
     source: HeadInputs
     recipe: Recipe | None
@@ -63,13 +67,14 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def make(like: Tensor, source: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
-        """`like` is a meta tensor."""
+        """Returns lazy logits with the metadata of the meta tensor `like`."""
         made: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
         vars(made).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
         source.tensors.append(weakref.ref(made))
         return made
 
     def computed(self) -> Tensor:
+        """Returns the data, outside the autograd graph. The first call computes it."""
         if self._compute is not None:
             # Data that was made in inference mode could never take part in a backward.
             autocast = torch.autocast(self.source.device.type, enabled=False)
@@ -78,9 +83,10 @@ class LazyLogits(Tensor):
         return self._data
 
     def plain(self) -> Tensor:
-        """The same tensor for every caller, so that each sees the others' writes."""
+        """Returns the data as a differentiable tensor. All callers share it, and so its writes."""
         if self._plain is None:
-            # A write to this one must not reach the others, which stock would have computed by now.
+            # A write to this tensor must not reach the other lazy tensors of the call, which the
+            # unfused model would have computed by now.
             self.source.forget_recipes()
             self.source.compute_all()
             with torch.inference_mode(False), torch.enable_grad():
@@ -144,6 +150,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: HeadInput
 
 
 class _Head(torch.autograd.Function):
+    """The head's linear layer. Its forward computes nothing, and its backward is the usual one."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, source: HeadInputs) -> Tensor:
         ctx.save_for_backward(input, weight)
@@ -167,6 +175,8 @@ class _Head(torch.autograd.Function):
 
 
 class _Read(torch.autograd.Function):
+    """Turns lazy logits into an ordinary tensor. To autograd it is the identity."""
+
     @staticmethod
     def forward(ctx: Any, x: LazyLogits) -> Tensor:
         return x.computed().detach()
@@ -177,7 +187,11 @@ class _Read(torch.autograd.Function):
 
 
 def _check_observer(x: LazyLogits, name: str, hook: Any = None) -> None:
-    """FSDP's hooks only need to know when a backward begins, which the loss tells them too."""
+    """Refuses to observe the logits' gradient once a fused loss bypasses them.
+
+    FSDP's hooks are allowed: they only need to know when a backward begins, which the loss tells
+    them too.
+    """
     if x.source.has_loss and not getattr(hook, "__module__", "").startswith("torch.distributed"):
         raise RuntimeError(
             f"torchops.nn.fuse: {name} of the logits would miss the loss's gradient, which does "
@@ -188,8 +202,11 @@ def _check_observer(x: LazyLogits, name: str, hook: Any = None) -> None:
 
 
 def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
-    """The call's result, if that can stay lazy. Once the model has returned, only a whole copy
-    does: a slice that someone keeps would hold on to a copy of the weight."""
+    """Returns the lazy result of a call with its recipe updated, or None if it needs the data.
+
+    Once the model has returned, only a cast or a copy of the whole stays lazy: a slice that someone
+    keeps would hold on to a copy of the weight.
+    """
     given, recipe = [*rest, *kwargs.values()], x.recipe
     dtypes = [y for y in given if not (isinstance(y, torch.device) and y == x.device)]
     is_cast = name == "to" and all(isinstance(y, torch.dtype) for y in dtypes)
@@ -228,7 +245,7 @@ def _is_bias(x: LazyLogits, other: Any) -> bool:
 
 
 def _keeps_rows(index: Any, rank: int) -> bool:
-    """Whether it only slices the leading dimensions."""
+    """Whether `index` slices only the leading dimensions."""
     entries = index if isinstance(index, tuple) else (index,)
     if not all(each is Ellipsis or type(each) is slice for each in entries):
         return False
@@ -236,7 +253,10 @@ def _keeps_rows(index: Any, rank: int) -> bool:
 
 
 def _loss(x: LazyLogits, *args: Any, **kwargs: Any) -> Tensor | None:
-    """None where the call must run as stock, which then also reports bad arguments."""
+    """Computes F.cross_entropy from the recipe of `x`, without the logits.
+
+    Returns None where torch's own function must run, which then also reports bad arguments.
+    """
     bound = _CROSS_ENTROPY.bind(x, *args, **kwargs)
     bound.apply_defaults()
     given, recipe = bound.arguments, x.recipe

@@ -1,4 +1,4 @@
-"""A model's head and its cross-entropy, without the logits.
+"""Fuses a model's head with its cross-entropy, so that the logits are not materialised.
 
 While the model is called with labels, its head gives lazy logits (lazy_logits.py). So the
 model's own code still does its shifting, scaling and adding of other losses, and whatever else it
@@ -23,12 +23,12 @@ from torchops._fuse.head_inputs import HeadInputs
 _LABELS = ("labels", "targets")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-# The models whose last call with labels read their logits to compute the loss.
+# These models did not take the fused loss in their last call with labels.
 _unrecognised: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def recognise(module: Module) -> tuple[str] | None:
-    """The path of its head. A wrapper such as peft's is left to the model inside it."""
+    """Returns the path of the module's head. A wrapper such as peft's defers to the inner model."""
     if (path := _head_of(module)) is None:
         return None
     inner = (x for x in module.modules() if x is not module)
@@ -37,7 +37,7 @@ def recognise(module: Module) -> tuple[str] | None:
 
 
 def _labels_of(forward: Any) -> tuple[str, int | None] | None:
-    """The parameter's name, and its position after `self` if it has one."""
+    """Returns the labels parameter's name, and its position after `self` unless keyword-only."""
     for index, parameter in enumerate(inspect.signature(forward).parameters.values()):
         if parameter.name in _LABELS:
             return parameter.name, None if parameter.kind == parameter.KEYWORD_ONLY else index - 1
@@ -45,7 +45,7 @@ def _labels_of(forward: Any) -> tuple[str, int | None] | None:
 
 
 def _head_of(module: Module) -> str | None:
-    """transformers' models name it. Otherwise it is the last Linear, if that widens its input."""
+    """Returns the path of the output embeddings, or else of the last Linear if that widens."""
     if not any(module.children()) or not _labels_of(type(module).forward):
         return None
     head = getattr(module, "get_output_embeddings", lambda: None)()
@@ -94,14 +94,14 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
 
 
 def _is_eager() -> bool:
-    """Tracers and torch.func need real logits, and a graph's replay would leave lazy ones stale."""
+    """Whether logits may be lazy. Tracers, torch.func and CUDA graph replays need real ones."""
     if torch.compiler.is_compiling() or _torch.are_transforms_active() or _torch.is_in_dual_level():
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def obstacle(module: Module, path: str) -> str | None:
-    """Why the head would now run as stock."""
+    """Returns why the head cannot give lazy logits at present, or None if it can."""
     try:
         head = module.get_submodule(path)
     except AttributeError:
@@ -117,7 +117,7 @@ def obstacle(module: Module, path: str) -> str | None:
 
 
 def reason_not_fused(module: Module, path: str) -> str | None:
-    """Why the loss runs as stock, as far as that is known by now."""
+    """Returns why the loss is not fused, as far as the calls so far show; or None."""
     if module in _unrecognised and not obstacle(module, path):
         return "in its last call with labels, the loss was no F.cross_entropy of the head's logits"
     return obstacle(module, path)

@@ -1,4 +1,4 @@
-"""An RMS norm's own forward, as one call."""
+"""Fuses an RMS norm by running its own forward through transform."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchops._fuse import calls, snapshots
 
 def recognise(module: Module) -> tuple[()] | None:
     kind = type(module)
-    # torch's own is one kernel already.
+    # torch's own RMSNorm is one kernel already.
     if "RMSNorm" not in kind.__name__ or kind.forward.__module__.startswith("torch."):
         return None
     if any(module.children()) or len(calls.required_names(kind.forward) or ()) != 2:

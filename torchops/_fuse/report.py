@@ -1,4 +1,4 @@
-"""The text of nn.explain."""
+"""Writes the report that torchops.nn.explain returns."""
 
 from __future__ import annotations
 

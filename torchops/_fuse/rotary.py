@@ -1,6 +1,6 @@
-"""An attention layer's rotary embedding as one call.
+"""Fuses the rotary embedding of an attention layer into one transform.
 
-Attention finds that function as a global of its module, which every model of the family shares. So
+The layer finds `_NAME` as a global of its Python module, which the whole model family shares. So
 the fused forward is a copy of the code that names another global, which is added beside the first.
 """
 
@@ -39,7 +39,7 @@ def members(base: type[Module]) -> dict[str, Any] | None:
         return None
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        current = home[_NAME]  # someone may have patched it since
+        current = home[_NAME]  # Someone may have patched the global since.
         if not (fn := _traceable(current)):
             return current(*args, **kwargs)
         return calls.transform_or_eager(fn, *args, **kwargs)
@@ -49,16 +49,16 @@ def members(base: type[Module]) -> dict[str, Any] | None:
 
 
 def will_run(module: Module) -> bool | None:
-    """A setting may choose another function, as in DeepSeek-V3, or no rotary embedding at all."""
+    """Whether the layer calls `_NAME`. A setting may choose another (DeepSeek-V3), or none."""
     return branches.reaches(inspect.unwrap(type(module).forward), module, _NAME)
 
 
 @functools.lru_cache(maxsize=64)
 def _traceable(given: Any) -> Function | None:
-    """The function that transform takes for it, if there is one."""
+    """Returns the plain function behind `given` if transform can trace it, or else None."""
     fn = given
     if isinstance(given, Module) and hasattr(given, "kernel_layer_name"):
-        # The kernels package makes a module of it, which reads a context variable.
+        # The `kernels` package wraps the function in a module that reads a context variable.
         fn = inspect.getclosurevars(type(given).forward).nonlocals.get("func")
     if not isinstance(fn, FunctionType) or calls.required_names(fn) != ["q", "k", "cos", "sin"]:
         return None
@@ -68,7 +68,7 @@ def _traceable(given: Any) -> Function | None:
 
 
 def _rebuilt(fn: Any, name: str) -> Function | None:
-    """A copy of `fn` and of its decorators, in which `name` stands for the rotary function."""
+    """Copies `fn` and its decorators. The copy calls the global `name` instead of `_NAME`."""
     if not isinstance(fn, FunctionType):
         return None
     code, cells = fn.__code__, list(fn.__closure__ or ())
@@ -87,5 +87,5 @@ def _rebuilt(fn: Any, name: str) -> Function | None:
 def _holds(cell: CellType, value: object) -> bool:
     try:
         return cell.cell_contents is value
-    except ValueError:  # it is empty
+    except ValueError:  # The cell is empty.
         return False

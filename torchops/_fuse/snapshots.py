@@ -1,6 +1,6 @@
 """Keeps a later in-place write from reaching what a fused layer saved for its backward.
 
-transform saves its inputs. Stock code often saves only an intermediate, such as a float32 copy, so
+transform saves its inputs. Eager code often saves only an intermediate, such as a float32 copy, so
 a model may write `x += linear(norm(x))`.
 """
 

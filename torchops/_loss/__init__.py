@@ -1,1 +1,1 @@
-"""Losses of a linear layer's outputs, of which only a chunk exists at a time."""
+"""Losses over a linear layer's logits, which are computed one chunk of tokens at a time."""

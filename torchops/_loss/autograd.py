@@ -1,8 +1,8 @@
 """Decides when the gradients of a chunked loss are computed, and records that for autograd.
 
-Where the losses are only summed, their gradients are known but for one factor. The forward then
-computes them while it has each chunk, and the backward scales them: three products in all.
-Otherwise the backward computes the logits again, but for the last chunk's. A job of few tokens is
+Where the losses are only summed, their gradients are known up to one factor. The forward then
+computes them *early*, while it has each chunk, and the backward scales them: three matmuls in all.
+Otherwise the backward recomputes the logits of all chunks but the last. A call with few tokens is
 left to autograd.
 """
 
@@ -32,11 +32,11 @@ def token_losses(
     find_kept: Callable[[], Tensor | None] | None,
     is_summed: bool,
 ) -> Tensor:
-    """A flat tensor of them.
+    """Returns each token's loss, as a 1-d tensor.
 
     Args:
-        find_kept: gives the tokens that count. It may wait for the GPU, which is then idle until
-            the first product, and so it is called last.
+        find_kept: returns the indices of the tokens that are not ignored. It may synchronise, and
+            the GPU is then idle until the first matmul, so it is called last.
         is_summed: the caller's promise that every loss gets the same gradient.
     """
     tensors = (input, weight, bias)
@@ -56,6 +56,7 @@ def token_losses(
 def _early_gradients(
     head: ChunkedLinear, loss_program: LossProgram, needs: Sequence[bool]
 ) -> tuple[Tensor, Gradients]:
+    """Returns the tokens' losses, and the gradients of their sum."""
     one = torch.ones((), dtype=loss_program.loss_dtype, device="cpu")
     parts, grads = head.gradients(one, tuple(needs))
     return head.joined(parts), grads
@@ -67,12 +68,14 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def _scale_gradient(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The factor is infinite for a mean of no tokens, whose gradients torch leaves at zero."""
+    """Scales a gradient. Zeros stay, as in torch, under the infinite factor of an empty mean."""
     wide = x.to(compute_type(x.dtype))
     return torch.where(wide == 0, wide, wide * factor).to(dtype)
 
 
 class _TokenLosses(torch.autograd.Function):
+    """The eager chunked loss. `ctx.held` has early Gradients, or else the ChunkedLinear."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -90,7 +93,7 @@ class _TokenLosses(torch.autograd.Function):
                 return head.losses().detach()
             ctx.save_for_backward(input, weight, bias, kept, *loss_program.operands)
             ctx.loss_program = loss_program._replace(operands=())
-            # A single chunk is held until the backward, which saves the pass that scales.
+            # A single chunk is held until the backward, which saves the pass that scales gradients.
             if is_early and head.chunks > 1:
                 losses, ctx.held = _early_gradients(head, loss_program, needs)
             else:
@@ -129,7 +132,7 @@ class _TokenLosses(torch.autograd.Function):
 def _differentiable_gradients(
     head: ChunkedLinear, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
-    """For `create_graph=True`. The views keep a tied weight's gradient from being counted twice."""
+    """Computes gradients for `create_graph=True`. Views keep a tied weight from counting twice."""
     views = [x.view_as(x) if need else x for x, need in zip(tensors, needs, strict=True)]
     wanted = [x for x, need in zip(views, needs, strict=True) if need]
     if not head.chunks:
@@ -140,7 +143,8 @@ def _differentiable_gradients(
     return [found.pop(0) if need else None for need in needs]
 
 
-# Compilers get two opaque operators. They would unroll the chunks, and hold them all at once.
+# Compilers see two opaque operators. Otherwise they would unroll the loop over the chunks, and hold
+# all the chunks at once.
 
 
 def _as_results(grads: Gradients, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -163,7 +167,7 @@ def _losses_operator(
     width: int,
     early: Sequence[bool],
 ) -> list[Tensor]:
-    """The losses, and their sum's gradient for each `early` one of input, weight and bias."""
+    """Returns the losses, then their sum's gradient for each tensor that `early` marks."""
     loss_program = LossProgram(program, operands, roles, width)
     with _without_autocast(input):
         head = ChunkedLinear(input, weight, bias, loss_program)

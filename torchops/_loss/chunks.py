@@ -1,4 +1,4 @@
-"""The matrix products of a linear layer and its gradients, around a loss, chunk by chunk."""
+"""Runs the matmuls of a linear layer and its backward around a loss, one chunk at a time."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from torchops._dtypes import compute_type
 from torchops._loss.loss_program import LossProgram, Tokens, select
 
-# A chunk holds this many bytes of logits, or else this many tokens. Each chunk reads the weight and
-# updates its gradient, and with fewer tokens that traffic no longer hides behind the products. On
-# the H100, at 2048 x 128256, chunks of twice the size are no faster.
+# A chunk holds this many bytes of logits, or this many tokens if that is more. Each chunk reads the
+# weight and updates its gradient, and with fewer tokens that traffic no longer hides behind the
+# matmuls. On the H100, at 2048 x 128256, chunks of twice the size are no faster.
 CHUNK_BYTES, MIN_CHUNK_TOKENS = 576 << 20, 2048
-# Up to this many tokens, the host takes about as long as the GPU does. So such a job neither waits
-# for the GPU to find its ignored tokens, nor has a backward in Python.
+# Up to this many tokens, the host takes about as long as the GPU does. So such a call neither
+# synchronises to find its ignored tokens, nor has a backward in Python.
 FEW_TOKENS = 512
 # Each chunk rounds the weight's gradient again, by 0.17% in bfloat16. Past this many chunks, the
 # sum is float32.
@@ -31,13 +31,18 @@ class Gradients(NamedTuple):
 
 
 def padded_width(weight: Tensor) -> int:
-    """cuBLAS is about four times slower on rows of logits that are no multiple of 16 bytes."""
+    """Returns the length to which the rows of logits are padded.
+
+    cuBLAS is about four times slower on rows that are not a multiple of 16 bytes.
+    """
     classes = weight.shape[0]
     return (classes + 63) // 64 * 64 if weight.is_cuda and classes % 8 else classes
 
 
 class ChunkedLinear:
-    """A linear layer on a matrix of tokens. `kept` lists those that count, unless all do.
+    """A linear layer and its loss, on a matrix of tokens.
+
+    `kept` holds the indices of the tokens to compute, or is None for all of them.
 
     It holds the logits of the chunk that it computed last, and does not compute them again.
     """
@@ -59,7 +64,8 @@ class ChunkedLinear:
         count = len(input if kept is None else kept)
         max_tokens = max(CHUNK_BYTES // (max(width, 1) * self._dtype.itemsize), MIN_CHUNK_TOKENS)
         max_tokens -= max_tokens % _TILE if max_tokens > _TILE else 0
-        # A float32 sum doubles the traffic of a chunk, so a long job takes larger ones.
+        # A float32 sum doubles the traffic of a chunk, so a call with many tokens takes larger
+        # chunks.
         max_tokens *= 2 if count > max_tokens * _MAX_NARROW_SUMS else 1
         chunks = max(-(-count // max_tokens), 1)
         self._size = min(-(-count // (chunks * _TILE)) * _TILE, max_tokens, count)
@@ -69,6 +75,7 @@ class ChunkedLinear:
         self._sum_dtype = compute_type(weight.dtype) if is_long else weight.dtype
         self._sum_dtype = torch.promote_types(self._sum_dtype, self._dtype)
         self._buffer: Tensor | None = None
+        # This is the index of the chunk whose logits are in the buffer.
         self._held: int | None = None
 
     @property
@@ -84,7 +91,7 @@ class ChunkedLinear:
         return self.joined(parts)
 
     def joined(self, parts: list[Tensor]) -> Tensor:
-        """Every token's loss, from a column for each chunk."""
+        """Concatenates the chunks' losses into one entry for each token. Ignored tokens get 0."""
         if len(parts) == 1:
             losses = parts[0]
         else:
@@ -96,8 +103,11 @@ class ChunkedLinear:
         return losses.new_zeros(self._input.shape[0]).index_copy_(0, self._kept, losses.view(-1))
 
     def gradients(self, grad: Tensor, needs: tuple[bool, ...]) -> tuple[list[Tensor], Gradients]:
-        """Each chunk's losses, and the gradients that `needs` asks for. `grad` is 0-d, or has an
-        entry for each token. A gradient may be wider than its tensor."""
+        """Returns each chunk's losses, and the gradients that `needs` asks for.
+
+        `grad` is 0-d, or has an entry for each token. A gradient may have a wider dtype than its
+        tensor.
+        """
         losses = list[Tensor]()
         of_input = of_weight = of_bias = None
         if needs[0]:
@@ -105,6 +115,7 @@ class ChunkedLinear:
             of_input = make(self._input.shape, dtype=self._dtype)
         if needs[2]:
             of_bias = self._weight.new_zeros(len(self._weight), dtype=compute_type(self._dtype))
+        # The last chunk comes first, as the forward may have left its logits in the buffer.
         for chunk in reversed(range(self.chunks)):
             tokens = self._tokens(chunk)
             hidden = self._hidden(tokens)
@@ -112,6 +123,7 @@ class ChunkedLinear:
             own = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
             losses.insert(0, self._loss_program.differentiate(logits, tokens, chunk, own))
             self._held = None
+            # From here on, `logits` holds their gradient.
             if of_input is not None:
                 if isinstance(tokens, Tensor):
                     of_input.index_copy_(0, tokens, logits @ self._weight)
@@ -155,7 +167,7 @@ class ChunkedLinear:
         return torch.addmm(self._bias, hidden, self._weight.t(), out=logits)
 
     def differentiable_losses(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The same losses from ordinary operators, which keep every chunk for their backward."""
+        """Computes the losses with ordinary operators, which save every chunk for the backward."""
         weight, bias = weight.to(self._dtype), None if bias is None else bias.to(self._dtype)
         parts = []
         for chunk in range(self.chunks):
@@ -167,7 +179,7 @@ class ChunkedLinear:
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """`total + a @ b` in `dtype`, in place. Only CUDA has products wider than their operands."""
+    """Returns `total + a @ b` in `dtype`, in place. Only CUDA has matmuls with a wider output."""
     if dtype == a.dtype:
         return a @ b if total is None else total.addmm_(a, b)
     if not a.is_cuda:

@@ -1,4 +1,4 @@
-"""linear_cross_entropy, as a formula for the chunked loss."""
+"""linear_cross_entropy: cross-entropy written as a row function for the chunked loss."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from torchops._loss.linear import LinearOperands, Reduction
 _OP = "linear_cross_entropy"
 _LOG2_E = math.log2(math.e)
 
-# Increasing functions of the logits, in order, each with its further arguments.
+# A prologue is a sequence of increasing functions that are applied to the logits before the loss,
+# such as a soft cap. Each comes with its further arguments.
 Prologue = tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
 
 
@@ -34,10 +35,13 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """``F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target, ...)``.
+    """Computes the cross-entropy of a linear layer's logits, holding only a chunk at a time.
 
-    Only a chunk of the logits exists at a time. `input` may have any leading shape. `target` has
-    that shape, or holds a row of probabilities for each token.
+    It is ``F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target, ...)``,
+    except that float64 stays float64.
+
+    `input` may have any leading shape. `target` holds integer labels in that shape, or a row of
+    probabilities for each token.
 
     Args:
         softcap: replaces each logit z by ``softcap * tanh(z / softcap)``.
@@ -60,6 +64,7 @@ def cross_entropy(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    """Computes the reduced cross-entropy of the layer's logits after `prologue`."""
     smoothing = _number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"torchops.{_OP}: label_smoothing must lie from 0 to 1, got {smoothing}")
@@ -80,7 +85,7 @@ def cross_entropy(
     counts = labels != ignore_index
     per_token, label_weights, is_class = [labels], None, None
     if weight is not None:
-        # An index out of range would end the CUDA context. Its token gets a NaN loss in any case.
+        # An index out of range would be a device-side assert. Its token gets a NaN loss anyway.
         label_weights = weight[labels.clamp(0, layer.classes - 1)].where(counts, 0)
         per_token.append(label_weights)
         weight = torch.nn.functional.pad(weight, (0, layer.width - layer.classes))
@@ -124,7 +129,7 @@ def _check(layer: LinearOperands, target: Tensor, weight: Tensor | None) -> None
 
 
 def _kept(layer: LinearOperands, labels: Tensor, counts: Tensor) -> Tensor | None:
-    """The indices of the tokens that count; None if all do, or if their values cannot be read."""
+    """Returns the indices of the tokens that are not ignored, or None to compute all tokens."""
     if not _torch.has_readable_data(labels):
         return None
     is_few = layer.tokens <= chunks.FEW_TOKENS
@@ -140,8 +145,8 @@ def _kept(layer: LinearOperands, labels: Tensor, counts: Tensor) -> Tensor | Non
 
 
 def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The logits less their row's largest, and the logarithm of the sum of their exponentials."""
-    # The prologue keeps the logits' order, so the pass that finds the largest can leave it out.
+    """Returns the logits minus their row's maximum, and the logsumexp of those differences."""
+    # The prologue keeps the logits' order, so it can be applied after the maximum is found.
     largest = _masked(logits.detach(), is_class).amax(-1, keepdim=True)
     shifted = _masked(_after(prologue, logits), is_class) - _after(prologue, largest)
     # With exp, the pass over the logits is bound by its instructions; exp2 takes half as many.
@@ -149,12 +154,14 @@ def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tup
 
 
 def _after(prologue: Prologue, logits: Tensor) -> Tensor:
+    """Applies the prologue, and widens the result to at least float32."""
     for function, operands in prologue:
         logits = function(logits, *operands)
     return logits if logits.dtype == torch.float64 else logits.float()
 
 
 def _masked(logits: Tensor, is_class: Tensor | None) -> Tensor:
+    """Sets the logits of the padding columns to -inf."""
     return logits if is_class is None else logits.where(is_class, -math.inf)
 
 

@@ -28,11 +28,11 @@ def linear_loss(
     linear_bias: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """``fn(F.linear(input, linear_weight, linear_bias), *args)``, reduced, without the logits.
+    """Computes and reduces ``fn(F.linear(input, linear_weight, linear_bias), *args)`` in chunks.
 
     `fn` is a function for `transform` that gives one value for each row. A tensor in `args` whose
-    shape begins with the leading shape of `input` is cut into chunks with it. No tensor in `args`
-    gets a gradient.
+    shape begins with the leading shape of `input` is split into the same chunks. No tensor in
+    `args` gets a gradient.
     """
     op = "linear_loss"
     arguments.check(op, "fn", fn, Callable, "callable")  # type: ignore[arg-type]
@@ -60,8 +60,8 @@ class LinearOperands:
     """The checked arguments of a linear layer under a loss.
 
     Attributes:
-        dtype: that of the logits, which autocast may decide.
-        width: the classes, and the padding that the products give each row of logits.
+        dtype: the logits' dtype, which autocast may decide.
+        width: the length of a row of logits: the number of classes, plus padding for cuBLAS.
     """
 
     def __init__(
@@ -122,13 +122,17 @@ class LinearOperands:
         width: int,
         find_kept: Callable[[], Tensor | None] | None = None,
     ) -> Tensor:
-        """A flat tensor. `fn` gets rows of `width` logits, and is 0 for a token not kept."""
+        """Returns each token's loss, as a 1-d tensor.
+
+        `fn` gets rows of `width` logits, and must give 0 for a token that `find_kept` leaves out.
+        """
         input = self._input.reshape(self.tokens, self._weight.shape[1])
         if not torch.compiler.is_dynamo_compiling() and _torch.are_transforms_active():
             # torch.func can batch and differentiate these operators, but not the chunks.
             logits = F.pad(F.linear(input, self._weight, self._bias), (0, width - self.classes))
             return transform(fn, logits, *args).flatten()
-        # The stand-in requires grad as the logits would, or an autograd.Function in fn is skipped.
+        # `fn` is traced on placeholder logits. They require grad as the real ones would; otherwise
+        # the backward of an autograd.Function in `fn` would not be traced.
         tensors, shape = (input, self._weight, self._bias), (self.tokens, width)
         tracked = [x for x in tensors if x is not None and x.requires_grad]
         if torch.compiler.is_dynamo_compiling() or _torch.has_own_dispatch(input):
@@ -142,7 +146,7 @@ class LinearOperands:
         return tracing.token_losses(fn, tuple(args), call)
 
     def reduced(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
-        """A mean divides by the sum of the tokens' `weights`."""
+        """Applies the reduction. A mean divides by the sum of the tokens' `weights`, if given."""
         if self._reduction == "none":
             return losses.reshape(self.leading)
         if self._reduction == "mean" and weights is None:
@@ -153,7 +157,7 @@ class LinearOperands:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which F.linear takes it."""
+    """Returns the dtype in which F.linear would multiply `x`, under the current autocast."""
     device = x.device.type
     is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else x.dtype

@@ -14,18 +14,18 @@ from torchops._program import derivative, kernel_names
 from torchops._program.graph import with_seed_offset
 from torchops._program.parser import parse
 
-# What an input of the program is: the same for all tokens, a row for each token, or the logits.
+# The role of a program's input: the same for all tokens, a row for each token, or the logits.
 SHARED, PER_TOKEN, LOGITS = range(3)
 
 Tokens = slice | Tensor | None  # a range of the tokens, their indices, or all of them
 
 
 class LossProgram(NamedTuple):
-    """The fields are in a form that an operator's schema can carry.
+    """A loss's program text and operands, in a form that an operator's schema can carry.
 
     Attributes:
         operands: the program's inputs other than the logits.
-        roles: one for each of the program's inputs.
+        roles: SHARED, PER_TOKEN or LOGITS, for each of the program's inputs.
         width: the length of the rows that the program reads. It may include padding.
     """
 
@@ -54,7 +54,7 @@ class LossProgram(NamedTuple):
         ]
 
     def losses(self, logits: Tensor, tokens: Tokens, chunk: int) -> Tensor:
-        """A column of them. Autograd can differentiate this call."""
+        """Returns the chunk's losses as a column. Autograd can differentiate this call."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
         results = native.transform(inputs, program)
         if results is NotImplemented:
@@ -62,7 +62,7 @@ class LossProgram(NamedTuple):
         return results[0]  # type: ignore[no-any-return]
 
     def differentiate(self, logits: Tensor, tokens: Tokens, chunk: int, grad: Tensor) -> Tensor:
-        """Overwrites the logits with their gradient, in the pass that also gives the losses."""
+        """Overwrites the logits with their gradient, and returns the losses from the same pass."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
         index = self.roles.index(LOGITS)
         lengths = [sizes[-1] if sizes else 1 for sizes in native.layout_sizes(inputs, program)]
@@ -89,5 +89,6 @@ def select(x: Tensor, tokens: Tokens) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _with_gradient(program: str, logits: int, unit_layouts: tuple[int, ...]) -> str:
+    """Returns the text of a program that computes both the logits' gradient and the loss."""
     both = derivative.gradient_and_value(parse(program), logits, unit_layouts)
     return kernel_names.register_derived(both.text(), program, "and backward")

@@ -1,4 +1,4 @@
-"""Traces a loss function on a stand-in for the logits, eagerly or under torch.compile."""
+"""Traces a loss function on placeholder logits, eagerly or under torch.compile, and runs it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torchops._trace import tracing
 
 
 class LossCall(NamedTuple):
-    """`logits` and `per_token` are among the function's arguments. The first holds no data."""
+    """The operands of one loss. `logits`, a placeholder, and `per_token` are arguments of `fn`."""
 
     input: Tensor
     weight: Tensor
@@ -51,6 +51,7 @@ def token_losses(fn: Callable[..., Any], args: tuple[Any, ...], call: LossCall) 
 
 
 def _compiled(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Returns the function that runs the loss, given the graph that Dynamo made of `fn`."""
     from torchops._interop import dynamo
 
     def run(*operands: Any) -> tuple[Tensor]:
@@ -66,7 +67,7 @@ def _compiled(graph: torch.fx.GraphModule) -> Callable[..., Any]:
 def _run(
     trace: tracing.Trace, inputs: Sequence[Any], operands: Sequence[Any], call: LossCall
 ) -> tuple[Tensor, bool]:
-    """The losses, and whether `fn` gives them as a column."""
+    """Runs a traced loss. Returns the losses, and whether `fn` keeps their last dimension of 1."""
     given = [operands[index] if index < len(operands) else None for index in trace.origins]
     roles = [
         LOGITS if x is call.logits else PER_TOKEN if any(x is y for y in call.per_token) else SHARED
@@ -84,7 +85,7 @@ def _run(
 
 
 def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits: Tensor) -> bool:
-    """Refuses what would be wrong in chunks. Returns whether the loss has a gradient at all."""
+    """Refuses a loss that chunking would change. Returns whether the logits get a gradient."""
     signature, read = service.signature(trace.program), _inputs_read(trace.program)
     if trace.returns_tuple or roles.count(LOGITS) != 1:
         raise _refusal("must return one tensor, and add no dimension to the logits")

@@ -1,1 +1,1 @@
-"""The ONNX form of each operator, behind torchops.onnx."""
+"""The implementation of torchops.onnx, which translates each operator to standard ONNX."""

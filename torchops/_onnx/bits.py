@@ -1,4 +1,4 @@
-"""A value's bits as another dtype. ONNX Runtime has no operator for that, so this is arithmetic.
+"""Reinterprets a value's bits as another dtype, by arithmetic: ONNX Runtime has no bitcast.
 
 A NaN's sign and payload are lost.
 """
@@ -24,7 +24,7 @@ def reinterpret(x: OnnxValue, dtype: torch.dtype) -> OnnxValue:
 
 
 def _format(dtype: torch.dtype) -> tuple[int, int, int]:
-    """The unit of the exponent's field, that field's largest value, and the sign bit."""
+    """Returns the exponent field's lowest bit, that field's largest value, and the sign bit."""
     width = 8 * dtype.itemsize
     return 2 ** MANTISSA[dtype], 2 ** (width - 1 - MANTISSA[dtype]) - 1, 2 ** (width - 1)
 
@@ -34,6 +34,7 @@ def _power(exponent: OnnxValue) -> OnnxValue:
 
 
 def _bits_of(x: OnnxValue) -> OnnxValue:
+    """Returns the IEEE bit pattern of a float, as an int64."""
     unit, top, sign = _format(x.dtype)
     wide = convert(x, torch.float64)
     special = ~(abs(wide) < math.inf)
@@ -51,6 +52,7 @@ def _bits_of(x: OnnxValue) -> OnnxValue:
 
 
 def _float_of(word: OnnxValue, dtype: torch.dtype) -> OnnxValue:
+    """Returns the float of `dtype` whose IEEE bit pattern is the int64 `word`."""
     unit, top, sign = _format(dtype)
     field = (word & (sign - 1)).apply("Div", unit).to(torch.float64)
     fraction = (word & (unit - 1)).to(torch.float64) / unit

@@ -1,4 +1,4 @@
-"""Between the exporter's values and terms."""
+"""Converts between the exporter's values and OnnxValue, at an operator's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _aten = torch.ops.aten
 
 
 def enter(value: Any) -> OnnxValue:
-    """An operator's argument."""
+    """Wraps an operator's argument. A 0-d value becomes 1-d, as OnnxValue requires."""
     term = OnnxValue(value, BY_CODE[int(value.dtype)])
     if not len(value.shape):
         if term.dtype == torch.float64 and (given := _python_number(value)) is not None:
@@ -24,12 +24,12 @@ def enter(value: Any) -> OnnxValue:
 
 
 def leave(term: OnnxValue, rank: int) -> Any:
-    """An operator's result. It is always a new value, since the exporter renames it."""
+    """Unwraps an operator's result. It is always a new value, since the exporter renames it."""
     return op.Identity((term if rank else term.reshaped("Reshape", sizes())).value)
 
 
 def _python_number(value: Any) -> float | None:
-    """The number behind `_arguments.number_tensor`, which the exporter rounds to float32."""
+    """Recovers the number behind `_arguments.number_tensor`, which export rounds to float32."""
     producer = value.producer()
     node = None if producer is None else producer.meta.get("node")
     if node is None or node.target is not _aten.mul.Tensor:

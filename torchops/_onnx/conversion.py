@@ -1,4 +1,4 @@
-"""The conversion rules in ONNX.
+"""The conversion rules of `cast`, written in ONNX operators.
 
 ONNX's Cast leaves overflow into an integer undefined, and ONNX Runtime's goes to a narrow float by
 way of float32. So a value is clamped and rounded first, and Cast is left with nothing to decide.
@@ -56,7 +56,7 @@ def _to_float(x: OnnxValue, dtype: torch.dtype, saturate: bool) -> OnnxValue:
 
 
 def _was_rounded_by_a_cast(x: OnnxValue) -> bool:
-    """The exporter would merge that Cast with one that follows it, and lose its rounding."""
+    """Whether a rounding Cast made `x`. The exporter would merge it into the next, and lose it."""
     producer = x.value.producer()
     while producer is not None and producer.op_type in ("Identity", "Reshape"):
         producer = producer.inputs[0].producer()
@@ -67,7 +67,7 @@ def _was_rounded_by_a_cast(x: OnnxValue) -> bool:
 
 
 def _round_to_grid(x: OnnxValue, dtype: torch.dtype) -> OnnxValue:
-    """The nearest value of a narrow float, ties to even, as if it had no largest one."""
+    """Rounds to the nearest value of a narrow float, ties to even, as if it had no largest one."""
     info = torch.finfo(dtype)
     # The logarithm can be off by one only next to a power of two, which is on both grids.
     exponent = (abs(x).apply("Log") * math.log2(math.e)).apply("Floor")

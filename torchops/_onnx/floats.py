@@ -14,7 +14,7 @@ import torch
 
 from torchops._onnx.onnx_value import OnnxValue
 
-# Beyond this, 1 is lost beside a number's square.
+# Beyond this magnitude, x * x + 1 rounds to x * x.
 _HUGE = 2.0**28
 # π/2 in three parts. The first two are short enough to have exact multiples.
 _SHORT_HALF_PI = round(math.pi * 2**24) / 2**25
@@ -22,17 +22,17 @@ _HALF_PI = (_SHORT_HALF_PI, math.pi / 2 - _SHORT_HALF_PI, math.cos(math.pi / 2))
 
 
 def sign_bit(x: OnnxValue) -> OnnxValue:
-    """For either float type. No ONNX operator sees the sign of a NaN."""
+    """Returns the sign bit of a float32 or float64. No ONNX operator sees the sign of a NaN."""
     return (x < 0) | (1 / x < 0)
 
 
 def copysign(x: OnnxValue, sign: OnnxValue) -> OnnxValue:
-    """For either float type."""
+    """Returns `x` with the sign of `sign`, in float32 or float64."""
     return abs(x) * sign_bit(sign).where(-1, 1, x.dtype)
 
 
 def trunc(x: OnnxValue) -> OnnxValue:
-    """For either float type."""
+    """Rounds a float32 or float64 toward zero."""
     return copysign(abs(x).apply("Floor"), x)
 
 
@@ -60,7 +60,7 @@ def log1p(x: OnnxValue) -> OnnxValue:
 
 
 def logarithm(x: OnnxValue, base: int) -> OnnxValue:
-    """Exact at the powers of `base`."""
+    """Returns the logarithm to `base`, exactly at the powers of `base`."""
     y = log(x) / math.log(base)
     whole = y.apply("Round")
     return (x.like(base).apply("Pow", whole).eq(x) & (abs(y - whole) < 1e-9)).where(whole, y)
@@ -106,7 +106,7 @@ def sinh(x: OnnxValue) -> OnnxValue:
 
 
 def cosh(x: OnnxValue) -> OnnxValue:
-    root = (abs(x) * 0.5).apply("Exp")  # exp(x) itself overflows before cosh(x) does
+    root = (abs(x) * 0.5).apply("Exp")  # exp(x) itself overflows before cosh(x) does.
     return (root * 0.5) * root + 0.5 / (root * root)
 
 

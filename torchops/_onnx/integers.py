@@ -8,7 +8,7 @@ from torchops._onnx.onnx_value import OnnxValue
 
 
 def quotient(a: OnnxValue, b: OnnxValue) -> OnnxValue:
-    """Truncates. Dividing by 0, or the lowest value by -1, would stop the runtime."""
+    """Divides, truncating. It avoids x / 0 and INT_MIN / -1, which would stop the runtime."""
     by_zero = b.eq(0)
     if not a.dtype.is_signed:
         return by_zero.where(0, a / by_zero.where(1, b))
@@ -18,7 +18,7 @@ def quotient(a: OnnxValue, b: OnnxValue) -> OnnxValue:
 
 
 def power(base: OnnxValue, exponent: OnnxValue) -> OnnxValue:
-    """By squaring, as ONNX Runtime's Pow goes through float64 and does not wrap."""
+    """Exponentiates by squaring, as ONNX Runtime's Pow goes through float64 and does not wrap."""
     known = exponent.known
     steps = torch.iinfo(base.dtype).max.bit_length()
     if known is not None:
@@ -45,7 +45,7 @@ def shift_right(a: OnnxValue, count: OnnxValue) -> OnnxValue:
 
 
 def _shift(a: OnnxValue, count: OnnxValue, direction: str) -> OnnxValue:
-    """Fills with zeros. A count that is negative, or not below the width, leaves nothing else."""
+    """Shifts logically. A count that is negative, or at least the width, gives 0."""
     unsigned = torch.uint64 if a.dtype.itemsize == 8 else torch.uint32
     count, last = count.to(unsigned), 8 * a.dtype.itemsize - 1
     shifted = a.to(unsigned).apply("BitShift", count & last, direction=direction)

@@ -1,6 +1,6 @@
-"""Term: a value in the ONNX graph being recorded, with its dtype and Python's operators.
+"""OnnxValue: a value in the ONNX graph being recorded, with its dtype and Python's operators.
 
-What is written with terms runs in ONNX Runtime for every type that programs compute in, and keeps
+Code that uses it runs in ONNX Runtime for every dtype that programs compute in, and keeps
 its meaning under the optimisers of the exporter and of the runtime.
 """
 
@@ -17,7 +17,7 @@ from onnxscript import evaluator, ir, opset18, opset19
 from torchops._dtypes import compute_type, is_float8, name_of, wrap
 from torchops._ort.dtypes import CODES
 
-# Their annotations describe scripts, not the values that the exporter records.
+# The opsets are typed Any, as their annotations describe scripts and not recorded values.
 op: Any = opset18
 _op19: Any = opset19
 
@@ -26,7 +26,7 @@ _FLOAT8_OPSET = 19
 
 @dataclass(frozen=True, eq=False)
 class OnnxValue:
-    """It has at least one dimension. The exporter would drop ``x + 1e-9`` with a 0-d constant.
+    """A graph value of rank 1 or more: the exporter would drop ``x + 1e-9`` with a 0-d constant.
 
     Attributes:
         known: its value, if it is a number.
@@ -43,28 +43,29 @@ class OnnxValue:
         return self.dtype.is_floating_point
 
     def like(self, other: Operand) -> OnnxValue:
+        """Returns `other` as an OnnxValue. A number becomes a constant of this dtype."""
         return other if isinstance(other, OnnxValue) else number(other, self.dtype)
 
     def apply(self, name: str, *others: Operand, **attributes: Any) -> OnnxValue:
-        """An ONNX operator whose result has the type of its operands."""
+        """Applies the ONNX operator `name`, whose result must have the dtype of its operands."""
         terms = [self, *map(self.like, others)]
         value = getattr(op, name)(*(term.value for term in terms), **attributes)
         return OnnxValue(value, self.dtype, is_single=all(term.is_single for term in terms))
 
     def to(self, dtype: torch.dtype) -> OnnxValue:
-        """ONNX's own Cast: only for what that defines, such as exact and wrapping conversions."""
+        """Applies ONNX's Cast, for the conversions that it defines, such as exact ones."""
         if dtype == self.dtype:
             return self
         if is_float8(dtype) or is_float8(self.dtype):
             _require_float8()
-            saturate = int(not is_float8(dtype))  # it may be off only for a float8 target
+            saturate = int(not is_float8(dtype))  # Only a float8 target may have it off.
             value = _op19.Cast(self.value, to=CODES[dtype], saturate=saturate)
         else:
             value = op.Cast(self.value, to=CODES[dtype])
         return OnnxValue(value, dtype, is_single=self.is_single)
 
     def reshaped(self, name: str, *arguments: Any) -> OnnxValue:
-        """Reshape or Expand, which ONNX Runtime does not have for every narrow float."""
+        """Applies Reshape or Expand in the compute type: ONNX Runtime lacks some narrow floats."""
         wide = self.to(compute_type(self.dtype))
         return OnnxValue(getattr(op, name)(wide.value, *arguments), wide.dtype).to(self.dtype)
 
@@ -73,12 +74,12 @@ class OnnxValue:
         return op.Shape((-self.to(torch.float32) if is_float8(self.dtype) else self).value)
 
     def clip(self, low: float, high: float) -> OnnxValue:
-        """For floats. ONNX does not say what becomes of NaN."""
+        """Clamps a float. ONNX does not say what becomes of NaN."""
         bounds = (_constant(bound, self.dtype) for bound in (low, high))
         return OnnxValue(op.Clip(self.value, *bounds), self.dtype, is_single=self.is_single)
 
     def where(self, chosen: Operand, other: Operand, dtype: torch.dtype | None = None) -> OnnxValue:
-        """`chosen` where this is true. `dtype` is needed if both are numbers."""
+        """Selects `chosen` where this is true, or else `other`. Two numbers need a `dtype`."""
         dtype = dtype or next(x.dtype for x in (chosen, other) if isinstance(x, OnnxValue))
         a, b = (x if isinstance(x, OnnxValue) else number(x, dtype) for x in (chosen, other))
         if dtype == torch.bool:
@@ -87,7 +88,7 @@ class OnnxValue:
             # ONNX Runtime's Where takes few integer types.
             wide_dtype = torch.int64 if dtype.itemsize == 8 else torch.int32
             return self._where(a.to(wide_dtype), b.to(wide_dtype)).to(dtype)
-        # It also turns -0 into 0 in its first branch, though not in its second.
+        # ONNX Runtime's Where turns -0 into 0 in its first branch, though not in its second.
         if _is_never_minus_zero(a):
             return self._where(a, b)
         if _is_never_minus_zero(b):
@@ -103,7 +104,10 @@ class OnnxValue:
         return self._guarded(other).apply(name, other._guarded(self))
 
     def _guarded(self, other: OnnxValue) -> OnnxValue:
-        """ONNX Runtime drops an operation with one constant that, as a float32, is 0 or 1."""
+        """Expands a float64 scalar to the shape of `other`, where it might be optimised away.
+
+        ONNX Runtime drops an operation with a scalar constant that, as a float32, is 0 or 1.
+        """
         if self.dtype != torch.float64 or not self.is_single or other.is_single:
             return self
         if self.known is not None:
@@ -156,7 +160,7 @@ class OnnxValue:
         return self._bitwise("Xor", other)
 
     def __invert__(self) -> OnnxValue:
-        """For bools. Given a Not, ONNX Runtime would swap the branches of a Where after it."""
+        """Negates a bool by Xor. Given a Not, ONNX Runtime would swap a later Where's branches."""
         return self ^ True
 
     def eq(self, other: Operand) -> OnnxValue:
@@ -182,13 +186,14 @@ Operand = OnnxValue | float
 
 
 def number(value: float, dtype: torch.dtype) -> OnnxValue:
-    """An integer wraps into `dtype`."""
+    """Returns a constant of one element. An integer wraps into `dtype`."""
     if not dtype.is_floating_point and dtype != torch.bool:
         value = wrap(int(value), dtype)
     return OnnxValue(_constant([value], dtype), dtype, known=value, is_single=True)
 
 
 def sizes(*values: int) -> Any:
+    """Returns a raw 1-d int64 constant, such as ONNX takes for shapes and axes."""
     return _constant(values, torch.int64)
 
 

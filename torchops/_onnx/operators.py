@@ -1,4 +1,4 @@
-"""The translations, with the operators' own parameters. The exporter gives a dtype as its code."""
+"""The ONNX translation of each operator, with its schema's parameters. Dtypes come as codes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def cast(
     seed: Any = None,
     memory_format: str | None = None,
 ) -> Any:
-    """ONNX has no layouts, so `memory_format` changes nothing."""
+    """Translates `cast`. ONNX has no strides, so `memory_format` changes nothing."""
     if rounding == "stochastic":
         raise ValueError(_STOCHASTIC)
     if overflow == "raise":
@@ -166,6 +166,7 @@ def dequantize(
 
 
 def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """Records a program in the ONNX graph, and returns its results in their full shapes."""
     if any(node.op in WITHOUT_DERIVATIVE or node.dtype in OPAQUE for node in program.nodes):
         raise ValueError(_QUANTISED)
     rows, ranks = RowTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
@@ -187,6 +188,8 @@ def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
 
 @dataclass
 class _OnnxVisitor:
+    """The interpreter's backend that records each node as ONNX operators."""
+
     inputs: Sequence[Any]
     rows: RowTranslator
 

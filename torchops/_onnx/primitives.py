@@ -26,7 +26,7 @@ def _standard_in_float32(name: str, formula: Translation) -> Translation:
 
 
 def _extreme(a: OnnxValue, b: OnnxValue, a_wins: OnnxValue) -> OnnxValue:
-    """ONNX does not say what Max and Min do with NaN."""
+    """Selects `a` where it wins or is NaN. ONNX does not say what Max and Min do with NaN."""
     return (a_wins | a.is_nan() if a.is_float else a_wins).where(a, b)
 
 

@@ -54,7 +54,11 @@ def _broadcast_size(a: Size, b: Size) -> Size:
 
 
 class RowTranslator:
-    """Like a term, a shape has at least one dimension. A model makes none of the checks."""
+    """Translates a program's layouts and row operations.
+
+    Like an OnnxValue, a shape has at least one dimension. The exported model does not make the
+    layouts' checks.
+    """
 
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self._program, self._inputs = program, inputs
@@ -99,7 +103,8 @@ class RowTranslator:
             return _term(length)
         if node.op == "column":
             return OnnxValue(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
-        kind = compute_type(node.dtype)  # ONNX Runtime does not move every narrow float
+        # ONNX Runtime cannot slice or concatenate every narrow float.
+        kind = compute_type(node.dtype)
         x, *others = (
             self.expanded(each.to(kind), layout)
             for each, layout in zip(
@@ -118,7 +123,7 @@ class RowTranslator:
         if node.op == "fold":
             return _reduced_across_rows(x, *map(self.shape, node.layouts))
         rows = [*self.shape(node.layouts[0])[:-1], 1]
-        axis = len(rows) - 1  # on an empty tensor, ONNX Runtime 1.30 ignores a negative axis
+        axis = len(rows) - 1  # On an empty tensor, ONNX Runtime 1.30 ignores a negative axis.
         if node.op == "row_sum":
             return _reduced("ReduceSum", axis, x)
 
@@ -154,7 +159,7 @@ def _along(name: str, axis: int, x: OnnxValue) -> OnnxValue:
 def _reduced(name: str, axis: int, x: OnnxValue) -> OnnxValue:
     if x.is_float:
         return _along(name, axis, x)
-    # ONNX Runtime adds integers as floats, which is exact for these parts.
+    # ONNX Runtime adds integers as floats, so they are summed in parts of 22 bits, which is exact.
     wide, total = x.to(torch.int64), number(0, torch.int64)
     for shift in range(0, 8 * x.dtype.itemsize, 22):
         part = integers.shift_right(wide, wide.like(shift)) & 2**22 - 1
@@ -168,7 +173,7 @@ def _extreme(name: str, axis: int, x: OnnxValue) -> OnnxValue:
         return has_nan.where(math.nan, _along(name, axis, x))
     if x.dtype == torch.int32:
         return _along(name, axis, x)
-    # By halves: ONNX Runtime compares 64-bit integers wrongly.
+    # ONNX Runtime compares 64-bit integers wrongly, so the high and low halves are reduced apart.
     high = integers.shift_right(x, x.like(32)).to(torch.float64)
     best = _along(name, axis, high)
     low = high.eq(best).where(

@@ -1,1 +1,1 @@
-"""The public functions."""
+"""The public functions. Most try the extension's fast path, and else check and use torch.ops."""

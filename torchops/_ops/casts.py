@@ -1,7 +1,7 @@
-"""cast, cast_many and convert_halfs.
+"""The public casts: cast, cast_many and convert_halfs.
 
 Each tries the extension's fast path first. What that declines (tensor subclasses, modes, unusual
-or wrong arguments) is checked here and goes through torch.ops, as all does under torch.compile.
+or wrong arguments) is checked here and goes through torch.ops, as every compiled call does.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ Overflow = Literal["default", "saturate", "raise"]
 Rounding = Literal["nearest", "stochastic"]
 Scale = float | Tensor
 
-# Dynamo guards each name on the way to a value, in every call of the compiled function.
+# Dynamo guards each step of a dotted name, at every call of the compiled function. These globals
+# take one guard each.
 _CAST, _DTYPE, _PRESERVE = torch.ops.torchops.cast.default, torch.dtype, torch.preserve_format
 
 
@@ -44,12 +45,12 @@ def cast(
     Args:
         overflow: "default" wraps integers, clamps floats to integers, and gives ±inf where the
             format has it. "saturate" clamps everything. "raise" raises ValueError instead.
-        rounding: "stochastic" picks one of the two neighbouring floats, by distance.
+        rounding: "stochastic" picks one of the two neighbouring floats, weighted by distance.
         scale: multiplies first: a number, or a tensor that broadcasts to `x`. An integer target
             then rounds to nearest instead of truncating.
-        seed: fixes the stochastic noise. Change it at each step, or leave it out.
+        seed: fixes the random bits of stochastic rounding. Change it at each step, or leave it out.
         memory_format: the layout of the result.
-        out: is written and returned, in place of a new tensor.
+        out: a tensor to write and return, in place of a new one.
     """
     is_compiled = is_dynamo_compiling()
     if is_compiled and scale is seed is out is None and type(x) is Tensor:
@@ -106,9 +107,9 @@ def cast_many(
     seed: int | Tensor | None = None,
     out: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
-    """`cast` for a list of tensors on one device, of any shapes and dtypes, in a few launches.
+    """Casts a list of tensors on one device, of any shapes and dtypes, in a few launches.
 
-    `scale` may be a list, with one scale for each tensor. Each tensor draws its own noise.
+    `scale` may be a list, with one scale for each tensor. Each tensor draws its own random bits.
     """
     first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
     if isinstance(first, torch.fx.Proxy):
@@ -149,7 +150,7 @@ def convert_halfs(
     overflow: Overflow = "default",
     out: Tensor | None = None,
 ) -> Tensor:
-    """`cast` for a float16 tensor; any other input is a TypeError."""
+    """Applies `cast` to a float16 tensor. Any other input is a TypeError."""
     if not is_dynamo_compiling():
         if out is None:
             result: Tensor = native.convert_halfs(x, dtype, overflow)

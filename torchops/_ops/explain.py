@@ -1,4 +1,4 @@
-"""explain."""
+"""torchops.explain, which describes the program and the kernels of a transform as text."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from torchops._trace import tracer_mode, tracing
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: Any) -> str:
-    """What ``transform(fn, *args, **kwargs)`` would run: its program, launches and source.
+    """Describes what ``transform(fn, *args, **kwargs)`` would run: program, launches and source.
 
     `fn` is traced, but nothing is compiled or written. The text is for people, and may change.
     """
@@ -32,7 +32,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
     for x in _torch.tree_leaves((args, kwargs, out)):
         if isinstance(x, Tensor) and _torch.has_own_dispatch(x):
             raise TypeError(f"torchops.explain: tensors must be ordinary, got a {type(x).__name__}")
-    with torch.random.fork_rng(devices=[]):  # finding the inputs may draw a seed
+    with torch.random.fork_rng(devices=[]):  # Finding the inputs may draw a seed.
         trace, given = tracing.find(fn, *checked(fn, args, kwargs))
     inputs = [arguments.as_tensor(x) for x in given]
     plan = native.plan_transform(inputs, trace.program, traces.out_list(trace, out))
@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
         if planned.launch is None:
             sections += _stages(stages.plan(parse(trace.program), planned.lengths))
             continue
-        # A loop that is too large for one grid starts the same kernel several times.
+        # An iteration space that is too large for one grid launches the same kernel several times.
         variants = planned.variants if on_cuda else [planned.on_cpu]
         write = (cuda if on_cuda else cpu).source
         for source, variant in {write(planned.launch, x): x for x in variants}.items():
@@ -56,6 +56,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
 
 
 def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> Iterator[str]:
+    """Yields a line for each node of the program, and one for its results."""
     for index, node in enumerate(program.nodes):
         details = [f"v{arg}" for arg in node.args]
         if node.op == "input":
@@ -69,6 +70,7 @@ def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> 
 
 
 def _stages(plan: stages.Plan) -> Iterator[list[str]]:
+    """Yields a section for each stage of a program that one kernel cannot run."""
     steps = {f"v{index}": step for index, step in plan.stored.items()}
     steps |= {f"result {number}": step for number, step in enumerate(plan.outputs)}
     for count, (target, step) in enumerate(steps.items(), 1):
@@ -79,6 +81,7 @@ def _stages(plan: stages.Plan) -> Iterator[list[str]]:
 
 
 def _launch(planned: Any, variant: Any) -> Iterator[str]:
+    """Yields the lines that describe one launch. `variant` is None on the CPU."""
     launch: Launch = planned.launch
     kernel = "CPU"
     if variant:

@@ -1,4 +1,4 @@
-"""quantize and dequantize under scales that were made elsewhere, which the operators do not take.
+"""quantize with a given scale, and dequantize with scales in shapes that the operator refuses.
 
 The scales are rearranged first. Where that is not enough, the call becomes a transform.
 """
@@ -22,6 +22,7 @@ from torchops._trace import purity, tracer_mode
 
 
 def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
+    """Dequantises the QuantizedFields `fields`, after rearranging their scales."""
     q = QuantizedFields(*fields)
     if not tracer_mode.current_unless_compiling():
         q = quantized_fields.arranged(q)
@@ -36,7 +37,10 @@ def _dequantize(dtype: torch.dtype, *fields: Any) -> Tensor:
 
 
 def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: Any) -> list[Tensor]:
-    """The data, and a copy of the scale. `options` are the other ones of the operator."""
+    """Quantises `x` with a given scale, and returns the data and a float32 copy of the scale.
+
+    `options` are the remaining arguments of the quantize operator.
+    """
     if tracer_mode.current_unless_compiling():
         return _quantize(x, scale, format, block, **options)
     if not isinstance(scale, Tensor):
@@ -47,7 +51,7 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
     is_by_columns, options["scale_layout"] = options["scale_layout"] == "columns", "rows"
     kept = wrap(scale.to(torch.float32, copy=True))
 
-    # A program has only blocks along the row, so the rows of a taller one each get its scale.
+    # A program's blocks lie within one row, so a taller block's scale is repeated for each row.
     height, length = (1, ALL) if block is None else block or scale_shapes.MATRIX
     if height != 1 and scale.dim():
         rows = x.shape[-2]
@@ -69,7 +73,7 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
 def _check(
     x: Tensor, scale: Tensor, format: str, block: Sizes | None, options: dict[str, Any]
 ) -> None:
-    """The operator checks the other arguments, and says what shape of scale it would find."""
+    """Checks the given scale. A meta call checks the other arguments and gives the right shape."""
     if format in FORMATS:
         schemes.check_given_scale(FORMATS[format], options["scale_rounding"], scale.dtype)
     options = options | {"block": block, "seed": 0}

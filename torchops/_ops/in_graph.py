@@ -1,7 +1,7 @@
-"""Hides the functions of given_scales from Dynamo. Imported only while compiling.
+"""Keeps Dynamo from tracing into given_scales. It is imported only while compiling.
 
-They run as they do eagerly when its graph is traced again. Only then is it known whether they are
-inside a transform, which rearranges its arguments in its own way.
+The functions run as eager code when the graph is traced again. Only then is it known whether they
+are inside a transform, which rearranges its arguments in its own way.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""linear: the product of two records, on the float8 tensor cores or else decoded."""
+"""torchops.linear, which multiplies two Quantized records, on float8 tensor cores if it can."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ def linear(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``input @ weight.T + bias``, of the values that the records decode to.
+    """Returns ``input @ weight.T + bias``, computed on the values that the records decode to.
 
     Two float8 records use the float8 tensor cores, where the GPU can apply their scales.
 
     Args:
-        input: of shape (..., K), in any format.
-        weight: of shape (N, K), in any format.
-        bias: of shape (N,). It gets a gradient.
-        dtype: that of the result; bfloat16 by default.
+        input: a Quantized of shape (..., K), in any format.
+        weight: a Quantized of shape (N, K), in any format.
+        bias: a tensor of shape (N,). It is the only argument that gets a gradient.
+        dtype: the result's dtype; bfloat16 by default.
     """
     if tracer_mode.current_unless_compiling():
         raise names.refused("calls torchops.linear", "multiply outside, and pass the product")
@@ -65,7 +65,7 @@ def linear(
         )
     tensors += [] if bias is None else [bias]
     is_traced = is_dynamo_compiling() or any(map(_torch.has_own_dispatch, tensors))
-    # The operator has no rule for vmap, forward-mode AD or DTensor, and the decoded product has.
+    # The operator has no rule for vmap, forward-mode AD or DTensor, so these dequantise first.
     if (
         _torch.are_transforms_active()
         or (is_traced and arguments.has_dtensor(*tensors))
@@ -81,6 +81,7 @@ def linear(
 def _product(
     x: QuantizedFields, w: QuantizedFields, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    """Multiplies on the float8 tensor cores where they apply, and otherwise dequantises first."""
     gpu, y = scaled_mm.gpu_of(x.data.device), None
     if gpu and scaled_mm.takes(gpu, x, w, dtype):
         x, w = _checked("input", x), _checked("weight", w)
@@ -97,6 +98,7 @@ def _product(
 def _decoded_product(
     x: QuantizedFields, w: QuantizedFields, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    """Dequantises both operands, and multiplies them with F.linear."""
     # Operands in float16 could overflow or vanish where the result does not. bfloat16 has the range
     # of float32, but only the GPU is sure to multiply it faster.
     is_wide_enough = dtype == torch.float64 or (dtype == torch.bfloat16 and x.data.is_cuda)
@@ -118,6 +120,7 @@ def _decoded(name: str, q: QuantizedFields, dtype: torch.dtype) -> Tensor:
 
 
 def _renamed(error: Exception, name: str) -> Exception:
+    """Rewrites an error of `dequantize` so that it names `linear` and its argument."""
     message = str(error).replace("dequantize: q.", "dequantize: ")
     return type(error)(message.replace("dequantize: ", f"linear: {name}."))
 
@@ -133,7 +136,7 @@ def _checked(name: str, q: QuantizedFields) -> QuantizedFields:
     if q.tensor_scale is not None or (
         scale.device != data.device and not quantized_fields.is_number(scale)
     ):
-        _decoded(name, q, torch.float32)  # refuses both in a float8 record
+        _decoded(name, q, torch.float32)  # This call raises the error for either fault.
     _check_metadata(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
     return q
 
@@ -147,13 +150,14 @@ def _check_metadata(
     scale_dtype: torch.dtype,
     *options: Any,
 ) -> None:
+    """Runs the checks of `dequantize` on meta tensors. The cache skips those that have passed."""
     data = torch.empty(data_shape, dtype=data_dtype, device="meta")
     scale = torch.empty(scale_shape, dtype=scale_dtype, device="meta")
     _decoded(name, QuantizedFields(data, scale, *options), torch.float32)
 
 
 def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    """`input` and `weight` have the shapes that the records decode to."""
+    """Checks shapes, devices and the bias. `input` and `weight` have their decoded shapes."""
     if weight.dim() != 2:
         raise ValueError(
             f"torchops.linear: weight must have 2 dimensions, got shape {tuple(weight.shape)}"
@@ -175,11 +179,13 @@ def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"torchops.linear: bias must have shape ({n},), got {tuple(bias.shape)}")
 
 
-# A graph holds the whole call as one operator. The layouts for cuBLAS depend on addresses and on
-# storage outside a view, and a compiler keeps neither.
+# The rest defines torch.ops.torchops.linear, so that a graph holds the whole call as one operator.
+# The layouts for cuBLAS depend on addresses and on storage outside a view, and a compiler preserves
+# neither.
 
 
 def _flat(name: str, q: QuantizedFields) -> tuple[Any, ...]:
+    """Returns a record's fields as arguments of the operator."""
     factor = q.tensor_scale
     if factor is not None:
         factor = arguments.scale_tensor("linear", f"{name}.tensor_scale", factor)
@@ -189,6 +195,7 @@ def _flat(name: str, q: QuantizedFields) -> tuple[Any, ...]:
 def _unflat(
     bias: Tensor | None, *args: Any
 ) -> tuple[QuantizedFields, QuantizedFields, Tensor | None, torch.dtype]:
+    """Rebuilds the arguments of `_product` from those of the operator."""
     *fields, dtype = (tuple(each) if isinstance(each, list) else each for each in args)
     half = len(fields) // 2
     return QuantizedFields(*fields[:half]), QuantizedFields(*fields[half:]), bias, dtype  # type: ignore[arg-type, return-value]

@@ -36,21 +36,21 @@ def quantize(
     rounding: Rounding = "nearest",
     seed: int | Tensor | None = None,
 ) -> Quantized:
-    """Finds a scale for each block of `x` and converts it, with the same bits on every device.
+    """Finds a scale for each block of `x` and quantises it, with the same bits on every device.
 
     Args:
         format: "fp8", "fp8_e5m2" or "int8", with float32 scales; "mxfp8" or "mxfp4", with powers of
             two for blocks of 32; or "nvfp4", with float8 scales for blocks of 16.
         block: for the first three: "row" (the default), "tensor", a length along the row, or
             (rows, columns), where -1 is the whole dimension.
-        scale: for the first three: a static scale, or one for each block, in place of those that
-            are found. Elements beyond it saturate.
-        scale_rounding: to a power of two. "up" never clips, and is the default of the MX formats,
-            which also take OCP's "floor".
-        tensor_scale: for "nvfp4", in place of the one that is found with another read of `x`.
-        scale_layout: "columns" and "swizzled" are what matrix kernels ask for.
-        rounding: "stochastic" picks one of the two neighbouring floats, by distance.
-        seed: fixes the stochastic noise, as for `cast`.
+        scale: for the first three: a static scale, or one for each block, in place of computed
+            ones. Elements that are too large for it saturate.
+        scale_rounding: rounds scales to powers of two. "up" never clips, and is the default of the
+            MX formats, which also take OCP's "floor".
+        tensor_scale: for "nvfp4": its second scale. Computing that takes another read of `x`.
+        scale_layout: "rows" is row-major; matrix kernels ask for "columns" or "swizzled".
+        rounding: "stochastic" picks one of the two neighbouring floats, weighted by distance.
+        seed: fixes the random bits of stochastic rounding, as for `cast`.
     """
     sizes = None
     if block is not None:
@@ -96,12 +96,13 @@ def quantize(
 def dequantize(
     q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None
 ) -> Tensor:
-    """``q.data * q.scale`` in float32, rounded once to `dtype`. Finite values saturate.
+    """Returns ``q.data * q.scale``, computed in float32 and rounded once to `dtype`.
 
-    It also takes bytes and shapes as other writers store them, where those have one reading.
+    Finite values saturate. `q` may hold raw bytes, and scales in other libraries' shapes, where
+    those are unambiguous.
 
     Args:
-        out: is written and returned, in place of a new tensor.
+        out: a tensor to write and return, in place of a new one.
     """
     if not isinstance(q, Quantized):
         if arguments.has_proxy(q):
@@ -121,7 +122,7 @@ def dequantize(
             elif native.dequantize_out(*given, out) is None:
                 return out
         except ValueError:
-            pass  # Another writer's scales may have another shape. If not, the error comes again.
+            pass  # The general path rearranges other libraries' scales, or raises again.
 
     if arguments.has_proxy(q, out):
         return arguments.as_fx_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]

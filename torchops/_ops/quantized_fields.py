@@ -1,4 +1,4 @@
-"""Checks the fields of a Quantized, and hands them to the operators as those take them."""
+"""Checks the fields of a Quantized, and converts them to the operators' arguments."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from torchops._quantized import Block, Quantized
 from torchops._trace import tracer_mode
 
 _NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
-# Those whose float32 is normal, and has a reciprocal that a block's scale cannot make overflow.
+# In this range a tensor scale is a normal float32, and its reciprocal does not overflow when
+# divided by a block's scale.
 _TENSOR_SCALES = (2.0**-121, 2.0**126)
 
 
 class QuantizedFields(NamedTuple):
+    """The fields of a Quantized, with `block` as (rows, columns), or () for the whole tensor."""
+
     data: Tensor
     scale: Tensor
     format: str
@@ -31,7 +34,7 @@ class QuantizedFields(NamedTuple):
 
 
 def fields(op: str, name: str, q: Quantized) -> QuantizedFields:
-    """Checks only their kinds: the operators check dtypes, shapes and devices."""
+    """Returns the fields of `q`, with types checked. Operators check dtypes, shapes and devices."""
     arguments.check(op, name, q, Quantized, "a torchops.Quantized")
     data, scale, format, layout, factor = q.data, q.scale, q.format, q.scale_layout, q.tensor_scale
     if not (type(data) is type(scale) is Tensor and type(format) is type(layout) is str):
@@ -51,7 +54,7 @@ def decode(q: QuantizedFields, dtype: torch.dtype, out: Tensor | None = None) ->
 
 
 def call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
-    """The operator of that name, also inside a transform or on DTensors."""
+    """Calls the quantize or dequantize operator, also while tracing a transform or on DTensors."""
     if tracer := tracer_mode.current_unless_compiling():
         return tracer.call(getattr(torch.ops.torchops, name), f"torchops::{name}", args, options)
     if arguments.has_dtensor(*args, *options.values()):
@@ -62,22 +65,23 @@ def call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
 
 
 def is_number(x: Tensor) -> bool:
-    """Whether it serves on any device."""
+    """Whether `x` is a 0-d CPU tensor, which can be an operand on any device."""
     return x.is_cpu and x.dim() == 0
 
 
 def has_tensor_scales(q: QuantizedFields) -> bool:
+    """Whether `q` has a tensor scale for each matrix of a stack, rather than a single one."""
     return isinstance(q.tensor_scale, Tensor) and q.tensor_scale.numel() != 1
 
 
 def needs_no_rearranging(q: QuantizedFields) -> bool:
-    """Whether the operator takes it, or refuses it, as it is."""
+    """Whether `q` can go to the operator unchanged, to be run or refused there."""
     is_usual = scale_shapes.needs_no_rearranging(q.data, q.scale, q.format, q.block, q.scale_layout)
     return is_usual and not has_tensor_scales(q)
 
 
 def arranged(q: QuantizedFields) -> QuantizedFields:
-    """With its scales in the shapes that a program takes."""
+    """Returns `q` with its scales in the shapes that a program takes."""
     shape, factor = list(q.data.shape), q.tensor_scale
     if shape and q.format in FORMATS and FORMATS[q.format].pairs:
         shape[-1] *= 2
@@ -90,7 +94,7 @@ def arranged(q: QuantizedFields) -> QuantizedFields:
 
 
 def unsharded(scale: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """A scale as an ordinary tensor, and the function that gives its kind back to a result."""
+    """Returns a scale as a plain tensor, and a function that makes a result a DTensor if it was."""
     if not arguments.has_dtensor(scale):
         return scale, lambda x: x
     from torchops._interop import dtensor_quantisation
@@ -99,7 +103,7 @@ def unsharded(scale: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 
 
 def block(op: str, name: str, given: Any) -> tuple[Block, tuple[int, ...]]:
-    """In plain Python, and as the operators take it."""
+    """Checks a `block`. Returns it as a Quantized holds it, and as the operators take it."""
     wanted = "'row', 'tensor', a length or (rows, columns)"
     if isinstance(given, str):
         if given not in _NAMED_BLOCKS:
@@ -121,10 +125,11 @@ def _size(op: str, name: str, size: Any) -> int:
 
 
 def tensor_scale(op: str, name: str, given: Any) -> Any:
+    """Checks a scale that is a number or a tensor. Only a number's range can be checked."""
     if isinstance(given, Tensor | torch.fx.Proxy):
         return given
     if is_dynamo_compiling() and not isinstance(given, int | float):
-        return given  # a NumPy number is a tensor there
+        return given  # Dynamo holds a NumPy number as a tensor.
     given = arguments.plain_number(given)
     arguments.check(op, name, given, arguments.NUMBERS, "a number or a tensor")
     if isinstance(given, arguments.SYMBOLIC):

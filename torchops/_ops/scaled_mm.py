@@ -1,4 +1,4 @@
-"""Multiplies two float8 records with `scaled_mm`, laid out as its kernels read them.
+"""Multiplies two float8 records with torch's `scaled_mm`, in the layouts that its kernels need.
 
 torch infers a scaling recipe from the scales' shapes and strides, and hands their addresses to
 cuBLAS or CUTLASS. Coarser scales are repeated until they fit a recipe, which changes no value.
@@ -21,8 +21,8 @@ from torchops._program import swizzle
 from torchops._program.schemes import ALL, FORMATS
 from torchops._program.swizzle import count_of
 
-# Addresses, and the rows of the data, must be aligned to so many bytes. The weight's rows must
-# also be a multiple of this in number, as they give the length of the result's.
+# Addresses and row pitches must be multiples of this many bytes. The weight's number of rows must
+# be a multiple of it too, since that is the length of the result's rows.
 _ALIGNMENT = 16
 _SCALES_ALIGNED = _ALIGNMENT // torch.float32.itemsize
 _BLOCK, _MX_BLOCK = 128, 32
@@ -30,6 +30,8 @@ _FLOAT8 = ("fp8", "fp8_e5m2", "mxfp8")
 
 
 class Gpu(NamedTuple):
+    """The properties of a GPU and its libraries that decide which scaling recipes it has."""
+
     capability: tuple[int, int]
     cuda: tuple[int, ...]  # the version that torch was built with
 
@@ -48,8 +50,9 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 class _Operand(NamedTuple):
-    """Attributes:
-    height, length: the sides of a block, or ALL for one that spans the dimension.
+    """One side of the product.
+
+    `height` and `length` are a block's sides; ALL means that it spans the dimension.
     """
 
     data: Tensor
@@ -59,10 +62,11 @@ class _Operand(NamedTuple):
     is_swizzled: bool
 
     def is_cut_at(self, length: int) -> bool:
+        """Whether every boundary between blocks along a row is a multiple of `length`."""
         return self.length == ALL or self.length % length == 0
 
     def scales(self, length: int, height: int = 1) -> Tensor:
-        """A matrix with a scale for each block of these sides, which divide the record's own."""
+        """Returns a matrix of scales for blocks of these sides, which divide the record's."""
         shape, scale = self.data.shape, self.scale
         if self.is_swizzled:
             scale = swizzle.unswizzled(scale, (shape[0], count_of(shape[1], self.length)))
@@ -81,9 +85,8 @@ def _operand(q: QuantizedFields) -> _Operand:
     height, length = (
         (1, FORMATS[q.format].block or ALL) if q.block is None else q.block or (ALL, ALL)
     )
-    if (
-        scale.device != data.device
-    ):  # a 0-d CPU tensor is a number, and copying it would synchronise
+    # A 0-d CPU scale is read as a number, because copying it to the GPU would synchronise.
+    if scale.device != data.device:
         scale = torch.full((), scale.item(), dtype=torch.float32, device=data.device)
     is_swizzled = q.scale_layout == "swizzled"
     if length >= data.shape[-1] and not is_swizzled:
@@ -92,7 +95,7 @@ def _operand(q: QuantizedFields) -> _Operand:
 
 
 def _repeated(scale: Tensor, dim: int, times: int, size: int) -> Tensor:
-    """A dimension of one entry is left to broadcast."""
+    """Repeats each scale `times` along `dim`, up to `size`. A size of 1 is left to broadcast."""
     if scale.shape[dim] in (1, size):
         return scale
     return scale.repeat_interleave(times, dim).narrow(dim, 0, size)
@@ -101,7 +104,7 @@ def _repeated(scale: Tensor, dim: int, times: int, size: int) -> Tensor:
 def _laid_out(
     x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """`x` itself if it is all that and aligned; or else a copy, padded with zeros."""
+    """Returns `x` if it is aligned and has this layout and dtype; or else a zero-padded copy."""
     if x.shape != shape:
         copy = torch.empty_strided(shape, strides, dtype=dtype, device=x.device).zero_()
         copy[tuple(map(slice, x.shape))] = x
@@ -112,6 +115,7 @@ def _laid_out(
 
 
 def _matrix(data: Tensor, row_multiple: int, column_multiple: int = _ALIGNMENT) -> Tensor:
+    """Returns `data` as an aligned row-major matrix, with its sizes padded to these multiples."""
     if data.dim() != 2:
         data = data.reshape(-1, data.shape[-1])
     (rows, columns), pitch = data.shape, data.stride(0)
@@ -121,8 +125,8 @@ def _matrix(data: Tensor, row_multiple: int, column_multiple: int = _ALIGNMENT) 
     return _laid_out(data, shape, (pitch, 1), data.dtype)
 
 
-# Each recipe gives the input, the weight and their scales, as `scaled_mm` takes them but for
-# the transposition of the weight.
+# Each recipe returns the input, the weight and their scales as `scaled_mm` takes them, except that
+# the weight is not yet transposed.
 _Arranged = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -133,7 +137,7 @@ def _tensorwise(x: _Operand, w: _Operand) -> _Arranged:
 
 
 def _unscaled(x: _Operand, w: _Operand) -> _Arranged:
-    """Leaves the scales of rows to a pass over the product, where no kernel applies them."""
+    """Uses scales of 1, where no kernel applies row scales. A later pass scales the product."""
     one = torch.ones((), dtype=torch.float32, device=x.data.device)
     return _matrix(x.data, 1), _matrix(w.data, _ALIGNMENT), one, one
 
@@ -174,6 +178,7 @@ def _microscaled(x: _Operand, w: _Operand) -> _Arranged:
 def _recipe(
     gpu: Gpu, x: _Operand, w: _Operand, out_dtype: torch.dtype
 ) -> Callable[[_Operand, _Operand], _Arranged] | None:
+    """Chooses a recipe that this GPU has and that expresses both operands' scales, or None."""
     if x.length == w.length == ALL:
         if x.scale.numel() == w.scale.numel() == 1:
             return _tensorwise
@@ -190,7 +195,7 @@ def _recipe(
 
 
 def takes(gpu: Gpu, input: QuantizedFields, weight: QuantizedFields, dtype: torch.dtype) -> bool:
-    """Whether the tensor cores multiply these elements. Their sums are too coarse for float64."""
+    """Whether the float8 tensor cores take these formats. Their sums are too coarse for float64."""
     return (
         gpu.capability >= (8, 9)
         and dtype != torch.float64
@@ -206,7 +211,7 @@ def linear(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor | None:
-    """The product of checked records, as a matrix. None if no recipe expresses their scales."""
+    """Returns the product of checked records as a matrix, or None if no recipe fits."""
     x, w = _operand(input), _operand(weight)
     # The kernels add only a bias of the result's dtype, and none to float32.
     is_one_pass = bias is None or bias.dtype == dtype != torch.float32

@@ -1,4 +1,4 @@
-"""shuffle_channel and cat_shuffle."""
+"""The public channel shuffles: shuffle_channel and cat_shuffle."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._extension import native
 
-# Dynamo guards each name on the way to a value, in every call of the compiled function.
+# Dynamo guards each step of a dotted name, at every call of the compiled function. This global
+# takes one guard.
 _SHUFFLE = torch.ops.torchops.shuffle_channel.default
 
 
@@ -41,7 +42,7 @@ def cat_shuffle(tensors: Sequence[Tensor], *, chunks: int) -> tuple[Tensor, ...]
 def cat_shuffle(
     tensors: Sequence[Tensor], *, chunks: int | None = None
 ) -> Tensor | tuple[Tensor, ...]:
-    """``shuffle_channel(torch.cat(tensors, 1), len(tensors))`` in one pass.
+    """Computes ``shuffle_channel(torch.cat(tensors, 1), len(tensors))`` in one pass.
 
     The tensors have one shape, and their dtypes are promoted as by torch.cat. With `chunks`, the
     result is a tuple of that many equal channel chunks, each a dense tensor of its own.
@@ -53,5 +54,5 @@ def cat_shuffle(
         if chunks is not None:
             chunks = arguments.integer("cat_shuffle", "chunks", chunks)
         results = torch.ops.torchops.cat_shuffle.default(tensors, chunks=chunks)
-        results = [results[index] for index in range(chunks or 1)]  # a proxy has no length
+        results = [results[index] for index in range(chunks or 1)]  # An FX proxy has no length.
     return results[0] if chunks is None else tuple(results)

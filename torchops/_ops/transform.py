@@ -1,4 +1,4 @@
-"""transform and elementwise."""
+"""transform and its decorator form, elementwise. They trace `fn` once, and run its program."""
 
 from __future__ import annotations
 
@@ -40,11 +40,13 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
         if kwargs or not args or not callable(fn) or [x for x in args if type(x) is not Tensor]:
             args, kwargs = checked(fn, args, kwargs)
         return compiled(transform, fn, args, kwargs, out)  # type: ignore[no-any-return]
-    if traces_in_progress and tracer_mode.current():  # it becomes part of the outer function
+    # A nested call is inlined into the outer trace.
+    if traces_in_progress and tracer_mode.current():
         if out is not None:
             raise ValueError(tracer_mode.NESTED_OUT)
         return fn(*args, **kwargs)
 
+    # The fast path: the extension evaluates the guards, and returns the cached traces that match.
     traces, operands = native.look_up(guards, fn, args, kwargs)
     for trace in traces:
         inputs = operands if trace.inputs is None else trace.inputs(operands)
@@ -53,7 +55,8 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
     else:
         if arguments.has_proxy(args, kwargs, out):
             if out is None and any(isinstance(x, torch.nn.Module) for x in args):
-                return fn(*args, **kwargs)  # a graph cannot pass its own root to a function
+                # An FX graph cannot pass its own root module to a function.
+                return fn(*args, **kwargs)
             return arguments.as_fx_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
         trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
     if trace.backward_checks or trace.squeezed:
@@ -71,7 +74,7 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
 
 @purity.pure
 def elementwise(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """A decorator for a function or method: calling the result is ``transform(fn, ...)``."""
+    """Decorates a function or method, so that calling it runs ``transform(fn, ...)``."""
     arguments.check("elementwise", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
 
     @functools.wraps(fn, updated=())
@@ -81,12 +84,14 @@ def elementwise(fn: Callable[..., Result]) -> Callable[..., Result]:
     return fused
 
 
+# Every wrapper that `elementwise` makes shares this code object.
 purity.forwarders.add(elementwise(abs).__code__)
 
 
 def checked(
     fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Checks the arguments of a transform, and returns them with NumPy's numbers as Python's."""
     if not callable(fn):
         raise TypeError(f"torchops.transform: fn must be callable, got {type(fn).__name__}")
     args = tuple(_argument(f"args[{index}]", arg) for index, arg in enumerate(args))
@@ -99,7 +104,7 @@ def checked(
 def _argument(name: str, value: Any) -> Any:
     if isinstance(value, (Tensor, *arguments.NUMBERS)) and type(value).__module__ != "numpy":
         return value
-    # The Dynamo of torch 2.11 cannot ask the classes of these for an attribute.
+    # In torch 2.11, Dynamo cannot trace the hasattr below on the classes of these values.
     if value is None or isinstance(value, str | torch.dtype):
         return value
     value = value if isinstance(value, enum.Enum) else arguments.plain_number(value)

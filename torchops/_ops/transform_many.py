@@ -1,4 +1,4 @@
-"""transform_many."""
+"""transform_many, which runs one elementwise function over lists of tensors."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from torchops._trace import names, tracer_mode
 from torchops._trace.lists import Args, find
 
 _PREFIX = "torchops.transform_many: "
+# These look like lists, but would silently count as shared values, so they are refused.
 _OTHER_SERIES = (Iterator, ValuesView, torch.nn.ParameterList)
 
 
@@ -29,7 +30,7 @@ def transform_many(
 
     An argument that is a list, or a tuple of tensors, gives one item to each call. Any other is
     shared. Returns a list, or a tuple of lists if `fn` returns a tuple; `out` has that form too,
-    and may hold inputs. Each item draws its own noise. There is no derivative.
+    and may hold inputs. Each item draws its own random bits. There is no derivative.
     """
     firsts = [x[0] if isinstance(x, list | tuple) and x else x for x in args]
     if any(isinstance(x, torch.fx.Proxy) for x in firsts):
@@ -51,6 +52,8 @@ def transform_many(
 
 
 def _bound(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Binds `fn`, because a function cannot be an argument of an FX node."""
+
     def over_lists(*args: Any, out: Any = None) -> Any:
         return transform_many(fn, *args, out=out)
 
@@ -58,7 +61,7 @@ def _bound(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _listed(args: Args) -> list[int]:
-    """The arguments that give one item to each call."""
+    """Returns the indices of the arguments that give one item to each call, and checks them."""
     listed = []
     for index, x in enumerate(args):
         if isinstance(x, list) or (isinstance(x, tuple) and x and isinstance(x[0], Tensor)):
@@ -81,7 +84,7 @@ def _listed(args: Args) -> list[int]:
 
 
 def _nothing(out: Any) -> Any:
-    """With no item to trace, only `out` can tell how many results `fn` has."""
+    """Returns the result for empty lists. With nothing to trace, only `out` tells its form."""
     width = len(out) if isinstance(out, list | tuple) else 0
     returns_tuple = width > 0 and not isinstance(out[0], Tensor)
     if out is not None:

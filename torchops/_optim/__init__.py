@@ -1,1 +1,1 @@
-"""What is behind torchops.optim."""
+"""The implementation of torchops.optim."""

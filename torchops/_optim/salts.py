@@ -16,23 +16,24 @@ from torch import Tensor
 
 from torchops import _torch
 
-Salts = dict[int, int]  # by the parameter's place among all the groups'; a missing one is 0
+Salts = dict[int, int]  # The key is a parameter's place. A missing salt is 0.
 
 # A checksum takes this many elements at a time, which bounds its temporaries to about 80 MB.
 _CHUNK = 1 << 22
-# The salt of shards reads this many elements from each of this many tensors.
+# The salt of DTensor shards samples this many elements from each of this many tensors.
 _SAMPLE, _SAMPLED = 8192, 4
 # A parameter remembers this many fingerprints, so that endless rounds take bounded memory.
 _REMEMBERED = 64
-# The record is an attribute, because a weak reference would make torch refuse to swap the tensor.
+# A parameter's past fingerprints are kept in this attribute, because a weak reference to it would
+# make torch refuse to swap the tensor.
 _RECORD = "_torchops_fingerprints"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]:
-    """A hash of the bits of each parameter and its gradient. This waits for their device.
+    """Hashes the bits of each parameter and its gradient. This synchronises with their device.
 
-    The parameters are alike. Tensors without data get 0. So do DTensors, whose ranks must agree on
+    All parameters are of one kind. Meta tensors get 0. So do DTensors, whose ranks must agree on
     the salt, since a distributed checkpoint keeps only one rank's; `of_shards` serves them.
     """
     if params[0].is_meta or _torch.has_own_dispatch(params[0]):
@@ -47,12 +48,13 @@ def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]
 
 
 def salt(p: Tensor, fingerprint: int) -> int:
-    """The fingerprint, unless an earlier optimizer began with the same one on this very object."""
+    """Returns the fingerprint, rehashed if earlier optimizers began with it on this same tensor."""
     repeats = getattr(p, _RECORD, {}).get(fingerprint, 0)
     return _hash(fingerprint, repeats) if repeats else fingerprint
 
 
 def remember(p: Tensor, fingerprint: int) -> None:
+    """Counts on `p` that an optimizer began with this fingerprint."""
     record = dict(getattr(p, _RECORD, {}))
     record[fingerprint] = record.pop(fingerprint, 0) + 1
     setattr(p, _RECORD, dict(list(record.items())[-_REMEMBERED:]))
@@ -80,7 +82,7 @@ def _sample_view(x: Tensor) -> Tensor:
 
 
 def _weights(count: int, device: torch.device) -> Tensor:
-    """An odd pseudo-random int32 for each index, so that changes of two elements do not cancel."""
+    """Returns an odd pseudo-random int32 for each index, so that two changes do not cancel."""
     weights = torch.arange(1, count + 1, dtype=torch.int32, device=device)
     for factor in (0x2C1B3C6D, 0x297A2D39):
         weights *= factor
@@ -92,7 +94,7 @@ _cached_weights = functools.cache(_weights)
 
 
 def _checksum(x: Tensor, weights: Tensor) -> Tensor:
-    """Integer sums wrap around, and so give the same bits in any order and on any device."""
+    """Returns a weighted sum of the bits of `x`. It wraps, so order and device do not matter."""
     bits = x.resolve_neg().view(_INTEGERS[x.element_size()]).to(torch.int64, copy=True)
     return bits.mul_(weights[: len(x)]).sum()
 

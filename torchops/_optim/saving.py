@@ -1,4 +1,4 @@
-"""Hooks around Optimizer's state_dict and load_state_dict."""
+"""Converts and checks AdamW's state in the hooks of state_dict and load_state_dict."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ class _Unconverted:
 
 
 def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number.
+    """Rewrites a state_dict in place so that it can be stored.
 
-    The salts go into the entry of the seed: that module refuses a checkpoint that lacks any key of
-    the optimizer that loads it, and takes a tuple as one value.
+    torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number.
+
+    The salts go into the seed's entry, because a distributed checkpoint must hold every key of the
+    optimizer that loads it, and takes a tuple as one value.
     """
     places = itertools.count()
     for group in saved["param_groups"]:
@@ -44,7 +46,7 @@ def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any
 def _with_current_settings(
     state: dict[str, Any], dtype: torch.dtype | None, amsgrad: bool
 ) -> dict[str, Any]:
-    """The state that the next step would begin with, as settings may change between steps."""
+    """Returns the state that the next step would begin with, as settings may have changed."""
     held = filter(state.__contains__, MOMENTS if dtype else ())
     changes = {name: state[name].to(dtype) for name in held if state[name].dtype != dtype}
     if amsgrad and MOMENTS[2] not in state:
@@ -53,7 +55,7 @@ def _with_current_settings(
 
 
 def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """The last hook before loading. torch then reports groups that do not match."""
+    """Prepares a state_dict, as the last pre-hook of loading. torch reports mismatched groups."""
     groups = [dict(group) for group in saved["param_groups"]]
     for group, own in zip(groups, optimizer.param_groups, strict=False):
         if "betas" not in group:
@@ -78,7 +80,7 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
 
 
 def _check_precision(saved: torch.dtype, given: Tensor | None, held: Tensor | None) -> None:
-    """Refuses a moment that was read into the optimizer's own narrower one, or a copy of it."""
+    """Refuses a moment that a distributed checkpoint has rounded into the optimizer's own dtype."""
     if given is None or held is None or given.dtype != held.dtype:
         return
     if (wanted := torch.promote_types(saved, given.dtype)) != given.dtype:
@@ -91,7 +93,7 @@ def _check_precision(saved: torch.dtype, given: Tensor | None, held: Tensor | No
 
 
 def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
-    """The optimizer has not changed yet, so this may still refuse it."""
+    """Checks and converts a loaded state for __setstate__. An error leaves the optimizer intact."""
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
     salts, first = loaded.setdefault("_salts", {}), 0
     for group in loaded["param_groups"]:

@@ -20,7 +20,7 @@ Group = dict[str, Any]
 
 
 def numbers(group: Group, *, may_wait: bool = False) -> list[float | Tensor]:
-    """lr, the betas, eps and weight_decay, having checked every setting.
+    """Checks every setting, and returns lr, the two betas, eps and weight_decay.
 
     The value of a tensor on a GPU is checked only with `may_wait`.
     """
@@ -97,12 +97,12 @@ def check_parameter(name: str, p: Tensor) -> None:
 
 
 def moment_dtype(group: Group, p: Tensor) -> torch.dtype:
-    """The squares of ordinary gradients underflow float16."""
+    """Returns the moments' dtype. Squared gradients underflow float16, so that gets float32."""
     return group["state_dtype"] or (torch.float32 if p.dtype == torch.float16 else p.dtype)
 
 
 def check_group(group: Group, first: int) -> None:
-    """`first` is the place of its first parameter. One that is frozen may be of any kind."""
+    """Checks a group. `first` is its first parameter's place. Frozen ones may be of any kind."""
     numbers(group, may_wait=True)
     places: dict[int, int] = {}
     for place, p in enumerate(group["params"], first):

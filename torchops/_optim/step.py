@@ -1,4 +1,7 @@
-"""One step of AdamW: sorts the parameters by their program, and makes one call for them all."""
+"""One step of AdamW: groups the parameters by program, and updates all in one transform_many.
+
+A parameter's *place* is its index among the parameters of all the groups.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,11 @@ from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# The dtype of a count of steps. A float32 would stop at 2^24, and the random bits with it.
+# Step counts have this dtype. A float32 would stop at 2^24, and the random bits would repeat.
 STEP_DTYPE = torch.float64
 # The kernel adds the step to its seed. These odd numbers set seeds and shards far apart.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
-# The operator's names for a parameter's tensors.
+# These patterns rewrite the errors of transform_many in the optimizer's terms.
 _MESSAGE_REWRITES = {
     r"transform_many": OP,
     r"(args|out)\[0\] of item|item": "parameter",
@@ -41,11 +44,14 @@ _MESSAGE_REWRITES = {
     ),
 }
 
-Column = Sequence[Any]  # of parameters that are alike, one tensor of each
+Column = Sequence[Any]  # A column has one tensor for each parameter of a kind.
 
 
 class OptimizerStep:
-    """`found_inf` and `grad_scale` are those of a GradScaler."""
+    """Collects and launches one step. `found_inf` and `grad_scale` come from a GradScaler.
+
+    New state is stored only after the launch, so that an error leaves the optimizer unchanged.
+    """
 
     def __init__(
         self, state: Any, held: salts.Salts, found_inf: Tensor | None, grad_scale: Tensor | None
@@ -57,9 +63,8 @@ class OptimizerStep:
         self._counts: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._dtensors: list[Tensor] = []  # the DTensors whose shards are written
         self._new_state: list[tuple[str, Column, Column]] = []  # new state, with its parameters
-        self._new_fingerprints: list[
-            tuple[int, Tensor, int]
-        ] = []  # place, parameter and fingerprint
+        # Each entry is a parameter's place, the parameter and its fingerprint.
+        self._new_fingerprints: list[tuple[int, Tensor, int]] = []
 
     def run(self, groups: Sequence[Group]) -> None:
         first, none = 0, dict[str, Tensor]()
@@ -86,10 +91,11 @@ class OptimizerStep:
         steps: Column,
         *moments: Column,
     ) -> None:
+        """Adds an item group for parameters of one kind, creating or converting their state."""
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
         device, dtype = params[0].device, settings.moment_dtype(group, params[0])
-        # A loop may also start a new round by zeroing the state in place.
+        # A training loop may also restart the optimizer by zeroing its state in place.
         is_new = steps[0] is None or (
             _torch.has_readable_data(steps[0]) and steps[0].is_cpu and not steps[0]
         )
@@ -140,7 +146,7 @@ class OptimizerStep:
         self._outs += outs
 
     def _steps(self, group: Group, params: Column, steps: Column) -> Column:
-        """A count that a graph or a skipped step decides is kept where the kernel runs."""
+        """Returns the step counts, on the parameters' device for CUDA graphs or a GradScaler."""
         device, count = params[0].device, steps[0]
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             if not group["capturable"] or count is None or count.device != device:
@@ -160,13 +166,13 @@ class OptimizerStep:
         return steps
 
     def _new_salts(self, places: Sequence[int], params: Column, grads: Column) -> Sequence[int]:
-        """They join the optimizer's once the step has been taken."""
+        """Returns new salts, which `_launch` stores once the step has succeeded."""
         fingerprints = salts.fingerprints(params, grads)
         self._new_fingerprints += zip(places, params, fingerprints, strict=True)
         return tuple(map(salts.salt, params, fingerprints))
 
     def _new(self, name: str, params: Column, column: Column) -> Column:
-        """It joins the state once the step has been taken."""
+        """Returns `column`, which `_launch` stores as the state `name` once the step succeeds."""
         self._new_state.append((name, params, column))
         return column
 
@@ -199,7 +205,7 @@ def _scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _seeds(seed: int, own: Sequence[int]) -> Column:
-    """The salted seeds are kept as tensors, since wrapping 272 ints takes 0.1 ms of each step."""
+    """Returns the salted seeds. They are cached as tensors: wrapping 272 ints takes 0.1 ms."""
     if len(set(own)) == 1:
         return [seed ^ own[0]]
     return torch.tensor([seed ^ salt for salt in own], device="cpu").unbind()
@@ -208,7 +214,7 @@ def _seeds(seed: int, own: Sequence[int]) -> Column:
 def _local(
     columns: list[Column], seed: int, own: Sequence[int], is_random: bool
 ) -> tuple[list[Column], Column]:
-    """The shards of DTensors, and a seed for each, given their own salts."""
+    """Returns the columns' local shards and their seeds. `own` holds the parameters' salts."""
     from torchops._interop.dtensor_lists import shards
 
     numbers, rows = zip(*(shards(row[0], row) for row in zip(*columns, strict=True)), strict=True)

@@ -1,4 +1,4 @@
-"""An optimizer's settings, as transformers' TrainingArguments gives them."""
+"""Reads an optimizer's settings from transformers' TrainingArguments."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FIELDS = {
 
 
 class _OfArguments(Mapping[str, Any]):
-    """The arguments are read at each use, because a hyperparameter search changes them in place."""
+    """A live view of TrainingArguments, since a hyperparameter search changes them in place."""
 
     def __init__(self, args: Any) -> None:
         self._args = args

@@ -1,1 +1,1 @@
-"""The bridge to ONNX Runtime, behind torchops.ort."""
+"""The implementation of torchops.ort, which runs ONNX Runtime on torch tensors."""

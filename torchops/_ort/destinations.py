@@ -1,4 +1,4 @@
-"""Checks the tensors of `out`, before anything is written."""
+"""Checks the tensors of a run's `out`, before anything is written."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from torchops._dtypes import name_of
 from torchops._ort import memory
 from torchops._ort.ports import PREFIX, Port
 
-# Each tensor input as ONNX Runtime can read it, with its shape and address.
+# Each entry is an input's port, a tensor that ONNX Runtime can read, its shape and its address.
 Ready = list[tuple[Port, Tensor, torch.Size, int]]
 
 
 def check(port: Port, given: object, device: torch.device, alignment: int) -> None:
+    """Raises unless ONNX Runtime can write the output `port` directly into `given`."""
     what = f"{PREFIX}: out[{port.name!r}]"
     if not port.is_tensor:
         raise TypeError(f"{what} cannot be given: only tensors can, and the model gives {port}")
@@ -38,7 +39,7 @@ def check(port: Port, given: object, device: torch.device, alignment: int) -> No
 def aligned(
     out: Mapping[str, Tensor], feeds: Mapping[str, Any], ready: Ready, alignment: int
 ) -> Mapping[str, Tensor]:
-    """`out`, with copies of the misaligned entries. One that is an input shares that one's copy."""
+    """Returns `out` with misaligned tensors copied. One that is also an input shares its copy."""
     bound = dict(out)
     for name, x in out.items():
         if x.data_ptr() % alignment:
@@ -50,6 +51,8 @@ def aligned(
 
 
 class _Extent(NamedTuple):
+    """The range of addresses that an input or an entry of `out` spans."""
+
     device: int
     start: int
     stop: int
@@ -61,7 +64,7 @@ class _Extent(NamedTuple):
 
 
 def check_overlap(feeds: Mapping[str, Tensor | None], out: Mapping[str, Tensor]) -> None:
-    """An entry of `out` may be an input itself. It may share no other memory."""
+    """Raises if an entry of `out` overlaps another tensor, unless it is exactly an input."""
     extents = sorted(
         _Extent(x.get_device(), *memory.span(x), tensors is out, name)
         for tensors in (feeds, out)

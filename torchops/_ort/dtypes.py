@@ -1,4 +1,4 @@
-"""ONNX's codes and names for the 17 dtypes."""
+"""Maps the 17 supported dtypes to and from ONNX's codes and type names."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ SUPPORTED = ", ".join(name_of(dtype) for dtype in CODES)
 
 
 def to_onnx_dtype(dtype: torch.dtype) -> int:
-    """The ``onnx.TensorProto`` code of `dtype`."""
+    """Returns the ``onnx.TensorProto`` code of `dtype`."""
     arguments.check("ort.to_onnx_dtype", "dtype", dtype, torch.dtype, "a torch.dtype")
     if dtype not in CODES:
         raise TypeError(
@@ -43,7 +43,7 @@ def to_onnx_dtype(dtype: torch.dtype) -> int:
 
 
 def from_onnx_dtype(code: int) -> torch.dtype:
-    """The dtype of an ``onnx.TensorProto`` code."""
+    """Returns the dtype of an ``onnx.TensorProto`` code."""
     code = arguments.integer("ort.from_onnx_dtype", "code", code)
     if code not in BY_CODE:
         known = ", ".join(f"{each} ({name_of(dtype)})" for each, dtype in BY_CODE.items())

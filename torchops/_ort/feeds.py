@@ -1,4 +1,4 @@
-"""Makes an input what the model expects, or says why it cannot be."""
+"""Converts an input to the dtype, layout and device that the model expects, or raises."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torchops._ort.ports import PREFIX, Port
 def prepare(
     port: Port, given: object, device: torch.device, strict: bool, alignment: int = 1
 ) -> Tensor:
-    """`given` itself if ONNX Runtime can read it as it is, and otherwise a copy."""
+    """Returns `given` as a tensor that ONNX Runtime can read. It copies only if it must."""
     what = f"{PREFIX}: input {port.name!r}"
     if isinstance(given, numpy.ndarray | numpy.generic):
         given = _from_numpy(what, numpy.asarray(given), strict)
@@ -55,7 +55,7 @@ def prepare(
 
 
 def _from_numpy(what: str, array: numpy.ndarray, strict: bool) -> Tensor:
-    """Unlike torch.from_numpy, it takes read-only arrays, any strides, and ml_dtypes' types."""
+    """Wraps an array. Unlike torch.from_numpy, it takes read-only, any strides and ml_dtypes."""
     dtype = getattr(torch, array.dtype.name, None)
     if dtype not in CODES:
         raise TypeError(f"{what} must be one of {SUPPORTED}, got an array of {array.dtype}")

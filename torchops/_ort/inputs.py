@@ -1,4 +1,4 @@
-"""Matches what a call is given with the model's inputs."""
+"""Matches the arguments of a call with the model's inputs, and prepares them for binding."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Inputs:
         return named | feeds
 
     def ready(self, feeds: Mapping[str, Any]) -> tuple[Ready, dict[str, Any]]:
-        """The tensors, and the other inputs."""
+        """Returns the tensor inputs, ready to bind, and the other inputs by name."""
         inputs, alignment, ready, rest = self._inputs, self._alignment, [], {}
         index = self._device.index  # None for the CPU
         if not feeds.keys() >= self._required:
@@ -47,6 +47,7 @@ class Inputs:
             port = inputs.get(name)
             if port is None:
                 self._refuse_names(feeds)
+            # The fast path takes a tensor that can be bound as it is.
             try:
                 if (
                     type(x) is Tensor
@@ -63,7 +64,7 @@ class Inputs:
                     ready.append((port, x, shape, address))
                     continue
             except RuntimeError:
-                pass  # a tensor without strides or storage, which `prepare` refuses by name
+                pass  # The tensor has no strides or storage, which `prepare` reports.
             if x is None:
                 if not port.optional:
                     self._refuse_names(feeds)

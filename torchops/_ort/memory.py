@@ -1,4 +1,4 @@
-"""What has to hold before a tensor's address is handed to ONNX Runtime."""
+"""Checks a tensor's memory before its address is handed to ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def check_readable(what: str, x: object) -> Tensor:
 
 
 def layout_problem(x: Tensor, alignment: int = 1) -> str | None:
-    """Why ONNX Runtime, which has no strides, would misread `x`."""
+    """Returns why ONNX Runtime, which has no strides, would misread `x`; or None."""
     if not x.is_contiguous():
         return f"is not row-major contiguous (shape {tuple(x.shape)}, strides {x.stride()})"
     if x.is_neg():

@@ -1,4 +1,4 @@
-"""Calls that take or give more than tensors. A binding cannot, so they go through NumPy."""
+"""Handles calls with strings, sequences or maps. IOBinding cannot, so they go through NumPy."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torchops._ort.ports import PREFIX, Port
 
 
 def check_carried(side: str, port: Port) -> None:
+    """Raises if the port's tensors have a dtype that NumPy lacks."""
     own = port.item or port
     if own.is_tensor and not own.in_numpy and own.dtype != torch.uint64:
         raise TypeError(
@@ -24,7 +25,7 @@ def check_carried(side: str, port: Port) -> None:
 
 
 def fed(port: Port, given: Any, strict: bool) -> Any:
-    """An input that is no tensor, as InferenceSession takes it."""
+    """Converts an input that is not a tensor to the form that InferenceSession takes."""
     if port.item is None:
         return given
     arguments.check(
@@ -59,5 +60,5 @@ def collect(
 
 
 def _tensor(array: numpy.ndarray) -> Tensor:
-    """torch does not take the flavour of uint64 that ONNX Runtime gives its arrays."""
+    """Wraps an array. The view normalises ONNX Runtime's flavour of uint64, which torch refuses."""
     return torch.from_numpy(array.view(array.dtype.str))

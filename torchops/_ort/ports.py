@@ -1,4 +1,4 @@
-"""What a model declares about its inputs and outputs."""
+"""Describes a model's inputs and outputs (its *ports*): their names, types and shapes."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ UNNAMED = "?"
 
 
 class TensorType(NamedTuple):
-    """A symbolic size is a string, "?" if it has no name. The shape is None for any rank.
+    """The dtype and shape of an input or output.
 
-    For what is no tensor of torch's, `dtype` is ONNX's name of the type.
+    A symbolic size is a string, "?" if it has no name. The shape is None for any rank.
+
+    For a type that torch has no tensor for, `dtype` is ONNX's name of the type.
     """
 
     dtype: torch.dtype | str
@@ -34,7 +36,7 @@ class Port:
 
     Attributes:
         dtype: a torch.dtype if `is_tensor`, and otherwise ONNX's name of the type.
-        item: for a sequence of tensors, what each of them is.
+        item: for a sequence of tensors, the port that describes each of them.
     """
 
     __slots__ = (
@@ -72,7 +74,7 @@ class Port:
 
 
 def _inside(wrapper: str, kind: str) -> str:
-    """Of "seq(tensor(float))", "tensor(float)"; empty for another wrapper."""
+    """Unwraps a type name: "seq(tensor(float))" gives "tensor(float)". Another wrapper gives ''."""
     return kind[len(wrapper) + 1 : -1] if kind.startswith(f"{wrapper}(") else ""
 
 
@@ -89,7 +91,7 @@ def _shape_test(declared: Shape | None) -> Callable[[torch.Size], bool]:
 
 
 def read(session: Any, model: str | bytes) -> tuple[dict[str, Port], dict[str, Port]]:
-    """The inputs, of which those with a default come last, and the outputs."""
+    """Returns the ports of the inputs, those with a default last, and the ports of the outputs."""
     sides = (session.get_inputs(), session.get_overridable_initializers(), session.get_outputs())
     ambiguous = any(not entry.shape for side in sides for entry in side)
     shaped = protobuf.names_with_a_shape(model) if ambiguous else set()

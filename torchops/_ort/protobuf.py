@@ -1,4 +1,4 @@
-"""The little of ONNX's protobuf format that the bridge needs, so that it works without onnx."""
+"""Reads and writes the few parts of ONNX's protobuf format that a session needs, without onnx."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def empty_model(name: str) -> bytes:
 
 
 def names_with_a_shape(model: str | bytes) -> set[str]:
-    """The inputs and outputs that declare a shape; none for a model in another format.
+    """Returns the inputs and outputs that declare a shape; none for a model in another format.
 
     ONNX Runtime reports the shape [] both for a scalar and for a tensor of any rank.
     """
@@ -62,7 +62,7 @@ def _names_with_a_shape(data: _Buffer) -> set[str]:
 
 
 def _find(data: _Buffer, message: _Range, field: int, *inner: int) -> Iterator[_Range]:
-    """The bodies of the fields that a path of field numbers leads to."""
+    """Yields the byte range of each field that a path of field numbers leads to."""
     index, stop = message
     while index < stop:
         key, index = _varint(data, index)

@@ -33,7 +33,7 @@ def parse_device(device: object) -> torch.device:
 
 
 def choose(device: torch.device, providers: Sequence[Provider] | None) -> Chosen:
-    """The providers in order, each with its options."""
+    """Checks `providers`, or picks the device's default. Returns each one's options, in order."""
     if providers is None:
         providers = [_CPU] if device.type == "cpu" else [_CUDA, _CPU]
     if not isinstance(providers, list | tuple) or not all(map(_is_provider, providers)):
@@ -70,7 +70,7 @@ def _is_provider(entry: object) -> bool:
 
 
 def with_index(device: torch.device) -> torch.device:
-    """The CUDA device that `device` means now."""
+    """Returns the CUDA device with an explicit index, which is the current device's by default."""
     if not torch.cuda.is_available():
         raise RuntimeError(f"{PREFIX}: device is {device}, but torch finds no GPU")
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -98,14 +98,14 @@ def place(chosen: Chosen, index: int, stream: int) -> None:
 
 
 def follow_torchs_precision(chosen: Chosen) -> None:
-    """Left alone, the CUDA provider would round the operands of float32 products to TF32."""
+    """Allows TF32 only if torch does. By default the CUDA provider uses it for float32 matmuls."""
     if _CUDA in chosen:
         allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
         chosen[_CUDA].setdefault("use_tf32", str(int(allowed)))
 
 
 def alignment(device: torch.device, chosen: Chosen) -> int:
-    """ONNX Runtime's kernels load whole vectors, and a misaligned one ends the process."""
+    """Returns the alignment that tensors need: a misaligned vector load ends the process."""
     if device.type == "cpu":
         return 1
     if _TENSORRT in chosen:

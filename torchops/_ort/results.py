@@ -18,6 +18,8 @@ _COPIED_BYTES = 16 * 1024
 
 
 class Collector:
+    """Collects the outputs of an IOBinding as tensors, copying the small ones on the CPU."""
+
     def __init__(
         self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], gpu: CudaContext | None
     ) -> None:
@@ -25,7 +27,8 @@ class Collector:
         self._gpu, self._on_cpu = gpu, gpu is None
         self._device = gpu.device if gpu else torch.device("cpu")
         # Copying all results in one call is much the quickest, but sizes are known only afterwards.
-        # It is used while every result so far has been small. None until a run has been seen.
+        # So it is done while every result so far has been small. `_all_small` is None until the
+        # first run.
         plain = self._on_cpu and all(p.in_numpy and not p.optional for p in outputs.values())
         self._all_small = None if plain else False
 
@@ -58,7 +61,7 @@ class Collector:
         return results
 
     def _viewed(self, port: Port, value: Any) -> Tensor:
-        is_input = port.name in self._inputs  # and so that input's memory
+        is_input = port.name in self._inputs  # Such an output aliases the input's memory.
         if self._gpu and not is_input:
             return self._gpu.adopt(value, port.dtype)
         x = values.view(value, port.dtype, self._device)
@@ -67,13 +70,13 @@ class Collector:
         return self._finished(x.clone())
 
     def _finished(self, copy: Tensor) -> Tensor:
-        """Its source may be memory that another thread's run takes next."""
+        """Waits for `copy` to be made, since another thread's run may reuse its source next."""
         if self._gpu:
             self._gpu.wait_for_torch()
         return copy
 
     def _written(self, port: Port, value: Any, destination: Tensor) -> Tensor:
-        """ONNX Runtime ignores the destination of an output that is also an input."""
+        """Returns `destination`. ONNX Runtime leaves it unwritten if the output is an input."""
         if port.name in self._inputs:
             x = values.view(value, port.dtype, self._device)
             if x.shape != destination.shape:

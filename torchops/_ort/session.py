@@ -1,4 +1,4 @@
-"""Session: an ONNX model that takes and gives tensors."""
+"""Session, which runs an ONNX model on torch tensors through ONNX Runtime's IOBinding."""
 
 from __future__ import annotations
 
@@ -78,24 +78,24 @@ class Session:
 
     @property
     def inputs(self) -> dict[str, TensorType]:
-        """``(dtype, shape)`` for each input, in model order; those with a default come last."""
+        """Maps each input to ``(dtype, shape)``, in model order; those with a default come last."""
         return ports.types(self._inputs)
 
     @property
     def outputs(self) -> dict[str, TensorType]:
-        """``(dtype, shape)`` for each output, in model order."""
+        """Maps each output to ``(dtype, shape)``, in model order."""
         return ports.types(self._outputs)
 
     def get_modelmeta(self) -> onnxruntime.ModelMetadata:
-        """The model's producer, description, version and ``custom_metadata_map``."""
+        """Returns the model's producer, description, version and ``custom_metadata_map``."""
         return self._session.get_modelmeta()
 
     def end_profiling(self) -> str:
-        """Ends what ``options.enable_profiling`` began, and gives the path of the trace."""
+        """Ends the profile that ``options.enable_profiling`` began, and returns its path."""
         return self._session.end_profiling()  # type: ignore[no-any-return]
 
     def __call__(self, /, *inputs: Any, **feeds: Any) -> dict[str, Any]:
-        """``run``, for inputs in model order and then by name."""
+        """Calls ``run`` with positional inputs in model order, and keyword inputs by name."""
         return self.run(self._feeder.named(inputs, feeds) if inputs else feeds)
 
     def run(
@@ -160,7 +160,8 @@ class Session:
             given = self._session._sess.run([port.name for port in wanted], rest, options)
             return non_tensors.collect(wanted, given, out or {}, self._device)
 
-        # A binding that is used again overwrites its earlier results, and is not safe in threads.
+        # Each run has its own binding: a reused one overwrites earlier results, and is not
+        # thread-safe.
         device, session = self._ort_device, self._session._sess
         binding = capi.SessionIOBinding(session)
         bind_input, bind_output = binding.bind_input, binding.bind_output
@@ -174,7 +175,7 @@ class Session:
         has_waited = False
         try:
             session.run_with_iobinding(binding, options)
-            has_waited = options is None  # they can tell it not to
+            has_waited = options is None  # RunOptions can turn the run's final sync off.
         except RuntimeError as error:
             self._explain(error, ready, out or {})
             raise
@@ -217,7 +218,7 @@ class Session:
         return list(dict.fromkeys([*wanted, *written]))
 
     def _bind_destination(self, binding: Any, port: Port, x: Tensor) -> None:
-        if port.optional:  # these cannot be bound by address
+        if port.optional:  # An optional output cannot be bound by address.
             binding.bind_ortvalue_output(port.name, values.by_address(x))
         else:
             address = x.data_ptr() or memory.EMPTY_ADDRESS

@@ -1,4 +1,4 @@
-"""Tensors and OrtValues that share memory."""
+"""Converts between tensors and OrtValues without copying their memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DLPACK_CPU = 1
 
 
 def to_ortvalue(tensor: Tensor) -> onnxruntime.OrtValue:
-    """An OrtValue on the memory of a row-major contiguous tensor, which it keeps alive."""
+    """Returns an OrtValue that shares a row-major contiguous tensor's memory and keeps it alive."""
     what = "torchops.ort.to_ortvalue: tensor"
     memory.check_readable(what, tensor)
     if tensor.dtype not in CODES:
@@ -34,7 +34,7 @@ def to_ortvalue(tensor: Tensor) -> onnxruntime.OrtValue:
 
 
 def from_ortvalue(value: onnxruntime.OrtValue) -> Tensor:
-    """A tensor on the memory of an OrtValue, which it keeps alive."""
+    """Returns a tensor that shares an OrtValue's memory and keeps it alive."""
     what = "torchops.ort.from_ortvalue: value"
     if not isinstance(value, onnxruntime.OrtValue):
         raise TypeError(f"{what} must be an onnxruntime.OrtValue, got {type(value).__name__}")
@@ -53,7 +53,7 @@ def from_ortvalue(value: onnxruntime.OrtValue) -> Tensor:
 
 
 def view(value: Any, dtype: torch.dtype, device: torch.device, owner: object = None) -> Tensor:
-    """A tensor on the memory of a `capi.OrtValue`, which keeps that and `owner` alive."""
+    """Returns a tensor on the memory of a `capi.OrtValue`. It keeps the value and `owner` alive."""
     shape = value.shape()
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -67,14 +67,18 @@ def view(value: Any, dtype: torch.dtype, device: torch.device, owner: object = N
 
 
 def owner_of(value: Any) -> object:
-    """`value` may be a mere reference into a binding, whose slot can be bound again. A copy of it
-    shares the ownership of the memory."""
+    """Returns an object that keeps the memory of `value` alive.
+
+    `value` may be a mere reference into a binding, whose slot can be bound again. A copy of it
+    shares the ownership of the memory.
+    """
     copies = capi.OrtValueVector()
     copies.push_back(value)
     return copies
 
 
 def on_host(address: int, size: int, owner: object) -> Tensor:
+    """Returns a uint8 tensor on `size` bytes of host memory, which keeps `owner` alive."""
     return torch.from_numpy(numpy.asarray(_HostBytes(address, size, owner)))
 
 
@@ -90,7 +94,7 @@ def by_address(tensor: Tensor) -> Any:
 
 
 def _by_dlpack(tensor: Tensor) -> Any:
-    """A value that owns the tensor even inside a binding; None for the types that DLPack loses."""
+    """Returns an OrtValue that owns the tensor even in a binding; None if DLPack cannot."""
     try:
         value = capi.OrtValue.from_dlpack(_torch.to_dlpack(tensor))
     except (RuntimeError, capi.Fail):
@@ -108,6 +112,8 @@ def _empty_session() -> onnxruntime.InferenceSession:
 
 
 class _Bytes:
+    """Raw memory and its owner. The subclasses expose it through an array interface."""
+
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.owner = owner
         self.interface = {"shape": (size,), "typestr": "|u1", "data": (address, False)}

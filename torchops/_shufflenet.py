@@ -37,11 +37,11 @@ class FusedStage(torch.nn.Sequential):
         x: Any = input
         blocks: list[Any] = list(self)
         # A block without hooks need not be called as a module, so it can take or give halves.
-        opened = [_torch.is_unhooked(block, FusedBlock) for block in blocks] + [False]
+        is_inlined = [_torch.is_unhooked(block, FusedBlock) for block in blocks] + [False]
         for index, block in enumerate(blocks):
-            if not opened[index]:
+            if not is_inlined[index]:
                 x = block(x)
-            elif opened[index + 1] and blocks[index + 1].stride == 1:
+            elif is_inlined[index + 1] and blocks[index + 1].stride == 1:
                 x = cat_shuffle(block.branches(x), chunks=2)
             else:
                 x = cat_shuffle(block.branches(x))

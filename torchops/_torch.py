@@ -69,16 +69,16 @@ def is_unhooked(module: Any, kind: Any) -> bool:
         return False
     if "forward" in vars(module) and not is_own_forward(module, module.forward):
         return False
-    every = torch.nn.modules.module
+    global_hooks = torch.nn.modules.module
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
+        or global_hooks._global_forward_hooks
+        or global_hooks._global_forward_pre_hooks
+        or global_hooks._global_backward_hooks
+        or global_hooks._global_backward_pre_hooks
     )
 
 

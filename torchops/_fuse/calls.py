@@ -42,9 +42,9 @@ def _shallow_copy(x: Any) -> Any:
     """Copies a module, as a traced forward may assign to it. copy.copy fails on a sharded one."""
     if not isinstance(x, Module):
         return x
-    twin = object.__new__(type(x))
-    vars(twin).update(vars(x))
-    return twin
+    copy = object.__new__(type(x))
+    vars(copy).update(vars(x))
+    return copy
 
 
 def required_names(fn: Callable[..., Any]) -> list[str] | None:

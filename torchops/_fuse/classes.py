@@ -53,11 +53,11 @@ def fuse(model: Module, *, loss: bool) -> Counter[str]:
             continue
         for kind, fusion in kinds.items():
             details = fusion.recognise(module)
-            if details is not None and (made := _subclass(type(module), kind, *details)):
+            if details is not None and (subclass := _subclass(type(module), kind, *details)):
                 is_hooked = _is_hooked(module)
-                module.__class__ = made
+                module.__class__ = subclass
                 if is_hooked:
-                    vars(module)["_old_forward"] = MethodType(made.forward, module)
+                    vars(module)["_old_forward"] = MethodType(subclass.forward, module)
                 else:
                     vars(module).pop("forward", None)
                 changed.update(filter(None, [label(module)]))

@@ -68,10 +68,10 @@ class LazyLogits(Tensor):
     @staticmethod
     def make(like: Tensor, source: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
         """Returns lazy logits with the metadata of the meta tensor `like`."""
-        made: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
-        vars(made).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
-        source.tensors.append(weakref.ref(made))
-        return made
+        logits: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
+        vars(logits).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
+        source.tensors.append(weakref.ref(logits))
+        return logits
 
     def computed(self) -> Tensor:
         """Returns the data, outside the autograd graph. The first call computes it."""
@@ -125,8 +125,10 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
 
         def run(args: Any = args) -> Any:
-            given, named = _torch.tree_map_only(LazyLogits, LazyLogits.computed, (args, kwargs))
-            return op(*given, **named)
+            data_args, data_kwargs = _torch.tree_map_only(
+                LazyLogits, LazyLogits.computed, (args, kwargs)
+            )
+            return op(*data_args, **data_kwargs)
 
         x = args[0] if args else None
         if not isinstance(x, LazyLogits) or x._compute is None:
@@ -207,16 +209,16 @@ def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Te
     Once the model has returned, only a cast or a copy of the whole stays lazy: a slice that someone
     keeps would hold on to a copy of the weight.
     """
-    given, recipe = [*rest, *kwargs.values()], x.recipe
-    dtypes = [y for y in given if not (isinstance(y, torch.device) and y == x.device)]
+    other_args, recipe = [*rest, *kwargs.values()], x.recipe
+    dtypes = [y for y in other_args if not (isinstance(y, torch.device) and y == x.device)]
     is_cast = name == "to" and all(isinstance(y, torch.dtype) for y in dtypes)
-    if is_cast or (name in _COPIES and not given):
+    if is_cast or (name in _COPIES and not other_args):
         y = x.to(dtypes[0] if dtypes else x.dtype) if is_cast else func(x)
-        step = ((Tensor.to, (y.dtype,)),) * (y.dtype != x.dtype)
-        recipe = recipe and recipe._replace(prologue=recipe.prologue + step)
+        cast = ((Tensor.to, (y.dtype,)),) * (y.dtype != x.dtype)
+        recipe = recipe and recipe._replace(prologue=recipe.prologue + cast)
     elif recipe is None or (x.requires_grad and not torch.is_grad_enabled()):
         return None
-    elif name == "tanh" and not given:
+    elif name == "tanh" and not other_args:
         y, recipe = func(x), recipe._replace(prologue=(*recipe.prologue, (torch.tanh, ())))
     elif name in _SCALINGS and not kwargs and type(rest[0]) in (int, float) and rest[0] > 0:
         scaling = (torch.mul, (float(rest[0]) ** _SCALINGS[name],))
@@ -224,7 +226,7 @@ def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Te
     elif name in ("add", "__add__") and not kwargs and _is_bias(x, *rest) and not recipe.prologue:
         y, bias = func(x, *rest), rest[0].flatten()
         recipe = recipe._replace(bias=bias if recipe.bias is None else recipe.bias + bias)
-    elif name in _RESHAPES and not any(isinstance(y, torch.dtype) for y in given):
+    elif name in _RESHAPES and not any(isinstance(y, torch.dtype) for y in other_args):
         y = func(x, *rest, **kwargs)
         keeps_rows = y.dim() > 1 and y.shape[-1] == x.shape[-1]
         shape = (*y.shape[:-1], recipe.weight.shape[1])
@@ -259,13 +261,13 @@ def _loss(x: LazyLogits, *args: Any, **kwargs: Any) -> Tensor | None:
     """
     bound = _CROSS_ENTROPY.bind(x, *args, **kwargs)
     bound.apply_defaults()
-    given, recipe = bound.arguments, x.recipe
-    is_legacy = given["size_average"] is not None or given["reduce"] is not None
+    by_name, recipe = bound.arguments, x.recipe
+    is_legacy = by_name["size_average"] is not None or by_name["reduce"] is not None
     if recipe is None or x.dim() != 2 or is_legacy or not x.source.is_unchanged():
         return None
-    options = (given[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
+    options = (by_name[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
     try:
-        layer = LinearOperands("nn.fuse", *recipe[:3], given["reduction"])
+        layer = LinearOperands("nn.fuse", *recipe[:3], by_name["reduction"])
         if layer.dtype != x.source.dtype:
             return None
         loss = cross_entropy(layer, recipe.prologue, *options)

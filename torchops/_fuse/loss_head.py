@@ -63,8 +63,8 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
     name, position = labels
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        given = args[position] if position is not None and position < len(args) else None
-        if kwargs.get(name, given) is None or obstacle(self, path) or not _is_eager():
+        by_position = args[position] if position is not None and position < len(args) else None
+        if kwargs.get(name, by_position) is None or obstacle(self, path) or not _is_eager():
             return original(self, *args, **kwargs)
         head, sources, state = self.get_submodule(path), list[HeadInputs](), _torch.autograd_state()
 

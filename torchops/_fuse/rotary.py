@@ -32,19 +32,19 @@ def recognise(module: Module) -> tuple[()] | None:
 
 
 def members(base: type[Module]) -> dict[str, Any] | None:
-    own = inspect.unwrap(base.forward)
-    home, name = own.__globals__, f"_torchops_{_NAME}"
+    unwrapped = inspect.unwrap(base.forward)
+    module_globals, name = unwrapped.__globals__, f"_torchops_{_NAME}"
     forward = _rebuilt(base.forward, name)
     if forward is None:
         return None
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        current = home[_NAME]  # Someone may have patched the global since.
+        current = module_globals[_NAME]  # Someone may have patched the global since.
         if not (fn := _traceable(current)):
             return current(*args, **kwargs)
         return calls.transform_or_eager(fn, *args, **kwargs)
 
-    home[name] = rotate
+    module_globals[name] = rotate
     return {"forward": forward}
 
 
@@ -73,15 +73,15 @@ def _rebuilt(fn: Any, name: str) -> Function | None:
         return None
     code, cells = fn.__code__, list(fn.__closure__ or ())
     if wrapped := getattr(fn, "__wrapped__", None):
-        places = [index for index, cell in enumerate(cells) if _holds(cell, wrapped)]
-        if len(places) != 1 or not (inner := _rebuilt(wrapped, name)):
+        cell_indices = [index for index, cell in enumerate(cells) if _holds(cell, wrapped)]
+        if len(cell_indices) != 1 or not (inner := _rebuilt(wrapped, name)):
             return None
-        cells[places[0]] = CellType(inner)
+        cells[cell_indices[0]] = CellType(inner)
     else:
         code = code.replace(co_names=tuple(name if x == _NAME else x for x in code.co_names))
-    made = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
-    made.__kwdefaults__ = fn.__kwdefaults__
-    return functools.update_wrapper(made, fn)
+    copy = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return functools.update_wrapper(copy, fn)
 
 
 def _holds(cell: CellType, value: object) -> bool:

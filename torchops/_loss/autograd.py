@@ -221,12 +221,12 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     saved, grad = ctx.saved_tensors, grads[0]
     if ctx.early == ctx.needs:
         factor = grad[:1].sum()  # There may be no token.
-        found = [_scale_gradient(x, factor, x.dtype) for x in saved]
+        computed = [_scale_gradient(x, factor, x.dtype) for x in saved]
     else:
         loss_program = ctx.loss_program._replace(operands=saved[3:])
-        found = _gradients_operator(grad, *saved[:3], *loss_program, ctx.needs)
-    each = [found.pop(0) if need else None for need in ctx.needs]
-    return *each, None, [None] * ctx.operands, None, None, None
+        computed = _gradients_operator(grad, *saved[:3], *loss_program, ctx.needs)
+    tensor_grads = [computed.pop(0) if need else None for need in ctx.needs]
+    return *tensor_grads, None, [None] * ctx.operands, None, None, None
 
 
 _losses_operator.register_autograd(_backward, setup_context=_save)

@@ -109,35 +109,35 @@ class ChunkedLinear:
         tensor.
         """
         losses = list[Tensor]()
-        of_input = of_weight = of_bias = None
+        grad_input = grad_weight = grad_bias = None
         if needs[0]:
             make = self._input.new_empty if self._kept is None else self._input.new_zeros
-            of_input = make(self._input.shape, dtype=self._dtype)
+            grad_input = make(self._input.shape, dtype=self._dtype)
         if needs[2]:
-            of_bias = self._weight.new_zeros(len(self._weight), dtype=compute_type(self._dtype))
+            grad_bias = self._weight.new_zeros(len(self._weight), dtype=compute_type(self._dtype))
         # The last chunk comes first, as the forward may have left its logits in the buffer.
         for chunk in reversed(range(self.chunks)):
             tokens = self._tokens(chunk)
             hidden = self._hidden(tokens)
             logits = self._logits(chunk, hidden)
-            own = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
-            losses.insert(0, self._loss_program.differentiate(logits, tokens, chunk, own))
+            chunk_grad = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
+            losses.insert(0, self._loss_program.differentiate(logits, tokens, chunk, chunk_grad))
             self._held = None
             # From here on, `logits` holds their gradient.
-            if of_input is not None:
+            if grad_input is not None:
                 if isinstance(tokens, Tensor):
-                    of_input.index_copy_(0, tokens, logits @ self._weight)
+                    grad_input.index_copy_(0, tokens, logits @ self._weight)
                 else:
-                    torch.mm(logits, self._weight, out=select(of_input, tokens))
+                    torch.mm(logits, self._weight, out=select(grad_input, tokens))
             if needs[1]:
-                of_weight = _add_product(of_weight, logits.t(), hidden, self._sum_dtype)
-            if of_bias is not None:
-                of_bias += logits.sum(0, dtype=of_bias.dtype)
+                grad_weight = _add_product(grad_weight, logits.t(), hidden, self._sum_dtype)
+            if grad_bias is not None:
+                grad_bias += logits.sum(0, dtype=grad_bias.dtype)
         self._buffer = None
-        if needs[1] and of_weight is None:
-            of_weight = torch.zeros_like(self._weight)
-        unpadded = (x if x is None else x[: self._classes] for x in (of_weight, of_bias))
-        return losses, Gradients(of_input, *unpadded)
+        if needs[1] and grad_weight is None:
+            grad_weight = torch.zeros_like(self._weight)
+        unpadded = (x if x is None else x[: self._classes] for x in (grad_weight, grad_bias))
+        return losses, Gradients(grad_input, *unpadded)
 
     def _padded(self, x: Tensor, width: int) -> Tensor:
         if width == len(x):

@@ -178,17 +178,17 @@ def _cross_entropy_of_labels(
 ) -> Tensor:
     shifted, log_total = _shifted(logits, prologue, is_class)
     # gather gives NaN for a label out of range, and must do so for one in the padding too.
-    picked = shifted.gather(-1, labels.where(labels < classes, -1))
-    loss = log_total - picked
+    label_logit = shifted.gather(-1, labels.where(labels < classes, -1))
+    loss = log_total - label_logit
     loss = loss if label_weights is None else loss * label_weights.to(loss.dtype)
     if smoothing:
         terms = shifted if is_class is None else shifted.where(is_class, 0)
         if weight is None:
-            spread = log_total - terms.sum(-1, True) / classes
+            uniform = log_total - terms.sum(-1, True) / classes
         else:
             weight = weight.to(loss.dtype)
-            spread = (log_total * weight.sum(-1, True) - (terms * weight).sum(-1, True)) / classes
-        loss = loss * (1 - smoothing) + spread * smoothing
+            uniform = (log_total * weight.sum(-1, True) - (terms * weight).sum(-1, True)) / classes
+        loss = loss * (1 - smoothing) + uniform * smoothing
     return loss.where(labels != ignore_index, 0)
 
 

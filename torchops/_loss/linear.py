@@ -37,23 +37,23 @@ def linear_loss(
     op = "linear_loss"
     arguments.check(op, "fn", fn, Callable, "callable")  # type: ignore[arg-type]
     layer = LinearOperands(op, input, linear_weight, linear_bias, reduction)
-    given, per_token = list(checked(fn, (input, *args), {})[0][1:]), []
+    fn_args, per_token = list(checked(fn, (input, *args), {})[0][1:]), []
     for index, x in enumerate(args):
         if not isinstance(x, Tensor):
             continue
         layer.check_operand(f"args[{index}]", x)
         if x.dim() and x.shape[: len(layer.leading)] == layer.leading and x.dim() <= input.dim():
-            given[index] = x.reshape(layer.tokens, *x.shape[len(layer.leading) :])
-            per_token.append(given[index])
+            fn_args[index] = x.reshape(layer.tokens, *x.shape[len(layer.leading) :])
+            per_token.append(fn_args[index])
         elif x.numel() == 1 or (x.dim() and x.numel() == x.shape[-1] == layer.classes):
-            given[index] = x.reshape(x.shape[-1:] if x.numel() > 1 else ())
+            fn_args[index] = x.reshape(x.shape[-1:] if x.numel() > 1 else ())
         else:
             raise ValueError(
                 f"torchops.{op}: args[{index}] must hold one value, one for each of "
                 f"{layer.classes} classes, or a value or a row for each token of shape "
                 f"{tuple(layer.leading)}, got shape {tuple(x.shape)}; expand it"
             )
-    return layer.reduced(layer.token_losses(fn, given, per_token, layer.classes))
+    return layer.reduced(layer.token_losses(fn, fn_args, per_token, layer.classes))
 
 
 class LinearOperands:

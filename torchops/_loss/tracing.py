@@ -68,10 +68,10 @@ def _run(
     trace: tracing.Trace, inputs: Sequence[Any], operands: Sequence[Any], call: LossCall
 ) -> tuple[Tensor, bool]:
     """Runs a traced loss. Returns the losses, and whether `fn` keeps their last dimension of 1."""
-    given = [operands[index] if index < len(operands) else None for index in trace.origins]
+    origins = [operands[index] if index < len(operands) else None for index in trace.origins]
     roles = [
         LOGITS if x is call.logits else PER_TOKEN if any(x is y for y in call.per_token) else SHARED
-        for x in given
+        for x in origins
     ]
     tensors = [arguments.as_tensor(x) for x in inputs]
     is_differentiable = _check(trace, tensors, roles, call.logits)

@@ -15,12 +15,12 @@ _aten = torch.ops.aten
 
 def enter(value: Any) -> OnnxValue:
     """Wraps an operator's argument. A 0-d value becomes 1-d, as OnnxValue requires."""
-    term = OnnxValue(value, BY_CODE[int(value.dtype)])
+    wrapped = OnnxValue(value, BY_CODE[int(value.dtype)])
     if not len(value.shape):
-        if term.dtype == torch.float64 and (given := _python_number(value)) is not None:
-            return number(given, term.dtype)
-        term = term.reshaped("Reshape", sizes(1))
-    return dataclasses.replace(term, is_single=all(size == 1 for size in value.shape))
+        if wrapped.dtype == torch.float64 and (constant := _python_number(value)) is not None:
+            return number(constant, wrapped.dtype)
+        wrapped = wrapped.reshaped("Reshape", sizes(1))
+    return dataclasses.replace(wrapped, is_single=all(size == 1 for size in value.shape))
 
 
 def leave(term: OnnxValue, rank: int) -> Any:

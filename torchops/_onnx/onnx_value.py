@@ -48,9 +48,9 @@ class OnnxValue:
 
     def apply(self, name: str, *others: Operand, **attributes: Any) -> OnnxValue:
         """Applies the ONNX operator `name`, whose result must have the dtype of its operands."""
-        terms = [self, *map(self.like, others)]
-        value = getattr(op, name)(*(term.value for term in terms), **attributes)
-        return OnnxValue(value, self.dtype, is_single=all(term.is_single for term in terms))
+        operands = [self, *map(self.like, others)]
+        value = getattr(op, name)(*(x.value for x in operands), **attributes)
+        return OnnxValue(value, self.dtype, is_single=all(x.is_single for x in operands))
 
     def to(self, dtype: torch.dtype) -> OnnxValue:
         """Applies ONNX's Cast, for the conversions that it defines, such as exact ones."""

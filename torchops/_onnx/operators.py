@@ -90,10 +90,10 @@ def cat_shuffle(tensors: Sequence[Any], chunks: int | None = None) -> list[Any]:
 
 def _shuffled(parts: Sequence[Any], groups: Any, chunks: int) -> list[Any]:
     """Gathers each chunk's channels. For a fixed number of channels, the indices are constants."""
-    terms = [enter(part) for part in parts]
-    dtype = functools.reduce(torch.promote_types, (term.dtype for term in terms))
+    operands = [enter(part) for part in parts]
+    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
     wide_dtype = torch.float32 if is_float8(dtype) else dtype  # Concat and Gather take no float8
-    values = [convert(term, dtype).to(wide_dtype).value for term in terms]
+    values = [convert(operand, dtype).to(wide_dtype).value for operand in operands]
     joined = op.Concat(*values, axis=1) if len(values) > 1 else values[0]
     channels = op.Mul(op.Shape(values[0], start=1, end=2), sizes(len(parts)))
     rows = sizes(groups) if isinstance(groups, int) else op.Reshape(groups, sizes(1))
@@ -170,12 +170,12 @@ def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
     if any(node.op in WITHOUT_DERIVATIVE or node.dtype in OPAQUE for node in program.nodes):
         raise ValueError(_QUANTISED)
     rows, ranks = RowTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
-    terms = interpret(
+    values = interpret(
         program, _OnnxVisitor(inputs, rows), [output.node for output in program.outputs]
     )
     results = []
-    for at, (output, result) in enumerate(zip(program.outputs, terms, strict=True)):
-        if program.has_rows or at in program.cross_row_reductions:
+    for position, (output, result) in enumerate(zip(program.outputs, values, strict=True)):
+        if program.has_rows or position in program.cross_row_reductions:
             results.append(leave(rows.expanded(result, output.layout), ranks[output.layout]))
             continue
         shaping, read = program.shaped_by(output), program.needed([output.node])

@@ -43,8 +43,10 @@ _ARITHMETIC: dict[
 
 
 def _combined(name: str, a: Size, b: Size) -> Size:
-    fixed, moving = _ARITHMETIC[name]
-    return fixed(a, b) if isinstance(a, int) and isinstance(b, int) else moving(_term(a), _term(b))
+    static, dynamic = _ARITHMETIC[name]
+    return (
+        static(a, b) if isinstance(a, int) and isinstance(b, int) else dynamic(_term(a), _term(b))
+    )
 
 
 def _broadcast_size(a: Size, b: Size) -> Size:
@@ -104,22 +106,22 @@ class RowTranslator:
         if node.op == "column":
             return OnnxValue(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
         # ONNX Runtime cannot slice or concatenate every narrow float.
-        kind = compute_type(node.dtype)
+        wide = compute_type(node.dtype)
         x, *others = (
-            self.expanded(each.to(kind), layout)
+            self.expanded(each.to(wide), layout)
             for each, layout in zip(
                 operands[: 1 if node.op == "pick" else None], node.layouts, strict=False
             )
         )
         if node.op == "cat":
-            return OnnxValue(op.Concat(x.value, *(y.value for y in others), axis=-1), kind).to(
+            return OnnxValue(op.Concat(x.value, *(y.value for y in others), axis=-1), wide).to(
                 node.dtype
             )
         if node.op == "slice":
             start, size = (self.shape(each)[-1] for each in node.layouts[1:])
             bounds = (_term(each).value for each in (start, _combined("add", start, size)))
             # Without a step, onnxscript merges two Slices into a Split, and may misplace it.
-            return OnnxValue(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), kind).to(node.dtype)
+            return OnnxValue(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), wide).to(node.dtype)
         if node.op == "fold":
             return _reduced_across_rows(x, *map(self.shape, node.layouts))
         rows = [*self.shape(node.layouts[0])[:-1], 1]
@@ -129,12 +131,12 @@ class RowTranslator:
 
         if not isinstance(length, int) or length == 0:  # ONNX Runtime cannot take an empty row
             neutral = _expanded(x.like(_neutral(node)), rows)
-            x = OnnxValue(op.Concat(x.value, neutral.value, axis=-1), kind)
+            x = OnnxValue(op.Concat(x.value, neutral.value, axis=-1), wide)
         if node.op == "pick":
             inside = (operands[1] >= 0) & (operands[1] < _term(length))
             index = _expanded(inside.where(operands[1], 0), rows)
             return inside.where(
-                OnnxValue(op.GatherElements(x.value, index.value, axis=-1), kind), 0
+                OnnxValue(op.GatherElements(x.value, index.value, axis=-1), wide), 0
             )
         return _extreme("ReduceMax" if node.op == "row_max" else "ReduceMin", axis, x)
 

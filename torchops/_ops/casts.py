@@ -113,8 +113,8 @@ def cast_many(
     """
     first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
     if isinstance(first, torch.fx.Proxy):
-        given = {"overflow": overflow, "rounding": rounding, "scale": scale, "seed": seed}
-        return arguments.as_fx_leaf(cast_many, tensors, dtype, out=out, **given)  # type: ignore[no-any-return]
+        keywords = {"overflow": overflow, "rounding": rounding, "scale": scale, "seed": seed}
+        return arguments.as_fx_leaf(cast_many, tensors, dtype, out=out, **keywords)  # type: ignore[no-any-return]
     arguments.check("cast_many", "tensors", tensors, (list, tuple), "a list or tuple of tensors")
     _check_options("cast_many", dtype, overflow, rounding)
     scales = _scale_list(scale, len(tensors))

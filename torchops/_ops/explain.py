@@ -33,21 +33,21 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
         if isinstance(x, Tensor) and _torch.has_own_dispatch(x):
             raise TypeError(f"torchops.explain: tensors must be ordinary, got a {type(x).__name__}")
     with torch.random.fork_rng(devices=[]):  # Finding the inputs may draw a seed.
-        trace, given = tracing.find(fn, *checked(fn, args, kwargs))
-    inputs = [arguments.as_tensor(x) for x in given]
+        trace, operands = tracing.find(fn, *checked(fn, args, kwargs))
+    inputs = [arguments.as_tensor(x) for x in operands]
     plan = native.plan_transform(inputs, trace.program, traces.out_list(trace, out))
     names = {id(x): f"args[{index}]" for index, x in enumerate(args)}
     names |= {id(x): name for name, x in kwargs.items()}
     on_cuda = any(x.is_cuda for x in inputs)
-    sections = [["program", *_program(parse(trace.program), given, names)]]
+    sections = [["program", *_program(parse(trace.program), operands, names)]]
     for count, planned in enumerate(plan, 1):
         if planned.launch is None:
             sections += _stages(stages.plan(parse(trace.program), planned.lengths))
             continue
         # An iteration space that is too large for one grid launches the same kernel several times.
         variants = planned.variants if on_cuda else [planned.on_cpu]
-        write = (cuda if on_cuda else cpu).source
-        for source, variant in {write(planned.launch, x): x for x in variants}.items():
+        source_of = (cuda if on_cuda else cpu).source
+        for source, variant in {source_of(planned.launch, x): x for x in variants}.items():
             sections.append([f"launch {count}", *_launch(planned, variant if on_cuda else None)])
             sections.append([f"source of launch {count}", *source.splitlines()])
     if len(sections) == 1:
@@ -93,5 +93,7 @@ def _launch(planned: Any, variant: Any) -> Iterator[str]:
         access = f", {variant.access(k).name}" if variant else ""
         yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"
     for domain in sorted(set(launch.domains.values())):
-        values = (f"v{index}" for index, own in launch.domains.items() if own == domain)
+        values = (
+            f"v{index}" for index, value_domain in launch.domains.items() if value_domain == domain
+        )
         yield f"{domain.name.lower()} values of the source: {' '.join(values)}"

@@ -49,7 +49,7 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
     scale, block, _ = scale_shapes.arranged(scale, x.shape, format, block, "rows")
     _check(x, scale, format, block, options)
     is_by_columns, options["scale_layout"] = options["scale_layout"] == "columns", "rows"
-    kept = wrap(scale.to(torch.float32, copy=True))
+    result_scale = wrap(scale.to(torch.float32, copy=True))
 
     # A program's blocks lie within one row, so a taller block's scale is repeated for each row.
     height, length = (1, ALL) if block is None else block or scale_shapes.MATRIX
@@ -58,16 +58,16 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
         scale = scale.repeat_interleave(rows if height == ALL else min(height, rows), -2)
         scale = scale.narrow(-2, 0, rows)
     if FORMATS[format].data.is_floating_point:
-        along = (1, length) if scale.dim() else TENSOR
-        data = transform(_quantize_data, x, wrap(scale), format, along, **options)
+        row_block = (1, length) if scale.dim() else TENSOR
+        data = transform(_quantize_data, x, wrap(scale), format, row_block, **options)
     else:  # Integers have no NaN, so a block's scale becomes NaN if that of any of its rows does.
-        in_rows = (1, length) if scale.dim() else None
-        data, found = transform(_quantize, x, wrap(scale), format, in_rows, **options)
+        int8_block = (1, length) if scale.dim() else None
+        data, row_scales = transform(_quantize, x, wrap(scale), format, int8_block, **options)
         if height != 1:
             options["block"] = (height, 1) if block else TENSOR
-            found = quantized_fields.call("quantize", [found, format], options)[1]
-        kept = torch.where(found.isnan(), math.nan, kept)
-    return [data, kept.mT.contiguous().mT if is_by_columns else kept.contiguous()]
+            row_scales = quantized_fields.call("quantize", [row_scales, format], options)[1]
+        result_scale = torch.where(row_scales.isnan(), math.nan, result_scale)
+    return [data, result_scale.mT.contiguous().mT if is_by_columns else result_scale.contiguous()]
 
 
 def _check(

@@ -72,21 +72,21 @@ def quantize(
         )
     if results is NotImplemented:
         options = dict(scale_rounding=scale_rounding, scale_layout=scale_layout, rounding=rounding)
-        given: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
+        keywords: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
         if arguments.has_proxy(x, scale, tensor_scale, seed):
-            return arguments.as_fx_leaf(quantize, x, format, block=block, scale=scale, **given)  # type: ignore[no-any-return]
+            return arguments.as_fx_leaf(quantize, x, format, block=block, scale=scale, **keywords)  # type: ignore[no-any-return]
         arguments.check_tensor("quantize", "x", x)
         for name, option in {"format": format, **options}.items():
             if option is not None or name != "scale_rounding":
                 arguments.check("quantize", name, option, str, "a string")
         if scale is None:
-            results = quantized_fields.call("quantize", [x, format], {"block": sizes, **given})
+            results = quantized_fields.call("quantize", [x, format], {"block": sizes, **keywords})
         else:
             scale = quantized_fields.tensor_scale("quantize", "scale", scale)
             shape = scale.shape if isinstance(scale, Tensor) else ()
             if sizes is None and scale_layout == "rows" and all(size == 1 for size in shape):
                 block, sizes = "tensor", TENSOR
-            results = _encode(x, scale, format, sizes, **given)
+            results = _encode(x, scale, format, sizes, **keywords)
     block = _DEFAULT_BLOCKS[format] if block is None else block
     tensor_scale = results[2] if len(results) > 2 else None
     return Quantized(results[0], results[1], format, block, tensor_scale, scale_layout)
@@ -113,13 +113,13 @@ def dequantize(
     if tensor_scale is not None:
         tensor_scale = quantized_fields.tensor_scale("dequantize", "q.tensor_scale", tensor_scale)
     if not is_dynamo_compiling():
-        given = (q.data, q.scale, q.format, dtype, sizes, tensor_scale, q.scale_layout)
+        native_args = (q.data, q.scale, q.format, dtype, sizes, tensor_scale, q.scale_layout)
         try:
             if out is None:
-                result: Tensor = native.dequantize(*given)
+                result: Tensor = native.dequantize(*native_args)
                 if result is not NotImplemented:
                     return result
-            elif native.dequantize_out(*given, out) is None:
+            elif native.dequantize_out(*native_args, out) is None:
                 return out
         except ValueError:
             pass  # The general path rearranges other libraries' scales, or raises again.

@@ -167,8 +167,8 @@ def _blockwise(x: _Operand, w: _Operand) -> _Arranged:
 def _microscaled(x: _Operand, w: _Operand) -> _Arranged:
     def scales(q: _Operand) -> Tensor:
         # The kernel also reads a tile's spare columns, which another writer may not have cleared.
-        is_fit = q.is_swizzled and q.data.shape[1] % _BLOCK == 0
-        scale = q.scale if is_fit else swizzle.swizzled(q.scales(_MX_BLOCK))
+        is_usable = q.is_swizzled and q.data.shape[1] % _BLOCK == 0
+        scale = q.scale if is_usable else swizzle.swizzled(q.scales(_MX_BLOCK))
         return _laid_out(scale, scale.shape, (1,), E8M0)
 
     a, b = _matrix(x.data, 1, _MX_BLOCK), _matrix(w.data, _ALIGNMENT, _MX_BLOCK)

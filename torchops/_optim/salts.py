@@ -43,8 +43,8 @@ def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]
         [_checksum(chunk, weights) for x in pair for chunk in x.reshape(-1).split(_CHUNK)]
         for pair in zip(params, grads, strict=True)
     ]
-    values = iter(torch.stack([x for own in sums for x in own]).tolist())
-    return [_hash(*(next(values) for _ in own)) for own in sums]
+    values = iter(torch.stack([x for checksums in sums for x in checksums]).tolist())
+    return [_hash(*(next(values) for _ in checksums)) for checksums in sums]
 
 
 def salt(p: Tensor, fingerprint: int) -> int:
@@ -65,8 +65,8 @@ def of_shards(shards: Sequence[Tensor]) -> Tensor:
 
     It is found anew at each step, from a sample of the weights, so a checkpoint need not hold it.
     """
-    spread = shards[:: -(-len(shards) // _SAMPLED)]
-    sample = torch.cat([_sample_view(x).reshape(-1) for x in spread])
+    sampled = shards[:: -(-len(shards) // _SAMPLED)]
+    sample = torch.cat([_sample_view(x).reshape(-1) for x in sampled])
     # Fake tensors cannot be mixed with real ones, so their weights must not enter the cache.
     make = _weights if _torch.has_own_dispatch(sample) else _cached_weights
     return _checksum(sample, make(_SAMPLE * _SAMPLED, sample.device))

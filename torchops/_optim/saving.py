@@ -35,8 +35,11 @@ def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any
     places = itertools.count()
     for group in saved["param_groups"]:
         dtype, seed = group["state_dtype"], settings.seed(group)
-        own = tuple(salts.get(next(places), 0) for _ in group["params"])
-        group.update(state_dtype=dtype and name_of(dtype), seed=(seed, own) if any(own) else seed)
+        group_salts = tuple(salts.get(next(places), 0) for _ in group["params"])
+        group.update(
+            state_dtype=dtype and name_of(dtype),
+            seed=(seed, group_salts) if any(group_salts) else seed,
+        )
         for number in filter(saved["state"].get, group["params"]):
             saved["state"][number] = _with_current_settings(
                 saved["state"][number], dtype, group["amsgrad"]
@@ -57,7 +60,7 @@ def _with_current_settings(
 def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """Prepares a state_dict, as the last pre-hook of loading. torch reports mismatched groups."""
     groups = [dict(group) for group in saved["param_groups"]]
-    for group, own in zip(groups, optimizer.param_groups, strict=False):
+    for group, current in zip(groups, optimizer.param_groups, strict=False):
         if "betas" not in group:
             raise ValueError(f"torchops.{OP}: state_dict must be AdamW's, got one without betas")
         if not group.get("decoupled_weight_decay", True) and group.get("weight_decay"):
@@ -65,13 +68,18 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
                 f"torchops.{OP}: state_dict must be AdamW's, got one whose weight decay is not "
                 "decoupled, as torch.optim.Adam saves"
             )
-        group |= {name: own[name] for name in optimizer.defaults if name not in group}
-        dtype = own["state_dtype"] or group["state_dtype"]
+        group |= {name: current[name] for name in optimizer.defaults if name not in group}
+        dtype = current["state_dtype"] or group["state_dtype"]
         group["state_dtype"] = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-        if own["state_dtype"] is None and group["state_dtype"] in settings.FLOATS:
-            for p, number in zip(own["params"], group["params"], strict=False):
-                given, held = saved["state"].get(number, {}), optimizer.state.get(p, {})
-                _check_precision(group["state_dtype"], given.get(MOMENTS[0]), held.get(MOMENTS[0]))
+        if current["state_dtype"] is None and group["state_dtype"] in settings.FLOATS:
+            for p, number in zip(current["params"], group["params"], strict=False):
+                saved_state, current_state = (
+                    saved["state"].get(number, {}),
+                    optimizer.state.get(p, {}),
+                )
+                _check_precision(
+                    group["state_dtype"], saved_state.get(MOMENTS[0]), current_state.get(MOMENTS[0])
+                )
     numbers = {number for group in groups for number in group["params"]}
     state = {
         index: _Unconverted(x) if index in numbers else x for index, x in saved["state"].items()
@@ -98,8 +106,8 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     salts, first = loaded.setdefault("_salts", {}), 0
     for group in loaded["param_groups"]:
         if isinstance(group["seed"], tuple | list):
-            group["seed"], own = group["seed"]
-            salts.update(zip(range(first, first + len(group["params"])), own, strict=False))
+            group["seed"], group_salts = group["seed"]
+            salts.update(zip(range(first, first + len(group["params"])), group_salts, strict=False))
         _migrations.upgrade_optimizer_group(group)
         settings.numbers(group)
         first += len(group["params"])

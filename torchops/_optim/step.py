@@ -67,13 +67,13 @@ class OptimizerStep:
         self._new_fingerprints: list[tuple[int, Tensor, int]] = []
 
     def run(self, groups: Sequence[Group]) -> None:
-        first, none = 0, dict[str, Tensor]()
+        first, no_state = 0, dict[str, Tensor]()
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
-            states = [self._state.get(p, none) for p in params]
+            states = [self._state.get(p, no_state) for p in params]
             names = ("step", *MOMENTS[: 2 + bool(group["amsgrad"])])
-            held = (tuple([own.get(name) for own in states]) for name in names)
-            columns = [params, tuple([p.grad for p in params]), *held]
+            state_columns = (tuple([state.get(name) for state in states]) for name in names)
+            columns = [params, tuple([p.grad for p in params]), *state_columns]
             for places, same_kind in native.group_by_kind(columns, first, False):
                 if same_kind[1][0] is not None:
                     self._add(group, numbers, places, *same_kind)
@@ -104,9 +104,9 @@ class OptimizerStep:
         steps = self._steps(group, params, steps)
         # New salts come before new moments, which then reuse the memory of their temporaries.
         if is_new and rounds:
-            own = self._new_salts(places, params, grads)
+            param_salts = self._new_salts(places, params, grads)
         else:
-            own = tuple(map(self._salts.get, places, itertools.repeat(0)))
+            param_salts = tuple(map(self._salts.get, places, itertools.repeat(0)))
         columns = [params, grads]
         for name, column in zip(MOMENTS, moments, strict=False):
             if column[0] is None:
@@ -118,9 +118,9 @@ class OptimizerStep:
         seed = wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)
         if arguments.has_dtensor(params[0]):
             self._dtensors += itertools.chain(params, *columns[2:])
-            columns, seeds = _local(columns, seed, own, rounds and is_stochastic)
+            columns, seeds = _local(columns, seed, param_salts, rounds and is_stochastic)
         else:
-            seeds = _seeds(seed, own)
+            seeds = _seeds(seed, param_salts)
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
         variant = adamw.StepVariant(
             params[0].dtype,
@@ -154,8 +154,8 @@ class OptimizerStep:
                     f"torchops.{OP}: to capture a step in a CUDA graph, pass capturable=True and "
                     "take one step before; each replay would otherwise start from the same state"
                 )
-        is_there = count is not None and count.device == device
-        if not (is_there or group["capturable"] or self._found_inf is not None):
+        is_on_device = count is not None and count.device == device
+        if not (is_on_device or group["capturable"] or self._found_inf is not None):
             device = torch.device("cpu")
         if count is None:
             zeros = [torch.zeros((), dtype=STEP_DTYPE, device=device) for _ in params]
@@ -217,7 +217,9 @@ def _local(
     """Returns the columns' local shards and their seeds. `own` holds the parameters' salts."""
     from torchops._interop.dtensor_lists import shards
 
-    numbers, rows = zip(*(shards(row[0], row) for row in zip(*columns, strict=True)), strict=True)
+    shard_numbers, rows = zip(
+        *(shards(row[0], row) for row in zip(*columns, strict=True)), strict=True
+    )
     local: list[Column] = list(zip(*rows, strict=True))
     if not is_random:
         return local, [seed]
@@ -227,12 +229,12 @@ def _local(
     for sharding, members in itertools.groupby(range(len(rows)), shardings.__getitem__):
         same_kind[sharding] += members
     seeds: list[Tensor | None] = [None] * len(rows)
-    for together in same_kind.values():
-        shared = salts.of_shards([local[0][index] for index in together])
-        first = wrap(seed + numbers[together[0]] * _SHARD_STRIDE, torch.int64)
+    for indices in same_kind.values():
+        shared = salts.of_shards([local[0][index] for index in indices])
+        first = wrap(seed + shard_numbers[indices[0]] * _SHARD_STRIDE, torch.int64)
         salted = {salt: shared ^ (first ^ salt) for salt in set(own)}
         if len(same_kind) == len(salted) == 1:
             return local, list(salted.values())
-        for index in together:
+        for index in indices:
             seeds[index] = salted[own[index]]
     return local, seeds

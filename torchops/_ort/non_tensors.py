@@ -16,8 +16,8 @@ from torchops._ort.ports import PREFIX, Port
 
 def check_carried(side: str, port: Port) -> None:
     """Raises if the port's tensors have a dtype that NumPy lacks."""
-    own = port.item or port
-    if own.is_tensor and not own.in_numpy and own.dtype != torch.uint64:
+    tensor_port = port.item or port
+    if tensor_port.is_tensor and not tensor_port.in_numpy and tensor_port.dtype != torch.uint64:
         raise TypeError(
             f"{PREFIX}: {side} {port.name!r} is {port}, which NumPy lacks; ONNX Runtime passes "
             "everything through NumPy in a call that has a string, a sequence or a map"

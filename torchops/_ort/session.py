@@ -73,8 +73,8 @@ class Session:
         self._collector = Collector(self._inputs, self._outputs, self._gpu)
         self._alignment = provider_list.alignment(self._device, chosen)
         self._feeder = Inputs(self._inputs, self._device, strict, self._alignment)
-        every = (*self._inputs.values(), *self._all_outputs)
-        self._has_others = not all(port.is_tensor for port in every)
+        all_ports = (*self._inputs.values(), *self._all_outputs)
+        self._has_others = not all(port.is_tensor for port in all_ports)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -157,8 +157,8 @@ class Session:
             for port in wanted:
                 non_tensors.check_carried("output", port)
             rest |= {port.name: onnxruntime.OrtValue(values.by_address(x)) for port, x, *_ in ready}
-            given = self._session._sess.run([port.name for port in wanted], rest, options)
-            return non_tensors.collect(wanted, given, out or {}, self._device)
+            fetched = self._session._sess.run([port.name for port in wanted], rest, options)
+            return non_tensors.collect(wanted, fetched, out or {}, self._device)
 
         # Each run has its own binding: a reused one overwrites earlier results, and is not
         # thread-safe.

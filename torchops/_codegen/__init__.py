@@ -1,1 +1,1 @@
-"""From a program to a loaded kernel."""
+"""Turns a program into a loaded kernel: writes its C++, compiles it and caches the code."""

@@ -18,7 +18,11 @@ FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "partial_p
 
 
 def writer_of(launch: Launch) -> Writer:
-    """Input 0 is the elements, and 1 their blocks' largest magnitudes. Others are single values."""
+    """Returns a Writer for the `given_largest` program, with this kernel's domains.
+
+    Input 0 is the elements, and input 1 their blocks' largest magnitudes. Any other input is a
+    single value, which gets Domain.ROW if it must be loaded from memory.
+    """
     domains: dict[int, Domain] = {}
     for index, domain in launch.domains.items():
         node = launch.program.nodes[index]
@@ -34,9 +38,9 @@ def writer_of(launch: Launch) -> Writer:
 
 
 def source(writer: Writer, variant: Any) -> str:
-    """The functor, and as `Traits` its BlockQuantVariant (csrc/engine/cuda/block_quant_plan.h)."""
+    """Returns the functor, and its BlockQuantVariant (block_quant_plan.h) as a `Traits` struct."""
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in FLAGS)
-    pairs = writer.results[0].dtype == torch.uint32  # float4's codes
+    pairs = writer.results[0].dtype == torch.uint32  # Only float4 codes have this dtype.
     return f"""{_functor(writer)}
 struct Traits {{
   using Input = {CPP_NAMES[writer.program.inputs[0]]};

@@ -43,6 +43,7 @@ _GCC_FLAGS = (
     "--param=max-completely-peel-times=6",
 )
 
+# These functions have a fast_<name> that covers most arguments, and flags the rest for c_<name>.
 _FAST = {
     CFunction("sin", torch.float32, 1),
     CFunction("cos", torch.float32, 1),
@@ -67,7 +68,7 @@ _MFD_CLOEXEC = 1
 
 
 class Kernel:
-    """Loaded code, which is unloaded when this object goes."""
+    """A loaded shared library, which is unloaded when this object is collected."""
 
     def __init__(self, text: str) -> None:
         compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
@@ -89,6 +90,7 @@ def source(launch: Launch, variant: Any = None) -> str:
 
 
 def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> str:
+    """Returns a whole source file. `is_narrow` asks for AVX2 even where there is AVX-512."""
     isa = native.instruction_set()
     lines = [
         _CHOICE + ("avx2" if is_narrow and isa == "avx512" else isa),
@@ -99,7 +101,10 @@ def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> 
 
 
 def _load(code: bytes) -> ctypes.CDLL:
-    """From a file in memory: no folder need allow code to run, and the cache cannot change it."""
+    """Loads a shared library from an in-memory file.
+
+    So no folder has to allow execution, and a later write to the disk cache cannot change the code.
+    """
     # conda's Python is built against an old glibc, and so has no os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"torchops", _MFD_CLOEXEC)
     if descriptor < 0:

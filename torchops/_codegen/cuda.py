@@ -20,7 +20,7 @@ from torchops._program.schedule import Launch
 
 _STRIDED = "TORCHOPS_GRID_CONSTANT cuda::StridedParamsOf<Functor, Traits> strided"
 
-# For each kernel: its header, its kernel's parameters after the functor, and the kernel's step.
+# Each elementwise strategy has a header, the kernel's parameters after the functor, and its body.
 _ENTRIES = {
     native.Strategy.flat: (
         "elementwise.cuh",
@@ -73,14 +73,14 @@ ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::BlockQuantP
 }
 """
 
-# Libraries that nothing refers to any more, each with its device. A kernel of theirs may still be
-# queued, so they are unloaded later, in bulk, after a wait for the device.
+# Nothing refers to these (device, library) pairs any more. One of their kernels may still be
+# queued, so they are unloaded later, in bulk, after the device is synchronised.
 _retired: list[tuple[int, ctypes.c_void_p]] = []
 _UNLOAD_AT = 64
 
 
 class Kernel:
-    """Loaded code, which is retired when this object goes."""
+    """A loaded CUDA kernel. Its library is queued for unloading when this object is collected."""
 
     def __init__(self, text: str, device: int) -> None:
         capability = torch.cuda.get_device_capability(device)
@@ -95,7 +95,7 @@ class Kernel:
 
 
 def source(launch: Launch, variant: Any) -> str:
-    """`variant` is what the planner knows of the loop (csrc/engine/cuda/elementwise_plan.h)."""
+    """Returns a launch's CUDA source. `variant` is the C++ planner's choice of kernel traits."""
     if launch.uses_row_kernel:
         writer = Writer(launch)
         return unit(writer, "engine/cuda/row_kernel.cuh", rows.source(writer, variant) + _ROW_ENTRY)
@@ -125,7 +125,7 @@ def batch_source(
 
 
 def item(launch: Launch, variant: Any, is_indirect: Callable[[int], bool]) -> str:
-    """The entry of a batch. `is_indirect` tells the inputs that are 0-d tensors on the GPU."""
+    """Declares a batch's item type. `is_indirect` tells which inputs are 0-d GPU tensors."""
     sizes = (str(x.itemsize * is_indirect(index)) for index, x in enumerate(launch.program.inputs))
     return (
         f"\nusing Item = cuda::Item<cuda::{_BATCH_PARAMS[variant.strategy]}, {', '.join(sizes)}>;"
@@ -165,6 +165,7 @@ def _entry_name(text: str) -> str:
 
 
 def _declare(function: CFunction) -> str:
+    """Defines c_<name> as a call of the CUDA math function."""
     cpp_type, names = CPP_NAMES[function.dtype], "ab"[: function.arity]
     head = f"{cpp_type} c_{function.name}({', '.join(f'{cpp_type} {x}' for x in names)})"
     symbol = function.name + ("f" if function.dtype == torch.float32 else "")

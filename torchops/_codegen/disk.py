@@ -1,4 +1,4 @@
-"""The kernels on disk. The cache is disposable: any trouble with it just means compiling again."""
+"""Caches compiled kernels on disk. Any trouble with the cache just means compiling again."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CHECKSUM_BYTES = 32
 
 
 def cached(description: str, compile: Callable[[], bytes]) -> bytes:
-    """The code for `description`, which holds the source and all that it is compiled with."""
+    """Returns the cached code, or compiles it. `description` holds the source and all options."""
     name = hashlib.sha256((build_record["sources"] + description).encode()).hexdigest()
     path = folder() / name
     with contextlib.suppress(OSError):
@@ -43,7 +43,7 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 
 def _write(path: Path, entry: bytes) -> None:
-    """A rename is atomic, so readers see a whole entry or none."""
+    """Writes an entry through an atomic rename, so that other processes see all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
     with open(descriptor, "wb") as file:
@@ -60,7 +60,7 @@ def _limit() -> float:
 
 
 def _trim(folder: Path, limit: float) -> None:
-    """Keeps the entries used last."""
+    """Deletes the least recently used entries until the rest fit in `limit` bytes."""
     entries = []
     for entry in os.scandir(folder):
         with contextlib.suppress(OSError):

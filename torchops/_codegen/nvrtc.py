@@ -17,7 +17,7 @@ from torchops._build import gpus, recipe
 
 
 def compile_for(text: str, gpu: gpus.Capability) -> bytes:
-    """Machine code; or for a GPU that is newer than NVRTC, PTX for the driver to compile."""
+    """Returns a cubin; or for a GPU that is newer than NVRTC, PTX for the driver to compile."""
     best = gpus.nearest(gpu, _architectures())
     if best is None:
         raise RuntimeError(
@@ -73,7 +73,7 @@ def _library() -> ctypes.CDLL:
     try:
         if shipped:
             for builtins in shipped.parent.glob("libnvrtc-builtins.so.*"):
-                ctypes.CDLL(str(builtins))  # NVRTC asks for it by name alone
+                ctypes.CDLL(str(builtins))  # NVRTC opens this by name alone, so it is preloaded.
         library = ctypes.CDLL(str(shipped or name))
     except OSError as error:
         raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Writes a loop that goes group by group.
+"""Writes a loop along a row that takes one quantisation group at a time.
 
 Within a group the functor has phases again: a pass for the largest magnitudes, then the values that
 follow from them, and a last pass that does what an ordinary loop would.
@@ -33,12 +33,12 @@ def write_loop(
     group_stores: Sequence[tuple[int, str]],
     caches_values: bool,
 ) -> list[str]:
-    """The statements for one group. Each sink and store comes with its node.
+    """Returns the statements for one group. Each sink and store comes with its node.
 
     With `caches_values`, a value that a later pass needs is cached, and not computed again.
     """
     nodes, domains = writer.program.nodes, writer.launch.domains
-    depths: dict[int, int] = {}  # the passes that must end before a value is known
+    depths: dict[int, int] = {}  # This many passes must end before a node's value is known.
     for index in _reached(writer, [index for index, _ in (*sinks, *group_stores)]):
         deepest = max((depths.get(arg, 0) for arg in nodes[index].args), default=0)
         depths[index] = deepest + (nodes[index].op == "group_max")
@@ -93,7 +93,7 @@ def _can_cache(dtype: torch.dtype) -> bool:
 
 
 def _reached(writer: Writer, roots: Sequence[int]) -> list[int]:
-    """The values of elements and groups that the roots are computed from, in order."""
+    """Returns the per-element and per-group nodes that the roots are computed from, in order."""
     domains, reached = writer.launch.domains, set(roots)
     for index in reversed(domains):
         if index in reached and domains[index] >= Domain.QUANT_GROUP:

@@ -1,4 +1,4 @@
-"""The source that runs a program in the plain loop of transform.cuh, for torchops.reference."""
+"""Writes the source that runs a program in transform.cuh's plain loop, for torchops.reference."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def source(text: str, on_cuda: bool) -> str:
     writer = Writer(service.launch(text, ((0,),)), in_packs=False)
     dtypes = writer.program.inputs
     pointers = [f"const {CPP_NAMES[dtype]}* x{index}" for index, dtype in enumerate(dtypes)]
-    inputs = ", ".join([*pointers, "const void*"][:2])  # the caller always passes two
+    inputs = ", ".join([*pointers, "const void*"][:2])  # The caller always passes two.
     parameters = f"i64 count, {CPP_NAMES[writer.results[0].dtype]}* out, {inputs}"
     operands = ", ".join(["out", "x0", "x1"][: 1 + len(dtypes)])
     if on_cuda:

@@ -36,8 +36,13 @@ _FLAGS = """
 
 @dataclass
 class _Loop:
+    """One loop along the row, within one phase.
+
+    `computed` lists the per-element nodes that it computes, and `reused` those read from the cache.
+    """
+
     number: int
-    sinks: list[tuple[int, Sink]] = field(default_factory=list)  # each with its node
+    sinks: list[tuple[int, Sink]] = field(default_factory=list)  # Each comes with its node.
     # These statements store the results that have one value for each quantisation group.
     group_stores: list[tuple[int, str]] = field(default_factory=list)
     has_pairs: bool = False
@@ -46,7 +51,7 @@ class _Loop:
 
 
 def source(writer: Writer, variant: Any) -> str:
-    """The functor, and as `Traits` its RowVariant (csrc/engine/row_space.h)."""
+    """Returns the functor, and its RowVariant (csrc/engine/row_space.h) as a `Traits` struct."""
     numbers = (f"{name} = {getattr(variant, name)}" for name in _NUMBERS)
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in _FLAGS)
     operands = range(len(writer.launch.operands))
@@ -68,9 +73,9 @@ struct Traits {{
 
 
 def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: bool) -> str:
-    """With `caches_values`, a costly value that a later phase needs is not computed again."""
+    """Returns the functor. With `caches_values`, later phases reuse costly values."""
     launch, nodes = writer.launch, writer.program.nodes
-    levels: dict[int, int] = {}  # the phases that must end before a value is known
+    levels: dict[int, int] = {}  # This many phases must end before a node's value is known.
     for index in launch.domains:
         deepest = max((levels[arg] for arg in nodes[index].args), default=0)
         levels[index] = deepest + (nodes[index].op in REDUCTIONS)
@@ -134,6 +139,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
 
 
 def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
+    """Returns each phase's loops by number, with the reductions and stores that each one feeds."""
     launch, nodes = writer.launch, writer.program.nodes
     phases: list[dict[int, _Loop]] = [{} for _ in range(max(levels.values()) + 1)]
 
@@ -165,7 +171,7 @@ def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
 def _assign_values(
     writer: Writer, phases: list[dict[int, _Loop]], caches_values: bool
 ) -> list[int]:
-    """Finds the elements that each loop computes. Returns those that are cached."""
+    """Fills in each loop's `computed` and `reused`, and returns the nodes that are cached."""
     nodes = writer.program.nodes
     costly: set[int] = set()
     cached: list[int] = []
@@ -186,7 +192,7 @@ def _assign_values(
 
 
 def _is_costly(nodes: Sequence[Node], node: Node) -> bool:
-    """A division, a library call, or a result that has been rounded to a narrow float."""
+    """Returns whether a node divides, calls the math library, or rounds via a narrow float."""
     if node.op == "cast" and node.dtype == torch.float32:
         return nodes[node.args[0]].op == "cast" and is_narrow_float(nodes[node.args[0]].dtype)
     return node.op == "div" or (node.op in PRIMITIVES and PRIMITIVES[node.op].library is not None)
@@ -205,6 +211,7 @@ def _write_loop(writer: Writer, loop: _Loop, cached: list[int]) -> list[str]:
 
 
 def _use(writer: Writer, k: int) -> str:
+    """Returns operand k's entry in the functor's `Uses` (csrc/engine/row_functor.h)."""
     x = writer.launch.operands[k]
     cpp_type = STORED_AS[x.dtype]
     if x.role == Role.position:

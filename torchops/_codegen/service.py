@@ -1,4 +1,7 @@
-"""What the operators ask of Python, once each (see csrc/python/compiler.h and schemes.h)."""
+"""The callbacks through which the C++ operators get plans, derivatives and kernels.
+
+The operators cache the answers. csrc/python/compiler.h and schemes.h make the calls.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def signature(text: str | bytes) -> schedule.Signature:
 def launch(
     text: str | bytes, request: tuple[Any, ...], lengths: Sequence[int] = ()
 ) -> schedule.Launch:
-    """`lengths` are those of the layouts, in this call."""
+    """Plans one kernel. `lengths` holds each layout's length in this call."""
     program = parse(text)
     if program.has_rows or program.cross_row_reductions:
         planned = row_planner.launch(program, schedule.Request(*request), lengths)
@@ -83,7 +86,10 @@ def scheme(
     has_tensor_scale: bool,
     dtypes: Sequence[torch.dtype],
 ) -> tuple[schemes.Scheme, quantisation.Programs]:
-    """`dtypes` is that of x; or, for dequantize, those of the result, the data and the scale."""
+    """Checks the options of quantize or dequantize, and returns their scheme and programs.
+
+    `dtypes` holds the dtype of x; or, for dequantize, those of the result, the data and the scale.
+    """
     dtype, *stored = dtypes
     if stored:
         made = schemes.for_dequantize(dtype, format, block, has_tensor_scale, scale_layout, *stored)
@@ -100,10 +106,11 @@ def scheme(
 
 
 def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:
+    """Returns the loaded kernel for a launch and a variant. A negative `device` is the CPU."""
     return load((cpu if device < 0 else cuda).source(planned, variant), device)
 
 
 @functools.lru_cache(maxsize=_MAX_KERNELS)
 def load(text: str, device: int) -> cpu.Kernel | cuda.Kernel:
-    """Programs that differ only in their constants have one source, and so share a kernel."""
+    """Compiles and loads a source. Programs that differ only in constants share a kernel here."""
     return cuda.Kernel(text, device) if device >= 0 else cpu.Kernel(text)

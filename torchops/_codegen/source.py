@@ -1,4 +1,9 @@
-"""Writes a launch as a C++ functor for the engine. Constants' values are not part of the text."""
+"""Writes a launch as a C++ functor for the engine.
+
+In the generated code, `v7` is node 7's value, `p7` its whole pack and `t7` its accumulator. `N` is
+the pack size, and `e` an index into the pack. Scalar inputs, constants and extents are read from
+the functor's `number` slots, so their values are not part of the source.
+"""
 
 from __future__ import annotations
 
@@ -28,17 +33,26 @@ class CFunction(NamedTuple):
 
 
 class Variable(NamedTuple):
+    """The C++ variable of a node, with what later casts and stores need to pick faster code.
+
+    Attributes:
+        pack: the name of the loaded pack that it is an element of.
+        unconverted: for a cast, the expression that it converts.
+        stochastic: for a float32 that is rounded stochastically to bfloat16, the expressions of
+            that float32 and of its random bits.
+        is_from_float32: whether it is a cast from float32 without random bits.
+    """
+
     name: str
     dtype: torch.dtype
-    pack: str | None = None  # that it is an element of
-    unconverted: str | None = None  # for a cast, the expression that it converts
-    # For a float32 that is rounded stochastically to bfloat16, this is it and its random bits.
+    pack: str | None = None
+    unconverted: str | None = None
     stochastic: tuple[str, str] | None = None
     is_from_float32: bool = False
 
 
 class Sink(NamedTuple):
-    """A pack that is filled element by element, and the statement that takes it, as {}."""
+    """A pack that is filled with `element`, and the statement that consumes it in place of {}."""
 
     cpp_type: str
     element: str
@@ -48,13 +62,17 @@ class Sink(NamedTuple):
 
 
 class Writer:
-    """Reads a launch's values into statements.
+    """The interpreter's visitor that turns a launch's nodes into C++ statements.
+
+    Args:
+        in_packs: whether inputs are loaded in packs. If not, they are the functor's parameters.
+        fast: the functions for which a pack first tries fast_<name>, and falls back on c_<name>.
 
     Attributes:
-        statements: for each node, the one that defines it; for an element, at index `e`.
-        pack_statements: for some elements, one that works on the whole pack first.
-
-    A pack first tries fast_<name> for each function in `fast`, and falls back on c_<name>.
+        statements: for each node, the statement that defines it; for an element, at index `e`.
+        pack_statements: for some nodes, a statement on the whole pack, before the loop over `e`.
+        calls: the C math functions that the statements call.
+        results: the variable for each stored operand.
     """
 
     def __init__(
@@ -92,7 +110,7 @@ class Writer:
         return self._define(index, f"p{index}[e]")
 
     def row_op(self, index: int, node: Node, operands: list[Variable]) -> Variable:
-        """The operations that row_lowering.py leaves."""
+        """Writes a codec, a reduction's result, or an operation that row_lowering.py adds."""
         if node.op == "extent":
             slot = len(self.program.inputs) + len(self.program.constants) + node.value
             return self._define(index, f"i64(number[{slot}])")
@@ -123,10 +141,9 @@ class Writer:
             is_narrow_float(x.dtype) and dtype == torch.float32 and not (saturate or random_bits)
         )
         is_of_bytes = x.dtype in _BYTES and dtype == torch.float32 and not (saturate or random_bits)
+        # Converting a whole pack at once uses the hardware's packed conversions.
         if x.pack and (is_plain_widening or is_of_bytes):
-            self.pack_statements[index] = (
-                f"const auto p{index} = convert<f32>({x.pack});"  # in hardware
-            )
+            self.pack_statements[index] = f"const auto p{index} = convert<f32>({x.pack});"
             return self._define(index, f"p{index}[e]")
         if x.unconverted and is_plain_widening:
             narrow = STORED_AS[x.dtype]
@@ -199,7 +216,7 @@ class Writer:
         self.pack_statements[index] = f"const auto& p{index} = {pack};"
 
     def unit(self, header: str, body: str, qualifier: str) -> str:
-        """A whole source file around `body`."""
+        """Returns a whole translation unit around `body`."""
         lines = [
             '#include "numeric/functions.h"',
             f'#include "{header}"',
@@ -211,9 +228,10 @@ class Writer:
         return "\n".join(lines)
 
     def engine_functor(self, gpu_pack_size: int, *, is_batched: bool = False) -> str:
-        """Loads packs, computes element by element, and stores only after everything has been read.
+        """Returns the functor for an elementwise kernel.
 
-        A thread of a batch takes several packs, and calls `prepare` for the scalars only once.
+        It loads packs, computes element by element, and stores only after everything has been read.
+        A thread of a batch takes several packs, so there `prepare` computes the scalars only once.
         """
         sinks = [self.store(k, y) for k, y in enumerate(self.results)]
         scalars = [self.statements[index] for index in self.nodes_in(Domain.SCALAR)]
@@ -234,7 +252,7 @@ class Writer:
         )
 
     def scalar_functor(self) -> str:
-        """A function of one element of each input, for the plain loop."""
+        """Returns a functor of one element of each input, for the reference kernel."""
         inputs = enumerate(self.program.inputs)
         parameters = ", ".join(f"{STORED_AS[dtype]} p{index}" for index, dtype in inputs)
         body = [*self.statements.values(), f"return {stored(self.results[0])};"]
@@ -244,7 +262,7 @@ class Writer:
         return [index for index in self.statements if self.launch.domains[index] == domain]
 
     def accumulator(self, index: int) -> str:
-        """Declares what a reduction gathers its terms in."""
+        """Returns the declaration of a reduction's accumulator."""
         node = self.program.nodes[index]
         reduce_op = _REDUCE_OPS[node.op]
         if reduce_op == "Max" and self.program.nodes[node.args[0]].op == "magnitude":
@@ -254,7 +272,7 @@ class Writer:
     def dependencies(
         self, roots: Sequence[int], is_known: Callable[[int], bool]
     ) -> tuple[list[int], list[int]]:
-        """The elements to compute for the roots, in order; and the known ones that they use."""
+        """Returns the per-element nodes that `roots` need: those to compute, and those known."""
         reached, computed, reused = set(roots), list[int](), list[int]()
         for index in filter(reached.__contains__, reversed(self.nodes_in(Domain.ELEMENT))):
             if is_known(index):
@@ -265,6 +283,7 @@ class Writer:
         return computed[::-1], reused
 
     def store(self, k: int, y: Variable) -> Sink:
+        """Returns the sink that stores `y` to operand `k`."""
         cpp_type = STORED_AS[y.dtype]
         if self.launch.operands[k].granularity == Granularity.pair:
             return Sink(cpp_type, y.name, f"io.template store<{k}>(pack_float4({{}}));")
@@ -277,7 +296,7 @@ class Writer:
                 random_bits,
             )
         narrows = is_narrow_float(y.dtype) or (y.dtype in _BYTES and y.is_from_float32)
-        if y.unconverted and narrows:  # hardware narrows a pack at a time
+        if y.unconverted and narrows:  # The hardware narrows a pack at a time.
             element = f"before_narrowing({y.unconverted})"
             return Sink("f32", element, f"io.template store<{k}>(convert<{cpp_type}>({{}}));")
         return Sink(cpp_type, stored(y), f"io.template store<{k}>({{}});")
@@ -285,7 +304,10 @@ class Writer:
     def pack_body(
         self, nodes: Sequence[int], sinks: Sequence[Sink], reused: Mapping[int, str] = {}
     ) -> list[str]:
-        """`reused` gives the packs of the values that are known."""
+        """Returns the statements that compute `nodes` for one pack, and then feed the sinks.
+
+        `reused` maps each node that was computed earlier to the expression of its pack.
+        """
         known = [f"const auto v{index} = k{index}[e];" for index in reused]
         results = [f"r{k}[e] = {sink.element};" for k, sink in enumerate(sinks)]
         randoms = {k: sink.random_bits for k, sink in enumerate(sinks) if sink.random_bits}
@@ -313,8 +335,10 @@ class Writer:
 
 
 def _with_fallback(fast_path: Sequence[str], full_path: Sequence[str], sinks: int) -> list[str]:
-    """Only elements in doubt take the second loop's results. It may call the scalar form of a C
-    function where the first calls the vector form, and no result may depend on its neighbours.
+    """Returns a loop over the fast path, and then the full path if any element needs it.
+
+    Only those elements take the full path's results. It may call the scalar form of a C function
+    where the fast path calls the vector form, and no result may depend on its neighbours.
     """
     first = [
         "u32 needs_fallback = 0;",
@@ -335,7 +359,7 @@ def block(head: str, lines: Sequence[str]) -> list[str]:
 
 
 def lambda_call(call: str, cursor: str, lines: Sequence[str]) -> list[str]:
-    """A call that takes the lines as a function of a cursor."""
+    """Returns a C++ call whose argument is a lambda of `cursor`, with `lines` as its body."""
     *opening, end = block(f"{call}([&](auto& {cursor}) TORCHOPS_INLINE_LAMBDA", lines)
     return [*opening, end + ");"]
 
@@ -348,7 +372,7 @@ def computed_as(dtype: torch.dtype) -> str:
 
 
 def _as_number(flag: str, dtype: torch.dtype) -> str:
-    """0 or 1, to convert to `dtype`. g++ has no vector conversion from a bool to a float."""
+    """Returns a bool as 0 or 1, ready for `dtype`. g++ cannot vectorise a bool's cast to float."""
     if not dtype.is_floating_point:
         return f"u8({flag})"
     return f"zero_if(!{flag}, {'f64' if dtype == torch.float64 else 'f32'}(1))"

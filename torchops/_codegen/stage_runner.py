@@ -11,7 +11,7 @@ from torchops._program.stages import Join, Plan, Stage
 
 
 def run(plan: Plan, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-    """Nothing is written before the last stage has run, because an output may be an input."""
+    """Runs the stages in order. It writes `outs` only at the end, as an output may be an input."""
     # The outputs take the keys -1, -2 and so on, which no node has.
     steps = plan.stored | {~number: stage for number, stage in enumerate(plan.outputs)}
     last_reader = {source: index for index, step in steps.items() for source in step.sources}

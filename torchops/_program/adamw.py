@@ -1,4 +1,4 @@
-"""A step of AdamW as a program."""
+"""Builds one step of AdamW as a program."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from torchops._program import casts, kernel_names
 from torchops._program.graph import Graph, Value
 from torchops._program.nodes import Node
 
-# One word of noise serves an element's parameter and moments. The top bits decide a rounding, and
-# each shifts others there. The largest second moment shares its bits, and so stays the larger.
+# One 32-bit random word serves an element's parameter and moments. The top bits decide a rounding,
+# so each of them shifts the word left by its own amount. The maximum that amsgrad keeps shares the
+# second moment's bits, and so is still at least that moment after rounding.
 _SHIFTS = (0, 8, 16, 16)
 
 
 class StepVariant(NamedTuple):
-    """The program's inputs are, in this order:
+    """The dtypes and options that select a step's program.
+
+    The program's inputs are, in this order:
 
     - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
     - the steps taken so far, as float64, and an int64 seed;
@@ -40,7 +43,7 @@ class StepVariant(NamedTuple):
 
 
 def is_narrow(dtype: torch.dtype, parameter: torch.dtype) -> bool:
-    """Whether the step of such a parameter computes more digits than `dtype` holds."""
+    """Returns whether such a parameter's step computes in more precision than `dtype` holds."""
     return dtype.itemsize < _wide(parameter).itemsize
 
 
@@ -62,7 +65,7 @@ def program(variant: StepVariant) -> str:
     g = -unscaled if variant.maximize else unscaled
 
     def correction(beta: Value) -> Value:
-        """1 - beta^step, which that formula would give to only four digits in float32."""
+        """Returns 1 - beta^step. Computed directly, it would have only four digits in float32."""
         return -(step.to(wide) * (beta - 1).to(wide).log1p()).expm1()  # type: ignore[no-any-return]
 
     m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
@@ -76,7 +79,7 @@ def program(variant: StepVariant) -> str:
         pairs = zip((p, *moments, given), results, strict=False)
         results = [skips.where(old, new) for old, new in pairs]
 
-    # Elements are numbered in row-major order, so that no layout changes their noise.
+    # Elements are numbered in row-major order, so that strides do not change their random bits.
     numbered = graph.row_major(layouts[0])
     seed += step.to(torch.int64)
     random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))

@@ -1,4 +1,4 @@
-"""A cast with its options, as part of a program or as a whole one."""
+"""Builds a cast with its options, as part of a program or as a whole program."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torchops._program.program import Program
 
 
 def scaling_dtype(source: torch.dtype, target: torch.dtype) -> torch.dtype:
-    """The type that a scaled cast multiplies in."""
+    """Returns the dtype in which a scaled cast multiplies."""
     return torch.float64 if native.scales_in_float64(source, target) else torch.float32
 
 
 def scaled(x: Value, scale: Value, source: torch.dtype, target: torch.dtype) -> Value:
-    """What the conversion rules then apply to. `x` may not have been rounded to `source` yet."""
+    """Returns x * scale, ready to convert to `target`. `x` need not be rounded to `source` yet."""
     wide = scaling_dtype(source, target)
     product = x.to(wide) * scale.to(wide).apply("no_derivative")
     if is_float8(source) or is_float8(target):
@@ -28,6 +28,7 @@ def scaled(x: Value, scale: Value, source: torch.dtype, target: torch.dtype) -> 
 def converted(
     x: Value, dtype: torch.dtype, saturate: bool, random_bits: Value | None = None
 ) -> Value:
+    """Converts `x` to `dtype`, rounding stochastically if there are `random_bits`."""
     if not saturate and random_bits is None:
         return x.to(dtype)
     operands = tuple(each.index for each in (x, random_bits) if each is not None)
@@ -41,7 +42,7 @@ def program(
     scale: torch.dtype | None,
     stream: int | None = None,
 ) -> Program:
-    """Its inputs are x; the scale, if any; and with a `stream` of noise, the seed."""
+    """Returns a cast's program. It takes x, the scale if any, and with a `stream` the seed."""
     graph, random_bits = Graph(), None
     x, layout = graph.input(source)
     if scale is not None:

@@ -1,7 +1,8 @@
-"""A program in *basic* operations, which leave another compiler nothing to decide.
+"""Rewrites a program in *basic* operations, whose results no compiler is free to choose.
 
-No cast in it overflows, no shift is too far, and no integer is divided by zero. Half types are held
-in float32, and smaller integers and the bytes of other floats in int32. It has more operations:
+Inductor gets programs in this form. No cast in one overflows, no shift is out of range, and no
+integer is divided by zero. Half types are held in float32, and smaller integers and the bytes of
+other floats in int32. There are four more operations:
 
     round       a float32, rounded to the half type that is its value
     e4m3_code   the byte of the nearest float8_e4m3fn
@@ -29,13 +30,14 @@ _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
 
 
 def storage_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype that holds a value of `dtype` in a decomposed program."""
     if dtype == torch.bool or dtype.itemsize >= 4:
         return dtype
     return F32 if dtype.is_floating_point and dtype.itemsize == 2 else I32
 
 
 def decompose(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
-    """With the same layouts.
+    """Returns the program in basic operations. Its layouts keep their numbers.
 
     Args:
         has_e4m3: whether the two operations on float8_e4m3fn may be used.
@@ -54,7 +56,7 @@ def decompose(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
 
 
 def _wrapped(x: Value, dtype: torch.dtype) -> Value:
-    """An integer, modulo the range of `dtype`."""
+    """Wraps an integer into the range of `dtype`."""
     if dtype.itemsize >= 4:
         return x.to(dtype)
     info = torch.iinfo(dtype)
@@ -78,7 +80,7 @@ class _Decomposer:
 
     def number(self, index: int, node: Node) -> Value:
         if node.dtype.is_floating_point and node.value == 0 and math.copysign(1, node.value) < 0:
-            return -self.graph.number("literal", 0, node.dtype)  # Triton would drop its sign
+            return -self.graph.number("literal", 0, node.dtype)  # Triton would drop the sign.
         return self.graph.number("literal", node.value, storage_dtype(node.dtype))
 
     def random_bits(self, index: int, seed: Value, stream: int, layout: int) -> Value:

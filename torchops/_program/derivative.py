@@ -1,4 +1,7 @@
-"""The derivatives of a program, as programs. They recompute its values from its inputs."""
+"""Differentiates a program, in reverse or forward mode.
+
+Each derivative is a program again, which recomputes the values that it needs from the inputs.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,11 @@ _DATA_MOVEMENT = (*ROW_OPS, "expand", "fold")
 
 
 class _Gradients:
-    """The terms that have reached each node.
+    """Accumulates the gradient terms that have reached each node.
 
-    What a node's row was broadcast to is summed when the node's turn comes. Every other sum is left
-    to the folds at the end, which is right because all that lies between is linear.
+    If a node with one value for each row was broadcast along the row, `total` sums its terms along
+    the row. Every other broadcast is summed by the cross-row reductions at the end, which is right
+    because all that lies between is linear.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class _Gradients:
         return index in self._terms
 
     def add(self, index: int, term: Value, length: int | None) -> None:
+        """Adds a term to node `index`. `length` is a layout of the term's row length, or None."""
         if not self._has_rows or self.lengths[index] is not None or length in self._unit_layouts:
             length = None
         terms = self._terms.setdefault(index, {})
@@ -58,8 +63,11 @@ class _Gradients:
 
 
 def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
-    """The inputs whose values the gradients of the `tracked` ones need. A backward is a sum over
-    the outputs, and shapes decide only what it sums; so no request reads any other."""
+    """Returns the inputs whose values are needed for the gradients of the `tracked` inputs.
+
+    A backward is a sum over the outputs, and shapes decide only what it sums. So trying each output
+    alone finds every input that any backward reads.
+    """
     inputs, read = set(range(len(program.inputs))), set[int]()
     if any(node.op == "custom" for node in program.nodes):
         return inputs
@@ -69,7 +77,7 @@ def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
         ]:
             try:
                 made = backward(program, [number], wanted, ())
-            except RuntimeError:  # it has no derivative, which the backward will say
+            except RuntimeError:  # There is no derivative, which the backward itself will report.
                 return inputs
             read.update(made.needed([y.node for y in made.outputs]))
     return read & inputs
@@ -82,10 +90,11 @@ def backward(
     broadcast: Sequence[int],
     unit_layouts: Sequence[int] = (),
 ) -> Program:
-    """Takes the inputs, then gradients for the `given` outputs. Gives one for each `wanted` input.
+    """Returns the program that computes a gradient for each `wanted` input.
 
-    Those outputs are computed in one loop, whose shape the `broadcast` inputs do not have. With
-    rows, lengths do not count in either, and the `unit_layouts` layouts are those of length 1.
+    It takes the original inputs, and then a gradient for each `given` output. Those outputs share
+    one iteration space, and `broadcast` lists the inputs that do not have its shape. With rows,
+    both statements ignore the last dimension, and `unit_layouts` lists the layouts of length 1.
     """
     graph = Graph()
     values, layouts = graph.replay(program)
@@ -107,8 +116,11 @@ def backward(
 
 
 def gradient_and_value(program: Program, wanted: int, unit_layouts: Sequence[int]) -> Program:
-    """Takes the inputs, then a gradient for the one output, which must have the rows of the
-    `wanted` input. Gives that input's gradient, and the output itself."""
+    """Returns a program that computes the `wanted` input's gradient, and then the one output.
+
+    It takes the original inputs, and then the output's gradient. The output must have the rows of
+    the `wanted` input.
+    """
     graph, output = Graph(), program.outputs[0]
     values, layouts = graph.replay(program)
     gradients, _ = _propagated(program, values, layouts, [0], [wanted], (), unit_layouts)
@@ -127,8 +139,10 @@ def _propagated(
     broadcast: Sequence[int],
     unit_layouts: Sequence[int],
 ) -> tuple[_Gradients, list[int]]:
-    """Adds an input for each `given` gradient, and carries those back to the `wanted` inputs. Also
-    returns the layouts of the loops that they arrive in."""
+    """Adds an input for each `given` output's gradient, and backpropagates to `wanted`.
+
+    Returns the gradients, and the layouts that broadcast to the backward's iteration space.
+    """
     graph = values[0].graph
     factorer = SumFactorer(graph)
     gradients, spaces = _Gradients(program, layouts, unit_layouts, factorer), []
@@ -164,7 +178,8 @@ def _propagated(
         else:
             incoming = gradients.total(index)
             if node.op == "mul" and len(set(node.args)) == 1 and factorer.is_uniform(incoming):
-                partials = ((incoming + incoming) * values[node.args[0]],)  # doubled once a row
+                # For x * x, this doubles once for each row rather than for each element.
+                partials = ((incoming + incoming) * values[node.args[0]],)
             else:
                 partials = _partials(program, values, index, incoming)
             terms = [(partial, gradients.lengths[index]) for partial in partials]
@@ -175,7 +190,10 @@ def _propagated(
 
 
 def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
-    """Takes the inputs, then a tangent for each `given` one. Gives one for each `wanted` output."""
+    """Returns the program that computes a tangent for each `wanted` output (a JVP).
+
+    It takes the original inputs, and then a tangent for each `given` input.
+    """
     graph = Graph()
     values, layouts = graph.replay(program)
     tangents = {at: graph.input(values[at].dtype)[0] for at in given}
@@ -200,10 +218,11 @@ def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Pr
 def _partials(
     program: Program, values: list[Value], index: int, incoming: Value
 ) -> tuple[Value | None, ...]:
+    """Returns `incoming` times the partial derivative of node `index` by each of its operands."""
     node = program.nodes[index]
     if node.op in CASTS:
         return (incoming, None)
-    if node.op in ("pullback", "custom"):  # they get here only in forward mode
+    if node.op in ("pullback", "custom"):  # These get here only in forward mode.
         node = node._replace(op="opaque", args=node.args[:1])
     rule = PRIMITIVES[node.op].derivative if node.op in PRIMITIVES else None
     if rule is None:
@@ -215,7 +234,7 @@ def _partials(
 def _pulled_back(
     program: Program, values: list[Value], index: int, gradients: _Gradients
 ) -> tuple[Value | None, ...]:
-    """Runs a written backward, on the gradients that have reached its results."""
+    """Applies an autograd.Function's traced backward to the gradients of its results."""
     known: dict[int, Value] = {}
     for at, node in enumerate(program.nodes):
         if node.op == "custom" and node.args[1] == index:
@@ -233,7 +252,10 @@ def _pulled_back(
 def _check_not_broadcast(
     program: Program, custom: Node, broadcast: Sequence[int], outputs: list[Output]
 ) -> None:
-    """Eager torch sums a broadcast value's gradient before its backward, and a kernel after."""
+    """Refuses a nonlinear custom backward whose result is broadcast.
+
+    Eager torch sums a broadcast value's gradient before the backward, and a kernel sums after it.
+    """
     is_nonlinear, layout = custom.value
     shaping = program.source_inputs([layout])
     if (
@@ -249,6 +271,7 @@ def _check_not_broadcast(
 
 
 def _reached_from(program: Program, inputs: Sequence[int]) -> set[int]:
+    """Returns the nodes from which a gradient can flow to these inputs."""
     reached = set(inputs)
     for index, node in enumerate(program.nodes):
         sources = (node.args[at] for at in node.sources("gradient"))

@@ -1,7 +1,7 @@
-"""Lengths and offsets along a row, while a launch is planned.
+"""Symbolic lengths and offsets along a row, for planning a launch.
 
-Each is a sum of multiples of layouts' lengths. A comparison uses this call's lengths, and leaves a
-guard, so that one plan serves every call whose lengths compare alike.
+An extent is a linear expression in the lengths of layouts. As with Dynamo's SymInts, a comparison
+uses this call's values and records a guard, so that one plan serves every call that passes them.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from torchops._program.program import Program
 
 
 class Extent(NamedTuple):
+    """A constant plus a sum of multiples of layouts' lengths."""
+
     constant: int = 0
-    terms: tuple[tuple[int, int], ...] = ()  # layout and factor
+    terms: tuple[tuple[int, int], ...] = ()  # Each term is (layout, factor).
 
     def plus(self, other: Extent, factor: int = 1) -> Extent:
         terms = dict(self.terms)
@@ -33,19 +35,24 @@ ZERO, ONE = Extent(0), Extent(1)
 
 
 class Guard(NamedTuple):
+    """A comparison of an extent with 0, and the outcome that a launch relies on."""
+
     extent: Extent
-    test: str  # "==" or "<", with 0 on the right
+    test: str  # This is "==" or "<".
     outcome: bool
-    modulus: int = 0  # unless it is 0, the remainder is compared
+    modulus: int = 0  # Unless this is 0, the extent's remainder is compared.
 
 
 class ExtentComparer:
+    """Compares extents under this call's `lengths` of the layouts, and collects the guards."""
+
     def __init__(self, program: Program, lengths: Sequence[int]) -> None:
         self._program, self._lengths = program, lengths
         self.guards: dict[Guard, None] = {}
         self._values: dict[Extent, int] = {}
 
     def length(self, layout: int) -> Extent:
+        """Returns a layout's length, in terms of the earliest layout that is known to share it."""
         while layout >= len(self._program.inputs):
             layout_op = self._program.layout_op_of(layout)
             if layout_op.op == "size":
@@ -65,7 +72,7 @@ class ExtentComparer:
         return self._test(extent, "==", divisor)
 
     def index_in(self, known: list[Extent], extent: Extent) -> int:
-        """The index of its equal among the `known`, to which it is added if it has none."""
+        """Returns the index of an equal extent in `known`, appending `extent` if there is none."""
         if extent in known:
             return known.index(extent)
         # Guards already keep the known ones apart, so an equal one needs only its own guard.
@@ -78,7 +85,7 @@ class ExtentComparer:
         return len(known) - 1
 
     def insert(self, ordered: list[Extent], extent: Extent) -> None:
-        """Keeps the list in order, and free of equals. Guards on its neighbours fix its place."""
+        """Inserts `extent` in a sorted list unless an equal is there, and guards the order."""
         index = bisect.bisect_left(ordered, self._value(extent), key=self._value)
         if index < len(ordered) and ordered[index] == extent:
             return

@@ -1,7 +1,8 @@
-"""What the entries of a value stand for, while a launch is planned.
+"""Tracks the granularity of values while a launch is planned, and refuses unsupported mixtures.
 
-A scale has one for each *group* of a row, and float4 data one for each *pair* of elements. Both are
-computed in the sweep of those elements, so all their bounds are counted in elements.
+Most values have an entry for each element. A scale has one for each quantisation group of a row,
+and float4 data one for each pair of elements. Both are computed in the loop over those elements, so
+their segments' starts and lengths are counted in elements too.
 """
 
 from __future__ import annotations
@@ -14,13 +15,15 @@ from torchops._program.program import Program
 
 Boundaries = list[Extent] | None
 
-_GROUP_FOR_PAIRS = 32  # any even length would do
-_SWIZZLED_COLUMNS = 4
+_GROUP_FOR_PAIRS = 32  # Float4 data without scales needs a group size; any even one would do.
+_SWIZZLED_COLUMNS = 4  # A tile of swizzled scales has this many columns.
 
 
 class Granularities:
-    """Attributes:
-    per_group: for each node with an entry for each group, the length of its row of elements.
+    """The granularity of each node of one launch, which has at most one group size.
+
+    Attributes:
+        per_group: for each node with an entry for each group, the length of its row of elements.
     """
 
     def __init__(self, program: Program, comparer: ExtentComparer) -> None:
@@ -30,13 +33,16 @@ class Granularities:
 
     @property
     def quant_group_size(self) -> int:
-        """The elements in a group; 0 if the launch has neither groups nor pairs."""
+        """The number of elements in a group; 0 if the launch has neither groups nor pairs."""
         if self._has_pairs and self._size % 2:
             raise unsupported_quantisation(f"has float4 data beside blocks of {self._size}")
         return self._size or _GROUP_FOR_PAIRS * self._has_pairs
 
     def boundaries(self, index: int, node: Node, source: Boundaries) -> Boundaries:
-        """Those of one of the operations on blocks, from its operand's."""
+        """Records the granularity of a node in BLOCK_OPS, and returns its segment boundaries.
+
+        `source` is the boundaries of its operand.
+        """
         (operand,), comparer = node.args, self._comparer
         origin = self._program.nodes[self._program.bit_source(operand)]
         if node.op in ("unpairs", "unswizzle"):
@@ -61,7 +67,7 @@ class Granularities:
             if node.op == "block_max"
             else source is None
         ):
-            return None  # the block is the row
+            return None  # The block is the whole row.
         if self._size not in (0, size):
             raise unsupported_quantisation(f"has blocks of both {self._size} and {size} elements")
         self._size = size
@@ -72,7 +78,7 @@ class Granularities:
         return source or []
 
     def propagate(self, index: int, node: Node, boundaries: Mapping[int, Boundaries]) -> None:
-        """Any other operation."""
+        """Records the granularity of a node outside BLOCK_OPS, which follows from its operands'."""
         operands = [node.args[position] for position in node.sources("value")]
         for operand in operands if self._program.bit_source(index) == index else ():
             self._check_unpacked(operand)
@@ -87,9 +93,11 @@ class Granularities:
         self.per_group[index] = lengths[0]
 
     def check_start(self, start: Extent, is_swizzled: bool = False) -> None:
+        """Checks that a segment starts at a group's start, or at a tile's for swizzled scales."""
         self._check_bound(start, self._size * (_SWIZZLED_COLUMNS if is_swizzled else 1))
 
     def check_whole_groups(self, start: Extent, length: Extent, row: Extent) -> None:
+        """Checks that a segment splits no group. Only the row's last group may be partial."""
         self.check_start(start)
         if not self._comparer.equal(start.plus(length), row):
             self._check_bound(length, self._size)

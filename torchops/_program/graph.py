@@ -17,16 +17,19 @@ from torchops._program.parser import parse
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Program
 
-# A node that only a tracer reads (eager_rounding.py). `finish` puts its operand in its place.
+# Only the tracer reads this operation (eager_rounding.py). `finish` replaces it by its operand.
 ROUNDING_MARK = "mark"
 
 
 class Value:
-    """Every primitive is a method. A Python number beside a Value becomes a literal of its type."""
+    """A node of a Graph, with a method for every primitive.
+
+    A Python number that is combined with a Value becomes a literal of that Value's dtype.
+    """
 
     def __init__(self, graph: Graph, index: int, known: Any = None) -> None:
         self.graph, self.index = graph, index
-        self.known = known  # the number that it stands for, if that is fixed
+        self.known = known  # For a constant or literal, this is the Python number.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,6 +40,7 @@ class Value:
         return self.dtype.is_floating_point
 
     def like(self, number: Any) -> Value:
+        """Returns a number as a literal of this dtype. A Value is returned unchanged."""
         return (
             number
             if isinstance(number, Value)
@@ -50,7 +54,7 @@ class Value:
         return self if dtype == self.dtype else self.graph.add(Node("bits", dtype, (self.index,)))
 
     def with_derivatives(self, gradient_to: Value | None, tangent_of: Value | None) -> Value:
-        """The same value, with the derivatives of others, or none."""
+        """Returns the same value, with the derivatives of other values. None stops that mode."""
         if not self.is_float:
             return self
         wide = self.to(compute_type(self.dtype))
@@ -58,10 +62,11 @@ class Value:
         return wide.apply("steer", *others).to(self.dtype)
 
     def with_derivative_of(self, formula: Value) -> Value:
-        """For a value whose own formula has the wrong derivative somewhere."""
+        """Returns the same value with the derivative of `formula`, for where its own is wrong."""
         return self.with_derivatives(formula, formula)
 
     def truth(self) -> Value:
+        """Converts to bool, undoing a cast from bool if there is one."""
         node = self.graph.nodes[self.index]
         if node.op == "cast" and self.graph.nodes[node.args[0]].dtype == torch.bool:
             return Value(self.graph, node.args[0])
@@ -115,7 +120,11 @@ class Value:
 
 
 class Graph:
-    """Inputs can be added at any time, so here a layout is an input's number, or ~n for step n."""
+    """A program under construction, with common subexpressions eliminated as they are added.
+
+    Inputs can be added at any time, so until `finish` a layout is an input's number, or ~n for
+    layout op n.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -125,7 +134,7 @@ class Graph:
         self._cse_cache: dict[object, int] = {}
 
     def input(self, dtype: torch.dtype) -> tuple[Value, int]:
-        """A new input, and its layout."""
+        """Adds an input, and returns its value and its layout."""
         self._inputs.append(len(self.nodes))
         self.nodes.append(Node("input", dtype))
         return Value(self, len(self.nodes) - 1), len(self._inputs) - 1
@@ -139,7 +148,7 @@ class Graph:
         return Value(self, index)
 
     def number(self, op: str, number: bool | int | float, dtype: torch.dtype) -> Value:
-        """A constant or literal in one of the types that C++ computes in."""
+        """Adds a constant or literal. `dtype` must be one that C++ computes in."""
         value: bool | int | float
         if dtype.is_floating_point:
             value = ctypes.c_float(number).value if dtype == torch.float32 else float(number)
@@ -148,7 +157,7 @@ class Graph:
         return Value(self, self.add(Node(op, dtype, (), value)).index, number)
 
     def layout(self, operands: Sequence[int]) -> int:
-        """The layout of an elementwise operation's result; with no operand, row-major order."""
+        """Returns the layout of an elementwise result; with no operand, row-major order."""
         args = tuple(dict.fromkeys(operands))
         first, second = (
             self.layout_op_of(args[index]) if index < len(args) else None for index in (0, 1)
@@ -173,21 +182,22 @@ class Graph:
         return ~index
 
     def layout_op_of(self, layout: int) -> LayoutOp | None:
-        """None for an input's."""
+        """Returns the op that makes a layout, or None for an input's layout."""
         return self._layout_ops[~layout] if layout < 0 else None
 
     def source_inputs(self, layouts: Iterable[int]) -> set[int]:
-        """The inputs that these layouts are made from."""
+        """Returns the inputs that these layouts depend on."""
         return {layout for layout in self.with_sources(layouts) if layout >= 0}
 
     def with_sources(self, layouts: Iterable[int]) -> set[int]:
+        """Returns these layouts and all that they depend on."""
         reached = set(layouts)
         for layout_op in range(len(self._layout_ops) - 1, -1, -1):
             reached.update(self._layout_ops[layout_op].args if ~layout_op in reached else ())
         return reached
 
     def widened(self, layout: int, other: int) -> int:
-        """`layout`, with the shape of `other` too."""
+        """Returns `layout` broadcast with `other`, or unchanged if it is known to cover that."""
         layout_ops = filter(None, map(self.layout_op_of, self.with_sources([other])))
         is_plain = all(layout_op.op == "broadcast" for layout_op in layout_ops)
         if is_plain and self.source_inputs([other]) <= self.source_inputs([layout]):
@@ -197,7 +207,7 @@ class Graph:
     def replay(
         self, program: Program, change_seed: Callable[[Value], Value] = lambda seed: seed
     ) -> tuple[list[Value], list[int]]:
-        """Copies a program in. Returns its nodes and its layouts, as they are here."""
+        """Copies a program into the graph, and returns the copies of its nodes and layouts."""
         inputs = [self.input(dtype) for dtype in program.inputs]
         values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
         for layout_op in program.layouts:
@@ -216,7 +226,7 @@ class Graph:
         return values, layouts
 
     def substituted(self, roots: Sequence[int], known: dict[int, Value]) -> list[Value]:
-        """The roots, computed with other values in place of some nodes."""
+        """Rebuilds the roots with each node in `known` replaced by the value that it maps to."""
         made = {index: value.index for index, value in known.items()}
         for index in range(min(made), max(roots) + 1):
             node = self.nodes[index]
@@ -226,7 +236,7 @@ class Graph:
         return [Value(self, made.get(root, root)) for root in roots]
 
     def finish(self, outputs: Sequence[tuple[Value, int]]) -> Program:
-        """The program for these values and layouts, without what they do not need."""
+        """Returns the program with these (value, layout) outputs, with dead code removed."""
         # A backward needs all its Function's results, also those that nothing else uses.
         siblings: dict[int, list[int]] = {}
         for index, node in enumerate(self.nodes):
@@ -270,7 +280,7 @@ class Graph:
 
 @functools.lru_cache(maxsize=64)
 def with_seed_offset(text: str) -> str:
-    """The program with one more input, an int64 that is added to every seed."""
+    """Returns the program with one more input, an int64 that is added to every seed."""
     program, graph = parse(text), Graph()
     offset = functools.cache(lambda: graph.input(torch.int64)[0])
     values, layouts = graph.replay(program, lambda seed: seed + offset())

@@ -1,4 +1,4 @@
-"""The one walk over a program's values. Generated kernels and the ONNX export are its readers."""
+"""Evaluates a program with a visitor: the C++ writer, the ONNX export or Inductor's lowering."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Visitor(Protocol[T]):
-    """Makes its own kind of value for a node. `index` is that node's place in the program."""
+    """A backend, which makes its own kind of value for each node. `index` is the node's index."""
 
     def input(self, index: int) -> T: ...
     def number(self, index: int, node: Node) -> T: ...
@@ -29,7 +29,7 @@ class Visitor(Protocol[T]):
 
 
 def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> list[T]:
-    """The values of some nodes. What only steers derivatives never reaches the reader."""
+    """Returns the visitor's values for `roots`. The visitor never sees an identity node."""
     values: dict[int, T] = {}
     for index in program.needed(roots):
         node = program.nodes[index]

@@ -37,7 +37,7 @@ def of_program(text: str | bytes) -> str:
 
 
 def of_function(fn: Any) -> str:
-    """A method's name includes its class, and a callable object takes the name of its class."""
+    """Returns a callable's name. A method's includes its class, and an object has its class's."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     name: str = getattr(fn, "__qualname__", type(fn).__name__)

@@ -1,10 +1,10 @@
-"""Layouts: the shapes and strides in a program, as steps from those of its inputs.
+"""Layouts: the shapes and strides in a program, as expressions in those of its inputs.
 
 The last size of a layout is its *length*; a 0-d one has length 1. An integer is a layout too, with
-that length and no other dimension. csrc/ops/shapes.h works the steps out for each call.
+that length and no other dimension. csrc/ops/shapes.h evaluates these layout ops for each call:
 
-    broadcast   that of an elementwise operation. With no operand it has no shape, and makes one
-                that begins with it row-major
+    broadcast   the layout of an elementwise result. With no operand it has no shape; as the first
+                operand of another broadcast, it then makes that one row-major
     size        a number
     add sub mul floordiv mod min max
                 Python's arithmetic on two lengths
@@ -13,7 +13,7 @@ that length and no other dimension. csrc/ops/shapes.h works the steps out for ea
     columns     the operand's shape, column-major in its last two dimensions
     swizzled    the one dimension that holds a matrix under scale_layout="swizzled"
 
-These are their first operand, once it has passed a check:
+These return their first operand, after a check:
 
     same        its length is the second's
     filled      its length is not 0
@@ -38,31 +38,31 @@ _ARITIES = {
 class LayoutOp(NamedTuple):
     op: str
     args: tuple[int, ...] = ()
-    number: int = 0  # of a size
+    number: int = 0  # Only "size" uses this.
 
     @property
     def shaping(self) -> tuple[int, ...]:
-        """The operands that give it dimensions, and not only a length."""
+        """The operands that give the result dimensions, and not only a length."""
         if self.op in ("broadcast", "join"):
             return self.args
         return () if self.op in ARITHMETIC else self.args[:1]
 
     @property
     def length_of(self) -> int | None:
-        """The operand whose length it has, if that is known."""
+        """The operand whose length the result has, if that is known."""
         if self.op in (*CHECKS, "columns") or (self.op == "broadcast" and len(self.args) == 1):
             return self.args[0]
         return self.args[1] if self.op == "resize" else None
 
     def entry(self) -> list[Any]:
-        """As the program's text holds it."""
+        """Returns the op's JSON form in a program's text."""
         if self.op == "size":
             return ["size", self.number]
         return list(self.args) if self.op == "broadcast" else [self.op, *self.args]
 
     @staticmethod
     def read(entry: Any, earlier: int) -> LayoutOp | None:
-        """None if it is malformed."""
+        """Parses an entry whose operands must be below `earlier`, or gives None if malformed."""
         if not isinstance(entry, list):
             return None
         is_named = entry and isinstance(entry[0], str)

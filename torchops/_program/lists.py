@@ -1,13 +1,13 @@
 """Programs over lists, and the form in which the operator transform_many takes them.
 
-An *item* is one call of a program. Items that share a program make a *run*, which has a *column*
-for each of the program's inputs: one value for all its items, or one for each.
+An *item* is one call of a program. Items that share a program make an *item group*, which has a
+*column* for each of the program's inputs: one value for all its items, or one for each.
 
-    inputs     the columns of every run, one after another
-    programs   each run's program, with tabs between; a line break would end a comment of Inductor's
-    counts     each run's number of items
+    inputs     the columns of every group, one after another
+    programs   each group's program, with tabs between; a newline would end Inductor's comment
+    counts     each group's number of items
     lengths    each column's length
-    places     each item's number, which names it in messages and sets its noise apart
+    places     each item's number, which names it in messages and gives it its own random bits
 
 The results come item by item, in that same order.
 """
@@ -37,7 +37,7 @@ class ItemGroup(NamedTuple):
 
 
 def columns_of(rows: Iterable[Sequence[Any]]) -> list[Sequence[Any]]:
-    """A column that is one object throughout keeps it once."""
+    """Transposes items' inputs into columns. A column of one repeated object holds it once."""
     return [
         column[:1] if column[0] is column[-1] and len(set(map(id, column))) == 1 else column
         for column in zip(*rows, strict=True)
@@ -90,7 +90,10 @@ def from_arguments(
 
 
 def with_own_streams(item: Item) -> Program:
-    """The item's program, with the streams that its place gives it. That has no text form."""
+    """Returns the item's program, with its random streams offset by the item's place.
+
+    The result cannot be stored as text, since the parser refuses streams from MAX_STREAMS on.
+    """
     program = parse(item.program)
     nodes = tuple(
         node._replace(value=(node.value[0] + item.place * MAX_STREAMS, node.value[1]))

@@ -1,4 +1,4 @@
-"""The narrow floats and stochastic rounding of csrc/numeric, in basic operations."""
+"""Repeats the narrow floats and stochastic rounding of csrc/numeric in basic operations."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _WITHOUT_MINUS_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 def words(x: Value) -> Value:
+    """Returns a float's bits as a signed integer."""
     return x.bits(I32 if x.dtype == F32 else torch.int64)
 
 
@@ -25,7 +26,7 @@ def with_sign_of(size: Value, x: Value) -> Value:
 
 
 def before_narrowing(x: Value) -> Value:
-    """A float32 that every narrow float rounds as it would `x`."""
+    """Returns a float32 that rounds to every narrow float as `x` would, without double rounding."""
     if x.dtype == F32:
         return x
     wide = x if x.is_float else saturation.sticky_float64(x)
@@ -33,16 +34,16 @@ def before_narrowing(x: Value) -> Value:
 
 
 def _least_exponent(dtype: torch.dtype) -> int:
-    """That of the least normal value, with float32's bias."""
+    """Returns the exponent of the least normal value, with float32's bias."""
     return 127 + round(math.log2(torch.finfo(dtype).tiny))
 
 
 def float8_code(x: Value, dtype: torch.dtype) -> Value:
-    """The nearest, as an int32."""
+    """Returns the byte of the float8 value that is nearest to `x`, as an int32."""
     dropped, least = 23 - MANTISSA[dtype], _least_exponent(dtype) << 23
     limit = 2.0**16 if dtype == torch.float8_e5m2 else torch.finfo(dtype).max
     size = (abs(x) < limit).where(abs(x), limit)
-    # The adder rounds, and leaves the count of the target's steps in the low bits of the sum.
+    # The float addition rounds, and leaves a count of the target's ulps in the sum's low bits.
     exponent = (words(size) & 0x7F800000).maximum(least)
     anchor = exponent + (dropped << 23)
     code = words(size + anchor.bits(F32)) - anchor + (exponent - least >> dropped)
@@ -53,6 +54,7 @@ def float8_code(x: Value, dtype: torch.dtype) -> Value:
 
 
 def float8_value(code: Value, dtype: torch.dtype) -> Value:
+    """Returns the float32 value of a float8 byte."""
     mantissa, least, size = MANTISSA[dtype], _least_exponent(dtype), code & 0x7F
     normal = ((size << 23 - mantissa) + (least - 1 << 23)).bits(F32)
     value = (size < 1 << mantissa).where(size.to(F32) * 2.0 ** (least - 127 - mantissa), normal)
@@ -65,7 +67,7 @@ def float8_value(code: Value, dtype: torch.dtype) -> Value:
 
 
 def random_bits(seed: Value, position: Value, stream: int) -> Value:
-    """32 uniform bits for each int64 position."""
+    """Returns 32 uniform bits for each int64 position."""
     key = seed.to(U64) + 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
     key = (key ^ key >> 27) * 0x94D049BB133111EB
@@ -77,7 +79,10 @@ def random_bits(seed: Value, position: Value, stream: int) -> Value:
 
 
 def neighbour(x: Value, dtype: torch.dtype, random: Value) -> Value:
-    """One of the two values of `dtype` next to a float, by distance. NaN and overflows stay."""
+    """Rounds `x` stochastically to one of its two neighbours in `dtype`, but keeps x's dtype.
+
+    The nearer one is proportionally likelier. NaN and values that overflow are left unchanged.
+    """
     if dtype.itemsize >= x.dtype.itemsize:
         return x
     info, dropped = torch.finfo(dtype), MANTISSA[x.dtype] - MANTISSA[dtype]

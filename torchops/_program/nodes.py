@@ -6,14 +6,15 @@ and "steer" an override of derivatives.
 
 Besides the operations of primitives.py there are:
 
-    constant   a number that the kernel gets as an argument; floats are written in hexadecimal
+    constant   a number that is a kernel argument; the text has floats in hexadecimal
     literal    a number that is compiled in
-    cast       converts by the default rule; a second operand is noise for stochastic rounding
+    cast       converts by the default rule; a second operand is stochastic rounding's random bits
     saturate   the same with overflow="saturate"
     noise      32 random bits from an int64 seed; its value is [stream, layout of the positions]
     bits       the operand's bits as another dtype of the same width; neither is bool
 
-and, on rows, with layouts as their value. An operand is first broadcast to its layout's length:
+These operations work on rows. `Node.value` holds the layouts in brackets, and an operand is first
+broadcast to its layout's length:
 
     row_sum, row_max, row_min
                one value for each row; [the operand's]
@@ -21,12 +22,12 @@ and, on rows, with layouts as their value. An operand is first broadcast to its 
     slice      [the operand's, the start, the result's]
     cat        [each operand's, the result's]
     length, column
-               a row's length, and each element's place in it, as int64; [the row's]
+               a row's length, and each element's index in it, as int64; [the row's]
     expand     the operand; [its own]
-    fold       sums what broadcasting repeats; [the operand's, the result's]. It may only be a
-               result, or be cast to one
+    fold       sums to a shape that broadcasts to the operand's, like Tensor.sum_to_size; [the
+               operand's, the result's]. It may only be a result, or be cast to one
 
-and, for quantisation, where a block is so many elements along a row:
+These serve quantisation, where a block is a fixed number of consecutive elements of a row:
 
     block_max  the largest of each block; [its length, the operand's layout, the result's]
     spread     for each element, its block's entry; [the length, the result's layout]
@@ -37,7 +38,7 @@ and, for quantisation, where a block is so many elements along a row:
     float4_code, float4_value, divide_by_scale
                as in csrc/numeric. None of these has a derivative
 
-and, for a backward that the function's author wrote:
+These record the backward of a torch.autograd.Function:
 
     unknown    stands for a value that only the backward has; its value is a serial number
     refusal    stands for a backward that could not be traced; its value is the error's message
@@ -63,19 +64,20 @@ NUMBERS = ("constant", "literal")
 REDUCTIONS = ("row_sum", "row_max", "row_min")
 ROW_OPS = (*REDUCTIONS, "pick", "slice", "cat", "length", "column")
 BLOCK_OPS = ("block_max", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
-# The types of their operands and their result.
+# These are each codec's valid signatures: the operands' dtypes, and then the result's.
 CODECS: dict[str, list[tuple[torch.dtype, ...]]] = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
     "float4_value": [(torch.uint32, torch.float32)],
     "divide_by_scale": [(torch.float32,) * 4],
 }
 WITHOUT_DERIVATIVE = ("quantised", *BLOCK_OPS, *CODECS)
-# Where the layouts begin in the value of each operation that has some.
+# For each operation that has layouts, this is the index in `Node.value` at which they begin.
 FIRST_LAYOUT = dict.fromkeys((*ROW_OPS, *BLOCK_OPS, "expand", "fold"), 0)
 FIRST_LAYOUT |= dict.fromkeys(("noise", "custom", "block_max", "spread"), 1)
 
 Flow = Literal["value", "gradient", "tangent"]
-# The operands that each of those depends on, where that is not all of them.
+# For the operations in which a flow does not involve every operand, this selects those that it
+# does.
 _FLOWS = {
     **{
         op: {"gradient": slice(0), "tangent": slice(0)}
@@ -88,6 +90,8 @@ _FLOWS = {
 
 
 class Node(NamedTuple):
+    """One operation. `args` are indices of earlier nodes, and `value` is its static attribute."""
+
     op: str
     dtype: torch.dtype
     args: tuple[int, ...] = ()
@@ -99,29 +103,32 @@ class Node(NamedTuple):
 
     @property
     def is_identity(self) -> bool:
-        """Whether its value is its first operand's, and it only steers derivatives."""
+        """Whether the node computes nothing: its value is its first operand's."""
         if self.op in PRIMITIVES:
             return PRIMITIVES[self.op].source is None
         return self.op in ("custom", "expand")
 
     def with_layouts(self, change: Callable[[int], int]) -> Node:
+        """Returns the node with `change` applied to each of its layouts."""
         if not self.layouts:
             return self
         others = self.value[: FIRST_LAYOUT[self.op]]
         return self._replace(value=(*others, *map(change, self.layouts)))
 
     def slot(self) -> int:
-        """A constant or literal as it lies in 8 bytes."""
+        """Returns the bits of a constant or literal, as an 8-byte kernel argument holds them."""
         if not self.dtype.is_floating_point:
             return int(self.value) % 2**64
         kind = ctypes.c_double if self.dtype == torch.float64 else ctypes.c_float
         return int.from_bytes(bytes(kind(self.value)), "little")
 
     def sources(self, flow: Flow) -> range:
-        """The positions of the operands that its value, gradient or tangent is tied to."""
+        """Returns the indices into `args` that the value, gradient or tangent flows through."""
         return range(len(self.args))[_FLOWS.get(self.op, {}).get(flow, slice(None))]
 
 
 class Output(NamedTuple):
+    """A result of a program: the node that computes it, and the layout of its tensor."""
+
     node: int
     layout: int

@@ -106,6 +106,7 @@ def _pair(entry: Any, first_count: int, second_count: int) -> tuple[int, int]:
 
 
 def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
+    """Parses one node, and checks it against its operands among the `earlier` nodes."""
     require(
         isinstance(entry, list) and len(entry) in (3, 4) and isinstance(entry[0], str),
         f"{entry!r} is not an operation",

@@ -4,7 +4,7 @@ In the C++, {0}, {1} and {2} are the operands, T is their type, and W is the typ
 arithmetic on T wraps. A derivative takes the incoming gradient g, the result y and the operands,
 and gives g times the partial derivative for each operand; that serves both modes of autograd.
 The derivatives stand here, and do not come from torch's autograd, so that a stored program means
-the same under every torch version. At kinks they pick the side that torch 2.11 picks.
+the same under every torch version. Where a function has a kink, they follow torch 2.11.
 
 Stored programs name these, so none may be removed or change its meaning.
 """
@@ -34,16 +34,16 @@ _OPAQUE = (
 
 @dataclass(frozen=True)
 class Primitive:
-    source: str | None  # None where the value is the first operand's
+    source: str | None  # This is the C++, or None for an operation that returns its first operand.
     derivative: Callable[..., Any] | None = None
     arity: int = 1
-    takes: str = "f"  # f for float32 and float64, i for integers, b for bool
-    is_predicate: bool = False  # the result is a bool
-    selects: bool = False  # the first operand is a bool
-    library: str | None = None  # the C function that it calls, by its float64 name
+    takes: str = "f"  # Here f means float32 and float64, i integers, and b bool.
+    is_predicate: bool = False  # The result is a bool.
+    selects: bool = False  # The first operand is a bool.
+    library: str | None = None  # This is the C function that it calls, by its float64 name.
 
     def result_type(self, operands: list[torch.dtype]) -> torch.dtype | None:
-        """None if it does not take these operands."""
+        """Returns the result's dtype, or None if the primitive does not take these operands."""
         if len(operands) != self.arity or (self.selects and operands[0] != torch.bool):
             return None
         dtype = operands[-1]
@@ -71,6 +71,7 @@ def _flat(g: Any, y: Any, a: Any) -> Any:
 
 
 def _share(g: Any, loses: Any, ties: Any) -> Any:
+    """Returns an operand's gradient in maximum or minimum: 0 if it loses, and half in a tie."""
     return loses.where(0, ties.where(g * 0.5, g))
 
 
@@ -81,7 +82,11 @@ def _pow(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def _gate(g: Any, y: Any, x: Any, a: Any) -> Any:
-    """1 - sigmoid cancels. silu, like torch's, can bear that; a steeper gate would magnify it."""
+    """Differentiates x * sigmoid(a).
+
+    1 - sigmoid(a) suffers cancellation. For silu, where a is x, that is tolerable, as it is in
+    torch. A steeper gate would magnify the error, and so uses sigmoid(-a).
+    """
     rest = 1 - a.sigmoid() if x.index == a.index else (-a).sigmoid()
     return g * a.sigmoid(), g * x * rest * a.sigmoid()
 
@@ -178,16 +183,17 @@ PRIMITIVES: dict[str, Primitive] = {
     "sigmoid": Primitive(
         "T(1) / (T(1) + c_exp(-{0}))", lambda g, y, a: g * (1 - y) * y, library="exp"
     ),
-    # The first operand times the sigmoid of the second.
+    # This is the first operand times the sigmoid of the second.
     "gate": Primitive("divide_by_one_plus({0}, c_exp(-{1}))", _gate, 2, library="exp"),
-    # These leave the value alone. Derivatives stop at the first, and are errors at the next two.
+    # The rest return their first operand. Derivatives stop at "detach", and raise at the next two.
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),
     "opaque": Primitive(None, _refusing(_OPAQUE)),
-    # It marks a program without folds as a derivative, which is never refused for its size.
+    # This marks a program without cross-row reductions as a derivative, which is never refused for
+    # its size.
     "derivative": Primitive(None, lambda g, y, a: g),
     # A call in which a derivative would reach this one is refused.
     "quantised": Primitive(None),
-    # The first operand's value. Its gradient goes to the second, and its tangent is the third's.
+    # This sends its gradient to the second operand, and takes its tangent from the third.
     "steer": Primitive(None, lambda g, y, a, b, c: (None, g, g), 3),
 }

@@ -19,13 +19,13 @@ from torchops._program.nodes import BLOCK_OPS, ROW_OPS, Flow, Node, Output
 @dataclass(frozen=True)
 class Program:
     inputs: tuple[torch.dtype, ...]
-    nodes: tuple[Node, ...]  # begins with an "input" node for each input
-    layouts: tuple[LayoutOp, ...]  # numbered on from the inputs
+    nodes: tuple[Node, ...]  # These begin with an "input" node for each input.
+    layouts: tuple[LayoutOp, ...]  # Layout i is input i's; these take the numbers after that.
     outputs: tuple[Output, ...]
 
     @functools.cached_property
     def random_layouts(self) -> list[int]:
-        """The layouts that noise is drawn over."""
+        """The layouts that number the elements for random bits."""
         return sorted({node.value[1] for node in self.nodes if node.op == "noise"})
 
     @functools.cached_property
@@ -34,13 +34,13 @@ class Program:
 
     @functools.cached_property
     def has_rows(self) -> bool:
-        """Whether the last dimension differs from the others."""
+        """Whether the program treats the last dimension specially, as by reducing or slicing it."""
         layout_ops = (layout_op.op != "broadcast" for layout_op in self.layouts)
         return any(layout_ops) or any(node.op in (*ROW_OPS, *BLOCK_OPS) for node in self.nodes)
 
     @functools.cached_property
     def cross_row_reductions(self) -> dict[int, Node]:
-        """By the number of the output that each gives."""
+        """The "fold" node of each output that is a cross-row reduction, by the output's number."""
         found = {}
         for number, output in enumerate(self.outputs):
             node = self.nodes[output.node]
@@ -52,7 +52,7 @@ class Program:
 
     @property
     def is_derivative(self) -> bool:
-        """For a program with rows, whether derivative.py made it."""
+        """Whether derivative.py made the program. This is reliable only for one with rows."""
         return bool(self.cross_row_reductions) or any(
             node.op == "derivative" for node in self.nodes
         )
@@ -62,23 +62,26 @@ class Program:
 
     @functools.cached_property
     def swizzles(self) -> dict[int, Node]:
-        """By the number of the output that each gives."""
+        """The "swizzle" node of each output that is swizzled, by the output's number."""
         origins = (self.nodes[self.bit_source(output.node)] for output in self.outputs)
         return {number: node for number, node in enumerate(origins) if node.op == "swizzle"}
 
     def bit_source(self, index: int) -> int:
-        """The first node that has the same bits."""
+        """Follows bit casts and identities back to the node that computes this one's bits."""
         while self.nodes[index].op == "bits" or self.nodes[index].is_identity:
             index = self.nodes[index].args[0]
         return index
 
     def space_of(self, number: int) -> int:
-        """The layout of the elements that an output is computed from."""
+        """Returns the layout that an output has before any cross-row sum or swizzle."""
         last = self.cross_row_reductions.get(number) or self.swizzles.get(number)
         return last.layouts[0] if last else self.outputs[number].layout
 
     def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
-        """The nodes that `roots` are computed from, or that their derivatives reach, in order."""
+        """Returns `roots` and all nodes that their values, gradients or tangents flow through.
+
+        The indices are in ascending order, so operands come before their users.
+        """
         reached = set(roots)
         found = []
         for index in range(max(roots, default=-1), -1, -1):
@@ -89,14 +92,14 @@ class Program:
         return found[::-1]
 
     def source_inputs(self, layouts: Iterable[int]) -> set[int]:
-        """The inputs that these layouts are made from."""
+        """Returns the inputs that give these layouts dimensions, and not only a length."""
         reached = set(layouts)
         for index, layout_op in reversed(list(enumerate(self.layouts, len(self.inputs)))):
             reached.update(layout_op.shaping if index in reached else ())
         return {index for index in reached if index < len(self.inputs)}
 
     def ranks(self, of_inputs: Sequence[int]) -> list[int]:
-        """Those of all the layouts."""
+        """Returns the rank of every layout, given the ranks of the inputs."""
         ranks = list(of_inputs)
         for layout_op in self.layouts:
             is_row = not layout_op.shaping and layout_op.op != "broadcast"
@@ -105,7 +108,7 @@ class Program:
         return ranks
 
     def shaped_by(self, output: Output) -> list[int]:
-        """The inputs whose shapes broadcast to the output's; with rows, but for their lengths."""
+        """Returns the inputs whose shapes broadcast to the output's, apart from rows' lengths."""
         if self.has_rows:
             return sorted(self.source_inputs([output.layout]))
         nodes = self.needed([output.node])

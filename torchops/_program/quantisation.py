@@ -1,4 +1,4 @@
-"""quantize and dequantize, as parts of a program or as whole ones."""
+"""Builds quantize and dequantize, as parts of a program or as whole programs."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from torchops._program.nodes import Node
 from torchops._program.program import Program
 from torchops._program.schemes import ALL, TENSOR, Scheme
 
-ValueWithLayout = tuple[Value, int]  # a value and its layout
+ValueWithLayout = tuple[Value, int]
 
 
 def encoded(
     scheme: Scheme, x: Value, layout: int, tensor_scale: Value | None, random_bits: Value | None
 ) -> tuple[ValueWithLayout, ValueWithLayout]:
-    """The data and the scale of a float32 value, for blocks along its rows."""
+    """Quantises a float32 value in blocks along its rows, and returns the data and the scale."""
     graph, format, length = x.graph, scheme.format, _length(scheme)
     layout = graph.layout_op("even", layout) if format.pairs else layout
     matrix = _scale_matrix(graph, layout, length)
@@ -48,7 +48,11 @@ def encoded_with(
     is_shared: bool,
     random_bits: Value | None,
 ) -> tuple[ValueWithLayout, ValueWithLayout]:
-    """As `encoded`, under a given scale. One for all is only for a format that has NaN."""
+    """Quantises under a given scale, and returns the data and the scale to keep.
+
+    With `is_shared`, rows may share a scale by broadcasting. A single scale for the whole tensor is
+    valid only for a format that has NaN, since int8 marks a non-finite block in its scale.
+    """
     (x, layout), (factor, matrix) = elements, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
     kept = factor = scaling.given_scale(scaling.decoded_scale(format, factor))
@@ -71,12 +75,12 @@ def decoded(
     is_shared: bool = False,
     entering: Callable[[Value], Value] = lambda x: x,
 ) -> ValueWithLayout:
-    """For blocks along the rows, or one for all.
+    """Dequantises data that has blocks along its rows, or a single scale.
 
     Args:
         tensor_scale: has a layout if it may differ from row to row.
-        is_shared: rows may share a scale, by broadcasting.
-        entering: sees each operand, as a float32.
+        is_shared: whether rows may share a scale, by broadcasting.
+        entering: is applied to the decoded scale and the decoded elements, both in float32.
     """
     (x, layout), (factor, given) = data, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
@@ -99,14 +103,14 @@ def decoded(
     element = entering(scaling.decoded_element(format, x))
     product = element * _spread(factor, length, layout)
     result = _rounded(product, dtype)
-    if format.data == torch.float8_e5m2:  # the one format with an inf, which must not saturate
+    if format.data == torch.float8_e5m2:  # Only this format has an inf, which must not saturate.
         is_finite = element.magnitude() < math.inf
         result = is_finite.where(result.to(torch.float32), product).to(dtype)
     return result, graph.row_major(layout)
 
 
 def _with_scales(graph: Graph, layout: int, given: int, wanted: int, may_broadcast: bool) -> int:
-    """`layout`, once the shape of the given scales has been checked."""
+    """Returns `layout`, with a check that the `given` scales have the `wanted` shape."""
     given = graph.layout([wanted, given]) if may_broadcast else given
     return graph.layout_op("scales", layout, given, wanted)
 
@@ -122,6 +126,7 @@ def _length(scheme: Scheme) -> int:
 
 
 def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
+    """Returns the row-major layout with one entry for each block of `length` elements."""
     count = graph.size(1)
     if length != ALL:
         padded = graph.layout_op("add", layout, graph.size(length - 1))
@@ -130,6 +135,7 @@ def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
 
 
 def _spread(x: Value, length: int, layout: int) -> Value:
+    """Broadcasts each block's value to the block's elements."""
     return x if length == ALL else _node("spread", x, length, layout)
 
 
@@ -142,18 +148,24 @@ def _rounded(x: Value, dtype: torch.dtype) -> Value:
 
 
 class Programs(NamedTuple):
-    """The texts that the operators choose from (csrc/ops/quantize.cpp).
+    """The program texts that the operators choose from (csrc/ops/quantize.cpp).
 
-    Inputs are x or the data; then what the program is given; then the tensor scale and the seed,
-    where there are any.
+    Each takes x or the data; then what its name says that it is given; then the tensor scale and
+    the seed, where there are any. `largest`, `scale` and `given_scale` are the general path.
+
+    Attributes:
+        along_rows: does everything, for blocks along the row.
+        given_largest: gives the data and the scale, from each element's block's largest magnitude.
+        largest: reduces x's magnitudes across rows.
+        scale: turns the largest magnitudes into the scales, or into the tensor scale.
+        given_scale: gives the data from each element's scale; or for dequantize, the result.
     """
 
-    along_rows: str = ""  # the whole job
-    given_largest: str = ""  # the data and the scale, from each element's block's largest magnitude
-    # And the three steps of the general path:
-    largest: str = ""  # x's magnitudes, as a fold
-    scale: str = ""  # from those to the scales, or to the tensor scale
-    given_scale: str = ""  # from each element's scale to the data; or for dequantize, the result
+    along_rows: str = ""
+    given_largest: str = ""
+    largest: str = ""
+    scale: str = ""
+    given_scale: str = ""
 
 
 def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
@@ -202,7 +214,7 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
 
 
 def decoding(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Program:
-    """`stored` are the dtypes of the data and the scale."""
+    """Returns the program of dequantize. `stored` holds the dtypes of the data and the scale."""
     graph = Graph()
     data, scale = map(graph.input, stored)
     tensor_scale = (graph.input(torch.float32)[0], None) if scheme.format.has_tensor_scale else None

@@ -1,8 +1,9 @@
 """Lowers a program with rows to one without slices and cats, in which loads carry the offsets.
 
-The lowering starts at a result and asks for its value at a *location*: a segment of its row
-(segments.py), in some loop. Each node passes the question on to its operands. A slice adds its
-start to the location, a cat picks the operand that covers it, and an input becomes a load there.
+This is the second part of planning a launch (row_planner.py). The lowering works backwards from a
+result, and asks for its value at a *location*: a segment of its row (segments.py), together with
+the kernel's loop over those columns. Each node passes the question on to its operands. A slice adds
+its start to the location, a cat picks the operand that covers it, and an input becomes a load.
 For y = cat([-x[..., 4:], x[..., :4]], -1), with rows of 8:
 
     y at 0:4  ->  -x[..., 4:] at 0:4  ->  neg(x at 4:8)  ->  neg(load_segment(x, 4:8))
@@ -12,10 +13,10 @@ So slices and cats cost nothing at run time. Segments of one length share a loop
 and a node is computed once for each location. The lowered program is never stored. Its reductions
 name a loop in place of a layout, and it has four operations of its own:
 
-    load_segment     loads the Operand that is its value. Given an index, it loads the element
-                     there, or gives 0 for an index below 0
-    extent           the launch's extent of that number: a length or an offset
-    random_bits_at   32 random bits from a seed and a position; its value is the stream
+    load_segment     loads the Operand in `Node.value`. With a column as its argument, it loads
+                     that one element, or gives 0 for a column below 0
+    extent           `Launch.extents[Node.value]`: a length or an offset, known at run time
+    random_bits_at   32 random bits from a seed and a position; `Node.value` is the stream
     group_max        the largest element of each quantisation group (granularity.py)
 """
 
@@ -37,35 +38,56 @@ from torchops._program.nodes import BLOCK_OPS, REDUCTIONS, Node
 from torchops._program.schedule import GATHERED, PER_ROW, CrossRow, Granularity, Operand, Role
 from torchops._program.segments import Segments, TooManySegments
 
-_COLUMNS = -1  # In place of a layout, this makes each element's position its column.
+# An element's position is its index within some layout, and the kernel loads it as it would an
+# input. With this in place of the layout, the position is the element's column.
+_COLUMNS = -1
 _MAX_VALUES = 80_000  # The lowering gives up after this many pairs of a node and a location.
 # These operations combine the results of a reduction over several segments.
 _COMBINE_OPS = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum"}
 
 
 class Location(NamedTuple):
-    """The part of a row at which a value is wanted. The default is the row's one value."""
+    """The columns of a node's row at which its value is wanted.
 
-    loop: int = PER_ROW  # This is an index into the loops, PER_ROW or GATHERED.
+    `Location()` is for a node that has one value for the whole row. The first three fields are also
+    an Operand's `loop`, `start` and `length`, and are passed on as `location[:3]`.
+
+    Attributes:
+        loop: an index into `RowLowering.loops`. Two negative values mean a single element, outside
+            any loop: PER_ROW is the one at `start`, and GATHERED the one at `start` + `column`.
+        start: the first column, in the row of the node that is asked. It always counts elements.
+        length: the number of columns.
+        column: for GATHERED, the index of the lowered node that computes the column at run time.
+        granularity: whether a value is wanted for each element, or for each quantisation group.
+    """
+
+    loop: int = PER_ROW
     start: Extent = ZERO
     length: Extent = ONE
-    column: int | None = None  # For GATHERED, this node gives the column, counted from `start`.
+    column: int | None = None
     granularity: object = Granularity.element
 
 
-# Such a generator yields each node and location that it needs, is sent the lowered value, and
-# returns its own. A program can be too deep for Python's recursion.
+# A task lowers one node. Read `x = yield index, location` as the recursive call `x =
+# self.value_at(index, location)`. Tasks are generators because a program can be deeper than
+# Python's recursion limit.
 _LoweringTask = Generator[tuple[int, Location], Value, Value]
 
 
 class RowLowering:
-    """Builds the lowered program of one launch. `numbers` are the inputs that are kernel arguments.
+    """Builds the lowered program of one launch, as `value_at` is called for each of its results.
+
+    Args:
+        numbers: the inputs that are scalars passed by value, rather than tensors in memory.
 
     Attributes:
         graph: the lowered nodes.
-        loops: the length of each loop.
-        extents: the lengths and offsets that the kernel needs as values.
-        slots: the lowered node of each input and constant.
+        loops: the length of each loop along the row. No two are equal.
+        extents: the lengths and offsets that the kernel gets as arguments.
+        slots: the lowered node of each input and constant, by its index in the original program.
+        values: the lowered value of each (node, location) so far.
+        starts: the distinct starts of those locations.
+        loads: the distinct operands loaded so far, which are counted to give up early.
     """
 
     def __init__(self, segments: Segments, numbers: Sequence[int]) -> None:
@@ -80,7 +102,8 @@ class RowLowering:
         self.loads: set[Operand] = set()
         self.loops: list[Extent] = []
         self.starts, self.extents = [ZERO], list[Extent]()
-        # Inputs and constants keep their order, and so their slots.
+        # The operator fills the functor's 8-byte argument slots in the original program's order, so
+        # all inputs and constants are copied first, whether or not they are used.
         self.slots = {
             index: self.graph.input(dtype)[0] for index, dtype in enumerate(program.inputs)
         }
@@ -88,8 +111,13 @@ class RowLowering:
         self.values: dict[tuple[int, Location], Value] = {}
 
     def locations(self, index: int, layout: int) -> list[Location]:
-        """Gives a location for each segment of a node whose row has the layout's length."""
-        if not self.program.has_rows:  # the operator picks the dimension of the one loop
+        """Returns a location for each segment of node `index`, whose row has the layout's length.
+
+        A segment of one element needs no loop, and is PER_ROW.
+        """
+        if not self.program.has_rows:
+            # The program is here only for its cross-row reductions. It has one loop, whose
+            # dimension the operator picks at run time, so this length is a placeholder.
             self.loops = [ZERO]
             return [Location(0, ZERO, ZERO)]
         return [
@@ -100,12 +128,16 @@ class RowLowering:
         ]
 
     def in_loop(self, start: Extent, length: Extent) -> Location:
-        """Gives the location of a segment in the loop of its length, which may be a new one."""
+        """Returns a segment's location in the loop of its length, adding that loop if it is new."""
         loop = self.comparer.index_in(self.loops, length)
         return Location(loop, start, self.loops[loop])
 
     def value_at(self, index: int, location: Location) -> Value:
-        """Lowers a node at a location. A stack of generators replaces the recursion."""
+        """Returns the lowered value of node `index` at a location.
+
+        This is a memoised recursion over `_lower`, with an explicit stack. The task on top runs
+        until it asks for an operand, which is either known already or gets a task of its own.
+        """
         pending: list[tuple[tuple[int, Location], _LoweringTask]] = []
         wanted: tuple[int, Location] | None = (index, location)
         answer = None
@@ -126,7 +158,11 @@ class RowLowering:
                 raise TooManySegments
 
     def _canonical(self, index: int, location: Location) -> Location:
-        """Gives equal locations one form, so that the node is lowered once for them all."""
+        """Returns one form for equivalent locations, so that the node is lowered once for them.
+
+        A value that is constant along its row is the same at every location. And two starts may be
+        different expressions that are equal in this call.
+        """
         if self.segments.boundaries[index] is None:
             return Location()
         return location._replace(
@@ -152,7 +188,7 @@ class RowLowering:
             return self._extent(comparer.length(node.layouts[0]))
         if node.op == "column":
             return self._load(Role.position, _COLUMNS, torch.uint64, location).to(torch.int64)
-        if node.op == "noise":
+        if node.op == "noise":  # These are random bits; `node.value` is (stream, layout).
             seed = yield node.args[0], location
             counter = self._load(Role.position, node.value[1], torch.uint64, location)
             args = (seed.index, counter.index)
@@ -167,6 +203,7 @@ class RowLowering:
             start = location.start.plus(comparer.length(node.layouts[1]), elements_per_entry)
             return (yield node.args[0], location._replace(start=start))
         if node.op == "cat":
+            # No segment crosses a boundary, so the operand that holds its start holds all of it.
             for position, start, end in self.segments.cat_parts(node):
                 if comparer.less(location.start, end):
                     inside = location._replace(start=location.start.minus(start))
@@ -176,6 +213,7 @@ class RowLowering:
             return (yield from self._lower_reduction(node))
         if node.op == "pick":
             return (yield from self._lower_gather(node))
+        # Any other node is elementwise, and needs its operands at the same location.
         operands = []
         for position in node.sources("value"):
             operands.append((yield node.args[position], location))
@@ -184,14 +222,19 @@ class RowLowering:
         return graph.add(node._replace(args=tuple(x.index for x in operands)))
 
     def _lower_block_op(self, index: int, node: Node, location: Location) -> _LoweringTask:
-        """Lowers an operation of quantisation, which may change the granularity."""
+        """Lowers an operation of quantisation (BLOCK_OPS in nodes.py).
+
+        Only "block_max" computes anything. "spread" asks for its operand once for each group, and
+        "unpairs" and "unswizzle" of an input become loads that know its format. "pairs" and
+        "swizzle" pass their operand on, since the store does their work (row_planner.py).
+        """
         (operand,), granularities = node.args, self.granularities
         source = self.program.bit_source(operand)
         origin = self.program.nodes[source]
         if self.segments.boundaries[index] is not None and location.loop < 0:
             raise unsupported_quantisation("takes single elements of a quantised row")
         if node.op == "block_max":
-            if self.segments.boundaries[index] is None:
+            if self.segments.boundaries[index] is None:  # The block is the whole row.
                 return (
                     yield from self._lower_reduction(
                         node._replace(op="row_max", value=node.layouts[:1])
@@ -206,7 +249,7 @@ class RowLowering:
             granularities.check_start(location.start)
             location = location._replace(granularity=Granularity.quant_group)
         elif node.op == "unpairs":
-            if origin.op == "pairs":
+            if origin.op == "pairs":  # Packing and unpacking cancel.
                 return (yield origin.args[0], location)
             granularities.check_pairs(location.start, location.length)
             segment = Operand(
@@ -238,7 +281,12 @@ class RowLowering:
         return result or self.graph.number("literal", _identity_of(node), node.dtype)
 
     def _lower_gather(self, node: Node) -> _LoweringTask:
-        """Lowers a gather: each segment is read at the index, and the one that holds it wins."""
+        """Lowers a gather ("pick"), whose index is known only at run time.
+
+        Every segment of the operand is evaluated at the index, and a chain of `where` selects the
+        one that contains it. The others get column -1, which masks their loads. An index outside
+        the row gives 0.
+        """
         index = yield node.args[1], Location()
         result = self.graph.number("literal", 0, node.dtype)
         for start, length in self.segments.spans(
@@ -251,7 +299,7 @@ class RowLowering:
         return result
 
     def _load(self, role: object, number: int, dtype: torch.dtype, location: Location) -> Value:
-        """Adds a load of an input's segment, or of its elements' positions."""
+        """Adds a load of a segment of input `number`, or of the positions in layout `number`."""
         args = () if location.column is None else (location.column,)
         segment = Operand(role, number, dtype, *location[:3], granularity=location.granularity)
         self.loads.add(segment)

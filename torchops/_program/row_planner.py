@@ -1,5 +1,9 @@
 """Plans the launch of a program that has rows or cross-row reductions.
 
+A program has rows if it treats the last dimension specially, as by reducing or slicing along it. A
+cross-row reduction sums over rows, as a weight's gradient does. schedule.py defines the Launch that
+results, and plans the other programs, which are purely elementwise.
+
 Planning has three parts. For y = cat([-x[..., 4:], x[..., :4]], -1) * x.sum(-1, True), with rows
 of 8 elements:
 
@@ -45,9 +49,13 @@ from torchops._program.segments import Segments, TooManySegments
 
 
 def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch:
-    """Plans one kernel, or asks for stages (stages.py). `lengths` are the layouts' in this call.
+    """Plans the one kernel that computes the requested outputs.
 
-    A function with too many segments is refused. Its derivatives never are: they run in stages.
+    `lengths` holds the last size of each of the program's layouts, in this call.
+
+    If the chain of reductions is too long for one kernel, the result is an empty Launch with
+    `needs_stages` set (stages.py). So it is for a derivative with too many segments, since a
+    function that ran must also have a backward. A user's function with too many raises ValueError.
     """
     comparer = ExtentComparer(program, lengths)
     needed = program.needed([program.outputs[number].node for number in request.outputs])
@@ -65,6 +73,7 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
 
 
 def _single_kernel(lowering: RowLowering, request: Request) -> Launch:
+    """Lowers the requested outputs and builds their Launch, or raises TooManySegments."""
     program = lowering.program
     stores = dict(
         store for number in request.outputs for store in _stores(lowering, request, number)
@@ -75,6 +84,7 @@ def _single_kernel(lowering: RowLowering, request: Request) -> Launch:
     loads = [
         lowered.nodes[index].value for index in needed if lowered.nodes[index].op == "load_segment"
     ]
+    # The kernel's operands are the stored segments, and then each distinct loaded one.
     operands = (*stores, *dict.fromkeys(loads))
     slots = len(lowering.slots) + len(lowering.extents)
     if max(len(operands), len(lowering.loops)) > native.MAX_OPERANDS or slots > native.MAX_SLOTS:
@@ -103,7 +113,10 @@ def _needs_row_kernel(
     needed: Sequence[int],
     operands: Sequence[Operand],
 ) -> bool:
-    """Without any of these needs the segments are mere views, and an elementwise kernel serves."""
+    """Returns whether the launch needs the row kernel, which works through a row at a time.
+
+    Otherwise its segments are just strided views of one shape, and an elementwise kernel serves.
+    """
     stores = [x for x in operands if x.role == Role.output]
     loads = [x for x in operands if x.role != Role.output]
     return (
@@ -113,7 +126,9 @@ def _needs_row_kernel(
             x.cross_row != CrossRow.none or x.loop == GATHERED or x.swizzles >= 0 for x in operands
         )
         or bool(lowering.granularities.quant_group_size)
+        # An elementwise kernel cannot store both whole segments and one value for each row.
         or (bool(lowering.loops) and any(x.loop == PER_ROW for x in stores))
+        # It would also reload a row's single element for each pack, perhaps after overwriting it.
         or (request.in_place and any(x.loop == PER_ROW for x in loads))
     )
 
@@ -124,6 +139,8 @@ def _domains(lowered: Program, needed: Sequence[int], uses_row_kernel: bool) -> 
     for index in needed:
         node = lowered.nodes[index]
         if node.op == "load_segment":
+            # A PER_ROW or GATHERED load happens once for each row. An elementwise kernel has no
+            # such level, and loads the value as a broadcast operand.
             is_row = uses_row_kernel and node.value.loop < 0
             in_loop = (
                 Domain.QUANT_GROUP
@@ -141,7 +158,11 @@ def _domains(lowered: Program, needed: Sequence[int], uses_row_kernel: bool) -> 
 def _stores(
     lowering: RowLowering, request: Request, number: int
 ) -> Iterator[tuple[Operand, Value]]:
-    """Yields each segment of the output with that number, and the value that is stored there."""
+    """Yields an Operand for each segment of output `number`, with the value to store there.
+
+    For a cross-row reduction the value is one row's term. The kernel sums the terms, as the
+    Operand's `cross_row` says, and only then converts to the output's dtype.
+    """
     program = lowering.program
     index, layout = program.outputs[number]
     dtype = program.nodes[index].dtype
@@ -153,6 +174,7 @@ def _stores(
         return
     for location in lowering.locations(index, layout):
         value, cross_row = lowering.value_at(index, location), CrossRow.none
+        # A cross-row reduction that has nothing to sum in this call is an ordinary store.
         if number in request.summed:
             is_scalar = number in request.summed_along_row or location.loop == PER_ROW
             cross_row = CrossRow.scalar if is_scalar else CrossRow.per_column
@@ -163,7 +185,11 @@ def _stores(
 def _quantised_stores(
     lowering: RowLowering, number: int, index: int, origin: Node
 ) -> Iterator[tuple[Operand, Value]]:
-    """Does the work of `_stores` for float4 pairs and scales, whose entries are not elements."""
+    """Does the work of `_stores` for float4 data and for scales.
+
+    Their entries are pairs of elements or quantisation groups, but they are stored in the loop over
+    the elements that they come from. `origin` is the node that gives the output its bits.
+    """
     program = lowering.program
     granularities, dtype, swizzles = lowering.granularities, program.nodes[index].dtype, -1
     if number in program.cross_row_reductions:
@@ -175,7 +201,7 @@ def _quantised_stores(
         length = lowering.comparer.length(origin.layouts[0])
     elif index in granularities.per_group:
         granularity, length = Granularity.quant_group, granularities.per_group[index]
-    elif lowering.segments.boundaries[index] is None:
+    elif lowering.segments.boundaries[index] is None:  # Each row has a single swizzled scale.
         yield (
             Operand(Role.output, number, dtype, PER_ROW, swizzles=swizzles),
             lowering.value_at(index, Location()),

@@ -10,7 +10,7 @@ from torchops._program.graph import Graph, Value
 from torchops._program.nodes import BLOCK_OPS, Node
 from torchops._program.program import Program
 
-# A part of a gradient, and the layout whose length it has; None for 1.
+# A term is one contribution to a gradient, with a layout of its row's length, or None for 1.
 Term = tuple[Value, int | None]
 
 
@@ -48,7 +48,10 @@ def reduce_across_rows(x: Value, source: int, target: int) -> Value:
 
 
 def lengths(program: Program, unit_layouts: Collection[int]) -> list[int | None]:
-    """For each node a layout of its length, or None if that is 1, as for the `unit_layouts`."""
+    """Returns for each node a layout of its row's length, or None if that length is 1.
+
+    `unit_layouts` are the layouts whose length is 1 in this call.
+    """
     unknowns = {
         index: node.value[1]
         for node in program.nodes
@@ -71,7 +74,7 @@ def lengths(program: Program, unit_layouts: Collection[int]) -> list[int | None]
 
 
 def gradients(y: Value, g: Value) -> list[Term]:
-    """Those of the operands of `y`, each with the layout of its length."""
+    """Returns the gradient for each operand of the row operation `y`, whose own gradient is `g`."""
     graph, node = y.graph, y.graph.nodes[y.index]
     x, layout = Value(graph, node.args[0]), node.layouts[0]
     if node.op in ("row_max", "row_min"):
@@ -91,11 +94,11 @@ def gradients(y: Value, g: Value) -> list[Term]:
             terms.append((slice_row(g, whole, start, part), part))
             start = graph.layout_op("add", start, part)
         return terms
-    return [(g, layout)]  # of a sum, a fold or `expand`
+    return [(g, layout)]  # A row sum, a cross-row sum and "expand" pass the gradient on.
 
 
 def tangent(y: Value, tangents: Sequence[Value | None]) -> Value:
-    """That of `y`, from those of its operands; at least one has a tangent."""
+    """Returns the tangent of the row operation `y`. At least one of its operands must have one."""
     graph, node = y.graph, y.graph.nodes[y.index]
     moving = next(t for t in tangents if t is not None)
     if node.op in ("row_max", "row_min"):

@@ -1,6 +1,6 @@
-"""The steps of the conversion rules that leave a plain cast nothing to decide.
+"""Clamps and rounds a value before a cast, so that any backend's plain cast follows our rules.
 
-They take any value with Python's operators, `to` and `where`: a program's, or ONNX's.
+The functions take any value with Python's operators, `to` and `where`: a program's, or ONNX's.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-# The bits after the point. torch.finfo's eps is wrong for float8_e5m2fnuz.
+# These are the numbers of fraction bits. torch.finfo's eps is wrong for float8_e5m2fnuz.
 MANTISSA = {
     torch.float64: 52,
     torch.float32: 23,
@@ -23,12 +23,12 @@ MANTISSA = {
 
 
 def clamped(x: Any, low: float, high: float) -> Any:
-    """NaN stays."""
+    """Clamps `x`, and leaves NaN unchanged."""
     return (x > high).where(high, (x < low).where(low, x))
 
 
 def within(x: Any, dtype: torch.dtype) -> Any:
-    """An integer, clamped to the range of an integer dtype."""
+    """Clamps an integer to the range of an integer dtype."""
     have, want = torch.iinfo(x.dtype), torch.iinfo(dtype)
     if want.min > have.min:
         x = (x < want.min).where(want.min, x)
@@ -36,7 +36,7 @@ def within(x: Any, dtype: torch.dtype) -> Any:
 
 
 def truncated(x: Any, dtype: torch.dtype, result: torch.dtype) -> Any:
-    """A float as an integer of `dtype`, in a type that holds those."""
+    """Truncates a float, saturating to the range of `dtype`, and gives it as `result`. NaN is 0."""
     info, digits = torch.iinfo(dtype), MANTISSA[x.dtype] + 1
     x, limit = x.eq(x).where(x, 0), float(info.max + 1)
     if info.max < 2**digits:
@@ -45,13 +45,13 @@ def truncated(x: Any, dtype: torch.dtype, result: torch.dtype) -> Any:
 
 
 def rounded_to_odd(x: Any, bits: int) -> Any:
-    """An integer without its low bits. The bit above them records whether any was set."""
+    """Clears an integer's low `bits`, and sets the next bit if any of them was set."""
     low = (1 << bits) - 1
     return (x | ((x & low) + low)) & ~low
 
 
 def sticky_float64(x: Any) -> Any:
-    """An integer as a float64 that every narrower float rounds as it would the integer."""
+    """Converts an integer to a float64 that rounds to every narrower float as the integer would."""
     if x.dtype.itemsize == 8:
         digits = MANTISSA[torch.float64] + 1
         x = (abs(x.to(torch.float64)) < 2.0**digits).where(x, rounded_to_odd(x, 64 - digits))

@@ -1,7 +1,7 @@
-"""Gives scales the shapes that the operators take, from those that other writers store.
+"""Reshapes scales, as other libraries store them, to the shapes that the operators take.
 
-A scale whose shape has no one reading is left as it is, for the operator to refuse. `shape` is
-always that of the elements.
+A scale whose shape is ambiguous is left as it is, for the operator to refuse. Throughout, `shape`
+is the shape of the dequantised elements.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ MATRIX = (ALL, ALL)
 
 
 def scale_shape(shape: Sequence[int], block: Sizes) -> Sizes:
+    """Returns the number of blocks along each dimension."""
     sides = [*[1] * len(shape), *block][len(block) :]
     pairs = zip(shape, sides, strict=True)
     return tuple(1 if side == ALL else count_of(size, side) for size, side in pairs)
@@ -30,7 +31,7 @@ def scale_shape(shape: Sequence[int], block: Sizes) -> Sizes:
 def needs_no_rearranging(
     data: Tensor, scale: Tensor, format: str, block: Sizes | None, layout: str
 ) -> bool:
-    """Whether the scale has no other reading than the operators' own."""
+    """Returns whether the scale can go to the operator without `arranged`."""
     if layout == "swizzled":
         return scale.dim() == 1 and data.dim() <= 2
     if block == TENSOR:
@@ -43,7 +44,7 @@ def needs_no_rearranging(
 def arranged(
     scale: Tensor, shape: Sequence[int], format: str, block: Sizes | None, layout: str
 ) -> tuple[Tensor, Sizes | None, str]:
-    """The scale, its block and its layout."""
+    """Returns the scale, the block and the scale layout to pass to the operator."""
     if format not in FORMATS or any(side < 1 and side != ALL for side in block or ()):
         return scale, block, layout
     length = FORMATS[format].block
@@ -63,7 +64,7 @@ def arranged(
 
 
 def of_matrices(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
-    """A tensor scale for each matrix of a stack, such that it broadcasts with the elements."""
+    """Reshapes the tensor scales of a stack of matrices so that they broadcast with it."""
     spread = _broadcast(tensor_scale, scale_shape(shape, MATRIX))
     if spread is None:
         raise ValueError(
@@ -74,7 +75,7 @@ def of_matrices(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def from_swizzled(scale: Tensor, length: int, *shape: Any) -> Tensor:
-    """Flat for a matrix. For a stack, which the operators do not take swizzled, in rows."""
+    """Flattens one matrix's swizzled scales; or unswizzles a stack's, as the operators need."""
     *stack, rows, columns = wanted = scale_shape(shape, (1, length))
     count = swizzle.size(rows, columns)
     # Rows that leave a tile unfilled lie elsewhere if the whole stack was swizzled as one matrix.
@@ -97,7 +98,7 @@ def _padded(scale: Tensor, rank: int) -> Tensor:
 
 
 def _broadcast(scale: Tensor, shape: Sizes) -> Tensor | None:
-    """Its dimensions are the first ones of `shape`."""
+    """Expands `scale` to `shape`, aligning their first dimensions, or returns None if it cannot."""
     padded = _padded(scale, len(shape))
     pairs = zip(padded.shape, shape, strict=False)
     fits = padded.dim() == len(shape) and all(size in (wanted, 1) for size, wanted in pairs)

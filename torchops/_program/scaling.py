@@ -12,15 +12,16 @@ from torchops._program.graph import Value
 from torchops._program.nodes import Node
 from torchops._program.schemes import Format, Scheme
 
-# A block below this gets a power of two for a scale, as the GPU's short division is exact for tiny
-# elements only by those. A block of zeros counts as having this size.
+# A block whose largest magnitude is below this gets a power of two for a scale, since on the GPU
+# `divide_by_scale` is exact for tiny elements only with those. A block of zeros counts as having
+# this magnitude.
 _TINY = 1e-10
 _E4M3_NORMAL = (2.0**-6, 448.0)
 _MANTISSA, _FRACTION = 23, 2**23 - 1
 
 
 def plain_scale(scheme: Scheme, largest: Value) -> Value:
-    """The scale of a format that has only one; or else its tensor scale."""
+    """Returns the float32 scale for a largest magnitude; for NVFP4, the tensor scale."""
     format = scheme.format
     limit = format.largest * (_E4M3_NORMAL[1] if format.has_tensor_scale else 1)
     size = (largest > 0).where(largest, _TINY)
@@ -33,7 +34,10 @@ def plain_scale(scheme: Scheme, largest: Value) -> Value:
 
 
 def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[Value, Value]:
-    """The scale as it is stored, and the factor for `elements`, which is NaN in a spoiled block."""
+    """Returns the scale to store, and the factor for `elements`.
+
+    The factor is NaN if the block is not finite, or if the tensor scale makes it unusable.
+    """
     format = scheme.format
     if format.scale == E8M0:
         return _powers_of_two(scheme, largest)
@@ -49,7 +53,7 @@ def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[
 
 
 def _exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
-    """That of a scale that is a power of two, with the bias of float32."""
+    """Returns the float32-biased exponent of the power-of-two scale from `largest` to `limit`."""
     fraction, exponent = math.frexp(limit)
     # The exponent grows by one where the mantissa is above that of the format's largest value.
     carry = _FRACTION - int((2 * fraction - 1) * 2**_MANTISSA)
@@ -58,6 +62,7 @@ def _exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
 
 
 def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
+    """Returns an E8M0 scale, and its reciprocal in float32."""
     byte = _exponent(scheme.format.largest, largest, scheme.scale_rounding != "floor")
     is_sound = largest < math.inf
     reciprocal = (254 - byte).bitwise_left_shift(_MANTISSA).bits(torch.float32)
@@ -66,7 +71,10 @@ def _powers_of_two(scheme: Scheme, largest: Value) -> tuple[Value, Value]:
 
 
 def elements(format: Format, x: Value, factor: Value, random_bits: Value | None) -> Value:
-    """The data; for float4, its codes."""
+    """Returns the quantised data; for float4, its codes. A NaN factor gives zeros.
+
+    `factor` is a multiplier for a format with a fixed block, and a divisor for the others.
+    """
     if format.block:
         scaled = x * factor
     else:
@@ -75,12 +83,12 @@ def elements(format: Format, x: Value, factor: Value, random_bits: Value | None)
 
 
 def given_scale(scale: Value) -> Value:
-    """NaN for one that cannot serve."""
+    """Returns a caller's scale, or NaN unless it is positive and finite."""
     return ((scale > 0) & (scale < math.inf)).where(scale, math.nan)  # type: ignore[no-any-return]
 
 
 def saturated_elements(format: Format, x: Value, scale: Value, random_bits: Value | None) -> Value:
-    """The data under a given scale. What is not finite becomes NaN; in int8, which has none, 0."""
+    """Quantises under a given scale, with clamping. A non-finite x gives NaN, or 0 in int8."""
     scaled = (x / scale).maximum(-format.largest).minimum(format.largest)
     is_sound = (x.magnitude() < math.inf) & scale.eq(scale)
     missing = math.nan if format.data.is_floating_point else 0
@@ -90,7 +98,7 @@ def saturated_elements(format: Format, x: Value, scale: Value, random_bits: Valu
 def _rounded(format: Format, scaled: Value, random_bits: Value | None) -> Value:
     if format.pairs:
         return _codec("float4_code", torch.uint32, scaled, *filter(None, [random_bits]))
-    if format.data == torch.int8:  # this sum has the nearest integer in its low bits
+    if format.data == torch.int8:  # The sum below has the nearest integer in its low bits.
         total: Value = scaled + 1.5 * 2**_MANTISSA
         return total.bits(torch.int32).to(torch.int8)
     # No element lies so far past the largest value that e5m2 would make it infinite.
@@ -114,7 +122,7 @@ def decoded_scale(format: Format, scale: Value) -> Value:
 
 
 def finite_or_nan(scale: Value) -> Value:
-    """A product with an infinite scale would saturate, and so pass for finite."""
+    """Turns an infinite scale into NaN, as its products would saturate and so pass for finite."""
     return (scale.magnitude() < math.inf).where(scale, math.nan)  # type: ignore[no-any-return]
 
 

@@ -1,7 +1,8 @@
-"""From a program to launches. The operator (csrc/ops/program.h) keeps what it is told here.
+"""Defines what the operator is told about a program, and plans elementwise launches.
 
-Only a call knows which results share a shape and which inputs are numbers. Given those, a launch
-says what its loop holds, and where each value is computed.
+A Signature holds for every call. Only a call knows which results share a shape and which inputs are
+scalars, and it says so in a Request. The Launch that answers it lists one kernel's operands, and
+how often each value is computed. The operator (csrc/ops/program.h) caches signatures and launches.
 """
 
 from __future__ import annotations
@@ -21,61 +22,84 @@ from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Program
 
 Role, CrossRow, Granularity = native.Role, native.CrossRow, native.Granularity
-# In place of a loop: one element of each row; and one at a column that the kernel computes.
+# These replace a loop's index for an operand of which each row has one element: PER_ROW at a fixed
+# column, and GATHERED at a column that the kernel computes.
 PER_ROW, GATHERED = native.PER_ROW, native.GATHERED
 
 
 class Domain(enum.IntEnum):
-    """What a value varies over. That of an operation is the widest of its operands'."""
+    """What a value varies over. An elementwise operation has the widest domain of its operands."""
 
-    SCALAR = 0  # one value for the whole launch
+    SCALAR = 0  # There is one value for the whole launch.
     ROW = 1
     QUANT_GROUP = 2
     ELEMENT = 3
 
 
 class Request(NamedTuple):
-    """What a call tells of the launch that it needs."""
+    """The facts about a call that decide its launch.
+
+    Attributes:
+        outputs: the numbers of the outputs to compute.
+        numbers: the inputs that reach the kernel by value, not in memory.
+        summed: the outputs whose cross-row reductions have something to sum.
+        summed_along_row: those of `summed` that also sum the columns.
+        in_place: whether an output overwrites an input.
+        cross_row_is_max: whether cross-row reductions take the maximum, of non-negative terms.
+    """
 
     outputs: tuple[int, ...]
-    numbers: tuple[int, ...] = ()  # the inputs that reach the kernel as arguments, not in memory
-    summed: tuple[int, ...] = ()  # the outputs whose cross-row reductions have something to sum
-    summed_along_row: tuple[int, ...] = ()  # those of `summed` that also sum along the loop
+    numbers: tuple[int, ...] = ()
+    summed: tuple[int, ...] = ()
+    summed_along_row: tuple[int, ...] = ()
     in_place: bool = False
-    cross_row_is_max: bool = False  # in place of each sum, of terms that are not negative
+    cross_row_is_max: bool = False
 
 
 class Operand(NamedTuple):
-    """A tensor, or for rows a piece of each of its rows."""
+    """A tensor that a kernel loads or stores; with rows, one segment of each of its rows."""
 
     role: Any
-    number: int  # of an output, an input, or the layout that numbers the positions
+    number: int  # By `role`, this numbers an output, an input, or the layout of the positions.
     dtype: torch.dtype
-    loop: int = 0
+    loop: int = 0  # This is an index into `Launch.loops`, PER_ROW or GATHERED.
     start: Extent = ZERO
     length: Extent = ONE
     cross_row: Any = CrossRow.none
     granularity: Any = Granularity.element
-    swizzles: int = -1  # if it is swizzled, the layout of its matrix
+    swizzles: int = -1  # For swizzled scales, this is the layout of the unswizzled matrix.
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One loop over outputs of one shape, or with the same rows. They are its first operands."""
+    """The plan of one kernel, for outputs that have the same shape or the same rows.
+
+    Attributes:
+        program: the nodes that the other fields refer to; with rows, the lowered program.
+        operands: what the kernel stores, and then what it loads.
+        results: the node that each stored operand gets.
+        domains: the domain of each node that the kernel computes, in order.
+        loops: the length of each loop along the row.
+        extents: the values for the argument slots after the constants'.
+        guards: the conditions under which another call may reuse the launch.
+        quant_group_size: the elements in a quantisation group (granularity.py), or 0.
+        name: the CUDA kernel's name, after a prefix.
+        needs_stages: no single kernel can do the work, so the launch is empty (stages.py).
+    """
 
     program: Program
     operands: tuple[Operand, ...]
-    results: tuple[int, ...]  # the node that each of those gets
-    domains: dict[int, Domain]  # of the nodes that it computes, in order
+    results: tuple[int, ...]
+    domains: dict[int, Domain]
     uses_row_kernel: bool = False
     program_reduces_across_rows: bool = False
-    loops: tuple[Extent, ...] = ()  # their lengths
-    extents: tuple[Extent, ...] = ()  # for the slots after the constants'
+    loops: tuple[Extent, ...] = ()
+    extents: tuple[Extent, ...] = ()
     guards: tuple[Guard, ...] = ()
-    quant_group_size: int = 0  # the elements in one (granularity.py)
+    quant_group_size: int = 0
     cross_row_is_max: bool = False
-    name: str = kernel_names.DEFAULT  # A CUDA kernel has this name, after a prefix.
-    needs_stages: bool = False  # no kernel can do it, so it is empty (stages.py)
+    name: str = kernel_names.DEFAULT
+    needs_stages: bool = False
 
     @property
     def cost(self) -> int:
@@ -112,7 +136,7 @@ class Launch:
 
 
 def launch(program: Program, request: Request) -> Launch:
-    """For a program with neither rows nor cross-row reductions; row_planner.py plans others."""
+    """Plans a program without rows or cross-row reductions. row_planner.py plans the others."""
     results = tuple(program.outputs[number].node for number in request.outputs)
     operands = [
         Operand(Role.output, number, program.nodes[index].dtype)
@@ -133,28 +157,35 @@ def launch(program: Program, request: Request) -> Launch:
 
 
 class Result(NamedTuple):
-    """An output. The lists are of inputs."""
+    """Describes one output to the operator.
+
+    Attributes:
+        space: the layout of its iteration space, which for a cross-row reduction is larger.
+        shaped_by: the inputs that may widen that space by broadcasting.
+        gradient_reaches: the inputs that its gradient flows to.
+        tangent_from: the inputs that its tangent depends on.
+    """
 
     dtype: torch.dtype
     layout: int
-    space: int  # the layout of what it is computed from, which for a cross-row reduction is larger
+    space: int
     is_cross_row: bool
     is_swizzled: bool
-    shaped_by: list[int]  # those that may widen the loop
+    shaped_by: list[int]
     gradient_reaches: list[int]
     tangent_from: list[int]
 
 
 class Signature(NamedTuple):
-    """What checking a call, allocating its results and recording it for autograd need."""
+    """What the operator needs to check a call, allocate its results and record it for autograd."""
 
     inputs: tuple[torch.dtype, ...]
     layouts: tuple[LayoutOp, ...]
     has_rows: bool
     has_random_bits: bool
-    constants: list[int]  # the bits of each, for the slots after the inputs'
+    constants: list[int]  # These are the constants' bits, for the slots after the inputs'.
     results: list[Result]
-    # The inputs whose gradients, and whose tangents, would have to pass through quantisation.
+    # These inputs' gradients, and these inputs' tangents, would have to pass through quantisation.
     quantised: tuple[list[int], list[int]]
 
 

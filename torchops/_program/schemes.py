@@ -9,7 +9,7 @@ import torch
 
 from torchops._dtypes import E8M0, FLOAT4
 
-ALL = -1  # in a block: the whole dimension
+ALL = -1  # As a side of a block, this means the whole dimension.
 ROW, TENSOR = (1, ALL), ()
 
 _HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -19,12 +19,13 @@ _FLOATS = (*_HALVES_AND_SINGLE, torch.float64)
 class Format(NamedTuple):
     name: str
     data: torch.dtype
-    largest: float  # of an element
+    largest: float  # This is the largest finite value of an element.
     scale: torch.dtype = torch.float32
-    block: int | None = None  # its length along the row, if that is fixed
+    block: int | None = None  # This is a block's length along the row, if the format fixes it.
 
     @property
     def pairs(self) -> bool:
+        """Whether a byte of the data holds two elements."""
         return self.data == FLOAT4
 
     @property
@@ -33,7 +34,7 @@ class Format(NamedTuple):
 
     @property
     def byte_scale(self) -> torch.dtype:
-        """What a scale of one byte is."""
+        """The dtype as which a one-byte scale is read."""
         return self.scale if self.block else E8M0
 
 
@@ -51,10 +52,12 @@ FORMATS = {
 
 
 class Scheme(NamedTuple):
+    """A format with the options of one call."""
+
     format: Format
-    block: tuple[int, ...]  # rows and columns, or TENSOR
+    block: tuple[int, ...]  # This is (rows, columns), or TENSOR.
     scale_layout: str
-    scale_rounding: str | None = None  # to a power of two: "up" or "floor"
+    scale_rounding: str | None = None  # Scales are rounded to a power of two by "up" or "floor".
     is_stochastic: bool = False
 
     @property
@@ -71,6 +74,7 @@ def for_quantize(
     scale_layout: str,
     rounding: str,
 ) -> Scheme:
+    """Checks the arguments of quantize, and returns their scheme."""
     check = _Checker("quantize", "", name)
     check.dtype("x", dtype, _HALVES_AND_SINGLE)
     scheme, format = check.scheme(block, has_tensor_scale, scale_layout), check.format
@@ -84,7 +88,7 @@ def for_quantize(
 
 
 def check_given_scale(format: Format, scale_rounding: str | None, dtype: torch.dtype) -> None:
-    """For quantize with a `scale`."""
+    """Checks the further rules for a call of quantize that passes a `scale`."""
     check = _Checker("quantize", "", format.name)
     if format.block:
         raise ValueError(
@@ -105,6 +109,7 @@ def for_dequantize(
     data: torch.dtype,
     scale: torch.dtype,
 ) -> Scheme:
+    """Checks the arguments of dequantize, and returns their scheme."""
     check = _Checker("dequantize", "q.", name)
     format = check.format
     _Checker("dequantize", "", name).dtype("dtype", dtype, _FLOATS)
@@ -158,7 +163,7 @@ class _Checker:
 
 
 def spelled(block: tuple[int, ...]) -> str | int | tuple[int, ...]:
-    """As the Python functions take it."""
+    """Returns a block as a user writes it, such as "row" or 32."""
     if block in (ROW, TENSOR):
         return "row" if block else "tensor"
     return block[1] if len(block) == 2 and block[0] == 1 else block

@@ -1,7 +1,10 @@
 """Finds where the rows of each node must be divided into segments.
 
 A segment is a range of columns within which every `cat` that a node depends on reads from one
-operand. Take x with rows of 8, and y = cat([-x[..., 4:], x[..., :4]], -1):
+operand. Within a segment the kernel can thus load each input at a fixed offset, with no branch.
+This is the first part of planning a launch (row_planner.py). A row is a tensor's last dimension.
+
+Take x with rows of 8, and y = cat([-x[..., 4:], x[..., :4]], -1):
 
     node            boundaries   segments
     x               []           0:8
@@ -10,7 +13,8 @@ operand. Take x with rows of 8, and y = cat([-x[..., 4:], x[..., :4]], -1):
     y[..., 1:]      [3]          a slice shifts them, and drops those outside it
     y.sum(-1, True) None         it has one value for each row
 
-Columns are symbolic (extents.py), so the result holds for every call that passes the same guards.
+Columns are symbolic `Extent`s. Each comparison of two uses this call's lengths and records a guard
+(extents.py), so the result holds for every call that passes the same guards.
 """
 
 from __future__ import annotations
@@ -26,16 +30,24 @@ from torchops._program.program import Program
 
 
 class TooManySegments(Exception):
-    """One kernel cannot hold all the operands, loops or values that the segments need."""
+    """The segments need more operands, loops or values than one kernel can hold.
+
+    row_planner.py catches this, and either refuses the program or has it run in stages.
+    """
 
 
 class Segments:
-    """The segments of the `needed` nodes. `numbers` are the inputs that are kernel arguments.
+    """Finds the segment boundaries of a program's nodes, in one forward pass.
+
+    Args:
+        needed: the indices of the nodes to analyse, operands first.
+        numbers: the inputs that are scalars passed by value, rather than tensors in memory.
 
     Attributes:
-        boundaries: for each node, the columns other than 0 at which a segment starts, in order;
-            or None if the node has the same value all along its row.
-        granularities: which nodes have one entry for each quantisation group.
+        boundaries: for each node, the columns other than 0 at which a segment starts, in order. An
+            empty list means one segment. None means that the value is the same all along the row,
+            so that any segment can use it.
+        granularities: which nodes have one entry for each quantisation group, not for each element.
     """
 
     def __init__(
@@ -51,11 +63,15 @@ class Segments:
         for index in needed:
             node = program.nodes[index]
             if node.op not in BLOCK_OPS:
+                # The operations of quantisation get their granularity in `_find_boundaries`.
                 self.granularities.propagate(index, node, self.boundaries)
             self.boundaries[index] = self._find_boundaries(index, node)
 
     def _find_boundaries(self, index: int, node: Node) -> Boundaries:
+        """Returns the boundaries of one node, given those of its operands."""
         comparer = self.comparer
+        # A scalar argument, or a row of length 1, is broadcast along the row. An input's layout has
+        # the input's own index, and the other operations list their result's layout last.
         if node.op in ("input", "noise", "column", "slice", "cat"):
             layout = index if node.op == "input" else node.layouts[-1]
             if (node.op == "input" and index in self._numbers) or (
@@ -66,8 +82,11 @@ class Segments:
         sources = [self.boundaries[operand] for operand in operands]
         if node.op in BLOCK_OPS:
             return self.granularities.boundaries(index, node, sources[0])
+        # A reduction, a gather ("pick") and a row's length each give one value for the whole row.
         if node.op in (*REDUCTIONS, "pick", "length"):
             return None
+        # Inputs, random bits ("noise") and column indices are one segment, so their list stays
+        # empty.
         boundaries: list[Extent] = []
         if node.op == "slice":
             if sources[0] is None:
@@ -80,12 +99,14 @@ class Segments:
                 if comparer.less(ZERO, boundary) and comparer.less(boundary, length)
             ]
         elif node.op == "cat":
+            # Each operand starts a segment, and brings its own boundaries, shifted to its place.
             for position, start, _ in self.cat_parts(node):
                 boundaries += [
                     start.plus(boundary) for boundary in (ZERO, *(sources[position] or ()))
                 ]
-            del boundaries[:1]
+            del boundaries[:1]  # The first is column 0, which is not listed.
         elif node.op not in ("input", "noise", "column"):
+            # The node is elementwise, so it takes the sorted union of its operands' boundaries.
             if all(each is None for each in sources):
                 return None
             for boundary in itertools.chain.from_iterable(filter(None, sources)):
@@ -95,14 +116,14 @@ class Segments:
         return boundaries
 
     def cat_parts(self, cat: Node) -> Iterator[tuple[int, Extent, Extent]]:
-        """Yields the position, start and end of each operand of `cat` that is not empty."""
+        """Yields each non-empty operand of `cat` as (index in `args`, start column, end column)."""
         start = ZERO
         for position, length in enumerate(map(self.comparer.length, cat.layouts[:-1])):
             if self.comparer.less(ZERO, length):
                 yield position, start, (start := start.plus(length))
 
     def spans(self, index: int, length: Extent) -> list[tuple[Extent, Extent]]:
-        """The start and length of each segment of a node, in a row of that length."""
+        """Returns (start, length) for each segment of node `index`, in a row of that `length`."""
         if not self.comparer.less(ZERO, length):
             return []
         edges = [ZERO, *(self.boundaries[index] or ()), length]

@@ -19,37 +19,37 @@ from torchops._program.graph import Graph, Value
 from torchops._program.nodes import REDUCTIONS
 from torchops._program.program import Program
 
-# The longest chain of reductions in a program that runs as one kernel. The backward of a LayerNorm
-# has three, and that of two in a row has six.
+# A program runs as one kernel if its longest chain of reductions is at most this. The backward of a
+# LayerNorm has three, and that of two in a row has six.
 MAX_DEPTH = 8
-# The same for a stage; and the most values that it computes or loads for each element.
+# These limit a stage's chain of reductions, and the values that it computes or loads per element.
 _STAGE_DEPTH, _STAGE_SIZE = 4, 96
 
 
 class Stage(NamedTuple):
-    """It takes the whole program's inputs and then the stored `sources`, and has one result."""
+    """A program with one result. It takes the original inputs, and then the stored `sources`."""
 
     text: str
     sources: tuple[int, ...]
 
 
 class Join(NamedTuple):
-    """It places stored values in a row. With `adds`, they are added to a row of zeros."""
+    """Copies stored values into parts of a row, as cat does. With `adds`, it adds them to zeros."""
 
     sources: tuple[int, ...]
-    spans: tuple[tuple[int, int], ...]  # the start and length of each source
+    spans: tuple[tuple[int, int], ...]  # Each source has a start and a length.
     length: int
     dtype: torch.dtype
     adds: bool
 
 
 class Plan(NamedTuple):
-    stored: dict[int, Stage | Join]  # by the node that each one stores, in the order to run them
+    stored: dict[int, Stage | Join]  # The keys are the nodes that are stored, in the order to run.
     outputs: list[Stage]
 
 
 def depth(program: Program, nodes: Iterable[int]) -> int:
-    """The longest chain of reductions among these nodes, which must be in order."""
+    """Returns the longest chain of reductions among these nodes, which must be in order."""
     depths: dict[int, int] = {}
     for index in nodes:
         below = max((depths.get(arg, 0) for arg in program.nodes[index].args), default=0)
@@ -58,7 +58,7 @@ def depth(program: Program, nodes: Iterable[int]) -> int:
 
 
 def plan(program: Program, lengths: Sequence[int]) -> Plan:
-    """`lengths` are those of the program's layouts, in this call."""
+    """Splits a program into stages. `lengths` holds each layout's length in this call."""
     return _Splitter(program, lengths).plan()
 
 
@@ -104,11 +104,15 @@ class _Splitter:
         return Join(sources, spans, start, node.dtype, is_padded)
 
     def _is_padded(self, index: int) -> bool:
+        """Returns whether the node is a cat with zeros that has only one user."""
         join = self._stored.get(index)
         return isinstance(join, Join) and join.adds and self._uses[index] == 1
 
     def _merged(self, *operands: int) -> Join:
-        """The gradient of a slice is padded with zeros. Adding n of them must not take n rows."""
+        """Merges the sum of two zero-padded Joins into one Join.
+
+        A slice's gradient is padded with zeros, and adding n of them must not take n whole rows.
+        """
         a, b = (self._stored.pop(index) for index in operands)
         assert isinstance(a, Join) and isinstance(b, Join)
         return a._replace(sources=a.sources + b.sources, spans=a.spans + b.spans)
@@ -132,8 +136,11 @@ class _Splitter:
         return index in self._stored or index < len(self._program.inputs)
 
     def _values(self, root: int) -> set[tuple[int, int, int]]:
-        """The nodes that a stage needs for `root`, once for each place where it wants them. A
-        place is the `pick` that it lies under, if any, and an offset along the row."""
+        """Returns what a stage evaluates for `root`, as (node, gather, offset along the row).
+
+        A node counts once for each location where it is wanted. `gather` is the "pick" node that it
+        lies under, or -1.
+        """
         found, pending = set(), [(root, -1, 0)]
         while pending:
             index, pick, offset = value = pending.pop()
@@ -162,7 +169,11 @@ class _Splitter:
             self._stored[index] = self._stage(index, None)
 
     def _stage(self, root: int, result_layout: int | None) -> Stage:
-        """Without a layout, the result has the rows of all that it is computed from."""
+        """Builds the stage that computes `root` from the inputs and the stored values.
+
+        Without a `result_layout`, the result has the broadcast rows of all that it is computed
+        from.
+        """
         program, graph = self._program, Graph()
         inputs = dataclasses.replace(program, nodes=program.nodes[: len(program.inputs)])
         given, layouts = graph.replay(inputs)

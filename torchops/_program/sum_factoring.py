@@ -1,4 +1,4 @@
-"""Rearranges the sums of a backward, so that it goes along each row less often.
+"""Moves row-invariant factors out of a backward's row sums, so that it needs fewer phases.
 
 A sum whose terms have another sum as a factor must wait for that one. With the factor taken out,
 both are found together: a LayerNorm's backward then has three phases, not four.
@@ -18,14 +18,15 @@ _MAX_TERMS = 4
 
 
 class SumFactorer:
-    """Nodes that the graph has now are the forward's, and are never taken apart."""
+    """Builds a backward's row sums. The nodes that exist already are the forward's, and stay."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._first = graph, len(graph.nodes)
-        self._uniform: list[bool] = []  # whether a node is the same all along its row
-        self._waits_for_sum: list[bool] = []  # whether it waits for a sum of the backward
+        self._uniform: list[bool] = []  # For each node, this says if it is constant along its row.
+        self._waits_for_sum: list[bool] = []  # This says if it depends on a sum of the backward.
 
     def is_uniform(self, x: Value) -> bool:
+        """Returns whether `x` is constant along its row, and extends both tables up to `x`."""
         for index in range(len(self._uniform), x.index + 1):
             node = self._graph.nodes[index]
             is_formula = bool(node.args) and not node.layouts
@@ -40,6 +41,7 @@ class SumFactorer:
         return self._uniform[x.index]
 
     def total(self, term: Value, layout: int) -> Value:
+        """Returns the row sum of `term`, factored if no sum then has to wait for another."""
         self.is_uniform(term)
         if not self._waits_for_sum[term.index]:
             return rows.row_sum(term, layout)
@@ -55,7 +57,7 @@ class SumFactorer:
         return functools.reduce(operator.add, (f * rows.row_sum(x, layout) for f, x in parts))
 
     def _expanded(self, factor: Value, x: Value) -> list[tuple[Value, Value]]:
-        """`factor * x` as a sum of such products, or nothing."""
+        """Rewrites `factor * x` as a sum of (row-invariant factor, value) products, or gives []."""
         node = self._graph.nodes[x.index]
         if x.index < self._first or node.op not in _LINEAR:
             return []

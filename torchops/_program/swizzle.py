@@ -13,10 +13,12 @@ ROWS, _COLUMNS, _BANDS = 128, 4, 4
 
 
 def count_of(size: int, each: int) -> int:
+    """Divides, rounding up."""
     return (size + each - 1) // each
 
 
 def size(rows: int, columns: int) -> int:
+    """Returns the number of entries in a swizzled matrix, which is padded to whole tiles."""
     return count_of(rows, ROWS) * ROWS * count_of(columns, _COLUMNS) * _COLUMNS
 
 
@@ -28,7 +30,7 @@ def swizzled(scale: Tensor) -> Tensor:
 
 
 def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`shape` is that of the result. Each matrix of a stack has tiles of its own."""
+    """Returns the scales as a tensor of `shape`. Each matrix of a stack has tiles of its own."""
     *stack, rows, columns = shape
     down, across = count_of(rows, ROWS), count_of(columns, _COLUMNS)
     # Bytes suit every compiler, but the vmap of torch 2.11 cannot view a tensor as them.

@@ -9,7 +9,7 @@ before use and holds no source code. Version 1 is JSON:
                ["constant", "float32", [], "0x1.8p+1"],
                ["mul", "float32", [1, 2]],
                ["cast", "float16", [3]]],
-     "layouts": [],                            steps (layouts.py); a broadcast is only its operands
+     "layouts": [],                            see layouts.py; a broadcast lists only its operands
      "outputs": [[4, 0]]}                      node and layout
 
 nodes.py lists the operations.

@@ -52,6 +52,7 @@ def check_program(program: Program) -> None:
 
 
 def is_valid_row_op(op: str, dtype: torch.dtype, types: list[torch.dtype], layouts: int) -> bool:
+    """Checks a row operation's result dtype, its operands' `types` and its number of layouts."""
     if op in ("length", "column"):
         return (dtype, types, layouts) == (torch.int64, [], 1)
     if op == "pick":
@@ -63,6 +64,7 @@ def is_valid_row_op(op: str, dtype: torch.dtype, types: list[torch.dtype], layou
 
 
 def is_valid_block_op(op: str, dtype: torch.dtype, types: list[torch.dtype], layouts: int) -> bool:
+    """Checks a block operation's result dtype, its operand's type and its number of layouts."""
     codes = {"pairs": (torch.uint32, FLOAT4), "unpairs": (FLOAT4, torch.uint32)}
     kept = (dtype if op.endswith("swizzle") else torch.float32,) * 2
     count = 2 if op in ("block_max", "pairs", "swizzle") else 1

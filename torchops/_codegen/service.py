@@ -92,17 +92,19 @@ def scheme(
     """
     dtype, *stored = dtypes
     if stored:
-        made = schemes.for_dequantize(dtype, format, block, has_tensor_scale, scale_layout, *stored)
-        op, programs = "dequantize", quantisation.for_dequantize(made, dtype, stored)
+        checked = schemes.for_dequantize(
+            dtype, format, block, has_tensor_scale, scale_layout, *stored
+        )
+        op, programs = "dequantize", quantisation.for_dequantize(checked, dtype, stored)
     else:
-        made = schemes.for_quantize(
+        checked = schemes.for_quantize(
             dtype, format, block, scale_rounding, has_tensor_scale, scale_layout, rounding
         )
-        op, programs = "quantize", quantisation.for_quantize(made, dtype)
+        op, programs = "quantize", quantisation.for_quantize(checked, dtype)
     suffixes = {programs.largest: "amax", programs.scale: "scale"}
     for text in filter(None, programs):
         kernel_names.register(text, f"{op} {format} {suffixes.get(text, '')}")
-    return made, programs
+    return checked, programs
 
 
 def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:

@@ -104,9 +104,9 @@ class Writer:
         if self.launch.domains[self.program.nodes[index].args[0]] != Domain.SCALAR:
             self._load_pack(index, positions)
             return self._random_bits(index, seed, f"p{index}[e]", stream)
-        given = f"io, random_key({seed.name}), {stream}ull << kStreamShift"
+        arguments = f"io, random_key({seed.name}), {stream}ull << kStreamShift"
         k = self.launch.operands.index(positions)
-        self.pack_statements[index] = f"const auto p{index} = random_bits_of<{k}>({given});"
+        self.pack_statements[index] = f"const auto p{index} = random_bits_of<{k}>({arguments});"
         return self._define(index, f"p{index}[e]")
 
     def row_op(self, index: int, node: Node, operands: list[Variable]) -> Variable:
@@ -346,11 +346,11 @@ def _with_fallback(fast_path: Sequence[str], full_path: Sequence[str], sinks: in
         "any_fallback |= fallbacks[e] = needs_fallback;",
     ]
     saved = [f"const auto first{k} = r{k};" for k in range(sinks)]
-    cached = [f"{_EACH_ELEMENT} if (!fallbacks[e]) r{k}[e] = first{k}[e];" for k in range(sinks)]
+    restored = [f"{_EACH_ELEMENT} if (!fallbacks[e]) r{k}[e] = first{k}[e];" for k in range(sinks)]
     return [
         "u32 fallbacks[N], any_fallback = 0;",
         *block(_EACH_ELEMENT, first),
-        *block("if (any_fallback)", [*saved, *full_path, *cached]),
+        *block("if (any_fallback)", [*saved, *full_path, *restored]),
     ]
 
 

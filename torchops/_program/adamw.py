@@ -57,11 +57,13 @@ def program(variant: StepVariant) -> str:
     wide = _wide(variant.parameter)
     dtypes = [variant.parameter, variant.gradient, *[variant.moment] * (2 + variant.amsgrad)]
     tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
-    p, given, *moments = (x.to(wide) for x in tensors)
+    p, gradient, *moments = (x.to(wide) for x in tensors)
     step, seed = graph.input(torch.float64)[0] + 1, graph.input(torch.int64)[0]
     lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in variant.settings)
     skips = graph.input(torch.float32)[0].truth() if variant.may_skip else None
-    unscaled = given * (1 / graph.input(torch.float32)[0].to(wide)) if variant.is_scaled else given
+    unscaled = (
+        gradient * (1 / graph.input(torch.float32)[0].to(wide)) if variant.is_scaled else gradient
+    )
     g = -unscaled if variant.maximize else unscaled
 
     def correction(beta: Value) -> Value:
@@ -71,12 +73,12 @@ def program(variant: StepVariant) -> str:
     m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
     v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
     averages = [m, v, *(largest.maximum(v) for largest in moments[2:])]
-    size = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
-    moved = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / size
+    denominator = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
+    updated = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / denominator
 
-    results = [moved, *averages, *[unscaled] * variant.is_scaled]
+    results = [updated, *averages, *[unscaled] * variant.is_scaled]
     if skips:
-        pairs = zip((p, *moments, given), results, strict=False)
+        pairs = zip((p, *moments, gradient), results, strict=False)
         results = [skips.where(old, new) for old, new in pairs]
 
     # Elements are numbered in row-major order, so that strides do not change their random bits.

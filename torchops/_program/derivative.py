@@ -56,10 +56,10 @@ class _Gradients:
 
     def total(self, index: int) -> Value:
         terms = self._terms[index].items()
-        factorer = (
+        sums = (
             term if length is None else self._factorer.total(term, length) for length, term in terms
         )
-        return functools.reduce(operator.add, factorer)
+        return functools.reduce(operator.add, sums)
 
 
 def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
@@ -76,10 +76,10 @@ def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
             index for index in program.needed([output.node], "gradient") if index in tracked
         ]:
             try:
-                made = backward(program, [number], wanted, ())
+                derivative = backward(program, [number], wanted, ())
             except RuntimeError:  # There is no derivative, which the backward itself will report.
                 return inputs
-            read.update(made.needed([y.node for y in made.outputs]))
+            read.update(derivative.needed([y.node for y in derivative.outputs]))
     return read & inputs
 
 
@@ -103,15 +103,15 @@ def backward(
     )
     results = []
     for index in wanted:
-        total, own = gradients.total(index), layouts[index]
+        total, layout = gradients.total(index), layouts[index]
         if program.has_rows:
-            space = graph.layout([graph.layout_op("resize", each, own) for each in spaces])
-            total = rows.reduce_across_rows(total, space, own)
+            space = graph.layout([graph.layout_op("resize", each, layout) for each in spaces])
+            total = rows.reduce_across_rows(total, space, layout)
         elif index in broadcast:
-            total = rows.reduce_across_rows(total, graph.layout(spaces), own)
+            total = rows.reduce_across_rows(total, graph.layout(spaces), layout)
         else:
-            own = graph.layout([own, *spaces])
-        results.append((total.to(program.inputs[index]), own))
+            layout = graph.layout([layout, *spaces])
+        results.append((total.to(program.inputs[index]), layout))
     return graph.finish(results)
 
 

@@ -227,13 +227,13 @@ class Graph:
 
     def substituted(self, roots: Sequence[int], known: dict[int, Value]) -> list[Value]:
         """Rebuilds the roots with each node in `known` replaced by the value that it maps to."""
-        made = {index: value.index for index, value in known.items()}
-        for index in range(min(made), max(roots) + 1):
+        new_index = {index: value.index for index, value in known.items()}
+        for index in range(min(new_index), max(roots) + 1):
             node = self.nodes[index]
-            if index not in made and not made.keys().isdisjoint(node.args):
-                args = tuple(made.get(arg, arg) for arg in node.args)
-                made[index] = self.add(node._replace(args=args)).index
-        return [Value(self, made.get(root, root)) for root in roots]
+            if index not in new_index and not new_index.keys().isdisjoint(node.args):
+                args = tuple(new_index.get(arg, arg) for arg in node.args)
+                new_index[index] = self.add(node._replace(args=args)).index
+        return [Value(self, new_index.get(root, root)) for root in roots]
 
     def finish(self, outputs: Sequence[tuple[Value, int]]) -> Program:
         """Returns the program with these (value, layout) outputs, with dead code removed."""

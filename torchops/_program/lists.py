@@ -49,8 +49,8 @@ def groups_of(items: Iterable[Item]) -> list[ItemGroup]:
     for item in items:
         by_program.setdefault(item.program, []).append(item)
     return [
-        ItemGroup(program, columns_of(x.inputs for x in own), [x.place for x in own])
-        for program, own in by_program.items()
+        ItemGroup(program, columns_of(x.inputs for x in members), [x.place for x in members])
+        for program, members in by_program.items()
     ]
 
 
@@ -84,8 +84,8 @@ def from_arguments(
 ) -> Iterator[Item]:
     values, sizes, numbers = iter(inputs), iter(lengths), iter(places)
     for program, count in zip(texts_of(programs), counts, strict=True):
-        own = itertools.islice(sizes, len(parse(program).inputs))
-        columns = [list(itertools.islice(values, size)) for size in own]
+        column_lengths = itertools.islice(sizes, len(parse(program).inputs))
+        columns = [list(itertools.islice(values, size)) for size in column_lengths]
         yield from items_of([ItemGroup(program, columns, list(itertools.islice(numbers, count)))])
 
 

@@ -252,14 +252,12 @@ class RowLowering:
             if origin.op == "pairs":  # Packing and unpacking cancel.
                 return (yield origin.args[0], location)
             granularities.check_pairs(location.start, location.length)
-            segment = Operand(
-                Role.input, source, FLOAT4, *location[:3], granularity=Granularity.pair
-            )
-            return self.graph.add(Node("load_segment", node.dtype, (), segment))
+            load = Operand(Role.input, source, FLOAT4, *location[:3], granularity=Granularity.pair)
+            return self.graph.add(Node("load_segment", node.dtype, (), load))
         elif node.op == "unswizzle" and origin.op == "input":
             if location.loop >= 0:
                 granularities.check_start(location.start, True)
-            segment = Operand(
+            load = Operand(
                 Role.input,
                 source,
                 node.dtype,
@@ -268,7 +266,7 @@ class RowLowering:
                 location.granularity,
                 node.layouts[0],
             )
-            return self.graph.add(Node("load_segment", node.dtype, (), segment))
+            return self.graph.add(Node("load_segment", node.dtype, (), load))
         return (yield operand, location)
 
     def _lower_reduction(self, node: Node) -> _LoweringTask:
@@ -301,11 +299,11 @@ class RowLowering:
     def _load(self, role: object, number: int, dtype: torch.dtype, location: Location) -> Value:
         """Adds a load of a segment of input `number`, or of the positions in layout `number`."""
         args = () if location.column is None else (location.column,)
-        segment = Operand(role, number, dtype, *location[:3], granularity=location.granularity)
-        self.loads.add(segment)
+        load = Operand(role, number, dtype, *location[:3], granularity=location.granularity)
+        self.loads.add(load)
         if len(self.loads) > native.MAX_OPERANDS:
             raise TooManySegments
-        return self.graph.add(Node("load_segment", dtype, args, segment))
+        return self.graph.add(Node("load_segment", dtype, args, load))
 
     def _extent(self, extent: Extent) -> Value:
         """Gives a length or an offset as an int64, which the kernel gets as an argument."""

@@ -141,13 +141,13 @@ def _domains(lowered: Program, needed: Sequence[int], uses_row_kernel: bool) -> 
         if node.op == "load_segment":
             # A PER_ROW or GATHERED load happens once for each row. An elementwise kernel has no
             # such level, and loads the value as a broadcast operand.
-            is_row = uses_row_kernel and node.value.loop < 0
-            in_loop = (
+            is_per_row = uses_row_kernel and node.value.loop < 0
+            loop_domain = (
                 Domain.QUANT_GROUP
                 if node.value.granularity == Granularity.quant_group
                 else Domain.ELEMENT
             )
-            domains[index] = Domain.ROW if is_row else in_loop
+            domains[index] = Domain.ROW if is_per_row else loop_domain
         elif node.op in (*REDUCTIONS, "group_max"):
             domains[index] = Domain.ROW if node.op in REDUCTIONS else Domain.QUANT_GROUP
         else:
@@ -178,8 +178,8 @@ def _stores(
         if number in request.summed:
             is_scalar = number in request.summed_along_row or location.loop == PER_ROW
             cross_row = CrossRow.scalar if is_scalar else CrossRow.per_column
-        segment = Operand(Role.output, number, dtype, *location[:3], cross_row)
-        yield segment, value.to(dtype) if cross_row == CrossRow.none else value
+        store = Operand(Role.output, number, dtype, *location[:3], cross_row)
+        yield store, value.to(dtype) if cross_row == CrossRow.none else value
 
 
 def _quantised_stores(
@@ -209,14 +209,14 @@ def _quantised_stores(
         return
     else:
         raise unsupported_quantisation("swizzles what are not scales")
-    for start, part in lowering.segments.spans(index, length):
-        location = lowering.in_loop(start, part)
+    for start, segment_length in lowering.segments.spans(index, length):
+        location = lowering.in_loop(start, segment_length)
         if granularity == Granularity.pair:
-            granularities.check_pairs(start, part)
+            granularities.check_pairs(start, segment_length)
         else:
             granularities.check_start(start, swizzles >= 0)
             location = location._replace(granularity=granularity)
-        segment = Operand(
+        store = Operand(
             Role.output, number, dtype, *location[:3], CrossRow.none, granularity, swizzles
         )
-        yield segment, lowering.value_at(index, location)
+        yield store, lowering.value_at(index, location)

@@ -58,19 +58,19 @@ def lengths(program: Program, unit_layouts: Collection[int]) -> list[int | None]
         if node.op == "custom"
         for index in node.args[2:]
     }
-    found: list[int | None] = []
-    own: int | None
+    layouts: list[int | None] = []
+    layout: int | None
     for index, node in enumerate(program.nodes):
         if node.op in ("noise", "custom", "column", "expand", "slice", "cat", "fold", *BLOCK_OPS):
-            own = node.layouts[-1]
+            layout = node.layouts[-1]
         elif node.op in ("input", "unknown"):
-            own = index if node.op == "input" else unknowns.get(index)
+            layout = index if node.op == "input" else unknowns.get(index)
         elif node.layouts or node.op == "pullback":
-            own = None
+            layout = None
         else:
-            own = next((found[arg] for arg in node.args if found[arg] is not None), None)
-        found.append(None if own in unit_layouts else own)
-    return found
+            layout = next((layouts[arg] for arg in node.args if layouts[arg] is not None), None)
+        layouts.append(None if layout in unit_layouts else layout)
+    return layouts
 
 
 def gradients(y: Value, g: Value) -> list[Term]:
@@ -100,11 +100,13 @@ def gradients(y: Value, g: Value) -> list[Term]:
 def tangent(y: Value, tangents: Sequence[Value | None]) -> Value:
     """Returns the tangent of the row operation `y`. At least one of its operands must have one."""
     graph, node = y.graph, y.graph.nodes[y.index]
-    moving = next(t for t in tangents if t is not None)
+    first_tangent = next(t for t in tangents if t is not None)
     if node.op in ("row_max", "row_min"):
         ties, layout = Value(graph, node.args[0]).eq(y), node.layouts[0]
-        return row_sum(ties.where(moving, 0), layout) / row_sum(ties.to(moving.dtype), layout)
-    args = [(t or moving.like(0)).index for t in tangents]
+        return row_sum(ties.where(first_tangent, 0), layout) / row_sum(
+            ties.to(first_tangent.dtype), layout
+        )
+    args = [(t or first_tangent.like(0)).index for t in tangents]
     if node.op == "pick":
         args[1] = node.args[1]
-    return graph.add(node._replace(dtype=moving.dtype, args=tuple(args)))
+    return graph.add(node._replace(dtype=first_tangent.dtype, args=tuple(args)))

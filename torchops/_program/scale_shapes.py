@@ -55,9 +55,9 @@ def arranged(
     if not length and (block is None or block == TENSOR):
         if scale.numel() == 1:
             return scale.reshape(()), TENSOR, "rows"
-        reading = ROW if block is None else MATRIX
-        spread = _broadcast(scale, scale_shape(shape, reading))
-        return (scale, block, layout) if spread is None else (spread, reading, layout)
+        assumed_block = ROW if block is None else MATRIX
+        expanded = _broadcast(scale, scale_shape(shape, assumed_block))
+        return (scale, block, layout) if expanded is None else (expanded, assumed_block, layout)
     padded = _padded(scale, len(shape))
     fits = padded.shape == scale_shape(shape, block or (1, length or ALL))
     return padded if fits else scale, block, layout
@@ -65,13 +65,13 @@ def arranged(
 
 def of_matrices(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
     """Reshapes the tensor scales of a stack of matrices so that they broadcast with it."""
-    spread = _broadcast(tensor_scale, scale_shape(shape, MATRIX))
-    if spread is None:
+    expanded = _broadcast(tensor_scale, scale_shape(shape, MATRIX))
+    if expanded is None:
         raise ValueError(
             "torchops.dequantize: q.tensor_scale must have one element, or one for each matrix of "
             f"shape {tuple(shape)}, got shape {tuple(tensor_scale.shape)}"
         )
-    return spread
+    return expanded
 
 
 def from_swizzled(scale: Tensor, length: int, *shape: Any) -> Tensor:

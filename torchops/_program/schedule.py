@@ -208,7 +208,9 @@ def signature(program: Program) -> Signature:
     ]
     constants = [program.nodes[index].slot() for index in program.constants]
     computed = (program.nodes[index] for index in program.needed([y.node for y in program.outputs]))
-    entering = [index for node in computed if node.op in WITHOUT_DERIVATIVE for index in node.args]
-    quantised = (inputs(entering, "gradient"), inputs(entering, "tangent"))
+    quantised_operands = [
+        index for node in computed if node.op in WITHOUT_DERIVATIVE for index in node.args
+    ]
+    quantised = (inputs(quantised_operands, "gradient"), inputs(quantised_operands, "tangent"))
     flags = (program.has_rows, bool(program.random_layouts))
     return Signature(program.inputs, program.layouts, *flags, constants, results, quantised)

@@ -79,9 +79,9 @@ class Segments:
             ):
                 return None
         operands = [node.args[position] for position in node.sources("value")]
-        sources = [self.boundaries[operand] for operand in operands]
+        operand_boundaries = [self.boundaries[operand] for operand in operands]
         if node.op in BLOCK_OPS:
-            return self.granularities.boundaries(index, node, sources[0])
+            return self.granularities.boundaries(index, node, operand_boundaries[0])
         # A reduction, a gather ("pick") and a row's length each give one value for the whole row.
         if node.op in (*REDUCTIONS, "pick", "length"):
             return None
@@ -89,27 +89,28 @@ class Segments:
         # empty.
         boundaries: list[Extent] = []
         if node.op == "slice":
-            if sources[0] is None:
+            if operand_boundaries[0] is None:
                 return None
             start, length = map(comparer.length, node.layouts[1:])
-            moved = (boundary.minus(start) for boundary in sources[0])
+            shifted = (boundary.minus(start) for boundary in operand_boundaries[0])
             boundaries = [
                 boundary
-                for boundary in moved
+                for boundary in shifted
                 if comparer.less(ZERO, boundary) and comparer.less(boundary, length)
             ]
         elif node.op == "cat":
             # Each operand starts a segment, and brings its own boundaries, shifted to its place.
             for position, start, _ in self.cat_parts(node):
                 boundaries += [
-                    start.plus(boundary) for boundary in (ZERO, *(sources[position] or ()))
+                    start.plus(boundary)
+                    for boundary in (ZERO, *(operand_boundaries[position] or ()))
                 ]
             del boundaries[:1]  # The first is column 0, which is not listed.
         elif node.op not in ("input", "noise", "column"):
             # The node is elementwise, so it takes the sorted union of its operands' boundaries.
-            if all(each is None for each in sources):
+            if all(each is None for each in operand_boundaries):
                 return None
-            for boundary in itertools.chain.from_iterable(filter(None, sources)):
+            for boundary in itertools.chain.from_iterable(filter(None, operand_boundaries)):
                 comparer.insert(boundaries, boundary)
         if len(boundaries) > native.MAX_OPERANDS:
             raise TooManySegments

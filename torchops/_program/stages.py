@@ -143,7 +143,7 @@ class _Splitter:
         """
         found, pending = set(), [(root, -1, 0)]
         while pending:
-            index, pick, offset = value = pending.pop()
+            index, gather, offset = value = pending.pop()
             if value in found:
                 continue
             found.add(value)
@@ -151,9 +151,9 @@ class _Splitter:
             if node.op == "slice":
                 offset += self._lengths[node.layouts[1]]
             elif node.op in (*REDUCTIONS, "pick"):
-                pick, offset = index if node.op == "pick" else -1, 0
+                gather, offset = index if node.op == "pick" else -1, 0
             if not self._is_leaf(index):
-                pending += ((arg, pick, offset) for arg in self._operands[index])
+                pending += ((arg, gather, offset) for arg in self._operands[index])
         return found
 
     def _nodes(self, root: int) -> list[int]:
@@ -176,7 +176,7 @@ class _Splitter:
         """
         program, graph = self._program, Graph()
         inputs = dataclasses.replace(program, nodes=program.nodes[: len(program.inputs)])
-        given, layouts = graph.replay(inputs)
+        input_values, layouts = graph.replay(inputs)
         values: dict[int, Value] = {}
         sources, shaping = [], []
         for index in self._nodes(root):
@@ -186,7 +186,7 @@ class _Splitter:
                 sources.append(index)
                 shaping.append(layout)
             elif node.op == "input":
-                values[index] = given[index]
+                values[index] = input_values[index]
                 shaping.append(layouts[index])
             elif node.is_identity:
                 values[index] = values[node.args[0]]
@@ -196,8 +196,8 @@ class _Splitter:
                 )
                 shaping += node.layouts if node.op == "noise" else ()
         if result_layout is None:
-            own = self._length_layouts[root]
-            length = graph.size(1 if own is None else self._lengths[own])
+            length_layout = self._length_layouts[root]
+            length = graph.size(1 if length_layout is None else self._lengths[length_layout])
             leading = (graph.layout_op("resize", layout, graph.size(1)) for layout in shaping)
             layout = graph.row_major(graph.layout([length, *leading]))
         else:

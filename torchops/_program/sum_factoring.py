@@ -34,9 +34,9 @@ class SumFactorer:
                 node.op in (*REDUCTIONS, "length", "constant", "literal")
                 or (is_formula and all(self._uniform[arg] for arg in node.args))
             )
-            is_own_sum = node.op in REDUCTIONS and index >= self._first
+            is_backward_sum = node.op in REDUCTIONS and index >= self._first
             self._waits_for_sum.append(
-                is_own_sum or any(self._waits_for_sum[arg] for arg in node.args)
+                is_backward_sum or any(self._waits_for_sum[arg] for arg in node.args)
             )
         return self._uniform[x.index]
 

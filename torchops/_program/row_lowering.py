@@ -68,9 +68,8 @@ class Location(NamedTuple):
     granularity: object = Granularity.element
 
 
-# A task lowers one node. Read `x = yield index, location` as the recursive call `x =
-# self.value_at(index, location)`. Tasks are generators because a program can be deeper than
-# Python's recursion limit.
+# A task lowers one node. Its `x = yield index, location` stands for a recursive call of `value_at`.
+# Tasks are generators because a program can be deeper than Python's recursion limit.
 _LoweringTask = Generator[tuple[int, Location], Value, Value]
 
 
@@ -270,7 +269,7 @@ class RowLowering:
         return (yield operand, location)
 
     def _lower_reduction(self, node: Node) -> _LoweringTask:
-        """Reduces each segment of the operand in its own loop, and combines the results."""
+        """Reduces each segment of the operand separately, and combines the results."""
         result = None
         for location in self.locations(node.args[0], node.layouts[0]):
             part = yield node.args[0], location

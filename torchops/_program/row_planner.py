@@ -54,8 +54,8 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
     `lengths` holds the last size of each of the program's layouts, in this call.
 
     If the chain of reductions is too long for one kernel, the result is an empty Launch with
-    `needs_stages` set (stages.py). So it is for a derivative with too many segments, since a
-    function that ran must also have a backward. A user's function with too many raises ValueError.
+    `needs_stages` set (stages.py). A derivative with too many segments gets stages too, so that
+    a function that ran has a backward. A user's function with too many raises ValueError.
     """
     comparer = ExtentComparer(program, lengths)
     needed = program.needed([program.outputs[number].node for number in request.outputs])

@@ -79,6 +79,8 @@ class Launch:
         operands: what the kernel stores, and then what it loads.
         results: the node that each stored operand gets.
         domains: the domain of each node that the kernel computes, in order.
+        program_reduces_across_rows: whether the original program has a cross-row reduction, even
+            one that this launch does not compute.
         loops: the length of each loop along the row.
         extents: the values for the argument slots after the constants'.
         guards: the conditions under which another call may reuse the launch.

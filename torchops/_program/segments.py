@@ -85,8 +85,7 @@ class Segments:
         # A reduction, a gather ("pick") and a row's length each give one value for the whole row.
         if node.op in (*REDUCTIONS, "pick", "length"):
             return None
-        # Inputs, random bits ("noise") and column indices are one segment, so their list stays
-        # empty.
+        # For inputs, random bits ("noise") and column indices, this list stays empty.
         boundaries: list[Extent] = []
         if node.op == "slice":
             if operand_boundaries[0] is None:

@@ -1,3 +1,5 @@
+"""The settings, options and fixtures that every test shares."""
+
 import os
 from pathlib import Path
 
@@ -8,10 +10,11 @@ import torch
 import torchops
 from torchops._trace import tracing
 
-# Processes that the tests start must find the same package.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")])
-)
+pytest.register_assert_rewrite("helpers")
+
+# Processes that the tests start must find the same package, and the helpers.
+FOLDERS = [str(Path(torchops.__file__).parent.parent), str(Path(__file__).parent)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 
 # Inductor's pool of workers is slow to start, and can hang at exit.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -59,7 +62,7 @@ def traces(monkeypatch):
 
 @pytest.fixture(scope="module")
 def rank_failures(request, tmp_path_factory):
-    import two_ranks  # which skips its importer without gloo
+    from helpers import two_ranks  # which skips its importer without gloo
 
     return two_ranks.run_both(request.path, tmp_path_factory.mktemp("ranks"))
 

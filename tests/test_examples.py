@@ -2,14 +2,14 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from helpers.examples import example
+from helpers.paths import ROOT
 
 from torchops._build import recipe
 
-ROOT = Path(__file__).parent.parent
 BLOCKS = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,10 +17,6 @@ BLOCKS = [
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
     )
 ]
-
-
-def example(name):
-    return runpy.run_path(str(ROOT / "examples" / name))
 
 
 def test_swiglu_trains():

@@ -1,9 +1,9 @@
 """The plain kernels, against the oracle and the tuned ones."""
 
-import oracle
 import pytest
 import torch
-from views import layout
+from helpers import oracle
+from helpers.views import layout
 
 import torchops
 from torchops import reference

@@ -6,16 +6,16 @@ import json
 import pkgutil
 import subprocess
 import sys
-from pathlib import Path
 
-import oracle
 import pytest
 import torch
+from helpers import oracle
+from helpers.paths import RELEASED
 from torch.testing import assert_close
 
 import torchops
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("released/*/interface.json"))
+RELEASES = sorted(path.parent for path in RELEASED.glob("*/interface.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # What may differ between devices in the last digits.
 LIBRARY_CALLS = """
@@ -215,7 +215,7 @@ def test_pickled_fused_layers(release, device):
     model = torch.load(stored(release, "fused.pickle.pt"), device, weights_only=False)
     ran = torch.load(release / "model_results.pt", device)["fused"]
     assert_close(model(*ran["args"]), ran["result"])
-    assert pytest.importorskip("decoders").calls(lambda: model(*ran["args"])) == 3
+    assert pytest.importorskip("helpers.decoders").calls(lambda: model(*ran["args"])) == 3
 
 
 def test_pickled_shufflenet(release, device):

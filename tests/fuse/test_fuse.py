@@ -1,0 +1,457 @@
+"""nn.fuse on language models, each against its stock self."""
+
+import copy
+import functools
+import inspect
+import io
+import logging
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers.decoders import (
+    FAMILIES,
+    LAYERS,
+    assert_agree,
+    both,
+    calls,
+    calls_of,
+    decoder,
+    outcome,
+    tokens,
+    transformers,
+)
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+
+from torchops.nn import ChannelShuffle, fuse
+
+pytestmark = pytest.mark.filterwarnings("error:torchops")
+
+BF16 = torch.bfloat16
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def expected_calls(family="llama"):
+    return LAYERS * (FAMILIES[family] + 2) + 1
+
+
+@every_family
+def test_float32(device, family):
+    fused, stock = both(family, device)
+    assert_agree(fused, stock)
+    assert (calls_of(fused), calls_of(stock)) == (expected_calls(family), 0)
+    assert list(fused.state_dict()) == list(stock.state_dict()) and repr(fused) == repr(stock)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@every_family
+def test_bfloat16_is_as_close_to_float32_as_stock(device, family, autocast):
+    fused, stock = both(family, device, torch.float32 if autocast else BF16)
+    exact = outcome(copy.deepcopy(stock).float())
+    with torch.autocast(device, BF16, enabled=autocast):
+        ours, theirs = outcome(fused), outcome(stock)
+    for name, wanted in exact.items():
+        error, allowed = ((x[name] - wanted).norm() / wanted.norm() for x in (ours, theirs))
+        assert ours[name].dtype == theirs[name].dtype and error < 1.5 * allowed + 0.005, name
+
+
+@every_family
+def test_generate_traces_no_more_as_it_goes(device, family, traces):
+    fused, stock = (model.eval() for model in both(family, device))
+    ids = tokens(device)
+    ids[0, :3] = 0
+    options = {"attention_mask": ids != 0, "do_sample": False}
+    fused.generate(ids[:, :5], attention_mask=ids[:, :5] != 0, max_new_tokens=2)
+    traces.clear()
+    got = fused.generate(ids, max_new_tokens=12, **options)
+    assert torch.equal(got, stock.generate(ids, max_new_tokens=12, **options)) and not traces
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("llama", {"hidden_act": "gelu_new", "mlp_bias": True, "rms_norm_eps": 0.1}),
+        ("llama", {"hidden_act": "relu2", "attn_implementation": "eager"}),
+        ("gemma3_text", {}),
+        ("olmo2", {}),
+    ],
+    ids=str,
+)
+def test_variants(device, family, settings):
+    fused, stock = both(family, device, **settings)
+    assert_agree(fused, stock)
+    assert calls_of(fused) >= expected_calls()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@every_family
+def test_gradient_checkpointing(device, family, reentrant):
+    fused, stock = both(family, device)
+    fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_agree(fused, stock)
+
+
+@every_family
+def test_saving_copying_and_pickling(family, tmp_path):
+    fused, stock = both(family)
+    fused.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert loaded.config.architectures == [type(stock).__name__] and calls_of(loaded) == 0
+    torch.save(fused, file := io.BytesIO())
+    copies = [copy.deepcopy(fused), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    for p in fused.parameters():
+        p.data.zero_()
+    for each in copies:
+        assert_agree(each, stock)
+        assert calls_of(each) == expected_calls(family)
+
+
+@pytest.mark.slow
+def test_a_pickle_opens_in_a_new_process(tmp_path):
+    fused, _ = both("phi3")
+    torch.save((fused, tokens(), fused(tokens()).logits), tmp_path / "model.pt")
+    script = (
+        "import sys, torch; model, ids, logits = torch.load(sys.argv[1], weights_only=False);"
+        "assert torch.equal(model(ids).logits, logits)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+
+
+@every_family
+def test_compile_has_no_graph_break(device, family):
+    torch.compiler.reset()
+    fused, stock = both(family, device)
+    fused.compile(backend="aot_eager", fullgraph=True)
+    assert_agree(fused, stock)
+
+
+def test_the_compiler_gets_the_stock_graph():
+    def operations(model):
+        graphs = []
+        torch.compiler.reset()
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(tokens())
+        return [[node.target for node in x.graph.nodes if "call" in node.op] for x in graphs]
+
+    ours, theirs = map(operations, both())
+    assert ours == theirs and len(ours) == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_gives_stock_operators(strict):
+    fused, stock = (model.eval() for model in both(use_cache=False))
+    exported = torch.export.export(fused, (tokens(),), strict=strict)
+    assert "torchops" not in {
+        getattr(node.target, "namespace", "") for node in exported.graph.nodes
+    }
+    assert_close(exported.module()(tokens()).logits, stock(tokens()).logits)
+
+
+@pytest.mark.parametrize("fuses_first", [False, True])
+@every_family
+def test_a_lora_adapter(device, family, fuses_first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(2)
+        return peft.get_peft_model(
+            model,
+            peft.LoraConfig(
+                target_modules="all-linear", modules_to_save=["model.norm"], init_lora_weights=False
+            ),
+        )
+
+    fused = (
+        adapted(fuse(decoder(family, device)))
+        if fuses_first
+        else fuse(adapted(decoder(family, device)))
+    )
+    stock = adapted(decoder(family, device))
+    assert_agree(fused, stock)
+    assert calls_of(fused) == expected_calls(family)
+    assert_agree(*(model.merge_and_unload() for model in (fused, stock)))
+
+
+@pytest.mark.parametrize(
+    "name", ["input_layernorm", "mlp", "mlp.act_fn", "mlp.up_proj", "self_attn"]
+)
+def test_hooks_stay(name):
+    def halved(module, args, result):
+        return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
+
+    fused, stock = decoder(), decoder()
+    for model in (fused, stock):
+        model.model.layers[0].get_submodule(name).register_forward_hook(halved)
+    fuse(fused)
+    for model in (fused, stock):
+        model.model.layers[1].get_submodule(name).register_forward_hook(halved)
+    assert_agree(fused, stock)
+
+
+def test_hidden_states_and_attentions_are_still_recorded():
+    options = {"output_hidden_states": True, "output_attentions": True, "use_cache": False}
+    fused, stock = both(attn_implementation="eager")
+    assert_close(dict(fused(tokens(), **options)), dict(stock(tokens(), **options)))
+    for ours, theirs in zip(fused.modules(), stock.modules(), strict=True):
+        assert isinstance(ours, type(theirs))
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+
+
+def test_a_weight_that_is_parametrized_later():
+    fused, stock = both()
+    for model in (fused, stock):
+        parametrize.register_parametrization(model.model.norm, "weight", nn.Sigmoid())
+    assert_agree(copy.deepcopy(fused), stock)
+    assert calls_of(fused) == expected_calls() - 1
+    for model in (fused, stock):
+        parametrize.remove_parametrizations(model.model.norm, "weight")
+    assert_agree(fused, stock)
+    assert calls_of(fused) == expected_calls()
+
+
+def test_later_changes_are_followed(monkeypatch):
+    fused, stock = both()
+    outcome(fused)
+    for model in (fused, stock):
+        model.model.norm.variance_epsilon = 0.5
+        model.model.norm.weight = nn.Parameter(torch.full((64,), 2.0))
+        model.model.layers[0].mlp.act_fn = nn.Softmax(1)
+    home = sys.modules[type(stock).__module__]
+    monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q.flip(1), k))
+    assert_agree(fused, stock)
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "mlp", "self_attn"])
+def test_a_class_that_is_patched_later_is_followed(monkeypatch, name):
+    fused, stock = both()
+    kind = type(stock.model.layers[0].get_submodule(name))
+    forward, seen = kind.forward, []
+    monkeypatch.setattr(kind, "forward", lambda *a, **k: seen.append(1) or forward(*a, **k))
+    assert_close(fused(tokens()).logits, decoder()(tokens()).logits)
+    assert len(seen) == 2 * (2 * LAYERS + 1 if "norm" in name else LAYERS)
+
+
+def test_what_transform_refuses_runs_the_stock_code():
+    x = torch.nested.nested_tensor([torch.randn(2, 64), torch.randn(3, 64)], layout=torch.jagged)
+    layers = (model.model.layers[0] for model in both())
+    assert_close(*(layer.mlp(layer.input_layernorm(x)).values() for layer in layers))
+
+
+def test_a_model_whose_weights_are_offloaded():
+    accelerate = pytest.importorskip("accelerate")
+    model = accelerate.cpu_offload(decoder(), "cpu")
+    assert_close(fuse(model)(tokens()).logits, decoder()(tokens()).logits)
+    assert calls(lambda: model(tokens())) == expected_calls()
+
+
+@pytest.mark.parametrize("order", ["fuse add remove", "add fuse remove", "add remove fuse"])
+def test_accelerates_hooks_can_be_removed(order):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = decoder()
+    steps = {
+        "fuse": lambda: fuse(model),
+        "add": lambda: [hooks.add_hook_to_module(x, hooks.ModelHook()) for x in model.modules()],
+        "remove": lambda: hooks.remove_hook_from_module(model, recurse=True),
+    }
+    for step in order.split():
+        steps[step]()
+    for each in (model, copy.deepcopy(model)):
+        assert_agree(each, decoder())
+        assert calls_of(each) == expected_calls()
+
+
+def test_a_model_that_is_fused_before_it_has_weights():
+    stock = decoder()
+    with torch.device("meta"):
+        fused = fuse(transformers.AutoModelForCausalLM.from_config(stock.config))
+    fused.load_state_dict(copy.deepcopy(stock.state_dict()), assign=True)
+    fused.model.rotary_emb = stock.model.rotary_emb
+    assert_agree(fused, stock)
+    assert calls_of(fused) == expected_calls()
+
+
+def test_another_model_stays_as_it_was():
+    other = decoder()
+    classes = {type(m): dict(vars(type(m))) for m in other.modules()}
+    before = outcome(other)
+    fuse(decoder())
+    assert_close([outcome(other), outcome(decoder())], [before] * 2, rtol=0, atol=0)
+    assert all(vars(kind) == members for kind, members in classes.items())
+
+
+def test_saves_no_more_than_its_kernels_need():
+    def saved_bytes(model):
+        storages = {}
+
+        def note(x):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            result = model(tokens(shape=(4, 64)))
+        return result and sum(storages.values())
+
+    fused, stock = both(dtype=BF16)
+    norms, gates = (2 * LAYERS + 1) * (64 * 4 + 4), LAYERS * 96 * 2
+    assert saved_bytes(stock) - saved_bytes(fused) == 4 * 64 * (norms + gates)
+
+
+def test_logs_what_it_changed_and_warns_the_second_time(caplog):
+    model = nn.ModuleList([decoder(), nn.ChannelShuffle(2)])
+    with caplog.at_level(logging.INFO, "torchops"):
+        assert fuse(model) is model
+    assert type(model[1]) is ChannelShuffle
+    for part in ("1 x channel shuffle", "5 x RMS norm of LlamaRMSNorm", "2 x rotary", "2 x gated"):
+        assert part in caplog.text
+    with pytest.warns(UserWarning, match="nothing to change"):
+        fuse(model)
+    with pytest.raises(TypeError, match="nn.fuse: model must be a torch.nn.Module"):
+        fuse(model.state_dict())
+
+
+DEEPSEEK = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    "family, settings, rotations",
+    [
+        ("deepseek_v3", DEEPSEEK, 0),
+        ("deepseek_v3", DEEPSEEK | {"rope_interleave": False}, 2),
+        ("smollm3", {"no_rope_layers": [1, 0]}, 1),
+    ],
+)
+def test_the_log_counts_the_fusions_that_run(caplog, family, settings, rotations):
+    model = decoder(family, **settings)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    with caplog.at_level(logging.INFO, "torchops"):
+        fuse(model, loss=False)
+    assert sum(map(int, re.findall(r"(\d+) x rotary", caplog.text))) == rotations
+    assert sum(map(int, re.findall(r"(\d+) x ", caplog.text))) == calls_of(model)
+
+
+def apply_rotary_pos_emb(q, k, cos, sin):
+    return q * cos.unsqueeze(1), k * sin.unsqueeze(1)
+
+
+class RotaryOnRequest(nn.Module):
+    def forward(self, q, k, angles=None):
+        return (q, k) if angles is None else apply_rotary_pos_emb(q, k, *angles)
+
+
+def test_the_log_marks_a_fusion_that_depends_on_the_call(caplog):
+    with caplog.at_level(logging.INFO, "torchops"):
+        fuse(RotaryOnRequest())
+    assert "RotaryOnRequest (in calls that take its branch)" in caplog.text
+
+
+class CountingRMSNorm(nn.Module):
+    count = 0
+
+    def forward(self, x):
+        self.count += 1
+        return x / x.square().mean(-1, keepdim=True).sqrt()
+
+
+class ChannelRMSNorm(nn.Module):
+    def forward(self, x):
+        return x / x.square().mean(1, keepdim=True).sqrt()
+
+
+class Gated(nn.Module):
+    def __init__(self, act=None):
+        super().__init__()
+        self.a, self.b, self.act, self.gain = nn.Linear(4, 4), nn.Linear(4, 4), act or nn.SiLU(), 2
+
+    def forward(self, x):
+        return self.b(self.act(self.a(x)) * x)
+
+
+class GatedWithASetting(Gated):
+    def forward(self, x):
+        return self.b(self.act(self.a(x)) * x * self.gain)
+
+
+class GatedWithABranch(Gated):
+    def forward(self, x):
+        return self.b(self.act(self.a(x)) * x) if x.dim() == 3 else x
+
+
+class GatedAcrossTheBatch(Gated):
+    def forward(self, x):
+        return self.b(self.act(self.a(x)) * x.mean(0))
+
+
+class GatedWithoutAGradient(Gated):
+    def forward(self, x):
+        with torch.no_grad():
+            gate = self.a(x)
+        return self.b(self.act(gate) * x)
+
+
+class GatedByItsInput(Gated):
+    """`a` could change x in place."""
+
+    def forward(self, x):
+        return self.b(self.act(x) * self.a(x))
+
+
+def patched():
+    module = Gated()
+    module.forward = functools.partial(Gated.forward, module)
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(
+            CountingRMSNorm,
+            ChannelRMSNorm,
+            GatedWithASetting,
+            GatedWithABranch,
+            GatedAcrossTheBatch,
+        ),
+        GatedWithoutAGradient,
+        GatedByItsInput,
+        lambda: Gated(nn.PReLU()),
+        lambda: Gated(nn.Dropout().eval()),
+        lambda: Gated(nn.SiLU(inplace=True)),
+        lambda: nn.RMSNorm(4),
+        patched,
+    ],
+)
+def test_what_it_does_not_recognise_stays(make):
+    module = make()
+    kind, attributes = type(module), dict(vars(module))
+    with pytest.warns(UserWarning, match="nothing to change"):
+        fuse(module)
+    assert type(module) is kind and vars(module) == attributes
+
+
+def test_a_gate_of_your_own():
+    stock, x = Gated(), torch.randn(3, 4)
+    fused = fuse(copy.deepcopy(stock))
+    assert_close(fused(x=x), stock(x))
+    assert calls(lambda: fused(x)) == 1
+
+
+@pytest.mark.slow
+def test_a_real_model(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+    run = functools.partial(model.generate, **prompt, max_new_tokens=8, do_sample=False)
+    wanted = run(return_dict_in_generate=True, output_logits=True)
+    fuse(model)
+    got = run(return_dict_in_generate=True, output_logits=True)
+    assert_close(got.logits, wanted.logits, rtol=1e-4, atol=1e-3)
+    assert "Paris" in tokenizer.decode(got.sequences[0]) and calls_of(model) == 30 * 4 + 1

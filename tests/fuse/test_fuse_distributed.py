@@ -1,0 +1,83 @@
+"""Fused language models under FSDP2 and DDP, on two gloo processes."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from helpers import two_ranks
+from helpers.decoders import FAMILIES, calls_of, decoder, outcome, tokens
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from torchops._fuse.head_inputs import HeadInputs
+from torchops.nn import explain, fuse
+
+pytestmark = pytest.mark.slow
+
+
+def sharded(model, mesh):
+    for layer in model.model.layers:
+        fully_shard(layer.mlp, mesh=mesh)
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def check(family, mesh):
+    stock, count = decoder(family), calls_of(fuse(decoder(family)))
+    for model in (sharded(fuse(decoder(family)), mesh), fuse(sharded(decoder(family), mesh))):
+        got = {
+            name: x if name == "logits" else x.full_tensor() for name, x in outcome(model).items()
+        }
+        torch.testing.assert_close(got, outcome(stock), rtol=1e-4, atol=2e-5)
+        assert calls_of(model) == count
+
+
+def steps(model, inner, reads):
+    """Two steps. With `reads`, the logits are read after each step, or are the whole loss."""
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.5), []
+    for ids in tokens(shape=(2, 2, 9)):
+        output = model(ids, labels=ids)
+        (output.logits.square().mean() if reads == "as the loss" else output.loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seen += [output.logits + 0] if reads else []
+    head = inner.state_dict()["lm_head.weight"]
+    return seen, getattr(head, "full_tensor", lambda: head)()
+
+
+WRAPPERS = {
+    "FSDP2": sharded,
+    "FSDP2 that frees the root": lambda model, mesh: fully_shard(
+        model, mesh=mesh, reshard_after_forward=True
+    ),
+    "DDP": lambda model, mesh: DistributedDataParallel(model),
+    "DDP with a search": lambda model, mesh: DistributedDataParallel(
+        model, find_unused_parameters=True
+    ),
+    "DDP with a static graph": lambda model, mesh: DistributedDataParallel(
+        model, static_graph=True
+    ),
+}
+
+
+def check_logits(name, mesh):
+    for reads in (None, "after the step", "as the loss"):
+        stock, fused = decoder(), fuse(decoder())
+        with mock.patch.object(
+            HeadInputs, "logits", autospec=True, side_effect=HeadInputs.logits
+        ) as spy:
+            got = steps(WRAPPERS[name](fused, mesh), fused, reads)
+        torch.testing.assert_close(got, steps(stock, stock, reads), rtol=1e-4, atol=1e-4)
+        assert spy.call_count == (2 if reads else 0) and "1 x loss of" in explain(fused)
+
+
+CASES = {family: functools.partial(check, family) for family in FAMILIES}
+CASES |= {name: functools.partial(check_logits, name) for name in WRAPPERS}
+
+
+test_on_both_ranks = two_ranks.as_tests(CASES)
+
+
+if __name__ == "__main__":
+    two_ranks.run_rank(CASES)

@@ -1,0 +1,191 @@
+"""The GPU's row kernel without a GPU: compiled by NVRTC, and run on the host, sanitized."""
+
+import functools
+
+import pytest
+import torch
+from helpers.row_functions import rotate_half
+from helpers.sanitizers import listed, run_cases
+
+from torchops import Quantized, dequantize, quantize
+from torchops._arguments import as_tensor
+from torchops._codegen import cuda, nvrtc, rows, service
+from torchops._codegen.source import Writer
+from torchops._dtypes import STORED_AS
+from torchops._extension import native
+from torchops._program.nodes import Node
+from torchops._trace import tracing
+
+pytestmark = pytest.mark.slow
+
+
+def softmax(x, w):
+    return (x * w).softmax(-1) * x.shape[-1].real
+
+
+def norm(x, w):
+    return x * (x.square().mean(-1, keepdim=True) + 1).rsqrt() * w
+
+
+def scaled(x, w):
+    return x * w
+
+
+def pieces(x, w):
+    largest = x.max(-1, True)
+    return rotate_half(x) * w + x.gather(-1, (w[..., :1] * 3).long() + largest[1] * 0) * largest[0]
+
+
+def quantised(format, **options):
+    """With a reduction that is exact, so that both kernels give the same bytes."""
+
+    def fn(x, w):
+        q = quantize(x * x.amax(-1, keepdim=True) * w if w.dim() else x, format, **options)
+        return q.data, q.scale
+
+    return fn
+
+
+def float4(x, w):
+    return dequantize(
+        Quantized(x.view(torch.float4_e2m1fn_x2), w.view(torch.float8_e8m0fnu), "mxfp4")
+    )
+
+
+def rounded(x, w):
+    return x * w * dequantize(quantize(x.detach(), "int8", block=48))
+
+
+# The function, the shapes, and the kind of call.
+CALLS = [
+    (softmax, (300, 3), (3,), "forward"),
+    (softmax, (37, 64), (37, 1), "bfloat16"),
+    (norm, (9, 333), (333,), "bfloat16"),
+    (norm, (2, 3, 2048), (3, 2048), "transposed"),
+    (softmax, (2, 9001), (9001,), "in place"),
+    (norm, (1, 140_000), (), "forward"),
+    (pieces, (5, 77), (5, 77), "forward"),
+    (norm, (500, 24), (24,), "backward"),
+    (norm, (2, 9, 1001), (2, 1, 1001), "backward"),
+    (softmax, (9, 4104), (), "backward"),
+    (norm, (2, 70_000), (70_000,), "backward"),
+    (norm, (9, 20_000), (20_000,), "backward"),
+    (norm, (2, 140_000), (), "backward"),
+    (scaled, (9000, 8), (8,), "backward"),
+    (scaled, (70, 72), (72,), "backward"),
+    (scaled, (9, 4099), (4099,), "backward"),
+    (scaled, (30, 2500), (2500,), "backward"),
+    (scaled, (20, 3, 50), (3, 1), "backward"),
+    (quantised("mxfp4", scale_layout="swizzled"), (131, 576), (), "bfloat16"),
+    (quantised("nvfp4", tensor_scale=0.01), (5, 1040), (1040,), "bfloat16"),
+    (quantised("mxfp4", rounding="stochastic", seed=1), (9, 70), (70,), "forward"),
+    (quantised("mxfp4", scale_layout="swizzled"), (40, 24), (), "forward"),
+    (quantised("fp8", block=128), (2, 20_000), (20_000,), "forward"),
+    (quantised("int8", block=1000), (3, 4097), (), "bfloat16"),
+    (float4, (7, 288), (7, 18), "bytes"),
+    (float4, (7, 33), (7, 3), "bytes"),
+    (rounded, (11, 200), (200,), "backward"),
+    # The last entry is the largest cluster. It is 1 on every GPU before the H100.
+    (softmax, (2, 40_001), (40_001,), "in place", 1),
+    (norm, (2, 20_000), (20_000,), "forward", 1),
+    (norm, (9, 8192), (8192,), "backward", 1),
+    (norm, (9, 20_000), (20_000,), "backward", 1),
+    (quantised("fp8", block=128), (2, 40_000), (40_000,), "forward", 1),
+    (norm, (2, 70_000), (), "backward", 2),
+]
+
+
+def plan(fn, shape, weight, kind, max_cluster_size=8):
+    dtype = {"bfloat16": torch.bfloat16, "bytes": torch.uint8}.get(kind, torch.float32)
+    x, w = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype, device="meta")
+    x = (x.transpose(0, -1).contiguous().transpose(0, -1) if kind == "transposed" else x).to("meta")
+    trace, inputs = tracing.find(fn, (x, w), {})
+    text, inputs = trace.program, [as_tensor(each) for each in inputs]
+    if kind == "backward":
+        text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
+        inputs = [*inputs, torch.empty_like(x)]
+    outs = [x] if kind == "in place" else None
+    (planned,) = native.plan_transform(inputs, text, outs, max_cluster_size)
+    numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
+    return planned, numbers + service.signature(text).constants + planned.extents, max_cluster_size
+
+
+@functools.cache
+def plans():
+    return [plan(*call) for call in CALLS]
+
+
+def test_every_kind_of_kernel_is_among_them():
+    variants = [variant for planned, *_ in plans() for variant in planned.variants]
+    assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
+    assert any(variant.loads_reductions for variant in variants)
+    for flag in ("partial_packs", "checks_last_pack_only", "split", "clustered", "streamed"):
+        assert {variant.reduces_across_rows for variant in variants if getattr(variant, flag)} >= {
+            True,
+            flag == "split",
+        }
+
+
+@pytest.mark.parametrize("kind", ["forward", "bfloat16", "in place", "backward"])
+def test_no_cluster_is_planned_for_a_gpu_without_them(kind):
+    for length in (2**power + odd for power in range(10, 22) for odd in (0, 1)):
+        variants = plan(norm, (2, length), (length,), kind, 1)[0].variants
+        assert variants and not any(variant.clustered for variant in variants)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
+def test_they_compile():
+    for planned, *_ in plans():
+        for variant in planned.variants:
+            gpu = (9, 0) if variant.clustered else (7, 5)
+            code = nvrtc.compile_for(cuda.source(planned.launch, variant), gpu)
+            assert code.startswith(b"\x7fELF")
+
+
+def case(number, planned, slots, max_cluster_size):
+    launch, variant = planned.launch, planned.variants[0]
+    operands = (
+        listed(
+            [
+                x.role,
+                f"DType::{STORED_AS[x.dtype]}",
+                x.loop,
+                x.cross_row,
+                x.granularity,
+                int(x.swizzles >= 0),
+                listed(strides),
+            ]
+        )
+        for x, strides in zip(launch.operands, planned.strides, strict=True)
+    )
+    sm_count = 20 if planned.sizes[1] > 5000 else 1
+    flags = (
+        int(flag)
+        for flag in (
+            sm_count,
+            max_cluster_size,
+            launch.reductions,
+            launch.program_reduces_across_rows,
+            variant.in_place,
+            launch.quant_group_size,
+            launch.reduces_quant_groups,
+        )
+    )
+    fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
+    last = f"{{ {rows.source(Writer(launch), planned.variants[-1])} }}"
+    last = last if len(planned.variants) > 1 else "= gpu;"
+    return f"""
+namespace case{number} {{
+namespace gpu {{ {rows.source(Writer(launch), variant)} }}
+namespace last {last}
+namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
+void check() {{
+  check_rows<gpu::Functor, gpu::Traits, last::Functor, last::Traits, host::Functor, host::Traits>(
+      {listed([*fields, *flags]).replace(".", "::")});
+}}
+}}"""
+
+
+def test_both_devices_agree_under_sanitizers(tmp_path):
+    cases = [case(number, *each) for number, each in enumerate(plans())]
+    assert f"{len(cases)} cases" in run_cases(tmp_path, "rows.h", cases, "engine/cpu/rows.cpp")

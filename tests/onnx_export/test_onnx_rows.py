@@ -1,0 +1,79 @@
+"""Exported transforms of rows."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers.onnx_export import Exported
+from helpers.row_functions import FUNCTIONS, cross_entropy, listed
+
+from torchops import transform
+
+
+def assert_same(exported, *args):
+    torch.testing.assert_close(
+        exported(*args), listed(exported.fn(*args)), equal_nan=True, rtol=1e-5, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_function(dynamic):
+    def model(x, w, target):
+        results = [y for fn in FUNCTIONS.values() for y in listed(transform(fn, x, w))]
+        return (*results, transform(cross_entropy, x, target))
+
+    def inputs(rows, length):
+        return (
+            torch.randn(rows, length),
+            torch.randn(length),
+            torch.randint(-1, length + 2, (rows,)),
+        )
+
+    exported = Exported(model, *inputs(3, 12), dynamic=dynamic)
+    assert_same(exported, *(inputs(7, 21) if dynamic else inputs(3, 12)))
+
+
+def test_special_values_and_empty_rows():
+    def fn(x):
+        return (
+            x.sum(-1),
+            x.logsumexp(-1),
+            x.softmax(-1),
+            (x > 0).any(-1),
+            torch.cat([x, x.sum(-1, True)], -1).amax(-1),
+        )
+
+    x = torch.tensor(
+        [[1000, 1000, -math.inf], [1, math.nan, 2], [math.nan, -2, -5], [-math.inf] * 3]
+    )
+    exported = Exported(lambda x: transform(fn, x), x)
+    for given in (x, torch.ones(3, 0), torch.ones(0, 3)):
+        assert_same(exported, given)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64, torch.bool])
+def test_integers_are_exact(dtype):
+    def fn(x):
+        return (
+            x.sum(-1),
+            x.sum(-1, dtype=x.dtype),
+            x.amax(-1),
+            *x.min(-1),
+            torch.cat([x[..., 2:], x], -1),
+        )
+
+    x = torch.randint(-(2**63), 2**63 - 1, (5, 40))
+    x[0] = x[0, 0] + torch.randperm(40)
+    Exported(lambda x: transform(fn, x), x.to(dtype)).check(x.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_are_cut_and_joined(dtype):
+    x = torch.randn(3, 8).to(dtype)
+    Exported(lambda x: transform(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1), x), x).check(x)
+
+
+def test_random_bits_are_refused():
+    with pytest.raises(Exception, match="dropout"):
+        Exported(lambda x: transform(F.dropout, x), torch.ones(3, 4))

@@ -18,7 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.ge
 
 # Inductor's pool of workers is slow to start, and can hang at exit.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-# It would also compile a trial for each instruction set, and import torch again to load it.
+# Inductor would compile a probe for each instruction set, and import torch again to load it.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # Test processes share the cores, so an idle thread must not spin.
@@ -54,7 +54,7 @@ def device(request):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Gets an entry for each trace that is recorded."""
+    """Returns a list that grows by one entry whenever a function is traced."""
     made, record = [], tracing.record
     monkeypatch.setattr(tracing, "record", lambda *args: made.append(1) or record(*args))
     return made
@@ -62,7 +62,7 @@ def traces(monkeypatch):
 
 @pytest.fixture(scope="module")
 def rank_failures(request, tmp_path_factory):
-    from helpers import two_ranks  # which skips its importer without gloo
+    from helpers import two_ranks  # Without gloo, this import skips the test.
 
     return two_ranks.run_both(request.path, tmp_path_factory.mktemp("ranks"))
 

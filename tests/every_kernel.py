@@ -1,4 +1,4 @@
-"""Starts every kind of CUDA kernel on small, awkward tensors, and compares with the CPU.
+"""Launches every kind of CUDA kernel on small, awkward tensors, and compares with the CPU.
 
 This is the program to run under compute-sanitizer (memcheck, racecheck and initcheck), with
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 so that each tensor is an allocation of its own.
@@ -130,7 +130,7 @@ def check_lists():
 
 
 def check_rows():
-    """Every size of team, with sums over rows and in place."""
+    """Covers every size of thread group, with cross-row reductions and with writes in place."""
 
     def norm(x, w, s):
         return torch.nn.functional.layer_norm(x, x.shape[-1:], w).softmax(-1) * x.shape[-1] * s
@@ -155,7 +155,7 @@ def check_rows():
 
 
 def check_quantisation():
-    """Groups that are held or not, each kind of tile, and the general path."""
+    """Covers groups that fit in registers or do not, each kind of tile, and the general path."""
 
     def there_and_back(x, format, options):
         q = torchops.quantize(x, format, **options)

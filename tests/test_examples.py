@@ -1,4 +1,4 @@
-"""The examples do what they say, and the manual's code runs."""
+"""Tests that the examples do what they say, and that the manual's code blocks run."""
 
 import re
 import runpy
@@ -89,7 +89,7 @@ def test_extension(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_manual(code, tmp_path, monkeypatch):
-    """The blocks hold their own assertions."""
+    """The manual's code blocks hold their own assertions."""
     for word, package in (
         ("torchvision", "torchvision"),
         ("transformers", "transformers"),

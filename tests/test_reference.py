@@ -1,4 +1,4 @@
-"""The plain kernels, against the oracle and the tuned ones."""
+"""Tests the simple kernels of torchops.reference, against the oracle and the tuned kernels."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What each release offered and stored still works. released/record.py writes the records."""
+"""Tests that what each release offered and stored still works. See released/record.py."""
 
 import dataclasses
 import inspect
@@ -17,7 +17,7 @@ import torchops
 
 RELEASES = sorted(path.parent for path in RELEASED.glob("*/interface.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-# What may differ between devices in the last digits.
+# The results of these operations may differ between devices in their last bits.
 LIBRARY_CALLS = """
     power hypot exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh
     asinh acosh atanh erf erfc sigmoid gate
@@ -44,7 +44,7 @@ def stored(release, name):
 
 
 def moved(x, device):
-    """With its strides, on which noise depends."""
+    """Copies x to `device` with its strides, on which the random bits depend."""
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
 
 

@@ -1,4 +1,4 @@
-"""Choosing, finding and remaking the build. test_install.py does it for real."""
+"""Tests choosing, finding and redoing the build, with mocks. test_install.py really builds."""
 
 import errno
 import fcntl
@@ -68,7 +68,7 @@ def other_torch(tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "_import", lambda library: library)
 
 
-def test_another_torch_builds_once_for_all_who_wait(other_torch, monkeypatch, capsys):
+def test_concurrent_imports_under_another_torch_build_once(other_torch, monkeypatch, capsys):
     builds = []
 
     def build(name, sources, build_directory, **options):
@@ -94,7 +94,7 @@ def test_another_torch_without_a_compiler(other_torch, monkeypatch):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A CUDA build of torch, a toolkit as conda lays it out, and a list of GPUs to fill in."""
+    """Mocks a CUDA torch and conda's toolkit. Returns the list of GPUs, for a test to fill."""
     found = []
     make_toolkit(tmp_path / "conda", 99010, "targets/x86_64-linux/include")
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "conda"))
@@ -105,7 +105,7 @@ def machine(tmp_path, monkeypatch):
     return found
 
 
-def test_condas_toolkit(machine, tmp_path):
+def test_condas_toolkit_is_found(machine, tmp_path):
     plan = recipe.choose()
     assert plan.toolkit == tmp_path / "conda"
     assert f"-I{plan.toolkit}/targets/x86_64-linux/include" in plan.cxx_flags
@@ -130,7 +130,7 @@ def test_architectures_cover_the_gpus(found, setting, wanted, machine, monkeypat
     assert ("6.1 is too old" in plan.summary()) == (found == [(6, 1)])
 
 
-def test_a_gpu_that_cannot_run_the_build_gets_its_own(machine, tmp_path, monkeypatch):
+def test_a_gpu_that_cannot_run_the_installed_build_gets_a_new_one(machine, tmp_path, monkeypatch):
     def build(name, sources, build_directory, **options):
         Path(build_directory, "_C.so").write_text(os.environ["TORCH_CUDA_ARCH_LIST"])
         return loader._import(Path(build_directory, "_C.so"))
@@ -184,7 +184,7 @@ def test_include_folder_holds_the_header():
 
 
 @pytest.mark.slow
-def test_info_and_a_light_import():
+def test_info_runs_and_import_loads_no_optional_package():
     info = subprocess.check_output([sys.executable, "-m", "torchops", "info"], text=True)
     assert str(torch.__version__) in info and "built for     CPU" in info
     script = "import sys, torchops; torchops.nn, torchops.reference; print(*sys.modules)"

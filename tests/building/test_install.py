@@ -1,4 +1,4 @@
-"""Installs the project as a user would, and compiles for each GPU. A case takes minutes."""
+"""Tests installing the project as a user would, and compiling for each GPU. Each takes minutes."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The kernel cache on disk."""
+"""Tests how generated kernels are compiled, cached on disk, loaded and unloaded."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Math functions over the whole range of a dtype: subnormals, the edges of overflow, inf, NaN."""
+"""Tests math functions over a dtype's whole range: subnormals, near overflow, inf and NaN."""
 
 import math
 from fractions import Fraction
@@ -29,13 +29,13 @@ def arguments(dtype):
     edges = torch.tensor(edges, dtype=dtype)
     near = edges[:, None] * (1 + torch.arange(-3, 4) * torch.tensor(info.eps, dtype=dtype))
     any_bits = torch.randint(256, (4096 * dtype.itemsize,), dtype=torch.uint8).view(dtype)
-    spread = [torch.randn(2048, dtype=dtype) * size for size in (1, 30, 300, info.tiny)]
-    x = torch.cat([near.flatten(), -near.flatten(), any_bits, *spread])
+    scaled = [torch.randn(2048, dtype=dtype) * size for size in (1, 30, 300, info.tiny)]
+    x = torch.cat([near.flatten(), -near.flatten(), any_bits, *scaled])
     return x[torch.randperm(len(x))]
 
 
 def exact(name, *args):
-    """By the C library in float64: with a gap after each element, torch takes them one by one."""
+    """Computes in float64 with the scalar C library, which torch uses for strided operands."""
     return getattr(torch, name)(*(x.double().repeat_interleave(2)[::2] for x in args))
 
 
@@ -171,7 +171,7 @@ def test_fmod_is_exact(dtype, device):
 @dtypes
 @pytest.mark.parametrize("divisors", ["ordinary", "subnormal", "huge"])
 def test_fmod_as_the_quotient_grows(divisors, dtype):
-    """In order of size, so that each pack's quotients are alike. Some are nearly whole."""
+    """The quotients are sorted by size, so that a pack's are alike. Some are nearly whole."""
     info = torch.finfo(dtype)
     unit = {"ordinary": 1, "subnormal": info.tiny / 64, "huge": info.max / 2**57}[divisors]
     y = (torch.rand(56, 512, dtype=dtype) + 1) * unit

@@ -1,4 +1,4 @@
-"""nn.fuse on language models, each against its stock self."""
+"""Tests nn.fuse on language models, each against an unfused copy (the stock model)."""
 
 import copy
 import functools
@@ -60,7 +60,7 @@ def test_bfloat16_is_as_close_to_float32_as_stock(device, family, autocast):
 
 
 @every_family
-def test_generate_traces_no_more_as_it_goes(device, family, traces):
+def test_generate_does_not_retrace_as_the_sequence_grows(device, family, traces):
     fused, stock = (model.eval() for model in both(family, device))
     ids = tokens(device)
     ids[0, :3] = 0
@@ -180,7 +180,7 @@ def test_a_lora_adapter(device, family, fuses_first):
 @pytest.mark.parametrize(
     "name", ["input_layernorm", "mlp", "mlp.act_fn", "mlp.up_proj", "self_attn"]
 )
-def test_hooks_stay(name):
+def test_forward_hooks_still_run(name):
     def halved(module, args, result):
         return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
 
@@ -275,7 +275,7 @@ def test_a_model_that_is_fused_before_it_has_weights():
     assert calls_of(fused) == expected_calls()
 
 
-def test_another_model_stays_as_it_was():
+def test_other_models_of_the_same_class_are_unchanged():
     other = decoder()
     classes = {type(m): dict(vars(type(m))) for m in other.modules()}
     before = outcome(other)
@@ -284,7 +284,7 @@ def test_another_model_stays_as_it_was():
     assert all(vars(kind) == members for kind, members in classes.items())
 
 
-def test_saves_no_more_than_its_kernels_need():
+def test_a_fused_model_saves_only_what_its_backward_kernels_read():
     def saved_bytes(model):
         storages = {}
 
@@ -301,7 +301,7 @@ def test_saves_no_more_than_its_kernels_need():
     assert saved_bytes(stock) - saved_bytes(fused) == 4 * 64 * (norms + gates)
 
 
-def test_logs_what_it_changed_and_warns_the_second_time(caplog):
+def test_fuse_logs_its_changes_and_warns_on_a_second_call(caplog):
     model = nn.ModuleList([decoder(), nn.ChannelShuffle(2)])
     with caplog.at_level(logging.INFO, "torchops"):
         assert fuse(model) is model
@@ -394,7 +394,7 @@ class GatedWithoutAGradient(Gated):
 
 
 class GatedByItsInput(Gated):
-    """`a` could change x in place."""
+    """This is not fused, because `self.a` could change x in place after `act` has read it."""
 
     def forward(self, x):
         return self.b(self.act(x) * self.a(x))
@@ -425,7 +425,7 @@ def patched():
         patched,
     ],
 )
-def test_what_it_does_not_recognise_stays(make):
+def test_unrecognised_modules_are_unchanged(make):
     module = make()
     kind, attributes = type(module), dict(vars(module))
     with pytest.warns(UserWarning, match="nothing to change"):
@@ -433,7 +433,7 @@ def test_what_it_does_not_recognise_stays(make):
     assert type(module) is kind and vars(module) == attributes
 
 
-def test_a_gate_of_your_own():
+def test_a_user_defined_gated_mlp_is_fused():
     stock, x = Gated(), torch.randn(3, 4)
     fused = fuse(copy.deepcopy(stock))
     assert_close(fused(x=x), stock(x))

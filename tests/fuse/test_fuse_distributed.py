@@ -1,4 +1,4 @@
-"""Fused language models under FSDP2 and DDP, on two gloo processes."""
+"""Tests fused language models under FSDP2 and DDP, on two gloo processes."""
 
 import functools
 from unittest import mock
@@ -34,7 +34,7 @@ def check(family, mesh):
 
 
 def steps(model, inner, reads):
-    """Two steps. With `reads`, the logits are read after each step, or are the whole loss."""
+    """Trains two steps. `reads` says whether the logits are read after each, or are the loss."""
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.5), []
     for ids in tokens(shape=(2, 2, 9)):
         output = model(ids, labels=ids)

@@ -1,4 +1,4 @@
-"""Models that write in place to the input of a fused layer, each against its stock self."""
+"""Tests models that overwrite the input of a fused layer, each against an unfused copy."""
 
 import copy
 import functools
@@ -142,7 +142,7 @@ def test_a_numpy_array_still_shares_the_memory():
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_model_that_does_not_write_copies_nothing(device, family, checkpoints):
-    """A tensor stops being copy-on-write when it is copied, as some operators' reads make it."""
+    """A tensor that is still copy-on-write was never copied. Some operators copy it by reading."""
     model, _ = both(family, device, BF16)
     if checkpoints:
         model.gradient_checkpointing_enable({"use_reentrant": False})

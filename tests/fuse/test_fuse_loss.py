@@ -1,4 +1,4 @@
-"""The loss of a fused model, and its logits, which are computed only when they are read."""
+"""Tests the loss of a fused model, and its logits, which are computed only when they are read."""
 
 import copy
 import io
@@ -30,7 +30,7 @@ def other(family, auto, **settings):
 
 
 class Tiny(nn.Module):
-    """As nanoGPT is written. `after` stands for whatever a model does with its logits."""
+    """A model in nanoGPT's style. `after` stands for whatever a model does with its logits."""
 
     def __init__(self, after=lambda logits: logits):
         super().__init__()
@@ -87,7 +87,7 @@ def gradients(model, loss):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_loss_needs_no_logits_and_they_can_still_be_read(device, monkeypatch, name):
+def test_the_loss_materialises_no_logits_but_they_can_be_read(device, monkeypatch, name):
     chunk_by(monkeypatch, 8)
     fused, stock = pair(MODELS[name], device)
     with Spy() as spy:
@@ -111,7 +111,7 @@ def test_dtypes_are_those_of_stock(device, name, autocast):
     assert_close((ours.loss, ours.logits + 0), (theirs.loss, theirs.logits), rtol=0.03, atol=0.1)
 
 
-def test_the_models_own_arguments(device):
+def test_num_items_in_batch_and_shift_labels_are_honoured(device):
     shifted = tokens(device, SHAPE).roll(3)
     options = {"num_items_in_batch": torch.tensor(77), "shift_labels": shifted}
     assert_close(*(run(model, **options).loss for model in both(device=device)))
@@ -138,7 +138,7 @@ def test_logits_that_are_read_after_the_step_are_those_of_the_forward(device, up
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_logits_are_never_those_of_other_weights(device, through_data):
+def test_reading_logits_after_the_weight_is_overwritten_is_an_error(device, through_data):
     model = fuse(Tiny().to(device))
     with torch.no_grad():
         output = run(model)
@@ -195,7 +195,7 @@ READS = {
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_every_way_to_read_them(device, mode):
+def test_every_way_to_read_lazy_logits(device, mode):
     fused, stock = pair(MODELS["gemma2"], device)
     with mode():
         for name, read in READS.items():
@@ -205,7 +205,7 @@ def test_every_way_to_read_them(device, mode):
         assert "tensor([[[" in repr(run(fused).logits)
 
 
-def test_a_function_gets_their_gradient_and_the_loss_a_second_derivative(device):
+def test_logits_work_in_an_autograd_function_and_the_loss_has_a_second_derivative(device):
     results = []
     for model in pair(Tiny, device):
         first = gradients(model, Halved.apply(run(model).logits).sum())
@@ -269,7 +269,7 @@ def test_logits_that_a_metric_read_first_still_train(device):
     assert_close(*map(total, pair(Tiny, device)), **CLOSE)
 
 
-def test_collected_outputs_do_not_collect_weights():
+def test_kept_outputs_do_not_each_keep_a_copy_of_the_weight():
     kept = []
     for model in pair(lambda: decoder("llama", **NARROW)):
         optimizer, ids, outputs = torch.optim.SGD(model.parameters(), 1), tokens()[:1, :3], []
@@ -282,7 +282,7 @@ def test_collected_outputs_do_not_collect_weights():
     assert_close([x + 0 for x in kept[0]], kept[1], rtol=1e-3, atol=1e-3)
 
 
-def test_without_the_loss_and_then_with_it():
+def test_the_loss_can_be_fused_by_a_second_call():
     model = fuse(decoder(), loss=False)
     assert type(run(model).logits) is torch.Tensor and "was not asked" in explain(model)
     assert type(run(fuse(model)).logits) is not torch.Tensor

@@ -1,4 +1,4 @@
-"""nn.ChannelShuffle and nn.fuse_shuffles."""
+"""Tests nn.ChannelShuffle, and nn.fuse_shuffles on a ShuffleNetV2."""
 
 import copy
 import pickle
@@ -28,7 +28,7 @@ def called_operators(model, x):
 
 @pytest.fixture
 def stock(device):
-    """A small ShuffleNetV2, in float64 so that no convolution algorithm changes its results."""
+    """Returns a small ShuffleNetV2, in float64 so that no convolution algorithm changes results."""
     models = pytest.importorskip("torchvision.models")
     return models.ShuffleNetV2([3, 2, 1], [8, 12, 20, 28, 16], num_classes=5).to(device).double()
 
@@ -186,5 +186,5 @@ def test_export_keeps_cat_shuffle(stock, fused, images, strict):
 
 
 def test_symbolic_trace(stock, fused, images):
-    """torchvision's feature extraction is built on it."""
+    """torchvision's feature extraction is built on symbolic_trace."""
     torch.testing.assert_close(torch.fx.symbolic_trace(fused)(images), stock(images))

@@ -1,4 +1,4 @@
-"""torch._scaled_mm on the CPU, with the checks of torch's CUDA kernel and the reads of cuBLAS.
+"""Emulates torch._scaled_mm on the CPU, with the checks of torch's CUDA kernel.
 
 Like cuBLAS it takes only the scales' addresses, and reads their storage in its own layout.
 """
@@ -7,12 +7,12 @@ import math
 
 import torch
 
-from helpers.quantize_oracle import E4M3, E8M0, swizzled_places
+from helpers.quantize_oracle import E4M3, E8M0, swizzled_offsets
 
 F32 = torch.float32
 
 
-def _has(scale, shape, strides):
+def _has_layout(scale, shape, strides):
     return (
         scale.dtype == F32
         and scale.shape == shape
@@ -20,7 +20,7 @@ def _has(scale, shape, strides):
     )
 
 
-def _spread(scale, data, height, length):
+def _broadcast(scale, data, height, length):
     rows, columns = data.shape
     return scale.double()[torch.arange(rows) // height][:, torch.arange(columns) // length]
 
@@ -30,23 +30,23 @@ def _tensor(data, scale):
 
 
 def _row(data, scale):
-    return scale.double() if _has(scale, (len(data), 1), (1, 1)) else None
+    return scale.double() if _has_layout(scale, (len(data), 1), (1, 1)) else None
 
 
 def _1x128(data, scale):
     shape = (len(data), math.ceil(data.shape[1] / 128))
-    if not _has(scale, shape, (1, len(data))):
+    if not _has_layout(scale, shape, (1, len(data))):
         return None
     assert len(data) % 4 == 0, "cuBLAS wants each column of 1x128 scales aligned"
-    return _spread(scale, data, 1, 128)
+    return _broadcast(scale, data, 1, 128)
 
 
 def _128x128(data, scale):
     shape = tuple(math.ceil(size / 128) for size in data.shape)
-    if not _has(scale, shape, (shape[1], 1)):
+    if not _has_layout(scale, shape, (shape[1], 1)):
         return None
     pitch = math.ceil(shape[1] / 4) * 4
-    return _spread(scale.as_strided((shape[0], pitch), (pitch, 1)), data, 128, 128)
+    return _broadcast(scale.as_strided((shape[0], pitch), (pitch, 1)), data, 128, 128)
 
 
 def _1x32(data, scale):
@@ -54,10 +54,10 @@ def _1x32(data, scale):
     if scale.dtype != E8M0 or scale.shape != (math.ceil(len(data) / 128) * 128 * columns,):
         return None
     assert scale.is_contiguous() and data.shape[1] % 32 == 0
-    return _spread(scale.float()[swizzled_places(len(data), columns)], data, 1, 32)
+    return _broadcast(scale.float()[swizzled_offsets(len(data), columns)], data, 1, 32)
 
 
-# In the order in which torch tries them.
+# The scaling recipes are listed in the order in which torch tries them.
 RECIPES = {
     "tensor": (_tensor, _tensor),
     "row": (_row, _row),
@@ -69,7 +69,7 @@ RECIPES = {
 
 
 def recipe_of(a, b, scale_a, scale_b):
-    """Its name, and the scale of each element of `a` and of `b.T`."""
+    """Returns the recipe's name, and the scale of each element of `a` and of `b.T`."""
     for name, (left, right) in RECIPES.items():
         factors = left(a, scale_a), right(b.t(), scale_b.t())
         if all(factor is not None for factor in factors):
@@ -89,7 +89,7 @@ def scaled_mm(gpu, a, b, scale_a, scale_b, bias, scale_result, dtype):
         assert bias.dtype == dtype != F32 and bias.shape == b.shape[1:] and bias.stride() == (1,)
 
     name, left, right = recipe_of(a, b, scale_a, scale_b)
-    if name == "row" and not has_cublas:  # the kernel is then one of CUTLASS
+    if name == "row" and not has_cublas:  # torch then uses a CUTLASS kernel.
         assert dtype == torch.bfloat16 and b.dtype == E4M3
         assert scale_a.stride(0) == scale_b.stride(1) == 1
     assert has_cublas or "128" not in name

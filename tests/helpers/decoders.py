@@ -1,4 +1,4 @@
-"""Small random language models. Importing it skips a test module without transformers."""
+"""Builds small random language models. Importing it skips a test module without transformers."""
 
 import copy
 
@@ -9,7 +9,7 @@ import torchops
 
 transformers = pytest.importorskip("transformers")
 
-# Each with the norms in a layer.
+# Maps each family of models to the number of norms in one of its layers.
 FAMILIES = {"llama": 2, "mistral": 2, "qwen2": 2, "qwen3": 4, "gemma2": 4, "phi3": 2}
 LAYERS = 2
 
@@ -30,7 +30,7 @@ def decoder(family="llama", device="cpu", dtype=torch.float32, **settings):
 
 
 def both(*args, **settings):
-    """A fused model, and its stock self."""
+    """Returns a fused model, and an unfused (stock) one with the same weights."""
     stock = decoder(*args, **settings)
     return torchops.nn.fuse(copy.deepcopy(stock)), stock
 
@@ -40,7 +40,7 @@ def tokens(device="cpu", shape=(2, 9)):
 
 
 def outcome(model):
-    """The logits, and each gradient."""
+    """Runs a forward and a backward, and returns the logits and each parameter's gradient."""
     ids = tokens(next(model.parameters()).device)
     model.zero_grad()
     result = model(ids, labels=ids)
@@ -54,7 +54,7 @@ def assert_agree(fused, stock):
 
 
 def calls(run):
-    """How many times it calls the operator transform."""
+    """Counts how many times `run` calls torch.ops.torchops.transform."""
 
     class Count(torch.utils._python_dispatch.TorchDispatchMode):
         total = 0

@@ -1,4 +1,4 @@
-"""Exports a function and runs it in ONNX Runtime. Importing it skips a module that cannot."""
+"""Exports a function and runs it in ONNX Runtime. A test module without onnxscript skips."""
 
 import functools
 import warnings
@@ -27,7 +27,7 @@ class Function(torch.nn.Module):
 
 
 class Exported:
-    """`fn`, which returns a tensor or a flat sequence of them, with every size above 1 dynamic."""
+    """Exports `fn`, which returns a tensor or a flat sequence. Every size above 1 is dynamic."""
 
     def __init__(self, fn, *args, dynamic=True, **options):
         self.fn = fn
@@ -55,7 +55,7 @@ class Exported:
         return list(self.session.run(dict(zip(self.session.inputs, args, strict=True))).values())
 
     def check(self, *args, labels=None, ulps=0):
-        """Compares with `fn` itself, on the arguments' device."""
+        """Compares the exported model with `fn` itself, which runs on the arguments' device."""
         expected = self.fn(*args)
         expected = [expected] if isinstance(expected, torch.Tensor) else expected
         problems = [
@@ -69,7 +69,7 @@ class Exported:
 
 
 def difference(got, want, args, ulps):
-    """With no `ulps`, the sign of a zero counts. That of a NaN never does."""
+    """Describes how the tensors differ, or returns None. A zero's sign counts, a NaN's does not."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype} {got.shape} for {want.dtype} {want.shape}"
     if want.is_floating_point():

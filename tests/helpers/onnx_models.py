@@ -1,4 +1,4 @@
-"""Small ONNX models for the tests of the bridge. Importing it skips a test module without onnx."""
+"""Builds small ONNX models. Importing it skips a test module without onnx or onnxruntime."""
 
 import pytest
 import torch
@@ -57,7 +57,7 @@ def sum_and_product():
 
 
 def kv_cache():
-    """Writes `row` into `past` at `position`, which is safe in place."""
+    """Returns a model that writes `row` into `past` at `position`, which is safe in place."""
     return model(
         [node("ScatterND", ["past", "position", "row"], ["present"])],
         [
@@ -70,7 +70,7 @@ def kv_cache():
 
 
 def any_bits(dtype, *shape):
-    """Random bit patterns, NaNs included."""
+    """Returns a tensor of random bit patterns, NaNs included."""
     if dtype == torch.bool:
         return torch.rand(shape) < 0.5
     data = torch.randint(256, (torch.Size(shape).numel() * dtype.itemsize,), dtype=torch.uint8)

@@ -73,13 +73,13 @@ def resumed(optimizer, kind=AdamW, **options):
 
 
 def descend(p, steps, kind=AdamW):
-    """A new optimizer takes steps of 1e-3, a quarter of the gap below 1, on a constant gradient."""
+    """Takes steps of 1e-3, a quarter of bfloat16's spacing below 1, with a new optimizer."""
     optimizer, p.grad = kind([p], lr=1e-3, weight_decay=0), torch.ones_like(p)
     for _ in range(steps):
         optimizer.step()
 
 
 def assert_all_moved(p):
-    """After 100 such steps, the number of gaps that an element has moved is binomial."""
+    """Checks that after 100 steps of `descend` the distances moved are binomially distributed."""
     assert p.max() < 1 and p.float().mean().item() == pytest.approx(0.9, abs=2e-3)
     assert p.float().std().item() == pytest.approx(0.017, abs=2e-3)

@@ -1,4 +1,4 @@
-"""The conversion rules in exact integer arithmetic. Shares nothing with the kernels or `.to`."""
+"""The conversion rules in exact integer arithmetic, sharing no code with the kernels or `.to`."""
 
 import functools
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ _POWERS = _U(1) << np.arange(64, dtype=_U)
 
 
 def name(value):
-    """A test id."""
+    """Returns a dtype's name as a pytest id, and None for any other value."""
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
 
 
@@ -58,14 +58,14 @@ def from_bits(patterns, dtype, shape=(-1,)):
     return torch.from_numpy(words).clone().view(dtype).reshape(shape)
 
 
-def pick(x, index):
-    """x[index], for the dtypes that torch cannot index too."""
+def gather(x, index):
+    """Returns x[index], even for the dtypes that torch cannot index."""
     return x.view(WORDS[x.element_size()])[torch.as_tensor(index)].view(x.dtype)
 
 
 @dataclass
 class Exact:
-    """±magnitude * 2^exponent, unless it is NaN or infinite."""
+    """Holds exact values: each is ±magnitude * 2^exponent, unless it is NaN or infinite."""
 
     negative: np.ndarray
     magnitude: np.ndarray
@@ -101,12 +101,12 @@ def decode(x):
     )
 
 
-def _length(magnitude):
+def _bit_length(magnitude):
     return np.searchsorted(_POWERS, magnitude, side="right")
 
 
 def _in_units(value, exponent, rounding):
-    """|value| / 2^exponent as an integer. NumPy gives 0 for a shift past the width."""
+    """Rounds |value| / 2^exponent to an integer. NumPy gives 0 for a shift past the width."""
     shift = exponent - value.exponent
     down, up = np.maximum(shift, 0).astype(_U), np.maximum(-shift, 0).astype(_U)
     whole = value.magnitude >> down
@@ -121,7 +121,9 @@ def _in_units(value, exponent, rounding):
 
 def _to_float(value, dtype, saturate, rounding):
     f, sign = FORMATS[dtype], _sign_bit(dtype)
-    unit = np.maximum(value.exponent + _length(value.magnitude) - 1 - f.fraction, f.least_exponent)
+    unit = np.maximum(
+        value.exponent + _bit_length(value.magnitude) - 1 - f.fraction, f.least_exponent
+    )
     binade = np.where(value.magnitude == 0, 0, unit - f.least_exponent).astype(_U)
     code = (binade << _U(f.fraction)) + _in_units(value, unit, rounding)
     too_large = (code > f.max_code) & ~value.nan & ~value.inf
@@ -135,7 +137,7 @@ def _to_integer(value, dtype, clamp, rounding):
     info = torch.iinfo(dtype)
     whole = _in_units(value, 0, rounding)
     limit = np.where(value.negative, _U(-info.min), _U(info.max))
-    outside = (whole > limit) | (_length(value.magnitude) + value.exponent > 64) | value.inf
+    outside = (whole > limit) | (_bit_length(value.magnitude) + value.exponent > 64) | value.inf
     if clamp:
         whole = np.where(outside, limit, whole)
     whole[value.nan] = 0
@@ -143,17 +145,19 @@ def _to_integer(value, dtype, clamp, rounding):
 
 
 def product(x, scale, dtype):
-    """What a scaled cast to `dtype` goes on to convert."""
+    """Returns x * scale as a scaled cast to `dtype` computes it, before the conversion."""
     wide = any(d.itemsize == 8 or (d.itemsize == 4 and d in INTEGERS) for d in (x.dtype, dtype))
-    carrier = torch.float64 if wide else torch.float32
+    scaling_dtype = torch.float64 if wide else torch.float32
     if not isinstance(scale, torch.Tensor):
         scale = torch.tensor(scale, dtype=torch.float64)
     with np.errstate(all="ignore"):
-        return torch.from_numpy(np.asarray(cast(x, carrier).numpy() * cast(scale, carrier).numpy()))
+        return torch.from_numpy(
+            np.asarray(cast(x, scaling_dtype).numpy() * cast(scale, scaling_dtype).numpy())
+        )
 
 
 def convert(x, dtype, overflow="default", scale=None, rounding="nearest"):
-    """The result on the CPU, and a flat mask of the elements that overflow="raise" refuses.
+    """Returns the result on the CPU, and a flat mask of the elements that overflow="raise" refuses.
 
     `rounding` may be "toward_zero" or "away", which give a value's two neighbouring floats.
     """
@@ -192,7 +196,7 @@ def cat_shuffle(parts, chunks=1):
 
 
 def differs(got, expected):
-    """A flat mask of the elements whose bits differ, NaN payloads aside."""
+    """Returns a flat mask of the elements whose bits differ, NaN payloads aside."""
     a, b = bits(got), bits(expected)
     wrong = a != b
     if got.dtype in FORMATS and wrong.any():
@@ -214,7 +218,7 @@ def assert_same(got, expected, source=None, note=""):
 
 
 def _integer_edges():
-    """Powers of two, the ties of every float format above them, and the neighbours of both."""
+    """Returns powers of two, every float format's ties above them, and the neighbours of both."""
     edges = {0, 248, 464, 61440, 65520}
     for power in range(65):
         edges.add(1 << power)
@@ -227,7 +231,7 @@ def _integer_edges():
 
 
 def _float_edges():
-    """Ties of the narrower formats, subnormal ones too, and the ends of every range."""
+    """Returns the ties of the narrower formats, subnormal ones too, and the ends of every range."""
     edges = [0.0, 0.5, 1.5, 2.5, np.inf, 5e-324, 2.0**-1022, np.finfo(np.float64).max]
     for dtype, f in FORMATS.items():
         if dtype == torch.float64:
@@ -245,7 +249,7 @@ def _float_edges():
 
 @functools.cache
 def samples(dtype):
-    """Every pattern of an 8- or 16-bit dtype; edges and random patterns of a wider one."""
+    """Returns every pattern of an 8- or 16-bit dtype, or a wider one's edges and a random few."""
     generator = np.random.default_rng(0)
     width = 8 * dtype.itemsize
     if dtype == torch.bool:
@@ -253,7 +257,7 @@ def samples(dtype):
     elif width <= 16:
         patterns = np.arange(1 << width)
     else:
-        noise = generator.integers(0, 1 << width, 2000, dtype=_U)
+        random_words = generator.integers(0, 1 << width, 2000, dtype=_U)
         if dtype in FORMATS:
             ordinary = generator.normal(size=2000) * 2.0 ** generator.integers(-28, 66, 2000)
             codes = bits(cast(torch.cat([_float_edges(), torch.from_numpy(ordinary)]), dtype))
@@ -261,14 +265,16 @@ def samples(dtype):
             edges = np.concatenate([codes, codes ^ _sign_bit(dtype)])
         else:
             edges = np.array([edge % (1 << width) for edge in _integer_edges()], dtype=_U)
-            noise = np.concatenate([noise, noise >> generator.integers(0, width, 2000, dtype=_U)])
-        patterns = np.unique(np.concatenate([edges, noise]))
-    # Shuffled, so that special values meet ordinary ones in every vector lane.
+            random_words = np.concatenate(
+                [random_words, random_words >> generator.integers(0, width, 2000, dtype=_U)]
+            )
+        patterns = np.unique(np.concatenate([edges, random_words]))
+    # The patterns are shuffled, so that every vector lane gets both special and ordinary values.
     return from_bits(generator.permutation(np.resize(patterns, max(len(patterns), 1031))), dtype)
 
 
 def draw(dtype, shape, seed=0):
-    """A tensor of random choices from `samples`."""
+    """Returns a tensor of random choices from `samples`."""
     pool = samples(dtype)
     count = int(np.prod(shape, dtype=np.int64))
-    return pick(pool, np.random.default_rng(seed).integers(0, len(pool), count)).reshape(shape)
+    return gather(pool, np.random.default_rng(seed).integers(0, len(pool), count)).reshape(shape)

@@ -1,4 +1,4 @@
-"""The quantisation rules in NumPy, by tables of values. Shares nothing with the kernels."""
+"""The quantisation rules in NumPy, by tables of values, sharing no code with the kernels."""
 
 import math
 
@@ -9,34 +9,34 @@ F32 = np.float32
 FLOAT4, E8M0, E4M3 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.float8_e4m3fn
 
 
-def _values(exponent_bits, fraction_bits, count):
-    """Of the first `count` codes."""
+def _code_values(exponent_bits, fraction_bits, count):
+    """Returns the values of the first `count` codes of a float format."""
     bias, steps = 2 ** (exponent_bits - 1) - 1, 2**fraction_bits
     codes = (divmod(code, steps) for code in range(count))
     return np.array([(bool(e) + f / steps) * 2.0 ** (max(e, 1) - bias) for e, f in codes])
 
 
-# The data's dtype, the values of its codes without a sign, and the block if it is fixed.
+# Each format has its data's dtype, the values of its unsigned codes, and its block, if fixed.
 FORMATS = {
-    "fp8": (E4M3, _values(4, 3, 127), None),
-    "fp8_e5m2": (torch.float8_e5m2, _values(5, 2, 124), None),
+    "fp8": (E4M3, _code_values(4, 3, 127), None),
+    "fp8_e5m2": (torch.float8_e5m2, _code_values(5, 2, 124), None),
     "int8": (torch.int8, np.arange(128.0), None),
-    "mxfp8": (E4M3, _values(4, 3, 127), 32),
-    "mxfp4": (FLOAT4, _values(2, 1, 8), 32),
-    "nvfp4": (FLOAT4, _values(2, 1, 8), 16),
+    "mxfp8": (E4M3, _code_values(4, 3, 127), 32),
+    "mxfp4": (FLOAT4, _code_values(2, 1, 8), 32),
+    "nvfp4": (FLOAT4, _code_values(2, 1, 8), 16),
 }
 E4M3_VALUES = FORMATS["fp8"][1]
 
 
 def nearest_codes(table, sizes):
-    """Ties go to the even code, and it saturates."""
+    """Returns the code nearest to each size. Ties go to the even code, and overflow saturates."""
     middles = (table[1:] + table[:-1]) / 2
     below, above = (np.searchsorted(middles, sizes, side) for side in ("left", "right"))
     return np.where(below % 2 == 0, below, above)
 
 
-def extents(shape, format, block):
-    """A block's size along each dimension; None for all of it."""
+def block_sizes(shape, format, block):
+    """Returns a block's size along each dimension, or None where it spans the dimension."""
     block = block or FORMATS[format][2] or "row"
     if block == "tensor":
         return [None] * len(shape)
@@ -55,7 +55,7 @@ def largest_of_blocks(x, sizes):
     return np.asarray(largest)
 
 
-def spread(scale, shape, sizes):
+def broadcast_scale(scale, shape, sizes):
     for axis, size in enumerate(sizes):
         scale = scale.take(np.arange(shape[axis]) // (size or max(shape[axis], 1)), axis)
     return scale
@@ -65,11 +65,11 @@ def swizzled(matrix):
     rows, columns = matrix.shape
     across = math.ceil(columns / 4)
     flat = np.zeros(math.ceil(rows / 128) * across * 512, matrix.dtype)
-    flat[swizzled_places(rows, columns)] = matrix
+    flat[swizzled_offsets(rows, columns)] = matrix
     return flat
 
 
-def swizzled_places(rows, columns):
+def swizzled_offsets(rows, columns):
     r, c = np.indices((rows, columns))
     tile = r // 128 * math.ceil(columns / 4) + c // 4
     return tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
@@ -93,28 +93,28 @@ def _exponents(largest, limit, rounding):
 
 @np.errstate(all="ignore")
 def scaled(x, format, block=None, scale_rounding=None, tensor_scale=None):
-    """The elements before they are rounded, the scales (as bytes, if narrow), and the tensor's."""
+    """Returns the unrounded scaled elements, the scales (bytes, if narrow) and the tensor scale."""
     x = x.detach().cpu().float().resolve_neg().numpy()
-    limit, sizes = FORMATS[format][1][-1], extents(x.shape, format, block)
+    limit, sizes = FORMATS[format][1][-1], block_sizes(x.shape, format, block)
     largest = largest_of_blocks(x, sizes)
-    is_sound = np.isfinite(largest)
+    is_finite = np.isfinite(largest)
     if format.startswith("mx"):
         exponents = _exponents(largest, limit, scale_rounding)
-        scale = np.where(is_sound, exponents + 127, 255).astype(np.uint8)
-        elements = (x / spread(np.asarray(2.0**exponents), x.shape, sizes)).astype(F32)
+        scale = np.where(is_finite, exponents + 127, 255).astype(np.uint8)
+        elements = (x / broadcast_scale(np.asarray(2.0**exponents), x.shape, sizes)).astype(F32)
     elif format == "nvfp4":
         found = _plain_scale(np.abs(x).max(initial=0), 2688, least=-120)
         tensor_scale = F32(found if tensor_scale is None else float(tensor_scale))
-        is_sound = is_sound & np.isfinite(tensor_scale)
+        is_finite = is_finite & np.isfinite(tensor_scale)
         codes = nearest_codes(E4M3_VALUES, np.clip(largest / F32(6) / tensor_scale, 2**-6, 448))
         factor = F32(1) / tensor_scale / E4M3_VALUES[codes].astype(F32)
-        scale = np.where(is_sound, codes, 0x7F).astype(np.uint8)
-        elements = x * spread(factor, x.shape, sizes)
+        scale = np.where(is_finite, codes, 0x7F).astype(np.uint8)
+        elements = x * broadcast_scale(factor, x.shape, sizes)
     else:
         scale = _plain_scale(largest, limit, scale_rounding)
-        elements = x / spread(scale, x.shape, sizes)
+        elements = x / broadcast_scale(scale, x.shape, sizes)
     return (
-        np.where(spread(np.asarray(is_sound), x.shape, sizes), elements, F32(0)),
+        np.where(broadcast_scale(np.asarray(is_finite), x.shape, sizes), elements, F32(0)),
         scale,
         tensor_scale,
     )
@@ -125,7 +125,7 @@ def _tensor(array, dtype):
 
 
 def quantize(x, format, block=None, scale_rounding=None, tensor_scale=None, scale_layout="rows"):
-    """The data, the scale and the tensor scale."""
+    """Returns the data, the scale and the tensor scale."""
     dtype, table, fixed = FORMATS[format]
     elements, scale, tensor_scale = scaled(x, format, block, scale_rounding, tensor_scale)
     codes, negative = nearest_codes(table, np.abs(elements)), np.signbit(elements)
@@ -148,7 +148,7 @@ def as_bytes(x):
 
 
 def elements(q):
-    """The values of the data, in float32."""
+    """Returns the unscaled values of q.data, in float32."""
     dtype, table, _ = FORMATS[q.format]
     codes = as_bytes(q.data)
     if dtype == torch.int8:
@@ -164,21 +164,23 @@ def elements(q):
 @np.errstate(all="ignore")
 def dequantize(q, dtype=torch.float32):
     values = elements(q)
-    sizes = extents(values.shape, q.format, q.block)
+    sizes = block_sizes(values.shape, q.format, q.block)
     scale = q.scale.cpu().float().numpy() if q.scale.element_size() > 1 else as_bytes(q.scale)
     if q.scale_layout == "swizzled":
-        scale = scale[swizzled_places(len(values), math.ceil(values.shape[1] / sizes[1]))]
+        scale = scale[swizzled_offsets(len(values), math.ceil(values.shape[1] / sizes[1]))]
     if q.format == "nvfp4":
         scale = np.append(E4M3_VALUES, np.nan)[scale].astype(F32) * F32(float(q.tensor_scale))
     elif q.format.startswith("mx"):
         scale = np.where(scale == 255, np.nan, 2.0 ** (scale - 127.0)).astype(F32)
-    product = values * (scale if q.block == "tensor" else spread(scale, values.shape, sizes))
+    product = values * (
+        scale if q.block == "tensor" else broadcast_scale(scale, values.shape, sizes)
+    )
     limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return _tensor(product, torch.float32).clamp(-limit, limit).to(dtype)
 
 
 def assert_same(got, wanted, label=""):
-    """Bit for bit, but for the payloads of NaN in the wider floats."""
+    """Compares bit for bit, but ignores the payloads of NaN in floats wider than a byte."""
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), label
     got, wanted = got.cpu(), wanted.cpu()
     if got.element_size() == 1:
@@ -190,7 +192,7 @@ def assert_same(got, wanted, label=""):
 
 
 def check(q, x, **options):
-    """That `q` is what the rules give for x."""
+    """Asserts that `q` is what the rules give for x."""
     wanted = quantize(x, q.format, **options)
     for name, expected in zip(("data", "scale", "tensor_scale"), wanted, strict=True):
         if expected is None:
@@ -200,7 +202,7 @@ def check(q, x, **options):
 
 
 def draw(shape, dtype=torch.float32, seed=0):
-    """Magnitudes that differ from row to row and from column to column, with some zeros."""
+    """Returns random values whose magnitudes differ by row and by column, with some zeros."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(shape, generator=generator)
     for d in range(len(shape)):

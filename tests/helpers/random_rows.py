@@ -5,7 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 
-# Each keeps its operand's length, or makes it 1. All are smooth, and keep values near 1.
+# Each function keeps its operand's length, or makes it 1. All are smooth, and keep values near 1.
 UNARY = [
     torch.tanh,
     torch.sin,

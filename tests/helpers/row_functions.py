@@ -16,8 +16,8 @@ def swiglu(x):
 
 
 def cross_entropy(logits, target):
-    picked = logits.gather(-1, target.clamp(min=0).unsqueeze(-1)).squeeze(-1)
-    return torch.where(target >= 0, logits.logsumexp(-1) - picked, 0)
+    target_logit = logits.gather(-1, target.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    return torch.where(target >= 0, logits.logsumexp(-1) - target_logit, 0)
 
 
 def resplit(x, w):
@@ -25,11 +25,12 @@ def resplit(x, w):
     return torch.cat([c * a, b[..., 1:], torch.cat([b[..., :0], a], -1)], -1).softmax(-1)
 
 
-# Each takes rows `x` and a weight `w` of a row's length. Several share a kernel, to compile less.
+# Each function takes rows `x` and a weight `w` of a row's length. Some combine several calls, so
+# that fewer kernels are compiled.
 FUNCTIONS = {
     "sums": lambda x, w: ((x * w).sum(-1), x.mean(-1, keepdim=True), x.sum(dim=[x.dim() - 1])),
     "extremes": lambda x, w: (x.amax(-1) - (x * w).amin(-1), (x + w).max(-1).values, x.min(-1)[0]),
-    "spread": lambda x, w: (
+    "variance": lambda x, w: (
         x.var(-1),
         (x * w).std(-1, False),
         *torch.var_mean(x, -1, correction=0.5),
@@ -39,7 +40,7 @@ FUNCTIONS = {
         x.norm(dim=-1) + (x * w).norm(1, -1) + torch.linalg.vector_norm(x, 3, -1),
         torch.linalg.norm(x, float("inf"), dim=-1) + torch.norm(x, -float("inf"), -1),
     ),
-    "truth": lambda x, w: ((x > w).any(-1), (x < 2).all(-1, keepdim=True), (x > 0).sum(-1)),
+    "predicates": lambda x, w: ((x > w).any(-1), (x < 2).all(-1, keepdim=True), (x > 0).sum(-1)),
     "softmax": lambda x, w: (x * w).softmax(-1),
     "log_softmax": lambda x, w: F.log_softmax(x + w, dim=-1),
     "rms_norm": lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-6),
@@ -64,18 +65,18 @@ def tracked(x, dtype=None):
 
 
 def assert_near(got, wanted, dtype=None, terms=1):
-    """Within the rounding of `dtype`, and of float32 sums as large as the largest value."""
+    """Allows the rounding error of `dtype`, and of float32 sums as large as the largest value."""
     assert got.shape == wanted.shape
     if not wanted.is_floating_point():
         return torch.testing.assert_close(got, wanted)
     dtype = dtype or got.dtype
-    noise = 1e-12 if dtype == torch.float64 else 1e-5
+    sum_error = 1e-12 if dtype == torch.float64 else 1e-5
     scale = wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
     torch.testing.assert_close(
         got.double(),
         wanted,
-        rtol=max(torch.finfo(dtype).eps, noise),
-        atol=noise * max(scale, terms**0.5) + torch.finfo(dtype).tiny,
+        rtol=max(torch.finfo(dtype).eps, sum_error),
+        atol=sum_error * max(scale, terms**0.5) + torch.finfo(dtype).tiny,
         equal_nan=True,
     )
 
@@ -88,15 +89,15 @@ def check(fn, *args, gradients=True):
     for y, expected in zip(got, wanted, strict=True):
         assert y.requires_grad == expected.requires_grad
         assert_near(y, expected, terms=terms)
-    moving = [at for at, y in enumerate(got) if y.requires_grad]
-    if not (gradients and moving):
+    differentiable = [at for at, y in enumerate(got) if y.requires_grad]
+    if not (gradients and differentiable):
         return
-    incoming = [torch.randn_like(got[at]) for at in moving]
+    incoming = [torch.randn_like(got[at]) for at in differentiable]
     found = [
         torch.autograd.grad(
-            [results[at] for at in moving],
+            [results[at] for at in differentiable],
             [x for x in inputs if x.requires_grad],
-            [g.to(results[at].dtype) for at, g in zip(moving, incoming, strict=True)],
+            [g.to(results[at].dtype) for at, g in zip(differentiable, incoming, strict=True)],
             materialize_grads=True,
         )
         for results, inputs in ((got, ours), (wanted, theirs))

@@ -8,7 +8,7 @@ from torchops._build import recipe, tools
 
 SANITIZE = [
     "-std=c++17",
-    # These two halve the time to compile, and keep every check.
+    # These two flags halve the time to compile, and keep every check.
     "-Og",
     "--param=asan-instrumentation-with-call-threshold=0",
     "-Wno-unused-command-line-argument",  # clang has no such parameter

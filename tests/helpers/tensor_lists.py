@@ -9,7 +9,7 @@ BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float6
 SHAPES = [(3, 4), (0, 2), (), (1,), (5000,), (33, 257), (2, 3, 4, 5), (1, 1)]
 
 
-def noisy(x, seed=None):
+def stochastic(x, seed=None):
     return torchops.cast(x, BF16, rounding="stochastic", seed=seed)
 
 

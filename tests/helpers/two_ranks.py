@@ -25,7 +25,7 @@ class Cases(dict):
 
 
 def run_both(file, folder):
-    """For each rank, the traceback of each case that it ran; empty where the case passed."""
+    """Runs `file` as two ranks. Returns each rank's traceback for each case, empty if it passed."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     ranks = [
@@ -42,7 +42,7 @@ def run_both(file, folder):
 
 
 def as_tests(cases):
-    """A test for each case. The fixture `rank_failures` runs a file's two ranks once."""
+    """Returns a test for each case. The fixture `rank_failures` runs a file's two ranks once."""
 
     @pytest.mark.parametrize("case", cases)
     def test(rank_failures, case):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from helpers import oracle
 
 GUARD = 0x5A
-MARGIN = 256  # bytes; keeps the allocation's alignment
+MARGIN = 256  # A margin of this many bytes keeps the allocation's alignment.
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Layout:
     offset: int = 0
 
     def empty(self, dtype, device):
-        """Holds GUARD in every byte, and so do the gaps and a margin on both sides."""
+        """Returns a tensor with GUARD in every byte, in its gaps, and in a margin on both sides."""
         span = 1 + sum(max(n - 1, 0) * s for n, s in zip(self.shape, self.strides, strict=True))
         size = 2 * MARGIN + (self.offset + span) * dtype.itemsize
         memory = torch.full((size,), GUARD, dtype=torch.uint8, device=device).view(dtype)
         return memory.as_strided(self.shape, self.strides, MARGIN // dtype.itemsize + self.offset)
 
     def holding(self, values, device):
-        """Along an expanded dimension, the first of `values` is kept."""
+        """Returns `values` in this layout. An expanded dimension repeats its first value."""
         x = self.empty(values.dtype, device)
         first = tuple(slice(None) if stride else slice(1) for stride in self.strides)
         word = oracle.WORDS[values.element_size()]
@@ -52,12 +52,12 @@ def channels_last(shape, **options):
 
 
 def strided(values, device):
-    """`values`, with a gap after each element."""
+    """Returns `values` with a gap after each element."""
     return layout(values.shape, steps={values.dim() - 1: 2}).holding(values, device)
 
 
 def memory_of(x):
-    """A copy on the CPU of every byte of x's storage."""
+    """Returns a copy on the CPU of every byte of x's storage."""
     return (
         torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).cpu().clone()
     )
@@ -76,7 +76,7 @@ def assert_untouched(x):
 
 
 def significant_strides(x):
-    """The strides that address anything."""
+    """Returns the strides that address anything: those of the dimensions longer than 1."""
     return [s for n, s in zip(x.shape, x.stride(), strict=True) if n > 1 and x.numel()]
 
 

@@ -1,4 +1,4 @@
-"""The casts and shuffles as torch operators: autograd, compile, export and torch.func."""
+"""Tests the casts and shuffles as torch operators: autograd, compile, export and torch.func."""
 
 import functools
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def stock_cat_shuffle(parts):
 
 
 def last(x):
-    """channels_last, in a way that vmap allows."""
+    """Converts to channels_last in a way that vmap allows."""
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
@@ -325,10 +325,8 @@ def test_autocast_inference_mode_and_meta(x, sample):
         assert_same(sample.call(x), expected)
     with torch.inference_mode():
         assert_same(sample.call(x.clone()), expected)
-    for outline, y in zip(
-        tree_leaves(sample.call(x.to("meta"))), tree_leaves(expected), strict=True
-    ):
-        assert (outline.shape, outline.stride(), outline.dtype) == (y.shape, y.stride(), y.dtype)
+    for meta, y in zip(tree_leaves(sample.call(x.to("meta"))), tree_leaves(expected), strict=True):
+        assert (meta.shape, meta.stride(), meta.dtype) == (y.shape, y.stride(), y.dtype)
 
 
 @every_write

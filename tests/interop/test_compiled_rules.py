@@ -1,4 +1,4 @@
-"""Under torch.compile the operators keep what they promise eagerly."""
+"""Tests that under torch.compile the operators keep the guarantees of their eager calls."""
 
 import math
 
@@ -95,8 +95,8 @@ def test_random_bits_are_refused_where_nothing_can_be_saved():
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_numpy_numbers(backend, fullgraph, device):
     def step(x, k, n):
-        noisy = cast(x, BF16, rounding="stochastic", scale=k, seed=n)
-        return transform(lambda a, s: a * s, x, k), transform(torch.add, x.int(), n), noisy
+        stochastic = cast(x, BF16, rounding="stochastic", scale=k, seed=n)
+        return transform(lambda a, s: a * s, x, k), transform(torch.add, x.int(), n), stochastic
 
     x = torch.randn(99, device=device)
     compiled = torch.compile(step, backend=backend, fullgraph=fullgraph)
@@ -127,14 +127,14 @@ def test_a_graph_break_runs_the_transform_eagerly(device):
 
 @every_backend
 def test_a_changing_seed_past_int64(backend, device):
-    def noisy(x, seed):
+    def stochastic(x, seed):
         inside = transform(lambda a, s: cast(a, BF16, rounding="stochastic", seed=s), x, seed)
         return inside, cast(x, BF16, rounding="stochastic", seed=seed)
 
     x, counter = torch.randn(999, device=device), CompileCounterWithBackend(backend)
-    compiled = torch.compile(noisy, backend=counter, fullgraph=True)
+    compiled = torch.compile(stochastic, backend=counter, fullgraph=True)
     for seed in (5, 6, *range(2**63, 2**63 + 9), 2**64 - 1, 7):
-        assert_close(compiled(x, seed), noisy(x, seed), rtol=0, atol=0)
+        assert_close(compiled(x, seed), stochastic(x, seed), rtol=0, atol=0)
     assert counter.frame_count <= 4
 
 
@@ -195,7 +195,7 @@ def test_a_method_with_parameters_and_keywords(backend, device):
     for kwargs in ({}, {"shift": x, "dtype": F32}):
         got, wanted = compiled(x, **kwargs), norm(x, **kwargs)
         assert_close(got, wanted)
-        assert backend == "inductor" or torch.equal(got, wanted)  # it has its own erf and sin
+        assert backend == "inductor" or torch.equal(got, wanted)  # Inductor's erf and sin differ.
         assert_close(*(torch.autograd.grad(y.sum(), norm.weight) for y in (got, wanted)))
 
 

@@ -1,4 +1,4 @@
-"""DTensors, on two gloo processes. Each `on_both_ranks` function is one test, run by both."""
+"""Tests the operators on DTensors. Two gloo processes both run each `on_both_ranks` function."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import quantize_oracle, two_ranks
-from helpers.dtensors import assert_whole, noisy, ranks_agree, spread
+from helpers.dtensors import assert_full_tensor, distribute, rank_agreement, stochastic
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -29,45 +29,45 @@ def check_random_bits(mesh, draw):
     for rank_seed in (0, dist.get_rank()):
         torch.manual_seed(rank_seed)
         x = torch.full((2, 4096), 1 + 2**-8)
-        assert 0.45 < ranks_agree(draw(spread(x, mesh, Shard(0)))) < 0.55
-        assert ranks_agree(draw(spread(x, mesh, Replicate()))) == 1
+        assert 0.45 < rank_agreement(draw(distribute(x, mesh, Shard(0)))) < 0.55
+        assert rank_agreement(draw(distribute(x, mesh, Replicate()))) == 1
 
 
 @on_both_ranks
 def cast_keeps_uneven_shards(mesh):
     for x in (torch.randn(5, 7), torch.randn(1, 3), torch.randn(7, 5).t()):
         for placement in PLACEMENTS:
-            sharded = spread(x, mesh, placement)
-            assert_whole(torchops.cast(sharded, F16), x.half(), placement)
-            assert_whole(torchops.convert_halfs(sharded.half()), x.half().float(), placement)
+            sharded = distribute(x, mesh, placement)
+            assert_full_tensor(torchops.cast(sharded, F16), x.half(), placement)
+            assert_full_tensor(torchops.convert_halfs(sharded.half()), x.half().float(), placement)
 
 
 @on_both_ranks
 def cast_sums_partial_values_first(mesh):
     x = DTensor.from_local(torch.full((4,), 0.75), mesh, [Partial()])
-    assert_whole(torchops.cast(x, torch.int8), torch.ones(4, dtype=torch.int8), Replicate())
+    assert_full_tensor(torchops.cast(x, torch.int8), torch.ones(4, dtype=torch.int8), Replicate())
 
 
 @on_both_ranks
 def cast_with_scales(mesh):
     x = torch.randn(5, 7)
     for placement in PLACEMENTS:
-        sharded = spread(x, mesh, placement)
-        for scale in (3, torch.tensor(3.0), spread(torch.tensor(3.0), mesh, Replicate())):
-            assert_whole(torchops.cast(sharded, F16, scale=scale), (x * 3).half(), placement)
+        sharded = distribute(x, mesh, placement)
+        for scale in (3, torch.tensor(3.0), distribute(torch.tensor(3.0), mesh, Replicate())):
+            assert_full_tensor(torchops.cast(sharded, F16, scale=scale), (x * 3).half(), placement)
         for scale in (torch.rand(5, 1), torch.rand(7)):
             for own in (Shard(0), Replicate()):
-                got = torchops.cast(sharded, F16, scale=spread(scale, mesh, own))
-                assert_whole(got, (x * scale).half(), placement)
+                got = torchops.cast(sharded, F16, scale=distribute(scale, mesh, own))
+                assert_full_tensor(got, (x * scale).half(), placement)
         got = torchops.cast(sharded, F16, scale=1 / sharded.abs().max())
-        assert_whole(got, (x * (1 / x.abs().max())).half(), placement)
+        assert_full_tensor(got, (x * (1 / x.abs().max())).half(), placement)
 
 
 @on_both_ranks
 def cast_memory_format(mesh):
     x = torch.randn(3, 4, 5, 6)
-    got = torchops.cast(spread(x, mesh, Shard(0)), F16, memory_format=torch.channels_last)
-    assert_whole(got, x.half(), Shard(0))
+    got = torchops.cast(distribute(x, mesh, Shard(0)), F16, memory_format=torch.channels_last)
+    assert_full_tensor(got, x.half(), Shard(0))
     assert got.is_contiguous(memory_format=torch.channels_last)
     assert got.to_local().is_contiguous(memory_format=torch.channels_last)
 
@@ -76,11 +76,11 @@ def cast_memory_format(mesh):
 def cast_gradients(mesh):
     x = torch.randn(5, 7)
     for placement in PLACEMENTS:
-        a, b = (torch.nn.Parameter(spread(x, mesh, placement)) for _ in range(2))
+        a, b = (torch.nn.Parameter(distribute(x, mesh, placement)) for _ in range(2))
         torchops.cast(a, torch.float64, scale=3).square().sum().backward()
-        assert_whole(a.grad, 18 * x, placement)
+        assert_full_tensor(a.grad, 18 * x, placement)
         torchops.cast_many([a, b], torch.float64)[1].square().sum().backward()
-        assert_whole(b.grad, 2 * x, placement)
+        assert_full_tensor(b.grad, 2 * x, placement)
 
 
 @on_both_ranks
@@ -88,23 +88,23 @@ def cast_out(mesh):
     x = torch.randn(5, 7)
     for given in PLACEMENTS:
         for wanted in PLACEMENTS:
-            out = spread(torch.zeros(5, 7, dtype=F16), mesh, wanted)
+            out = distribute(torch.zeros(5, 7, dtype=F16), mesh, wanted)
             version = out._version
-            assert torchops.cast(spread(x, mesh, given), F16, out=out) is out
-            assert_whole(out, x.half(), wanted)
+            assert torchops.cast(distribute(x, mesh, given), F16, out=out) is out
+            assert_full_tensor(out, x.half(), wanted)
             assert out._version > version
-    parameter = torch.nn.Parameter(spread(x, mesh, Shard(0)))
+    parameter = torch.nn.Parameter(distribute(x, mesh, Shard(0)))
     with pytest.raises(RuntimeError, match="out= does not support"):
         torchops.cast(parameter, x.dtype, scale=2, out=parameter)
     with torch.no_grad():
         torchops.cast(parameter, x.dtype, scale=2, out=parameter)
-    assert_whole(parameter, 2 * x)
+    assert_full_tensor(parameter, 2 * x)
 
 
 @on_both_ranks
 def cast_errors(mesh):
     x = torch.randn(4, 6)
-    sharded = spread(x, mesh, Shard(0))
+    sharded = distribute(x, mesh, Shard(0))
     partial = DTensor.from_local(x, mesh, [Partial()])
     for call, error, message in [
         (lambda: torchops.cast(sharded, x.dtype, out=x), TypeError, "out must be a DTensor"),
@@ -125,20 +125,23 @@ def cast_errors(mesh):
 def cast_raises_on_every_rank(mesh):
     x = torch.zeros(4, 6)
     x[3, 1] = 300
-    sharded, out = spread(x, mesh, Shard(0)), spread(torch.ones_like(x).char(), mesh, Shard(0))
+    sharded, out = (
+        distribute(x, mesh, Shard(0)),
+        distribute(torch.ones_like(x).char(), mesh, Shard(0)),
+    )
     with pytest.raises(ValueError, match=r"300 at index \(3, 1\)"):
         torchops.cast(sharded, torch.int8, overflow="raise", out=out)
     with pytest.raises(ValueError, match=r"300 at index \(3, 1\)"):
         torchops.cast_many([sharded], torch.int8, overflow="raise", out=[out])
-    assert_whole(out, torch.ones_like(x).char())
-    assert_whole(torchops.cast(sharded, torch.int32, overflow="raise"), x.int())
+    assert_full_tensor(out, torch.ones_like(x).char())
+    assert_full_tensor(torchops.cast(sharded, torch.int32, overflow="raise"), x.int())
 
 
 @on_both_ranks
 def cast_random_bits(mesh):
-    check_random_bits(mesh, noisy)
-    check_random_bits(mesh, lambda x: noisy(x, seed=5))
-    check_random_bits(mesh, lambda x: noisy(x, seed=torch.tensor([5], dtype=torch.int32)))
+    check_random_bits(mesh, stochastic)
+    check_random_bits(mesh, lambda x: stochastic(x, seed=5))
+    check_random_bits(mesh, lambda x: stochastic(x, seed=torch.tensor([5], dtype=torch.int32)))
 
 
 @on_both_ranks
@@ -146,8 +149,8 @@ def cast_on_a_mesh_of_two_dimensions(mesh):
     x = torch.full((2, 4096), 1 + 2**-8)
     torch.manual_seed(dist.get_rank())
     for shape, is_sharded in (((1, 2), True), ((2, 1), False)):
-        got = noisy(spread(x, init_device_mesh("cpu", shape), Replicate(), Shard(0)))
-        assert (ranks_agree(got) < 0.55) if is_sharded else (ranks_agree(got) == 1)
+        got = stochastic(distribute(x, init_device_mesh("cpu", shape), Replicate(), Shard(0)))
+        assert (rank_agreement(got) < 0.55) if is_sharded else (rank_agreement(got) == 1)
 
 
 @on_both_ranks
@@ -156,33 +159,33 @@ def cast_compiled(mesh):
         return torchops.cast(x, torch.float64, scale=3), torchops.cast_many([x.detach()], F16)[0]
 
     x = torch.randn(4, 6)
-    sharded = spread(x, mesh, Shard(0)).requires_grad_()
+    sharded = distribute(x, mesh, Shard(0)).requires_grad_()
     wide, narrow = torch.compile(call, backend="aot_eager", fullgraph=True)(sharded)
-    assert_whole(narrow, x.half(), Shard(0))
+    assert_full_tensor(narrow, x.half(), Shard(0))
     wide.square().sum().backward()
-    assert_whole(sharded.grad, 18 * x, Shard(0))
-    out = spread(torch.zeros(4, 6, dtype=F16), mesh, Shard(0))
+    assert_full_tensor(sharded.grad, 18 * x, Shard(0))
+    out = distribute(torch.zeros(4, 6, dtype=F16), mesh, Shard(0))
     write = torch.compile(torchops.cast, backend="aot_eager", fullgraph=True)
     write(sharded.detach(), F16, out=out)
-    assert_whole(out, x.half())
-    check_random_bits(mesh, torch.compile(noisy, backend="aot_eager", fullgraph=True))
+    assert_full_tensor(out, x.half())
+    check_random_bits(mesh, torch.compile(stochastic, backend="aot_eager", fullgraph=True))
 
 
 @on_both_ranks
 def cast_many_of_mixed_placements(mesh):
     tensors = [torch.randn(5, 7), torch.randn(1, 3).double(), torch.randn(4)]
-    sharded = [spread(x, mesh, p) for x, p in zip(tensors, PLACEMENTS, strict=True)]
+    sharded = [distribute(x, mesh, p) for x, p in zip(tensors, PLACEMENTS, strict=True)]
     outs = [torch.zeros_like(x, dtype=F16) for x in sharded]
     results = torchops.cast_many(sharded, F16, scale=[1, 2, 4])
     torchops.cast_many(sharded, F16, scale=2, out=outs)
     for index, (x, placement) in enumerate(zip(tensors, PLACEMENTS, strict=True)):
-        assert_whole(results[index], (x * 2**index).half(), placement)
-        assert_whole(outs[index], (x * 2).half(), placement)
+        assert_full_tensor(results[index], (x * 2**index).half(), placement)
+        assert_full_tensor(outs[index], (x * 2).half(), placement)
 
 
 @on_both_ranks
 def cast_many_random_bits(mesh):
-    others = [spread(torch.ones(4, 4), mesh, placement) for placement in PLACEMENTS]
+    others = [distribute(torch.ones(4, 4), mesh, placement) for placement in PLACEMENTS]
     for seed in (None, 5):
         options = {"rounding": "stochastic", "seed": seed}
         check_random_bits(
@@ -198,20 +201,22 @@ def transform_broadcasts_and_differentiates(mesh):
         grads = torch.autograd.grad(expected.square().sum(), (x, y))
         for first in PLACEMENTS:
             for second in (Shard(0), Replicate()):
-                inputs = [spread(t, mesh, p).requires_grad_() for t, p in ((x, first), (y, second))]
+                inputs = [
+                    distribute(t, mesh, p).requires_grad_() for t, p in ((x, first), (y, second))
+                ]
                 got = torchops.transform(swiglu, *inputs)
-                assert_whole(got, expected)
+                assert_full_tensor(got, expected)
                 got.square().sum().backward()
                 for each, grad in zip(inputs, grads, strict=True):
-                    assert_whole(each.grad, grad)
+                    assert_full_tensor(each.grad, grad)
 
 
 @on_both_ranks
 def transform_with_numbers_and_partial_values(mesh):
     x, weight = torch.randn(5, 7), torch.tensor(2.0, requires_grad=True)
     partial = DTensor.from_local(x, mesh, [Partial()])
-    assert_whole(torchops.transform(swiglu, partial, 0.5), swiglu(2 * x, 0.5), Replicate())
-    torchops.transform(swiglu, spread(x, mesh, Shard(0)), weight).sum().backward()
+    assert_full_tensor(torchops.transform(swiglu, partial, 0.5), swiglu(2 * x, 0.5), Replicate())
+    torchops.transform(swiglu, distribute(x, mesh, Shard(0)), weight).sum().backward()
     torch.testing.assert_close(weight.grad, swiglu(x, 1).sum())
     with pytest.raises(TypeError, match=r"args\[1\] must be a DTensor"):
         torchops.transform(swiglu, partial, x)
@@ -220,10 +225,10 @@ def transform_with_numbers_and_partial_values(mesh):
 @on_both_ranks
 def transform_results_of_different_shapes(mesh):
     x, y = torch.randn(5, 7), torch.randn(7)
-    inputs = spread(x, mesh, Shard(0)), spread(y, mesh, Shard(0))
+    inputs = distribute(x, mesh, Shard(0)), distribute(y, mesh, Shard(0))
     small, large = torchops.transform(lambda x, y: (y + 1, x * y), *inputs)
-    assert_whole(small, y + 1)
-    assert_whole(large, x * y)
+    assert_full_tensor(small, y + 1)
+    assert_full_tensor(large, x * y)
 
 
 @on_both_ranks
@@ -232,11 +237,11 @@ def transform_in_place(mesh):
         return p - rate * (m + grad), m + grad
 
     whole = torch.randn(3, 5, 7).unbind()
-    p, m = (spread(x, mesh, Shard(0)) for x in whole[:2])
+    p, m = (distribute(x, mesh, Shard(0)) for x in whole[:2])
     version = p._version
-    torchops.transform(step, p, m, spread(whole[2], mesh, Replicate()), 0.1, out=(p, m))
+    torchops.transform(step, p, m, distribute(whole[2], mesh, Replicate()), 0.1, out=(p, m))
     for got, expected in zip((p, m), step(*whole, 0.1), strict=True):
-        assert_whole(got, expected, Shard(0))
+        assert_full_tensor(got, expected, Shard(0))
     assert p._version > version
 
 
@@ -250,34 +255,36 @@ def transform_of_rows(mesh):
     grads = torch.autograd.grad(sum(y.square().sum() for y in expected), (x, w))
     for first in PLACEMENTS:
         for second in (Shard(0), Replicate()):
-            inputs = [spread(t, mesh, p).requires_grad_() for t, p in ((x, first), (w, second))]
+            inputs = [distribute(t, mesh, p).requires_grad_() for t, p in ((x, first), (w, second))]
             got = torchops.transform(fn, *inputs)
             for y, whole in zip(got, expected, strict=True):
-                assert_whole(y, whole, first if first == Shard(0) else Replicate())
+                assert_full_tensor(y, whole, first if first == Shard(0) else Replicate())
             sum(y.full_tensor().square().sum() for y in got).backward()
             for each, grad in zip(inputs, grads, strict=True):
-                assert_whole(each.grad, grad)
+                assert_full_tensor(each.grad, grad)
 
 
 @on_both_ranks
 def transform_of_rows_in_place(mesh):
     whole = torch.randn(5, 7)
-    x = spread(whole, mesh, Shard(0))
+    x = distribute(whole, mesh, Shard(0))
     torchops.transform(lambda x: x.softmax(-1), x, out=x)
-    assert_whole(x, whole.softmax(-1), Shard(0))
-    x = spread(whole, mesh, Shard(1))
+    assert_full_tensor(x, whole.softmax(-1), Shard(0))
+    x = distribute(whole, mesh, Shard(1))
     with pytest.raises(ValueError, match="out must have placements"):
         torchops.transform(lambda x: x.softmax(-1), x, out=x)
-    assert_whole(x, whole)
+    assert_full_tensor(x, whole)
 
 
 @on_both_ranks
 def transform_random_bits(mesh):
-    check_random_bits(mesh, lambda x: torchops.transform(noisy, x))
-    check_random_bits(mesh, lambda x: torchops.transform(lambda x, seed: noisy(x, seed=seed), x, 5))
+    check_random_bits(mesh, lambda x: torchops.transform(stochastic, x))
+    check_random_bits(
+        mesh, lambda x: torchops.transform(lambda x, seed: stochastic(x, seed=seed), x, 5)
+    )
 
 
-def assert_whole_bits(got, expected):
+def assert_full_bits(got, expected):
     local = got.to_local().view(torch.uint8 if got.element_size() == 1 else got.dtype)
     parts = DTensor.from_local(
         local, got.device_mesh, got.placements, shape=got.shape, stride=got.stride()
@@ -300,19 +307,19 @@ def quantize_gives_the_result_of_the_whole(mesh):
         ]:
             wanted = torchops.quantize(x, format, **options)
             for placement in PLACEMENTS:
-                q = torchops.quantize(spread(x, mesh, placement), format, **options)
-                assert_whole_bits(q.data, wanted.data)
-                assert_whole_bits(q.scale, wanted.scale)
-                assert_whole_bits(torchops.dequantize(q), torchops.dequantize(wanted))
-                out = spread(x, mesh, Shard(0))
-                assert_whole_bits(torchops.dequantize(q, out=out), torchops.dequantize(wanted))
+                q = torchops.quantize(distribute(x, mesh, placement), format, **options)
+                assert_full_bits(q.data, wanted.data)
+                assert_full_bits(q.scale, wanted.scale)
+                assert_full_bits(torchops.dequantize(q), torchops.dequantize(wanted))
+                out = distribute(x, mesh, Shard(0))
+                assert_full_bits(torchops.dequantize(q, out=out), torchops.dequantize(wanted))
 
 
 @on_both_ranks
 def scales_that_were_made_elsewhere(mesh):
     def sharded(x, placement):
         as_bytes = x.view(torch.uint8) if x.element_size() == 1 else x
-        return spread(as_bytes, mesh, placement if x.dim() > placement.dim else Replicate())
+        return distribute(as_bytes, mesh, placement if x.dim() > placement.dim else Replicate())
 
     x = quantize_oracle.draw((4, 6, 64))
     experts = torch.vmap(lambda x: torchops.quantize(x, "nvfp4"))(x)
@@ -322,21 +329,21 @@ def scales_that_were_made_elsewhere(mesh):
         for q in (experts, swizzled, dataclasses.replace(rows, scale=rows.scale.squeeze(-1))):
             tensors = {k: sharded(t, placement) for k, t in vars(q).items() if torch.is_tensor(t)}
             got = torchops.dequantize(dataclasses.replace(q, **tensors))
-            assert_whole_bits(got, torchops.dequantize(q))
+            assert_full_bits(got, torchops.dequantize(q))
         for format, scale in itertools.product(("fp8", "int8"), (0.25, by_expert)):
             given = sharded(scale, placement) if torch.is_tensor(scale) else scale
-            q = torchops.quantize(spread(x, mesh, placement), format, scale=given)
+            q = torchops.quantize(distribute(x, mesh, placement), format, scale=given)
             wanted = torchops.quantize(x, format, scale=scale)
-            assert_whole_bits(torchops.dequantize(q), torchops.dequantize(wanted))
+            assert_full_bits(torchops.dequantize(q), torchops.dequantize(wanted))
 
 
 @on_both_ranks
-def linear_of_sharded_records(mesh):
+def linear_of_sharded_operands(mesh):
     x, weight = quantize_oracle.draw((6, 64)), quantize_oracle.draw((8, 64), seed=1)
     wanted = torchops.linear(
         *(torchops.quantize(t, "fp8") for t in (x, weight)), dtype=torch.float32
     )
-    sharded = (spread(x, mesh, Replicate()), spread(weight, mesh, Shard(0)))
+    sharded = (distribute(x, mesh, Replicate()), distribute(weight, mesh, Shard(0)))
     got = torchops.linear(*(torchops.quantize(t, "fp8") for t in sharded), dtype=torch.float32)
     assert got.placements == (Shard(1),)
     torch.testing.assert_close(got.full_tensor(), wanted)
@@ -352,11 +359,11 @@ def quantize_keeps_shards_of_whole_blocks(mesh):
         ("fp8", (64, 32), Shard(0), False),
         ("mxfp4", None, Shard(1), True),
     ]:
-        q = torchops.quantize(spread(x, mesh, placement), format, block=block)
+        q = torchops.quantize(distribute(x, mesh, placement), format, block=block)
         for result in (q.data, q.scale, torchops.dequantize(q)):
             assert result.placements == (placement if kept else Replicate(),)
     with pytest.raises(RuntimeError, match="no derivative"):
-        torchops.quantize(spread(x, mesh, Shard(0)).requires_grad_(), "fp8")
+        torchops.quantize(distribute(x, mesh, Shard(0)).requires_grad_(), "fp8")
 
 
 @on_both_ranks
@@ -368,8 +375,8 @@ def quantize_compiled_and_in_a_transform(mesh):
     x = quantize_oracle.draw((6, 128))
     for call in (torch.compile(fn, backend="aot_eager", fullgraph=True), torchops.elementwise(fn)):
         for placement in PLACEMENTS:
-            for got, wanted in zip(call(spread(x, mesh, placement)), fn(x), strict=True):
-                assert_whole_bits(got, wanted)
+            for got, wanted in zip(call(distribute(x, mesh, placement)), fn(x), strict=True):
+                assert_full_bits(got, wanted)
 
 
 test_on_both_ranks = two_ranks.as_tests(CASES)

@@ -1,4 +1,4 @@
-"""quantize and dequantize as torch operators: compile, export, torch.func, and storing a result."""
+"""Tests quantize and dequantize as torch operators: compile, export, torch.func and saving."""
 
 import copy
 import dataclasses
@@ -94,7 +94,7 @@ def test_inductor(x):
     assert_same(compiled(calls, "inductor")(x), calls(x))
 
 
-def test_compiled_dequantize_takes_a_record_and_out(x):
+def test_compiled_dequantize_takes_a_quantized_and_out(x):
     q, out = quantize(x, "nvfp4"), torch.empty(96, 20, device=x.device).mT
     compiled(lambda q, out: dequantize(q, out=out))(q, out)
     assert_same(out, dequantize(q))
@@ -127,7 +127,7 @@ def test_export(x, call, strict):
 
 
 @pytest.mark.parametrize("name", ["squares", "tensor", "row"])
-def test_a_saved_export_gives_and_takes_a_record(x, name):
+def test_a_saved_export_returns_and_takes_a_quantized(x, name):
     q, back = exported(CALLS[name], x)(x)
     assert type(q) is Quantized and q.block == SCHEMES[name][1].get("block", "row")
     assert_same((q, back), CALLS[name](x))
@@ -161,7 +161,7 @@ def test_symbolic_trace(x, name):
     assert_same(torch.fx.symbolic_trace(Calling(CALLS[name]))(x), CALLS[name](x))
 
 
-def test_they_are_refused_where_autograd_would_record_them(x):
+def test_quantize_and_dequantize_are_refused_where_autograd_would_record_them(x):
     x = x.float().requires_grad_()
     with torch.no_grad():
         q = quantize(x, "int8")
@@ -188,7 +188,7 @@ def test_straight_through_gradients(x):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-def test_a_record_can_be_stored(x, name):
+def test_a_quantized_can_be_saved(x, name):
     q, file = CALLS[name](x)[0], io.BytesIO()
     torch.save({"weight": q}, file)
     file.seek(0)
@@ -199,14 +199,14 @@ def test_a_record_can_be_stored(x, name):
         q.format = "int8"
 
 
-def test_a_record_with_numpy_numbers_can_be_stored(x):
+def test_a_quantized_with_numpy_numbers_can_be_saved(x):
     q, file = quantize(x, "nvfp4", tensor_scale=0.25), io.BytesIO()
     torch.save(dataclasses.replace(q, block=(1, np.int64(16)), tensor_scale=np.float32(0.25)), file)
     file.seek(0)
     assert_same(dequantize(torch.load(file, weights_only=True)), dequantize(q))
 
 
-def test_transform_asks_for_the_tensors_of_a_record(x):
+def test_transform_refuses_a_quantized_and_asks_for_its_tensors(x):
     with pytest.raises(TypeError, match="got a Quantized of them; pass each"):
         transform(dequantize, quantize(x, "fp8"))
 

@@ -1,11 +1,11 @@
-"""transform_many under torch.compile and torch.export."""
+"""Tests transform_many under torch.compile and torch.export."""
 
 import io
 
 import pytest
 import torch
 from helpers import fusing
-from helpers.tensor_lists import BF16, F32, assert_all_same, drawn, halfway, noisy
+from helpers.tensor_lists import BF16, F32, assert_all_same, drawn, halfway, stochastic
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
@@ -67,19 +67,19 @@ def test_is_one_call_unless_each_item_has_a_neighbour(device):
 
 
 @pytest.mark.slow
-def test_fused_items_keep_their_own_random_bits(device, whatever_its_speed):
+def test_fused_items_keep_their_own_random_bits(device, fuse_regardless_of_speed):
     xs = halfway(3, device)
-    got, calls = fusing.between_neighbours(lambda xs: transform_many(noisy, xs, 9), xs)
+    got, calls = fusing.between_neighbours(lambda xs: transform_many(stochastic, xs, 9), xs)
     assert calls == []
-    assert_all_same(got, transform_many(noisy, xs, 9))
+    assert_all_same(got, transform_many(stochastic, xs, 9))
 
 
-whatever_its_speed = fusing.whatever_its_speed
+fuse_regardless_of_speed = fusing.fuse_regardless_of_speed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_draws_random_bits_at_each_call(device, backend):
-    fast = torch.compile(lambda xs: transform_many(noisy, xs), backend=backend, fullgraph=True)
+    fast = torch.compile(lambda xs: transform_many(stochastic, xs), backend=backend, fullgraph=True)
     first, second = fast(halfway(2, device)), fast(halfway(2, device))
     assert not torch.equal(*first) and not torch.equal(first[0], second[0])
 

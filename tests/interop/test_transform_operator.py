@@ -1,4 +1,4 @@
-"""transform under autograd, torch.func, torch.compile and torch.export."""
+"""Tests transform under autograd, torch.func, torch.compile and torch.export."""
 
 import contextlib
 import gc
@@ -86,7 +86,7 @@ def test_gradcheck_through_the_operator(fn, shapes, device):
 
 
 @pytest.mark.parametrize("fn", [F.silu, lambda x: F.gelu(x, approximate="tanh")])
-def test_gates_keep_the_digits_of_their_second_derivative(fn, device):
+def test_silu_and_gelu_have_precise_second_derivatives(fn, device):
     def second_derivative(call, x):
         (slope,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
         return torch.autograd.grad(slope.sum(), x)[0]
@@ -138,7 +138,7 @@ def test_no_grad_inside_the_function():
         assert_close(torch.autograd.grad(result.sum(), x), wanted)
 
 
-def test_changed_input_is_noticed():
+def test_an_input_changed_before_the_backward_is_an_error():
     x, y = leaves("cpu", 9, 9)
     z = x * 1
     result = transform(gated, z, y)

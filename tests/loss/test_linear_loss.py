@@ -1,4 +1,4 @@
-"""linear_cross_entropy and linear_loss, against torch in float64."""
+"""Tests linear_cross_entropy and linear_loss against torch in float64."""
 
 import io
 import math
@@ -18,7 +18,7 @@ F64, BF16, CLASSES = torch.float64, torch.bfloat16, 37
 
 @pytest.fixture(params=["few tokens", "one chunk", "3 chunks", "many padded chunks"])
 def chunking(request, monkeypatch):
-    """For 24 tokens."""
+    """Selects each way to divide 24 tokens into chunks."""
     if request.param != "few tokens":
         chunk_by(monkeypatch, {"one chunk": 24, "3 chunks": 8}.get(request.param, 2))
     if "padded" in request.param:
@@ -144,7 +144,9 @@ def test_torch_func_and_inference_mode(device):
     ("trains", "reduction", "products"),
     [("xw", "mean", 3), ("x", "mean", 2), ("", "mean", 1), ("xw", "none", 3.5)],
 )
-def test_what_it_costs(device, monkeypatch, trains, reduction, products):
+def test_multiplications_and_largest_tensor_are_as_planned(
+    device, monkeypatch, trains, reduction, products
+):
     chunk_by(monkeypatch, 256)
     x, w, _, target = layer(device, torch.float32, (1024,), 8, 64)
     w.requires_grad_("w" in trains)
@@ -157,7 +159,9 @@ def test_what_it_costs(device, monkeypatch, trains, reduction, products):
 
 
 @pytest.mark.parametrize("tokens", [4 * 128, 64 * 128])
-def test_the_error_does_not_grow_with_the_chunks_and_the_bits_repeat(device, monkeypatch, tokens):
+def test_the_error_does_not_grow_with_the_chunk_count_and_runs_are_deterministic(
+    device, monkeypatch, tokens
+):
     chunk_by(monkeypatch, 128)
     x, w, _, target = layer(device, BF16, (tokens,), 32, 200)
     wide = [each.detach().double().requires_grad_() for each in (x, w)]

@@ -1,4 +1,4 @@
-"""The block-quantisation kernel without a GPU: compiled by NVRTC, and run sanitized on the host."""
+"""Tests the block-quantisation kernel without a GPU: by NVRTC, and sanitized on the host."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,7 @@ from torchops._codegen import block_quant, cuda, nvrtc, service
 pytestmark = pytest.mark.slow
 
 BF16, F32 = torch.bfloat16, torch.float32
-# The format and dtype, the matrices with their rows and columns, the block, and what else holds.
+# A case is a format, a dtype, (matrices, rows, columns), a block, and the features that it uses.
 CASES = [
     ("fp8", BF16, (2, 136, 264), (128, 128), "spans_u spans_v"),
     ("int8", F32, (1, 200, 130), (32, 256), "spans_u spans_v partial_packs"),
@@ -27,21 +27,21 @@ CASES = [
 ]
 
 
-def plan(format, dtype, shape, block, facts):
-    is_stochastic, has_tensor_scale = "stochastic" in facts, format == "nvfp4"
+def plan(format, dtype, shape, block, features):
+    is_stochastic, has_tensor_scale = "stochastic" in features, format == "nvfp4"
     rounding = "stochastic" if is_stochastic else "nearest"
     scheme, programs = service.scheme(format, block, None, "rows", rounding, False, [dtype])
     seeds = (2 + has_tensor_scale,) * is_stochastic
     launch = service.launch(programs.given_largest, ((0, 1), seeds))
-    flags = {name: name in facts for name in block_quant.FLAGS}
+    flags = {name: name in features for name in block_quant.FLAGS}
     threads_along_u = (
-        4 if scheme.format.pairs else 8 if flags["transposes"] or "narrow" in facts else 16
+        4 if scheme.format.pairs else 8 if flags["transposes"] or "narrow" in features else 16
     )
     return scheme.format, launch, SimpleNamespace(threads_along_u=threads_along_u, **flags)
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
-def test_they_compile():
+def test_every_case_compiles_with_nvrtc():
     for number, case in enumerate(CASES):
         _, launch, variant = plan(*case)
         gpu = (9, 0) if variant.clustered else [(7, 5), (8, 0), (8, 9), (12, 0)][number % 4]
@@ -53,17 +53,17 @@ def test_they_compile():
 def test_a_thread_finds_each_blocks_scale_once(number, divisions):
     _, launch, variant = plan(*CASES[number])
     ptx = nvrtc.compile_for(cuda.block_quant_source(launch, variant), (99, 0))
-    assert 1 <= ptx.count(b"div.rn.f32") <= divisions  # and not for each of its 64 elements
+    assert 1 <= ptx.count(b"div.rn.f32") <= divisions  # It must not divide for all 64 elements.
 
 
 def case(number, described):
     format, launch, variant = plan(*described)
-    _, dtype, shape, block, facts = described
+    _, dtype, shape, block, features = described
     described_case = [
         *shape,
         *block,
         int(variant.transposes),
-        dtype.itemsize * ("misaligned" in facts),
+        dtype.itemsize * ("misaligned" in features),
     ]
     roles = listed(f"Role::{x.role.name}" for x in launch.operands[4:])
     sizes = f"{format.scale.itemsize}, {1 + format.pairs}"

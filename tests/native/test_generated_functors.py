@@ -1,4 +1,4 @@
-"""Generated CUDA functors, with the traits that real calls give them, on the host and sanitized."""
+"""Tests generated CUDA functors, with the kernel traits of real calls, sanitized on the host."""
 
 import math
 import random
@@ -24,9 +24,9 @@ ACCESSES = ("dense", "adjacent", "broadcast", "uniform", "scattered", "staged")
 
 
 def mixed(a, b, k):
-    """Three widths, a number, random bits, two results. NaN's bits would depend on the compiler."""
-    noisy = torchops.cast(a * k, torch.bfloat16, rounding="stochastic", seed=3)
-    return noisy, (a > b).to(torch.uint8) + b.to(torch.uint8)
+    """Uses three widths, a number, random bits and two results. NaN's bits vary by compiler."""
+    stochastic = torchops.cast(a * k, torch.bfloat16, rounding="stochastic", seed=3)
+    return stochastic, (a > b).to(torch.uint8) + b.to(torch.uint8)
 
 
 def view(chooser, shape, dtype, may_broadcast):
@@ -41,7 +41,7 @@ def view(chooser, shape, dtype, may_broadcast):
 
 
 def planned_launches():
-    """Seeded calls, until every kernel has met every access that it can, whole and ragged."""
+    """Yields seeded launches that cover every access of every kernel, with and without tails."""
     chooser, seen = random.Random(0), set()
     for _ in range(600):
         shape = [chooser.choice([2, 3, 8, 32, 49, 130]) for _ in range(chooser.randint(1, 3))]
@@ -107,7 +107,7 @@ def test_each_strategy_compiles_for_the_gpu():
         source = cuda.batch_source(launch, variant, lambda at: at == 2, small)
         assert nvrtc.compile_for(source, (9, 0))
         parameters = re.findall(rb"\.param .*\[(\d+)\]", nvrtc.compile_for(source, (99, 0)))
-        assert 2048 < sum(map(int, parameters)) <= 4096  # which is the limit of an R525 driver
+        assert 2048 < sum(map(int, parameters)) <= 4096  # An R525 driver allows 4096 bytes.
 
 
 def test_generated_functors_under_sanitizers(tmp_path):

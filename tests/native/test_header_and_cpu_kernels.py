@@ -1,4 +1,4 @@
-"""The C++ that needs no torch: the public header, and the kernels under the sanitizers."""
+"""Tests the C++ that needs no torch: the public header, and the kernels under sanitizers."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_header_on_cuda(tmp_path):
 
 
 def instruction_sets():
-    """Each takes minutes to compile, so the narrower ones are left to the stress tests."""
+    """Each set takes minutes to compile, so the narrower ones are left to the stress tests."""
     names = ["portable", "avx2", "avx512"]
     *narrower, widest = names[: names.index(native.instruction_set()) + 1]
     return [widest, *(pytest.param(name, marks=pytest.mark.stress) for name in narrower)]
@@ -62,7 +62,7 @@ def test_kernels_under_sanitizers(isa, tmp_path):
     cpu = [
         p for part in ("engine", "cast", "shuffle") for p in (recipe.SOURCES / part).rglob("*.cpp")
     ]
-    # The other sets are not compiled, and never called.
+    # The other instruction sets are neither compiled nor called, so their symbols may be missing.
     linking = ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
     flags = [*recipe.CPU_FLAGS, *SANITIZE, *linking, "-iquote", recipe.SOURCES]
     run(
@@ -74,7 +74,7 @@ def test_kernels_under_sanitizers(isa, tmp_path):
         "-o",
         tmp_path / "test",
     )
-    # The stack that g++ 13 fakes for that check does not align a local to 64 bytes.
+    # The fake stack that g++ 13 uses to detect use after return does not align a local to 64 bytes.
     report = run(
         tmp_path / "test", TORCHOPS_CPU=isa, ASAN_OPTIONS="detect_stack_use_after_return=0"
     )

@@ -1,4 +1,4 @@
-"""The CPU kernels that this processor would not choose. The other tests run the widest ones."""
+"""Tests the CPU kernels of the narrower instruction sets. Other tests run only the widest."""
 
 import os
 import subprocess
@@ -68,9 +68,9 @@ def test_kernels_draw_the_same_random_bits(isa, tmp_path):
         "torch.save(here.random_bits_of_every_pair(), sys.argv[1]);"
         "print(here.native.instruction_set())"
     )
-    assert run(isa, "-c", code, tmp_path / "noise.pt").strip() == isa
+    assert run(isa, "-c", code, tmp_path / "random_bits.pt").strip() == isa
     for got, wanted in zip(
-        torch.load(tmp_path / "noise.pt"), random_bits_of_every_pair(), strict=True
+        torch.load(tmp_path / "random_bits.pt"), random_bits_of_every_pair(), strict=True
     ):
         oracle.assert_same(got, wanted)
 

@@ -1,4 +1,4 @@
-"""The plans for a GPU with small clusters or none, and for an old driver, run on this GPU."""
+"""Tests, on this GPU, the plans for a GPU with small clusters or none, and for an old driver."""
 
 import pytest
 import torch

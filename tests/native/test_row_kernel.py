@@ -1,4 +1,4 @@
-"""The GPU's row kernel without a GPU: compiled by NVRTC, and run on the host, sanitized."""
+"""Tests the GPU's row kernel without a GPU: compiled by NVRTC, and run sanitized on the host."""
 
 import functools
 
@@ -31,13 +31,13 @@ def scaled(x, w):
     return x * w
 
 
-def pieces(x, w):
+def segments(x, w):
     largest = x.max(-1, True)
     return rotate_half(x) * w + x.gather(-1, (w[..., :1] * 3).long() + largest[1] * 0) * largest[0]
 
 
 def quantised(format, **options):
-    """With a reduction that is exact, so that both kernels give the same bytes."""
+    """Returns a quantising function whose reduction is exact, so both kernels give equal bytes."""
 
     def fn(x, w):
         q = quantize(x * x.amax(-1, keepdim=True) * w if w.dim() else x, format, **options)
@@ -56,7 +56,7 @@ def rounded(x, w):
     return x * w * dequantize(quantize(x.detach(), "int8", block=48))
 
 
-# The function, the shapes, and the kind of call.
+# A call is a function, the shapes of its two arguments, and the kind of call.
 CALLS = [
     (softmax, (300, 3), (3,), "forward"),
     (softmax, (37, 64), (37, 1), "bfloat16"),
@@ -64,7 +64,7 @@ CALLS = [
     (norm, (2, 3, 2048), (3, 2048), "transposed"),
     (softmax, (2, 9001), (9001,), "in place"),
     (norm, (1, 140_000), (), "forward"),
-    (pieces, (5, 77), (5, 77), "forward"),
+    (segments, (5, 77), (5, 77), "forward"),
     (norm, (500, 24), (24,), "backward"),
     (norm, (2, 9, 1001), (2, 1, 1001), "backward"),
     (softmax, (9, 4104), (), "backward"),
@@ -85,7 +85,7 @@ CALLS = [
     (float4, (7, 288), (7, 18), "bytes"),
     (float4, (7, 33), (7, 3), "bytes"),
     (rounded, (11, 200), (200,), "backward"),
-    # The last entry is the largest cluster. It is 1 on every GPU before the H100.
+    # A fifth entry is the largest cluster size, which is 1 on every GPU before the H100.
     (softmax, (2, 40_001), (40_001,), "in place", 1),
     (norm, (2, 20_000), (20_000,), "forward", 1),
     (norm, (9, 8192), (8192,), "backward", 1),
@@ -115,7 +115,7 @@ def plans():
     return [plan(*call) for call in CALLS]
 
 
-def test_every_kind_of_kernel_is_among_them():
+def test_the_calls_cover_every_kind_of_row_kernel():
     variants = [variant for planned, *_ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
     assert any(variant.loads_reductions for variant in variants)
@@ -134,7 +134,7 @@ def test_no_cluster_is_planned_for_a_gpu_without_them(kind):
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
-def test_they_compile():
+def test_every_planned_kernel_compiles_with_nvrtc():
     for planned, *_ in plans():
         for variant in planned.variants:
             gpu = (9, 0) if variant.clustered else (7, 5)

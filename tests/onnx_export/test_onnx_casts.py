@@ -1,4 +1,4 @@
-"""Exported casts give the operators' bits."""
+"""Tests that casts exported to ONNX give the same bits as the operators."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ def every_value(dtype):
 
 
 def hard_values(dtype):
-    """All values of a small type. Otherwise the limits and ties of every type, and their sides."""
+    """Returns all values of a small dtype, or each dtype's limits, ties and their neighbours."""
     if dtype == torch.bool:
         return torch.tensor([False, True])
     if dtype.itemsize <= 2:
@@ -74,7 +74,7 @@ def test_scale(source):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
 def test_number_as_scale(dtype):
-    """Optimisers take a factor close to 1 for 1."""
+    """ONNX graph optimisers would drop a factor close to 1 as if it were 1."""
     scales = [0.1, 3, 1 + 1e-6, 1 + 1e-12, 1e-300]
     exported = Exported(
         lambda x: [torchops.cast(x, dtype, scale=s) for s in scales], torch.ones(2, dtype=dtype)
@@ -92,7 +92,7 @@ def test_scale_for_each_row(device):
     exported.check(x.to(device))
 
 
-def test_casts_in_a_row_are_not_merged():
+def test_consecutive_casts_are_not_merged():
     chains = [
         (torch.float32, torch.float16),
         (torch.float32, torch.bfloat16),
@@ -135,7 +135,7 @@ def test_shapes_and_layouts(optimize):
 
 
 def test_constant_input():
-    """The exporter computes this cast itself."""
+    """The exporter folds a cast of a constant, and must give the operator's bits too."""
     weight = torch.tensor([65519.999999, 1 + 2**-11 + 2**-30, 3e9, math.nan], dtype=torch.float64)
     targets = [torch.float16, torch.int32, torch.float8_e4m3fn]
     exported = Exported(

@@ -1,4 +1,4 @@
-"""The ONNX examples."""
+"""Tests the examples that use ONNX and ONNX Runtime."""
 
 import runpy
 

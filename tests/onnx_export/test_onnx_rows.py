@@ -1,4 +1,4 @@
-"""Exported transforms of rows."""
+"""Tests the export to ONNX of transforms that reduce, slice or concatenate rows."""
 
 import math
 
@@ -69,7 +69,7 @@ def test_integers_are_exact(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_types_are_cut_and_joined(dtype):
+def test_half_types_are_sliced_and_concatenated(dtype):
     x = torch.randn(3, 8).to(dtype)
     Exported(lambda x: transform(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1), x), x).check(x)
 

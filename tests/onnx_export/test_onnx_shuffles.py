@@ -1,4 +1,4 @@
-"""Exported shuffles."""
+"""Tests the export to ONNX of shuffle_channel and cat_shuffle."""
 
 import torch
 from helpers import onnx_models as models

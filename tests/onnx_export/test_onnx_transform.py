@@ -1,4 +1,4 @@
-"""Exported transforms."""
+"""Tests the export to ONNX of elementwise transforms, and of every primitive."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ def test_every_operator_has_a_translation():
 
 
 def operands(dtype):
-    """Every pair of some special values, and then ordinary ones."""
+    """Returns operands that hold every pair of some special values, and then ordinary values."""
     if dtype == torch.bool:
         special, ordinary = [False, True], torch.rand(2, 8) < 0.5
     elif dtype.is_floating_point:

@@ -1,4 +1,4 @@
-"""Bad arguments to the casts and shuffles: the same error for real and fake tensors."""
+"""Tests that bad arguments to casts and shuffles give the same error for real and fake tensors."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from torchops import cast, cast_many, cat_shuffle, convert_halfs, shuffle_channe
 F16 = torch.float16
 
 
-def noisy(x, dtype=F16, **options):
+def stochastic(x, dtype=F16, **options):
     return cast(x, dtype, rounding="stochastic", **options)
 
 
@@ -29,9 +29,12 @@ TYPE_ERRORS = [
     (lambda x, out: cast(x, F16, scale=1j, out=out), "scale must be .*, got complex"),
     (lambda x, out: cast(x, F16, scale=x.cfloat(), out=out), "scale is torch.complex64"),
     (lambda x, out: cast(x, torch.bool, scale=2), "dtype must be .* scale .*, got torch.bool"),
-    (lambda x, out: noisy(x, torch.int8), "dtype must be a float .*, got torch.int8"),
-    (lambda x, out: noisy(x, seed=1.5, out=out), "seed must be an int.*, got float"),
-    (lambda x, out: noisy(x, seed=x[0, 0], out=out), "seed must be an integer, got torch.float32"),
+    (lambda x, out: stochastic(x, torch.int8), "dtype must be a float .*, got torch.int8"),
+    (lambda x, out: stochastic(x, seed=1.5, out=out), "seed must be an int.*, got float"),
+    (
+        lambda x, out: stochastic(x, seed=x[0, 0], out=out),
+        "seed must be an integer, got torch.float32",
+    ),
     (lambda x, out: convert_halfs(x, F16, out=out), "x must have dtype torch.float16, got .*32"),
     (lambda x, out: convert_halfs(None), "x must be a tensor, got NoneType"),
     (lambda x, out: convert_halfs(x.half(), out=3), "out must be a tensor, got int"),
@@ -67,7 +70,7 @@ VALUE_ERRORS = [
         lambda x, out: cast(x.t(), F16, memory_format=torch.contiguous_format, out=out.t()),
         "out must be dense in the given memory_format",
     ),
-    (lambda x, out: noisy(x, seed=x.long(), out=out), "seed must have one element"),
+    (lambda x, out: stochastic(x, seed=x.long(), out=out), "seed must have one element"),
     (lambda x, out: torch.ops.torchops.cast(x, F16, rounding="stochastic"), "seed is required"),
     (lambda x, out: cast_many([x, x], F16, out=[out]), "out must hold 2 tensors, got 1"),
     (lambda x, out: cast_many([x, x], F16, scale=[2]), "scale must hold .* 2 tensors, got 1"),

@@ -1,4 +1,4 @@
-"""cast_many."""
+"""Tests cast_many: mixed dtypes and layouts, scales, random bits, `out` and gradients."""
 
 import random
 
@@ -92,7 +92,7 @@ def test_scales(device, target):
 
 
 @pytest.mark.parametrize("scale", [None, 0.3])
-def test_random_bits_depend_only_on_the_seed_and_the_place_in_the_list(device, scale):
+def test_random_bits_depend_only_on_the_seed_and_the_list_index(device, scale):
     dtypes = [torch.float32, torch.float64, torch.float16]
     options = {"rounding": "stochastic", "scale": scale}
     expected = torchops.cast_many(assortment(300, dtypes, "cpu"), torch.bfloat16, seed=5, **options)
@@ -133,7 +133,7 @@ def test_an_out_may_be_only_its_own_input(device):
     assert (a == 2).all() and (b == 3).all() and (c == 1).all()
 
 
-def test_gradients_reach_only_what_asks_for_them(device):
+def test_only_inputs_that_require_grad_get_gradients(device):
     dtypes = [
         torch.float16,
         torch.float64,
@@ -165,14 +165,14 @@ INTERLEAVED = {
 }
 
 
-@pytest.mark.parametrize("cut", INTERLEAVED.values(), ids=INTERLEAVED)
-def test_many_interleaved_outs(cut):
-    """Each other view is refused exactly when it shares an element with one of them."""
-    chooser, places = random.Random(0), torch.arange(3600).view(60, 60)
+@pytest.mark.parametrize("split", INTERLEAVED.values(), ids=INTERLEAVED)
+def test_many_interleaved_outs(split):
+    """One more `out` is refused exactly when it shares an element with an interleaved one."""
+    chooser, offsets = random.Random(0), torch.arange(3600).view(60, 60)
     outcomes = set()
     for _ in range(40):
         memory, skipped = torch.zeros(60, 60), chooser.randrange(20)
-        outs, taken = (list(cut(m)) for m in (memory, places))
+        outs, taken = (list(split(m)) for m in (memory, offsets))
         hole = taken.pop(skipped).flatten()
         del outs[skipped]
         first = chooser.choice(hole.tolist())
@@ -180,7 +180,7 @@ def test_many_interleaved_outs(cut):
         extra = slice(first, first + step * chooser.randint(1, 3), step)
         outs.append(memory.view(-1)[extra])
         shares = bool(
-            torch.isin(places.view(-1)[extra], torch.cat([x.flatten() for x in taken])).any()
+            torch.isin(offsets.view(-1)[extra], torch.cat([x.flatten() for x in taken])).any()
         )
         sources = [torch.ones(out.shape) for out in outs]
         outcomes.add(shares)

@@ -1,4 +1,4 @@
-"""The oracle itself, against fractions, NumPy, and torch's exact widening."""
+"""Tests the conversion oracle itself, against fractions, NumPy, and torch's exact widening."""
 
 import bisect
 from fractions import Fraction

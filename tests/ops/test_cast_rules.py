@@ -1,4 +1,4 @@
-"""The conversion rules: every pair of dtypes against the oracle, and the known hard cases."""
+"""Tests the conversion rules: every pair of dtypes against the oracle, and known hard cases."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def test_pair(device, source, target, overflow):
 
 
 def borderline(x, refused):
-    """On each side of zero the refused values nearest to it and farthest, and a NaN."""
+    """Returns the indices of the smallest and largest refused values of each sign, and of a NaN."""
     values = oracle.cast(x, torch.float64).numpy()
     chosen = list(np.flatnonzero(refused & np.isnan(values))[:1])
     for side in (values > 0, values < 0):
@@ -46,13 +46,13 @@ def test_pair_raises_exactly_on_overflow(device, source, target):
     x = oracle.samples(source)
     expected, refused = oracle.convert(x, target)
     fitting = np.flatnonzero(~refused)
-    for strategy, given in both_strategies(oracle.pick(x, fitting), device):
+    for strategy, given in both_strategies(oracle.gather(x, fitting), device):
         got = torchops.cast(given, target, overflow="raise")
-        oracle.assert_same(got, oracle.pick(expected, fitting), given, strategy)
+        oracle.assert_same(got, oracle.gather(expected, fitting), given, strategy)
     for at, culprit in enumerate(borderline(x, refused)):
         index = np.resize(fitting, 70)
         index[[5 * at, 69]] = culprit
-        for _, given in both_strategies(oracle.pick(x, index), device):
+        for _, given in both_strategies(oracle.gather(x, index), device):
             with pytest.raises(ValueError, match=f"at index {5 * at},"):
                 torchops.cast(given, target, overflow="raise")
 

@@ -1,4 +1,4 @@
-"""cast with `scale`."""
+"""Tests cast with `scale`: its shapes and dtypes, rounding to integers, and gradients."""
 
 import math
 
@@ -112,7 +112,7 @@ def test_integer_targets_round_to_even(device):
     assert torchops.cast(x, torch.int8, scale=1).tolist() == [0, 2, 2, 0, -2, 1]
 
 
-def test_bytes_survive_a_trip_through_halves(device):
+def test_bytes_survive_a_round_trip_through_float16(device):
     x = torch.arange(256, device=device).to(torch.uint8)
     halves = torchops.cast(x, torch.float16, scale=1 / 255)
     assert torch.equal(torchops.cast(halves, torch.uint8, scale=255), x)
@@ -127,7 +127,7 @@ def test_images_change_layout_in_the_same_pass(device, shape):
         assert got.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_raise_judges_the_rounded_product(device):
+def test_overflow_raise_checks_the_rounded_product(device):
     x = torch.tensor([1000.0, 1274.0, 1276.0], device=device)
     for scale in (0.1, torch.full((1,), 0.1, device=device)):
         assert torchops.cast(x[:2], torch.int8, scale=scale, overflow="raise").tolist() == [

@@ -1,4 +1,4 @@
-"""rounding="stochastic". Seeds are fixed, and statistical bounds are five standard errors."""
+"""Tests rounding="stochastic". Seeds are fixed, and statistical bounds are 5 standard errors."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ NARROWINGS = [
     *itertools.product([torch.float16, torch.bfloat16], oracle.FLOAT8S),
     (torch.float64, torch.float32),
 ]
-HALFWAY = 1 + 2**-8  # in bfloat16
+HALFWAY = 1 + 2**-8  # This lies halfway between two bfloat16 values.
 
 
 def rounded(x, dtype=torch.bfloat16, **options):
@@ -30,7 +30,7 @@ def halfway(device, shape=(COUNT,)):
 
 
 def signs(result):
-    """+1 where a halfway value went up, and -1 where it went down."""
+    """Returns +1 where a halfway value went up, and -1 where it went down."""
     return np.where(result.cpu().float().numpy() > 1, 1.0, -1.0)
 
 
@@ -46,8 +46,8 @@ def assert_proportion(x, dtype, value, low, high, **options):
 
 
 @pytest.mark.parametrize(("source", "target"), NARROWINGS, ids=oracle.name)
-@pytest.mark.parametrize("place", ["zero", "subnormal", "last_subnormal", "binade_end", "top"])
-def test_probability_is_by_distance(device, source, target, place):
+@pytest.mark.parametrize("region", ["zero", "subnormal", "last_subnormal", "binade_end", "top"])
+def test_probability_is_by_distance(device, source, target, region):
     f = oracle.FORMATS[target]
     code = {
         "zero": 0,
@@ -55,7 +55,7 @@ def test_probability_is_by_distance(device, source, target, place):
         "last_subnormal": (1 << f.fraction) - 1,
         "binade_end": (f.bias << f.fraction) - 1,
         "top": f.max_code - 1,
-    }[place]
+    }[region]
     low, high = oracle.from_bits([code, code + 1], target).double().tolist()
     for seed, (fraction, sign) in enumerate([(1 / 16, 1), (0.3, -1), (0.5, 1), (0.875, -1)]):
         value = torch.tensor(sign * (low + fraction * (high - low)), dtype=source).item()
@@ -95,7 +95,7 @@ def test_other_sources(device, source, target, value, low, high):
     assert_proportion(x, target, value, low, high, seed=3)
 
 
-def test_scale_comes_first(device):
+def test_the_scale_is_applied_before_rounding(device):
     x = torch.full((COUNT,), 0.515625, device=device)
     for scale in (2, torch.full((1,), 2.0, device=device)):
         assert_proportion(x, torch.float8_e4m3fn, 1.03125, 1, 1.125, scale=scale, seed=4)
@@ -104,7 +104,7 @@ def test_scale_comes_first(device):
 @pytest.mark.parametrize("target", oracle.FLOATS, ids=oracle.name)
 @pytest.mark.parametrize("source", oracle.DTYPES, ids=oracle.name)
 def test_result_is_a_neighbour(device, source, target):
-    """Exact values and NaN have one neighbour, and so have values past the largest."""
+    """Exact values, NaN and values past the largest finite one have only one possible result."""
     x = oracle.samples(source)
     largest = oracle.from_bits([oracle.FORMATS[target].max_code], target).double().item()
     past = (oracle.cast(x, torch.float64).abs() > largest).numpy()
@@ -126,7 +126,7 @@ def test_nan_with_every_bit_set(device, target):
     assert rounded(x.to(device), target).cpu().float().isnan().all()
 
 
-def test_a_transform_rounds_the_ends_of_bfloat16_as_a_cast_does(device):
+def test_a_transform_rounds_extreme_values_to_bfloat16_as_cast_does(device):
     words = [0x7F7E8000, 0x7F7F0000, 0x7F7F0001, 0x7F7F7FFF, 0x7F7F8000, 0x7F800000, 0x7FFFFFFF, 1]
     ends = torch.tensor(words, dtype=torch.int32).view(torch.float32)
     x = torch.randn(16, 64, 64, device=device)
@@ -143,32 +143,32 @@ def test_small_updates_accumulate(device):
 
 
 def test_elements_are_uncorrelated(device):
-    noise = signs(rounded(halfway(device, (1 << 18,)), seed=0))
+    directions = signs(rounded(halfway(device, (1 << 18,)), seed=0))
     for lag in [*range(1, 18), *(1 << power for power in range(5, 18))]:
-        assert_uncorrelated(noise[:-lag], noise[lag:])
-    assert np.abs(noise.reshape(-1, 16).mean(0)).max() < 5 / math.sqrt(noise.size / 16)
-    power = np.abs(np.fft.rfft(noise)) ** 2 / noise.size
+        assert_uncorrelated(directions[:-lag], directions[lag:])
+    assert np.abs(directions.reshape(-1, 16).mean(0)).max() < 5 / math.sqrt(directions.size / 16)
+    power = np.abs(np.fft.rfft(directions)) ** 2 / directions.size
     assert power.max() < 25  # no period stands out
 
 
 def test_seeds_are_uncorrelated(device):
     x = halfway(device)
-    noises = [signs(rounded(x, seed=seed)) for seed in (0, 1, 2, 3, 2**32, 2**40, 2**63, -1)]
-    for a, b in itertools.permutations(noises, 2):
+    directions = [signs(rounded(x, seed=seed)) for seed in (0, 1, 2, 3, 2**32, 2**40, 2**63, -1)]
+    for a, b in itertools.permutations(directions, 2):
         for lag in (0, 1, 2, 4):
             assert_uncorrelated(a[lag:], b[: COUNT - lag])
 
 
 def test_one_element_is_uncorrelated_over_counting_seeds(device):
     x = halfway(device, (1,))
-    noise = signs(torch.cat([rounded(x, seed=step) for step in range(4000)]))
-    assert_uncorrelated(noise, 1)
-    assert_uncorrelated(noise[1:], noise[:-1])
+    directions = signs(torch.cat([rounded(x, seed=step) for step in range(4000)]))
+    assert_uncorrelated(directions, 1)
+    assert_uncorrelated(directions[1:], directions[:-1])
 
 
 def test_expanded_elements_draw_their_own_random_bits(device):
-    noise = signs(rounded(halfway(device).expand(2, COUNT), seed=1))
-    assert_uncorrelated(noise[0], noise[1])
+    directions = signs(rounded(halfway(device).expand(2, COUNT), seed=1))
+    assert_uncorrelated(directions[0], directions[1])
 
 
 def test_without_a_seed_the_generator_decides(device):
@@ -180,7 +180,7 @@ def test_without_a_seed_the_generator_decides(device):
     assert torch.equal(rounded(x), first)
 
 
-def test_forms_of_one_seed(device):
+def test_every_form_of_a_seed_gives_the_same_bits(device):
     x = halfway(device, (999,))
     expected = rounded(x, seed=-5)
     for seed in (
@@ -202,7 +202,7 @@ def test_nearest_ignores_the_seed_and_the_generator(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_random_bits_does_not_depend_on_length_or_threads(device):
+def test_random_bits_do_not_depend_on_length_or_threads(device):
     x = halfway(device, (300_001,))
     whole = rounded(x, seed=9)
     for length in (1, 7, 1000, 70_001):
@@ -219,7 +219,7 @@ def test_random_bits_does_not_depend_on_length_or_threads(device):
 @pytest.mark.parametrize("rank", [1, 2, 4])
 @given(data=st.data())
 def test_same_seed_shape_and_strides_give_the_same_bits(device, rank, data):
-    """Whatever the device, the alignment and the layout of `out`."""
+    """The device, the alignment and the layout of `out` do not change the random bits."""
     shape = data.draw(views.shapes(rank, rank))
     source, target = data.draw(st.sampled_from([*NARROWINGS, (torch.int64, torch.float32)]))
     scale = data.draw(st.sampled_from([None, None, 0.3]))
@@ -250,7 +250,7 @@ def test_list_entries_are_uncorrelated(device):
             assert_uncorrelated(signs(a), signs(b))
 
 
-def test_raise_judges_as_nearest_does(device):
+def test_overflow_raise_refuses_the_same_values_as_with_nearest(device):
     x = torch.full((999,), 460.0, device=device)
     assert (rounded(x, torch.float8_e4m3fn, overflow="raise").float() == 448).all()
     with pytest.raises(ValueError, match="at index 0"):

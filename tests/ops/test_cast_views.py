@@ -1,4 +1,4 @@
-"""cast on every kind of view, into every kind of `out`."""
+"""Tests cast from every kind of view, into every kind of `out`."""
 
 import itertools
 
@@ -115,8 +115,8 @@ def test_many_blocks(device, source, target, given_as, wanted):
     pool = oracle.samples(source)
     index = torch.randint(len(pool), given_as.shape)
     out = wanted.empty(target, device)
-    torchops.cast(given_as.holding(oracle.pick(pool, index), device), target, out=out)
-    oracle.assert_same(out, oracle.pick(oracle.cast(pool, target), index))
+    torchops.cast(given_as.holding(oracle.gather(pool, index), device), target, out=out)
+    oracle.assert_same(out, oracle.gather(oracle.cast(pool, target), index))
     views.assert_guards_intact(out)
 
 
@@ -138,7 +138,7 @@ def test_random_views(device, rank, data):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_large_permutations(device, rank, data):
-    """Large enough for the GPU's boxes and for several of the CPU's blocks."""
+    """The tensors are large enough for the GPU's boxed kernel and for several CPU blocks."""
     side = 60_000 ** (1 / rank)
     shape = [data.draw(st.integers(round(side * 0.7), round(side * 1.5))) for _ in range(rank)]
     source, target = data.draw(st.sampled_from(PAIRS))
@@ -253,7 +253,7 @@ def test_overlap_is_refused(device, split):
 
 @settings(max_examples=200)
 @given(data=st.data())
-def test_overlap_is_judged_exactly(data):
+def test_overlap_is_detected_exactly(data):
     shape = data.draw(st.lists(st.integers(2, 4), min_size=1, max_size=3))
     strides = st.lists(st.integers(0, 14), min_size=len(shape), max_size=len(shape))
     memory = torch.arange(200)
@@ -320,7 +320,7 @@ def test_many_small_planes(device, shape, transposed):
     assert torch.equal(out.cpu(), values.half())
     torchops.cast(x, torch.float16, scale=scale.to(device), out=out)
     assert torch.equal(out.cpu(), (values * scale).half())
-    noisy = {"rounding": "stochastic", "seed": 1}
-    torchops.cast(x, torch.float16, out=out, **noisy)
-    assert torch.equal(out, torchops.cast(x, torch.float16, **noisy))
+    stochastic = {"rounding": "stochastic", "seed": 1}
+    torchops.cast(x, torch.float16, out=out, **stochastic)
+    assert torch.equal(out, torchops.cast(x, torch.float16, **stochastic))
     views.assert_guards_intact(out)

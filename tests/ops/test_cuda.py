@@ -1,4 +1,4 @@
-"""What every operator promises on CUDA: streams, graphs, threads, memory and no waiting."""
+"""Tests every operator with CUDA streams, graphs and threads, and that none syncs the host."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ import torchops
 pytestmark = pytest.mark.cuda
 
 SHAPE = (4, 24, 14, 14)
-SPIN = 20_000_000  # GPU cycles; long enough for work on another stream to overtake
+SPIN_CYCLES = 20_000_000  # This is long enough for work on another stream to overtake.
 
 
 def affine(x, y):
@@ -24,12 +24,12 @@ def weighted(x, w):
 
 
 def weight_gradient(x):
-    x = x.round().clamp(-4, 4)  # so that its sums are exact
+    x = x.round().clamp(-4, 4)  # Sums of small integers are exact.
     w = torch.ones_like(x[0, 0, 0]).requires_grad_()
     return torch.autograd.grad(torchops.transform(weighted, x, w), w, x)
 
 
-def noisy(x):
+def stochastic(x):
     return torchops.cast(x, torch.bfloat16, rounding="stochastic")
 
 
@@ -41,7 +41,7 @@ def halves(x):
     return torch.empty_like(x, dtype=torch.float16)
 
 
-# Each takes a float32 tensor of SHAPE on any device, and is exact.
+# Each call takes a float32 tensor of SHAPE, and gives the same bits on every device.
 CALLS = {
     "cast": lambda x: torchops.cast(x, torch.float16),
     "cast_out": lambda x: torchops.cast(x, torch.float16, out=halves(x)),
@@ -68,15 +68,15 @@ CALLS = {
     "transform_many": lambda x: torchops.transform_many(affine, [x, x.mT, x[0, 0]], x[0, 0, 0, 0]),
     "transform_rows": lambda x: torchops.transform(weighted, x, x[0]),
     "transform_long_row": lambda x: torchops.transform(weighted, x.flatten(), 2),
-    "transform_folds": weight_gradient,
+    "transform_cross_row_reduction": weight_gradient,
     "reference_cast": lambda x: torchops.reference.cast(x.long(), torch.int32),
     "reference_halfs": lambda x: torchops.reference.convert_halfs(x.half()),
     "reference_shuffle": lambda x: torchops.reference.shuffle_channel(x, 3),
 }
 DRAWS = {
-    "cast": noisy,
+    "cast": stochastic,
     "cast_many": lambda x: torchops.cast_many([x, x], torch.bfloat16, rounding="stochastic")[1],
-    "transform": lambda x: torchops.transform(noisy, x),
+    "transform": lambda x: torchops.transform(stochastic, x),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -106,7 +106,7 @@ def test_runs_on_the_current_stream(call):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         call(x)  # loading a kernel or allocating could synchronise the device
-        torch.cuda._sleep(SPIN)
+        torch.cuda._sleep(SPIN_CYCLES)
         result = call(x.copy_(source))
     torch.cuda.synchronize()
     assert_same(result, call(values))
@@ -255,7 +255,7 @@ def test_works_after_running_out_of_memory(too_large):
 @pytest.mark.parametrize(
     "call",
     [
-        noisy,
+        stochastic,
         lambda x: torchops.cast(x.mT, torch.float16, memory_format=torch.contiguous_format),
         lambda x: torchops.cast(x[..., ::2], torch.float16, scale=x[..., :1], overflow="raise"),
         lambda x: torchops.cast_many([x.mT], torch.float16)[0],

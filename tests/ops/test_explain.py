@@ -1,4 +1,4 @@
-"""explain says what a transform would run, and runs nothing."""
+"""Tests that explain reports what a transform would run, and itself runs nothing."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def test_the_source_is_the_one_that_runs(device, monkeypatch):
     assert "\n  ".join(loaded[0].splitlines()) in torchops.explain(fn, x)
 
 
-def test_it_leaves_the_generator_alone():
+def test_explain_does_not_advance_the_generator():
     state = torch.get_rng_state()
     text = torchops.explain(
         lambda a: torchops.cast(a, torch.half, rounding="stochastic"), torch.ones(3)
@@ -53,7 +53,7 @@ def test_empty_and_refused_calls():
         torchops.explain(torch.add, torch.ones(3), torch.ones(4))
 
 
-def test_out_is_planned_for_and_left_alone(device):
+def test_out_is_planned_for_but_not_written(device):
     x, out = torch.ones(4, 6, device=device), torch.zeros(6, 4, device=device).t()
     text = torchops.explain(lambda a, out=None: a + 1 if out is None else a * out, x, out=out)
     assert "add(" in text and "mul(" not in text
@@ -78,7 +78,7 @@ def freed():
         lambda x: ([x[1:], 2], x[:-1]),
     ],
 )
-def test_it_refuses_what_transform_refuses(make):
+def test_explain_refuses_what_transform_refuses(make):
     args, out = make(torch.ones(3))
     messages = []
     for function in (torchops.transform, torchops.explain):
@@ -88,7 +88,7 @@ def test_it_refuses_what_transform_refuses(make):
     assert messages[0] == messages[1]
 
 
-def test_it_refuses_where_the_launch_would_be_another():
+def test_explain_is_refused_under_vmap_tracing_and_fake_tensors():
     def explained(a):
         torchops.explain(torch.neg, a)
         return a

@@ -1,4 +1,4 @@
-"""linear against float64: decoded, on emulated tensor cores, and on the GPU's own."""
+"""Tests linear against float64: by dequantising, on emulated tensor cores, and on real ones."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ EMULATED = {
     "sm_120": Gpu((12, 0), (13, 0)),
 }
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
-# A pair of blocks for each recipe that an H100 has.
+# Maps each scaling recipe that an H100 has to the blocks of the input and of the weight.
 RECIPES = {
     "tensor": ("tensor", "tensor"),
     "row": ("row", "row"),
@@ -46,7 +46,7 @@ class Machine:
     calls: list  # the arguments of each call of torch._scaled_mm
 
     def record(self, shape, block=None, format="fp8", seed=0, layout="rows", x=None):
-        """Made by the oracle, which compiles no kernel."""
+        """Returns a Quantized that the oracle makes, so that no kernel is compiled for it."""
         x = draw(shape, seed=seed + len(shape) + shape[0]) if x is None else x
         tensors = oracle.quantize(x, format, block, scale_layout=layout)
         data, scale, tensor_scale = (t if t is None else t.to(self.device) for t in tensors)
@@ -66,7 +66,7 @@ class Machine:
         ]
 
     def check(self, x, w, bias=None, dtype=None, function=linear):
-        """Bounds each result's error by its rounding, and a share of its terms' length."""
+        """Bounds each result's error by its rounding plus a share of the 2-norm of its terms."""
         self.calls.clear()
         got = function(x, w, bias, dtype=dtype)
         a, b = decoded(x), decoded(w)
@@ -173,7 +173,7 @@ def test_the_emulation_misreads_unpadded_scales_as_cublas_does():
     [(("tensor", "tensor"), "rows"), (("row", "row"), "rows"), ((128, (128, 128)), "columns")],
     ids=str,
 )
-def test_operands_that_are_fit_are_not_copied(machine, blocks, layout):
+def test_operands_in_the_layout_of_cublas_are_not_copied(machine, blocks, layout):
     needs_every_recipe(machine)
     x, w = machine.record((8, 512), blocks[0], layout=layout), machine.record((256, 512), blocks[1])
     x = dataclasses.replace(x, data=torch.cat([x.data, x.data], 1)[:, 512:])
@@ -301,13 +301,13 @@ def test_the_tensor_cores_take_what_other_writers_store(machine, blocks):
     assert machine.calls or not machine.gpu or machine.gpu.capability < (9, 0)
 
 
-def test_a_transform_refuses_it():
+def test_linear_is_refused_inside_a_transform():
     with pytest.raises(ValueError, match="calls torchops.linear"):
         torchops.transform(lambda x: linear(*[quantize(x, "fp8")] * 2), torch.ones(4, 32))
 
 
 @pytest.mark.parametrize("block", ["tensor", "row", 128, 64])
-def test_float16_holds_the_product_of_operands_that_it_cannot_hold(machine, block):
+def test_a_float16_result_is_finite_for_operands_outside_its_range(machine, block):
     x = machine.record((8, 384), block, x=draw((8, 384)) * 1e7)
     w = machine.record((16, 384), block, x=draw((16, 384), seed=1) * 1e-8)
     assert machine.check(x, w, dtype=F16).isfinite().all()
@@ -342,7 +342,7 @@ def test_forward_mode_and_vmap(machine):
     machine.check(x, w, bias, F32, torch.vmap(linear, (0, None, None)))
 
 
-def test_a_record_has_no_derivative(machine):
+def test_a_quantized_operand_has_no_derivative(machine):
     x, w = machine.pair(("row", "row"))
     w.scale.requires_grad_()
     with pytest.raises(RuntimeError, match="linear has no derivative for input or weight"):

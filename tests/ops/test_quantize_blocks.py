@@ -1,4 +1,4 @@
-"""quantize and dequantize on every kind of block, scale layout and view."""
+"""Tests quantize and dequantize on every kind of block, scale layout and view."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_scale_layout(device, format, block, scale_layout):
     for shape in [(256, 512), (200, 130), (1, 96), (130, 16), (3, 40_000), (0, 32)]:
         x = draw(shape, BF16).to(device)
         for view in (x, x.mT.contiguous().mT):
-            torch.full((4096,), 255, dtype=torch.uint8, device=device)  # what the scales may reuse
+            torch.full((4096,), 255, dtype=torch.uint8, device=device)  # The scales may reuse this.
             check(view, format, block=block, scale_layout=scale_layout)
 
 

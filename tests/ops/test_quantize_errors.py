@@ -1,4 +1,4 @@
-"""Bad input to quantize and dequantize, real or fake."""
+"""Tests the errors that quantize and dequantize give for bad real or fake input."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""quantize and dequantize inside transform, against the same calls made one by one."""
+"""Tests quantize and dequantize inside transform, against the same calls made one by one."""
 
 import pytest
 import torch
@@ -65,7 +65,7 @@ def test_the_operand_is_rounded_to_its_dtype_first(device):
 
 
 @every_scheme
-def test_there_and_back(device, format, options):
+def test_quantize_then_dequantize(device, format, options):
     def fn(x):
         back = dequantize(quantize(x, format, **options))
         return back, (back - x).abs().amax(-1)
@@ -157,7 +157,7 @@ def without_grad(x):
 
 
 @pytest.mark.parametrize("rounded", [straight_through, Rounded.apply, without_grad])
-def test_gradients_go_round_it(device, rounded):
+def test_straight_through_gradients_bypass_quantisation(device, rounded):
     def fn(x, weight):
         return rounded(x) * weight
 
@@ -172,7 +172,7 @@ def test_gradients_go_round_it(device, rounded):
 @pytest.mark.parametrize(
     "fn", [lambda x: quantize(x * 2, "int8").data, lambda x: quantize(x, "mxfp8").scale]
 )
-def test_it_is_refused_where_autograd_would_record_it(fn):
+def test_quantize_is_refused_where_autograd_would_record_it(fn):
     x = draw((2, 64)).requires_grad_()
     with torch.no_grad():
         out = transform(fn, x)
@@ -217,7 +217,7 @@ def test_refused(message, fn):
         transform(fn, draw((4, 96)))
 
 
-def test_scales_of_powers_of_two_have_no_arithmetic():
+def test_e8m0_scales_can_only_be_returned():
     with pytest.raises(TypeError, match="float8_e8m0fnu, which it can only return"):
         transform(lambda x: quantize(x, "mxfp8").scale.float(), draw((4, 96)))
 

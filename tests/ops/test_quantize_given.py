@@ -1,4 +1,4 @@
-"""Scales that were made elsewhere: as other writers store them, and as given to quantize."""
+"""Tests scales that were made elsewhere: as other libraries store them, or given to quantize."""
 
 import functools
 import math
@@ -21,13 +21,13 @@ def record(x, format, block=None, layout="rows", **options):
 
 
 def matrix(format, block=None, layout="rows", options=(), **changes):
-    """A record whose fields are changed by functions or to values, and what it must decode to."""
+    """Returns a Quantized with `changes` to its fields, and the values that it must decode to."""
     q = record(draw((130, 160)), format, block, layout, **dict(options))
     return changed(q, changes), rules.dequantize(q)
 
 
 def stack(format, block=None, layout="rows", **changes):
-    """Of three experts, each quantised alone."""
+    """Does what `matrix` does, for a stack of three experts that are each quantised alone."""
     experts = [record(draw((130, 160), seed=e) * 10**e, format, block, layout) for e in range(3)]
 
     def stacked(name):
@@ -108,7 +108,7 @@ def in_a_transform(q):
 
 
 @every_record
-def test_dequantize_takes_it(device, name):
+def test_dequantize_takes_each_stored_form(device, name):
     q, wanted = stored(name, device)
     assert_same(dequantize(q), wanted)
     out = torch.empty_like(wanted, device=device)
@@ -154,7 +154,7 @@ def test_a_stack_that_may_have_been_swizzled_whole_is_refused():
         dequantize(replace(q, scale=q.scale.view(-1)))
 
 
-def test_a_transform_refuses_scales_that_differ_within_what_should_share_one():
+def test_a_transform_refuses_scales_that_do_not_match_the_block():
     q = record(draw((4, 32)), "fp8")
     with pytest.raises(ValueError, match="scale that differs within a matrix"):
         in_a_transform(replace(q, block="tensor"))
@@ -162,7 +162,7 @@ def test_a_transform_refuses_scales_that_differ_within_what_should_share_one():
         in_a_transform(replace(q, scale=q.scale.T))
 
 
-def test_an_inf_in_a_record_does_not_come_back_finite(device):
+def test_an_inf_in_data_or_scales_does_not_dequantize_to_a_finite_value(device):
     data = torch.tensor([[math.inf, -math.inf, 57344, 1]]).to(device, torch.float8_e5m2)
     two = torch.full((1, 1), 2.0, device=device)
     got = dequantize(Quantized(data, two, "fp8_e5m2"), torch.float16)
@@ -173,7 +173,7 @@ def test_an_inf_in_a_record_does_not_come_back_finite(device):
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.04), ("nvfp4", 0.15)])
-def test_tiny_values_keep_their_digits(device, format, error):
+def test_tiny_values_keep_their_precision(device, format, error):
     for size in (1e-11, 1e-16, 1e-32):
         x = draw((4, 64)).to(device) * size
         q = quantize(x, format)
@@ -195,10 +195,10 @@ def test_scales_that_are_powers_of_two(device, format, block):
 
 def wanted_data(x, format, block, scale):
     dtype, table, _ = rules.FORMATS[format]
-    spread = scale.cpu().numpy()
+    divisor = scale.cpu().numpy()
     if block != "tensor":
-        spread = rules.spread(spread, x.shape, rules.extents(x.shape, format, block))
-    scaled = x.cpu().float().numpy() / spread
+        divisor = rules.broadcast_scale(divisor, x.shape, rules.block_sizes(x.shape, format, block))
+    scaled = x.cpu().float().numpy() / divisor
     values = np.copysign(table[rules.nearest_codes(table, np.abs(scaled))], scaled)
     return torch.from_numpy(values).to(dtype)
 
@@ -239,7 +239,7 @@ def test_nan_and_inf_do_not_vanish_under_a_given_scale(device, format, block, po
         assert dequantize(quantize(x, format, block=block, scale=scale * unsound)).isnan().all()
 
 
-def test_one_given_scale_is_for_the_tensor(device):
+def test_a_single_given_scale_covers_the_whole_tensor(device):
     x = draw((80, 40), torch.bfloat16).to(device).T
     scale = torch.tensor(0.0137)
     for given in (0.0137, scale, scale.to(device).view(1), scale.to(device).view(1, 1)):

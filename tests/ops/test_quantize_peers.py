@@ -1,4 +1,4 @@
-"""quantize beside torchao, where that follows the rules."""
+"""Tests quantize against torchao, on inputs for which torchao follows the same rules."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ BF16 = torch.bfloat16
     ids=str,
 )
 def test_torchao_gives_the_same_bits(format, options):
-    """On float32 values of ordinary size, in blocks that are not all zero."""
+    """The two agree on float32 values of ordinary size, in blocks that are not all zero."""
     pytest.importorskip("torchao")
     x = draw((256, 384), BF16).float()
     q, (data, scale) = quantize(x, format, **options), in_torchao(format, **options)(x)

@@ -1,4 +1,4 @@
-"""What quantize and dequantize give for each value, against the oracle."""
+"""Tests what quantize and dequantize give for each value, against the oracle."""
 
 import math
 
@@ -49,7 +49,7 @@ def test_mxfp4(device):
 
 
 @every_format
-def test_zeros_come_back(device, format):
+def test_zeros_survive_a_round_trip(device, format):
     x = torch.zeros(4, 64, device=device)
     assert_same(dequantize(quantize(x, format)), x)
 
@@ -73,7 +73,9 @@ def test_a_value_that_is_not_finite_spoils_what_shares_its_scale(device, format,
     ("format", "block"), [("nvfp4", None), ("fp8", "tensor"), ("int8", (-1, -1))]
 )
 @pytest.mark.parametrize("poison", [math.nan, -math.inf])
-def test_or_its_tensor_scale(device, format, block, poison):
+def test_a_value_that_is_not_finite_spoils_all_under_a_tensor_wide_scale(
+    device, format, block, poison
+):
     x = draw((300, 512)).to(device)
     x[299, 3] = poison
     q = quantize(x, format, block=block)
@@ -82,7 +84,7 @@ def test_or_its_tensor_scale(device, format, block, poison):
 
 
 def near_ties(format):
-    """Blocks whose largest is the format's, with each tie between codes and its neighbours."""
+    """Returns blocks that hold the format's largest value, and each tie with its neighbours."""
     table = FORMATS[format][1]
     ties = torch.tensor((table[1:] + table[:-1]) / 2, dtype=F32)
     values = torch.cat([ties, ties.nextafter(ties * 0), ties.nextafter(ties * 2), ties * 0])
@@ -100,7 +102,7 @@ def test_ties_under_every_scale(device, format):
 @every_format
 @pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=oracle.name)
 def test_any_bits(device, format, dtype):
-    """Sorted, so that a block's values are alike; and shuffled, so that they are not."""
+    """The values come sorted, so that those in a block are alike, and shuffled, so they differ."""
     spacing = 1 if dtype.itemsize == 2 else 65537
     ordered = oracle.from_bits(np.arange(2**16) * spacing, dtype)
     x = torch.cat([ordered, ordered.roll(7), ordered[torch.randperm(2**16)]]).view(-1, 64)
@@ -137,7 +139,7 @@ def test_a_given_tensor_scale(device, given):
 
 
 @pytest.mark.parametrize("given", [0, -1, math.inf, math.nan, 1e-44])
-def test_a_tensor_scale_that_cannot_serve_spoils_every_block(device, given):
+def test_an_invalid_tensor_scale_spoils_every_block(device, given):
     x = draw((3, 32)).to(device)
     q = quantize(x, "nvfp4", tensor_scale=torch.tensor(float(given), device=device))
     assert not as_bytes(q.data).any()

@@ -1,4 +1,4 @@
-"""cat_shuffle and its backward."""
+"""Tests cat_shuffle and its backward, in every layout and dtype."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ WIDTHS = [torch.float8_e5m2, torch.float16, torch.float32, torch.float64]
 
 
 def check(parts, chunks):
-    """Forward against the oracle; and backward, which must undo it."""
+    """Checks the forward against the oracle, and that the backward undoes the forward."""
     parts = [part.detach().requires_grad_(part.is_floating_point()) for part in parts]
     got = torchops.cat_shuffle(parts, chunks=chunks)
     assert isinstance(got, torch.Tensor if chunks is None else tuple)

@@ -1,4 +1,4 @@
-"""shuffle_channel."""
+"""Tests shuffle_channel and its backward, in every layout and dtype."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Past 2^31 and 2^32 elements, and every float32 pattern. Needs a GPU with 48 GiB."""
+"""Tests sizes past 2^31 and 2^32 elements, and every float32 value. Needs a GPU with 48 GiB."""
 
 import math
 
@@ -12,8 +12,8 @@ pytestmark = [pytest.mark.stress, pytest.mark.cuda]
 
 F16 = torch.float16
 PERIOD = 251  # a prime, so an index that wraps at a power of two reads a different value
-PIECE = 1 << 28
-# Rows and columns, for a little over 2^31 and 2^32 elements.
+CHUNK = 1 << 28
+# These shapes have a little over 2^31 and 2^32 elements.
 SHAPES = {"2^31": (32_771, 65_539), "2^32": (65_541, 65_539), "2^32_aligned": (65_664, 65_536)}
 past_the_limits = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
@@ -32,7 +32,7 @@ def counting(*shape, dtype=torch.uint8, start=0):
     return period.expand(count // PERIOD + 1, PERIOD).contiguous().view(-1)[:count].view(shape)
 
 
-def arranged(shape, strategy):
+def arranged(shape, arrangement):
     rows, columns = shape
     return {
         "dense": lambda: counting(rows, columns),
@@ -40,23 +40,23 @@ def arranged(shape, strategy):
         "strided": lambda: counting(rows, columns, 2)[..., 1],
         "padded": lambda: counting(rows, columns + 16)[:, :columns],
         "transposed": lambda: counting(columns, rows).t(),
-    }[strategy]()
+    }[arrangement]()
 
 
-every_strategy = pytest.mark.parametrize(
-    "strategy", ["dense", "offset", "strided", "padded", "transposed"]
+every_arrangement = pytest.mark.parametrize(
+    "arrangement", ["dense", "offset", "strided", "padded", "transposed"]
 )
 
 
-def assert_segments(got, expected, *sources, dim=None):
-    """Compares with `expected(*sources)`, in pieces small enough for torch to be the oracle."""
+def assert_equal_in_chunks(got, expected, *sources, dim=None):
+    """Compares `got` with `expected(*sources)`, in chunks small enough for torch to compute."""
     dim = max(range(got.dim()), key=got.size) if dim is None else dim
-    step = max(1, PIECE // (got.numel() // got.shape[dim]))
-    pieces = zip(*(x.split(step, dim) for x in (got, *sources)), strict=True)
+    step = max(1, CHUNK // (got.numel() // got.shape[dim]))
+    chunks = zip(*(x.split(step, dim) for x in (got, *sources)), strict=True)
     wrong = [
-        i for i, (piece, *rest) in enumerate(pieces) if not torch.equal(piece, expected(*rest))
+        i for i, (chunk, *rest) in enumerate(chunks) if not torch.equal(chunk, expected(*rest))
     ]
-    assert not wrong, f"pieces of {step} along dimension {dim}"
+    assert not wrong, f"chunks of {step} along dimension {dim}"
 
 
 def blank(shape, dtype=F16):
@@ -64,36 +64,38 @@ def blank(shape, dtype=F16):
 
 
 @past_the_limits
-@every_strategy
-def test_cast(shape, strategy):
-    x = arranged(shape, strategy)
-    assert_segments(torchops.cast(x, F16, out=blank(shape)), torch.Tensor.half, x)
+@every_arrangement
+def test_cast(shape, arrangement):
+    x = arranged(shape, arrangement)
+    assert_equal_in_chunks(torchops.cast(x, F16, out=blank(shape)), torch.Tensor.half, x)
 
 
 @past_the_limits
-@pytest.mark.parametrize("strategy", ["dense", "transposed"])
-def test_scaled_cast(shape, strategy):
-    x = arranged(shape, strategy)
+@pytest.mark.parametrize("arrangement", ["dense", "transposed"])
+def test_scaled_cast(shape, arrangement):
+    x = arranged(shape, arrangement)
     for scale in (counting(shape[0], 1, dtype=torch.float32), counting(shape[1], dtype=F16)):
         got = torchops.cast(x, F16, scale=scale, out=blank(shape))
-        assert_segments(got, lambda x, scale: (x.float() * scale).half(), x, scale.expand(shape))
+        assert_equal_in_chunks(
+            got, lambda x, scale: (x.float() * scale).half(), x, scale.expand(shape)
+        )
         del got
 
 
 @past_the_limits
 def test_convert_halfs_and_cast_many(shape):
     x = counting(*shape, dtype=F16, start=1)
-    assert_segments(torchops.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
-    assert_segments(torchops.reference.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
+    assert_equal_in_chunks(torchops.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
+    assert_equal_in_chunks(torchops.reference.convert_halfs(x, torch.uint8), torch.Tensor.byte, x)
     tensors = [x[0], x, x[:, 1:], x[-1]]
     outs = [blank(each.shape, torch.int16) for each in tensors]
     for got, each in zip(torchops.cast_many(tensors, torch.int16, out=outs), tensors, strict=True):
-        assert_segments(got, torch.Tensor.short, each)
+        assert_equal_in_chunks(got, torch.Tensor.short, each)
 
 
-def test_plain_cast():
+def test_reference_cast():
     x = counting(2**31 + 3, dtype=torch.int32)
-    assert_segments(torchops.reference.cast(x, torch.int64), torch.Tensor.long, x)
+    assert_equal_in_chunks(torchops.reference.cast(x, torch.int64), torch.Tensor.long, x)
 
 
 def test_few_elements_far_apart():
@@ -115,16 +117,16 @@ def test_raise_names_a_large_index(position):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_random_bits_does_not_repeat(fused):
-    def noisy(x):
+def test_random_bits_do_not_repeat(fused):
+    def stochastic(x):
         return torchops.cast(x, torch.float8_e4m3fn, rounding="stochastic", seed=1)
 
     x = torch.full((2**32 + 2**20,), 1.0625, dtype=F16, device="cuda")
-    got = (torchops.transform(noisy, x) if fused else noisy(x)).view(torch.uint8)
+    got = (torchops.transform(stochastic, x) if fused else stochastic(x)).view(torch.uint8)
     for start in (2**31, 2**32):
-        piece = got[start : start + 2**20]
-        assert piece.unique().tolist() == [0x38, 0x39]
-        assert 0.49 < (piece == got[: 2**20]).float().mean() < 0.51
+        chunk = got[start : start + 2**20]
+        assert chunk.unique().tolist() == [0x38, 0x39]
+        assert 0.49 < (chunk == got[: 2**20]).float().mean() < 0.51
 
 
 def blend(x, y):
@@ -132,33 +134,33 @@ def blend(x, y):
 
 
 @past_the_limits
-@every_strategy
-def test_transform(shape, strategy):
-    x = arranged(shape, strategy)
-    y = x if strategy == "dense" else counting(shape[1], start=7)
+@every_arrangement
+def test_transform(shape, arrangement):
+    x = arranged(shape, arrangement)
+    y = x if arrangement == "dense" else counting(shape[1], start=7)
     got = torchops.transform(blend, x, y, out=torch.zeros(shape, dtype=x.dtype, device="cuda"))
-    assert_segments(got, blend, x, y.expand(shape))
+    assert_equal_in_chunks(got, blend, x, y.expand(shape))
 
 
 @past_the_limits
-@every_strategy
-def test_transform_many(shape, strategy):
-    xs = [counting(5), arranged(shape, strategy), counting(3, 700)]
+@every_arrangement
+def test_transform_many(shape, arrangement):
+    xs = [counting(5), arranged(shape, arrangement), counting(3, 700)]
     outs = [torch.zeros(x.shape, dtype=x.dtype, device="cuda") for x in xs]
     for got, x in zip(torchops.transform_many(blend, xs, xs, out=outs), xs, strict=True):
-        assert_segments(got, blend, x, x)
+        assert_equal_in_chunks(got, blend, x, x)
 
 
-def test_plain_transform():
+def test_reference_transform():
     x = counting(2**32 + 3)
-    assert_segments(torchops.reference.transform(blend, x, x), blend, x, x)
+    assert_equal_in_chunks(torchops.reference.transform(blend, x, x), blend, x, x)
 
 
-def images(shape, strategy, start=0):
+def images(shape, arrangement, start=0):
     n, c, h, w = shape
-    if strategy == "channels_last":
+    if arrangement == "channels_last":
         return counting(n, h, w, c, start=start).permute(0, 3, 1, 2)
-    if strategy == "strided":
+    if arrangement == "strided":
         return counting(*shape, 2, start=start)[..., 1]
     return counting(*shape, start=start)
 
@@ -169,37 +171,37 @@ IMAGES = {
     "large": (3, 12, 7_724, 7_724),
     "one": (1, 4, 23_171, 23_171),
 }
-every_image_strategy = pytest.mark.parametrize(
-    "strategy", ["contiguous", "channels_last", "strided"]
+every_image_arrangement = pytest.mark.parametrize(
+    "arrangement", ["contiguous", "channels_last", "strided"]
 )
 
 
 @pytest.mark.parametrize("shape", IMAGES.values(), ids=IMAGES)
 @pytest.mark.parametrize("factor", [1, 2], ids=["2^31", "2^32"])
-@every_image_strategy
-def test_shuffle_channel(shape, factor, strategy):
-    x = images((shape[0], shape[1] * factor, *shape[2:]), strategy)
+@every_image_arrangement
+def test_shuffle_channel(shape, factor, arrangement):
+    x = images((shape[0], shape[1] * factor, *shape[2:]), arrangement)
     shuffles = [torchops.shuffle_channel]
-    if strategy == "contiguous":
+    if arrangement == "contiguous":
         shuffles.append(torchops.reference.shuffle_channel)
     for shuffle in shuffles:
         got = shuffle(x, 2)
         for group, half in enumerate(x.chunk(2, 1)):
-            assert_segments(got[:, group::2], lambda x: x, half)
+            assert_equal_in_chunks(got[:, group::2], lambda x: x, half)
         got.zero_()  # the next result may be given this memory
 
 
 @pytest.mark.parametrize("shape", IMAGES.values(), ids=IMAGES)
 @pytest.mark.parametrize("chunks", [1, 2])
-@every_image_strategy
-def test_cat_shuffle_and_its_inverse(shape, chunks, strategy):
-    parts = [images(shape, strategy, start) for start in (0, 100)]
+@every_image_arrangement
+def test_cat_shuffle_and_its_inverse(shape, chunks, arrangement):
+    parts = [images(shape, arrangement, start) for start in (0, 100)]
     results = torchops.cat_shuffle(parts, chunks=chunks)
     for index, part in enumerate(parts):
         for result, source in zip(results, part.chunk(chunks, 1), strict=True):
-            assert_segments(result[:, index::2], lambda x: x, source)
+            assert_equal_in_chunks(result[:, index::2], lambda x: x, source)
     for got, part in zip(torch.ops.torchops._unshuffle_split(results, 2), parts, strict=True):
-        assert_segments(got, lambda x: x, part)
+        assert_equal_in_chunks(got, lambda x: x, part)
 
 
 def test_large_tensors_on_the_cpu():
@@ -211,7 +213,7 @@ def test_large_tensors_on_the_cpu():
         lambda x: torchops.shuffle_channel(x.view(3, 21_847, -1), 7),
         lambda x: torchops.transform(blend, x, x[0]),
     ):
-        assert_segments(call(on_cpu).cuda(), lambda x: x, call(x))
+        assert_equal_in_chunks(call(on_cpu).cuda(), lambda x: x, call(x))
 
 
 @pytest.mark.parametrize(
@@ -224,9 +226,9 @@ def test_rows(shape):
     x = counting(*shape)
     got = torchops.transform(fn, x)
     if shape[0] > 1:
-        return assert_segments(got, fn, x, dim=0)
-    total = sum(int(piece.sum()) for piece in x[0].split(PIECE))
-    assert_segments(got[0], lambda x: x ^ total % 256, x[0])
+        return assert_equal_in_chunks(got, fn, x, dim=0)
+    total = sum(int(chunk.sum()) for chunk in x[0].split(CHUNK))
+    assert_equal_in_chunks(got[0], lambda x: x ^ total % 256, x[0])
 
 
 @pytest.mark.parametrize("shape", [SHAPES["2^31"], (2**25 + 3, 72)], ids=str)
@@ -235,7 +237,7 @@ def test_the_gradient_of_a_bias(shape):
     bias = torch.zeros(shape[1], device="cuda", requires_grad=True)
     y = torchops.transform(lambda x, bias: (x + bias).to(F16), x, bias)
     (got,) = torch.autograd.grad(y, bias, x)
-    expected = sum(piece.sum(0, dtype=torch.float64) for piece in x.split(PIECE // shape[1]))
+    expected = sum(chunk.sum(0, dtype=torch.float64) for chunk in x.split(CHUNK // shape[1]))
     assert torch.equal(got, expected.float())
 
 
@@ -267,7 +269,7 @@ def test_every_float32_converts_alike_on_cpu_and_cuda(dtype):
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_quantize(format, block, transposed):
-    """Past 2^32 elements, against parts of it that hold whole blocks and the largest value."""
+    """Compares over 2^32 elements with parts that each hold whole blocks and the largest value."""
     shape = (65_664, 65_540)
     x = counting(*shape[::-1], dtype=F16).t() if transposed else counting(*shape, dtype=F16)
     q = torchops.quantize(x, format, block=block)
@@ -280,8 +282,8 @@ def test_quantize(format, block, transposed):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "int8"])
-def test_the_quotients_of_quantize_are_true_ones(format):
-    """For every float32 mantissa of a scale, with elements next to the ties between codes."""
+def test_quantize_divides_with_correct_rounding(format):
+    """Covers every float32 mantissa of a scale, with elements next to the ties between codes."""
     dtype, table, _ = quantize_oracle.FORMATS[format]
     ties = torch.tensor((table[1:] + table[:-1]) / 2, dtype=torch.float32, device="cuda")
     largest = (torch.arange(2**23, dtype=torch.int32, device="cuda") + (127 << 23)).view(

@@ -1,4 +1,4 @@
-"""The rules of transform: dtypes, shapes, layouts, out= and refusals."""
+"""Tests the rules of transform: dtypes, shapes, layouts, out= and refusals."""
 
 import itertools
 import math
@@ -149,7 +149,7 @@ def test_default_dtype_is_followed():
 
 @st.composite
 def broadcastable(draw, count, sizes):
-    """Recipes for views of any layout that broadcast together."""
+    """Draws recipes for views of any layout that broadcast together."""
     shape = draw(
         st.lists(st.sampled_from(sizes), max_size=4).filter(lambda s: math.prod(s) < 10**5)
     )
@@ -171,7 +171,7 @@ def view(recipe, device, dtype=torch.float32):
     return torch.randn(step + offset, device=device).to(dtype).as_strided(shape, strides, offset)
 
 
-def moving_strides(x):
+def significant_strides(x):
     return [
         stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()
     ]
@@ -189,15 +189,15 @@ def test_any_views(device, recipes, into_view):
 
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(broadcastable(3, [2, 3, 4]))
-def test_strides_are_eagers(recipes):
+def test_result_strides_equal_those_of_eager_torch(recipes):
     def fn(a, b, c):
         return (a + b) * c, c.sin() - b * a, torch.where(b > 0, c, a)
 
     args = [view(recipe, "cpu") for recipe in recipes]
     hypothesis.assume(all(x.dim() for x in args))
-    outlines = [torch.empty_strided(x.shape, x.stride(), device="meta") for x in args]
-    for got, wanted in zip(transform(fn, *outlines), fn(*args), strict=True):
-        assert (got.shape, moving_strides(got)) == (wanted.shape, moving_strides(wanted))
+    metas = [torch.empty_strided(x.shape, x.stride(), device="meta") for x in args]
+    for got, wanted in zip(transform(fn, *metas), fn(*args), strict=True):
+        assert (got.shape, significant_strides(got)) == (wanted.shape, significant_strides(wanted))
 
 
 @pytest.mark.parametrize("size", [(2, 3, 37, 41), (2, 3, 64, 64), (3, 70, 9, 11)])
@@ -357,7 +357,7 @@ def test_in_place_calls_on_intermediates(device):
 @pytest.mark.parametrize(
     "fn", [torch.tanh, lambda x, y: (x * 1.5 > y) | y.isnan()], ids=["unary", "binary"]
 )
-def test_plain_loop_agrees(fn, device):
+def test_the_reference_kernel_agrees(fn, device):
     args = torch.randn(1 if fn is torch.tanh else 2, 3, 1000, device=device).half().unbind()
     assert_close(torchops.reference.transform(fn, *args), transform(fn, *args))
     assert torchops.reference.transform(fn, *(x[:0] for x in args)).shape == (0, 1000)

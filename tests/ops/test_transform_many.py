@@ -1,4 +1,4 @@
-"""transform_many gives each item what transform gives it, and its own noise."""
+"""Tests that transform_many gives each item transform's result, with its own random bits."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 from helpers import oracle, views
-from helpers.tensor_lists import BF16, F16, F32, F64, assert_all_same, drawn, halfway, noisy
+from helpers.tensor_lists import BF16, F16, F32, F64, assert_all_same, drawn, halfway, stochastic
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -148,23 +148,23 @@ def test_no_items():
 
 def test_each_item_and_each_cast_has_its_own_random_bits(device):
     x = halfway(1, device)[0]
-    first, second = transform_many(lambda a: (noisy(a, 1), noisy(a, 1)), [x] * 70)
+    first, second = transform_many(lambda a: (stochastic(a, 1), stochastic(a, 1)), [x] * 70)
     ups = torch.stack(first + second).float().sub(1).mul(2**8).sub(1)
     agreement = (ups @ ups.t() / len(x)).fill_diagonal_(0)
     assert agreement.abs().max() < 0.09
-    oracle.assert_same(first[0], transform(lambda a: noisy(a, 1), x).cpu())
+    oracle.assert_same(first[0], transform(lambda a: stochastic(a, 1), x).cpu())
 
 
-def test_random_bits_follow_the_place_and_not_the_other_items(device):
+def test_random_bits_depend_on_the_list_index_and_not_on_other_items(device):
     xs = halfway(3, "cpu")
-    wanted = transform_many(noisy, xs, 5)
+    wanted = transform_many(stochastic, xs, 5)
     others = [torch.ones(2, 2, dtype=F64), torch.ones(9)[::2], xs[2]]
-    oracle.assert_same(transform_many(noisy, [x.to(device) for x in others], 5)[2], wanted[2])
+    oracle.assert_same(transform_many(stochastic, [x.to(device) for x in others], 5)[2], wanted[2])
 
 
 def test_one_seed_is_drawn_for_a_call(device):
     def fn(x):
-        return noisy(x)
+        return stochastic(x)
 
     results = []
     for _ in range(2):  # the first is traced
@@ -303,7 +303,7 @@ def operator_arguments(fn, *args):
 
 def test_opcheck(device):
     xs, ys = drawn(device, (F32, F16)), drawn(device)
-    args = operator_arguments(lambda x, y, k: (noisy(x * k, 3), x + y), xs, ys, 2.0)
+    args = operator_arguments(lambda x, y, k: (stochastic(x * k, 3), x + y), xs, ys, 2.0)
     op = torch.ops.torchops.transform_many
     torch.library.opcheck(op.default, args)
     torch.library.opcheck(op.out, args, {"out": op(*args)})
@@ -322,13 +322,13 @@ def test_opcheck(device):
         (4, lambda places: [0, 1, 2**18], "at most 262144 items where fn draws random bits"),
     ],
 )
-def test_the_operator_checks_its_table(at, wrong, message):
-    args = list(operator_arguments(noisy, halfway(3, "cpu", 4), 1))
+def test_the_operator_checks_its_counts_lengths_and_places(at, wrong, message):
+    args = list(operator_arguments(stochastic, halfway(3, "cpu", 4), 1))
     with pytest.raises(ValueError, match=message):
         torch.ops.torchops.transform_many(*replaced(args, at, wrong(args[at])))
 
 
-@pytest.mark.parametrize("fn", [torch.neg, functools.partial(noisy, seed=4)])
+@pytest.mark.parametrize("fn", [torch.neg, functools.partial(stochastic, seed=4)])
 def test_vmap(device, fn):
     batch, plain = torch.randn(3, 5, device=device), torch.randn(2, device=device)
     got = torch.vmap(lambda x: transform_many(fn, [plain, x, x[0]]))(batch)
@@ -371,6 +371,6 @@ def test_each_replay_of_a_graph_draws_new_random_bits():
     from torchops._bench import gpu
 
     xs = halfway(2, "cuda")
-    replay = gpu.graphed(lambda: transform_many(noisy, xs)).make()
+    replay = gpu.graphed(lambda: transform_many(stochastic, xs)).make()
     first = [y.clone() for y in replay()]
     assert not torch.equal(*first) and not torch.equal(first[1], replay()[1])

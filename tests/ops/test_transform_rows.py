@@ -1,4 +1,4 @@
-"""Reductions, cuts and noise in a transform: their values, and what is refused."""
+"""Tests reductions, slices, cat and random bits in a transform: values, and what is refused."""
 
 import inspect
 import math
@@ -25,7 +25,7 @@ from torchops._extension import native
 from torchops._trace import tracing
 
 INF, NAN = math.inf, math.nan
-# Either side of each change in how a device walks a row.
+# These lengths lie on either side of each change in a device's strategy for a row.
 LENGTHS = {
     "cpu": [1, 2, 7, 31, 32, 33, 100, 4097, 70_001],
     "cuda": [
@@ -224,7 +224,7 @@ def test_gather_out_of_range(device):
     assert x.grad.nonzero().tolist() == [[2, 2]]
 
 
-def test_bounds_follow_python(device, traces):
+def test_slice_bounds_follow_python(device, traces):
     def fn(x):
         n = x.shape[-1]
         return (
@@ -323,7 +323,7 @@ IN_PLACE = {
     "softmax": softmax,
     "rotate": lambda x: rotate_half(x) + x,
     "first_element": lambda x: x - x[..., :1],
-    "picked": lambda x: x * x.gather(-1, x.max(-1, True).indices),
+    "gathered": lambda x: x * x.gather(-1, x.max(-1, True).indices),
 }
 
 
@@ -376,10 +376,10 @@ def test_dropout(device):
         return F.dropout(x, p).softmax(-1), F.dropout(x, p), F.dropout(x, p, training=False)
 
     x = torch.ones(200, 500, device=device, requires_grad=True)
-    spread, y, same = transform(fn, x, 0.25)
+    probabilities, y, same = transform(fn, x, 0.25)
     equal(y.unique(), [0, 4 / 3])
     assert abs((y == 0).float().mean() - 0.25) < 0.01
-    assert abs(((y == 0) & (spread < 1 / 500)).float().mean() - 0.25**2) < 0.01
+    assert abs(((y == 0) & (probabilities < 1 / 500)).float().mean() - 0.25**2) < 0.01
     equal(torch.autograd.grad(y.sum(), x)[0], y)
     equal(same, x)
     assert not torch.equal(transform(fn, x, 0.25)[1], y)

@@ -1,4 +1,4 @@
-"""Other threads and processes: a pool of threads, and forked DataLoader workers."""
+"""Tests calls from a pool of threads, and from forked DataLoader workers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +20,7 @@ def prepare(image):
     return torchops.cast_many([torchops.cat_shuffle([x, x])], torch.float16)[0]
 
 
-def noisy(x):
+def stochastic(x):
     return torchops.cast(x, torch.bfloat16, rounding="stochastic")
 
 
@@ -31,7 +31,7 @@ def forked(items, call):
 
 @pytest.fixture
 def images():
-    """Large enough for the kernels to use several threads."""
+    """Returns images that are large enough for the kernels to use several threads."""
     return [torch.randint(256, (2, 4, 200, 200), dtype=torch.uint8) for _ in range(4)]
 
 
@@ -54,7 +54,7 @@ def test_workers_forked_after_the_parent_used_its_threads(images, several_thread
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
 def test_workers_draw_their_own_random_bits():
-    first, second = forked([torch.full((4096,), 1 + 2**-8)] * 2, noisy)
+    first, second = forked([torch.full((4096,), 1 + 2**-8)] * 2, stochastic)
     assert 0.45 < (first != second).float().mean() < 0.55
 
 

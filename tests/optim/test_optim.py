@@ -1,4 +1,4 @@
-"""AdamW's mathematics, its noise, and what it refuses."""
+"""Tests AdamW's arithmetic against torch's, its random bits, and what it refuses."""
 
 import copy
 import math
@@ -166,7 +166,7 @@ def test_each_value_goes_to_a_neighbour_without_bias(device, dtype, state_dtype)
             assert got.unique().tolist() == [pytest.approx(wanted, rel=1e-6)]
 
 
-def test_random_bits_differ_between_places_steps_and_seeds(device):
+def test_random_bits_differ_between_parameters_steps_and_seeds(device):
     def decayed(seed=0, steps=1):
         params = constant(device, 1.0, 0.0, count=3)
         groups = [{"params": params[:2]}, {"params": params[2:]}]
@@ -202,7 +202,7 @@ def test_random_bits_ignore_the_generator_the_layout_and_the_other_parameters(de
     assert params[2] not in other.state
 
 
-def test_a_step_counts_as_a_write(device):
+def test_a_step_bumps_the_version_counter(device):
     params = parameters(device)
     loss = params[0].square().sum()
     train(AdamW(params), 1)
@@ -246,7 +246,7 @@ def test_grad_scaler_with_float16_parameters(device):
 
 
 @pytest.mark.parametrize("state_dtype", [None, BF16, F32])
-def test_small_gradients_of_float16_weights_take_steps_of_the_rate(device, state_dtype):
+def test_small_float16_gradients_still_move_weights_by_the_learning_rate(device, state_dtype):
     p = torch.zeros(4000, dtype=F16, device=device, requires_grad=True)
     optimizer, p.grad = AdamW([p], state_dtype=state_dtype), torch.full_like(p, 1e-4)
     for _ in range(50):
@@ -347,7 +347,7 @@ def test_parameters_that_share_memory_are_refused():
     assert not optimizer.state
 
 
-def test_weights_that_loading_has_untied_get_the_remedy():
+def test_the_error_for_weights_untied_by_loading_names_the_remedy():
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
     model[1].weight = model[0].weight
     model.load_state_dict(model.state_dict(), assign=True)

@@ -1,4 +1,4 @@
-"""AdamW's state in torch.distributed.checkpoint, and what earlier releases stored."""
+"""Tests AdamW's state in torch.distributed.checkpoint, and as earlier releases stored it."""
 
 import pytest
 import torch
@@ -52,7 +52,7 @@ def load(run, folder, **options):
     "dtype, state_dtype, is_refused",
     [(BF16, None, False), (F32, BF16, False), (BF16, F32, True), (F32, F64, True)],
 )
-def test_a_checkpoint_keeps_its_digits_or_is_refused(
+def test_a_checkpoint_keeps_its_precision_or_is_refused(
     device, tmp_path, options, dtype, state_dtype, is_refused
 ):
     first, second = make(device, dtype, state_dtype=state_dtype, seed=7), make(device, dtype)
@@ -97,7 +97,7 @@ def test_checkpoints_pass_through_the_optimizer_of_torch(tmp_path, kind):
 
 
 def test_a_checkpoint_without_salts_loads_whole(tmp_path):
-    """The record is a state_dict with float32 counts and plain seeds."""
+    """The released file holds a state_dict with float32 counts and plain seeds."""
     record = torch.load(RELEASED / "e300795" / "adamw.pt")
     weights, saved = record["before"]["weights"], record["before"]["state"]
     checkpoint.save({"optimizer": saved}, checkpoint_id=tmp_path)

@@ -1,4 +1,4 @@
-"""AdamW and transform_many under DDP and FSDP2. Both ranks run each `on_both_ranks` function."""
+"""Tests AdamW and transform_many under DDP and FSDP2, on two gloo processes."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from helpers import two_ranks
-from helpers.dtensors import assert_whole, noisy, ranks_agree, spread
+from helpers.dtensors import assert_full_tensor, distribute, rank_agreement, stochastic
 from helpers.optimizers import assert_all_moved, descend
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -28,7 +28,7 @@ on_both_ranks = CASES.add
 
 
 def network(dtype, device="cpu"):
-    """Its last layer has one row, so one rank's shard is empty."""
+    """Returns a model whose last weight has one row, so that one rank's shard is empty."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 33), nn.LayerNorm(33), nn.Tanh(), nn.Linear(33, 1))
     torch.manual_seed(1 + dist.get_rank())
@@ -51,7 +51,7 @@ def sharded(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
-def wholes(model, optimizer):
+def full_tensors(model, optimizer):
     tensors = [x for p in model.parameters() for x in (p, *optimizer.state[p].values())]
     return [(x.full_tensor() if isinstance(x, DTensor) else x).detach() for x in tensors]
 
@@ -68,7 +68,7 @@ def check_sharded_follows_torch(mesh):
     ours, theirs = AdamW(model.parameters(), 0.01), torch.optim.AdamW(plain.parameters(), 0.01)
     train(model, ours, range(5), own_data=False)
     train(plain, theirs, range(5), own_data=False)
-    assert_close(wholes(model, ours), wholes(plain, theirs), check_dtype=False)
+    assert_close(full_tensors(model, ours), full_tensors(plain, theirs), check_dtype=False)
 
 
 def check_a_checkpoint_repeats_the_bits(mesh, folder):
@@ -92,7 +92,7 @@ def check_a_checkpoint_repeats_the_bits(mesh, folder):
     resume(second)
     train(*first, range(3, 6))
     train(*second, range(3, 6))
-    assert_close(wholes(*first), wholes(*second), rtol=0, atol=0)
+    assert_close(full_tensors(*first), full_tensors(*second), rtol=0, atol=0)
 
 
 @on_both_ranks
@@ -100,7 +100,7 @@ def ddp_replicas_stay_equal(mesh):
     model = nn.parallel.DistributedDataParallel(network(BF16), gradient_as_bucket_view=True)
     for steps in (range(4), range(4, 8)):
         train(model, optimizer := AdamW(model.parameters()), steps)
-    assert_replicas_equal(wholes(model, optimizer))
+    assert_replicas_equal(full_tensors(model, optimizer))
     assert (model.module[1].weight != 1).any()
 
 
@@ -110,7 +110,7 @@ def hsdp_replicas_stay_equal(mesh):
     model = sharded(network(BF16), mesh)
     for steps in (range(4), range(4, 8)):
         train(model, optimizer := AdamW(model.parameters()), steps)
-    assert_replicas_equal(wholes(model, optimizer))
+    assert_replicas_equal(full_tensors(model, optimizer))
     check_a_checkpoint_repeats_the_bits(mesh, two_ranks.shared_folder() / "replicated")
 
 
@@ -119,7 +119,7 @@ def a_replica_stays_equal_beside_a_private_tensor(mesh):
     ones = torch.ones(2, 500, dtype=BF16)
     private = ones + torch.arange(2.0, dtype=BF16)[:, None]
     params = [private[dist.get_rank()].clone(), ones.clone()]
-    params += [spread(private, mesh, Shard(0)), spread(ones, mesh, Replicate())]
+    params += [distribute(private, mesh, Shard(0)), distribute(ones, mesh, Replicate())]
     for p in params:
         p.requires_grad_().grad = p.detach().clone()
     for _ in range(3):
@@ -130,7 +130,7 @@ def a_replica_stays_equal_beside_a_private_tensor(mesh):
 
 @on_both_ranks
 def a_new_optimizer_moves_every_element_of_copied_shards(mesh):
-    p = spread(torch.ones(2, 2000, dtype=BF16), mesh, Shard(0))
+    p = distribute(torch.ones(2, 2000, dtype=BF16), mesh, Shard(0))
     for _ in range(25):
         p = p.detach().clone().requires_grad_()
         descend(p, steps=4)
@@ -149,13 +149,14 @@ def fsdp_resumes_from_a_checkpoint(mesh):
 
 @on_both_ranks
 def shards_draw_their_own_random_bits(mesh):
-    params = [spread(torch.ones(2, 9000, dtype=BF16), mesh, p) for p in (Shard(0), Replicate())]
+    params = [distribute(torch.ones(2, 9000, dtype=BF16), mesh, p) for p in (Shard(0), Replicate())]
     for p in params:
         p.requires_grad_().grad = torch.zeros_like(p)
     versions = [p._version for p in params]
     AdamW(params, lr=1, weight_decay=2**-9).step()
     assert (
-        abs(ranks_agree(params[0].detach()) - 0.5) < 0.03 and ranks_agree(params[1].detach()) == 1
+        abs(rank_agreement(params[0].detach()) - 0.5) < 0.03
+        and rank_agreement(params[1].detach()) == 1
     )
     assert all(p._version > version for p, version in zip(params, versions, strict=True))
 
@@ -163,11 +164,11 @@ def shards_draw_their_own_random_bits(mesh):
 @on_both_ranks
 def a_partial_gradient_is_summed(mesh):
     plain = torch.randn(5).requires_grad_()
-    p, plain.grad = spread(plain, mesh, Replicate()).requires_grad_(), torch.full((5,), -1.0)
+    p, plain.grad = distribute(plain, mesh, Replicate()).requires_grad_(), torch.full((5,), -1.0)
     p.grad = DTensor.from_local(torch.full((5,), 1.0 - 3 * dist.get_rank()), mesh, [Partial()])
     AdamW([p]).step()
     torch.optim.AdamW([plain]).step()
-    assert_whole(p, plain)
+    assert_full_tensor(p, plain)
 
 
 def pair(x, y, k):
@@ -177,10 +178,10 @@ def pair(x, y, k):
 @on_both_ranks
 def lists_of_dtensors(mesh):
     xs, ys = ([torch.randn(s) for s in [(5, 4), (3, 6), (4, 4), (7,)]] for _ in range(2))
-    places = [(Shard(0), Shard(1)), (Shard(1), Replicate()), (Replicate(), Replicate())]
+    placements = [(Shard(0), Shard(1)), (Shard(1), Replicate()), (Replicate(), Replicate())]
     mine = [
-        [spread(x, mesh, p) for x, p in zip(c, own, strict=False)] + c[3:]
-        for c, own in zip((xs, ys), zip(*places, strict=True), strict=True)
+        [distribute(x, mesh, p) for x, p in zip(c, own, strict=False)] + c[3:]
+        for c, own in zip((xs, ys), zip(*placements, strict=True), strict=True)
     ]
     wanted = transform_many(pair, xs, ys, [1, 2.5, 3, 4])
     for backend in (None, "aot_eager"):
@@ -193,8 +194,8 @@ def lists_of_dtensors(mesh):
             if backend:
                 call = torch.compile(call, backend=backend, fullgraph=True)
             for column, theirs in zip(call(*copy.deepcopy(mine)), wanted, strict=True):
-                for y, expected, (placement, _) in zip(column, theirs, places, strict=False):
-                    assert_whole(y, expected, placement)
+                for y, expected, (placement, _) in zip(column, theirs, placements, strict=False):
+                    assert_full_tensor(y, expected, placement)
                 assert torch.equal(column[3], theirs[3])
 
 
@@ -202,12 +203,12 @@ def lists_of_dtensors(mesh):
 def lists_agree_on_one_seed(mesh):
     torch.manual_seed(dist.get_rank())
     x = torch.full((2, 9000), 1 + 2**-8)
-    xs = [spread(x, mesh, p) for p in [Shard(0), Replicate()] * 4]
+    xs = [distribute(x, mesh, p) for p in [Shard(0), Replicate()] * 4]
     with CommDebugMode() as communication:
-        ys = transform_many(noisy, xs)
+        ys = transform_many(stochastic, xs)
     assert communication.get_total_counts() == 1
-    assert all(abs(ranks_agree(y) - 0.5) < 0.03 for y in ys[::2])
-    assert all(ranks_agree(y) == 1 for y in ys[1::2])
+    assert all(abs(rank_agreement(y) - 0.5) < 0.03 for y in ys[::2])
+    assert all(rank_agreement(y) == 1 for y in ys[1::2])
     assert not torch.equal(ys[1].to_local(), ys[3].to_local())
 
 
@@ -224,7 +225,9 @@ def test_fsdp_on_one_gpu_over_nccl(tmp_path, monkeypatch):
         check_sharded_follows_torch(mesh)
         check_a_checkpoint_repeats_the_bits(mesh, tmp_path / "checkpoint")
         x = torch.randn(5, 3, device="cuda")
-        assert_whole(transform_many(torch.neg, [spread(x, mesh, Shard(0))])[0], -x, Shard(0))
+        assert_full_tensor(
+            transform_many(torch.neg, [distribute(x, mesh, Shard(0))])[0], -x, Shard(0)
+        )
     finally:
         dist.destroy_process_group()
 

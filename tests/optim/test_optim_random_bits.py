@@ -1,4 +1,4 @@
-"""AdamW's random bits never repeat: not with a new optimizer, and not past 2^24 steps."""
+"""Tests that AdamW's random bits never repeat: not in a new optimizer, nor past 2^24 steps."""
 
 import copy
 
@@ -53,7 +53,7 @@ def test_a_cleared_state_moves_every_element(device, reset):
 
 
 @pytest.mark.parametrize("starts", [[1.0], [1.0, 0.75]], ids=str)
-def test_a_tensor_that_comes_back_unchanged_gets_new_bits(device, starts):
+def test_a_parameter_reset_to_an_earlier_value_gets_new_random_bits(device, starts):
     (p,), moves = constant(device, 1.0, 1.0, size=1), []
     for start in starts * 200:
         p.data.fill_(start)
@@ -102,7 +102,7 @@ def test_the_salt_of_shards_reads_a_sample_in_any_layout(device):
 
 
 @pytest.mark.parametrize("options", [{}, {"capturable": True}], ids=str)
-def test_bits_and_the_count_go_on_past_2_to_the_24_steps(device, options):
+def test_random_bits_and_the_step_count_advance_past_2_to_the_24_steps(device, options):
     optimizer = AdamW(params := constant(device, 1.0, 0.0), 1, weight_decay=2**-9, **options)
     optimizer.step()
     saved, results = copy.deepcopy(optimizer.state_dict()), []
@@ -117,7 +117,7 @@ def test_bits_and_the_count_go_on_past_2_to_the_24_steps(device, options):
     assert_same(train(resumed(optimizer), 2), train(optimizer, 2))
 
 
-def test_salts_survive_a_stay_in_the_optimizer_of_torch(device):
+def test_salts_survive_a_round_trip_through_torchs_adamw(device):
     ours = train(AdamW(parameters(device, BF16), seed=5), 2)
     back = resumed(resumed(ours, torch.optim.AdamW))
     assert back.param_groups[0]["seed"] == 5

@@ -1,4 +1,4 @@
-"""AdamW's state: resuming, and passing it to and from torch's."""
+"""Tests resuming from AdamW's state, and passing that state to and from torch's AdamW."""
 
 import copy
 

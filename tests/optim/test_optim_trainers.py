@@ -1,4 +1,4 @@
-"""AdamW under transformers' Trainer, Lightning and accelerate."""
+"""Tests AdamW under transformers' Trainer, Lightning and accelerate."""
 
 import math
 
@@ -11,7 +11,7 @@ from torchops.optim import AdamW, for_trainer
 
 @pytest.fixture
 def accelerate():
-    """Its settings are those of the whole process."""
+    """Resets accelerate's settings around the test, because the whole process shares them."""
     module = pytest.importorskip("accelerate")
     module.state.AcceleratorState._reset_state(True)
     yield module

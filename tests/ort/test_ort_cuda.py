@@ -1,4 +1,4 @@
-"""Sessions on CUDA. Most of these need onnxruntime-gpu."""
+"""Tests ort.Session on CUDA. Most of these tests need onnxruntime-gpu."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -196,7 +196,7 @@ def test_outputs_that_are_inputs_or_constants_are_safe_to_write():
             y.zero_()
 
 
-def test_an_adopted_tensor_retires_its_owner():
+def test_freeing_an_adopted_tensor_hands_back_the_owner_of_its_memory():
     owner, retired = torch.arange(6.0), []
     row = native.adopt(owner.data_ptr(), [2, 3], owner.dtype, owner.device, owner, retired)[1]
     assert row.tolist() == [3, 4, 5] and not retired

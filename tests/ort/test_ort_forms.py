@@ -1,4 +1,4 @@
-"""What a Session takes besides tensors by name, on both devices."""
+"""Tests what ort.Session takes besides tensors by name: arrays, sequences, strings and maps."""
 
 import json
 from pathlib import Path
@@ -78,7 +78,7 @@ def test_strings_and_maps_pass_through(device, dtype):
         assert results["y"].device.type == device
 
 
-def test_tensors_alone_are_still_bound():
+def test_a_run_that_asks_only_for_tensors_still_uses_io_binding():
     text = "g (bfloat16[n] x) => (bfloat16[n] y, string[1] s)"
     run = session(parsed(text + '{y = Identity(x) s = Constant<value_strings = ["a"]>()}'))
     x = torch.randn(3).bfloat16()

@@ -1,4 +1,4 @@
-"""Session.run(out=...)."""
+"""Tests ort.Session.run with `out`, which writes results into the caller's tensors."""
 
 import pytest
 import torch

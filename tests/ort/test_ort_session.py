@@ -1,4 +1,4 @@
-"""Session: its inputs, its results and its threads."""
+"""Tests ort.Session: its inputs, the memory of its results, and its use from several threads."""
 
 import gc
 import types
@@ -20,7 +20,7 @@ SIZES = [4, 100_000]
 
 @pytest.fixture
 def bound(monkeypatch):
-    """The addresses that ONNX Runtime is given, by input name."""
+    """Records the addresses that ONNX Runtime is given, by input name."""
     addresses = {}
 
     class Binding(session_module.capi.SessionIOBinding):
@@ -292,7 +292,7 @@ def test_results_outlive_later_calls_and_the_session(size, dtype):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
 def test_results_share_nothing(size, dtype):
-    """Neither with an input, nor with each other, nor with the model's constants."""
+    """A result shares no memory with an input, another result, or the model's constants."""
     names = ["x", "same", "twin", "flat", "weight"]
     proto = model(
         [
@@ -413,7 +413,7 @@ def test_bad_arguments(arguments, error, message):
         Session(**{"path_or_bytes": unary().SerializeToString(), **arguments})
 
 
-def test_equals_a_plain_run():
+def test_results_equal_those_of_inference_session():
     proto, (a, b) = models.sum_and_product(), torch.randn(2, 5, 4)
     plain = onnxruntime.InferenceSession(proto.SerializeToString(), models.quiet())
     expected = plain.run(None, {"a": a.numpy(), "b": b.numpy()})

@@ -1,4 +1,4 @@
-"""Type codes, and tensors and OrtValues that share memory."""
+"""Tests ONNX's type codes, and the sharing of memory between tensors and OrtValues."""
 
 import gc
 import subprocess

@@ -1,4 +1,4 @@
-"""The names that generated kernels have in a profile."""
+"""Tests the names that generated kernels have in a profile."""
 
 import functools
 
@@ -14,7 +14,7 @@ from torchops._program import kernel_names
 
 @pytest.fixture
 def names_of(device, monkeypatch):
-    """Runs a call. On CUDA the profiler gives the names, and on the CPU the planned launches do."""
+    """Gives the names of a call's kernels: the profiler's on CUDA, the planned ones on the CPU."""
 
     def run(call):
         if device == "cuda":
@@ -75,7 +75,7 @@ def test_operators_and_a_fused_model(device, names_of):
         torchops.optim.AdamW(model.parameters()).step()
         torchops.dequantize(torchops.quantize(torch.ones(4, 64, device=device), "mxfp8"))
 
-    # An earlier test may have given the same formula as a layer's another name.
+    # Layers are not checked by name: an earlier test may have named the same program otherwise.
     names = names_of(call)
     assert names >= {"adamw", "quantize_mxfp8", "dequantize_mxfp8"} and "kernel" not in names
     assert any(name.startswith("cross_entropy") and name.endswith("backward") for name in names)

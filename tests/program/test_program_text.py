@@ -1,4 +1,4 @@
-"""The stored form of a transform, and the code generated from it."""
+"""Tests the stored text of a program, and that the code generated from it compiles."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from torchops._program.parser import parse
 from torchops._program.primitives import PRIMITIVES
 from torchops._trace import tracing
 
-# As release 0.1 stores it. Exported models hold such text, so this must never need an edit.
+# Release 0.1 stores a program as this text, and exported models hold it. Never edit it.
 VERSION_1 = (
     '{"version":1,"inputs":["float16","float32","int64"],"nodes":[["cast","float32",[0]],'
     '["constant","float32",[],"0x1.8p+1"],["mul","float32",[3,4]],["add","float32",[5,1]],'
@@ -104,10 +104,10 @@ def test_a_layout_too_small_for_the_result_is_widened():
 
 def test_mutated_programs_are_refused_or_valid():
     rng, outcomes = random.Random(0), set()
-    pieces = ["0", "1", "9", "-1", "null", "[]", "{}", '"add"', '"bool"', "1e999", "true"]
+    fragments = ["0", "1", "9", "-1", "null", "[]", "{}", '"add"', '"bool"', "1e999", "true"]
     for _ in range(3000):
         at = rng.randrange(len(VERSION_1))
-        text = VERSION_1[:at] + rng.choice(pieces) + VERSION_1[at + rng.choice([1, 1, 3, 5]) :]
+        text = VERSION_1[:at] + rng.choice(fragments) + VERSION_1[at + rng.choice([1, 1, 3, 5]) :]
         try:
             results = torch.ops.torchops.transform([x.to("meta") for x in inputs("cpu")], text)
             outcomes.add(len(results))
@@ -121,7 +121,7 @@ needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch
 
 
 def cuda_source(text, strategy="flat", accesses="adjacent", *, numbers=(), partial_packs=False):
-    """For all outputs. The last access serves the remaining operands."""
+    """Returns the kernel for all outputs. The last of `accesses` serves the remaining operands."""
     kinds = [getattr(native.Access, name) for name in accesses.split()]
     variant = SimpleNamespace(
         strategy=getattr(native.Strategy, strategy),
@@ -177,7 +177,7 @@ def test_every_kind_of_operand_compiles_for_cuda(strategy, first):
 
 
 @needs_nvrtc
-def test_plain_cuda_source_compiles():
+def test_the_reference_kernel_compiles_for_cuda():
     program = tracing.record(torch.atan2, (torch.ones(1), torch.ones(1).half()), {})[0].program
     assert nvrtc.compile_for(reference_kernel.source(program, True), (9, 0)).startswith(b"\x7fELF")
 

@@ -1,4 +1,4 @@
-"""Seeded random programs of rows against eager torch in float64, values and gradients."""
+"""Tests seeded random functions of rows against eager torch in float64, with their gradients."""
 
 import pytest
 from helpers.random_rows import random_call

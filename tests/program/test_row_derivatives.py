@@ -1,4 +1,4 @@
-"""The derivatives of rows and of broadcast inputs, and rows under torch's other machinery."""
+"""Tests derivatives of rows and broadcast inputs, and rows under compile, export and vmap."""
 
 import math
 
@@ -56,7 +56,7 @@ def test_gradients_of_broadcast_inputs(device, fn, shapes):
 
 
 @pytest.mark.parametrize("length", [4097, 50257, 50304])
-def test_a_bias_of_a_length_that_does_not_share_out_evenly(length, device):
+def test_a_bias_whose_length_does_not_divide_evenly_among_blocks(length, device):
     x, w, b = (torch.randn(shape, device=device) for shape in ((70, length), length, length))
     check(affine, x.bfloat16(), w.bfloat16(), b.bfloat16())
 
@@ -80,7 +80,7 @@ def test_no_gradient_is_written_at_full_size(device):
     assert "torchops::transform" in names and "aten::sum" not in names
 
 
-def test_the_backward_repeats_and_overwrites_nothing(device):
+def test_the_backward_is_deterministic_and_overwrites_nothing(device):
     x, g = torch.randn(2, 700, 520, device=device)
     inputs = [x.requires_grad_(), torch.randn(520, device=device, requires_grad=True)]
     before = [each.clone() for each in (*inputs, g)]
@@ -200,7 +200,7 @@ def test_export(device, strict):
 
 
 class Softmax(torch.autograd.Function):
-    """Its backward is twice the true one, which shows that it ran."""
+    """A softmax whose backward is twice the true one, which shows that this backward ran."""
 
     @staticmethod
     def forward(ctx, x, scale):
@@ -241,7 +241,7 @@ def test_strict_export_of_functions_of_a_length():
 
 
 @pytest.mark.parametrize("shape", [(9,), (4, 1), ()])
-def test_a_written_backward_may_use_rows(device, shape):
+def test_a_custom_backward_may_use_row_operations(device, shape):
     def fn(x, scale):
         y = Softmax.apply(x, scale)
         return y * Total.apply(y * x).unsqueeze(-1)

@@ -1,4 +1,4 @@
-"""Functions that are too deep, and derivatives that are too wide, for one kernel."""
+"""Tests functions that are too deep, and derivatives that are too wide, for one kernel."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def chunks(x):
 
 
 def taps(x):
-    """Each piece of its gradient reads up to 20 pieces of the result's."""
+    """Sums 20 slices, so a segment of x's gradient reads up to 20 of the result's gradient."""
     return sum(x[..., at : at + 30].sin() for at in range(1, 21))
 
 
@@ -49,7 +49,7 @@ def test_tangents(device):
     )
 
 
-def test_weights_indices_and_joins(device):
+def test_weights_gather_and_cat(device):
     def fn(x, weight, gain, index):
         x = torch.cat((x[..., 3:], weight[:1] * x[..., :3]), -1)
         for _ in range(5):
@@ -78,7 +78,7 @@ def test_in_place_and_empty(device):
     assert transform(softmaxes, x[:0]).shape == (0, 3, 5)
 
 
-def test_work_grows_as_the_chain_does():
+def test_work_grows_linearly_with_the_chain():
     def work(count):
         text = tracing.find(lambda x: softmaxes(x, count), (torch.ones(2, 5),), {})[0].program
         totals = []
@@ -103,7 +103,7 @@ def test_too_many_segments_are_refused_before_they_are_all_planned(monkeypatch):
             x = torch.cat((x[..., 1:], x[..., :1]), -1) + x
         return x
 
-    # Running out of values is the slow way to be refused.
+    # Without the limit on values, only the early count of segments can refuse the function.
     monkeypatch.setattr("torchops._program.row_lowering._MAX_VALUES", float("inf"))
     with pytest.raises(ValueError, match="more than 160 segments"):
         transform(rolled, torch.ones(2, 256))

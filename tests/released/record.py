@@ -63,7 +63,7 @@ def text_of(inputs, nodes, layouts, outputs):
 
 
 def primitive_programs():
-    """Each primitive in a float, a signed, an unsigned and the bool type."""
+    """Yields a program of every primitive in a float, a signed, an unsigned and the bool type."""
     for dtype in (torch.float32, torch.float64, torch.int8, torch.uint64, torch.bool):
         if dtype.is_floating_point:
             a = torch.tensor([0.25, -0.625, 0.875, 1.5, -2.5, 3.25, 7.125, 2], dtype=dtype)
@@ -82,7 +82,7 @@ def primitive_programs():
 
 
 def conversion_program():
-    """Constants, literals, noise, and both casts to every dtype."""
+    """Returns a program of constants, literals, random bits, and both casts to every dtype."""
     nodes = [
         ["constant", "float64", [], (3.0).hex()],
         ["literal", "float64", [], (0.1).hex()],
@@ -135,9 +135,9 @@ class EveryOperator(torch.nn.Module):
         y = torchops.shuffle_channel(y, 2)
         left, right = torchops.cat_shuffle([y, x], chunks=2)
         halves = torchops.cast_many([x, -x], torch.float16, scale=[2.0, 3.0])
-        noisy = torchops.cast(x, torch.bfloat16, rounding="stochastic", seed=9)
+        stochastic = torchops.cast(x, torch.bfloat16, rounding="stochastic", seed=9)
         written = torchops.cast(x, torch.int8, scale=20, out=torch.empty_like(x, dtype=torch.int8))
-        return left, right, torchops.convert_halfs(halves[0]), halves[1], noisy, written
+        return left, right, torchops.convert_halfs(halves[0]), halves[1], stochastic, written
 
 
 class RowsAndLists(torch.nn.Module):
@@ -190,7 +190,7 @@ def quantised():
 
 
 def training():
-    """A checkpoint after two steps, and the third."""
+    """Returns the state before and after an optimizer's third step, and the optimizer."""
     dtypes = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
     weights = [torch.randn(5, 13).to(dtype) for dtype in dtypes]
     last = {"params": weights[1:], "amsgrad": True, "state_dtype": torch.bfloat16, "seed": -9}

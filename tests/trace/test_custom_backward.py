@@ -1,4 +1,4 @@
-"""An autograd.Function inside a transform keeps its backward."""
+"""Tests that an autograd.Function inside a transform keeps its own backward."""
 
 import pytest
 import torch

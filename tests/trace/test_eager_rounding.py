@@ -1,4 +1,4 @@
-"""Where a value or its gradient jumps, a half type's operand is rounded as in eager torch."""
+"""Tests that a 16-bit operand is rounded as in eager torch where a value or a gradient jumps."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ AT_ZERO = {
     "count": lambda y: y.norm(0, -1),
     "any": lambda y: y.any(-1),
 }
-KINKS = {
+DERIVATIVE_JUMPS = {
     "maximum": lambda y: y.maximum(torch.full_like(y, 3)),
     "clamp": lambda y: y.clamp(-3, 3),
     "relu6": F.relu6,
@@ -52,13 +52,13 @@ KINKS = {
 
 
 def factors(dtype, device):
-    """Their products lie close to whole numbers, on either side, and many in a row are equal."""
+    """Returns two tensors whose products lie just either side of integers, with many ties."""
     a = (torch.rand(40, 200) + 1).to(dtype)
     return a.to(device), (torch.randint(-7, 7, a.shape) / a).to(device, dtype)
 
 
 def together(table, a, b):
-    """One call for up to 16 functions, as each call compiles a kernel."""
+    """Applies the functions to a * b, 16 to a call, because each call compiles a kernel."""
     names, results = list(table), {}
     for first in range(0, len(names), 16):
         part = tuple(table[name] for name in names[first : first + 16])
@@ -67,7 +67,7 @@ def together(table, a, b):
     return results
 
 
-def test_an_image_comes_back_whole(device):
+def test_float16_pixels_convert_back_to_the_same_bytes(device):
     x = (torch.arange(256, device=device) / 255).half()
     assert transform(lambda x: (x * 255).to(torch.uint8), x).tolist() == list(range(256))
 
@@ -97,7 +97,7 @@ def test_operands_that_take_several_steps(dtype, device):
     assert_close(got, expected, rtol=0, atol=0)
 
 
-def test_a_comparison_still_guards_its_operand(device):
+def test_a_comparison_in_where_still_keeps_sqrt_from_nan(device):
     def fn(a, b):
         y = a * b - 1 + 2**-12
         return torch.where(y > 0, y.sqrt(), 0)
@@ -119,11 +119,11 @@ def test_the_edge_of_a_domain(device):
     assert_close(together(table, a, 1 / a), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", KINKS)
+@pytest.mark.parametrize("name", DERIVATIVE_JUMPS)
 def test_gradients(name, device):
     a, b = factors(torch.bfloat16, device)
     a.requires_grad_()
-    fn = KINKS[name]
+    fn = DERIVATIVE_JUMPS[name]
     (got,) = torch.autograd.grad(transform(lambda a, b: fn(a * b), a, b).sum(), a)
     # Versions of torch differ at the bounds of clamp, where ours passes the whole gradient.
     eager = (lambda y: y.where(y.abs() <= 3, 0)) if name == "clamp" else fn

@@ -1,4 +1,4 @@
-"""transform does what eager torch does for a function, or refuses and names the cause."""
+"""Tests that transform does what eager torch does, or refuses and names the cause."""
 
 import enum
 import math
@@ -102,7 +102,7 @@ def test_half_converted_to_itself_under_no_grad(x):
         lambda a: a * 2 if torch.is_inference_mode_enabled() else a * 3,
     ],
 )
-def test_questions_about_autograd(fn, x):
+def test_branches_on_grad_mode_and_requires_grad(fn, x):
     for _ in range(2):
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
             for a in (x, x.detach()):
@@ -139,7 +139,7 @@ def relu(a):
         (relu, "test_eager_semantics.relu"),
     ],
 )
-def test_a_namesake_is_not_taken_for_torchs_function(fn, name, x):
+def test_a_function_named_like_torchs_is_not_mistaken_for_it(fn, name, x):
     with pytest.raises(ValueError, match=f"uses {name}"):
         transform(lambda a: fn(a), x)
 
@@ -208,7 +208,7 @@ def test_arguments_take_eagers_branch(fn, values, x):
         assert_close(transform(fn, x, k), fn(x, k), msg=repr(k))
 
 
-def test_tensors_are_what_they_seem(x):
+def test_identity_and_type_checks_on_tensors_match_eager(x):
     def fn(a, b):
         return a * (
             1 + (a is b) + 2 * (type(a) is torch.Tensor) + 4 * isinstance(b, torch.nn.Parameter)
@@ -396,8 +396,8 @@ def test_views_as_other_dtypes(device):
 def test_strides_of_operands_in_two_layouts(fn):
     rows, columns = torch.rand(3, 4), torch.rand(4, 3).t()
     for a, b in ((rows, columns), (columns, rows)):
-        outlines = (torch.empty_strided(t.shape, t.stride(), device="meta") for t in (a, b))
-        assert transform(fn, *outlines).stride() == fn(a, b).stride()
+        metas = (torch.empty_strided(t.shape, t.stride(), device="meta") for t in (a, b))
+        assert transform(fn, *metas).stride() == fn(a, b).stride()
 
 
 def test_an_operator_in_place_that_torch_refuses(x):

@@ -1,4 +1,4 @@
-"""Every function of the table against eager torch: values, dtypes and gradients."""
+"""Tests every supported function against eager torch: values, dtypes and gradients."""
 
 import math
 
@@ -17,7 +17,7 @@ FINITE_ONLY = {"gelu", "gelu tanh", "sinh", "cosh", "pow 0.5", "pow -0.5", "lerp
 
 
 def batches(table, size=12):
-    """Several functions in each kernel, to save compiling."""
+    """Groups the functions into batches that share a kernel, so that fewer are compiled."""
     keys = list(table)
     chunks = [keys[at : at + size] for at in range(0, len(keys), size)]
     return [pytest.param({key: table[key] for key in chunk}, id=chunk[0]) for chunk in chunks]
@@ -69,7 +69,7 @@ def test_gradients(count, functions, device):
     seeds = {name: torch.randn_like(wanted[name]) for name in tracked}
     if not tracked:
         return
-    # One backward kernel for the batch, in which each function has an input of its own.
+    # The batch shares one backward kernel, in which each function has an input of its own.
     copies = [x.detach().clone().requires_grad_() for _ in tracked for x in args]
     results = torchops.transform(
         lambda *xs: tuple(
@@ -89,7 +89,7 @@ def test_gradients(count, functions, device):
             compare(mine[defined], theirs[defined], name, rtol=1e-6, atol=1e-7)
 
 
-def test_gradients_at_kinks(device):
+def test_gradients_where_the_derivative_jumps(device):
     functions = {
         n: UNARY[n] for n in "abs relu relu6 leaky_relu elu hardtanh logsigmoid softsign".split()
     }
@@ -119,7 +119,7 @@ def test_bools(device):
         compare(got, functions[name](x, y), name)
 
 
-def test_every_entry_is_tested_here(monkeypatch):
+def test_the_tables_cover_every_supported_function(monkeypatch):
     seen, resolve = set(), names.resolve
 
     def watch(name):

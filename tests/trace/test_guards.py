@@ -1,4 +1,4 @@
-"""What a function reads besides its arguments is guarded, and a module's tensors are inputs."""
+"""Tests that what a function reads besides its arguments is guarded, or becomes an input."""
 
 import dataclasses
 import functools
@@ -24,8 +24,8 @@ FACTOR = 2.0
 pytestmark = pytest.mark.filterwarnings("error:torchops.transform")
 
 
-def follows(fn, changes, traces):
-    """After each change the result is eager's, and only the first call traces."""
+def assert_follows_changes(fn, changes, traces):
+    """Asserts that after each change the result is eager's, and that only the first call traces."""
     for change in [lambda: None, *changes]:
         change()
         assert_close(transform(fn, X), fn(X))
@@ -40,7 +40,9 @@ def test_function_that_wraps_one_of_torchs(traces, monkeypatch):
         return a * FACTOR
 
     for fn in (relu, lambda a: relu(a)):
-        follows(fn, [lambda: monkeypatch.setitem(globals(), "FACTOR", FACTOR + 1)], traces)
+        assert_follows_changes(
+            fn, [lambda: monkeypatch.setitem(globals(), "FACTOR", FACTOR + 1)], traces
+        )
 
 
 def test_methods_added_to_tensor(traces, monkeypatch):
@@ -55,14 +57,14 @@ def test_methods_added_to_tensor(traces, monkeypatch):
         put("__matmul__", lambda a, b: a),
         put("__mod__", lambda a, b: a * b),
     ]
-    follows(lambda a: a.scaled().sin() % 4, changes, traces)
+    assert_follows_changes(lambda a: a.scaled().sin() % 4, changes, traces)
 
 
 def test_partials(traces):
     bound = functools.partial(lambda a, k: a * k, k=2.0)
     bound.shift = 1.0
     changes = [lambda: setattr(bound, "shift", 3.0), lambda: bound.keywords.update(k=7.0)]
-    follows(lambda a: bound(a) + bound.shift, changes, traces)
+    assert_follows_changes(lambda a: bound(a) + bound.shift, changes, traces)
 
 
 @dataclasses.dataclass(slots=True)
@@ -98,7 +100,9 @@ def eps_of(settings):
 def test_attributes(make, traces):
     s = Settings()
     values = (1.5, 2, np.float32(4), True)
-    follows(make(s), [functools.partial(setattr, s, "eps", value) for value in values], traces)
+    assert_follows_changes(
+        make(s), [functools.partial(setattr, s, "eps", value) for value in values], traces
+    )
 
 
 def test_containers_and_classes(traces):
@@ -112,7 +116,7 @@ def test_containers_and_classes(traces):
         lambda: table.update(b=3.0),
         lambda: setattr(Config, "shift", 9.0),
     ]
-    follows(
+    assert_follows_changes(
         lambda a: a * sum(factors) * factors[0] + table.get("b", 0) + Config.shift + Config().shift,
         changes,
         traces,
@@ -152,7 +156,7 @@ def test_modules(traces):
         lambda: setattr(gate, "weight", nn.Parameter(torch.randn(4).double())),
         lambda: gate.shift.add_(1),
     ]
-    follows(gate.formula, changes, traces)
+    assert_follows_changes(gate.formula, changes, traces)
 
 
 def test_parameters_are_inputs_and_get_gradients(traces, device):
@@ -171,7 +175,9 @@ def test_parameter_swapped_or_tied(traces):
 
     module = Tied()
     module.first = module.second = nn.Parameter(torch.randn(4))
-    follows(module, [lambda: setattr(module, "second", nn.Parameter(torch.randn(4)))], traces)
+    assert_follows_changes(
+        module, [lambda: setattr(module, "second", nn.Parameter(torch.randn(4)))], traces
+    )
     gate, weight = Gate(), torch.randn(4)
     got = torch.func.functional_call(gate, {"weight": weight}, X)
     gate.weight.data = weight
@@ -264,7 +270,7 @@ def test_a_value_that_keeps_changing_warns():
 
 
 def test_numpy_functions_of_constants(traces):
-    follows(lambda a: a * np.sqrt(2 / np.pi), [], traces)
+    assert_follows_changes(lambda a: a * np.sqrt(2 / np.pi), [], traces)
 
 
 def test_unusual_objects():

@@ -1,4 +1,4 @@
-"""transform against eager torch, on the samples that torch keeps for its own tests.
+"""Tests transform against eager torch, on the OpInfo samples of torch's own tests.
 
 A seeded few of each operation run by default, and all of them with --stress.
 """
@@ -20,10 +20,10 @@ pytest.importorskip("expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
-# A view; and a function whose result torch lays out in another way on each device.
+# detach returns a view, and torch lays out logsigmoid's result differently on each device.
 OTHER_STRIDES = ("detach", "nn.functional.logsigmoid")
-# Refusals that the manual states.
-STATED = (
+# These patterns match the refusals that the manual states.
+DOCUMENTED_REFUSALS = (
     "a reduction|weight for each channel|memory_format|draws random slopes|for the device|"
     "not supported|supported are|which is not one of the supported|must not hold tensors|"
     "a real number or"
@@ -46,30 +46,30 @@ OPERATIONS = [
 
 
 def as_function(op, sample):
-    """A function of the sample's tensors, and those."""
+    """Returns the sample's call as a function of its tensors, and those tensors."""
     given = [sample.input, *sample.args, *sample.kwargs.values()]
-    places = [at for at, x in enumerate(given) if isinstance(x, torch.Tensor)]
+    indices = [at for at, x in enumerate(given) if isinstance(x, torch.Tensor)]
     count = 1 + len(sample.args)
 
     def fn(*tensors):
         now = list(given)
-        for at, x in zip(places, tensors, strict=True):
+        for at, x in zip(indices, tensors, strict=True):
             now[at] = x
         return op.op(*now[:count], **dict(zip(sample.kwargs, now[count:], strict=True)))
 
-    floats = {given[at].dtype for at in places if given[at].is_floating_point()}
+    floats = {given[at].dtype for at in indices if given[at].is_floating_point()}
     tracked = op.supports_autograd and floats == {torch.float64}
     return fn, [
-        given[at].detach().requires_grad_(tracked and given[at].dtype in floats) for at in places
+        given[at].detach().requires_grad_(tracked and given[at].dtype in floats) for at in indices
     ]
 
 
-def moving_strides(x):
+def significant_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def unsettled(op, tensors):
-    """Where torch's gradient depends on its version, or on the element's place in memory."""
+def ambiguous_gradients(op, tensors):
+    """Masks the elements whose gradient in torch depends on its version or on their address."""
     x = tensors[0]
     if op.name.startswith(("clamp", "fmax", "fmin")) and torch.__version__ >= "2.12":
         unordered = [~((a < b) | (a > b)) for a, b in itertools.combinations(tensors, 2)]
@@ -100,22 +100,24 @@ def check(op, sample):
     try:
         got = tree_leaves(torchops.transform(fn, *tensors))
     except (ValueError, TypeError) as error:
-        pytest.RaisesExc(match=STATED).matches(error) or pytest.fail(f"{sample}: {error}")
+        pytest.RaisesExc(match=DOCUMENTED_REFUSALS).matches(error) or pytest.fail(
+            f"{sample}: {error}"
+        )
         return False
     note = functools.partial("{1}\n{0}".format, sample.summary())
     assert_close(got, wanted, equal_nan=True, msg=note)
     for mine, theirs in zip(got, wanted, strict=True):
         if all(theirs is not x for x in tensors) and op.name not in OTHER_STRIDES:
-            assert moving_strides(mine) == moving_strides(theirs), note("strides")
+            assert significant_strides(mine) == significant_strides(theirs), note("strides")
 
     tracked = [x for x in tensors if x.requires_grad]
     if tracked and wanted[0].requires_grad and wanted[0].is_floating_point():
-        seed = (torch.rand_like(wanted[0]) + 0.5).masked_fill(unsettled(op, tensors), 0)
+        seed = (torch.rand_like(wanted[0]) + 0.5).masked_fill(ambiguous_gradients(op, tensors), 0)
         grad = functools.partial(torch.autograd.grad, materialize_grads=True)
         try:
             theirs = grad(wanted[0], tracked, seed)
         except RuntimeError:
-            return True  # torch has none, as for a number % a tensor
+            return True  # torch has no gradient here, as for a number % a tensor.
         mine = grad(got[0], tracked, seed)
         for a, b in zip(mine, theirs, strict=True):
             defined = b.isfinite()

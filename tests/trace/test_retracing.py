@@ -1,4 +1,4 @@
-"""A result is never stale, and nothing is traced or compiled again without need."""
+"""Tests that a result is never stale, and that nothing is traced or compiled without need."""
 
 import functools
 import math
@@ -64,7 +64,7 @@ def test_change_after_many_calls_is_seen(monkeypatch):
     check()
 
 
-def test_type_of_a_number_counts():
+def test_the_type_of_a_number_decides_the_dtype():
     n = torch.ones(2, dtype=torch.bool, device="meta")
     for factor in (1, 1.0, True):
         assert transform(lambda x, factor=factor: x * factor, n).dtype == (n * factor).dtype
@@ -159,7 +159,7 @@ def test_threads():
     assert_close(results, {index: [X * n + index for n in range(20)] for index in range(6)})
 
 
-def test_more_programs_than_are_kept():
+def test_the_trace_cache_is_bounded():
     for n in range(1200):
         assert transform(lambda x, n=n: x * float(n), X)[0] == n
     assert max(len(g.traces) for listed in tracing.guards.values() for g in listed) <= 256

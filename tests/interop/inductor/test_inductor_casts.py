@@ -1,4 +1,4 @@
-"""The conversion rules hold where Inductor fuses a cast with its neighbours."""
+"""Tests that the conversion rules hold where Inductor fuses a cast with neighbouring operators."""
 
 import math
 
@@ -9,12 +9,12 @@ from helpers.fusing import (
     between_neighbours,
     cases,
     compiled,
-    whatever_its_speed,  # noqa: F401
+    fuse_regardless_of_speed,  # noqa: F401
 )
 
 from torchops import cast, cast_many, convert_halfs, shuffle_channel
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fuse_regardless_of_speed")]
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 E4M3 = torch.float8_e4m3fn
@@ -31,13 +31,16 @@ def stays_a_call(source, target, device):
 )
 def test_every_pair(source, device):
     x = oracle.samples(source)
-    jobs = [(dtype, overflow) for dtype in oracle.DTYPES for overflow in ("default", "saturate")]
+    conversions = [
+        (dtype, overflow) for dtype in oracle.DTYPES for overflow in ("default", "saturate")
+    ]
     results, calls = between_neighbours(
-        lambda x: [cast(x, dtype, overflow=overflow) for dtype, overflow in jobs], x.to(device)
+        lambda x: [cast(x, dtype, overflow=overflow) for dtype, overflow in conversions],
+        x.to(device),
     )
-    for (dtype, overflow), y in zip(jobs, results, strict=True):
+    for (dtype, overflow), y in zip(conversions, results, strict=True):
         oracle.assert_same(y, oracle.cast(x, dtype, overflow=overflow), x, f"{dtype} {overflow}")
-    assert len(calls) == sum(stays_a_call(source, dtype, device) for dtype, _ in jobs)
+    assert len(calls) == sum(stays_a_call(source, dtype, device) for dtype, _ in conversions)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def test_scales(source, device):
     ("source", "device"), cases([F16, BF16, F32, F64], quick=[F32]), ids=oracle.name
 )
 def test_a_seed_gives_the_same_bits(source, device):
-    def noisy(x):
+    def stochastic(x):
         return [
             cast(y, dtype, rounding="stochastic", seed=-5, overflow=overflow)
             for dtype in (*oracle.NARROW_FLOATS, F32)
@@ -69,8 +72,8 @@ def test_a_seed_gives_the_same_bits(source, device):
         ] + cast_many([x, x], BF16, rounding="stochastic", seed=9, scale=1.1)
 
     x = oracle.draw(source, (90, 131)).to(device)
-    results, calls = between_neighbours(noisy, x)
-    for y, expected in zip(results, noisy(x), strict=True):
+    results, calls = between_neighbours(stochastic, x)
+    for y, expected in zip(results, stochastic(x), strict=True):
         oracle.assert_same(y, expected)
     assert not calls
 
@@ -98,7 +101,7 @@ def test_a_cast_after_a_shuffle_still_gets_a_rounded_product(device):
     assert torch.equal(result, fn(*args)) and not calls
 
 
-def test_where_stock_casts_go_wrong(device):
+def test_values_that_torchs_own_casts_get_wrong(device):
     x = torch.tensor([math.nan, math.inf, 3e9], device=device)
     y = torch.tensor([65519.999999], dtype=F64, device=device)
     results, calls = between_neighbours(

@@ -1,4 +1,4 @@
-"""Transforms, quantisation and shuffles give what they give eagerly, where Inductor fuses them."""
+"""Tests that transforms, quantisation and shuffles keep their eager results when fused."""
 
 import math
 
@@ -12,8 +12,8 @@ from helpers.fusing import (
     calls_in,
     cases,
     compiled,
+    fuse_regardless_of_speed,  # noqa: F401
     sources,
-    whatever_its_speed,  # noqa: F401
 )
 from helpers.random_rows import random_call
 from torch.testing import assert_close
@@ -23,18 +23,18 @@ from torchops import cast, cat_shuffle, dequantize, quantize, shuffle_channel, t
 from torchops._program.graph import Graph
 from torchops._program.primitives import PRIMITIVES
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("whatever_its_speed")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fuse_regardless_of_speed")]
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 EXACT_CALLS = {"floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "float_remainder"}
-STAYING = {
+NOT_FUSED = {
     "cpu": {"float_remainder", "integer_power", "expm1", "sinh", "cosh", "asinh", "acosh", "atanh"},
     "cuda": {"float_remainder", "integer_power", "power", "atan2"},
 }
 
 
 def primitives_for(dtype):
-    """A program for each primitive that computes, from two operands."""
+    """Yields a program of two inputs for each primitive that generates code for `dtype`."""
     for name, primitive in PRIMITIVES.items():
         graph = Graph()
         (a, layout), (b, _) = graph.input(dtype), graph.input(dtype)
@@ -60,7 +60,7 @@ def test_every_primitive(dtype, device):
     grid = torch.cartesian_prod(*[torch.arange(len(few))] * 2).T
     a, b = (
         oracle.from_bits(
-            [*oracle.bits(oracle.pick(few, at)), *oracle.bits(oracle.draw(dtype, (2000,), k))],
+            [*oracle.bits(oracle.gather(few, at)), *oracle.bits(oracle.draw(dtype, (2000,), k))],
             dtype,
         ).to(device)
         for k, at in enumerate(grid)
@@ -75,7 +75,7 @@ def test_every_primitive(dtype, device):
     results, calls = between_neighbours(run, a, b)
     for name, wanted in run(a, b).items():
         if PRIMITIVES[name].library and name not in EXACT_CALLS:
-            # Its digits count too, but for erf, which torch itself has to 5e-7 near zero.
+            # Small results must be precise too, except erf's: torch's is off by 5e-7 near zero.
             atol = 1e-6 if name == "erf" else 1e-37
             assert_close(
                 results[name],
@@ -88,7 +88,7 @@ def test_every_primitive(dtype, device):
         else:
             oracle.assert_same(results[name], wanted, a, name)
     if device == "cuda" or dtype not in (torch.int64, torch.uint32, torch.uint64):
-        assert len(calls) == len(STAYING[device] & programs.keys())
+        assert len(calls) == len(NOT_FUSED[device] & programs.keys())
 
 
 @pytest.mark.parametrize(("dtype", "device"), cases([torch.int8, torch.int64], []), ids=oracle.name)
@@ -119,12 +119,16 @@ def test_arithmetic_keeps_its_bits(device):
 
 def values_and_gradients(fn, *args):
     results = row_functions.listed(fn(*args))
-    moving = [y for y in results if y.requires_grad]
-    incoming = [torch.linspace(-1, 2, y.numel()).view(y.shape).to(y) for y in moving]
+    differentiable = [y for y in results if y.requires_grad]
+    incoming = [torch.linspace(-1, 2, y.numel()).view(y.shape).to(y) for y in differentiable]
     wanted = [x for x in args if x.requires_grad]
     return [
         *results,
-        *(torch.autograd.grad(moving, wanted, incoming, materialize_grads=True) if moving else ()),
+        *(
+            torch.autograd.grad(differentiable, wanted, incoming, materialize_grads=True)
+            if differentiable
+            else ()
+        ),
     ]
 
 

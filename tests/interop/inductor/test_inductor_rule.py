@@ -1,4 +1,4 @@
-"""What Inductor fuses and what it calls, and the ways to compile."""
+"""Tests which calls Inductor fuses and which it leaves as calls, in each way to compile."""
 
 import io
 import os
@@ -82,7 +82,7 @@ def test_a_small_call_alone_is_fused_on_the_cpu(device):
     assert torch.equal(result, x.bfloat16()) and calls == ["cast"] * (device == "cuda")
 
 
-def test_the_cpu_keeps_what_it_would_not_vectorise(device):
+def test_casts_that_inductor_would_not_vectorise_stay_calls_on_the_cpu(device):
     def fn(x):
         return cast(x + 1, torch.float8_e5m2), cast(x * 2, BF16, rounding="stochastic", seed=1)
 
@@ -90,7 +90,7 @@ def test_the_cpu_keeps_what_it_would_not_vectorise(device):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-def test_the_cpu_keeps_the_rows_of_halves(dtype, device):
+def test_bfloat16_row_reductions_stay_calls_on_the_cpu(dtype, device):
     def fn(x):
         return transform(lambda a: a - a.mean(-1, keepdim=True), x + 1)
 
@@ -112,7 +112,7 @@ def test_deterministic_mode_keeps_the_bits_of_a_sum(device):
     assert calls == ["transform"] and all(map(torch.equal, results, fn(x)))
 
 
-def test_a_layer_is_fused_both_ways_and_saves_no_wide_copy(device):
+def test_forward_and_backward_are_fused_and_save_no_float32_copy(device):
     args, saved = layer_inputs(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         got, code = sources(lambda: with_gradients(torch.compile(layer, fullgraph=True), *args))
@@ -175,7 +175,7 @@ def test_a_reduction_of_tensors_that_are_overwritten(fn, device):
     assert_close(got, expected)
 
 
-def test_a_row_may_be_turned_round_in_place(device):
+def test_a_rows_halves_can_be_swapped_in_place(device):
     def turn(x):
         return transform(lambda a: torch.cat(a.chunk(2, -1)[::-1], -1), x, out=x)
 
@@ -217,8 +217,8 @@ def test_cuda_graphs():
     run, args, draws = torch.compile(fn, mode="reduce-overhead"), layer_inputs("cuda"), []
     wanted = with_gradients(lambda *xs: fn(*xs)[0], *args)
     for _ in range(4):
-        y, noisy = run(*args)
-        draws.append(noisy.clone())
+        y, stochastic = run(*args)
+        draws.append(stochastic.clone())
         assert_near([y, *torch.autograd.grad(y, args, torch.ones_like(y))], wanted)
     assert not torch.equal(draws[2], draws[3])
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
@@ -236,7 +236,7 @@ def neighboured(x):
     return cast(x + 1, BF16)
 
 
-def test_the_switch_is_noticed_by_the_caches(monkeypatch, device):
+def test_inductors_caches_notice_a_change_of_torchops_fuse(monkeypatch, device):
     x = large(device)
     for setting, staying in (("1", []), ("0", ["cast"]), ("1", [])):
         monkeypatch.setenv("TORCHOPS_FUSE", setting)
@@ -255,7 +255,7 @@ def test_a_later_torch_keeps_the_call(monkeypatch):
 
 
 @config.patch(force_disable_caches=True)
-def test_a_changed_operation_keeps_the_call(monkeypatch):
+def test_a_change_in_inductors_interface_keeps_the_call(monkeypatch):
     from torch._inductor.virtualized import OpsWrapper
 
     monkeypatch.setattr(OpsWrapper, "to_dtype_bitcast", lambda self: None)

@@ -1,15 +1,15 @@
-"""The examples do what they say, and the manual's code runs."""
+"""Tests that the examples do what they say, and that the manual's code blocks run."""
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from helpers.examples import example
+from helpers.paths import ROOT
 
 from torchops._build import recipe
 
-ROOT = Path(__file__).parent.parent
 BLOCKS = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,10 +17,6 @@ BLOCKS = [
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
     )
 ]
-
-
-def example(name):
-    return runpy.run_path(str(ROOT / "examples" / name))
 
 
 def test_swiglu_trains():
@@ -93,7 +89,7 @@ def test_extension(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_manual(code, tmp_path, monkeypatch):
-    """The blocks hold their own assertions."""
+    """The manual's code blocks hold their own assertions."""
     for word, package in (
         ("torchvision", "torchvision"),
         ("transformers", "transformers"),

@@ -1,0 +1,156 @@
+"""Tests transform against eager torch, on the OpInfo samples of torch's own tests.
+
+A seeded few of each operation run by default, and all of them with --stress.
+"""
+
+import functools
+import itertools
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import torchops
+from torchops._trace import names
+
+pytest.importorskip("expecttest")
+
+from torch.testing._internal.common_methods_invocations import op_db
+
+RENAMED = {"logsigmoid": "log_sigmoid"}
+# detach returns a view, and torch lays out logsigmoid's result differently on each device.
+OTHER_STRIDES = ("detach", "nn.functional.logsigmoid")
+# These patterns match the refusals that the manual states.
+DOCUMENTED_REFUSALS = (
+    "a reduction|weight for each channel|memory_format|draws random slopes|for the device|"
+    "not supported|supported are|which is not one of the supported|must not hold tensors|"
+    "a real number or"
+)
+
+
+def is_supported(op):
+    name = op.name.rpartition(".")[2]
+    home = op.name.removesuffix(name)
+    return home in ("", "special.", "nn.functional.") and bool(
+        names.resolve(RENAMED.get(name, name)) or name in names.CONVERSIONS - {"to"}
+    )
+
+
+OPERATIONS = [
+    op
+    for op in op_db
+    if is_supported(op) and not op.variant_test_name.startswith(("reduction", "complex"))
+]
+
+
+def as_function(op, sample):
+    """Returns the sample's call as a function of its tensors, and those tensors."""
+    given = [sample.input, *sample.args, *sample.kwargs.values()]
+    indices = [at for at, x in enumerate(given) if isinstance(x, torch.Tensor)]
+    count = 1 + len(sample.args)
+
+    def fn(*tensors):
+        now = list(given)
+        for at, x in zip(indices, tensors, strict=True):
+            now[at] = x
+        return op.op(*now[:count], **dict(zip(sample.kwargs, now[count:], strict=True)))
+
+    floats = {given[at].dtype for at in indices if given[at].is_floating_point()}
+    tracked = op.supports_autograd and floats == {torch.float64}
+    return fn, [
+        given[at].detach().requires_grad_(tracked and given[at].dtype in floats) for at in indices
+    ]
+
+
+def significant_strides(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def ambiguous_gradients(op, tensors):
+    """Masks the elements whose gradient in torch depends on its version or on their address."""
+    x = tensors[0]
+    if op.name.startswith(("clamp", "fmax", "fmin")) and torch.__version__ >= "2.12":
+        unordered = [~((a < b) | (a > b)) for a, b in itertools.combinations(tensors, 2)]
+        return functools.reduce(torch.logical_or, unordered, x < x)
+    if op.name == "clamp":
+        return op.op(*tensors).isnan() if len(tensors) == 3 else x < x
+    if op.name.endswith(("relu6", "hardtanh", "hardshrink", "softshrink")):
+        return x.isnan()
+    return torch.tensor(False, device=x.device)
+
+
+def check(op, sample):
+    """Returns whether transform took the sample."""
+    fn, tensors = as_function(op, sample)
+    if not tensors:
+        return False
+    try:
+        # Only the CPU refuses an integer divided by zero, or the abs of a bool.
+        if not all(x.is_cpu or x.is_floating_point() for x in tensors):
+            fn(*(x.cpu() for x in tensors))
+        wanted = tree_leaves(fn(*tensors))
+    except (RuntimeError, TypeError):
+        return False
+    if wanted[0] is NotImplemented:
+        return False
+    if op.name in names.CONVERSIONS and not wanted[0].is_floating_point():
+        wanted = [torchops.cast(tensors[0].detach(), wanted[0].dtype, **sample.kwargs)]
+    try:
+        got = tree_leaves(torchops.transform(fn, *tensors))
+    except (ValueError, TypeError) as error:
+        pytest.RaisesExc(match=DOCUMENTED_REFUSALS).matches(error) or pytest.fail(
+            f"{sample}: {error}"
+        )
+        return False
+    note = functools.partial("{1}\n{0}".format, sample.summary())
+    assert_close(got, wanted, equal_nan=True, msg=note)
+    for mine, theirs in zip(got, wanted, strict=True):
+        if all(theirs is not x for x in tensors) and op.name not in OTHER_STRIDES:
+            assert significant_strides(mine) == significant_strides(theirs), note("strides")
+
+    tracked = [x for x in tensors if x.requires_grad]
+    if tracked and wanted[0].requires_grad and wanted[0].is_floating_point():
+        seed = (torch.rand_like(wanted[0]) + 0.5).masked_fill(ambiguous_gradients(op, tensors), 0)
+        grad = functools.partial(torch.autograd.grad, materialize_grads=True)
+        try:
+            theirs = grad(wanted[0], tracked, seed)
+        except RuntimeError:
+            return True  # torch has no gradient here, as for a number % a tensor.
+        mine = grad(got[0], tracked, seed)
+        for a, b in zip(mine, theirs, strict=True):
+            defined = b.isfinite()
+            assert_close(a[defined], b[defined], rtol=1e-6, atol=1e-7, msg=note)
+    return True
+
+
+def samples(op, device, dtype, make):
+    return list(make(device, dtype)) if op.supports_dtype(dtype, device) else []
+
+
+every_operation = pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again")
+
+
+def test_the_table_finds_its_operations():
+    assert len(OPERATIONS) > 130
+
+
+@every_operation
+def test_some_samples(op, device):
+    chooser = random.Random(op.full_name)
+    dtype = torch.float64 if op.supports_dtype(torch.float64, device) else torch.int32
+    cases = samples(op, device, dtype, op.sample_inputs)
+    chooser.shuffle(cases)
+    assert any(check(op, sample) for sample in cases)
+
+
+@pytest.mark.stress
+@every_operation
+def test_every_sample(op, device):
+    taken = 0
+    for dtype in (torch.float64, torch.float32, torch.int64, torch.int8, torch.bool):
+        for sample in samples(op, device, dtype, op.reference_inputs):
+            taken += check(op, sample)
+    assert taken

@@ -19,14 +19,14 @@ LAYERS = [
     ["bindings.cpp"],
 ]
 LEVELS = {entry: level for level, layer in enumerate(LAYERS) for entry in layer}
-PLAIN_KERNELS = ("cuda_cast.cu", "convert_halfs.cu", "shuffle_channel.cu")
+REFERENCE_KERNELS = ("cuda_cast.cu", "convert_halfs.cu", "shuffle_channel.cu")
 MAY_BE_PRIVATE = ("_torch.py", "_interop", "_build", "_bench")
 PRIVATE_NAME = re.compile(r"\btorch(?!\.ops\.)(?:\.\w+)*(?:\.| import (?:\w+, )*)_[a-zA-Z]\w*")
 
 
 def entry_of(path: Path) -> str:
     entry = path.resolve().relative_to(SOURCES).parts[0]
-    return "reference" if entry in PLAIN_KERNELS else entry
+    return "reference" if entry in REFERENCE_KERNELS else entry
 
 
 def faults() -> Iterator[str]:

@@ -170,7 +170,7 @@ def meta_like(x: Any) -> Any:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def has_proxy(*values: Any) -> bool:
+def has_fx_proxy(*values: Any) -> bool:
     """Whether any leaf of `values` is a Proxy of torch.fx.symbolic_trace."""
     if torch.compiler.is_dynamo_compiling():
         return False

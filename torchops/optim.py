@@ -67,7 +67,7 @@ class AdamW(torch.optim.Optimizer):
             "seed": seed,
             "state_dtype": state_dtype,
         }
-        _settings.numbers(defaults, may_wait=True)
+        _settings.numbers(defaults, may_sync=True)
         self._salts: dict[int, int] = {}
         super().__init__(params, defaults)
 

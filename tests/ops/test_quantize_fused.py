@@ -200,7 +200,7 @@ REFUSED = {
     "multiple of 32": lambda x: quantize(x, "mxfp8").data[..., 8:],
     "multiple of 64": lambda x: quantize(rotate_half(x), "fp8", block=64).data,
     "single elements": lambda x: quantize(x, "mxfp8").data[..., 0],
-    "reduces, cuts or joins": lambda x: quantize(x, "fp8", block=32).scale.amax(-1),
+    "reduces, slices or concatenates": lambda x: quantize(x, "fp8", block=32).scale.amax(-1),
     "computes with float4": lambda x: quantize(x, "mxfp4").data.view(torch.uint8) + 1,
     "even length": lambda x: quantize(x[..., 1:], "mxfp4").data,
     r"scale of shape \(4, 2\), got \(4, 3\)": lambda x: decoded(

@@ -28,7 +28,7 @@ def load() -> tuple[ModuleType, dict[str, Any]]:
     wanted = recipe.identity()
     library = recipe.PACKAGE / ("_C" + sysconfig.get_config_var("EXT_SUFFIX"))
     record = _matching_record(library, wanted)
-    if record and not _can_be_bettered(record):
+    if record and not _needs_rebuild_for_gpu(record):
         return _import(library), record
 
     plan = recipe.choose()
@@ -50,7 +50,7 @@ def _matching_record(library: Path, wanted: dict[str, str]) -> dict[str, Any] | 
     return record if library.is_file() and wanted.items() <= record.items() else None
 
 
-def _can_be_bettered(record: dict[str, Any]) -> bool:
+def _needs_rebuild_for_gpu(record: dict[str, Any]) -> bool:
     """Whether to rebuild: a GPU that is new to the build cannot run it, and there is a toolkit."""
     if torch.version.cuda is None:
         return False

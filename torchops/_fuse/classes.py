@@ -86,11 +86,13 @@ def label(module: Any) -> str | None:
 
 def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
     """Returns the fused subclass. It is cached by `base.forward`, as libraries patch classes."""
-    return _made(base, base.forward, kind, *details)
+    return _cached_subclass(base, base.forward, kind, *details)
 
 
 @functools.cache
-def _made(base: type[Module], original: Any, kind: str, *details: Any) -> type[Module] | None:
+def _cached_subclass(
+    base: type[Module], original: Any, kind: str, *details: Any
+) -> type[Module] | None:
     if (members := KINDS[kind].members(base, *details)) is None:
         return None
     fused = members["forward"]

@@ -36,7 +36,7 @@ torch.library.register_fake(
 )
 
 
-def _written(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
+def _out_rule(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
     """Rewrites an `out=` call as the functional operator and a copy.
 
     After a custom operator that writes, Inductor can make a clone alias its source, or drop the
@@ -61,7 +61,7 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
             op(*args, **kwargs)
 
 
-def _computed(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _default_rule(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Dispatches a functional call, but saves its seeds, and keeps it alive if it may raise."""
     if name in ("transform", "transform_many"):
         texts = lists.texts_of(args[1]) if name == "transform_many" else [args[1]]
@@ -101,7 +101,7 @@ def _save_for_backward(seed: Tensor) -> None:
 
 
 for _name in ("cast", "cast_many", "convert_halfs", "transform", "transform_many", "dequantize"):
-    for _overload, _rule in (("default", _computed), ("out", _written)):
+    for _overload, _rule in (("default", _default_rule), ("out", _out_rule)):
         torch.library.register_torch_dispatch(
             getattr(getattr(_ops, _name), _overload),
             FunctionalTensorMode,

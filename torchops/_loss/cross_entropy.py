@@ -148,12 +148,14 @@ def _shifted(logits: Tensor, prologue: Prologue, is_class: Tensor | None) -> tup
     """Returns the logits minus their row's maximum, and the logsumexp of those differences."""
     # The prologue keeps the logits' order, so it can be applied after the maximum is found.
     largest = _masked(logits.detach(), is_class).amax(-1, keepdim=True)
-    shifted = _masked(_after(prologue, logits), is_class) - _after(prologue, largest)
+    shifted = _masked(_apply_prologue(prologue, logits), is_class) - _apply_prologue(
+        prologue, largest
+    )
     # With exp, the pass over the logits is bound by its instructions; exp2 takes half as many.
     return shifted, (shifted * _LOG2_E).exp2().sum(-1, True).log()
 
 
-def _after(prologue: Prologue, logits: Tensor) -> Tensor:
+def _apply_prologue(prologue: Prologue, logits: Tensor) -> Tensor:
     """Applies the prologue, and widens the result to at least float32."""
     for function, operands in prologue:
         logits = function(logits, *operands)

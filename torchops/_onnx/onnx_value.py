@@ -101,9 +101,9 @@ class OnnxValue:
 
     def _arithmetic(self, name: str, other: Operand) -> OnnxValue:
         other = self.like(other)
-        return self._guarded(other).apply(name, other._guarded(self))
+        return self._kept_from_folding(other).apply(name, other._kept_from_folding(self))
 
-    def _guarded(self, other: OnnxValue) -> OnnxValue:
+    def _kept_from_folding(self, other: OnnxValue) -> OnnxValue:
         """Expands a float64 scalar to the shape of `other`, where it might be optimised away.
 
         ONNX Runtime drops an operation with a scalar constant that, as a float32, is 0 or 1.

@@ -21,7 +21,7 @@ from torchops._program.program import Program
 Size = int | OnnxValue  # an int where the model fixes it
 
 
-def _term(size: Size) -> OnnxValue:
+def _as_value(size: Size) -> OnnxValue:
     return size if isinstance(size, OnnxValue) else number(size, torch.int64)
 
 
@@ -45,7 +45,9 @@ _ARITHMETIC: dict[
 def _combined(name: str, a: Size, b: Size) -> Size:
     static, dynamic = _ARITHMETIC[name]
     return (
-        static(a, b) if isinstance(a, int) and isinstance(b, int) else dynamic(_term(a), _term(b))
+        static(a, b)
+        if isinstance(a, int) and isinstance(b, int)
+        else dynamic(_as_value(a), _as_value(b))
     )
 
 
@@ -102,9 +104,9 @@ class RowTranslator:
     def apply(self, node: Node, operands: list[OnnxValue]) -> OnnxValue:
         length = self.shape(node.layouts[0])[-1]
         if node.op == "length":
-            return _term(length)
+            return _as_value(length)
         if node.op == "column":
-            return OnnxValue(op.Range(0, op.Squeeze(_term(length).value), 1), torch.int64)
+            return OnnxValue(op.Range(0, op.Squeeze(_as_value(length).value), 1), torch.int64)
         # ONNX Runtime cannot slice or concatenate every narrow float.
         wide = compute_type(node.dtype)
         x, *others = (
@@ -119,7 +121,7 @@ class RowTranslator:
             )
         if node.op == "slice":
             start, size = (self.shape(each)[-1] for each in node.layouts[1:])
-            bounds = (_term(each).value for each in (start, _combined("add", start, size)))
+            bounds = (_as_value(each).value for each in (start, _combined("add", start, size)))
             # Without a step, onnxscript merges two Slices into a Split, and may misplace it.
             return OnnxValue(op.Slice(x.value, *bounds, sizes(-1), sizes(1)), wide).to(node.dtype)
         if node.op == "fold":
@@ -133,7 +135,7 @@ class RowTranslator:
             neutral = _expanded(x.like(_neutral(node)), rows)
             x = OnnxValue(op.Concat(x.value, neutral.value, axis=-1), wide)
         if node.op == "pick":
-            inside = (operands[1] >= 0) & (operands[1] < _term(length))
+            inside = (operands[1] >= 0) & (operands[1] < _as_value(length))
             index = _expanded(inside.where(operands[1], 0), rows)
             return inside.where(
                 OnnxValue(op.GatherElements(x.value, index.value, axis=-1), wide), 0
@@ -144,7 +146,7 @@ class RowTranslator:
 def _expanded(x: OnnxValue, shape: list[Size]) -> OnnxValue:
     if all(isinstance(size, int) for size in shape):
         return x.reshaped("Expand", sizes(*shape))  # type: ignore[arg-type]
-    return x.reshaped("Expand", op.Concat(*(_term(size).value for size in shape), axis=0))
+    return x.reshaped("Expand", op.Concat(*(_as_value(size).value for size in shape), axis=0))
 
 
 def _neutral(node: Node) -> float:

@@ -77,7 +77,7 @@ def cast(
         "rounding": rounding,
         "memory_format": memory_format,
     }
-    if arguments.has_proxy(x, scale, seed, out):
+    if arguments.has_fx_proxy(x, scale, seed, out):
         return arguments.as_fx_leaf(cast, x, dtype, scale=scale, seed=seed, out=out, **options)  # type: ignore[no-any-return]
     arguments.check_tensor("cast", "x", x)
     _check_options("cast", dtype, overflow, rounding)
@@ -159,7 +159,7 @@ def convert_halfs(
         elif native.convert_halfs_out(x, dtype, overflow, out) is None:
             return out
 
-    if arguments.has_proxy(x, out):
+    if arguments.has_fx_proxy(x, out):
         return arguments.as_fx_leaf(convert_halfs, x, dtype, overflow=overflow, out=out)  # type: ignore[no-any-return]
     arguments.check_tensor("convert_halfs", "x", x)
     _check_options("convert_halfs", dtype, overflow, "nearest")

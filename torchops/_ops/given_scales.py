@@ -26,7 +26,7 @@ def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
     q = QuantizedFields(*fields)
     if not tracer_mode.current_unless_compiling():
         q = quantized_fields.arranged(q)
-        if quantized_fields.has_tensor_scales(q):
+        if quantized_fields.has_per_matrix_scales(q):
             return transform(_dequantize, dtype, *q, out=out)
     return quantized_fields.decode(q, dtype, out)
 

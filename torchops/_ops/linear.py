@@ -48,7 +48,7 @@ def linear(
         if bias is not None:
             arguments.check_tensor("linear", "bias", bias, "a tensor or None")
     except TypeError:
-        if arguments.has_proxy(input, weight, bias):
+        if arguments.has_fx_proxy(input, weight, bias):
             return arguments.as_fx_leaf(linear, input, weight, bias, dtype=dtype)  # type: ignore[no-any-return]
         raise
     dtype = torch.bfloat16 if dtype is None else dtype

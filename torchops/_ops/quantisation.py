@@ -73,7 +73,7 @@ def quantize(
     if results is NotImplemented:
         options = dict(scale_rounding=scale_rounding, scale_layout=scale_layout, rounding=rounding)
         keywords: dict[str, Any] = {"tensor_scale": tensor_scale, "seed": seed, **options}
-        if arguments.has_proxy(x, scale, tensor_scale, seed):
+        if arguments.has_fx_proxy(x, scale, tensor_scale, seed):
             return arguments.as_fx_leaf(quantize, x, format, block=block, scale=scale, **keywords)  # type: ignore[no-any-return]
         arguments.check_tensor("quantize", "x", x)
         for name, option in {"format": format, **options}.items():
@@ -105,7 +105,7 @@ def dequantize(
         out: a tensor to write and return, in place of a new one.
     """
     if not isinstance(q, Quantized):
-        if arguments.has_proxy(q):
+        if arguments.has_fx_proxy(q):
             return arguments.as_fx_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
         arguments.check("dequantize", "q", q, Quantized, "a torchops.Quantized")
     sizes = None if q.block is None else quantized_fields.block("dequantize", "q.block", q.block)[1]
@@ -124,7 +124,7 @@ def dequantize(
         except ValueError:
             pass  # The general path rearranges other libraries' scales, or raises again.
 
-    if arguments.has_proxy(q, out):
+    if arguments.has_fx_proxy(q, out):
         return arguments.as_fx_leaf(dequantize, q, dtype, out=out)  # type: ignore[no-any-return]
     fields = quantized_fields.fields("dequantize", "q", q)
     arguments.check("dequantize", "dtype", dtype, torch.dtype, "a torch.dtype")

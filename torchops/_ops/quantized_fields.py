@@ -69,7 +69,7 @@ def is_number(x: Tensor) -> bool:
     return x.is_cpu and x.dim() == 0
 
 
-def has_tensor_scales(q: QuantizedFields) -> bool:
+def has_per_matrix_scales(q: QuantizedFields) -> bool:
     """Whether `q` has a tensor scale for each matrix of a stack, rather than a single one."""
     return isinstance(q.tensor_scale, Tensor) and q.tensor_scale.numel() != 1
 
@@ -77,7 +77,7 @@ def has_tensor_scales(q: QuantizedFields) -> bool:
 def needs_no_rearranging(q: QuantizedFields) -> bool:
     """Whether `q` can go to the operator unchanged, to be run or refused there."""
     is_usual = scale_shapes.needs_no_rearranging(q.data, q.scale, q.format, q.block, q.scale_layout)
-    return is_usual and not has_tensor_scales(q)
+    return is_usual and not has_per_matrix_scales(q)
 
 
 def arranged(q: QuantizedFields) -> QuantizedFields:
@@ -87,9 +87,9 @@ def arranged(q: QuantizedFields) -> QuantizedFields:
         shape[-1] *= 2
     scale, wrap = unsharded(q.scale)
     scale, sizes, layout = scale_shapes.arranged(scale, shape, q.format, q.block, q.scale_layout)
-    if has_tensor_scales(q):
+    if has_per_matrix_scales(q):
         factor, wrap_factor = unsharded(factor)
-        factor = wrap_factor(scale_shapes.of_matrices(factor, shape))
+        factor = wrap_factor(scale_shapes.per_matrix_tensor_scale(factor, shape))
     return QuantizedFields(q.data, wrap(scale), q.format, sizes, factor, layout)
 
 

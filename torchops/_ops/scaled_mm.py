@@ -19,7 +19,7 @@ from torchops._ops.quantized_fields import QuantizedFields
 from torchops._ops.transform import transform
 from torchops._program import swizzle
 from torchops._program.schemes import ALL, FORMATS
-from torchops._program.swizzle import count_of
+from torchops._program.swizzle import ceil_div
 
 # Addresses and row pitches must be multiples of this many bytes. The weight's number of rows must
 # be a multiple of it too, since that is the length of the result's rows.
@@ -61,7 +61,7 @@ class _Operand(NamedTuple):
     length: int
     is_swizzled: bool
 
-    def is_cut_at(self, length: int) -> bool:
+    def is_multiple_of(self, length: int) -> bool:
         """Whether every boundary between blocks along a row is a multiple of `length`."""
         return self.length == ALL or self.length % length == 0
 
@@ -69,9 +69,9 @@ class _Operand(NamedTuple):
         """Returns a matrix of scales for blocks of these sides, which divide the record's."""
         shape, scale = self.data.shape, self.scale
         if self.is_swizzled:
-            scale = swizzle.unswizzled(scale, (shape[0], count_of(shape[1], self.length)))
-        rows = count_of(shape[-2], height) if len(shape) > 1 else 1
-        columns = 1 if length == ALL else count_of(shape[-1], length)
+            scale = swizzle.unswizzled(scale, (shape[0], ceil_div(shape[1], self.length)))
+        rows = ceil_div(shape[-2], height) if len(shape) > 1 else 1
+        columns = 1 if length == ALL else ceil_div(shape[-1], length)
         if scale.shape == (rows, columns) and len(shape) == 2:
             return scale
         scale = _repeated(torch.atleast_2d(scale), -2, self.height // height, rows)
@@ -152,14 +152,14 @@ def _rowwise(x: _Operand, w: _Operand) -> _Arranged:
 def _blockwise(x: _Operand, w: _Operand) -> _Arranged:
     # 1x128 scales are column-major, and each of their columns must be aligned.
     a, b = _matrix(x.data, _SCALES_ALIGNED), _matrix(w.data, _ALIGNMENT)
-    m, n, columns = a.shape[0], b.shape[0], count_of(a.shape[1], _BLOCK)
+    m, n, columns = a.shape[0], b.shape[0], ceil_div(a.shape[1], _BLOCK)
     x_scale = _laid_out(x.scales(_BLOCK), (m, columns), (1, m), torch.float32)
     if w.height != ALL and w.height % _BLOCK:
         return a, b, x_scale, _laid_out(w.scales(_BLOCK), (n, columns), (1, n), torch.float32).t()
     # cuBLAS reads 128x128 scales in rows that are padded to the alignment, while torch insists on
     # the shape and strides of unpadded ones. So the view describes what torch wants to see, and
     # its storage holds what cuBLAS reads.
-    rows, pitch = count_of(n, _BLOCK), columns + -columns % _SCALES_ALIGNED
+    rows, pitch = ceil_div(n, _BLOCK), columns + -columns % _SCALES_ALIGNED
     padded = _laid_out(w.scales(_BLOCK, _BLOCK), (rows, pitch), (pitch, 1), torch.float32)
     return a, b, x_scale, padded.as_strided((columns, rows), (1, columns))
 
@@ -188,9 +188,9 @@ def _recipe(
             and w.data.dtype == torch.float8_e4m3fn
         )
         return _rowwise if gpu.has_cublas_recipes or has_cutlass_kernel else _unscaled
-    if gpu.has_cublas_recipes and x.is_cut_at(_BLOCK) and w.is_cut_at(_BLOCK):
+    if gpu.has_cublas_recipes and x.is_multiple_of(_BLOCK) and w.is_multiple_of(_BLOCK):
         return _blockwise
-    is_mx = all(each.scale.dtype == E8M0 and each.is_cut_at(_MX_BLOCK) for each in (x, w))
+    is_mx = all(each.scale.dtype == E8M0 and each.is_multiple_of(_MX_BLOCK) for each in (x, w))
     return _microscaled if is_mx and gpu.capability >= (10, 0) else None
 
 

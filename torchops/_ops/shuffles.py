@@ -28,7 +28,7 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
             return result
     elif type(x) is Tensor and type(groups) is int and 0 < groups < 2**63:
         return _SHUFFLE(x, groups)  # type: ignore[no-any-return]
-    if arguments.has_proxy(x, groups):
+    if arguments.has_fx_proxy(x, groups):
         return _SHUFFLE(x, arguments.plain_number(groups))  # type: ignore[no-any-return]
     arguments.check_tensor("shuffle_channel", "x", x)
     groups = arguments.integer("shuffle_channel", "groups", groups)
@@ -49,7 +49,7 @@ def cat_shuffle(
     """
     results: list[Tensor] = [] if is_dynamo_compiling() else native.cat_shuffle(tensors, chunks)
     if is_dynamo_compiling() or results is NotImplemented:
-        if not arguments.has_proxy(tensors):
+        if not arguments.has_fx_proxy(tensors):
             tensors = arguments.tensor_list("cat_shuffle", "tensors", tensors)
         if chunks is not None:
             chunks = arguments.integer("cat_shuffle", "chunks", chunks)

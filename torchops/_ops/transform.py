@@ -53,7 +53,7 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
         if inputs is not None:
             break
     else:
-        if arguments.has_proxy(args, kwargs, out):
+        if arguments.has_fx_proxy(args, kwargs, out):
             if out is None and any(isinstance(x, torch.nn.Module) for x in args):
                 # An FX graph cannot pass its own root module to a function.
                 return fn(*args, **kwargs)

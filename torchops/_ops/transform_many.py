@@ -17,7 +17,7 @@ from torchops._trace.lists import Args, find
 
 _PREFIX = "torchops.transform_many: "
 # These look like lists, but would silently count as shared values, so they are refused.
-_OTHER_SERIES = (Iterator, ValuesView, torch.nn.ParameterList)
+_LIST_LIKE = (Iterator, ValuesView, torch.nn.ParameterList)
 
 
 def transform_many(
@@ -38,7 +38,7 @@ def transform_many(
     arguments.check("transform_many", "fn", fn, Callable, "callable")  # type: ignore[arg-type]
     listed = _listed(args)
     if not args[listed[0]]:
-        return _nothing(out)
+        return _empty_result(out)
     if is_dynamo_compiling():
         from torchops._interop.dynamo_lists import transform_many as compiled
 
@@ -66,7 +66,7 @@ def _listed(args: Args) -> list[int]:
     for index, x in enumerate(args):
         if isinstance(x, list) or (isinstance(x, tuple) and x and isinstance(x[0], Tensor)):
             listed.append(index)
-        elif isinstance(x, _OTHER_SERIES):
+        elif isinstance(x, _LIST_LIKE):
             raise TypeError(
                 f"{_PREFIX}args[{index}] must be a list or a shared value, got a "
                 f"{type(x).__name__}; pass list(...) of it"
@@ -83,7 +83,7 @@ def _listed(args: Args) -> list[int]:
     return listed
 
 
-def _nothing(out: Any) -> Any:
+def _empty_result(out: Any) -> Any:
     """Returns the result for empty lists. With nothing to trace, only `out` tells its form."""
     width = len(out) if isinstance(out, list | tuple) else 0
     returns_tuple = width > 0 and not isinstance(out[0], Tensor)

@@ -19,10 +19,10 @@ _ROUND_OFF = 1e-9
 Group = dict[str, Any]
 
 
-def numbers(group: Group, *, may_wait: bool = False) -> list[float | Tensor]:
+def numbers(group: Group, *, may_sync: bool = False) -> list[float | Tensor]:
     """Checks every setting, and returns lr, the two betas, eps and weight_decay.
 
-    The value of a tensor on a GPU is checked only with `may_wait`.
+    The value of a tensor on a GPU is checked only with `may_sync`.
     """
     betas = group["betas"]
     if not hasattr(betas, "__len__") or len(betas) != 2:
@@ -41,11 +41,11 @@ def numbers(group: Group, *, may_wait: bool = False) -> list[float | Tensor]:
         )
     seed(group)
     return [
-        _number("lr", group["lr"], math.inf, may_wait),
-        _number("betas[0]", betas[0], 1, may_wait),
-        _number("betas[1]", betas[1], 1, may_wait),
-        _number("eps", group["eps"], math.inf, may_wait),
-        _number("weight_decay", group["weight_decay"], math.inf, may_wait),
+        _number("lr", group["lr"], math.inf, may_sync),
+        _number("betas[0]", betas[0], 1, may_sync),
+        _number("betas[1]", betas[1], 1, may_sync),
+        _number("eps", group["eps"], math.inf, may_sync),
+        _number("weight_decay", group["weight_decay"], math.inf, may_sync),
     ]
 
 
@@ -55,7 +55,7 @@ def seed(group: Group) -> int:
     return int(given)
 
 
-def _number(name: str, given: Any, bound: float, may_wait: bool) -> float | Tensor:
+def _number(name: str, given: Any, bound: float, may_sync: bool) -> float | Tensor:
     value = given if type(given) is float else arguments.plain_number(given)
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
@@ -65,7 +65,7 @@ def _number(name: str, given: Any, bound: float, may_wait: bool) -> float | Tens
             )
         value = value.detach().reshape(())
         if not value.is_cpu:
-            if may_wait and not value.is_meta:
+            if may_sync and not value.is_meta:
                 _number(name, value.item(), bound, False)
             return value  # type: ignore[no-any-return]
         value = value.item()
@@ -103,7 +103,7 @@ def moment_dtype(group: Group, p: Tensor) -> torch.dtype:
 
 def check_group(group: Group, first: int) -> None:
     """Checks a group. `first` is its first parameter's place. Frozen ones may be of any kind."""
-    numbers(group, may_wait=True)
+    numbers(group, may_sync=True)
     places: dict[int, int] = {}
     for place, p in enumerate(group["params"], first):
         if p.requires_grad:

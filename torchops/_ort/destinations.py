@@ -50,7 +50,7 @@ def aligned(
     return bound
 
 
-class _Extent(NamedTuple):
+class _AddressRange(NamedTuple):
     """The range of addresses that an input or an entry of `out` spans."""
 
     device: int
@@ -66,12 +66,12 @@ class _Extent(NamedTuple):
 def check_overlap(feeds: Mapping[str, Tensor | None], out: Mapping[str, Tensor]) -> None:
     """Raises if an entry of `out` overlaps another tensor, unless it is exactly an input."""
     extents = sorted(
-        _Extent(x.get_device(), *memory.span(x), tensors is out, name)
+        _AddressRange(x.get_device(), *memory.span(x), tensors is out, name)
         for tensors in (feeds, out)
         for name, x in tensors.items()
         if isinstance(x, Tensor) and x.numel()
     )
-    unfinished: list[_Extent] = []
+    unfinished: list[_AddressRange] = []
     for extent in extents:
         unfinished = [e for e in unfinished if e.device == extent.device and e.stop > extent.start]
         for other in unfinished:

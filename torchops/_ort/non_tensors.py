@@ -14,7 +14,7 @@ from torchops._ort import feeds
 from torchops._ort.ports import PREFIX, Port
 
 
-def check_carried(side: str, port: Port) -> None:
+def check_numpy_dtype(side: str, port: Port) -> None:
     """Raises if the port's tensors have a dtype that NumPy lacks."""
     tensor_port = port.item or port
     if tensor_port.is_tensor and not tensor_port.in_numpy and tensor_port.dtype != torch.uint64:
@@ -31,7 +31,7 @@ def fed(port: Port, given: Any, strict: bool) -> Any:
     arguments.check(
         "ort.Session", f"input {port.name!r}", given, (list, tuple), "a list of tensors"
     )
-    check_carried("input", port)
+    check_numpy_dtype("input", port)
     return [feeds.prepare(port.item, x, torch.device("cpu"), strict).numpy() for x in given]
 
 

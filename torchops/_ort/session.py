@@ -74,7 +74,7 @@ class Session:
         self._alignment = provider_list.alignment(self._device, chosen)
         self._feeder = Inputs(self._inputs, self._device, strict, self._alignment)
         all_ports = (*self._inputs.values(), *self._all_outputs)
-        self._has_others = not all(port.is_tensor for port in all_ports)
+        self._has_non_tensors = not all(port.is_tensor for port in all_ports)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -153,9 +153,9 @@ class Session:
         if gpu:
             gpu.wait_for_torch()
             gpu.release()
-        if rest or (self._has_others and not all(port.is_tensor for port in wanted)):
+        if rest or (self._has_non_tensors and not all(port.is_tensor for port in wanted)):
             for port in wanted:
-                non_tensors.check_carried("output", port)
+                non_tensors.check_numpy_dtype("output", port)
             rest |= {port.name: onnxruntime.OrtValue(values.by_address(x)) for port, x, *_ in ready}
             fetched = self._session._sess.run([port.name for port in wanted], rest, options)
             return non_tensors.collect(wanted, fetched, out or {}, self._device)

@@ -74,7 +74,7 @@ class Granularities:
         if node.op == "block_max":
             self.per_group[index] = length
         elif source and operand not in self.per_group:
-            raise unsupported_quantisation("joins scales with cat")
+            raise unsupported_quantisation("concatenates scales")
         return source or []
 
     def propagate(self, index: int, node: Node, boundaries: Mapping[int, Boundaries]) -> None:
@@ -87,7 +87,7 @@ class Granularities:
             return
         others = (boundaries[operand] for operand in operands if operand not in self.per_group)
         if (node.layouts and not node.is_identity) or any(others):
-            raise unsupported_quantisation("reduces, cuts or joins the scales of blocks")
+            raise unsupported_quantisation("reduces, slices or concatenates the scales of blocks")
         if not all(self._comparer.equal(length, lengths[0]) for length in lengths):
             raise unsupported_quantisation("combines the scales of rows of different lengths")
         self.per_group[index] = lengths[0]
@@ -109,7 +109,7 @@ class Granularities:
     def _check_bound(self, bound: Extent, multiple: int) -> None:
         if not self._comparer.divides(multiple, bound):
             raise unsupported_quantisation(
-                f"cuts or joins a quantised row at other than a multiple of {multiple}"
+                f"slices or concatenates a quantised row at other than a multiple of {multiple}"
             )
 
     def _check_unpacked(self, index: int) -> None:

@@ -88,7 +88,7 @@ def _dtype(name: Any) -> torch.dtype:
 def _layout_op(entry: Any, earlier: int) -> LayoutOp:
     layout_op = LayoutOp.read(entry, earlier)
     if layout_op is None:
-        raise ValueError(f"{entry!r} is not a step from layouts with indices below {earlier}")
+        raise ValueError(f"{entry!r} is no operation on layouts with indices below {earlier}")
     return layout_op
 
 

@@ -62,15 +62,15 @@ def _c(name: str, derivative: Callable[..., Any], arity: int = 1) -> Primitive:
     return Primitive(f"c_{name}({operands})", derivative, arity, library=name)
 
 
-def _test(operator: str) -> Primitive:
+def _comparison(operator: str) -> Primitive:
     return Primitive(f"{{0}} {operator} {{1}}", None, 2, "fib", is_predicate=True)
 
 
-def _flat(g: Any, y: Any, a: Any) -> Any:
+def _zero_derivative(g: Any, y: Any, a: Any) -> Any:
     return g.like(0)
 
 
-def _share(g: Any, loses: Any, ties: Any) -> Any:
+def _tie_split(g: Any, loses: Any, ties: Any) -> Any:
     """Returns an operand's gradient in maximum or minimum: 0 if it loses, and half in a tie."""
     return loses.where(0, ties.where(g * 0.5, g))
 
@@ -117,13 +117,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "integer_power": Primitive("integer_power({0}, {1})", None, 2, "i"),
     "maximum": Primitive(
         "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-        lambda g, y, a, b: (_share(g, a < b, a.eq(b)), _share(g, a > b, a.eq(b))),
+        lambda g, y, a, b: (_tie_split(g, a < b, a.eq(b)), _tie_split(g, a > b, a.eq(b))),
         2,
         "fib",
     ),
     "minimum": Primitive(
         "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-        lambda g, y, a, b: (_share(g, a > b, a.eq(b)), _share(g, a < b, a.eq(b))),
+        lambda g, y, a, b: (_tie_split(g, a > b, a.eq(b)), _tie_split(g, a < b, a.eq(b))),
         2,
         "fib",
     ),
@@ -134,10 +134,10 @@ PRIMITIVES: dict[str, Primitive] = {
         "fib",
         selects=True,
     ),
-    "eq": _test("=="),
-    "ne": _test("!="),
-    "lt": _test("<"),
-    "le": _test("<="),
+    "eq": _comparison("=="),
+    "ne": _comparison("!="),
+    "lt": _comparison("<"),
+    "le": _comparison("<="),
     "bitwise_and": Primitive("T({0} & {1})", None, 2, "ib"),
     "bitwise_or": Primitive("T({0} | {1})", None, 2, "ib"),
     "bitwise_xor": Primitive("T({0} ^ {1})", None, 2, "ib"),
@@ -147,10 +147,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "copysign": Primitive(
         "copy_sign({0}, {1})", lambda g, y, a, b: (a.eq(0).where(0, g * (y / a)), g.like(0)), 2
     ),
-    "floor": _c("floor", _flat),
-    "ceil": _c("ceil", _flat),
-    "trunc": _c("trunc", _flat),
-    "rint": _c("rint", _flat),
+    "floor": _c("floor", _zero_derivative),
+    "ceil": _c("ceil", _zero_derivative),
+    "trunc": _c("trunc", _zero_derivative),
+    "rint": _c("rint", _zero_derivative),
     "float_remainder": _c("fmod", lambda g, y, a, b: (g, -g * (a / b).trunc()), 2),
     "power": _c("pow", _pow, 2),
     "sqrt": _c("sqrt", lambda g, y, a: g / (2 * y)),

@@ -208,7 +208,7 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
         text(along_rows, False),
         text(given_largest, True),
         text(largest, False),
-        graph.finish([(scaling.plain_scale(scheme, magnitudes), layout)]).text(),
+        graph.finish([(scaling.float32_scale(scheme, magnitudes), layout)]).text(),
         "" if format.block else text(given_scale, True),
     )
 

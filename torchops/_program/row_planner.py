@@ -66,7 +66,7 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
     except TooManySegments:
         if not program.is_derivative:
             raise ValueError(
-                f"torchops.transform: fn cuts its rows into more than {native.MAX_OPERANDS} "
+                f"torchops.transform: fn slices its rows into more than {native.MAX_OPERANDS} "
                 "segments, counted over all inputs and results; split it into several transforms"
             ) from None
     return Launch(program, (), (), {}, guards=tuple(comparer.guards), needs_stages=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchops._program import swizzle
 from torchops._program.schemes import ALL, FORMATS, ROW, TENSOR
-from torchops._program.swizzle import count_of
+from torchops._program.swizzle import ceil_div
 
 Sizes = tuple[int, ...]
 
@@ -25,7 +25,7 @@ def scale_shape(shape: Sequence[int], block: Sizes) -> Sizes:
     """Returns the number of blocks along each dimension."""
     sides = [*[1] * len(shape), *block][len(block) :]
     pairs = zip(shape, sides, strict=True)
-    return tuple(1 if side == ALL else count_of(size, side) for size, side in pairs)
+    return tuple(1 if side == ALL else ceil_div(size, side) for size, side in pairs)
 
 
 def needs_no_rearranging(
@@ -63,7 +63,7 @@ def arranged(
     return padded if fits else scale, block, layout
 
 
-def of_matrices(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
+def per_matrix_tensor_scale(tensor_scale: Tensor, shape: Sequence[int]) -> Tensor:
     """Reshapes the tensor scales of a stack of matrices so that they broadcast with it."""
     expanded = _broadcast(tensor_scale, scale_shape(shape, MATRIX))
     if expanded is None:

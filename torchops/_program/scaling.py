@@ -20,7 +20,7 @@ _E4M3_NORMAL = (2.0**-6, 448.0)
 _MANTISSA, _FRACTION = 23, 2**23 - 1
 
 
-def plain_scale(scheme: Scheme, largest: Value) -> Value:
+def float32_scale(scheme: Scheme, largest: Value) -> Value:
     """Returns the float32 scale for a largest magnitude; for NVFP4, the tensor scale."""
     format = scheme.format
     limit = format.largest * (_E4M3_NORMAL[1] if format.has_tensor_scale else 1)
@@ -42,7 +42,7 @@ def scales(scheme: Scheme, largest: Value, tensor_scale: Value | None) -> tuple[
     if format.scale == E8M0:
         return _powers_of_two(scheme, largest)
     if tensor_scale is None:
-        return (plain_scale(scheme, largest),) * 2
+        return (float32_scale(scheme, largest),) * 2
     low, high = _E4M3_NORMAL
     wanted = largest / format.largest / tensor_scale
     stored = (wanted < high).where((wanted > low).where(wanted, low), high).to(format.scale)

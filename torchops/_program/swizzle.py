@@ -12,14 +12,14 @@ from torchops import _torch
 ROWS, _COLUMNS, _BANDS = 128, 4, 4
 
 
-def count_of(size: int, each: int) -> int:
+def ceil_div(size: int, each: int) -> int:
     """Divides, rounding up."""
     return (size + each - 1) // each
 
 
 def size(rows: int, columns: int) -> int:
     """Returns the number of entries in a swizzled matrix, which is padded to whole tiles."""
-    return count_of(rows, ROWS) * ROWS * count_of(columns, _COLUMNS) * _COLUMNS
+    return ceil_div(rows, ROWS) * ROWS * ceil_div(columns, _COLUMNS) * _COLUMNS
 
 
 def swizzled(scale: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def swizzled(scale: Tensor) -> Tensor:
 def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Returns the scales as a tensor of `shape`. Each matrix of a stack has tiles of its own."""
     *stack, rows, columns = shape
-    down, across = count_of(rows, ROWS), count_of(columns, _COLUMNS)
+    down, across = ceil_div(rows, ROWS), ceil_div(columns, _COLUMNS)
     # Bytes suit every compiler, but the vmap of torch 2.11 cannot view a tensor as them.
     codes = scale if _torch.are_transforms_active() else scale.view(torch.uint8)
     tiles = codes.reshape(*stack, down, across, ROWS // _BANDS, _BANDS, _COLUMNS)

@@ -76,7 +76,7 @@ class GuardBuilder:
         self.state: list[int] = []
         self.modules: list[Module] = []
         self._given = range(1, len(self.values))
-        self._places: dict[object, int] = {}
+        self._read_indices: dict[object, int] = {}
         self._done: set[object] = set()
         self._names: dict[str, None] = {}
         self._escaped: list[int] = []  # Code may read any attribute of these objects.
@@ -151,13 +151,13 @@ class GuardBuilder:
         # An interned string is quicker to look up.
         operand = sys.intern(operand) if type(operand) is str else operand
         read_key = (accessor, parent, id(operand) if accessor == Accessor.constant else operand)
-        if read_key not in self._places:
-            self._places[read_key] = len(self.values)
+        if read_key not in self._read_indices:
+            self._read_indices[read_key] = len(self.values)
             self.values.append(native.apply_accessor(accessor, self.values[parent], operand))
             self.labels.append(label or f"{self.labels[parent]}.{operand}")
             self.reads.append((accessor, parent, operand))
             self.matches.append(Match.nothing)
-        return self._places[read_key]
+        return self._read_indices[read_key]
 
     def _constant(self, value: Any, label: str) -> int:
         return self._read(Accessor.constant, 0, value, label)

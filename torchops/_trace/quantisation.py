@@ -35,7 +35,7 @@ def quantize(
 ) -> list[OpResult]:
     is_given = tensor_scale is not None
     scheme = schemes.for_quantize(
-        x.dtype, format, _pinned(block), scale_rounding, is_given, scale_layout, rounding
+        x.dtype, format, _specialized_block(block), scale_rounding, is_given, scale_layout, rounding
     )
     if scale is not None:
         dtype = scale.dtype if isinstance(scale, Tensor) else torch.float32
@@ -54,7 +54,7 @@ def quantize(
         if seed is not None:
             _check_single(state, "quantize", "seed", seed, is_float=False)
         bits = random_ops.bits(state, arguments.plain_number(seed), source.layout)
-    value = _entering(source.value.to(x.dtype).to(torch.float32))
+    value = _mark_quantised(source.value.to(x.dtype).to(torch.float32))
     if scale is None:
         data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
@@ -90,7 +90,7 @@ def dequantize(
     scheme = schemes.for_dequantize(
         dtype,
         format,
-        _pinned(block),
+        _specialized_block(block),
         tensor_scale is not None,
         scale_layout,
         data.dtype,
@@ -116,11 +116,17 @@ def dequantize(
         _check_dtype("dequantize", "tensor_scale", tensor_scale, is_float=True)
         value, layout = _scale(state, "dequantize", tensor_scale, x.rank)
         _check_of_matrices(state, "tensor_scale", layout)
-        outer_scale = (_entering(value.to(torch.float32)), layout)
+        outer_scale = (_mark_quantised(value.to(torch.float32)), layout)
     elif single := _tensor_scale(state, "dequantize", tensor_scale):
         outer_scale = (single, None)
     value, layout = quantisation.decoded(
-        scheme, (x.value.to(x.dtype), x.layout), factor, outer_scale, dtype, is_shared, _entering
+        scheme,
+        (x.value.to(x.dtype), x.layout),
+        factor,
+        outer_scale,
+        dtype,
+        is_shared,
+        _mark_quantised,
     )
     return OpResult(value, dtype, x.rank, layout, differentiable=False)
 
@@ -144,7 +150,7 @@ def _scale(state: TraceState, op: str, tensor: Tensor, rank: int) -> ValueWithLa
 def _given_scale(state: TraceState, scale: Any, rank: int) -> ValueWithLayout:
     tensor = scale if isinstance(scale, Tensor) else state.scalar(scale, torch.float32).tensor
     value, layout = _scale(state, "quantize", tensor, rank)
-    return value if value.dtype.itemsize == 1 else _entering(value.to(torch.float32)), layout
+    return value if value.dtype.itemsize == 1 else _mark_quantised(value.to(torch.float32)), layout
 
 
 def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
@@ -178,7 +184,7 @@ def _swizzled_scale(
     return state.input(place, x.dtype)
 
 
-def _pinned(block: Any) -> list[int] | None:
+def _specialized_block(block: Any) -> list[int] | None:
     """Returns a block shape as ints, and specializes the trace on them."""
     return None if block is None else [int(proxy_number.specialize(size)) for size in block]
 
@@ -200,7 +206,7 @@ def _tensor_scale(state: TraceState, name: str, given: Any) -> Value | None:
     if given is None:
         return None
     _check_single(state, name, "tensor_scale", given, is_float=True)
-    return _entering(
+    return _mark_quantised(
         state.rounded(given, given.dtype if isinstance(given, Tensor) else torch.float32).to(
             torch.float32
         )
@@ -224,7 +230,7 @@ def _check_dtype(op: str, name: str, given: Tensor, *, is_float: bool) -> None:
         raise TypeError(f"torchops.{op}: {name} must be {wanted}, got {given.dtype}")
 
 
-def _entering(x: Value) -> Value:
+def _mark_quantised(x: Value) -> Value:
     """Marks an operand as quantised, so that a call is refused where autograd would record it."""
     if not torch.is_grad_enabled():
         x = x.with_derivatives(None, None if torch.is_inference_mode_enabled() else x)

@@ -165,7 +165,7 @@ def _split_evenly(state: TraceState, x: ProxyTensor, size: Any, count: Any) -> t
 def _check_count(count: int) -> None:
     if count > MAX_PARTS:
         raise names.refused(
-            f"cuts a row into {count} parts, and the most is {MAX_PARTS}",
+            f"splits a row into {count} parts, and the most is {MAX_PARTS}",
             "pass a view whose rows are those parts",
         )
 

@@ -14,12 +14,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torchops._dtypes import DTYPES, is_float8
 from torchops._interop.inductor import program_calls, shuffles, support
-from torchops._interop.inductor.program_calls import count_of, fake
+from torchops._interop.inductor.program_calls import ceil_div, fake
 
 aten = torch.ops.aten
 
 # Up to this many elements, calling the operator costs more than Inductor's kernel can lose. On the
 # H100, a fused call of 2^18 elements with no neighbour had 0.89 to 0.99 of the call's speed.
+# So no call on CUDA counts as small.
 SMALL = {"cuda": 0, "cpu": 2**12}
 # A neighbour counts if the tensor that it shares is at least this fraction of the call's largest.
 _MIN_SHARE = 1 / 4
@@ -41,10 +42,10 @@ def fuses(node: fx.Node) -> bool:
     if _is_small(node):
         return True
     sources = [x for x in node.all_input_nodes if isinstance(fake(x), Tensor)]
-    least = max(map(count_of, _tensors(node))) * _MIN_SHARE
-    neighbours = [producer(x) for x in sources if count_of(fake(x)) >= least]
+    least = max(map(ceil_div, _tensors(node))) * _MIN_SHARE
+    neighbours = [producer(x) for x in sources if ceil_div(fake(x)) >= least]
     for index, y in enumerate(results):
-        neighbours += consumers(node, index) if count_of(y) >= least else ()
+        neighbours += consumers(node, index) if ceil_div(y) >= least else ()
     return any(map(_is_fusible, neighbours))
 
 
@@ -59,7 +60,7 @@ def _each_has_a_neighbour(node: fx.Node, found: list[program_calls.ProgramCall])
     return all(
         index in read_by_one
         or any(
-            count_of(fake(x)) >= count_of(results[index * width]) and _is_fusible(producer(x))
+            ceil_div(fake(x)) >= ceil_div(results[index * width]) and _is_fusible(producer(x))
             for x in call.inputs
         )
         for index, call in enumerate(found)
@@ -103,7 +104,7 @@ def _tensors(node: fx.Node) -> list[Tensor]:
 
 def _is_small(node: fx.Node) -> bool:
     tensors = _tensors(node)
-    return max(map(count_of, tensors)) <= SMALL[tensors[0].device.type]
+    return max(map(ceil_div, tensors)) <= SMALL[tensors[0].device.type]
 
 
 def _can_fuse(node: fx.Node) -> bool:
@@ -114,7 +115,7 @@ def _can_fuse(node: fx.Node) -> bool:
     device = tensors[0].device.type
     if not support.settings_are_exact(device) or has_free_unbacked_symbols(tensors):
         return False
-    if any(x.is_neg() or count_of(x) == 0 for x in tensors):
+    if any(x.is_neg() or ceil_div(x) == 0 for x in tensors):
         return False
     if node.target in shuffles.BY_OPERATOR:
         dtype, *others = {x.dtype for x in tensors}

@@ -23,14 +23,14 @@ def has_e4m3(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _is_foreign(dtype: torch.dtype, device: torch.device) -> bool:
+def _needs_byte_view(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether Inductor's kernels can take a tensor of this dtype only as bytes."""
     is_known = dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     return is_float8(dtype) and not (is_known and (device.type == "cpu" or has_e4m3(device)))
 
 
 def loadable(box: TensorBox, device: torch.device) -> TensorBox:
-    return _view_as(box, torch.uint8) if _is_foreign(box.get_dtype(), device) else box
+    return _view_as(box, torch.uint8) if _needs_byte_view(box.get_dtype(), device) else box
 
 
 def _is_in_memory(box: TensorBox) -> bool:
@@ -75,7 +75,7 @@ def store_result(x: LoopValue, dtype: torch.dtype, shape: Shape, device: torch.d
     elif storage_dtype(dtype) != dtype:
         stored = torch.uint8 if is_float8(dtype) else dtype
         x = x.then(stored, lambda value: instructions.converted(value, torch.int32, stored))
-    if is_float8(dtype) and not _is_foreign(dtype, device):
+    if is_float8(dtype) and not _needs_byte_view(dtype, device):
         x = x.then(dtype, lambda value: ops.to_dtype_bitcast(value, dtype, torch.uint8))
     return x.boxed(shape, device)
 

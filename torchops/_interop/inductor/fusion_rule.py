@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torchops._dtypes import DTYPES, is_float8
 from torchops._interop.inductor import program_calls, shuffles, support
-from torchops._interop.inductor.program_calls import ceil_div, fake
+from torchops._interop.inductor.program_calls import element_count, fake
 
 aten = torch.ops.aten
 
@@ -42,10 +42,10 @@ def fuses(node: fx.Node) -> bool:
     if _is_small(node):
         return True
     sources = [x for x in node.all_input_nodes if isinstance(fake(x), Tensor)]
-    least = max(map(ceil_div, _tensors(node))) * _MIN_SHARE
-    neighbours = [producer(x) for x in sources if ceil_div(fake(x)) >= least]
+    least = max(map(element_count, _tensors(node))) * _MIN_SHARE
+    neighbours = [producer(x) for x in sources if element_count(fake(x)) >= least]
     for index, y in enumerate(results):
-        neighbours += consumers(node, index) if ceil_div(y) >= least else ()
+        neighbours += consumers(node, index) if element_count(y) >= least else ()
     return any(map(_is_fusible, neighbours))
 
 
@@ -60,7 +60,8 @@ def _each_has_a_neighbour(node: fx.Node, found: list[program_calls.ProgramCall])
     return all(
         index in read_by_one
         or any(
-            ceil_div(fake(x)) >= ceil_div(results[index * width]) and _is_fusible(producer(x))
+            element_count(fake(x)) >= element_count(results[index * width])
+            and _is_fusible(producer(x))
             for x in call.inputs
         )
         for index, call in enumerate(found)
@@ -104,7 +105,7 @@ def _tensors(node: fx.Node) -> list[Tensor]:
 
 def _is_small(node: fx.Node) -> bool:
     tensors = _tensors(node)
-    return max(map(ceil_div, tensors)) <= SMALL[tensors[0].device.type]
+    return max(map(element_count, tensors)) <= SMALL[tensors[0].device.type]
 
 
 def _can_fuse(node: fx.Node) -> bool:
@@ -115,7 +116,7 @@ def _can_fuse(node: fx.Node) -> bool:
     device = tensors[0].device.type
     if not support.settings_are_exact(device) or has_free_unbacked_symbols(tensors):
         return False
-    if any(x.is_neg() or ceil_div(x) == 0 for x in tensors):
+    if any(x.is_neg() or element_count(x) == 0 for x in tensors):
         return False
     if node.target in shuffles.BY_OPERATOR:
         dtype, *others = {x.dtype for x in tensors}

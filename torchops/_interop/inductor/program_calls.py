@@ -38,7 +38,7 @@ def fake(node: fx.Node) -> Tensor:
     return node.meta["val"]  # type: ignore[no-any-return]
 
 
-def ceil_div(x: Tensor) -> int:
+def element_count(x: Tensor) -> int:
     """Returns the number of elements, using the hint if that is symbolic."""
     count = x.numel()
     return int(count.node.hint) if isinstance(count, torch.SymInt) else count

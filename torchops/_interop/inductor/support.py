@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torchops._dtypes import FLOAT4
 from torchops._interop.inductor import operands, programs
-from torchops._interop.inductor.program_calls import ProgramCall, ceil_div, fake
+from torchops._interop.inductor.program_calls import ProgramCall, element_count, fake
 from torchops._program import decomposition
 from torchops._program.nodes import CASTS, REDUCTIONS, Node
 from torchops._program.program import Program
@@ -72,7 +72,7 @@ def is_slower(call: ProgramCall, device: str) -> bool:
 
 def _varying(program: Program, call: ProgramCall) -> Iterator[Node]:
     """Yields the nodes that are not computed from scalars alone."""
-    reached = {index for index, x in enumerate(call.inputs) if ceil_div(fake(x)) > 1}
+    reached = {index for index, x in enumerate(call.inputs) if element_count(fake(x)) > 1}
     for index in program.needed([y.node for y in program.outputs]):
         node = program.nodes[index]
         if index in reached or node.op in ("noise", "column") or not reached.isdisjoint(node.args):

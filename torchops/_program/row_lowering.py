@@ -9,9 +9,9 @@ For y = cat([-x[..., 4:], x[..., :4]], -1), with rows of 8:
     y at 0:4  ->  -x[..., 4:] at 0:4  ->  neg(x at 4:8)  ->  neg(load_segment(x, 4:8))
     y at 4:8  ->   x[..., :4] at 0:4  ->      x at 0:4   ->      load_segment(x, 0:4)
 
-So slices and cats cost nothing at run time. Segments of one length share a loop, as both do here,
-and a node is computed once for each location. The lowered program is never stored. Its reductions
-name a loop in place of a layout, and it has four operations of its own:
+So slices and cats copy nothing. Segments of equal length share a loop, as both do here, and a node
+is lowered once for each location. The lowered program lives in the Launch, and is never serialised.
+Its reductions name a loop in place of a layout, and it has four operations of its own:
 
     load_segment     loads the Operand in `Node.value`. With a column as its argument, it loads
                      that one element, or gives 0 for a column below 0
@@ -281,8 +281,8 @@ class RowLowering:
         """Lowers a gather ("pick"), whose index is known only at run time.
 
         Every segment of the operand is evaluated at the index, and a chain of `where` selects the
-        one that contains it. The others get column -1, which masks their loads. An index outside
-        the row gives 0.
+        one that contains it. The others get column -1, which masks their loads. Each row has one
+        index. One outside the row gives 0 here, which the trace turns into NaN for the user.
         """
         index = yield node.args[1], Location()
         result = self.graph.number("literal", 0, node.dtype)

@@ -1,8 +1,8 @@
 """Plans the launch of a program that has rows or cross-row reductions.
 
 A program has rows if it treats the last dimension specially, as by reducing or slicing along it. A
-cross-row reduction sums over rows, as a weight's gradient does. schedule.py defines the Launch that
-results, and plans the other programs, which are purely elementwise.
+cross-row reduction sums over rows, as a weight's gradient does, or for quantisation takes their
+maximum. schedule.py defines the Launch that results, and plans the purely elementwise programs.
 
 Planning has three parts. For y = cat([-x[..., 4:], x[..., :4]], -1) * x.sum(-1, True), with rows
 of 8 elements:
@@ -55,7 +55,8 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
 
     If the chain of reductions is too long for one kernel, the result is an empty Launch with
     `needs_stages` set (stages.py). A derivative with too many segments gets stages too, so that
-    a function that ran has a backward. A user's function with too many raises ValueError.
+    a function that ran has a backward. A user's function with too many raises ValueError, unless
+    its depth has already sent it to stages.
     """
     comparer = ExtentComparer(program, lengths)
     needed = program.needed([program.outputs[number].node for number in request.outputs])
@@ -126,9 +127,11 @@ def _needs_row_kernel(
             x.cross_row != CrossRow.none or x.loop == GATHERED or x.swizzles >= 0 for x in operands
         )
         or bool(lowering.granularities.quant_group_size)
-        # An elementwise kernel cannot store both whole segments and one value for each row.
+        # An elementwise kernel's outputs share one shape, so it cannot store both a loop's columns
+        # and a single element of each row (a per-row result, or a segment of length 1).
         or (bool(lowering.loops) and any(x.loop == PER_ROW for x in stores))
-        # It would also reload a row's single element for each pack, perhaps after overwriting it.
+        # In place, as in x - x[..., :1], an elementwise kernel could read x[..., 0] after some
+        # thread overwrote it. The row kernel loads it before any of the row's threads stores.
         or (request.in_place and any(x.loop == PER_ROW for x in loads))
     )
 

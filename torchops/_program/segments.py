@@ -13,6 +13,9 @@ Take x with rows of 8, and y = cat([-x[..., 4:], x[..., :4]], -1):
     y[..., 1:]      [3]          a slice shifts them, and drops those outside it
     y.sum(-1, True) None         it has one value for each row
 
+A layout is a symbolic shape, and its length is its last size. Integers, such as a slice's start,
+are layouts too (layouts.py). nodes.py lists the layouts that each operation has.
+
 Columns are symbolic `Extent`s. Each comparison of two uses this call's lengths and records a guard
 (extents.py), so the result holds for every call that passes the same guards.
 """
@@ -63,7 +66,7 @@ class Segments:
         for index in needed:
             node = program.nodes[index]
             if node.op not in BLOCK_OPS:
-                # The operations of quantisation get their granularity in `_find_boundaries`.
+                # This node inherits its granularity. BLOCK_OPS set theirs in `_find_boundaries`.
                 self.granularities.propagate(index, node, self.boundaries)
             self.boundaries[index] = self._find_boundaries(index, node)
 

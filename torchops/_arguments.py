@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._torch import is_compiling, tree_leaves
+from torchops._torch import is_compiling, is_in_dual_level, tree_leaves
 
 INTEGERS = (int, torch.SymInt)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -168,6 +168,15 @@ def meta_like(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def refuse_forward_mode(op: str) -> None:
+    """Guards an operator whose autograd is registered from Python: torch drops its tangents."""
+    if is_in_dual_level():
+        raise RuntimeError(
+            f"torchops.{op} has no forward-mode derivative in an exported program; differentiate "
+            "the module that was exported"
+        )
 
 
 def has_fx_proxy(*values: Any) -> bool:

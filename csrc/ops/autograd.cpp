@@ -26,8 +26,9 @@ auto below_autograd(Keys keys, const Args&... args) {
 bool is_tracked(TensorList tensors) { return needs_backward(tensors) || needs_tangent(tensors); }
 
 constexpr const char* kNoDerivative =
-    " no derivative, but an argument requires grad; pass x.detach(), or call it under "
-    "torch.no_grad(). For a straight-through gradient write x + (dequantised - x).detach()";
+    " no derivative, but an argument requires grad or has a tangent; pass x.detach(), or in "
+    "reverse mode call it under torch.no_grad(). For a straight-through gradient write "
+    "x + (dequantize(quantize(x.detach(), ...)) - x).detach()";
 
 // A cast's derivative is straight-through: it ignores rounding, and applies the same scale.
 
@@ -53,8 +54,8 @@ Tensors cast_derivatives(const Tensors& xs, c10::ArrayRef<ScalarType> dtypes, Te
           scales.empty() ||
               !(c10::isFloat8Type(xs[i].scalar_type()) || c10::isFloat8Type(dtypes[i])),
           "torchops.cast: a scaled cast to or from float8 has no derivative, because a float8 "
-          "gradient "
-          "would underflow; for a straight-through gradient write x + (dequantised - x).detach()");
+          "gradient would underflow; for a straight-through gradient write x + (dequantised - "
+          "x).detach()");
       members.push_back(i), sources.push_back(xs[i]);
       if (!scales.empty()) factors.push_back(scales[index_for(scales, i)]);
     }
@@ -287,8 +288,10 @@ Tensors transform_many_autograd(Keys keys, TensorList inputs, Text programs, at:
         for (const Program::Output& output : group.program->outputs) {
           TORCH_CHECK(!(output.gradient_reaches[k] && needs_backward(column)) &&
                           !(output.tangent_from[k] && needs_tangent(column)),
-                      "torchops.transform_many has no derivative, but an argument requires grad; "
-                      "call it under torch.no_grad(), or call torchops.transform for each item");
+                      "torchops.transform_many has no derivative, but an argument requires grad or "
+                      "has a tangent; "
+                      "detach it, in reverse mode call it under torch.no_grad(), or call "
+                      "torchops.transform for each item");
         }
       }
     }
@@ -314,8 +317,9 @@ void out_autograd(Keys keys, Args... args) {
   if (std::any_of(outs.begin(), outs.end(), is_float) && (is_tracked(tensors_in(args)) || ...)) {
     const std::string name = name_of<Kernel>();
     TORCH_CHECK(false, "torchops.", name.substr(0, name.find('.')),
-                ": out= does not support automatic differentiation, but an argument requires grad; "
-                "leave out= out, or call it under torch.no_grad()");
+                ": out= does not support automatic differentiation, but an argument requires grad "
+                "or has a tangent; "
+                "leave out= out, or in reverse mode call it under torch.no_grad()");
   }
   below_autograd<Kernel>(keys, args...);
 }

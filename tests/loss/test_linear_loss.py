@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.loss_chunks import Spy, chunk_by
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -292,6 +293,26 @@ def test_exported(device):
     torch.export.save(torch.export.export(Losses(), (*tensors, target)), file)
     got = torch.export.load(file).module()(*tensors, target)
     assert_close(outcome(got, *tensors), outcome(both_losses(*tensors, target), *tensors))
+
+
+def test_forward_mode_and_compiled_torch_func(device, monkeypatch):
+    chunk_by(monkeypatch, 8)
+    x, w, _, target = (each.detach() for each in layer(device))
+    ours, theirs = (lambda x, f=f: f(x, w, target) for f in (linear_cross_entropy, stock))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.flip(0))
+        assert_close(*(forward_ad.unpack_dual(f(dual)).tangent for f in (ours, theirs)))
+    compiled = torch.compile(torch.func.grad(ours), backend="aot_eager")
+    assert_close(compiled(x), torch.func.grad(theirs)(x))
+
+
+def test_an_export_refuses_forward_mode(device):
+    x, *rest = (each.detach() for each in layer(device))
+    exported = torch.export.export(Losses(), (x, *rest)).module()
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: exported(x, *rest), (x,), (x,))
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"), forward_ad.dual_level():
+        exported(forward_ad.make_dual(x, x), *rest)
 
 
 def test_opcheck(device):

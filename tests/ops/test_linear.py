@@ -397,6 +397,18 @@ def test_export_and_fx_hold_one_call(machine):
         oracle.assert_same(module(x, w), Layer()(x, w))
 
 
+def test_an_export_refuses_forward_mode():
+    q, bias = torchops.quantize(torch.randn(4, 16), "int8"), torch.zeros(4)
+
+    class Layer(torch.nn.Module):
+        def forward(self, q, bias):
+            return torchops.linear(q, q, bias)
+
+    exported = torch.export.export(Layer(), (q, bias)).module()
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda bias: exported(q, bias), (bias,), (bias + 1,))
+
+
 @pytest.mark.slow
 def test_onnx_refuses_by_name():
     pytest.importorskip("onnxscript")

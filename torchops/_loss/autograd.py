@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._dtypes import compute_type
 from torchops._loss import chunks
@@ -168,6 +169,7 @@ def _losses_operator(
     early: Sequence[bool],
 ) -> list[Tensor]:
     """Returns the losses, then their sum's gradient for each tensor that `early` marks."""
+    arguments.refuse_forward_mode("linear_loss")
     loss_program = LossProgram(program, operands, roles, width)
     with _without_autocast(input):
         head = ChunkedLinear(input, weight, bias, loss_program)

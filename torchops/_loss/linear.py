@@ -127,8 +127,8 @@ class LinearOperands:
         `fn` gets rows of `width` logits, and must give 0 for a token that `find_kept` leaves out.
         """
         input = self._input.reshape(self.tokens, self._weight.shape[1])
-        if not torch.compiler.is_dynamo_compiling() and _torch.are_transforms_active():
-            # torch.func can batch and differentiate these operators, but not the chunks.
+        if _torch.are_transforms_active() or _torch.is_in_dual_level():
+            # torch.func and forward-mode AD have rules for these operators, but not for the chunks.
             logits = F.pad(F.linear(input, self._weight, self._bias), (0, width - self.classes))
             return transform(fn, logits, *args).flatten()
         # `fn` is traced on placeholder logits. They require grad as the real ones would; otherwise

@@ -202,6 +202,7 @@ def _unflat(
 
 
 def _kernel(*args: Any) -> Tensor:
+    arguments.refuse_forward_mode("linear")
     return _product(*_unflat(*args))
 
 

@@ -43,7 +43,8 @@ def quantize(
     # Under a given scale, float8 marks a NaN in its element, so rows need nothing of each other.
     is_elementwise = scale is not None and scheme.format.data.is_floating_point
     if not (scheme.is_along_rows or (is_elementwise and not scheme.block)):
-        raise names.refused("calls quantize with a scale for more than one row", _OUTSIDE)
+        problem = f"calls quantize for {format!r} with a scale for more than one row"
+        raise names.refused(problem, _OUTSIDE)
     if scheme.format.has_tensor_scale and not is_given:
         raise names.refused(
             "calls quantize for 'nvfp4' without a tensor_scale, which takes another pass", _OUTSIDE

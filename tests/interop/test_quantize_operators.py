@@ -174,7 +174,7 @@ def test_quantize_and_dequantize_are_refused_where_autograd_would_record_them(x)
         lambda: torch.func.grad(lambda x: quantize(x, "fp8").scale.sum())(x),
         lambda: torch.func.jacfwd(lambda x: quantize(x, "fp8").scale)(x.detach()),
     ]:
-        ways_out = r"x\.detach\(\).*no_grad.*x \+ \(dequantised - x\)\.detach\(\)"
+        ways_out = r"x\.detach\(\).*no_grad.*x \+ \(dequantize\(quantize\(x\.detach\(\)"
         with pytest.raises(RuntimeError, match=ways_out):
             call()
 

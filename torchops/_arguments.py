@@ -5,6 +5,7 @@ Values, shapes and devices are checked by the operators themselves.
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 import sys
@@ -168,6 +169,17 @@ def meta_like(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def is_cpu_scalar(x: Tensor) -> bool:
+    """Whether `x` is a 0-d CPU tensor, which can be an operand on any device."""
+    return x.is_cpu and x.dim() == 0
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off on the device of `x`. Entering it costs host time, so only if it is on."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def refuse_forward_mode(op: str) -> None:

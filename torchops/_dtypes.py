@@ -22,6 +22,8 @@ CPP_NAMES: dict[torch.dtype, str] = {
     torch.float8_e5m2fnuz: "e5m2fnuz",
 }
 DTYPES = tuple(CPP_NAMES)
+# These are the floats that torch does arithmetic on, which leaves out float8.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # Quantised tensors use two more dtypes. A kernel sees them as bytes, with no arithmetic or cast.
 FLOAT4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu

@@ -8,7 +8,6 @@ left to autograd.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,11 +62,6 @@ def _early_gradients(
     return head.joined(parts), grads
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    is_on = torch.is_autocast_enabled(x.device.type)
-    return torch.autocast(x.device.type, enabled=False) if is_on else contextlib.nullcontext()
-
-
 def _scale_gradient(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Scales a gradient. Zeros stay, as in torch, under the infinite factor of an empty mean."""
     wide = x.to(compute_type(x.dtype))
@@ -88,7 +82,7 @@ class _TokenLosses(torch.autograd.Function):
         needs: tuple[bool, ...],
         is_early: bool,
     ) -> Tensor:
-        with _without_autocast(input):
+        with arguments.without_autocast(input):
             head = ChunkedLinear(input, weight, bias, loss_program, kept)
             if not any(needs):
                 return head.losses().detach()
@@ -108,7 +102,7 @@ class _TokenLosses(torch.autograd.Function):
         # The first backward uses up what the forward left. A later one starts from the inputs.
         held, ctx.held = ctx.held, None
         grads: Sequence[Tensor | None]
-        with _without_autocast(input):
+        with arguments.without_autocast(input):
             if isinstance(held, Gradients) and not torch.is_grad_enabled():
                 grads = [
                     None
@@ -171,7 +165,7 @@ def _losses_operator(
     """Returns the losses, then their sum's gradient for each tensor that `early` marks."""
     arguments.refuse_forward_mode("linear_loss")
     loss_program = LossProgram(program, operands, roles, width)
-    with _without_autocast(input):
+    with arguments.without_autocast(input):
         head = ChunkedLinear(input, weight, bias, loss_program)
         if not any(early):
             return [head.losses()]
@@ -191,7 +185,7 @@ def _gradients_operator(
     width: int,
     needs: Sequence[bool],
 ) -> list[Tensor]:
-    with _without_autocast(input):
+    with arguments.without_autocast(input):
         head = ChunkedLinear(input, weight, bias, LossProgram(program, operands, roles, width))
         return _as_results(head.gradients(grad, tuple(needs))[1], (input, weight, bias))
 

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops import _torch
+from torchops._dtypes import FLOATS
 from torchops._loss import chunks, tracing
 from torchops._ops.transform import checked, transform
 
 Reduction = Literal["mean", "sum", "none"]
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def linear_loss(
@@ -76,7 +75,7 @@ class LinearOperands:
         named = {"input": input, "linear_weight": weight}
         for name, x in (named if bias is None else named | {"linear_bias": bias}).items():
             self.check_operand(name, x)
-            if x.dtype not in _FLOATS:
+            if x.dtype not in FLOATS:
                 raise TypeError(
                     f"torchops.{op}: {name} must be float16, bfloat16, float32 or float64, got "
                     f"{x.dtype}"
@@ -107,8 +106,7 @@ class LinearOperands:
                 f"torchops.{self._op}: {name} must be an ordinary tensor, got a DTensor; pass its "
                 "full_tensor()"
             )
-        is_number = x.is_cpu and x.dim() == 0
-        if x.device != self._input.device and not is_number:
+        if x.device != self._input.device and not arguments.is_cpu_scalar(x):
             raise ValueError(
                 f"torchops.{self._op}: {name} must be on the input's device {self._input.device}, "
                 f"got {x.device}"

@@ -83,7 +83,7 @@ def _check(
             f"torchops.quantize: scale must have shape {tuple(wanted)} for x of shape "
             f"{tuple(x.shape)} with this block, got {tuple(scale.shape)}"
         )
-    if scale.device != x.device and not quantized_fields.is_number(scale):
+    if scale.device != x.device and not arguments.is_cpu_scalar(scale):
         raise ValueError(
             f"torchops.quantize: scale must be on device {x.device}, got {scale.device}"
         )

@@ -11,13 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops import _torch
+from torchops._dtypes import FLOATS
 from torchops._ops import quantized_fields, scaled_mm
 from torchops._ops.quantisation import decode
 from torchops._ops.quantized_fields import QuantizedFields
 from torchops._quantized import Quantized
 from torchops._trace import names, tracer_mode
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE_NAMES = "torch.float16, torch.bfloat16, torch.float32 or torch.float64"
 
 
@@ -52,7 +52,7 @@ def linear(
             return arguments.as_fx_leaf(linear, input, weight, bias, dtype=dtype)  # type: ignore[no-any-return]
         raise
     dtype = torch.bfloat16 if dtype is None else dtype
-    if dtype not in _DTYPES:
+    if dtype not in FLOATS:
         raise TypeError(f"torchops.linear: dtype must be {_DTYPE_NAMES}, got {dtype!r}")
 
     tensors = [x.data, x.scale, w.data, w.scale]
@@ -106,9 +106,7 @@ def _decoded_product(
     input, weight = _decoded("input", x, compute), _decoded("weight", w, compute)
     _check_operands(input, weight, bias)
     operands = (input, weight, None if bias is None else bias.to(compute))
-    if input.is_meta or not torch.is_autocast_enabled(input.device.type):
-        return torch.nn.functional.linear(*operands).to(dtype)
-    with torch.autocast(input.device.type, enabled=False):
+    with arguments.without_autocast(input):
         return torch.nn.functional.linear(*operands).to(dtype)
 
 
@@ -134,7 +132,7 @@ def _checked(name: str, q: QuantizedFields) -> QuantizedFields:
             raise _renamed(error, name) from None
     data, scale = q.data, q.scale
     if q.tensor_scale is not None or (
-        scale.device != data.device and not quantized_fields.is_number(scale)
+        scale.device != data.device and not arguments.is_cpu_scalar(scale)
     ):
         _decoded(name, q, torch.float32)  # This call raises the error for either fault.
     _check_metadata(name, data.shape, data.dtype, scale.shape, scale.dtype, *q[2:])
@@ -173,7 +171,7 @@ def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             raise ValueError(
                 f"torchops.linear: {name} must be on device {input.device}, got {x.device}"
             )
-    if bias is not None and bias.dtype not in _DTYPES:
+    if bias is not None and bias.dtype not in FLOATS:
         raise TypeError(f"torchops.linear: bias must be {_DTYPE_NAMES}, got {bias.dtype}")
     if bias is not None and bias.shape != (n,):
         raise ValueError(f"torchops.linear: bias must have shape ({n},), got {tuple(bias.shape)}")

@@ -64,11 +64,6 @@ def call(name: str, args: list[Any], options: dict[str, Any]) -> Any:
     return getattr(operators, name)(*args, **options)
 
 
-def is_number(x: Tensor) -> bool:
-    """Whether `x` is a 0-d CPU tensor, which can be an operand on any device."""
-    return x.is_cpu and x.dim() == 0
-
-
 def has_per_matrix_scales(q: QuantizedFields) -> bool:
     """Whether `q` has a tensor scale for each matrix of a stack, rather than a single one."""
     return isinstance(q.tensor_scale, Tensor) and q.tensor_scale.numel() != 1

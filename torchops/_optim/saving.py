@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchops import _migrations
-from torchops._dtypes import name_of
+from torchops._dtypes import FLOATS, name_of
 from torchops._optim import settings
 from torchops._optim.salts import Salts
 from torchops._optim.settings import OP, Group
@@ -71,7 +71,7 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
         group |= {name: current[name] for name in optimizer.defaults if name not in group}
         dtype = current["state_dtype"] or group["state_dtype"]
         group["state_dtype"] = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-        if current["state_dtype"] is None and group["state_dtype"] in settings.FLOATS:
+        if current["state_dtype"] is None and group["state_dtype"] in FLOATS:
             for p, number in zip(current["params"], group["params"], strict=False):
                 saved_state, current_state = (
                     saved["state"].get(number, {}),

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops._dtypes import FLOATS
 
 OP = "optim.AdamW"
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # A schedule that ends at 0 can pass it by a rounding error, so a rate or a decay this close below 0
 # counts as 0. LinearLR ends at -3.6e-21; the bound leaves room for schedules in float32.
 _ROUND_OFF = 1e-9

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from torchops._dtypes import E8M0, FLOAT4
+from torchops._dtypes import E8M0, FLOAT4, FLOATS
 
 ALL = -1  # As a side of a block, this means the whole dimension.
 ROW, TENSOR = (1, ALL), ()
 
 _HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
-_FLOATS = (*_HALVES_AND_SINGLE, torch.float64)
 
 
 class Format(NamedTuple):
@@ -97,7 +96,7 @@ def check_given_scale(format: Format, scale_rounding: str | None, dtype: torch.d
         )
     if scale_rounding is not None:
         raise check.error("scale_rounding", "None when scale is given", scale_rounding)
-    check.dtype("scale", dtype, (*_FLOATS, E8M0))
+    check.dtype("scale", dtype, (*FLOATS, E8M0))
 
 
 def for_dequantize(
@@ -112,11 +111,11 @@ def for_dequantize(
     """Checks the arguments of dequantize, and returns their scheme."""
     check = _Checker("dequantize", "q.", name)
     format = check.format
-    _Checker("dequantize", "", name).dtype("dtype", dtype, _FLOATS)
+    _Checker("dequantize", "", name).dtype("dtype", dtype, FLOATS)
     # Other writers store narrow floats as their bytes. For int8, uint8 could also mean an offset.
     as_bytes = [torch.uint8, torch.int8][: format.data.is_floating_point + format.pairs]
     check.dtype("data", data, [format.data, *as_bytes])
-    check.dtype("scale", scale, [*_FLOATS * (not format.block), format.byte_scale, torch.uint8])
+    check.dtype("scale", scale, [*FLOATS * (not format.block), format.byte_scale, torch.uint8])
     if format.has_tensor_scale and not has_tensor_scale:
         raise check.error("tensor_scale", f"given for {name!r} (1.0 if there is none)", None)
     return check.scheme(block, has_tensor_scale, scale_layout)

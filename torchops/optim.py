@@ -14,6 +14,7 @@ from torchops import _torch
 from torchops._optim import saving as _saving
 from torchops._optim import settings as _settings
 from torchops._optim import trainer as _trainer
+from torchops._optim.random_state import RandomState as _RandomState
 from torchops._optim.step import OptimizerStep as _OptimizerStep
 
 __all__ = ["AdamW", "for_trainer"]
@@ -68,7 +69,7 @@ class AdamW(torch.optim.Optimizer):
             "state_dtype": state_dtype,
         }
         _settings.numbers(defaults, may_sync=True)
-        self._salts: dict[int, int] = {}
+        self._random = _RandomState()
         super().__init__(params, defaults)
 
     @property
@@ -101,12 +102,12 @@ class AdamW(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             scaler = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
-            _OptimizerStep(self.state, self._salts, *scaler).run(self.param_groups)
+            _OptimizerStep(self.state, self._random, *scaler).run(self.param_groups)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state as torch's AdamW does, plus rounding, seed and state_dtype by group."""
-        to_save = functools.partial(_saving.to_save, self._salts)
+        to_save = functools.partial(_saving.to_save, self._random)
         with self.register_state_dict_post_hook(to_save, prepend=True):
             return super().state_dict()
 
@@ -116,7 +117,8 @@ class AdamW(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_salts": self._salts}
+        random = {"_salts": dict(self._random.salts), "_steps": self._random.count()}
+        return super().__getstate__() | random
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_saving.restore_state(state))

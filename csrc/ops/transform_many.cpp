@@ -91,6 +91,9 @@ class TransformMany {
                       " tensors, one for each result of each item, got ", all.size());
     BorrowedTensors read;
     std::vector<std::pair<const Item*, i64>> readers;
+    // Numbers are in the host's memory, so outputs on a GPU cannot overlap them. An optimizer has
+    // two for each parameter, which would be a third of the ranges that the overlap check sorts.
+    const bool checks_numbers = std::any_of(all.begin(), all.end(), std::mem_fn(&Tensor::is_cpu));
     check_each([&](Item& item, TensorList inputs, const Tensor* like) {
       const TensorList outs = outs_of(item, all);
       IndexSet in_place;
@@ -111,6 +114,7 @@ class TransformMany {
       // check omits an unshared input that is exactly one of the outputs, and lists a shared one
       // once.
       for (size_t i = 0; i < inputs.size(); ++i) {
+        if (!checks_numbers && is_number(inputs[i])) continue;
         const auto is_this = [&](const Tensor& out) {
           return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
         };

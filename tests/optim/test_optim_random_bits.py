@@ -44,12 +44,58 @@ def zero_in_place(state):
 
 
 @pytest.mark.parametrize("reset", [dict.clear, zero_in_place])
-def test_a_cleared_state_moves_every_element(device, reset):
-    optimizer = AdamW(params := constant(device, 1.0, 1.0, size=4000), weight_decay=0)
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_cleared_state_moves_every_element(device, reset, capturable):
+    params = constant(device, 1.0, 1.0, size=4000)
+    optimizer = AdamW(params, weight_decay=0, capturable=capturable)
     for _ in range(100):
         reset(optimizer.state)
         optimizer.step()
     assert_all_moved(params[0].detach())
+
+
+def test_zeroing_one_parameters_state_moves_every_element(device):
+    optimizer = AdamW(params := constant(device, 1.0, 1.0, 2, size=4000), weight_decay=0)
+    optimizer.found_inf = torch.zeros((), device=device)
+    for _ in range(100):
+        zero_in_place({1: optimizer.state.get(params[1], {})})
+        optimizer.step()
+    assert_all_moved(params[1].detach())
+
+
+@pytest.mark.cuda
+def test_zeroing_the_state_between_replays_moves_every_element():
+    params = constant("cuda", 1.0, 1.0, size=4000)
+    optimizer = AdamW(params, weight_decay=0, capturable=True)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    for _ in range(99):
+        zero_in_place(optimizer.state)
+        graph.replay()
+    assert_all_moved(params[0].detach())
+
+
+def test_loading_one_state_for_each_round_moves_every_element(device):
+    optimizer = AdamW(params := constant(device, 1.0, 1.0, size=4000), weight_decay=0)
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    for _ in range(99):
+        optimizer.load_state_dict(copy.deepcopy(saved))
+        optimizer.step()
+    assert_all_moved(params[0].detach())
+
+
+def test_going_back_to_a_checkpoint_repeats_the_bits(device):
+    optimizer = train(AdamW(params := parameters(device, BF16)), 2)
+    saved, weights = copy.deepcopy((optimizer.state_dict(), params))
+    wanted = copy.deepcopy(train(optimizer, 3))
+    for _ in range(2):
+        for p, weight in zip(params, weights, strict=True):
+            p.data.copy_(weight)
+        optimizer.load_state_dict(copy.deepcopy(saved))
+        assert_same(train(optimizer, 3), wanted)
 
 
 @pytest.mark.parametrize("starts", [[1.0], [1.0, 0.75]], ids=str)
@@ -107,6 +153,7 @@ def test_random_bits_and_the_step_count_advance_past_2_to_the_24_steps(device, o
     optimizer.step()
     saved, results = copy.deepcopy(optimizer.state_dict()), []
     saved["state"][0]["step"] = torch.tensor(2.0**24 - 1)
+    saved["param_groups"][0]["seed"] = 0  # Without its own count, the optimizer takes the step's.
     optimizer.load_state_dict(saved)
     for _ in range(4):
         params[0].data.fill_(1)

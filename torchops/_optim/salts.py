@@ -16,8 +16,6 @@ from torch import Tensor
 
 from torchops import _torch
 
-Salts = dict[int, int]  # The key is a parameter's place. A missing salt is 0.
-
 # A checksum takes this many elements at a time, which bounds its temporaries to about 80 MB.
 _CHUNK = 1 << 22
 # The salt of DTensor shards samples this many elements from each of this many tensors.
@@ -30,8 +28,8 @@ _RECORD = "_torchops_fingerprints"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]:
-    """Hashes the bits of each parameter and its gradient. This synchronises with their device.
+def fingerprints(params: Sequence[Tensor], *grads: Sequence[Tensor]) -> list[int]:
+    """Hashes the bits of each parameter, and of its gradient if given. This waits for the device.
 
     All parameters are of one kind. Meta tensors get 0. So do DTensors, whose ranks must agree on
     the salt, since a distributed checkpoint keeps only one rank's; `of_shards` serves them.
@@ -41,7 +39,7 @@ def fingerprints(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[int]
     weights = _weights(min(_CHUNK, max(p.numel() for p in params)), params[0].device)
     sums = [
         [_checksum(chunk, weights) for x in pair for chunk in x.reshape(-1).split(_CHUNK)]
-        for pair in zip(params, grads, strict=True)
+        for pair in zip(params, *grads, strict=True)
     ]
     values = iter(torch.stack([x for checksums in sums for x in checksums]).tolist())
     return [_hash(*(next(values) for _ in checksums)) for checksums in sums]
@@ -55,9 +53,24 @@ def salt(p: Tensor, fingerprint: int) -> int:
 
 def remember(p: Tensor, fingerprint: int) -> None:
     """Counts on `p` that an optimizer began with this fingerprint."""
-    record = dict(getattr(p, _RECORD, {}))
-    record[fingerprint] = record.pop(fingerprint, 0) + 1
-    setattr(p, _RECORD, dict(list(record.items())[-_REMEMBERED:]))
+    _note(p, fingerprint, getattr(p, _RECORD, {}).get(fingerprint, 0) + 1)
+
+
+def after_loading(p: Tensor, saved_salt: int, steps: int, fingerprint: int) -> int:
+    """Returns the salt with which `p` goes on from a loaded state.
+
+    A resumed run keeps the saved salt. But if this tensor has already gone on from the same state
+    with other weights, the state is being reused for a new round, which needs other bits.
+    """
+    state = _hash(saved_salt, steps)
+    first = getattr(p, _RECORD, {}).get(state, fingerprint)
+    _note(p, state, first)
+    return saved_salt if first == fingerprint else _hash(saved_salt, fingerprint)
+
+
+def _note(p: Tensor, key: int, value: int) -> None:
+    others = [item for item in getattr(p, _RECORD, {}).items() if item[0] != key]
+    setattr(p, _RECORD, dict([*others, (key, value)][-_REMEMBERED:]))
 
 
 def of_shards(shards: Sequence[Tensor]) -> Tensor:

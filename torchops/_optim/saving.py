@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops import _migrations
+from torchops import _migrations, _torch
 from torchops._dtypes import FLOATS, name_of
 from torchops._optim import settings
-from torchops._optim.salts import Salts
+from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
-from torchops._optim.step import MOMENTS, STEP_DTYPE
+from torchops._optim.step import MOMENTS
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,21 @@ class _Unconverted:
     state: dict[str, Any]
 
 
-def to_save(salts: Salts, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+def to_save(random: RandomState, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Rewrites a state_dict in place so that it can be stored.
 
     torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number.
 
-    The salts go into the seed's entry, because a distributed checkpoint must hold every key of the
-    optimizer that loads it, and takes a tuple as one value.
+    The random state goes into the seed's entry, because a distributed checkpoint must hold every
+    key of the optimizer that loads it, and takes a tuple as one value.
     """
-    places = itertools.count()
+    places, steps = itertools.count(), random.count()
     for group in saved["param_groups"]:
         dtype, seed = group["state_dtype"], settings.seed(group)
-        group_salts = tuple(salts.get(next(places), 0) for _ in group["params"])
+        group_salts = tuple(random.salts.get(next(places), 0) for _ in group["params"])
         group.update(
             state_dtype=dtype and name_of(dtype),
-            seed=(seed, group_salts) if any(group_salts) else seed,
+            seed=(seed, group_salts, steps) if steps else seed,
         )
         for number in filter(saved["state"].get, group["params"]):
             saved["state"][number] = _with_current_settings(
@@ -103,10 +103,10 @@ def _check_precision(saved: torch.dtype, given: Tensor | None, held: Tensor | No
 def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     """Checks and converts a loaded state for __setstate__. An error leaves the optimizer intact."""
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
-    salts, first = loaded.setdefault("_salts", {}), 0
+    salts, steps, first = loaded.pop("_salts", {}), loaded.pop("_steps", None), 0
     for group in loaded["param_groups"]:
         if isinstance(group["seed"], tuple | list):
-            group["seed"], group_salts = group["seed"]
+            group["seed"], group_salts, steps = (*group["seed"], None)[:3]
             salts.update(zip(range(first, first + len(group["params"])), group_salts, strict=False))
         _migrations.upgrade_optimizer_group(group)
         settings.numbers(group)
@@ -116,7 +116,13 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
             loaded["state"][p] = (
                 _checked_state(unconverted.state, group, p, place) if unconverted.state else {}
             )
-    return loaded
+    counts = [state["step"] for state in loaded["state"].values() if "step" in state]
+    if steps is None:  # torch's AdamW, and release 0.1.0, count only each parameter's steps.
+        steps = max(map(int, filter(_torch.has_readable_data, counts)), default=0)
+    random = RandomState(salts, steps, dict.fromkeys(range(first), steps))
+    for count in counts:  # The next step may be captured, and could then not copy to the GPU.
+        random.counter(count.device)
+    return loaded | {"_random": random}
 
 
 def _checked_state(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """One step of AdamW: groups the parameters by program, and updates all in one transform_many.
 
-A parameter's *place* is its index among the parameters of all the groups.
+A parameter's *number* is its index among the parameters of all the groups.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,13 +22,12 @@ from torchops._dtypes import wrap
 from torchops._extension import native
 from torchops._interop import lists
 from torchops._optim import salts, settings
+from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
 from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# Step counts have this dtype. A float32 would stop at 2^24, and the random bits would repeat.
-STEP_DTYPE = torch.float64
 # The kernel adds the step to its seed. These odd numbers set seeds and shards far apart.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
 # These patterns rewrite the errors of transform_many in the optimizer's terms.
@@ -54,9 +54,9 @@ class OptimizerStep:
     """
 
     def __init__(
-        self, state: Any, held: salts.Salts, found_inf: Tensor | None, grad_scale: Tensor | None
+        self, state: Any, random: RandomState, found_inf: Tensor | None, grad_scale: Tensor | None
     ) -> None:
-        self._state, self._salts = state, held
+        self._state, self._random = state, random
         self._found_inf, self._grad_scale = found_inf, grad_scale
         self._item_groups: list[ItemGroup] = []
         self._outs: list[Tensor] = []
@@ -67,13 +67,14 @@ class OptimizerStep:
         self._new_fingerprints: list[tuple[int, Tensor, int]] = []
 
     def run(self, groups: Sequence[Group]) -> None:
-        first, no_state = 0, dict[str, Tensor]()
+        first = 0
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
-            states = [self._state.get(p, no_state) for p in params]
-            names = ("step", *MOMENTS[: 2 + bool(group["amsgrad"])])
-            state_columns = (tuple([state.get(name) for state in states]) for name in names)
-            columns = [params, tuple([p.grad for p in params]), *state_columns]
+            # These loops run in C. For a small model the host's time decides the step's.
+            states = list(map(self._state.get, params, itertools.repeat({})))
+            columns = [params, tuple(map(operator.attrgetter("grad"), params))]
+            for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
+                columns.append(tuple(map(dict.get, states, itertools.repeat(name))))
             for places, same_kind in native.group_by_kind(columns, first, False):
                 if same_kind[1][0] is not None:
                     self._add(group, numbers, places, *same_kind)
@@ -95,10 +96,7 @@ class OptimizerStep:
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
         device, dtype = params[0].device, settings.moment_dtype(group, params[0])
-        # A training loop may also restart the optimizer by zeroing its state in place.
-        is_new = steps[0] is None or (
-            _torch.has_readable_data(steps[0]) and steps[0].is_cpu and not steps[0]
-        )
+        is_new = steps[0] is None
         is_stochastic = group["rounding"] == "stochastic"
         rounds = any(adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype))
         steps = self._steps(group, params, steps)
@@ -106,7 +104,9 @@ class OptimizerStep:
         if is_new and rounds:
             param_salts = self._new_salts(places, params, grads)
         else:
-            param_salts = tuple(map(self._salts.get, places, itertools.repeat(0)))
+            if self._random.loaded and rounds:
+                self._salt_loaded(places, params)
+            param_salts = tuple(map(self._random.salts.get, places, itertools.repeat(0)))
         columns = [params, grads]
         for name, column in zip(MOMENTS, moments, strict=False):
             if column[0] is None:
@@ -135,7 +135,8 @@ class OptimizerStep:
         )
         scaler = (self._found_inf, self._grad_scale)
         factors += [_scalar_on(device, torch.float32, x) for x in scaler if x is not None]
-        shared = ([x] for x in factors)
+        counter = self._random.counter(steps[0].device)
+        shared = ([x] for x in (counter if counter.is_cpu else counter.to(device), *factors))
         self._item_groups.append(
             ItemGroup(adamw.program(variant), [*columns, steps, seeds, *shared], places)
         )
@@ -171,6 +172,16 @@ class OptimizerStep:
         self._new_fingerprints += zip(places, params, fingerprints, strict=True)
         return tuple(map(salts.salt, params, fingerprints))
 
+    def _salt_loaded(self, places: Sequence[int], params: Column) -> None:
+        """Decides the salts of parameters at their first step after a state was loaded."""
+        held, loaded = self._random.salts, self._random.loaded
+        due = {place: p for place, p in zip(places, params, strict=True) if place in loaded}
+        if not due or (params[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        fingerprints = salts.fingerprints(list(due.values()))
+        for (place, p), fingerprint in zip(due.items(), fingerprints, strict=True):
+            held[place] = salts.after_loading(p, held.get(place, 0), loaded.pop(place), fingerprint)
+
     def _new(self, name: str, params: Column, column: Column) -> Column:
         """Returns `column`, which `_launch` stores as the state `name` once the step succeeds."""
         self._new_state.append((name, params, column))
@@ -187,10 +198,13 @@ class OptimizerStep:
             for p, x in zip(params, column, strict=True):
                 self._state[p][name] = x
         for place, p, fingerprint in self._new_fingerprints:
-            self._salts[place] = salts.salt(p, fingerprint)
+            self._random.salts[place] = salts.salt(p, fingerprint)
+            self._random.loaded.pop(place, None)
             salts.remember(p, fingerprint)
         if self._dtensors:
             torch.autograd.graph.increment_version(self._dtensors)
+        counter = self._random.counter(torch.device("cpu"))
+        self._counts[counter.device].append(counter)
         for device, steps in self._counts.items():
             if self._found_inf is not None:
                 is_taken = _scalar_on(device, torch.float32, self._found_inf) == 0

@@ -23,7 +23,8 @@ class StepVariant(NamedTuple):
     The program's inputs are, in this order:
 
     - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
-    - the steps taken so far, as float64, and an int64 seed;
+    - the parameter's steps so far, as float64, and an int64 seed;
+    - the optimizer's steps so far, as float64, which select the random bits;
     - the `settings`: lr, the two betas, eps and weight_decay;
     - with `may_skip`, a float32 that is not 0 to skip the step;
     - with `is_scaled`, the float32 that the gradient has been multiplied by.
@@ -59,6 +60,7 @@ def program(variant: StepVariant) -> str:
     tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
     p, gradient, *moments = (x.to(wide) for x in tensors)
     step, seed = graph.input(torch.float64)[0] + 1, graph.input(torch.int64)[0]
+    seed += graph.input(torch.float64)[0].to(torch.int64) + 1
     lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in variant.settings)
     skips = graph.input(torch.float32)[0].truth() if variant.may_skip else None
     unscaled = (
@@ -83,7 +85,6 @@ def program(variant: StepVariant) -> str:
 
     # Elements are numbered in row-major order, so that strides do not change their random bits.
     numbered = graph.row_major(layouts[0])
-    seed += step.to(torch.int64)
     random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
     outputs = []
     for x, dtype, shift in zip(results, [variant.parameter, *dtypes[2:]], _SHIFTS, strict=False):

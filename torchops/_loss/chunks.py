@@ -64,9 +64,6 @@ class ChunkedLinear:
         count = len(input if kept is None else kept)
         max_tokens = max(CHUNK_BYTES // (max(width, 1) * self._dtype.itemsize), MIN_CHUNK_TOKENS)
         max_tokens -= max_tokens % _TILE if max_tokens > _TILE else 0
-        # A float32 sum doubles the traffic of a chunk, so a call with many tokens takes larger
-        # chunks.
-        max_tokens *= 2 if count > max_tokens * _MAX_NARROW_SUMS else 1
         chunks = max(-(-count // max_tokens), 1)
         self._size = min(-(-count // (chunks * _TILE)) * _TILE, max_tokens, count)
         self._starts = range(0, count, max(self._size, 1))

@@ -27,8 +27,8 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # Quantised tensors use two more dtypes. A kernel sees them as bytes, with no arithmetic or cast.
 FLOAT4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
-OPAQUE = (FLOAT4, E8M0)
-STORED_AS = CPP_NAMES | dict.fromkeys(OPAQUE, "u8")
+STORAGE_ONLY = (FLOAT4, E8M0)
+STORED_AS = CPP_NAMES | dict.fromkeys(STORAGE_ONLY, "u8")
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -57,19 +57,19 @@ class ComposedCast {
         policy.non_temporal && !conversion[kCastOut].kernel, policy.counts_positions};
     for (i64 done = 0; done < packs; done += kComposedCastPacks) {
       const i64 count = min_of(kComposedCastPacks, packs - done);
-      const auto place = [&](int k, int size) {
+      const auto address_of = [&](int k, int size) {
         return reinterpret_cast<char*>(reinterpret_cast<u64>(data[k]) + done * kPackSize * size);
       };
       char* operands[kCastOperands];
       for (const int k : {kCastOut, kCastIn, kCastScale})
-        operands[k] = conversion[k].kernel ? buffer[k] : place(k, conversion[k].size);
-      operands[kCastPosition] = place(kCastPosition, position_size);
+        operands[k] = conversion[k].kernel ? buffer[k] : address_of(k, conversion[k].size);
+      operands[kCastPosition] = address_of(kCastPosition, position_size);
       for (const int k : {kCastIn, kCastScale}) {
-        char* const pair[] = {buffer[k], place(k, conversion[k].size)};
+        char* const pair[] = {buffer[k], address_of(k, conversion[k].size)};
         if (conversion[k].kernel) conversion[k].kernel(functor, pair, count, inward);
       }
       cast.apply_(cast.options_, operands, count, middle);
-      char* const pair[] = {place(kCastOut, conversion[kCastOut].size), buffer[kCastOut]};
+      char* const pair[] = {address_of(kCastOut, conversion[kCastOut].size), buffer[kCastOut]};
       if (conversion[kCastOut].kernel) conversion[kCastOut].kernel(functor, pair, count, policy);
     }
   }

@@ -64,7 +64,7 @@ class SumSearch {
 };
 
 // A non-empty view. It has a term, in bytes, for each dimension of more than one element.
-struct View {
+struct ByteView {
   u64 address;
   i64 element_size;
   std::vector<Term> dims;
@@ -72,7 +72,7 @@ struct View {
 
 // The views share a byte if an offset from the start of `a` and an offset back from the end of `b`
 // add up to the distance between those two points.
-inline bool share_memory(const View& a, const View& b) {
+inline bool share_memory(const ByteView& a, const ByteView& b) {
   std::vector<Term> terms = a.dims;
   i64 distance = i64(b.address - a.address) + b.element_size - 1;
   for (const Term dim : b.dims) terms.push_back(dim), distance += dim.step * dim.max;
@@ -83,7 +83,7 @@ inline bool share_memory(const View& a, const View& b) {
 // Returns whether two indices of a view have the same address. That is so if the later dimensions
 // can cancel the offset along the first dimension in which the indices differ. Each later index can
 // differ by -max to max, which is shifted here to 0 to 2 * max.
-inline bool overlaps_itself(const View& view) {
+inline bool overlaps_itself(const ByteView& view) {
   for (size_t d = 0; d < view.dims.size(); ++d) {
     const Term first = view.dims[d];
     std::vector<Term> terms{{first.step, first.max - 1}};
@@ -112,10 +112,10 @@ struct ByteRange {
 template <class ViewOf>
 std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* last,
                                      ViewOf view_of) {
-  std::vector<View> views;
+  std::vector<ByteView> views;
   i64 period = 0;
   for (const ByteRange* x = first; x != last; ++x) {
-    View& view = views.emplace_back(view_of(x->view));
+    ByteView& view = views.emplace_back(view_of(x->view));
     Term outer{0, 0};
     for (size_t d = 0; d < view.dims.size(); ++d) {
       if (x->left_out >> d & 1) view.dims[d].step = 0;
@@ -127,7 +127,7 @@ std::vector<ByteRange> modulo_period(const ByteRange* first, const ByteRange* la
   if (period == 0) return {};
   std::vector<ByteRange> result;
   for (const ByteRange* x = first; x != last; ++x) {
-    const View& view = views[x - first];
+    const ByteView& view = views[x - first];
     ByteRange part = *x;
     part.begin = (x->begin - first->begin) % period;
     part.end = part.begin + view.element_size;

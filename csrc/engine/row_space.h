@@ -157,7 +157,7 @@ struct RowSpace : IterSpace {
 // - rank: this many dimensions count the rows.
 // - group_threads: a thread group has this many threads, or kRuntimeGroupSize.
 // - quant_group_threads: this many threads share a quantisation group.
-// - max_threads: this is the first argument of __launch_bounds__.
+// - launch_bound: this is the first argument of __launch_bounds__.
 // - split: blocks that never synchronise share a row.
 // - clustered: the blocks of a cluster share a row.
 // - streamed: the row is not held in registers, and is read again for each phase.
@@ -170,7 +170,7 @@ struct RowVariant {
   bool partial_packs = false, caches_values = false, caches_quant_group_values = false;
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
-  int rank = 0, packs_per_thread = 0, group_threads = 0, quant_group_threads = 0, max_threads = 0;
+  int rank = 0, packs_per_thread = 0, group_threads = 0, quant_group_threads = 0, launch_bound = 0;
   bool split = false, clustered = false, streamed = false, in_place = false,
        quant_groups_in_registers = false;
   bool prefetches_rows = false, reduces_across_rows = false, checks_last_pack_only = false,
@@ -187,7 +187,7 @@ struct RowVariant {
   X(rank)                          \
   X(packs_per_thread)              \
   X(group_threads)                 \
-  X(max_threads)                   \
+  X(launch_bound)                  \
   X(split)                         \
   X(clustered)                     \
   X(streamed)                      \

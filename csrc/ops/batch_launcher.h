@@ -48,7 +48,8 @@ class BatchLauncher {
       indirect[i] = is_scalar(inputs[i]) && inputs[i].is_cuda();
       if (indirect[i]) slots[i] = reinterpret_cast<u64>(inputs[i].const_data_ptr());
     }
-    if (!batch_bytes_) batch_bytes_ = cuda::device_info(launcher_.place_.index()).batch_bytes();
+    if (!batch_bytes_)
+      batch_bytes_ = cuda::device_info(launcher_.torch_device_.index()).batch_bytes();
     cuda::plan_variants(space, true,
                         [&](const cuda::Variant& of_space, const cuda::ElementwiseLaunch& planned) {
                           const cuda::BatchVariant variant{of_space, indirect, batch_bytes_};
@@ -63,7 +64,7 @@ class BatchLauncher {
     for (Pending& each : on_cuda_) {
       if (each.launch == &launch && each.variant == variant) return each.queue;
     }
-    CompiledKernel& kernel = launch.kernel({launcher_.place_.index(), variant});
+    CompiledKernel& kernel = launch.kernel({launcher_.torch_device_.index(), variant});
     const std::vector<u64> functor(std::as_const(launcher_.slots_), slots_end);
     const auto launch_batch = [this, &kernel, functor](u32 blocks, u32 shared_bytes,
                                                        const void* batch) {

@@ -12,10 +12,11 @@ i64 BlockedTensor::block_of(int d) const {
   return block < 0 ? elements_.size(d) : std::min<i64>(block, elements_.size(d));
 }
 
-BlockedTensor::View BlockedTensor::view_of(Role role, const Tensor& x, bool is_per_block) const {
+BlockedTensor::BlockedOperand BlockedTensor::view_of(Role role, const Tensor& x,
+                                                     bool is_per_block) const {
   const void* data = role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr();
-  View view{role, u64(data), int(x.element_size()), at::DimVector(elements_.dim(), 0),
-            is_per_block};
+  BlockedOperand view{role, u64(data), int(x.element_size()), at::DimVector(elements_.dim(), 0),
+                      is_per_block};
   for (int d = 0; x.dim() == elements_.dim() && d < x.dim(); ++d)
     view.strides[d] = x.stride(d) * view.size;
   return view;
@@ -23,9 +24,9 @@ BlockedTensor::View BlockedTensor::view_of(Role role, const Tensor& x, bool is_p
 
 // Input 1 and output 1 have an entry for each block. Positions number the elements as a dense
 // tensor with the dimension order of `elements_` would.
-BlockedTensor::Views BlockedTensor::views_of(const Launch& launch, TensorList inputs,
-                                             TensorList outs) const {
-  Views views;
+BlockedTensor::BlockedOperands BlockedTensor::views_of(const Launch& launch, TensorList inputs,
+                                                       TensorList outs) const {
+  BlockedOperands views;
   for (const Launch::Operand& x : launch.operands) {
     if (x.role != Role::position) {
       views.push_back(
@@ -44,10 +45,10 @@ BlockedTensor::Views BlockedTensor::views_of(const Launch& launch, TensorList in
 // are one region, and the short blocks at the ends of the last two dimensions make up to three
 // more. Each dimension of the tensor becomes two: one within a block, and one across the blocks.
 template <class Visit>
-void BlockedTensor::each_region(const Views& views, const Visit& visit) const {
+void BlockedTensor::each_region(const BlockedOperands& views, const Visit& visit) const {
   for (int edges = 0; edges < 4; ++edges) {
     RowSpace space;
-    for (const View& x : views) space.add(x.role, x.address, x.size);
+    for (const BlockedOperand& x : views) space.add(x.role, x.address, x.size);
     bool is_empty = edges >> std::min<i64>(elements_.dim(), 2);
     for (int d = elements_.dim() - 1, rest = edges; d >= 0 && !is_empty; --d, rest /= 2) {
       const i64 block = block_of(d), whole = elements_.size(d) / block;
@@ -57,7 +58,7 @@ void BlockedTensor::each_region(const Views& views, const Visit& visit) const {
       const int inner = within > 1 ? space.add_dim(within) : -1;
       const int outer = across > 1 ? space.add_dim(across) : -1;
       for (int k = 0; k < space.count; ++k) {
-        const View& x = views[k];
+        const BlockedOperand& x = views[k];
         const i64 step = x.is_per_block ? x.strides[d] : x.strides[d] * block;
         space.operand[k].address += rest % 2 * whole * step;
         if (inner >= 0 && !x.is_per_block) space.operand[k].stride[inner] = x.strides[d];
@@ -71,7 +72,8 @@ void BlockedTensor::each_region(const Views& views, const Visit& visit) const {
 void BlockedTensor::find_abs_max(const Tensor& largest) {
   if (elements_.numel() == 0) return void(largest.zero_());
   const auto program = Program::find(scheme_.programs.largest);
-  const Views views{view_of(Role::output, largest, true), view_of(Role::input, elements_, false)};
+  const BlockedOperands views{view_of(Role::output, largest, true),
+                              view_of(Role::input, elements_, false)};
   each_region(views, [&](RowSpace& space) {
     if (space.rank == 0) space.add_dim(1);
     const i64* stride = space.operand[1].stride;
@@ -110,8 +112,8 @@ bool BlockedTensor::try_block_quant(TensorList given, const Tensor& data, const 
   launcher_.set_numbers(*program, inputs);
 
   cuda::BlockQuantSpace space;
-  const Views views = views_of(launch, inputs, {data, scale});
-  for (const View& x : views) space.add(x.role, x.address, x.size);
+  const BlockedOperands views = views_of(launch, inputs, {data, scale});
+  for (const BlockedOperand& x : views) space.add(x.role, x.address, x.size);
   for (int d = last; d >= 0; --d) {
     if (d < last - 1 && elements_.size(d) == 1) continue;
     const int added = space.add_dim(elements_.size(d));

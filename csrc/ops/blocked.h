@@ -26,21 +26,21 @@ class BlockedTensor {
 
  private:
   // An operand, with a byte stride for each dimension of `elements_`.
-  struct View {
+  struct BlockedOperand {
     Role role;
     u64 address;
     int size;
     at::DimVector strides;
     bool is_per_block;
   };
-  using Views = c10::SmallVector<View, 6>;
+  using BlockedOperands = c10::SmallVector<BlockedOperand, 6>;
 
   // Returns the size of a full block along dimension `d`.
   i64 block_of(int d) const;
-  View view_of(Role role, const Tensor& x, bool is_per_block) const;
-  Views views_of(const Launch& launch, TensorList inputs, TensorList outs) const;
+  BlockedOperand view_of(Role role, const Tensor& x, bool is_per_block) const;
+  BlockedOperands views_of(const Launch& launch, TensorList inputs, TensorList outs) const;
   template <class Visit>
-  void each_region(const Views& views, const Visit& visit) const;
+  void each_region(const BlockedOperands& views, const Visit& visit) const;
 
   const Scheme& scheme_;
   const Tensor& elements_;

@@ -14,7 +14,7 @@ namespace torchops::detail::ops {
 
 class Launcher {
  public:
-  explicit Launcher(at::Device device) : place_(device), device_(device) {}
+  explicit Launcher(at::Device device) : torch_device_(device), device_(device) {}
 
   // Fills the functor's slots for the launches that follow, with the inputs that are numbers and
   // the program's constants. Returns the next slot, where the caller writes a launch's extents.
@@ -31,7 +31,7 @@ class Launcher {
   // IterSpace base of `space`.
   void run(Launch& launch, const RowSpace& space) {
     const Scratch scratch = [&](i64 bytes) {
-      return held_.emplace_back(allocate(bytes, 1, at::kByte, place_)).mutable_data_ptr();
+      return held_.emplace_back(allocate(bytes, 1, at::kByte, torch_device_)).mutable_data_ptr();
     };
     if (device_.is_cuda) return launch_on_cuda(launch, space, scratch);
     if (!launch.uses_row_kernel) {
@@ -47,10 +47,12 @@ class Launcher {
   bool try_block_quant([[maybe_unused]] Launch& launch,
                        [[maybe_unused]] const cuda::BlockQuantSpace& space) {
 #ifdef TORCHOPS_CUDA
-    if (const auto plan = cuda::BlockQuantLaunch::of(space, cuda::device_info(place_.index()))) {
+    if (const auto plan =
+            cuda::BlockQuantLaunch::of(space, cuda::device_info(torch_device_.index()))) {
       const cuda::Grid grid{plan->blocks, 0, dim3(plan->threads, plan->groups_per_block),
                             plan->cluster_size};
-      launch_kernel(launch.kernel({place_.index(), plan->variant}), grid, {slots_, &plan->params});
+      launch_kernel(launch.kernel({torch_device_.index(), plan->variant}), grid,
+                    {slots_, &plan->params});
       return true;
     }
 #endif
@@ -68,17 +70,19 @@ class Launcher {
         const void* params = &grid.flat;
         if (variant.strategy != cuda::Strategy::flat)
           grid.write_strided_params(strided, space.count, variant.rank), params = strided;
-        launch_kernel(launch.kernel({place_.index(), variant}), {grid.blocks, grid.shared_bytes},
-                      {slots_, params, grid.staging()});
+        launch_kernel(launch.kernel({torch_device_.index(), variant}),
+                      {grid.blocks, grid.shared_bytes}, {slots_, params, grid.staging()});
       });
     }
     cuda::RowWorkspace workspace(space, scratch);
-    cuda::plan_rows(space, cuda::device_info(place_.index()), [&](const cuda::RowPlan& plan) {
-      const cuda::Grid grid{plan.grid.blocks, 0, dim3(plan.row.threads, plan.row.groups_per_block),
-                            plan.row.cluster_size()};
-      launch_kernel(launch.kernel({place_.index(), plan.variant}), grid,
-                    {slots_, workspace.params(plan)});
-    });
+    cuda::plan_rows(space, cuda::device_info(torch_device_.index()),
+                    [&](const cuda::RowPlan& plan) {
+                      const cuda::Grid grid{plan.grid.blocks, 0,
+                                            dim3(plan.row.threads, plan.row.groups_per_block),
+                                            plan.row.cluster_size()};
+                      launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid,
+                                    {slots_, workspace.params(plan)});
+                    });
     for (const auto& stage : workspace.stages) cuda::launch_final_reductions(stage, device_.stream);
   }
 
@@ -88,13 +92,13 @@ class Launcher {
     // to keep its code loaded.
     if (!kernel.in_graph && device_.is_capturing() && !kernel.in_graph.exchange(true))
       new auto(kernel.owner);
-    cuda::launch_generated(kernel.entry, place_.index(), grid, device_.stream, arguments);
+    cuda::launch_generated(kernel.entry, torch_device_.index(), grid, device_.stream, arguments);
   }
 #else
   void launch_on_cuda(Launch&, const RowSpace&, const Scratch&) const {}
 #endif
 
-  at::Device place_;
+  at::Device torch_device_;
   OnDevice device_;
   // These slots are the generated functor: the kernel receives them as its first argument.
   u64 slots_[kMaxSlots];

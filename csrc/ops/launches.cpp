@@ -40,7 +40,7 @@ Launches::Launches(Program& program, const Shapes& shapes, TensorList inputs, Te
       shapes_(shapes),
       inputs_(inputs),
       outs_(outs),
-      numbers_(indices_where(inputs, is_passed_in_slot)) {
+      scalar_inputs_(indices_where(inputs, is_passed_in_slot)) {
   if (program.has_rows) {
     for (const Layout* x : shapes.layouts) lengths_.push_back(length_of(*x).expect_int());
   }
@@ -69,7 +69,7 @@ at::IntArrayRef Launches::shape_of(size_t output) const {
 // Adds the jobs for outputs that share an iteration space. One job is enough unless their cross-row
 // reductions keep dimensions that cannot share a launch.
 void Launches::add_jobs(const IndexSet& outputs, at::IntArrayRef shape) {
-  LaunchKey first{outputs, numbers_};
+  LaunchKey first{outputs, scalar_inputs_};
   if ((outputs & program_.cross_row_outputs).none()) return add_job(first, shape, -1);
 
   TORCH_CHECK_VALUE(shape.size() < 64, "torchops.transform: too many dimensions");
@@ -149,13 +149,13 @@ void Launches::check_in_place(const Launch& launch) const {
         continue;
       }
       const auto is_scale = [](const Launch::Operand& x) {
-        return x.granularity != Granularity::element || x.swizzles >= 0;
+        return x.granularity != Granularity::element || x.unswizzled_layout >= 0;
       };
       const Argument out{"transform", "out", outs_.size() > 1 ? written.index : -1};
       TORCH_CHECK_VALUE(
           !is_scale(read) && !is_scale(written), out,
           " is also an argument, which scales and float4 data cannot be; give out= other memory");
-      if (!read.is_read_late) continue;
+      if (!read.is_read_while_writing) continue;
       const i64 a = evaluate(read.start), b = evaluate(written.start);
       const bool apart = a + evaluate(read.length) <= b || b + evaluate(written.length) <= a;
       TORCH_CHECK_VALUE(apart || (a == b && read.loop == written.loop), out,
@@ -197,7 +197,7 @@ void Launches::add_operand(const Job& job, const Launch::Operand& x, RowSpace& s
   u64 address = 0;
   int size = 1;
   RowSpace::Segment& segment = space.segment[space.count] = {
-      x.loop, x.cross_row, {}, x.accumulator_size, x.granularity, x.swizzles >= 0};
+      x.loop, x.cross_row, {}, x.accumulator_size, x.granularity, x.unswizzled_layout >= 0};
   if (x.role != Role::position) {
     const Tensor& tensor = (x.role == Role::output ? outs_ : inputs_)[x.index];
     address = reinterpret_cast<u64>(x.role == Role::output ? tensor.mutable_data_ptr()
@@ -212,7 +212,7 @@ void Launches::add_operand(const Job& job, const Launch::Operand& x, RowSpace& s
   const int k = space.count;
   Operand& added = space.add(x.role, address, size);
   if (segment.is_swizzled) {
-    const at::IntArrayRef matrix = concrete(shapes_.layouts[x.swizzles]->sizes);
+    const at::IntArrayRef matrix = concrete(shapes_.layouts[x.unswizzled_layout]->sizes);
     const i64 start = evaluate(x.start), end = start + evaluate(x.length);
     require(matrix.size() == 2 && job.shape == matrix.slice(0, 1) && sizes.size() == 1 &&
                 sizes[0] == ceil_div<i64>(matrix[0], swizzle::kRows) * swizzled_band(matrix[1]) &&

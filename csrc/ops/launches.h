@@ -46,7 +46,7 @@ class Launches {
   Program& program_;
   const Shapes& shapes_;
   TensorList inputs_, outs_;
-  IndexSet numbers_;
+  IndexSet scalar_inputs_;
   c10::SmallVector<i64, 32> lengths_;  // the last size of each of the program's layouts
 };
 

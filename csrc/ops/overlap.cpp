@@ -7,8 +7,8 @@
 namespace torchops::detail::ops {
 namespace {
 
-View view_of(const Tensor& x, u64 address) {
-  View view{address, i64(x.element_size()), {}};
+ByteView view_of(const Tensor& x, u64 address) {
+  ByteView view{address, i64(x.element_size()), {}};
   for (int d = 0; d < x.dim(); ++d) {
     if (x.size(d) > 1) view.dims.push_back({x.stride(d) * view.element_size, x.size(d) - 1});
   }

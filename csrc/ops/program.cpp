@@ -46,7 +46,7 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
 }
 
 Launch& Program::launch(const LaunchKey& key, Lengths lengths) {
-  const auto holds = [&](const Launch::Guard& guard) {
+  const auto holds = [&](const Launch::LengthGuard& guard) {
     const i64 whole = guard.extent.at(lengths),
               value = guard.modulus ? whole % guard.modulus : whole;
     return (guard.tests_equal ? value == 0 : value < 0) == guard.outcome;

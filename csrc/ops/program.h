@@ -112,16 +112,17 @@ struct Launch {
     Extent start, length;
     CrossRow cross_row;
     int accumulator_size;
-    // `is_read_late` is set if the operand is still being read while results are written.
-    bool is_read_late;
+    // `is_read_while_writing` is set if the operand is still being read while results are written.
+    bool is_read_while_writing;
     Granularity granularity;
-    // For swizzled scales, `swizzles` is the layout of their unswizzled matrix; otherwise it is -1.
-    int swizzles;
+    // For swizzled scales, `unswizzled_layout` is the layout of their unswizzled matrix; otherwise
+    // it is -1.
+    int unswizzled_layout;
   };
 
   // An assumption that scheduling made about the lengths. The launch serves only calls in which
   // `extent == 0` (with `tests_equal`) or `extent < 0` (without) evaluates to `outcome`.
-  struct Guard {
+  struct LengthGuard {
     Extent extent;
     i64 modulus;  // if not 0, the test is of `extent % modulus`
     bool tests_equal, outcome;
@@ -130,7 +131,7 @@ struct Launch {
   std::vector<Operand> operands;
   // `loops` are the loops' lengths, and `extents` are the values for the functor's last slots.
   std::vector<Extent> loops, extents;
-  std::vector<Guard> guards;
+  std::vector<LengthGuard> guards;
   // `cost` is the CPU's work for one element, where a cast is 1.
   int cost;
   bool uses_row_kernel, program_reduces_across_rows;
@@ -147,15 +148,15 @@ struct Launch {
 
 // What a call decides about a launch. It mirrors Request in schedule.py.
 struct LaunchKey {
-  // The launch computes `outputs`, and takes the inputs in `numbers` through its slots. `summed`
-  // are the outputs whose cross-row reductions have something to sum, and `along` are those of them
-  // that also sum along the row.
-  IndexSet outputs, numbers, summed, along;
+  // The launch computes `outputs`, and takes the inputs in `scalar_inputs` through its slots.
+  // `summed` are the outputs whose cross-row reductions have something to sum, and `along` are
+  // those of them that also sum along the row.
+  IndexSet outputs, scalar_inputs, summed, along;
   bool in_place = false, cross_row_is_max = false;
 
   bool operator==(const LaunchKey& k) const {
-    return outputs == k.outputs && numbers == k.numbers && summed == k.summed && along == k.along &&
-           in_place == k.in_place && cross_row_is_max == k.cross_row_is_max;
+    return outputs == k.outputs && scalar_inputs == k.scalar_inputs && summed == k.summed &&
+           along == k.along && in_place == k.in_place && cross_row_is_max == k.cross_row_is_max;
   }
 };
 
@@ -205,7 +206,7 @@ class Program {
     bool is_cross_row, is_swizzled;
     // These are the inputs that may widen the output by broadcasting, that its gradient flows to,
     // and that its tangent depends on.
-    IndexSet shaped_by, gradient_reaches, tangent_from;
+    IndexSet broadcast_inputs, gradient_reaches, tangent_from;
   };
 
   std::string text;

@@ -56,7 +56,7 @@ Shapes::Shapes(const Program& program, TensorList inputs) {
   for (const Tensor& x : inputs) layouts.push_back(&storage_.emplace_back(x));
   for (const LayoutNode& node : program.layouts) layouts.push_back(evaluate(node));
   for (const Program::Output& output : program.outputs) {
-    spaces.push_back(widened(output.space, output.shaped_by, inputs.size()));
+    spaces.push_back(widened(output.space, output.broadcast_inputs, inputs.size()));
     const bool differ = output.is_cross_row || output.is_swizzled;
     results.push_back(differ ? broadcast({layouts[output.layout]}) : spaces.back());
   }

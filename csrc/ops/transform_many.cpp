@@ -35,7 +35,7 @@ const Tensor* contiguous_input_of(const Program& program, TensorList inputs) {
     if (!x.is_contiguous() || x.sizes() != like->sizes()) return nullptr;
   }
   for (const Program::Output& output : program.outputs) {
-    if (whole.any() && (output.shaped_by & whole).none()) return nullptr;
+    if (whole.any() && (output.broadcast_inputs & whole).none()) return nullptr;
   }
   return like;
 }
@@ -222,16 +222,16 @@ class TransformMany {
 
   Launch& make_contiguous_space(Program& program, TensorList inputs, TensorList outs, i64 elements,
                                 IterSpace& space) {
-    const IndexSet numbers = indices_where(inputs, BatchLauncher::is_scalar);
-    if (last_.program != &program || last_.numbers != numbers) {
+    const IndexSet scalar_inputs = indices_where(inputs, BatchLauncher::is_scalar);
+    if (last_.program != &program || last_.scalar_inputs != scalar_inputs) {
       const IndexSet all = indices_where(outs, [](const Tensor&) { return true; });
-      last_ = {&program, numbers, &program.launch({all, numbers}, {})};
+      last_ = {&program, scalar_inputs, &program.launch({all, scalar_inputs}, {})};
     }
     Launch& launch = *last_.launch;
     space.add_dim(elements);
     for (const Launch::Operand& x : launch.operands) {
       if (x.role == Role::position) {
-        space.add(x.role, 0, 1).stride[0] = (program.source_inputs[x.index] & ~numbers).any();
+        space.add(x.role, 0, 1).stride[0] = (program.source_inputs[x.index] & ~scalar_inputs).any();
         continue;
       }
       const Tensor& tensor = (x.role == Role::output ? outs : inputs)[x.index];
@@ -251,7 +251,7 @@ class TransformMany {
   BorrowedTensors item_inputs_;  // the list that inputs_of last returned
   struct {
     const Program* program = nullptr;
-    IndexSet numbers;
+    IndexSet scalar_inputs;
     Launch* launch = nullptr;
   } last_;  // caches the launch of the previous contiguous item
 };

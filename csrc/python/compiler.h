@@ -56,9 +56,8 @@ void python::describe(Program& program) {
   program.has_rows = signature.attr("has_rows").cast<bool>();
   program.has_random_bits = signature.attr("has_random_bits").cast<bool>();
   for (size_t i = 0; i < program.inputs.size(); ++i) program.source_inputs.emplace_back().set(i);
-  const py::tuple quantised = signature.attr("quantised");
-  program.refused_gradients = index_set_of(quantised[0]);
-  program.refused_tangents = index_set_of(quantised[1]);
+  program.refused_gradients = index_set_of(signature.attr("refused_gradients"));
+  program.refused_tangents = index_set_of(signature.attr("refused_tangents"));
   for (const py::handle node : signature.attr("layouts")) {
     program.layouts.push_back(
         {py::cast(LayoutNode::Op{}).attr(node.attr("op")).cast<LayoutNode::Op>(),
@@ -74,7 +73,7 @@ void python::describe(Program& program) {
     program.outputs.push_back(
         {y.attr("dtype").cast<ScalarType>(), y.attr("layout").cast<int>(),
          y.attr("space").cast<int>(), is_cross_row, y.attr("is_swizzled").cast<bool>(),
-         index_set_of(y.attr("shaped_by")), index_set_of(y.attr("gradient_reaches")),
+         index_set_of(y.attr("broadcast_inputs")), index_set_of(y.attr("gradient_reaches")),
          index_set_of(y.attr("tangent_from"))});
   }
 }
@@ -83,18 +82,18 @@ void python::schedule(const Program& program, const LaunchKey& key, Lengths leng
                       Launch& launch) {
   const py::gil_scoped_acquire gil;
   const py::tuple request =
-      py::make_tuple(indices_of(key.outputs), indices_of(key.numbers), indices_of(key.summed),
+      py::make_tuple(indices_of(key.outputs), indices_of(key.scalar_inputs), indices_of(key.summed),
                      indices_of(key.along), key.in_place, key.cross_row_is_max);
   const py::object made = call_service("launch", program, request, lengths.vec());
   const IndexSet wide = index_set_of(made.attr("summed_in_float64"));
-  const IndexSet late = index_set_of(made.attr("read_late"));
+  const IndexSet late = index_set_of(made.attr("read_while_writing"));
   for (const py::handle x : made.attr("operands")) {
     const size_t k = launch.operands.size();
     launch.operands.push_back({x.attr("role").cast<Role>(), x.attr("number").cast<int>(),
                                x.attr("loop").cast<int>(), extent_of(x.attr("start")),
                                extent_of(x.attr("length")), x.attr("cross_row").cast<CrossRow>(),
                                wide[k] ? 8 : 4, late[k], x.attr("granularity").cast<Granularity>(),
-                               x.attr("swizzles").cast<int>()});
+                               x.attr("unswizzled_layout").cast<int>()});
   }
   for (const py::handle x : made.attr("loops")) launch.loops.push_back(extent_of(x));
   for (const py::handle x : made.attr("extents")) launch.extents.push_back(extent_of(x));
@@ -126,7 +125,7 @@ std::string python::differentiate(const Program& program, const DerivativeReques
   const py::tuple given = indices_of(request.given), wanted = indices_of(request.wanted);
   return (request.backward ? call_service("backward", program, given, wanted,
                                           indices_of(request.broadcast), request.of_length_one)
-                           : call_service("forward", program, given, wanted))
+                           : call_service("jvp", program, given, wanted))
       .cast<std::string>();
 }
 

@@ -39,16 +39,16 @@ struct LongChannelShuffle {
     if (byte >= bytes) return;
     if (Single) target = 0;
     const u64 to = u64(parts.target[target]) + byte;
-    const Division place = plane.divide(byte);
-    const Origin first = origin<Single>(target, place.quotient, place.remainder);
+    const Division divided = plane.divide(byte);
+    const Origin first = origin<Single>(target, divided.quotient, divided.remainder);
     if constexpr (Unit == 16) return store_units<16, 16>(to, load_units<16, 16>(first.address));
 
     // The thread writes `wanted` bytes, of which the first `split` come from the first plane.
     const u32 wanted = min_of(bytes - byte, 16u),
-              split = min_of(plane.divisor - place.remainder, 16u);
+              split = min_of(plane.divisor - divided.remainder, 16u);
     // `second` is offset so that its bytes from `split` on are the start of the next plane.
     const Origin second =
-        split < wanted ? origin<Single>(target, place.quotient + 1, -i64(split)) : first;
+        split < wanted ? origin<Single>(target, divided.quotient + 1, -i64(split)) : first;
     const auto source_of = [&](u32 b) { return (b < split ? first.address : second.address) + b; };
     if (wanted < 16 || (Unit == 1 && (near_an_end(first) || near_an_end(second)))) {
       TORCHOPS_UNROLL_BY(1)
@@ -117,11 +117,11 @@ struct LongChannelShuffle {
   // Finds the source of the byte at `offset` in a target's plane. Planes are counted over all rows.
   template <bool Single>
   TORCHOPS_INLINE Origin origin(u32 target, u32 target_plane, i64 offset) const {
-    const Division place = target_channels.divide(target_plane);
-    const u32 channel = target * target_channels.divisor + place.remainder;
+    const Division divided = target_channels.divide(target_plane);
+    const u32 channel = target * target_channels.divisor + divided.remainder;
     const Division from = Single ? Division{0, map.joined_origin(channel)} : map.origin(channel);
-    const u64 row =
-        u64(parts.source[from.quotient]) + place.quotient * parts.source_row_stride[from.quotient];
+    const u64 row = u64(parts.source[from.quotient]) +
+                    divided.quotient * parts.source_row_stride[from.quotient];
     return {row + u64(from.remainder) * plane.divisor + offset, from.quotient};
   }
 

@@ -34,8 +34,8 @@ void copy_each_plane(const Shuffle s, i64 begin, i64 end, Copy copy) {
       copy_from([&, start = row_of(0)](i64 origin) { return start + origin * s.plane; });
     } else {
       copy_from([&](i64 origin) {
-        const Division place = map.source_channels.divide(origin);
-        return row_of(place.quotient) + place.remainder * s.plane;
+        const Division divided = map.source_channels.divide(origin);
+        return row_of(divided.quotient) + divided.remainder * s.plane;
       });
     }
     at += count;

@@ -84,8 +84,8 @@ struct ShortChannelShuffle {
     const u32 bytes = rows_in(block) * target_row;
     TORCHOPS_UNROLL_BY(1)
     for (u32 item = thread; item < places.divisor * periods_at_once; item += kThreads) {
-      const Division turn = places.divide(item), place = period_vectors.divide(turn.remainder);
-      const u32 period = turn.quotient, target = place.quotient, vector = place.remainder;
+      const Division turn = places.divide(item), divided = period_vectors.divide(turn.remainder);
+      const u32 period = turn.quotient, target = divided.quotient, vector = divided.remainder;
       Pack<u32, N> offset;
       TORCHOPS_STATIC_FOR(e, N) offset[e] = shared_offset(target, vector * N + e);
       const u64 to = u64(parts.target[target]) + u64(block) * tile_rows * target_row;

@@ -53,8 +53,8 @@ struct ChannelMap {
 
   // Returns the index of an output channel's origin among the concatenated channels of the sources.
   TORCHOPS_INLINE u32 joined_origin(u32 channel) const {
-    const Division place = groups.divide(channel);
-    return place.remainder * group_size + place.quotient;
+    const Division divided = groups.divide(channel);
+    return divided.remainder * group_size + divided.quotient;
   }
 
   // Returns the source tensor as the quotient, and the channel within it as the remainder.

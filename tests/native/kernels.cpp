@@ -277,12 +277,12 @@ void check_shuffle() {
 
 void check_aliasing() {
   const auto random_view = [] {
-    View view{u64(1000 + between(0, 40)), one_of({1, 2, 4}), {}};
+    ByteView view{u64(1000 + between(0, 40)), one_of({1, 2, 4}), {}};
     for (int d = between(0, 3); d > 0; --d)
       view.dims.push_back({view.element_size * between(0, 9), between(1, 3)});
     return view;
   };
-  const auto bytes_of = [](const View& view) {
+  const auto bytes_of = [](const ByteView& view) {
     std::vector<u64> bytes;
     for (i64 b = 0; b < view.element_size; ++b) bytes.push_back(view.address + b);
     for (const Term dim : view.dims) {
@@ -291,7 +291,7 @@ void check_aliasing() {
     }
     return bytes;
   };
-  const View a = random_view(), b = random_view();
+  const ByteView a = random_view(), b = random_view();
   const auto of_a = bytes_of(a), of_b = bytes_of(b);
   const std::set<u64> distinct(of_a.begin(), of_a.end());
   expect(overlaps_itself(a) == (distinct.size() < of_a.size()), "overlaps_itself");

@@ -95,7 +95,7 @@ void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspac
              variant.checks_last_pack_only == Traits::checks_last_pack_only &&
              variant.quant_groups_in_registers == Traits::quant_groups_in_registers,
          "the variant");
-  expect(plan.row.threads * plan.row.groups_per_block <= Traits::max_threads, "the launch bound");
+  expect(plan.row.threads * plan.row.groups_per_block <= Traits::launch_bound, "the launch bound");
   const auto* params = static_cast<const cuda::RowParamsOf<F, Traits>*>(workspace.params(plan));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
   HostThreadGroup::launch(plan.grid.blocks, plan.row.threads, plan.row.groups_per_block,

@@ -152,7 +152,7 @@ def case(number, planned, slots, max_cluster_size):
                 x.loop,
                 x.cross_row,
                 x.granularity,
-                int(x.swizzles >= 0),
+                int(x.unswizzled_layout >= 0),
                 listed(strides),
             ]
         )

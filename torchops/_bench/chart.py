@@ -38,7 +38,7 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     axes.axvline(100, color=_INK, linewidth=0.7, linestyle=":", zorder=0)
     for slot, (name, colour) in enumerate(_COLOURS.items(), -1):
         found = {row + slot * _BAR: _bar(case, name) for row, case in enumerate(cases)}
-        if drawn := {place: bar for place, bar in found.items() if bar}:
+        if drawn := {key: bar for key, bar in found.items() if bar}:
             shares, labels = zip(*drawn.values(), strict=True)
             bars = axes.barh(list(drawn), shares, _BAR, color=colour, label=name)
             backing = {"facecolor": "white", "edgecolor": "none", "pad": 0}

@@ -59,7 +59,7 @@ ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::Batch<Item,
 """
 
 _ROW_ENTRY = """
-extern "C" __global__ void __launch_bounds__(Traits::max_threads, cuda::min_blocks_per_sm<Traits>)
+extern "C" __global__ void __launch_bounds__(Traits::launch_bound, cuda::min_blocks_per_sm<Traits>)
 ENTRY(TORCHOPS_GRID_CONSTANT Functor f,
       TORCHOPS_GRID_CONSTANT cuda::RowParamsOf<Functor, Traits> params) {
   cuda::run_rows<Traits, cuda::ThreadGroup>(f, params);

@@ -26,7 +26,7 @@ _NUMBERS = (
     "packs_per_thread",
     "group_threads",
     "quant_group_threads",
-    "max_threads",
+    "launch_bound",
 )
 _FLAGS = """
     partial_packs checks_last_pack_only split clustered streamed in_place reduces_across_rows

@@ -72,8 +72,8 @@ def read_by_backward(text: bytes, tracked: Indices) -> set[int]:
     return derivative.read_by_backward(parse(text), tracked)
 
 
-def forward(text: bytes, given: Indices, wanted: Indices) -> str:
-    program = derivative.forward(parse(text), given, wanted)
+def jvp(text: bytes, given: Indices, wanted: Indices) -> str:
+    program = derivative.jvp(parse(text), given, wanted)
     return kernel_names.register_derived(program.text(), text, "jvp")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchops._program.stages import Join, Plan, Stage
+from torchops._program.stages import Concatenation, Plan, Stage
 
 
 def run(plan: Plan, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
@@ -29,7 +29,7 @@ def run(plan: Plan, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         out.copy_(values[~number].reshape(out.shape))
 
 
-def _joined(join: Join, sources: Sequence[Tensor], device: torch.device) -> Tensor:
+def _joined(join: Concatenation, sources: Sequence[Tensor], device: torch.device) -> Tensor:
     shape = (*torch.broadcast_shapes(*{x.shape[:-1] for x in sources}), join.length)
     result = (torch.zeros if join.adds else torch.empty)(shape, dtype=join.dtype, device=device)
     for x, span in zip(sources, join.spans, strict=True):

@@ -33,10 +33,10 @@ KINDS: dict[str, Any] = {
 class Fused:
     """The base of every generated subclass. Such a class is pickled as the arguments of `blank`."""
 
-    _torchops_recipe: tuple[Any, ...]
+    _torchops_fusion: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return blank, self._torchops_recipe, self.__getstate__()
+        return blank, self._torchops_fusion, self.__getstate__()
 
 
 def blank(base: type[Module], kind: str, *details: Any) -> Module:
@@ -78,7 +78,7 @@ def runs_own_forward(module: Module) -> bool:
 
 def label(module: Any) -> str | None:
     """Returns a fused module's kind and class as text, or None if its fusion will not run."""
-    base, kind, *details = module._torchops_recipe
+    base, kind, *details = module._torchops_fusion
     if (runs := KINDS[kind].will_run(module, *details)) is False:
         return None
     return f"{kind} of {base.__name__}" + ("" if runs else " (in calls that take its branch)")
@@ -105,6 +105,6 @@ def _cached_subclass(
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
-    members |= {"forward": forward, "_torchops_recipe": (base, kind, *details)}
+    members |= {"forward": forward, "_torchops_fusion": (base, kind, *details)}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base.__name__, (base, Fused), members | names)

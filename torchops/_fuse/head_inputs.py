@@ -50,7 +50,7 @@ class HeadInputs:
     def forget_recipes(self) -> None:
         """Makes any later loss read the logits' data, rather than take the fused path."""
         for x in self._alive():
-            x.recipe = None
+            x.expression = None
 
     def compute_all(self) -> None:
         for x in self._alive():

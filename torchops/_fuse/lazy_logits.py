@@ -1,8 +1,8 @@
 """Logits that are computed when they are first read.
 
 They are an ordinary part of the autograd graph, so DDP, FSDP and any autograd.Function can treat
-them as the tensor that they stand for. Only their data is missing. Each also keeps a *recipe*, from
-which `F.cross_entropy` gets the loss without that data.
+them as the tensor that they stand for. Only their data is missing. Each also keeps an *expression*,
+from which `F.cross_entropy` gets the loss without that data.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _SCALINGS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
-class Recipe(NamedTuple):
+class Expression(NamedTuple):
     """Describes lazy logits as `prologue` applied to ``F.linear(hidden, weight, bias)``."""
 
     hidden: Tensor
@@ -59,7 +59,7 @@ class LazyLogits(Tensor):
     """
 
     source: HeadInputs
-    recipe: Recipe | None
+    expression: Expression | None
     _compute: Callable[[], Tensor] | None
     _data: Tensor
     _like: Tensor
@@ -69,7 +69,9 @@ class LazyLogits(Tensor):
     def make(like: Tensor, source: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
         """Returns lazy logits with the metadata of the meta tensor `like`."""
         logits: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
-        vars(logits).update(source=source, recipe=None, _compute=compute, _plain=None, _like=like)
+        vars(logits).update(
+            source=source, expression=None, _compute=compute, _plain=None, _like=like
+        )
         source.tensors.append(weakref.ref(logits))
         return logits
 
@@ -147,7 +149,7 @@ class LazyLogits(Tensor):
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: HeadInputs) -> LazyLogits:
     logits: LazyLogits = _Head.apply(input, weight, bias, source)
-    logits.recipe = Recipe(input, weight, bias)
+    logits.expression = Expression(input, weight, bias)
     return logits
 
 
@@ -204,39 +206,51 @@ def _check_observer(x: LazyLogits, name: str, hook: Any = None) -> None:
 
 
 def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
-    """Returns the lazy result of a call with its recipe updated, or None if it needs the data.
+    """Returns the lazy result of a call with its expression updated, or None if it needs the data.
 
     Once the model has returned, only a cast or a copy of the whole stays lazy: a slice that someone
     keeps would hold on to a copy of the weight.
     """
-    other_args, recipe = [*rest, *kwargs.values()], x.recipe
+    other_args, expression = [*rest, *kwargs.values()], x.expression
     dtypes = [y for y in other_args if not (isinstance(y, torch.device) and y == x.device)]
     is_cast = name == "to" and all(isinstance(y, torch.dtype) for y in dtypes)
     if is_cast or (name in _COPIES and not other_args):
         y = x.to(dtypes[0] if dtypes else x.dtype) if is_cast else func(x)
         cast = ((Tensor.to, (y.dtype,)),) * (y.dtype != x.dtype)
-        recipe = recipe and recipe._replace(prologue=recipe.prologue + cast)
-    elif recipe is None or (x.requires_grad and not torch.is_grad_enabled()):
+        expression = expression and expression._replace(prologue=expression.prologue + cast)
+    elif expression is None or (x.requires_grad and not torch.is_grad_enabled()):
         return None
     elif name == "tanh" and not other_args:
-        y, recipe = func(x), recipe._replace(prologue=(*recipe.prologue, (torch.tanh, ())))
+        y, expression = (
+            func(x),
+            expression._replace(prologue=(*expression.prologue, (torch.tanh, ()))),
+        )
     elif name in _SCALINGS and not kwargs and type(rest[0]) in (int, float) and rest[0] > 0:
         scaling = (torch.mul, (float(rest[0]) ** _SCALINGS[name],))
-        y, recipe = func(x, *rest), recipe._replace(prologue=(*recipe.prologue, scaling))
-    elif name in ("add", "__add__") and not kwargs and _is_bias(x, *rest) and not recipe.prologue:
+        y, expression = (
+            func(x, *rest),
+            expression._replace(prologue=(*expression.prologue, scaling)),
+        )
+    elif (
+        name in ("add", "__add__") and not kwargs and _is_bias(x, *rest) and not expression.prologue
+    ):
         y, bias = func(x, *rest), rest[0].flatten()
-        recipe = recipe._replace(bias=bias if recipe.bias is None else recipe.bias + bias)
+        expression = expression._replace(
+            bias=bias if expression.bias is None else expression.bias + bias
+        )
     elif name in _RESHAPES and not any(isinstance(y, torch.dtype) for y in other_args):
         y = func(x, *rest, **kwargs)
         keeps_rows = y.dim() > 1 and y.shape[-1] == x.shape[-1]
-        shape = (*y.shape[:-1], recipe.weight.shape[1])
-        recipe = recipe._replace(hidden=recipe.hidden.reshape(shape)) if keeps_rows else None
+        shape = (*y.shape[:-1], expression.weight.shape[1])
+        expression = (
+            expression._replace(hidden=expression.hidden.reshape(shape)) if keeps_rows else None
+        )
     elif name == "__getitem__" and _keeps_rows(rest[0], x.dim()):
-        y, recipe = func(x, *rest), recipe._replace(hidden=recipe.hidden[rest[0]])
+        y, expression = func(x, *rest), expression._replace(hidden=expression.hidden[rest[0]])
     else:
         return None
     if isinstance(y, LazyLogits) and y is not x and y.requires_grad == x.requires_grad:
-        y.recipe = recipe
+        y.expression = expression
     return y  # type: ignore[no-any-return]
 
 
@@ -255,22 +269,22 @@ def _keeps_rows(index: Any, rank: int) -> bool:
 
 
 def _loss(x: LazyLogits, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Computes F.cross_entropy from the recipe of `x`, without the logits.
+    """Computes F.cross_entropy from the expression of `x`, without the logits.
 
     Returns None where torch's own function must run, which then also reports bad arguments.
     """
     bound = _CROSS_ENTROPY.bind(x, *args, **kwargs)
     bound.apply_defaults()
-    by_name, recipe = bound.arguments, x.recipe
+    by_name, expression = bound.arguments, x.expression
     is_legacy = by_name["size_average"] is not None or by_name["reduce"] is not None
-    if recipe is None or x.dim() != 2 or is_legacy or not x.source.is_unchanged():
+    if expression is None or x.dim() != 2 or is_legacy or not x.source.is_unchanged():
         return None
     options = (by_name[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
     try:
-        layer = LinearOperands("nn.fuse", *recipe[:3], by_name["reduction"])
+        layer = LinearOperands("nn.fuse", *expression[:3], by_name["reduction"])
         if layer.dtype != x.source.dtype:
             return None
-        loss = cross_entropy(layer, recipe.prologue, *options)
+        loss = cross_entropy(layer, expression.prologue, *options)
     except (TypeError, ValueError):
         return None
     x.source.has_loss = True

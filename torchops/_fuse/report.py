@@ -20,7 +20,7 @@ def explained(model: Module, shuffles: int) -> str:
     changed, left = +Counter({"channel shuffle": shuffles}), Counter[str]()
     for module in model.modules():
         if isinstance(module, classes.Fused):
-            base, kind, *details = module._torchops_recipe
+            base, kind, *details = module._torchops_fusion
             if label := classes.label(module):
                 changed[label + _WHEN_LOSS * (kind == "loss")] += 1
             else:

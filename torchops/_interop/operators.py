@@ -18,9 +18,9 @@ def call(name: str, out: Any, *args: Any, **options: Any) -> Any:
         return getattr(torch.ops.torchops, name).default(*args, **options)
     outs = [out] if isinstance(out, Tensor) else out
     if is_dynamo_compiling() and not all(each.is_contiguous() for each in outs):
-        from torchops._interop import opaque
+        from torchops._interop import out_call
 
-        opaque.write(name, out, args, options)
+        out_call.write(name, out, args, options)
     else:
         getattr(torch.ops.torchops, name).out(*args, **options, out=out)
     return out

@@ -14,7 +14,7 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchops import _arguments as arguments
-from torchops._dtypes import OPAQUE
+from torchops._dtypes import STORAGE_ONLY
 from torchops._program import lists
 from torchops._program.parser import parse
 
@@ -63,7 +63,7 @@ def _one_by_one(op: Any, size: int, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stacked(xs: Sequence[Tensor]) -> Tensor:
-    if xs[0].dtype not in OPAQUE:
+    if xs[0].dtype not in STORAGE_ONLY:
         return torch.stack(list(xs))
     return torch.stack([x.view(torch.uint8) for x in xs]).view(xs[0].dtype)
 
@@ -125,8 +125,8 @@ def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
 def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     """Batches a program by broadcasting, with every example padded to the same rank."""
     program = parse(text)
-    swizzles = any(layout_op.op == "swizzled" for layout_op in program.layouts)
-    if program.random_layouts or swizzles or len(inputs) != len(program.inputs):
+    is_swizzled = any(layout_op.op == "swizzled" for layout_op in program.layouts)
+    if program.random_layouts or is_swizzled or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
     if program.has_rows or program.cross_row_reductions:
         # The operands of a cat must have the same rows, and each example needs its own cross-row
@@ -150,7 +150,7 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     ranks = program.ranks([_rank(x) for x in inputs])
     for number, result in enumerate(op(tensors, text)):
         layout = program.outputs[number].layout
-        shaping = program.shaped_by(program.outputs[number])
+        shaping = program.broadcast_inputs(program.outputs[number])
         sources = (
             program.source_inputs([layout]) if number in program.cross_row_reductions else shaping
         )

@@ -138,7 +138,7 @@ def _differentiable_gradients(
     return [found.pop(0) if need else None for need in needs]
 
 
-# Compilers see two opaque operators. Otherwise they would unroll the loop over the chunks, and hold
+# Compilers see two custom operators. Otherwise they would unroll the loop over the chunks, and hold
 # all the chunks at once.
 
 

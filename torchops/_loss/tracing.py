@@ -109,7 +109,7 @@ def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits:
                 "torchops.linear_loss: only input, linear_weight and linear_bias get gradients, "
                 "but fn reads another tensor that requires grad; pass its detach()"
             )
-        if roles.index(LOGITS) in signature.quantised[0]:
+        if roles.index(LOGITS) in signature.refused_gradients:
             raise _refusal("quantises the logits, which has no derivative; detach them there")
     return roles.index(LOGITS) in reached
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchops import _arguments as arguments
-from torchops._dtypes import OPAQUE, is_float8
+from torchops._dtypes import STORAGE_ONLY, is_float8
 from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert
@@ -167,7 +167,7 @@ def dequantize(
 
 def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Records a program in the ONNX graph, and returns its results in their full shapes."""
-    if any(node.op in WITHOUT_DERIVATIVE or node.dtype in OPAQUE for node in program.nodes):
+    if any(node.op in WITHOUT_DERIVATIVE or node.dtype in STORAGE_ONLY for node in program.nodes):
         raise ValueError(_QUANTISED)
     rows, ranks = RowTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
     values = interpret(
@@ -178,7 +178,7 @@ def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
         if program.has_rows or position in program.cross_row_reductions:
             results.append(leave(rows.expanded(result, output.layout), ranks[output.layout]))
             continue
-        shaping, read = program.shaped_by(output), program.needed([output.node])
+        shaping, read = program.broadcast_inputs(output), program.needed([output.node])
         for index in shaping:
             if index not in read and len(inputs[index].shape):
                 result = result.reshaped("Expand", enter(inputs[index]).shape())

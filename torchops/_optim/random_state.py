@@ -19,7 +19,7 @@ STEP_DTYPE = torch.float64
 
 @dataclass
 class RandomState:
-    """Parameters are identified by their index among the parameters of all the groups."""
+    """Parameters are identified by their place (step.py)."""
 
     # salts.py explains the salts. A missing one is 0.
     salts: dict[int, int] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """One step of AdamW: groups the parameters by program, and updates all in one transform_many.
 
-A parameter's *number* is its index among the parameters of all the groups.
+A parameter's *place* is its index among the parameters of all the groups.
 """
 
 from __future__ import annotations

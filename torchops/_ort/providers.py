@@ -80,7 +80,7 @@ def with_index(device: torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def place(chosen: Chosen, index: int, stream: int) -> None:
+def set_device(chosen: Chosen, index: int, stream: int) -> None:
     """Puts the CUDA providers on a device and a stream. Left alone they would take device 0."""
     for name in chosen.keys() & _ON_CUDA:
         options = chosen[name]

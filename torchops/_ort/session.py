@@ -62,7 +62,7 @@ class Session:
         if self._device.type == "cuda":
             self._device = provider_list.with_index(self._device)
             self._gpu = CudaContext(self._device)
-            provider_list.place(chosen, self._device.index, self._gpu.stream.cuda_stream)
+            provider_list.set_device(chosen, self._device.index, self._gpu.stream.cuda_stream)
             with torch.cuda.device(self._device):
                 self._session = provider_list.open_session(model, options, chosen)
         else:

@@ -57,11 +57,11 @@ def view(value: Any, dtype: torch.dtype, device: torch.device, owner: object = N
     shape = value.shape()
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
-    place = (value.data_ptr(), value.tensor_size_in_bytes(), (owner_of(value), owner))
+    memory = (value.data_ptr(), value.tensor_size_in_bytes(), (owner_of(value), owner))
     data = (
-        on_host(*place)
+        on_host(*memory)
         if device.type == "cpu"
-        else torch.as_tensor(_CudaBytes(*place), device=device)
+        else torch.as_tensor(_CudaBytes(*memory), device=device)
     )
     return data.view(dtype).view(shape)
 

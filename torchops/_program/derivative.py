@@ -189,7 +189,7 @@ def _propagated(
     return gradients, spaces
 
 
-def forward(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
+def jvp(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
     """Returns the program that computes a tangent for each `wanted` output (a JVP).
 
     It takes the original inputs, and then a tangent for each `given` input.
@@ -261,7 +261,7 @@ def _check_not_broadcast(
     if (
         is_nonlinear
         and shaping.issubset(broadcast)
-        and not any(shaping.issuperset(program.shaped_by(output)) for output in outputs)
+        and not any(shaping.issuperset(program.broadcast_inputs(output)) for output in outputs)
     ):
         raise RuntimeError(
             "torchops.transform: fn broadcasts the result of an autograd.Function whose backward "

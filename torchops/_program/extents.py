@@ -34,7 +34,7 @@ class Extent(NamedTuple):
 ZERO, ONE = Extent(0), Extent(1)
 
 
-class Guard(NamedTuple):
+class LengthGuard(NamedTuple):
     """A comparison of an extent with 0, and the outcome that a launch relies on."""
 
     extent: Extent
@@ -48,7 +48,7 @@ class ExtentComparer:
 
     def __init__(self, program: Program, lengths: Sequence[int]) -> None:
         self._program, self._lengths = program, lengths
-        self.guards: dict[Guard, None] = {}
+        self.guards: dict[LengthGuard, None] = {}
         self._values: dict[Extent, int] = {}
 
     def length(self, layout: int) -> Extent:
@@ -106,5 +106,5 @@ class ExtentComparer:
         value = self._value(extent) % modulus if modulus else self._value(extent)
         outcome = value == 0 if test == "==" else value < 0
         if extent.terms:
-            self.guards[Guard(extent, test, outcome, modulus)] = None
+            self.guards[LengthGuard(extent, test, outcome, modulus)] = None
         return outcome

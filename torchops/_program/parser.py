@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchops._dtypes import DTYPES, OPAQUE, is_narrow_float, name_of, wrap
+from torchops._dtypes import DTYPES, STORAGE_ONLY, is_narrow_float, name_of, wrap
 from torchops._program.layouts import LayoutOp
 from torchops._program.nodes import (
     BLOCK_OPS,
@@ -33,7 +33,7 @@ from torchops._program.validation import (
 
 # A traced function stays far below this, which leaves room for its derivatives.
 MAX_NODES = 200_000
-_BY_NAME = {name_of(dtype): dtype for dtype in (*DTYPES, *OPAQUE)}
+_BY_NAME = {name_of(dtype): dtype for dtype in (*DTYPES, *STORAGE_ONLY)}
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,7 +118,7 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
         f"{entry!r} has a missing or stray value",
     )
     value: Any = None
-    if op not in ("bits", *BLOCK_OPS) and not {dtype, *types}.isdisjoint(OPAQUE):
+    if op not in ("bits", *BLOCK_OPS) and not {dtype, *types}.isdisjoint(STORAGE_ONLY):
         fits = False
     elif op in CODECS:
         fits = (*types, dtype) in CODECS[op]

@@ -26,7 +26,7 @@ _NO_DERIVATIVE = (
 )
 
 
-_OPAQUE = (
+_NO_FURTHER_DERIVATIVE = (
     "torchops.transform: an autograd.Function in fn has no forward-mode derivative here, and no "
     "second derivative if it is once_differentiable; apply it outside the transform"
 )
@@ -188,7 +188,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # The rest return their first operand. Derivatives stop at "detach", and raise at the next two.
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),
-    "opaque": Primitive(None, _refusing(_OPAQUE)),
+    "opaque": Primitive(None, _refusing(_NO_FURTHER_DERIVATIVE)),
     # This marks a program without cross-row reductions as a derivative, which is never refused for
     # its size.
     "derivative": Primitive(None, lambda g, y, a: g),

@@ -61,7 +61,7 @@ class Program:
         return self.layouts[layout - len(self.inputs)]
 
     @functools.cached_property
-    def swizzles(self) -> dict[int, Node]:
+    def swizzled_outputs(self) -> dict[int, Node]:
         """The "swizzle" node of each output that is swizzled, by the output's number."""
         origins = (self.nodes[self.bit_source(output.node)] for output in self.outputs)
         return {number: node for number, node in enumerate(origins) if node.op == "swizzle"}
@@ -74,7 +74,7 @@ class Program:
 
     def space_of(self, number: int) -> int:
         """Returns the layout that an output has before any cross-row sum or swizzle."""
-        last = self.cross_row_reductions.get(number) or self.swizzles.get(number)
+        last = self.cross_row_reductions.get(number) or self.swizzled_outputs.get(number)
         return last.layouts[0] if last else self.outputs[number].layout
 
     def needed(self, roots: Sequence[int], flow: Flow = "value") -> list[int]:
@@ -107,7 +107,7 @@ class Program:
             ranks.append(1 if layout_op.op == "swizzled" else rank)
         return ranks
 
-    def shaped_by(self, output: Output) -> list[int]:
+    def broadcast_inputs(self, output: Output) -> list[int]:
         """Returns the inputs whose shapes broadcast to the output's, apart from rows' lengths."""
         if self.has_rows:
             return sorted(self.source_inputs([output.layout]))

@@ -77,7 +77,7 @@ class RowLowering:
     """Builds the lowered program of one launch, as `value_at` is called for each of its results.
 
     Args:
-        numbers: the inputs that are scalars passed by value, rather than tensors in memory.
+        scalar_inputs: the inputs that are scalars passed by value, rather than tensors in memory.
 
     Attributes:
         graph: the lowered nodes.
@@ -89,14 +89,14 @@ class RowLowering:
         loads: the distinct operands loaded so far, which are counted to give up early.
     """
 
-    def __init__(self, segments: Segments, numbers: Sequence[int]) -> None:
+    def __init__(self, segments: Segments, scalar_inputs: Sequence[int]) -> None:
         program = self.program = segments.program
         self.segments, self.comparer, self.granularities = (
             segments,
             segments.comparer,
             segments.granularities,
         )
-        self._numbers = numbers
+        self._scalar_inputs = scalar_inputs
         self.graph = Graph()
         self.loads: set[Operand] = set()
         self.loops: list[Extent] = []
@@ -171,7 +171,7 @@ class RowLowering:
     def _lower(self, index: int, location: Location) -> _LoweringTask:
         """Lowers one node. Each `yield` asks `value_at` for an operand at some location."""
         node, graph, comparer = self.program.nodes[index], self.graph, self.comparer
-        if node.op == "constant" or (node.op == "input" and index in self._numbers):
+        if node.op == "constant" or (node.op == "input" and index in self._scalar_inputs):
             return self.slots[index]
         if node.op == "input":
             return self._load(Role.input, index, node.dtype, location)

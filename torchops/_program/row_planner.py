@@ -62,8 +62,8 @@ def launch(program: Program, request: Request, lengths: Sequence[int]) -> Launch
     needed = program.needed([program.outputs[number].node for number in request.outputs])
     try:
         if stages.depth(program, needed) <= stages.MAX_DEPTH:
-            segments = Segments(program, comparer, needed, request.numbers)
-            return _single_kernel(RowLowering(segments, request.numbers), request)
+            segments = Segments(program, comparer, needed, request.scalar_inputs)
+            return _single_kernel(RowLowering(segments, request.scalar_inputs), request)
     except TooManySegments:
         if not program.is_derivative:
             raise ValueError(
@@ -124,7 +124,8 @@ def _needs_row_kernel(
         len(lowering.loops) > 1
         or any(lowered.nodes[index].op in REDUCTIONS for index in needed)
         or any(
-            x.cross_row != CrossRow.none or x.loop == GATHERED or x.swizzles >= 0 for x in operands
+            x.cross_row != CrossRow.none or x.loop == GATHERED or x.unswizzled_layout >= 0
+            for x in operands
         )
         or bool(lowering.granularities.quant_group_size)
         # An elementwise kernel's outputs share one shape, so it cannot store both a loop's columns
@@ -194,11 +195,11 @@ def _quantised_stores(
     the elements that they come from. `origin` is the node that gives the output its bits.
     """
     program = lowering.program
-    granularities, dtype, swizzles = lowering.granularities, program.nodes[index].dtype, -1
+    granularities, dtype, unswizzled_layout = lowering.granularities, program.nodes[index].dtype, -1
     if number in program.cross_row_reductions:
         raise unsupported_quantisation("needs a gradient that has the shape of a block's scales")
     if origin.op == "swizzle":
-        swizzles = origin.layouts[0]
+        unswizzled_layout = origin.layouts[0]
     if origin.op == "pairs":
         index, granularity = origin.args[0], Granularity.pair
         length = lowering.comparer.length(origin.layouts[0])
@@ -206,7 +207,7 @@ def _quantised_stores(
         granularity, length = Granularity.quant_group, granularities.per_group[index]
     elif lowering.segments.boundaries[index] is None:  # Each row has a single swizzled scale.
         yield (
-            Operand(Role.output, number, dtype, PER_ROW, swizzles=swizzles),
+            Operand(Role.output, number, dtype, PER_ROW, unswizzled_layout=unswizzled_layout),
             lowering.value_at(index, Location()),
         )
         return
@@ -217,9 +218,9 @@ def _quantised_stores(
         if granularity == Granularity.pair:
             granularities.check_pairs(start, segment_length)
         else:
-            granularities.check_start(start, swizzles >= 0)
+            granularities.check_start(start, unswizzled_layout >= 0)
             location = location._replace(granularity=granularity)
         store = Operand(
-            Role.output, number, dtype, *location[:3], CrossRow.none, granularity, swizzles
+            Role.output, number, dtype, *location[:3], CrossRow.none, granularity, unswizzled_layout
         )
         yield store, lowering.value_at(index, location)

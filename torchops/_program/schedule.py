@@ -15,7 +15,7 @@ import torch
 
 from torchops._extension import native
 from torchops._program import kernel_names
-from torchops._program.extents import ONE, ZERO, Extent, Guard
+from torchops._program.extents import ONE, ZERO, Extent, LengthGuard
 from torchops._program.layouts import LayoutOp
 from torchops._program.nodes import REDUCTIONS, WITHOUT_DERIVATIVE, Flow, Output
 from torchops._program.primitives import PRIMITIVES
@@ -41,7 +41,7 @@ class Request(NamedTuple):
 
     Attributes:
         outputs: the numbers of the outputs to compute.
-        numbers: the inputs that reach the kernel by value, not in memory.
+        scalar_inputs: the inputs that reach the kernel by value, not in memory.
         summed: the outputs whose cross-row reductions have something to sum.
         summed_along_row: those of `summed` that also sum the columns.
         in_place: whether an output overwrites an input.
@@ -49,7 +49,7 @@ class Request(NamedTuple):
     """
 
     outputs: tuple[int, ...]
-    numbers: tuple[int, ...] = ()
+    scalar_inputs: tuple[int, ...] = ()
     summed: tuple[int, ...] = ()
     summed_along_row: tuple[int, ...] = ()
     in_place: bool = False
@@ -67,7 +67,7 @@ class Operand(NamedTuple):
     length: Extent = ONE
     cross_row: Any = CrossRow.none
     granularity: Any = Granularity.element
-    swizzles: int = -1  # For swizzled scales, this is the layout of the unswizzled matrix.
+    unswizzled_layout: int = -1  # For swizzled scales, this is the layout of the unswizzled matrix.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Launch:
     program_reduces_across_rows: bool = False
     loops: tuple[Extent, ...] = ()
     extents: tuple[Extent, ...] = ()
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[LengthGuard, ...] = ()
     quant_group_size: int = 0
     cross_row_is_max: bool = False
     name: str = kernel_names.DEFAULT
@@ -121,7 +121,7 @@ class Launch:
         return any(self.program.nodes[index].op == "group_max" for index in self.domains)
 
     @property
-    def read_late(self) -> list[int]:
+    def read_while_writing(self) -> list[int]:
         """The operands that are still being read while results are written."""
         reached = set(self.results)
         for index in reversed(self.domains):
@@ -152,7 +152,7 @@ def launch(program: Program, request: Request) -> Launch:
         if node.op == "noise":
             domains[index] = Domain.ELEMENT
             operands.append(Operand(Role.position, node.value[1], torch.uint64))
-        elif node.op == "input" and index not in request.numbers:
+        elif node.op == "input" and index not in request.scalar_inputs:
             domains[index] = Domain.ELEMENT
             operands.append(Operand(Role.input, index, node.dtype))
     return Launch(program, tuple(dict.fromkeys(operands)), results, domains)
@@ -163,7 +163,7 @@ class Result(NamedTuple):
 
     Attributes:
         space: the layout of its iteration space, which for a cross-row reduction is larger.
-        shaped_by: the inputs that may widen that space by broadcasting.
+        broadcast_inputs: the inputs that may widen that space by broadcasting.
         gradient_reaches: the inputs that its gradient flows to.
         tangent_from: the inputs that its tangent depends on.
     """
@@ -173,7 +173,7 @@ class Result(NamedTuple):
     space: int
     is_cross_row: bool
     is_swizzled: bool
-    shaped_by: list[int]
+    broadcast_inputs: list[int]
     gradient_reaches: list[int]
     tangent_from: list[int]
 
@@ -187,8 +187,9 @@ class Signature(NamedTuple):
     has_random_bits: bool
     constants: list[int]  # These are the constants' bits, for the slots after the inputs'.
     results: list[Result]
-    # These inputs' gradients, and these inputs' tangents, would have to pass through quantisation.
-    quantised: tuple[list[int], list[int]]
+    # These inputs' derivatives would have to pass through quantisation, which has none.
+    refused_gradients: list[int]
+    refused_tangents: list[int]
 
 
 def signature(program: Program) -> Signature:
@@ -201,8 +202,10 @@ def signature(program: Program) -> Signature:
             y.layout,
             program.space_of(number),
             number in program.cross_row_reductions,
-            number in program.swizzles,
-            [] if program.has_rows else program.shaped_by(Output(y.node, program.space_of(number))),
+            number in program.swizzled_outputs,
+            []
+            if program.has_rows
+            else program.broadcast_inputs(Output(y.node, program.space_of(number))),
             inputs([y.node], "gradient"),
             inputs([y.node], "tangent"),
         )
@@ -213,6 +216,6 @@ def signature(program: Program) -> Signature:
     quantised_operands = [
         index for node in computed if node.op in WITHOUT_DERIVATIVE for index in node.args
     ]
-    quantised = (inputs(quantised_operands, "gradient"), inputs(quantised_operands, "tangent"))
+    refused = (inputs(quantised_operands, "gradient"), inputs(quantised_operands, "tangent"))
     flags = (program.has_rows, bool(program.random_layouts))
-    return Signature(program.inputs, program.layouts, *flags, constants, results, quantised)
+    return Signature(program.inputs, program.layouts, *flags, constants, results, *refused)

@@ -44,7 +44,7 @@ class Segments:
 
     Args:
         needed: the indices of the nodes to analyse, operands first.
-        numbers: the inputs that are scalars passed by value, rather than tensors in memory.
+        scalar_inputs: the inputs that are scalars passed by value, rather than tensors in memory.
 
     Attributes:
         boundaries: for each node, the columns other than 0 at which a segment starts, in order. An
@@ -58,9 +58,9 @@ class Segments:
         program: Program,
         comparer: ExtentComparer,
         needed: Sequence[int],
-        numbers: Sequence[int],
+        scalar_inputs: Sequence[int],
     ) -> None:
-        self.program, self.comparer, self._numbers = program, comparer, numbers
+        self.program, self.comparer, self._scalar_inputs = program, comparer, scalar_inputs
         self.granularities = Granularities(program, comparer)
         self.boundaries: dict[int, Boundaries] = {}
         for index in needed:
@@ -77,7 +77,7 @@ class Segments:
         # the input's own index, and the other operations list their result's layout last.
         if node.op in ("input", "noise", "column", "slice", "cat"):
             layout = index if node.op == "input" else node.layouts[-1]
-            if (node.op == "input" and index in self._numbers) or (
+            if (node.op == "input" and index in self._scalar_inputs) or (
                 self.program.has_rows and comparer.equal(comparer.length(layout), ONE)
             ):
                 return None

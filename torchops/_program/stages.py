@@ -33,7 +33,7 @@ class Stage(NamedTuple):
     sources: tuple[int, ...]
 
 
-class Join(NamedTuple):
+class Concatenation(NamedTuple):
     """Copies stored values into parts of a row, as cat does. With `adds`, it adds them to zeros."""
 
     sources: tuple[int, ...]
@@ -44,7 +44,9 @@ class Join(NamedTuple):
 
 
 class Plan(NamedTuple):
-    stored: dict[int, Stage | Join]  # The keys are the nodes that are stored, in the order to run.
+    stored: dict[
+        int, Stage | Concatenation
+    ]  # The keys are the nodes that are stored, in the order to run.
     outputs: list[Stage]
 
 
@@ -73,7 +75,7 @@ class _Splitter:
         self._uses = Counter(y.node for y in program.outputs)
         self._uses.update(arg for args in self._operands.values() for arg in set(args))
         self._length_layouts = rows.lengths(program, {k for k, n in enumerate(lengths) if n == 1})
-        self._stored: dict[int, Stage | Join] = {}
+        self._stored: dict[int, Stage | Concatenation] = {}
         self._swizzled: set[int] = set()  # These scales do not lie in rows, so none is stored.
 
     def plan(self) -> Plan:
@@ -89,7 +91,7 @@ class _Splitter:
                 self._shrink(index)
         return Plan(self._stored, [self._stage(*y) for y in self._program.outputs])
 
-    def _joined(self, index: int) -> Join:
+    def _joined(self, index: int) -> Concatenation:
         node, start = self._program.nodes[index], 0
         parts, is_padded = [], False
         for arg, layout in zip(node.args, node.layouts, strict=False):
@@ -101,20 +103,20 @@ class _Splitter:
                 parts.append((arg, (start, length)))
             start += length
         sources, spans = zip(*parts, strict=True) if parts else ((), ())
-        return Join(sources, spans, start, node.dtype, is_padded)
+        return Concatenation(sources, spans, start, node.dtype, is_padded)
 
     def _is_padded(self, index: int) -> bool:
         """Returns whether the node is a cat with zeros that has only one user."""
         join = self._stored.get(index)
-        return isinstance(join, Join) and join.adds and self._uses[index] == 1
+        return isinstance(join, Concatenation) and join.adds and self._uses[index] == 1
 
-    def _merged(self, *operands: int) -> Join:
-        """Merges the sum of two zero-padded Joins into one Join.
+    def _merged(self, *operands: int) -> Concatenation:
+        """Merges the sum of two zero-padded Concatenations into one Concatenation.
 
         A slice's gradient is padded with zeros, and adding n of them must not take n whole rows.
         """
         a, b = (self._stored.pop(index) for index in operands)
-        assert isinstance(a, Join) and isinstance(b, Join)
+        assert isinstance(a, Concatenation) and isinstance(b, Concatenation)
         return a._replace(sources=a.sources + b.sources, spans=a.spans + b.spans)
 
     def _shrink(self, index: int) -> None:

@@ -98,7 +98,7 @@ def check(
         tape.record(
             check_again,
             [
-                proxy_number.slot_of(x) if type(x) is ProxyNumber else tape.constant(x)
+                proxy_number.tape_index_of(x) if type(x) is ProxyNumber else tape.constant(x)
                 for x in numbers
             ],
         )

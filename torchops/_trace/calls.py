@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._dtypes import OPAQUE, STORED_AS, compute_type, is_narrow_float
+from torchops._dtypes import STORAGE_ONLY, STORED_AS, compute_type, is_narrow_float
 from torchops._program.graph import Value
 from torchops._program.nodes import Node
 from torchops._torch import tree_leaves
@@ -77,7 +77,7 @@ def record(
     if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
         return _view(state, args[0], dtype)
     for operand in tree_leaves((args, kwargs)):
-        if isinstance(operand, Tensor) and operand.dtype in OPAQUE:
+        if isinstance(operand, Tensor) and operand.dtype in STORAGE_ONLY:
             raise TypeError(
                 f"torchops.transform: fn calls {name} on {operand.dtype}, which it can only "
                 "return, dequantize, or view as torch.uint8"

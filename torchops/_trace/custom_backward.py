@@ -140,7 +140,7 @@ def _backward(
     extra = state.graph.source_inputs(layouts) - state.graph.source_inputs(
         [x.layout for x in results]
     )
-    read = [state.tape.values[state.places[index]] for index in extra]
+    read = [state.tape.values[state.tape_indices[index]] for index in extra]
     return formulas, any(isinstance(x, Tensor) and x.dim() for x in read)
 
 

@@ -275,10 +275,10 @@ class GuardBuilder:
         named = code.co_varnames[
             code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
         ]
-        bound |= {name: place for name, place in keywords.items() if name in named}
-        for place in {*positions, *keywords.values()}.difference(bound.values()):
-            self._visit(place)
-        objects = [(name, id(self.values[place])) for name, place in bound.items()]
+        bound |= {name: index for name, index in keywords.items() if name in named}
+        for index in {*positions, *keywords.values()}.difference(bound.values()):
+            self._visit(index)
+        objects = [(name, id(self.values[index])) for name, index in bound.items()]
         if not self._is_first_visit("call", id(self.values[index]), *objects) or (
             self.problem and not bound
         ):

@@ -48,14 +48,14 @@ def size(state: TraceState, layout: int, back: int = 0) -> Any:
     if (layout, back) not in state.sizes:
         found = state.sizes[layout, back] = _size(state, layout, back)
         if type(found) is ProxyNumber and back == 0:
-            state.lengths.setdefault(proxy_number.slot_of(found), layout)
+            state.lengths.setdefault(proxy_number.tape_index_of(found), layout)
     return state.sizes[layout, back]
 
 
 def _size(state: TraceState, layout: int, back: int) -> Any:
     layout_op = state.graph.layout_op_of(layout)
     if layout_op is None:
-        return _input_size(state, state.places[layout], back)
+        return _input_size(state, state.tape_indices[layout], back)
     if layout_op.op == "swizzled":
         matrix = (size(state, layout_op.args[0], each) for each in (1, 0))
         return 1 if back else proxy_number.derive_elidable(_swizzled, *matrix)
@@ -75,14 +75,14 @@ def _size(state: TraceState, layout: int, back: int) -> Any:
     return functools.reduce(function, (size(state, each) for each in layout_op.args))
 
 
-def _input_size(state: TraceState, place: int, back: int) -> Any:
-    if place in state.views:
-        source, added = state.views[place]
+def _input_size(state: TraceState, tape_index: int, back: int) -> Any:
+    if tape_index in state.views:
+        source, added = state.views[tape_index]
         return 1 if back == added else _input_size(state, source, back - (back > added))
-    if back >= state.rank_at(place):
+    if back >= state.rank_at(tape_index):
         return 1
     return ProxyNumber(
-        state.tape, state.tape.record(lambda x: x.shape[-1 - back], [place], elidable=True)
+        state.tape, state.tape.record(lambda x: x.shape[-1 - back], [tape_index], elidable=True)
     )
 
 
@@ -106,10 +106,10 @@ def layout_of(state: TraceState, x: Any) -> int:
         return graph.size(int(x)) if found is None else found
     if type(x) is not ProxyNumber:
         return graph.size(max(-(2**61), min(operator.index(x), 2**61)))
-    place = proxy_number.slot_of(x)
-    if place in state.lengths:
-        return state.lengths[place]
-    function, operands = tape.formulas.get(place, (None, ()))
+    tape_index = proxy_number.tape_index_of(x)
+    if tape_index in state.lengths:
+        return state.lengths[tape_index]
+    function, operands = tape.formulas.get(tape_index, (None, ()))
     if function is operator.neg:
         function, operands = operator.sub, (0, *operands)
     if function not in _LAYOUT_OPS:
@@ -123,11 +123,11 @@ def _symbolic(state: TraceState, expression: Any) -> int | None:
     """Rewrites a SymInt's sympy expression as layout ops on the inputs' lengths, or gives None."""
     if expression.is_Integer:
         return state.graph.size(int(expression))
-    for layout, place in enumerate(state.places):
-        x = state.tape.values[place]
+    for layout, tape_index in enumerate(state.tape_indices):
+        x = state.tape.values[tape_index]
         length: Any = x.shape[-1] if isinstance(x, Tensor) and x.dim() else None
         if type(length) is torch.SymInt and length.node.expr == expression:
-            return layout if state.is_single_use and place not in state.views else None
+            return layout if state.is_single_use and tape_index not in state.views else None
     op = _SYMPY_LAYOUT_OPS.get(type(expression).__name__)
     operands = [x for each in expression.args if (x := _symbolic(state, each)) is not None]
     if op is None or len(operands) < len(expression.args):
@@ -142,7 +142,7 @@ def static_length(state: TraceState, layout: int) -> int | None:
     if layout_op and layout_op.op == "broadcast":
         return 1 if all(static_length(state, each) == 1 for each in layout_op.args) else None
     if layout_op is None:
-        return None if type(_input_size(state, state.places[layout], 0)) is ProxyNumber else 1
+        return None if type(_input_size(state, state.tape_indices[layout], 0)) is ProxyNumber else 1
     return layout_op.number if layout_op.op == "size" else None
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._dtypes import OPAQUE, is_float8
+from torchops._dtypes import STORAGE_ONLY, is_float8
 
 
 def dummy_tensor(dtype: torch.dtype, is_scalar: bool, *, tracked: bool = False) -> Tensor:
     """Returns a one-element CPU tensor. With `tracked`, a float one has a grad_fn."""
     shape = () if is_scalar else (1,)
-    if dtype in OPAQUE:
+    if dtype in STORAGE_ONLY:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if not (tracked and dtype.is_floating_point):
         return torch.ones(shape, dtype=dtype, device="cpu")

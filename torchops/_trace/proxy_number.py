@@ -32,7 +32,7 @@ _EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.
 
 
 class _TapeEntry(NamedTuple):
-    place: int
+    tape_index: int
     function: Callable[..., Any]
     sources: Sequence[int]
 
@@ -40,11 +40,11 @@ class _TapeEntry(NamedTuple):
 class Tape:
     """Records arithmetic and checks on numbers, so that each call can replay them.
 
-    `values` holds the call's operands, and then constants and the entries' results. A *place* is an
-    index into it. If a replayed entry raises, the trace does not hold for that call.
+    `values` holds the call's operands, and then constants and the entries' results. A *tape index*
+    is an index into it. If a replayed entry raises, the trace does not hold for that call.
 
     Attributes:
-        elidable: the places of entries that check nothing, and so are dropped if unused.
+        elidable: the tape indices of entries that check nothing, and so are dropped if unused.
         formulas: the function and operands of each elidable entry that `derive` made.
     """
 
@@ -65,100 +65,100 @@ class Tape:
         return len(self.values) - 1
 
     def record(
-        self, function: Callable[..., Any], places: Sequence[int], elidable: bool = False
+        self, function: Callable[..., Any], tape_indices: Sequence[int], elidable: bool = False
     ) -> int:
-        """Calls `function` now, adds it to the tape, and returns its result's place.
+        """Calls `function` now, adds it to the tape, and returns its result's tape index.
 
         If it raises, the trace holds only for calls in which it raises too.
         """
         try:
-            value = function(*_getter(places)(self.values))
+            value = function(*_getter(tape_indices)(self.values))
         except (ArithmeticError, ValueError):
-            self.defer(_failing(function), places, None)
+            self.defer(_failing(function), tape_indices, None)
             raise
-        place = self.defer(function, places, value)
-        self.elidable.update([place] if elidable else [])
-        return place
+        tape_index = self.defer(function, tape_indices, value)
+        self.elidable.update([tape_index] if elidable else [])
+        return tape_index
 
-    def defer(self, function: Callable[..., Any], places: Sequence[int], for_now: Any) -> int:
+    def defer(self, function: Callable[..., Any], tape_indices: Sequence[int], for_now: Any) -> int:
         """Adds an entry without running it. `for_now` stands for its result while tracing."""
-        self._entries.append(_TapeEntry(self.constant(for_now), function, places))
-        return self._entries[-1].place
+        self._entries.append(_TapeEntry(self.constant(for_now), function, tape_indices))
+        return self._entries[-1].tape_index
 
-    def specialize(self, place: int) -> Any:
-        """Returns the value at `place`, and adds a check that later calls have the same value."""
-        if type(self.values[place]) is torch.SymInt:
-            place = self.record(int, [place])
-        value = self.values[place]
+    def specialize(self, tape_index: int) -> Any:
+        """Returns a value of the tape, and adds a check that later calls have the same one."""
+        if type(self.values[tape_index]) is torch.SymInt:
+            tape_index = self.record(int, [tape_index])
+        value = self.values[tape_index]
         if isinstance(value, bool | type):
-            self.record(_expect_identical, (place, self.constant(value)))
+            self.record(_expect_identical, (tape_index, self.constant(value)))
         else:
-            self.record(_expect_equal, (place, self.constant(repr(value))))
+            self.record(_expect_equal, (tape_index, self.constant(repr(value))))
         return value
 
     def draw(self, device: torch.device) -> int:
-        """Reserves a place for a seed, which is drawn only once the trace is known to hold."""
+        """Reserves a tape index for a seed, which is drawn only once the trace is known to hold."""
         self._draws.append((self.constant(None), device))
         return self._draws[-1][0]
 
-    def inputs(self, places: Sequence[int]) -> Inputs | None:
-        """Returns a function that replays the tape and picks the values at `places`.
+    def inputs(self, tape_indices: Sequence[int]) -> Inputs | None:
+        """Returns a function that replays the tape and picks the values at `tape_indices`.
 
         The result is None where those values are just the call's operands.
         """
-        pick, rest = _getter(places), self.values[self._operands :]
-        entries, draws = self._entries_for(places), self._draws
-        if not entries and all(place < self._operands for place in places):
-            return None if list(places) == list(range(self._operands)) else pick
+        pick, rest = _getter(tape_indices), self.values[self._operands :]
+        entries, draws = self._entries_for(tape_indices), self._draws
+        if not entries and all(tape_index < self._operands for tape_index in tape_indices):
+            return None if list(tape_indices) == list(range(self._operands)) else pick
 
         def run(operands: Sequence[Any]) -> Sequence[Any] | None:
             values = [*operands, *rest]
             try:
-                for place, function, take in entries:
-                    values[place] = function(*take(values))
+                for tape_index, function, take in entries:
+                    values[tape_index] = function(*take(values))
             except (ArithmeticError, ValueError, TypeError):
                 return None
-            for place, device in draws:
-                values[place] = arguments.draw_seed(device)
+            for tape_index, device in draws:
+                values[tape_index] = arguments.draw_seed(device)
             return pick(values)  # type: ignore[no-any-return]
 
         return run
 
-    def columns(self, places: Sequence[int]) -> Columns:
+    def columns(self, tape_indices: Sequence[int]) -> Columns:
         """As `inputs`, but the function replays the tape for many items at once."""
-        pick, rest = _getter(places), [(x,) for x in self.values[self._operands :]]
-        entries, draws = self._entries_for(places), self._draws
+        pick, rest = _getter(tape_indices), [(x,) for x in self.values[self._operands :]]
+        entries, draws = self._entries_for(tape_indices), self._draws
 
         def run(operands: Sequence[Sequence[Any]], draw: Draw) -> Sequence[Sequence[Any]] | None:
             values = [*operands, *rest]
             try:
-                for place, function, take in entries:
+                for tape_index, function, take in entries:
                     count = max(map(len, sources := take(values)))
                     cycled = (itertools.islice(itertools.cycle(x), count) for x in sources)
-                    values[place] = list(map(function, *cycled))
+                    values[tape_index] = list(map(function, *cycled))
             except (ArithmeticError, ValueError, TypeError):
                 return None
-            for place, device in draws:
-                values[place] = (draw(device),)
+            for tape_index, device in draws:
+                values[tape_index] = (draw(device),)
             return pick(values)  # type: ignore[no-any-return]
 
         return run
 
-    def _entries_for(self, places: Sequence[int]) -> list[Any]:
+    def _entries_for(self, tape_indices: Sequence[int]) -> list[Any]:
         """Returns the entries to replay: all but the elidable ones that nothing needs."""
-        used, entries = set(places), list[Any]()
-        for place, function, sources in reversed(self._entries):
-            if place in used or place not in self.elidable:
+        used, entries = set(tape_indices), list[Any]()
+        for tape_index, function, sources in reversed(self._entries):
+            if tape_index in used or tape_index not in self.elidable:
                 used.update(sources)
-                entries.insert(0, (place, function, _getter(sources)))
+                entries.insert(0, (tape_index, function, _getter(sources)))
         return entries
 
 
-def _getter(places: Sequence[int]) -> Callable[[Any], Any]:
-    """As operator.itemgetter, but the getter returns a sequence even for one place."""
-    if len(places) == 1:
-        return operator.itemgetter(slice(places[0], places[0] + 1))
-    return operator.itemgetter(*places)
+def _getter(tape_indices: Sequence[int]) -> Callable[[Any], Any]:
+    """As operator.itemgetter, but the getter returns a sequence even for one tape index."""
+    if len(tape_indices) == 1:
+        return operator.itemgetter(slice(tape_indices[0], tape_indices[0] + 1))
+    return operator.itemgetter(*tape_indices)
 
 
 def _expect_identical(value: Any, wanted: Any) -> None:
@@ -190,8 +190,8 @@ class ProxyNumber:
     The class has no public attributes, so that `__getattr__` forwards every one to the value.
     """
 
-    def __init__(self, tape: Tape, place: int) -> None:
-        self._tape, self._place = tape, place
+    def __init__(self, tape: Tape, tape_index: int) -> None:
+        self._tape, self._tape_index = tape, tape_index
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -212,18 +212,18 @@ class ProxyNumber:
         raise RuntimeError("torchops.transform: a number argument of fn was kept for later use")
 
 
-def slot_of(x: ProxyNumber) -> int:
-    return x._place
+def tape_index_of(x: ProxyNumber) -> int:
+    return x._tape_index
 
 
 def current(x: Any) -> Any:
     """Returns the value in this call, without a check: the trace must not depend on it."""
-    return x._tape.values[x._place] if type(x) is ProxyNumber else x
+    return x._tape.values[x._tape_index] if type(x) is ProxyNumber else x
 
 
 def specialize(x: Any) -> Any:
     """Returns the value, and makes the trace hold only for that value."""
-    return x._tape.specialize(x._place) if type(x) is ProxyNumber else x
+    return x._tape.specialize(x._tape_index) if type(x) is ProxyNumber else x
 
 
 def derive_elidable(function: Callable[..., Any], *operands: Any) -> Any:
@@ -235,17 +235,18 @@ def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False)
     tape = next((x._tape for x in operands if type(x) is ProxyNumber), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
         return function(*map(specialize, operands))
-    places = [x._place if type(x) is ProxyNumber else tape.constant(x) for x in operands]
+    tape_indices = [x._tape_index if type(x) is ProxyNumber else tape.constant(x) for x in operands]
     is_of_sizes = all(
-        x._place in tape.elidable if type(x) is ProxyNumber else type(x) is int for x in operands
+        x._tape_index in tape.elidable if type(x) is ProxyNumber else type(x) is int
+        for x in operands
     )
     result = ProxyNumber(
-        tape, tape.record(function, places, elidable or (is_of_sizes and function in _EXACT))
+        tape, tape.record(function, tape_indices, elidable or (is_of_sizes and function in _EXACT))
     )
-    if result._place in tape.elidable:
-        tape.formulas[result._place] = (function, operands)
+    if result._tape_index in tape.elidable:
+        tape.formulas[result._tape_index] = (function, operands)
     if function is operator.pow:  # Only pow's result type depends on the values.
-        tape.specialize(tape.record(type, [result._place]))
+        tape.specialize(tape.record(type, [result._tape_index]))
     return specialize(result) if isinstance(result, complex) else result
 
 

@@ -170,19 +170,23 @@ def _swizzled_scale(
     x, tape = state.proxy(scale), state.tape
     if (x.rank, data.rank) == (1, 2):
         return x.value.to(x.dtype), x.layout
-    is_input = 0 <= x.layout and state.input_at(state.places[x.layout])[0].index == x.value.index
+    is_input = (
+        0 <= x.layout and state.input_at(state.tape_indices[x.layout])[0].index == x.value.index
+    )
     if not is_input:
         raise names.refused("computes with swizzled scales before dequantize", _OUTSIDE)
     shape = [lengths.size(state, data.layout, back) for back in reversed(range(data.rank))]
     shape[-1] *= 1 + scheme.format.pairs
-    places = [
-        proxy_number.slot_of(size)
+    tape_indices = [
+        proxy_number.tape_index_of(size)
         if type(size) is proxy_number.ProxyNumber
         else tape.constant(size)
         for size in (scheme.format.block, *shape)
     ]
-    place = tape.defer(scale_shapes.from_swizzled, [state.places[x.layout], *places], None)
-    return state.input(place, x.dtype)
+    tape_index = tape.defer(
+        scale_shapes.from_swizzled, [state.tape_indices[x.layout], *tape_indices], None
+    )
+    return state.input(tape_index, x.dtype)
 
 
 def _specialized_block(block: Any) -> list[int] | None:

@@ -104,13 +104,14 @@ class TraceState:
     tells whether an input's dummy tensor is to require a gradient.
 
     Attributes:
-        places: where on the tape each of the program's inputs is.
-        module_tensors: the places of the real tensors that become inputs when used, by identity.
+        tape_indices: where on the tape each of the program's inputs is.
+        module_tensors: the tape indices of the real tensors that become inputs when used, by
+            identity.
         edges: the value that each edge of the dummy tensors' autograd graph stands for.
-        views: maps an unsqueezed input's place to its source's place, and to the number of
-            dimensions after the new one.
+        views: maps an unsqueezed input's tape index to its source's tape index, and to the number
+            of dimensions after the new one.
         sizes: the sizes found so far, by layout and dimension from the last (lengths.py).
-        lengths: maps the place of a length on the tape to the layout that has that length.
+        lengths: maps the tape index of a length on the tape to the layout that has that length.
     """
 
     def __init__(self, operands: Sequence[Any], tracks: Callable[[Tensor], bool]) -> None:
@@ -120,13 +121,13 @@ class TraceState:
         self.lengths: dict[int, int] = {}
         self.squeezed_edges: set[Edge] = set()
         self.graph, self.tape = Graph(), Tape(operands)
-        self.places: list[int] = []
+        self.tape_indices: list[int] = []
         self.module_tensors: dict[int, int] = {}
         self.edges: dict[Edge, Value] = {}
         self.by_edge: dict[Edge, ProxyTensor] = {}
         # Proxies are found by the id of their dummy tensor, or of a module's real tensor.
         self.proxies: dict[int, ProxyTensor] = {}
-        self.drawn_seed: int | None = None  # the place of a freshly drawn seed
+        self.drawn_seed: int | None = None  # the tape index of a freshly drawn seed
         self.streams = 0
         self.backward_checks: list[Callable[..., None]] = []
         devices = [x.device for x in operands if isinstance(x, Tensor)]
@@ -168,9 +169,9 @@ class TraceState:
         if id(x) not in self.module_tensors:
             self.module_tensors[id(x)] = self.tape.constant(x)
 
-    def tensor_input(self, place: int, name: str) -> ProxyTensor:
-        """Makes the tensor at `place` an input of the program, and returns its proxy."""
-        x = self.tape.values[place]
+    def tensor_input(self, tape_index: int, name: str) -> ProxyTensor:
+        """Makes the tensor at `tape_index` an input of the program, and returns its proxy."""
+        x = self.tape.values[tape_index]
         if x.dtype not in STORED_AS:
             raise TypeError(
                 f"torchops.transform: {name} is {x.dtype}; supported are bool and the integer and "
@@ -182,7 +183,7 @@ class TraceState:
             tensor = torch.nn.Parameter(tensor, tensor.requires_grad)
         if type(x) in (Tensor, torch.nn.Parameter):
             vars(tensor).update(vars(x))
-        proxy = self.new_proxy(tensor, *self.input(place, x.dtype), x.dim())
+        proxy = self.new_proxy(tensor, *self.input(tape_index, x.dtype), x.dim())
         proxy.is_aliased = True
         return proxy
 
@@ -226,7 +227,7 @@ class TraceState:
             x = ProxyNumber(self.tape, self.tape.constant(x))
         if type(x) is ProxyNumber:
             kind = arguments.number_dtype(proxy_number.current(x))
-            return self.input(proxy_number.slot_of(x), kind)[0].to(dtype)
+            return self.input(proxy_number.tape_index_of(x), kind)[0].to(dtype)
         if isinstance(x, float) and not dtype.is_floating_point:
             return self.graph.number("constant", x, torch.float64).to(dtype)
         return self.graph.number("constant", x, dtype)
@@ -240,38 +241,38 @@ class TraceState:
     def layout(self, operands: Sequence[Any]) -> int:
         return self.graph.layout([self.proxy(x).layout for x in operands if isinstance(x, Tensor)])
 
-    def input(self, place: int, dtype: torch.dtype) -> tuple[Value, int]:
-        """Returns the value and layout of the input for `place`, which it adds on first use."""
-        if place not in self._inputs:
-            if len(self.places) == MAX_INPUTS:
+    def input(self, tape_index: int, dtype: torch.dtype) -> tuple[Value, int]:
+        """Returns the value and layout of an input, which it adds on first use."""
+        if tape_index not in self._inputs:
+            if len(self.tape_indices) == MAX_INPUTS:
                 raise names.too_many(MAX_INPUTS, "tensors and changing numbers")
-            self._inputs[place] = self.graph.input(dtype)
-            self.places.append(place)
-        return self._inputs[place]
+            self._inputs[tape_index] = self.graph.input(dtype)
+            self.tape_indices.append(tape_index)
+        return self._inputs[tape_index]
 
-    def input_at(self, place: int) -> tuple[Value, int]:
-        return self._inputs[place]
+    def input_at(self, tape_index: int) -> tuple[Value, int]:
+        return self._inputs[tape_index]
 
-    def view(self, place: int, back: int) -> int:
-        """Returns the place of the tensor at `place`, unsqueezed at dimension `-1 - back`."""
-        view_place = next(
-            (index for index, view in self.views.items() if view == (place, back)), None
+    def view(self, tape_index: int, back: int) -> int:
+        """Returns the tape index of a tensor once it is unsqueezed at dimension `-1 - back`."""
+        view_index = next(
+            (index for index, view in self.views.items() if view == (tape_index, back)), None
         )
-        if view_place is None:
-            view_place = self.tape.defer(
-                lambda x: x.unsqueeze(-1 - back), [place], self.tape.values[place]
+        if view_index is None:
+            view_index = self.tape.defer(
+                lambda x: x.unsqueeze(-1 - back), [tape_index], self.tape.values[tape_index]
             )
-            self.views[view_place] = (place, back)
-        return view_place
+            self.views[view_index] = (tape_index, back)
+        return view_index
 
-    def origin(self, place: int) -> int:
-        """Returns the place of the tensor that an unsqueezed input is a view of."""
-        return self.origin(self.views[place][0]) if place in self.views else place
+    def origin(self, tape_index: int) -> int:
+        """Returns the tape index of the base of an unsqueezed input."""
+        return self.origin(self.views[tape_index][0]) if tape_index in self.views else tape_index
 
-    def rank_at(self, place: int) -> int:
-        if place in self.views:
-            return self.rank_at(self.views[place][0]) + 1
-        x = self.tape.values[place]
+    def rank_at(self, tape_index: int) -> int:
+        if tape_index in self.views:
+            return self.rank_at(self.views[tape_index][0]) + 1
+        x = self.tape.values[tape_index]
         return x.dim() if isinstance(x, Tensor) else 0
 
 

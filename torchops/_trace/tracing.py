@@ -38,7 +38,7 @@ class Trace:
     columns: Columns
     returns_tuple: bool
     drawn_seed: int | None  # The index of the input that is a freshly drawn seed.
-    origins: tuple[int, ...]  # Each input's place on the tape; for a view, that of its base.
+    origins: tuple[int, ...]  # Each input's tape index; for a view, that of its base.
     squeezed: tuple[int, ...] = ()  # These results lose their last dimension after the call.
     backward_checks: Sequence[Callable[..., None]] = ()  # These checks run before the backward.
     keep_alive: object = None  # The objects whose addresses are in the trace's key.
@@ -209,11 +209,11 @@ def traced(tracer: Tracer, call: Callable[[], Any], keep_alive: object = None) -
     seed = state.drawn_seed
     return Trace(
         state.graph.finish(outputs).text(),
-        state.tape.inputs(state.places),
-        state.tape.columns(state.places),
+        state.tape.inputs(state.tape_indices),
+        state.tape.columns(state.tape_indices),
         not isinstance(results, Tensor),
-        None if seed is None else state.places.index(seed),
-        tuple(map(state.origin, state.places)),
+        None if seed is None else state.tape_indices.index(seed),
+        tuple(map(state.origin, state.tape_indices)),
         tuple(index for index, x in enumerate(proxies) if x.squeezed),
         state.backward_checks,
         keep_alive,

@@ -115,10 +115,12 @@ def _with_dimension(state: TraceState, x: ProxyTensor, back: int) -> tuple[Value
         )
 
     values, moved = {}, {}
-    for layout, place in enumerate(list(state.places)):
-        value = state.input_at(place)[0]
-        if (value.index in used or layout in layouts) and state.rank_at(place) >= max(back, 1):
-            values[value.index], moved[layout] = state.input(state.view(place, back), value.dtype)
+    for layout, tape_index in enumerate(list(state.tape_indices)):
+        value = state.input_at(tape_index)[0]
+        if (value.index in used or layout in layouts) and state.rank_at(tape_index) >= max(back, 1):
+            values[value.index], moved[layout] = state.input(
+                state.view(tape_index, back), value.dtype
+            )
     for layout in sorted(layout_ops, reverse=True):
         moved[layout] = graph.layout([moved.get(each, each) for each in layout_ops[layout].args])
     return graph.substituted([x.value.index], values)[0], moved[x.layout]

@@ -64,8 +64,9 @@ class QuantGroup {
   // scale.
   template <int K, class T>
   TORCHOPS_HOST T* entry() const {
-    const i64 place = Traits::access(K) == Access::swizzled ? swizzle::of_column(number_) : number_;
-    return reinterpret_cast<T*>(row_.template at<K, T>(place));
+    const i64 entry_offset =
+        Traits::access(K) == Access::swizzled ? swizzle::of_column(number_) : number_;
+    return reinterpret_cast<T*>(row_.template at<K, T>(entry_offset));
   }
 
   Row& row_;

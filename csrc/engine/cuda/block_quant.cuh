@@ -263,9 +263,9 @@ class ThreadTile {
     ThreadGroup::sync_block();
     if constexpr (Traits::clustered) {
       for (u32 job = thread; job < count * params_.cluster_size.divisor; job += threads) {
-        const Division place = params_.cluster_size.divide(job);
-        ThreadGroup::atomic_max(slots + count + place.quotient, slots[place.quotient],
-                                place.remainder);
+        const Division divided = params_.cluster_size.divide(job);
+        ThreadGroup::atomic_max(slots + count + divided.quotient, slots[divided.quotient],
+                                divided.remainder);
       }
       ThreadGroup::sync_cluster();
       slots += count;

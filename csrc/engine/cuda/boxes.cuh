@@ -39,9 +39,9 @@ struct BoxCursor {
       TORCHOPS_STATIC_FOR(e, N) at[e] = min_of(base + e * out.along.shared, last);
     } else {
       // The run spans several axes, so its offsets come from the table of Box::list_offsets.
-      const Division place = box.box_params.period.divide(first);
-      const u32 base = start + run_offset + place.quotient * out.along.shared;
-      const u16* offsets = reinterpret_cast<const u16*>(shared) + place.remainder;
+      const Division divided = box.box_params.period.divide(first);
+      const u32 base = start + run_offset + divided.quotient * out.along.shared;
+      const u16* offsets = reinterpret_cast<const u16*>(shared) + divided.remainder;
       TORCHOPS_STATIC_FOR(e, N) at[e] = min_of(base + offsets[e], last);
     }
     Pack<T, N> values;
@@ -167,10 +167,10 @@ struct Box {
   // Takes the index along dimension `d` out of the linear index `rest`, moves by it, and returns
   // it.
   TORCHOPS_INLINE u32 advance(int d, u32& rest, u64* address) const {
-    const Division place = strided.dim[d].divide(rest);
-    move(d, place.remainder, address);
-    rest = place.quotient;
-    return place.remainder;
+    const Division divided = strided.dim[d].divide(rest);
+    move(d, divided.remainder, address);
+    rest = divided.quotient;
+    return divided.remainder;
   }
 
   TORCHOPS_INLINE u32 length(const Axis& axis) const {
@@ -202,11 +202,11 @@ struct Box {
       i64 distance = 0;
       TORCHOPS_UNROLL_BY(1)
       for (int a = in.within; a < in.axes; ++a) {
-        const Division place = in.axis[a].extent.divide(rest);
-        distance += place.remainder * box_params.stride[a];
-        offset += place.remainder * in.axis[a].shared;
-        if (place.remainder >= length(in.axis[a])) present = 0;
-        rest = place.quotient;
+        const Division divided = in.axis[a].extent.divide(rest);
+        distance += divided.remainder * box_params.stride[a];
+        offset += divided.remainder * in.axis[a].shared;
+        if (divided.remainder >= length(in.axis[a])) present = 0;
+        rest = divided.quotient;
       }
       if (present == 0) continue;
       copy<NearEnd>(shared, distance + rest * box_params.outermost_stride,
@@ -247,9 +247,9 @@ struct Box {
       u32 rest = element, offset = 0;
       TORCHOPS_UNROLL_BY(1)
       for (int a = 0; a < out.within - 1; ++a) {
-        const Division place = out.axis[a].extent.divide(rest);
-        offset += place.remainder * out.axis[a].shared;
-        rest = place.quotient;
+        const Division divided = out.axis[a].extent.divide(rest);
+        offset += divided.remainder * out.axis[a].shared;
+        rest = divided.quotient;
       }
       offsets[element] = offset + rest * out.along.shared;
     }

@@ -160,9 +160,9 @@ struct StridedCursor {
     TORCHOPS_UNROLL_BY(unrolled)
     for (int d = 0; d < Traits::max_rank; ++d) {
       if (d == rank() - 1) return address + index * x.stride[d];
-      const Division place = strided.dim[d].divide(index);
-      address += place.remainder * x.stride[d];
-      index = place.quotient;
+      const Division divided = strided.dim[d].divide(index);
+      address += divided.remainder * x.stride[d];
+      index = divided.quotient;
     }
     __builtin_unreachable();
   }

@@ -59,9 +59,9 @@ struct Tile {
     u32 rest = down.quotient;
     TORCHOPS_UNROLL_BY(1)
     for (int d = 2; d < (Traits::rank ? Traits::rank : strided.rank); ++d) {
-      const Division place = strided.dim[d].divide(rest);
-      TORCHOPS_STATIC_FOR(k, K) origin[k] += place.remainder * strided.operand[k].stride[d];
-      rest = place.quotient;
+      const Division divided = strided.dim[d].divide(rest);
+      TORCHOPS_STATIC_FOR(k, K) origin[k] += divided.remainder * strided.operand[k].stride[d];
+      rest = divided.quotient;
     }
   }
 
@@ -101,8 +101,8 @@ struct Tile {
     const u32 items = ceil_div(columns, u32(8 * N)) * 8 * tile_params.height.divisor;
     TORCHOPS_UNROLL_BY(1)
     for (u32 item = thread; item < items; item += kThreads) {
-      const Division place = tile_params.height.divide(item / 8);
-      const u32 column = (place.quotient * 8 + item % 8) * N, row = place.remainder;
+      const Division divided = tile_params.height.divide(item / 8);
+      const u32 column = (divided.quotient * 8 + item % 8) * N, row = divided.remainder;
       if (column >= columns || row >= rows) continue;
       const int valid = Traits::partial_packs ? min_of(columns - column, u32(N)) : N;
       f(TileCursor<N, Traits, Tile>{*this, shared, column, row, valid});

@@ -87,8 +87,9 @@ class QuantGroup {
     const i64 column_stride = Traits::access(K) == Access::adjacent
                                   ? sizeof(typename Row::template Type<K>)
                                   : row_.params_.operand[K].column_stride;
-    const i64 place = Traits::access(K) == Access::swizzled ? swizzle::of_column(index_) : index_;
-    return row_.template row_address<K>() + place * column_stride;
+    const i64 entry_offset =
+        Traits::access(K) == Access::swizzled ? swizzle::of_column(index_) : index_;
+    return row_.template row_address<K>() + entry_offset * column_stride;
   }
 
   Row& row_;

@@ -51,7 +51,7 @@ using RowParamsOf = RowParams<F::operands, max_of(F::loops, 1), Traits::rank>;
 // registers that the first argument allows; with 0 it saves registers as it sees fit.
 template <class Traits>
 constexpr int min_blocks_per_sm =
-    Traits::reduces_across_rows || Traits::max_threads > kMaxGroupThreads;
+    Traits::reduces_across_rows || Traits::launch_bound > kMaxGroupThreads;
 
 // One thread's view of the current row. In the templates below, K is an operand's index and L is a
 // loop's; N is the elements in a pack, and P the packs that a thread holds.

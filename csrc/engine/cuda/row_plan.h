@@ -440,7 +440,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   variant.accesses = operands.accesses;
   variant.row_invariant = operands.row_invariant;
   variant.prefetches_rows = prefetch_distance != 0;
-  variant.max_threads = launch_bound;
+  variant.launch_bound = launch_bound;
   return {variant, row, choose_grid(space, reduces, row, launch_bound, device), prefetch_distance};
 }
 

@@ -15,7 +15,7 @@ from torchops._bench import data
 from torchops._bench.case import COMPILE, EAGER, OURS, Case, Config, Workload, stock
 
 Pair = tuple[torch.dtype, torch.dtype]
-View = Callable[[Tensor], Tensor]
+MakeView = Callable[[Tensor], Tensor]
 
 _PAIRS = (
     (torch.float16, torch.float32),
@@ -109,7 +109,7 @@ def _workload(
     config: Config,
     pair: Pair,
     shape: Sequence[int],
-    view: View,
+    view: MakeView,
     peers: tuple[str, ...] = (EAGER, COMPILE),
 ) -> Workload:
     source, target = pair

@@ -108,7 +108,7 @@ def _workload(
     )
     # The peers use the same session, and so the same pages of the same arena.
     plain, names = session._session, list(session.outputs)
-    place = (device.type, session._device.index or 0, to_onnx_dtype(torch.float32))
+    target = (device.type, session._device.index or 0, to_onnx_dtype(torch.float32))
 
     def run(feeds: Feeds, shapes: object) -> Feeds:
         arrays = plain.run(names, {name: x.numpy() for name, x in feeds.items()})
@@ -118,10 +118,10 @@ def _workload(
         """Runs a hand-written IOBinding, which checks nothing and does not wait for its inputs."""
         binding = plain.io_binding()
         for name, x in feeds.items():
-            binding.bind_input(name, *place, x.shape, x.data_ptr())
+            binding.bind_input(name, *target, x.shape, x.data_ptr())
         results = {name: torch.empty(shape, device=device) for name, shape in shapes.items()}
         for name, y in results.items():
-            binding.bind_output(name, *place, y.shape, y.data_ptr())
+            binding.bind_output(name, *target, y.shape, y.data_ptr())
         plain.run_with_iobinding(binding)
         return results
 

@@ -40,7 +40,7 @@ _E4M3_VALUE = (
 )
 
 
-def opaque(x: Any) -> Any:
+def optimisation_barrier(x: Any) -> Any:
     """Hides `x` from index propagation, which folds constants without rounding or wrapping."""
     value = x.value if isinstance(x, OpsValue) else x
     if isinstance(value, IndexPropVar):
@@ -49,7 +49,7 @@ def opaque(x: Any) -> Any:
 
 
 def number(value: Any, dtype: torch.dtype) -> Any:
-    return opaque(ops.constant(value, dtype))
+    return optimisation_barrier(ops.constant(value, dtype))
 
 
 def rounded(x: Any, half: torch.dtype) -> Any:
@@ -81,9 +81,11 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
         return computed("fma", dtype, True, computed("neg", dtype, True, excess), reciprocal, near)
     if on_gpu and op in _PTX and dtype.is_floating_point:
         kind, register = _REGISTERS[dtype]
-        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
+        registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
         constraints = "=" + ",".join(register * (len(operands) + 1))
-        return _assembly(f"{_PTX[op].replace('T', kind)} {places};", constraints, dtype, *operands)
+        return _assembly(
+            f"{_PTX[op].replace('T', kind)} {registers};", constraints, dtype, *operands
+        )
     if op == "gate" and on_gpu:
         a, b = operands
         if dtype == torch.float32:

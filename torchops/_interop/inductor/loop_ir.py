@@ -83,7 +83,9 @@ def within(shape: Shape) -> Callable[[Index], list[Any]]:
 def read(box: TensorBox) -> LoopValue:
     to_source_index, load, rows = within(box.get_size()), box.make_loader(), box.get_size()[:-1]
     return LoopValue(
-        box.get_dtype(), lambda index: instructions.opaque(load(to_source_index(index))), rows=rows
+        box.get_dtype(),
+        lambda index: instructions.optimisation_barrier(load(to_source_index(index))),
+        rows=rows,
     )
 
 
@@ -96,7 +98,7 @@ def numbered(shape: Shape, strides: Shape) -> LoopValue:
             (i * step for i, step in zip(to_source_index(index), strides, strict=True)),
             sympy.S.Zero,
         )
-        return instructions.opaque(ops.index_expr(offset, torch.int64))
+        return instructions.optimisation_barrier(ops.index_expr(offset, torch.int64))
 
     offsets = LoopValue(torch.int64, position, rows=shape[:-1])
     return offsets.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
@@ -181,7 +183,9 @@ class LoopVisitor:
 
     def _length(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         length = LoopValue(torch.int64, lambda index: ops.index_expr(shape[-1], torch.int64))
-        return length.then(torch.int64, lambda n: ops.to_dtype(instructions.opaque(n), torch.int64))
+        return length.then(
+            torch.int64, lambda n: ops.to_dtype(instructions.optimisation_barrier(n), torch.int64)
+        )
 
     def _column(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return numbered(shape[-1:], [1])

@@ -11,8 +11,8 @@ namespace torchops::detail {
 
 namespace cpu {
 
-// If `first` is not null, nothing is cast: `*first` is lowered to the least position of an element
-// that overflows.
+// If `first` is not null, nothing is cast. Instead, the position of each element that overflows is
+// merged into `*first` by an atomic min.
 template <class Set>
 void cast(IsaTag<Set>, const CastRule& rule, const IterSpace& space, u64* first);
 
@@ -25,7 +25,7 @@ inline void cast(const CastRule& rule, const IterSpace& space, u64* first = null
 namespace cuda {
 
 void cast(const CastRule& rule, const IterSpace& space, Stream stream);
-// Lowers `*first`, in device memory, to the least position of an element that overflows.
+// Merges the position of each overflowing element into `*first`, in device memory, by atomic min.
 void find_overflow(const CastRule& rule, const IterSpace& space, u64* first, Stream stream);
 
 // Gathers many casts into few launches. Their rules may differ only in the source dtype and in the

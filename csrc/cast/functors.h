@@ -214,7 +214,7 @@ struct StochasticCast {
   }
 };
 
-// Lowers `*first` to the least position of an element that overflow="raise" refuses.
+// Finds the least position of an element that overflow="raise" refuses, by atomic min on `*first`.
 template <class C, int In = 0>
 struct FindOverflow {
   static constexpr int operands = kCastOperands;

@@ -155,8 +155,8 @@ TORCHOPS_HOST T c_tanh(T x) {
   return is_tiny(x) | (x != x) ? x : y;
 }
 
-// This uses erf(x) = -expm1(-x p(x)) for x >= 0, where the polynomial p approximates -ln(erfc(x)) /
-// x.
+// This uses erf(x) = -expm1(-x p(x)) for x >= 0, where the polynomial p approximates
+// -ln(erfc(x)) / x.
 TORCHOPS_HOST f32 c_erf(f32 x) {
   const f32 abs_value = clamped_abs(x, 4.0f);
   const f32 rate =

@@ -53,8 +53,8 @@ TORCHOPS_HOST T log_polynomial(T z) {
   }
 }
 
-// Returns ln(1 + f), which is 2 atanh(s) for s = f / (f + 2). Writing the leading term 2 s as f - s
-// f confines the division's rounding error to a small term.
+// Returns ln(1 + f), which is 2 atanh(s) for s = f / (f + 2). Writing the leading term 2 s as
+// f - s * f confines the division's rounding error to a small term.
 template <class T>
 TORCHOPS_HOST T log_near_one(T f) {
   const T s = f / (f + 2), z = s * s;

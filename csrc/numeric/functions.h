@@ -88,10 +88,10 @@ TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
   return a / b;
 }
 
-// Returns a / (1 + e), for a * sigmoid(b). A GPU's division takes many instructions, and is
-// slow for 0, so float32 uses the approximate reciprocal, which is within 1 ulp. That instruction
-// flushes a subnormal result, so it is given a quarter of the denominator. The CPU divides, because
-// Intel's are slow to multiply by a subnormal reciprocal.
+// Returns a / (1 + e), which is a * sigmoid(b) for e = exp(-b). A GPU's division takes many
+// instructions, and is slow for 0, so float32 uses the approximate reciprocal, which is within 1
+// ulp. That instruction flushes a subnormal result, so it is given a quarter of the denominator.
+// The CPU divides, because Intel CPUs are slow to multiply by a subnormal reciprocal.
 template <class T>
 TORCHOPS_INLINE T divide_by_one_plus(T a, T e) {
 #if TORCHOPS_ARCH

@@ -61,8 +61,7 @@ TORCHOPS_HOST Lanes<To, L> floats(const From* x) {
   } else if constexpr (Isa::converts_all_integers) {
     y = __builtin_convertvector(extended<i64, L>(x), Lanes<f64, L>);
   } else if constexpr (is_same<From, u32>) {
-    // Under the exponent of 2^52, a 32-bit integer in the mantissa makes the float 2^52 plus
-    // itself.
+    // ORing an integer n into the mantissa of the float64 2^52 gives the float64 2^52 + n.
     y = Lanes<f64, L>(extended<u64, L>(x) | 0x4330000000000000) - 0x1p52;
   } else {
     const auto words = make<i32, L>(x);

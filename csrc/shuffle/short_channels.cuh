@@ -3,7 +3,7 @@
 // it at a time.
 //
 // After a few rows (a period) the 16-byte boundaries fall on the same channels again. A thread
-// keeps to one place in the period, and so computes its offsets once for the whole tile.
+// gathers the same vector of many periods, and so computes its offsets once for the whole tile.
 #pragma once
 
 #include "../engine/cuda/staging.cuh"

@@ -15,7 +15,7 @@ def chunk_by(monkeypatch, tokens):
 
 
 class Spy(TorchDispatchMode):
-    """Counts the multiplications of all products, and finds the largest tensor that is made."""
+    """Counts the multiply-adds of all matrix products, and finds the largest tensor made."""
 
     def __init__(self):
         super().__init__()

@@ -29,7 +29,7 @@ E4M3_VALUES = FORMATS["fp8"][1]
 
 
 def nearest_codes(table, sizes):
-    """Returns the code nearest to each size. Ties go to the even code, and overflow saturates."""
+    """Returns the code nearest to each magnitude. Ties go to even, and overflow saturates."""
     middles = (table[1:] + table[:-1]) / 2
     below, above = (np.searchsorted(middles, sizes, side) for side in ("left", "right"))
     return np.where(below % 2 == 0, below, above)

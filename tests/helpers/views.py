@@ -38,7 +38,10 @@ class Layout:
 
 
 def layout(shape, order=None, *, offset=0, steps=None, pads=None, expanded=()):
-    """`order` lists dimensions from the outermost. `steps` and `pads` map dimensions to gaps."""
+    """Returns a Layout whose dimensions lie in memory in `order`, outermost first.
+
+    `steps[d]` multiplies the stride of dimension d, and `pads[d]` adds unused elements after it.
+    """
     strides, stride = [0] * len(shape), 1
     for d in reversed(range(len(shape)) if order is None else order):
         if d not in expanded:

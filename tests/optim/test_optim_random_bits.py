@@ -153,7 +153,8 @@ def test_random_bits_and_the_step_count_advance_past_2_to_the_24_steps(device, o
     optimizer.step()
     saved, results = copy.deepcopy(optimizer.state_dict()), []
     saved["state"][0]["step"] = torch.tensor(2.0**24 - 1)
-    saved["param_groups"][0]["seed"] = 0  # Without its own count, the optimizer takes the step's.
+    # A plain seed carries no count of the optimizer's steps, so loading takes the parameter's.
+    saved["param_groups"][0]["seed"] = 0
     optimizer.load_state_dict(saved)
     for _ in range(4):
         params[0].data.fill_(1)

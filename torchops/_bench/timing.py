@@ -37,7 +37,7 @@ class WallTimer:
     def sample(self) -> float:
         call = self._call
         if self._count > 1 or self._config.cuda:
-            call()  # Another contender's calls have filled the caches and set the GPU's clock.
+            call()  # This warms up again, as another contender has changed the caches and clocks.
         wait(self._config)
         start = time.perf_counter()
         for _ in range(self._count):

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 Capability = tuple[int, int]
 
-# The kernels take `__grid_constant__` arguments, some of more than 4 KiB. CUDA 13 begins at 7.5.
+# The kernels take `__grid_constant__` arguments, some of more than 4 KiB, which needs compute
+# capability 7.0. CUDA 13 itself compiles only for 7.5 and later.
 OLDEST: Capability = (7, 0)
 
 

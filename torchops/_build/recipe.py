@@ -95,7 +95,7 @@ class Recipe:
         settings = {
             "PATH": search_path(),
             "MAX_JOBS": os.environ.get("MAX_JOBS", str(_cores())),
-            "TORCH_DONT_CHECK_COMPILER_ABI": "1",  # the check takes ccache for a compiler
+            "TORCH_DONT_CHECK_COMPILER_ABI": "1",  # The check mistakes ccache for a compiler.
         }
         if self.architectures:
             settings["TORCH_CUDA_ARCH_LIST"] = self.architectures

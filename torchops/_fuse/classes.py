@@ -1,6 +1,6 @@
 """Fuses a layer by giving it a generated subclass of its own class, with the same name.
 
-A forward that is set on the instance would stay bound to it in copies, as DataParallel makes them.
+A forward set on the instance would stay bound to the original in copies, such as DataParallel's.
 Pickles name `blank` and the keys of `KINDS`: do not move or rename them.
 """
 
@@ -99,8 +99,8 @@ def _cached_subclass(
 
     @functools.wraps(original)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        # Compilers fuse the original code themselves, and exporters know only that. A class that
-        # has been patched since runs its new forward.
+        # Compilers fuse the original code themselves, and exporters can translate only that code. A
+        # class that was patched after fusing runs its new forward.
         if is_compiling() or torch.jit.is_tracing() or base.forward is not original:  # type: ignore[attr-defined]
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)

@@ -54,8 +54,8 @@ class Expression(NamedTuple):
 class LazyLogits(Tensor):
     """A tensor subclass without storage, whose data is computed on the first read.
 
-    A Python call that needs the data gets the tensor of `plain`. A call from torch's C++, such as a
-    backward that saved this tensor, gets that of `computed`.
+    A Python call that needs the data gets the result of `plain()`. A call from torch's C++, such as
+    a backward that saved this tensor, gets that of `computed()`.
     """
 
     source: HeadInputs

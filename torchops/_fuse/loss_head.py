@@ -1,8 +1,8 @@
 """Fuses a model's head with its cross-entropy, so that the logits are not materialised.
 
 While the model is called with labels, its head gives lazy logits (lazy_logits.py). So the
-model's own code still does its shifting, scaling and adding of other losses, and whatever else it
-does just works.
+model's own code still does its shifting, scaling and adding of other losses. Any other use of the
+logits computes them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _labels_of(forward: Any) -> tuple[str, int | None] | None:
 
 
 def _head_of(module: Module) -> str | None:
-    """Returns the path of the output embeddings, or else of the last Linear if that widens."""
+    """Returns the path of the output embeddings, or else of a last Linear that adds features."""
     if not any(module.children()) or not _labels_of(type(module).forward):
         return None
     head = getattr(module, "get_output_embeddings", lambda: None)()

@@ -26,7 +26,8 @@ def recognise(module: Module) -> tuple[()] | None:
     forward = inspect.unwrap(type(module).forward)
     if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
         return None
-    if _NAME in bytecode.scan(forward.__code__).names:  # an attribute would be renamed too
+    # Globals and attributes share `co_names`, so `_rebuilt` would also rename such an attribute.
+    if _NAME in bytecode.scan(forward.__code__).names:
         return None
     return () if _traceable(forward.__globals__.get(_NAME)) else None
 

@@ -1,7 +1,7 @@
 """What an optimizer's random bits depend on, besides its seed.
 
 This is kept outside `optimizer.state`. A training loop may zero that in place to restart the
-optimizer, even between replays of a CUDA graph, and the random bits must still go on.
+optimizer, even between replays of a CUDA graph, and the random bits must still not repeat.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ STEP_DTYPE = torch.float64
 
 @dataclass
 class RandomState:
-    """Parameters are identified by their place (step.py)."""
+    """An optimizer's salts and count of steps. The dicts' keys are parameters' places (step.py)."""
 
     # salts.py explains the salts. A missing one is 0.
     salts: dict[int, int] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class RandomState:
         return int(self.steps) if is_readable else 0
 
     def counter(self, device: torch.device) -> Tensor:
-        """Returns the count as a tensor, which moves to a GPU once a parameter counts there."""
+        """Returns the count as a tensor. It moves to a GPU the first time that `device` is one."""
         if isinstance(self.steps, int):
             self.steps = torch.tensor(self.steps, dtype=STEP_DTYPE, device="cpu")
         if self.steps.is_cpu and device.type == "cuda":

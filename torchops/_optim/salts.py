@@ -76,11 +76,11 @@ def _note(p: Tensor, key: int, value: int) -> None:
 def of_shards(shards: Sequence[Tensor]) -> Tensor:
     """A 0-d salt for local shards that the same ranks replicate, on their device.
 
-    It is found anew at each step, from a sample of the weights, so a checkpoint need not hold it.
+    It is found anew at each step, from a sample of the shards, so a checkpoint need not hold it.
     """
     sampled = shards[:: -(-len(shards) // _SAMPLED)]
     sample = torch.cat([_sample_view(x).reshape(-1) for x in sampled])
-    # Fake tensors cannot be mixed with real ones, so their weights must not enter the cache.
+    # Fake tensors cannot be mixed with real ones, so fake checksum weights must not be cached.
     make = _weights if _torch.has_own_dispatch(sample) else _cached_weights
     return _checksum(sample, make(_SAMPLE * _SAMPLED, sample.device))
 
@@ -95,7 +95,7 @@ def _sample_view(x: Tensor) -> Tensor:
 
 
 def _weights(count: int, device: torch.device) -> Tensor:
-    """Returns an odd pseudo-random int32 for each index, so that two changes do not cancel."""
+    """Returns a checksum's weights: odd pseudo-random int32s, so two changes do not cancel."""
     weights = torch.arange(1, count + 1, dtype=torch.int32, device=device)
     for factor in (0x2C1B3C6D, 0x297A2D39):
         weights *= factor

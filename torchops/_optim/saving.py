@@ -29,8 +29,8 @@ def to_save(random: RandomState, optimizer: torch.optim.Optimizer, saved: dict[s
 
     torch.distributed.checkpoint takes no dtype as a value, and torch.load no NumPy number.
 
-    The random state goes into the seed's entry, because a distributed checkpoint must hold every
-    key of the optimizer that loads it, and takes a tuple as one value.
+    The random state goes into a tuple under "seed", which a distributed checkpoint takes as one
+    value. A key of its own would make every checkpoint that lacks it fail to load.
     """
     places, steps = itertools.count(), random.count()
     for group in saved["param_groups"]:

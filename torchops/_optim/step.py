@@ -1,6 +1,7 @@
 """One step of AdamW: groups the parameters by program, and updates all in one transform_many.
 
-A parameter's *place* is its index among the parameters of all the groups.
+A parameter's *place* is its index among the parameters of all the groups. Parameters are of one
+*kind* if they, their gradients and their state match in class, layout, dtype and device.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# The kernel adds the step to its seed. These odd numbers set seeds and shards far apart.
+# The kernel adds the optimizer's count of steps to its seed. These odd multipliers set consecutive
+# seeds and shard numbers far apart, so that they do not reach each other's random bits.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
 # These patterns rewrite the errors of transform_many in the optimizer's terms.
 _MESSAGE_REWRITES = {
@@ -70,7 +72,7 @@ class OptimizerStep:
         first = 0
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
-            # These loops run in C. For a small model the host's time decides the step's.
+            # `map` keeps these loops in C, since host overhead dominates a small model's step.
             states = list(map(self._state.get, params, itertools.repeat({})))
             columns = [params, tuple(map(operator.attrgetter("grad"), params))]
             for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):

@@ -147,7 +147,7 @@ def _with_compile(given: Model, job: Job, ids: Tensor) -> Call:
 
 
 def _check(ours: Call, stock: Model, job: Job, ids: Tensor) -> None:
-    # The whole batch in float32 would not fit the GPU, so its sequences take turns.
+    # The whole batch in float32 would not fit the GPU, so each sequence runs alone.
     wide = copy.deepcopy(stock).float()
     exact = torch.stack([job(wide, sequence) for sequence in ids.split(1)]).mean(0)
     data.assert_as_close(ours(), job(stock, ids), exact)

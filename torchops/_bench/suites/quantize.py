@@ -99,7 +99,7 @@ def _bytes(q: Quantized) -> int:
 
 
 def _assert_near(q: Quantized, x: Tensor) -> None:
-    """Checks that no error exceeds the gap between the format's two largest values."""
+    """Checks that no error exceeds 1/7 of the largest magnitude in `x`, or 1/3 for float4."""
     step = 1 / 3 if "4" in q.format else 1 / 7
     if not ((torchops.dequantize(q) - x).abs() <= step * x.abs().max()).all():
         raise AssertionError("the result does not decode to its input")

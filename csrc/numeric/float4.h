@@ -22,11 +22,11 @@ TORCHOPS_INLINE f32 scale_and_add(f32 a, f32 b, f32 c) {
 // That index is piecewise linear and concave: the least of 2|x|, |x| + 2, |x| / 2 + 4 and 7.
 TORCHOPS_INLINE u32 float4_index(f32 x, f32 origin) {
   const f32 abs_value = magnitude(x);
-  const auto place = [&](f32 slope, f32 start) {
+  const auto on_line = [&](f32 slope, f32 start) {
     return scale_and_add(abs_value, slope, origin + start);
   };
-  const i32 low = min_of(bit_cast<i32>(place(2, 0)), bit_cast<i32>(place(1, 2)));
-  const i32 high = min_of(bit_cast<i32>(place(0.5f, 4)), bit_cast<i32>(origin + 7));
+  const i32 low = min_of(bit_cast<i32>(on_line(2, 0)), bit_cast<i32>(on_line(1, 2)));
+  const i32 high = min_of(bit_cast<i32>(on_line(0.5f, 4)), bit_cast<i32>(origin + 7));
   return min_of(low, high);
 }
 

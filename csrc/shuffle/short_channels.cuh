@@ -18,7 +18,7 @@ struct ShortChannelShuffle {
   u32 source_row, target_row;  // A row of one source, or of one target, has this many bytes.
   // These divide by the units in a target's row, the units in a plane, the 16-byte vectors in a
   // period of one target, and those vectors in all targets.
-  Divider row_units, plane_units, period_vectors, places;
+  Divider row_units, plane_units, period_vectors, vectors_in_period;
   // `periods_at_once` is the number of periods that a block's threads gather side by side.
   u32 period_rows, tile_rows, periods_at_once;
   u32 shared[kMaxShuffleParts];  // Each source's rows start at this offset in shared memory.
@@ -47,8 +47,8 @@ struct ShortChannelShuffle {
     plane_units = Divider::by(s.plane / unit);
     period_rows = period_of(target_row);
     period_vectors = Divider::by(period_rows * target_row / 16);
-    places = Divider::by(period_vectors.divisor * s.targets);
-    periods_at_once = max_of(kThreads / places.divisor, 1u);
+    vectors_in_period = Divider::by(period_vectors.divisor * s.targets);
+    periods_at_once = max_of(kThreads / vectors_in_period.divisor, 1u);
     const i64 row_bytes = s.channels * s.plane;
     const i64 tile_bytes =
         min_of(kMaxShuffleTileBytes,
@@ -83,8 +83,9 @@ struct ShortChannelShuffle {
     constexpr int N = 16 / sizeof(T);
     const u32 bytes = rows_in(block) * target_row;
     TORCHOPS_UNROLL_BY(1)
-    for (u32 item = thread; item < places.divisor * periods_at_once; item += kThreads) {
-      const Division turn = places.divide(item), divided = period_vectors.divide(turn.remainder);
+    for (u32 item = thread; item < vectors_in_period.divisor * periods_at_once; item += kThreads) {
+      const Division turn = vectors_in_period.divide(item),
+                     divided = period_vectors.divide(turn.remainder);
       const u32 period = turn.quotient, target = divided.quotient, vector = divided.remainder;
       Pack<u32, N> offset;
       TORCHOPS_STATIC_FOR(e, N) offset[e] = shared_offset(target, vector * N + e);

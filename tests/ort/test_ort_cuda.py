@@ -59,7 +59,7 @@ def test_float32_products_are_as_precise_as_torchs():
 
 def test_provider_gets_the_device_index_and_the_stream():
     chosen = {CUDA: {"use_tf32": 0}, CPU: {}}
-    providers.place(chosen, 3, 4096)
+    providers.set_device(chosen, 3, 4096)
     assert chosen == {
         CUDA: {"use_tf32": 0, "device_id": "3", "user_compute_stream": "4096"},
         CPU: {},
@@ -67,7 +67,7 @@ def test_provider_gets_the_device_index_and_the_stream():
     assert ort_device(torch.device("cuda", 3)).device_id() == 3
     for option in ("device_id", "user_compute_stream"):
         with pytest.raises(ValueError, match=option):
-            providers.place({CUDA: {option: 1}}, 3, 4096)
+            providers.set_device({CUDA: {option: 1}}, 3, 4096)
 
 
 @needs_provider

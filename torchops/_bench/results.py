@@ -87,8 +87,8 @@ def load(paths: Iterable[Path]) -> list[Run]:
 
 
 def seconds(case: Record, contender: str = OURS) -> float | None:
-    median: float | None = case.get("contenders", {}).get(contender, {}).get("seconds")
-    return median
+    found: float | None = case.get("contenders", {}).get(contender, {}).get("seconds")
+    return found
 
 
 def peaks(case: Record) -> dict[str, int]:

@@ -47,7 +47,7 @@ class HeadInputs:
     def _alive(self) -> list[Any]:
         return [x for x in (each() for each in self.tensors) if x is not None]
 
-    def forget_recipes(self) -> None:
+    def forget_expressions(self) -> None:
         """Makes any later loss read the logits' data, rather than take the fused path."""
         for x in self._alive():
             x.expression = None
@@ -65,7 +65,7 @@ class HeadInputs:
 
         FSDP frees a weight that the module does not own, so such a weight is copied at once.
         """
-        self.forget_recipes()
+        self.forget_expressions()
         if not self._alive() or not self.is_unchanged():
             return
         self._input, self._column = self._input.clone(), self._weight[:, :1].clone()

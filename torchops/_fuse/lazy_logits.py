@@ -58,7 +58,7 @@ class LazyLogits(Tensor):
     a backward that saved this tensor, gets that of `computed()`.
     """
 
-    source: HeadInputs
+    head_inputs: HeadInputs
     expression: Expression | None
     _compute: Callable[[], Tensor] | None
     _data: Tensor
@@ -66,20 +66,20 @@ class LazyLogits(Tensor):
     _plain: Tensor | None
 
     @staticmethod
-    def make(like: Tensor, source: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
+    def make(like: Tensor, head_inputs: HeadInputs, compute: Callable[[], Tensor]) -> LazyLogits:
         """Returns lazy logits with the metadata of the meta tensor `like`."""
-        logits: LazyLogits = _torch.without_storage(LazyLogits, like, source.device)
+        logits: LazyLogits = _torch.without_storage(LazyLogits, like, head_inputs.device)
         vars(logits).update(
-            source=source, expression=None, _compute=compute, _plain=None, _like=like
+            head_inputs=head_inputs, expression=None, _compute=compute, _plain=None, _like=like
         )
-        source.tensors.append(weakref.ref(logits))
+        head_inputs.tensors.append(weakref.ref(logits))
         return logits
 
     def computed(self) -> Tensor:
         """Returns the data, outside the autograd graph. The first call computes it."""
         if self._compute is not None:
             # Data that was made in inference mode could never take part in a backward.
-            autocast = torch.autocast(self.source.device.type, enabled=False)
+            autocast = torch.autocast(self.head_inputs.device.type, enabled=False)
             with torch.inference_mode(False), torch.no_grad(), autocast:
                 self._data, self._compute = self._compute(), None
         return self._data
@@ -89,8 +89,8 @@ class LazyLogits(Tensor):
         if self._plain is None:
             # A write to this tensor must not reach the other lazy tensors of the call, which the
             # unfused model would have computed by now.
-            self.source.forget_recipes()
-            self.source.compute_all()
+            self.head_inputs.forget_expressions()
+            self.head_inputs.compute_all()
             with torch.inference_mode(False), torch.enable_grad():
                 self._plain = _Read.apply(self)
         return self._plain
@@ -135,20 +135,22 @@ class LazyLogits(Tensor):
         x = args[0] if args else None
         if not isinstance(x, LazyLogits) or x._compute is None:
             return run()
-        if kwargs.get("device", x.source.device) != x.source.device:
+        if kwargs.get("device", x.head_inputs.device) != x.head_inputs.device:
             return run()
         if op in _ELEMENTWISE and not any(isinstance(y, LazyLogits) for y in args[1:]):
             operands = [y.clone() if isinstance(y, Tensor) else y for y in args[1:]]
             memory_format = kwargs.get("memory_format") or torch.preserve_format
             like = torch.empty_like(x._like, dtype=kwargs.get("dtype"), memory_format=memory_format)
-            return LazyLogits.make(like, x.source, functools.partial(run, (x, *operands)))
+            return LazyLogits.make(like, x.head_inputs, functools.partial(run, (x, *operands)))
         if op.is_view and isinstance(like := op(x._like, *args[1:], **kwargs), Tensor):
-            return LazyLogits.make(like, x.source, run)
+            return LazyLogits.make(like, x.head_inputs, run)
         return run()
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, source: HeadInputs) -> LazyLogits:
-    logits: LazyLogits = _Head.apply(input, weight, bias, source)
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, head_inputs: HeadInputs
+) -> LazyLogits:
+    logits: LazyLogits = _Head.apply(input, weight, bias, head_inputs)
     logits.expression = Expression(input, weight, bias)
     return logits
 
@@ -157,11 +159,13 @@ class _Head(torch.autograd.Function):
     """The head's linear layer. Its forward computes nothing, and its backward is the usual one."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, source: HeadInputs) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Any, head_inputs: HeadInputs
+    ) -> Tensor:
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
-        like = torch.empty(*input.shape[:-1], len(weight), dtype=source.dtype, device="meta")
-        return LazyLogits.make(like, source, source.logits)
+        like = torch.empty(*input.shape[:-1], len(weight), dtype=head_inputs.dtype, device="meta")
+        return LazyLogits.make(like, head_inputs, head_inputs.logits)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -196,13 +200,17 @@ def _check_observer(x: LazyLogits, name: str, hook: Any = None) -> None:
     FSDP's hooks are allowed: they only need to know when a backward begins, which the loss tells
     them too.
     """
-    if x.source.has_loss and not getattr(hook, "__module__", "").startswith("torch.distributed"):
+    if x.head_inputs.has_loss and not getattr(hook, "__module__", "").startswith(
+        "torch.distributed"
+    ):
         raise RuntimeError(
             f"torchops.nn.fuse: {name} of the logits would miss the loss's gradient, which does "
             "not pass through them; fuse the model with loss=False"
         )
-    if not x.source.has_loss:  # The model's own code observes them, so its loss must read them.
-        x.source.forget_recipes()
+    if (
+        not x.head_inputs.has_loss
+    ):  # The model's own code observes them, so its loss must read them.
+        x.head_inputs.forget_expressions()
 
 
 def _deferred(x: LazyLogits, func: Any, name: str, rest: Any, kwargs: Any) -> Tensor | None:
@@ -277,17 +285,17 @@ def _loss(x: LazyLogits, *args: Any, **kwargs: Any) -> Tensor | None:
     bound.apply_defaults()
     by_name, expression = bound.arguments, x.expression
     is_legacy = by_name["size_average"] is not None or by_name["reduce"] is not None
-    if expression is None or x.dim() != 2 or is_legacy or not x.source.is_unchanged():
+    if expression is None or x.dim() != 2 or is_legacy or not x.head_inputs.is_unchanged():
         return None
     options = (by_name[name] for name in ("target", "weight", "ignore_index", "label_smoothing"))
     try:
         layer = LinearOperands("nn.fuse", *expression[:3], by_name["reduction"])
-        if layer.dtype != x.source.dtype:
+        if layer.dtype != x.head_inputs.dtype:
             return None
         loss = cross_entropy(layer, expression.prologue, *options)
     except (TypeError, ValueError):
         return None
-    x.source.has_loss = True
+    x.head_inputs.has_loss = True
     if loss.requires_grad:
         loss.register_hook(lambda grad: keep_weights())
     return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)

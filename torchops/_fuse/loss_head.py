@@ -66,7 +66,11 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
         by_position = args[position] if position is not None and position < len(args) else None
         if kwargs.get(name, by_position) is None or obstacle(self, path) or not _is_eager():
             return original(self, *args, **kwargs)
-        head, sources, state = self.get_submodule(path), list[HeadInputs](), _torch.autograd_state()
+        head, head_calls, state = (
+            self.get_submodule(path),
+            list[HeadInputs](),
+            _torch.autograd_state(),
+        )
 
         def deferring(input: Tensor) -> Tensor:
             operands: tuple[Any, Any, Any] = (input, head.weight, head.bias)
@@ -76,8 +80,8 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
                 return F.linear(*operands)
             if input.dim() < 2 or input.is_nested or input.is_meta:
                 return F.linear(*operands)
-            sources.append(HeadInputs(*operands))
-            return lazy_logits.linear(*operands, sources[-1])
+            head_calls.append(HeadInputs(*operands))
+            return lazy_logits.linear(*operands, head_calls[-1])
 
         # The head keeps its class, so that peft, quantisers and resizing still see a Linear.
         vars(head)["forward"] = deferring
@@ -85,9 +89,9 @@ def members(base: type[Module], path: str) -> dict[str, Any] | None:
             return original(self, *args, **kwargs)
         finally:
             vars(head).pop("forward", None)
-            for source in sources:
-                source.outlive_forward(owns_weight=not _torch.is_managed_by_fsdp(head))
-            has_loss = any(source.has_loss for source in sources)
+            for head_inputs in head_calls:
+                head_inputs.outlive_forward(owns_weight=not _torch.is_managed_by_fsdp(head))
+            has_loss = any(head_inputs.has_loss for head_inputs in head_calls)
             (_unrecognised.discard if has_loss else _unrecognised.add)(self)
 
     return {"forward": forward}

@@ -36,9 +36,9 @@ def fingerprints(params: Sequence[Tensor], *grads: Sequence[Tensor]) -> list[int
     """
     if params[0].is_meta or _torch.has_own_dispatch(params[0]):
         return [0] * len(params)
-    weights = _weights(min(_CHUNK, max(p.numel() for p in params)), params[0].device)
+    coefficients = _coefficients(min(_CHUNK, max(p.numel() for p in params)), params[0].device)
     sums = [
-        [_checksum(chunk, weights) for x in pair for chunk in x.reshape(-1).split(_CHUNK)]
+        [_checksum(chunk, coefficients) for x in pair for chunk in x.reshape(-1).split(_CHUNK)]
         for pair in zip(params, *grads, strict=True)
     ]
     values = iter(torch.stack([x for checksums in sums for x in checksums]).tolist())
@@ -62,9 +62,9 @@ def after_loading(p: Tensor, saved_salt: int, steps: int, fingerprint: int) -> i
     A resumed run keeps the saved salt. But if this tensor has already gone on from the same state
     with other weights, the state is being reused for a new round, which needs other bits.
     """
-    state = _hash(saved_salt, steps)
-    first = getattr(p, _RECORD, {}).get(state, fingerprint)
-    _note(p, state, first)
+    key = _hash(saved_salt, steps)
+    first = getattr(p, _RECORD, {}).get(key, fingerprint)
+    _note(p, key, first)
     return saved_salt if first == fingerprint else _hash(saved_salt, fingerprint)
 
 
@@ -81,7 +81,7 @@ def of_shards(shards: Sequence[Tensor]) -> Tensor:
     sampled = shards[:: -(-len(shards) // _SAMPLED)]
     sample = torch.cat([_sample_view(x).reshape(-1) for x in sampled])
     # Fake tensors cannot be mixed with real ones, so fake checksum weights must not be cached.
-    make = _weights if _torch.has_own_dispatch(sample) else _cached_weights
+    make = _coefficients if _torch.has_own_dispatch(sample) else _cached_coefficients
     return _checksum(sample, make(_SAMPLE * _SAMPLED, sample.device))
 
 
@@ -94,22 +94,22 @@ def _sample_view(x: Tensor) -> Tensor:
     return x.as_strided(shape, x.stride())
 
 
-def _weights(count: int, device: torch.device) -> Tensor:
+def _coefficients(count: int, device: torch.device) -> Tensor:
     """Returns a checksum's weights: odd pseudo-random int32s, so two changes do not cancel."""
-    weights = torch.arange(1, count + 1, dtype=torch.int32, device=device)
+    coefficients = torch.arange(1, count + 1, dtype=torch.int32, device=device)
     for factor in (0x2C1B3C6D, 0x297A2D39):
-        weights *= factor
-        weights ^= weights >> 15
-    return weights.bitwise_or_(1)
+        coefficients *= factor
+        coefficients ^= coefficients >> 15
+    return coefficients.bitwise_or_(1)
 
 
-_cached_weights = functools.cache(_weights)
+_cached_coefficients = functools.cache(_coefficients)
 
 
-def _checksum(x: Tensor, weights: Tensor) -> Tensor:
+def _checksum(x: Tensor, coefficients: Tensor) -> Tensor:
     """Returns a weighted sum of the bits of `x`. It wraps, so order and device do not matter."""
     bits = x.resolve_neg().view(_INTEGERS[x.element_size()]).to(torch.int64, copy=True)
-    return bits.mul_(weights[: len(x)]).sum()
+    return bits.mul_(coefficients[: len(x)]).sum()
 
 
 def _hash(*values: int) -> int:

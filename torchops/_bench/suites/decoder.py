@@ -32,7 +32,7 @@ from torchops._bench.case import (
 )
 
 Model = Any
-Job = Callable[[Model, Tensor], Tensor]
+ModelCall = Callable[[Model, Tensor], Tensor]
 
 _GPU_MODEL: dict[str, Any] = {
     "num_hidden_layers": 16,
@@ -75,7 +75,7 @@ def _llama(config: Config, layers: int | None = None) -> Model:
         return AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=dtype).train()
 
 
-def _tokens(config: Config, model: Model, job: Job) -> Tensor:
+def _tokens(config: Config, model: Model, job: ModelCall) -> Tensor:
     shape = (1, 16) if config.quick else (4, 2048) if config.cuda else (2, 256)
     words = model.config.vocab_size
     return torch.randint(words, (1, 1) if job is _decode else shape, device=config.device)
@@ -98,7 +98,7 @@ def _decode(model: Model, ids: Tensor) -> Tensor:
         return model(ids).logits  # type: ignore[no-any-return]
 
 
-def _with_liger(stock: Model, job: Job, ids: Tensor) -> Call:
+def _with_liger(stock: Model, job: ModelCall, ids: Tensor) -> Call:
     """Returns the job on a copy with Liger's default patch, which fuses the head with its loss.
 
     The patch also replaces globals of transformers' module, which all contenders share. So the
@@ -125,7 +125,7 @@ def _with_liger(stock: Model, job: Job, ids: Tensor) -> Call:
     return call
 
 
-def _with_compile(given: Model, job: Job, ids: Tensor) -> Call:
+def _with_compile(given: Model, job: ModelCall, ids: Tensor) -> Call:
     """Returns the job on a copy with compiled layers. Training also compiles the head and loss."""
     model = copy.deepcopy(given)
     # With a KV cache, Dynamo would guard on each layer's index, and compile every layer anew.
@@ -146,14 +146,14 @@ def _with_compile(given: Model, job: Job, ids: Tensor) -> Call:
     return lambda: _backward(model, loss(model.model(ids).last_hidden_state, ids))
 
 
-def _check(ours: Call, stock: Model, job: Job, ids: Tensor) -> None:
+def _check(ours: Call, stock: Model, job: ModelCall, ids: Tensor) -> None:
     # The whole batch in float32 would not fit the GPU, so each sequence runs alone.
     wide = copy.deepcopy(stock).float()
     exact = torch.stack([job(wide, sequence) for sequence in ids.split(1)]).mean(0)
     data.assert_as_close(ours(), job(stock, ids), exact)
 
 
-def _workload(config: Config, job: Job, *, compiles: bool) -> Workload:
+def _workload(config: Config, job: ModelCall, *, compiles: bool) -> Workload:
     """With `compiles`, the fused model is compiled, and its only peer is the compiled stock one."""
     stock = _llama(config)
     fused, ids = torchops.nn.fuse(copy.deepcopy(stock)), _tokens(config, stock, job)

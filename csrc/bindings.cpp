@@ -36,6 +36,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       sizes.push_back(C10_AS_INTARRAYREF_SLOW(x->sizes).vec());
     return sizes;
   });
+  module.def("size_classes", [](const Tensors& inputs, const std::string& program) {
+    const Transform call(Program::find(program), inputs);
+    const auto classes = call.shapes.size_classes(*call.program);
+    return std::vector<int>(classes.begin(), classes.end());
+  });
   module.def("instruction_set", [] { return cpu::kIsaNames[cpu::chosen_isa()]; });
 
 #ifdef TORCHOPS_CUDA

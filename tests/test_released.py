@@ -204,8 +204,10 @@ def test_pickled_optimizer(release):
     got, wanted = optimizer.state_dict(), torch.load(release / "adamw.pt")["after"]["state"]
     assert_close(got["state"], wanted["state"], rtol=0, atol=0)
     for new, old in zip(got["param_groups"], wanted["param_groups"], strict=True):
-        if isinstance(old["seed"], tuple):  # A later format may store more after the salts.
-            new["seed"] = new["seed"][: len(old["seed"])]
+        # A later format stores more after the seed.
+        new["seed"] = (
+            new["seed"][: len(old["seed"])] if type(old["seed"]) is tuple else new["seed"][0]
+        )
         assert {key: new[key] for key in old} == old
     for weight in optimizer.state:
         weight.grad = torch.ones_like(weight)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
@@ -36,6 +37,12 @@ scaled_mm = torch._scaled_mm
 to_dlpack = _C._to_dlpack
 # This acts as torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]
+
+
+def decomposition(name: str) -> Callable[..., torch.Tensor]:
+    """Returns torch's Python form of an operator, without the wrappers that round its result."""
+    home = torch._refs if name == "movedim" else torch._decomp.decompositions
+    return inspect.unwrap(getattr(home, name))  # type: ignore[no-any-return]
 
 
 def is_compiling() -> bool:

@@ -57,11 +57,11 @@ def transform(fn: Callable[..., Tensor], *args: Tensor) -> Tensor:
         trace.returns_tuple
         or trace.inputs is not None
         or program.random_layouts
-        or program.has_rows
+        or not program.is_elementwise
     ):
         raise ValueError(
             f"torchops.{op}: fn must return one tensor, and neither make tensors, round "
-            "stochastically nor work on rows"
+            "stochastically nor use views or reductions"
         )
     signature = service.signature(trace.program)
     kernel = service.load(

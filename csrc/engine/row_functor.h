@@ -51,7 +51,6 @@ template <class T, int LoopIndex>
 using ReadsPositions = OperandUse<T, LoopIndex, false, false>;
 template <class T, int LoopIndex, Granularity G>
 using Writes = OperandUse<T, LoopIndex, false, true, G>;
-// `ReduceOp` is Sum or AbsMax. The kernels rely on the partial results of both starting at 0.
 template <class T, int LoopIndex, CrossRow F, class ReduceOp>
 using ReducesAcrossRows = OperandUse<T, LoopIndex, false, true, Granularity::element, F, ReduceOp>;
 

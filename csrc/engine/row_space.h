@@ -6,7 +6,8 @@
 // every cross-row reduction sums into the same outputs are a *row set*. A device cuts each set into
 // slices (on the GPU, one for each worker), sums each slice on its own, and adds up those partial
 // sums in a fixed order. Of any two cross-row reductions, one must keep every dimension that the
-// other keeps.
+// other keeps. A maximum or a minimum works as a sum does, and its partial results are called
+// partial sums too.
 #pragma once
 
 #include <algorithm>
@@ -22,12 +23,37 @@
 
 namespace torchops::detail {
 
+// A cross-row reduction's operator, and the type of its terms: f32, f64, i32, i64 or u64.
+struct Reduction {
+  enum class Op : u8 { sum, max, min } op = Op::sum;
+  DType dtype = DType::f32;
+
+  TORCHOPS_INLINE int size() const { return dtype == DType::f32 || dtype == DType::i32 ? 4 : 8; }
+
+  // Calls `visit(ReduceOp{}, WideOp{})`. The two merge terms, and totals in an 8-byte type.
+  template <class Visit>
+  TORCHOPS_INLINE void dispatch(const Visit& visit) const {
+    const auto with = [&](auto term, auto total) TORCHOPS_INLINE_LAMBDA {
+      using T = decltype(term);
+      using Wide = decltype(total);
+      if (op == Op::sum) visit(Sum<T>{}, Sum<Wide>{});
+      else if (op == Op::max) visit(Max<T>{}, Max<Wide>{});
+      else visit(Min<T>{}, Min<Wide>{});
+    };
+    if (dtype == DType::f32) with(f32(), f64());
+    else if (dtype == DType::f64) with(f64(), f64());
+    else if (dtype == DType::i32) with(i32(), i64());
+    else if (dtype == DType::i64) with(i64(), i64());
+    else with(u64(), u64());
+  }
+};
+
 struct RowSpace : IterSpace {
   struct Segment {
     int loop;  // This indexes `length`, or is kPerRow or kGathered.
     CrossRow cross_row;
-    DType dtype;           // A cross-row reduction's output has this dtype.
-    int accumulator_size;  // Its partial sums have this many bytes: they are float32 or float64.
+    DType dtype;  // A cross-row reduction's output has this dtype.
+    Reduction reduction;
     Granularity granularity = Granularity::element;
     // If an operand is swizzled, the iteration space has one dimension of rows, and the operand's
     // stride along it leads from one row of tiles to the next.
@@ -40,7 +66,9 @@ struct RowSpace : IterSpace {
   // `program_reduces_across_rows` holds for every launch of a program with a cross-row reduction,
   // even one that does not compute it. `in_place` means that an output overwrites an input.
   bool program_reduces_across_rows = false, in_place = false;
-  bool reduces_quant_groups = false, cross_row_is_max = false;
+  bool reduces_quant_groups = false;
+  // With `may_transpose`, the order of a sum along a row may depend on the strides.
+  bool may_transpose = false;
 
   RowSpace() {}
 
@@ -160,6 +188,7 @@ struct RowSpace : IterSpace {
 // - launch_bound: this is the first argument of __launch_bounds__.
 // - split: blocks that never synchronise share a row.
 // - clustered: the blocks of a cluster share a row.
+// - transposed: a warp's lanes take neighbouring rows, because the rows lie side by side in memory.
 // - streamed: the row is not held in registers, and is read again for each phase.
 // - quant_groups_in_registers: a quantisation group is one held pack of each of its threads.
 // - prefetches_rows: a thread group prefetches the row of a later one into L2.
@@ -171,7 +200,7 @@ struct RowVariant {
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
   int rank = 0, packs_per_thread = 0, group_threads = 0, quant_group_threads = 0, launch_bound = 0;
-  bool split = false, clustered = false, streamed = false, in_place = false,
+  bool split = false, clustered = false, transposed = false, streamed = false, in_place = false,
        quant_groups_in_registers = false;
   bool prefetches_rows = false, reduces_across_rows = false, checks_last_pack_only = false,
        saves_reductions = false, loads_reductions = false;
@@ -190,6 +219,7 @@ struct RowVariant {
   X(launch_bound)                  \
   X(split)                         \
   X(clustered)                     \
+  X(transposed)                    \
   X(streamed)                      \
   X(in_place)                      \
   X(reduces_across_rows) X(checks_last_pack_only) X(saves_reductions) X(loads_reductions)
@@ -202,11 +232,6 @@ struct RowVariant {
   }
 };
 
-// Merges two partial results of a cross-row reduction.
-TORCHOPS_INLINE f64 merge_partials(bool cross_row_is_max, f64 a, f64 b) {
-  return cross_row_is_max ? Max<f64>::merge(a, b) : a + b;
-}
-
 // The partial sums of one cross-row reduction, and where their totals go. `partial` points to an
 // array [results][terms][width], which is summed over `terms`. A result is one row of the output at
 // `out`, with `width` columns that lie `step` bytes apart.
@@ -214,8 +239,7 @@ struct PartialSums {
   u64 partial, out;
   i64 results, terms, width, step;
   DType dtype;
-  int accumulator_size;
-  bool cross_row_is_max;
+  Reduction reduction;
   int rank;
   i64 size[kMaxRank], stride[kMaxRank];  // These place the results in the output.
 
@@ -230,15 +254,8 @@ struct PartialSums {
     const Operand& x = space.operand[k];
     const RowSpace::Segment& segment = space.segment[k];
     const i64 width = segment.cross_row == CrossRow::scalar ? 1 : space.length[segment.loop];
-    PartialSums sums{partial,
-                     x.address,
-                     1,
-                     0,
-                     width,
-                     x.stride[0],
-                     segment.dtype,
-                     segment.accumulator_size,
-                     space.cross_row_is_max};
+    PartialSums sums{partial,       x.address,        1, 0, width, x.stride[0],
+                     segment.dtype, segment.reduction};
     for (int d = 1; d < space.rank; ++d) {
       if (x.stride[d] == 0) continue;
       sums.results *= sums.size[sums.rank] = space.size[d];

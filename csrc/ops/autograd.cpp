@@ -184,44 +184,28 @@ Tensors regroup_autograd(Keys keys, TensorList given, Count count) {
 
 // The derivative of a transform is another program, which the same operator runs.
 
-// Returns the inputs' gradients. Outputs whose iteration spaces have the same shape (for a program
-// with rows, the same leading dimensions) share a backward program, and the gradients from
-// different backward programs are added up.
-Tensors transform_backward(Program& program, const Wanted& wanted, Tensors grads,
-                           const Tensors& inputs) {
-  const Shapes shapes(program, inputs);
-  const auto rows_of = [&](const Layout* x) {
-    return program.has_rows ? leading(x->sizes) : at::SymIntArrayRef(x->sizes);
-  };
-  DerivativeRequest common{true};
-  for (size_t at = 0; program.has_rows && at < shapes.layouts.size(); ++at) {
-    if (known_equal(length_of(*shapes.layouts[at]), 1)) common.of_length_one.push_back(at);
+// Returns the inputs' gradients. `arguments` holds the inputs, and then any kept values.
+Tensors transform_backward(Program& program, const Wanted& wanted, const Tensors& grads,
+                           Tensors arguments) {
+  const size_t count = program.inputs.size();
+  DerivativeRequest request{true};
+  request.size_classes =
+      Shapes(program, TensorList(arguments).slice(0, count)).size_classes(program);
+  for (size_t j = 0; j < grads.size(); ++j) {
+    if (!grads[j].defined()) continue;
+    request.given.set(j);
+    request.wanted |= program.outputs[j].gradient_reaches;
+    arguments.push_back(grads[j]);
   }
-  Tensors results(inputs.size());
-  for (size_t first = 0; first < grads.size(); ++first) {
-    if (!grads[first].defined()) continue;
-    const at::SymIntArrayRef shape = rows_of(shapes.spaces[first]);
-    Tensors arguments = inputs;
-    DerivativeRequest request = common;
-    for (size_t j = 0; j < grads.size(); ++j) {
-      if (!grads[j].defined() || !known_equal(rows_of(shapes.spaces[j]), shape)) continue;
-      request.given.set(j);
-      request.wanted |= program.outputs[j].gradient_reaches;
-      arguments.push_back(std::exchange(grads[j], Tensor()));
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!wanted[i]) request.wanted.reset(i);
-      request.broadcast[i] = !known_equal(rows_of(shapes.layouts[i]), shape);
-    }
-    if (request.wanted.none()) continue;
-    const Tensors partials = op<transform>().call(arguments, program.derivative(request));
-    auto partial = partials.begin();
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!request.wanted[i]) continue;
-      Tensor grad = *partial++;
-      if (grad.device() != inputs[i].device()) grad = grad.to(inputs[i].device());
-      results[i] = results[i].defined() ? results[i].add(grad) : grad;
-    }
+  for (size_t i = 0; i < count; ++i) request.wanted[i] = request.wanted[i] && wanted[i];
+  Tensors results(count);
+  if (request.wanted.none()) return results;
+  const Tensors found = op<transform>().call(arguments, program.derivative(request));
+  auto grad = found.begin();
+  for (size_t i = 0; i < count; ++i) {
+    if (!request.wanted[i]) continue;
+    results[i] = grad->device() == arguments[i].device() ? *grad : grad->to(arguments[i].device());
+    ++grad;
   }
   return results;
 }
@@ -258,7 +242,15 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
   if (!is_tracked(inputs)) return below_autograd<transform>(keys, inputs, text);
   const auto program = Program::find(text);
   check_not_quantised(*program, inputs);
-  Tensors results = below_autograd<transform>(keys, inputs, text);
+  const bool keeps = needs_backward(inputs) && !program->with_kept_values.empty();
+  Tensors results =
+      below_autograd<transform>(keys, inputs, keeps ? program->with_kept_values : text);
+  Tensors saved;
+  if (keeps) {
+    saved = inputs.vec();
+    saved.insert(saved.end(), results.begin() + program->outputs.size(), results.end());
+    results.resize(program->outputs.size());
+  }
   if (needs_backward(inputs)) {
     const IndexSet tracked =
         indices_where(inputs, [](const Tensor& x) { return x.requires_grad(); });
@@ -267,7 +259,7 @@ Tensors transform_autograd(Keys keys, TensorList inputs, Text text) {
     record(
         "TorchopsTransformBackward", inputs, results,
         [&](size_t j) { return (program->outputs[j].gradient_reaches & tracked).any(); },
-        unsaved.dropped(inputs, held),
+        unsaved.without_data(keeps ? saved : inputs, held),
         [program, unsaved] { return c10::str(program->text, unsaved.inputs, unsaved.device); },
         [program, unsaved](const Wanted& wanted, const Tensors& grads, const Tensors& saved) {
           return transform_backward(*program, wanted, grads, unsaved.restored(saved));

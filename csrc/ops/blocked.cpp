@@ -8,15 +8,14 @@
 namespace torchops::detail::ops {
 
 i64 BlockedTensor::block_of(int d) const {
-  const i64 block = as_whole_ ? -1 : scheme_.block_at(elements_.dim() - 1 - d);
+  const i64 block = scheme_.block_at(elements_.dim() - 1 - d);
   return block < 0 ? elements_.size(d) : std::min<i64>(block, elements_.size(d));
 }
 
 BlockedTensor::BlockedOperand BlockedTensor::view_of(Role role, const Tensor& x,
                                                      bool is_per_block) const {
-  const void* data = role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr();
-  BlockedOperand view{role, u64(data), int(x.element_size()), at::DimVector(elements_.dim(), 0),
-                      is_per_block};
+  BlockedOperand view{role, address_of(x, role), int(x.element_size()),
+                      at::DimVector(elements_.dim(), 0), is_per_block};
   for (int d = 0; x.dim() == elements_.dim() && d < x.dim(); ++d)
     view.strides[d] = x.stride(d) * view.size;
   return view;
@@ -69,32 +68,36 @@ void BlockedTensor::each_region(const BlockedOperands& views, const Visit& visit
   }
 }
 
+// The program reduces its first input to the shape of its second, which is also the output. Each
+// region is passed as a view in which a dimension has become two: across the blocks, and within
+// one.
 void BlockedTensor::find_abs_max(const Tensor& largest) {
+  const auto reduce = [&](const Tensor& x, const Tensor& out) {
+    transform_out({x, out}, scheme_.programs.largest, out);
+  };
+  if (largest.dim() == 0) return reduce(elements_, largest);
   if (elements_.numel() == 0) return void(largest.zero_());
-  const auto program = Program::find(scheme_.programs.largest);
-  const BlockedOperands views{view_of(Role::output, largest, true),
-                              view_of(Role::input, elements_, false)};
-  each_region(views, [&](RowSpace& space) {
-    if (space.rank == 0) space.add_dim(1);
-    const i64* stride = space.operand[1].stride;
-    // The row is the dimension with the smallest input stride. A stride of 0 wraps, and so is last.
-    const auto is_nearer = [](i64 a, i64 b) { return u64(a - 1) < u64(b - 1); };
-    space.swap_dims(0, std::min_element(stride, stride + space.rank, is_nearer) - stride);
-    LaunchKey key{1, 0, 1, space.operand[0].stride[0] == 0};
-    key.cross_row_is_max = space.cross_row_is_max = true;
-    Launch& launch = program->launch(key, {});
-    space.length[space.loops++] = space.size[0];
-    space.segment[0] = {0, launch.operands[0].cross_row, DType::f32, sizeof(f32)};
-    space.segment[1] = {0, CrossRow::none};
-    space.arrange(1, true);
-    launcher_.run(launch, space);
-  });
+  const auto in_blocks = [&](const Tensor& x, int d, bool is_edge, bool is_per_block) {
+    const i64 block = block_of(d), whole = elements_.size(d) / block,
+              each = is_per_block ? 1 : block;
+    return is_edge ? x.slice(d, whole * each).unsqueeze(d)
+                   : x.slice(d, 0, whole * each).unflatten(d, {whole, each});
+  };
+  const int last = elements_.dim() - 1;
+  for (int edges = 0; edges < (last ? 4 : 2); ++edges) {
+    // The extra dimension tells the planner that this is no reduction of rows, whose order is
+    // fixed.
+    Tensor x = elements_, out = largest;
+    for (int d = last, rest = edges; d >= std::max(last - 1, 0); --d, rest /= 2)
+      x = in_blocks(x, d, rest % 2, false), out = in_blocks(out, d, rest % 2, true);
+    if (x.numel() != 0) reduce(x.unsqueeze(0), out);
+  }
 }
 
 void BlockedTensor::map(const std::string& text, TensorList inputs, const Tensor& out) {
   if (elements_.numel() == 0) return;
   const auto program = Program::find(text);
-  Launch& launch = program->launch({1, indices_where(inputs, is_number)}, {});
+  Launch& launch = program->launch({1, indices_where(inputs, is_number)});
   launcher_.set_numbers(*program, inputs);
   each_region(views_of(launch, inputs, out), [&](RowSpace& space) {
     space.simplify();
@@ -108,7 +111,7 @@ bool BlockedTensor::try_block_quant(TensorList given, const Tensor& data, const 
   // The kernel finds the largest magnitudes itself, so `scale` only fills that input's place.
   inputs.insert(inputs.begin() + 1, scale);
   const auto program = Program::find(scheme_.programs.given_largest);
-  Launch& launch = program->launch({0b11, indices_where(inputs, is_number)}, {});
+  Launch& launch = program->launch({0b11, indices_where(inputs, is_number)});
   launcher_.set_numbers(*program, inputs);
 
   cuda::BlockQuantSpace space;

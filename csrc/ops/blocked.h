@@ -10,11 +10,12 @@ namespace torchops::detail::ops {
 class BlockedTensor {
  public:
   // `elements` gives the shape that is divided, and its memory order gives the positions for random
-  // bits. With `as_whole`, the tensor is a single block whatever the scheme says.
-  BlockedTensor(const Scheme& scheme, const Tensor& elements, bool as_whole = false)
-      : scheme_(scheme), elements_(elements), as_whole_(as_whole), launcher_(elements.device()) {}
+  // bits.
+  BlockedTensor(const Scheme& scheme, const Tensor& elements)
+      : scheme_(scheme), elements_(elements), launcher_(elements.device()) {}
 
-  // Writes each block's largest magnitude to `largest`, which is float32.
+  // Writes each block's largest magnitude to `largest`, which is float32. If that is 0-d, the
+  // whole tensor is one block, whatever the scheme says.
   void find_abs_max(const Tensor& largest);
 
   // Runs an elementwise program whose second input has an entry for each block.
@@ -44,7 +45,6 @@ class BlockedTensor {
 
   const Scheme& scheme_;
   const Tensor& elements_;
-  bool as_whole_;
   Launcher launcher_;
 };
 

@@ -30,8 +30,9 @@ class Launcher {
   // Runs one launch, compiling its kernel on first use. An elementwise launch reads only the
   // IterSpace base of `space`.
   void run(Launch& launch, const RowSpace& space) {
+    Tensors held;
     const Scratch scratch = [&](i64 bytes) {
-      return held_.emplace_back(allocate(bytes, 1, at::kByte, torch_device_)).mutable_data_ptr();
+      return held.emplace_back(allocate(bytes, 1, at::kByte, torch_device_)).mutable_data_ptr();
     };
     if (device_.is_cuda) return launch_on_cuda(launch, space, scratch);
     if (!launch.uses_row_kernel) {
@@ -75,14 +76,13 @@ class Launcher {
       });
     }
     cuda::RowWorkspace workspace(space, scratch);
-    cuda::plan_rows(space, cuda::device_info(torch_device_.index()),
-                    [&](const cuda::RowPlan& plan) {
-                      const cuda::Grid grid{plan.grid.blocks, 0,
-                                            dim3(plan.row.threads, plan.row.groups_per_block),
-                                            plan.row.cluster_size()};
-                      launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid,
-                                    {slots_, workspace.params(plan)});
-                    });
+    cuda::plan_rows(
+        space, cuda::device_info(torch_device_.index()), [&](const cuda::RowPlan& plan) {
+          const cuda::Grid grid{plan.grid.blocks, 0, dim3(plan.row.block_x(), plan.row.block_y()),
+                                plan.row.cluster_size()};
+          launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid,
+                        {slots_, workspace.params(plan)});
+        });
     for (const auto& stage : workspace.stages) cuda::launch_final_reductions(stage, device_.stream);
   }
 
@@ -102,8 +102,6 @@ class Launcher {
   OnDevice device_;
   // These slots are the generated functor: the kernel receives them as its first argument.
   u64 slots_[kMaxSlots];
-  // These tensors are the launches' scratch memory.
-  Tensors held_;
 };
 
 }  // namespace torchops::detail::ops

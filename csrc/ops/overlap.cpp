@@ -25,7 +25,7 @@ bool same_sizes_and_strides(const Tensor& a, const Tensor& b) {
 
 // Returns the address of a tensor's first element. Each meta or fake storage is given a made-up
 // address, far from the others, so that its views can be compared too.
-u64 address_of(const Tensor& x, std::map<const void*, u64>& fakes) {
+u64 start_of(const Tensor& x, std::map<const void*, u64>& fakes) {
   if (has_data(x)) return reinterpret_cast<u64>(x.const_data_ptr());
   const auto fake = fakes.emplace(x.storage().unsafeGetStorageImpl(), u64(fakes.size()) << 44);
   return fake.first->second + x.storage_offset() * x.element_size();
@@ -68,7 +68,7 @@ void check_overlap(c10::ArrayRef<TensorArgument> lists) {
                   " is an inference tensor, which can be written only under torch.inference_mode");
       // A tensor with symbolic sizes or strides is checked when the compiled code runs.
       if (x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0) continue;
-      const i64 begin = address_of(x, fakes), end = begin + span_of(x) * x.element_size();
+      const i64 begin = start_of(x, fakes), end = begin + span_of(x) * x.element_size();
       TORCH_CHECK_VALUE(
           !written || x.is_non_overlapping_and_dense() || !overlaps_itself(view_of(x, begin)),
           entry.name(), " must not overlap itself, got shape ", describe(x.sym_sizes()),
@@ -84,7 +84,7 @@ void check_overlap(c10::ArrayRef<TensorArgument> lists) {
   };
   const auto view = [&](size_t at) {
     const Tensor& x = find(at).tensor();
-    return view_of(x, address_of(x, fakes));
+    return view_of(x, start_of(x, fakes));
   };
   for_each_candidate_pair(ranges.begin(), ranges.end(), view, [&](size_t written, size_t other) {
     const ListEntry a = find(written), b = find(other);

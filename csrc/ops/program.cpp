@@ -45,15 +45,45 @@ std::shared_ptr<Program> Program::find(std::string_view text) {
   return program;
 }
 
-Launch& Program::launch(const LaunchKey& key, Lengths lengths) {
-  const auto holds = [&](const Launch::LengthGuard& guard) {
-    const i64 whole = guard.extent.at(lengths),
-              value = guard.modulus ? whole % guard.modulus : whole;
-    return (guard.tests_equal ? value == 0 : value < 0) == guard.outcome;
+Launch& Program::launch(const LaunchKey& key) {
+  return launches_.get(key, [&](Launch& made) { python::schedule(*this, key, made); });
+}
+
+Plan& Program::plan(Extents& extents) {
+  const size_t facts = extents.size();
+  const auto make = [&](Plan& made) {
+    extents.resize(facts);
+    python::schedule(*this, extents, made);
   };
-  return launches_.get(
-      key, [&](Launch& made) { python::schedule(*this, key, lengths, made); },
-      [&](const Launch& x) { return std::all_of(x.guards.begin(), x.guards.end(), holds); });
+  Plan& found = plans_.get(facts, make, [&](const Plan& x) { return x.evaluate(extents); });
+  if (extents.size() == facts) TORCH_INTERNAL_ASSERT(found.evaluate(extents));
+  return found;
+}
+
+bool Plan::evaluate(Extents& extents) const {
+  extents.resize(facts + steps.size());
+  const i64* const x = extents.data();
+  i64* result = extents.data() + facts;
+  for (const auto& [op, a, b] : steps) {
+    bool holds = true;
+    // clang-format off
+    switch (op) {
+      case Step::Op::constant: *result = a; break;
+      case Step::Op::add:      *result = u64(x[a]) + x[b]; break;
+      case Step::Op::sub:      *result = u64(x[a]) - x[b]; break;
+      case Step::Op::mul:      *result = u64(x[a]) * x[b]; break;
+      case Step::Op::floordiv: if ((holds = x[a] >= 0 && x[b] > 0)) *result = x[a] / x[b]; break;
+      case Step::Op::mod:      if ((holds = x[a] >= 0 && x[b] > 0)) *result = x[a] % x[b]; break;
+      case Step::Op::eq:       holds = x[a] == x[b]; break;
+      case Step::Op::ne:       holds = x[a] != x[b]; break;
+      case Step::Op::lt:       holds = x[a] < x[b]; break;
+      case Step::Op::ge:       holds = x[a] >= x[b]; break;
+    }
+    // clang-format on
+    if (!holds) return extents.resize(facts), false;
+    ++result;
+  }
+  return true;
 }
 
 CompiledKernel& Launch::kernel(const KernelKey& target) {

@@ -1,10 +1,11 @@
 // What the transform operator knows about a program. Python parses, schedules, differentiates and
 // compiles the program, and the classes here cache each answer, so that a repeated call needs no
-// Python. The structs mirror those of torchops/_program/schedule.py.
+// Python. The structs mirror those of torchops/_program/launch.py and signature.py.
 #pragma once
 
 #include <atomic>
 #include <bitset>
+#include <deque>
 #include <mutex>
 #include <variant>
 
@@ -82,110 +83,94 @@ struct KernelKey {
   }
 };
 
-// The length (the last size) of each of a program's layouts, in one call.
-using Lengths = c10::ArrayRef<i64>;
-
-// A length or an offset along a row, as a linear function of the layouts' lengths. Each term is a
-// layout's index and its coefficient.
-struct Extent {
-  i64 constant;
-  std::vector<std::pair<int, i64>> terms;
-
-  i64 at(Lengths lengths) const {
-    u64 sum = constant;
-    for (const auto& [layout, factor] : terms) sum += u64(lengths[layout]) * factor;
-    return sum;
-  }
-};
-
-// The plan for one kernel, which computes outputs that have one shape or the same rows. It holds no
-// sizes, so it serves many calls.
+// The description of one kernel. It holds no sizes, so it serves many calls.
 struct Launch {
-  // A tensor or, in a program with rows, a segment of each of its rows.
   struct Operand {
     Role role;
-    // `index` selects an output or an input. For a position operand it is the layout that numbers
-    // the elements, or -1 to number the columns.
-    int index;
-    // `loop` indexes `loops`, or is kPerRow or kGathered.
-    int loop;
-    Extent start, length;
-    CrossRow cross_row;
-    int accumulator_size;
-    // `is_read_while_writing` is set if the operand is still being read while results are written.
-    bool is_read_while_writing;
-    Granularity granularity;
-    // For swizzled scales, `unswizzled_layout` is the layout of their unswizzled matrix; otherwise
-    // it is -1.
-    int unswizzled_layout;
-  };
-
-  // An assumption that scheduling made about the lengths. The launch serves only calls in which
-  // `extent == 0` (with `tests_equal`) or `extent < 0` (without) evaluates to `outcome`.
-  struct LengthGuard {
-    Extent extent;
-    i64 modulus;  // if not 0, the test is of `extent % modulus`
-    bool tests_equal, outcome;
+    // In an elementwise program, `index` selects an output, an input, or the layout that numbers
+    // the elements. In a Plan it selects one of the plan's tensors.
+    int index, element_size;
+    RowSpace::Segment segment;
   };
 
   std::vector<Operand> operands;
-  // `loops` are the loops' lengths, and `extents` are the values for the functor's last slots.
-  std::vector<Extent> loops, extents;
-  std::vector<LengthGuard> guards;
   // `cost` is the CPU's work for one element, where a cast is 1.
   int cost;
-  bool uses_row_kernel, program_reduces_across_rows;
+  bool uses_row_kernel, program_reduces_across_rows, in_place, may_join_rows, may_transpose;
   int reductions;
   i64 quant_group_size;
   bool reduces_quant_groups;
-  // With `needs_stages` the launch is empty: the work is too large or deep for one kernel.
-  bool needs_stages;
   std::shared_ptr<void> python_launch;  // the Python Launch, from which kernels are generated
   Memo<KernelKey, CompiledKernel> kernels;
 
   CompiledKernel& kernel(const KernelKey& target);
 };
 
-// What a call decides about a launch. It mirrors Request in schedule.py.
+// Identifies a launch of an elementwise program. It computes `outputs`, and takes `scalar_inputs`
+// through its slots.
 struct LaunchKey {
-  // The launch computes `outputs`, and takes the inputs in `scalar_inputs` through its slots.
-  // `summed` are the outputs whose cross-row reductions have something to sum, and `along` are
-  // those of them that also sum along the row.
-  IndexSet outputs, scalar_inputs, summed, along;
-  bool in_place = false, cross_row_is_max = false;
+  IndexSet outputs, scalar_inputs;
 
   bool operator==(const LaunchKey& k) const {
-    return outputs == k.outputs && scalar_inputs == k.scalar_inputs && summed == k.summed &&
-           along == k.along && in_place == k.in_place && cross_row_is_max == k.cross_row_is_max;
+    return outputs == k.outputs && scalar_inputs == k.scalar_inputs;
   }
+};
+
+// A call's *facts* (plan.cpp), followed by the result of each step of a plan's arithmetic on them.
+using Extents = c10::SmallVector<i64, 256>;
+
+// The launches of a program with axes. Its sizes and strides are indices into the Extents, so it
+// serves every call that passes the checks among its steps.
+struct Plan {
+  struct Step {
+    enum class Op { constant, add, sub, mul, floordiv, mod, eq, ne, lt, ge } op;
+    i64 a, b;
+  };
+  struct Kernel {
+    Launch launch;
+    // `sizes` are those of the dimensions that count the rows, innermost first. `arguments` fill
+    // the functor's last slots.
+    std::vector<int> sizes, loops, arguments;
+    // Each operand has an offset, a stride along the row, and one for each of `sizes`, in entries.
+    std::vector<std::vector<int>> addresses;
+    std::vector<int> padded;  // These tensors are swizzled scales, which must be zeroed first.
+  };
+  // A buffer passes values between kernels. It exists from kernel `first` to kernel `last`.
+  struct Buffer {
+    int bytes, first, last;
+  };
+
+  size_t facts;
+  std::vector<Step> steps;
+  std::deque<Kernel> kernels;
+  // The plan's tensors are the inputs, the outputs, and then these.
+  std::vector<Buffer> buffers;
+
+  // Appends the steps' results to the facts in `extents`. Returns false if a check fails.
+  bool evaluate(Extents& extents) const;
 };
 
 // Identifies a derivative of a program. In a backward, `given` are the outputs that have gradients,
-// `wanted` the inputs that need them, and `broadcast` the inputs whose shape differs from the
-// iteration space's. In forward mode, `given` are the inputs that have tangents, and `wanted` the
-// outputs that need them.
+// and `wanted` the inputs that need them. In forward mode, `given` are the inputs that have
+// tangents, and `wanted` the outputs that need them.
 struct DerivativeRequest {
   bool backward;
-  IndexSet given, wanted, broadcast;
-  // For the backward of a program with rows, these are the layouts whose length is 1.
-  std::vector<int> of_length_one;
+  IndexSet given, wanted;
+  c10::SmallVector<int, 64> size_classes;  // A backward needs Shapes::size_classes.
 
   bool operator==(const DerivativeRequest& r) const {
     return backward == r.backward && given == r.given && wanted == r.wanted &&
-           broadcast == r.broadcast && of_length_one == r.of_length_one;
+           size_classes == r.size_classes;
   }
 };
 
-#define TORCHOPS_EACH_LAYOUT_OP(X) \
-  X(broadcast)                     \
-  X(size)                          \
-  X(add)                           \
-  X(sub)                           \
-  X(mul)                           \
-  X(floordiv)                      \
-  X(mod)                           \
-  X(min)                           \
-  X(max) X(resize) X(join) X(same) X(filled) X(aligned) X(even) X(scales) X(columns) X(swizzled)
+// The operations from `size` to `max` give a number.
+// clang-format off
+#define TORCHOPS_EACH_LAYOUT_OP(X)                                                 \
+  X(size) X(dim) X(add) X(sub) X(mul) X(floordiv) X(mod) X(min) X(max)             \
+  X(broadcast) X(resize) X(join) X(reshape) X(permute) X(columns) X(swizzled)      \
+  X(same) X(filled) X(aligned) X(even) X(scales)
+// clang-format on
 
 // Derives a layout from earlier ones, which `args` index. torchops/_program/layouts.py defines the
 // operations.
@@ -194,16 +179,14 @@ struct LayoutNode {
   enum class Op { TORCHOPS_EACH_LAYOUT_OP(TORCHOPS_ENUMERATOR) } op;
 #undef TORCHOPS_ENUMERATOR
   std::vector<int> args;
-  i64 number;
+  std::vector<i64> numbers;
 };
 
 class Program {
  public:
   struct Output {
     ScalarType dtype;
-    // `layout` indexes the result's layout, and `space` that of the elements it is computed from.
-    int layout, space;
-    bool is_cross_row, is_swizzled;
+    int layout;
     // These are the inputs that may widen the output by broadcasting, that its gradient flows to,
     // and that its tangent depends on.
     IndexSet broadcast_inputs, gradient_reaches, tangent_from;
@@ -217,21 +200,27 @@ class Program {
   // For each layout, the inputs' own included, this holds the inputs that it is derived from.
   std::vector<IndexSet> source_inputs;
   std::vector<u64> constants;
-  bool has_rows, has_random_bits;
-  IndexSet cross_row_outputs;
+  bool is_elementwise;
+  std::vector<int> random_layouts;  // These layouts number the elements for random bits.
+  // Unless this is empty, it is the program with further outputs, which the backward takes after
+  // the inputs.
+  std::string with_kept_values;
   // These inputs' derivatives would have to pass through quantisation, which has none.
   IndexSet refused_gradients, refused_tangents;
 
   // Returns the cached program with this text, which Python parses on first use.
   static std::shared_ptr<Program> find(std::string_view text);
 
-  Launch& launch(const LaunchKey& key, Lengths lengths);
+  Launch& launch(const LaunchKey& key);
+  // Returns the plan for the facts in `extents`, and evaluates it there.
+  Plan& plan(Extents& extents);
   const std::string& derivative(const DerivativeRequest& request);
   // Returns the inputs whose values are needed for the gradients of the `tracked` inputs.
   const IndexSet& read_by_backward(const IndexSet& tracked);
 
  private:
   Memo<LaunchKey, Launch> launches_;
+  Memo<size_t, Plan> plans_;
   Memo<DerivativeRequest, std::string> derivatives_;
   Memo<IndexSet, IndexSet> read_by_backward_;
 };
@@ -239,16 +228,14 @@ class Program {
 // These calls into Python are defined in python/compiler.h. Each takes the GIL.
 namespace python {
 void describe(Program& program);
-void schedule(const Program& program, const LaunchKey& key, Lengths lengths, Launch& launch);
+void schedule(const Program& program, const LaunchKey& key, Launch& launch);
+void schedule(const Program& program, const Extents& facts, Plan& plan);
 void compile(const Launch& launch, const KernelKey& target, CompiledKernel& kernel);
 std::string differentiate(const Program& program, const DerivativeRequest& request);
 IndexSet read_by_backward(const Program& program, const IndexSet& tracked);
-void run_in_stages(const Program& program, Lengths lengths, TensorList inputs, TensorList outs);
 }  // namespace python
 
-// Describes a launch that a call would make, for torchops.explain and the tests. A call that runs
-// in stages has a single entry, whose `launch` is null and whose `lengths` are those of the
-// program's layouts.
+// Describes a launch that a call would make, for torchops.explain and the tests.
 struct PlannedLaunch {
   std::shared_ptr<void> launch;
   std::vector<i64> sizes, lengths;  // the iteration space's sizes, and its loops' lengths

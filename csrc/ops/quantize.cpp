@@ -69,8 +69,8 @@ Tensor as_scalar(const Tensor& x, ScalarType dtype) {
 }
 
 // Writes each block's largest magnitude to `scale`, and then turns those into scales in place.
-void find_scales(const Scheme& scheme, const Tensor& x, const Tensor& scale, bool as_whole) {
-  BlockedTensor(scheme, x, as_whole).find_abs_max(scale);
+void find_scales(const Scheme& scheme, const Tensor& x, const Tensor& scale) {
+  BlockedTensor(scheme, x).find_abs_max(scale);
   transform_out(scale, scheme.programs.scale, scale);
 }
 
@@ -104,7 +104,7 @@ void encode(const Scheme& scheme, Tensors inputs, const Tensor& data, const Tens
     }
     if (suits_rows(scheme, x)) return transform_out(inputs, programs.along_rows, {data, scale});
   }
-  find_scales(scheme, x, scale, false);
+  find_scales(scheme, x, scale);
   inputs.insert(inputs.begin() + 1, scale);
   BlockedTensor(scheme, x).map(programs.given_scale, inputs, data);
 }
@@ -194,7 +194,7 @@ Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,
   Tensors inputs{x.is_neg() ? x.resolve_neg() : x};
   if (scheme->has_tensor_scale) {
     if (is_given) outs[2].fill_(as_scalar(*tensor_scale, at::kFloat));
-    else find_scales(*scheme, inputs[0], outs[2], true);
+    else find_scales(*scheme, inputs[0], outs[2]);
     inputs.push_back(outs[2]);
   }
   if (scheme->is_stochastic) inputs.push_back(as_scalar(*seed, at::kLong));

@@ -1,6 +1,8 @@
 // Evaluates a program's layout operations on SymInts, and checks the shapes that they require.
 #include "shapes.h"
 
+#include <ATen/TensorUtils.h>
+
 #include "scale_layouts.h"
 
 namespace torchops::detail::ops {
@@ -12,7 +14,7 @@ constexpr Argument kArgs{"transform", "args"};
 // Division and remainder follow Python's rules, and so round towards negative infinity.
 i64 arithmetic(Op op, i64 a, i64 b) {
   TORCH_CHECK_VALUE(b != 0 || (op != Op::floordiv && op != Op::mod),
-                    "torchops.transform: fn divides a row's length by zero");
+                    "torchops.transform: fn divides a size by zero");
   __int128 result = a;
   if (op == Op::floordiv || op == Op::mod) result = a / b - (a % b != 0 && (a < 0) != (b < 0));
   if (op == Op::mod) result = a - result * b;
@@ -21,7 +23,7 @@ i64 arithmetic(Op op, i64 a, i64 b) {
   if (op == Op::mul) result *= b;
   if (op == Op::min || op == Op::max) result = op == Op::min ? std::min(a, b) : std::max(a, b);
   TORCH_CHECK_VALUE(result > -(1ll << 62) && result < 1ll << 62,
-                    "torchops.transform: fn's arithmetic on a row's length passes 2^62");
+                    "torchops.transform: fn's arithmetic on a size passes 2^62");
   return result;
 }
 
@@ -44,22 +46,67 @@ c10::SymInt arithmetic(Op op, const c10::SymInt& a, const c10::SymInt& b) {
   return op == Op::min ? a.min(b) : a.max(b);
 }
 
+c10::SymInt product(at::SymIntArrayRef sizes) {
+  c10::SymInt result = 1;
+  for (const c10::SymInt& size : sizes) result = arithmetic(Op::mul, result, size);
+  return result;
+}
+
 bool have_equal_rows(const Layout& a, const Layout& b) {
   const at::SymIntArrayRef first = leading(a.sizes), second = leading(b.sizes);
   return std::equal(first.begin(), first.end(), second.begin(), second.end(), expect_equal);
 }
 
+bool has_larger_stride(const Layout& x, int a, int b) {
+  return x.strides[a].sym_gt(x.strides[b]).guard_or_false(__FILE__, __LINE__);
+}
+
+// Returns whether no dimension lies outside an earlier one in memory.
+bool is_row_major(const Layout& x) {
+  for (int d = 1; d < x.rank(); ++d) {
+    if (has_larger_stride(x, d, d - 1)) return false;
+  }
+  return true;
+}
+
+bool has_channels_last(const Layout& x) {
+  if ((x.rank() != 4 && x.rank() != 5) || known_equal(x.strides[1], 0)) return false;
+  for (int d = 2; d < x.rank(); ++d) {
+    if (!has_larger_stride(x, d, 1) || has_larger_stride(x, d, d == 2 ? 0 : d - 1)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Shapes::Shapes(const Program& program, TensorList inputs) {
-  storage_.reserve(inputs.size() + program.layouts.size() + 2 * program.outputs.size());
+  storage_.reserve(inputs.size() + program.layouts.size() + program.outputs.size());
   for (const Tensor& x : inputs) layouts.push_back(&storage_.emplace_back(x));
   for (const LayoutNode& node : program.layouts) layouts.push_back(evaluate(node));
-  for (const Program::Output& output : program.outputs) {
-    spaces.push_back(widened(output.space, output.broadcast_inputs, inputs.size()));
-    const bool differ = output.is_cross_row || output.is_swizzled;
-    results.push_back(differ ? broadcast({layouts[output.layout]}) : spaces.back());
+  for (const Program::Output& output : program.outputs)
+    results.push_back(widened(output.layout, output.broadcast_inputs, inputs.size()));
+}
+
+c10::SmallVector<int, 64> Shapes::size_classes(const Program& program) const {
+  c10::SmallVector<int, 64> classes;
+  c10::SmallVector<std::pair<int, const c10::SymInt*>, 16> known;
+  for (size_t at = 0; at < layouts.size(); ++at) {
+    const size_t first = program.inputs.size();
+    const bool is_number = at >= first && program.layouts[at - first].op <= Op::max;
+    const int rank = is_number ? 0 : layouts[at]->rank();
+    classes.push_back(rank);
+    for (int axis = -rank; axis < 0; ++axis) {
+      const c10::SymInt& size = layouts[at]->sizes[rank + axis];
+      // To miss that two symbolic sizes are equal is harmless, so this adds no guard.
+      const auto found = std::find_if(known.begin(), known.end(), [&](const auto& x) {
+        return x.first == axis && TORCH_STATICALLY_KNOWN_TRUE(x.second->sym_eq(size));
+      });
+      const bool is_unit = known_equal(size, 1);
+      classes.push_back(is_unit ? 0 : found - known.begin() + 1);
+      if (!is_unit && found == known.end()) known.emplace_back(axis, &size);
+    }
   }
+  return classes;
 }
 
 const Layout* Shapes::evaluate(const LayoutNode& node) {
@@ -69,20 +116,27 @@ const Layout* Shapes::evaluate(const LayoutNode& node) {
     case Op::broadcast:
       return broadcast(x);
     case Op::size:
-      return number(node.number);
+      return number(node.numbers[0]);
+    case Op::dim:
+      return number(size_of(*x[0], node.numbers[0]));
     case Op::resize:
-      return resize(x[0], length_of(*x[1]));
+      return resize(x[0], node.numbers[0], length_of(*x[1]));
     case Op::join:
-      return join(x);
+      return join(x, node.numbers[0]);
+    case Op::reshape:
+      return reshape(x, node.numbers[0]);
+    case Op::permute:
+      return permute(x[0], node.numbers);
     case Op::same:
-      TORCH_CHECK_VALUE(expect_equal(length_of(*x[0]), length_of(*x[1])), kArgs,
-                        " must have rows of length ", length_of(*x[1]),
-                        " where fn normalises, splits or unpacks them, got ", length_of(*x[0]));
+      TORCH_CHECK_VALUE(expect_equal(size_of(*x[0], node.numbers[0]), length_of(*x[1])), kArgs,
+                        " must have size ", length_of(*x[1]), " in dimension ", node.numbers[0],
+                        " where fn normalises, splits, expands or unpacks them, got shape ",
+                        describe(x[0]->sizes));
       return x[0];
     case Op::filled:
-      TORCH_CHECK_VALUE(length_of(*x[0]).sym_ne(0).expect_true(__FILE__, __LINE__), kArgs,
-                        " must not have empty rows where fn takes their largest or smallest "
-                        "element, got shape ",
+      TORCH_CHECK_VALUE(size_of(*x[0], node.numbers[0]).sym_ne(0).expect_true(__FILE__, __LINE__),
+                        kArgs, " must not be empty in dimension ", node.numbers[0],
+                        " where fn takes the largest or smallest element, got shape ",
                         describe(x[0]->sizes));
       return x[0];
     case Op::aligned:
@@ -126,27 +180,80 @@ const Layout* Shapes::number(c10::SymInt value) {
   return &made;
 }
 
-// Changes the last size. Like a view, the result keeps the strides of `x`, which then decide the
-// dimension order of the layouts derived from it.
-const Layout* Shapes::resize(const Layout* x, const c10::SymInt& length) {
-  if (known_equal(length_of(*x), length)) return x;
-  if (x->rank() == 0) return number(length);
+// Returns a copy of `x` that has at least `rank` dimensions.
+Layout& Shapes::padded(const Layout* x, size_t rank) {
   Layout& made = storage_.emplace_back(*x);
-  made.sizes.back() = length, made.dense = false;
+  const size_t missing = rank - std::min(rank, x->sizes.size());
+  made.sizes.insert(made.sizes.begin(), missing, 1);
+  made.strides.insert(made.strides.begin(), missing, x->rank() ? x->sizes[0] * x->strides[0] : 1);
+  return made;
+}
+
+// Changes one size. Like a view, the result keeps the strides of `x`, which then decide the
+// dimension order of the layouts derived from it.
+const Layout* Shapes::resize(const Layout* x, i64 axis, const c10::SymInt& size) {
+  if (known_equal(size_of(*x, axis), size)) return x;
+  Layout& made = padded(x, -axis);
+  made.sizes[made.rank() + axis] = size, made.dense = false;
   return &made;
 }
 
-const Layout* Shapes::join(const Operands& parts) {
-  at::SymDimVector sizes = parts[0]->sizes;
-  c10::SymInt length = 0;
+// As torch.cat does, this keeps a memory format that all the parts have.
+const Layout* Shapes::join(const Operands& parts, i64 axis) {
+  const Layout& first = *parts[0];
+  c10::SymInt total = 0;
+  bool is_channels_last = true;
   for (const Layout* part : parts) {
-    TORCH_CHECK_VALUE(part->rank() > 0 && have_equal_rows(*part, *parts[0]), kArgs,
-                      " must differ only in their last dimension where fn joins them, got shapes ",
-                      describe(sizes), " and ", describe(part->sizes));
-    length = arithmetic(Op::add, length, length_of(*part));
+    bool fits = part->rank() == first.rank() && part->rank() >= -axis;
+    for (int d = -part->rank(); d < 0 && fits; ++d)
+      fits = d == axis || expect_equal(size_of(*part, d), size_of(first, d));
+    TORCH_CHECK_VALUE(fits, kArgs, " must differ only in dimension ", axis,
+                      " where fn joins them, got shapes ", describe(first.sizes), " and ",
+                      describe(part->sizes));
+    total = arithmetic(Op::add, total, size_of(*part, axis));
+    is_channels_last = is_channels_last && has_channels_last(*part);
   }
-  sizes.back() = length;
-  return &storage_.emplace_back(dense_layout(sizes));
+  at::SymDimVector sizes = first.sizes;
+  sizes[first.rank() + axis] = total;
+  if (!is_channels_last) return &storage_.emplace_back(dense_layout(sizes));
+  std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+  Layout& made = storage_.emplace_back(dense_layout(sizes));
+  for (at::SymDimVector* x : {&made.sizes, &made.strides})
+    std::rotate(x->begin() + 1, x->end() - 1, x->end());
+  return &made;
+}
+
+// Replaces the last `replaced` sizes of the first operand by the lengths of the others. The strides
+// are those of Tensor.reshape.
+const Layout* Shapes::reshape(const Operands& operands, size_t replaced) {
+  const Layout& x = *operands[0];
+  const size_t kept = x.sizes.size() - std::min(replaced, x.sizes.size());
+  at::SymDimVector sizes(x.sizes.begin(), x.sizes.begin() + kept);
+  bool fits = true;
+  for (size_t at = 1; at < operands.size(); ++at) {
+    sizes.push_back(length_of(*operands[at]));
+    fits = fits && sizes.back().sym_ge(0).expect_true(__FILE__, __LINE__);
+  }
+  const auto count = [&](at::SymIntArrayRef all) { return product(all.slice(kept)); };
+  TORCH_CHECK_VALUE(fits && expect_equal(count(sizes), count(x.sizes)), kArgs,
+                    " must have as many elements as fn reshapes them to, got shape ",
+                    describe(x.sizes), " for ", describe(sizes));
+  Layout& made = storage_.emplace_back(dense_layout(sizes));
+  if (is_row_major(x)) return &made;
+  if (auto strides = at::detail::computeStride(at::SymIntArrayRef(x.sizes), x.strides, sizes))
+    made.strides = std::move(*strides), made.dense = x.dense;
+  return &made;
+}
+
+// Reorders the last axes. Each entry of `order` is the axis of `x` that takes its place.
+const Layout* Shapes::permute(const Layout* x, c10::ArrayRef<i64> order) {
+  Layout& made = padded(x, order.size());
+  for (at::SymDimVector* values : {&made.sizes, &made.strides}) {
+    const at::SymDimVector before = *values;
+    for (size_t at = 0; at < order.size(); ++at)
+      (values->end() - order.size())[at] = before.end()[order[at]];
+  }
+  return &made;
 }
 
 // Returns the layout that the program names for a result, broadcast with any of the `inputs` that

@@ -19,8 +19,7 @@ struct TensorSpace : IterSpace {
   }
 
   void add_tensor(Role role, const Tensor& x) {
-    const void* data = role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr();
-    set_strides(add(role, reinterpret_cast<u64>(data), x.element_size()), x.sizes(), x.strides());
+    set_strides(add(role, address_of(x, role), x.element_size()), x.sizes(), x.strides());
   }
   void add_positions(at::IntArrayRef sizes, at::IntArrayRef strides, u64 first = 0) {
     set_strides(add(Role::position, first, 1), sizes, strides);

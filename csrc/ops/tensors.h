@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "../engine/iter_space.h"
 #include "../numeric/scalar.h"
 
 namespace torchops::detail::ops {
@@ -74,6 +75,11 @@ inline std::optional<DType> find_dtype(ScalarType dtype) {
 
 // Returns false for meta and fake tensors, for which an operator only checks and allocates.
 inline bool has_data(const Tensor& x) { return x.storage().device_type() != at::kMeta; }
+
+// Returns a tensor's address. Asking for that of an output unshares a copy-on-write storage.
+inline u64 address_of(const Tensor& x, Role role) {
+  return reinterpret_cast<u64>(role == Role::output ? x.mutable_data_ptr() : x.const_data_ptr());
+}
 
 // Returns how many elements of storage a non-empty tensor spans, gaps included.
 inline i64 span_of(const Tensor& x) {

@@ -8,7 +8,7 @@
 #include "launcher.h"
 #include "launches.h"
 #include "operators.h"
-#include "scale_layouts.h"
+#include "plan.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -23,56 +23,82 @@ void check_all_outs(const Transform& call, TensorList outs) {
   check_overlap({{out_name(outs, 0), outs}, {{kOp, "args", 0}, call.inputs, Reuse::any}});
 }
 
+// Runs the kernels of a program with axes. `arguments` are the functor's slots for a kernel's own.
+void run_plan(const PlannedCall& call, at::Device device, Launcher& launcher, u64* arguments) {
+  Plan& plan = call.plan();
+  Tensors buffers(plan.buffers.size());
+  int step = 0;
+  for (Plan::Kernel& kernel : plan.kernels) {
+    for (size_t b = 0; b < buffers.size(); ++b) {
+      const auto [bytes, first, last] = plan.buffers[b];
+      if (step == first) buffers[b] = allocate(call.extent(bytes), 1, at::kByte, device);
+      if (step == last + 1) buffers[b].reset();
+    }
+    for (const int index : kernel.padded) call.tensor(index, buffers).view(at::kByte).zero_();
+    RowSpace space;
+    call.make_space(kernel, buffers, space);
+    std::transform(kernel.arguments.begin(), kernel.arguments.end(), arguments,
+                   [&](int index) { return call.extent(index); });
+    launcher.run(kernel.launch, space);
+    ++step;
+  }
+}
+
 void run(const Transform& call, TensorList outs) {
   if (!has_data(outs[0]) || !std::all_of(call.inputs.begin(), call.inputs.end(), has_data)) return;
+  Program& program = *call.program;
   Launcher launcher(call.device);
   Tensors held;
   const TensorList inputs = resolve_lazy_views(call.inputs, held);
-  u64* const extents = launcher.set_numbers(*call.program, inputs);
-  const Launches launches(*call.program, call.shapes, inputs, outs);
-  if (launches.needs_stages)
-    return python::run_in_stages(*call.program, launches.lengths(), inputs, outs);
-  for (size_t j = 0; j < outs.size(); ++j) {
-    if (call.program->outputs[j].is_swizzled)
-      clear_padding(outs[j],
-                    c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(call.shapes.spaces[j]->sizes)));
+  u64* const arguments = launcher.set_numbers(program, inputs);
+  if (program.is_elementwise) {
+    const Launches launches(program, call.shapes, inputs, outs);
+    for (const Launches::Job& job : launches.jobs) {
+      RowSpace space;
+      launches.make_space(job, space);
+      launcher.run(*job.launch, space);
+    }
+  } else {
+    run_plan({program, call.shapes, inputs, outs}, call.device, launcher, arguments);
   }
-  for (const Launches::Job& job : launches.jobs) {
-    RowSpace space;
-    launches.make_space(job, space);
-    std::transform(job.launch->extents.begin(), job.launch->extents.end(), extents,
-                   [&](const Extent& extent) { return launches.evaluate(extent); });
-    launcher.run(*job.launch, space);
+  for (const Tensor& out : outs) finish_writing(out);
+}
+
+PlannedLaunch described(const Launch& launch, const RowSpace& space, int max_cluster_size) {
+  PlannedLaunch made{launch.python_launch};
+  made.sizes.assign(space.size, space.size + space.rank);
+  made.lengths.assign(space.length, space.length + space.loops);
+  for (int k = 0; k < space.count; ++k)
+    made.strides.emplace_back(space.operand[k].stride, space.operand[k].stride + space.rank);
+  if (launch.uses_row_kernel) {
+    made.on_cpu = cpu::variant_for(space);
+    cuda::plan_rows(space, {kH100SmCount, max_cluster_size},
+                    [&](const auto& pass) { made.variants.push_back(pass.variant); });
+  } else {
+    cuda::plan_variants(space, false, [&](const cuda::Variant& variant, const auto&) {
+      made.variants.push_back(variant);
+    });
   }
-  for (size_t j = 0; j < outs.size(); ++j) {
-    if (launches.zeros[j]) outs[j].zero_();
-    finish_writing(outs[j]);
-  }
+  return made;
 }
 
 std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int max_cluster_size) {
   std::vector<PlannedLaunch> planned;
-  const Launches launches(*call.program, call.shapes, call.inputs, outs);
-  if (launches.needs_stages) return {PlannedLaunch{nullptr, {}, launches.lengths().vec()}};
-  for (const Launches::Job& job : launches.jobs) {
-    RowSpace space;
-    launches.make_space(job, space);
-    PlannedLaunch& made = planned.emplace_back();
-    made.launch = job.launch->python_launch;
-    made.sizes.assign(space.size, space.size + space.rank);
-    made.lengths.assign(space.length, space.length + space.loops);
-    for (const Extent& x : job.launch->extents) made.extents.push_back(launches.evaluate(x));
-    for (int k = 0; k < space.count; ++k)
-      made.strides.emplace_back(space.operand[k].stride, space.operand[k].stride + space.rank);
-    if (job.launch->uses_row_kernel) {
-      made.on_cpu = cpu::variant_for(space);
-      cuda::plan_rows(space, {kH100SmCount, max_cluster_size},
-                      [&](const auto& pass) { made.variants.push_back(pass.variant); });
-    } else {
-      cuda::plan_variants(space, false, [&](const cuda::Variant& variant, const auto&) {
-        made.variants.push_back(variant);
-      });
+  if (call.program->is_elementwise) {
+    const Launches launches(*call.program, call.shapes, call.inputs, outs);
+    for (const Launches::Job& job : launches.jobs) {
+      RowSpace space;
+      launches.make_space(job, space);
+      planned.push_back(described(*job.launch, space, max_cluster_size));
     }
+    return planned;
+  }
+  const PlannedCall found(*call.program, call.shapes, call.inputs, outs);
+  for (const Plan::Kernel& kernel : found.plan().kernels) {
+    RowSpace space;
+    found.make_space(kernel, {}, space);
+    planned.push_back(described(kernel.launch, space, max_cluster_size));
+    for (const int index : kernel.arguments) planned.back().extents.push_back(found.extent(index));
   }
   return planned;
 }

@@ -64,7 +64,7 @@ class TransformMany {
       for (size_t at = 0; at < group.count; ++at, results_ += group.program->outputs.size()) {
         const i64 place = places[items_.size()];
         TORCH_CHECK_VALUE(
-            !group.program->has_random_bits || (place >= 0 && place < kMaxStochasticItems),
+            group.program->random_layouts.empty() || (place >= 0 && place < kMaxStochasticItems),
             (Argument{kOp, "args"}), " must hold at most ", kMaxStochasticItems,
             " items where fn draws random bits, got item ", place);
         items_.push_back({&group, at, place, results_});
@@ -189,7 +189,7 @@ class TransformMany {
   // batch has no order, so round n holds the nth launch of every item, and ends with a flush.
   void run_on(at::Device device, TensorList all) {
     std::optional<BatchLauncher> launcher;
-    RowSpace space;
+    IterSpace space;
     for (size_t round = 0, rounds = 1; round < rounds; ++round) {
       for (const Item& item : items_) {
         if (item.device != device || !(item.general || (round == 0 && item.elements))) continue;
@@ -225,7 +225,7 @@ class TransformMany {
     const IndexSet scalar_inputs = indices_where(inputs, BatchLauncher::is_scalar);
     if (last_.program != &program || last_.scalar_inputs != scalar_inputs) {
       const IndexSet all = indices_where(outs, [](const Tensor&) { return true; });
-      last_ = {&program, scalar_inputs, &program.launch({all, scalar_inputs}, {})};
+      last_ = {&program, scalar_inputs, &program.launch({all, scalar_inputs})};
     }
     Launch& launch = *last_.launch;
     space.add_dim(elements);
@@ -235,10 +235,7 @@ class TransformMany {
         continue;
       }
       const Tensor& tensor = (x.role == Role::output ? outs : inputs)[x.index];
-      const void* data =
-          x.role == Role::output ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
-      space.add(x.role, reinterpret_cast<u64>(data), tensor.element_size()).stride[0] =
-          tensor.element_size();
+      space.add(x.role, address_of(tensor, x.role), x.element_size).stride[0] = x.element_size;
     }
     return launch;
   }

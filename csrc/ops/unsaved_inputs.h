@@ -27,7 +27,7 @@ struct UnsavedInputs {
 
   // Returns `given` with the unsaved inputs replaced by meta tensors. If there are any, `held` owns
   // the returned list.
-  TensorList dropped(TensorList given, Tensors& held) const {
+  TensorList without_data(TensorList given, Tensors& held) const {
     if (inputs.none()) return given;
     for (const Tensor& x : given) {
       held.push_back(inputs[held.size()] ? Tensor(at::detail::empty_strided_meta(

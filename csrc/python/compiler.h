@@ -43,73 +43,84 @@ inline py::object as_object(const std::shared_ptr<void>& object) {
   return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(object.get()));
 }
 
-inline Extent extent_of(py::handle extent) {
-  return {extent.attr("constant").cast<i64>(),
-          extent.attr("terms").cast<decltype(Extent::terms)>()};
-}
-
 void python::describe(Program& program) {
   const py::gil_scoped_acquire gil;
   const py::object signature = call_service("signature", program);
   program.inputs = signature.attr("inputs").cast<decltype(program.inputs)>();
   program.constants = signature.attr("constants").cast<decltype(program.constants)>();
-  program.has_rows = signature.attr("has_rows").cast<bool>();
-  program.has_random_bits = signature.attr("has_random_bits").cast<bool>();
+  program.is_elementwise = signature.attr("is_elementwise").cast<bool>();
+  program.random_layouts = signature.attr("random_layouts").cast<std::vector<int>>();
+  program.with_kept_values = signature.attr("with_kept_values").cast<std::string>();
   for (size_t i = 0; i < program.inputs.size(); ++i) program.source_inputs.emplace_back().set(i);
   program.refused_gradients = index_set_of(signature.attr("refused_gradients"));
   program.refused_tangents = index_set_of(signature.attr("refused_tangents"));
   for (const py::handle node : signature.attr("layouts")) {
     program.layouts.push_back(
         {py::cast(LayoutNode::Op{}).attr(node.attr("op")).cast<LayoutNode::Op>(),
-         node.attr("args").cast<std::vector<int>>(), node.attr("number").cast<i64>()});
+         node.attr("args").cast<std::vector<int>>(),
+         node.attr("numbers").cast<std::vector<i64>>()});
     IndexSet source_inputs;
     for (const int source : program.layouts.back().args)
       source_inputs |= program.source_inputs[source];
     program.source_inputs.push_back(source_inputs);
   }
   for (const py::handle y : signature.attr("results")) {
-    const bool is_cross_row = program.cross_row_outputs[program.outputs.size()] =
-        y.attr("is_cross_row").cast<bool>();
-    program.outputs.push_back(
-        {y.attr("dtype").cast<ScalarType>(), y.attr("layout").cast<int>(),
-         y.attr("space").cast<int>(), is_cross_row, y.attr("is_swizzled").cast<bool>(),
-         index_set_of(y.attr("broadcast_inputs")), index_set_of(y.attr("gradient_reaches")),
-         index_set_of(y.attr("tangent_from"))});
+    program.outputs.push_back({y.attr("dtype").cast<ScalarType>(), y.attr("layout").cast<int>(),
+                               index_set_of(y.attr("broadcast_inputs")),
+                               index_set_of(y.attr("gradient_reaches")),
+                               index_set_of(y.attr("tangent_from"))});
   }
 }
 
-void python::schedule(const Program& program, const LaunchKey& key, Lengths lengths,
-                      Launch& launch) {
-  const py::gil_scoped_acquire gil;
-  const py::tuple request =
-      py::make_tuple(indices_of(key.outputs), indices_of(key.scalar_inputs), indices_of(key.summed),
-                     indices_of(key.along), key.in_place, key.cross_row_is_max);
-  const py::object made = call_service("launch", program, request, lengths.vec());
-  const IndexSet wide = index_set_of(made.attr("summed_in_float64"));
-  const IndexSet late = index_set_of(made.attr("read_while_writing"));
+inline void read_launch(py::object made, Launch& launch) {
   for (const py::handle x : made.attr("operands")) {
-    const size_t k = launch.operands.size();
-    launch.operands.push_back({x.attr("role").cast<Role>(), x.attr("number").cast<int>(),
-                               x.attr("loop").cast<int>(), extent_of(x.attr("start")),
-                               extent_of(x.attr("length")), x.attr("cross_row").cast<CrossRow>(),
-                               wide[k] ? 8 : 4, late[k], x.attr("granularity").cast<Granularity>(),
-                               x.attr("unswizzled_layout").cast<int>()});
+    const Role role = x.attr("role").cast<Role>();
+    const ScalarType dtype = x.attr("dtype").cast<ScalarType>();
+    RowSpace::Segment segment{x.attr("loop").cast<int>(), x.attr("cross_row").cast<CrossRow>()};
+    if (segment.cross_row != CrossRow::none) {
+      const py::tuple reduction = x.attr("reduction");
+      segment.dtype = *find_dtype(dtype);
+      segment.reduction = {py::cast(Reduction::Op{}).attr(reduction[0]).cast<Reduction::Op>(),
+                           *find_dtype(reduction[1].cast<ScalarType>())};
+    }
+    segment.granularity = x.attr("granularity").cast<Granularity>();
+    segment.is_swizzled = x.attr("is_swizzled").cast<bool>();
+    const int size = role == Role::position ? 1 : c10::elementSize(dtype);
+    launch.operands.push_back({role, x.attr("number").cast<int>(), size, segment});
   }
-  for (const py::handle x : made.attr("loops")) launch.loops.push_back(extent_of(x));
-  for (const py::handle x : made.attr("extents")) launch.extents.push_back(extent_of(x));
-  for (const py::handle x : made.attr("guards")) {
-    launch.guards.push_back(
-        {extent_of(x.attr("extent")), x.attr("modulus").cast<i64>(),
-         x.attr("test").cast<std::string>() == "==", x.attr("outcome").cast<bool>()});
+#define TORCHOPS_READ(field) launch.field = made.attr(#field).cast<decltype(launch.field)>()
+  TORCHOPS_READ(cost), TORCHOPS_READ(reductions), TORCHOPS_READ(uses_row_kernel);
+  TORCHOPS_READ(program_reduces_across_rows), TORCHOPS_READ(in_place);
+  TORCHOPS_READ(may_join_rows), TORCHOPS_READ(may_transpose);
+  TORCHOPS_READ(quant_group_size), TORCHOPS_READ(reduces_quant_groups);
+#undef TORCHOPS_READ
+  launch.python_launch = share_ownership(std::move(made));
+}
+
+void python::schedule(const Program& program, const LaunchKey& key, Launch& launch) {
+  const py::gil_scoped_acquire gil;
+  read_launch(
+      call_service("launch", program, indices_of(key.outputs), indices_of(key.scalar_inputs)),
+      launch);
+}
+
+void python::schedule(const Program& program, const Extents& facts, Plan& plan) {
+  const py::gil_scoped_acquire gil;
+  const py::object made = call_service("plan", program, std::vector(facts.begin(), facts.end()));
+  plan.facts = facts.size();
+  for (const auto& [op, a, b] : made.attr("steps").cast<std::vector<std::tuple<int, i64, i64>>>())
+    plan.steps.push_back({Plan::Step::Op(op), a, b});
+  for (const auto& [bytes, first, last] :
+       made.attr("buffers").cast<std::vector<std::array<int, 3>>>())
+    plan.buffers.push_back({bytes, first, last});
+  for (const py::handle x : made.attr("kernels")) {
+    Plan::Kernel& kernel = plan.kernels.emplace_back();
+    read_launch(x.attr("launch"), kernel.launch);
+#define TORCHOPS_READ(field) kernel.field = x.attr(#field).cast<decltype(kernel.field)>()
+    TORCHOPS_READ(sizes), TORCHOPS_READ(loops), TORCHOPS_READ(arguments);
+    TORCHOPS_READ(addresses), TORCHOPS_READ(padded);
+#undef TORCHOPS_READ
   }
-  launch.cost = made.attr("cost").cast<int>();
-  launch.uses_row_kernel = made.attr("uses_row_kernel").cast<bool>();
-  launch.reductions = made.attr("reductions").cast<int>();
-  launch.program_reduces_across_rows = made.attr("program_reduces_across_rows").cast<bool>();
-  launch.quant_group_size = made.attr("quant_group_size").cast<i64>();
-  launch.reduces_quant_groups = made.attr("reduces_quant_groups").cast<bool>();
-  launch.needs_stages = made.attr("needs_stages").cast<bool>();
-  launch.python_launch = share_ownership(made);
 }
 
 void python::compile(const Launch& launch, const KernelKey& target, CompiledKernel& kernel) {
@@ -123,8 +134,8 @@ void python::compile(const Launch& launch, const KernelKey& target, CompiledKern
 std::string python::differentiate(const Program& program, const DerivativeRequest& request) {
   const py::gil_scoped_acquire gil;
   const py::tuple given = indices_of(request.given), wanted = indices_of(request.wanted);
-  return (request.backward ? call_service("backward", program, given, wanted,
-                                          indices_of(request.broadcast), request.of_length_one)
+  const std::vector<int> classes(request.size_classes.begin(), request.size_classes.end());
+  return (request.backward ? call_service("backward", program, given, wanted, classes)
                            : call_service("jvp", program, given, wanted))
       .cast<std::string>();
 }
@@ -132,12 +143,6 @@ std::string python::differentiate(const Program& program, const DerivativeReques
 IndexSet python::read_by_backward(const Program& program, const IndexSet& tracked) {
   const py::gil_scoped_acquire gil;
   return index_set_of(call_service("read_by_backward", program, indices_of(tracked)));
-}
-
-void python::run_in_stages(const Program& program, Lengths lengths, TensorList inputs,
-                           TensorList outs) {
-  const py::gil_scoped_acquire gil;
-  call_service("run_in_stages", program, lengths.vec(), inputs.vec(), outs.vec());
 }
 
 inline void bind_compiler(py::module_& module) {
@@ -168,6 +173,10 @@ inline void bind_compiler(py::module_& module) {
       .value("none", CrossRow::none)
       .value("per_column", CrossRow::per_column)
       .value("scalar", CrossRow::scalar);
+  py::enum_<Reduction::Op>(module, "Reduction")
+      .value("sum", Reduction::Op::sum)
+      .value("max", Reduction::Op::max)
+      .value("min", Reduction::Op::min);
   py::enum_<LayoutNode::Op> layout_ops(module, "LayoutOp");
 #define TORCHOPS_VALUE(name) layout_ops.value(#name, LayoutNode::Op::name);
   TORCHOPS_EACH_LAYOUT_OP(TORCHOPS_VALUE)
@@ -194,9 +203,7 @@ inline void bind_compiler(py::module_& module) {
   TORCHOPS_EACH_BLOCK_QUANT_FIELD(TORCHOPS_FIELD)
 #undef TORCHOPS_FIELD
   py::class_<PlannedLaunch>(module, "PlannedLaunch")
-      .def_property_readonly(
-          "launch",
-          [](const PlannedLaunch& p) { return p.launch ? as_object(p.launch) : py::none(); })
+      .def_property_readonly("launch", [](const PlannedLaunch& p) { return as_object(p.launch); })
       .def_readonly("sizes", &PlannedLaunch::sizes)
       .def_readonly("lengths", &PlannedLaunch::lengths)
       .def_readonly("extents", &PlannedLaunch::extents)

@@ -34,6 +34,7 @@ struct Described {
   CrossRow cross_row;
   Granularity granularity;
   bool is_swizzled;
+  Reduction reduction;
   std::vector<i64> strides;
 };
 
@@ -44,7 +45,7 @@ struct RowCase {
   int sm_count, max_cluster_size, reductions;
   bool program_reduces_across_rows, in_place;
   i64 quant_group_size;
-  bool reduces_quant_groups;
+  bool reduces_quant_groups, may_transpose;
 };
 
 // Builds the iteration space over random data. Each segment gets a buffer of its own that ends
@@ -57,6 +58,7 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   space.reductions = given.reductions,
   space.program_reduces_across_rows = given.program_reduces_across_rows;
   space.in_place = given.in_place;
+  space.may_transpose = given.may_transpose;
   space.quant_group_size = given.quant_group_size,
   space.reduces_quant_groups = given.reduces_quant_groups;
   std::vector<Buffer> buffers;
@@ -65,7 +67,7 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
     with_dtype(x.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const int k = space.count, size = x.role == Role::position ? 1 : sizeof(T);
-      space.segment[k] = {x.loop, x.cross_row, x.dtype, 4, x.granularity, x.is_swizzled};
+      space.segment[k] = {x.loop, x.cross_row, x.dtype, x.reduction, x.granularity, x.is_swizzled};
       Operand& added = space.add(x.role, 0, size);
       size_t span = size;
       for (int d = 0; d < space.rank; ++d) {
@@ -98,7 +100,7 @@ void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspac
   expect(plan.row.threads * plan.row.groups_per_block <= Traits::launch_bound, "the launch bound");
   const auto* params = static_cast<const cuda::RowParamsOf<F, Traits>*>(workspace.params(plan));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
-  HostThreadGroup::launch(plan.grid.blocks, plan.row.threads, plan.row.groups_per_block,
+  HostThreadGroup::launch(plan.grid.blocks, plan.row.block_x(), plan.row.block_y(),
                           plan.row.cluster_size(),
                           [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
 }

@@ -32,7 +32,7 @@ def plan(format, dtype, shape, block, features):
     rounding = "stochastic" if is_stochastic else "nearest"
     scheme, programs = service.scheme(format, block, None, "rows", rounding, False, [dtype])
     seeds = (2 + has_tensor_scale,) * is_stochastic
-    launch = service.launch(programs.given_largest, ((0, 1), seeds))
+    launch = service.launch(programs.given_largest, (0, 1), seeds)
     flags = {name: name in features for name in block_quant.FLAGS}
     threads_along_u = (
         4 if scheme.format.pairs else 8 if flags["transposes"] or "narrow" in features else 16

@@ -36,6 +36,18 @@ def segments(x, w):
     return rotate_half(x) * w + x.gather(-1, (w[..., :1] * 3).long() + largest[1] * 0) * largest[0]
 
 
+def channels(x, w):
+    return x.softmax(1) * w
+
+
+def extremes(x, w):
+    return (x * w).amax(0), x.amin(0)
+
+
+def smallest(x, w):
+    return (x * w * 100).long().min()
+
+
 def quantised(format, **options):
     """Returns a quantising function whose reduction is exact, so both kernels give equal bytes."""
 
@@ -85,6 +97,12 @@ CALLS = [
     (float4, (7, 288), (7, 18), "bytes"),
     (float4, (7, 33), (7, 3), "bytes"),
     (rounded, (11, 200), (200,), "backward"),
+    (channels, (2, 3, 2100), (3, 1), "bfloat16"),
+    (channels, (1, 40, 4100), (40, 1), "in place"),
+    (channels, (1, 21, 4100), (21, 1), "backward"),
+    (channels, (1, 600, 9), (600, 1), "forward"),
+    (extremes, (2100, 40), (40,), "forward"),
+    (smallest, (300, 70), (70,), "forward"),
     # A fifth entry is the largest cluster size, which is 1 on every GPU before the H100.
     (softmax, (2, 40_001), (40_001,), "in place", 1),
     (norm, (2, 20_000), (20_000,), "forward", 1),
@@ -102,7 +120,7 @@ def plan(fn, shape, weight, kind, max_cluster_size=8):
     trace, inputs = tracing.find(fn, (x, w), {})
     text, inputs = trace.program, [as_tensor(each) for each in inputs]
     if kind == "backward":
-        text = service.backward(text, (0,), (0, 1), (1,), () if weight[-1:] > (1,) else (1,))
+        text = service.backward(text, (0,), (0, 1), native.size_classes(inputs, text))
         inputs = [*inputs, torch.empty_like(x)]
     outs = [x] if kind == "in place" else None
     (planned,) = native.plan_transform(inputs, text, outs, max_cluster_size)
@@ -119,7 +137,14 @@ def test_the_calls_cover_every_kind_of_row_kernel():
     variants = [variant for planned, *_ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
     assert any(variant.loads_reductions for variant in variants)
-    for flag in ("partial_packs", "checks_last_pack_only", "split", "clustered", "streamed"):
+    for flag in (
+        "partial_packs",
+        "checks_last_pack_only",
+        "split",
+        "clustered",
+        "streamed",
+        "transposed",
+    ):
         assert {variant.reduces_across_rows for variant in variants if getattr(variant, flag)} >= {
             True,
             flag == "split",
@@ -142,6 +167,10 @@ def test_every_planned_kernel_compiles_with_nvrtc():
             assert code.startswith(b"\x7fELF")
 
 
+def reduction(kind, dtype):
+    return listed([f"Reduction::Op::{kind}", f"DType::{STORED_AS[dtype]}"])
+
+
 def case(number, planned, slots, max_cluster_size):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
@@ -152,7 +181,8 @@ def case(number, planned, slots, max_cluster_size):
                 x.loop,
                 x.cross_row,
                 x.granularity,
-                int(x.unswizzled_layout >= 0),
+                int(x.is_swizzled),
+                reduction(*(x.reduction or ("sum", torch.float32))),
                 listed(strides),
             ]
         )
@@ -169,6 +199,7 @@ def case(number, planned, slots, max_cluster_size):
             variant.in_place,
             launch.quant_group_size,
             launch.reduces_quant_groups,
+            launch.may_transpose,
         )
     )
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))

@@ -48,7 +48,7 @@ def test_explain_does_not_advance_the_generator():
 def test_empty_and_refused_calls():
     assert "no launch" in torchops.explain(torch.neg, torch.ones(0, 3))
     with pytest.raises(ValueError, match="a reduction"):
-        torchops.explain(torch.sum, torch.ones(3))
+        torchops.explain(torch.prod, torch.ones(3))
     with pytest.raises(ValueError, match="broadcast together"):
         torchops.explain(torch.add, torch.ones(3), torch.ones(4))
 

@@ -193,15 +193,9 @@ REFUSED = {
     "more than one row": lambda x: quantize(x, "fp8", block="tensor").data,
     "for more than one row": lambda x: quantize(x, "fp8", block=(2, 2)).data,
     "without a tensor_scale": lambda x: quantize(x, "nvfp4").data,
-    "blocks of both 32 and 64": lambda x: (
-        quantize(x, "mxfp8").data,
-        quantize(x, "fp8", block=64).data,
+    "blocks of two lengths": lambda x: (
+        dequantize(quantize(x, "mxfp8")) + dequantize(quantize(x, "fp8", block=64))
     ),
-    "multiple of 32": lambda x: quantize(x, "mxfp8").data[..., 8:],
-    "multiple of 64": lambda x: quantize(rotate_half(x), "fp8", block=64).data,
-    "single elements": lambda x: quantize(x, "mxfp8").data[..., 0],
-    "reduces, slices or concatenates": lambda x: quantize(x, "fp8", block=32).scale.amax(-1),
-    "computes with float4": lambda x: quantize(x, "mxfp4").data.view(torch.uint8) + 1,
     "even length": lambda x: quantize(x[..., 1:], "mxfp4").data,
     r"scale of shape \(4, 2\), got \(4, 3\)": lambda x: decoded(
         quantize(x, "mxfp8").data[..., :64], quantize(x, "mxfp8").scale
@@ -222,11 +216,39 @@ def test_e8m0_scales_can_only_be_returned():
         transform(lambda x: quantize(x, "mxfp8").scale.float(), draw((4, 96)))
 
 
-def test_scales_cannot_be_written_in_place():
+def test_scales_can_be_written_in_place(device):
     def fn(x, old):
         return quantize(x, "fp8", block=32).scale + old
 
-    old = torch.ones(4, 3)
-    with pytest.raises(ValueError, match="out is also an argument"):
-        transform(fn, draw((4, 96)), old, out=old)
-    assert (old == 1).all()
+    x, old = draw((4, 96)).to(device), torch.ones(4, 3, device=device)
+    wanted = fn(x, old)
+    torch.testing.assert_close(transform(fn, x, old, out=old), wanted, rtol=0, atol=0)
+
+
+def per_head(x):
+    heads = x.unflatten(-1, (-1, 32))
+    q = quantize((heads * heads.amax(-1, True)).flatten(-2), "mxfp4")
+    return q.data.view(torch.uint8), q.scale.view(torch.uint8)
+
+
+BESIDE_VIEWS = {
+    "two lengths": lambda x: (quantize(x, "mxfp8").data, quantize(x, "fp8", block=64).data),
+    "a slice inside a block": lambda x: quantize(x, "mxfp8").data[..., 8:],
+    "a cat inside a block": lambda x: quantize(rotate_half(x), "fp8", block=64).data,
+    "one column": lambda x: quantize(x, "mxfp8").data[..., 0],
+    "reduced scales": lambda x: quantize(x, "fp8", block=32).scale.amax(-1),
+    "transposed scales": lambda x: quantize(x, "fp8", block=40).scale.T.contiguous(),
+    "float4 bytes": lambda x: quantize(x, "mxfp4").data.view(torch.uint8) + 1,
+    "swizzled bytes": lambda x: quantize(x, "mxfp8", scale_layout="swizzled").scale.view(
+        torch.uint8
+    )[3:],
+    "transposed input": lambda x: dequantize(quantize(x.view(8, 48).T, "nvfp4", tensor_scale=0.5)),
+    "odd columns": lambda x: dequantize(quantize(x, "mxfp4"))[1:, 1::2],
+    "each head": per_head,
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_VIEWS)
+def test_beside_views_and_reductions(device, name):
+    fn, x = BESIDE_VIEWS[name], draw((4, 96), torch.float32).to(device)
+    torch.testing.assert_close(transform(fn, x), fn(x), rtol=0, atol=0)

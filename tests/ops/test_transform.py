@@ -312,8 +312,8 @@ def long_chain(x):
     [
         (lambda x: x if x > 0 else -x, "branches on a tensor's value.*torch.where"),
         (lambda x: x * x.item(), "item.*torch.where"),
-        (lambda x: x - x.mean(), "mean, a reduction.*argument"),
-        (lambda x: x / x.max(), "max, a reduction"),
+        (lambda x: x - x.median(), "median, a reduction.*argument"),
+        (lambda x: x / x.prod(), "prod, a reduction"),
         (lambda x: x * WEIGHT, "captured tensor.*pass it as an argument"),
         (lambda x: WEIGHT + x, "captured tensor"),
         (lambda x: WEIGHT, "captured tensor"),

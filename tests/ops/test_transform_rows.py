@@ -336,17 +336,14 @@ def test_in_place(device, name):
         equal(x, wanted)
 
 
-def test_in_place_is_refused_where_elements_move(device):
+def test_in_place_where_elements_move(device):
+    def fn(x, y):
+        return x + y, torch.cat([x[..., 1:], x[..., :1]], -1)
+
     x, other = torch.arange(16.0, device=device).view(2, 8), torch.zeros(1, 2, 8, device=device)
-    with pytest.raises(ValueError, match="overwritten before they are read"):
-        transform(
-            lambda x, y: (x + y, torch.cat([x[..., 1:], x[..., :1]], -1)),
-            x,
-            other + 1,
-            out=(other, x),
-        )
-    equal(x.flatten(), range(16))
-    assert not other.any()
+    wanted = fn(x, other + 1)
+    transform(fn, x, other + 1, out=(other, x))
+    torch.testing.assert_close((other, x), wanted, rtol=0, atol=0)
 
 
 def test_out_of_a_statistic(device):
@@ -356,8 +353,8 @@ def test_out_of_a_statistic(device):
     equal(out, torch.stack([torch.zeros_like(column), x.amax(-1)], 1))
 
 
-def test_a_wrong_out_for_a_statistic_explains_its_shapes():
-    with pytest.raises(ValueError, match=r"got \(3, 1, 1\).*last dimension of 1 added"):
+def test_a_wrong_out_for_a_statistic_is_refused():
+    with pytest.raises(ValueError, match=r"shape \(3,\), got \(3, 1\)"):
         transform(lambda x: x.sum(-1), torch.ones(3, 4), out=torch.empty(3, 1))
 
 
@@ -397,26 +394,25 @@ def test_rand_like(device, dtype):
 
 
 REFUSED = [
-    (lambda x: x.sum(), "without dim; pass dim=-1"),
-    (lambda x: x.max(), "without dim"),
-    (lambda x: x.var(False), "without dim"),
-    (lambda x: x.mean(0), "dim=0 on a tensor of 2 dimensions; .* last dimension"),
-    (lambda x: x.sum((0, 1)), r"dim=\[0, 1\]"),
-    (lambda x: torch.cat([x, x]), "dim=0"),
-    (lambda x: F.layer_norm(x, (3, 4)), r"dim=\[-2, -1\]"),
-    (lambda x: F.layer_norm(x, (5,)), "rows of length 5 .* got 4"),
-    (lambda x: F.rms_norm(x, (4,), x), "not one row"),
-    (lambda x: x.sum(-1).sum(-1), "reduced already"),
-    (lambda x: x - x.mean(-1), "keepdim=True"),
-    (lambda x: x[..., ::2], "with a step"),
-    (lambda x: x[0], "indexing other than"),
+    (lambda x: x.mean(2), "dim must be from -2 to 1, got 2"),
+    (lambda x: x.sum((0, -2)), "each dimension once"),
+    (lambda x: F.layer_norm(x, (5,)), r"size 5 in dimension -1 .* \(3, 4\)"),
+    (lambda x: F.rms_norm(x, (4,), x), "a weight or bias must have it"),
+    (lambda x: x - x.mean(-1), "must broadcast together"),
     (lambda x: x[x > 0], "indexing other than"),
-    (lambda x: x[..., 4], "stay within the row"),
-    (lambda x: x.split([1, 2], -1), "rows of length 3 .* got 4"),
-    (lambda x: x[..., :0].amax(-1), "must not have empty rows"),
+    (lambda x: x[..., 4], "stay within it"),
+    (lambda x: x.split([1, 2], -1), r"size 3 in dimension -1 .* \(3, 4\)"),
+    (lambda x: x[..., :0].amax(-1), "must not be empty in dimension -1"),
+    (lambda x: x.view(5, -1), "as many elements as fn reshapes them to"),
+    (lambda x: x.view(-1, -1), "as many elements as fn reshapes them to"),
+    (lambda x: x.expand(2, 4), "must broadcast together"),
+    (lambda x: x.permute(0, 0), "dims must order 2 dimensions"),
+    (lambda x: F.group_norm(x, 3), "as many elements as fn reshapes them to"),
+    (lambda x: x.gather(0, x.long()), "another dimension than the last"),
     (lambda x: x.gather(-1, x.long()), "one index for each row"),
     (lambda x: x[..., :2] + x[..., 1:], "must broadcast together"),
-    (lambda x: torch.cat([x, x[None]], -1), "differ only in their last dimension"),
+    (lambda x: torch.cat([x, x[None]], -1), "the same number of dimensions"),
+    (lambda x: torch.cat([x, x[:2]], -1), "differ only in dimension -1"),
     (lambda x: x[..., :2].add_(1), "in place"),
     (lambda x: x.cumsum(-1), "a reduction that is not supported"),
     (lambda x: F.dropout(x, 2.0), "probability"),

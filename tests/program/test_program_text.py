@@ -58,6 +58,7 @@ def test_version_1_still_runs(device):
             VERSION_1.replace(old, new)
             for old, new in [
                 ('"version":1', '"version":2'),
+                ('"version":1', '"version":3'),
                 ('"mul"', '"v3); system(0"'),
                 ('"mul"', '"input"'),
                 ('"mul"', '"bitwise_and"'),
@@ -117,6 +118,34 @@ def test_mutated_programs_are_refused_or_valid():
     assert outcomes >= {2, "refused"}
 
 
+def test_mutated_programs_with_axes_are_refused_or_stay_inside_their_tensors():
+    def fn(x):
+        return torch.stack([x[:, 1::2].T, x[:, ::2].T.softmax(0)], -1).flatten(1).amax(0)
+
+    x, rng, outcomes = torch.ones(3, 8, device="meta"), random.Random(0), set()
+    text = tracing.find(fn, (x,), {})[0].program
+    digits = [at for at, char in enumerate(text) if char.isdigit()]
+    for _ in range(1500):
+        at = rng.choice(digits)
+        mutated = text[:at] + rng.choice("01234") + text[at + 1 :]
+        try:
+            (out,) = torch.ops.torchops.transform([x], mutated)
+            launches = native.plan_transform([x], mutated, [out])
+        except (ValueError, TypeError) as error:
+            assert "torchops.transform" in str(error)
+            outcomes.add("refused")
+            continue
+        outcomes.add("planned")
+        for planned in launches:
+            for operand, strides in zip(planned.launch.operands, planned.strides, strict=True):
+                if operand.number == 0 and not planned.launch.uses_row_kernel:
+                    reach = sum(
+                        (n - 1) * step for n, step in zip(planned.sizes, strides, strict=True)
+                    )
+                    assert reach < x.nbytes
+    assert outcomes == {"planned", "refused"}
+
+
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 
 
@@ -130,7 +159,7 @@ def cuda_source(text, strategy="flat", accesses="adjacent", *, numbers=(), parti
         partial_packs=partial_packs,
     )
     variant.access = lambda k: kinds[min(k, len(kinds) - 1)]
-    return cuda.source(service.launch(text, (range(len(parse(text).outputs)), numbers)), variant)
+    return cuda.source(service.launch(text, range(len(parse(text).outputs)), numbers), variant)
 
 
 @needs_nvrtc

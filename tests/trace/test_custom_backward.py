@@ -108,14 +108,14 @@ class Once(Function):
         return g * ctx.saved_tensors[0]
 
 
-class Centred(Function):
+class Cumulative(Function):
     @staticmethod
     def forward(ctx, a):
         return a * 2
 
     @staticmethod
     def backward(ctx, g):
-        return g - g.mean()
+        return g.cumsum(0)
 
 
 def without_grad(a, b):
@@ -186,16 +186,18 @@ def test_broadcasting(device):
     args = leaves(device, 7, (5, 7))
     for fn in (FUNCTIONS["quantise"], FUNCTIONS["saved result"], FUNCTIONS["not linear"]):
         assert_close(gradients(transform(fn, *args), args), gradients(fn(*args), args))
-    result = transform(lambda a, b: ClippedSign.apply(a) * b, *args)
-    with pytest.raises(RuntimeError, match="not linear in its gradient"):
-        result.sum().backward()
+
+    def clipped(a, b):
+        return ClippedSign.apply(a) * b
+
+    assert_close(gradients(transform(clipped, *args), args), gradients(clipped(*args), args))
 
 
 def test_missing_derivatives_are_errors(device):
     (x,) = leaves(device, 9)
-    result = transform(Centred.apply, x)
+    result = transform(Cumulative.apply, x)
     assert_close(result, x * 2)
-    with pytest.raises(RuntimeError, match="backward of Centred calls mean, a reduction"):
+    with pytest.raises(RuntimeError, match="backward of Cumulative calls cumsum, a reduction"):
         result.sum().backward()
     for fn in (lambda a: Round.apply(a) + a, lambda a: without_grad(a, a)):
         with pytest.raises(RuntimeError, match="no forward-mode derivative"):

@@ -207,8 +207,8 @@ class Counting(nn.Module):
         self.weight = nn.Parameter(torch.randn(2, 2))
         self.register_buffer("count", torch.zeros(()))
 
-    def viewed(self, a):
-        return a * (self.weight * 2).view(-1)
+    def flipped(self, a):
+        return a * (self.weight * 2).flip(0)
 
     def counted(self, a):
         self.count.add_(1)
@@ -222,9 +222,9 @@ class Counting(nn.Module):
 
 def test_other_operations_on_a_modules_tensors_run_outside():
     module = Counting()
-    with pytest.warns(UserWarning, match="calls view"):
-        got = transform(module.viewed, X)
-    assert_close(*(torch.autograd.grad(y.sum(), module.weight) for y in (got, module.viewed(X))))
+    with pytest.warns(UserWarning, match="calls flip"):
+        got = transform(module.flipped, X)
+    assert_close(*(torch.autograd.grad(y.sum(), module.weight) for y in (got, module.flipped(X))))
     with pytest.warns(UserWarning, match="calls add_"):
         assert_close([transform(module.counted, X) for _ in range(2)], [X, X * 2])
     with pytest.raises(ValueError, match="in place"):

@@ -10,52 +10,56 @@ import random
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torchops
-from torchops._trace import names
+from torchops._trace import axis_calls, composites, names
 
 pytest.importorskip("expecttest")
 
 from torch.testing._internal.common_methods_invocations import op_db
 
+ON_AXES = {*axis_calls.CALLS, *composites.FUNCTIONS}
 RENAMED = {"logsigmoid": "log_sigmoid"}
 # detach returns a view, and torch lays out logsigmoid's result differently on each device.
 OTHER_STRIDES = ("detach", "nn.functional.logsigmoid")
 # These patterns match the refusals that the manual states.
 DOCUMENTED_REFUSALS = (
-    "a reduction|weight for each channel|memory_format|draws random slopes|for the device|"
-    "not supported|supported are|which is not one of the supported|must not hold tensors|"
-    "a real number or"
+    "a reduction|weight for each channel|draws random slopes|for the device|not supported|"
+    "supported are|which is not one of the supported|must not hold tensors|a real number or|"
+    "indexing other than|of matrices|one index for each row|another dimension than the last|"
+    "gather takes|must return 1 to|the most is 64"
 )
 
 
 def is_supported(op):
     name = op.name.rpartition(".")[2]
     home = op.name.removesuffix(name)
-    return home in ("", "special.", "nn.functional.") and bool(
-        names.resolve(RENAMED.get(name, name)) or name in names.CONVERSIONS - {"to"}
+    name = RENAMED.get(name, "linalg_" * (home == "linalg.") + name)
+    return home in ("", "special.", "nn.functional.", "linalg.") and bool(
+        names.resolve(name)
+        or name in (names.CONVERSIONS | ON_AXES) - {"to", "dropout", "rand_like"}
     )
 
 
 OPERATIONS = [
     op
     for op in op_db
-    if is_supported(op) and not op.variant_test_name.startswith(("reduction", "complex"))
+    if is_supported(op) and not op.variant_test_name.startswith(("complex", "nuc", "subgradients"))
 ]
 
 
 def as_function(op, sample):
     """Returns the sample's call as a function of its tensors, and those tensors."""
-    given = [sample.input, *sample.args, *sample.kwargs.values()]
+    given, form = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     indices = [at for at, x in enumerate(given) if isinstance(x, torch.Tensor)]
-    count = 1 + len(sample.args)
 
     def fn(*tensors):
         now = list(given)
         for at, x in zip(indices, tensors, strict=True):
             now[at] = x
-        return op.op(*now[:count], **dict(zip(sample.kwargs, now[count:], strict=True)))
+        args, kwargs = tree_unflatten(now, form)
+        return op.op(*args, **kwargs)
 
     floats = {given[at].dtype for at in indices if given[at].is_floating_point()}
     tracked = op.supports_autograd and floats == {torch.float64}
@@ -91,9 +95,9 @@ def check(op, sample):
         if not all(x.is_cpu or x.is_floating_point() for x in tensors):
             fn(*(x.cpu() for x in tensors))
         wanted = tree_leaves(fn(*tensors))
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         return False
-    if wanted[0] is NotImplemented:
+    if not wanted or wanted[0] is NotImplemented:
         return False
     if op.name in names.CONVERSIONS and not wanted[0].is_floating_point():
         wanted = [torchops.cast(tensors[0].detach(), wanted[0].dtype, **sample.kwargs)]
@@ -108,7 +112,8 @@ def check(op, sample):
     assert_close(got, wanted, equal_nan=True, msg=note)
     for mine, theirs in zip(got, wanted, strict=True):
         if all(theirs is not x for x in tensors) and op.name not in OTHER_STRIDES:
-            assert significant_strides(mine) == significant_strides(theirs), note("strides")
+            dense = torch.empty_like(theirs)  # A view's result has no gaps.
+            assert significant_strides(mine) == significant_strides(dense), note("strides")
 
     tracked = [x for x in tensors if x.requires_grad]
     if tracked and wanted[0].requires_grad and wanted[0].is_floating_point():
@@ -134,7 +139,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again
 
 
 def test_the_table_finds_its_operations():
-    assert len(OPERATIONS) > 130
+    assert len(OPERATIONS) > 190
 
 
 @every_operation
@@ -143,7 +148,8 @@ def test_some_samples(op, device):
     dtype = torch.float64 if op.supports_dtype(torch.float64, device) else torch.int32
     cases = samples(op, device, dtype, op.sample_inputs)
     chooser.shuffle(cases)
-    assert any(check(op, sample) for sample in cases)
+    taken = filter(functools.partial(check, op), cases)
+    assert list(itertools.islice(taken, 3 if op.name.rpartition(".")[2] in ON_AXES else 1))
 
 
 @pytest.mark.stress

@@ -22,6 +22,7 @@ SUITES = (
     "transform",
     "functions",
     "rows",
+    "axes",
     "quantize",
     "inductor",
     "header",

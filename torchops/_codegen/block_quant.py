@@ -12,7 +12,7 @@ import torch
 
 from torchops._codegen.source import Sink, Writer, block, computed_as, lambda_call
 from torchops._dtypes import CPP_NAMES
-from torchops._program.schedule import Domain, Launch
+from torchops._program.launch import Domain, Launch
 
 FLAGS = ("spans_u", "spans_v", "transposes", "swizzles", "clustered", "partial_packs")
 

@@ -19,7 +19,7 @@ from torchops._build import recipe, tools
 from torchops._codegen import disk, rows
 from torchops._codegen.source import CFunction, Writer
 from torchops._extension import native
-from torchops._program.schedule import Launch
+from torchops._program.launch import Launch
 
 _FLAGS = ("-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s")
 

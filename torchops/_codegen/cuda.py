@@ -16,7 +16,7 @@ from torchops._codegen.source import CFunction, Writer
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
 from torchops._program import kernel_names
-from torchops._program.schedule import Launch
+from torchops._program.launch import Launch
 
 _STRIDED = "TORCHOPS_GRID_CONSTANT cuda::StridedParamsOf<Functor, Traits> strided"
 

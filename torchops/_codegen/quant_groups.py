@@ -12,7 +12,7 @@ import torch
 
 from torchops._codegen.source import Sink, Writer, lambda_call
 from torchops._dtypes import CPP_NAMES, is_narrow_float
-from torchops._program.schedule import Domain, Granularity
+from torchops._program.launch import Domain, Granularity
 
 
 def needs_quant_groups(writer: Writer, roots: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ from torchops._dtypes import CPP_NAMES
 
 @functools.lru_cache(maxsize=64)
 def source(text: str, on_cuda: bool) -> str:
-    writer = Writer(service.launch(text, ((0,),)), in_packs=False)
+    writer = Writer(service.launch(text, (0,), ()), in_packs=False)
     dtypes = writer.program.inputs
     pointers = [f"const {CPP_NAMES[dtype]}* x{index}" for index, dtype in enumerate(dtypes)]
     inputs = ", ".join([*pointers, "const void*"][:2])  # The caller always passes two.

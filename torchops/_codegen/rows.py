@@ -16,9 +16,9 @@ from torchops._codegen import quant_groups
 from torchops._codegen.source import Sink, Writer, block, lambda_call, stored
 from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._extension import native
-from torchops._program.nodes import REDUCTIONS, Node
+from torchops._program.launch import PER_ROW, CrossRow, Domain, Granularity, Role
+from torchops._program.nodes import Node
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.schedule import PER_ROW, CrossRow, Domain, Granularity, Role
 
 _NUMBERS = (
     "rank",
@@ -29,8 +29,8 @@ _NUMBERS = (
     "launch_bound",
 )
 _FLAGS = """
-    partial_packs checks_last_pack_only split clustered streamed in_place reduces_across_rows
-    quant_groups_in_registers prefetches_rows saves_reductions loads_reductions
+    partial_packs checks_last_pack_only split clustered transposed streamed in_place
+    reduces_across_rows quant_groups_in_registers prefetches_rows saves_reductions loads_reductions
 """.split()
 
 
@@ -78,7 +78,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
     levels: dict[int, int] = {}  # This many phases must end before a node's value is known.
     for index in launch.domains:
         deepest = max((levels[arg] for arg in nodes[index].args), default=0)
-        levels[index] = deepest + (nodes[index].op in REDUCTIONS)
+        levels[index] = deepest + (nodes[index].op == "reduce")
     phases = _phases(writer, levels)
     cached = _assign_values(writer, phases, caches_values)
 
@@ -91,9 +91,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
             if levels[index] == level
         )
         reductions = [
-            index
-            for index in levels
-            if nodes[index].op in REDUCTIONS and levels[index] == level + 1
+            index for index in levels if nodes[index].op == "reduce" and levels[index] == level + 1
         ]
         body += map(writer.accumulator, reductions)
         if not reductions:
@@ -129,7 +127,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
 
     uses = (_use(writer, k) for k in range(len(launch.operands)))
     return writer.struct(
-        f"static constexpr int operands = {len(launch.operands)}, loops = {len(launch.loops)};",
+        f"static constexpr int operands = {len(launch.operands)}, loops = {launch.loops};",
         f"static constexpr i64 quant_group_size = {launch.quant_group_size};",
         f"using Uses = TypeList<{', '.join(uses)}>;",
         f"using CachedTypes = TypeList<{', '.join(STORED_AS[nodes[at].dtype] for at in cached)}>;",
@@ -147,10 +145,10 @@ def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
         return phases[level].setdefault(number, _Loop(number))
 
     for index, level in levels.items():
-        if nodes[index].op in REDUCTIONS:
+        if nodes[index].op == "reduce":
             (source,), cpp_type = nodes[index].args, STORED_AS[nodes[index].dtype]
             sink = Sink(cpp_type, f"v{source}", f"io.reduce(t{index}, {{}});")
-            loop_at(level - 1, nodes[index].value[0]).sinks.append((source, sink))
+            loop_at(level - 1, nodes[index].value[1]).sinks.append((source, sink))
     for k, (index, y) in enumerate(zip(launch.results, writer.results, strict=True)):
         if (x := launch.operands[k]).granularity == Granularity.quant_group:
             loop_at(-1, x.loop).group_stores.append(
@@ -219,7 +217,6 @@ def _use(writer: Writer, k: int) -> str:
     if x.cross_row == CrossRow.none:
         use = "Reads" if x.role == Role.input else "Writes"
         return f"{use}<{cpp_type}, {x.loop}, Granularity::{x.granularity.name}>"
-    reduce_op = "AbsMax" if writer.launch.cross_row_is_max else "Sum"
-    summed = STORED_AS[writer.results[k].dtype]
-    cross_row = f"CrossRow::{x.cross_row.name}"
-    return f"ReducesAcrossRows<{cpp_type}, {x.loop}, {cross_row}, {reduce_op}<{summed}>>"
+    assert x.reduction
+    reduce_op = writer.reduce_op(x.reduction[0], writer.launch.results[k])
+    return f"ReducesAcrossRows<{cpp_type}, {x.loop}, CrossRow::{x.cross_row.name}, {reduce_op}>"

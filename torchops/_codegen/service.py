@@ -12,17 +12,12 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import cpu, cuda, stage_runner
-from torchops._program import (
-    derivative,
-    kernel_names,
-    quantisation,
-    row_planner,
-    schedule,
-    schemes,
-    stages,
-)
+from torchops._codegen import cpu, cuda
+from torchops._program import derivative, kernel_names, quantisation, schemes
+from torchops._program.launch import Launch, elementwise
 from torchops._program.parser import parse
+from torchops._program.plan import planner
+from torchops._program.signature import Signature, signature_of
 
 Indices = tuple[int, ...]
 
@@ -30,41 +25,30 @@ _MAX_KERNELS = 256
 
 
 @functools.lru_cache(maxsize=64)
-def signature(text: str | bytes) -> schedule.Signature:
-    return schedule.signature(parse(text))
+def signature(text: str | bytes) -> Signature:
+    found = signature_of(parse(text))
+    if found.with_kept_values:
+        kernel_names.register_derived(found.with_kept_values, text)
+    return found
 
 
-def launch(
-    text: str | bytes, request: tuple[Any, ...], lengths: Sequence[int] = ()
-) -> schedule.Launch:
-    """Plans one kernel. `lengths` holds each layout's length in this call."""
-    program = parse(text)
-    if program.has_rows or program.cross_row_reductions:
-        planned = row_planner.launch(program, schedule.Request(*request), lengths)
-    else:
-        planned = schedule.launch(program, schedule.Request(*request))
+def launch(text: str | bytes, outputs: Indices, scalar_inputs: Indices) -> Launch:
+    """Plans one kernel of an elementwise program."""
+    planned = elementwise(parse(text), outputs, scalar_inputs)
     return dataclasses.replace(planned, name=kernel_names.of_program(text))
 
 
-def run_in_stages(
-    text: bytes, lengths: Sequence[int], inputs: list[torch.Tensor], outs: list[torch.Tensor]
-) -> None:
-    stage_runner.run(_stages(text, tuple(lengths)), inputs, outs)
-
-
-@functools.lru_cache(maxsize=64)
-def _stages(text: bytes, lengths: Indices) -> stages.Plan:
-    plan = stages.plan(parse(text), lengths)
-    for stage in (*plan.stored.values(), *plan.outputs):
-        if isinstance(stage, stages.Stage):
-            kernel_names.register_derived(stage.text, text, "stage")
-    return plan
+def plan(text: str | bytes, facts: Sequence[int]) -> planner.Plan:
+    """Plans the kernels of a program with axes."""
+    made, name = planner.plan(parse(text), facts), kernel_names.of_program(text)
+    kernels = [x._replace(launch=dataclasses.replace(x.launch, name=name)) for x in made.kernels]
+    return made._replace(kernels=kernels)
 
 
 def backward(
-    text: bytes, given: Indices, wanted: Indices, broadcast: Indices, unit_layouts: Sequence[int]
+    text: str | bytes, given: Indices, wanted: Indices, size_classes: Sequence[int]
 ) -> str:
-    program = derivative.backward(parse(text), given, wanted, broadcast, unit_layouts)
+    program = derivative.backward(parse(text), given, wanted, size_classes)
     return kernel_names.register_derived(program.text(), text, "backward")
 
 
@@ -107,7 +91,7 @@ def scheme(
     return checked, programs
 
 
-def kernel(planned: schedule.Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:
+def kernel(planned: Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kernel:
     """Returns the loaded kernel for a launch and a variant. A negative `device` is the CPU."""
     return load((cpu if device < 0 else cuda).source(planned, variant), device)
 

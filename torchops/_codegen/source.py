@@ -15,13 +15,12 @@ import torch
 
 from torchops._dtypes import STORED_AS, is_narrow_float
 from torchops._program.interpreter import interpret
+from torchops._program.launch import Domain, Granularity, Launch, Operand, Role
 from torchops._program.nodes import CODECS, Node
 from torchops._program.primitives import PRIMITIVES
-from torchops._program.schedule import Domain, Granularity, Launch, Operand, Role
 
 _EACH_ELEMENT = "TORCHOPS_STATIC_FOR(e, N)"
 _BYTES = (torch.uint8, torch.int8)
-_REDUCE_OPS = {"row_sum": "Sum", "row_max": "Max", "row_min": "Min", "group_max": "Max"}
 
 
 class CFunction(NamedTuple):
@@ -109,8 +108,8 @@ class Writer:
         self.pack_statements[index] = f"const auto p{index} = random_bits_of<{k}>({arguments});"
         return self._define(index, f"p{index}[e]")
 
-    def row_op(self, index: int, node: Node, operands: list[Variable]) -> Variable:
-        """Writes a codec, a reduction's result, or an operation that row_lowering.py adds."""
+    def other(self, index: int, node: Node, operands: list[Variable]) -> Variable:
+        """Writes a codec, a reduction's result, or an operation that plan/lowering.py adds."""
         if node.op == "extent":
             slot = len(self.program.inputs) + len(self.program.constants) + node.value
             return self._define(index, f"i64(number[{slot}])")
@@ -264,10 +263,14 @@ class Writer:
     def accumulator(self, index: int) -> str:
         """Returns the declaration of a reduction's accumulator."""
         node = self.program.nodes[index]
-        reduce_op = _REDUCE_OPS[node.op]
-        if reduce_op == "Max" and self.program.nodes[node.args[0]].op == "magnitude":
-            reduce_op = "AbsMax"
-        return f"typename Row::template Accumulator<{reduce_op}<{STORED_AS[node.dtype]}>> t{index};"
+        kind = "max" if node.op == "group_max" else node.value[0]
+        return f"typename Row::template Accumulator<{self.reduce_op(kind, node.args[0])}> t{index};"
+
+    def reduce_op(self, kind: str, term: int) -> str:
+        """Returns the C++ operator that reduces a node's values (csrc/engine/row_functor.h)."""
+        node = self.program.nodes[term]
+        name = "AbsMax" if (kind, node.op) == ("max", "magnitude") else kind.capitalize()
+        return f"{name}<{STORED_AS[node.dtype]}>"
 
     def dependencies(
         self, roots: Sequence[int], is_known: Callable[[int], bool]
@@ -330,7 +333,7 @@ class Writer:
         ]
 
     def struct(self, *members: str) -> str:
-        slots = len(self.program.inputs) + len(self.program.constants) + len(self.launch.extents)
+        slots = len(self.program.inputs) + len(self.program.constants) + self.launch.arguments
         return "\n".join(block("struct Functor", [f"u64 number[{slots}];", *members])) + ";"
 
 

@@ -18,7 +18,7 @@ def recognise(module: Module) -> tuple[()] | None:
     if any(module.children()) or len(calls.required_names(kind.forward) or ()) != 2:
         return None
     program = calls.program_of(kind.forward, module, calls.example(2, 3, 8))
-    return () if program and program.has_rows and not program.random_layouts else None
+    return () if program and not program.is_elementwise and not program.random_layouts else None
 
 
 def members(base: type[Module]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torchops import _arguments as arguments
 from torchops._arguments import meta_like
-from torchops._interop import operators
+from torchops._interop import operators, split_axes
 from torchops._program import graph
 from torchops._program.parser import parse
 from torchops._trace import tracing
@@ -185,6 +185,10 @@ def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placemen
     dim = placement.dim + len(target) - len(source)
     if dim < 0 or target[dim] != source[placement.dim]:
         return Replicate()
+    return _moved(placement, dim)
+
+
+def _moved(placement: Any, dim: int) -> Placement:
     if hasattr(placement, "split_factor"):
         return type(placement)(dim, split_factor=placement.split_factor)  # type: ignore[no-any-return]
     return Shard(dim)
@@ -313,12 +317,37 @@ def cast_many(
     return results
 
 
-def _shared_rows(results: list[Tensor]) -> torch.Size:
-    """Returns the results' shape, with -1 where sharding is barred: the row, and unequal sizes."""
-    if any(y.dim() != results[0].dim() for y in results):
-        return torch.Size([])
-    sizes = zip(*(y.shape[:-1] for y in results), strict=True)
-    return torch.Size([*(each[0] if len(set(each)) == 1 else -1 for each in sizes), -1])
+def _along_axes(
+    text: str, inputs: list[Tensor], results: list[Tensor], outs: list[Tensor] | None
+) -> list[Sharding]:
+    """Returns a sharding for each input and result, along dimensions that all the results have."""
+    given, made = split_axes.labels(text, [x.shape for x in inputs])
+    mesh = Sharding.choose("transform", inputs, torch.Size(), outs).mesh
+    # A label that a tensor has twice would need two placements.
+    usable = {x for x in made[0] if x and all(y.count(x) == 1 for y in made)}
+    usable -= {x for each in given for x in each if each.count(x) > 1}
+    leaders: list[Any] = list(zip(outs or inputs, made if outs else given, strict=True))
+    chosen = []
+    for axis in range(mesh.ndim):
+        placed = ((x.placements[axis], labels) for x, labels in leaders if isinstance(x, DTensor))
+        found = ((p, labels[p.dim]) for p, labels in placed if hasattr(p, "dim"))
+        chosen.append(next((each for each in found if each[1] in usable), None))
+
+    def sharding(x: Tensor, labels: split_axes.Labels, is_input: bool) -> Sharding:
+        # An input that lacks a sharded dimension counts as broadcast along an added first one.
+        labels = (*[None] * is_input, *labels)
+        placements = (
+            _moved(each[0], labels.index(each[1]) if each[1] in labels else 0)
+            if each
+            else Replicate()
+            for each in chosen
+        )
+        return Sharding(
+            "transform", mesh, tuple(placements), torch.Size([*[-1] * is_input, *x.shape])
+        )
+
+    tensors = enumerate(zip(inputs + results, given + made, strict=True))
+    return [sharding(x, labels, index < len(inputs)) for index, (x, labels) in tensors]
 
 
 def transform(
@@ -326,11 +355,12 @@ def transform(
 ) -> list[Tensor]:
     meta_outs = None if outs is None else [meta_like(out) for out in outs]
     metas = operators.call("transform", meta_outs, [meta_like(x) for x in inputs], trace.program)
-    if parse(trace.program).has_rows:
-        sharding = Sharding.choose("transform", inputs, _shared_rows(metas), outs)
+    if parse(trace.program).is_elementwise:
+        shardings = [Sharding.for_results("transform", inputs, metas, outs)] * len(inputs + metas)
     else:
-        sharding = Sharding.for_results("transform", inputs, metas, outs)
-    locals_ = [sharding.local(f"args[{index}]", x) for index, x in enumerate(inputs)]
+        shardings = _along_axes(trace.program, inputs, metas, outs)
+    locals_ = [shardings[index].local(f"args[{index}]", x) for index, x in enumerate(inputs)]
+    sharding, of_results = shardings[-1], shardings[len(inputs) :]
     program = trace.program
     if parse(program).random_layouts:
         if trace.drawn_seed is not None:
@@ -339,7 +369,8 @@ def transform(
         locals_.append(sharding.seed_offset())
     if outs is None:
         results = operators.call("transform", None, locals_, program)
-        return [sharding.wrap(local, like) for local, like in zip(results, metas, strict=True)]
-    operators.call("transform", [sharding.local_out(y, y.shape) for y in outs], locals_, program)
+        return [s.wrap(y, like) for s, y, like in zip(of_results, results, metas, strict=True)]
+    targets = [s.local_out(y, y.shape) for s, y in zip(of_results, outs, strict=True)]
+    operators.call("transform", targets, locals_, program)
     mark_written(outs)
     return outs

@@ -15,7 +15,7 @@ from torchops import _arguments as arguments
 from torchops._arguments import meta_like
 from torchops._interop import operators
 from torchops._interop.dtensor import Sharding, mark_written
-from torchops._program.schemes import FORMATS
+from torchops._program.formats import FORMATS
 
 
 def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str, Any]) -> Sharding:

@@ -13,28 +13,20 @@ from torchops._trace.tracing import Trace
 
 
 def out_list(trace: Trace, out: Any) -> list[Tensor] | None:
-    """Checks `out`, and returns it as the operator's list, with squeezed results unsqueezed."""
+    """Checks `out`, and returns it as the operator's list."""
     if out is None:
         return None
     if not trace.returns_tuple:
         arguments.check_tensor("transform", "out", out, "a tensor, as fn returns one")
-    outs = arguments.tensor_list("transform", "out", out) if trace.returns_tuple else [out]
-    return [y.unsqueeze(-1) if index in trace.squeezed else y for index, y in enumerate(outs)]
+    return arguments.tensor_list("transform", "out", out) if trace.returns_tuple else [out]
 
 
 def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
     outs = out_list(trace, out)
     tensors = arguments.tensor_list("transform", "args", [arguments.as_tensor(x) for x in inputs])
-    try:
-        results = _call(trace, tensors, outs)
-    except ValueError as error:
-        if not trace.squeezed or "shape" not in str(error):
-            raise
-        added = "a reduced result, and what goes with it, is shown with a last dimension of 1 added"
-        raise ValueError(f"{error}; {added}") from None
+    results = _call(trace, tensors, outs)
     if out is not None:
         return tuple(out) if trace.returns_tuple else out
-    results = [y.squeeze(-1) if index in trace.squeezed else y for index, y in enumerate(results)]
     return tuple(results) if trace.returns_tuple else results[0]
 
 

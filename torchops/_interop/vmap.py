@@ -15,7 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchops import _arguments as arguments
 from torchops._dtypes import STORAGE_ONLY
-from torchops._program import lists
+from torchops._program import kernel_names, lists
+from torchops._program.formats import FORMATS
+from torchops._program.graph import Graph, Value
+from torchops._program.layouts import NUMBER_OPS, LayoutOp
+from torchops._program.nodes import Node
 from torchops._program.parser import parse
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -113,7 +117,7 @@ def _blocks(op: Any, size: int, *args: Any, **options: Any) -> Any:
         (block is not None and not block)
         or layout == "swizzled"
         or options.get("rounding") == "stochastic"
-        or args[len(tensors)] == "nvfp4"
+        or getattr(FORMATS.get(args[len(tensors)]), "has_tensor_scale", False)
         or any(_rank(x) < 2 - is_along_rows for x in tensors)
     ):
         return _one_by_one(op, size, *args, **options)
@@ -128,17 +132,9 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
     is_swizzled = any(layout_op.op == "swizzled" for layout_op in program.layouts)
     if program.random_layouts or is_swizzled or len(inputs) != len(program.inputs):
         return _one_by_one(op, size, inputs, text)
-    if program.has_rows or program.cross_row_reductions:
-        # The operands of a cat must have the same rows, and each example needs its own cross-row
-        # sums, so these inputs are expanded to the batch.
-        summed = program.source_inputs(
-            program.outputs[number].layout for number in program.cross_row_reductions
-        )
-        inputs = [
-            _Batch(_expanded(x, size)) if _rank(x) or index in summed else x
-            for index, x in enumerate(inputs)
-        ]
-    rank = max(program.has_rows, *map(_rank, inputs))
+    own = [_rank(x) for x in inputs]
+    ranks = program.ranks(own)
+    rank = max(own) if program.is_elementwise else max(1, *ranks)
     tensors = [_with_rank(x, rank) for x in inputs]
     device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
     # A 0-d CPU tensor can be used with any device, but a batch of them must be moved.
@@ -146,25 +142,55 @@ def _transform(op: Any, size: int, inputs: list[Any], text: str) -> Any:
         tensor.to(device) if isinstance(x, _Batch) and _rank(x) == 0 else tensor
         for x, tensor in zip(inputs, tensors, strict=True)
     ]
+    batched = [index for index, x in enumerate(inputs) if isinstance(x, _Batch)]
+    if not program.is_elementwise:
+        text = _with_batch(text, tuple(own), rank, batched[0])
     results: list[Any] = []
-    ranks = program.ranks([_rank(x) for x in inputs])
-    for number, result in enumerate(op(tensors, text)):
-        layout = program.outputs[number].layout
-        shaping = program.broadcast_inputs(program.outputs[number])
-        sources = (
-            program.source_inputs([layout]) if number in program.cross_row_reductions else shaping
-        )
-        if any(isinstance(inputs[index], _Batch) for index in sources):
-            padding = rank - max(ranks[index] for index in (layout, *sources))
+    for output, result in zip(program.outputs, op(tensors, text), strict=True):
+        sources = program.broadcast_inputs(output) if program.is_elementwise else []
+        if not program.is_elementwise or not set(sources).isdisjoint(batched):
+            padding = rank - max(ranks[index] for index in (output.layout, *sources))
             result = _Batch(result.squeeze(tuple(range(1, 1 + padding))) if padding else result)
         results.append(result)
     return results
 
 
+@functools.lru_cache(maxsize=64)
+def _with_batch(text: str, ranks: tuple[int, ...], rank: int, batched: int) -> str:
+    """Returns the program with the batch in every layout, before `rank` padded dimensions.
+
+    `batched` is an input that has the batch.
+    """
+    program, graph = parse(text), Graph()
+    one, own = graph.size(1), iter(program.ranks(ranks)[len(ranks) :])
+    batch = graph.line(graph.dim(batched, -1 - rank), -1 - rank)
+
+    def wide(layout: int) -> int:
+        return graph.layout([layout, batch])
+
+    def add_layout(x: LayoutOp) -> int:
+        args, numbers, result = [wide(arg) for arg in x.args], x.numbers, next(own)
+        if x.op == "reshape":  # It replaces all `rank` dimensions, to keep the batch in its place.
+            kept = [graph.dim(args[0], k - numbers[0]) for k in range(len(args) - 1 - result, 0)]
+            args, numbers = [args[0], *[one] * (rank - result), *kept, *args[1:]], (rank,)
+        made = graph.layout_op(x.op, *args, numbers=numbers)
+        return made if x.op in NUMBER_OPS else wide(made)
+
+    def add_node(index: int, node: Node) -> Value:
+        return graph.add(node._replace(layouts=tuple(map(wide, node.layouts))))
+
+    values, layouts = graph.replay(program, add_node, add_layout)
+    outputs = [(values[node], wide(layouts[layout])) for node, layout in program.outputs]
+    return kernel_names.register_derived(graph.finish(outputs).text(), text)
+
+
 def _transform_many(op: Any, size: int, *args: Any) -> Any:
     items = list(lists.from_arguments(*args))
-    if any(parse(item.program).random_layouts or parse(item.program).has_rows for item in items):
-        return _one_by_one(op, size, *args)  # The operator also refuses a program with rows.
+    if any(
+        parse(item.program).random_layouts or not parse(item.program).is_elementwise
+        for item in items
+    ):
+        return _one_by_one(op, size, *args)  # The operator also refuses a program with axes.
     return [y for x in items for y in _transform(_ops.transform.default, size, x.inputs, x.program)]
 
 

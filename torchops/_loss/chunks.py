@@ -117,7 +117,7 @@ class ChunkedLinear:
             tokens = self._tokens(chunk)
             hidden = self._hidden(tokens)
             logits = self._logits(chunk, hidden)
-            chunk_grad = select(grad, tokens).unsqueeze(-1) if grad.dim() else grad
+            chunk_grad = select(grad, tokens) if grad.dim() else grad
             losses.insert(0, self._loss_program.differentiate(logits, tokens, chunk, chunk_grad))
             self._held = None
             # From here on, `logits` holds their gradient.

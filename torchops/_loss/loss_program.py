@@ -43,6 +43,13 @@ class LossProgram(NamedTuple):
         program = parse(self.program)
         return program.nodes[program.outputs[0].node].dtype
 
+    @property
+    def rank(self) -> int:
+        """The dimensions of the program's result: 1, or 2 if it is a column."""
+        ranks = [x.dim() for x in self.operands]
+        ranks.insert(self.roles.index(LOGITS), 2)
+        return _rank(self.program, tuple(ranks))
+
     def inputs(self, logits: Tensor, tokens: Tokens) -> list[Tensor]:
         operands = iter(self.operands)
         logits = logits if logits.shape[1] == self.width else logits[:, : self.width]
@@ -54,7 +61,7 @@ class LossProgram(NamedTuple):
         ]
 
     def losses(self, logits: Tensor, tokens: Tokens, chunk: int) -> Tensor:
-        """Returns the chunk's losses as a column. Autograd can differentiate this call."""
+        """Returns the chunk's losses. Autograd can differentiate this call."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
         results = native.transform(inputs, program)
         if results is NotImplemented:
@@ -65,9 +72,9 @@ class LossProgram(NamedTuple):
         """Overwrites the logits with their gradient, and returns the losses from the same pass."""
         program, inputs = self._for_chunk(logits, tokens, chunk)
         index = self.roles.index(LOGITS)
-        lengths = [sizes[-1] if sizes else 1 for sizes in native.layout_sizes(inputs, program)]
-        both = _with_gradient(program, index, tuple(k for k, n in enumerate(lengths) if n == 1))
-        losses = logits.new_empty((logits.shape[0], 1), dtype=self.loss_dtype)
+        both = _with_gradient(program, index, tuple(native.size_classes(inputs, program)))
+        losses = logits.new_empty((logits.shape[0], 1)[: self.rank], dtype=self.loss_dtype)
+        grad = grad.view_as(losses) if grad.dim() else grad
         inputs, outs = [*inputs, grad], [inputs[index], losses]
         if native.transform_out(inputs, both, outs) is NotImplemented:
             torch.ops.torchops.transform.out(inputs, both, out=outs)
@@ -88,7 +95,13 @@ def select(x: Tensor, tokens: Tokens) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _with_gradient(program: str, logits: int, unit_layouts: tuple[int, ...]) -> str:
+def _rank(text: str, of_inputs: tuple[int, ...]) -> int:
+    program = parse(text)
+    return program.ranks(of_inputs)[program.outputs[0].layout]
+
+
+@functools.lru_cache(maxsize=64)
+def _with_gradient(program: str, logits: int, size_classes: tuple[int, ...]) -> str:
     """Returns the text of a program that computes both the logits' gradient and the loss."""
-    both = derivative.gradient_and_value(parse(program), logits, unit_layouts)
+    both = derivative.gradient_and_value(parse(program), logits, size_classes)
     return kernel_names.register_derived(both.text(), program, "and backward")

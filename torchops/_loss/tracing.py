@@ -14,6 +14,7 @@ from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._codegen import service
 from torchops._extension import native
+from torchops._interop import split_axes
 from torchops._loss import autograd
 from torchops._loss.loss_program import LOGITS, PER_TOKEN, SHARED, LossProgram
 from torchops._program.parser import parse
@@ -79,29 +80,28 @@ def _run(
     del others[roles.index(LOGITS)]
     loss_program = LossProgram(trace.program, others, roles, call.logits.shape[1])
     with torch.set_grad_enabled(torch.is_grad_enabled() and is_differentiable):
-        return autograd.token_losses(
-            *call[:3], loss_program, call.find_kept, call.is_summed
-        ), not trace.squeezed
+        losses = autograd.token_losses(*call[:3], loss_program, call.find_kept, call.is_summed)
+    return losses, loss_program.rank == 2
 
 
 def _check(trace: tracing.Trace, inputs: list[Tensor], roles: list[int], logits: Tensor) -> bool:
     """Refuses a loss that chunking would change. Returns whether the logits get a gradient."""
     signature, read = service.signature(trace.program), _inputs_read(trace.program)
     if trace.returns_tuple or roles.count(LOGITS) != 1:
-        raise _refusal("must return one tensor, and add no dimension to the logits")
-    for index, x in enumerate(inputs):
-        if roles[index] == PER_TOKEN and index in read and x.dim() != 2:
-            raise _refusal(
-                "combines the values of different tokens, or uses one for each token as a row; to "
-                "apply it to the logits, write arg.unsqueeze(-1)"
-            )
+        raise _refusal("must return one tensor")
     if _torch.has_own_dispatch(logits):
         shape = tuple(torch.ops.torchops.transform.default(inputs, trace.program)[0].shape)
     else:
         shape = tuple(native.layout_sizes(inputs, trace.program)[signature.results[0].layout])
-    if shape != (logits.shape[0], 1):
-        found = shape[: len(shape) - len(trace.squeezed)]
-        raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {found}")
+    if shape[:1] != logits.shape[:1] or shape[1:] not in ((), (1,)):
+        raise _refusal(f"must give one value for each of {logits.shape[0]} rows, got shape {shape}")
+    given, (result,) = split_axes.labels(trace.program, [x.shape for x in inputs])
+    tokens = {given[k][0] for k, role in enumerate(roles) if role != SHARED and k in read}
+    if logits.shape[0] != 1 and (tokens - {result[0]} or result[0] is None):
+        raise _refusal(
+            "combines the values of different tokens, or uses one for each token as a row; to "
+            "apply it to the logits, write arg.unsqueeze(-1)"
+        )
     reached = signature.results[0].gradient_reaches
     if torch.is_grad_enabled():
         if any(inputs[index].requires_grad for index in reached if roles[index] != LOGITS):

@@ -11,12 +11,12 @@ import torch
 
 from torchops import _arguments as arguments
 from torchops._dtypes import STORAGE_ONLY, is_float8
+from torchops._onnx.axes import AxisTranslator
 from torchops._onnx.bits import reinterpret
 from torchops._onnx.boundary import enter, leave
 from torchops._onnx.conversion import convert
 from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
 from torchops._onnx.primitives import PRIMITIVES
-from torchops._onnx.rows import RowTranslator
 from torchops._ort.dtypes import BY_CODE
 from torchops._program import casts, lists
 from torchops._program.interpreter import interpret
@@ -169,14 +169,14 @@ def _exported(program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Records a program in the ONNX graph, and returns its results in their full shapes."""
     if any(node.op in WITHOUT_DERIVATIVE or node.dtype in STORAGE_ONLY for node in program.nodes):
         raise ValueError(_QUANTISED)
-    rows, ranks = RowTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
+    axes, ranks = AxisTranslator(program, inputs), program.ranks([len(x.shape) for x in inputs])
     values = interpret(
-        program, _OnnxVisitor(inputs, rows), [output.node for output in program.outputs]
+        program, _OnnxVisitor(inputs, axes), [output.node for output in program.outputs]
     )
     results = []
-    for position, (output, result) in enumerate(zip(program.outputs, values, strict=True)):
-        if program.has_rows or position in program.cross_row_reductions:
-            results.append(leave(rows.expanded(result, output.layout), ranks[output.layout]))
+    for output, result in zip(program.outputs, values, strict=True):
+        if not program.is_elementwise:
+            results.append(leave(axes.expanded(result, output.layout), ranks[output.layout]))
             continue
         shaping, read = program.broadcast_inputs(output), program.needed([output.node])
         for index in shaping:
@@ -191,7 +191,7 @@ class _OnnxVisitor:
     """The interpreter's backend that records each node as ONNX operators."""
 
     inputs: Sequence[Any]
-    rows: RowTranslator
+    axes: AxisTranslator
 
     def input(self, index: int) -> OnnxValue:
         return enter(self.inputs[index])
@@ -220,8 +220,8 @@ class _OnnxVisitor:
     def primitive(self, index: int, op: str, operands: list[OnnxValue]) -> OnnxValue:
         return PRIMITIVES[op](*operands)
 
-    def row_op(self, index: int, node: Node, operands: list[OnnxValue]) -> OnnxValue:
-        return self.rows.apply(node, operands)
+    def other(self, index: int, node: Node, operands: list[OnnxValue]) -> OnnxValue:
+        return self.axes.apply(node, operands)
 
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {

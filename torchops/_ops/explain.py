@@ -15,10 +15,9 @@ from torchops._dtypes import name_of
 from torchops._extension import native
 from torchops._interop import traces
 from torchops._ops.transform import Out, checked
-from torchops._program import stages
+from torchops._program.launch import Launch, Operand, Role
 from torchops._program.parser import parse
 from torchops._program.program import Program
-from torchops._program.schedule import Launch
 from torchops._trace import tracer_mode, tracing
 
 
@@ -39,16 +38,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, out: Out = None, **kwargs: An
     names = {id(x): f"args[{index}]" for index, x in enumerate(args)}
     names |= {id(x): name for name, x in kwargs.items()}
     on_cuda = any(x.is_cuda for x in inputs)
-    sections = [["program", *_program(parse(trace.program), operands, names)]]
+    program = parse(trace.program)
+    sections = [["program", *_program(program, operands, names)]]
     for count, planned in enumerate(plan, 1):
-        if planned.launch is None:
-            sections += _stages(stages.plan(parse(trace.program), planned.lengths))
-            continue
         # An iteration space that is too large for one grid launches the same kernel several times.
         variants = planned.variants if on_cuda else [planned.on_cpu]
         source_of = (cuda if on_cuda else cpu).source
         for source, variant in {source_of(planned.launch, x): x for x in variants}.items():
-            sections.append([f"launch {count}", *_launch(planned, variant if on_cuda else None)])
+            sections.append(
+                [f"launch {count}", *_launch(program, planned, variant if on_cuda else None)]
+            )
             sections.append([f"source of launch {count}", *source.splitlines()])
     if len(sections) == 1:
         sections.append(["no launch: the results are empty"])
@@ -65,22 +64,12 @@ def _program(program: Program, inputs: Sequence[Any], names: dict[int, str]) -> 
             details.append(f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"now {x}")
         elif node.value is not None:
             details.append(repr(node.value))
+        details += [f"layouts {node.layouts}"] if node.layouts else []
         yield f"v{index}: {name_of(node.dtype)} = {node.op}({', '.join(details)})"
     yield "return " + ", ".join(f"v{output.node}" for output in program.outputs)
 
 
-def _stages(plan: stages.Plan) -> Iterator[list[str]]:
-    """Yields a section for each stage of a program that one kernel cannot run."""
-    steps = {f"v{index}": step for index, step in plan.stored.items()}
-    steps |= {f"result {number}": step for number, step in enumerate(plan.outputs)}
-    for count, (target, step) in enumerate(steps.items(), 1):
-        sources = [f"v{index}" for index in step.sources]
-        if isinstance(step, stages.Stage):
-            sources.insert(0, "the arguments")
-        yield [f"stage {count}", f"stores {target}, from {', '.join(sources)}"]
-
-
-def _launch(planned: Any, variant: Any) -> Iterator[str]:
+def _launch(program: Program, planned: Any, variant: Any) -> Iterator[str]:
     """Yields the lines that describe one launch. `variant` is None on the CPU."""
     launch: Launch = planned.launch
     kernel = "CPU"
@@ -91,9 +80,26 @@ def _launch(planned: Any, variant: Any) -> Iterator[str]:
     yield f"{kernel}; iteration space {planned.sizes}, innermost first{loops}"
     for k, operand in enumerate(launch.operands):
         access = f", {variant.access(k).name}" if variant else ""
-        yield f"{operand.role.name} {operand.number}: strides {planned.strides[k]} in bytes{access}"
+        yield f"{_operand(program, operand)}: strides {planned.strides[k]} in bytes{access}"
     for domain in sorted(set(launch.domains.values())):
         values = (
             f"v{index}" for index, value_domain in launch.domains.items() if value_domain == domain
         )
         yield f"{domain.name.lower()} values of the source: {' '.join(values)}"
+
+
+def _operand(program: Program, x: Operand) -> str:
+    """Names an operand. A plan numbers the inputs, the outputs and its buffers in one sequence."""
+    if program.is_elementwise:
+        return f"{x.role.name} {x.number}"
+    inputs, outputs = len(program.inputs), len(program.outputs)
+    if x.role == Role.position or x.number < inputs:
+        return f"input {x.number}" if x.role == Role.input else "position"
+    is_output = x.number < inputs + outputs
+    name = f"output {x.number - inputs}" if is_output else f"buffer {x.number - inputs - outputs}"
+    how = f"the {x.reduction[0]} across rows" if x.reduction else "written"
+    return (
+        name
+        if is_output and how == "written" and x.role == Role.output
+        else f"{name}, {how if x.role == Role.output else 'read'}"
+    )

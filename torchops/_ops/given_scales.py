@@ -16,8 +16,9 @@ from torchops._ops import quantized_fields
 from torchops._ops.quantized_fields import QuantizedFields
 from torchops._ops.transform import transform
 from torchops._program import scale_shapes, schemes
+from torchops._program.formats import FORMATS
 from torchops._program.scale_shapes import Sizes
-from torchops._program.schemes import ALL, FORMATS, TENSOR
+from torchops._program.schemes import ALL, TENSOR
 from torchops._trace import purity, tracer_mode
 
 

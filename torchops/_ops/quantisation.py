@@ -12,7 +12,8 @@ from torchops import _arguments as arguments
 from torchops._extension import native
 from torchops._ops import given_scales, quantized_fields
 from torchops._ops.casts import Rounding
-from torchops._program.schemes import FORMATS, TENSOR
+from torchops._program.formats import FORMATS
+from torchops._program.schemes import TENSOR
 from torchops._quantized import Block, Quantized
 from torchops._trace import purity, tracer_mode
 

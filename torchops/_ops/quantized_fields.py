@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torchops import _arguments as arguments
 from torchops._interop import operators
 from torchops._program import scale_shapes
-from torchops._program.schemes import FORMATS, ROW, TENSOR
+from torchops._program.formats import FORMATS
+from torchops._program.schemes import ROW, TENSOR
 from torchops._quantized import Block, Quantized
 from torchops._trace import tracer_mode
 

@@ -18,7 +18,8 @@ from torchops._dtypes import E8M0
 from torchops._ops.quantized_fields import QuantizedFields
 from torchops._ops.transform import transform
 from torchops._program import swizzle
-from torchops._program.schemes import ALL, FORMATS
+from torchops._program.formats import FORMATS
+from torchops._program.schemes import ALL
 from torchops._program.swizzle import ceil_div
 
 # Addresses and row pitches must be multiples of this many bytes. The weight's number of rows must

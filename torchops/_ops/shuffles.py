@@ -11,12 +11,14 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops._extension import native
+from torchops._trace import purity
 
 # Dynamo guards each step of a dotted name, at every call of the compiled function. This global
 # takes one guard.
 _SHUFFLE = torch.ops.torchops.shuffle_channel.default
 
 
+@purity.pure
 def shuffle_channel(x: Tensor, groups: int) -> Tensor:
     """Moves channel ``i * n + j`` to ``j * groups + i``, where dimension 1 has ``groups * n``.
 
@@ -39,6 +41,7 @@ def shuffle_channel(x: Tensor, groups: int) -> Tensor:
 def cat_shuffle(tensors: Sequence[Tensor], *, chunks: None = None) -> Tensor: ...
 @overload
 def cat_shuffle(tensors: Sequence[Tensor], *, chunks: int) -> tuple[Tensor, ...]: ...
+@purity.pure
 def cat_shuffle(
     tensors: Sequence[Tensor], *, chunks: int | None = None
 ) -> Tensor | tuple[Tensor, ...]:

@@ -29,9 +29,10 @@ Out = Tensor | Sequence[Tensor] | None
 def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwargs: Any) -> Result:
     """Runs ``fn(*args, **kwargs)`` as one fused kernel, with a fused backward.
 
-    `fn` is ordinary torch code on the elements and rows of tensors, and returns a tensor or a tuple
-    of them. It is traced and compiled on first use. Pass a number that changes as an argument:
-    that needs no new trace. `out` is a tensor, or a tuple for a tuple result, and may hold inputs.
+    `fn` is ordinary torch code, with views and reductions but no matrix product. It returns a
+    tensor or a tuple of them. It is traced and compiled on first use. Pass a number that changes as
+    an argument: that needs no new trace. `out` is a tensor, or a tuple for a tuple result, and may
+    hold inputs.
     """
     if is_dynamo_compiling():
         from torchops._interop.dynamo import transform as compiled
@@ -59,7 +60,7 @@ def transform(fn: Callable[..., Result], /, *args: Any, out: Out = None, **kwarg
                 return fn(*args, **kwargs)
             return arguments.as_fx_leaf(elementwise(fn), *args, out=out, **kwargs)  # type: ignore[no-any-return]
         trace, inputs = tracing.find(fn, *checked(fn, args, kwargs))
-    if trace.backward_checks or trace.squeezed:
+    if trace.backward_checks:
         return tracing.with_backward_checks(trace, run(trace, inputs, out))  # type: ignore[no-any-return]
     if out is None:
         results = native.transform(inputs, trace.program)

@@ -85,7 +85,7 @@ def program(variant: StepVariant) -> str:
 
     # Elements are numbered in row-major order, so that strides do not change their random bits.
     numbered = graph.row_major(layouts[0])
-    random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (0, numbered)))
+    random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), 0, (numbered,)))
     outputs = []
     for x, dtype, shift in zip(results, [variant.parameter, *dtypes[2:]], _SHIFTS, strict=False):
         is_stochastic = variant.is_stochastic and is_narrow(dtype, variant.parameter)

@@ -49,5 +49,5 @@ def program(
         x = scaled(x, graph.input(scale)[0], source, target)
     if stream is not None:
         seed = graph.input(torch.int64)[0]
-        random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), (stream, layout)))
+        random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), stream, (layout,)))
     return graph.finish([(converted(x, target, saturate, random_bits), layout)])

@@ -176,7 +176,7 @@ class _Decomposer:
         a, *wide = (x.to(torch.int64) if dtype == I32 else x for x in (a, *others))
         return _wrapped(0 - a if op == "neg" else a.apply(op, *wide), dtype)
 
-    def row_op(self, index: int, node: Node, operands: list[Value]) -> Value:
+    def other(self, index: int, node: Node, operands: list[Value]) -> Value:
         args = tuple(x.index for x in operands)
         return self.graph.add(node._replace(dtype=storage_dtype(node.dtype), args=args))
 

@@ -5,129 +5,80 @@ Each derivative is a program again, which recomputes the values that it needs fr
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 
 from torchops._dtypes import compute_type
-from torchops._program import rows
+from torchops._program import axes
+from torchops._program.gradient_terms import GradientTerms
 from torchops._program.graph import Graph, Value
-from torchops._program.nodes import CASTS, ROW_OPS, Node, Output
+from torchops._program.nodes import CASTS, Node
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Program
-from torchops._program.sum_factoring import SumFactorer
-
-_DATA_MOVEMENT = (*ROW_OPS, "expand", "fold")
-
-
-class _Gradients:
-    """Accumulates the gradient terms that have reached each node.
-
-    If a node with one value for each row was broadcast along the row, `total` sums its terms along
-    the row. Every other broadcast is summed by the cross-row reductions at the end, which is right
-    because all that lies between is linear.
-    """
-
-    def __init__(
-        self,
-        program: Program,
-        layouts: list[int],
-        unit_layouts: Sequence[int],
-        factorer: SumFactorer,
-    ) -> None:
-        self._factorer = factorer
-        self._unit_layouts = {layouts[layout] for layout in unit_layouts}
-        lengths = (
-            rows.lengths(program, unit_layouts) if program.has_rows else [None] * len(program.nodes)
-        )
-        self.lengths = [None if layout is None else layouts[layout] for layout in lengths]
-        self._has_rows = program.has_rows
-        self._terms: dict[int, dict[int | None, Value]] = {}
-
-    def __contains__(self, index: int) -> bool:
-        return index in self._terms
-
-    def add(self, index: int, term: Value, length: int | None) -> None:
-        """Adds a term to node `index`. `length` is a layout of the term's row length, or None."""
-        if not self._has_rows or self.lengths[index] is not None or length in self._unit_layouts:
-            length = None
-        terms = self._terms.setdefault(index, {})
-        terms[length] = terms[length] + term if length in terms else term
-
-    def total(self, index: int) -> Value:
-        terms = self._terms[index].items()
-        sums = (
-            term if length is None else self._factorer.total(term, length) for length, term in terms
-        )
-        return functools.reduce(operator.add, sums)
 
 
 def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
     """Returns the inputs whose values are needed for the gradients of the `tracked` inputs.
 
     A backward is a sum over the outputs, and shapes decide only what it sums. So trying each output
-    alone finds every input that any backward reads.
+    alone, with no dimensions, finds every input that any backward reads.
     """
     inputs, read = set(range(len(program.inputs))), set[int]()
-    if any(node.op == "custom" for node in program.nodes):
+    # A second derivative goes through the formulas of the kept values.
+    if program.kept or any(node.op == "custom" for node in program.nodes):
         return inputs
+    no_dimensions = [0] * (len(program.inputs) + len(program.layouts))
     for number, output in enumerate(program.outputs):
-        if wanted := [
-            index for index in program.needed([output.node], "gradient") if index in tracked
-        ]:
+        if wanted := [k for k in program.needed([output.node], "gradient") if k in tracked]:
             try:
-                derivative = backward(program, [number], wanted, ())
+                read.update(backward(program, [number], wanted, no_dimensions).computed)
             except RuntimeError:  # There is no derivative, which the backward itself will report.
                 return inputs
-            read.update(derivative.needed([y.node for y in derivative.outputs]))
     return read & inputs
 
 
+def with_kept_values(program: Program) -> Program:
+    """Returns the program with a further output for each value that it keeps for the backward."""
+    graph = Graph()
+    values, layouts = graph.replay(program)
+    kept = [(index, program.nodes[index].layouts[0]) for index in program.kept]
+    return graph.finish([(values[y], layouts[layout]) for y, layout in (*program.outputs, *kept)])
+
+
 def backward(
-    program: Program,
-    given: Sequence[int],
-    wanted: Sequence[int],
-    broadcast: Sequence[int],
-    unit_layouts: Sequence[int] = (),
+    program: Program, given: Sequence[int], wanted: Sequence[int], size_classes: Sequence[int]
 ) -> Program:
     """Returns the program that computes a gradient for each `wanted` input.
 
-    It takes the original inputs, and then a gradient for each `given` output. Those outputs share
-    one iteration space, and `broadcast` lists the inputs that do not have its shape. With rows,
-    both statements ignore the last dimension, and `unit_layouts` lists the layouts of length 1.
+    It takes the original inputs, the kept values, and then a gradient for each `given` output.
+    `size_classes` tells which sizes are broadcast (csrc/ops/shapes.h).
     """
     graph = Graph()
-    values, layouts = graph.replay(program)
-    gradients, spaces = _propagated(
-        program, values, layouts, given, wanted, broadcast, unit_layouts
-    )
+
+    def restored(index: int, node: Node) -> Value:
+        x = graph.add(node)
+        return graph.input(node.dtype)[0].with_derivative_of(x) if index in program.kept else x
+
+    values, layouts = graph.replay(program, restored)
+    terms = _propagated(program, values, layouts, given, wanted, size_classes)
     results = []
     for index in wanted:
-        total, layout = gradients.total(index), layouts[index]
-        if program.has_rows:
-            space = graph.layout([graph.layout_op("resize", each, layout) for each in spaces])
-            total = rows.reduce_across_rows(total, space, layout)
-        elif index in broadcast:
-            total = rows.reduce_across_rows(total, graph.layout(spaces), layout)
-        else:
-            layout = graph.layout([layout, *spaces])
+        total, layout = terms.total(index), layouts[index]
+        # This sums nothing, but makes the kernels those of a backward whatever is broadcast.
+        total = total if program.is_elementwise else axes.total(total, layout, layout)
         results.append((total.to(program.inputs[index]), layout))
     return graph.finish(results)
 
 
-def gradient_and_value(program: Program, wanted: int, unit_layouts: Sequence[int]) -> Program:
+def gradient_and_value(program: Program, wanted: int, size_classes: Sequence[int]) -> Program:
     """Returns a program that computes the `wanted` input's gradient, and then the one output.
 
-    It takes the original inputs, and then the output's gradient. The output must have the rows of
-    the `wanted` input.
+    It takes the original inputs, and then the output's gradient.
     """
-    graph, output = Graph(), program.outputs[0]
+    graph, (node, layout) = Graph(), program.outputs[0]
     values, layouts = graph.replay(program)
-    gradients, _ = _propagated(program, values, layouts, [0], [wanted], (), unit_layouts)
-    gradient = gradients.total(wanted).derivative().to(program.inputs[wanted])
-    return graph.finish(
-        [(gradient, layouts[wanted]), (values[output.node], layouts[output.layout])]
-    )
+    gradient = _propagated(program, values, layouts, [0], [wanted], size_classes).total(wanted)
+    gradient = gradient.to(program.inputs[wanted])
+    return graph.finish([(gradient, layouts[wanted]), (values[node], layouts[layout])])
 
 
 def _propagated(
@@ -136,80 +87,71 @@ def _propagated(
     layouts: list[int],
     given: Sequence[int],
     wanted: Sequence[int],
-    broadcast: Sequence[int],
-    unit_layouts: Sequence[int],
-) -> tuple[_Gradients, list[int]]:
-    """Adds an input for each `given` output's gradient, and backpropagates to `wanted`.
-
-    Returns the gradients, and the layouts that broadcast to the backward's iteration space.
-    """
-    graph = values[0].graph
-    factorer = SumFactorer(graph)
-    gradients, spaces = _Gradients(program, layouts, unit_layouts, factorer), []
+    size_classes: Sequence[int],
+) -> GradientTerms:
+    """Adds an input for each `given` output's gradient, and backpropagates to `wanted`."""
+    terms = GradientTerms(program, values, layouts, size_classes)
     outputs = [program.outputs[at] for at in given]
-    for number, output in zip(given, outputs, strict=True):
-        gradient, layout = graph.input(program.nodes[output.node].dtype)
-        wide = gradient.to(compute_type(gradient.dtype))
-        gradients.add(output.node, wide, layouts[output.layout])
-        spaces += [
-            layout,
-            *(
-                [layouts[program.space_of(number)]]
-                if number in program.cross_row_reductions
-                else []
-            ),
-        ]
+    for index, layout in outputs:
+        gradient = values[0].graph.input(program.nodes[index].dtype)[0]
+        terms.add(index, gradient.to(compute_type(gradient.dtype)), layouts[layout])
 
     active = _reached_from(program, wanted)
     for index in reversed(program.needed([output.node for output in outputs], "gradient")):
         node = program.nodes[index]
-        if index not in active:
+        if index not in active or node.op in ("input", "custom"):
             continue
-        if node.op == "custom":
-            _check_not_broadcast(program, node, broadcast, outputs)
-            continue
-        terms: Sequence[tuple[Value | None, int | None]]
+        found: Sequence[Sequence[tuple[Value | None, int]]]
         if node.op == "pullback":
-            partials = _pulled_back(program, values, index, gradients)
-            lengths = [gradients.lengths[at] for at in node.args[1::2] for _ in "xg"]
-            terms = list(zip(partials, lengths, strict=True))
-        elif node.op in _DATA_MOVEMENT:
-            terms = rows.gradients(values[index], gradients.total(index))
+            spaces = [terms.layout_of(formula) for formula in node.args[1::2] for _ in "xg"]
+            found = [list(zip(_pulled_back(program, values, index, terms), spaces, strict=True))]
+        elif node.layouts:
+            # The value of a kept node is the one that was saved, steered by the node itself.
+            y = values[index]
+            y = (
+                Value(y.graph, y.graph.nodes[y.index].sources("gradient")[0])
+                if y.op == "steer"
+                else y
+            )
+            found = [axes.gradients(y, terms.total(index))]
         else:
-            incoming = gradients.total(index)
-            if node.op == "mul" and len(set(node.args)) == 1 and factorer.is_uniform(incoming):
-                # For x * x, this doubles once for each row rather than for each element.
-                partials = ((incoming + incoming) * values[node.args[0]],)
-            else:
-                partials = _partials(program, values, index, incoming)
-            terms = [(partial, gradients.lengths[index]) for partial in partials]
-        for at, (arg, (partial, length)) in enumerate(zip(node.args, terms, strict=False)):
-            if partial is not None and at in node.sources("gradient") and arg in active:
-                gradients.add(arg, partial.to(compute_type(values[arg].dtype)), length)
-    return gradients, spaces
+            found = []
+            for term, space in terms.pending(index):
+                if node.op == "mul" and len(set(node.args)) == 1 and terms.is_per_row(term):
+                    # For x * x, this doubles once for each row rather than for each element.
+                    found.append([((term + term) * values[node.args[0]], space)])
+                else:
+                    found.append([(x, space) for x in _partials(program, values, index, term)])
+        for partials in found:
+            for at, (arg, (partial, space)) in enumerate(zip(node.args, partials, strict=False)):
+                if partial is not None and at in node.flows("gradient") and arg in active:
+                    terms.add(arg, partial.to(compute_type(values[arg].dtype)), space)
+    return terms
 
 
 def jvp(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
-    """Returns the program that computes a tangent for each `wanted` output (a JVP).
+    """Returns the program that computes a tangent for each `wanted` output.
 
     It takes the original inputs, and then a tangent for each `given` input.
     """
     graph = Graph()
     values, layouts = graph.replay(program)
     tangents = {at: graph.input(values[at].dtype)[0] for at in given}
-    totals = {at: x.to(compute_type(x.dtype)).derivative() for at, x in tangents.items()}
+    totals = {at: x.to(compute_type(x.dtype)) for at, x in tangents.items()}
     outputs = [program.outputs[at] for at in wanted]
     for index in program.needed([output.node for output in outputs], "tangent"):
         node = program.nodes[index]
-        if node.op in _DATA_MOVEMENT:
-            if not totals.keys().isdisjoint(node.args):
-                totals[index] = rows.tangent(values[index], [totals.get(at) for at in node.args])
+        if totals.keys().isdisjoint(node.sources("tangent")):
             continue
-        for at in node.sources("tangent"):
-            if node.args[at] in totals:
-                partial = _partials(program, values, index, totals[node.args[at]])[at]
-                if partial is not None:
-                    _accumulate(totals, index, partial.to(compute_type(node.dtype)))
+        if node.layouts and node.op != "custom":
+            totals[index] = axes.tangent(values[index], [totals.get(at) for at in node.args])
+            continue
+        for at in (at for at in node.flows("tangent") if node.args[at] in totals):
+            if (
+                partial := _partials(program, values, index, totals[node.args[at]])[at]
+            ) is not None:
+                partial = partial.to(compute_type(node.dtype))
+                totals[index] = totals[index] + partial if index in totals else partial
     return graph.finish(
         [(totals[node].to(values[node].dtype), layouts[layout]) for node, layout in outputs]
     )
@@ -232,14 +174,14 @@ def _partials(
 
 
 def _pulled_back(
-    program: Program, values: list[Value], index: int, gradients: _Gradients
+    program: Program, values: list[Value], index: int, terms: GradientTerms
 ) -> tuple[Value | None, ...]:
     """Applies an autograd.Function's traced backward to the gradients of its results."""
     known: dict[int, Value] = {}
     for at, node in enumerate(program.nodes):
         if node.op == "custom" and node.args[1] == index:
             gradient, result = (values[arg].index for arg in node.args[2:])
-            arrived = gradients.total(at) if at in gradients else values[at].like(0)
+            arrived = terms.total(at) if at in terms else values[at].like(0)
             known |= {gradient: arrived, result: values[at]}
     formulas = program.nodes[index].args[1::2]
     for formula in formulas:
@@ -249,36 +191,10 @@ def _pulled_back(
     return tuple(each for result in results for each in (result, None))
 
 
-def _check_not_broadcast(
-    program: Program, custom: Node, broadcast: Sequence[int], outputs: list[Output]
-) -> None:
-    """Refuses a nonlinear custom backward whose result is broadcast.
-
-    Eager torch sums a broadcast value's gradient before the backward, and a kernel sums after it.
-    """
-    is_nonlinear, layout = custom.value
-    shaping = program.source_inputs([layout])
-    if (
-        is_nonlinear
-        and shaping.issubset(broadcast)
-        and not any(shaping.issuperset(program.broadcast_inputs(output)) for output in outputs)
-    ):
-        raise RuntimeError(
-            "torchops.transform: fn broadcasts the result of an autograd.Function whose backward "
-            "is not linear in its gradient, which would have to be summed first; apply that "
-            "Function outside the transform"
-        )
-
-
 def _reached_from(program: Program, inputs: Sequence[int]) -> set[int]:
     """Returns the nodes from which a gradient can flow to these inputs."""
     reached = set(inputs)
     for index, node in enumerate(program.nodes):
-        sources = (node.args[at] for at in node.sources("gradient"))
-        if node.dtype.is_floating_point and not reached.isdisjoint(sources):
+        if node.dtype.is_floating_point and not reached.isdisjoint(node.sources("gradient")):
             reached.add(index)
     return reached
-
-
-def _accumulate(totals: dict[int, Value], index: int, term: Value) -> None:
-    totals[index] = totals[index] + term if index in totals else term

@@ -36,6 +36,10 @@ class Value:
         return self.graph.nodes[self.index].dtype
 
     @property
+    def op(self) -> str:
+        return self.graph.nodes[self.index].op
+
+    @property
     def is_float(self) -> bool:
         return self.dtype.is_floating_point
 
@@ -141,7 +145,7 @@ class Graph:
 
     def add(self, node: Node) -> Value:
         # Constants are never shared: the operations must not depend on which of them are equal.
-        key = object() if node.op == "constant" else (*node[:3], repr(node.value))
+        key = object() if node.op == "constant" else (*node[:3], repr(node.value), node.layouts)
         index = self._cse_cache.setdefault(key, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
@@ -172,10 +176,22 @@ class Graph:
         return self.layout([self.layout([]), layout])
 
     def size(self, number: int) -> int:
-        return self.layout_op("size", number=number)
+        return self.layout_op("size", numbers=(number,))
 
-    def layout_op(self, op: str, *args: int, number: int = 0) -> int:
-        layout_op = LayoutOp(op, args, number)
+    def dim(self, layout: int, axis: int) -> int:
+        """Returns a layout whose length is another's size along an axis."""
+        return layout if axis == -1 else self.layout_op("dim", layout, numbers=(axis,))
+
+    def line(self, length: int, axis: int = -1) -> int:
+        """Returns a layout that has another's length along an axis, and size 1 along later ones."""
+        size = self.layout_op("dim", length, numbers=(-1,))
+        return self.layout_op("reshape", size, size, *[self.size(1)] * (-1 - axis), numbers=(1,))
+
+    def resized(self, layout: int, axis: int, size: int) -> int:
+        return self.layout_op("resize", layout, size, numbers=(axis,))
+
+    def layout_op(self, op: str, *args: int, numbers: tuple[int, ...] = ()) -> int:
+        layout_op = LayoutOp(op, args, numbers)
         index = self._layout_op_numbers.setdefault(layout_op, len(self._layout_ops))
         if index == len(self._layout_ops):
             self._layout_ops.append(layout_op)
@@ -205,24 +221,26 @@ class Graph:
         return self.layout([layout, other])
 
     def replay(
-        self, program: Program, change_seed: Callable[[Value], Value] = lambda seed: seed
+        self,
+        program: Program,
+        add_node: Callable[[int, Node], Value] | None = None,
+        add_layout: Callable[[LayoutOp], int] | None = None,
     ) -> tuple[list[Value], list[int]]:
-        """Copies a program into the graph, and returns the copies of its nodes and layouts."""
+        """Copies a program into the graph, and returns the copies of its nodes and layouts.
+
+        The callbacks take the place of plain copying. They get operands that are copied already.
+        """
         inputs = [self.input(dtype) for dtype in program.inputs]
         values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
-        for layout_op in program.layouts:
-            sources = [layouts[index] for index in layout_op.args]
+        for x in program.layouts:
+            x = x._replace(args=tuple(layouts[index] for index in x.args))
             layouts.append(
-                self.layout(sources)
-                if layout_op.op == "broadcast"
-                else self.layout_op(layout_op.op, *sources, number=layout_op.number)
+                add_layout(x) if add_layout else self.layout_op(x.op, *x.args, numbers=x.numbers)
             )
-        for node in program.nodes[len(inputs) :]:
-            args = [values[index] for index in node.args]
-            if node.op == "noise":
-                args = [change_seed(args[0])]
-            node = node.with_layouts(layouts.__getitem__)
-            values.append(self.add(node._replace(args=tuple(x.index for x in args))))
+        for index, node in enumerate(program.nodes[len(inputs) :], len(inputs)):
+            args = tuple(values[arg].index for arg in node.args)
+            node = node._replace(args=args, layouts=tuple(layouts[x] for x in node.layouts))
+            values.append(add_node(index, node) if add_node else self.add(node))
         return values, layouts
 
     def substituted(self, roots: Sequence[int], known: dict[int, Value]) -> list[Value]:
@@ -265,7 +283,7 @@ class Graph:
 
         def renumbered(node: Node) -> Node:
             args = tuple(new_index[index] for index in node.args)
-            return node._replace(args=args).with_layouts(new_layout.__getitem__)
+            return node._replace(args=args, layouts=tuple(new_layout[x] for x in node.layouts))
 
         def moved(layout_op: LayoutOp) -> LayoutOp:
             return layout_op._replace(args=tuple(new_layout[layout] for layout in layout_op.args))
@@ -283,6 +301,12 @@ def with_seed_offset(text: str) -> str:
     """Returns the program with one more input, an int64 that is added to every seed."""
     program, graph = parse(text), Graph()
     offset = functools.cache(lambda: graph.input(torch.int64)[0])
-    values, layouts = graph.replay(program, lambda seed: seed + offset())
+
+    def add_node(index: int, node: Node) -> Value:
+        if node.op == "noise":
+            node = node._replace(args=((Value(graph, node.args[0]) + offset()).index,))
+        return graph.add(node)
+
+    values, layouts = graph.replay(program, add_node)
     outputs = [(values[node], layouts[layout]) for node, layout in program.outputs]
     return kernel_names.register_derived(graph.finish(outputs).text(), text)

@@ -25,7 +25,7 @@ class Visitor(Protocol[T]):
     ) -> T: ...
     def bits(self, index: int, x: T, dtype: torch.dtype) -> T: ...
     def primitive(self, index: int, op: str, operands: list[T]) -> T: ...
-    def row_op(self, index: int, node: Node, operands: list[T]) -> T: ...
+    def other(self, index: int, node: Node, operands: list[T]) -> T: ...
 
 
 def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> list[T]:
@@ -33,13 +33,13 @@ def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> li
     values: dict[int, T] = {}
     for index in program.needed(roots):
         node = program.nodes[index]
-        operands = [values[node.args[position]] for position in node.sources("value")]
+        operands = [values[arg] for arg in node.sources()]
         if node.op == "input":
             values[index] = visitor.input(index)
         elif node.op in NUMBERS:
             values[index] = visitor.number(index, node)
         elif node.op == "noise":
-            values[index] = visitor.random_bits(index, operands[0], *node.value)
+            values[index] = visitor.random_bits(index, operands[0], node.value, *node.layouts)
         elif node.op in CASTS:
             random_bits = operands[1] if len(operands) > 1 else None
             values[index] = visitor.cast(
@@ -52,5 +52,5 @@ def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> li
         elif node.op in PRIMITIVES:
             values[index] = visitor.primitive(index, node.op, operands)
         else:
-            values[index] = visitor.row_op(index, node, operands)
+            values[index] = visitor.other(index, node, operands)
     return [values[root] for root in roots]

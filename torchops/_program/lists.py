@@ -96,9 +96,7 @@ def with_own_streams(item: Item) -> Program:
     """
     program = parse(item.program)
     nodes = tuple(
-        node._replace(value=(node.value[0] + item.place * MAX_STREAMS, node.value[1]))
-        if node.op == "noise"
-        else node
+        node._replace(value=node.value + item.place * MAX_STREAMS) if node.op == "noise" else node
         for node in program.nodes
     )
     return dataclasses.replace(program, nodes=nodes) if program.random_layouts else program

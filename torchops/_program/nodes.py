@@ -1,8 +1,7 @@
 """The nodes of a program, and what each operation means.
 
-Stored programs hold the operations' names, so these never change. Where the code has another word,
-"noise" is random bits, "fold" a cross-row reduction, "pick" a gather, "spread" a block's broadcast,
-and "steer" an override of derivatives.
+Stored programs hold the operations' names. Where the code has another word, "noise" is random bits,
+"pick" a gather, and "steer" an override of derivatives.
 
 Besides the operations of primitives.py there are:
 
@@ -10,33 +9,37 @@ Besides the operations of primitives.py there are:
     literal    a number that is compiled in
     cast       converts by the default rule; a second operand is stochastic rounding's random bits
     saturate   the same with overflow="saturate"
-    noise      32 random bits from an int64 seed; its value is [stream, layout of the positions]
+    noise      32 random bits from an int64 seed; its value is the stream, and its layout numbers
+               the elements
     bits       the operand's bits as another dtype of the same width; neither is bool
 
-These operations work on rows. `Node.value` holds the layouts in brackets, and an operand is first
-broadcast to its layout's length:
+These operations work on axes, which are negative and so count from the last. Their layouts are in
+brackets. The last is always the result's, and an operand is first broadcast to its own.
 
-    row_sum, row_max, row_min
-               one value for each row; [the operand's]
-    pick       the element at the second operand, an int64, or 0 if there is none; [the first's]
-    slice      [the operand's, the start, the result's]
-    cat        [each operand's, the result's]
-    length, column
-               a row's length, and each element's index in it, as int64; [the row's]
-    expand     the operand; [its own]
-    fold       sums to a shape that broadcasts to the operand's, like Tensor.sum_to_size; [the
-               operand's, the result's]. It may only be a result, or be cast to one
+    reduce     the "sum", "max" or "min", as the value says, over the axes that the result lacks or
+               has with size 1; [operand, result]
+    reshape    the same elements in row-major order; [operand, result]
+    permute    the value lists, for each of the last axes, the operand's axis; [operand, result]
+    slice      the value is (axis, step); [operand, the start as a number, result]
+    cat        the value is the axis; [each operand, result]
+    expand     the operand, broadcast; [result]
+    keep       the same, but computed once, stored in memory, and saved for the backward; [result]
+    index      each element's index along the axis that is the value, as int64; [result]
+    length     a layout's last size, as a 0-d int64; [that layout]
+    pick       from each row, the element at the second operand, an int64, or 0 if there is none;
+               [first operand, result]
 
-These serve quantisation, where a block is a fixed number of consecutive elements of a row:
+These views serve quantisation, and have no derivative:
 
-    block_max  the largest of each block; [its length, the operand's layout, the result's]
-    spread     for each element, its block's entry; [the length, the result's layout]
-    pairs      float4 codes, two to a byte; [the operand's layout, the result's]
-    unpairs    the reverse; [the result's]
-    swizzle    a matrix under scale_layout="swizzled"; [the operand's, the result's]
-    unswizzle  the reverse; [the result's]
-    float4_code, float4_value, divide_by_scale
-               as in csrc/numeric. None of these has a derivative
+    blocks     splits the last axis into blocks of the value's length, padded with zeros. Only a
+               reduction to each block's maximum may read it; [operand, result]
+    spread     repeats each entry of the last axis for such a block's elements; [result]
+    pairs      float4 codes, two to a byte; [operand, result]
+    unpairs    the reverse; [result]
+    swizzle    a matrix under scale_layout="swizzled"; [operand, result]
+    unswizzle  the reverse; [result]
+
+Nor do the codecs float4_code, float4_value and divide_by_scale of csrc/numeric have one.
 
 These record the backward of a torch.autograd.Function:
 
@@ -44,14 +47,12 @@ These record the backward of a torch.autograd.Function:
     refusal    stands for a backward that could not be traced; its value is the error's message
     pullback   takes pairs: a value, and its gradient as computed from unknowns
     custom     the first operand's value, with the second, a pullback, as its backward. The third
-               and fourth are the unknowns for its gradient and for itself. Its value is [1 if
-               the backward is wrong for a broadcast value, else 0; its layout]
+               and fourth are the unknowns for its gradient and for itself; [result]
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -61,19 +62,16 @@ from torchops._program.primitives import PRIMITIVES
 MAX_STREAMS = 64
 CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
-REDUCTIONS = ("row_sum", "row_max", "row_min")
-ROW_OPS = (*REDUCTIONS, "pick", "slice", "cat", "length", "column")
-BLOCK_OPS = ("block_max", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
+VIEWS = ("reshape", "permute", "slice", "cat")
+QUANT_VIEWS = ("blocks", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
+AXIS_OPS = ("reduce", *VIEWS, "keep", "index", "length", "pick", *QUANT_VIEWS)
 # These are each codec's valid signatures: the operands' dtypes, and then the result's.
 CODECS: dict[str, list[tuple[torch.dtype, ...]]] = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
     "float4_value": [(torch.uint32, torch.float32)],
     "divide_by_scale": [(torch.float32,) * 4],
 }
-WITHOUT_DERIVATIVE = ("quantised", *BLOCK_OPS, *CODECS)
-# For each operation that has layouts, this is the index in `Node.value` at which they begin.
-FIRST_LAYOUT = dict.fromkeys((*ROW_OPS, *BLOCK_OPS, "expand", "fold"), 0)
-FIRST_LAYOUT |= dict.fromkeys(("noise", "custom", "block_max", "spread"), 1)
+WITHOUT_DERIVATIVE = ("quantised", *QUANT_VIEWS, *CODECS)
 
 Flow = Literal["value", "gradient", "tangent"]
 # For the operations in which a flow does not involve every operand, this selects those that it
@@ -96,24 +94,14 @@ class Node(NamedTuple):
     dtype: torch.dtype
     args: tuple[int, ...] = ()
     value: Any = None
-
-    @property
-    def layouts(self) -> tuple[int, ...]:
-        return tuple(self.value[FIRST_LAYOUT[self.op] :]) if self.op in FIRST_LAYOUT else ()
+    layouts: tuple[int, ...] = ()
 
     @property
     def is_identity(self) -> bool:
         """Whether the node computes nothing: its value is its first operand's."""
         if self.op in PRIMITIVES:
             return PRIMITIVES[self.op].source is None
-        return self.op in ("custom", "expand")
-
-    def with_layouts(self, change: Callable[[int], int]) -> Node:
-        """Returns the node with `change` applied to each of its layouts."""
-        if not self.layouts:
-            return self
-        others = self.value[: FIRST_LAYOUT[self.op]]
-        return self._replace(value=(*others, *map(change, self.layouts)))
+        return self.op in ("custom", "expand", "keep")
 
     def slot(self) -> int:
         """Returns the bits of a constant or literal, as an 8-byte kernel argument holds them."""
@@ -122,8 +110,12 @@ class Node(NamedTuple):
         kind = ctypes.c_double if self.dtype == torch.float64 else ctypes.c_float
         return int.from_bytes(bytes(kind(self.value)), "little")
 
-    def sources(self, flow: Flow) -> range:
-        """Returns the indices into `args` that the value, gradient or tangent flows through."""
+    def sources(self, flow: Flow = "value") -> tuple[int, ...]:
+        """Returns the operands that the value, gradient or tangent flows through."""
+        return self.args[_FLOWS[self.op].get(flow, slice(None))] if self.op in _FLOWS else self.args
+
+    def flows(self, flow: Flow) -> range:
+        """Returns the positions in `args` of the `sources`."""
         return range(len(self.args))[_FLOWS.get(self.op, {}).get(flow, slice(None))]
 
 

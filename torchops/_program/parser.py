@@ -8,28 +8,13 @@ from typing import Any
 
 import torch
 
+from torchops import _migrations
 from torchops._dtypes import DTYPES, STORAGE_ONLY, is_narrow_float, name_of, wrap
 from torchops._program.layouts import LayoutOp
-from torchops._program.nodes import (
-    BLOCK_OPS,
-    CASTS,
-    CODECS,
-    FIRST_LAYOUT,
-    MAX_STREAMS,
-    NUMBERS,
-    Node,
-    Output,
-)
-from torchops._program.primitives import PRIMITIVES
+from torchops._program.nodes import NUMBERS, Node, Output
 from torchops._program.program import Program
 from torchops._program.text_format import VERSION
-from torchops._program.validation import (
-    COMPUTE_FLOATS,
-    check_program,
-    is_valid_block_op,
-    is_valid_row_op,
-    require,
-)
+from torchops._program.validation import check_program, is_valid_layout_op, is_valid_node, require
 
 # A traced function stays far below this, which leaves room for its derivatives.
 MAX_NODES = 200_000
@@ -50,8 +35,8 @@ def _parse(fields: Any) -> Program:
     require(isinstance(fields, dict), "it must be a JSON object")
     version = fields.get("version")
     require(
-        type(version) is int and version == VERSION,
-        f"this torchops reads version {VERSION}, got {version!r}",
+        type(version) is int and 1 <= version <= VERSION,
+        f"this torchops reads versions 1 to {VERSION}, got {version!r}",
     )
     lists = ("inputs", "nodes", "layouts", "outputs")
     require(
@@ -64,6 +49,8 @@ def _parse(fields: Any) -> Program:
         max(len(fields["nodes"]), len(fields["layouts"])) <= MAX_NODES,
         f"it has more than {MAX_NODES} operations",
     )
+
+    fields = _migrations.upgrade_program(fields)
 
     inputs = tuple(_dtype(name) for name in fields["inputs"])
     layouts = tuple(
@@ -86,9 +73,11 @@ def _dtype(name: Any) -> torch.dtype:
 
 
 def _layout_op(entry: Any, earlier: int) -> LayoutOp:
-    layout_op = LayoutOp.read(entry, earlier)
-    if layout_op is None:
-        raise ValueError(f"{entry!r} is no operation on layouts with indices below {earlier}")
+    is_entry = isinstance(entry, list) and list(map(type, entry)) == [str, list, list]
+    fits = is_entry and all(type(x) is int and abs(x) < 2**62 for x in entry[2])
+    require(fits, f"{entry!r} is no operation on layouts")
+    layout_op = LayoutOp(entry[0], _indices(entry[1], earlier), tuple(entry[2]))
+    require(is_valid_layout_op(layout_op), f"{entry!r} is no operation on layouts")
     return layout_op
 
 
@@ -108,53 +97,18 @@ def _pair(entry: Any, first_count: int, second_count: int) -> tuple[int, int]:
 def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
     """Parses one node, and checks it against its operands among the `earlier` nodes."""
     require(
-        isinstance(entry, list) and len(entry) in (3, 4) and isinstance(entry[0], str),
+        isinstance(entry, list) and len(entry) in (3, 4, 5) and isinstance(entry[0], str),
         f"{entry!r} is not an operation",
     )
     op, dtype, args = entry[0], _dtype(entry[1]), _indices(entry[2], len(earlier))
-    types = [earlier[index].dtype for index in args]
-    require(
-        (len(entry) == 4) == (op in (*NUMBERS, *FIRST_LAYOUT, "unknown", "refusal")),
-        f"{entry!r} has a missing or stray value",
+    value, layouts = [*entry[3:], None][0], _indices([*entry[4:], []][0], layout_count)
+    value = (
+        _number(value, dtype) if op in NUMBERS else tuple(value) if type(value) is list else value
     )
-    value: Any = None
-    if op not in ("bits", *BLOCK_OPS) and not {dtype, *types}.isdisjoint(STORAGE_ONLY):
-        fits = False
-    elif op in CODECS:
-        fits = (*types, dtype) in CODECS[op]
-    elif op in BLOCK_OPS:
-        value, first = _indices(entry[3], 2**62), FIRST_LAYOUT[op]
-        _indices(entry[3][first:], layout_count)
-        fits = 0 not in value[:first] and is_valid_block_op(op, dtype, types, len(value) - first)
-    elif op in NUMBERS:
-        fits, value = not args, _number(entry[3], dtype)
-    elif op == "noise":
-        fits, value = (
-            types == [torch.int64] and dtype == torch.uint32,
-            _pair(entry[3], MAX_STREAMS, layout_count),
-        )
-    elif op == "bits":
-        fits = [x.itemsize for x in types] == [dtype.itemsize] and torch.bool not in (dtype, *types)
-    elif op in ("unknown", "refusal"):
-        value = entry[3]
-        fits = not args and type(value) is (int if op == "unknown" else str)
-    elif op == "pullback":
-        fits = len(args) % 2 == 0 and all(x in COMPUTE_FLOATS for x in (dtype, *types))
-    elif op == "custom":
-        value = _pair(entry[3], 2, layout_count)
-        roles = [earlier[index].op for index in args[1:]]
-        fits = roles == ["pullback", "unknown", "unknown"] and dtype in COMPUTE_FLOATS
-        fits = fits and [types[0], *types[2:]] == [dtype] * 3
-    elif op in FIRST_LAYOUT:
-        value = _indices(entry[3], layout_count)
-        fits = is_valid_row_op(op, dtype, types, len(value))
-    elif op in CASTS:
-        fits = len(args) == 1 or (types[1:] == [torch.uint32] and dtype.is_floating_point)
-    else:
-        require(op in PRIMITIVES, f"the operation {op!r} is unknown")
-        fits = PRIMITIVES[op].result_type(types) == dtype
-    require(fits, f"{entry!r} has the wrong number or types of operands")
-    return Node(op, dtype, args, value)
+    node = Node(op, dtype, args, value, layouts)
+    fits = is_valid_node(node, [earlier[index] for index in args])
+    require(fits, f"{entry!r} has the wrong operands, value or layouts")
+    return node
 
 
 def _number(value: Any, dtype: torch.dtype) -> bool | int | float:

@@ -189,8 +189,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "detach": Primitive(None, lambda g, y, a: None, 1, "fib"),
     "no_derivative": Primitive(None, _refusing(_NO_DERIVATIVE)),
     "opaque": Primitive(None, _refusing(_NO_FURTHER_DERIVATIVE)),
-    # This marks a program without cross-row reductions as a derivative, which is never refused for
-    # its size.
+    # This marks the zeros around a slice's gradient, which a sum may leave out.
     "derivative": Primitive(None, lambda g, y, a: g),
     # A call in which a derivative would reach this one is refused.
     "quantised": Primitive(None),

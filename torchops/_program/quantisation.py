@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchops._program import casts, rows, scaling
+from torchops._program import axes, casts, formats
 from torchops._program.graph import Graph, Value
-from torchops._program.nodes import Node
 from torchops._program.program import Program
 from torchops._program.schemes import ALL, TENSOR, Scheme
 
@@ -24,20 +23,20 @@ def encoded(
     graph, format, length = x.graph, scheme.format, _length(scheme)
     layout = graph.layout_op("even", layout) if format.pairs else layout
     matrix = _scale_matrix(graph, layout, length)
-    largest = _largest(x, length, layout, matrix)
-    scale, factor = scaling.scales(scheme, largest, tensor_scale)
-    data = scaling.elements(format, x, _spread(factor, length, layout), random_bits)
+    largest = _largest(format, x, length, layout, matrix)
+    scale, factor = format.parameters(largest, scheme.scale_rounding, tensor_scale)
+    data = format.encode(x, _spread(factor, length, layout), random_bits)
 
     data_layout = graph.row_major(layout)
     if format.pairs:
         halved = graph.layout_op("floordiv", layout, graph.size(2))
-        data_layout = graph.row_major(graph.layout_op("resize", layout, halved))
-        data = _node("pairs", data, layout, data_layout, dtype=format.data)
+        data_layout = graph.row_major(graph.resized(layout, -1, halved))
+        data = axes.apply("pairs", data, None, layout, data_layout, dtype=format.data)
     if scheme.scale_layout == "rows":
         return (data, data_layout), (scale, matrix)
     scale_layout = graph.layout_op(scheme.scale_layout, matrix)
     if scheme.scale_layout == "swizzled":
-        scale = _node("swizzle", scale, matrix, scale_layout)
+        scale = axes.apply("swizzle", scale, None, matrix, scale_layout)
     return (data, data_layout), (scale, scale_layout)
 
 
@@ -55,13 +54,14 @@ def encoded_with(
     """
     (x, layout), (factor, matrix) = elements, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
-    kept = factor = scaling.given_scale(scaling.decoded_scale(format, factor))
+    factor = format.decode_scale(factor)
+    kept = factor = ((factor > 0) & (factor < math.inf)).where(factor, math.nan)
     if scheme.block:
         given, matrix = matrix, _scale_matrix(graph, layout, length)
         layout = _with_scales(graph, layout, given, matrix, is_shared)
     if not format.data.is_floating_point:
-        kept = (_largest(x, length, layout, matrix) < math.inf).where(factor, math.nan)
-    data = scaling.saturated_elements(format, x, _spread(factor, length, layout), random_bits)
+        kept = (_largest(format, x, length, layout, matrix) < math.inf).where(factor, math.nan)
+    data = format.encode_saturating(x, _spread(factor, length, layout), random_bits)
     matrix = graph.layout_op("columns", matrix) if scheme.scale_layout == "columns" else matrix
     return (data, graph.row_major(layout)), (kept, matrix)
 
@@ -85,22 +85,25 @@ def decoded(
     (x, layout), (factor, given) = data, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
     if format.pairs:
-        layout = graph.layout_op("resize", layout, graph.layout_op("mul", layout, graph.size(2)))
-        x = _node("unpairs", x.bits(format.data), layout, dtype=torch.uint32)
+        layout = graph.resized(layout, -1, graph.layout_op("mul", layout, graph.size(2)))
+        x = axes.apply("unpairs", x.bits(format.data), None, layout, dtype=torch.uint32)
     if scheme.block:
         wanted = matrix = _scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
-            wanted, factor = graph.layout_op("swizzled", matrix), _node("unswizzle", factor, matrix)
+            wanted, factor = (
+                graph.layout_op("swizzled", matrix),
+                axes.apply("unswizzle", factor, None, matrix),
+            )
         layout = _with_scales(graph, layout, given, wanted, is_shared)
-    factor = entering(scaling.decoded_scale(format, factor))
+    factor = entering(format.decode_scale(factor))
     if tensor_scale:
         whole, given_whole = tensor_scale
-        factor = factor * scaling.finite_or_nan(whole)
+        factor = factor * formats.finite_or_nan(whole)
         if given_whole is not None:
             layout = _with_scales(
                 graph, layout, given_whole, _scale_matrix(graph, layout, ALL), True
             )
-    element = entering(scaling.decoded_element(format, x))
+    element = entering(format.decode_element(x))
     product = element * _spread(factor, length, layout)
     result = _rounded(product, dtype)
     if format.data == torch.float8_e5m2:  # Only this format has an inf, which must not saturate.
@@ -115,10 +118,15 @@ def _with_scales(graph: Graph, layout: int, given: int, wanted: int, may_broadca
     return graph.layout_op("scales", layout, given, wanted)
 
 
-def _largest(x: Value, length: int, layout: int, matrix: int) -> Value:
+def _largest(format: formats.Format, x: Value, length: int, layout: int, matrix: int) -> Value:
+    """Returns the statistic of each block: a view in blocks, and a reduction of each."""
+    graph, x = x.graph, format.statistic(x)
     if length == ALL:
-        return rows.reduce("row_max", x.magnitude(), layout)
-    return _node("block_max", x.magnitude(), length, layout, matrix)
+        return axes.apply("reduce", x, "max", layout, matrix)
+    column = graph.layout_op("reshape", matrix, matrix, graph.size(1), numbers=(1,))
+    blocks = graph.resized(column, -1, graph.size(length))
+    x = axes.apply("reduce", axes.apply("blocks", x, length, layout, blocks), "max", blocks, column)
+    return axes.apply("reshape", x, None, column, matrix)
 
 
 def _length(scheme: Scheme) -> int:
@@ -131,16 +139,12 @@ def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
     if length != ALL:
         padded = graph.layout_op("add", layout, graph.size(length - 1))
         count = graph.layout_op("floordiv", padded, graph.size(length))
-    return graph.row_major(graph.layout_op("resize", layout, count))
+    return graph.row_major(graph.resized(layout, -1, count))
 
 
 def _spread(x: Value, length: int, layout: int) -> Value:
     """Broadcasts each block's value to the block's elements."""
-    return x if length == ALL else _node("spread", x, length, layout)
-
-
-def _node(op: str, x: Value, *value: int, dtype: torch.dtype | None = None) -> Value:
-    return x.graph.add(Node(op, dtype or x.dtype, (x.index,), value))
+    return x if length == ALL else axes.apply("spread", x, length, layout)
 
 
 def _rounded(x: Value, dtype: torch.dtype) -> Value:
@@ -156,7 +160,7 @@ class Programs(NamedTuple):
     Attributes:
         along_rows: does everything, for blocks along the row.
         given_largest: gives the data and the scale, from each element's block's largest magnitude.
-        largest: reduces x's magnitudes across rows.
+        largest: reduces x's magnitudes to the shape of its second input.
         scale: turns the largest magnitudes into the scales, or into the tensor scale.
         given_scale: gives the data from each element's scale; or for dequantize, the result.
     """
@@ -178,7 +182,9 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
         tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
         random_bits = None
         if scheme.is_stochastic:
-            random_bits = _node("noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32)
+            random_bits = axes.apply(
+                "noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32
+            )
         return graph.finish(
             build(x.to(torch.float32), layout, given, tensor_scale, random_bits)
         ).text()
@@ -191,24 +197,25 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     def given_largest(
         x: Value, layout: int, largest: Value, g: Value, random_bits: Value
     ) -> list[ValueWithLayout]:
-        scale, factor = scaling.scales(scheme, largest, g)
-        return [(scaling.elements(format, x, factor, random_bits), layout), (scale, layout)]
-
-    def largest(x: Value, layout: int, *_: Value) -> list[ValueWithLayout]:
-        return [(rows.reduce_across_rows(x.magnitude(), layout, layout), layout)]
+        scale, factor = format.parameters(largest, scheme.scale_rounding, g)
+        return [(format.encode(x, factor, random_bits), layout), (scale, layout)]
 
     def given_scale(
         x: Value, layout: int, scale: Value, _: None, random_bits: Value
     ) -> list[ValueWithLayout]:
-        return [(scaling.elements(format, x, scale, random_bits), layout)]
+        return [(format.encode(x, scale, random_bits), layout)]
 
+    graph = Graph()
+    (x, layout), result = graph.input(dtype), graph.input(torch.float32)[1]
+    statistic = axes.apply("reduce", format.statistic(x.to(torch.float32)), "max", layout, result)
+    largest = graph.finish([(statistic, result)]).text()
     graph = Graph()
     magnitudes, layout = graph.input(torch.float32)
     return Programs(
         text(along_rows, False),
         text(given_largest, True),
-        text(largest, False),
-        graph.finish([(scaling.float32_scale(scheme, magnitudes), layout)]).text(),
+        largest,
+        graph.finish([(format.float32_scale(magnitudes, scheme.scale_rounding), layout)]).text(),
         "" if format.block else text(given_scale, True),
     )
 

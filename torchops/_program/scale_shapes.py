@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from torchops._program import swizzle
-from torchops._program.schemes import ALL, FORMATS, ROW, TENSOR
+from torchops._program.formats import FORMATS
+from torchops._program.schemes import ALL, ROW, TENSOR
 from torchops._program.swizzle import ceil_div
 
 Sizes = tuple[int, ...]

@@ -1,4 +1,4 @@
-"""The formats of quantize, and the options that each takes."""
+"""Checks the options of quantize and dequantize against their format."""
 
 from __future__ import annotations
 
@@ -7,47 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from torchops._dtypes import E8M0, FLOAT4, FLOATS
+from torchops._dtypes import E8M0, FLOATS
+from torchops._program.formats import FORMATS, Format
 
 ALL = -1  # As a side of a block, this means the whole dimension.
 ROW, TENSOR = (1, ALL), ()
 
 _HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
-
-
-class Format(NamedTuple):
-    name: str
-    data: torch.dtype
-    largest: float  # This is the largest finite value of an element.
-    scale: torch.dtype = torch.float32
-    block: int | None = None  # This is a block's length along the row, if the format fixes it.
-
-    @property
-    def pairs(self) -> bool:
-        """Whether a byte of the data holds two elements."""
-        return self.data == FLOAT4
-
-    @property
-    def has_tensor_scale(self) -> bool:
-        return self.scale == torch.float8_e4m3fn
-
-    @property
-    def byte_scale(self) -> torch.dtype:
-        """The dtype as which a one-byte scale is read."""
-        return self.scale if self.block else E8M0
-
-
-FORMATS = {
-    each.name: each
-    for each in (
-        Format("fp8", torch.float8_e4m3fn, 448),
-        Format("fp8_e5m2", torch.float8_e5m2, 57344),
-        Format("int8", torch.int8, 127),
-        Format("mxfp8", torch.float8_e4m3fn, 448, E8M0, 32),
-        Format("mxfp4", FLOAT4, 6, E8M0, 32),
-        Format("nvfp4", FLOAT4, 6, torch.float8_e4m3fn, 16),
-    )
-}
 
 
 class Scheme(NamedTuple):
@@ -78,8 +44,7 @@ def for_quantize(
     check.dtype("x", dtype, _HALVES_AND_SINGLE)
     scheme, format = check.scheme(block, has_tensor_scale, scale_layout), check.format
     if scale_rounding is not None:
-        allowed = {E8M0: ["up", "floor"], torch.float32: [None, "up"]}.get(format.scale, [None])
-        check.choice("scale_rounding", scale_rounding, allowed)  # type: ignore[arg-type]
+        check.choice("scale_rounding", scale_rounding, format.scale_roundings)
     check.choice(
         "rounding", rounding, ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
     )
@@ -90,9 +55,9 @@ def check_given_scale(format: Format, scale_rounding: str | None, dtype: torch.d
     """Checks the further rules for a call of quantize that passes a `scale`."""
     check = _Checker("quantize", "", format.name)
     if format.block:
+        others = _one_of(repr(x.name) for x in FORMATS.values() if not x.block)
         raise ValueError(
-            f"torchops.quantize: scale must be None for {format.name!r}; only 'fp8', 'fp8_e5m2' "
-            "and 'int8' take one"
+            f"torchops.quantize: scale must be None for {format.name!r}; one goes with {others}"
         )
     if scale_rounding is not None:
         raise check.error("scale_rounding", "None when scale is given", scale_rounding)
@@ -150,8 +115,9 @@ class _Checker:
             wanted = "'row', 'tensor', a length, or (rows, columns), each positive or -1"
             raise self.error("block", wanted, spelled(block))
         if has_tensor_scale and not format.has_tensor_scale:
+            others = _one_of(repr(x.name) for x in FORMATS.values() if x.has_tensor_scale)
             raise ValueError(
-                f"{self._head}tensor_scale must be None for {format.name!r}; only 'nvfp4' has one"
+                f"{self._head}tensor_scale must be None for {format.name!r}; only {others} has one"
             )
         self.choice(
             "scale_layout", layout, ("rows", "columns", "swizzled")[: 2 + bool(format.block)]

@@ -17,12 +17,12 @@ from torchops._program.nodes import Node
 from torchops._torch import tree_leaves
 from torchops._trace import (
     argument_checks,
+    axis_calls,
     casts,
     names,
     promotion,
     proxy_number,
     quantisation,
-    row_calls,
     views,
 )
 from torchops._trace.functions import (
@@ -92,11 +92,11 @@ def record(
         x = state.proxy(args[0])
         x.is_aliased = True
         value = x.value.with_derivatives(None, None) if name == "data" else x.value
-        return OpResult.like(x, value, differentiable=name != "data", is_alias=True)
+        return OpResult.like(x, value, differentiable=name != "data", is_aliased=True)
 
     call_args = [*args, *kwargs.values()]
-    is_on_rows = row_calls.has(name, call_args)
-    call = names.Call(name) if is_on_rows else _resolve(name, call_args)
+    is_on_axes = axis_calls.has(name, call_args)
+    call = names.Call(name) if is_on_axes else _resolve(name, call_args)
     in_place = call.in_place or kwargs.get("inplace")
     target = state.find(args[0] if args else kwargs["input"]) if in_place else None
     changes_nothing = name == "dropout" and not kwargs.get("training", True)
@@ -105,24 +105,25 @@ def record(
             f"changes an argument, or a tensor with an alias, in place, with {name}",
             "compute a new value, and to update an argument pass it as out=",
         )
-    _check_placement(state, name, [kwargs.pop("device", None), kwargs.pop("memory_format", None)])
-    if is_on_rows:
+    check_device(state, name, [kwargs.pop("device", None)])
+    memory_format = None if is_on_axes else kwargs.pop("memory_format", None)
+    if is_on_axes:
         kwargs.pop("inplace", None)
-        op_result = row_calls.record(state, name, args, kwargs)
+        op_result = axis_calls.record(state, name, args, kwargs)
     else:
         op_result = _elementwise(state, call, func, args, kwargs)
     if not isinstance(op_result, OpResult):
         return op_result  # type: ignore[no-any-return]
+    op_result.layout = views.in_format(state, op_result, memory_format)
     if call.entry == "positive":
         return args[0] if args else kwargs["input"]  # type: ignore[no-any-return]
     if call.entry == "detach":
         if target:
             raise names.refused("calls detach_", "write x = x.detach()")
-        state.proxy(args[0] if args else kwargs["input"]).is_aliased = op_result.is_alias = True
+        state.proxy(args[0] if args else kwargs["input"]).is_aliased = op_result.is_aliased = True
     if target:
         op_result.target = target
-        if target.squeezed == op_result.squeezed:
-            op_result.layout = state.graph.widened(target.layout, op_result.layout)
+        op_result.layout = state.graph.widened(target.layout, op_result.layout)
     return op_result
 
 
@@ -140,13 +141,12 @@ def _resolve(name: str, given: list[Any]) -> names.Call:
 
 
 def _cast(state: TraceState, x: Tensor, dtype: torch.dtype, **options: Any) -> OpResult:
-    rank = _rank(state, [x, options.get("scale")])
-    (x, options["scale"]), squeezed = views.aligned(state, [x, options.get("scale")])
     source = state.proxy(x)
     value, layout = casts.cast(state, x, dtype, **options)
-    op_result = OpResult(value, dtype, rank, layout, squeezed=squeezed)
+    op_result = OpResult(value, dtype, _rank(state, [x, options.get("scale")]), layout)
+    op_result.layout = views.in_format(state, op_result, options.get("memory_format"))
     is_half = source.widened_from or is_narrow_float(source.dtype)
-    if is_half and dtype in _WIDE_FLOATS and options["scale"] is None:
+    if is_half and dtype in _WIDE_FLOATS and options.get("scale") is None:
         op_result.widened_from = source.widened_from or source.dtype
     return op_result
 
@@ -164,20 +164,22 @@ def _conversion(
     dtype = next((y for y in options if isinstance(y, torch.dtype)), None)
     if dtype is None and name == "type":
         raise names.refusal("type without a torch.dtype")
-    _check_placement(state, name, options if name != "type" else [])
-    x = state.proxy(args[0])
+    check_device(state, name, options if name != "type" else [])
+    x, memory_format = state.proxy(args[0]), kwargs.get("memory_format", torch.preserve_format)
     flags = [y for y in args[1:] if isinstance(y, bool)]
     copies = kwargs.get("copy", flags[1:] == [True])
     rounds = dtype is not None or name != "to"
     dtype = dtype or (func(state.example(x.tensor)).dtype if rounds else x.dtype)
-    if dtype != x.dtype or copies:
-        return _cast(state, args[0], dtype) if rounds else OpResult.like(x, x.value)
+    if dtype != x.dtype or copies or memory_format != torch.preserve_format:
+        result = _cast(state, args[0], dtype) if rounds else OpResult.like(x, x.value)
+        result.layout = views.in_format(state, result, memory_format)
+        return result
     if not rounds or x.value.dtype == dtype:
         return args[0]  # type: ignore[no-any-return]
     # Eager torch would return `x`, which here has yet to be rounded. So grad mode does not apply.
     x.is_aliased = True
     tensor = promotion.dummy_tensor(dtype, x.tensor.dim() == 0, tracked=x.tensor.requires_grad)
-    rounded = state.new_proxy(tensor, x.value.to(dtype), x.layout, x.rank, x.squeezed)
+    rounded = state.new_proxy(tensor, x.value.to(dtype), x.layout, x.rank)
     rounded.is_aliased, rounded.real = True, x.real
     return tensor
 
@@ -194,11 +196,11 @@ def _view(state: TraceState, tensor: Tensor, dtype: torch.dtype) -> OpResult:
     value = x.value.to(x.dtype).to(torch.uint8) if x.dtype == torch.bool else x.value.to(x.dtype)
     value = value.bits(torch.uint8).truth() if dtype == torch.bool else value.bits(dtype)
     value = value.with_derivatives(None, None) if dtype == x.dtype else value
-    return OpResult.like(x, value, dtype, differentiable=False, is_alias=True)
+    return OpResult.like(x, value, dtype, differentiable=False, is_aliased=True)
 
 
-def _check_placement(state: TraceState, name: str, options: list[Any]) -> None:
-    """Refuses options that ask for another device or for a memory format."""
+def check_device(state: TraceState, name: str, options: list[Any]) -> None:
+    """Refuses options that ask for another device."""
     for option in options:
         if isinstance(option, str | torch.device):
             device = torch.device(option)
@@ -206,10 +208,6 @@ def _check_placement(state: TraceState, name: str, options: list[Any]) -> None:
                 raise names.refused(
                     f"asks {name} for the device {device}", "move the result outside"
                 )
-        elif isinstance(option, torch.memory_format) and option != torch.preserve_format:
-            raise names.refused(
-                f"asks {name} for a memory_format", "pass an out= with that layout to transform"
-            )
 
 
 def _elementwise(
@@ -230,8 +228,7 @@ def _elementwise(
         bound_args = _signature(entry).bind(*args, **keywords).arguments
     except TypeError as error:
         raise names.unsupported(entry, error) from None
-    operands, squeezed = views.aligned(state, list(bound_args.values()))
-    bound_args = dict(zip(bound_args, operands, strict=True))
+    operands = list(bound_args.values())
     if FUNCTIONS[entry] is FUNCTIONS["pow"] and not isinstance(bound_args["exponent"], Tensor):
         # A special exponent gets its own formula, as it gets its own kernel in torch.
         if proxy_number.derive(_is_special_power, bound_args["exponent"]):
@@ -249,15 +246,10 @@ def _elementwise(
     if entry == "masked_fill" and not call.in_place:
         layout = state.graph.layout([state.graph.layout([]), layout])
     if entry == "frexp":
-        parts = [
-            OpResult(x, common if x.is_float else x.dtype, rank, layout, squeezed=squeezed)
-            for x in recorded
-        ]
+        parts = [OpResult(x, common if x.is_float else x.dtype, rank, layout) for x in recorded]
         return torch.return_types.frexp(parts)  # type: ignore[arg-type, return-value]
     value = recorded if recorded.dtype == result.dtype else recorded.to(compute_type(result.dtype))
-    return OpResult(
-        value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT, squeezed=squeezed
-    )
+    return OpResult(value, result.dtype, rank, layout, entry not in _WITHOUT_GRADIENT)
 
 
 _RENAMED = {"self": "input"}

@@ -25,10 +25,8 @@ def cast(
     memory_format: torch.memory_format | None = None,
 ) -> tuple[Value, int]:
     """Records the cast, and returns its value and layout."""
-    if overflow == "raise" or memory_format not in (None, torch.preserve_format):
-        raise names.refused(
-            "calls torchops.cast with overflow='raise' or a memory_format", "do that cast outside"
-        )
+    if overflow == "raise":
+        raise names.refused("calls torchops.cast with overflow='raise'", "do that cast outside")
     source = state.proxy(x)
     scale, seed = arguments.plain_number(scale), arguments.plain_number(seed)
     options: dict[str, Any] = {"overflow": overflow, "rounding": rounding}

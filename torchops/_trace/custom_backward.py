@@ -15,14 +15,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from torchops import _torch
-from torchops._dtypes import compute_type, is_float8
-from torchops._program.graph import ROUNDING_MARK, Graph, Value
+from torchops._dtypes import compute_type
+from torchops._program.graph import Value
 from torchops._program.nodes import Node
 from torchops._trace import bytecode, names, promotion
 from torchops._trace.guards import GuardBuilder
 from torchops._trace.trace_state import ProxyTensor, TraceState, edge_of
-
-_LINEAR = ("expand", "row_sum", "slice", "cat")
 
 # Calls a function under the tracer, so that its torch calls join the current trace.
 Traced = Callable[[Callable[[], Any]], Any]
@@ -69,7 +67,7 @@ def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Tr
         unknowns.append((gradient, result))
         dummy_tensor = promotion.dummy_tensor(proxy.dtype, proxy.tensor.dim() == 0, tracked=True)
         gradients[proxy.tensor.output_nr] = dummy_tensor
-        state.new_proxy(dummy_tensor, gradient, proxy.layout, proxy.rank, proxy.squeezed)
+        state.new_proxy(dummy_tensor, gradient, proxy.layout, proxy.rank)
         proxy.value = result
         state.by_edge[node, proxy.tensor.output_nr] = proxy
         state.note_edge(proxy)
@@ -77,36 +75,32 @@ def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Tr
     gradients = [state.scalar(0.0, None).tensor if g is None else g for g in gradients]
     inputs = [_wide(state.edges[edge]) for edge in node.next_functions if edge[0] is not None]
     try:
-        formulas, reaches_further = _backward(state, node, gradients, results, traced)
+        formulas = _backward(state, node, gradients, results, traced)
     except (ValueError, TypeError) as error:
         reason = str(error).removeprefix("torchops.transform: ").removeprefix("fn ")
         message = f"torchops.transform: the backward of {function.__name__} {reason}"
         formulas = [graph.add(Node("refusal", torch.float32, (), message))] * len(inputs)
-        reaches_further = False
     if any(g is not None for g in formulas):
         inputs = [x for x, g in zip(inputs, formulas, strict=True) if g is not None]
         formulas = [g for g in formulas if g is not None]
     else:  # With no gradient at all, the results must still depend on the inputs.
         formulas = [x.like(0) for x in inputs]
 
-    is_linear = _is_linear(graph, formulas, [gradient for gradient, _ in unknowns])
     pairs = [each.index for pair in zip(inputs, formulas, strict=True) for each in pair]
     pullback = graph.add(Node("pullback", torch.float32, tuple(pairs)))
     for proxy, value, (gradient, result) in zip(results, forward, unknowns, strict=True):
         operands = (_wide(value).index, pullback.index, gradient.index, result.index)
-        details = (int(reaches_further or not is_linear), proxy.layout)
-        proxy.value = graph.add(Node("custom", result.dtype, operands, details)).to(value.dtype)
+        proxy.value = graph.add(Node("custom", result.dtype, operands, None, (proxy.layout,))).to(
+            value.dtype
+        )
         proxy.real = None
         state.note_edge(proxy)
 
 
 def _backward(
     state: TraceState, node: Any, gradients: list[Any], results: list[ProxyTensor], traced: Traced
-) -> tuple[list[Any], bool]:
-    """Traces the backward, and returns a gradient or None for each input that requires one.
-
-    The flag tells whether those gradients broadcast over a tensor that the results do not.
-    """
+) -> list[Any]:
+    """Traces the backward, and returns a gradient or None for each input that requires one."""
     function = _torch.function_of(node)[0]
     backward = function.backward
     # Under grad mode, once_differentiable would put a node of its own after the results.
@@ -120,7 +114,6 @@ def _backward(
     if len(returned) < len(wanted):
         raise names.refused(f"returns {len(returned)} gradients", f"return {len(wanted)}")
     formulas: list[Value | None] = []
-    layouts, edges = [], [edge for edge in node.next_functions if edge[0] is not None]
     for gradient in (each for each, is_wanted in zip(returned, wanted, strict=False) if is_wanted):
         if gradient is None:
             formulas.append(None)
@@ -130,18 +123,9 @@ def _backward(
         proxy = state.proxy(gradient)
         value = proxy.value.to(compute_type(proxy.dtype))
         value = value if value.is_float else value.to(torch.float32)
-        if proxy.squeezed != (edges[len(formulas)] in state.squeezed_edges):
-            raise names.refused(
-                "sums over a dimension that the forward added", "unsqueeze that input outside"
-            )
-        value = state.graph.add(Node("expand", value.dtype, (value.index,), (proxy.layout,)))
+        value = state.graph.add(Node("expand", value.dtype, (value.index,), None, (proxy.layout,)))
         formulas.append(value.opaque() if once else value)
-        layouts.append(proxy.layout)
-    extra = state.graph.source_inputs(layouts) - state.graph.source_inputs(
-        [x.layout for x in results]
-    )
-    read = [state.tape.values[state.tape_indices[index]] for index in extra]
-    return formulas, any(isinstance(x, Tensor) and x.dim() for x in read)
+    return formulas
 
 
 def _guard(state: TraceState, function: Any, backward: Any, results: int) -> None:
@@ -176,48 +160,3 @@ def _guard(state: TraceState, function: Any, backward: Any, results: int) -> Non
 
 def _wide(value: Value) -> Value:
     return value.to(compute_type(value.dtype))
-
-
-def _is_linear(graph: Graph, formulas: list[Value], gradients: list[Value]) -> bool:
-    """Whether the backward is linear in the gradients, so that it may be applied to each term."""
-    linear = {gradient.index for gradient in gradients}
-    dependent = set(linear)
-
-    def is_term(index: int) -> bool:
-        node = graph.nodes[index]
-        if node.op in ("expand", ROUNDING_MARK):
-            return is_term(node.args[0])
-        return index in linear or (node.op in ("constant", "literal") and node.value == 0)
-
-    for index in range(min(linear), len(graph.nodes)):
-        node = graph.nodes[index]
-        args = [node.args[at] for at in node.sources("value")]
-        active = [arg for arg in args if arg in dependent]
-        if not active:
-            continue
-        dependent.add(index)
-        if node.op in (
-            "add",
-            "sub",
-            "neg",
-            "detach",
-            "steer",
-            "opaque",
-            "custom",
-            ROUNDING_MARK,
-            *_LINEAR,
-        ):
-            stays_linear = all(map(is_term, args))
-        elif node.op == "cast":  # The rounding to a half type is ignored.
-            stays_linear = (
-                len(args) == 1 and node.dtype.is_floating_point and not is_float8(node.dtype)
-            )
-        elif node.op == "where":
-            stays_linear = args[0] not in dependent and all(map(is_term, args[1:]))
-        else:
-            stays_linear = len(active) == 1 and (
-                node.op == "mul" or (node.op, *active) == ("div", args[0])
-            )
-        if stays_linear and linear.issuperset(active):
-            linear.add(index)
-    return all(is_term(x.index) or graph.nodes[x.index].op == "refusal" for x in formulas)

@@ -275,10 +275,10 @@ class GuardBuilder:
         named = code.co_varnames[
             code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
         ]
-        bound |= {name: index for name, index in keywords.items() if name in named}
-        for index in {*positions, *keywords.values()}.difference(bound.values()):
-            self._visit(index)
-        objects = [(name, id(self.values[index])) for name, index in bound.items()]
+        bound |= {name: read for name, read in keywords.items() if name in named}
+        for read in {*positions, *keywords.values()}.difference(bound.values()):
+            self._visit(read)
+        objects = [(name, id(self.values[read])) for name, read in bound.items()]
         if not self._is_first_visit("call", id(self.values[index]), *objects) or (
             self.problem and not bound
         ):

@@ -30,7 +30,7 @@ _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
 )
 _REDUCTIONS = """
-    prod argmax argmin aminmax median mode nansum nanmean count_nonzero cumsum cumprod
+    prod aminmax median mode nansum nanmean count_nonzero cumsum cumprod
 """.split()
 
 
@@ -117,6 +117,10 @@ def refusal(name: str) -> ValueError:
 
 def not_allowed(name: str, error: Exception) -> TypeError:
     return TypeError(f"torchops.transform: fn calls {name} as torch does not allow: {error}")
+
+
+def invalid(name: str, problem: object) -> ValueError:
+    return ValueError(f"torchops.transform: fn calls {name} as torch does not allow: {problem}")
 
 
 def unsupported(name: str, error: Exception) -> TypeError:

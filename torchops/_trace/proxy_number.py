@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,12 @@ Columns = Callable[[Sequence[Sequence[Any]], Draw], Sequence[Sequence[Any]] | No
 _MAX_ENTRIES = 512
 # A program can do this arithmetic on sizes itself, as layout ops.
 _EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
+_IDENTITIES: dict[Any, int] = {
+    operator.add: 0,
+    operator.sub: 0,
+    operator.mul: 1,
+    operator.floordiv: 1,
+}
 
 
 class _TapeEntry(NamedTuple):
@@ -53,12 +60,13 @@ class Tape:
         self.elidable: set[int] = set()
         self.formulas: dict[int, tuple[Callable[..., Any] | None, tuple[Any, ...]]] = {}
         self._operands = len(operands)
-        self._entries: list[_TapeEntry] = []
+        self.entries: list[_TapeEntry] = []
+        self.asked_at: tuple[int, ...] = ()
         self._draws: list[tuple[int, torch.device]] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self._entries) - len(self.elidable) >= _MAX_ENTRIES
+        return len(self.entries) - len(self.elidable) >= _MAX_ENTRIES
 
     def constant(self, value: Any) -> int:
         self.values.append(value)
@@ -82,8 +90,8 @@ class Tape:
 
     def defer(self, function: Callable[..., Any], tape_indices: Sequence[int], for_now: Any) -> int:
         """Adds an entry without running it. `for_now` stands for its result while tracing."""
-        self._entries.append(_TapeEntry(self.constant(for_now), function, tape_indices))
-        return self._entries[-1].tape_index
+        self.entries.append(_TapeEntry(self.constant(for_now), function, tape_indices))
+        return self.entries[-1].tape_index
 
     def specialize(self, tape_index: int) -> Any:
         """Returns a value of the tape, and adds a check that later calls have the same one."""
@@ -95,6 +103,15 @@ class Tape:
         else:
             self.record(_expect_equal, (tape_index, self.constant(repr(value))))
         return value
+
+    def forgive_parser(self, caller: Any) -> None:
+        """Drops the checks that torch's argument parser added in the call that `caller` is making.
+
+        The parser tries `__index__` on a size, but hands the ProxyNumber itself to the tracer.
+        """
+        if self.asked_at[:2] == (id(caller), caller.f_lasti):
+            del self.entries[self.asked_at[2] :]
+        self.asked_at = ()
 
     def draw(self, device: torch.device) -> int:
         """Reserves a tape index for a seed, which is drawn only once the trace is known to hold."""
@@ -147,7 +164,7 @@ class Tape:
     def _entries_for(self, tape_indices: Sequence[int]) -> list[Any]:
         """Returns the entries to replay: all but the elidable ones that nothing needs."""
         used, entries = set(tape_indices), list[Any]()
-        for tape_index, function, sources in reversed(self._entries):
+        for tape_index, function, sources in reversed(self.entries):
             if tape_index in used or tape_index not in self.elidable:
                 used.update(sources)
                 entries.insert(0, (tape_index, function, _getter(sources)))
@@ -226,12 +243,24 @@ def specialize(x: Any) -> Any:
     return x._tape.specialize(x._tape_index) if type(x) is ProxyNumber else x
 
 
-def derive_elidable(function: Callable[..., Any], *operands: Any) -> Any:
-    return derive(function, *operands, elidable=True)
+def is_size(x: ProxyNumber) -> bool:
+    """Whether a number follows from tensors' sizes alone."""
+    return x._tape_index in x._tape.elidable
+
+
+def _index(x: ProxyNumber) -> int:
+    """Specializes as `operator.index` needs, and notes the instruction that asked."""
+    caller, tape = sys._getframe(1), x._tape
+    if tape.asked_at[:2] != (id(caller), caller.f_lasti):
+        tape.asked_at = (id(caller), caller.f_lasti, len(tape.entries))
+    return operator.index(specialize(x))
 
 
 def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False) -> Any:
     """Applies `function` to numbers. If one is a ProxyNumber, it does so on the tape."""
+    if type(operands[-1]) is int and _IDENTITIES.get(function) == operands[-1]:
+        if type(operands[0]) is ProxyNumber and is_size(operands[0]):
+            return operands[0]
     tape = next((x._tape for x in operands if type(x) is ProxyNumber), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
         return function(*map(specialize, operands))
@@ -280,7 +309,7 @@ def _install_operators() -> None:
     for name in "neg pos abs invert".split():
         method(name, lambda self, f=getattr(operator, name): derive(f, self))  # noqa: B008
     conversions: list[Callable[..., Any]] = [
-        *(float, int, operator.index, round, hash, repr, str, format, divmod),
+        *(float, int, round, hash, repr, str, format, divmod),
         *(math.floor, math.ceil, math.trunc),
     ]
     for convert in conversions:
@@ -288,6 +317,7 @@ def _install_operators() -> None:
             convert.__name__,
             lambda self, *rest, f=convert: f(specialize(self), *map(specialize, rest)),
         )
+    method("index", _index)
     method("rdivmod", lambda self, other: divmod(other, specialize(self)))
 
 

@@ -15,7 +15,7 @@ from torchops._program import quantisation, scale_shapes, schemes
 from torchops._program.graph import Value
 from torchops._program.quantisation import ValueWithLayout
 from torchops._program.schemes import ROW, TENSOR, Scheme
-from torchops._trace import lengths, names, promotion, proxy_number, random_ops, views
+from torchops._trace import names, proxy_number, random_ops, sizes, views
 from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
 
 _OUTSIDE = "return the value, and do that outside"
@@ -99,7 +99,7 @@ def dequantize(
     )
     if scheme.block and not scheme.is_along_rows:
         raise names.refused("calls dequantize with blocks of several rows", _OUTSIDE)
-    x, is_shared = views.row_of(state, "dequantize", data, -1), False
+    x, is_shared = state.proxy(data), False
     if scale_layout == "swizzled" and x.rank >= 2:
         factor = _swizzled_scale(state, scale, x, scheme)
         scheme = scheme if x.rank == 2 else scheme._replace(scale_layout="rows")
@@ -135,16 +135,11 @@ def dequantize(
 def _scale(state: TraceState, op: str, tensor: Tensor, rank: int) -> ValueWithLayout:
     """Returns a scale's value and layout, with dimensions of size 1 appended up to `rank`."""
     x = state.proxy(tensor)
-    if x.rank > rank or (x.squeezed and x.rank == rank):
+    if x.rank > rank:
         raise names.refused(f"gives {op} a scale of {x.rank} dimensions", f"it must have {rank}")
-    while 0 < x.rank < rank:
-        unsqueezed = views.unsqueeze(state, x.tensor, -1)
-        x = state.new_proxy(
-            promotion.dummy_tensor(x.dtype, False),
-            unsqueezed.value,
-            unsqueezed.layout,
-            unsqueezed.rank,
-        )
+    if 0 < x.rank < rank:
+        padded = views.reshaped(state, x, [*sizes.shape(state, x.layout), *[1] * (rank - x.rank)])
+        return padded.value.to(x.dtype), padded.layout
     return x.value.to(x.dtype), x.layout
 
 
@@ -156,7 +151,7 @@ def _given_scale(state: TraceState, scale: Any, rank: int) -> ValueWithLayout:
 
 def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
     """Refuses a scale whose last two dimensions are not both 1."""
-    if any(lengths.size(state, layout, back) != 1 for back in (0, 1)):
+    if any(size != 1 for size in sizes.shape(state, layout)[-2:]):
         raise names.refused(
             f"gives dequantize a {name} that differs within a matrix",
             "it must have one element, or one for each matrix",
@@ -175,7 +170,7 @@ def _swizzled_scale(
     )
     if not is_input:
         raise names.refused("computes with swizzled scales before dequantize", _OUTSIDE)
-    shape = [lengths.size(state, data.layout, back) for back in reversed(range(data.rank))]
+    shape = list(sizes.shape(state, data.layout))
     shape[-1] *= 1 + scheme.format.pairs
     tape_indices = [
         proxy_number.tape_index_of(size)
@@ -183,8 +178,10 @@ def _swizzled_scale(
         else tape.constant(size)
         for size in (scheme.format.block, *shape)
     ]
+    # While tracing, only the rank of the rearranged scales is read.
+    rearranged = torch.empty((1,) * (1 if data.rank == 2 else data.rank), device="meta")
     tape_index = tape.defer(
-        scale_shapes.from_swizzled, [state.tape_indices[x.layout], *tape_indices], None
+        scale_shapes.from_swizzled, [state.tape_indices[x.layout], *tape_indices], rearranged
     )
     return state.input(tape_index, x.dtype)
 
@@ -196,7 +193,7 @@ def _specialized_block(block: Any) -> list[int] | None:
 
 def _rows(state: TraceState, name: str, tensor: Tensor, scheme: Scheme) -> ProxyTensor:
     """Returns the tensor's proxy, after checking that its rank suits the scheme."""
-    x, layout = views.row_of(state, name, tensor, -1), scheme.scale_layout
+    x, layout = state.proxy(tensor), scheme.scale_layout
     least = 2 if layout != "rows" else scheme.format.pairs
     if x.rank < least or (layout == "swizzled" and x.rank > 2):
         wanted = "2" if layout == "swizzled" else f"at least {least:d}"
@@ -225,7 +222,7 @@ def _check_single(state: TraceState, op: str, name: str, given: Any, *, is_float
         arguments.check(op, name, arguments.plain_number(given), kinds, "a number or a tensor")
         return
     _check_dtype(op, name, given, is_float=is_float)
-    if state.proxy(given).rank or state.proxy(given).squeezed:
+    if state.proxy(given).rank:
         raise names.refused(f"gives {op} a {name} with dimensions", "pass a 0-d one")
 
 

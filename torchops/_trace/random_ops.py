@@ -11,7 +11,7 @@ from torch import Tensor
 from torchops._dtypes import compute_type, wrap
 from torchops._program.graph import Value
 from torchops._program.nodes import Node
-from torchops._trace import names, proxy_number
+from torchops._trace import names, proxy_number, views
 from torchops._trace.trace_state import OpResult, TraceState
 
 MAX_STREAMS = 16
@@ -28,7 +28,9 @@ def bits(state: TraceState, seed: Any, layout: int) -> Value:
     else:
         value = state.value(proxy_number.derive(_as_int64, seed), torch.int64)
     state.streams += 1
-    return state.graph.add(Node("noise", torch.uint32, (value.index,), (state.streams - 1, layout)))
+    return state.graph.add(
+        Node("noise", torch.uint32, (value.index,), state.streams - 1, (layout,))
+    )
 
 
 def _as_int64(seed: int) -> int:
@@ -50,10 +52,13 @@ def _check_float(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"torchops.transform: {name} needs a float dtype, got {dtype}")
 
 
-def rand_like(state: TraceState, input: Tensor, *, dtype: torch.dtype | None = None) -> OpResult:
+def rand_like(
+    state: TraceState, input: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = None
+) -> OpResult:
     x = state.proxy(input)
     _check_float("rand_like", dtype := dtype or x.dtype)
-    return OpResult.like(x, _uniform(state, x.layout, dtype), dtype, differentiable=False)
+    layout = views.in_format(state, x, memory_format)
+    return OpResult(_uniform(state, layout, dtype), dtype, x.rank, layout, differentiable=False)
 
 
 def dropout(

@@ -1,8 +1,10 @@
-"""The torch functions that reduce rows, and those built on them. Each has torch's parameters."""
+"""The torch functions that reduce, and those built on them. Each has torch's parameters."""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +12,16 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import CPP_NAMES, compute_type
-from torchops._program import rows
+from torchops._program import axes
 from torchops._program.graph import Value
-from torchops._trace import lengths, names, promotion, proxy_number, views
+from torchops._program.nodes import Node
+from torchops._trace import names, promotion, proxy_number, sizes, views
 from torchops._trace.functions import FUNCTIONS
 from torchops._trace.trace_state import OpResult, TraceState
 
 
-class _Row:
-    """A reduction's operand, `x`, in the compute type, with helpers that reduce along its rows.
+class _Reduction:
+    """A reduction's operand, `x`, in the compute type, with helpers that reduce it over `axes`.
 
     `model` is a torch function with the same dtype rule. Calling it gives the result's dtype.
     """
@@ -32,7 +35,14 @@ class _Row:
         model: Callable[..., Any],
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.state, self.proxy = state, views.row_of(state, name, tensor, dim)
+        self.state, self.proxy = state, state.proxy(tensor)
+        dims = list(dim) if isinstance(dim, tuple | list) else [] if dim is None else [dim]
+        named = [sizes.axis_of(name, each, self.proxy.rank) for each in dims]
+        if len(set(named)) < len(named):
+            raise names.invalid(name, "dim must name each dimension once")
+        is_all = not dims and (dim is None or name not in ("any", "all"))
+        self.axes = [k for k in range(-self.proxy.rank, 0) if is_all or k in named]
+        self._is_all = is_all
         options = {"dim": -1} | ({} if dtype is None else {"dtype": dtype})
         try:
             self.dtype = promotion.result_of(model, [state.example(tensor)], options).dtype
@@ -49,23 +59,46 @@ class _Row:
     def number(self, given: Any) -> Value:
         return self.state.value(given, self.x.dtype)
 
+    @property
+    def reduced(self) -> int:
+        """The layout of a statistic. That of a whole tensor is 0-d, unlike that of a single row."""
+        graph, layout = self.state.graph, self.layout
+        for axis in self.axes:
+            layout = graph.resized(layout, axis, graph.size(1))
+        return (
+            graph.layout_op("reshape", layout, numbers=(len(self.axes),))
+            if self._is_all
+            else layout
+        )
+
     def count(self) -> Value:
-        return rows.length(self.state.graph, self.layout).to(self.x.dtype)
+        graph = self.state.graph
+        lengths = [axes.length(graph, graph.dim(self.layout, axis)) for axis in self.axes]
+        return functools.reduce(operator.mul, lengths or [self.x.like(1)]).to(self.x.dtype)  # type: ignore[no-any-return]
 
     def sum(self, x: Value) -> Value:
-        return rows.row_sum(x, self.layout)
+        return axes.total(x, self.layout, self.reduced)
 
     def mean(self, x: Value) -> Value:
         return self.sum(x) / self.count()
 
     def extreme(self, op: str, x: Value) -> Value:
-        return rows.reduce(op, _reducible(x), self.layout).to(x.dtype)
+        return axes.apply("reduce", _reducible(x), op, self.layout, self.reduced).to(x.dtype)
+
+    def first_extreme(self, op: str) -> tuple[Value, Value]:
+        """Returns each element's row-major index over the axes, and the first max's or min's."""
+        graph, x = self.state.graph, self.eager_rounded()
+        indices = [axes.index(graph, axis, self.layout) for axis in self.axes]
+        index = indices[0] if indices else graph.number("literal", 0, torch.int64)
+        for axis, inner in zip(self.axes[1:], indices[1:], strict=True):
+            index = index * axes.length(graph, graph.dim(self.layout, axis)) + inner
+        return index, self.extreme("min", (x.eq(self.extreme(op, x)) | x.ne(x)).where(index, 2**62))
 
     def eager_rounded(self) -> Value:
         return self.proxy.eager_rounded().to(self.dtype).to(self.x.dtype)
 
     def tied_extreme(self, op: str, key: Callable[[Value], Value] = lambda x: x) -> Value:
-        """Returns a row's max or min. Elements that tie once rounded share its gradient."""
+        """Returns the max or min. Elements that tie once rounded share its gradient."""
         value = self.extreme(op, key(self.x))
         if not self.proxy.is_unrounded:
             return value
@@ -73,8 +106,9 @@ class _Row:
         return value.with_derivative_of(formula)
 
     def require_non_empty(self) -> None:
-        """Makes each call check that the rows are not empty."""
-        self.layout = self.state.graph.layout_op("filled", self.layout)
+        """Makes each call check that there is something to reduce."""
+        for axis in self.axes:
+            self.layout = self.state.graph.layout_op("filled", self.layout, numbers=(axis,))
 
     def moments(self, x: Value, mean: Value) -> tuple[Value, Value]:
         """Returns each element's deviation from the mean, and the sum of their squares.
@@ -92,7 +126,7 @@ class _Row:
         The scale is 1 unless the row's largest magnitude is above 2^44 or below 2^-36, in float32.
         """
         exponent = math.frexp(torch.finfo(self.x.dtype).max)[1] // 32
-        shrink, largest = 2.0 ** (-20 * exponent), self.extreme("row_max", abs(self.x)).detach()
+        shrink, largest = 2.0 ** (-20 * exponent), self.extreme("max", abs(self.x)).detach()
         is_large, is_small = largest > 2.0 ** (11 * exponent), largest < 2.0 ** (-9 * exponent)
         scale = is_large.where(shrink, is_small.where(largest.like(1 / shrink), 1))
         return scale, is_large.where(
@@ -100,11 +134,18 @@ class _Row:
         ) / self.count()
 
     def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> OpResult:
-        """Wraps a value that has one entry for each row as the call's result."""
-        graph, rank = self.state.graph, self.proxy.rank
-        drops = rank > 0 and not keepdim
-        layout = graph.row_major(graph.layout_op("resize", self.layout, graph.size(1)))
-        return OpResult(value, dtype or self.dtype, rank - drops, layout, squeezed=drops)
+        """Wraps a reduced value as the call's result."""
+        graph, rank = self.state.graph, 0 if self._is_all else self.proxy.rank
+        result = OpResult(value, dtype or self.dtype, rank, graph.row_major(self.reduced))
+        if self._is_all == bool(keepdim):
+            ones = [1] * self.proxy.rank
+            result = (
+                views.reshaped(self.state, result, ones)
+                if keepdim
+                else views.without(self.state, result, self.axes)
+            )
+        result.is_aliased = False
+        return result
 
     def elements(self, value: Value) -> OpResult:
         """Wraps a value that has one entry for each element as the call's result."""
@@ -126,47 +167,49 @@ def _root(x: Value, root: Callable[[Value], Value] = lambda x: x.sqrt()) -> Valu
 def total(
     state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
 ) -> OpResult:
-    row = _Row(state, "sum", input, dim, torch.sum, dtype)
-    return row.statistic(row.sum(_reducible(row.x)).to(row.x.dtype), keepdim)
+    group = _Reduction(state, "sum", input, dim, torch.sum, dtype)
+    return group.statistic(group.sum(_reducible(group.x)).to(group.x.dtype), keepdim)
 
 
 def mean(
     state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
 ) -> OpResult:
-    row = _Row(state, "mean", input, dim, torch.mean, dtype)
-    return row.statistic(row.mean(row.x), keepdim)
+    group = _Reduction(state, "mean", input, dim, torch.mean, dtype)
+    return group.statistic(group.mean(group.x), keepdim)
 
 
 def extreme(
     name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> Any:
-    """Records amax and amin; or max and min, whose gradient goes to the first of equal elements."""
-    row = _Row(state, name, input, dim, torch.amax)
-    row.require_non_empty()
-    op = f"row_{name[-3:]}"
-    if name.startswith("a"):
-        return row.statistic(row.tied_extreme(op), keepdim)
-    eager_rounded = row.eager_rounded()
-    value, best = row.extreme(op, row.x), row.extreme(op, eager_rounded)
-    columns = rows.column(state.graph, row.layout)
-    index = row.extreme(
-        "row_min", (eager_rounded.eq(best) | eager_rounded.ne(eager_rounded)).where(columns, 2**62)
-    )
+    """Records amax and amin; or max and min, whose gradient along `dim` goes to the first."""
+    group, op = _Reduction(state, name, input, dim, torch.amax), name[-3:]
+    group.require_non_empty()
+    if name.startswith("a") or dim is None:
+        return group.statistic(group.tied_extreme(op), keepdim)
+    value, (columns, index) = group.extreme(op, group.x), group.first_extreme(op)
     if value.is_float:
-        first = row.sum(columns.eq(index).where(row.x, 0))
-        value = value.with_derivative_of(first)
-    results = (row.statistic(value, keepdim), row.statistic(index, keepdim, torch.int64))
+        value = value.with_derivative_of(group.sum(columns.eq(index).where(group.x, 0)))
+    results = (group.statistic(value, keepdim), group.statistic(index, keepdim, torch.int64))
     return getattr(torch.return_types, name)(results)
+
+
+def position(
+    name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
+) -> OpResult:
+    """Records argmax and argmin."""
+    group = _Reduction(state, name, input, dim, torch.amax)
+    group.require_non_empty()
+    return group.statistic(group.first_extreme(name[-3:])[1], keepdim, torch.int64)
 
 
 def truth(
     name: str, state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False
 ) -> OpResult:
     """Records any and all."""
-    row = _Row(state, name, input, dim, torch.any)
-    flags = row.proxy.rounded_once().truth().to(torch.int32)
-    found = row.extreme("row_max" if name == "any" else "row_min", flags) > 0
-    return row.statistic(found.to(row.dtype), keepdim)
+    group = _Reduction(state, name, input, dim, torch.any)
+    flags = group.proxy.rounded_once().truth().to(torch.int32)
+    found = group.extreme("max" if name == "any" else "min", flags) > 0
+    return group.statistic(found.to(group.dtype), keepdim)
 
 
 def variance(
@@ -180,27 +223,30 @@ def variance(
     correction: Any = None,
 ) -> OpResult | tuple[OpResult, OpResult]:
     """Records var, std, var_mean and std_mean."""
-    row = _Row(state, name, input, dim, torch.mean)
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    group = _Reduction(state, name, input, dim, torch.mean)
     if correction is None:
         correction = int(unbiased is None or bool(unbiased))
-    freedom = row.count() - row.number(correction)
+    freedom = group.count() - group.number(correction)
     freedom = (freedom < 0).where(0, freedom)
-    scale, mean = row.rescaled()
-    scaled = row.moments(row.x * scale, mean)[1] / freedom
-    mean = (mean / scale).with_derivative_of(row.mean(row.x))
+    scale, mean = group.rescaled()
+    scaled = group.moments(group.x * scale, mean)[1] / freedom
+    mean = (mean / scale).with_derivative_of(group.mean(group.x))
     if name.startswith("std"):
         value = _root(scaled) / scale
     else:  # The gradient would overflow or underflow on its way through the square of the scale.
-        value = (scaled / scale / scale).with_derivative_of(row.moments(row.x, mean)[1] / freedom)
-    result = row.statistic(value, keepdim)
-    return (result, row.statistic(mean, keepdim)) if name.endswith("mean") else result
+        value = (scaled / scale / scale).with_derivative_of(
+            group.moments(group.x, mean)[1] / freedom
+        )
+    result = group.statistic(value, keepdim)
+    return (result, group.statistic(mean, keepdim)) if name.endswith("mean") else result
 
 
 def logsumexp(state: TraceState, input: Tensor, dim: Any = None, keepdim: Any = False) -> OpResult:
-    row = _Row(state, "logsumexp", input, dim, torch.logsumexp)
-    largest = row.extreme("row_max", row.x).detach()
+    group = _Reduction(state, "logsumexp", input, dim, torch.logsumexp)
+    largest = group.extreme("max", group.x).detach()
     shift = largest.magnitude().eq(math.inf).where(0, largest)
-    return row.statistic(row.sum((row.x - shift).exp()).log() + shift, keepdim)
+    return group.statistic(group.sum((group.x - shift).exp()).log() + shift, keepdim)
 
 
 def softmax(
@@ -211,51 +257,55 @@ def softmax(
     dtype: Any = None,
     _stacklevel: Any = None,
 ) -> OpResult:
-    row = _Row(state, name, input, dim, torch.softmax, dtype)
-    shifted = row.x - row.extreme("row_max", row.x).detach()
-    weights = row.sum(shifted.exp())
-    return row.elements(
+    dim = int(state.proxy(input).rank not in (0, 1, 3)) if dim is None else dim  # as torch guesses
+    group = _Reduction(state, name, input, dim, torch.softmax, dtype)
+    shifted = group.x - group.extreme("max", group.x).detach()
+    weights = group.sum(shifted.exp())
+    return group.elements(
         shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log()
     )
 
 
-def vector_norm(
+def norm(
+    name: str,
     state: TraceState,
     input: Tensor,
-    p: Any = 2,
+    p: Any = None,
     dim: Any = None,
     keepdim: Any = False,
     *,
     dtype: Any = None,
 ) -> OpResult:
-    row = _Row(state, "norm", input, dim, torch.linalg.vector_norm, dtype)
-    return row.statistic(_norm(row, p), keepdim)
+    group = _Reduction(state, "norm", input, dim, torch.linalg.vector_norm, dtype)
+    if name == "linalg_norm" and len(group.axes) > 1 and p not in (None, "fro"):
+        raise names.refused(f"takes the {p!r} norm of matrices", "do that outside")
+    return group.statistic(_norm(group, p), keepdim)
 
 
-def _norm(row: _Row, p: Any) -> Value:
-    p, x = proxy_number.specialize(p), row.x
+def _norm(group: _Reduction, p: Any) -> Value:
+    p, x = proxy_number.specialize(p), group.x
     if p in (2, None, "fro"):
-        return _root(row.sum(x * x))
+        return _root(group.sum(x * x))
     if isinstance(p, str):
         raise names.refused(f"takes the {p!r} norm, which is of matrices", "do that outside")
     if p < 0 or p == math.inf:
-        row.require_non_empty()
+        group.require_non_empty()
     if math.isinf(p):
-        return row.tied_extreme("row_max" if p > 0 else "row_min", abs)
+        return group.tied_extreme("max" if p > 0 else "min", abs)
     if p == 0:
-        return row.sum(row.proxy.rounded_once().to(x.dtype).eq(0).where(x - x, x.like(1)))
+        return group.sum(group.proxy.rounded_once().to(x.dtype).eq(0).where(x - x, x.like(1)))
     if p == 1:
-        return row.sum(x.magnitude())
+        return group.sum(x.magnitude())
     powers = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).magnitude().power(p))
-    return _root(row.sum(powers), lambda total: total.power(1 / p))
+    return _root(group.sum(powers), lambda total: total.power(1 / p))
 
 
 def normalize(
     state: TraceState, input: Tensor, p: Any = 2, dim: Any = 1, eps: Any = 1e-12
 ) -> OpResult:
-    row = _Row(state, "normalize", input, dim, torch.linalg.vector_norm)
-    value = row.x / FUNCTIONS["clamp_min"](_norm(row, p), row.number(eps))
-    return OpResult(value, row.dtype, row.proxy.rank, state.graph.layout([row.layout]))
+    group = _Reduction(state, "normalize", input, dim, torch.linalg.vector_norm)
+    value = group.x / FUNCTIONS["clamp_min"](_norm(group, p), group.number(eps))
+    return OpResult(value, group.dtype, group.proxy.rank, state.graph.layout([group.layout]))
 
 
 def layer_norm(
@@ -267,11 +317,11 @@ def layer_norm(
     eps: Any = 1e-5,
     cudnn_enable: Any = None,
 ) -> OpResult:
-    row = _normalised(state, "layer_norm", input, normalized_shape, weight, bias)
-    centred, squares = row.moments(row.x, row.mean(row.x))
-    value = centred * (squares / row.count() + row.number(eps)).rsqrt()
-    value = value if weight is None else value * row.number(weight)
-    return row.elements(value if bias is None else value + row.number(bias))
+    group = _normalised(state, "layer_norm", input, normalized_shape, weight, bias)
+    centred, squares = group.moments(group.x, group.mean(group.x))
+    value = centred * (squares / group.count() + group.number(eps)).rsqrt()
+    value = value if weight is None else value * group.number(weight)
+    return group.elements(value if bias is None else value + group.number(bias))
 
 
 def rms_norm(
@@ -281,42 +331,47 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: Any = None,
 ) -> OpResult:
-    row = _normalised(state, "rms_norm", input, normalized_shape, weight)
-    eps = torch.finfo(row.x.dtype).eps if eps is None else eps
-    value = row.x * (row.mean(row.x * row.x) + row.number(eps)).rsqrt()
-    return row.elements(value if weight is None else value * row.number(weight))
+    group = _normalised(state, "rms_norm", input, normalized_shape, weight)
+    eps = torch.finfo(group.x.dtype).eps if eps is None else eps
+    value = group.x * (group.mean(group.x * group.x) + group.number(eps)).rsqrt()
+    return group.elements(value if weight is None else value * group.number(weight))
 
 
 def _normalised(
     state: TraceState, name: str, input: Tensor, shape: Any, *weights: Tensor | None
-) -> _Row:
-    """Returns a norm's operand, in a layout that checks the lengths of `shape` and the weights."""
-    sizes = list(shape) if isinstance(shape, tuple | list) else [shape]
-    row = _Row(state, name, input, list(range(-len(sizes), 0)), torch.softmax)
-    graph = state.graph
-    row.layout = graph.layout_op("same", row.layout, lengths.layout_of(state, sizes[0]))
-    for weight in (state.proxy(x) for x in weights if x is not None):
-        if weight.rank != 1 or weight.squeezed or row.proxy.rank == 0:
-            raise names.refused(
-                f"gives {name} a weight or bias that is not one row", "pass one of a row's length"
-            )
-        row.layout = graph.layout([row.layout, graph.layout_op("same", weight.layout, row.layout)])
-    return row
+) -> _Reduction:
+    """Returns a norm's operand, in a layout that checks the sizes of `shape` and the weights."""
+    wanted = list(shape) if isinstance(shape, tuple | list) else [shape]
+    group = _Reduction(state, name, input, list(range(-len(wanted), 0)), torch.softmax)
+    given = [state.proxy(x) for x in weights if x is not None]
+    if not 0 < len(wanted) <= group.proxy.rank or any(x.rank != len(wanted) for x in given):
+        problem = "the input must end with normalized_shape, and a weight or bias must have it"
+        raise names.invalid(name, problem)
+    layouts = [group.layout, *(x.layout for x in given)]
+    for axis, size in enumerate(wanted, -len(wanted)):
+        number = sizes.layout_of(state, size)
+        layouts = [state.graph.layout_op("same", x, number, numbers=(axis,)) for x in layouts]
+    group.layout = state.graph.layout(layouts)
+    return group
 
 
 def gather(
     state: TraceState, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
 ) -> OpResult:
-    x = views.row_of(state, "gather", input, dim)
-    indices = views.row_of(state, "gather", index, dim)
+    x, indices = state.proxy(input), state.proxy(index)
+    if sizes.axis_of("gather", dim, x.rank) != -1:
+        raise names.refused("gathers along another dimension than the last", "move that one last")
     if not x.dtype.is_floating_point or indices.dtype not in (torch.int64, torch.int32):
         raise TypeError(
             "torchops.transform: gather takes a float tensor and an int64 or int32 index, got "
             f"{x.dtype} and {indices.dtype}"
         )
     graph, column = state.graph, indices.value.to(torch.int64)
-    inside = (column >= 0) & (column < rows.length(graph, x.layout))
-    picked = rows.gather(x.value.to(compute_type(x.dtype)), column, x.layout)
+    inside = (column >= 0) & (column < axes.length(graph, x.layout))
     checked = graph.layout_op("aligned", indices.layout, x.layout)
-    layout = graph.row_major(graph.layout([checked, graph.layout_op("resize", x.layout, checked)]))
+    layout = graph.row_major(graph.layout([checked, graph.resized(x.layout, -1, checked)]))
+    value = x.value.to(compute_type(x.dtype))
+    picked = graph.add(
+        Node("pick", value.dtype, (value.index, column.index), None, (x.layout, layout))
+    )
     return OpResult(inside.where(picked, math.nan), x.dtype, indices.rank, layout)

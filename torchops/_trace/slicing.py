@@ -1,4 +1,4 @@
-"""Records slices, splits and cat along the last dimension. Each has torch's parameters."""
+"""Records slices, splits and cat. Each function has torch's parameters."""
 
 from __future__ import annotations
 
@@ -11,111 +11,103 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops._dtypes import compute_type
-from torchops._program import rows
-from torchops._trace import lengths, names, promotion, proxy_number, views
-from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
+from torchops._program import axes
+from torchops._trace import names, promotion, proxy_number, sizes, views
+from torchops._trace.sizes import combined
+from torchops._trace.trace_state import OpResult, TraceState
+from torchops._trace.views import Traced
 
 MAX_PARTS = 64
 
 
-def _row(state: TraceState, name: str, tensor: Any, dim: Any) -> ProxyTensor:
-    x = views.row_of(state, name, tensor, dim)
+def _along(state: TraceState, name: str, x: Traced, dim: Any) -> tuple[int, Any]:
+    """Returns a dimension's axis and its size."""
     if x.rank == 0:
         raise names.refused(f"calls {name} on a 0-d tensor", "pass one with a dimension")
-    return x
+    axis = sizes.axis_of(name, dim, x.rank)
+    return axis, sizes.shape(state, x.layout)[axis]
 
 
-def _slice_result(
-    state: TraceState, x: ProxyTensor, start: int, length: int, whole: int | None = None
+def _part(
+    state: TraceState, x: Traced, axis: int, start: Any, count: Any, step: int = 1
 ) -> OpResult:
-    """Returns a slice of `x` as a view. `start`, `length` and `whole` are layouts."""
-    whole = x.layout if whole is None else whole
-    layout = state.graph.layout_op("resize", whole, length)
-    return views.alias(x, rows.slice_row(x.value, whole, start, layout), layout, x.rank)
-
-
-def _sliced(state: TraceState, x: ProxyTensor, index: slice) -> OpResult:
-    if proxy_number.specialize(index.step) not in (None, 1):
-        raise names.refused("slices with a step", "pass that view as an argument")
-    zero = state.graph.size(0)
-    start = zero if index.start is None else lengths.bound(state, index.start, x.layout)
-    stop = x.layout if index.stop is None else lengths.bound(state, index.stop, x.layout)
-    length = lengths.length_op(state, "sub", stop, start)
-    if index.stop is not None:
-        length = lengths.length_op(state, "max", length, zero)
-    return _slice_result(state, x, start, length)
-
-
-def narrow(state: TraceState, input: Tensor, dim: Any, start: Any, length: Any) -> OpResult:
-    x = _row(state, "narrow", input, dim)
-    row_length = lengths.size(state, x.layout)
-    first = start + row_length if start < 0 else start
-    if first < 0 or length < 0 or first + length > row_length:
-        raise names.refused(
-            f"takes {length} elements from index {start} of rows of {row_length}",
-            "stay within the row",
-        )
-    return _slice_result(
-        state, x, lengths.layout_of(state, first), lengths.layout_of(state, length)
+    first, layout = (sizes.layout_of(state, each) for each in (start, count))
+    layout = state.graph.resized(x.layout, axis, layout)
+    return views.alias(
+        x, axes.apply("slice", x.value, (axis, step), x.layout, first, layout), layout, x.rank
     )
 
 
-def select(state: TraceState, input: Tensor, dim: Any, index: Any) -> OpResult:
-    op_result = narrow(state, input, dim, index, 1)
-    op_result.rank, op_result.squeezed = op_result.rank - 1, True
-    return op_result
+def _bound(state: TraceState, index: Any, size: Any) -> Any:
+    """Returns a slice's bound, counted from the end if it is negative, and clamped."""
+    index = sizes.symbolic(state, index)
+    if type(index) is int:
+        return (
+            index and combined("min", index, size)
+            if index >= 0
+            else combined("max", size + index, 0)
+        )
+    wrapped = index - combined("max", combined("min", index, 0), -1) * size
+    return combined("min", combined("max", wrapped, 0), size)
+
+
+def _sliced(state: TraceState, x: Traced, axis: int, index: slice) -> OpResult:
+    size, step = sizes.shape(state, x.layout)[axis], proxy_number.specialize(index.step)
+    if (step := 1 if step is None else int(step)) <= 0:
+        raise names.invalid("a slice", "step must be greater than zero")
+    start = 0 if index.start is None else _bound(state, index.start, size)
+    count = size - start if index.stop is None else _bound(state, index.stop, size) - start
+    count = count if index.stop is None or index.start is None else combined("max", count, 0)
+    return _part(state, x, axis, start, count if step == 1 else (count + (step - 1)) // step, step)
+
+
+def _narrowed(state: TraceState, x: Traced, dim: Any, start: Any, length: Any) -> OpResult:
+    axis, size = _along(state, "narrow", x, dim)
+    first = start + size if start < 0 else start
+    if first < 0 or length < 0 or first + length > size:
+        problem = f"takes {length} elements from index {start} of a dimension of {size}"
+        raise names.refused(problem, "stay within it")
+    return _part(state, x, axis, first, length)
+
+
+def narrow(state: TraceState, input: Tensor, dim: Any, start: Any, length: Any) -> OpResult:
+    return _narrowed(state, state.proxy(input), dim, start, length)
 
 
 def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
-    x, entries = state.proxy(input), list(index) if isinstance(index, tuple) else [index]
+    x: Traced = state.proxy(input)
+    entries = list(index) if isinstance(index, tuple) else [index]
+    basic = (*arguments.INTEGERS, slice, type(None), type(Ellipsis))
     taken = sum(each is not None and each is not Ellipsis for each in entries)
-    skip = next((at for at, each in enumerate(entries) if each is Ellipsis), len(entries))
-    entries[skip : skip + 1] = [slice(None)] * (x.rank - taken)
-    dim_entries = [each for each in entries if each is not None]
-    last = dim_entries.pop() if dim_entries else slice(None)
-    is_integer = isinstance(last, arguments.INTEGERS) and not isinstance(last, bool)
-    if (
-        taken > x.rank
-        or not all(map(_is_whole, dim_entries))
-        or not (is_integer or type(last) is slice)
-    ):
+    if taken > x.rank or any(isinstance(k, bool) or not isinstance(k, basic) for k in entries):
         raise names.refused(
-            "uses indexing other than x[..., a:b], x[..., i] and None",
+            "uses indexing other than integers, slices, None and ..., or too many of those",
             "do that outside, and pass the result as an argument; or use gather",
         )
-
-    op_result = views.alias(x, x.value, x.layout, x.rank, x.squeezed)
-    trailing = len(list(itertools.takewhile(lambda each: each is None, reversed(entries))))
-
-    def so_far() -> Tensor:
-        """Makes a proxy of the result so far, for the next part of the index."""
-        tensor = promotion.dummy_tensor(x.dtype, op_result.rank == 0)
-        details = (op_result.value, op_result.layout, op_result.rank, op_result.squeezed)
-        return state.new_proxy(tensor, *details).tensor
-
-    for at, each in enumerate(entries[: len(entries) - trailing]):
-        if each is None:
-            op_result = views.unsqueeze(state, so_far(), at)
-    if is_integer:
-        op_result = select(state, so_far(), -1, last)
-    elif not _is_whole(last):
-        op_result = _sliced(state, _row(state, "a slice", so_far(), -1), last)
-    for _ in range(trailing):
-        op_result = views.unsqueeze(state, so_far(), -1)
-    return op_result
-
-
-def _is_whole(index: Any) -> bool:
-    return type(index) is slice and all(x is None for x in (index.start, index.stop, index.step))
+    x, dim, skipped = views.alias(x, x.value, x.layout, x.rank), 0, x.rank - taken
+    for each in entries:
+        if each is Ellipsis:
+            dim, skipped = dim + skipped - 1, 0
+        elif each is None:
+            x = views.unsqueezed(state, x, dim)
+        elif type(each) is not slice:
+            x, dim = (
+                views.without(state, _narrowed(state, x, dim, each, 1), [dim - x.rank]),
+                dim - 1,
+            )
+        elif any(bound is not None for bound in (each.start, each.stop, each.step)):
+            x = _sliced(state, x, dim - x.rank, each)
+        dim += 1
+    return x
 
 
 def chunk(state: TraceState, input: Tensor, chunks: Any, dim: Any = 0) -> tuple[OpResult, ...]:
-    x, chunks = _row(state, "chunk", input, dim), proxy_number.specialize(chunks)
+    x, chunks = state.proxy(input), proxy_number.specialize(chunks)
     if chunks <= 0:
         raise names.refused(f"asks for {chunks} chunks", "ask for at least one")
-    row_length = lengths.size(state, x.layout)
-    count = proxy_number.derive(functools.partial(_chunk_count, chunks), row_length)
-    return _split_evenly(state, x, (row_length + (chunks - 1)) // chunks, count)
+    axis, size = _along(state, "chunk", x, dim)
+    count = proxy_number.derive(functools.partial(_chunk_count, chunks), size)
+    return _split_evenly(state, x, axis, (size + (chunks - 1)) // chunks, count)
 
 
 def _chunk_count(chunks: int, whole: Any) -> int:
@@ -130,54 +122,48 @@ def _split_count(whole: Any, size: Any) -> int:
 
 
 def split(state: TraceState, input: Tensor, split_size: Any, dim: Any = 0) -> tuple[OpResult, ...]:
-    x = _row(state, "split", input, dim)
-    is_list = isinstance(split_size, tuple | list)
-    row_length = lengths.size(state, x.layout)
+    x, is_list = state.proxy(input), isinstance(split_size, tuple | list)
+    axis, whole = _along(state, "split", x, dim)
     if any(size < 0 for size in (split_size if is_list else [split_size])) or (
-        not is_list and split_size == 0 and row_length != 0
+        not is_list and split_size == 0 and whole != 0
     ):
         raise names.refused(f"splits by {split_size}", "pass positive sizes")
     if not is_list:
-        return _split_evenly(
-            state, x, split_size, proxy_number.derive(_split_count, row_length, split_size)
-        )
-    _check_count(len(split_size))
-    sizes = [lengths.layout_of(state, size) for size in split_size]
-    add = functools.partial(lengths.length_op, state, "add")
-    *starts, total = itertools.accumulate(sizes, add, initial=state.graph.size(0))
-    checked = state.graph.layout_op("same", x.layout, total)
-    return tuple(
-        _slice_result(state, x, *each, checked) for each in zip(starts, sizes, strict=True)
-    )
+        count = proxy_number.derive(_split_count, whole, split_size)
+        return _split_evenly(state, x, axis, sizes.symbolic(state, split_size), count)
+    counts = [sizes.symbolic(state, size) for size in split_size[: part_count(len(split_size))]]
+    *starts, total = itertools.accumulate(counts, initial=0)
+    layout = state.graph.layout_op("same", x.layout, sizes.layout_of(state, total), numbers=(axis,))
+    checked = views.alias(x, x.value, layout, x.rank)
+    return tuple(_part(state, checked, axis, *each) for each in zip(starts, counts, strict=True))
 
 
-def _split_evenly(state: TraceState, x: ProxyTensor, size: Any, count: Any) -> tuple[OpResult, ...]:
-    """Splits rows into `count` parts of `size` elements. The last part takes what remains."""
-    _check_count(count := proxy_number.specialize(count))
-    combine = functools.partial(lengths.length_op, state)
-    part_length = lengths.layout_of(state, size)
-    starts = [state.graph.size(0), part_length]
-    starts += (combine("mul", part_length, state.graph.size(index)) for index in range(2, count))
-    sizes = [*[part_length] * (count - 1), combine("sub", x.layout, starts[count - 1])]
-    return tuple(_slice_result(state, x, *part) for part in zip(starts, sizes, strict=False))
+def _split_evenly(
+    state: TraceState, x: Traced, axis: int, size: Any, count: Any
+) -> tuple[OpResult, ...]:
+    """Splits an axis into `count` parts of `size` elements. The last part takes what remains."""
+    starts = [at and size * at for at in range(part_count(count))]
+    counts = [*[size] * (len(starts) - 1), sizes.shape(state, x.layout)[axis] - starts[-1]]
+    return tuple(_part(state, x, axis, *each) for each in zip(starts, counts, strict=True))
 
 
-def _check_count(count: int) -> None:
-    if count > MAX_PARTS:
-        raise names.refused(
-            f"splits a row into {count} parts, and the most is {MAX_PARTS}",
-            "pass a view whose rows are those parts",
-        )
+def part_count(count: Any) -> int:
+    if (count := int(proxy_number.specialize(count))) > MAX_PARTS:
+        problem = f"splits a tensor into {count} parts, and the most is {MAX_PARTS}"
+        raise names.refused(problem, "work on the whole, with that dimension in a view")
+    return count
 
 
 def cat(state: TraceState, tensors: Sequence[Tensor], dim: Any = 0) -> OpResult:
-    parts = [_row(state, "cat", x, dim) for x in tensors]
+    parts = [state.proxy(x) for x in tensors]
+    if len({x.rank for x in parts}) != 1:
+        raise names.invalid("cat", "tensors must have the same number of dimensions")
     try:
         dtype = promotion.promoted([state.example(x.tensor) for x in parts])
     except RuntimeError as error:
         raise names.not_allowed("cat", error) from None
     kind = dtype if all(x.value.dtype == dtype for x in parts) else compute_type(dtype)
-    layouts = [x.layout for x in parts]
-    layout = state.graph.layout_op("join", *layouts)
-    value = rows.cat([x.value.to(kind) for x in parts], layouts, layout)
+    axis, layouts = _along(state, "cat", parts[0], dim)[0], [x.layout for x in parts]
+    layout = state.graph.layout_op("join", *layouts, numbers=(axis,))
+    value = axes.cat([x.value.to(kind) for x in parts], axis, layouts, layout)
     return OpResult(value, dtype, parts[0].rank, layout)

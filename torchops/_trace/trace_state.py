@@ -36,7 +36,6 @@ class ProxyTensor:
     value: Value  # For a half type, this is the float32 value before rounding.
     layout: int
     rank: int
-    squeezed: bool = False  # The layout has an extra last dimension of size 1 (views.py).
     is_aliased: bool = False  # It is an input, or would share memory in eager torch.
     # Computes the real tensor, if that needs no argument of fn.
     real: Callable[[], Tensor] | None = None
@@ -69,16 +68,15 @@ class OpResult:
     rank: int
     layout: int
     differentiable: bool = True
-    is_alias: bool = False
+    is_aliased: bool = False
     target: ProxyTensor | None = None  # The proxy that an in-place call overwrites.
-    squeezed: bool = False
     widened_from: torch.dtype | None = None
 
     @staticmethod
     def like(
         x: ProxyTensor, value: Value, dtype: torch.dtype | None = None, **details: Any
     ) -> OpResult:
-        return OpResult(value, dtype or x.dtype, x.rank, x.layout, squeezed=x.squeezed, **details)
+        return OpResult(value, dtype or x.dtype, x.rank, x.layout, **details)
 
 
 class EscapedProxy(Tensor):
@@ -108,18 +106,14 @@ class TraceState:
         module_tensors: the tape indices of the real tensors that become inputs when used, by
             identity.
         edges: the value that each edge of the dummy tensors' autograd graph stands for.
-        views: maps an unsqueezed input's tape index to its source's tape index, and to the number
-            of dimensions after the new one.
-        sizes: the sizes found so far, by layout and dimension from the last (lengths.py).
-        lengths: maps the tape index of a length on the tape to the layout that has that length.
+        shapes: the sizes found so far, by layout (sizes.py).
+        dims: maps a size's tape index to a layout and an axis that have that size.
     """
 
     def __init__(self, operands: Sequence[Any], tracks: Callable[[Tensor], bool]) -> None:
-        self.is_single_use = False
-        self.views: dict[int, tuple[int, int]] = {}
-        self.sizes: dict[tuple[int, int], Any] = {}
-        self.lengths: dict[int, int] = {}
-        self.squeezed_edges: set[Edge] = set()
+        self.is_single_use = self.needs_real_sizes = False
+        self.shapes: dict[int, tuple[Any, ...]] = {}
+        self.dims: dict[int, tuple[int, int]] = {}
         self.graph, self.tape = Graph(), Tape(operands)
         self.tape_indices: list[int] = []
         self.module_tensors: dict[int, int] = {}
@@ -154,7 +148,7 @@ class TraceState:
             return found
         if id(x) not in self.module_tensors:
             raise names.refused(
-                "uses a captured tensor, or one from a factory such as torch.arange: it is neither "
+                "uses a captured tensor, or one from a factory such as torch.eye: it is neither "
                 "among its arguments nor a module's",
                 "pass it as an argument",
             )
@@ -187,10 +181,12 @@ class TraceState:
         proxy.is_aliased = True
         return proxy
 
-    def new_proxy(
-        self, tensor: Tensor, value: Value, layout: int, rank: int, squeezed: bool = False
-    ) -> ProxyTensor:
-        proxy = self.proxies[id(tensor)] = ProxyTensor(tensor, value, layout, rank, squeezed)
+    def new_proxy(self, tensor: Tensor, value: Value, layout: int, rank: int) -> ProxyTensor:
+        proxy = self.proxies[id(tensor)] = ProxyTensor(tensor, value, layout, rank)
+        # torch's parser takes a ProxyNumber for all of the sizes of expand, and refuses the others.
+        vars(tensor)["expand"] = lambda *sizes, **named: Tensor.expand(
+            tensor, *([sizes] if len(sizes) > 1 else sizes), **named
+        )
         self._made.append(tensor)
         self.note_edge(proxy)
         return proxy
@@ -199,7 +195,6 @@ class TraceState:
         """Records the value that the dummy tensor's current autograd edge stands for."""
         if edge := edge_of(proxy.tensor):
             self.edges[edge] = proxy.value
-            self.squeezed_edges.update([edge] if proxy.squeezed else [])
 
     def scalar(self, given: Any, dtype: torch.dtype | None) -> ProxyTensor:
         """Returns the proxy for a 0-d tensor that fn makes from a number."""
@@ -252,28 +247,6 @@ class TraceState:
 
     def input_at(self, tape_index: int) -> tuple[Value, int]:
         return self._inputs[tape_index]
-
-    def view(self, tape_index: int, back: int) -> int:
-        """Returns the tape index of a tensor once it is unsqueezed at dimension `-1 - back`."""
-        view_index = next(
-            (index for index, view in self.views.items() if view == (tape_index, back)), None
-        )
-        if view_index is None:
-            view_index = self.tape.defer(
-                lambda x: x.unsqueeze(-1 - back), [tape_index], self.tape.values[tape_index]
-            )
-            self.views[view_index] = (tape_index, back)
-        return view_index
-
-    def origin(self, tape_index: int) -> int:
-        """Returns the tape index of the base of an unsqueezed input."""
-        return self.origin(self.views[tape_index][0]) if tape_index in self.views else tape_index
-
-    def rank_at(self, tape_index: int) -> int:
-        if tape_index in self.views:
-            return self.rank_at(self.views[tape_index][0]) + 1
-        x = self.tape.values[tape_index]
-        return x.dim() if isinstance(x, Tensor) else 0
 
 
 def edge_of(x: Tensor) -> Edge | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,13 +16,14 @@ from torchops import _torch
 from torchops._extension import native
 from torchops._torch import tree_leaves, tree_map
 from torchops._trace import (
+    axis_calls,
     calls,
+    composites,
     custom_backward,
     eager_rounding,
     names,
     promotion,
     proxy_number,
-    row_calls,
 )
 from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState, edge_of
 
@@ -92,7 +94,20 @@ class Tracer(TorchFunctionMode):
                 del active[thread]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(func, names.name_of(func), list(args), dict(kwargs or {}))
+        self.state.tape.forgive_parser(sys._getframe(1))
+        name = names.name_of(func)
+        if name in composites.FUNCTIONS and any(map(self._is_traced, tree_leaves((args, kwargs)))):
+            try:
+                with self:
+                    return axis_calls.bound(name, composites.FUNCTIONS[name], args, kwargs or {})()
+            except (IndexError, RuntimeError, ZeroDivisionError) as error:
+                raise names.invalid(name, error) from None
+        return self.call(func, name, list(args), dict(kwargs or {}))
+
+    def _is_traced(self, x: Any) -> bool:
+        with _torch.DisableTorchFunction():
+            is_tensor = isinstance(x, Tensor)
+            return is_tensor and (bool(self.state.find(x)) or id(x) in self.state.module_tensors)
 
     def call(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -122,8 +137,8 @@ class Tracer(TorchFunctionMode):
         ]
         if name in names.METADATA_QUERIES and all(is_ours):
             return func(*map(state.example, args)) if name == "result_type" else func(*args)
-        if name in row_calls.SHAPES and all(is_ours):
-            return row_calls.record(state, name, args, kwargs)
+        if name in axis_calls.SHAPES and all(is_ours):
+            return axis_calls.record(state, name, args, kwargs)
         if name in ("__repr__", "__format__") and proxies[0]:
             return f"<traced {tensors[0].dtype} tensor>"
         if name == "_backward_hooks=" and args[1] is None:  # ctx.mark_dirty makes this call.
@@ -153,6 +168,10 @@ class Tracer(TorchFunctionMode):
             proxy = self.state.scalar(*scalar)
             proxy.real = self._deferred(func, args, kwargs)
             return proxy.tensor
+        if name == "arange" and kwargs.get("out") is None and not kwargs.get("requires_grad"):
+            calls.check_device(self.state, name, [kwargs.get("device")])
+            recorded = axis_calls.arange(self.state, *args, **kwargs)
+            return self._commit(recorded, False, self._deferred(func, args, kwargs)).tensor
         # A change of grad mode is one such call.
         if not names.is_torch_function(func) and "::" not in name:
             return func(*map(proxy_number.specialize, args), **kwargs)
@@ -199,16 +218,12 @@ class Tracer(TorchFunctionMode):
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
             raise names.too_many(MAX_OPERATIONS, "operations")
-        # A reduction or other row call on weights alone is left to eager torch, because the kernel
-        # would repeat it for every row.
-        is_costly = name not in row_calls.VIEWS and row_calls.has(name, [*args, *kwargs.values()])
-        if real and is_costly and (name != "dropout" or kwargs.get("training", True)):
+        # Random bits of weights alone are left to eager torch, so that all their uses agree.
+        if real and name in ("dropout", "rand_like") and kwargs.get("training", True):
             raise names.refusal(name)
         recorded = calls.record(self.state, func, name, args, kwargs)
         if isinstance(recorded, Tensor):
             return recorded
-        if real and isinstance(recorded, OpResult) and recorded.squeezed:
-            raise names.refusal(name)
         proxies = [self.state.proxy(x) for x in tensors]
         tracked = any(proxy.tensor.requires_grad for proxy in proxies)
         if isinstance(recorded, OpResult):
@@ -230,13 +245,11 @@ class Tracer(TorchFunctionMode):
             raise names.refused("turns gradients on", "turn them on around the transform")
         tensor = promotion.dummy_tensor(op_result.dtype, op_result.rank == 0, tracked=tracked)
         if proxy is None:
-            proxy = state.new_proxy(
-                tensor, value, op_result.layout, op_result.rank, op_result.squeezed
-            )
-            proxy.is_aliased, proxy.real = op_result.is_alias, real
+            proxy = state.new_proxy(tensor, value, op_result.layout, op_result.rank)
+            proxy.is_aliased, proxy.real = op_result.is_aliased, real
         else:
             proxy.value, proxy.layout, proxy.real = value, op_result.layout, None
-            proxy.rank, proxy.squeezed = op_result.rank, op_result.squeezed
+            proxy.rank = op_result.rank
             if tensor.requires_grad:
                 proxy.tensor.copy_(tensor)
                 state.note_edge(proxy)

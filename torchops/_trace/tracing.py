@@ -38,8 +38,7 @@ class Trace:
     columns: Columns
     returns_tuple: bool
     drawn_seed: int | None  # The index of the input that is a freshly drawn seed.
-    origins: tuple[int, ...]  # Each input's tape index; for a view, that of its base.
-    squeezed: tuple[int, ...] = ()  # These results lose their last dimension after the call.
+    origins: tuple[int, ...]  # Each input's tape index.
     backward_checks: Sequence[Callable[..., None]] = ()  # These checks run before the backward.
     keep_alive: object = None  # The objects whose addresses are in the trace's key.
     # Whether the key holds only each tensor or number argument's kind (see `guards_only_kinds`).
@@ -97,11 +96,14 @@ def _record_and_cache(
     exact = builder.exact or builder.problem is not None
     try:
         trace, problem = _record(fn, operands, len(args), kwargs, builder, exact)
-    except TypeError:
+    except TypeError as error:
         # Code that insists on a real int or float cannot take a ProxyNumber, so try again without.
-        if exact or not any(type(x) in (int, float) for x in operands):
+        # That includes `expand` of a module's tensor, where the first size is one.
+        is_of_sizes = str(error).startswith("expand()")
+        if not is_of_sizes and (exact or not any(type(x) in (int, float) for x in operands)):
             raise
-        trace, problem = _record(fn, operands, len(args), kwargs, builder, None)
+        again = exact or None
+        trace, problem = _record(fn, operands, len(args), kwargs, builder, again, is_of_sizes)
     trace = dataclasses.replace(trace, serves_same_kind=builder.guards_only_kinds())
     problem = builder.problem or problem
     if not problem and key != guard.key_now(fn, args, kwargs):
@@ -131,6 +133,7 @@ def _record(
     kwargs: dict[str, Any],
     builder: GuardBuilder,
     exact: bool | None,
+    needs_real_sizes: bool = False,
 ) -> tuple[Trace, str | None]:
     """Runs `fn` on proxies, and returns the trace and any reason why it cannot be reused.
 
@@ -142,7 +145,7 @@ def _record(
     track_all = not mirrors_grad_mode or _torch.are_transforms_active()
     track_all = track_all or torch.compiler.is_exporting()
     state = TraceState(operands, lambda x: track_all or x.requires_grad)
-    count = positional + len(kwargs)
+    count, state.needs_real_sizes = positional + len(kwargs), needs_real_sizes
     state.module_tensors = {
         id(x): index for index, x in reversed(list(enumerate(operands))) if index >= count
     }
@@ -213,8 +216,7 @@ def traced(tracer: Tracer, call: Callable[[], Any], keep_alive: object = None) -
         state.tape.columns(state.tape_indices),
         not isinstance(results, Tensor),
         None if seed is None else state.tape_indices.index(seed),
-        tuple(map(state.origin, state.tape_indices)),
-        tuple(index for index, x in enumerate(proxies) if x.squeezed),
+        tuple(state.tape_indices),
         state.backward_checks,
         keep_alive,
     )

@@ -1,126 +1,123 @@
-"""Records unsqueeze and squeeze, which add and remove dimensions of size 1.
-
-A program knows only rows, so a result that has lost its last dimension is computed with it: its
-proxy is marked `squeezed`, and the result is squeezed after the call. A value is unsqueezed by
-unsqueezing, before the call, the inputs that it is computed from.
-"""
+"""Records the views that keep every element: reshape, permute and expand."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchops._program.graph import Value
-from torchops._trace import lengths, names, promotion, proxy_number
+from torchops._program import axes
+from torchops._trace import names, proxy_number, sizes
 from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
 
-_OTHER_DIMENSION = (
-    "a transform works along the last dimension, so pass a view that has that one last, such as "
-    "x.transpose(dim, -1) or x.flatten(dim)"
-)
+Traced = ProxyTensor | OpResult
 
 
-def row_of(state: TraceState, name: str, tensor: Any, dim: Any) -> ProxyTensor:
-    """Returns the proxy for `tensor`, after checking that `dim` is its last dimension."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"torchops.transform: fn calls {name} on a {type(tensor).__name__}")
-    x = state.proxy(tensor)
-    dims = [proxy_number.specialize(d) for d in (dim if isinstance(dim, tuple | list) else [dim])]
-    if dim is None or not dims or isinstance(dims[0], bool):
-        raise names.refused(
-            f"calls {name}, a reduction, without dim",
-            "pass dim=-1, or compute it outside and pass the result as an argument",
-        )
-    if dims not in ([-1], [max(x.rank - 1, 0)]):
-        raise names.refused(
-            f"calls {name} with dim={dims[0] if len(dims) == 1 else dims} on a tensor of "
-            f"{x.rank} dimensions",
-            _OTHER_DIMENSION,
-        )
-    if x.squeezed:
-        raise names.refused(
-            f"calls {name} on a tensor whose rows are reduced already", "do that outside"
-        )
-    return x
-
-
-def alias(x: ProxyTensor, value: Value, layout: int, rank: int, squeezed: bool = False) -> OpResult:
+def alias(x: Traced, value: Any, layout: int, rank: int) -> OpResult:
     """Returns a result that is a view of `x` in eager torch, so neither may be overwritten."""
     x.is_aliased = True
-    return OpResult(value, x.dtype, rank, layout, is_alias=True, squeezed=squeezed)
+    return OpResult(value, x.dtype, rank, layout, is_aliased=True, widened_from=x.widened_from)
 
 
-def unsqueeze(state: TraceState, input: Tensor, dim: Any) -> OpResult:
-    x, dim = state.proxy(input), proxy_number.specialize(dim)
-    if not -x.rank - 1 <= dim <= x.rank:
-        raise names.refused(f"unsqueezes dimension {dim} of {x.rank}", "pass one in range")
-    back = x.rank - dim % (x.rank + 1)
-    if x.squeezed and back == 0:
-        return alias(x, x.value, x.layout, x.rank + 1)
-    if x.rank == 0:
-        return alias(x, x.value, state.graph.layout([x.layout, state.graph.size(1)]), 1)
-    return alias(x, *_with_dimension(state, x, back + x.squeezed), x.rank + 1, x.squeezed)
+def _listed(given: Sequence[Any], named: Any) -> list[Any]:
+    """Returns the entries of an argument that may be a sequence, or spread over several."""
+    given = given or [named]
+    return list(given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given)
 
 
-def squeeze(state: TraceState, input: Tensor, dim: Any = None) -> OpResult:
-    if dim is None:
-        raise names.refused("calls squeeze without dim", "pass dim=-1")
-    x = row_of(state, "squeeze", input, dim)
-    drops = x.rank > 0 and (
-        lengths.static_length(state, x.layout) == 1 or lengths.size(state, x.layout) == 1
-    )
-    return alias(x, x.value, x.layout, x.rank - drops, drops)
+def is_wildcard(size: Any) -> bool:
+    """Whether a size is -1. One that is computed from other sizes is taken not to be."""
+    is_size = type(size) is proxy_number.ProxyNumber and proxy_number.is_size(size)
+    return not is_size and type(size) is not torch.SymInt and size == -1
 
 
-def aligned(state: TraceState, operands: Sequence[Any]) -> tuple[list[Any], bool]:
-    """Makes squeezed and other operands broadcast. Also returns whether the result is squeezed."""
-    proxies = [state.proxy(x) for x in operands if isinstance(x, Tensor)]
-    squeezed_rank = max((x.rank for x in proxies if x.squeezed), default=-1)
-    unsqueezed_rank = max((x.rank for x in proxies if not x.squeezed), default=0)
-    if squeezed_rank < 0 or (squeezed_rank == 0 and unsqueezed_rank > 0):
-        return list(operands), False
-    if unsqueezed_rank > squeezed_rank:
-        raise names.refused(
-            "broadcasts a row's statistic along the rows, as its last dimension was dropped",
-            "pass keepdim=True",
-        )
-
-    def lifted(tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor) or (x := state.proxy(tensor)).squeezed or x.rank == 0:
-            return tensor
-        dummy_tensor = promotion.dummy_tensor(x.dtype, False)
-        return state.new_proxy(dummy_tensor, *_with_dimension(state, x, 0), x.rank, True).tensor
-
-    return [lifted(x) for x in operands], True
+def reshaped(state: TraceState, x: Traced, wanted: Sequence[Any]) -> OpResult:
+    """Reshapes `x`. The sizes that stay in front are left out, so that -1 ignores them."""
+    own, kept = sizes.shape(state, x.layout), 0
+    while kept < min(len(own), len(wanted)) and own[kept] is wanted[kept]:
+        kept += 1
+    own, new = own[kept:], list(wanted[kept:])
+    if not own and not new:
+        return alias(x, x.value, x.layout, x.rank)
+    wildcards = [at for at, size in enumerate(new) if is_wildcard(size)]
+    for at in wildcards[:1]:
+        product = functools.partial(functools.reduce, functools.partial(sizes.combined, "mul"))
+        others = product([1, *(sizes.symbolic(state, n) for n in (*new[:at], *new[at + 1 :]))])
+        new[at] = sizes.combined("floordiv", product([1, *own]), sizes.combined("max", others, 1))
+    numbers = (sizes.layout_of(state, size) for size in new)
+    layout = state.graph.layout_op("reshape", x.layout, *numbers, numbers=(len(own),))
+    return alias(x, axes.apply("reshape", x.value, None, x.layout, layout), layout, len(wanted))
 
 
-def _with_dimension(state: TraceState, x: ProxyTensor, back: int) -> tuple[Value, int]:
-    """Returns the value and layout of `x` unsqueezed at `-1 - back`, by unsqueezing inputs."""
-    graph = state.graph
-    used, pending = set(), [x.value.index]
-    while pending:
-        if (index := pending.pop()) not in used:
-            used.add(index)
-            pending += graph.nodes[index].args
-    nodes = [graph.nodes[index] for index in used]
-    layouts = graph.with_sources([x.layout, *(each for node in nodes for each in node.layouts)])
-    layout_ops = {each: layout_op for each in layouts if (layout_op := graph.layout_op_of(each))}
-    has_rows = any(layout_op.op != "broadcast" for layout_op in layout_ops.values())
-    if has_rows or any(node.layouts or node.op == "unknown" for node in nodes):
-        raise names.refused(
-            "adds a dimension to a value that comes from rows, random bits or an autograd.Function",
-            "unsqueeze the arguments that it is computed from, or pass keepdim=True",
-        )
+def reshape(
+    state: TraceState, input: Tensor, *given: Any, shape: Any = None, size: Any = None
+) -> OpResult:
+    return reshaped(state, state.proxy(input), _listed(given, size if shape is None else shape))
 
-    values, moved = {}, {}
-    for layout, tape_index in enumerate(list(state.tape_indices)):
-        value = state.input_at(tape_index)[0]
-        if (value.index in used or layout in layouts) and state.rank_at(tape_index) >= max(back, 1):
-            values[value.index], moved[layout] = state.input(
-                state.view(tape_index, back), value.dtype
-            )
-    for layout in sorted(layout_ops, reverse=True):
-        moved[layout] = graph.layout([moved.get(each, each) for each in layout_ops[layout].args])
-    return graph.substituted([x.value.index], values)[0], moved[x.layout]
+
+def permute(state: TraceState, input: Tensor, *given: Any, dims: Any = None) -> OpResult:
+    x = state.proxy(input)
+    order = [sizes.axis_of("permute", dim, x.rank) for dim in _listed(given, dims)]
+    if sorted(order) != list(range(-x.rank, 0)):
+        raise names.invalid("permute", f"dims must order {x.rank} dimensions")
+    while order and order[0] == -len(order):
+        del order[0]
+    if not order:
+        return alias(x, x.value, x.layout, x.rank)
+    layout = state.graph.layout_op("permute", x.layout, numbers=tuple(order))
+    return alias(x, axes.apply("permute", x.value, tuple(order), x.layout, layout), layout, x.rank)
+
+
+def expand(
+    state: TraceState, input: Tensor, *given: Any, size: Any = None, implicit: Any = False
+) -> OpResult:
+    x, graph, wanted = state.proxy(input), state.graph, _listed(given, size)
+    if len(wanted) < x.rank or any(map(is_wildcard, wanted[: len(wanted) - x.rank])):
+        raise names.invalid("expand", "size must give every dimension of the result")
+    own, layout = sizes.shape(state, x.layout), x.layout
+    for axis, each in enumerate(wanted, -len(wanted)):
+        if axis < -x.rank or not (each is own[axis] or is_wildcard(each)):
+            number = sizes.layout_of(state, each)
+            layout = graph.layout([layout, graph.line(number, axis)])
+            layout = graph.layout_op("same", layout, number, numbers=(axis,))
+    return alias(x, x.value, layout, len(wanted))
+
+
+def in_format(state: TraceState, x: Traced, memory_format: torch.memory_format | None) -> int:
+    """Returns the layout of `x` in a memory format. No element moves until a result is stored."""
+    graph, formats = state.graph, {torch.channels_last: 4, torch.channels_last_3d: 5}
+    if memory_format not in formats:
+        return graph.row_major(x.layout) if memory_format == torch.contiguous_format else x.layout
+    if (rank := formats[memory_format]) != x.rank:
+        raise names.invalid(str(memory_format), f"it needs {rank} dimensions")
+    inner = graph.layout_op("permute", x.layout, numbers=(*range(2 - rank, 0), 1 - rank))
+    return graph.layout_op("permute", graph.row_major(inner), numbers=(-1, *range(1 - rank, -1)))
+
+
+def contiguous(
+    state: TraceState, input: Tensor, memory_format: Any = torch.contiguous_format
+) -> OpResult:
+    x = state.proxy(input)
+    return alias(x, x.value, in_format(state, x, memory_format), x.rank)
+
+
+def unsqueezed(state: TraceState, x: Traced, dim: Any) -> OpResult:
+    shape = list(sizes.shape(state, x.layout))
+    shape.insert(sizes.axis_of("unsqueeze", dim, x.rank + 1) + x.rank + 1, 1)
+    return reshaped(state, x, shape)
+
+
+def without(state: TraceState, x: Traced, dropped: Sequence[int]) -> OpResult:
+    """Removes axes of size 1."""
+    shape = enumerate(sizes.shape(state, x.layout), -x.rank)
+    return reshaped(state, x, [size for axis, size in shape if axis not in dropped])
+
+
+def squeeze(state: TraceState, input: Tensor, *given: Any, dim: Any = None) -> OpResult:
+    x = state.proxy(input)
+    dims = _listed(given, list(range(x.rank)) if dim is None else dim)
+    named, shape = (sizes.axis_of("squeeze", d, x.rank) for d in dims), sizes.shape(state, x.layout)
+    return without(state, x, [axis for axis in named if shape and shape[axis] == 1])

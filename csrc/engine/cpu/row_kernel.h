@@ -98,7 +98,8 @@ class Row {
         reduce(row.cross_row_accumulators_.template at<K>(), values);
       } else {  // The buffer of sums is padded to whole packs.
         auto& sums = *reinterpret_cast<Pack<T, pack_size>*>(row.template at<K, T>(column));
-        const Pack<T, pack_size> terms = from == 0 && is_whole() ? values : only_new(values, T(0));
+        const Pack<T, pack_size> terms =
+            from == 0 && is_whole() ? values : only_new(values, UseOf<K>::ReduceOp::identity());
         TORCHOPS_STATIC_FOR(e, pack_size) sums[e] = UseOf<K>::ReduceOp::merge(sums[e], terms[e]);
       }
     }

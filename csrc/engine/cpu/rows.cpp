@@ -1,7 +1,6 @@
 // Shares the rows of an iteration space among threads, and completes its cross-row reductions. The
 // order of every sum is fixed before the tasks are shared out, so results do not depend on the
 // number of threads.
-#include <cstring>
 #include <memory>
 #include <numeric>
 
@@ -12,13 +11,6 @@
 
 namespace torchops::detail::cpu {
 namespace {
-
-// Calls `visit` with a null pointer to the type, of `size` bytes, in which a cross-row reduction
-// adds.
-template <class Visit>
-void with_accumulator_type(int size, Visit visit) {
-  size == sizeof(f32) ? visit(static_cast<f32*>(nullptr)) : visit(static_cast<f64*>(nullptr));
-}
 
 // Divides the work into tasks. The `rows_` rows of each row set are cut into `slices_` slices of
 // `rows_per_slice_` rows, and a long row without reductions along it into `parts_` parts of
@@ -52,21 +44,31 @@ class RowRunner {
   void run(const Scratch& scratch) {
     for (int k = 0; k < space_.count; ++k) {
       if (!space_.is_cross_row(k)) continue;
-      const i64 bytes = PartialSums::count(space_, k, slices_, parts_) * sizeof(f64);
-      cross_row_outputs_.push_back({k, static_cast<f64*>(std::memset(scratch(bytes), 0, bytes))});
+      const i64 count = PartialSums::count(space_, k, slices_, parts_);
+      void* const partial = scratch(count * sizeof(u64));
+      space_.segment[k].reduction.dispatch(
+          [&](auto, auto wide_op) { clear(wide_op, partial, count); });
+      cross_row_outputs_.push_back({k, partial});
     }
     const i64 tasks = row_sets_ * slices_ * parts_;
     if (tasks <= grain_size_) run_tasks(0, tasks);
     else parallel_for(tasks, grain_size_, [&](i64 begin, i64 end) { run_tasks(begin, end); });
-    for (const auto [k, partial] : cross_row_outputs_)
-      finish(PartialSums::of(space_, k, slices_, parts_, reinterpret_cast<u64>(partial)));
+    for (const auto [k, partial] : cross_row_outputs_) {
+      const auto sums = PartialSums::of(space_, k, slices_, parts_, reinterpret_cast<u64>(partial));
+      sums.reduction.dispatch([&](auto, auto wide_op) { finish(wide_op, sums); });
+    }
   }
 
  private:
   struct CrossRowOutput {
     int operand;
-    f64* partial;
+    void* partial;
   };
+
+  template <class ReduceOp, class T = typename ReduceOp::Type>
+  static void clear(ReduceOp, void* sums, i64 count) {
+    std::fill_n(static_cast<T*>(sums), count, ReduceOp::identity());
+  }
 
   // The memory after a short row may not be read until much later, as in a block of a matrix. The
   // prefetch then goes a whole number of rows ahead.
@@ -87,7 +89,11 @@ class RowRunner {
         new char[cached * row_bytes + cross_row_outputs_.size() * sum_bytes + 64]);
     char* const buffers = storage.get() + (-reinterpret_cast<u64>(storage.get()) & 63);
     char* const sums = buffers + cached * row_bytes;
-    std::memset(sums, 0, cross_row_outputs_.size() * sum_bytes);
+    for (size_t f = 0; f < cross_row_outputs_.size(); ++f) {
+      const Reduction reduction = space_.segment[cross_row_outputs_[f].operand].reduction;
+      reduction.dispatch(
+          [&](auto op, auto) { clear(op, sums + f * sum_bytes, sum_bytes / reduction.size()); });
+    }
 
     std::vector<Panel> panels;
     for (int k = 0; k < space_.count; ++k) {
@@ -139,36 +145,37 @@ class RowRunner {
     }
   }
 
-  // Merges the kernel's recent sums into the task's float64 partial sums, and clears them.
+  // Merges the kernel's recent sums into the task's 8-byte partial sums, and clears them.
   void move_sums(const CrossRowOutput& output, char* sums, i64 worker, i64 part,
                  const i64* lengths) const {
     const RowSpace::Segment& segment = space_.segment[output.operand];
     const bool is_scalar = segment.cross_row == CrossRow::scalar;
     const i64 count = is_scalar ? 1 : lengths[segment.loop];
-    f64* to = output.partial +
-              (is_scalar ? worker * parts_ + part
-                         : worker * space_.length[segment.loop] + part * columns_per_part_);
-    with_accumulator_type(segment.accumulator_size, [&](auto* from) {
-      from = reinterpret_cast<decltype(from)>(sums);
+    const i64 first = is_scalar ? worker * parts_ + part
+                                : worker * space_.length[segment.loop] + part * columns_per_part_;
+    segment.reduction.dispatch([&](auto op, auto wide_op) {
+      using Wide = typename decltype(wide_op)::Type;
+      auto* const from = reinterpret_cast<typename decltype(op)::Type*>(sums);
+      Wide* const to = static_cast<Wide*>(output.partial) + first;
       for (i64 c = 0; c < count; ++c)
-        to[c] = merge_partials(space_.cross_row_is_max, to[c], std::exchange(from[c], 0));
+        to[c] = wide_op.merge(to[c], Wide(std::exchange(from[c], op.identity())));
     });
   }
 
   // Merges the partial sums of all tasks in a fixed order, and stores them in the output's dtype.
-  static void finish(const PartialSums& sums) {
+  template <class WideOp, class Wide = typename WideOp::Type>
+  static void finish(WideOp, const PartialSums& sums) {
     const i64 blocks = ceil_div(sums.width, kBlockElements);
     const i64 grain_size = ceil_div(kGrainSize, std::min(sums.width, kBlockElements) * sums.terms);
     parallel_for(sums.results * blocks, grain_size, [&](i64 begin, i64 end) {
       for (i64 at = begin; at < end; ++at) {
         const i64 result = at / blocks, first = at % blocks * kBlockElements;
         const i64 count = std::min(kBlockElements, sums.width - first);
-        f64* total =
-            reinterpret_cast<f64*>(sums.partial) + result * sums.terms * sums.width + first;
+        Wide* total =
+            reinterpret_cast<Wide*>(sums.partial) + result * sums.terms * sums.width + first;
         for (i64 term = 1; term < sums.terms; ++term) {
           for (i64 c = 0; c < count; ++c)
-            total[c] =
-                merge_partials(sums.cross_row_is_max, total[c], total[term * sums.width + c]);
+            total[c] = WideOp::merge(total[c], total[term * sums.width + c]);
         }
         with_dtype(sums.dtype, [&](auto tag) {
           using T = typename decltype(tag)::type;

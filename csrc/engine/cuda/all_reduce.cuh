@@ -140,4 +140,37 @@ class GroupReducer {
   bool cluster_started_ = false;
 };
 
+// The all-reduce of a transposed kernel, in which a row's threads are in different warps. Every
+// thread writes its value to shared memory, and then merges those of its row in order.
+template <class ThreadGroup>
+class TransposedReducer {
+ public:
+  TORCHOPS_COLLECTIVE TransposedReducer(u32, u32) {}
+
+  template <bool WholeRow, class... Accumulators>
+  TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
+    (reduce(accumulators), ...);
+  }
+
+  TORCHOPS_COLLECTIVE void sync() { ThreadGroup::sync_block(); }
+
+ private:
+  template <class Accumulator>
+  TORCHOPS_COLLECTIVE void reduce(Accumulator& accumulator) {
+    using T = decltype(accumulator.running);
+    // Calls alternate between two buffers, as those of GroupReducer do.
+    u64* const buffer = ThreadGroup::template shared<2 * kMaxGroupThreads>() +
+                        (buffer_index_ ^= 1) * kMaxGroupThreads;
+    T* const slots = reinterpret_cast<T*>(buffer) + ThreadGroup::group_rank();
+    const u32 rows = ThreadGroup::groups_per_block();
+    slots[ThreadGroup::thread_rank() * rows] = accumulator.running;
+    ThreadGroup::sync_block();
+    accumulator.running = slots[0];
+    for (u32 t = 1; t < ThreadGroup::num_threads(); ++t) accumulator.add(slots[t * rows]);
+    accumulator.value = accumulator.running;
+  }
+
+  u32 buffer_index_ = 0;
+};
+
 }  // namespace torchops::detail::cuda

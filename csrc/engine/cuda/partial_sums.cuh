@@ -19,7 +19,9 @@ struct FinalReduction {
 
   static FinalReduction of(const PartialSums& sums) {
     const i64 count = sums.results * sums.width;
-    u32 across = count >= 4096 ? 32 : count >= 8 ? 8 : 1;
+    // `across` decides the order of the sum, which for a single column must not depend on the
+    // number of results.
+    u32 across = sums.width == 1 || count < 8 ? 1 : count < 4096 ? 8 : 32;
     // With few terms, a block takes more output elements, so that a thread has at least four terms.
     while (across < kFinalReductionThreads && kFinalReductionThreads / across * 4 > sums.terms)
       across *= 2;
@@ -27,46 +29,41 @@ struct FinalReduction {
   }
 };
 
-// Sums every `step`th term from `first`, for the output element whose terms begin at index `start`.
-// Each eight are added in their own type, and those sums in float64.
-template <class ReduceOp, class T = typename ReduceOp::Type>
-TORCHOPS_INLINE f64 sum_of_terms(const PartialSums& sums, i64 start, i64 first, i64 step) {
+// Merges every `step`th term from `first`, for the output element whose terms begin at index
+// `start`. Each eight are merged in their own type, and those results in the wide one.
+template <class ReduceOp, class WideOp, class T = typename ReduceOp::Type>
+TORCHOPS_INLINE auto merged_terms(const PartialSums& sums, i64 start, i64 first, i64 step) {
   const T* terms = global_pointer<const T>(sums.partial) + start;
-  f64 total = 0;
+  auto total = WideOp::identity();
   TORCHOPS_UNROLL_BY(2)
   for (i64 term = first; term < sums.terms; term += 8 * step) {
     Pack<T, 8> some;
     TORCHOPS_STATIC_FOR(e, 8) {
       const i64 at = term + e * step;
-      some[e] = at < sums.terms ? terms[at * sums.width] : 0;
+      some[e] = at < sums.terms ? terms[at * sums.width] : ReduceOp::identity();
     }
-    total = merge_partials(sums.cross_row_is_max, total, tree_reduce<ReduceOp, 1>(some)[0]);
+    total = WideOp::merge(total, decltype(total)(tree_reduce<ReduceOp, 1>(some)[0]));
   }
   return total;
 }
 
-template <class ThreadGroup>
-TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
-  if (ThreadGroup::block_index() >= job.blocks) return;
+template <class ThreadGroup, class ReduceOp, class WideOp>
+TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job, ReduceOp, WideOp) {
+  using Wide = typename WideOp::Type;
   const PartialSums& sums = job.sums;
   const u32 t = ThreadGroup::thread_rank(), step = kFinalReductionThreads / job.across;
   const i64 item = i64(ThreadGroup::block_index()) * job.across + t % job.across;
   const i64 result = item / sums.width, column = item % sums.width;
   const i64 start = result * sums.terms * sums.width + column;
-  f64 total = 0;
-  if (result < sums.results) {
-    const u32 first = t / job.across;
-    if (sums.cross_row_is_max) total = sum_of_terms<Max<f32>>(sums, start, first, step);
-    else if (sums.accumulator_size == 4) total = sum_of_terms<Sum<f32>>(sums, start, first, step);
-    else total = sum_of_terms<Sum<f64>>(sums, start, first, step);
-  }
+  Wide total = WideOp::identity();
+  if (result < sums.results)
+    total = merged_terms<ReduceOp, WideOp>(sums, start, t / job.across, step);
   // A tree reduction merges the threads that share an output element, which are `across` apart.
   u64* const shared = ThreadGroup::template shared<kFinalReductionThreads>();
   for (u32 half = kFinalReductionThreads / 2; half >= job.across; half /= 2) {
     if (t >= half && t < 2 * half) shared[t] = bit_cast<u64>(total);
     ThreadGroup::sync_block();
-    if (t < half)
-      total = merge_partials(sums.cross_row_is_max, total, bit_cast<f64>(shared[t + half]));
+    if (t < half) total = WideOp::merge(total, bit_cast<Wide>(shared[t + half]));
   }
   if (t >= job.across || result >= sums.results) return;
   const u64 target = sums.target(result, column);
@@ -74,6 +71,14 @@ TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
   if (sums.dtype == DType::T) *global_pointer<T>(target) = convert<T>(total);
   TORCHOPS_EACH_DTYPE(TORCHOPS_CASE)
 #undef TORCHOPS_CASE
+}
+
+template <class ThreadGroup>
+TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
+  if (ThreadGroup::block_index() >= job.blocks) return;
+  job.sums.reduction.dispatch([&](auto op, auto wide_op) TORCHOPS_INLINE_LAMBDA {
+    run_final_reduction<ThreadGroup>(job, op, wide_op);
+  });
 }
 
 // Launches the final reductions on `stream`. It is defined in partial_sums.cu.

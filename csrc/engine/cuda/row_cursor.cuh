@@ -65,8 +65,8 @@ struct RowCursor {
       reduce(row.partial_sums_.template at<K>(), values);
     } else if constexpr (Traits::streamed) {
       // The sums are in scratch memory, which is uninitialised until the worker's first row.
-      auto sums =
-          row.iteration_ ? bit_cast<Pack<T, N>>(partial_sum_pack<K>().load()) : repeat<N>(T(0));
+      auto sums = row.iteration_ ? bit_cast<Pack<T, N>>(partial_sum_pack<K>().load())
+                                 : repeat<N>(ReduceOp::identity());
       TORCHOPS_STATIC_FOR(e, N) sums[e] = ReduceOp::merge(sums[e], values[e]);
       partial_sum_pack<K>().store(sums);
     } else {

@@ -18,7 +18,9 @@
 // The threads of a row take its packs in turn, so that their accesses coalesce: with T threads,
 // thread t has packs t, t + T, t + 2T and so on. With `partial_packs`, where a length is no
 // multiple of the pack size, every pack is instead interleaved with the others of its warp, and is
-// loaded one element at a time (row_pack.cuh).
+// loaded one element at a time (row_pack.cuh). In a `transposed` kernel, the rows lie side by side
+// in memory, as the channels of NCHW do. A warp's lanes then take the same columns of neighbouring
+// rows, so their single-element accesses coalesce.
 //
 // A thread loads its packs before the functor runs, and holds them in registers through every
 // phase. Inputs that the plan marks row-invariant, as it usually does a weight, are instead loaded
@@ -58,7 +60,7 @@ constexpr int min_blocks_per_sm =
 template <class F, class Traits, class ThreadGroup>
 class Row {
   static constexpr int N = Traits::pack_size, P = Traits::packs_per_thread,
-                       warp_threads = min_of(Traits::group_threads, 32);
+                       warp_threads = Traits::transposed ? 1 : min_of(Traits::group_threads, 32);
   // A row that fits in registers is short enough for 32-bit column indices.
   using Column = Conditional<Traits::split || Traits::streamed, i64, int>;
 
@@ -125,7 +127,8 @@ class Row {
     } else {
       for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
         if constexpr (has_sums_in_registers<k.value>())
-          partial_sums_.template at<k.value>() = repeat<P>(repeat<N>(AccumulatorType<k.value>(0)));
+          partial_sums_.template at<k.value>() =
+              repeat<P>(repeat<N>(UseOf<k.value>::ReduceOp::identity()));
       });
       // Of a row set's W workers, worker w takes the set's rows w, w + W, w + 2W and so on. Thread
       // groups that share a warp must all reach each warp shuffle, so they make the same number of
@@ -412,7 +415,9 @@ class Row {
   }
 
   const RowParamsOf<F, Traits>& params_;
-  GroupReducer<ThreadGroup, Traits::group_threads, Traits::clustered> reducer_;
+  Conditional<Traits::transposed, TransposedReducer<ThreadGroup>,
+              GroupReducer<ThreadGroup, Traits::group_threads, Traits::clustered>>
+      reducer_;
   u32 block_in_row_;
   u64 worker_, iteration_ = 0, row_, index_[Traits::rank];
   int reductions_done_;  // The current row has had this many reductions so far.
@@ -423,13 +428,23 @@ class Row {
   IndexedTuple<PartialSumRegisters, F::operands> partial_sums_;
 };
 
+// In a transposed kernel, threadIdx.x selects the row, and threadIdx.y the thread within it.
+template <class ThreadGroup>
+struct TransposedGroup : ThreadGroup {
+  TORCHOPS_COLLECTIVE static u32 groups_per_block() { return ThreadGroup::num_threads(); }
+  TORCHOPS_COLLECTIVE static u32 group_rank() { return ThreadGroup::thread_rank(); }
+  TORCHOPS_COLLECTIVE static u32 num_threads() { return ThreadGroup::groups_per_block(); }
+  TORCHOPS_COLLECTIVE static u32 thread_rank() { return ThreadGroup::group_rank(); }
+};
+
 // This is the body of a generated row kernel. Consecutive blocks share a row.
 template <class Traits, class ThreadGroup, class F>
 TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params) {
   constexpr bool spans_blocks = Traits::split || Traits::clustered;
   const Division block = spans_blocks ? params.blocks_per_row.divide(ThreadGroup::block_index())
                                       : Division{ThreadGroup::block_index(), 0};
-  Row<F, Traits, ThreadGroup>(params, block).run(f);
+  using Group = Conditional<Traits::transposed, TransposedGroup<ThreadGroup>, ThreadGroup>;
+  Row<F, Traits, Group>(params, block).run(f);
 }
 
 }  // namespace torchops::detail::cuda

@@ -10,6 +10,8 @@
 // - a block, for a longer row, which may share that row with the other blocks of a cluster;
 // - or, if nothing is reduced along the row, one of many that take a part of it each, in blocks
 //   that never synchronise. The row is then *split*.
+// If the rows lie side by side in memory, the block is *transposed* instead: its warps run across
+// the rows, and a thread group has one lane of each warp.
 //
 // For example, a bfloat16 RMSNorm has packs of 8. On an H100, a row of 4096 takes 128 threads with
 // 4 packs each, and one of 131072 takes a cluster of 8 x 256 threads with 8 packs each.
@@ -20,7 +22,8 @@
 //
 // The choice of threads fixes the order of a sum along a row. It may therefore depend on the
 // program, the row's lengths and dtypes, and the GPU, but never on strides, addresses or the number
-// of rows. A row then gives the same bits in any batch.
+// of rows. A row then gives the same bits in any batch. Only a reduction along another axis than a
+// tensor's last is exempt (`may_transpose`).
 //
 // A *cross-row reduction*, such as a weight's gradient, sums the rows of a *row set* into the same
 // outputs. (A weight that all rows share has one set; a weight for each head has a set for each.)
@@ -112,13 +115,16 @@ struct RowThreads {
     within_warp,         // A warp or a part of one takes the row.
     independent_blocks,  // Blocks take parts of the row, and never synchronise.
     block_or_cluster,    // One block or one cluster takes the row.
+    transposed,          // One lane of each of a block's warps takes the row.
   } kind;
   int packs_per_thread;
-  u32 threads;  // A thread group has this many threads (blockDim.x).
-  // A block holds `groups_per_block` thread groups (blockDim.y), which take different rows.
+  u32 threads;  // A thread group has this many threads.
+  // A block holds `groups_per_block` thread groups, which take different rows.
   u32 groups_per_block, blocks_per_row;
   bool row_fits;  // The threads can hold all the row's packs at once.
 
+  u32 block_x() const { return kind == transposed ? groups_per_block : threads; }
+  u32 block_y() const { return kind == transposed ? threads : groups_per_block; }
   bool is_clustered() const { return kind == block_or_cluster && blocks_per_row > 1; }
   u32 cluster_size() const { return is_clustered() ? blocks_per_row : 1; }
   // The kernel is compiled for the exact size of a thread group only if that lies within a warp.
@@ -246,8 +252,32 @@ inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPa
   return made;
 }
 
+// Returns whether some input's rows lie side by side, so that a warp should run across them.
+inline bool suits_transposed_block(const RowSpace& space) {
+  for (int k = 0; k < space.count && space.may_transpose && !space.quant_group_size; ++k) {
+    const Operand& x = space.operand[k];
+    if (x.role == Role::input && space.access(k) == Access::scattered && x.stride[1] == x.size)
+      return true;
+  }
+  return false;
+}
+
+// Each element is loaded singly and takes a register, so a worker, which also holds partial sums,
+// takes half the packs. A long row gets more threads at the cost of fewer rows in a block.
+inline RowThreads threads_in_transposed_block(PassReductions reduces, const RowPacking& packing) {
+  const i64 max_packs = std::max(packing.packs_per_thread / (reduces.across_rows ? 2 : 1), 1);
+  const i64 needed = ceil_div(packing.packs_in_row, max_packs);
+  const u32 threads = std::min<i64>(needed, kMaxGroupThreads / kMinTransposedRows);
+  u32 rows = kMaxGroupThreads;
+  while (rows * threads > (rows > 32 ? kTransposedThreads : kMaxGroupThreads)) rows /= 2;
+  const int packs = std::min(ceil_div<i64>(packing.packs_in_row, threads), max_packs);
+  return {RowThreads::transposed, packs, threads, rows, 1, needed == threads};
+}
+
 inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
                                  const RowPacking& packing, DeviceInfo device) {
+  if (reduces.along_rows && suits_transposed_block(space))
+    return threads_in_transposed_block(reduces, packing);
   // Threads must synchronise to reduce along a row, and to finish reading a row that they
   // overwrite.
   const bool may_split = !reduces.along_rows && !space.in_place;
@@ -286,7 +316,8 @@ inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduc
   const i64 shortest = *std::min_element(space.length, space.length + std::max(space.loops, 1));
   const i64 before_last =
       i64(row.packs_per_thread - 1) * packing.pack_size * row.threads * row.blocks_per_row;
-  return row.group_threads() >= 32 && shortest >= before_last &&
+  return row.kind != RowThreads::transposed && row.group_threads() >= 32 &&
+         shortest >= before_last &&
          (reduces.across_rows || row.is_wide(packing) || packing.writes_bytes);
 }
 
@@ -340,6 +371,7 @@ inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduce
 inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
                                const RowPacking& packing, const RowThreads& row,
                                const RowOperands& operands) {
+  if (row.kind == RowThreads::transposed) return kMaxGroupThreads;
   if (reduces.across_rows) {
     const bool fills_sm =
         kWorkerThreadsPerSm / row.threads * row.threads >= 2 * kWorkerThreadsPerSm / 3;
@@ -428,6 +460,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   variant.group_threads = row.group_threads();
   variant.split = row.kind == RowThreads::independent_blocks;
   variant.clustered = row.is_clustered();
+  variant.transposed = row.kind == RowThreads::transposed;
   variant.streamed = streamed;
   variant.checks_last_pack_only =
       !streamed && !rereads_quant_groups && can_check_last_pack_only(space, reduces, packing, row);

@@ -43,7 +43,7 @@ class RowWorkspace {
       u64 address = space_.operand[k].address;
       if (plan.variant.reduces_across_rows && space_.is_cross_row(k)) {
         const i64 count = PartialSums::count(space_, k, workers_per_set, blocks_per_row);
-        address = allocate(count * space_.segment[k].accumulator_size);
+        address = allocate(count * space_.segment[k].reduction.size());
         schedule_final_reduction(
             PartialSums::of(space_, k, workers_per_set, blocks_per_row, address));
       }
@@ -64,7 +64,7 @@ class RowWorkspace {
   // That leaves S terms of each column for the second stage.
   void schedule_final_reduction(PartialSums sums) {
     if (sums.terms >= kTwoStageReductionFrom && sums.terms % kSecondStageTerms == 0) {
-      const i64 width = sums.width * kSecondStageTerms, size = sums.accumulator_size;
+      const i64 width = sums.width * kSecondStageTerms, size = sums.reduction.size();
       const u64 between = allocate(sums.results * width * size);
       stages[0].push_back({sums.partial,
                            between,
@@ -72,9 +72,8 @@ class RowWorkspace {
                            sums.terms / kSecondStageTerms,
                            width,
                            size,
-                           size == 4 ? DType::f32 : DType::f64,
-                           sums.accumulator_size,
-                           sums.cross_row_is_max,
+                           sums.reduction.dtype,
+                           sums.reduction,
                            1,
                            {sums.results},
                            {width * size}});

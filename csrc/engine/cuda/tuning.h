@@ -138,6 +138,10 @@ constexpr int kLongRowThreads = 512;   // The block takes a long row, or holds w
 constexpr int kClusterThreads = 256;   // The block is in a cluster, and small so as to share an SM.
 constexpr int kSplitThreads = 128;     // The block takes part of a row, and reduces nothing.
 
+// A transposed block has about kTransposedThreads threads, and at least kMinTransposedRows rows.
+constexpr int kTransposedThreads = 256;
+constexpr int kMinTransposedRows = 8;
+
 // An SM runs this many threads of workers that also reduce along their rows. A LayerNorm's backward
 // at 4096: 76% with 512. At 8192: 81% as one block, and 88% as a cluster of two blocks with a third
 // of these threads each.

@@ -23,12 +23,14 @@ class Layer:
         weights: how many arguments follow the input. Each is as long as a row.
         built_in: torch's own operator for the layer, if it has one.
         liger: Liger's kernel for the layer, if it has one.
+        is_linear: whether its backward need not read the inputs that get gradients.
     """
 
     formula: Callable[..., Any]
     weights: int = 0
     built_in: Callable[..., Any] | None = None
     liger: Callable[..., Any] | None = None
+    is_linear: bool = False
 
     @property
     def eager(self) -> Callable[..., Any]:
@@ -80,6 +82,8 @@ SOFTMAX = Layer(
     lambda x: x.softmax(-1), liger=lambda x: _liger("softmax", "LigerSoftmaxFunction")(x)
 )
 BIAS_GELU = Layer(lambda x, bias: F.gelu(x + bias), 1)
-ROTARY = Layer(rotary, liger=lambda *args: _liger("rope", "LigerRopeFunction")(*args))
+ROTARY = Layer(
+    rotary, liger=lambda *args: _liger("rope", "LigerRopeFunction")(*args), is_linear=True
+)
 # Liger's kernel for two tensors would first copy each half of the packed one.
 SWIGLU = Layer(swiglu, liger=lambda x: _liger("swiglu", "LigerFusedGateUpSiLUMulFunction")(x))

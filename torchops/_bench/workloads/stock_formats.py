@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import E8M0, FLOAT4
-from torchops._program.schemes import FORMATS, Format
+from torchops._program.formats import FORMATS, Format
 from torchops._quantized import Quantized
 
 _FLOAT4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

@@ -45,7 +45,7 @@ def _fused(node: fx.Node) -> Any:
     examples, results = _examples(node), program_calls.results(node)
     boxes: list[Any] = []
     for call in program_calls.for_node(node):
-        if call.program.has_rows or len(call.program.outputs) > 1:
+        if not call.program.is_elementwise or len(call.program.outputs) > 1:
             for x in call.inputs:
                 V.graph.env[x].mark_reuse(2)
         result_indices = range(len(boxes), len(boxes) + len(call.program.outputs))

@@ -13,7 +13,7 @@ from torchops._dtypes import FLOAT4
 from torchops._interop.inductor import operands, programs
 from torchops._interop.inductor.program_calls import ProgramCall, element_count, fake
 from torchops._program import decomposition
-from torchops._program.nodes import CASTS, REDUCTIONS, Node
+from torchops._program.nodes import CASTS, Node
 from torchops._program.program import Program
 
 _MAX_NODES = 1000
@@ -39,7 +39,7 @@ def settings_are_exact(device: str) -> bool:
 
 def is_exact(call: ProgramCall, device: str) -> bool:
     program, examples = call.program, [fake(x) for x in call.inputs]
-    nodes = [program.nodes[index] for index in program.needed([y.node for y in program.outputs])]
+    nodes = [program.nodes[index] for index in program.computed]
     if len(nodes) > _MAX_NODES or not _has_whole_blocks(call, examples[0]):
         return False
     if torch.are_deterministic_algorithms_enabled() and any(map(_depends_on_order, nodes)):
@@ -53,16 +53,16 @@ def is_exact(call: ProgramCall, device: str) -> bool:
 
 
 def reduces(call: ProgramCall) -> bool:
-    return any(node.op in REDUCTIONS for node in call.program.nodes)
+    return any(x.op == "reduce" and x.layouts[0] != x.layouts[1] for x in call.program.nodes)
 
 
 def is_slower(call: ProgramCall, device: str) -> bool:
     """Whether a large call is slower fused, even with a neighbour to fuse with."""
-    if device == "cuda":
-        return False
+    if device == "cuda" or call.program.kept:  # Inductor would compute a kept value at each use.
+        return bool(call.program.kept)
     # Inductor sums across rows in a pass of its own, and converts halves again for each sum.
     has_halves = any(dtype in operands.HALVES for dtype in call.program.inputs)
-    if call.program.cross_row_reductions or (has_halves and reduces(call)):
+    if call.program.is_backward or (has_halves and reduces(call)):
         return True
     # Inductor takes a vector apart to get at its bits, as for float8.
     rewritten = decomposition.decompose(call.program, has_e4m3=False, flushes=False)
@@ -73,9 +73,9 @@ def is_slower(call: ProgramCall, device: str) -> bool:
 def _varying(program: Program, call: ProgramCall) -> Iterator[Node]:
     """Yields the nodes that are not computed from scalars alone."""
     reached = {index for index, x in enumerate(call.inputs) if element_count(fake(x)) > 1}
-    for index in program.needed([y.node for y in program.outputs]):
+    for index in program.computed:
         node = program.nodes[index]
-        if index in reached or node.op in ("noise", "column") or not reached.isdisjoint(node.args):
+        if index in reached or node.op in ("noise", "index") or not reached.isdisjoint(node.args):
             reached.add(index)
             yield node
 
@@ -86,7 +86,7 @@ def _dtypes(program: Program, node: Node) -> list[torch.dtype]:
 
 def _depends_on_order(node: Node) -> bool:
     """Whether a node is a float sum, which Inductor orders by shape, stride and GPU timing."""
-    return node.op in ("row_sum", "fold") and node.dtype.is_floating_point
+    return (node.op, node.value) == ("reduce", "sum") and node.dtype.is_floating_point
 
 
 def _loses_int64(program: Program, node: Node) -> bool:
@@ -111,12 +111,12 @@ def _has_operation(program: Program, node: Node, device: str) -> bool:
 
 
 def _has_whole_rows(program: Program, examples: list[Tensor], node: Node) -> bool:
-    """Whether a node's rows are known to be non-empty, and to hold a whole number of blocks."""
-    if not node.layouts or node.op in ("cat", "custom", "noise"):
+    """Whether a node's operand is known to be non-empty, and to hold a whole number of blocks."""
+    if not node.layouts or node.op in ("cat", "custom", "noise", "length"):
         return True
-    *_, length = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)
-    block = node.value[0] if node.op in ("block_max", "spread") else 1
-    return guard_or_false(length != 0) and guard_or_false(length % block == 0)
+    shape = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)
+    block = node.value if node.op in ("blocks", "spread") else 1
+    return all(guard_or_false(n != 0) for n in shape) and guard_or_false(shape[-1] % block == 0)
 
 
 def _has_whole_blocks(call: ProgramCall, x: Tensor) -> bool:

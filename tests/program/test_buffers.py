@@ -1,4 +1,4 @@
-"""Tests functions that are too deep, and derivatives that are too wide, for one kernel."""
+"""Tests functions that are too deep or have too many operands, for one kernel."""
 
 import pytest
 import torch
@@ -8,8 +8,7 @@ from torch.testing import assert_close
 import torchops
 from torchops import dequantize, quantize, transform
 from torchops._codegen import service
-from torchops._program import stages
-from torchops._program.parser import parse
+from torchops._extension import native
 from torchops._trace import tracing
 
 
@@ -80,30 +79,39 @@ def test_in_place_and_empty(device):
 
 def test_work_grows_linearly_with_the_chain():
     def work(count):
-        text = tracing.find(lambda x: softmaxes(x, count), (torch.ones(2, 5),), {})[0].program
-        totals = []
-        for each in (text, service.backward(text, (0,), (0,), (), ())):
-            plan = stages.plan(parse(each), [5] * (2 + len(parse(each).layouts)))
-            programs = [parse(x.text) for x in (*plan.stored.values(), *plan.outputs)]
-            assert max(stages.depth(x, range(len(x.nodes))) for x in programs) <= 4
-            totals.append(sum(len(x.nodes) for x in programs))
-        return torch.tensor(totals)
+        x = torch.ones(2, 5)
+        text = tracing.find(lambda x: softmaxes(x, count), (x,), {})[0].program
+        backward = service.backward(text, (0,), (0,), native.size_classes([x], text))
+        plans = [
+            native.plan_transform([x], text, None),
+            native.plan_transform([x, x], backward, None),
+        ]
+        assert all(planned.launch.reductions <= 8 for plan in plans for planned in plan)
+        return torch.tensor([sum(len(each.launch.domains) for each in plan) for plan in plans])
 
     assert (work(64) <= 4.5 * work(16)).all()
 
 
-def test_explain_shows_the_stages():
+def test_explain_shows_the_buffers():
     text = torchops.explain(softmaxes, torch.ones(2, 5))
-    assert "stage 8" in text and "stores result 0" in text and "stage 9" not in text
+    assert "launch 8" in text and "buffer 0, written" in text and "launch 9" not in text
 
 
-def test_too_many_segments_are_refused_before_they_are_all_planned(monkeypatch):
+def test_views_that_double_at_every_step(device):
     def rolled(x):
         for _ in range(64):
-            x = torch.cat((x[..., 1:], x[..., :1]), -1) + x
+            x = (torch.cat((x[..., 1:], x[..., :1]), -1) + x) / 2
         return x
 
-    # Without the limit on values, only the early count of segments can refuse the function.
-    monkeypatch.setattr("torchops._program.row_lowering._MAX_VALUES", float("inf"))
-    with pytest.raises(ValueError, match="more than 160 segments"):
-        transform(rolled, torch.ones(2, 256))
+    x = torch.randn(2, 256, dtype=torch.float64, device=device)
+    assert_close(transform(rolled, x), rolled(x))
+
+
+def test_a_long_chain_of_views(device):
+    def turned(x):
+        for _ in range(200):
+            x = x.T
+        return x
+
+    x = torch.randn(3, 5, device=device)
+    assert_close(transform(turned, x), x)

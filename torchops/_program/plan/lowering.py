@@ -1,0 +1,403 @@
+"""Lowers a node, at an index, to a graph without views, in which the loads carry the strides.
+
+Each view passes the question on to its operand: a slice scales and shifts the index, a cat picks
+the operand that covers it, and an input becomes a load. A reduction adds loops along the row.
+
+The lowered graph is never serialised. Its "reduce" has as its value the kind, and the node of its
+loop's length. It has four operations of its own. Their values index the lists of the Lowering:
+
+    load_segment     loads an access. With a column as its argument, it loads that one element, or
+                     gives 0 for a column below 0
+    extent           a size or an offset, which the kernel gets as an argument
+    random_bits_at   32 random bits from a seed and a position; its value is the stream
+    group_max        the largest element of each quantisation group
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchops._dtypes import FLOAT4
+from torchops._program.graph import Graph, Value
+from torchops._program.launch import Role
+from torchops._program.layouts import size_of
+from torchops._program.nodes import AXIS_OPS, Node
+from torchops._program.plan import accesses
+from torchops._program.plan.accesses import Access, NotOneLoop
+from torchops._program.plan.extents import Call, Memory, Shape, Size
+from torchops._program.plan.index import (
+    Affine,
+    Index,
+    Kind,
+    Refine,
+    Region,
+    Var,
+    aligned,
+    cut_at,
+    reshaped,
+    variables,
+)
+from torchops._program.program import Program
+
+MAX_LOADS = 128  # This leaves room for stores among a kernel's operands.
+# One block or cluster reduces a row. Beyond the first length that leaves most of the GPU idle,
+# unless there are _MANY_ROWS. Beyond the second the row is read again for each phase in any case.
+_SHORT_ROW, _LONG_ROW, _MANY_ROWS = 2**14, 2**20, 64
+# A transposed block holds this many elements of each row, and pays from this many rows on.
+_TRANSPOSED_ROW, _TRANSPOSED_ROWS = 2**11, 2**12
+_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+_POSITIONS = Memory(-1, torch.uint64, (), ())
+
+
+class NeedsBuffer(Exception):
+    """An earlier kernel must store this node."""
+
+    def __init__(self, node: int) -> None:
+        self.node = node
+
+
+class NotPerRow(NeedsBuffer):
+    """A reduction of `length` elements varies with the variables `used`, not with the rows."""
+
+    def __init__(self, node: int, used: list[Var], length: Size) -> None:
+        self.node, self.used, self.length = node, used, length
+
+
+class Lowering:
+    """Builds one lowered graph for all the stores of a plan.
+
+    Attributes:
+        stored: the memory of each node that is loaded, and not computed.
+        outer: the sizes of the outer variables, which the caller sets for each store.
+        reductions: for each lowered reduction or gather, its node, and whether it runs along a
+            tensor's last axis. Such a row's bits must not depend on the strides or the other rows.
+    """
+
+    def __init__(self, program: Program, call: Call) -> None:
+        self.program, self.call, self.graph = program, call, Graph()
+        self.stored = {x.number: x for x in call.inputs if x.number not in call.scalar_inputs}
+        self.outer: Shape = ()
+        self.accesses, self.extents = list[Access](), list[Size]()
+        self.reductions: dict[int, tuple[int, bool]] = {}
+        # The operator fills the functor's slots in the program's order, so all inputs and constants
+        # come first, whether or not they are used.
+        self._slots = {k: self.graph.input(dtype)[0] for k, dtype in enumerate(program.inputs)}
+        self._slots |= {k: self.graph.add(program.nodes[k]) for k in program.constants}
+        self._values: dict[tuple[Shape, Index], dict[int, Value]] = {}
+        self._loads: dict[Any, Value] = {}
+
+    def value(self, root: int, index: Index) -> Value:
+        """Returns the lowered value of a node. Only views and reductions recurse."""
+        if root in self.stored:
+            return self._read(self.stored[root], index)
+        known, pending = self._values.setdefault((self.outer, index), {}), [root]
+        while pending:
+            node = self.program.nodes[at := pending[-1]]
+            is_formula = at not in self.stored and (node.op not in AXIS_OPS or node.is_identity)
+            operands = node.sources() if is_formula else ()
+            if missing := [arg for arg in operands if arg not in known]:
+                pending += reversed(missing)
+            elif pending.pop() not in known:
+                known[at] = self._lowered(at, node, index, [known[arg] for arg in operands])
+        return known[root]
+
+    def load_from(self, node: int, memory: Memory) -> None:
+        """Makes all later values load the node."""
+        self.stored[node] = memory
+        self._values.clear()
+
+    def reached(self, *roots: Value) -> list[int]:
+        """Returns the lowered nodes that these values need, in order."""
+        found, pending = set[int](), [x.index for x in roots]
+        while pending:
+            if (at := pending.pop()) not in found:
+                found.add(at)
+                pending += self.graph.nodes[at].args
+        return sorted(found)
+
+    def loads(self, *roots: Value) -> list[Access]:
+        nodes = (self.graph.nodes[at] for at in self.reached(*roots))
+        return [self.accesses[node.value] for node in nodes if node.op == "load_segment"]
+
+    def _lowered(self, at: int, node: Node, index: Index, operands: list[Value]) -> Value:
+        if at in self.stored:
+            return self._read(self.stored[at], index)
+        if at in self._slots:
+            return self._slots[at]
+        if node.is_identity and node.op != "derivative":
+            return operands[0]
+        if node.op == "noise":
+            if Kind.GROUP in (var.kind for var in variables(index)):
+                raise NeedsBuffer(at)
+            position = self._read(self.call.positions[node.layouts[0]], index, Role.position)
+            args = (operands[0].index, position.index)
+            return self.graph.add(Node("random_bits_at", node.dtype, args, node.value))
+        if node.op in AXIS_OPS:
+            shapes = [self.call.shapes[layout] for layout in node.layouts]
+            return getattr(self, f"_{node.op}")(at, node, index, *shapes)  # type: ignore[no-any-return]
+        # The gradients of n slices are padded with zeros, whose sum must not take n additions.
+        if node.op == "add" and any(map(_is_padding, operands)):
+            return operands[_is_padding(operands[0])]
+        return self.graph.add(node._replace(args=tuple(x.index for x in operands)))
+
+    def _read(self, memory: Memory, index: Index, role: Any = Role.input) -> Value:
+        return self._load(accesses.access(role, memory, index, len(self.outer)))
+
+    def _load(self, x: Access, dtype: torch.dtype | None = None) -> Value:
+        column = (x.var.context,) if x.var and x.var.kind == Kind.GATHER else ()
+        key = (self.outer, x.address, column, dtype or x.memory.dtype)
+        if key not in self._loads:
+            self._loads[key] = self.graph.add(
+                Node("load_segment", key[3], column, len(self.accesses))
+            )
+            self.accesses.append(x)
+        return self._loads[key]
+
+    def _extent(self, size: Size) -> Value:
+        if type(size) is int:
+            return self.graph.number("literal", size, torch.int64)
+        if size not in self.extents:
+            self.extents.append(size)
+        return self.graph.add(Node("extent", torch.int64, (), self.extents.index(size)))
+
+    # Each method below lowers the operation of its name. It gets the shapes of the node's layouts.
+
+    def _length(self, at: int, node: Node, index: Index, shape: Shape) -> Value:
+        return self._extent(size_of(shape, -1))
+
+    def _index(self, at: int, node: Node, index: Index, shape: Shape) -> Value:
+        x = _padded(aligned(index, shape), node.value)[node.value]
+        if not x.terms:
+            return self._extent(x.offset)
+        if Kind.GROUP in (var.kind for var, _ in x.terms):
+            raise NeedsBuffer(at)
+        positions = accesses.flat_access(Role.position, _POSITIONS, x, len(self.outer))
+        return self._load(positions).to(torch.int64)
+
+    def _permute(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        given = _padded(aligned(index, result), -len(node.value))
+        moved = list(given)
+        for place, axis in enumerate(node.value, -len(node.value)):
+            moved[axis] = given[place]
+        return self.value(node.args[0], tuple(moved))
+
+    def _reshape(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        if (moved := reshaped(index, result, source)) is not None:
+            return self.value(node.args[0], moved)
+        memory = self.stored.get(node.args[0])
+        if memory and memory.shape == source and (viewed := memory.viewed(result)):
+            return self._read(viewed, index)
+        raise NeedsBuffer(at)
+
+    def _slice(
+        self, at: int, node: Node, index: Index, source: Shape, start: Shape, result: Shape
+    ) -> Value:
+        (axis, step), moved = node.value, list(_padded(aligned(index, result), node.value[0]))
+        moved[axis] = moved[axis].times(step, size_of(start, -1))
+        return self.value(node.args[0], tuple(moved))
+
+    def _cat(self, at: int, node: Node, index: Index, *shapes: Shape) -> Value:
+        moved, start = list(_padded(aligned(index, shapes[-1]), node.value)), 0
+        x = moved[node.value]
+        for part, shape in zip(node.args, shapes, strict=False):
+            if x.offset < (end := start + size_of(shape, node.value)):
+                if x.last >= end:
+                    raise cut_at(x, end)
+                moved[node.value] = x._replace(offset=x.offset - start)
+                return self.value(part, tuple(moved))
+            start = end
+        raise ValueError("torchops.transform: program is not valid: a cat is too short")
+
+    def _reduce(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        """Reduces along the kernel's row, or raises NeedsBuffer if another kernel should do it."""
+        operand, index = node.args[0], _padded(aligned(index, result), -len(source))
+        known = self._values.setdefault((self.outer, index), {})
+        if at in known:
+            return known[at]
+        if (view := self.program.nodes[operand]).op == "blocks":
+            (operand,), source, index = view.args, self.call.shapes[view.layouts[0]], index[:-1]
+            if view.value == 1:
+                return self.value(operand, index)
+            if size_of(result, -2) != 1:
+                return self._group_max(at, operand, index, size_of(source, -1), view.value)
+            result = result[:-1]
+        axes = [k for k in range(-len(source), 0) if size_of(result, k) == 1 and source[k] != 1]
+        if not axes:
+            return self.value(operand, index)
+        length = math.prod(source[axis] for axis in axes)
+        if length == 0:
+            return self.graph.number("literal", _identity(node), node.dtype)
+        self._check_per_row(at, index, length)
+        is_of_rows = axes == [-1] and len(result) >= len(source)
+        if length > _LONG_ROW:
+            raise NeedsBuffer(at)
+
+        def part(region: Region) -> Value:
+            x = self.value(operand, _replaced(index, axes, region.index()))
+            args, value = (x.index,), (node.value, self._extent(region.length).index)
+            return self.graph.add(Node("reduce", x.dtype, args, value)) if region.dims else x
+
+        try:
+            parts = self._regions([source[axis] for axis in axes], part)
+        except NotOneLoop:
+            raise NeedsBuffer(at) from None
+        except NeedsBuffer as inner:  # A reduction across rows may have room for the inner node.
+            raise NeedsBuffer(inner.node if is_of_rows else at) from None
+        loads = self.loads(*parts)
+        if len(loads) > MAX_LOADS:
+            raise NeedsBuffer(operand)
+        lead = accesses.lead_of(loads)
+        is_of_rows = is_of_rows and (lead is None or lead.home is not None or not lead.var)
+        if not is_of_rows and not self._suits_row(lead, length):
+            raise NeedsBuffer(at)
+        known[at] = functools.reduce(lambda a, b: a.apply(_COMBINE[node.value], b), parts)
+        self.reductions |= {x.index: (at, is_of_rows) for x in parts if x.op == "reduce"}
+        return known[at]
+
+    def _suits_row(self, lead: Access | None, length: Size) -> bool:
+        """Whether a reduction along the row is faster than one across the rows."""
+        rows = math.prod(self.outer)
+        if lead and lead.var and any(0 < stride < lead.stride for stride in lead.outer):
+            is_tiny = rows * length <= _SHORT_ROW
+            return is_tiny or (length <= _TRANSPOSED_ROW and rows >= _TRANSPOSED_ROWS)  # type: ignore[no-any-return]
+        return length <= _SHORT_ROW or rows >= _MANY_ROWS  # type: ignore[no-any-return]
+
+    def _pick(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        """Lowers a gather. Each region of the row is read at the column, or else masked."""
+        index = _padded(aligned(index, result), -1)
+        self._check_per_row(at, index, size_of(source, -1))
+        wanted = self.value(node.args[1], index)
+
+        def part(region: Region) -> tuple[Value, Value]:
+            if len(region.dims) > 1 or any(dim.step != 1 for dim in region.dims):
+                raise NeedsBuffer(node.args[0])
+            column = wanted - self._extent(region.starts[0])
+            inside = (column >= 0) & (column < self._extent(region.length))
+            var = Var(Kind.GATHER, 0, region.length, context=inside.where(column, -1).index)
+            moved = region.index([var]) if region.dims else region.index()
+            return inside, self.value(node.args[0], (*index[:-1], *moved))
+
+        found = self.graph.number("literal", 0, node.dtype)
+        for inside, x in self._regions([size_of(source, -1)], part):
+            found = inside.where(x, found)
+        if len(self.loads(found)) > MAX_LOADS:
+            raise NeedsBuffer(node.args[0])
+        self.reductions[found.index] = (at, True)
+        return found
+
+    def _check_per_row(self, at: int, index: Index, length: Size) -> None:
+        used = variables(index)
+        if len(used) != len(self.outer) or any(var.kind != Kind.OUTER for var in used):
+            raise NotPerRow(at, used, length)
+
+    def _regions(self, shape: list[Size], lower: Callable[[Region], Any]) -> list[Any]:
+        """Calls `lower` for regions that cover a row of that shape, refined as it asks."""
+        pending, results = Region.whole(tuple(shape), is_row=True), []
+        while pending:
+            region = pending.pop(0)
+            try:
+                results.append(lower(region))
+            except NotPerRow as inner:
+                raise NeedsBuffer(inner.node) from None
+            except Refine as refine:
+                if refine.how == "group":
+                    raise NeedsBuffer(refine.node) from None
+                if refine.var.kind == Kind.OUTER:
+                    raise
+                pending[:0] = region.refined(refine)
+        return results
+
+    def _blocks(self, at: int, node: Node, index: Index, *shapes: Shape) -> Value:
+        raise ValueError("torchops.transform: program is not valid: blocks must be reduced")
+
+    def _group_max(self, at: int, operand: int, index: Index, length: Size, block: int) -> Value:
+        """Lowers the maximum of each block, for an index that counts the row's groups."""
+        x = index[-1]
+        var = x.terms[-1][0] if x.terms else None
+        if var and var.each == 1 and var.kind != Kind.GATHER and x == Affine(0, ((var, 1),)):
+            if var.size == (length + (block - 1)) // block:
+                raise Refine(var, "group", length, at, block)
+        if not var or (var.kind, var.each, x.terms[-1][1]) != (Kind.GROUP, block, 1):
+            raise NeedsBuffer(at)
+        first = x._replace(terms=x.terms[:-1]).times(block)
+        elements = first._replace(terms=(*first.terms, (var._replace(kind=Kind.ROW, each=1), 1)))
+        if var.size % block != 0 and (first.terms or elements.last + 1 != length):
+            raise NeedsBuffer(at)  # Only the row's last group may be partial.
+        try:
+            value = self.value(operand, (*index[:-1], elements))
+        except Refine as refine:
+            if refine.var.kind == Kind.OUTER or refine.amount % block == 0:
+                raise
+            raise NeedsBuffer(operand) from None
+        return self.graph.add(Node("group_max", value.dtype, (value.index,), block))
+
+    def _spread(self, at: int, node: Node, index: Index, result: Shape) -> Value:
+        *rows, x = _padded(aligned(index, result), -1)
+        entry = (
+            x.in_groups(node.value, Kind.GROUP) if size_of(result, -1) > node.value else Affine()
+        )
+        if node.value == 1:
+            entry = x
+        if entry is None:
+            raise NeedsBuffer(at)
+        return self.value(node.args[0], (*rows, entry))
+
+    def _unpairs(self, at: int, node: Node, index: Index, result: Shape) -> Value:
+        source = self.program.bit_source(node.args[0])
+        if self.program.nodes[source].op == "pairs":  # Packing and unpacking cancel.
+            return self.value(self.program.nodes[source].args[0], index)
+        if source not in self.stored:
+            raise NeedsBuffer(source)
+        memory = self.stored[source]._replace(dtype=FLOAT4)
+        if not (
+            found := accesses.paired_access(
+                Role.input, memory, aligned(index, result), len(self.outer)
+            )
+        ):
+            raise NeedsBuffer(at)
+        return self._load(found, node.dtype)
+
+    def _unswizzle(self, at: int, node: Node, index: Index, matrix: Shape) -> Value:
+        source = self.program.bit_source(node.args[0])
+        if self.program.nodes[source].op == "swizzle":
+            return self.value(self.program.nodes[source].args[0], index).bits(node.dtype)
+        if source not in self.stored:
+            raise NeedsBuffer(source)
+        memory, rank = self.stored[source]._replace(dtype=node.dtype), len(self.outer)
+        if not (found := accesses.swizzled_access(Role.input, memory, index, matrix, rank)):
+            raise NeedsBuffer(at)
+        return self._load(found)
+
+    def _pairs(self, at: int, node: Node, index: Index, *shapes: Shape) -> Value:
+        raise NeedsBuffer(at)  # Only a store packs or swizzles.
+
+    _swizzle = _pairs
+
+
+def _padded(index: Index, axis: int) -> Index:
+    """Returns an index that reaches back to `axis`."""
+    return (*[Affine()] * (-axis - len(index)), *index)
+
+
+def _replaced(index: Index, axes: list[int], others: Index) -> Index:
+    moved = dict(zip(axes, others, strict=True))
+    return tuple(moved.get(axis, x) for axis, x in enumerate(index, -len(index)))
+
+
+def _is_padding(x: Value) -> bool:
+    return x.op == "derivative" and x.graph.nodes[x.graph.nodes[x.index].args[0]].value == 0
+
+
+def _identity(reduction: Node) -> float:
+    """Gives the reduction's result for no elements."""
+    if reduction.value == "sum":
+        return 0
+    if reduction.dtype.is_floating_point:
+        return math.inf if reduction.value == "min" else -math.inf
+    limits = torch.iinfo(reduction.dtype)
+    return limits.max if reduction.value == "min" else limits.min

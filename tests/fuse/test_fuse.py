@@ -409,13 +409,10 @@ def patched():
 @pytest.mark.parametrize(
     "make",
     [
-        *(
-            CountingRMSNorm,
-            ChannelRMSNorm,
-            GatedWithASetting,
-            GatedWithABranch,
-            GatedAcrossTheBatch,
-        ),
+        CountingRMSNorm,
+        GatedWithASetting,
+        GatedWithABranch,
+        GatedAcrossTheBatch,
         GatedWithoutAGradient,
         GatedByItsInput,
         lambda: Gated(nn.PReLU()),
@@ -433,8 +430,9 @@ def test_unrecognised_modules_are_unchanged(make):
     assert type(module) is kind and vars(module) == attributes
 
 
-def test_a_user_defined_gated_mlp_is_fused():
-    stock, x = Gated(), torch.randn(3, 4)
+@pytest.mark.parametrize("make", [Gated, ChannelRMSNorm])
+def test_a_user_defined_module_is_fused(make):
+    stock, x = make(), torch.randn(3, 5, 4)
     fused = fuse(copy.deepcopy(stock))
     assert_close(fused(x=x), stock(x))
     assert calls(lambda: fused(x)) == 1

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import quantize_oracle, two_ranks
+from helpers import axis_functions, quantize_oracle, row_functions, two_ranks
 from helpers.dtensors import assert_full_tensor, distribute, rank_agreement, stochastic
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -262,6 +262,32 @@ def transform_of_rows(mesh):
             sum(y.full_tensor().square().sum() for y in got).backward()
             for each, grad in zip(inputs, grads, strict=True):
                 assert_full_tensor(each.grad, grad)
+
+
+@on_both_ranks
+def transform_of_axes(mesh):
+    for name in axis_functions.CALLS:
+        fn, *args = axis_functions.make(name, "cpu")
+        expected = row_functions.listed(fn(args[0].requires_grad_(), *args[1:]))
+        (grad,) = torch.autograd.grad(sum(y.square().sum() for y in expected), args[0])
+        for placement in (Shard(0), Shard(1), Shard(args[0].dim() - 1)):
+            x = distribute(args[0].detach(), mesh, placement).requires_grad_()
+            others = [distribute(t, mesh, Replicate()) for t in args[1:]]
+            got = [
+                y.full_tensor() for y in row_functions.listed(torchops.transform(fn, x, *others))
+            ]
+            torch.testing.assert_close(got, expected, msg=name)
+            sum(y.square().sum() for y in got).backward()
+            torch.testing.assert_close(x.grad.full_tensor(), grad, msg=name)
+
+
+@on_both_ranks
+def transform_keeps_the_shards_of_an_axis_that_it_leaves_alone(mesh):
+    for name in ("interleaved gate", "channels", "group norm", "pixel shuffle"):
+        fn, x, *others = axis_functions.make(name, "cpu")
+        others = [distribute(t, mesh, Replicate()) for t in others]
+        got = torchops.transform(fn, distribute(x, mesh, Shard(0)), *others)
+        assert got.placements == (Shard(0),), name
 
 
 @on_both_ranks

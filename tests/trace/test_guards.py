@@ -204,7 +204,7 @@ def test_hooks_run():
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(2, 2))
+        self.weight = nn.Parameter(torch.randn(4))
         self.register_buffer("count", torch.zeros(()))
 
     def flipped(self, a):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import oracle, quantize_oracle, row_functions, views
+from helpers import axis_functions, oracle, quantize_oracle, random_axes, row_functions, views
 from helpers.function_tables import INTEGER
 from helpers.fusing import (
     between_neighbours,
@@ -164,6 +164,27 @@ def test_a_gradient_with_more_rows_than_its_value(shape, device):
 @pytest.mark.parametrize(("seed", "device"), cases(range(24), quick=[1, 2]))
 def test_random_rows(seed, device):
     check_compiled(*random_call(seed, device))
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), cases(axis_functions.CALLS, quick=["each head", "group norm", "statistics"])
+)
+def test_axes(name, device):
+    check_compiled(*axis_functions.make(name, device))
+
+
+@pytest.mark.parametrize(("seed", "device"), cases(range(60), quick=[1, 2]))
+def test_random_axes(seed, device):
+    check_compiled(*random_axes.random_call(seed, device))
+
+
+@pytest.mark.parametrize("name", ["each head", "group norm", "pixel shuffle"])
+def test_dynamic_sizes_compile_once(name):
+    fn, x, *others = axis_functions.make(name, "cpu")
+    run = torch.compile(lambda *xs: transform(fn, *xs), fullgraph=True, dynamic=True)
+    run(torch.cat([x] * 7), *others)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(run(torch.cat([x] * 11), *others), fn(torch.cat([x] * 11), *others))
 
 
 def test_an_index_out_of_range_reads_nothing(device):

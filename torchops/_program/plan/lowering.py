@@ -220,12 +220,14 @@ class Lowering:
         if at in known:
             return known[at]
         if (view := self.program.nodes[operand]).op == "blocks":
-            (operand,), source, index = view.args, self.call.shapes[view.layouts[0]], index[:-1]
+            (operand,), source = view.args, self.call.shapes[view.layouts[0]]
+            # Under vmap the two shapes have their sizes of 1 in different places.
+            index = (*(reshaped(index[:-2], result[:-2], source[:-1]) or ()), *index[-2:-1])
             if view.value == 1:
                 return self.value(operand, index)
             if size_of(result, -2) != 1:
                 return self._group_max(at, operand, index, size_of(source, -1), view.value)
-            result = result[:-1]
+            result = (*source[:-1], 1)
         axes = [k for k in range(-len(source), 0) if size_of(result, k) == 1 and source[k] != 1]
         if not axes:
             return self.value(operand, index)

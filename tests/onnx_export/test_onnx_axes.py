@@ -1,10 +1,11 @@
-"""Tests the export to ONNX of transforms that reduce, slice or concatenate rows."""
+"""Tests the export to ONNX of transforms with reductions and views."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import axis_functions, random_axes
 from helpers.onnx_export import Exported
 from helpers.row_functions import FUNCTIONS, cross_entropy, listed
 
@@ -32,6 +33,27 @@ def test_every_function(dynamic):
 
     exported = Exported(model, *inputs(3, 12), dynamic=dynamic)
     assert_same(exported, *(inputs(7, 21) if dynamic else inputs(3, 12)))
+
+
+@pytest.mark.parametrize("name", axis_functions.CALLS)
+def test_axes_with_another_batch(name):
+    fn, *args = axis_functions.make(name, "cpu", torch.float32)
+    exported = Exported(lambda *xs: transform(fn, *xs), *args)
+    assert_same(exported, *args)
+    is_batch = [x.shape[:1] == args[0].shape[:1] for x in args]
+    if name != "reshapes":
+        assert_same(
+            exported, *(torch.cat([x] * (1 + 2 * k)) for x, k in zip(args, is_batch, strict=True))
+        )
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(k, marks=pytest.mark.stress) for k in range(2, 100))]
+)
+def test_random_axes(seed):
+    fn, *args = random_axes.random_call(seed, "cpu")
+    args = [x.detach().float() for x in args]
+    assert_same(Exported(lambda *xs: transform(fn, *xs), *args, dynamic=False), *args)
 
 
 def test_special_values_and_empty_rows():

@@ -25,7 +25,7 @@ namespace torchops::detail {
 
 // A cross-row reduction's operator, and the type of its terms: f32, f64, i32, i64 or u64.
 struct Reduction {
-  enum class Op : u8 { sum, max, min } op = Op::sum;
+  enum class Op : u8 { sum, mean, max, min } op = Op::sum;
   DType dtype = DType::f32;
 
   TORCHOPS_INLINE int size() const { return dtype == DType::f32 || dtype == DType::i32 ? 4 : 8; }
@@ -36,7 +36,7 @@ struct Reduction {
     const auto with = [&](auto term, auto total) TORCHOPS_INLINE_LAMBDA {
       using T = decltype(term);
       using Wide = decltype(total);
-      if (op == Op::sum) visit(Sum<T>{}, Sum<Wide>{});
+      if (op == Op::sum || op == Op::mean) visit(Sum<T>{}, Sum<Wide>{});
       else if (op == Op::max) visit(Max<T>{}, Max<Wide>{});
       else visit(Min<T>{}, Min<Wide>{});
     };
@@ -122,6 +122,13 @@ struct RowSpace : IterSpace {
     if (into_row) length[0] = size[0];
   }
 
+  // Counts the cross-row reductions that do not sum over dimension `d`.
+  int outputs_keeping(int d) const {
+    int found = 0;
+    for (int k = 0; k < count; ++k) found += is_cross_row(k) && operand[k].stride[d] != 0;
+    return found;
+  }
+
   i64 row_sets() const {
     int d = 1;
     while (d < rank && outputs_keeping(d) == 0) ++d;
@@ -166,13 +173,6 @@ struct RowSpace : IterSpace {
     for (int d = from; d < to; ++d) result *= size[d];
     return result;
   }
-
-  // Counts the cross-row reductions that do not sum over dimension `d`.
-  int outputs_keeping(int d) const {
-    int found = 0;
-    for (int k = 0; k < count; ++k) found += is_cross_row(k) && operand[k].stride[d] != 0;
-    return found;
-  }
 };
 
 // All that a generated row kernel knows when it is compiled, and so its cache key. The code
@@ -181,7 +181,7 @@ struct RowSpace : IterSpace {
 // - partial_packs: a row need not be a whole number of packs.
 // - caches_values: costly values are kept from one phase to the next, not computed again.
 // - caches_quant_group_values: the same holds between the loops over a quantisation group.
-// - row_invariant: every row reads the same memory of this input, as with a weight.
+// - row_invariant: every row of a thread reads the same memory of this input, as with a weight.
 // - rank: this many dimensions count the rows.
 // - group_threads: a thread group has this many threads, or kRuntimeGroupSize.
 // - quant_group_threads: this many threads share a quantisation group.
@@ -242,6 +242,7 @@ struct PartialSums {
   Reduction reduction;
   int rank;
   i64 size[kMaxRank], stride[kMaxRank];  // These place the results in the output.
+  f64 elements = 0;                      // A mean divides its totals by this. Otherwise it is 0.
 
   // Returns the number of partial sums. Each slice of each row set has one for each column or, for
   // a scalar reduction, one for each of the `parts` into which a row is split.
@@ -262,7 +263,16 @@ struct PartialSums {
       sums.stride[sums.rank++] = x.stride[d];
     }
     sums.terms = count(space, k, slices, parts) / sums.results / width;
+    if (segment.reduction.op == Reduction::Op::mean) {
+      const i64 columns = segment.loop < 0 ? 1 : space.length[segment.loop];
+      sums.elements = space.rows() / sums.results * (columns / width);
+    }
     return sums;
+  }
+
+  template <class Wide>
+  TORCHOPS_INLINE Wide finished(Wide total) const {
+    return elements ? Wide(total / elements) : total;
   }
 
   TORCHOPS_INLINE u64 target(i64 result, i64 column) const {

@@ -175,6 +175,7 @@ inline void bind_compiler(py::module_& module) {
       .value("scalar", CrossRow::scalar);
   py::enum_<Reduction::Op>(module, "Reduction")
       .value("sum", Reduction::Op::sum)
+      .value("mean", Reduction::Op::mean)
       .value("max", Reduction::Op::max)
       .value("min", Reduction::Op::min);
   py::enum_<LayoutNode::Op> layout_ops(module, "LayoutOp");

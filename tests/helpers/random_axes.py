@@ -62,7 +62,7 @@ def reduction(chooser, shape):
             lambda x: x.logsumexp(dims, is_kept),
             lambda x: x * x.mean().cos(),
             lambda x: F.layer_norm(x, x.shape[dim:], eps=0.5),
-            lambda x: x + torch.arange(x.shape[-1], device=x.device) / x.shape[-1],
+            lambda x: x + torch.arange(x.shape[-1], dtype=x.dtype, device=x.device) / x.shape[-1],
         ]
     )
 

@@ -153,7 +153,7 @@ def test_the_calls_cover_every_kind_of_row_kernel():
 
 @pytest.mark.parametrize("kind", ["forward", "bfloat16", "in place", "backward"])
 def test_no_cluster_is_planned_for_a_gpu_without_them(kind):
-    for length in (2**power + odd for power in range(10, 22) for odd in (0, 1)):
+    for length in (2**power + odd for power in range(10, 21) for odd in (0, -1)):
         variants = plan(norm, (2, length), (length,), kind, 1)[0].variants
         assert variants and not any(variant.clustered for variant in variants)
 

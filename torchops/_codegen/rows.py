@@ -218,5 +218,5 @@ def _use(writer: Writer, k: int) -> str:
         use = "Reads" if x.role == Role.input else "Writes"
         return f"{use}<{cpp_type}, {x.loop}, Granularity::{x.granularity.name}>"
     assert x.reduction
-    reduce_op = writer.reduce_op(x.reduction[0], writer.launch.results[k])
+    reduce_op = writer.reduce_op(x.reduction[0].replace("mean", "sum"), writer.launch.results[k])
     return f"ReducesAcrossRows<{cpp_type}, {x.loop}, CrossRow::{x.cross_row.name}, {reduce_op}>"

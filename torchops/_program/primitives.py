@@ -87,8 +87,9 @@ def _gate(g: Any, y: Any, x: Any, a: Any) -> Any:
     1 - sigmoid(a) suffers cancellation. For silu, where a is x, that is tolerable, as it is in
     torch. A steeper gate would magnify the error, and so uses sigmoid(-a).
     """
-    rest = 1 - a.sigmoid() if x.index == a.index else (-a).sigmoid()
-    return g * a.sigmoid(), g * x * rest * a.sigmoid()
+    sigmoid = a.like(1).gate(a)  # On the GPU this has no division, and so no branch.
+    rest = 1 - sigmoid if x.index == a.index else a.like(1).gate(-a)
+    return g * sigmoid, g * x * rest * sigmoid
 
 
 def _atan2(g: Any, y: Any, a: Any, b: Any) -> Any:

@@ -112,7 +112,7 @@ def _group_norm(
     x = x if x.dim() > 2 else x.unsqueeze(-1)
     pixels, count = tuple(range(2, x.dim())), math.prod(x.shape[3:], start=x.shape[2])
     sample = x[:, :, : (x.shape[2] + (_SAMPLE_SHARE - 1)) // _SAMPLE_SHARE]
-    centre = keep(sample.detach().mean(pixels, keepdim=True))
+    centre = keep(sample.detach().mean(pixels, keepdim=True).to(input.dtype)).to(x.dtype)
     near = x - centre
     shift, squares = (keep(y.sum(pixels, keepdim=True)) / count for y in (near, near * near))
 
@@ -120,14 +120,11 @@ def _group_norm(
         grouped = y.unflatten(1, (num_groups, -1))
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
 
-    def by_channel(y: Tensor) -> Tensor:
-        return y.reshape([x.shape[1], *[1] * len(pixels)])
-
-    mean = of_groups(centre + shift)
-    apart = centre - mean + shift
-    scale = (of_groups((squares - shift * shift).clamp_min(0) + apart * apart) + eps).rsqrt()
-    y = (x - keep(mean)) * keep(scale if weight is None else scale * by_channel(weight))
-    y = y if bias is None else y + keep(by_channel(bias).to(y.dtype).expand_as(mean))
+    apart = centre - of_groups(centre + shift)
+    scale = (of_groups((squares - shift * shift).clamp_min(0) + (apart + shift) ** 2) + eps).rsqrt()
+    channels = [x.shape[1], *[1] * len(pixels)]
+    scale = scale if weight is None else scale * weight.reshape(channels)
+    y = near * keep(scale) + keep(apart * scale + (0 if bias is None else bias.reshape(channels)))
     return stored_like(y if input.dim() > 2 else y[..., 0], input)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -73,8 +72,9 @@ class _Reduction:
 
     def count(self) -> Value:
         graph = self.state.graph
-        lengths = [axes.length(graph, graph.dim(self.layout, axis)) for axis in self.axes]
-        return functools.reduce(operator.mul, lengths or [self.x.like(1)]).to(self.x.dtype)  # type: ignore[no-any-return]
+        dims = [graph.dim(self.layout, axis) for axis in self.axes] or [graph.size(1)]
+        product = functools.reduce(functools.partial(graph.layout_op, "mul"), dims)
+        return axes.length(graph, product).to(self.x.dtype)
 
     def sum(self, x: Value) -> Value:
         return axes.total(x, self.layout, self.reduced)

@@ -181,7 +181,7 @@ class RowRunner {
           using T = typename decltype(tag)::type;
           const u64 out = sums.target(result, first);
           for (i64 c = 0; c < count; ++c)
-            *reinterpret_cast<T*>(out + c * sums.step) = convert<T>(total[c]);
+            *reinterpret_cast<T*>(out + c * sums.step) = convert<T>(sums.finished(total[c]));
         });
       }
     });

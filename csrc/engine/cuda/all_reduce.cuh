@@ -149,7 +149,8 @@ class TransposedReducer {
 
   template <bool WholeRow, class... Accumulators>
   TORCHOPS_COLLECTIVE void all_reduce(Accumulators&... accumulators) {
-    (reduce(accumulators), ...);
+    if (ThreadGroup::num_threads() > 1) (reduce(accumulators), ...);
+    ((accumulators.value = accumulators.running), ...);
   }
 
   TORCHOPS_COLLECTIVE void sync() { ThreadGroup::sync_block(); }
@@ -167,7 +168,6 @@ class TransposedReducer {
     ThreadGroup::sync_block();
     accumulator.running = slots[0];
     for (u32 t = 1; t < ThreadGroup::num_threads(); ++t) accumulator.add(slots[t * rows]);
-    accumulator.value = accumulator.running;
   }
 
   u32 buffer_index_ = 0;

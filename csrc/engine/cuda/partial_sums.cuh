@@ -67,6 +67,7 @@ TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job, ReduceOp
   }
   if (t >= job.across || result >= sums.results) return;
   const u64 target = sums.target(result, column);
+  total = sums.finished(total);
 #define TORCHOPS_CASE(T) \
   if (sums.dtype == DType::T) *global_pointer<T>(target) = convert<T>(total);
   TORCHOPS_EACH_DTYPE(TORCHOPS_CASE)

@@ -29,7 +29,7 @@
 //
 // Without a cross-row reduction, a thread group takes one row and exits; it may first prefetch a
 // later group's row into L2 (choose_prefetch_distance). With a cross-row reduction, it is a
-// persistent worker: it loops over many rows, prefetches each next row into L2 (unless it is
+// persistent worker: it loops over many rows, prefetches a later one of them into L2 (unless it is
 // streamed), and at the end stores its partial sums for partial_sums.cuh to add up.
 //
 // `ThreadGroup` wraps the thread indices, warp shuffles and barriers (thread_group.cuh). It is a
@@ -140,13 +140,13 @@ class Row {
       u64 row = row_set * (params_.rows_per_set - params_.workers_per_set.size) + worker_;
       for (; iteration_ < params_.rows_per_worker && !(Traits::checks_last_pack_only && row >= end);
            ++iteration_) {
-        const u64 next = row + params_.workers_per_set.size;
         select_row(row, row < end);
         load_row();
-        if (!Traits::streamed && next < end) prefetch(next);
+        if (Traits::prefetches_rows && row + params_.prefetch_distance < end)
+          prefetch(row + params_.prefetch_distance);
         select_row(row, row < end);
         f(*this);
-        row = next;
+        row += params_.workers_per_set.size;
       }
       is_active_ = has_rows;
       if (Traits::checks_last_pack_only && !has_rows) return;
@@ -307,7 +307,13 @@ class Row {
   template <int K>
   TORCHOPS_COLLECTIVE u64 row_address() const {
     u64 address = params_.operand[K].address;
-    if (Traits::is_row_invariant(K)) return optimisation_barrier(address);
+    if (Traits::is_row_invariant(K)) {
+      // Only a worker's invariant input can differ between row sets, which dimension 0 never
+      // counts.
+      TORCHOPS_STATIC_FOR(d, Traits::reduces_across_rows ? Traits::rank - 1 : 0)
+        address += index_[d + 1] * params_.operand[K].stride[d + 1];
+      return optimisation_barrier(address);
+    }
     if (Traits::access(K) == Access::swizzled)
       return address +
              swizzle::of_row(row_, params_.operand[K].column_stride, params_.operand[K].stride[0]);
@@ -382,14 +388,16 @@ class Row {
     select_row(row, true);
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
       constexpr int K = decltype(k)::value;
-      if constexpr (is_in_registers<K>() && PackOf<K>::is_adjacent &&
+      if constexpr (is_in_registers<K>() && (PackOf<K>::is_adjacent || Traits::transposed) &&
                     UseOf<K>::granularity != Granularity::quant_group) {
         visit_packs<UseOf<K>::loop>(
             first_column(), [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
               const auto pack = io.template pack<K>();
-              // Interleaved packs start side by side, so lanes pick different elements to cover the
-              // warp's whole span.
-              const int e = Traits::partial_packs ? ThreadGroup::thread_rank() % N : 0;
+              // Interleaved or transposed packs start side by side, so lanes pick different
+              // elements to cover all that the warp reads.
+              const int e = Traits::transposed      ? ThreadGroup::group_rank() % N
+                            : Traits::partial_packs ? ThreadGroup::thread_rank() % N
+                                                    : 0;
               if (pack.has(e)) prefetch_to_l2(pack.address_of(e));
             });
       }

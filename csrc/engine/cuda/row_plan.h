@@ -263,9 +263,21 @@ inline bool suits_transposed_block(const RowSpace& space) {
 }
 
 // Each element is loaded singly and takes a register, so a worker, which also holds partial sums,
-// takes half the packs. A long row gets more threads at the cost of fewer rows in a block.
-inline RowThreads threads_in_transposed_block(PassReductions reduces, const RowPacking& packing) {
-  const i64 max_packs = std::max(packing.packs_per_thread / (reduces.across_rows ? 2 : 1), 1);
+// takes half the packs. Other threads take more packs while that leaves the block more rows, since
+// a warp then reads and writes longer runs. A row that is still too long gets more threads.
+inline RowThreads threads_in_transposed_block(const RowSpace& space, PassReductions reduces,
+                                              const RowPacking& packing) {
+  int registers = 0;  // One pack of every input but the weights takes this many.
+  for (int k = 0; k < space.count; ++k) {
+    const Operand& x = space.operand[k];
+    if (x.role == Role::input && space.is_packed(k) && x.stride[1])
+      registers += ceil_div(x.size, 4) * packing.pack_size;
+  }
+  i64 max_packs = std::max(packing.packs_per_thread / (reduces.across_rows ? 2 : 1), 1);
+  while (!reduces.across_rows && registers &&
+         packing.packs_in_row > max_packs * kTransposedThreads / 32 &&
+         2 * max_packs * registers <= kThreadReadBytes / 4)
+    max_packs *= 2;
   const i64 needed = ceil_div(packing.packs_in_row, max_packs);
   const u32 threads = std::min<i64>(needed, kMaxGroupThreads / kMinTransposedRows);
   u32 rows = kMaxGroupThreads;
@@ -277,7 +289,7 @@ inline RowThreads threads_in_transposed_block(PassReductions reduces, const RowP
 inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
                                  const RowPacking& packing, DeviceInfo device) {
   if (reduces.along_rows && suits_transposed_block(space))
-    return threads_in_transposed_block(reduces, packing);
+    return threads_in_transposed_block(space, reduces, packing);
   // Threads must synchronise to reduce along a row, and to finish reading a row that they
   // overwrite.
   const bool may_split = !reduces.along_rows && !space.in_place;
@@ -321,8 +333,8 @@ inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduc
          (reduces.across_rows || row.is_wide(packing) || packing.writes_bytes);
 }
 
-// How each operand is accessed. An input is row-invariant if every row reads the same memory, as
-// with a weight. The two sizes count only the other inputs.
+// How each operand is accessed. An input is row-invariant if every row, or every row of a worker,
+// reads the same memory, as with a weight. The two sizes count only the other inputs.
 struct RowOperands {
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
@@ -330,21 +342,26 @@ struct RowOperands {
   i64 row_bytes = 0;       // One row of each takes this much memory.
 };
 
-inline RowOperands classify_operands(const RowSpace& space, int pack_size, bool partial_packs) {
+inline RowOperands classify_operands(const RowSpace& space, PassReductions reduces, int pack_size,
+                                     bool partial_packs) {
   RowOperands operands;
   for (int k = 0; k < space.count; ++k) {
     const Operand& x = space.operand[k];
     operands.accesses[k] = space.access(k);
     if (!space.is_packed(k) || space.is_cross_row(k)) continue;
-    u64 strides = 0;
-    for (int d = 1; d < space.rank; ++d) strides |= x.stride[d];
+    u64 strides = 0, strides_in_set = 0;
+    for (int d = 1; d < space.rank; ++d) {
+      strides |= x.stride[d];
+      if (d == 1 || !reduces.across_rows || !space.outputs_keeping(d))
+        strides_in_set |= x.stride[d];
+    }
     const i64 alignment = std::min<i64>(x.size * pack_size / space.elements_per_entry(k), 16);
     if (operands.accesses[k] == Access::adjacent && !partial_packs &&
         space.quant_group_size % pack_size == 0 && (x.address | strides) % alignment == 0) {
       operands.accesses[k] = Access::aligned;
     }
     if (x.role != Role::input) continue;
-    operands.row_invariant[k] = strides == 0 && space.rows() > 1 && !space.in_place;
+    operands.row_invariant[k] = strides_in_set == 0 && space.rows() > 1 && !space.in_place;
     if (operands.row_invariant[k]) continue;
     // The elements of a partial pack are loaded singly, and each takes a whole register.
     operands.register_bytes += partial_packs ? std::max(x.size, 4) : x.size;
@@ -353,11 +370,12 @@ inline RowOperands classify_operands(const RowSpace& space, int pack_size, bool 
   return operands;
 }
 
-// Returns how many rows ahead a forward's thread group prefetches into L2, or 0 if it does not. The
-// row that it prefetches belongs to a thread group that runs later.
+// Returns how many rows ahead a thread group prefetches into L2, or 0 if it does not. A worker
+// counts its own rows. In a forward, the row belongs to a thread group that runs later.
 inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduces,
                                     const RowPacking& packing, const RowThreads& row,
                                     const RowOperands& operands) {
+  if (reduces.across_rows) return reduces.along_rows ? 1 : kColumnSumPrefetchRows;
   const bool is_forward = !space.program_reduces_across_rows && !reduces.across_rows;
   const bool gains = is_forward && reduces.along_rows && row.kind == RowThreads::block_or_cluster &&
                      (row.is_clustered() || packing.partial_packs) && operands.row_bytes != 0;
@@ -443,7 +461,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   const bool rereads_quant_groups = space.quant_group_size && !quant.in_registers;
   const bool streamed = !fits_registers || (reduces.across_rows && rereads_quant_groups);
 
-  const RowOperands operands = classify_operands(space, packing.pack_size, partial_packs);
+  const RowOperands operands = classify_operands(space, reduces, packing.pack_size, partial_packs);
   const u64 prefetch_distance =
       streamed ? 0 : choose_prefetch_distance(space, reduces, packing, row, operands);
   const int launch_bound = choose_launch_bound(space, reduces, packing, row, operands);
@@ -474,7 +492,8 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   variant.row_invariant = operands.row_invariant;
   variant.prefetches_rows = prefetch_distance != 0;
   variant.launch_bound = launch_bound;
-  return {variant, row, choose_grid(space, reduces, row, launch_bound, device), prefetch_distance};
+  const RowGrid grid = choose_grid(space, reduces, row, launch_bound, device);
+  return {variant, row, grid, prefetch_distance * grid.workers_per_set};
 }
 
 // Returns whether a row and its per-column partial sums are too much for the registers of a

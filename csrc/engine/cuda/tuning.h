@@ -4,7 +4,8 @@
 // Most of them change only speed. The following also set the order in which the row kernel adds
 // floating-point terms, and so can change how a sum is rounded:
 // - Sums along a row: kPackBytes, kMaxRowPackSize, kPacksPerThread, kThreadReadBytes,
-//   kMaxThreadReadBytes, kLongRowThreads, kClusterThreads and kWorkerThreadsPerSm.
+//   kMaxThreadReadBytes, kLongRowThreads, kClusterThreads, kWorkerThreadsPerSm, kTransposedThreads
+//   and kMinTransposedRows.
 // - Sums across rows: all of those, and kPacksWithoutRowReduction, kShortRowThreads,
 //   kQuantGroupPacks, kMaxSummedBlocksPerRow, kMinRowsPerWorker, kTwoStageReductionFrom and
 //   kSecondStageTerms.
@@ -138,7 +139,8 @@ constexpr int kLongRowThreads = 512;   // The block takes a long row, or holds w
 constexpr int kClusterThreads = 256;   // The block is in a cluster, and small so as to share an SM.
 constexpr int kSplitThreads = 128;     // The block takes part of a row, and reduces nothing.
 
-// A transposed block has about kTransposedThreads threads, and at least kMinTransposedRows rows.
+// A transposed block has about kTransposedThreads threads, and at least kMinTransposedRows rows. A
+// softmax of 21 to 256 channels is within 3% with 128 threads.
 constexpr int kTransposedThreads = 256;
 constexpr int kMinTransposedRows = 8;
 
@@ -152,6 +154,10 @@ constexpr int kWorkerThreadsPerSm = 384;
 // 32768: 99.5%, 100% and 92%.
 constexpr i64 kClusterPrefetchBytes = 2 << 20;
 constexpr i64 kPartialPackPrefetchBytes = 8 << 20;
+
+// A worker that reduces nothing along its rows prefetches this many of them ahead. A sum of the
+// leading dimensions: 91%; with 1, 88%; with 3, 90%.
+constexpr int kColumnSumPrefetchRows = 2;
 
 // Rows of more elements than this get more specialised kernels, which are a little faster. Shorter
 // rows share few kernels, which saves compilations.

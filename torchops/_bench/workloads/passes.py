@@ -63,8 +63,9 @@ def backward(config: Config, layer: Layer, inputs: Inputs, tracked: int | None =
     incoming = [torch.randn_like(y) for y in tree_leaves(layer.formula(*args))]
 
     def differentiate(make: Callable[[], Call]) -> Call:
-        # Liger overwrites the incoming gradient, so each contender has its own.
-        results, given = make()(), [g.clone() for g in incoming]
+        # Liger overwrites the incoming gradient, so each contender has its own, in its own layout.
+        results = tree_leaves(make()())
+        given = [torch.empty_like(y).copy_(g) for y, g in zip(results, incoming, strict=True)]
         return lambda: torch.autograd.grad(results, moving, given, retain_graph=True)
 
     factories = _forward_factories(config, layer, args)

@@ -222,7 +222,7 @@ class _Builder:
             self._group_size,
             in_place=bool(overwritten),
             may_join_rows=len(self.loops) == 1 and not needs_rows,
-            may_transpose=not any(is_of_rows for _, is_of_rows in reductions),
+            may_transpose=not all(is_of_rows for _, is_of_rows in reductions),
         )
 
 

@@ -73,7 +73,7 @@ class Lowering:
 
     Attributes:
         stored: the memory of each node that is loaded, and not computed.
-        outer: the sizes of the outer variables, which the caller sets for each store.
+        outer: the sizes of the outer variables. The caller sets these two for each store.
         reductions: for each lowered reduction or gather, its node, and whether it runs along a
             tensor's last axis. Such a row's bits must not depend on the strides or the other rows.
     """
@@ -88,14 +88,14 @@ class Lowering:
         # come first, whether or not they are used.
         self._slots = {k: self.graph.input(dtype)[0] for k, dtype in enumerate(program.inputs)}
         self._slots |= {k: self.graph.add(program.nodes[k]) for k in program.constants}
-        self._values: dict[tuple[Shape, Index], dict[int, Value]] = {}
+        self._values: dict[tuple[frozenset[int], Shape, Index], dict[int, Value]] = {}
         self._loads: dict[Any, Value] = {}
 
     def value(self, root: int, index: Index) -> Value:
         """Returns the lowered value of a node. Only views and reductions recurse."""
         if root in self.stored:
             return self._read(self.stored[root], index)
-        known, pending = self._values.setdefault((self.outer, index), {}), [root]
+        known, pending = self._known(index), [root]
         while pending:
             node = self.program.nodes[at := pending[-1]]
             is_formula = at not in self.stored and (node.op not in AXIS_OPS or node.is_identity)
@@ -105,11 +105,6 @@ class Lowering:
             elif pending.pop() not in known:
                 known[at] = self._lowered(at, node, index, [known[arg] for arg in operands])
         return known[root]
-
-    def load_from(self, node: int, memory: Memory) -> None:
-        """Makes all later values load the node."""
-        self.stored[node] = memory
-        self._values.clear()
 
     def reached(self, *roots: Value) -> list[int]:
         """Returns the lowered nodes that these values need, in order."""
@@ -123,6 +118,9 @@ class Lowering:
     def loads(self, *roots: Value) -> list[Access]:
         nodes = (self.graph.nodes[at] for at in self.reached(*roots))
         return [self.accesses[node.value] for node in nodes if node.op == "load_segment"]
+
+    def _known(self, index: Index) -> dict[int, Value]:
+        return self._values.setdefault((frozenset(self.stored), self.outer, index), {})
 
     def _lowered(self, at: int, node: Node, index: Index, operands: list[Value]) -> Value:
         if at in self.stored:
@@ -216,8 +214,7 @@ class Lowering:
     def _reduce(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
         """Reduces along the kernel's row, or raises NeedsBuffer if another kernel should do it."""
         operand, index = node.args[0], _padded(aligned(index, result), -len(source))
-        known = self._values.setdefault((self.outer, index), {})
-        if at in known:
+        if at in (known := self._known(index)):
             return known[at]
         if (view := self.program.nodes[operand]).op == "blocks":
             (operand,), source = view.args, self.call.shapes[view.layouts[0]]

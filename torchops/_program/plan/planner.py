@@ -98,11 +98,11 @@ class _Planner:
         self._started.add(node)
         memory = memory or self._buffer(self._program.nodes[node].dtype, self._shape_of(node))
         self._write(memory, node)
-        self.lowering.load_from(node, memory)
+        self.lowering.stored = self.lowering.stored | {node: memory}
 
     def _write(self, memory: Memory, node: int) -> None:
         """Adds the stores of a node to `memory`, after those of any buffers that they need."""
-        lowering, must_cross = self.lowering, False
+        lowering, must_cross, nodes = self.lowering, False, self._program.nodes
         while True:
             target = stores.target_of(lowering, memory, node)
             across = stores.across_rows(lowering, target)
@@ -111,15 +111,30 @@ class _Planner:
                 found = stores.stores_of(lowering, across if across and crosses else target)
                 break
             except NeedsBuffer as need:
-                if across and not crosses and need.node == target.node:
+                if across and not crosses and nodes[need.node].args == (across.node,):
                     must_cross = True
                 else:
                     self._store_node(need.node)
+        if node in self._program.kept:
+            found = list(map(self._joining_kept, found))
         levels = [
             max((self._ready.get(x.memory.number, 0) for x in y.loads), default=0) for y in found
         ]
         self._stores += zip(levels, found, strict=True)
         self._ready[memory.number] = max(levels, default=0) + 1
+
+    def _joining_kept(self, x: Store) -> Store:
+        """Lets a kept statistic compute those of the same rows, and so share their kernel."""
+        stored = self.lowering.stored
+        same = {
+            y.access.memory.number
+            for _, y in self._stores
+            if y.outer == x.outer and not y.reduction
+        }
+        inlined = [k for k in self._program.kept if k in stored and stored[k].number in same]
+        joined = not x.reduction and stores.again(self.lowering, x, x.region, inlined)
+        self.lowering.stored = stored
+        return joined or x
 
     def _is_gradient(self, across: Target) -> bool:
         """Whether a weight's gradient should share the kernel, and so the rows, of the others."""
@@ -131,7 +146,7 @@ class _Planner:
         return is_input and has_others and not is_of_rows
 
     def _copy(self, memory: Memory, buffer: Memory, key: int) -> list[Store]:
-        self.lowering.load_from(key, buffer)
+        self.lowering.stored = self.lowering.stored | {key: buffer}
         return stores.stores_of(self.lowering, Target(memory, memory.shape, key))
 
     def _grouped(self) -> list[list[Store]]:
@@ -152,7 +167,7 @@ class _Planner:
         for _, group in groups:
             group.sort(key=lambda x: x.access.memory.number)
         groups.sort(key=lambda x: (x[0], any(y.access.memory.number in overwritten for y in x[1])))
-        return [group for _, group in groups]
+        return [stores.in_pairs(self.lowering, group) for _, group in groups]
 
     def _with_rows_of(self, host: Store, x: Store) -> Store:
         if x.is_bound:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torchops._program.graph import Value
@@ -12,10 +14,10 @@ from torchops._program.nodes import Node
 from torchops._program.plan import accesses
 from torchops._program.plan.accesses import Access, NotOneLoop
 from torchops._program.plan.extents import Memory, Shape, Size, non_unit
-from torchops._program.plan.index import Index, Kind, Refine, Region
+from torchops._program.plan.index import Index, Kind, Refine, Region, Var
 from torchops._program.plan.lowering import MAX_LOADS, Lowering, NeedsBuffer, NotPerRow
 
-_MAX_OPERANDS = MAX_LOADS + 24
+_MAX_OPERANDS, _MAX_PAIRED_OPERANDS = MAX_LOADS + 24, 16
 
 
 class Target(NamedTuple):
@@ -46,6 +48,7 @@ class Store(NamedTuple):
     is_bound: bool
     group_sizes: set[int]  # These are the sizes of its quantisation groups.
     has_pairs: bool
+    stored: dict[int, Memory]  # It may load these nodes, and no later ones.
 
     @property
     def outer(self) -> Shape:
@@ -88,21 +91,30 @@ def target_of(lowering: Lowering, memory: Memory, root: int) -> Target:
             memory = viewed
             target = Target(memory, source, node.args[0], tuple(casts))
         elif not node.is_identity:
-            break
+            return target._replace(node=at, casts=tuple(casts))
         at = node.args[0]
     return target
 
 
 def across_rows(lowering: Lowering, target: Target) -> Target | None:
-    """Returns the target as a cross-row reduction, if it is a reduction with at most one cast."""
-    nodes = lowering.program.nodes
-    node = nodes[target.node]
-    if node.op != "reduce" or target.node in lowering.stored or nodes[node.args[0]].op == "blocks":
+    """Returns the target as a cross-row reduction, if it is one, or a mean, with at most a cast."""
+    nodes, shapes = lowering.program.nodes, lowering.call.shapes
+    at, divisor = nodes[target.node].args if nodes[target.node].op == "div" else (target.node, None)
+    node = nodes[at]
+    if node.op != "reduce" or at in lowering.stored or nodes[node.args[0]].op == "blocks":
         return None
-    source, result = (lowering.call.shapes[layout] for layout in node.layouts)
+    source, result = (shapes[layout] for layout in node.layouts)
     is_plain = [x.op for x in target.casts] in ([], ["cast"]) and target.memory.shape == result
     if not is_plain or 0 in source or non_unit(source) == non_unit(result):
         return None
+    if divisor is not None:
+        count = nodes[nodes[divisor].args[0]] if nodes[divisor].op == "cast" else node
+        is_sum = (node.value, count.op) == ("sum", "length")
+        if not is_sum or size_of(shapes[count.layouts[0]], -1) * math.prod(result) != math.prod(
+            source
+        ):
+            return None
+        node = node._replace(value="mean")
     return Target(target.memory, source, node.args[0], finish=node)
 
 
@@ -164,7 +176,9 @@ def store(lowering: Lowering, target: Target, region: Region) -> Store:
     groups |= {x.var.each for x in (access, *loads) if x.var and x.var.kind == Kind.GROUP}
     has_pairs = any(x.granularity == Granularity.pair for x in (access, *loads))
     is_bound = reductions or groups or has_pairs or any(x.is_swizzled for x in (access, *loads))
-    return Store(target, region, access, value, loads, bool(is_bound), groups, has_pairs)
+    return Store(
+        target, region, access, value, loads, bool(is_bound), groups, has_pairs, lowering.stored
+    )
 
 
 def _access(target: Target, index: Index, rank: int) -> Access:
@@ -179,13 +193,43 @@ def _access(target: Target, index: Index, rank: int) -> Access:
     return found
 
 
+def again(
+    lowering: Lowering, x: Store, region: Region, inlined: Collection[int] = ()
+) -> Store | None:
+    """Lowers a store for another region or with fewer loads, unless it would need refining."""
+    lowering.stored = {node: y for node, y in x.stored.items() if node not in inlined}
+    with contextlib.suppress(Refine, NeedsBuffer, NotOneLoop):
+        return store(lowering, x.target, region)
+    return None
+
+
 def with_row(lowering: Lowering, x: Store, positions: list[int]) -> Store:
     """Returns an unbound store with other loops as its row, if it can have those."""
-    region = x.region.with_row(positions)
-    try:
-        return x if region == x.region else store(lowering, x.target, region)
-    except (Refine, NeedsBuffer, NotOneLoop):
-        return x
+    return again(lowering, x, x.region.with_row(positions)) or x
+
+
+def in_pairs(lowering: Lowering, group: list[Store]) -> list[Store]:
+    """Gives each thread two rows, if rows of two-byte elements lie side by side in memory.
+
+    interleaving.py then merges their accesses, which halves a transposed kernel's loads and stores.
+    """
+    loads = [y for x in group for y in x.loads]
+    lead = accesses.lead_of([x for x in loads if x.home is None])
+    if not (lead and lead.var and lead.outer and lead.memory.dtype.itemsize == 2):
+        return group
+    is_plain = all(x.is_bound and not (x.reduction or x.group_sizes or x.has_pairs) for x in group)
+    if not is_plain or len(loads) + len(group) > _MAX_PAIRED_OPERANDS:
+        return group
+    if lead.outer[-1] != 1 or group[0].outer[-1] % 2 != 0 or group[0].outer[-1] == 2:
+        return group
+    last = Var(Kind.OUTER, len(lead.outer) - 1, 0)
+    halves = [
+        again(lowering, x, half)
+        for x in group
+        for pairs in x.region.refined(Refine(last, "split", 2))
+        for half in pairs.refined(Refine(last._replace(position=last.position + 1), "cut", 1))
+    ]
+    return list(filter(None, halves)) if all(halves) else group
 
 
 def along_memory(lowering: Lowering, x: Store) -> Store:

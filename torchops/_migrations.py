@@ -89,7 +89,9 @@ class _ProgramOfVersion1:
         return len(self._spans) - 1
 
     def _upgraded_layout(self, entry: list[Any]) -> int:
-        op, *args = entry if entry and isinstance(entry[0], str) else ["broadcast", *entry]
+        op, args = (
+            (entry[0], entry[1:]) if entry and type(entry[0]) is str else ("broadcast", entry)
+        )
         if op == "size":
             return self._layout(op, numbers=tuple(args))
         axis = (-1,) if op in ("resize", "join", "same", "filled") else ()

@@ -106,7 +106,8 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     salts, steps, first = loaded.pop("_salts", {}), loaded.pop("_steps", None), 0
     for group in loaded["param_groups"]:
         if isinstance(group["seed"], tuple | list):
-            group["seed"], group_salts, steps = (*group["seed"], None)[:3]
+            group["seed"], group_salts, *count = group["seed"]
+            steps = count[0] if count else None
             salts.update(zip(range(first, first + len(group["params"])), group_salts, strict=False))
         _migrations.upgrade_optimizer_group(group)
         settings.numbers(group)

@@ -63,9 +63,9 @@ def program(variant: StepVariant) -> str:
     seed += graph.input(torch.float64)[0].to(torch.int64) + 1
     lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in variant.settings)
     skips = graph.input(torch.float32)[0].truth() if variant.may_skip else None
-    unscaled = (
-        gradient * (1 / graph.input(torch.float32)[0].to(wide)) if variant.is_scaled else gradient
-    )
+    unscaled = gradient
+    if variant.is_scaled:
+        unscaled = gradient * (1 / graph.input(torch.float32)[0].to(wide))
     g = -unscaled if variant.maximize else unscaled
 
     def correction(beta: Value) -> Value:
@@ -89,9 +89,8 @@ def program(variant: StepVariant) -> str:
     outputs = []
     for x, dtype, shift in zip(results, [variant.parameter, *dtypes[2:]], _SHIFTS, strict=False):
         is_stochastic = variant.is_stochastic and is_narrow(dtype, variant.parameter)
-        outputs.append(
-            casts.converted(x, dtype, False, random_bits << shift if is_stochastic else None)
-        )
+        bits = random_bits << shift if is_stochastic else None
+        outputs.append(casts.converted(x, dtype, False, bits))
     outputs += [results[-1].to(variant.gradient)] * variant.is_scaled
     layout = graph.layout(layouts)
     return kernel_names.register(graph.finish([(y, layout) for y in outputs]).text(), "adamw")

@@ -36,7 +36,7 @@ def storage_dtype(dtype: torch.dtype) -> torch.dtype:
     return F32 if dtype.is_floating_point and dtype.itemsize == 2 else I32
 
 
-def decompose(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
+def decompose(program: Program, has_e4m3: bool, *, flushes: bool) -> Program:
     """Returns the program in basic operations. Its layouts keep their numbers.
 
     Args:
@@ -45,14 +45,9 @@ def decompose(program: Program, *, has_e4m3: bool, flushes: bool) -> Program:
     """
     visitor = _Decomposer(program, has_e4m3, flushes)
     results = interpret(program, visitor, [y.node for y in program.outputs])
-    return replace(
-        program,
-        inputs=tuple(map(storage_dtype, program.inputs)),
-        nodes=tuple(visitor.graph.nodes),
-        outputs=tuple(
-            y._replace(node=x.index) for y, x in zip(program.outputs, results, strict=True)
-        ),
-    )
+    outputs = [y._replace(node=x.index) for y, x in zip(program.outputs, results, strict=True)]
+    inputs = tuple(map(storage_dtype, program.inputs))
+    return replace(program, inputs=inputs, nodes=tuple(visitor.graph.nodes), outputs=tuple(outputs))
 
 
 def _wrapped(x: Value, dtype: torch.dtype) -> Value:
@@ -84,9 +79,8 @@ class _Decomposer:
         return self.graph.number("literal", node.value, storage_dtype(node.dtype))
 
     def random_bits(self, index: int, seed: Value, stream: int, layout: int) -> Value:
-        return narrow_floats.random_bits(
-            seed, self.graph.add(Node("position", torch.int64, (), layout)), stream
-        )
+        position = self.graph.add(Node("position", torch.int64, (), layout))
+        return narrow_floats.random_bits(seed, position, stream)
 
     def cast(
         self, index: int, x: Value, dtype: torch.dtype, saturate: bool, random_bits: Value | None
@@ -109,17 +103,13 @@ class _Decomposer:
         if not x.is_float and is_narrow_float(dtype):
             x = x.to(F32) if source.itemsize <= 2 else saturation.sticky_float64(x)
         if saturate and x.is_float:
-            x, largest = (
-                x.to(torch.promote_types(x.dtype, compute_type(dtype))),
-                torch.finfo(dtype).max,
-            )
+            x = x.to(torch.promote_types(x.dtype, compute_type(dtype)))
+            largest = torch.finfo(dtype).max
             x = saturation.clamped(x, -largest, largest)
         x = narrow_floats.neighbour(x, dtype, random_bits) if random_bits else x
-        return (
-            self._narrowed(narrow_floats.before_narrowing(x), dtype)
-            if dtype.itemsize < 4
-            else x.to(dtype)
-        )
+        if dtype.itemsize >= 4:
+            return x.to(dtype)
+        return self._narrowed(narrow_floats.before_narrowing(x), dtype)
 
     def _narrowed(self, x: Value, dtype: torch.dtype) -> Value:
         if dtype.itemsize == 2:

@@ -108,11 +108,7 @@ def _propagated(
         elif node.layouts:
             # The value of a kept node is the one that was saved, steered by the node itself.
             y = values[index]
-            y = (
-                Value(y.graph, y.graph.nodes[y.index].sources("gradient")[0])
-                if y.op == "steer"
-                else y
-            )
+            y = Value(y.graph, y.graph.nodes[y.index].args[1]) if y.op == "steer" else y
             found = [axes.gradients(y, terms.total(index))]
         else:
             found = []
@@ -147,14 +143,11 @@ def jvp(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Progra
             totals[index] = axes.tangent(values[index], [totals.get(at) for at in node.args])
             continue
         for at in (at for at in node.flows("tangent") if node.args[at] in totals):
-            if (
-                partial := _partials(program, values, index, totals[node.args[at]])[at]
-            ) is not None:
+            partial = _partials(program, values, index, totals[node.args[at]])[at]
+            if partial is not None:
                 partial = partial.to(compute_type(node.dtype))
                 totals[index] = totals[index] + partial if index in totals else partial
-    return graph.finish(
-        [(totals[node].to(values[node].dtype), layouts[layout]) for node, layout in outputs]
-    )
+    return graph.finish([(totals[y].to(values[y].dtype), layouts[layout]) for y, layout in outputs])
 
 
 def _partials(

@@ -86,7 +86,7 @@ class Format:
 class Int8(Format):
     def rounded(self, scaled: Value, random_bits: Value | None) -> Value:
         # This sum has the nearest integer in its low bits.
-        return (scaled + 1.5 * 2**_MANTISSA).bits(torch.int32).to(torch.int8)
+        return (scaled + 1.5 * 2**_MANTISSA).bits(torch.int32).to(torch.int8)  # type: ignore[no-any-return]
 
 
 class Float4(Format):

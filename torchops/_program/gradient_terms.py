@@ -37,9 +37,8 @@ class GradientTerms:
             if node.op == "reduce" or not self._statistics.isdisjoint(node.args):
                 self._statistics.add(index)
         # A kernel takes the parts of such rows in separate loops, which cannot sum into one output.
-        self._divides_rows = any(
-            (x.op, x.value) in (("cat", -1), ("slice", (-1, 1))) for x in program.nodes
-        )
+        along_rows = (("cat", -1), ("slice", (-1, 1)))
+        self._divides_rows = any((x.op, x.value) in along_rows for x in program.nodes)
         varying = {x.index: self._axes(self.layout_of(k)) for k, x in enumerate(values)}
         self._factorer = SumFactorer(self._graph, varying, self._axes)
 

@@ -45,11 +45,8 @@ class Value:
 
     def like(self, number: Any) -> Value:
         """Returns a number as a literal of this dtype. A Value is returned unchanged."""
-        return (
-            number
-            if isinstance(number, Value)
-            else self.graph.number("literal", number, self.dtype)
-        )
+        is_value = isinstance(number, Value)
+        return number if is_value else self.graph.number("literal", number, self.dtype)
 
     def to(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.graph.add(Node("cast", dtype, (self.index,)))
@@ -116,11 +113,8 @@ class Value:
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
-    __and__, __or__, __xor__ = (
-        _operator("bitwise_and"),
-        _operator("bitwise_or"),
-        _operator("bitwise_xor"),
-    )
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
 
 
 class Graph:
@@ -163,9 +157,7 @@ class Graph:
     def layout(self, operands: Sequence[int]) -> int:
         """Returns the layout of an elementwise result; with no operand, row-major order."""
         args = tuple(dict.fromkeys(operands))
-        first, second = (
-            self.layout_op_of(args[index]) if index < len(args) else None for index in (0, 1)
-        )
+        first, second, *_ = (*map(self.layout_op_of, args), None, None)
         if first and {args[0], *(first.args if first.op == "broadcast" else ())}.issuperset(args):
             return args[0]
         if not first and len(args) == 2 and second == LayoutOp("broadcast", args[:1]):
@@ -234,9 +226,10 @@ class Graph:
         values, layouts = [value for value, _ in inputs], [layout for _, layout in inputs]
         for x in program.layouts:
             x = x._replace(args=tuple(layouts[index] for index in x.args))
-            layouts.append(
+            layout = (
                 add_layout(x) if add_layout else self.layout_op(x.op, *x.args, numbers=x.numbers)
             )
+            layouts.append(layout)
         for index, node in enumerate(program.nodes[len(inputs) :], len(inputs)):
             args = tuple(values[arg].index for arg in node.args)
             node = node._replace(args=args, layouts=tuple(layouts[x] for x in node.layouts))
@@ -274,12 +267,8 @@ class Graph:
         laid_out = [layout for index in live for layout in self.nodes[index].layouts]
         used = self.with_sources([*laid_out, *(layout for _, layout in outputs)])
         layout_ops = [layout_op for layout_op in range(len(self._layout_ops)) if ~layout_op in used]
-        new_layout = {
-            layout: at
-            for at, layout in enumerate(
-                [*range(len(self._inputs)), *(~layout_op for layout_op in layout_ops)]
-            )
-        }
+        kept = [*range(len(self._inputs)), *(~layout_op for layout_op in layout_ops)]
+        new_layout = {layout: at for at, layout in enumerate(kept)}
 
         def renumbered(node: Node) -> Node:
             args = tuple(new_index[index] for index in node.args)

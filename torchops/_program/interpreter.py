@@ -42,9 +42,8 @@ def interpret(program: Program, visitor: Visitor[T], roots: Sequence[int]) -> li
             values[index] = visitor.random_bits(index, operands[0], node.value, *node.layouts)
         elif node.op in CASTS:
             random_bits = operands[1] if len(operands) > 1 else None
-            values[index] = visitor.cast(
-                index, operands[0], node.dtype, node.op == "saturate", random_bits
-            )
+            saturates = node.op == "saturate"
+            values[index] = visitor.cast(index, operands[0], node.dtype, saturates, random_bits)
         elif node.op == "bits":
             values[index] = visitor.bits(index, operands[0], node.dtype)
         elif node.is_identity:

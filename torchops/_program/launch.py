@@ -85,9 +85,7 @@ class Launch:
     @property
     def cost(self) -> int:
         """The CPU's work for one element, where a cast is 1."""
-        ops = [
-            self.program.nodes[index].op for index, d in self.domains.items() if d == Domain.ELEMENT
-        ]
+        ops = [self.program.nodes[k].op for k, d in self.domains.items() if d == Domain.ELEMENT]
         calls = {PRIMITIVES[op].library for op in ops if op in PRIMITIVES} - {None}
         return 1 + len(self.domains) // 8 + 2 * len(calls)
 
@@ -103,10 +101,8 @@ class Launch:
 def elementwise(program: Program, outputs: Sequence[int], scalar_inputs: Sequence[int]) -> Launch:
     """Returns the launch for outputs of one shape. `scalar_inputs` reach the kernel by value."""
     results = tuple(program.outputs[number].node for number in outputs)
-    operands = [
-        Operand(Role.output, number, program.nodes[index].dtype)
-        for number, index in zip(outputs, results, strict=True)
-    ]
+    dtypes = (program.nodes[index].dtype for index in results)
+    operands = [Operand(Role.output, *each) for each in zip(outputs, dtypes, strict=True)]
     domains: dict[int, Domain] = {}
     for index in program.needed(results):
         node = program.nodes[index]

@@ -36,7 +36,6 @@ from typing import Any, NamedTuple
 
 ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
 NUMBER_OPS = ("size", "dim", *ARITHMETIC)
-CHECKS = ("same", "filled", "aligned", "even", "scales")
 
 Shape = tuple[Any, ...]
 # Applies an op of ARITHMETIC, or "broadcast", to two sizes of whatever type the caller has.

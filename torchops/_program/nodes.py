@@ -76,11 +76,9 @@ WITHOUT_DERIVATIVE = ("quantised", *QUANT_VIEWS, *CODECS)
 Flow = Literal["value", "gradient", "tangent"]
 # For the operations in which a flow does not involve every operand, this selects those that it
 # does.
+_NO_FLOW = {"gradient": slice(0), "tangent": slice(0)}
 _FLOWS = {
-    **{
-        op: {"gradient": slice(0), "tangent": slice(0)}
-        for op in ("detach", "bits", *WITHOUT_DERIVATIVE)
-    },
+    **dict.fromkeys(("detach", "bits", *WITHOUT_DERIVATIVE), _NO_FLOW),
     "steer": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2, 3)},
     "custom": {"value": slice(1), "gradient": slice(1, 2), "tangent": slice(2)},
     "pullback": {"gradient": slice(0, None, 2), "tangent": slice(0, None, 2)},

@@ -34,28 +34,19 @@ def parse(text: str | bytes) -> Program:
 def _parse(fields: Any) -> Program:
     require(isinstance(fields, dict), "it must be a JSON object")
     version = fields.get("version")
-    require(
-        type(version) is int and 1 <= version <= VERSION,
-        f"this torchops reads versions 1 to {VERSION}, got {version!r}",
-    )
+    is_known = type(version) is int and 1 <= version <= VERSION
+    require(is_known, f"this torchops reads versions 1 to {VERSION}, got {version!r}")
     lists = ("inputs", "nodes", "layouts", "outputs")
-    require(
-        fields.keys() == {"version", *lists}
-        and all(isinstance(fields[key], list) for key in lists),
-        f"it must hold a version and the lists {', '.join(lists)}",
-    )
+    fits = fields.keys() == {"version", *lists} and all(type(fields[key]) is list for key in lists)
+    require(fits, f"it must hold a version and the lists {', '.join(lists)}")
     require(fields["inputs"] and fields["outputs"], "it needs an input and an output")
-    require(
-        max(len(fields["nodes"]), len(fields["layouts"])) <= MAX_NODES,
-        f"it has more than {MAX_NODES} operations",
-    )
+    count = max(len(fields["nodes"]), len(fields["layouts"]))
+    require(count <= MAX_NODES, f"it has more than {MAX_NODES} operations")
 
     fields = _migrations.upgrade_program(fields)
 
     inputs = tuple(_dtype(name) for name in fields["inputs"])
-    layouts = tuple(
-        _layout_op(entry, index) for index, entry in enumerate(fields["layouts"], len(inputs))
-    )
+    layouts = tuple(_layout_op(x, k) for k, x in enumerate(fields["layouts"], len(inputs)))
     layout_count = len(inputs) + len(layouts)
     nodes = [Node("input", dtype) for dtype in inputs]
     for entry in fields["nodes"]:
@@ -82,9 +73,7 @@ def _layout_op(entry: Any, earlier: int) -> LayoutOp:
 
 
 def _indices(entry: Any, count: int) -> tuple[int, ...]:
-    valid = isinstance(entry, list) and all(
-        type(index) is int and 0 <= index < count for index in entry
-    )
+    valid = isinstance(entry, list) and all(type(k) is int and 0 <= k < count for k in entry)
     require(valid, f"{entry!r} is not a list of indices below {count}")
     return tuple(entry)
 
@@ -96,16 +85,12 @@ def _pair(entry: Any, first_count: int, second_count: int) -> tuple[int, int]:
 
 def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
     """Parses one node, and checks it against its operands among the `earlier` nodes."""
-    require(
-        isinstance(entry, list) and len(entry) in (3, 4, 5) and isinstance(entry[0], str),
-        f"{entry!r} is not an operation",
-    )
+    is_entry = isinstance(entry, list) and len(entry) in (3, 4, 5) and isinstance(entry[0], str)
+    require(is_entry, f"{entry!r} is not an operation")
     op, dtype, args = entry[0], _dtype(entry[1]), _indices(entry[2], len(earlier))
     value, layouts = [*entry[3:], None][0], _indices([*entry[4:], []][0], layout_count)
-    value = (
-        _number(value, dtype) if op in NUMBERS else tuple(value) if type(value) is list else value
-    )
-    node = Node(op, dtype, args, value, layouts)
+    value = _number(value, dtype) if op in NUMBERS else value
+    node = Node(op, dtype, args, tuple(value) if type(value) is list else value, layouts)
     fits = is_valid_node(node, [earlier[index] for index in args])
     require(fits, f"{entry!r} has the wrong operands, value or layouts")
     return node
@@ -113,15 +98,10 @@ def _node(entry: Any, earlier: list[Node], layout_count: int) -> Node:
 
 def _number(value: Any, dtype: torch.dtype) -> bool | int | float:
     if dtype.is_floating_point:
-        require(
-            isinstance(value, str) and not is_narrow_float(dtype),
-            f"{value!r} is not a float32 or float64 in hexadecimal",
-        )
+        is_wide = isinstance(value, str) and not is_narrow_float(dtype)
+        require(is_wide, f"{value!r} is not a float32 or float64 in hexadecimal")
         return float.fromhex(value)
-    fits = (
-        type(value) is bool
-        if dtype == torch.bool
-        else type(value) is int and wrap(value, dtype) == value
-    )
+    is_integer = dtype != torch.bool and type(value) is int and wrap(value, dtype) == value
+    fits = is_integer or (dtype == torch.bool and type(value) is bool)
     require(fits, f"{value!r} is not a {name_of(dtype)}")
     return value  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ Stored programs name these, so none may be removed or change its meaning.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,11 +49,8 @@ class Primitive:
             return None
         dtype = operands[-1]
         kind = "f" if dtype.is_floating_point else "b" if dtype == torch.bool else "i"
-        if (
-            kind not in self.takes
-            or is_narrow_float(dtype)
-            or set(operands[self.selects :]) != {dtype}
-        ):
+        is_uniform = set(operands[self.selects :]) == {dtype}
+        if kind not in self.takes or is_narrow_float(dtype) or not is_uniform:
             return None
         return torch.bool if self.is_predicate else dtype
 
@@ -70,15 +68,16 @@ def _zero_derivative(g: Any, y: Any, a: Any) -> Any:
     return g.like(0)
 
 
-def _tie_split(g: Any, loses: Any, ties: Any) -> Any:
-    """Returns an operand's gradient in maximum or minimum: 0 if it loses, and half in a tie."""
-    return loses.where(0, ties.where(g * 0.5, g))
+def _extreme(loses: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Differentiates maximum or minimum. An operand gets 0 if it loses, and half in a tie."""
+    return lambda g, y, a, b: tuple(
+        lost.where(0, a.eq(b).where(g * 0.5, g)) for lost in (loses(a, b), loses(b, a))
+    )
 
 
 def _pow(g: Any, y: Any, a: Any, b: Any) -> Any:
-    return b.eq(0).where(0, g * (b * a.power(b - 1))), g * (a.eq(0) & (b >= 0)).where(
-        0, y * a.log()
-    )
+    by_base = b.eq(0).where(0, g * (b * a.power(b - 1)))
+    return by_base, g * (a.eq(0) & (b >= 0)).where(0, y * a.log())
 
 
 def _gate(g: Any, y: Any, x: Any, a: Any) -> Any:
@@ -116,18 +115,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "magnitude": Primitive("magnitude({0})", lambda g, y, a: g * a.sign()),
     "quotient": Primitive("integer_quotient({0}, {1})", None, 2, "i"),
     "integer_power": Primitive("integer_power({0}, {1})", None, 2, "i"),
-    "maximum": Primitive(
-        "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-        lambda g, y, a, b: (_tie_split(g, a < b, a.eq(b)), _tie_split(g, a > b, a.eq(b))),
-        2,
-        "fib",
-    ),
-    "minimum": Primitive(
-        "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-        lambda g, y, a, b: (_tie_split(g, a > b, a.eq(b)), _tie_split(g, a < b, a.eq(b))),
-        2,
-        "fib",
-    ),
+    "maximum": Primitive("({0} > {1}) | ({0} != {0}) ? {0} : {1}", _extreme(operator.lt), 2, "fib"),
+    "minimum": Primitive("({0} < {1}) | ({0} != {0}) ? {0} : {1}", _extreme(operator.gt), 2, "fib"),
     "where": Primitive(
         "{0} ? {1} : {2}",
         lambda g, y, c, a, b: (None, c.where(g, 0), c.where(0, g)),

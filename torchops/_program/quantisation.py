@@ -90,19 +90,16 @@ def decoded(
     if scheme.block:
         wanted = matrix = _scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
-            wanted, factor = (
-                graph.layout_op("swizzled", matrix),
-                axes.apply("unswizzle", factor, None, matrix),
-            )
+            wanted = graph.layout_op("swizzled", matrix)
+            factor = axes.apply("unswizzle", factor, None, matrix)
         layout = _with_scales(graph, layout, given, wanted, is_shared)
     factor = entering(format.decode_scale(factor))
     if tensor_scale:
         whole, given_whole = tensor_scale
         factor = factor * formats.finite_or_nan(whole)
         if given_whole is not None:
-            layout = _with_scales(
-                graph, layout, given_whole, _scale_matrix(graph, layout, ALL), True
-            )
+            per_row = _scale_matrix(graph, layout, ALL)
+            layout = _with_scales(graph, layout, given_whole, per_row, True)
     element = entering(format.decode_element(x))
     product = element * _spread(factor, length, layout)
     result = _rounded(product, dtype)
@@ -175,35 +172,20 @@ class Programs(NamedTuple):
 def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     format = scheme.format
 
-    def text(build: Callable[..., list[ValueWithLayout]], is_given: bool) -> str:
+    def text(given: str | None) -> str:
         graph = Graph()
         x, layout = graph.input(dtype)
-        given = graph.input(torch.float32)[0] if is_given else None
+        factor = graph.input(torch.float32)[0] if given else None
         tensor_scale = graph.input(torch.float32)[0] if format.has_tensor_scale else None
-        random_bits = None
-        if scheme.is_stochastic:
-            random_bits = axes.apply(
-                "noise", graph.input(torch.int64)[0], 0, layout, dtype=torch.uint32
-            )
-        return graph.finish(
-            build(x.to(torch.float32), layout, given, tensor_scale, random_bits)
-        ).text()
-
-    def along_rows(
-        x: Value, layout: int, _: None, g: Value, random_bits: Value
-    ) -> list[ValueWithLayout]:
-        return list(encoded(scheme, x, layout, g, random_bits))
-
-    def given_largest(
-        x: Value, layout: int, largest: Value, g: Value, random_bits: Value
-    ) -> list[ValueWithLayout]:
-        scale, factor = format.parameters(largest, scheme.scale_rounding, g)
-        return [(format.encode(x, factor, random_bits), layout), (scale, layout)]
-
-    def given_scale(
-        x: Value, layout: int, scale: Value, _: None, random_bits: Value
-    ) -> list[ValueWithLayout]:
-        return [(format.encode(x, scale, random_bits), layout)]
+        seed = graph.input(torch.int64)[0] if scheme.is_stochastic else None
+        bits = seed and axes.apply("noise", seed, 0, layout, dtype=torch.uint32)
+        x, scales = x.to(torch.float32), []
+        if factor is None:
+            return graph.finish(encoded(scheme, x, layout, tensor_scale, bits)).text()
+        if given == "largest":
+            scale, factor = format.parameters(factor, scheme.scale_rounding, tensor_scale)
+            scales.append((scale, layout))
+        return graph.finish([(format.encode(x, factor, bits), layout), *scales]).text()
 
     graph = Graph()
     (x, layout), result = graph.input(dtype), graph.input(torch.float32)[1]
@@ -211,13 +193,9 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     largest = graph.finish([(statistic, result)]).text()
     graph = Graph()
     magnitudes, layout = graph.input(torch.float32)
-    return Programs(
-        text(along_rows, False),
-        text(given_largest, True),
-        largest,
-        graph.finish([(format.float32_scale(magnitudes, scheme.scale_rounding), layout)]).text(),
-        "" if format.block else text(given_scale, True),
-    )
+    scale = graph.finish([(format.float32_scale(magnitudes, scheme.scale_rounding), layout)]).text()
+    given_scale = "" if format.block else text("scale")
+    return Programs(text(None), text("largest"), largest, scale, given_scale)
 
 
 def decoding(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Program:

@@ -45,9 +45,8 @@ def for_quantize(
     scheme, format = check.scheme(block, has_tensor_scale, scale_layout), check.format
     if scale_rounding is not None:
         check.choice("scale_rounding", scale_rounding, format.scale_roundings)
-    check.choice(
-        "rounding", rounding, ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
-    )
+    roundings = ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
+    check.choice("rounding", rounding, roundings)
     return scheme._replace(scale_rounding=scale_rounding, is_stochastic=rounding == "stochastic")
 
 
@@ -119,9 +118,8 @@ class _Checker:
             raise ValueError(
                 f"{self._head}tensor_scale must be None for {format.name!r}; only {others} has one"
             )
-        self.choice(
-            "scale_layout", layout, ("rows", "columns", "swizzled")[: 2 + bool(format.block)]
-        )
+        layouts = ("rows", "columns", "swizzled")[: 2 + bool(format.block)]
+        self.choice("scale_layout", layout, layouts)
         if block == TENSOR and layout != "rows":
             raise self.error("scale_layout", "'rows' for block='tensor'", layout)
         return Scheme(format, tuple(min(size, 2**61) for size in block), layout)

@@ -47,16 +47,11 @@ def signature_of(program: Program) -> Signature:
     def inputs(roots: list[int], flow: Flow) -> list[int]:
         return [index for index in program.needed(roots, flow) if index < len(program.inputs)]
 
-    results = [
-        Result(
-            program.nodes[y.node].dtype,
-            y.layout,
-            program.broadcast_inputs(y) if program.is_elementwise else [],
-            inputs([y.node], "gradient"),
-            inputs([y.node], "tangent"),
-        )
-        for y in program.outputs
-    ]
+    results = []
+    for y in program.outputs:
+        widening = program.broadcast_inputs(y) if program.is_elementwise else []
+        flows = inputs([y.node], "gradient"), inputs([y.node], "tangent")
+        results.append(Result(program.nodes[y.node].dtype, y.layout, widening, *flows))
     computed = (program.nodes[index] for index in program.computed)
     quantised = [index for node in computed if node.op in WITHOUT_DERIVATIVE for index in node.args]
     return Signature(

@@ -40,9 +40,8 @@ class SumFactorer:
             if index not in self._varying:
                 own = _EVERY_AXIS if node.layouts or node.op == "input" else frozenset()
                 own = own.union(*(self._varying[arg] for arg in node.sources()))
-                self._varying[index] = (
-                    self._axes_of(node.layouts[1]) if node.op == "reduce" else own
-                )
+                is_reduced = node.op == "reduce"
+                self._varying[index] = self._axes_of(node.layouts[1]) if is_reduced else own
             is_sum = node.op == "reduce" and index >= self._first
             self._waits_for_sum.append(is_sum or any(self._waits_for_sum[arg] for arg in node.args))
         return self._varying[x.index].isdisjoint(along)

@@ -39,18 +39,14 @@ def require(condition: object, problem: str) -> None:
 def check_program(program: Program) -> None:
     """Checks the rules that concern the program as a whole, and raises ValueError."""
     computed = {program.nodes[index].op for index in program.computed}
+    is_forward = computed.isdisjoint(("unknown", "refusal", "pullback"))
+    require(is_forward, "a result is computed from what only a backward has")
+    count, most = len(program.inputs + program.outputs), native.MAX_OPERANDS
     require(
-        computed.isdisjoint(("unknown", "refusal", "pullback")),
-        "a result is computed from what only a backward has",
+        count + len(program.random_layouts) <= most, f"it has more than {most} inputs and outputs"
     )
-    require(
-        len(program.inputs + program.outputs) + len(program.random_layouts) <= native.MAX_OPERANDS,
-        f"it has more than {native.MAX_OPERANDS} inputs and outputs",
-    )
-    require(
-        len(program.inputs) + len(program.constants) <= native.MAX_SLOTS,
-        f"it has more than {native.MAX_SLOTS} inputs and constants",
-    )
+    count, most = len(program.inputs) + len(program.constants), native.MAX_SLOTS
+    require(count <= most, f"it has more than {most} inputs and constants")
 
 
 def is_valid_layout_op(x: LayoutOp) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._dtypes import CPP_NAMES
 from torchops._extension import native
-from torchops._trace import names, promotion, proxy_number
+from torchops._trace import names, promotion
 from torchops._trace.functions import PREDICATES
 from torchops._trace.proxy_number import ProxyNumber
 from torchops._trace.trace_state import TraceState
@@ -44,11 +44,8 @@ def check(
     examples = [state.example(x) for x in call_args]
     changing = []
     for index, x in enumerate(call_args):
-        if (
-            index < min(2, len(args))
-            and call.entry in _UNCHECKED
-            and type(examples[index]) in (int, float)
-        ):
+        is_operand = index < min(2, len(args)) and call.entry in _UNCHECKED
+        if is_operand and type(examples[index]) in (int, float):
             examples[index] = type(examples[index])(1)
         elif type(x) is ProxyNumber or isinstance(x, _SYMBOLIC):
             changing.append(index)
@@ -95,13 +92,7 @@ def check(
 
         tape = state.tape
         numbers = [call_args[index] for index in changing]
-        tape.record(
-            check_again,
-            [
-                proxy_number.tape_index_of(x) if type(x) is ProxyNumber else tape.constant(x)
-                for x in numbers
-            ],
-        )
+        tape.record(check_again, list(map(tape.index_of, numbers)))
     return result, common
 
 

@@ -32,16 +32,14 @@ def _shape(state: TraceState, input: Tensor, dim: Any = None) -> Any:
     # A tensor that needs no argument of fn has a real torch.Size. Under torch.compile the sizes
     # stay symbolic, because Dynamo guards them.
     if x.real or state.needs_real_sizes:
-        found = torch.Size(
-            map(proxy_number.current if state.is_single_use else proxy_number.specialize, found)
-        )
+        read = proxy_number.current if state.is_single_use else proxy_number.specialize
+        found = torch.Size(map(read, found))
     return found if dim is None else found[proxy_number.specialize(dim)]
 
 
 def arange(state: TraceState, *given: Any, dtype: Any = None, **named: Any) -> OpResult:
-    bounds = {"start": 0, "step": 1} | dict(
-        zip(("start", "end", "step")[len(given) == 1 and "end" not in named :], given, strict=False)
-    )
+    order = ("end",) if len(given) == 1 and "end" not in named else ("start", "end", "step")
+    bounds = {"start": 0, "step": 1} | dict(zip(order, given, strict=False))
     start, end, step = ((bounds | named)[name] for name in ("start", "end", "step"))
     is_whole = all(isinstance(x, arguments.INTEGERS) for x in (start, end, step))
     if (step := proxy_number.specialize(step)) == 0:

@@ -89,15 +89,13 @@ def _loaded(instruction: dis.Instruction, cells: tuple[str, ...]) -> list[Attrib
     if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
         return [AttributeChain("global", instruction.argval)]
     if instruction.opname == "LOAD_DEREF":
-        return [
-            AttributeChain("cell" if instruction.argval in cells else "local", instruction.argval)
-        ]
+        name = instruction.argval
+        return [AttributeChain("cell" if name in cells else "local", name)]
     if "LOAD_FAST" not in instruction.opname or instruction.opname == "LOAD_FAST_AND_CLEAR":
         return []
     names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    return [
-        AttributeChain("local", name) for name in names[instruction.opname.startswith("STORE") :]
-    ]
+    loaded = names[instruction.opname.startswith("STORE") :]
+    return [AttributeChain("local", name) for name in loaded]
 
 
 def _names(instruction: dis.Instruction) -> list[str]:
@@ -122,8 +120,6 @@ def _problem(
 
 
 def _is_singleton(instruction: dis.Instruction | None) -> bool:
-    return (
-        instruction is not None
-        and instruction.opname == "LOAD_CONST"
-        and type(instruction.argval) in (bool, type(None))
-    )
+    if instruction is None or instruction.opname != "LOAD_CONST":
+        return False
+    return type(instruction.argval) in (bool, type(None))

@@ -258,9 +258,8 @@ _RENAMED = {"self": "input"}
 @functools.cache
 def _signature(entry: str) -> inspect.Signature:
     signature = inspect.signature(FUNCTIONS[entry])
-    return signature.replace(
-        parameters=[p for p in signature.parameters.values() if p.name != "dtype"]
-    )
+    parameters = [p for p in signature.parameters.values() if p.name != "dtype"]
+    return signature.replace(parameters=parameters)
 
 
 def _is_special_power(exponent: Any) -> bool:

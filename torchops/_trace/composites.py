@@ -18,7 +18,7 @@ from torch.overrides import handle_torch_function
 from torchops import _torch
 from torchops._trace import names, slicing, views
 
-_REDUCTIONS = ("none", "mean", "sum")
+_REDUCTIONS, _IMAGES = ("none", "mean", "sum"), "it takes images and a factor"
 # GroupNorm centres each channel on the mean of this share of it, so that one pass finds the
 # variance. That mean lies within the square root of this many standard deviations of the whole
 # channel's.
@@ -73,21 +73,17 @@ def _unbind(input: Tensor, dim: Any = 0) -> tuple[Tensor, ...]:
 
 def _glu(input: Tensor, dim: Any = -1) -> Tensor:
     value, gate = input.unflatten(dim, (2, -1)).unbind(range(input.dim())[dim])
-    return value * gate.sigmoid()
+    return value * gate.sigmoid()  # type: ignore[no-any-return]
 
 
 def _pixel_shuffle(input: Tensor, upscale_factor: Any) -> Tensor:
-    _require(
-        input.dim() > 2 and upscale_factor > 0, "pixel_shuffle", "it takes images and a factor"
-    )
+    _require(input.dim() > 2 and upscale_factor > 0, "pixel_shuffle", _IMAGES)
     x = input.unflatten(-3, (-1, upscale_factor, upscale_factor)).movedim((-4, -3), (-3, -1))
     return stored_like(x.flatten(-2).flatten(-3, -2), input)
 
 
 def _pixel_unshuffle(input: Tensor, downscale_factor: Any) -> Tensor:
-    _require(
-        input.dim() > 2 and downscale_factor > 0, "pixel_unshuffle", "it takes images and a factor"
-    )
+    _require(input.dim() > 2 and downscale_factor > 0, "pixel_unshuffle", _IMAGES)
     x = input.unflatten(-1, (-1, downscale_factor)).unflatten(-3, (-1, downscale_factor))
     return stored_like(x.movedim((-3, -1), (-4, -3)).flatten(-5, -3), input)
 
@@ -118,7 +114,7 @@ def _group_norm(
 
     def of_groups(y: Tensor) -> Tensor:
         grouped = y.unflatten(1, (num_groups, -1))
-        return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+        return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)  # type: ignore[no-any-return]
 
     apart = centre - of_groups(centre + shift)
     scale = (of_groups((squares - shift * shift).clamp_min(0) + (apart + shift) ** 2) + eps).rsqrt()
@@ -131,7 +127,7 @@ def _group_norm(
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: Any = 1, eps: Any = 1e-8) -> Tensor:
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
-        return x / (norm + (norm.clamp_min(eps) - norm).detach())
+        return x / (norm + (norm.clamp_min(eps) - norm).detach())  # type: ignore[no-any-return]
 
     first, second = torch.broadcast_tensors(x1, x2)
     return (unit(first) * unit(second)).sum(dim)
@@ -145,13 +141,8 @@ def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 def _loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Gives a loss its `reduction` by name, whichever of torch's forms the caller used."""
 
-    def loss(
-        *args: Any,
-        size_average: Any = None,
-        reduce: Any = None,
-        reduction: Any = "mean",
-        **named: Any,
-    ) -> Tensor:
+    def loss(*args: Any, reduction: Any = "mean", **named: Any) -> Tensor:
+        size_average, reduce = named.pop("size_average", None), named.pop("reduce", None)
         if size_average is not None or reduce is not None:
             reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
         allowed = (*_REDUCTIONS, *["batchmean"] * (function is _kl_div))
@@ -193,15 +184,12 @@ def _kl_div(input: Tensor, target: Tensor, *, reduction: str, log_target: Any = 
 def _nll_loss(
     input: Tensor,
     target: Tensor,
-    weight: Any = None,
-    *,
+    weight: Any,
     reduction: str,
-    ignore_index: Any = -100,
+    ignore_index: Any,
     smoothing: Any = 0,
 ) -> Tensor:
-    _require(
-        target.dim() == input.dim() - 1, "nll_loss", "target must lack the dimension of classes"
-    )
+    _require(target.dim() == input.dim() - 1, "nll_loss", "target must lack the classes' dimension")
     x, counts = input.movedim(min(1, input.dim() - 1), -1), target != ignore_index
     label = target.long().where(counts, 0).unsqueeze(-1)
     share = counts if weight is None else weight.expand_as(x).gather(-1, label).squeeze(-1) * counts
@@ -216,23 +204,15 @@ def _nll_loss(
 def _cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Any = None,
-    *,
+    weight: Any,
     reduction: str,
-    ignore_index: Any = -100,
-    label_smoothing: Any = 0.0,
+    ignore_index: Any,
+    label_smoothing: Any,
 ) -> Tensor:
     _require(0 <= label_smoothing <= 1, "cross_entropy", "label_smoothing must be from 0 to 1")
     x = input.log_softmax(classes := min(1, input.dim() - 1))
     if not target.is_floating_point():
-        return _nll_loss(
-            x,
-            target,
-            weight,
-            reduction=reduction,
-            ignore_index=ignore_index,
-            smoothing=label_smoothing,
-        )
+        return _nll_loss(x, target, weight, reduction, ignore_index, label_smoothing)
     shares = target.view_as(x) * (1 - label_smoothing) + label_smoothing / x.shape[classes]
     terms = (x * shares).movedim(classes, -1)
     return _reduced(-(terms if weight is None else terms * weight).sum(-1), reduction)

@@ -90,9 +90,8 @@ def _attach(state: TraceState, node: Any, results: list[ProxyTensor], traced: Tr
     pullback = graph.add(Node("pullback", torch.float32, tuple(pairs)))
     for proxy, value, (gradient, result) in zip(results, forward, unknowns, strict=True):
         operands = (_wide(value).index, pullback.index, gradient.index, result.index)
-        proxy.value = graph.add(Node("custom", result.dtype, operands, None, (proxy.layout,))).to(
-            value.dtype
-        )
+        custom = graph.add(Node("custom", result.dtype, operands, None, (proxy.layout,)))
+        proxy.value = custom.to(value.dtype)
         proxy.real = None
         state.note_edge(proxy)
 

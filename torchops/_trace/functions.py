@@ -97,12 +97,8 @@ def _pow(input: Value, exponent: Value) -> Any:
 def _round(input: Value, *, decimals: Value | None = None) -> Any:
     if not input.is_float or decimals is None:
         return input.rint() if input.is_float else input
-    unit = (
-        input.like(10)
-        .to(torch.float64)
-        .power(decimals.magnitude().to(torch.float64))
-        .to(input.dtype)
-    )
+    exponent = decimals.magnitude().to(torch.float64)
+    unit = exponent.like(10).power(exponent).to(input.dtype)
     return (decimals < 0).where((input / unit).rint() * unit, (input * unit).rint() / unit)
 
 
@@ -236,9 +232,8 @@ def _nan_to_num(
 
 def _frexp(input: Value, *, dtype: torch.dtype) -> Any:
     x = _rounded(input, dtype)
-    word, digits, bias = (
-        (torch.int64, 52, 1023) if x.dtype.itemsize == 8 else (torch.int32, 23, 127)
-    )
+    is_double = x.dtype.itemsize == 8
+    word, digits, bias = (torch.int64, 52, 1023) if is_double else (torch.int32, 23, 127)
     subnormal = x.magnitude() < torch.finfo(x.dtype).tiny
     normal = subnormal.where(x * 2.0**digits, x)
     field = normal.magnitude().bits(word).bitwise_right_shift(digits)

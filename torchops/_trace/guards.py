@@ -91,9 +91,8 @@ class GuardBuilder:
     def add_grad_state(self) -> None:
         """Adds grad mode, inference mode, functorch's state and each `requires_grad` to the key."""
         for ask in (*GRAD_STATE, _torch.are_transforms_active):
-            self._add_to_key(
-                self._read(Accessor.call, self._constant(ask, "torch"), None, ask.__name__)
-            )
+            function = self._constant(ask, "torch")
+            self._add_to_key(self._read(Accessor.call, function, None, ask.__name__))
         for index in (*self._given, *self.state):
             if isinstance(self.values[index], Tensor):
                 self._add_to_key(self._read(Accessor.attribute, index, "requires_grad"))
@@ -103,13 +102,8 @@ class GuardBuilder:
         reads = [(*read, match) for read, match in zip(self.reads, self.matches, strict=True)]
         guard = native.Guard(reads, self.state)
         # Guards that make the same reads have equal signatures, and the cache keeps one of them.
-        guard.signature = (
-            self.state,
-            [
-                (accessor, parent, operand if type(operand) in (str, int) else id(operand), match)
-                for accessor, parent, operand, match in reads
-            ],
-        )
+        keys = [(a, up, x if type(x) in (str, int) else id(x), match) for a, up, x, match in reads]
+        guard.signature = (self.state, keys)
         return guard
 
     def guards_only_kinds(self) -> bool:
@@ -119,21 +113,18 @@ class GuardBuilder:
 
     def summary(self) -> dict[str, object]:
         """Returns enough of each guarded value, by label, to tell which one has changed."""
-        return {
-            label: repr(value)
-            if isinstance(value, int | float | str)
-            else len(value)
-            if isinstance(value, _CONTAINERS)
-            else id(type(value))
-            for label, value, match in zip(self.labels, self.values, self.matches, strict=True)
-            if match != Match.nothing
-        }
+
+        def brief(value: Any) -> object:
+            if isinstance(value, int | float | str):
+                return repr(value)
+            return len(value) if isinstance(value, _CONTAINERS) else id(type(value))
+
+        entries = zip(self.labels, self.values, self.matches, strict=True)
+        return {label: brief(value) for label, value, match in entries if match != Match.nothing}
 
     def difference(self, other: dict[str, object]) -> str:
         """Names a value that differs from the summary `other`, preferring a keyed one."""
-        free = [
-            self.labels[index] for index in self._given if self.matches[index] == Match.argument
-        ]
+        free = [self.labels[k] for k in self._given if self.matches[k] == Match.argument]
         changed = [label for label, value in self.summary().items() if other.get(label) != value]
         return min(changed, key=free.__contains__, default="something that it reads")
 
@@ -170,9 +161,8 @@ class GuardBuilder:
             for table in _torch.MODULE_TABLES:
                 if name in vars(owner).get(table, ()):
                     holder = self._read(Accessor.attribute, index, table)
-                    return self._as_module_state(
-                        self._read(Accessor.item, holder, name, f"{self.labels[index]}.{name}")
-                    )
+                    label = f"{self.labels[index]}.{name}"
+                    return self._as_module_state(self._read(Accessor.item, holder, name, label))
         found = self._read(Accessor.attribute, index, name)
         return self._as_module_state(found) if isinstance(owner, Module) else found
 
@@ -221,9 +211,8 @@ class GuardBuilder:
                 return index
             if purity.is_pure(value) and not isinstance(value, type):
                 return index
-            if not isinstance(value, type | ModuleType | FunctionType) and not _is_python_object(
-                value
-            ):
+            is_code = isinstance(value, type | ModuleType | FunctionType)
+            if not is_code and not _is_python_object(value):
                 return index
             index = self._attribute(index, name)
         return index
@@ -236,9 +225,8 @@ class GuardBuilder:
             for each in (self._read(Accessor.attribute, index, "__self__"), *positions):
                 self._visit(each)
         elif type(value) is MethodType:
-            owner = self._read(
-                Accessor.attribute, index, "__self__", self.labels[index].rpartition(".")[0]
-            )
+            label = self.labels[index].rpartition(".")[0]
+            owner = self._read(Accessor.attribute, index, "__self__", label)
             function = self._read(Accessor.attribute, index, "__func__", self.labels[index])
             self._add_to_key(owner)
             self._call(function, [owner, *positions], keywords)
@@ -268,20 +256,17 @@ class GuardBuilder:
         code = self.values[index].__code__
         self.matches[self._read(Accessor.attribute, index, "__code__")] = Match.identity
         if code in purity.forwarders:
-            return self._call(
-                self._read(Accessor.cell, index, 0, self.labels[index]), positions, keywords
-            )
+            wrapped = self._read(Accessor.cell, index, 0, self.labels[index])
+            return self._call(wrapped, positions, keywords)
         bound = dict(zip(code.co_varnames[: code.co_argcount], positions, strict=False))
-        named = code.co_varnames[
-            code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount
-        ]
+        count = code.co_argcount + code.co_kwonlyargcount
+        named = code.co_varnames[code.co_posonlyargcount : count]
         bound |= {name: read for name, read in keywords.items() if name in named}
         for read in {*positions, *keywords.values()}.difference(bound.values()):
             self._visit(read)
         objects = [(name, id(self.values[read])) for name, read in bound.items()]
-        if not self._is_first_visit("call", id(self.values[index]), *objects) or (
-            self.problem and not bound
-        ):
+        is_new = self._is_first_visit("call", id(self.values[index]), *objects)
+        if not is_new or (self.problem and not bound):
             return None
 
         reads = bytecode.scan(code)
@@ -295,9 +280,8 @@ class GuardBuilder:
             if chain.scope == "global":
                 root = self._read(Accessor.global_, index, chain.name, chain.name)
             elif chain.scope == "cell":
-                root = self._read(
-                    Accessor.cell, index, code.co_freevars.index(chain.name), chain.name
-                )
+                cell = code.co_freevars.index(chain.name)
+                root = self._read(Accessor.cell, index, cell, chain.name)
             elif (root := bound.get(chain.name, -1)) < 0:
                 continue
             elif root in self._given:
@@ -352,9 +336,8 @@ class GuardBuilder:
             if type(value).forward is not Module.forward or "forward" in vars(value):
                 self._module_call(index, [], {})
             for table in _torch.MODULE_TABLES if hasattr(value, "__len__") else ():
-                self._items(
-                    self._read(Accessor.attribute, index, table, self.labels[index]), held=True
-                )
+                entries = self._read(Accessor.attribute, index, table, self.labels[index])
+                self._items(entries, held=True)
         for name in _special_methods(type(value)):
             self._visit(self._attribute(index, name))
 
@@ -385,9 +368,8 @@ class GuardBuilder:
             written = [vars(base) for base in value.__mro__[:-1] if not _is_autograd_base(base)]
             methods = [name for name in _FUNCTION_METHODS if any(name in each for each in written)]
         elif _is_python_class(value):
-            constructors = [
-                n for n in ("__new__", "__init__") if type(getattr(value, n)) is FunctionType
-            ]
+            made_by = ("__new__", "__init__")
+            constructors = [n for n in made_by if type(getattr(value, n)) is FunctionType]
             methods = [] if issubclass(value, enum.Enum) else constructors + _special_methods(value)
         else:
             return self._give_up(f"uses the class {self.labels[index]}")
@@ -409,18 +391,14 @@ class GuardBuilder:
                 if hasattr(Tensor, name) and self._is_first_visit("method", name):
                     self._tensor_method(self._read(Accessor.class_attribute, tensors, name))
                 for index in list(self._escaped):
-                    if self._is_first_visit("name", index, name) and _has_state(
-                        self.values[index], name
-                    ):
+                    is_new = self._is_first_visit("name", index, name)
+                    if is_new and _has_state(self.values[index], name):
                         self._visit(self._attribute(index, name))
-        if "format" in self._names and any(
-            _is_record(self.values[index]) for index in self._escaped
-        ):
+        if "format" in self._names and any(_is_record(self.values[k]) for k in self._escaped):
             self._give_up("may read attributes through str.format")
         for index, value in enumerate(self.values if self.exact else ()):
-            if self.matches[index] != Match.nothing and (
-                type(value) in (int, float) or isinstance(value, Tensor)
-            ):
+            is_operand = type(value) in (int, float) or isinstance(value, Tensor)
+            if is_operand and self.matches[index] != Match.nothing:
                 self.matches[index] = Match.object
 
     def _tensor_method(self, index: int) -> None:
@@ -453,9 +431,8 @@ def _is_function_class(value: Any) -> bool:
 
 def _is_apply(value: Any) -> bool:
     """Whether `value` is the inherited `apply` of an autograd.Function."""
-    is_method = (
-        type(value) in (MethodType, BuiltinMethodType) and getattr(value, "__name__", "") == "apply"
-    )
+    is_bound = type(value) in (MethodType, BuiltinMethodType)
+    is_method = is_bound and getattr(value, "__name__", "") == "apply"
     return is_method and _is_function_class(value.__self__) and "apply" not in vars(value.__self__)
 
 
@@ -490,8 +467,6 @@ def _has_state(owner: Any, name: str) -> bool:
         return False  # A built-in container's method sees only the items.
     if home is Module and hasattr(Tensor, name):
         return False  # The name in `x.float()` means Tensor's method, not Module's.
-    if home is not None and _is_autograd_base(home):
-        return False
-    return (
-        home is not None or native.apply_accessor(Accessor.attribute, owner, name) is not _MISSING
-    )
+    if home is not None:
+        return not _is_autograd_base(home)
+    return native.apply_accessor(Accessor.attribute, owner, name) is not _MISSING

@@ -47,9 +47,8 @@ def is_torch_function(func: Any) -> bool:
     if type(func) is FunctionType:
         return func.__globals__.get("__name__") in _torch.PYTHON_FUNCTION_HOMES
     if type(func) is BuiltinFunctionType:
-        return any(
-            getattr(home, func.__name__, None) is func for home in _torch.COMPILED_FUNCTION_HOMES
-        )
+        homes = _torch.COMPILED_FUNCTION_HOMES
+        return any(getattr(home, func.__name__, None) is func for home in homes)
     return isinstance(func, COMPILED_METHODS) and func.__objclass__ is _torch.TensorBase
 
 
@@ -86,33 +85,22 @@ def writes(name: str, kwargs: dict[str, Any]) -> bool:
     """Whether a call changes one of its tensors."""
     call = resolve(name)
     is_dunder = name.endswith("__")
-    return bool(
-        (
-            call.in_place
-            if call
-            else name == "__setitem__" or (name.endswith(("_", "=")) and not is_dunder)
-        )
-        or kwargs.get("inplace")
-        or kwargs.get("out") is not None
-    )
+    is_marked = name == "__setitem__" or (name.endswith(("_", "=")) and not is_dunder)
+    in_place = call.in_place if call else is_marked
+    return bool(in_place or kwargs.get("inplace") or kwargs.get("out") is not None)
 
 
 def refusal(name: str) -> ValueError:
     """Returns the error for a function that a transform does not support."""
     if name in _VALUE_READS:
         what = "branches on" if name in ("__bool__", "is_nonzero") else f"reads, through {name},"
-        return refused(
-            f"{what} a tensor's value", "choose between values with torch.where(condition, a, b)"
-        )
+        remedy = "choose between values with torch.where(condition, a, b)"
+        return refused(f"{what} a tensor's value", remedy)
     if name in _REDUCTIONS:
-        return refused(
-            f"calls {name}, a reduction that is not supported",
-            "compute it outside, and pass the result as an argument",
-        )
-    return refused(
-        f"uses {name}, which is not one of the supported operations",
-        "do that outside, and pass the result as an argument",
-    )
+        remedy = "compute it outside, and pass the result as an argument"
+        return refused(f"calls {name}, a reduction that is not supported", remedy)
+    remedy = "do that outside, and pass the result as an argument"
+    return refused(f"uses {name}, which is not one of the supported operations", remedy)
 
 
 def not_allowed(name: str, error: Exception) -> TypeError:

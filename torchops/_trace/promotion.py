@@ -36,18 +36,16 @@ def promoted(operands: list[Any]) -> torch.dtype:
 
 def result_of(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
     """Calls `func`, which checks its arguments, and returns a dummy tensor like its result."""
-    tensors = [
-        x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool
-    ]
+    given = (*args, *kwargs.values())
+    tensors = [x for x in given if isinstance(x, Tensor) and x.dtype != torch.bool]
     if all(_substitute(x.dtype) == x.dtype for x in tensors):
         result = _call(func, args, kwargs)
         return dummy_tensor(result.dtype, result.dim() == 0)
     common = promoted(tensors)
 
     def swapped(x: Any) -> Any:
-        return (
-            dummy_tensor(_substitute(common), x.dim() == 0) if any(x is t for t in tensors) else x
-        )
+        is_promoted = any(x is t for t in tensors)
+        return dummy_tensor(_substitute(common), x.dim() == 0) if is_promoted else x
 
     result = _call(func, [swapped(x) for x in args], {k: swapped(x) for k, x in kwargs.items()})
     is_swapped = result.dtype == _substitute(common) and "dtype" not in kwargs

@@ -30,12 +30,7 @@ Columns = Callable[[Sequence[Sequence[Any]], Draw], Sequence[Sequence[Any]] | No
 _MAX_ENTRIES = 512
 # A program can do this arithmetic on sizes itself, as layout ops.
 _EXACT = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
-_IDENTITIES: dict[Any, int] = {
-    operator.add: 0,
-    operator.sub: 0,
-    operator.mul: 1,
-    operator.floordiv: 1,
-}
+_IDENTITIES = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 
 
 class _TapeEntry(NamedTuple):
@@ -71,6 +66,9 @@ class Tape:
     def constant(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
+
+    def index_of(self, x: Any) -> int:
+        return x._tape_index if type(x) is ProxyNumber else self.constant(x)
 
     def record(
         self, function: Callable[..., Any], tape_indices: Sequence[int], elidable: bool = False
@@ -264,14 +262,10 @@ def derive(function: Callable[..., Any], *operands: Any, elidable: bool = False)
     tape = next((x._tape for x in operands if type(x) is ProxyNumber), None)
     if tape is None or tape.is_full or not all(isinstance(x, arguments.NUMBERS) for x in operands):
         return function(*map(specialize, operands))
-    tape_indices = [x._tape_index if type(x) is ProxyNumber else tape.constant(x) for x in operands]
-    is_of_sizes = all(
-        x._tape_index in tape.elidable if type(x) is ProxyNumber else type(x) is int
-        for x in operands
-    )
-    result = ProxyNumber(
-        tape, tape.record(function, tape_indices, elidable or (is_of_sizes and function in _EXACT))
-    )
+    tape_indices = list(map(tape.index_of, operands))
+    is_of_sizes = all(is_size(x) if type(x) is ProxyNumber else type(x) is int for x in operands)
+    elidable = elidable or (is_of_sizes and function in _EXACT)
+    result = ProxyNumber(tape, tape.record(function, tape_indices, elidable))
     if result._tape_index in tape.elidable:
         tape.formulas[result._tape_index] = (function, operands)
     if function is operator.pow:  # Only pow's result type depends on the values.

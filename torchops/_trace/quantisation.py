@@ -34,9 +34,8 @@ def quantize(
     scale: Any = None,
 ) -> list[OpResult]:
     is_given = tensor_scale is not None
-    scheme = schemes.for_quantize(
-        x.dtype, format, _specialized_block(block), scale_rounding, is_given, scale_layout, rounding
-    )
+    options = (_specialized_block(block), scale_rounding, is_given, scale_layout, rounding)
+    scheme = schemes.for_quantize(x.dtype, format, *options)
     if scale is not None:
         dtype = scale.dtype if isinstance(scale, Tensor) else torch.float32
         schemes.check_given_scale(scheme.format, scale_rounding, dtype)
@@ -60,20 +59,16 @@ def quantize(
         data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
         given_scale = _given_scale(state, scale, source.rank if scheme.block else 0)
-        data, scale = quantisation.encoded_with(
-            scheme, (value, source.layout), given_scale, block is None, bits
-        )
+        elements = (value, source.layout)
+        data, scale = quantisation.encoded_with(scheme, elements, given_scale, block is None, bits)
     scale_rank = 1 if scale_layout == "swizzled" else source.rank if scheme.block else 0
     results = [
         OpResult(data[0], scheme.format.data, source.rank, data[1], differentiable=False),
         OpResult(scale[0], scheme.format.scale, scale_rank, scale[1], differentiable=False),
     ]
     if factor is not None:
-        layout = (
-            state.proxy(tensor_scale)
-            if isinstance(tensor_scale, Tensor)
-            else state.scalar(0.0, None)
-        )
+        is_tensor = isinstance(tensor_scale, Tensor)
+        layout = state.proxy(tensor_scale) if is_tensor else state.scalar(0.0, None)
         results.append(OpResult(factor, torch.float32, 0, layout.layout, differentiable=False))
     return results
 
@@ -88,15 +83,8 @@ def dequantize(
     tensor_scale: Any = None,
     scale_layout: str = "rows",
 ) -> OpResult:
-    scheme = schemes.for_dequantize(
-        dtype,
-        format,
-        _specialized_block(block),
-        tensor_scale is not None,
-        scale_layout,
-        data.dtype,
-        scale.dtype,
-    )
+    options = (_specialized_block(block), tensor_scale is not None, scale_layout)
+    scheme = schemes.for_dequantize(dtype, format, *options, data.dtype, scale.dtype)
     if scheme.block and not scheme.is_along_rows:
         raise names.refused("calls dequantize with blocks of several rows", _OUTSIDE)
     x, is_shared = state.proxy(data), False
@@ -120,15 +108,8 @@ def dequantize(
         outer_scale = (_mark_quantised(value.to(torch.float32)), layout)
     elif single := _tensor_scale(state, "dequantize", tensor_scale):
         outer_scale = (single, None)
-    value, layout = quantisation.decoded(
-        scheme,
-        (x.value.to(x.dtype), x.layout),
-        factor,
-        outer_scale,
-        dtype,
-        is_shared,
-        _mark_quantised,
-    )
+    operands = ((x.value.to(x.dtype), x.layout), factor, outer_scale)
+    value, layout = quantisation.decoded(scheme, *operands, dtype, is_shared, _mark_quantised)
     return OpResult(value, dtype, x.rank, layout, differentiable=False)
 
 
@@ -165,24 +146,14 @@ def _swizzled_scale(
     x, tape = state.proxy(scale), state.tape
     if (x.rank, data.rank) == (1, 2):
         return x.value.to(x.dtype), x.layout
-    is_input = (
-        0 <= x.layout and state.input_at(state.tape_indices[x.layout])[0].index == x.value.index
-    )
-    if not is_input:
+    if x.layout < 0 or state.input(state.tape_indices[x.layout], x.dtype)[0].index != x.value.index:
         raise names.refused("computes with swizzled scales before dequantize", _OUTSIDE)
     shape = list(sizes.shape(state, data.layout))
     shape[-1] *= 1 + scheme.format.pairs
-    tape_indices = [
-        proxy_number.tape_index_of(size)
-        if type(size) is proxy_number.ProxyNumber
-        else tape.constant(size)
-        for size in (scheme.format.block, *shape)
-    ]
+    sources = [state.tape_indices[x.layout], *map(tape.index_of, (scheme.format.block, *shape))]
     # While tracing, only the rank of the rearranged scales is read.
     rearranged = torch.empty((1,) * (1 if data.rank == 2 else data.rank), device="meta")
-    tape_index = tape.defer(
-        scale_shapes.from_swizzled, [state.tape_indices[x.layout], *tape_indices], rearranged
-    )
+    tape_index = tape.defer(scale_shapes.from_swizzled, sources, rearranged)
     return state.input(tape_index, x.dtype)
 
 
@@ -208,11 +179,8 @@ def _tensor_scale(state: TraceState, name: str, given: Any) -> Value | None:
     if given is None:
         return None
     _check_single(state, name, "tensor_scale", given, is_float=True)
-    return _mark_quantised(
-        state.rounded(given, given.dtype if isinstance(given, Tensor) else torch.float32).to(
-            torch.float32
-        )
-    )
+    dtype = given.dtype if isinstance(given, Tensor) else torch.float32
+    return _mark_quantised(state.rounded(given, dtype).to(torch.float32))
 
 
 def _check_single(state: TraceState, op: str, name: str, given: Any, *, is_float: bool) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import compute_type, wrap
+from torchops._program import axes
 from torchops._program.graph import Value
-from torchops._program.nodes import Node
 from torchops._trace import names, proxy_number, views
 from torchops._trace.trace_state import OpResult, TraceState
 
@@ -28,9 +28,7 @@ def bits(state: TraceState, seed: Any, layout: int) -> Value:
     else:
         value = state.value(proxy_number.derive(_as_int64, seed), torch.int64)
     state.streams += 1
-    return state.graph.add(
-        Node("noise", torch.uint32, (value.index,), state.streams - 1, (layout,))
-    )
+    return axes.apply("noise", value, state.streams - 1, layout, dtype=torch.uint32)
 
 
 def _as_int64(seed: int) -> int:

@@ -64,11 +64,8 @@ class _Reduction:
         graph, layout = self.state.graph, self.layout
         for axis in self.axes:
             layout = graph.resized(layout, axis, graph.size(1))
-        return (
-            graph.layout_op("reshape", layout, numbers=(len(self.axes),))
-            if self._is_all
-            else layout
-        )
+        count = len(self.axes)
+        return graph.layout_op("reshape", layout, numbers=(count,)) if self._is_all else layout
 
     def count(self) -> Value:
         graph = self.state.graph
@@ -129,21 +126,17 @@ class _Reduction:
         shrink, largest = 2.0 ** (-20 * exponent), self.extreme("max", abs(self.x)).detach()
         is_large, is_small = largest > 2.0 ** (11 * exponent), largest < 2.0 ** (-9 * exponent)
         scale = is_large.where(shrink, is_small.where(largest.like(1 / shrink), 1))
-        return scale, is_large.where(
-            self.sum(self.x * shrink), self.sum(self.x) * scale
-        ) / self.count()
+        total = is_large.where(self.sum(self.x * shrink), self.sum(self.x) * scale)
+        return scale, total / self.count()
 
     def statistic(self, value: Value, keepdim: Any, dtype: torch.dtype | None = None) -> OpResult:
         """Wraps a reduced value as the call's result."""
         graph, rank = self.state.graph, 0 if self._is_all else self.proxy.rank
         result = OpResult(value, dtype or self.dtype, rank, graph.row_major(self.reduced))
-        if self._is_all == bool(keepdim):
-            ones = [1] * self.proxy.rank
-            result = (
-                views.reshaped(self.state, result, ones)
-                if keepdim
-                else views.without(self.state, result, self.axes)
-            )
+        if not (self._is_all or keepdim):
+            result = views.without(self.state, result, self.axes)
+        if self._is_all and keepdim:
+            result = views.reshaped(self.state, result, [1] * self.proxy.rank)
         result.is_aliased = False
         return result
 
@@ -235,9 +228,8 @@ def variance(
     if name.startswith("std"):
         value = _root(scaled) / scale
     else:  # The gradient would overflow or underflow on its way through the square of the scale.
-        value = (scaled / scale / scale).with_derivative_of(
-            group.moments(group.x, mean)[1] / freedom
-        )
+        formula = group.moments(group.x, mean)[1] / freedom
+        value = (scaled / scale / scale).with_derivative_of(formula)
     result = group.statistic(value, keepdim)
     return (result, group.statistic(mean, keepdim)) if name.endswith("mean") else result
 
@@ -261,9 +253,8 @@ def softmax(
     group = _Reduction(state, name, input, dim, torch.softmax, dtype)
     shifted = group.x - group.extreme("max", group.x).detach()
     weights = group.sum(shifted.exp())
-    return group.elements(
-        shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log()
-    )
+    value = shifted.exp() * (1 / weights) if name == "softmax" else shifted - weights.log()
+    return group.elements(value)
 
 
 def norm(
@@ -371,7 +362,6 @@ def gather(
     checked = graph.layout_op("aligned", indices.layout, x.layout)
     layout = graph.row_major(graph.layout([checked, graph.resized(x.layout, -1, checked)]))
     value = x.value.to(compute_type(x.dtype))
-    picked = graph.add(
-        Node("pick", value.dtype, (value.index, column.index), None, (x.layout, layout))
-    )
+    operands = (value.index, column.index)
+    picked = graph.add(Node("pick", value.dtype, operands, None, (x.layout, layout)))
     return OpResult(inside.where(picked, math.nan), x.dtype, indices.rank, layout)

@@ -60,7 +60,7 @@ def axis_of(name: str, dim: Any, rank: int) -> int:
     dim, rank = operator.index(proxy_number.specialize(dim)), max(rank, 1)
     if not -rank <= dim < rank:
         raise names.invalid(name, f"dim must be from {-rank} to {rank - 1}, got {dim}")
-    return dim % rank - rank
+    return dim % rank - rank  # type: ignore[no-any-return]
 
 
 def layout_of(state: TraceState, x: Any) -> int:

@@ -33,20 +33,17 @@ def _part(
 ) -> OpResult:
     first, layout = (sizes.layout_of(state, each) for each in (start, count))
     layout = state.graph.resized(x.layout, axis, layout)
-    return views.alias(
-        x, axes.apply("slice", x.value, (axis, step), x.layout, first, layout), layout, x.rank
-    )
+    value = axes.apply("slice", x.value, (axis, step), x.layout, first, layout)
+    return views.alias(x, value, layout, x.rank)
 
 
 def _bound(state: TraceState, index: Any, size: Any) -> Any:
     """Returns a slice's bound, counted from the end if it is negative, and clamped."""
     index = sizes.symbolic(state, index)
     if type(index) is int:
-        return (
-            index and combined("min", index, size)
-            if index >= 0
-            else combined("max", size + index, 0)
-        )
+        if index < 0:
+            return combined("max", size + index, 0)
+        return index and combined("min", index, size)
     wrapped = index - combined("max", combined("min", index, 0), -1) * size
     return combined("min", combined("max", wrapped, 0), size)
 
@@ -91,10 +88,8 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
         elif each is None:
             x = views.unsqueezed(state, x, dim)
         elif type(each) is not slice:
-            x, dim = (
-                views.without(state, _narrowed(state, x, dim, each, 1), [dim - x.rank]),
-                dim - 1,
-            )
+            x = views.without(state, _narrowed(state, x, dim, each, 1), [dim - x.rank])
+            dim -= 1
         elif any(bound is not None for bound in (each.start, each.stop, each.step)):
             x = _sliced(state, x, dim - x.rank, each)
         dim += 1
@@ -124,9 +119,8 @@ def _split_count(whole: Any, size: Any) -> int:
 def split(state: TraceState, input: Tensor, split_size: Any, dim: Any = 0) -> tuple[OpResult, ...]:
     x, is_list = state.proxy(input), isinstance(split_size, tuple | list)
     axis, whole = _along(state, "split", x, dim)
-    if any(size < 0 for size in (split_size if is_list else [split_size])) or (
-        not is_list and split_size == 0 and whole != 0
-    ):
+    is_endless = not is_list and split_size == 0 and whole != 0
+    if is_endless or any(size < 0 for size in (split_size if is_list else [split_size])):
         raise names.refused(f"splits by {split_size}", "pass positive sizes")
     if not is_list:
         count = proxy_number.derive(_split_count, whole, split_size)
@@ -151,7 +145,7 @@ def part_count(count: Any) -> int:
     if (count := int(proxy_number.specialize(count))) > MAX_PARTS:
         problem = f"splits a tensor into {count} parts, and the most is {MAX_PARTS}"
         raise names.refused(problem, "work on the whole, with that dimension in a view")
-    return count
+    return count  # type: ignore[no-any-return]
 
 
 def cat(state: TraceState, tensors: Sequence[Tensor], dim: Any = 0) -> OpResult:

@@ -152,9 +152,8 @@ class TraceState:
                 "among its arguments nor a module's",
                 "pass it as an argument",
             )
-        proxy = self.proxies[id(x)] = self.tensor_input(
-            self.module_tensors[id(x)], "a module's tensor"
-        )
+        proxy = self.tensor_input(self.module_tensors[id(x)], "a module's tensor")
+        self.proxies[id(x)] = proxy
         proxy.real = lambda: x
         return proxy
 
@@ -243,9 +242,6 @@ class TraceState:
                 raise names.too_many(MAX_INPUTS, "tensors and changing numbers")
             self._inputs[tape_index] = self.graph.input(dtype)
             self.tape_indices.append(tape_index)
-        return self._inputs[tape_index]
-
-    def input_at(self, tape_index: int) -> tuple[Value, int]:
         return self._inputs[tape_index]
 
 

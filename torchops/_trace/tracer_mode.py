@@ -132,9 +132,7 @@ class Tracer(TorchFunctionMode):
             if not state.find(x) and self._admits(x):
                 state.admit(x)
         proxies = [state.find(x) for x in tensors]
-        is_ours = [
-            bool(s) or id(x) in state.module_tensors for x, s in zip(tensors, proxies, strict=True)
-        ]
+        is_ours = [bool(state.find(x)) or id(x) in state.module_tensors for x in tensors]
         if name in names.METADATA_QUERIES and all(is_ours):
             return func(*map(state.example, args)) if name == "result_type" else func(*args)
         if name in axis_calls.SHAPES and all(is_ours):
@@ -195,11 +193,9 @@ class Tracer(TorchFunctionMode):
                 real_args, real_kwargs = tree_map(lambda get: get(), getters)
                 outer = active.pop(threading.get_ident())
                 try:
-                    with (
-                        self.caller,
-                        torch.set_grad_enabled(with_grad and torch.is_grad_enabled()),
-                    ):
-                        cached_result.append(func(*real_args, **real_kwargs))
+                    with self.caller:
+                        with torch.set_grad_enabled(with_grad and torch.is_grad_enabled()):
+                            cached_result.append(func(*real_args, **real_kwargs))
                 finally:
                     active[threading.get_ident()] = outer
             return cached_result[0]
@@ -255,25 +251,22 @@ class Tracer(TorchFunctionMode):
                 state.note_edge(proxy)
         proxy.widened_from = op_result.widened_from
 
-        may_have_gradient = (self._with_grad or self._backwards) and (
-            op_result.differentiable or op_result.target
-        )
+        is_recorded = self._with_grad or self._backwards
+        may_have_gradient = is_recorded and (op_result.differentiable or op_result.target)
         if custom_backward.is_inside_forward():
             if proxy not in self._made_in_forward:
                 self._made_in_forward.append(proxy)
         elif may_have_gradient and not torch.is_grad_enabled():
             # A tensor that is changed under no_grad keeps its gradient, and tangents still flow.
             before = state.edges.get(edge_of(proxy.tensor))  # type: ignore[arg-type]
-            proxy.value = value.with_derivatives(
-                before, None if torch.is_inference_mode_enabled() else value
-            )
+            tangent_of = None if torch.is_inference_mode_enabled() else value
+            proxy.value = value.with_derivatives(before, tangent_of)
         return proxy
 
     def _has_left_forward(self) -> bool:
         """Whether the Function's forward has returned, even if the next Function's has begun."""
-        return not custom_backward.is_inside_forward() or any(
-            custom_backward.new_node(self.state, proxy) for proxy in self._made_in_forward
-        )
+        has_node = (custom_backward.new_node(self.state, x) for x in self._made_in_forward)
+        return not custom_backward.is_inside_forward() or any(has_node)
 
     def _finish_forward(self) -> None:
         proxies, self._made_in_forward = self._made_in_forward, []

@@ -146,31 +146,25 @@ def _record(
     track_all = track_all or torch.compiler.is_exporting()
     state = TraceState(operands, lambda x: track_all or x.requires_grad)
     count, state.needs_real_sizes = positional + len(kwargs), needs_real_sizes
-    state.module_tensors = {
-        id(x): index for index, x in reversed(list(enumerate(operands))) if index >= count
-    }
+    state.module_tensors = {id(operands[k]): k for k in reversed(range(count, len(operands)))}
 
     def is_module_tensor(x: Tensor) -> bool:
-        found = id(x) not in state.module_tensors and any(
-            x is held for m in builder.modules for held in (*m.parameters(), *m.buffers())
-        )
-        tracer.problem = tracer.problem or (
-            "reaches a module's tensor indirectly" if found else None
-        )
+        held = (y for m in builder.modules for y in (*m.parameters(), *m.buffers()))
+        found = id(x) not in state.module_tensors and any(x is y for y in held)
+        if found and not tracer.problem:
+            tracer.problem = "reaches a module's tensor indirectly"
         return found
 
-    tracer = Tracer(
-        state, with_grad=torch.is_grad_enabled() or not mirrors_grad_mode, admits=is_module_tensor
-    )
+    with_grad = torch.is_grad_enabled() or not mirrors_grad_mode
+    tracer = Tracer(state, with_grad=with_grad, admits=is_module_tensor)
     inference = mirrors_grad_mode and torch.is_inference_mode_enabled()
 
     def call() -> Any:
         with _torch.DisableTorchFunction():
             proxy_args = _proxy_arguments(state, operands[:count], builder.labels[1:], exact)
         with torch.inference_mode() if inference else contextlib.nullcontext():
-            return fn(
-                *proxy_args[:positional], **dict(zip(kwargs, proxy_args[positional:], strict=True))
-            )
+            named = dict(zip(kwargs, proxy_args[positional:], strict=True))
+            return fn(*proxy_args[:positional], **named)
 
     trace = traced(tracer, call, builder.keyed_objects())
     kernel_names.register(trace.program, kernel_names.of_function(fn))
@@ -229,9 +223,8 @@ def result_list(results: Any) -> list[Tensor]:
             f"torchops.transform: fn must return 1 to {MAX_RESULTS} tensors, got {len(listed)}"
         )
     for result in listed:
-        arguments.check(
-            "transform", "the result of fn", result, Tensor, "a tensor or a tuple of tensors"
-        )
+        wanted = "a tensor or a tuple of tensors"
+        arguments.check("transform", "the result of fn", result, Tensor, wanted)
     return listed
 
 

@@ -57,15 +57,13 @@ def _each_has_a_neighbour(node: fx.Node, found: list[program_calls.ProgramCall])
         for user in node.users
         if user.target is operator.getitem and any(map(_is_fusible, consumers(user)))
     }
-    return all(
-        index in read_by_one
-        or any(
-            element_count(fake(x)) >= element_count(results[index * width])
-            and _is_fusible(producer(x))
-            for x in call.inputs
-        )
-        for index, call in enumerate(found)
-    )
+
+    def has_producer(index: int, x: fx.Node) -> bool:
+        is_as_large = element_count(fake(x)) >= element_count(results[index * width])
+        return is_as_large and _is_fusible(producer(x))
+
+    others = ((index, call) for index, call in enumerate(found) if index not in read_by_one)
+    return all(any(has_producer(index, x) for x in call.inputs) for index, call in others)
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -142,8 +140,6 @@ def _reads_what_is_overwritten(node: fx.Node) -> bool:
     while pending:
         if (source := producer(pending.pop())) not in seen:
             seen.add(source)
-            is_ours = (
-                source.target in program_calls.BY_OPERATOR or source.target in shuffles.BY_OPERATOR
-            )
+            is_ours = source.target in program_calls.BY_OPERATOR | shuffles.BY_OPERATOR
             pending += source.all_input_nodes if is_ours or _is_fusible(source) else ()
     return not written.isdisjoint(seen)

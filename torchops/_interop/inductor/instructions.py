@@ -8,13 +8,7 @@ import torch
 from torch._inductor.index_propagation import IndexPropVar
 from torch._inductor.virtualized import OpsValue, V, ops
 
-_NAMES = {
-    "div": "truediv",
-    "magnitude": "abs",
-    "quotient": "truncdiv",
-    "rint": "round",
-    "power": "pow",
-}
+_NAMES = dict(div="truediv", magnitude="abs", quotient="truncdiv", rint="round", power="pow")
 
 # These operations are inline PTX. Triton would contract a product and a sum, divide approximately,
 # negate as 0 - x, and flush subnormals in the others.
@@ -65,9 +59,8 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
     """Emits the Inductor ops for one primitive. `dtype` is that of the last operand."""
     if op in ("maximum", "minimum") and dtype.is_floating_point:
         a, b = operands
-        return ops.where(
-            ops.logical_or((ops.gt if op == "maximum" else ops.lt)(a, b), ops.ne(a, a)), a, b
-        )
+        beats = ops.gt if op == "maximum" else ops.lt
+        return ops.where(ops.logical_or(beats(a, b), ops.ne(a, a)), a, b)
     if op == "e4m3_code":
         return _assembly(_E4M3_CODE, "=r,f", torch.int32, *operands)
     if op == "e4m3_value":
@@ -83,9 +76,8 @@ def computed(op: str, dtype: torch.dtype, on_gpu: bool, *operands: Any) -> Any:
         kind, register = _REGISTERS[dtype]
         registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
         constraints = "=" + ",".join(register * (len(operands) + 1))
-        return _assembly(
-            f"{_PTX[op].replace('T', kind)} {registers};", constraints, dtype, *operands
-        )
+        instruction = _PTX[op].replace("T", kind)
+        return _assembly(f"{instruction} {registers};", constraints, dtype, *operands)
     if op == "gate" and on_gpu:
         a, b = operands
         if dtype == torch.float32:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,7 @@ class LoopValue:
         box: TensorBox = ir.Pointwise.create(
             device=device, dtype=self.dtype, inner_fn=self.at, ranges=shape
         )
-        # Counting the ops runs `inner_fn`, so any error is raised here, where the lowering can fall
-        # back.
+        # This runs `inner_fn`, so any error is raised here, where the lowering can fall back.
         box.data.data.inner_fn_opcount()
         return box
 
@@ -68,32 +68,27 @@ def _is_one(size: Any) -> bool:
 def within(shape: Shape) -> Callable[[Index], list[Any]]:
     """Returns a function that maps an index to that of a tensor of `shape` that is broadcast."""
     ones = list(map(_is_one, shape))
-    return lambda index: [
-        sympy.S.Zero if is_one else index[at] for at, is_one in enumerate(ones, -len(shape))
-    ]
+    return lambda i: [sympy.S.Zero if one else i[at] for at, one in enumerate(ones, -len(shape))]
 
 
 def read(box: TensorBox) -> LoopValue:
     to_source_index, load = within(box.get_size()), box.make_loader()
-    return LoopValue(
-        box.get_dtype(),
-        lambda index: instructions.optimisation_barrier(load(to_source_index(index))),
-    )
+    barrier = instructions.optimisation_barrier
+    return LoopValue(box.get_dtype(), lambda index: barrier(load(to_source_index(index))))
 
 
 def numbered(shape: Shape, strides: Shape) -> LoopValue:
     """Returns each element's offset under `strides`, as an int64 value."""
     to_source_index = within(shape)
 
-    def position(index: Index) -> Any:
-        offset = sum(
-            (i * step for i, step in zip(to_source_index(index), strides, strict=True)),
-            sympy.S.Zero,
-        )
-        return instructions.optimisation_barrier(ops.index_expr(offset, torch.int64))
+    return _counter(lambda i: sum(map(operator.mul, to_source_index(i), strides), sympy.S.Zero))
 
-    offsets = LoopValue(torch.int64, position)
-    return offsets.then(torch.int64, lambda x: ops.to_dtype(x, torch.int64))
+
+def _counter(expression: Callable[[Index], Any]) -> LoopValue:
+    """Returns a sympy expression in the index as an int64 value."""
+    x = LoopValue(torch.int64, lambda index: ops.index_expr(expression(index), torch.int64))
+    x = x.then(torch.int64, instructions.optimisation_barrier)
+    return x.then(torch.int64, lambda n: ops.to_dtype(n, torch.int64))
 
 
 @dataclass
@@ -119,14 +114,7 @@ class LoopVisitor:
     def random_bits(self, index: int, seed: LoopValue, stream: int, layout: int) -> LoopValue:
         raise AssertionError("random_bits is not a basic operation")
 
-    def cast(
-        self,
-        index: int,
-        x: LoopValue,
-        dtype: torch.dtype,
-        saturate: bool,
-        random_bits: LoopValue | None,
-    ) -> LoopValue:
+    def cast(self, index: int, x: LoopValue, dtype: torch.dtype, *rounding: Any) -> LoopValue:
         return x.then(dtype, lambda value: instructions.converted(value, x.dtype, dtype))
 
     def bits(self, index: int, x: LoopValue, dtype: torch.dtype) -> LoopValue:
@@ -148,12 +136,8 @@ class LoopVisitor:
         return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
 
     def _reduce(self, node: Node, x: list[LoopValue], source: Shape, result: Shape) -> LoopValue:
-        kept = within(result)(range(1, len(source) + len(result) + 1))
-        dims = [
-            d
-            for d, size in enumerate(source)
-            if d + len(result) + 1 not in kept and not _is_one(size)
-        ]
+        kept = [*[sympy.S.One] * len(source), *result][len(result) :]
+        dims = [d for d, size in enumerate(source) if _is_one(kept[d]) and not _is_one(size)]
         if not dims:
             return x[0]
         box = x[0].boxed(source, self.device)
@@ -171,10 +155,7 @@ class LoopVisitor:
         return read(permute(self._reused(x[0], source), order))
 
     def _length(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
-        length = LoopValue(torch.int64, lambda index: ops.index_expr(shape[-1], torch.int64))
-        return length.then(
-            torch.int64, lambda n: ops.to_dtype(instructions.optimisation_barrier(n), torch.int64)
-        )
+        return _counter(lambda index: shape[-1])
 
     def _index(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return numbered(shape, [int(axis == node.value) for axis in range(-len(shape), 0)])
@@ -187,9 +168,8 @@ class LoopVisitor:
             length = self._length(node, [], source).at(index)
             inside = ops.logical_and(ops.le(zero, column), ops.lt(column, length))
             safe = ops.indirect_indexing(ops.where(inside, column, zero), source[-1], check=False)
-            return ops.where(
-                inside, x[0].at([*index[:-1], safe]), instructions.number(0, node.dtype)
-            )
+            value = x[0].at([*index[:-1], safe])
+            return ops.where(inside, value, instructions.number(0, node.dtype))
 
         return read(self._reused(LoopValue(node.dtype, picked), result))
 
@@ -213,9 +193,8 @@ class LoopVisitor:
         ]
         if not parts:
             return LoopValue(node.dtype, lambda index: instructions.number(0, node.dtype))
-        return read(
-            parts[0] if len(parts) == 1 else pointwise_cat(parts, len(shapes[-1]) + node.value)
-        )
+        dim = len(shapes[-1]) + node.value
+        return read(parts[0] if len(parts) == 1 else pointwise_cat(parts, dim))
 
     def _spread(self, node: Node, x: list[LoopValue], shape: Shape) -> LoopValue:
         return LoopValue(node.dtype, lambda i: x[0].at([*i[:-1], FloorDiv(i[-1], node.value)]))

@@ -34,10 +34,8 @@ def _lowered(*args: Any, **kwargs: Any) -> Any:
                 return shuffles.BY_OPERATOR[node.target](*args, **kwargs)
             return _fused(node)
     except (AttributeError, TypeError, AssertionError, NotImplementedError) as error:
-        warnings.warn(
-            f"torchops: Inductor could not fuse {node.target}, and will call it ({error!r})",
-            stacklevel=1,
-        )
+        message = f"torchops: Inductor could not fuse {node.target}, and will call it ({error!r})"
+        warnings.warn(message, stacklevel=1)
     return _called(*args, **kwargs)
 
 
@@ -49,16 +47,10 @@ def _fused(node: fx.Node) -> Any:
             for x in call.inputs:
                 V.graph.env[x].mark_reuse(2)
         result_indices = range(len(boxes), len(boxes) + len(call.program.outputs))
-        boxes += programs.lowered(
-            call,
-            list(map(_operand, call.inputs)),
-            [examples[x] for x in call.inputs],
-            [results[index] for index in result_indices],
-            [
-                all(map(_only_stores, fusion_rule.consumers(node, index)))
-                for index in result_indices
-            ],
-        )
+        users = (fusion_rule.consumers(node, index) for index in result_indices)
+        is_last = [all(user.op == "output" for user in each) for each in users]
+        given, eager = list(map(_operand, call.inputs)), [examples[x] for x in call.inputs]
+        boxes += programs.lowered(call, given, eager, [results[k] for k in result_indices], is_last)
     return boxes[0] if isinstance(node.meta["val"], torch.Tensor) else boxes
 
 
@@ -68,15 +60,8 @@ def _operand(node: fx.Node) -> Any:
     A shuffle only moves what its producer gives it, so its result is treated like any other op's.
     """
     x = V.graph.env[node]
-    is_theirs = (
-        isinstance(x, ir.IRNode)
-        and fusion_rule.producer(node).target not in program_calls.BY_OPERATOR
-    )
-    return operands.in_own_dtype(x) if is_theirs else x
-
-
-def _only_stores(node: fx.Node) -> bool:
-    return node.op == "output"
+    is_ours = fusion_rule.producer(node).target in program_calls.BY_OPERATOR
+    return operands.in_own_dtype(x) if isinstance(x, ir.IRNode) and not is_ours else x
 
 
 def _examples(node: fx.Node) -> dict[fx.Node, Any]:

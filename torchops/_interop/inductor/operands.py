@@ -45,11 +45,8 @@ def in_own_dtype(box: TensorBox) -> TensorBox:
     Inductor may pass on a half with float32's precision, or an integer index in fewer bits.
     """
     dtype, x = box.get_dtype(), loop_ir.read(box)
-    if (
-        _is_in_memory(box)
-        or dtype == torch.bool
-        or (dtype.is_floating_point and dtype not in HALVES)
-    ):
+    is_exact = dtype == torch.bool or (dtype.is_floating_point and dtype not in HALVES)
+    if is_exact or _is_in_memory(box):
         return box
     if dtype in HALVES:
         x = x.then(dtype, lambda value: instructions.rounded(value, dtype))
@@ -62,9 +59,7 @@ def load_operand(box: TensorBox, dtype: torch.dtype) -> LoopValue:
     """Reads a tensor as values of `dtype`. A float8 tensor gives its bit patterns."""
     x, stored_dtype = loop_ir.read(box), box.get_dtype()
     if is_float8(stored_dtype):
-        x = x.then(
-            torch.uint8, lambda value: ops.to_dtype_bitcast(value, torch.uint8, stored_dtype)
-        )
+        x = x.then(torch.uint8, lambda y: ops.to_dtype_bitcast(y, torch.uint8, stored_dtype))
     return x.then(dtype, lambda value: ops.to_dtype(value, dtype))
 
 

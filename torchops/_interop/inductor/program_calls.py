@@ -57,23 +57,12 @@ def cast_many(
     seed: fx.Node | None = None,
 ) -> list[ProgramCall]:
     calls, is_stochastic = [], rounding == "stochastic"
-    for index, (x, factor) in enumerate(
-        zip(tensors, arguments.broadcast_scales(scale, len(tensors)), strict=True)
-    ):
-        program = casts.program(
-            fake(x).dtype,
-            dtype,
-            overflow == "saturate",
-            factor and fake(factor).dtype,
-            index if is_stochastic else None,
-        )
-        calls.append(
-            ProgramCall(
-                program,
-                [each for each in (x, factor, is_stochastic and seed) if each],
-                is_numbered_as_input=is_stochastic,
-            )
-        )
+    scales = arguments.broadcast_scales(scale, len(tensors))
+    for index, (x, factor) in enumerate(zip(tensors, scales, strict=True)):
+        scale_dtype, stream = factor and fake(factor).dtype, index if is_stochastic else None
+        program = casts.program(fake(x).dtype, dtype, overflow == "saturate", scale_dtype, stream)
+        inputs = [each for each in (x, factor, is_stochastic and seed) if each]
+        calls.append(ProgramCall(program, inputs, is_numbered_as_input=is_stochastic))
     return [] if overflow == "raise" else calls
 
 
@@ -88,10 +77,7 @@ def transform(inputs: list[fx.Node], program: str) -> list[ProgramCall]:
 
 
 def transform_many(*args: Any) -> list[ProgramCall]:
-    return [
-        ProgramCall(lists.with_own_streams(item), item.inputs)
-        for item in lists.from_arguments(*args)
-    ]
+    return [ProgramCall(lists.with_own_streams(x), x.inputs) for x in lists.from_arguments(*args)]
 
 
 def quantize(
@@ -109,11 +95,9 @@ def quantize(
         dtype, format, block, scale_rounding, bool(tensor_scale), scale_layout, rounding
     )
     program = parse(quantisation.for_quantize(scheme, dtype).given_largest)
-    return [
-        ProgramCall(
-            program, [x] + [seed] * scheme.is_stochastic, scheme.block, True, scheme.is_stochastic
-        )
-    ] * _is_supported(scheme)
+    inputs = [x] + [seed] * scheme.is_stochastic
+    call = ProgramCall(program, inputs, scheme.block, True, scheme.is_stochastic)
+    return [call] * _is_supported(scheme)
 
 
 def dequantize(

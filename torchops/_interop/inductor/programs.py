@@ -58,18 +58,12 @@ def lowered(
         is_last: for each result, whether it is only stored. The store then does its rounding.
     """
     device, on_gpu = results[0].device, results[0].is_cuda
-    program = decomposition.decompose(
-        call.program, has_e4m3=operands.has_e4m3(device), flushes=on_gpu
-    )
+    program = decomposition.decompose(call.program, operands.has_e4m3(device), flushes=on_gpu)
     boxes = [operands.loadable(box, device) for box in boxes]
 
     layouts = functools.cache(functools.partial(layout_of, call.program, examples))
     visitor = loop_ir.LoopVisitor(
-        program,
-        [],
-        device,
-        lambda index: _shape(layouts(index)),
-        lambda index: _numbered(layouts(index)),
+        program, [], device, lambda k: _shape(layouts(k)), lambda k: _numbered(layouts(k))
     )
     shapes = [_shape(y) for y in results]
     if call.block is not None:

@@ -46,10 +46,8 @@ def is_exact(call: ProgramCall, device: str) -> bool:
         return False
     if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, call)):
         return False
-    return all(
-        _has_operation(program, node, device) and _has_whole_rows(program, examples, node)
-        for node in nodes
-    )
+    is_known = all(_has_operation(program, node, device) for node in nodes)
+    return is_known and all(_has_whole_rows(program, examples, node) for node in nodes)
 
 
 def reduces(call: ProgramCall) -> bool:

@@ -64,12 +64,9 @@ def access(role: Any, memory: Memory, index: Index, rank: int) -> Access:
             raise ValueError("torchops.transform: program is not valid: it reads outside a tensor")
     parts = [x.times(stride) for x, stride in zip(index, memory.strides, strict=True)]
     flat = Affine(sum(x.offset for x in parts), tuple(term for x in parts for term in x.terms))
-    is_along_last = all(var.kind == Kind.OUTER for var in variables(index[:-1])) and not any(
-        var.kind == Kind.OUTER for var in variables(index[-1:])
-    )
-    return flat_access(role, memory, flat, rank)._replace(
-        home=index[:-1] if is_along_last else None
-    )
+    rows, columns = ({var.kind for var in variables(x)} for x in (index[:-1], index[-1:]))
+    home = index[:-1] if rows <= {Kind.OUTER} and Kind.OUTER not in columns else None
+    return flat_access(role, memory, flat, rank)._replace(home=home)
 
 
 def flat_access(role: Any, memory: Memory, flat: Affine, rank: int) -> Access:
@@ -103,11 +100,9 @@ def swizzled_access(
 ) -> Access | None:
     """Returns the access to swizzled scales, if the rows are the kernel's and it begins a tile."""
     rows, columns = aligned(index, matrix)
-    is_by_rows = (
-        rows.offset == 0 and [(v.kind, n) for v, n in rows.terms] == [(Kind.OUTER, 1)] * rank
-    )
+    is_by_rows = [(v.kind, n) for v, n in rows.terms] == [(Kind.OUTER, 1)] * rank
     is_in_groups = [(v.kind, n) for v, n in columns.terms] == [(Kind.GROUP, 1)] * (matrix[1] != 1)
-    is_aligned = columns.offset % swizzle.COLUMNS == 0
+    is_aligned = rows.offset == 0 and columns.offset % swizzle.COLUMNS == 0
     if rank > 1 or not (is_by_rows and is_in_groups and is_aligned):
         return None
     is_inside = rows.last < matrix[0] and columns.last < matrix[1]

@@ -24,9 +24,8 @@ def chosen(program: Program, is_sum: set[int]) -> list[int]:
     """Returns the nodes to store, in order. `is_sum` holds the reductions that reduce something."""
     nodes, stored = program.nodes, set(program.kept)
     operands = {index: nodes[index].sources() for index in program.computed}
-    uses = Counter(
-        [*(y.node for y in program.outputs), *(k for x in operands.values() for k in set(x))]
-    )
+    uses = Counter(k for x in operands.values() for k in set(x))
+    uses.update(y.node for y in program.outputs)
     depths: dict[int, int] = {}
     for index, args in operands.items():
         depths[index] = max((depths[arg] for arg in args), default=0) + (index in is_sum)
@@ -38,14 +37,12 @@ def chosen(program: Program, is_sum: set[int]) -> list[int]:
     def update(index: int) -> None:
         node, args = nodes[index], operands[index]
         inner = [paths[arg] if arg not in stored else frozenset([(arg,)]) for arg in args]
-        paths[index] = frozenset(
-            [(index,)] if node.op in ("input", "noise", "index") else ()
-        ).union(*inner)
+        is_leaf = node.op in ("input", "noise", "index")
+        paths[index] = frozenset([(index,)] * is_leaf).union(*inner)
         if node.op in (*VIEWS, "pick", "spread"):
             paths[index] = frozenset((*path, index) for path in paths[index])
-        depths[index] = max((depths[k] for k in args if k not in stored), default=0) + (
-            index in is_sum
-        )
+        deepest = max((depths[k] for k in args if k not in stored), default=0)
+        depths[index] = deepest + (index in is_sum)
 
     def store(index: int) -> None:
         if index not in per_block and nodes[index].op not in ("input", *QUANT_VIEWS):

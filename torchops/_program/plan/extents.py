@@ -113,12 +113,12 @@ class Memory(NamedTuple):
     def viewed(self, shape: Shape) -> Memory | None:
         """Returns the same elements in another shape, if only sizes of 1 differ or it is dense."""
         own = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
-        sizes, strides = [n for n, _ in own], iter([stride for _, stride in own])
+        sizes, steps = [n for n, _ in own], iter([stride for _, stride in own])
         if sizes == non_unit(shape):
             return self._replace(
-                shape=shape, strides=tuple(n != 1 and next(strides) or 0 for n in shape)
+                shape=shape, strides=tuple(n != 1 and next(steps) or 0 for n in shape)
             )
-        is_dense = tuple(strides) == row_major(sizes)
+        is_dense = tuple(steps) == row_major(sizes)
         return self._replace(shape=shape, strides=row_major(shape)) if is_dense else None
 
 
@@ -159,7 +159,5 @@ class Call:
         roles = list(map(int, take(count)))
         self.scalar_inputs = {k for k, role in enumerate(roles) if role == _PASSED_IN_SLOT}
         self.overwritten = {k: count + j for k, j in enumerate(roles) if j > _NOT_OVERWRITTEN}
-        self.positions = {
-            k: Memory(-1, torch.uint64, self.shapes[k], take(len(self.shapes[k])))
-            for k in program.random_layouts
-        }
+        numbered = ((k, self.shapes[k]) for k in program.random_layouts)
+        self.positions = {k: Memory(-1, torch.uint64, x, take(len(x))) for k, x in numbered}

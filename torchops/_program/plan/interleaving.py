@@ -26,25 +26,19 @@ def words(accesses: Sequence[Access]) -> dict[int, tuple[Access, int]]:
         is_gathered = x.var and x.var.kind == Kind.GATHER
         if x.role != Role.position and x.memory.dtype != torch.bool and not is_gathered:
             alike.setdefault((x.role, x.memory.number), []).append(x)
-    found = {}
+    found: dict[int, tuple[Access, int]] = {}
     for parts in (x for x in alike.values() if len(x) > 1):
         for first in parts:
             size, strides = first.memory.dtype.itemsize, (first.stride, *first.outer)
-            same = {
-                x.offset: x
-                for x in parts
-                if x.address[5:] == first.address[5:] and id(x) not in found
-            }
+            free = (x for x in parts if id(x) not in found)
+            same = {x.offset: x for x in free if x.address[5:] == first.address[5:]}
             for count in (n for n in (8, 4, 2) if n * size <= 8 and n <= len(same)):
                 lanes = [same.get(first.offset + lane) for lane in range(count)]
                 is_whole = all(lanes) and count in strides and all(n % count == 0 for n in strides)
                 if is_whole and first.offset % count == 0 == first.memory.address % (count * size):
-                    word = first._replace(
-                        memory=first.memory._replace(dtype=_WORDS[count * size]),
-                        offset=first.offset // count,
-                        outer=tuple(stride // count for stride in first.outer),
-                        stride=first.stride // count,
-                    )
+                    offset, stride, *outer = (n // count for n in (first.offset, *strides))
+                    memory = first.memory._replace(dtype=_WORDS[count * size])
+                    word = Access(first.role, memory, offset, tuple(outer), stride, first.var)
                     found |= {id(x): (word, lane) for lane, x in enumerate(lanes)}
                     break
     return found

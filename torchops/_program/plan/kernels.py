@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,16 +56,14 @@ def is_safe_in_place(lowering: Lowering, groups: Sequence[Sequence[Store]]) -> b
         late = _read_while_writing(lowering, group)
         for x in (x for store in group for x in store.loads if x.role == Role.input):
             output = lowering.call.overwritten.get(x.memory.number)
-            own = [y for y in group if y.access.memory.number == output]
+            own = [y for y in group if y.number == output]
             is_same = any(y.access.address[1:] == x.address[1:] and not y.reduction for y in own)
-            is_in_row = x.home is not None and all(y.access.home == x.home for y in own)
-            is_early = is_in_row and id(x) not in late and not any(y.reduction for y in own)
-            is_safe = is_same or (
-                is_early and all(y.access.memory.shape == x.memory.shape for y in own)
-            )
+            homes = {(y.access.home, y.access.memory.shape, y.reduction) for y in own}
+            is_early = x.home is not None and id(x) not in late
+            is_safe = is_same or (is_early and homes == {(x.home, x.memory.shape, None)})
             if output in written or (own and not is_safe):
                 return False
-        written.update(y.access.memory.number for y in group)
+        written.update(y.number for y in group)
     return True
 
 
@@ -80,6 +79,7 @@ def _read_while_writing(lowering: Lowering, group: Sequence[Store]) -> set[int]:
 
 def kernel(lowering: Lowering, group: Sequence[Store]) -> Kernel:
     builder, slot = _Builder(lowering, group), lowering.call.steps.slot
+    swizzled = (x for x in group if x.access.is_swizzled and x.access.offset == 0)
     return Kernel(
         builder.launch(),
         list(map(slot, group[0].outer[::-1])),
@@ -87,12 +87,7 @@ def kernel(lowering: Lowering, group: Sequence[Store]) -> Kernel:
         list(map(slot, builder.arguments)),
         [list(map(slot, (x.offset, x.stride, *x.outer[::-1]))) for x in builder.operands.values()],
         # The first region of swizzled scales has their padding zeroed.
-        [
-            x.access.memory.number
-            for x in group
-            if x.access.is_swizzled and x.access.offset == 0
-            if x.access.memory.shape[0] != x.target.space[0] * x.target.space[1]
-        ],
+        [x.number for x in swizzled if x.access.memory.shape[0] != math.prod(x.target.space)],
     )
 
 
@@ -100,14 +95,12 @@ class _Builder:
     """Copies a group's part of the lowered graph, and numbers its loops, operands and arguments."""
 
     def __init__(self, lowering: Lowering, group: Sequence[Store]) -> None:
-        self._lowering, self._group, self._graph = lowering, group, Graph()
+        self._lowering, self._graph = lowering, Graph()
         self.loops, self.arguments = list[Size](), list[Size]()
         self._loads: dict[Operand, Access] = {}
-        program, nodes = lowering.program, lowering.graph.nodes
+        program = lowering.program
         self._needed = lowering.reached(*(x.value for x in group))
-        loads = [
-            lowering.accesses[nodes[k].value] for k in self._needed if nodes[k].op == "load_segment"
-        ]
+        loads = lowering.loads(*(x.value for x in group))
         if (size := group_size(group)) is None:
             raise ValueError(
                 "torchops.transform: fn has a result that needs blocks of two lengths, or of an "
@@ -118,10 +111,7 @@ class _Builder:
         self._words = {} if self._group_size else interleaving.words(plain)
 
         self._copies = {k: self._graph.input(dtype)[0] for k, dtype in enumerate(program.inputs)}
-        for at in (
-            *range(len(program.inputs), len(program.inputs) + len(program.constants)),
-            *self._needed,
-        ):
+        for at in (*range(len(program.inputs) + len(program.constants)), *self._needed):
             if at not in self._copies:
                 self._copies[at] = self._copy(at)
         self._results: dict[Operand, Value] = {}
@@ -132,9 +122,8 @@ class _Builder:
                 access, lane = self._words[id(access)]
                 value = interleaving.inserted(value, access.memory.dtype, lane)
             operand = self._operand(access, stored, x)
-            self._results[operand] = (
-                self._results[operand] | value if operand in self._results else value
-            )
+            other = self._results.get(operand)
+            self._results[operand] = other | value if other else value
         self.operands = stored | self._loads
 
     def _loop(self, length: Size) -> int:
@@ -148,20 +137,20 @@ class _Builder:
         length = store.length if store else x.length
         loop = self._loop(length) if length is not None else GATHERED if x.var else PER_ROW
         serial = next((y.serial for y, other in known.items() if other is x), len(known))
-        operand = Operand(
-            x.role, x.memory.number, x.memory.dtype, loop, x.granularity, x.is_swizzled
-        )
+        number, dtype = x.memory.number, x.memory.dtype
+        operand = Operand(x.role, number, dtype, loop, x.granularity, x.is_swizzled)
         if store and store.reduction:
             cross_row = CrossRow.per_column if x.var else CrossRow.scalar
-            operand = operand._replace(
-                cross_row=cross_row, reduction=(store.reduction.value, store.reduction.dtype)
-            )
+            reduction = (store.reduction.value, store.reduction.dtype)
+            operand = operand._replace(cross_row=cross_row, reduction=reduction)
         known[operand := operand._replace(serial=serial)] = x
         return operand
 
     def _copy(self, at: int) -> Value:
         lowering, node = self._lowering, self._lowering.graph.nodes[at]
         node = node._replace(args=tuple(self._copies[arg].index for arg in node.args))
+        if node.is_identity:
+            return Value(self._graph, node.args[0])
         if node.op == "extent":
             self.arguments.append(lowering.extents[node.value])
             node = node._replace(value=len(self.arguments) - 1)
@@ -173,16 +162,11 @@ class _Builder:
             x = lowering.accesses[node.value]
             if id(x) in self._words:
                 word, lane = self._words[id(x)]
-                load = node._replace(
-                    dtype=word.memory.dtype, value=self._operand(word, self._loads)
-                )
+                operand = self._operand(word, self._loads)
+                load = node._replace(dtype=operand.dtype, value=operand)
                 return interleaving.extracted(self._graph.add(load), node.dtype, lane)
             node = node._replace(value=self._operand(x, self._loads))
-        return (
-            self._copies[lowering.graph.nodes[at].args[0]]
-            if node.is_identity
-            else self._graph.add(node)
-        )
+        return self._graph.add(node)
 
     def launch(self) -> Launch:
         lowering, operands = self._lowering, tuple(self.operands)
@@ -194,7 +178,6 @@ class _Builder:
             raise ValueError("torchops.transform: fn is too large for a kernel; split it in two")
         written = {x.number for x in self._results}
         overwritten = [x for x in self._loads if lowering.call.overwritten.get(x.number) in written]
-        has_per_row_store = any(x.loop == PER_ROW for x in self._results)
         reduces_across_rows = any(x.reduction for x in self._results)
         # Without any of these, each operand is a strided view of one shape. In place, as in
         # x - x[..., :1], an elementwise kernel could read an element that a thread has overwritten.
@@ -203,10 +186,7 @@ class _Builder:
             or bool(self._group_size)
             or any(lowered.nodes[at].op == "reduce" for at in needed)
             or any(x.loop == GATHERED or x.is_swizzled for x in operands)
-            or (
-                bool(self.loops)
-                and (has_per_row_store or any(x.loop == PER_ROW for x in overwritten))
-            )
+            or bool(self.loops and any(x.loop == PER_ROW for x in (*self._results, *overwritten)))
         )
         uses_row_kernel = needs_rows or reduces_across_rows
         reductions = [lowering.reductions[at] for at in self._needed if at in lowering.reductions]

@@ -150,9 +150,8 @@ class Lowering:
         column = (x.var.context,) if x.var and x.var.kind == Kind.GATHER else ()
         key = (self.outer, x.address, column, dtype or x.memory.dtype)
         if key not in self._loads:
-            self._loads[key] = self.graph.add(
-                Node("load_segment", key[3], column, len(self.accesses))
-            )
+            node = Node("load_segment", key[3], column, len(self.accesses))
+            self._loads[key] = self.graph.add(node)
             self.accesses.append(x)
         return self._loads[key]
 
@@ -337,12 +336,8 @@ class Lowering:
 
     def _spread(self, at: int, node: Node, index: Index, result: Shape) -> Value:
         *rows, x = _padded(aligned(index, result), -1)
-        entry = (
-            x.in_groups(node.value, Kind.GROUP) if size_of(result, -1) > node.value else Affine()
-        )
-        if node.value == 1:
-            entry = x
-        if entry is None:
+        grouped = x if node.value == 1 else x.in_groups(node.value, Kind.GROUP)
+        if (entry := grouped if size_of(result, -1) > node.value else Affine()) is None:
             raise NeedsBuffer(at)
         return self.value(node.args[0], (*rows, entry))
 
@@ -353,11 +348,8 @@ class Lowering:
         if source not in self.stored:
             raise NeedsBuffer(source)
         memory = self.stored[source]._replace(dtype=FLOAT4)
-        if not (
-            found := accesses.paired_access(
-                Role.input, memory, aligned(index, result), len(self.outer)
-            )
-        ):
+        index, rank = aligned(index, result), len(self.outer)
+        if not (found := accesses.paired_access(Role.input, memory, index, rank)):
             raise NeedsBuffer(at)
         return self._load(found, node.dtype)
 

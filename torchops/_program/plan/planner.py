@@ -55,9 +55,7 @@ class _Planner:
         self._stores: list[tuple[int, Store]] = []
         self._ready: dict[int, int] = {}  # A tensor can be loaded from this level on.
         self._started = set[int]()
-        outputs = {
-            x.number: (y.node, x) for y, x in zip(program.outputs, call.outputs, strict=True)
-        }
+        outputs = {x.number: (y[0], x) for y, x in zip(program.outputs, call.outputs, strict=True)}
         sums = {k for k in program.computed if self._is_sum(k)}
         for node in buffers.chosen(program, sums):
             # A kept value that is an output too needs no buffer.
@@ -117,20 +115,14 @@ class _Planner:
                     self._store_node(need.node)
         if node in self._program.kept:
             found = list(map(self._joining_kept, found))
-        levels = [
-            max((self._ready.get(x.memory.number, 0) for x in y.loads), default=0) for y in found
-        ]
+        levels = [max([0, *(self._ready.get(x.memory.number, 0) for x in y.loads)]) for y in found]
         self._stores += zip(levels, found, strict=True)
         self._ready[memory.number] = max(levels, default=0) + 1
 
     def _joining_kept(self, x: Store) -> Store:
         """Lets a kept statistic compute those of the same rows, and so share their kernel."""
         stored = self.lowering.stored
-        same = {
-            y.access.memory.number
-            for _, y in self._stores
-            if y.outer == x.outer and not y.reduction
-        }
+        same = {y.number for _, y in self._stores if y.outer == x.outer and not y.reduction}
         inlined = [k for k in self._program.kept if k in stored and stored[k].number in same]
         joined = not x.reduction and stores.again(self.lowering, x, x.region, inlined)
         self.lowering.stored = stored
@@ -159,14 +151,12 @@ class _Planner:
                     group.append(joining)
                     break
             else:
-                is_free_sum = x.reduction and not x.is_bound
-                groups.append(
-                    (level, [stores.along_memory(self.lowering, x) if is_free_sum else x])
-                )
+                x = stores.along_memory(self.lowering, x) if x.reduction and not x.is_bound else x
+                groups.append((level, [x]))
         overwritten = set(self._call.overwritten.values())
         for _, group in groups:
-            group.sort(key=lambda x: x.access.memory.number)
-        groups.sort(key=lambda x: (x[0], any(y.access.memory.number in overwritten for y in x[1])))
+            group.sort(key=lambda x: x.number)
+        groups.sort(key=lambda x: (x[0], any(y.number in overwritten for y in x[1])))
         return [stores.in_pairs(self.lowering, group) for _, group in groups]
 
     def _with_rows_of(self, host: Store, x: Store) -> Store:

@@ -51,6 +51,10 @@ class Store(NamedTuple):
     stored: dict[int, Memory]  # It may load these nodes, and no later ones.
 
     @property
+    def number(self) -> int:
+        return self.access.memory.number
+
+    @property
     def outer(self) -> Shape:
         return self.region.sizes(False)
 
@@ -82,11 +86,8 @@ def target_of(lowering: Lowering, memory: Memory, root: int) -> Target:
                 break
             target = Target(memory.viewed(result) or memory, result, at, tuple(casts))
             is_sum = node.op == "reduce" and non_unit(source) != non_unit(result)
-            if (
-                is_sum
-                or nodes[node.args[0]].op == "blocks"
-                or not (viewed := memory.viewed(source))
-            ):
+            is_opaque = is_sum or nodes[node.args[0]].op == "blocks"
+            if is_opaque or not (viewed := memory.viewed(source)):
                 break
             memory = viewed
             target = Target(memory, source, node.args[0], tuple(casts))
@@ -110,9 +111,8 @@ def across_rows(lowering: Lowering, target: Target) -> Target | None:
     if divisor is not None:
         count = nodes[nodes[divisor].args[0]] if nodes[divisor].op == "cast" else node
         is_sum = (node.value, count.op) == ("sum", "length")
-        if not is_sum or size_of(shapes[count.layouts[0]], -1) * math.prod(result) != math.prod(
-            source
-        ):
+        terms = math.prod(source) // math.prod(result)
+        if not is_sum or size_of(shapes[count.layouts[0]], -1) != terms:
             return None
         node = node._replace(value="mean")
     return Target(target.memory, source, node.args[0], finish=node)
@@ -148,11 +148,8 @@ def stores_of(lowering: Lowering, target: Target) -> list[Store]:
             row = [at for at in range(last + 1) if at not in used]
             # The row must be no longer than the reduction, or that would be repeated in each part.
             is_short = math.prod(region.dims[at].size for at in row) <= reduction.length
-            if (
-                chooser is not None
-                or not is_short
-                or Kind.GROUP in (x.kind for x in reduction.used)
-            ):
+            is_grouped = Kind.GROUP in (x.kind for x in reduction.used)
+            if chooser is not None or not is_short or is_grouped:
                 raise
             pending.insert(0, (region.with_row(row), reduction.node))
         except NotOneLoop:
@@ -176,9 +173,8 @@ def store(lowering: Lowering, target: Target, region: Region) -> Store:
     groups |= {x.var.each for x in (access, *loads) if x.var and x.var.kind == Kind.GROUP}
     has_pairs = any(x.granularity == Granularity.pair for x in (access, *loads))
     is_bound = reductions or groups or has_pairs or any(x.is_swizzled for x in (access, *loads))
-    return Store(
-        target, region, access, value, loads, bool(is_bound), groups, has_pairs, lowering.stored
-    )
+    stored = lowering.stored
+    return Store(target, region, access, value, loads, bool(is_bound), groups, has_pairs, stored)
 
 
 def _access(target: Target, index: Index, rank: int) -> Access:

@@ -156,6 +156,14 @@ def test_exported_rows_and_lists(release):
     assert_close(torch.autograd.grad(close[0].square().sum(), model.weight)[0], ran["gradient"])
 
 
+def test_exported_axes(release):
+    model = torch.export.load(stored(release, "axes.pt2")).module()
+    ran = torch.load(release / "model_results.pt")["axes"]
+    results = model(ran["x"])
+    assert_close(results, ran["results"])
+    assert_close(torch.autograd.grad(results[0].square().sum(), model.weight)[0], ran["gradient"])
+
+
 def test_exported_loss_and_product(release):
     model = torch.export.load(stored(release, "products.pt2")).module()
     ran = torch.load(release / "model_results.pt")["products"]

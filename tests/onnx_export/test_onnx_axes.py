@@ -38,10 +38,11 @@ def test_every_function(dynamic):
 @pytest.mark.parametrize("name", axis_functions.CALLS)
 def test_axes_with_another_batch(name):
     fn, *args = axis_functions.make(name, "cpu", torch.float32)
-    exported = Exported(lambda *xs: transform(fn, *xs), *args)
+    # torch cannot export a view by the dynamic size of a weight, with or without a transform.
+    exported = Exported(lambda *xs: transform(fn, *xs), *args, dynamic=name != "each head")
     assert_same(exported, *args)
     is_batch = [x.shape[:1] == args[0].shape[:1] for x in args]
-    if name != "reshapes":
+    if name not in ("reshapes", "each head"):
         assert_same(
             exported, *(torch.cat([x] * (1 + 2 * k)) for x, k in zip(args, is_batch, strict=True))
         )

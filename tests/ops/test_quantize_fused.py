@@ -245,6 +245,10 @@ BESIDE_VIEWS = {
     "transposed input": lambda x: dequantize(quantize(x.view(8, 48).T, "nvfp4", tensor_scale=0.5)),
     "odd columns": lambda x: dequantize(quantize(x, "mxfp4"))[1:, 1::2],
     "each head": per_head,
+    "its own tensor scale": lambda x: quantize(x, "nvfp4", tensor_scale=x.amax() / 2048).data.view(
+        torch.uint8
+    ),
+    "its own scale": lambda x: dequantize(quantize(x, "fp8", scale=x.abs().amax() / 256)),
 }
 
 

@@ -155,14 +155,40 @@ def test_an_index_is_that_of_the_first_extreme_or_nan(device):
         assert_close(transform(fn, x), fn(x), equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(5, 3), (3000, 40), (9, 70_000), (3, 1100, 64)], ids=str)
+def test_a_mean_across_rows_takes_no_further_launch(device, shape):
+    x = torch.randn(shape, device=device) + 3
+    for fn in (lambda x: x.mean(), lambda x: x.mean(0), lambda x: x.mean(-2, True).half()):
+        assert_close(transform(fn, x), fn(x))
+        assert_close(transform(fn, torch.ones_like(x)), fn(torch.ones_like(x)), rtol=0, atol=0)
+        assert launches(fn, x) == 1
+    check(lambda x: (x.sum(0) / x.shape[-1], x.amax(0) / x.shape[0], x.sum(0) / x.sum()), x)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 45), (BF16, 45), (BF16, 46)])
 @pytest.mark.parametrize("channels", [2, 21, 96, 513, 2048, 2500])
-def test_channels_of_any_count(device, channels):
+def test_channels_of_any_count(device, channels, dtype, width):
     def fn(x, weight):
         normed = F.layer_norm(x.permute(0, 2, 3, 1), (x.shape[1],), weight).permute(0, 3, 1, 2)
         return x.softmax(1), normed
 
-    x = torch.randn(2, channels, 47, 45, device=device)
-    check(fn, x, torch.randn(channels, device=device))
+    x = torch.randn(2, channels, 47, width, device=device).to(dtype)
+    check(fn, x, torch.randn(channels, device=device).to(dtype))
+
+
+def test_channels_in_place_and_at_an_odd_address(device):
+    whole = torch.randn(1 + 3 * 40 * 38 * 38, device=device).to(BF16)
+    for x in (whole[:-1].view(3, 40, 38, 38), whole[1:].view(3, 40, 38, 38)):
+        wanted = x.float().softmax(1).to(BF16)
+        assert_close(transform(lambda x: x.softmax(1), x, out=x), wanted)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("shape", [(16, 320, 8, 8), (3, 64, 70, 66), (2, 32, 1, 1)], ids=str)
+def test_group_norm_on_every_kind_of_kernel(device, shape, memory_format):
+    x = torch.randn(shape, device=device).to(BF16).contiguous(memory_format=memory_format)
+    weight, bias = torch.randn(2, shape[1], device=device).to(BF16)
+    check(lambda x, w, b: F.silu(F.group_norm(x, 4, w, b)), x, weight, bias)
 
 
 def test_sums_repeat_bit_for_bit(device):

@@ -161,6 +161,20 @@ class RowsAndLists(torch.nn.Module):
         return list(torchops.transform(rows, x, self.weight, index)), exact
 
 
+class Axes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        def axes(a, w):
+            y = F.pixel_shuffle(F.group_norm(a, 2, w), 2)
+            turned = torch.stack((-y[..., 1::2], y[..., ::2]), -1).flatten(-2)
+            return turned.softmax(1), y.mean((0, 2)), a.argmax(1), a[1:] * torch.arange(a.shape[-1])
+
+        return torchops.transform(axes, x, self.weight)
+
+
 class Products(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -247,6 +261,12 @@ def main(folder):
     loss, product = model(*args)
     (gradient,) = torch.autograd.grad(loss, model.weight)
     ran["products"] = {"args": args, "results": (loss.detach(), product), "gradient": gradient}
+
+    model, x = Axes(), torch.randn(5, 8, 3, 4)
+    save_export(model, (x[:3],), folder / "axes.pt2", dynamic_shapes=shapes)
+    results = model(x)
+    (gradient,) = torch.autograd.grad(results[0].square().sum(), model.weight)
+    ran["axes"] = {"x": x, "results": [y.detach() for y in results], "gradient": gradient}
 
     model = layers.Labelled(8)
     ran["labelled"] = {"args": args, "results": [y.detach() for y in model(*args)]}

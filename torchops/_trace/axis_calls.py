@@ -72,6 +72,7 @@ def _stored_like(state: TraceState, input: Tensor, other: Tensor) -> OpResult:
 
 SHAPES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("shape", "size"), _shape),
+    "__len__": partial(_shape, dim=0),
     **dict.fromkeys(("dim", "ndim", "ndimension"), lambda state, input: state.proxy(input).rank),
 }
 CALLS: dict[str, Callable[..., Any]] = {

@@ -135,7 +135,7 @@ def stores_of(lowering: Lowering, target: Target) -> list[Store]:
         except Refine as refine:
             if refine.how == "group":
                 if region.position_of(refine.var) != last or chooser is not None:
-                    raise NeedsBuffer(refine.node) from None
+                    raise NeedsBuffer(refine.node if chooser is None else chooser) from None
                 region, chooser = region.with_row([last]), refine.node
                 refine.var = region.variables()[last]
             axis = region.dims[region.position_of(refine.var)].axis - len(target.space)
@@ -148,7 +148,8 @@ def stores_of(lowering: Lowering, target: Target) -> list[Store]:
             row = [at for at in range(last + 1) if at not in used]
             # The row must be no longer than the reduction, or that would be repeated in each part.
             is_short = math.prod(region.dims[at].size for at in row) <= reduction.length
-            is_grouped = Kind.GROUP in (x.kind for x in reduction.used)
+            is_packed = target.finish and target.finish.op != "reduce" and row != [last]
+            is_grouped = is_packed or Kind.GROUP in (x.kind for x in reduction.used)
             if chooser is not None or not is_short or is_grouped:
                 raise
             pending.insert(0, (region.with_row(row), reduction.node))

@@ -63,9 +63,9 @@ struct RowSpace : IterSpace {
   i64 length[kMaxOperands];
   i64 quant_group_size = 0;  // This is 0 if the functor has no quantisation groups.
   int reductions = 0;        // The functor has this many reductions along a row.
-  // `program_reduces_across_rows` holds for every launch of a program with a cross-row reduction,
-  // even one that does not compute it. `in_place` means that an output overwrites an input.
-  bool program_reduces_across_rows = false, in_place = false;
+  // `plans_as_backward` holds for every launch of a backward, and for any with a cross-row
+  // reduction. `in_place` means that an output overwrites an input.
+  bool plans_as_backward = false, in_place = false;
   bool reduces_quant_groups = false;
   // With `may_transpose`, the order of a sum along a row may depend on the strides.
   bool may_transpose = false;

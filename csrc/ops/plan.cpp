@@ -2,14 +2,14 @@
 // into iteration spaces. torchops/_program/plan/extents.py reads the facts in the same order:
 // - for each layout, its rank and its sizes;
 // - for each input and output, its strides and its address;
-// - for each input, the output that overwrites it, or kNotOverwritten, or kPassedInSlot;
+// - for each input, the output that overwrites it, or kNotOverwritten, or kPassedByValue;
 // - for each layout that numbers elements for random bits, the strides of those numbers.
 #include "plan.h"
 
 namespace torchops::detail::ops {
 namespace {
 
-constexpr i64 kNotOverwritten = -1, kPassedInSlot = -2;
+constexpr i64 kNotOverwritten = -1, kPassedByValue = -2;
 
 bool is_same_memory(const Tensor& a, const Tensor& b) {
   if (!has_data(a) || !has_data(b))
@@ -34,7 +34,7 @@ PlannedCall::PlannedCall(Program& program, const Shapes& shapes, TensorList inpu
   for (const Tensor& x : inputs) {
     const auto overwrites = [&](const Tensor& out) { return is_same_memory(out, x); };
     const size_t j = std::find_if(outs.begin(), outs.end(), overwrites) - outs.begin();
-    extents_.push_back(is_number(x) ? kPassedInSlot : j < outs.size() ? j : kNotOverwritten);
+    extents_.push_back(is_number(x) ? kPassedByValue : j < outs.size() ? j : kNotOverwritten);
   }
   for (const int layout : program.random_layouts)
     append(elementwise_layout({shapes.layouts[layout]}).strides);
@@ -67,7 +67,7 @@ void PlannedCall::make_space(const Plan::Kernel& kernel, TensorList buffers,
   space.quant_group_size = launch.quant_group_size;
   space.reduces_quant_groups = launch.reduces_quant_groups;
   space.reductions = launch.reductions;
-  space.program_reduces_across_rows = launch.program_reduces_across_rows;
+  space.plans_as_backward = launch.plans_as_backward;
   space.in_place = launch.in_place;
   space.may_transpose = launch.may_transpose;
   int lead = 0;

@@ -96,7 +96,7 @@ struct Launch {
   std::vector<Operand> operands;
   // `cost` is the CPU's work for one element, where a cast is 1.
   int cost;
-  bool uses_row_kernel, program_reduces_across_rows, in_place, may_join_rows, may_transpose;
+  bool uses_row_kernel, plans_as_backward, in_place, may_join_rows, may_transpose;
   int reductions;
   i64 quant_group_size;
   bool reduces_quant_groups;

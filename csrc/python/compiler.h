@@ -90,7 +90,7 @@ inline void read_launch(py::object made, Launch& launch) {
   }
 #define TORCHOPS_READ(field) launch.field = made.attr(#field).cast<decltype(launch.field)>()
   TORCHOPS_READ(cost), TORCHOPS_READ(reductions), TORCHOPS_READ(uses_row_kernel);
-  TORCHOPS_READ(program_reduces_across_rows), TORCHOPS_READ(in_place);
+  TORCHOPS_READ(plans_as_backward), TORCHOPS_READ(in_place);
   TORCHOPS_READ(may_join_rows), TORCHOPS_READ(may_transpose);
   TORCHOPS_READ(quant_group_size), TORCHOPS_READ(reduces_quant_groups);
 #undef TORCHOPS_READ

@@ -43,7 +43,7 @@ struct RowCase {
   std::vector<u64> slots;
   std::vector<Described> operands;
   int sm_count, max_cluster_size, reductions;
-  bool program_reduces_across_rows, in_place;
+  bool plans_as_backward, in_place;
   i64 quant_group_size;
   bool reduces_quant_groups, may_transpose;
 };
@@ -55,8 +55,7 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   rng.seed(current_case);
   for (const i64 size : given.sizes) space.add_dim(size);
   for (const i64 length : given.lengths) space.length[space.loops++] = length;
-  space.reductions = given.reductions,
-  space.program_reduces_across_rows = given.program_reduces_across_rows;
+  space.reductions = given.reductions, space.plans_as_backward = given.plans_as_backward;
   space.in_place = given.in_place;
   space.may_transpose = given.may_transpose;
   space.quant_group_size = given.quant_group_size,

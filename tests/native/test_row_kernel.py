@@ -195,7 +195,7 @@ def case(number, planned, slots, max_cluster_size):
             sm_count,
             max_cluster_size,
             launch.reductions,
-            launch.program_reduces_across_rows,
+            launch.plans_as_backward,
             variant.in_place,
             launch.quant_group_size,
             launch.reduces_quant_groups,

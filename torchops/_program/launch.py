@@ -57,7 +57,7 @@ class Launch:
         operands: what the kernel stores, and then what it loads.
         results: the node that each stored operand gets.
         domains: the domain of each node that the kernel computes, in order.
-        program_reduces_across_rows: whether to plan the threads as for a cross-row reduction. A
+        plans_as_backward: whether to plan the threads as for a cross-row reduction. A
             backward always does, so that a row's bits do not depend on what is broadcast.
         loops: the number of loops along the row.
         arguments: the number of slots after the constants', for sizes and offsets.
@@ -73,7 +73,7 @@ class Launch:
     results: tuple[int, ...]
     domains: dict[int, Domain]
     uses_row_kernel: bool = False
-    program_reduces_across_rows: bool = False
+    plans_as_backward: bool = False
     loops: int = 0
     arguments: int = 0
     quant_group_size: int = 0

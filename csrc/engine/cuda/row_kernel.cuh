@@ -308,8 +308,8 @@ class Row {
   TORCHOPS_COLLECTIVE u64 row_address() const {
     u64 address = params_.operand[K].address;
     if (Traits::is_row_invariant(K)) {
-      // Only a worker's invariant input can differ between row sets, which dimension 0 never
-      // counts.
+      // A worker's invariant input can differ between row sets. The innermost dimension of rows,
+      // index_[0], always lies within a set, so its stride is skipped.
       TORCHOPS_STATIC_FOR(d, Traits::reduces_across_rows ? Traits::rank - 1 : 0)
         address += index_[d + 1] * params_.operand[K].stride[d + 1];
       return optimisation_barrier(address);
@@ -362,7 +362,7 @@ class Row {
 
   // Makes the compiler forget what it has computed from the inputs: the empty asm statement claims
   // to change their registers. Otherwise it keeps those values for the next phase, and runs out of
-  // registers.
+  // registers. It applies only with `checks_last_pack_only` and whole packs.
   TORCHOPS_COLLECTIVE void discard_derived_values() {
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
       constexpr int K = decltype(k)::value;
@@ -427,6 +427,7 @@ class Row {
               GroupReducer<ThreadGroup, Traits::group_threads, Traits::clustered>>
       reducer_;
   u32 block_in_row_;
+  // Without a cross-row reduction, `worker_` is the number of the thread group's one row.
   u64 worker_, iteration_ = 0, row_, index_[Traits::rank];
   int reductions_done_;  // The current row has had this many reductions so far.
   bool is_active_, is_last_phase_;

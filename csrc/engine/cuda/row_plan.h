@@ -8,10 +8,10 @@
 // group is
 // - a warp or part of one, for a short row;
 // - a block, for a longer row, which may share that row with the other blocks of a cluster;
-// - or, if nothing is reduced along the row, one of many that take a part of it each, in blocks
-//   that never synchronise. The row is then *split*.
-// If the rows lie side by side in memory, the block is *transposed* instead: its warps run across
-// the rows, and a thread group has one lane of each warp.
+// - or, if nothing is reduced along the row, any number of threads that never synchronise. Several
+//   such groups may take a part of the row each. The kernel is then *split*, even if one covers it.
+// If the rows lie side by side in memory, the block is *transposed* instead: threadIdx.x picks the
+// row, and a thread group is the threads that have the same one.
 //
 // For example, a bfloat16 RMSNorm has packs of 8. On an H100, a row of 4096 takes 128 threads with
 // 4 packs each, and one of 131072 takes a cluster of 8 x 256 threads with 8 packs each.
@@ -22,15 +22,18 @@
 //
 // The choice of threads fixes the order of a sum along a row. It may therefore depend on the
 // program, the row's lengths and dtypes, and the GPU, but never on strides, addresses or the number
-// of rows. A row then gives the same bits in any batch. Only a reduction along another axis than a
-// tensor's last is exempt (`may_transpose`).
+// of rows. A row then gives the same bits in any batch. The planner (torchops/_program/plan) makes
+// three exceptions: a kernel that also reduces along another axis than a tensor's last
+// (`may_transpose`), slices with a step, which it may merge into wider operands, and rows of over
+// 2^20 elements, which it turns into cross-row reductions.
 //
 // A *cross-row reduction*, such as a weight's gradient, sums the rows of a *row set* into the same
 // outputs. (A weight that all rows share has one set; a weight for each head has a set for each.)
 // Without a cross-row reduction, a thread group takes a single row. With one, it is a persistent
 // *worker*: it takes many rows of one row set and keeps its own partial sums, which
 // partial_sums.cuh adds up afterwards. There are about as many workers as the GPU runs at once.
-// Below, a "backward" is a program with a cross-row reduction, and a "forward" is one without.
+// Below, a "backward" is a kernel with `plans_as_backward`: one of an autograd backward, whether or
+// not it sums a gradient, or any with a cross-row reduction. A "forward" is any other.
 //
 // Rows go to workers by index, and partial sums are added in a fixed order without atomics, so a
 // repeated call gives the same bits. Unlike those of a sum along a row, they can change with the
@@ -69,7 +72,7 @@ struct RowPacking {
   int pack_size;
   i64 packs_in_row;      // The longest loop has this many.
   int packs_per_thread;  // choose_threads starts from this, and may settle on another number.
-  int read_bytes;        // One pack of every input takes this many bytes.
+  int read_bytes;        // One pack of every input takes this many bytes, weights included.
   bool partial_packs;    // Some loop's length is not a multiple of the pack size.
   bool writes_bytes;     // Some output has one-byte elements.
 
@@ -115,7 +118,7 @@ struct RowThreads {
     within_warp,         // A warp or a part of one takes the row.
     independent_blocks,  // Blocks take parts of the row, and never synchronise.
     block_or_cluster,    // One block or one cluster takes the row.
-    transposed,          // One lane of each of a block's warps takes the row.
+    transposed,          // The threads of a block with one threadIdx.x take the row.
   } kind;
   int packs_per_thread;
   u32 threads;  // A thread group has this many threads.
@@ -151,7 +154,7 @@ inline RowThreads threads_within_warp(const RowSpace& space, const RowPacking& p
   const i64 packs = packing.packs_in_row;
   // A backward also holds partial sums for each pack, so its threads take no more packs than the
   // row needs.
-  const bool trims_packs = space.program_reduces_across_rows && packs > 4;
+  const bool trims_packs = space.plans_as_backward && packs > 4;
   const int wanted = packs <= 4 ? 1 : packs > 64 ? kPacksPerThread : trims_packs ? 3 : 2;
   const int max_packs = std::min(packing.packs_per_thread, wanted);
   u32 threads = packs == 1 ? 1 : 4;
@@ -207,7 +210,7 @@ inline RowThreads threads_for_column_sums(const RowPacking& packing, DeviceInfo 
 // small blocks instead, which lets three rows share the SM.
 inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, int packs_per_thread,
                             DeviceInfo device) {
-  if (!space.program_reduces_across_rows || device.max_cluster_size < 4 || packing.partial_packs ||
+  if (!space.plans_as_backward || device.max_cluster_size < 4 || packing.partial_packs ||
       packs_per_thread != kPacksPerThread)
     return false;
   const auto is_output = [](const Operand& x) { return x.role == Role::output; };
@@ -222,7 +225,7 @@ inline bool would_run_alone(const RowSpace& space, const RowPacking& packing, in
 inline RowThreads threads_in_block_or_cluster(const RowSpace& space, const RowPacking& packing,
                                               DeviceInfo device) {
   const i64 packs = packing.packs_in_row, max_blocks = device.max_cluster_size;
-  const bool has_partial_sums = space.program_reduces_across_rows;
+  const bool has_partial_sums = space.plans_as_backward;
 
   // A thread takes twice the packs if that keeps a row from being streamed. A forward also does so
   // to keep a cluster's blocks small; a backward has no registers to spare for that.
@@ -338,8 +341,9 @@ inline bool can_check_last_pack_only(const RowSpace& space, PassReductions reduc
 struct RowOperands {
   std::array<Access, kMaxOperands> accesses{};
   std::bitset<kMaxOperands> row_invariant;
-  int register_bytes = 0;  // One element of each takes this much of a thread's registers.
-  i64 row_bytes = 0;       // One row of each takes this much memory.
+  int register_bytes = 0;     // One element of each takes this much of a thread's registers.
+  i64 row_bytes = 0;          // One row of each takes this much memory.
+  bool stores_packs = false;  // Some output has an element for each of the row's.
 };
 
 inline RowOperands classify_operands(const RowSpace& space, PassReductions reduces, int pack_size,
@@ -360,6 +364,7 @@ inline RowOperands classify_operands(const RowSpace& space, PassReductions reduc
         space.quant_group_size % pack_size == 0 && (x.address | strides) % alignment == 0) {
       operands.accesses[k] = Access::aligned;
     }
+    operands.stores_packs |= x.role == Role::output;
     if (x.role != Role::input) continue;
     operands.row_invariant[k] = strides_in_set == 0 && space.rows() > 1 && !space.in_place;
     if (operands.row_invariant[k]) continue;
@@ -375,8 +380,9 @@ inline RowOperands classify_operands(const RowSpace& space, PassReductions reduc
 inline u64 choose_prefetch_distance(const RowSpace& space, PassReductions reduces,
                                     const RowPacking& packing, const RowThreads& row,
                                     const RowOperands& operands) {
-  if (reduces.across_rows) return reduces.along_rows ? 1 : kColumnSumPrefetchRows;
-  const bool is_forward = !space.program_reduces_across_rows && !reduces.across_rows;
+  if (reduces.across_rows)
+    return reduces.along_rows || operands.stores_packs ? 1 : kColumnSumPrefetchRows;
+  const bool is_forward = !space.plans_as_backward;
   const bool gains = is_forward && reduces.along_rows && row.kind == RowThreads::block_or_cluster &&
                      (row.is_clustered() || packing.partial_packs) && operands.row_bytes != 0;
   if (!gains) return 0;
@@ -397,8 +403,8 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
   }
   // A bound of 1024 limits a thread to 64 registers, so that an SM holds two of the largest blocks.
   // It is used only if the inputs take at most half of those registers.
-  const bool limits_registers = row.is_wide(packing) && (space.program_reduces_across_rows ||
-                                                         row.packs_per_thread > kPacksPerThread);
+  const bool limits_registers =
+      row.is_wide(packing) && (space.plans_as_backward || row.packs_per_thread > kPacksPerThread);
   const int registers = operands.register_bytes * packing.pack_size * row.packs_per_thread / 4;
   return limits_registers && registers <= 32 ? 2 * kMaxGroupThreads : kMaxGroupThreads;
 }
@@ -444,7 +450,7 @@ struct RowPlan {
   RowVariant variant;
   RowThreads row;
   RowGrid grid;
-  u64 prefetch_distance;
+  u64 prefetch_distance;  // A thread group adds this to its row's number.
 };
 
 inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass) {
@@ -462,7 +468,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   const bool streamed = !fits_registers || (reduces.across_rows && rereads_quant_groups);
 
   const RowOperands operands = classify_operands(space, reduces, packing.pack_size, partial_packs);
-  const u64 prefetch_distance =
+  const u64 rows_ahead =
       streamed ? 0 : choose_prefetch_distance(space, reduces, packing, row, operands);
   const int launch_bound = choose_launch_bound(space, reduces, packing, row, operands);
 
@@ -482,18 +488,17 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   variant.streamed = streamed;
   variant.checks_last_pack_only =
       !streamed && !rereads_quant_groups && can_check_last_pack_only(space, reduces, packing, row);
-  variant.caches_values =
-      reduces.along_rows && !streamed && !space.quant_group_size &&
-      (row.packs_per_thread <= kPacksPerThread || space.program_reduces_across_rows);
+  variant.caches_values = reduces.along_rows && !streamed && !space.quant_group_size &&
+                          (row.packs_per_thread <= kPacksPerThread || space.plans_as_backward);
   variant.quant_group_threads = quant.threads;
   variant.quant_groups_in_registers = quant.in_registers;
   variant.caches_quant_group_values = quant.is_one_pack_each;
   variant.accesses = operands.accesses;
   variant.row_invariant = operands.row_invariant;
-  variant.prefetches_rows = prefetch_distance != 0;
+  variant.prefetches_rows = rows_ahead != 0;
   variant.launch_bound = launch_bound;
   const RowGrid grid = choose_grid(space, reduces, row, launch_bound, device);
-  return {variant, row, grid, prefetch_distance * grid.workers_per_set};
+  return {variant, row, grid, rows_ahead * grid.workers_per_set};
 }
 
 // Returns whether a row and its per-column partial sums are too much for the registers of a

@@ -155,8 +155,9 @@ constexpr int kWorkerThreadsPerSm = 384;
 constexpr i64 kClusterPrefetchBytes = 2 << 20;
 constexpr i64 kPartialPackPrefetchBytes = 8 << 20;
 
-// A worker that reduces nothing along its rows prefetches this many of them ahead. A sum of the
-// leading dimensions: 91%; with 1, 88%; with 3, 90%.
+// A worker that only sums columns prefetches this many of its rows ahead. A sum of the leading
+// dimensions: 91%; with 1, 88%; with 3, 90%. One that also stores its rows is 7 to 21% slower
+// with 2.
 constexpr int kColumnSumPrefetchRows = 2;
 
 // Rows of more elements than this get more specialised kernels, which are a little faster. Shorter

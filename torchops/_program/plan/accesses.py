@@ -26,7 +26,7 @@ class Access(NamedTuple):
     Attributes:
         outer: the stride for each outer variable.
         var: a variable of the row that it moves along, or None if each row has one entry.
-        home: its index but for the last axis, if it runs along that one; otherwise None.
+        row_index: which of the tensor's own rows it is in; None if it runs across them.
     """
 
     role: Any
@@ -35,7 +35,7 @@ class Access(NamedTuple):
     outer: Shape
     stride: Size = 0
     var: Var | None = None
-    home: Index | None = None
+    row_index: Index | None = None
     is_swizzled: bool = False
 
     @property
@@ -46,13 +46,12 @@ class Access(NamedTuple):
 
     @property
     def granularity(self) -> Any:
-        return _GRANULARITIES.get(self.var.kind if self.var else Kind.ROW, Granularity.element)
+        return _GRANULARITIES.get(self.var.kind if self.var else Kind.COLUMN, Granularity.element)
 
     @property
-    def address(self) -> tuple[Any, ...]:
-        """All that tells which entries each iteration accesses."""
-        key = (self.memory.number, self.granularity, self.is_swizzled, self.length is None)
-        return (*key, self.offset, self.stride, self.length, self.outer)
+    def pattern(self) -> tuple[Any, ...]:
+        """With the tensor and the offset, this tells which entries each iteration accesses."""
+        return (self.granularity, self.is_swizzled, self.stride, self.length, self.outer)
 
 
 def access(role: Any, memory: Memory, index: Index, rank: int) -> Access:
@@ -65,8 +64,8 @@ def access(role: Any, memory: Memory, index: Index, rank: int) -> Access:
     parts = [x.times(stride) for x, stride in zip(index, memory.strides, strict=True)]
     flat = Affine(sum(x.offset for x in parts), tuple(term for x in parts for term in x.terms))
     rows, columns = ({var.kind for var in variables(x)} for x in (index[:-1], index[-1:]))
-    home = index[:-1] if rows <= {Kind.OUTER} and Kind.OUTER not in columns else None
-    return flat_access(role, memory, flat, rank)._replace(home=home)
+    row_index = index[:-1] if rows <= {Kind.OUTER} and Kind.OUTER not in columns else None
+    return flat_access(role, memory, flat, rank)._replace(row_index=row_index)
 
 
 def flat_access(role: Any, memory: Memory, flat: Affine, rank: int) -> Access:
@@ -76,7 +75,7 @@ def flat_access(role: Any, memory: Memory, flat: Affine, rank: int) -> Access:
     if not along:
         return found
     var, stride = along[max(along)]
-    if var.kind == Kind.ROW:
+    if var.kind == Kind.COLUMN:
         sizes = var.context
         strides = [along[at][1] if at in along else 0 for at in range(len(sizes))]
         if any(strides[at - 1] != strides[at] * sizes[at] for at in range(1, len(sizes))):

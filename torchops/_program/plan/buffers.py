@@ -14,21 +14,21 @@ from torchops._program.nodes import QUANT_VIEWS, VIEWS
 from torchops._program.plan.lowering import MAX_LOADS
 from torchops._program.program import Program
 
-# A program may be one kernel if its longest chain of reductions is at most the first. The backward
-# of a LayerNorm has three, and that of two in a row has six. Otherwise a kernel's is the second.
+# A chain of up to _MAX_DEPTH reductions stays in one kernel; the backward of a LayerNorm has three.
+# A deeper program is cut into kernels of _KERNEL_DEPTH.
 _MAX_DEPTH, _KERNEL_DEPTH = 8, 4
 _MAX_NESTING = 48  # The lowering recurses for each view.
 
 
-def chosen(program: Program, is_sum: set[int]) -> list[int]:
-    """Returns the nodes to store, in order. `is_sum` holds the reductions that reduce something."""
+def chosen(program: Program, reductions: set[int]) -> list[int]:
+    """Returns the nodes to store, in order. `reductions` leaves out those that reduce nothing."""
     nodes, stored = program.nodes, set(program.kept)
     operands = {index: nodes[index].sources() for index in program.computed}
     uses = Counter(k for x in operands.values() for k in set(x))
     uses.update(y.node for y in program.outputs)
     depths: dict[int, int] = {}
     for index, args in operands.items():
-        depths[index] = max((depths[arg] for arg in args), default=0) + (index in is_sum)
+        depths[index] = max((depths[arg] for arg in args), default=0) + (index in reductions)
     max_depth = _KERNEL_DEPTH if max(depths.values()) > _MAX_DEPTH else _MAX_DEPTH
     # Each node has a load for each leaf and chain of views. Scales must stay with their elements.
     paths: dict[int, frozenset[tuple[int, ...]]] = {}
@@ -42,7 +42,7 @@ def chosen(program: Program, is_sum: set[int]) -> list[int]:
         if node.op in (*VIEWS, "pick", "spread"):
             paths[index] = frozenset((*path, index) for path in paths[index])
         deepest = max((depths[k] for k in args if k not in stored), default=0)
-        depths[index] = deepest + (index in is_sum)
+        depths[index] = deepest + (index in reductions)
 
     def store(index: int) -> None:
         if index not in per_block and nodes[index].op not in ("input", *QUANT_VIEWS):
@@ -54,7 +54,7 @@ def chosen(program: Program, is_sum: set[int]) -> list[int]:
         between, pending = set[int](), list(operands[index])
         while pending:
             if (arg := pending.pop()) not in between | stored and weighs(arg):
-                store(arg) if uses[arg] > 1 or arg in is_sum else between.add(arg)
+                store(arg) if uses[arg] > 1 or arg in reductions else between.add(arg)
                 pending += operands[arg] if arg in between else ()
         for arg in (*sorted(between), index):
             update(arg)

@@ -19,7 +19,7 @@ Shape = tuple[Size, ...]
 
 # These are in the order of Plan::Step::Op.
 _STEPS = ("constant", "add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "ge")
-_NOT_OVERWRITTEN, _PASSED_IN_SLOT = -1, -2
+_NOT_OVERWRITTEN, _PASSED_BY_VALUE = -1, -2
 
 
 class Extent:
@@ -115,9 +115,8 @@ class Memory(NamedTuple):
         own = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
         sizes, steps = [n for n, _ in own], iter([stride for _, stride in own])
         if sizes == non_unit(shape):
-            return self._replace(
-                shape=shape, strides=tuple(n != 1 and next(steps) or 0 for n in shape)
-            )
+            strides = tuple(0 if n == 1 else next(steps) for n in shape)
+            return self._replace(shape=shape, strides=strides)
         is_dense = tuple(steps) == row_major(sizes)
         return self._replace(shape=shape, strides=row_major(shape)) if is_dense else None
 
@@ -157,7 +156,7 @@ class Call:
         count = len(program.inputs)
         self.inputs, self.outputs = memory[:count], memory[count:]
         roles = list(map(int, take(count)))
-        self.scalar_inputs = {k for k, role in enumerate(roles) if role == _PASSED_IN_SLOT}
+        self.scalar_inputs = {k for k, role in enumerate(roles) if role == _PASSED_BY_VALUE}
         self.overwritten = {k: count + j for k, j in enumerate(roles) if j > _NOT_OVERWRITTEN}
         numbered = ((k, self.shapes[k]) for k in program.random_layouts)
         self.positions = {k: Memory(-1, torch.uint64, x, take(len(x))) for k, x in numbered}

@@ -12,7 +12,7 @@ from torchops._program.plan.extents import Shape, Size
 
 class Kind(enum.Enum):
     OUTER = enum.auto()  # It counts the rows.
-    ROW = enum.auto()  # It runs along the row. Several may do so together, as one loop.
+    COLUMN = enum.auto()  # It runs along the row. Several may do so together, as one loop.
     GROUP = enum.auto()  # It counts the quantisation groups of the row's loop.
     PAIR = enum.auto()  # It counts the pairs of float4 elements of that loop.
     GATHER = enum.auto()  # It has one value for each row, which the kernel computes.
@@ -57,7 +57,7 @@ class Affine(NamedTuple):
         """Divides an index by `each`, if its groups of that many begin with the row's loop."""
         terms = []
         for var, step in self.terms:
-            if var.kind == Kind.ROW and len(var.context) == 1 and step == 1:
+            if var.kind == Kind.COLUMN and len(var.context) == 1 and step == 1:
                 terms.append((var._replace(kind=kind, each=each), 1))
             elif var.kind == Kind.OUTER and step % each == 0:
                 terms.append((var, step // each))
@@ -168,7 +168,7 @@ class Region(NamedTuple):
         found, row = list[Var](), self.sizes(True)
         for at, dim in enumerate(self.dims):
             position = sum(other.is_row == dim.is_row for other in self.dims[:at])
-            kind = Kind.GROUP if dim.each > 1 else Kind.ROW if dim.is_row else Kind.OUTER
+            kind = Kind.GROUP if dim.each > 1 else Kind.COLUMN if dim.is_row else Kind.OUTER
             found.append(Var(kind, position, dim.size, dim.each, row if dim.is_row else None))
         return found
 

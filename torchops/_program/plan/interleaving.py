@@ -31,7 +31,7 @@ def words(accesses: Sequence[Access]) -> dict[int, tuple[Access, int]]:
         for first in parts:
             size, strides = first.memory.dtype.itemsize, (first.stride, *first.outer)
             free = (x for x in parts if id(x) not in found)
-            same = {x.offset: x for x in free if x.address[5:] == first.address[5:]}
+            same = {x.offset: x for x in free if x.pattern == first.pattern}
             for count in (n for n in (8, 4, 2) if n * size <= 8 and n <= len(same)):
                 lanes = [same.get(first.offset + lane) for lane in range(count)]
                 is_whole = all(lanes) and count in strides and all(n % count == 0 for n in strides)

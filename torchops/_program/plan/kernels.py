@@ -29,7 +29,7 @@ _GROUP_FOR_PAIRS = 32  # Float4 data without scales needs a group size; any even
 
 
 class Kernel(NamedTuple):
-    """Mirrors Plan::Kernel in csrc/ops/program.h."""
+    """Mirrors Plan::Kernel in csrc/ops/program.h. Each size or address is a slot of the steps."""
 
     launch: Launch
     sizes: list[int]
@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
     padded: list[int]
 
 
-def group_size(group: Sequence[Store]) -> int | None:
+def quant_group_size(group: Sequence[Store]) -> int | None:
     """Returns the stores' size of quantisation groups, 0 for no groups, or None if they clash."""
     sizes, has_pairs = {n for x in group for n in x.group_sizes}, any(x.has_pairs for x in group)
     size = max(sizes, default=_GROUP_FOR_PAIRS * has_pairs)
@@ -57,10 +57,11 @@ def is_safe_in_place(lowering: Lowering, groups: Sequence[Sequence[Store]]) -> b
         for x in (x for store in group for x in store.loads if x.role == Role.input):
             output = lowering.call.overwritten.get(x.memory.number)
             own = [y for y in group if y.number == output]
-            is_same = any(y.access.address[1:] == x.address[1:] and not y.reduction for y in own)
-            homes = {(y.access.home, y.access.memory.shape, y.reduction) for y in own}
-            is_early = x.home is not None and id(x) not in late
-            is_safe = is_same or (is_early and homes == {(x.home, x.memory.shape, None)})
+            plain = (y.access for y in own if not y.reduction)
+            is_same = any((y.offset, y.pattern) == (x.offset, x.pattern) for y in plain)
+            places = {(y.access.row_index, y.access.memory.shape, y.reduction) for y in own}
+            is_early = x.row_index is not None and id(x) not in late
+            is_safe = is_same or (is_early and places == {(x.row_index, x.memory.shape, None)})
             if output in written or (own and not is_safe):
                 return False
         written.update(y.number for y in group)
@@ -101,7 +102,7 @@ class _Builder:
         program = lowering.program
         self._needed = lowering.reached(*(x.value for x in group))
         loads = lowering.loads(*(x.value for x in group))
-        if (size := group_size(group)) is None:
+        if (size := quant_group_size(group)) is None:
             raise ValueError(
                 "torchops.transform: fn has a result that needs blocks of two lengths, or of an "
                 "odd length beside float4 data; do one quantisation outside"
@@ -202,7 +203,7 @@ class _Builder:
             self._group_size,
             in_place=bool(overwritten),
             may_join_rows=len(self.loops) == 1 and not needs_rows,
-            may_transpose=not all(is_of_rows for _, is_of_rows in reductions),
+            may_transpose=not all(is_last_axis for _, is_last_axis in reductions),
         )
 
 

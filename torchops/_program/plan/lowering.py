@@ -28,28 +28,17 @@ from torchops._program.launch import Role
 from torchops._program.layouts import size_of
 from torchops._program.nodes import AXIS_OPS, Node
 from torchops._program.plan import accesses
+from torchops._program.plan import index as indices
 from torchops._program.plan.accesses import Access, NotOneLoop
 from torchops._program.plan.extents import Call, Memory, Shape, Size
-from torchops._program.plan.index import (
-    Affine,
-    Index,
-    Kind,
-    Refine,
-    Region,
-    Var,
-    aligned,
-    cut_at,
-    reshaped,
-    variables,
-)
+from torchops._program.plan.index import Affine, Index, Kind, Refine, Region, Var, aligned
 from torchops._program.program import Program
 
 MAX_LOADS = 128  # This leaves room for stores among a kernel's operands.
-# One block or cluster reduces a row. Beyond the first length that leaves most of the GPU idle,
-# unless there are _MANY_ROWS. Beyond the second the row is read again for each phase in any case.
-_SHORT_ROW, _LONG_ROW, _MANY_ROWS = 2**14, 2**20, 64
-# A transposed block holds this many elements of each row, and pays from this many rows on.
-_TRANSPOSED_ROW, _TRANSPOSED_ROWS = 2**11, 2**12
+SHORT_ROW, _MANY_ROWS = 2**14, 64  # A longer row leaves the GPU idle, unless there are so many.
+_LONG_ROW = 2**20  # A longer reduction always runs across rows.
+# A transposed block holds rows of up to this length, and pays from this many rows on.
+_TRANSPOSED_LENGTH, _MANY_TRANSPOSED = 2**11, 2**12
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _POSITIONS = Memory(-1, torch.uint64, (), ())
 
@@ -84,8 +73,8 @@ class Lowering:
         self.outer: Shape = ()
         self.accesses, self.extents = list[Access](), list[Size]()
         self.reductions: dict[int, tuple[int, bool]] = {}
-        # The operator fills the functor's slots in the program's order, so all inputs and constants
-        # come first, whether or not they are used.
+        # The operator passes the functor's arguments in the program's order, so all inputs and
+        # constants come first, whether or not they are used.
         self._slots = {k: self.graph.input(dtype)[0] for k, dtype in enumerate(program.inputs)}
         self._slots |= {k: self.graph.add(program.nodes[k]) for k in program.constants}
         self._values: dict[tuple[frozenset[int], Shape, Index], dict[int, Value]] = {}
@@ -130,7 +119,7 @@ class Lowering:
         if node.is_identity and node.op != "derivative":
             return operands[0]
         if node.op == "noise":
-            if Kind.GROUP in (var.kind for var in variables(index)):
+            if Kind.GROUP in (var.kind for var in indices.variables(index)):
                 raise NeedsBuffer(at)
             position = self._read(self.call.positions[node.layouts[0]], index, Role.position)
             args = (operands[0].index, position.index)
@@ -148,9 +137,9 @@ class Lowering:
 
     def _load(self, x: Access, dtype: torch.dtype | None = None) -> Value:
         column = (x.var.context,) if x.var and x.var.kind == Kind.GATHER else ()
-        key = (self.outer, x.address, column, dtype or x.memory.dtype)
+        key = (self.outer, x.memory.number, x.offset, x.pattern, column, dtype or x.memory.dtype)
         if key not in self._loads:
-            node = Node("load_segment", key[3], column, len(self.accesses))
+            node = Node("load_segment", key[-1], column, len(self.accesses))
             self._loads[key] = self.graph.add(node)
             self.accesses.append(x)
         return self._loads[key]
@@ -184,7 +173,7 @@ class Lowering:
         return self.value(node.args[0], tuple(moved))
 
     def _reshape(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
-        if (moved := reshaped(index, result, source)) is not None:
+        if (moved := indices.reshaped(index, result, source)) is not None:
             return self.value(node.args[0], moved)
         memory = self.stored.get(node.args[0])
         if memory and memory.shape == source and (viewed := memory.viewed(result)):
@@ -204,7 +193,7 @@ class Lowering:
         for part, shape in zip(node.args, shapes, strict=False):
             if x.offset < (end := start + size_of(shape, node.value)):
                 if x.last >= end:
-                    raise cut_at(x, end)
+                    raise indices.cut_at(x, end)
                 moved[node.value] = x._replace(offset=x.offset - start)
                 return self.value(part, tuple(moved))
             start = end
@@ -218,7 +207,7 @@ class Lowering:
         if (view := self.program.nodes[operand]).op == "blocks":
             (operand,), source = view.args, self.call.shapes[view.layouts[0]]
             # Under vmap the two shapes have their sizes of 1 in different places.
-            index = (*(reshaped(index[:-2], result[:-2], source[:-1]) or ()), *index[-2:-1])
+            index = (*(indices.reshaped(index[:-2], result[:-2], source[:-1]) or ()), *index[-2:-1])
             if view.value == 1:
                 return self.value(operand, index)
             if size_of(result, -2) != 1:
@@ -231,7 +220,7 @@ class Lowering:
         if length == 0:
             return self.graph.number("literal", _identity(node), node.dtype)
         self._check_per_row(at, index, length)
-        is_of_rows = axes == [-1] and len(result) >= len(source)
+        is_last_axis = axes == [-1] and len(result) >= len(source)
         if length > _LONG_ROW:
             raise NeedsBuffer(at)
 
@@ -245,25 +234,26 @@ class Lowering:
         except NotOneLoop:
             raise NeedsBuffer(at) from None
         except NeedsBuffer as inner:  # A reduction across rows may have room for the inner node.
-            raise NeedsBuffer(inner.node if is_of_rows else at) from None
+            raise NeedsBuffer(inner.node if is_last_axis else at) from None
         loads = self.loads(*parts)
         if len(loads) > MAX_LOADS:
             raise NeedsBuffer(operand)
         lead = accesses.lead_of(loads)
-        is_of_rows = is_of_rows and (lead is None or lead.home is not None or not lead.var)
-        if not is_of_rows and not self._suits_row(lead, length):
+        # An axis that a view of the main input has moved last does not count as the last.
+        is_last_axis = is_last_axis and (lead is None or lead.row_index is not None or not lead.var)
+        if not is_last_axis and not self._suits_row(lead, length):
             raise NeedsBuffer(at)
         known[at] = functools.reduce(lambda a, b: a.apply(_COMBINE[node.value], b), parts)
-        self.reductions |= {x.index: (at, is_of_rows) for x in parts if x.op == "reduce"}
+        self.reductions |= {x.index: (at, is_last_axis) for x in parts if x.op == "reduce"}
         return known[at]
 
     def _suits_row(self, lead: Access | None, length: Size) -> bool:
         """Whether a reduction along the row is faster than one across the rows."""
         rows = math.prod(self.outer)
         if lead and lead.var and any(0 < stride < lead.stride for stride in lead.outer):
-            is_tiny = rows * length <= _SHORT_ROW
-            return is_tiny or (length <= _TRANSPOSED_ROW and rows >= _TRANSPOSED_ROWS)  # type: ignore[no-any-return]
-        return length <= _SHORT_ROW or rows >= _MANY_ROWS  # type: ignore[no-any-return]
+            is_tiny = rows * length <= SHORT_ROW
+            return is_tiny or (length <= _TRANSPOSED_LENGTH and rows >= _MANY_TRANSPOSED)  # type: ignore[no-any-return]
+        return length <= SHORT_ROW or rows >= _MANY_ROWS  # type: ignore[no-any-return]
 
     def _pick(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
         """Lowers a gather. Each region of the row is read at the column, or else masked."""
@@ -289,7 +279,7 @@ class Lowering:
         return found
 
     def _check_per_row(self, at: int, index: Index, length: Size) -> None:
-        used = variables(index)
+        used = indices.variables(index)
         if len(used) != len(self.outer) or any(var.kind != Kind.OUTER for var in used):
             raise NotPerRow(at, used, length)
 
@@ -323,7 +313,7 @@ class Lowering:
         if not var or (var.kind, var.each, x.terms[-1][1]) != (Kind.GROUP, block, 1):
             raise NeedsBuffer(at)
         first = x._replace(terms=x.terms[:-1]).times(block)
-        elements = first._replace(terms=(*first.terms, (var._replace(kind=Kind.ROW, each=1), 1)))
+        elements = first._replace(terms=(*first.terms, (var._replace(kind=Kind.COLUMN, each=1), 1)))
         if var.size % block != 0 and (first.terms or elements.last + 1 != length):
             raise NeedsBuffer(at)  # Only the row's last group may be partial.
         try:

@@ -10,10 +10,10 @@ import torch
 
 from torchops._extension import native
 from torchops._program import layouts
-from torchops._program.plan import buffers, kernels, stores
+from torchops._program.plan import accesses, buffers, kernels, stores
 from torchops._program.plan.extents import Call, Memory, Shape, non_unit, row_major
 from torchops._program.plan.kernels import Kernel
-from torchops._program.plan.lowering import Lowering, NeedsBuffer
+from torchops._program.plan.lowering import SHORT_ROW, Lowering, NeedsBuffer
 from torchops._program.plan.stores import Store, Target
 from torchops._program.program import Program
 
@@ -23,7 +23,7 @@ _MAX_SHARED_ROW_SETS = 1024
 
 
 class Plan(NamedTuple):
-    """Mirrors Plan in csrc/ops/program.h. A buffer is its bytes, and its first and last kernel."""
+    """Mirrors Plan in csrc/ops/program.h. A buffer is (slot of its bytes, first kernel, last)."""
 
     steps: list[tuple[int, int, int]]
     kernels: list[Kernel]
@@ -56,8 +56,8 @@ class _Planner:
         self._ready: dict[int, int] = {}  # A tensor can be loaded from this level on.
         self._started = set[int]()
         outputs = {x.number: (y[0], x) for y, x in zip(program.outputs, call.outputs, strict=True)}
-        sums = {k for k in program.computed if self._is_sum(k)}
-        for node in buffers.chosen(program, sums):
+        reductions = {k for k in program.computed if self._reduces(k)}
+        for node in buffers.chosen(program, reductions):
             # A kept value that is an output too needs no buffer.
             is_free = node in program.kept and not call.overwritten
             own = [x for y, x in outputs.values() if is_free and y == node]
@@ -73,7 +73,7 @@ class _Planner:
             self._stores += [(last, x) for x in self._copy(memory, buffer, number)]
         self.groups = self._grouped()
 
-    def _is_sum(self, index: int) -> bool:
+    def _reduces(self, index: int) -> bool:
         node = self._program.nodes[index]
         is_plain = node.op == "reduce" and self._program.nodes[node.args[0]].op != "blocks"
         return is_plain and node.layouts[0] != node.layouts[1]
@@ -120,22 +120,22 @@ class _Planner:
         self._ready[memory.number] = max(levels, default=0) + 1
 
     def _joining_kept(self, x: Store) -> Store:
-        """Lets a kept statistic compute those of the same rows, and so share their kernel."""
-        stored = self.lowering.stored
+        """Recomputes the kept values of the same short rows, so as to join their kernel."""
+        lead, stored = accesses.lead_of(x.loads), self.lowering.stored
+        if x.reduction or not lead or lead.stride != 1 or (lead.length or 0) > SHORT_ROW:
+            return x
         same = {y.number for _, y in self._stores if y.outer == x.outer and not y.reduction}
         inlined = [k for k in self._program.kept if k in stored and stored[k].number in same]
-        joined = not x.reduction and stores.again(self.lowering, x, x.region, inlined)
-        self.lowering.stored = stored
-        return joined or x
+        return stores.relowered(self.lowering, x, x.region, inlined) or x
 
     def _is_gradient(self, across: Target) -> bool:
-        """Whether a weight's gradient should share the kernel, and so the rows, of the others."""
+        """Whether this is a weight's gradient, which should run across another output's rows."""
         assert across.finish
         result = self._call.shapes[across.finish.layouts[1]]
-        is_of_rows = len(result) == len(across.space) and result[:-1] == across.space[:-1]
+        is_last_axis = len(result) == len(across.space) and result[:-1] == across.space[:-1]
         is_input = across.finish.layouts[1] < len(self._program.inputs)
         has_others = any(non_unit(x.shape) == non_unit(across.space) for x in self._call.outputs)
-        return is_input and has_others and not is_of_rows
+        return is_input and has_others and not is_last_axis
 
     def _copy(self, memory: Memory, buffer: Memory, key: int) -> list[Store]:
         self.lowering.stored = self.lowering.stored | {key: buffer}
@@ -157,7 +157,7 @@ class _Planner:
         for _, group in groups:
             group.sort(key=lambda x: x.number)
         groups.sort(key=lambda x: (x[0], any(y.number in overwritten for y in x[1])))
-        return [stores.in_pairs(self.lowering, group) for _, group in groups]
+        return [stores.two_rows_each(self.lowering, group) for _, group in groups]
 
     def _with_rows_of(self, host: Store, x: Store) -> Store:
         if x.is_bound:
@@ -173,7 +173,8 @@ def _can_join(group: list[Store], x: Store) -> bool:
     if group[0].outer != x.outer:
         return False
     every = [z for y in (*group, x) for z in (y.access, *y.loads)]
-    if len(set(map(id, every))) > native.MAX_OPERANDS or kernels.group_size([*group, x]) is None:
+    is_full = len(set(map(id, every))) > native.MAX_OPERANDS
+    if is_full or kernels.quant_group_size([*group, x]) is None:
         return False
     return all(_are_nested(x, y) for y in group if x.reduction and y.reduction)
 

@@ -17,7 +17,7 @@ from torchops._program.plan.extents import Memory, Shape, Size, non_unit
 from torchops._program.plan.index import Index, Kind, Refine, Region, Var
 from torchops._program.plan.lowering import MAX_LOADS, Lowering, NeedsBuffer, NotPerRow
 
-_MAX_OPERANDS, _MAX_PAIRED_OPERANDS = MAX_LOADS + 24, 16
+_MAX_OPERANDS, _MAX_TWO_ROW_OPERANDS = MAX_LOADS + 24, 16
 
 
 class Target(NamedTuple):
@@ -85,8 +85,8 @@ def target_of(lowering: Lowering, memory: Memory, root: int) -> Target:
             if non_unit(memory.shape) != non_unit(result):
                 break
             target = Target(memory.viewed(result) or memory, result, at, tuple(casts))
-            is_sum = node.op == "reduce" and non_unit(source) != non_unit(result)
-            is_opaque = is_sum or nodes[node.args[0]].op == "blocks"
+            reduces = node.op == "reduce" and non_unit(source) != non_unit(result)
+            is_opaque = reduces or nodes[node.args[0]].op == "blocks"
             if is_opaque or not (viewed := memory.viewed(source)):
                 break
             memory = viewed
@@ -190,38 +190,40 @@ def _access(target: Target, index: Index, rank: int) -> Access:
     return found
 
 
-def again(
+def relowered(
     lowering: Lowering, x: Store, region: Region, inlined: Collection[int] = ()
 ) -> Store | None:
     """Lowers a store for another region or with fewer loads, unless it would need refining."""
-    lowering.stored = {node: y for node, y in x.stored.items() if node not in inlined}
+    earlier = {node: y for node, y in x.stored.items() if node not in inlined}
+    found, current, lowering.stored = None, lowering.stored, earlier
     with contextlib.suppress(Refine, NeedsBuffer, NotOneLoop):
-        return store(lowering, x.target, region)
-    return None
+        found = store(lowering, x.target, region)
+    lowering.stored = current
+    return found
 
 
 def with_row(lowering: Lowering, x: Store, positions: list[int]) -> Store:
     """Returns an unbound store with other loops as its row, if it can have those."""
-    return again(lowering, x, x.region.with_row(positions)) or x
+    return relowered(lowering, x, x.region.with_row(positions)) or x
 
 
-def in_pairs(lowering: Lowering, group: list[Store]) -> list[Store]:
+def two_rows_each(lowering: Lowering, group: list[Store]) -> list[Store]:
     """Gives each thread two rows, if rows of two-byte elements lie side by side in memory.
 
     interleaving.py then merges their accesses, which halves a transposed kernel's loads and stores.
     """
     loads = [y for x in group for y in x.loads]
-    lead = accesses.lead_of([x for x in loads if x.home is None])
+    lead = accesses.lead_of([x for x in loads if x.row_index is None])
     if not (lead and lead.var and lead.outer and lead.memory.dtype.itemsize == 2):
         return group
     is_plain = all(x.is_bound and not (x.reduction or x.group_sizes or x.has_pairs) for x in group)
-    if not is_plain or len(loads) + len(group) > _MAX_PAIRED_OPERANDS:
+    if not is_plain or len(loads) + len(group) > _MAX_TWO_ROW_OPERANDS:
         return group
     if lead.outer[-1] != 1 or group[0].outer[-1] % 2 != 0 or group[0].outer[-1] == 2:
         return group
     last = Var(Kind.OUTER, len(lead.outer) - 1, 0)
     halves = [
-        again(lowering, x, half)
+        relowered(lowering, x, half)
         for x in group
         for pairs in x.region.refined(Refine(last, "split", 2))
         for half in pairs.refined(Refine(last._replace(position=last.position + 1), "cut", 1))

@@ -47,6 +47,7 @@ def test_kernels_follow_the_oracle(isa):
         "ops/test_shuffle_cat.py::test_shape_and_layout",
         "codegen/test_math_functions.py",
         "ops/test_transform_rows.py::test_special_values",
+        "ops/test_transform_axes.py::test_a_maximum_is_found_again_by_any_loop",
     ]
     paths = [TESTS / test for test in chosen]
     report = run(isa, "-m", "pytest", "-q", "-pno:cacheprovider", "-m", "not cuda", *paths)

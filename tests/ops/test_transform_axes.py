@@ -297,3 +297,54 @@ def test_several_launches_in_a_cuda_graph():
     x.normal_()
     graph.replay()
     assert_close(y, fn(x, *others))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("atan", torch.float32), ("erfc", torch.float32), ("sin", torch.float64)]
+)
+def test_a_maximum_is_found_again_by_any_loop(device, name, dtype):
+    def fn(x):
+        y = torch.cat([x, getattr(torch, name)(x)[1:]])[2::2]
+        return y.amax(0), y.argmax(0)
+
+    for _ in range(20):
+        check(fn, torch.randn(6, 6, dtype=dtype, device=device))
+
+
+def test_the_gradient_of_a_maximum_goes_to_a_nan(device):
+    x = torch.tensor([1, torch.nan, 2], device=device, requires_grad=True)
+    assert torch.autograd.grad(transform(torch.max, x), x)[0].tolist() == [0, 1, 0]
+
+
+def test_shapes_and_the_empty_cache_of_real_code(device):
+    def fn(cache, x):
+        return torch.cat([cache, x], -2) / x.shape[1:].numel() * len(x)
+
+    x, cache = torch.randn(2, 3, 4, device=device), torch.tensor([], device=device)
+    assert_close(transform(fn, cache, x), fn(cache, x))
+
+
+@pytest.mark.parametrize(
+    ("message", "fn"),
+    [
+        ("can't be cast", lambda x: F.binary_cross_entropy_with_logits(x, x.long())),
+        ("cross_entropy", lambda x: F.cross_entropy(x, x[:, 0] > 0)),
+        ("kl_div", lambda x: F.kl_div(x.long(), x)),
+        (
+            "as many elements",
+            lambda x: F.cross_entropy(x[..., 0, 0], x[:, 0, 0, 0].long(), x[0, :1, 0, 0]),
+        ),
+        ("at most two", lambda x: x.t()),
+        (
+            r"group_norm.*dimension 1 of \(2, 6, 4, 3\) must divide by 4",
+            lambda x: F.group_norm(x, 4),
+        ),
+        ("group_norm.*by 0", lambda x: F.group_norm(x, 0)),
+        ("pixel_shuffle.*by 4", lambda x: F.pixel_shuffle(x, 2)),
+        ("pixel_unshuffle.*by 2", lambda x: F.pixel_unshuffle(x, 2)),
+        ("glu.*by 2", F.glu),
+    ],
+)
+def test_what_torch_refuses_is_refused(message, fn):
+    with pytest.raises(ValueError, match=message):
+        transform(fn, torch.randn(2, 6, 4, 3))

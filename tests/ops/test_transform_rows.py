@@ -407,7 +407,7 @@ REFUSED = [
     (lambda x: x.view(-1, -1), "as many elements as fn reshapes them to"),
     (lambda x: x.expand(2, 4), "must broadcast together"),
     (lambda x: x.permute(0, 0), "dims must order 2 dimensions"),
-    (lambda x: F.group_norm(x, 3), "as many elements as fn reshapes them to"),
+    (lambda x: F.group_norm(x, 3), "must divide by 3"),
     (lambda x: x.gather(0, x.long()), "another dimension than the last"),
     (lambda x: x.gather(-1, x.long()), "one index for each row"),
     (lambda x: x[..., :2] + x[..., 1:], "must broadcast together"),

@@ -25,7 +25,7 @@ RENAMED = {"logsigmoid": "log_sigmoid"}
 OTHER_STRIDES = ("detach", "nn.functional.logsigmoid")
 # These patterns match the refusals that the manual states.
 DOCUMENTED_REFUSALS = (
-    "a reduction|weight for each channel|draws random slopes|for the device|not supported|"
+    "a reduction|weight for each channel|is random in training|for the device|not supported|"
     "supported are|which is not one of the supported|must not hold tensors|a real number or|"
     "indexing other than|of matrices|one index for each row|another dimension than the last|"
     "gather takes|must return 1 to|the most is 64"

@@ -94,6 +94,7 @@ def unit(writer: Writer, header: str, body: str, *, is_narrow: bool = False) -> 
     isa = native.instruction_set()
     lines = [
         _CHOICE + ("avx2" if is_narrow and isa == "avx512" else isa),
+        *(["#define TORCHOPS_CPU_HAS_AVX512"] if writer.calls and isa == "avx512" else []),
         *(['#include "numeric/cpu_math.h"'] if writer.calls else []),
         writer.unit(header, body, "TORCHOPS_INLINE"),
     ]

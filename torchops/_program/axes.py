@@ -43,7 +43,7 @@ def gradients(y: Value, g: Value) -> list[Term]:
     graph, node = y.graph, y.graph.nodes[y.index]
     x, source, result = Value(graph, node.args[0]), node.layouts[0], node.layouts[-1]
     if node.op == "reduce" and node.value != "sum":
-        ties = x.eq(y)
+        ties = _ties(x, y)
         g = ties.where(g / total(ties.to(g.dtype), source, result), 0)
     elif node.op == "pick":
         g = index(graph, -1, source).eq(Value(graph, node.args[1])).where(g, 0)
@@ -61,6 +61,10 @@ def gradients(y: Value, g: Value) -> list[Term]:
             start = graph.layout_op("add", start, graph.dim(part, node.value))
         return terms
     return [(g, source)]
+
+
+def _ties(x: Value, extreme: Value) -> Value:
+    return x.eq(extreme) | x.ne(x)  # type: ignore[no-any-return]
 
 
 def _scattered(g: Value, axis: int, step: int, whole: int, start: int, part: int) -> Value:
@@ -92,7 +96,7 @@ def tangent(y: Value, tangents: Sequence[Value | None]) -> Value:
     graph, node = y.graph, y.graph.nodes[y.index]
     first = next(t for t in tangents if t is not None)
     if node.op == "reduce" and node.value != "sum":
-        ties, (source, result) = Value(graph, node.args[0]).eq(y), node.layouts
+        ties, (source, result) = _ties(Value(graph, node.args[0]), y), node.layouts
         count = total(ties.to(first.dtype), source, result)
         return total(ties.where(first, 0), source, result) / count
     args = [(t or first.like(0)).index for t in tangents]

@@ -19,21 +19,14 @@ from torchops._trace import (
     argument_checks,
     axis_calls,
     casts,
+    functions,
     names,
     promotion,
     proxy_number,
     quantisation,
     views,
 )
-from torchops._trace.functions import (
-    DERIVATIVE_JUMPS,
-    FUNCTIONS,
-    NEED_DTYPE,
-    ROUND_NUMBERS,
-    SPECIAL_POWERS,
-    STEP_FUNCTIONS,
-    THRESHOLDS,
-)
+from torchops._trace.functions import FUNCTIONS
 from torchops._trace.trace_state import OpResult, ProxyTensor, TraceState
 
 _FLAGS = ("inplace", "training", "equal_nan")
@@ -69,9 +62,7 @@ def record(
     A Tensor is returned where the call is a no-op that gives back its operand.
     """
     if kwargs.pop("out", None) is not None:
-        raise names.refused(
-            f"passes out= to {name}", "return the value, and pass out= to transform"
-        )
+        raise names.refused(f"passes out= to {name}", "return the value; transform takes out=")
     if name in ("torchops::quantize", "torchops::dequantize"):
         return getattr(quantisation, name.partition("::")[2])(state, *args, **kwargs)  # type: ignore[no-any-return]
     if name == "view" and isinstance(dtype := [*args, *kwargs.values()][-1], torch.dtype):
@@ -235,7 +226,7 @@ def _elementwise(
             bound_args["exponent"] = proxy_number.specialize(bound_args["exponent"])
     recorded = _evaluated(state, entry, bound_args, common, _rounding(entry, bound_args))
     tensors = (state.proxy(x) for x in operands if isinstance(x, Tensor))
-    if entry in DERIVATIVE_JUMPS and any(x.is_unrounded for x in tensors):
+    if entry in functions.DERIVATIVE_JUMPS and any(x.is_unrounded for x in tensors):
         formula = _evaluated(state, entry, bound_args, common, ProxyTensor.eager_rounded)
         recorded = recorded.with_derivative_of(formula)
 
@@ -263,7 +254,7 @@ def _signature(entry: str) -> inspect.Signature:
 
 
 def _is_special_power(exponent: Any) -> bool:
-    return isinstance(exponent, int | float) and exponent in SPECIAL_POWERS
+    return isinstance(exponent, int | float) and exponent in functions.SPECIAL_POWERS
 
 
 def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
@@ -271,9 +262,9 @@ def _rounding(entry: str, given: dict[str, Any]) -> _Rounding:
     is_whole_division = entry == "div" and given.get("rounding_mode") is not None
     # A negative base has powers only at whole exponents.
     is_power = FUNCTIONS[entry] is FUNCTIONS["pow"] and isinstance(given["exponent"], Tensor)
-    if entry in STEP_FUNCTIONS or is_whole_division or is_power:
+    if entry in functions.STEP_FUNCTIONS or is_whole_division or is_power:
         return ProxyTensor.eager_rounded
-    return ProxyTensor.rounded_once if entry in THRESHOLDS else None
+    return ProxyTensor.rounded_once if entry in functions.THRESHOLDS else None
 
 
 def _evaluated(
@@ -285,7 +276,7 @@ def _evaluated(
         for name, x in given.items()
     }
     function = FUNCTIONS[entry]
-    return function(**values, dtype=common) if entry in NEED_DTYPE else function(**values)
+    return function(**values, dtype=common) if entry in functions.NEED_DTYPE else function(**values)
 
 
 def _argument(state: TraceState, entry: str, x: Any, common: torch.dtype, rounds: _Rounding) -> Any:
@@ -297,10 +288,10 @@ def _argument(state: TraceState, entry: str, x: Any, common: torch.dtype, rounds
     if entry == "softsign" and isinstance(x, Tensor):
         return state.value(x, compute_type(x.dtype))
     if rounds and isinstance(x, Tensor):
-        is_number = state.proxy(x).rank == 0 and entry not in ROUND_NUMBERS
+        is_number = state.proxy(x).rank == 0 and entry not in functions.ROUND_NUMBERS
         value = rounds(state.proxy(x))
         return (value if is_number else value.to(common)).to(compute_type(common))
-    if rounds and entry in ROUND_NUMBERS:
+    if rounds and entry in functions.ROUND_NUMBERS:
         return state.rounded(x, common).to(compute_type(common))
     if entry.startswith("clamp") and isinstance(x, int) and not common.is_floating_point:
         bound = state.value(x, torch.int64)  # A bound outside the dtype must not wrap.

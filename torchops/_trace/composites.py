@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,9 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from torchops import _torch
-from torchops._trace import names, slicing, views
+from torchops._trace import names, proxy_number, slicing, views
 
-_REDUCTIONS, _IMAGES = ("none", "mean", "sum"), "it takes images and a factor"
+_REDUCTIONS = ("none", "mean", "sum")
 # GroupNorm centres each channel on the mean of this share of it, so that one pass finds the
 # variance. That mean lies within the square root of this many standard deviations of the whole
 # channel's.
@@ -47,6 +48,16 @@ def _transpose(input: Tensor, dim0: Any, dim1: Any) -> Tensor:
     return input.permute(order[: input.dim()])
 
 
+def _t(input: Tensor) -> Tensor:
+    _require(input.dim() <= 2, "t", "it takes at most two dimensions")
+    return input.transpose(0, -1)
+
+
+def _divided(name: str, x: Tensor, dim: int, parts: Any) -> None:
+    if not (-x.dim() <= dim < x.dim() and parts > 0 and x.shape[dim] % parts == 0):
+        raise names.invalid(name, f"dimension {dim} of {tuple(x.shape)} must divide by {parts}")
+
+
 def _flatten(input: Tensor, start_dim: Any = 0, end_dim: Any = -1) -> Tensor:
     shape, dims = tuple(input.shape), range(max(input.dim(), 1))
     first, last = dims[start_dim], dims[end_dim]
@@ -72,24 +83,26 @@ def _unbind(input: Tensor, dim: Any = 0) -> tuple[Tensor, ...]:
 
 
 def _glu(input: Tensor, dim: Any = -1) -> Tensor:
+    _divided("glu", input, dim, 2)
     value, gate = input.unflatten(dim, (2, -1)).unbind(range(input.dim())[dim])
     return value * gate.sigmoid()  # type: ignore[no-any-return]
 
 
 def _pixel_shuffle(input: Tensor, upscale_factor: Any) -> Tensor:
-    _require(input.dim() > 2 and upscale_factor > 0, "pixel_shuffle", _IMAGES)
+    _divided("pixel_shuffle", input, -3, upscale_factor * abs(upscale_factor))
     x = input.unflatten(-3, (-1, upscale_factor, upscale_factor)).movedim((-4, -3), (-3, -1))
     return stored_like(x.flatten(-2).flatten(-3, -2), input)
 
 
 def _pixel_unshuffle(input: Tensor, downscale_factor: Any) -> Tensor:
-    _require(input.dim() > 2 and downscale_factor > 0, "pixel_unshuffle", _IMAGES)
+    for dim in (-2, -1):
+        _divided("pixel_unshuffle", input, dim, downscale_factor)
     x = input.unflatten(-1, (-1, downscale_factor)).unflatten(-3, (-1, downscale_factor))
     return stored_like(x.movedim((-3, -1), (-4, -3)).flatten(-5, -3), input)
 
 
 def _channel_shuffle(input: Tensor, groups: Any) -> Tensor:
-    _require(input.dim() > 1 and groups > 0, "channel_shuffle", "it takes channels and groups")
+    _divided("channel_shuffle", input, 1, groups)
     return stored_like(input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2), input)
 
 
@@ -103,7 +116,8 @@ def _group_norm(
     input: Tensor, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
 ) -> Tensor:
     """Finds each channel's moments, which any memory format gives in one pass, and merges them."""
-    _require(input.dim() > 1 and input.is_floating_point(), "group_norm", "it takes float channels")
+    _divided("group_norm", input, 1, num_groups)
+    _require(input.is_floating_point(), "group_norm", "it takes floats")
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     x = x if x.dim() > 2 else x.unsqueeze(-1)
     pixels, count = tuple(range(2, x.dim())), math.prod(x.shape[3:], start=x.shape[2])
@@ -139,17 +153,29 @@ def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Gives a loss its `reduction` by name, whichever of torch's forms the caller used."""
+    """Has torch check a loss's dtypes, ranks and options, and gives it `reduction` by name."""
 
     def loss(*args: Any, reduction: Any = "mean", **named: Any) -> Tensor:
         size_average, reduce = named.pop("size_average", None), named.pop("reduce", None)
         if size_average is not None or reduce is not None:
             reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-        allowed = (*_REDUCTIONS, *["batchmean"] * (function is _kl_div))
-        _require(reduction in allowed, "a loss", f"reduction must be one of {allowed}")
+        given, options = _torch.tree_map(_example, (args, named))
+        with _torch.DisableTorchFunction(), warnings.catch_warnings(action="ignore"):
+            getattr(torch.nn.functional, function.__name__[1:])(
+                *given, **options, reduction=reduction
+            )
         return function(*args, reduction=reduction, **named)
 
     return loss
+
+
+def _example(x: Any) -> Any:
+    """Returns a real number, or a real tensor of one element with the same dtype and rank."""
+    if not isinstance(x, Tensor):
+        return proxy_number.current(x)
+    shape, dtype = [1] * x.dim(), x.dtype
+    with _torch.DisableTorchFunction():
+        return torch.zeros(shape, dtype=dtype)
 
 
 def _reduced(loss: Tensor, reduction: str) -> Tensor:
@@ -166,7 +192,6 @@ def _mse_loss(input: Tensor, target: Tensor, *, reduction: str, weight: Any = No
 def _binary_cross_entropy_with_logits(
     input: Tensor, target: Tensor, weight: Any = None, *, reduction: str, pos_weight: Any = None
 ) -> Tensor:
-    _require(input.dim() == target.dim(), "binary_cross_entropy_with_logits", "the shapes differ")
     decomposed = _torch.decomposition("binary_cross_entropy_with_logits")
     wide = target.to(torch.promote_types(target.dtype, torch.float32)).expand_as(input)
     loss = decomposed(
@@ -182,46 +207,37 @@ def _kl_div(input: Tensor, target: Tensor, *, reduction: str, log_target: Any = 
 
 
 def _nll_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Any,
-    reduction: str,
-    ignore_index: Any,
-    smoothing: Any = 0,
+    input: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: Any, smooth: Any = 0
 ) -> Tensor:
-    _require(target.dim() == input.dim() - 1, "nll_loss", "target must lack the classes' dimension")
     x, counts = input.movedim(min(1, input.dim() - 1), -1), target != ignore_index
+    weight = weight if weight is None else weight.view(x.shape[-1])
     label = target.long().where(counts, 0).unsqueeze(-1)
     share = counts if weight is None else weight.expand_as(x).gather(-1, label).squeeze(-1) * counts
     loss = -x.gather(-1, label).squeeze(-1) * share
-    if smoothing:
+    if smooth:
         uniform = -(x if weight is None else x * weight).sum(-1) / x.shape[-1]
-        loss = loss * (1 - smoothing) + uniform * smoothing
+        loss = loss * (1 - smooth) + uniform * smooth
     total = _reduced(loss.where(counts, 0), reduction.replace("mean", "sum"))
     return total / share.sum() if reduction == "mean" else total
 
 
 def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Any,
-    reduction: str,
-    ignore_index: Any,
-    label_smoothing: Any,
+    input: Tensor, target: Tensor, weight: Any, reduction: str, label_smoothing: Any, **named: Any
 ) -> Tensor:
     _require(0 <= label_smoothing <= 1, "cross_entropy", "label_smoothing must be from 0 to 1")
     x = input.log_softmax(classes := min(1, input.dim() - 1))
     if not target.is_floating_point():
-        return _nll_loss(x, target, weight, reduction, ignore_index, label_smoothing)
+        return _nll_loss(x, target, weight, reduction, smooth=label_smoothing, **named)
     shares = target.view_as(x) * (1 - label_smoothing) + label_smoothing / x.shape[classes]
     terms = (x * shares).movedim(classes, -1)
-    return _reduced(-(terms if weight is None else terms * weight).sum(-1), reduction)
+    return _reduced(
+        -(terms if weight is None else terms * weight.view(terms.shape[-1])).sum(-1), reduction
+    )
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("transpose", "swapaxes", "swapdims"), _transpose),
     **dict.fromkeys(("movedim", "moveaxis"), _torch.decomposition("movedim")),
-    "t": lambda input: input.transpose(0, -1),
     "T": lambda input: input.permute(list(reversed(range(input.dim())))),
     "mT": lambda input: input.transpose(-2, -1),
     "reshape_as": lambda input, other: input.reshape(other.shape),
@@ -233,7 +249,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torchops::cat_shuffle": _cat_shuffle,
     **{
         f.__name__[1:]: f
-        for f in (_flatten, _unflatten, _select, _unbind, _glu, _broadcast_tensors, _group_norm)
+        for f in (_t, _flatten, _unflatten, _select, _unbind, _glu, _broadcast_tensors, _group_norm)
         + (_pixel_shuffle, _pixel_unshuffle, _channel_shuffle, _cosine_similarity)
     },
     **{

@@ -190,9 +190,7 @@ def _gelu(input: Value, approximate: str = "none") -> Any:
 
 def _rrelu(input: Value, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False) -> Any:
     if training:
-        raise ValueError(
-            "torchops.transform: rrelu draws random slopes in training; use leaky_relu"
-        )
+        raise ValueError("torchops.transform: rrelu is random in training; use leaky_relu")
     return (input > 0).where(input, input * (input.like(lower) + upper) / 2)
 
 

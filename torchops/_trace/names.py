@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    GetSetDescriptorType,
-    MethodDescriptorType,
-    WrapperDescriptorType,
-)
+import types
 from typing import Any, NamedTuple
 
 from torchops import _torch
@@ -24,7 +18,11 @@ METADATA_QUERIES = frozenset(
 )
 SCALAR_FACTORIES = frozenset("tensor as_tensor scalar_tensor zeros ones full".split())
 
-COMPILED_METHODS = (MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
+COMPILED_METHODS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+)
 
 _VALUE_READS = frozenset(
     "__bool__ __float__ __int__ __index__ __contains__ item tolist numpy is_nonzero".split()
@@ -44,9 +42,9 @@ class Call(NamedTuple):
 
 def is_torch_function(func: Any) -> bool:
     """Whether `func` is torch's own, judged by properties that functools.wraps does not copy."""
-    if type(func) is FunctionType:
+    if type(func) is types.FunctionType:
         return func.__globals__.get("__name__") in _torch.PYTHON_FUNCTION_HOMES
-    if type(func) is BuiltinFunctionType:
+    if type(func) is types.BuiltinFunctionType:
         homes = _torch.COMPILED_FUNCTION_HOMES
         return any(getattr(home, func.__name__, None) is func for home in homes)
     return isinstance(func, COMPILED_METHODS) and func.__objclass__ is _torch.TensorBase

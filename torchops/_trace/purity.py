@@ -5,15 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import numbers
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    EllipsisType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    NoneType,
-    NotImplementedType,
-)
+import types
 from typing import Any, TypeVar
 
 import torch
@@ -24,8 +16,16 @@ from torchops._trace import names
 T = TypeVar("T")
 
 _IMMUTABLE = (
-    *(numbers.Number, str, bytes, range, NoneType, EllipsisType, NotImplementedType),
-    *(GetSetDescriptorType, MemberDescriptorType),
+    *(
+        numbers.Number,
+        str,
+        bytes,
+        range,
+        types.NoneType,
+        types.EllipsisType,
+        types.NotImplementedType,
+    ),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *_torch.OPERATORS,
 )
@@ -39,7 +39,7 @@ _BUILT_IN = """
 # The values declared pure, by id. Holding them here keeps their ids from being reused.
 _declared: dict[int, object] = {}
 # The code of functions that only call the function in their one closure cell.
-forwarders: set[CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
+forwarders: set[types.CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
 
 
 def pure(value: T) -> T:
@@ -69,7 +69,7 @@ def is_pure(value: Any) -> bool:
             return value not in _CATCH_MISSING
         package = value.__module__.partition(".")[0]
         return package in ("torch", "numbers") or issubclass(value, numbers.Number)
-    if isinstance(value, BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
+    if isinstance(value, types.BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
         return True
     return names.is_torch_function(value)  # The tracer sees any call of a torch function.
 

@@ -150,12 +150,14 @@ def part_count(count: Any) -> int:
 
 def cat(state: TraceState, tensors: Sequence[Tensor], dim: Any = 0) -> OpResult:
     parts = [state.proxy(x) for x in tensors]
-    if len({x.rank for x in parts}) != 1:
-        raise names.invalid("cat", "tensors must have the same number of dimensions")
     try:
         dtype = promotion.promoted([state.example(x.tensor) for x in parts])
     except RuntimeError as error:
         raise names.not_allowed("cat", error) from None
+    if (rank := max(x.rank for x in parts)) > 1:  # torch leaves out a tensor of shape (0,).
+        parts = [x for x in parts if x.rank != 1 or sizes.shape(state, x.layout)[0] != 0]
+    if any(x.rank != rank for x in parts):
+        raise names.invalid("cat", "tensors must have the same number of dimensions")
     kind = dtype if all(x.value.dtype == dtype for x in parts) else compute_type(dtype)
     axis, layouts = _along(state, "cat", parts[0], dim)[0], [x.layout for x in parts]
     layout = state.graph.layout_op("join", *layouts, numbers=(axis,))

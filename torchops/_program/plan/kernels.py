@@ -8,16 +8,7 @@ from typing import NamedTuple
 
 from torchops._extension import native
 from torchops._program.graph import Graph, Value
-from torchops._program.launch import (
-    GATHERED,
-    PER_ROW,
-    CrossRow,
-    Domain,
-    Granularity,
-    Launch,
-    Operand,
-    Role,
-)
+from torchops._program.launch import GATHERED, PER_ROW, CrossRow, Domain, Launch, Operand, Role
 from torchops._program.plan import interleaving
 from torchops._program.plan.accesses import Access
 from torchops._program.plan.extents import Size
@@ -217,7 +208,7 @@ def _domains(lowered: Program, needed: Sequence[int], uses_row_kernel: bool) -> 
             if uses_row_kernel and node.value.loop < 0:
                 domains[index] = Domain.ROW
             else:
-                is_per_group = node.value.granularity == Granularity.quant_group
+                is_per_group = node.value.granularity == native.Granularity.quant_group
                 domains[index] = Domain.QUANT_GROUP if is_per_group else Domain.ELEMENT
         elif node.op in ("reduce", "group_max"):
             domains[index] = Domain.ROW if node.op == "reduce" else Domain.QUANT_GROUP

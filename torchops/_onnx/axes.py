@@ -13,6 +13,7 @@ from torchops._dtypes import compute_type
 from torchops._onnx import integers
 from torchops._onnx.boundary import enter
 from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
+from torchops._program.axes import identity
 from torchops._program.layouts import Shape, is_one, size_of
 from torchops._program.nodes import Node
 from torchops._program.program import Program
@@ -150,7 +151,7 @@ def _reduced_to(node: Node, x: OnnxValue, source: Shape, result: Shape) -> OnnxV
             if node.value == "sum":
                 x = _reduced("ReduceSum", axis, x)
             else:
-                x = _not_empty(x, tuple(shape), axis, _neutral(node))
+                x = _not_empty(x, tuple(shape), axis, identity(node))
                 x = _extreme("Reduce" + node.value.capitalize(), axis, x)
             shape[axis] = 1
     extra = range(len(source) - len(result))
@@ -159,13 +160,6 @@ def _reduced_to(node: Node, x: OnnxValue, source: Shape, result: Shape) -> OnnxV
 
 def _expanded(x: OnnxValue, shape: Shape) -> OnnxValue:
     return x.reshaped("Expand", _joined(shape))
-
-
-def _neutral(node: Node) -> float:
-    if node.dtype.is_floating_point:
-        return math.inf if node.value == "min" else -math.inf
-    limits = torch.iinfo(node.dtype)
-    return limits.max if node.value == "min" else limits.min
 
 
 def _along(name: str, axis: int, x: OnnxValue) -> OnnxValue:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,16 @@ def apply(op: str, x: Value, value: Any, *layouts: int, dtype: torch.dtype | Non
 
 def total(x: Value, source: int, result: int) -> Value:
     return apply("reduce", x, "sum", source, result)
+
+
+def identity(reduction: Node) -> float:
+    """Gives the reduction's result for no elements."""
+    if reduction.value == "sum":
+        return 0
+    if reduction.dtype.is_floating_point:
+        return math.inf if reduction.value == "min" else -math.inf
+    limits = torch.iinfo(reduction.dtype)
+    return limits.max if reduction.value == "min" else limits.min
 
 
 def length(graph: Graph, layout: int) -> Value:

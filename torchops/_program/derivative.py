@@ -15,8 +15,11 @@ from torchops._program.nodes import CASTS, Node
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Program
 
+Indices = Sequence[int]
+_Copies = tuple[list[Value], list[int]]  # These are the nodes and layouts that `replay` gives.
 
-def read_by_backward(program: Program, tracked: Sequence[int]) -> set[int]:
+
+def read_by_backward(program: Program, tracked: Indices) -> set[int]:
     """Returns the inputs whose values are needed for the gradients of the `tracked` inputs.
 
     A backward is a sum over the outputs, and shapes decide only what it sums. So trying each output
@@ -44,9 +47,7 @@ def with_kept_values(program: Program) -> Program:
     return graph.finish([(values[y], layouts[layout]) for y, layout in (*program.outputs, *kept)])
 
 
-def backward(
-    program: Program, given: Sequence[int], wanted: Sequence[int], size_classes: Sequence[int]
-) -> Program:
+def backward(program: Program, given: Indices, wanted: Indices, size_classes: Indices) -> Program:
     """Returns the program that computes a gradient for each `wanted` input.
 
     It takes the original inputs, the kept values, and then a gradient for each `given` output.
@@ -59,7 +60,7 @@ def backward(
         return graph.input(node.dtype)[0].with_derivative_of(x) if index in program.kept else x
 
     values, layouts = graph.replay(program, restored)
-    terms = _propagated(program, values, layouts, given, wanted, size_classes)
+    terms = _propagated(program, (values, layouts), given, wanted, size_classes)
     results = []
     for index in wanted:
         total, layout = terms.total(index), layouts[index]
@@ -69,27 +70,23 @@ def backward(
     return graph.finish(results)
 
 
-def gradient_and_value(program: Program, wanted: int, size_classes: Sequence[int]) -> Program:
+def gradient_and_value(program: Program, wanted: int, size_classes: Indices) -> Program:
     """Returns a program that computes the `wanted` input's gradient, and then the one output.
 
     It takes the original inputs, and then the output's gradient.
     """
     graph, (node, layout) = Graph(), program.outputs[0]
     values, layouts = graph.replay(program)
-    gradient = _propagated(program, values, layouts, [0], [wanted], size_classes).total(wanted)
+    gradient = _propagated(program, (values, layouts), [0], [wanted], size_classes).total(wanted)
     gradient = gradient.to(program.inputs[wanted])
     return graph.finish([(gradient, layouts[wanted]), (values[node], layouts[layout])])
 
 
 def _propagated(
-    program: Program,
-    values: list[Value],
-    layouts: list[int],
-    given: Sequence[int],
-    wanted: Sequence[int],
-    size_classes: Sequence[int],
+    program: Program, copies: _Copies, given: Indices, wanted: Indices, size_classes: Indices
 ) -> GradientTerms:
     """Adds an input for each `given` output's gradient, and backpropagates to `wanted`."""
+    values, layouts = copies
     terms = GradientTerms(program, values, layouts, size_classes)
     outputs = [program.outputs[at] for at in given]
     for index, layout in outputs:
@@ -125,7 +122,7 @@ def _propagated(
     return terms
 
 
-def jvp(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
+def jvp(program: Program, given: Indices, wanted: Indices) -> Program:
     """Returns the program that computes a tangent for each `wanted` output.
 
     It takes the original inputs, and then a tangent for each `given` input.
@@ -184,7 +181,7 @@ def _pulled_back(
     return tuple(each for result in results for each in (result, None))
 
 
-def _reached_from(program: Program, inputs: Sequence[int]) -> set[int]:
+def _reached_from(program: Program, inputs: Indices) -> set[int]:
     """Returns the nodes from which a gradient can flow to these inputs."""
     reached = set(inputs)
     for index, node in enumerate(program.nodes):

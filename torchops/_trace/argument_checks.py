@@ -63,9 +63,7 @@ def check(
 
     result = result_with(*(examples[index] for index in changing))
     if result.dtype not in CPP_NAMES:
-        raise TypeError(
-            f"torchops.transform: {call.entry} gives {result.dtype}, which is not supported"
-        )
+        raise names.unsupported_result(call.entry, result.dtype)
     operands = [x for x in examples if isinstance(x, Tensor | int | float)]
     if call.entry == "isclose":
         operands = [x for x in operands if isinstance(x, Tensor)]

@@ -113,6 +113,10 @@ def unsupported(name: str, error: Exception) -> TypeError:
     return TypeError(f"torchops.transform: fn calls {name} in an unsupported way: {error}")
 
 
+def unsupported_result(name: str, dtype: object) -> TypeError:
+    return TypeError(f"torchops.transform: {name} gives {dtype}, which is not supported")
+
+
 def too_many(limit: int, what: str) -> ValueError:
     return refused(f"has more than {limit} {what}", "split it into several transforms")
 

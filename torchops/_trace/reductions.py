@@ -48,9 +48,7 @@ class _Reduction:
         except RuntimeError as error:
             raise names.not_allowed(name, error) from None
         if self.dtype not in CPP_NAMES:
-            raise TypeError(
-                f"torchops.transform: {name} gives {self.dtype}, which is not supported"
-            )
+            raise names.unsupported_result(name, self.dtype)
         value = self.proxy.value if self.dtype.is_floating_point else self.proxy.eager_rounded()
         value = value if dtype in (None, tensor.dtype) else value.to(dtype)
         self.x, self.layout = value.to(compute_type(self.dtype)), self.proxy.layout

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from torchops._dtypes import FLOAT4
+from torchops._program.axes import identity
 from torchops._program.graph import Graph, Value
 from torchops._program.launch import Role
 from torchops._program.layouts import size_of
@@ -218,7 +219,7 @@ class Lowering:
             return self.value(operand, index)
         length = math.prod(source[axis] for axis in axes)
         if length == 0:
-            return self.graph.number("literal", _identity(node), node.dtype)
+            return self.graph.number("literal", identity(node), node.dtype)
         self._check_per_row(at, index, length)
         is_last_axis = axes == [-1] and len(result) >= len(source)
         if length > _LONG_ROW:
@@ -372,13 +373,3 @@ def _replaced(index: Index, axes: list[int], others: Index) -> Index:
 
 def _is_padding(x: Value) -> bool:
     return x.op == "derivative" and x.graph.nodes[x.graph.nodes[x.index].args[0]].value == 0
-
-
-def _identity(reduction: Node) -> float:
-    """Gives the reduction's result for no elements."""
-    if reduction.value == "sum":
-        return 0
-    if reduction.dtype.is_floating_point:
-        return math.inf if reduction.value == "min" else -math.inf
-    limits = torch.iinfo(reduction.dtype)
-    return limits.max if reduction.value == "min" else limits.min

@@ -266,21 +266,21 @@ inline bool suits_transposed_block(const RowSpace& space) {
 }
 
 // Each element is loaded singly and takes a register, so a worker, which also holds partial sums,
-// takes half the packs. Other threads take more packs while that leaves the block more rows, since
-// a warp then reads and writes longer runs. A row that is still too long gets more threads.
+// takes half the packs. Other threads take twice the packs if that leaves the block more rows,
+// since a warp then reads and writes longer runs. A row that is still too long gets more threads.
 inline RowThreads threads_in_transposed_block(const RowSpace& space, PassReductions reduces,
                                               const RowPacking& packing) {
-  int registers = 0;  // One pack of every input but the weights takes this many.
+  int bytes = 0;          // One pack of every input but the weights takes this many.
+  bool are_words = true;  // Narrower elements were slower with twice the packs.
   for (int k = 0; k < space.count; ++k) {
     const Operand& x = space.operand[k];
-    if (x.role == Role::input && space.is_packed(k) && x.stride[1])
-      registers += ceil_div(x.size, 4) * packing.pack_size;
+    if (x.role != Role::input || !space.is_packed(k) || !x.stride[1]) continue;
+    bytes += x.size * packing.pack_size, are_words &= x.size >= 4;
   }
-  i64 max_packs = std::max(packing.packs_per_thread / (reduces.across_rows ? 2 : 1), 1);
-  while (!reduces.across_rows && registers &&
-         packing.packs_in_row > max_packs * kTransposedThreads / 32 &&
-         2 * max_packs * registers <= kThreadReadBytes / 4)
-    max_packs *= 2;
+  const int usual = packing.packs_per_thread;
+  const bool doubles = are_words && 2 * usual * bytes <= kThreadReadBytes &&
+                       packing.packs_in_row > usual * kTransposedThreads / 32;
+  const i64 max_packs = reduces.across_rows ? std::max(usual / 2, 1) : doubles ? 2 * usual : usual;
   const i64 needed = ceil_div(packing.packs_in_row, max_packs);
   const u32 threads = std::min<i64>(needed, kMaxGroupThreads / kMinTransposedRows);
   u32 rows = kMaxGroupThreads;

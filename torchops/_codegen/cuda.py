@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -160,8 +159,8 @@ def unit(writer: Writer, header: str, body: str) -> str:
 
 
 def _entry_name(text: str) -> str:
-    (name,) = re.findall(rf"\b{kernel_names.PREFIX}\w+(?=\()", text)
-    return str(name)
+    start = text.index(kernel_names.PREFIX)
+    return text[start : text.index("(", start)]
 
 
 def _declare(function: CFunction) -> str:

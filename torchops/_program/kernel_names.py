@@ -7,7 +7,6 @@ program registers a name for it here instead, and the first name of a text stays
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 PREFIX = "torchops_"
@@ -23,7 +22,8 @@ def register(text: str, name: str) -> str:
     """Names the program, and returns its text."""
     if len(_names) >= _MAX_NAMES:
         _names.clear()
-    _names.setdefault(hash(text.encode()), "_".join(re.findall("[A-Za-z0-9]+", name)) or DEFAULT)
+    words = "".join(c if c.isascii() and c.isalnum() else " " for c in name).split()
+    _names.setdefault(hash(text.encode()), "_".join(words) or DEFAULT)
     return text
 
 

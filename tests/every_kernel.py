@@ -154,6 +154,25 @@ def check_rows():
             torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_device=False)
 
 
+def check_axes():
+    """Covers transposed blocks with one and two rows for each thread, buffers, and merged words."""
+
+    def fn(x, w):
+        y = torch.nn.functional.group_norm(x, 3, w)
+        return y, x.softmax(1) * w[:, None, None], x[..., :4:2] * x[..., 1:4:2], x.mean((0, 2))
+
+    def run(x, w):
+        inputs = [each.requires_grad_() for each in (x, w)]
+        results = torchops.transform(fn, *inputs)
+        return [*results, *torch.autograd.grad(results[:2], inputs, [x, x])]
+
+    for channels, width, order in [(21, 46, LAST), (21, 45, None), (300, 46, None)]:
+        x, w = torch.rand(2, channels, 47, width).half(), torch.rand(channels).half()
+        x = x.contiguous(memory_format=order) if order else x
+        got, wanted = (run(x.to(at, copy=True), w.to(at, copy=True)) for at in ("cuda", "cpu"))
+        torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-2, check_device=False)
+
+
 def check_quantisation():
     """Covers groups that fit in registers or do not, each kind of tile, and the general path."""
 
@@ -195,6 +214,7 @@ def main():
     check_transforms()
     check_lists()
     check_rows()
+    check_axes()
     check_quantisation()
     print("every kernel agrees with the CPU")
 

@@ -9,6 +9,8 @@ from helpers.row_functions import rotate_half
 
 import torchops
 from torchops import Quantized, dequantize, quantize, transform
+from torchops._ops import quantisation
+from torchops._program import formats
 
 BF16 = torch.bfloat16
 SCHEMES = {
@@ -256,3 +258,22 @@ BESIDE_VIEWS = {
 def test_beside_views_and_reductions(device, name):
     fn, x = BESIDE_VIEWS[name], draw((4, 96), torch.float32).to(device)
     torch.testing.assert_close(transform(fn, x), fn(x), rtol=0, atol=0)
+
+
+def test_a_new_format_needs_only_its_class(device, monkeypatch):
+    class MXINT8(formats.Int8, formats.Microscaled):
+        pass
+
+    monkeypatch.setitem(formats.FORMATS, "mxint8", MXINT8("mxint8", torch.int8, 127))
+    monkeypatch.setitem(quantisation._DEFAULT_BLOCKS, "mxint8", 32)  # It is filled at import.
+    x = draw((20, 96), torch.float32).to(device)
+    scale = torch.exp2(torch.log2(x.double().unflatten(1, (3, 32)).abs().amax(-1) / 127).ceil())
+    steps = scale.repeat_interleave(32, 1)
+    wanted = ((x / steps).round() * steps).float()
+
+    def round_trip(x):
+        return dequantize(quantize(x, "mxint8"))
+
+    for fn in (round_trip, torchops.elementwise(round_trip), torch.vmap(round_trip)):
+        torch.testing.assert_close(fn(x), wanted, rtol=0, atol=0)
+        torch.testing.assert_close(fn(x.T.contiguous().T), wanted, rtol=0, atol=0)

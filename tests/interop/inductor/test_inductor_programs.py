@@ -173,7 +173,9 @@ def test_axes(name, device):
     check_compiled(*axis_functions.make(name, device))
 
 
-@pytest.mark.parametrize(("seed", "device"), cases(range(60), quick=[1, 2]))
+@pytest.mark.parametrize(
+    "seed", [1, 2, 3, *(pytest.param(k, marks=pytest.mark.stress) for k in range(4, 60))]
+)
 def test_random_axes(seed, device):
     check_compiled(*random_axes.random_call(seed, device))
 

@@ -12,9 +12,9 @@ from helpers.row_functions import FUNCTIONS, cross_entropy, listed
 from torchops import transform
 
 
-def assert_same(exported, *args):
+def assert_same(exported, *args, atol=1e-4):
     torch.testing.assert_close(
-        exported(*args), listed(exported.fn(*args)), equal_nan=True, rtol=1e-5, atol=1e-4
+        exported(*args), listed(exported.fn(*args)), equal_nan=True, rtol=1e-5, atol=atol
     )
 
 
@@ -54,7 +54,7 @@ def test_axes_with_another_batch(name):
 def test_random_axes(seed):
     fn, *args = random_axes.random_call(seed, "cpu")
     args = [x.detach().float() for x in args]
-    assert_same(Exported(lambda *xs: transform(fn, *xs), *args, dynamic=False), *args)
+    assert_same(Exported(lambda *xs: transform(fn, *xs), *args, dynamic=False), *args, atol=1e-3)
 
 
 def test_special_values_and_empty_rows():

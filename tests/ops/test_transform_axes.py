@@ -160,7 +160,7 @@ def test_a_mean_across_rows_takes_no_further_launch(device, shape):
     x = torch.randn(shape, device=device) + 3
     for fn in (lambda x: x.mean(), lambda x: x.mean(0), lambda x: x.mean(-2, True).half()):
         assert_close(transform(fn, x), fn(x))
-        assert_close(transform(fn, torch.ones_like(x)), fn(torch.ones_like(x)), rtol=0, atol=0)
+        assert transform(fn, torch.ones_like(x)).eq(1).all()
         assert launches(fn, x) == 1
     check(lambda x: (x.sum(0) / x.shape[-1], x.amax(0) / x.shape[0], x.sum(0) / x.sum()), x)
 

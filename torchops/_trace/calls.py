@@ -124,10 +124,8 @@ def _resolve(name: str, given: list[Any]) -> names.Call:
     if call is None or (name == "where" and len(given) < 3):
         raise names.refusal(name)
     if call.entry == "prelu" and tensors[1].dim():
-        raise names.refused(
-            "calls prelu with a weight for each channel",
-            "write torch.where(x > 0, x, weight * x), with a weight that broadcasts",
-        )
+        remedy = "write torch.where(x > 0, x, weight * x), with a weight that broadcasts"
+        raise names.refused("calls prelu with a weight for each channel", remedy)
     return call
 
 
@@ -178,10 +176,8 @@ def _conversion(
 def _view(state: TraceState, tensor: Tensor, dtype: torch.dtype) -> OpResult:
     """Records `tensor.view(dtype)` as a bit cast."""
     if dtype not in STORED_AS or dtype.itemsize != tensor.dtype.itemsize:
-        raise names.refused(
-            f"views {tensor.dtype} as {dtype}, which is not a supported dtype of the same width",
-            "do that outside",
-        )
+        problem = f"views {tensor.dtype} as {dtype}, which is no supported dtype of the same width"
+        raise names.refused(problem, "do that outside")
     x = state.proxy(tensor)
     x.is_aliased = True
     value = x.value.to(x.dtype).to(torch.uint8) if x.dtype == torch.bool else x.value.to(x.dtype)

@@ -133,10 +133,8 @@ def _given_scale(state: TraceState, scale: Any, rank: int) -> ValueWithLayout:
 def _check_of_matrices(state: TraceState, name: str, layout: int) -> None:
     """Refuses a scale whose last two dimensions are not both 1."""
     if any(size != 1 for size in sizes.shape(state, layout)[-2:]):
-        raise names.refused(
-            f"gives dequantize a {name} that differs within a matrix",
-            "it must have one element, or one for each matrix",
-        )
+        problem = f"gives dequantize a {name} that differs within a matrix"
+        raise names.refused(problem, "it must have one element, or one for each matrix")
 
 
 def _swizzled_scale(

@@ -32,6 +32,10 @@ _SYMPY_LAYOUT_OPS = {
 }
 
 
+def computed(op: str, a: Any, b: Any) -> Any:
+    return _ARITHMETIC[op](a, b)
+
+
 def combined(op: str, a: Any, b: Any) -> Any:
     """Applies an op to two sizes, without a check that the trace would depend on."""
     return proxy_number.derive(_ARITHMETIC[op], a, b, elidable=True)

@@ -77,10 +77,8 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
     basic = (*arguments.INTEGERS, slice, type(None), type(Ellipsis))
     taken = sum(each is not None and each is not Ellipsis for each in entries)
     if taken > x.rank or any(isinstance(k, bool) or not isinstance(k, basic) for k in entries):
-        raise names.refused(
-            "uses indexing other than integers, slices, None and ..., or too many of those",
-            "do that outside, and pass the result as an argument; or use gather",
-        )
+        problem = "uses indexing other than integers, slices, None and ..., or too many of those"
+        raise names.refused(problem, "do that outside, and pass the result; or use gather")
     x, dim, skipped = views.alias(x, x.value, x.layout, x.rank), 0, x.rank - taken
     for each in entries:
         if each is Ellipsis:

@@ -189,6 +189,16 @@ def test_dynamic_sizes_compile_once(name):
         assert_close(run(torch.cat([x] * 11), *others), fn(torch.cat([x] * 11), *others))
 
 
+def test_fused_blocks_compile_once_for_short_and_long_rows():
+    def fn(x):
+        return dequantize(quantize(x, "int8", block=32))
+
+    run = torch.compile(lambda x: transform(fn, x), fullgraph=True, dynamic=True)
+    run(torch.randn(5, 96))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        oracle.assert_same(run(x := torch.randn(5, 2048)), fn(x))
+
+
 def test_an_index_out_of_range_reads_nothing(device):
     logits = torch.randn(5, 33, device=device, requires_grad=True)
     target = torch.tensor([0, 32, 33, 2**40, -100], device=device)

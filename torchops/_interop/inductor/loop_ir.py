@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, permute, pointwise_cat, view
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
@@ -95,14 +96,14 @@ def _counter(expression: Callable[[Index], Any]) -> LoopValue:
 class LoopVisitor:
     """The interpreter's visitor that makes a LoopValue of each node.
 
-    `shape_of` gives a layout's shape, and `positions` its elements' numbers for the random bits. A
-    view or reduction `op` is lowered by the method `_op`.
+    `shapes` holds each layout's shape, and `positions` gives its elements' numbers for the random
+    bits. A view or reduction `op` is lowered by the method `_op`.
     """
 
     program: Program
     inputs: Sequence[LoopValue]
     device: torch.device
-    shape_of: Callable[[int], Shape]
+    shapes: Sequence[Sequence[Any]]
     positions: Callable[[int], LoopValue]
 
     def input(self, index: int) -> LoopValue:
@@ -132,7 +133,7 @@ class LoopVisitor:
             return self.positions(node.value)
         if not node.layouts:
             return self.primitive(index, node.op, operands)
-        shapes = [self.shape_of(layout) or [sympy.S.One] for layout in node.layouts]
+        shapes = [convert_shape_to_inductor(self.shapes[k] or [1]) for k in node.layouts]
         return getattr(self, f"_{node.op}")(node, operands, *shapes)  # type: ignore[no-any-return]
 
     def _reduce(self, node: Node, x: list[LoopValue], source: Shape, result: Shape) -> LoopValue:

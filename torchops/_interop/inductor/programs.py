@@ -16,23 +16,29 @@ from torch.utils._sympy.functions import FloorDiv
 from torchops._interop.inductor import loop_ir, operands
 from torchops._interop.inductor.loop_ir import LoopValue, Shape, TensorBox
 from torchops._interop.inductor.program_calls import ProgramCall
-from torchops._program import decomposition
+from torchops._program import decomposition, layouts
 from torchops._program.interpreter import interpret
 from torchops._program.nodes import Node, Output
 from torchops._program.program import Program
 from torchops._program.schemes import ALL
+from torchops._trace import sizes
+
+Tensors = Sequence[Tensor]
 
 
-def layout_of(program: Program, examples: Sequence[Tensor], layout: int) -> Tensor:
-    """Returns a dense fake tensor with one of the program's layouts.
+def shapes_of(program: Program, examples: Tensors) -> list[layouts.Shape]:
+    """Returns the shapes that views and reductions need. To find strides too would add guards."""
+    given = (x.shape for x in examples)
+    return [] if program.is_elementwise else program.shapes(given, sizes.computed)
 
-    The operator works it out, from a program whose only output is a constant in that layout.
-    """
+
+def _positions(program: Program, examples: Tensors, layout: int) -> LoopValue:
+    """Numbers a layout's elements. The operator gives its strides, as those of a constant."""
     count = len(program.inputs)
     nodes = (*program.nodes[:count], Node("literal", torch.bool, (), False))
     asking = Program(program.inputs, nodes, program.layouts, (Output(count, layout),))
     with V.fake_mode, torch.no_grad():
-        return torch.ops.torchops.transform(list(examples), asking.text())[0]  # type: ignore[no-any-return]
+        return _numbered(torch.ops.torchops.transform(list(examples), asking.text())[0])
 
 
 def _shape(x: Tensor) -> Shape:
@@ -44,11 +50,7 @@ def _numbered(x: Tensor) -> LoopValue:
 
 
 def lowered(
-    call: ProgramCall,
-    boxes: list[TensorBox],
-    examples: list[Tensor],
-    results: list[Tensor],
-    is_last: list[bool],
+    call: ProgramCall, boxes: list[Any], examples: Tensors, results: Tensors, is_last: list[bool]
 ) -> list[TensorBox]:
     """Returns the call's results as Inductor tensors, given its inputs as `boxes`.
 
@@ -61,10 +63,8 @@ def lowered(
     program = decomposition.decompose(call.program, operands.has_e4m3(device), flushes=on_gpu)
     boxes = [operands.loadable(box, device) for box in boxes]
 
-    layouts = functools.cache(functools.partial(layout_of, call.program, examples))
-    visitor = loop_ir.LoopVisitor(
-        program, [], device, lambda k: _shape(layouts(k)), lambda k: _numbered(layouts(k))
-    )
+    positions = functools.partial(_positions, call.program, examples)
+    visitor = loop_ir.LoopVisitor(program, [], device, shapes_of(call.program, examples), positions)
     shapes = [_shape(y) for y in results]
     if call.block is not None:
         elements, blocks = _in_blocks(shapes[0], call.block)
@@ -74,8 +74,8 @@ def lowered(
         boxes[1] = view(boxes[1], blocks)
     if call.is_numbered_as_input:
         with V.fake_mode:
-            positions = _numbered(torch.empty_like(examples[0])).boxed(_shape(examples[0]), device)
-        visitor.positions = lambda layout: loop_ir.read(view(positions, shapes[0]))
+            numbers = _numbered(torch.empty_like(examples[0])).boxed(_shape(examples[0]), device)
+        visitor.positions = lambda layout: loop_ir.read(view(numbers, shapes[0]))
     visitor.inputs = list(map(operands.load_operand, boxes, program.inputs))
 
     roots = [

@@ -13,6 +13,7 @@ from torchops._dtypes import FLOAT4
 from torchops._interop.inductor import operands, programs
 from torchops._interop.inductor.program_calls import ProgramCall, element_count, fake
 from torchops._program import decomposition
+from torchops._program.layouts import Shape
 from torchops._program.nodes import CASTS, Node
 from torchops._program.program import Program
 
@@ -46,8 +47,8 @@ def is_exact(call: ProgramCall, device: str) -> bool:
         return False
     if device == "cpu" and any(_loses_int64(program, x) for x in _varying(program, call)):
         return False
-    is_known = all(_has_operation(program, node, device) for node in nodes)
-    return is_known and all(_has_whole_rows(program, examples, node) for node in nodes)
+    shapes = programs.shapes_of(program, examples)
+    return all(_has_operation(program, x, device) and _has_whole_rows(shapes, x) for x in nodes)
 
 
 def reduces(call: ProgramCall) -> bool:
@@ -108,11 +109,11 @@ def _has_operation(program: Program, node: Node, device: str) -> bool:
     return device == "cuda" or {torch.uint32, torch.uint64}.isdisjoint(dtypes)
 
 
-def _has_whole_rows(program: Program, examples: list[Tensor], node: Node) -> bool:
+def _has_whole_rows(shapes: list[Shape], node: Node) -> bool:
     """Whether a node's operand is known to be non-empty, and to hold a whole number of blocks."""
-    if not node.layouts or node.op in ("cat", "custom", "noise", "length"):
+    if not (shapes and node.layouts) or node.op in ("cat", "custom", "noise", "length"):
         return True
-    shape = programs.layout_of(program, examples, node.layouts[0]).shape or (1,)
+    shape = shapes[node.layouts[0]] or (1,)
     block = node.value if node.op in ("blocks", "spread") else 1
     return all(guard_or_false(n != 0) for n in shape) and guard_or_false(shape[-1] % block == 0)
 

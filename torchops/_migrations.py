@@ -32,6 +32,9 @@ def upgrade_optimizer_group(group: dict[str, Any]) -> None:
     # float32 holds float16 moments exactly, and later ones do not underflow it.
     if group["state_dtype"] is torch.float16:
         group["state_dtype"] = torch.float32
+    # A seed that was saved with its salts alone lacks the optimizer's count of steps.
+    if isinstance(group["seed"], tuple | list) and len(group["seed"]) == 2:
+        group["seed"] = (*group["seed"], None)
 
 
 def upgrade_program(fields: dict[str, Any]) -> dict[str, Any]:

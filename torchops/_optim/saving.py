@@ -105,11 +105,10 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
     salts, steps, first = loaded.pop("_salts", {}), loaded.pop("_steps", None), 0
     for group in loaded["param_groups"]:
-        if isinstance(group["seed"], tuple | list):
-            group["seed"], group_salts, *count = group["seed"]
-            steps = count[0] if count else None
-            salts.update(zip(range(first, first + len(group["params"])), group_salts, strict=False))
         _migrations.upgrade_optimizer_group(group)
+        if isinstance(group["seed"], tuple | list):
+            group["seed"], group_salts, steps = group["seed"]
+            salts.update(zip(range(first, first + len(group["params"])), group_salts, strict=False))
         settings.numbers(group)
         first += len(group["params"])
     for place, (group, p) in enumerate(members):

@@ -54,7 +54,7 @@ def gradients(y: Value, g: Value) -> list[Term]:
     graph, node = y.graph, y.graph.nodes[y.index]
     x, source, result = Value(graph, node.args[0]), node.layouts[0], node.layouts[-1]
     if node.op == "reduce" and node.value != "sum":
-        ties = _ties(x, y)
+        ties = attains(x, y)
         g = ties.where(g / total(ties.to(g.dtype), source, result), 0)
     elif node.op == "pick":
         g = index(graph, -1, source).eq(Value(graph, node.args[1])).where(g, 0)
@@ -74,7 +74,8 @@ def gradients(y: Value, g: Value) -> list[Term]:
     return [(g, source)]
 
 
-def _ties(x: Value, extreme: Value) -> Value:
+def attains(x: Value, extreme: Value) -> Value:
+    """Marks the elements that equal their maximum or minimum, or are NaN and so make it NaN."""
     return x.eq(extreme) | x.ne(x)  # type: ignore[no-any-return]
 
 
@@ -107,7 +108,7 @@ def tangent(y: Value, tangents: Sequence[Value | None]) -> Value:
     graph, node = y.graph, y.graph.nodes[y.index]
     first = next(t for t in tangents if t is not None)
     if node.op == "reduce" and node.value != "sum":
-        ties, (source, result) = _ties(Value(graph, node.args[0]), y), node.layouts
+        ties, (source, result) = attains(Value(graph, node.args[0]), y), node.layouts
         count = total(ties.to(first.dtype), source, result)
         return total(ties.where(first, 0), source, result) / count
     args = [(t or first.like(0)).index for t in tangents]

@@ -20,10 +20,9 @@ from torchops import _torch
 from torchops._trace import names, proxy_number, slicing, views
 
 _REDUCTIONS = ("none", "mean", "sum")
-# GroupNorm centres each channel on the mean of this share of it, so that one pass finds the
-# variance. That mean lies within the square root of this many standard deviations of the whole
-# channel's.
-_SAMPLE_SHARE = 32
+# GroupNorm finds a channel's variance in one pass, about the mean of its first 1/32. That pivot is
+# within sqrt(32) standard deviations of the true mean, so little is lost to cancellation.
+_SAMPLE_DIVISOR = 32
 
 
 def keep(x: Tensor) -> Tensor:
@@ -53,7 +52,7 @@ def _t(input: Tensor) -> Tensor:
     return input.transpose(0, -1)
 
 
-def _divided(name: str, x: Tensor, dim: int, parts: Any) -> None:
+def _require_divisible(name: str, x: Tensor, dim: int, parts: Any) -> None:
     if not (-x.dim() <= dim < x.dim() and parts > 0 and x.shape[dim] % parts == 0):
         raise names.invalid(name, f"dimension {dim} of {tuple(x.shape)} must divide by {parts}")
 
@@ -83,26 +82,26 @@ def _unbind(input: Tensor, dim: Any = 0) -> tuple[Tensor, ...]:
 
 
 def _glu(input: Tensor, dim: Any = -1) -> Tensor:
-    _divided("glu", input, dim, 2)
+    _require_divisible("glu", input, dim, 2)
     value, gate = input.unflatten(dim, (2, -1)).unbind(range(input.dim())[dim])
     return value * gate.sigmoid()  # type: ignore[no-any-return]
 
 
 def _pixel_shuffle(input: Tensor, upscale_factor: Any) -> Tensor:
-    _divided("pixel_shuffle", input, -3, upscale_factor * abs(upscale_factor))
+    _require_divisible("pixel_shuffle", input, -3, upscale_factor * abs(upscale_factor))
     x = input.unflatten(-3, (-1, upscale_factor, upscale_factor)).movedim((-4, -3), (-3, -1))
     return stored_like(x.flatten(-2).flatten(-3, -2), input)
 
 
 def _pixel_unshuffle(input: Tensor, downscale_factor: Any) -> Tensor:
     for dim in (-2, -1):
-        _divided("pixel_unshuffle", input, dim, downscale_factor)
+        _require_divisible("pixel_unshuffle", input, dim, downscale_factor)
     x = input.unflatten(-1, (-1, downscale_factor)).unflatten(-3, (-1, downscale_factor))
     return stored_like(x.movedim((-3, -1), (-4, -3)).flatten(-5, -3), input)
 
 
 def _channel_shuffle(input: Tensor, groups: Any) -> Tensor:
-    _divided("channel_shuffle", input, 1, groups)
+    _require_divisible("channel_shuffle", input, 1, groups)
     return stored_like(input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2), input)
 
 
@@ -116,25 +115,28 @@ def _group_norm(
     input: Tensor, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
 ) -> Tensor:
     """Finds each channel's moments, which any memory format gives in one pass, and merges them."""
-    _divided("group_norm", input, 1, num_groups)
+    _require_divisible("group_norm", input, 1, num_groups)
     _require(input.is_floating_point(), "group_norm", "it takes floats")
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     x = x if x.dim() > 2 else x.unsqueeze(-1)
     pixels, count = tuple(range(2, x.dim())), math.prod(x.shape[3:], start=x.shape[2])
-    sample = x[:, :, : (x.shape[2] + (_SAMPLE_SHARE - 1)) // _SAMPLE_SHARE]
-    centre = keep(sample.detach().mean(pixels, keepdim=True).to(input.dtype)).to(x.dtype)
-    near = x - centre
-    shift, squares = (keep(y.sum(pixels, keepdim=True)) / count for y in (near, near * near))
+    sample = x[:, :, : (x.shape[2] + (_SAMPLE_DIVISOR - 1)) // _SAMPLE_DIVISOR]
+    # The pivot is kept in the input's dtype, since every later kernel loads it.
+    pivot = keep(sample.detach().mean(pixels, keepdim=True).to(input.dtype)).to(x.dtype)
+    centred = x - pivot
+    shift = keep(centred.sum(pixels, keepdim=True)) / count
+    squares = keep((centred * centred).sum(pixels, keepdim=True)) / count
 
     def of_groups(y: Tensor) -> Tensor:
         grouped = y.unflatten(1, (num_groups, -1))
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)  # type: ignore[no-any-return]
 
-    apart = centre - of_groups(centre + shift)
-    scale = (of_groups((squares - shift * shift).clamp_min(0) + (apart + shift) ** 2) + eps).rsqrt()
-    channels = [x.shape[1], *[1] * len(pixels)]
+    offset = pivot - of_groups(pivot + shift)
+    variance = of_groups((squares - shift * shift).clamp_min(0) + (offset + shift) ** 2)
+    scale, channels = (variance + eps).rsqrt(), [x.shape[1], *[1] * len(pixels)]
     scale = scale if weight is None else scale * weight.reshape(channels)
-    y = near * keep(scale) + keep(apart * scale + (0 if bias is None else bias.reshape(channels)))
+    intercept = offset * scale + (0 if bias is None else bias.reshape(channels))
+    y = centred * keep(scale) + keep(intercept)
     return stored_like(y if input.dim() > 2 else y[..., 0], input)
 
 
@@ -209,16 +211,17 @@ def _kl_div(input: Tensor, target: Tensor, *, reduction: str, log_target: Any = 
 def _nll_loss(
     input: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: Any, smooth: Any = 0
 ) -> Tensor:
-    x, counts = input.movedim(min(1, input.dim() - 1), -1), target != ignore_index
-    weight = weight if weight is None else weight.view(x.shape[-1])
-    label = target.long().where(counts, 0).unsqueeze(-1)
-    share = counts if weight is None else weight.expand_as(x).gather(-1, label).squeeze(-1) * counts
-    loss = -x.gather(-1, label).squeeze(-1) * share
+    x, is_kept = input.movedim(min(1, input.dim() - 1), -1), target != ignore_index
+    label, factor = target.long().where(is_kept, 0).unsqueeze(-1), is_kept
+    if weight is not None:
+        weight = weight.view(x.shape[-1])
+        factor = weight.expand_as(x).gather(-1, label).squeeze(-1) * is_kept
+    loss = -x.gather(-1, label).squeeze(-1) * factor
     if smooth:
         uniform = -(x if weight is None else x * weight).sum(-1) / x.shape[-1]
         loss = loss * (1 - smooth) + uniform * smooth
-    total = _reduced(loss.where(counts, 0), reduction.replace("mean", "sum"))
-    return total / share.sum() if reduction == "mean" else total
+    total = _reduced(loss.where(is_kept, 0), reduction.replace("mean", "sum"))
+    return total / factor.sum() if reduction == "mean" else total
 
 
 def _cross_entropy(
@@ -230,9 +233,8 @@ def _cross_entropy(
         return _nll_loss(x, target, weight, reduction, smooth=label_smoothing, **named)
     shares = target.view_as(x) * (1 - label_smoothing) + label_smoothing / x.shape[classes]
     terms = (x * shares).movedim(classes, -1)
-    return _reduced(
-        -(terms if weight is None else terms * weight.view(terms.shape[-1])).sum(-1), reduction
-    )
+    terms = terms if weight is None else terms * weight.view(terms.shape[-1])
+    return _reduced(-terms.sum(-1), reduction)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -87,7 +87,7 @@ class _Reduction:
         index = indices[0] if indices else graph.number("literal", 0, torch.int64)
         for axis, inner in zip(self.axes[1:], indices[1:], strict=True):
             index = index * axes.length(graph, graph.dim(self.layout, axis)) + inner
-        return index, self.extreme("min", (x.eq(self.extreme(op, x)) | x.ne(x)).where(index, 2**62))
+        return index, self.extreme("min", axes.attains(x, self.extreme(op, x)).where(index, 2**62))
 
     def eager_rounded(self) -> Value:
         return self.proxy.eager_rounded().to(self.dtype).to(self.x.dtype)

@@ -140,7 +140,7 @@ constexpr int kClusterThreads = 256;   // The block is in a cluster, and small s
 constexpr int kSplitThreads = 128;     // The block takes part of a row, and reduces nothing.
 
 // A transposed block has about kTransposedThreads threads, and at least kMinTransposedRows rows. A
-// softmax of 21 to 256 channels is within 3% with 128 threads.
+// softmax of 21 to 256 channels is within 4% with 128 threads.
 constexpr int kTransposedThreads = 256;
 constexpr int kMinTransposedRows = 8;
 

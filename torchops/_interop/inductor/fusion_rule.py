@@ -25,6 +25,7 @@ SMALL = {"cuda": 0, "cpu": 2**12}
 # A neighbour counts if the tensor that it shares is at least this fraction of the call's largest.
 _MIN_SHARE = 1 / 4
 
+OPERATORS = (*program_calls.BY_OPERATOR, *shuffles.BY_OPERATOR)
 _OVER_LISTS = (torch.ops.torchops.cast_many.default, torch.ops.torchops.transform_many.default)
 _ALSO_FUSIBLE = (
     *(aten.cat, aten.constant_pad_nd, aten.copy, aten.copy_, aten.embedding, aten.repeat),
@@ -91,7 +92,7 @@ def _fusible_operators() -> set[Any]:
 
 
 def _is_fusible(node: fx.Node) -> bool:
-    if node.target in program_calls.BY_OPERATOR or node.target in shuffles.BY_OPERATOR:
+    if node.target in OPERATORS:
         return _can_fuse(node)
     return getattr(node.target, "overloadpacket", None) in _fusible_operators()
 
@@ -140,6 +141,6 @@ def _reads_what_is_overwritten(node: fx.Node) -> bool:
     while pending:
         if (source := producer(pending.pop())) not in seen:
             seen.add(source)
-            is_ours = source.target in program_calls.BY_OPERATOR | shuffles.BY_OPERATOR
-            pending += source.all_input_nodes if is_ours or _is_fusible(source) else ()
+            if source.target in OPERATORS or _is_fusible(source):
+                pending += source.all_input_nodes
     return not written.isdisjoint(seen)

@@ -81,7 +81,6 @@ def read(box: TensorBox) -> LoopValue:
 def numbered(shape: Shape, strides: Shape) -> LoopValue:
     """Returns each element's offset under `strides`, as an int64 value."""
     to_source_index = within(shape)
-
     return _counter(lambda i: sum(map(operator.mul, to_source_index(i), strides), sympy.S.Zero))
 
 

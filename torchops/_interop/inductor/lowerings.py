@@ -14,15 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from torchops._interop.inductor import fusion_rule, operands, program_calls, programs, shuffles
 
-_OPERATORS = (*program_calls.BY_OPERATOR, *shuffles.BY_OPERATOR)
-
 
 def register(fuses: bool) -> None:
     # AOTAutograd's partitioner may recompute the operators in this list, and need not save their
     # results.
-    cheap, ours = pointwise_ops(), [op.overloadpacket for op in _OPERATORS]
+    cheap, ours = pointwise_ops(), [op.overloadpacket for op in fusion_rule.OPERATORS]
     cheap[:] = [op for op in cheap if op not in ours] + ours * fuses
-    for op in _OPERATORS:
+    for op in fusion_rule.OPERATORS:
         lowering.register_lowering(op, type_promotion_kind=None)(_lowered if fuses else _called)
 
 

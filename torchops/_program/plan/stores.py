@@ -149,8 +149,8 @@ def stores_of(lowering: Lowering, target: Target) -> list[Store]:
             # The row must be no longer than the reduction, or that would be repeated in each part.
             is_short = math.prod(region.dims[at].size for at in row) <= reduction.length
             is_packed = target.finish and target.finish.op != "reduce" and row != [last]
-            is_grouped = is_packed or Kind.GROUP in (x.kind for x in reduction.used)
-            if chooser is not None or not is_short or is_grouped:
+            is_grouped = Kind.GROUP in (x.kind for x in reduction.used)
+            if chooser is not None or not is_short or is_packed or is_grouped:
                 raise
             pending.insert(0, (region.with_row(row), reduction.node))
         except NotOneLoop:

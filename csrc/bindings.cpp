@@ -2,6 +2,7 @@
 // dispatcher in ops/library.cpp.
 #include "cast/cast.h"
 #include "ops/transform.h"
+#include "python/call_key.h"
 #include "python/compiler.h"
 #include "python/external_memory.h"
 #include "python/fast_paths.h"
@@ -19,6 +20,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_external_memory(module);
   bind_compiler(module);
   bind_thread_state(module);
+  module.def("call_key", call_key);
 
   using torch::wrap_pybind_function_no_gil;
   module.def("reference_cast", wrap_pybind_function_no_gil(reference_cast));

@@ -4,6 +4,7 @@
 // what they find.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -123,10 +124,7 @@ class Key {
       if (PyTuple_Check(value) || PyList_Check(value)) append(Py_SIZE(value));
       else if (PyDict_Check(value)) append(PyDict_GET_SIZE(value));
     }
-    if (match != Match::object) return;
-    int first = 0;
-    while (values[first].ptr() != value) ++first;
-    append(first);
+    if (match == Match::object) append(first_alias(values, at));
   }
 
   py::bytes bytes() const {
@@ -134,6 +132,22 @@ class Key {
   }
 
  private:
+  // Returns the index of the first value that is the same object. A whole layer's guard has
+  // hundreds of values, for which a linear search would take longer than all the reads.
+  int first_alias(const Values& values, size_t at) {
+    PyObject* const value = values[at].ptr();
+    if (values.size() <= kMaxLinearSearch) {
+      int first = 0;
+      while (values[first].ptr() != value) ++first;
+      return first;
+    }
+    if (firsts_.empty()) {
+      firsts_.reserve(values.size());
+      for (size_t each = 0; each < values.size(); ++each) firsts_.emplace(values[each].ptr(), each);
+    }
+    return firsts_[value];
+  }
+
   template <class T>
   void append(const T& field) {
     static_assert(sizeof(T) <= 8);
@@ -178,7 +192,10 @@ class Key {
     return true;
   }
 
+  static constexpr size_t kMaxLinearSearch = 128;
+
   c10::SmallVector<uint64_t, 128> words_;
+  ska::flat_hash_map<PyObject*, int> firsts_;
 };
 
 // The reads that one function makes, and its traces, keyed by what those reads found. The first

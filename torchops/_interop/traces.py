@@ -30,6 +30,11 @@ def run(trace: Trace, inputs: Sequence[Any], out: Any) -> Any:
     return tuple(results) if trace.returns_tuple else results[0]
 
 
+def call(program: str, inputs: Sequence[Any]) -> Any:
+    """Runs a program on tensors and numbers, none of which is a DTensor."""
+    return operators.call("transform", None, list(map(arguments.as_tensor, inputs)), program)
+
+
 def _call(trace: Trace, tensors: list[Tensor], outs: list[Tensor] | None) -> Any:
     if arguments.has_dtensor(*tensors, *(outs or [])):
         from torchops._interop import dtensor

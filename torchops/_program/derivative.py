@@ -61,13 +61,44 @@ def backward(program: Program, given: Indices, wanted: Indices, size_classes: In
 
     values, layouts = graph.replay(program, restored)
     terms = _propagated(program, (values, layouts), given, wanted, size_classes)
-    results = []
-    for index in wanted:
-        total, layout = terms.total(index), layouts[index]
-        # This sums nothing, but makes the kernels those of a backward whatever is broadcast.
-        total = total if program.is_elementwise else axes.total(total, layout, layout)
-        results.append((total.to(program.inputs[index]), layout))
-    return graph.finish(results)
+    return graph.finish([_gradient(program, terms, index, layouts[index]) for index in wanted])
+
+
+def backward_with_outputs(
+    program: Program,
+    given: Indices,
+    wanted: Indices,
+    size_classes: Indices,
+    saved: Indices,
+    recomputed: Indices,
+) -> tuple[Program, list[int]]:
+    """Returns a backward that reads the `saved` outputs, and also writes the `recomputed` ones.
+
+    It takes the original inputs, the saved outputs in the order of their nodes, and a gradient for
+    each `given` output. It gives the recomputed outputs, and then the gradients. Equal gradients,
+    as of the two terms of a sum, are written once: the list has each `wanted` input's place.
+    """
+    graph, known = Graph(), {program.outputs[at].node for at in saved}
+    values, layouts = graph.replay(
+        program,
+        lambda index, node: graph.input(node.dtype)[0] if index in known else graph.add(node),
+    )
+    terms = _propagated(program, (values, layouts), given, wanted, size_classes)
+    outputs = [program.outputs[at] for at in recomputed]
+    results = [(values[node], layouts[layout]) for node, layout in outputs]
+    keys = [(terms.total(index).index, program.inputs[index]) for index in wanted]
+    places: dict[object, int] = {}
+    for index, key in zip(wanted, keys, strict=True):
+        if places.setdefault(key, len(results)) == len(results):
+            results.append(_gradient(program, terms, index, layouts[index]))
+    return graph.finish(results), [places[key] for key in keys]
+
+
+def _gradient(program: Program, terms: GradientTerms, index: int, layout: int) -> tuple[Value, int]:
+    # This sums nothing, but makes the kernels those of a backward whatever is broadcast.
+    total = terms.total(index)
+    total = total if program.is_elementwise else axes.total(total, layout, layout)
+    return total.to(program.inputs[index]), layout
 
 
 def gradient_and_value(program: Program, wanted: int, size_classes: Indices) -> Program:

@@ -27,6 +27,12 @@ def register_old_modules(package: ModuleType) -> None:
         sys.modules[f"{package.__name__}.{name}"] = package
 
 
+def upgrade_fusion(kind: str, *details: Any) -> tuple[Any, ...]:
+    """Returns today's kind and details for a fused layer in a pickle."""
+    is_traced_now = kind in ("RMS norm", "rotary embedding", "gated activation")
+    return ("steps",) if is_traced_now else (kind, *details)
+
+
 def upgrade_optimizer_group(group: dict[str, Any]) -> None:
     """Changes a loaded parameter group of AdamW, in place, to one that the optimizer accepts."""
     # float32 holds float16 moments exactly, and later ones do not underflow it.

@@ -48,12 +48,12 @@ class FusedStage(torch.nn.Sequential):
         return x
 
 
-def fuse(model: torch.nn.Module) -> int:
-    """Changes the classes of the model's blocks and stages, and returns the number of blocks."""
-    blocks = [module for module in model.modules() if type(module) is InvertedResidual]
+def fuse(modules: list[torch.nn.Module]) -> int:
+    """Changes the classes of the blocks and stages, and returns the number of blocks."""
+    blocks = [module for module in modules if type(module) is InvertedResidual]
     for block in blocks:
         block.__class__ = FusedBlock
-    for module in model.modules():
+    for module in modules:
         if type(module) is torch.nn.Sequential and any(type(m) is FusedBlock for m in module):
             module.__class__ = FusedStage
     return len(blocks)

@@ -24,6 +24,8 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # These attributes hold a module's hooks. With the prefix "_global", they name the global hooks in
 # torch.nn.modules.module.
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Module.compile stores the compiled call in this attribute.
+COMPILED_CALL = "_compiled_call_impl"
 
 DisableTorchFunction = _C.DisableTorchFunction
 DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
@@ -51,6 +53,10 @@ def is_compiling() -> bool:
     That includes the backend's second trace of Dynamo's graph, which torch 2.11 does not count.
     """
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_fx_tracing() -> bool:
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def is_own_forward(module: Any, method: Any) -> bool:
@@ -120,6 +126,14 @@ def is_managed_by_fsdp(module: Any) -> bool:
 def base_of(x: torch.Tensor) -> torch.Tensor:
     """The tensor that `x` is a view of, or else `x`."""
     return x if (base := x._base) is None else base
+
+
+def shares_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(x, y))
+
+
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
 
 
 def was_written(x: torch.Tensor) -> bool:

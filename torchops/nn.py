@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._fuse import classes as _classes
 from torchops._fuse import report as _report
+from torchops._fuse import selection as _selection
 from torchops._ops.shuffles import shuffle_channel
 
 __all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles"]
@@ -51,29 +52,31 @@ def fuse_shuffles(model: _Model) -> _Model:
     return model
 
 
-def fuse(model: _Model, *, loss: bool = True) -> _Model:
+def fuse(model: _Model, *, loss: bool = True, skip: str | Iterable[str] = ()) -> _Model:
     """Makes `model` use torchops wherever it can, in place, and returns it.
 
-    It does all that `fuse_shuffles` does. In a language model, such as those of transformers,
-    each RMS norm, rotary embedding and gated activation becomes one call. Outputs and gradients
-    stay the same to rounding, and so do hooks and state_dict keys. No other model changes. Logs
-    what it changed, and warns if that is nothing.
+    Each module's forward is traced at its first call. Its norms, activations, rotations and
+    residual sums become a few kernels, and LoRA adapters join their layers' products. Stacked
+    experts, the loss and all that `fuse_shuffles` changes are fused too. Outputs and gradients stay
+    the same to rounding, and so do hooks and state_dict keys. No other model changes. Logs what it
+    changed, and warns if that is nothing.
 
     Args:
         loss: whether a call with `labels` computes its cross-entropy without the logits. The output
             still has them; they are computed when they are first read.
+        skip: names or fnmatch patterns of the modules that run their stock code, with their
+            children.
     """
     arguments.check("nn.fuse", "model", model, torch.nn.Module, "a torch.nn.Module")
     arguments.check("nn.fuse", "loss", loss, bool, "a bool")
-    shuffles = Counter({"channel shuffle": _fuse_shuffles(model)})
-    if changed := shuffles + _classes.fuse(model, loss=loss):
-        listed = ", ".join(f"{count} x {what}" for what, count in changed.items())
-        logging.getLogger(__name__).info("fused in %s: %s", type(model).__name__, listed)
+    skipped = _selection.matching("nn.fuse", model, skip)
+    shuffles = _fuse_shuffles(model, skipped)
+    if _classes.fuse(model, loss=loss, skipped=skipped) or shuffles:
+        logging.getLogger(__name__).info("fused %s\n%s", type(model).__name__, explain(model))
     else:
         warnings.warn(
-            "torchops.nn.fuse found nothing to change: the model has no RMS norm, rotary "
-            "embedding, gated activation, loss or channel shuffle that it knows, or is fused "
-            "already",
+            "torchops.nn.fuse found nothing to change: the model has no norm, no steps between its "
+            "layers, no experts, loss or channel shuffle, or is fused already",
             stacklevel=2,
         )
     return model
@@ -82,7 +85,8 @@ def fuse(model: _Model, *, loss: bool = True) -> _Model:
 def explain(model: torch.nn.Module) -> str:
     """Returns a report of what `fuse` changed in `model`, and of what it left alone and why.
 
-    The text is for people, and its form may change.
+    What a forward's trace found is known once the model has been called. The text is for people,
+    and its form may change.
     """
     arguments.check("nn.explain", "model", model, torch.nn.Module, "a torch.nn.Module")
     # Every module that fuse_shuffles changes gets a class from one of these modules.
@@ -90,9 +94,10 @@ def explain(model: torch.nn.Module) -> str:
     return _report.explained(model, sum(type(x).__module__ in homes for x in model.modules()))
 
 
-def _fuse_shuffles(model: torch.nn.Module) -> int:
+def _fuse_shuffles(model: torch.nn.Module, skipped: Collection[torch.nn.Module] = ()) -> int:
     """Fuses the model's shuffles, and returns the number of modules that changed."""
-    shuffles = [module for module in model.modules() if type(module) is torch.nn.ChannelShuffle]
+    modules = [module for module in model.modules() if module not in skipped]
+    shuffles = [module for module in modules if type(module) is torch.nn.ChannelShuffle]
     for module in shuffles:
         module.__class__ = ChannelShuffle
     # A model cannot hold torchvision's blocks unless torchvision has been imported.
@@ -100,4 +105,4 @@ def _fuse_shuffles(model: torch.nn.Module) -> int:
         return len(shuffles)
     from torchops import _shufflenet
 
-    return len(shuffles) + _shufflenet.fuse(model)
+    return len(shuffles) + _shufflenet.fuse(modules)

@@ -16,6 +16,7 @@ namespace torchops::detail::ops {
 // supplies the attribute name, key or index.
 enum class Accessor {
   given,
+  itself,  // the same value again, for a second Match
   constant,
   attribute,
   class_attribute,
@@ -56,6 +57,8 @@ inline py::object apply_accessor(Accessor accessor, py::handle from, py::handle 
   const auto* function =
       PyFunction_Check(source) ? reinterpret_cast<PyFunctionObject*>(source) : nullptr;
   switch (accessor) {
+    case Accessor::itself:
+      return borrowed(source);
     case Accessor::attribute:
       // Every function's guard reads these three attributes, so they bypass getattr.
       if (function) {
@@ -116,7 +119,7 @@ class Key {
   void add(const Values& values, size_t at, Match match) {
     PyObject* const value = values[at].ptr();
     if (match == Match::nothing) return;
-    if (!value) return append('-');
+    if (!value || value == Py_Ellipsis) return append('-');
     if (!append_by_content(value, match)) {
       // An address needs no tag, because none is small enough to be mistaken for a tag character.
       if (match != Match::object) return append(value);
@@ -228,6 +231,16 @@ struct Guard {
     for (size_t at = 0; at < reads.size(); ++at) key.add(values, at, reads[at].match);
     return key.bytes();
   }
+
+  // Returns the positional arguments, the keyword arguments, and then the state.
+  py::tuple operands(const Values& values) const {
+    py::tuple found(given - 1 + state.size());
+    for (size_t i = 0; i < found.size(); ++i) {
+      const py::object& value = values[i + 1 < given ? i + 1 : state[i + 1 - given]];
+      found[i] = value ? value : py::none();
+    }
+    return found;
+  }
 };
 
 // Returns the key under which a callable's guards are stored: the address of a function's or
@@ -247,9 +260,8 @@ inline Values given_values(py::handle fn, const py::tuple& args, const py::dict&
   return values;
 }
 
-// Returns the traces that may serve a call, and the operands from which they take their inputs: the
-// positional arguments, the keyword arguments, and then the module state. `guards` is a dict from
-// each family to a tuple of Guards.
+// Returns the traces that may serve a call, and the operands from which they take their inputs.
+// `guards` is a dict from each family to a tuple of Guards.
 inline py::tuple look_up(py::handle guards, py::handle fn, const py::tuple& args,
                          const py::dict& keywords) {
   const auto listed =
@@ -264,10 +276,7 @@ inline py::tuple look_up(py::handle guards, py::handle fn, const py::tuple& args
         PyDict_GetItem(guard.traces.ptr(), guard.key(values, keywords).ptr()));
     if (!traces) continue;
     if (keywords.empty() && guard.state.empty()) return py::make_tuple(traces, args);
-    py::tuple operands(given - 1 + guard.state.size());
-    for (size_t i = 0; i < operands.size(); ++i)
-      operands[i] = values[i + 1 < given ? i + 1 : guard.state[i + 1 - given]];
-    return py::make_tuple(traces, operands);
+    return py::make_tuple(traces, guard.operands(values));
   }
   return py::make_tuple(py::tuple(), args);
 }
@@ -284,6 +293,7 @@ inline PyObject* look_up_from_python(PyObject*, PyObject* const* args, Py_ssize_
 inline void bind_guards(py::module_& module) {
   py::enum_<Accessor>(module, "Accessor")
       .value("given", Accessor::given)
+      .value("itself", Accessor::itself)
       .value("constant", Accessor::constant)
       .value("attribute", Accessor::attribute)
       .value("class_attribute", Accessor::class_attribute)
@@ -308,17 +318,18 @@ inline void bind_guards(py::module_& module) {
       .def("key_of",
            [](const Guard& guard, const py::list& found, const py::dict& keywords) {
              Values values;
-             for (const py::handle value : found) {
-               PyObject* present = value.ptr() == Py_Ellipsis ? nullptr : value.ptr();
-               values.push_back(py::reinterpret_borrow<py::object>(present));
-             }
+             for (const py::handle value : found)
+               values.push_back(py::reinterpret_borrow<py::object>(value));
              return guard.key(values, keywords);
            })
-      .def("key_now",
-           [](const Guard& guard, py::handle fn, const py::tuple& args, const py::dict& keywords) {
+      // Returns a call's key and operands. The key is None for another number of arguments.
+      .def("evaluate",
+           [](const Guard& guard, py::handle fn, const py::tuple& args,
+              const py::dict& keywords) -> py::tuple {
              Values values = given_values(fn, args, keywords);
+             if (values.size() != guard.given) return py::make_tuple(py::none(), args);
              guard.read(values);
-             return guard.key(values, keywords);
+             return py::make_tuple(guard.key(values, keywords), guard.operands(values));
            });
   module.def("family", family);
   // look_up is a raw METH_FASTCALL function, because pybind11's dispatch would take as long as the

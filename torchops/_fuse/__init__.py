@@ -1,1 +1,1 @@
-"""The implementation of torchops.nn.fuse. classes.py applies it; each kind of layer has a file."""
+"""The implementation of torchops.nn.fuse. classes.py applies it, and lists the kinds of fusion."""

@@ -7,7 +7,7 @@ Pickles name `blank` and the keys of `KINDS`: do not move or rename them.
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections.abc import Collection
 from types import MethodType
 from typing import Any
 
@@ -15,19 +15,14 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from torchops import _torch
-from torchops._fuse import gated_activation, loss_head, norms, rotary
+from torchops import _migrations, _torch
+from torchops._fuse import loss_head, marks
+from torchops._fuse.steps import forwards, segments
 
-# Each kind's module has three functions. `recognise(module)` returns a tuple of details, or None if
-# the layer is not of that kind. `members(base, *details)` returns the subclass's attributes, or
-# None. `will_run(module, *details)` says whether the fused code runs, or None if that depends on
-# the call.
-KINDS: dict[str, Any] = {
-    "RMS norm": norms,
-    "rotary embedding": rotary,
-    "gated activation": gated_activation,
-    "loss": loss_head,
-}
+# Each kind's module has two functions. `recognise(module)` returns a tuple of details, or None if
+# the module is not of that kind. `members(base, *details)` returns the subclass's attributes, or
+# None. The first kind that recognises a module takes it.
+KINDS: dict[str, Any] = {"loss": loss_head, marks.STEPS: forwards}
 
 
 class Fused:
@@ -41,28 +36,44 @@ class Fused:
 
 def blank(base: type[Module], kind: str, *details: Any) -> Module:
     """Makes an empty instance for pickle: of the fused subclass, or of `base` if fusing fails."""
-    return object.__new__(_subclass(base, kind, *details) or base)
+    fusion = _migrations.upgrade_fusion(kind, *details)
+    return object.__new__(_subclass(base, *fusion) or base)
 
 
-def fuse(model: Module, *, loss: bool) -> Counter[str]:
-    """Fuses the model's layers in place. Counts the fusions that will run, by kind and class."""
-    changed = Counter[str]()
+def fuse(model: Module, *, loss: bool, skipped: Collection[Module]) -> list[Module]:
+    """Fuses the model's modules in place, and returns those that changed."""
+    changed = []
     kinds = {kind: fusion for kind, fusion in KINDS.items() if loss or fusion is not loss_head}
     for module in model.modules():
-        if isinstance(module, Fused) or not runs_own_forward(module):
-            continue
-        for kind, fusion in kinds.items():
-            details = fusion.recognise(module)
-            if details is not None and (subclass := _subclass(type(module), kind, *details)):
-                is_hooked = _is_hooked(module)
-                module.__class__ = subclass
-                if is_hooked:
-                    vars(module)["_old_forward"] = MethodType(subclass.forward, module)
-                else:
-                    vars(module).pop("forward", None)
-                changed.update(filter(None, [label(module)]))
-                break
+        was_skipped = vars(module).pop(marks.SKIPPED, False)
+        if module in skipped:
+            vars(module)[marks.SKIPPED] = True
+        if was_skipped != (module in skipped):
+            changed.append(module)
+        if module not in skipped and runs_own_forward(module) and _fuse_one(module, kinds):
+            changed.append(module)
+        segments.forget(module)
     return changed
+
+
+def _fuse_one(module: Module, kinds: dict[str, Any]) -> bool:
+    present, base = marks.kind_of(module), type(module)
+    # A model that was fused without its loss can still gain that.
+    if present == marks.STEPS and marks.is_fused_class(base):
+        base, kinds = marks.stock_class(module), {x: kinds[x] for x in kinds if x == "loss"}
+    elif present:
+        return False
+    for kind, fusion in kinds.items():
+        details = fusion.recognise(module)
+        if details is not None and (subclass := _subclass(base, kind, *details)):
+            is_hooked = _is_hooked(module)
+            module.__class__ = subclass
+            if is_hooked:
+                vars(module)["_old_forward"] = MethodType(subclass.forward, module)
+            else:
+                vars(module).pop("forward", None)
+            return True
+    return False
 
 
 def _is_hooked(module: Module) -> bool:
@@ -74,14 +85,6 @@ def runs_own_forward(module: Module) -> bool:
     """Whether a call reaches the forward of the module's class, directly or through accelerate."""
     is_replaced = "forward" in vars(module) and not _torch.is_own_forward(module, module.forward)
     return not is_replaced or _is_hooked(module)
-
-
-def label(module: Any) -> str | None:
-    """Returns a fused module's kind and class as text, or None if its fusion will not run."""
-    base, kind, *details = module._torchops_fusion
-    if (runs := KINDS[kind].will_run(module, *details)) is False:
-        return None
-    return f"{kind} of {base.__name__}" + ("" if runs else " (in calls that take its branch)")
 
 
 def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
@@ -101,10 +104,11 @@ def _cached_subclass(
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # Compilers fuse the original code themselves, and exporters can translate only that code. A
         # class that was patched after fusing runs its new forward.
-        if is_compiling() or torch.jit.is_tracing() or base.forward is not original:  # type: ignore[attr-defined]
+        is_stock = is_compiling() or torch.jit.is_tracing() or marks.SKIPPED in self.__dict__
+        if is_stock or base.forward is not original:  # type: ignore[attr-defined]
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
-    members |= {"forward": forward, "_torchops_fusion": (base, kind, *details)}
+    members |= {"forward": forward, marks.FUSION: (base, kind, *details)}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base.__name__, (base, Fused), members | names)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from torchops import _torch
-from torchops._fuse import lazy_logits
+from torchops._fuse import lazy_logits, marks
 from torchops._fuse.head_inputs import HeadInputs
 
 _LABELS = ("labels", "targets")
@@ -110,6 +110,8 @@ def obstacle(module: Module, path: str) -> str | None:
         head = module.get_submodule(path)
     except AttributeError:
         return f"it no longer has the head {path}"
+    if marks.SKIPPED in vars(head):
+        return f"its head {path} is skipped"
     if type(head) is not Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         return f"its head {path} is a {kind}, such as an adapter, and no plain Linear"
@@ -125,7 +127,3 @@ def reason_not_fused(module: Module, path: str) -> str | None:
     if module in _unrecognised and not obstacle(module, path):
         return "in its last call with labels, the loss was no F.cross_entropy of the head's logits"
     return obstacle(module, path)
-
-
-def will_run(module: Module, path: str) -> bool:
-    return reason_not_fused(module, path) is None

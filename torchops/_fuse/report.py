@@ -7,30 +7,61 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torchops._fuse import classes, loss_head
+from torchops._fuse import classes, loss_head, marks
+from torchops._fuse.steps import forwards, segments
 
-_WHEN_LOSS = " (when it is called with labels, and its own forward is not compiled)"
-_NOT_TAKEN = {
-    "rotary embedding": "its settings choose another branch",
-    "gated activation": "its activation has hooks, or was replaced",
-}
+_WHEN = {"loss": " (when it is called with labels, and its own forward is not compiled)"}
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.changed, self.left = Counter[str](), Counter[str]()
+        self._seen: set[Module] = set()
+
+    def add(self, module: Module, is_covered: bool) -> None:
+        """`is_covered` tells that an ancestor's line speaks for a module that was never called."""
+        if module in self._seen:
+            return
+        self._seen.add(module)
+        name, kind = type(module).__name__, marks.kind_of(module)
+        if marks.SKIPPED in vars(module):
+            self.left[f"{name}, with its children: skip names it"] += 1
+            return
+        if not classes.runs_own_forward(module):
+            self.left[f"{name}: its forward was replaced"] += 1
+        elif kind == marks.STEPS:
+            self._add_steps(module, is_covered)
+        elif kind:
+            details = getattr(module, marks.FUSION)[2:]
+            if reason := classes.KINDS[kind].reason_not_fused(module, *details):
+                self.left[f"{kind} of {name}: {reason}"] += 1
+            else:
+                self.changed[f"{kind} of {name}{_WHEN.get(kind, '')}"] += 1
+        if kind != "loss" and loss_head.recognise(module):
+            is_replaced = not classes.runs_own_forward(module)
+            reason = "its forward was replaced" if is_replaced else "fuse was not asked for it"
+            self.left[f"loss of {name}: {reason}"] += 1
+        elif not kind and not is_covered and forwards.recognise(module) is not None:
+            self.left[f"{name}: it was not there for fuse, or a decorator hides its forward"] += 1
+        for child in module.children():
+            self.add(child, is_covered or kind == marks.STEPS)
+
+    def _add_steps(self, module: Module, is_covered: bool) -> None:
+        name = type(module).__name__
+        if not segments.was_called(module) and not is_covered:
+            self.changed[f"{name}, with its children: not traced yet"] += 1
+        for outcome in segments.outcomes(module):
+            if isinstance(outcome, segments.Cut):
+                self.left.update([f"{name}: {outcome.reason}"] * bool(outcome.reason))
+            else:
+                self.changed.update({f"{x} in {name}": n for x, n in outcome.fusions.items()})
 
 
 def explained(model: Module, shuffles: int) -> str:
-    changed, left = +Counter({"channel shuffle": shuffles}), Counter[str]()
-    for module in model.modules():
-        if isinstance(module, classes.Fused):
-            base, kind, *details = module._torchops_fusion
-            if label := classes.label(module):
-                changed[label + _WHEN_LOSS * (kind == "loss")] += 1
-            else:
-                reason = _NOT_TAKEN.get(kind) or loss_head.reason_not_fused(module, *details)
-                left[f"{kind} of {base.__name__}: {reason}"] += 1
-        elif loss_head.recognise(module):
-            is_replaced = not classes.runs_own_forward(module)
-            reason = "its forward was replaced" if is_replaced else "fuse was not asked for it"
-            left[f"loss of {type(module).__name__}: {reason}"] += 1
-    return "\n".join([*_section("changed", changed), *_section("left alone", left)])
+    report = _Report()
+    report.changed += Counter({"channel shuffle": shuffles})
+    report.add(model, is_covered=False)
+    return "\n".join([*_section("changed", report.changed), *_section("left alone", report.left)])
 
 
 def _section(title: str, counts: Counter[str]) -> Iterator[str]:

@@ -26,22 +26,18 @@ def snapshot(x: Any) -> Any:
     return x.clone()
 
 
-def are_aliases(x: Any, y: Any) -> bool:
-    """Whether both are tensors, and views of the same one."""
-    are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
-    return are_tensors and _torch.base_of(x) is _torch.base_of(y)
-
-
 def _may_move(x: Tensor) -> bool:
     """Whether x is an operator's fresh result, whose address nothing else can hold.
 
     Under copy-on-write the tensor that is written gets a new address, which a CUDA graph or a NumPy
     array would not follow. A leaf, a tensor that was filled in place, and the result of an
-    autograd.Function can each be a graph's static buffer. NumPy makes a storage not resizable.
+    autograd.Function can each be a graph's static buffer, unless the Function says otherwise. NumPy
+    makes a storage not resizable.
     """
     if type(x) is not Tensor or _torch.are_transforms_active():
         return False
     node = _torch.base_of(x).grad_fn
-    if node is None or isinstance(node, BackwardCFunction) or _torch.was_written(x):
+    is_unknown = node is None or isinstance(node, BackwardCFunction) or _torch.was_written(x)
+    if is_unknown and not getattr(node, "has_fresh_results", False):
         return False
     return _torch.has_storage(x) and x.untyped_storage().resizable()

@@ -147,7 +147,7 @@ def _guard(state: TraceState, function: Any, backward: Any, results: int) -> Non
     key = guard.key_of(builder.values, {})
 
     def check_unchanged(gradients: Any) -> None:
-        if guard.key_now(backward, (), {}) != key:
+        if guard.evaluate(backward, (), {})[0] != key:
             raise RuntimeError(
                 f"torchops.transform: the backward of {function.__name__} reads "
                 f"{GuardBuilder(backward, (), {}).difference(summary)}, which has changed since "

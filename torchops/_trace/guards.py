@@ -17,6 +17,7 @@ import numbers
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,7 +33,6 @@ from torchops._trace import bytecode, names, purity
 Accessor, Match = native.Accessor, native.Match
 
 _MISSING = ...
-_MAX_READS = 2000
 _MAX_ITEMS = 256
 _MAX_DEPTH = 40
 _CONTAINERS = (tuple, list, dict, set, frozenset)
@@ -66,6 +66,8 @@ class GuardBuilder:
         state: the indices of the reads that find a module's tensors.
     """
 
+    max_reads = 2000
+
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.values: list[Any] = [fn, *args, *kwargs.values()]
         self.labels = ["fn", *(f"args[{index}]" for index in range(len(args))), *kwargs]
@@ -79,6 +81,7 @@ class GuardBuilder:
         self._read_indices: dict[object, int] = {}
         self._done: set[object] = set()
         self._names: dict[str, None] = {}
+        self._asked: dict[str, None] = {}
         self._escaped: list[int] = []  # Code may read any attribute of these objects.
         self._depth = 0
 
@@ -97,13 +100,15 @@ class GuardBuilder:
             if isinstance(self.values[index], Tensor):
                 self._add_to_key(self._read(Accessor.attribute, index, "requires_grad"))
 
-    def guard(self) -> Any:
-        """Returns the extension's Guard, which repeats the reads."""
-        reads = [(*read, match) for read, match in zip(self.reads, self.matches, strict=True)]
-        guard = native.Guard(reads, self.state)
+    def guard(self, count: int | None = None) -> Any:
+        """Returns the extension's Guard, which repeats the reads, or the first `count` of them."""
+        pairs = zip(self.reads[:count], self.matches, strict=False)
+        reads = [(*read, match) for read, match in pairs]
+        state = [index for index in self.state if index < len(reads)]
+        guard = native.Guard(reads, state)
         # Guards that make the same reads have equal signatures, and the cache keeps one of them.
         keys = [(a, up, x if type(x) in (str, int) else id(x), match) for a, up, x, match in reads]
-        guard.signature = (self.state, keys)
+        guard.signature = (state, keys)
         return guard
 
     def guards_only_kinds(self) -> bool:
@@ -177,7 +182,7 @@ class GuardBuilder:
 
     def _is_first_visit(self, *task: object) -> bool:
         """Marks a task as done, and returns whether it is new. Gives up on a huge guard."""
-        if len(self.values) > _MAX_READS or self._depth > _MAX_DEPTH:
+        if len(self.values) > self.max_reads or self._depth > _MAX_DEPTH:
             self._give_up(f"reads more than a guard can hold, up to {self.labels[-1]}")
             return False
         return task not in self._done and not self._done.add(task)  # type: ignore[func-returns-value]
@@ -200,19 +205,12 @@ class GuardBuilder:
         is_object = isinstance(value, Tensor) or not (by_identity or purity.is_pure(value))
         self.matches[index] = Match.object if is_object else Match.identity
 
-    def _follow(self, index: int, attributes: Iterable[str]) -> int:
+    def _follow(self, index: int, attributes: tuple[str, ...]) -> int:
         """Reads an attribute chain, and returns its end, or the first value guarded whole."""
-        for name in attributes:
+        for at, name in enumerate(attributes):
             self._add_to_key(index)
-            value = self.values[index]
-            if _is_function_class(value):
-                return index
-            if value is _MISSING or isinstance(value, (Tensor, *_CONTAINERS)):
-                return index
-            if purity.is_pure(value) and not isinstance(value, type):
-                return index
-            is_code = isinstance(value, type | ModuleType | FunctionType)
-            if not is_code and not _is_python_object(value):
+            if _is_guarded_whole(self.values[index]):
+                self._names |= dict.fromkeys(attributes[at:])
                 return index
             index = self._attribute(index, name)
         return index
@@ -266,16 +264,29 @@ class GuardBuilder:
             self._visit(read)
         objects = [(name, id(self.values[read])) for name, read in bound.items()]
         is_new = self._is_first_visit("call", id(self.values[index]), *objects)
-        if not is_new or (self.problem and not bound):
-            return None
+        if is_new and (bound or not self.problem):
+            self._body(index, bound)
+        return None
 
-        reads = bytecode.scan(code)
+    def _body(self, index: int, bound: dict[str, int]) -> None:
+        """Guards all that a function can read. `bound` has the reads of its known arguments."""
+        reads = bytecode.scan(self.values[index].__code__)
         self._names |= reads.names
+        self._chains(index, bound, reads)
+
+    def _chains(self, index: int, bound: dict[str, int], reads: bytecode.Reads) -> None:
+        code = self.values[index].__code__
+        self._asked |= reads.asked
         self.exact |= None in reads.compared
         if reads.problem:
             self._give_up(reads.problem)
         for defaults in ("__defaults__", "__kwdefaults__"):
             self._visit(self._read(Accessor.attribute, index, defaults))
+        for name in reads.identified:
+            if not isinstance(self.values[bound.get(name, 0)], Module) or name not in bound:
+                self._give_up(f"uses the id of {name}")
+            else:
+                self.matches[self._read(Accessor.itself, bound[name], None, name)] = Match.identity
         for chain in reads.chains:
             if chain.scope == "global":
                 root = self._read(Accessor.global_, index, chain.name, chain.name)
@@ -291,7 +302,6 @@ class GuardBuilder:
             if chain in reads.compared:
                 self.exact |= type(self.values[end]) in (int, float, *_CONTAINERS)
                 self.exact |= isinstance(self.values[end], Tensor)
-        return None
 
     def _visit(self, index: int) -> None:
         """Guards a value that escapes, and so may be used in any way."""
@@ -319,6 +329,9 @@ class GuardBuilder:
                     self._visit(self._attribute(index, part))
         elif type(value) is property:
             self._visit(self._read(Accessor.attribute, index, "fget", label))
+        elif type(value) is ContextVar:
+            getter = self._read(Accessor.attribute, index, "get")
+            self._visit(self._read(Accessor.call, getter, None, label))
         elif _is_python_object(value):
             self._object(index)
         else:
@@ -335,7 +348,7 @@ class GuardBuilder:
         if isinstance(value, Module):
             if type(value).forward is not Module.forward or "forward" in vars(value):
                 self._module_call(index, [], {})
-            for table in _torch.MODULE_TABLES if hasattr(value, "__len__") else ():
+            for table in _torch.MODULE_TABLES if hasattr(type(value), "__len__") else ():
                 entries = self._read(Accessor.attribute, index, table, self.labels[index])
                 self._items(entries, held=True)
         for name in _special_methods(type(value)):
@@ -383,17 +396,20 @@ class GuardBuilder:
 
         A read can find more code and more objects, so this repeats until it adds nothing.
         """
-        tensors, count = self._constant(Tensor, "Tensor"), -1
+        count = -1
         while count != len(self.values):
             count = len(self.values)
             for name in list(self._names):
                 self.sees_grad |= name in _GRAD_NAMES
-                if hasattr(Tensor, name) and self._is_first_visit("method", name):
-                    self._tensor_method(self._read(Accessor.class_attribute, tensors, name))
+                self._tensor_method(name)
                 for index in list(self._escaped):
                     is_new = self._is_first_visit("name", index, name)
                     if is_new and _has_state(self.values[index], name):
                         self._visit(self._attribute(index, name))
+                    if name in self._asked and self._is_first_visit("asked", index, name):
+                        self._absence(index, name)
+        if self._names.keys() & {"set", "reset"} and ContextVar in map(type, self.values):
+            self._give_up("may set a context variable")
         if "format" in self._names and any(_is_record(self.values[k]) for k in self._escaped):
             self._give_up("may read attributes through str.format")
         for index, value in enumerate(self.values if self.exact else ()):
@@ -401,12 +417,38 @@ class GuardBuilder:
             if is_operand and self.matches[index] != Match.nothing:
                 self.matches[index] = Match.object
 
-    def _tensor_method(self, index: int) -> None:
+    def _absence(self, index: int, name: str) -> None:
+        """Guards that an object still lacks an attribute, if it does and could gain it."""
+        owner = self.values[index]
+        if type(owner) in _CONTAINERS or _has_state(owner, name) or hasattr(type(owner), name):
+            return
+        if getattr(type(owner), "__getattr__", None) is not Module.__getattr__:
+            return self._add_to_key(self._read(Accessor.attribute, index, name))
+        # Module.__getattr__ takes microseconds to raise.
+        kind = self._constant(type(owner), self.labels[index])
+        self._add_to_key(self._read(Accessor.class_attribute, kind, name))
+        for table in ("__dict__", *_torch.MODULE_TABLES):
+            holder = self._read(Accessor.attribute, index, table)
+            self._add_to_key(self._read(Accessor.item, holder, name))
+        return None
+
+    def _tensor_method(self, name: str) -> None:
         """Guards an attribute of Tensor, which a user may have replaced with Python code."""
+        if not hasattr(Tensor, name) or not self._is_first_visit("method", name):
+            return
+        index = self._read(Accessor.class_attribute, self._constant(Tensor, "Tensor"), name)
         self.matches[index] = Match.identity
         if not isinstance(self.values[index], names.COMPILED_METHODS):
             self._visit(index)
             self.matches[index] = Match.identity
+
+
+def _is_guarded_whole(value: Any) -> bool:
+    if is_function_class(value) or value is _MISSING or isinstance(value, (Tensor, *_CONTAINERS)):
+        return True
+    if purity.is_pure(value) and not isinstance(value, type):
+        return True
+    return not isinstance(value, type | ModuleType | FunctionType) and not _is_python_object(value)
 
 
 def _is_python_class(kind: type) -> bool:
@@ -425,7 +467,7 @@ def _is_autograd_base(kind: type) -> bool:
     return kind in torch.autograd.Function.__mro__[:-1]
 
 
-def _is_function_class(value: Any) -> bool:
+def is_function_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, torch.autograd.Function)
 
 
@@ -433,7 +475,7 @@ def _is_apply(value: Any) -> bool:
     """Whether `value` is the inherited `apply` of an autograd.Function."""
     is_bound = type(value) in (MethodType, BuiltinMethodType)
     is_method = is_bound and getattr(value, "__name__", "") == "apply"
-    return is_method and _is_function_class(value.__self__) and "apply" not in vars(value.__self__)
+    return is_method and is_function_class(value.__self__) and "apply" not in vars(value.__self__)
 
 
 def _is_python_object(value: Any) -> bool:
@@ -461,6 +503,8 @@ def _has_state(owner: Any, name: str) -> bool:
         return name in vars(owner)
     if name.startswith("__") and name not in ("__dict__", "__class__"):
         return False  # Special methods are guarded separately.
+    if name == "__class__" and isinstance(owner, type | enum.Enum):
+        return False  # Such an object is guarded by its identity.
     kind = owner if isinstance(owner, type) else type(owner)
     home = next((base for base in kind.__mro__ if name in vars(base)), None)
     if home in _OPEN_TYPES and not name.startswith("__"):

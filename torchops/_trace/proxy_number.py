@@ -227,6 +227,23 @@ class ProxyNumber:
         raise RuntimeError("torchops.transform: a number argument of fn was kept for later use")
 
 
+class Size(tuple[Any, ...]):
+    """A torch.Size whose entries may be ProxyNumbers."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return (Size if type(index) is slice else lambda x: x)(super().__getitem__(index))
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+def packed_expand(x: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """Returns `x.expand`. torch's parser takes a ProxyNumber for all sizes, and refuses the rest."""
+    return lambda *sizes, **named: torch.Tensor.expand(
+        x, *([sizes] if len(sizes) > 1 else sizes), **named
+    )
+
+
 def tape_index_of(x: ProxyNumber) -> int:
     return x._tape_index
 

@@ -106,7 +106,7 @@ def _record_and_cache(
         trace, problem = _record(fn, operands, len(args), kwargs, builder, again, is_of_sizes)
     trace = dataclasses.replace(trace, serves_same_kind=builder.guards_only_kinds())
     problem = builder.problem or problem
-    if not problem and key != guard.key_now(fn, args, kwargs):
+    if not problem and key != guard.evaluate(fn, args, kwargs)[0]:
         problem = f"changes {GuardBuilder(fn, args, kwargs).difference(summary)}"
     return trace, operands, problem or _cache(trace, native.family(fn), guard, key, builder)
 

@@ -1,0 +1,47 @@
+"""Tells what nn.fuse has done to a module, and which modules it leaves as they are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from torch.nn import Module, ModuleDict, ModuleList, Sequential
+
+# A fused class has this attribute, which holds its base, its kind and that kind's details.
+FUSION = "_torchops_fusion"
+# A module that `skip` covers has this attribute, so that a fused parent does not inline it.
+SKIPPED = "_torchops_skipped"
+STEPS = "steps"
+
+
+def is_fused_class(kind: type) -> bool:
+    return FUSION in vars(kind)
+
+
+def kind_of(module: Module) -> str | None:
+    return getattr(type(module), FUSION, (None, None))[1]
+
+
+def stock_class(module: Module) -> Any:
+    """Returns the class whose forward the module would run if it were not fused."""
+    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return vars(owner)[FUSION][0] if is_fused_class(owner) else type(module)
+
+
+def is_stack(module: Module) -> bool:
+    """Whether the module holds a list of like blocks, at any depth.
+
+    Each block is traced alone, so that all share one trace, and a trace's cost does not grow with
+    the model's depth.
+    """
+    for x in module.modules():
+        if isinstance(x, ModuleList | ModuleDict | Sequential):
+            blocks = Counter(type(y).__name__ for y in x.children() if _is_block(y))
+            if max(blocks.values(), default=0) > 1:
+                return True
+    return False
+
+
+def _is_block(module: Module) -> bool:
+    """A Linear that an adapter wraps has children too, but it is no block."""
+    return any(True for _ in module.children()) and not hasattr(module, "in_features")

@@ -1,0 +1,259 @@
+"""Turns a recorded call into a plan: a generated function of kernels, stages and torch calls."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from torchops._fuse import snapshots
+from torchops._fuse.steps import graph, grouping, kernels, operations, sizes
+from torchops._fuse.steps.graph import Kind, Node
+from torchops._fuse.steps.grouping import Group, Grouper
+from torchops._fuse.steps.kernels import Kernel
+from torchops._fuse.steps.products import Adapter, Adapters, Linear, Products
+from torchops._fuse.steps.recording import Recorder
+from torchops._fuse.steps.rewrites import Rewriter
+from torchops._fuse.steps.stage import Stage
+from torchops._fuse.steps.writing import Writer
+from torchops._ops.transform import transform
+from torchops._trace import proxy_number
+
+_MAX_SHAPES = 256
+
+
+class Plan:
+    """Serves the calls that pass its guard and its checks of sizes.
+
+    Attributes:
+        run: takes the operands, and the symbolic numbers that `numbers` gives for them.
+        fusions: counts what the plan fuses, as text for `explain`.
+    """
+
+    def __init__(self, run: Callable[..., Any], tape: Any, fusions: Counter[str]) -> None:
+        self.run, self.fusions = run, fusions
+        self._tape = tape
+        self._numbers: dict[bytes, Sequence[Any] | None] = {}
+
+    def numbers(self, shapes: bytes, operands: tuple[Any, ...]) -> Sequence[Any] | None:
+        """Returns the symbolic numbers for a call with these shapes, or None if a check fails."""
+        if shapes not in self._numbers:
+            if len(self._numbers) >= _MAX_SHAPES:
+                self._numbers = {}
+            found = self._numbers[shapes] = self._tape([operands])
+            return found  # type: ignore[no-any-return]
+        return self._numbers.get(shapes)
+
+
+class _Unfusable(Exception):
+    """transform refuses the group's function."""
+
+
+def make(recorder: Recorder, result: Any, name: str, with_stages: bool) -> Plan:
+    """`with_stages` allows products that accumulate in place, inside an autograd.Function."""
+    outputs, shapes = graph.nodes_in(result), recorder.shapes
+    rewriter = Rewriter(outputs, shapes)
+    rewriter.leave_angles()
+    rewriter.find_products()
+    if with_stages:
+        rewriter.merge_adapters()
+        rewriter.move_biases()
+    while True:
+        try:
+            return _Planner(recorder, outputs, with_stages).plan(result, name)
+        except _Unfusable:
+            continue
+
+
+class _Planner:
+    def __init__(self, recorder: Recorder, outputs: list[Node], with_stages: bool) -> None:
+        self._recorder, self._shapes, self._with_stages = recorder, recorder.shapes, with_stages
+        self._nodes = graph.ordered(outputs)
+        self._users: kernels.Users = graph.users_of(self._nodes)
+        for node in outputs:
+            self._users[node].append(None)
+        self._returned = {node.root for node in outputs}
+        self._writer = Writer(lambda x, _: self._from_tape(proxy_number.tape_index_of(x)))
+        self._tape_indices = [self._shapes.tape.constant(None)]
+        self._fusions = Counter[str]()
+
+    def plan(self, result: Any, name: str) -> Plan:
+        writer = self._writer
+        for group in Grouper(self._nodes, self._shapes).groups(self._with_stages):
+            if not group.other:
+                self._add_group(group)
+            elif (node := group.other[0]).kind is Kind.OPERAND:
+                writer.assign([writer.name(node)], f"operands[{node.args[0]}]")
+            else:
+                writer.add(node)
+        run = writer.function(name, ["operands", "numbers"], result)
+        return Plan(run, self._shapes.tape.inputs(self._tape_indices), self._fusions)
+
+    def _from_tape(self, index: int) -> str:
+        self._tape_indices.append(index)
+        return f"numbers[{len(self._tape_indices) - 1}]"
+
+    def _add_group(self, group: Group) -> None:
+        has_adapters = any(len(x.args) > 3 for x in group.products)
+        is_tracked = self._with_stages and any(x.requires_grad for x in group)
+        if group.products:
+            is_stage = is_tracked and (has_adapters or len([*group]) > 1)
+        else:
+            is_stage = is_tracked and all(x.name != "group_norm" for x in group)
+            is_stage = is_stage and sizes.is_large(self._shapes, group)
+        kernel = self._kernel(group.cheap, is_stage) if group.cheap else None
+        self._describe(group)
+        if is_stage:
+            return self._add_stage(group, kernel)
+        if kernel:
+            saved = (
+                kernel.read_by_backward((), ()) if any(x.requires_grad for x in group) else set()
+            )
+            call = f"{self._writer.constant(kernel.fn)}, {self._arguments(kernel, saved)}"
+            self._assign(kernel.results, f"{self._writer.constant(transform)}({call})")
+        if has_adapters:
+            xs, parameters, products = _products(group.products, [])
+            call = f"({self._writer.listed(xs)}), ({self._writer.listed(parameters)})"
+            return self._assign(
+                group.products, f"{self._writer.constant(products.forward)}({call})[0]"
+            )
+        for node in group.products:
+            x, weight, bias = node.args
+            call = self._protected(
+                [x], {x} if weight.requires_grad and node.requires_grad else set()
+            )
+            call = (
+                f"{self._writer.constant(node.func)}({call}{self._writer.listed((weight, bias))})"
+            )
+            self._writer.assign([self._writer.name(node)], call)
+        return None
+
+    def _add_stage(self, group: Group, kernel: Kernel | None) -> None:
+        writer, results = self._writer, kernel.results if kernel else []
+        xs, parameters, products = _products(group.products, results)
+        needed = {x for node in group.products for x in _saved_by(node)}
+        kept = tuple(at for at, x in enumerate(results) if kernel and x in kernel.kept)
+        recomputed = tuple(at for at, x in enumerate(results) if x in needed and at not in kept)
+        if kernel and recomputed:
+            further = kernel.read_by_backward(kept, recomputed) - kernel.read_by_backward(kept, ())
+            further = {x for x in further if not self._is_parameter(x)}
+            if _bytes(further) > _bytes(results[at] for at in recomputed):
+                recomputed = ()
+        saves = tuple(
+            at in kept or (x in needed and at not in recomputed) for at, x in enumerate(xs)
+        )
+        outputs = [*results, *group.products]
+        stage = Stage(
+            kernel and kernel.fn,
+            products,
+            len(results),
+            tuple(x.requires_grad for x in xs),
+            saves,
+            kept,
+            recomputed,
+            tuple(at for at, x in enumerate(outputs) if not x.requires_grad),
+        )
+        args = self._arguments(kernel, kernel.read_by_backward(kept, recomputed)) if kernel else ""
+        direct = self._protected(xs[len(results) :], needed)
+        call = f"({args}), ({direct}), ({writer.listed(parameters)})"
+        self._assign(outputs, f"{writer.constant(stage)}({call})")
+        for x, is_saved in zip(results, saves, strict=False):
+            if is_saved and x in self._returned:
+                copy = f"{writer.constant(snapshots.snapshot)}({writer.expression(x)})"
+                writer.assign([writer.name(x)], copy)
+        if recomputed:
+            self._fusions["result that is computed again, and not saved"] += len(recomputed)
+
+    def _kernel(self, nodes: list[Node], is_stage: bool) -> Kernel:
+        kept = kernels.sum_to_keep(nodes) if is_stage else None
+        is_used_outside = lambda x: any(y not in nodes for y in kernels.consumers(x, self._users))  # noqa: E731
+        results = [x for x in nodes if x is kept or is_used_outside(x)]
+        try:
+            return Kernel(nodes, results, [kept] if kept else [], self._users)
+        except (TypeError, ValueError):
+            for node in [x for x in nodes if not self._is_taken(x)] or nodes:
+                node.kind = Kind.OTHER
+            raise _Unfusable from None
+
+    def _is_taken(self, node: Node) -> bool:
+        try:
+            Kernel([node], [node], [], self._users)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def _arguments(self, kernel: Kernel, saved: set[Node]) -> str:
+        text = self._protected(kernel.tensors, saved) + self._writer.listed(kernel.numbers)
+        if not kernel.sizes:
+            return text
+        make = functools.partial(kernels.size_lender, kernel.results[0].device)
+        indices = list(map(proxy_number.tape_index_of, kernel.sizes))
+        return f"{text}{self._from_tape(self._shapes.tape.record(make, indices))}, "
+
+    def _protected(self, nodes: Sequence[Node], saved: set[Node]) -> str:
+        """Lists the nodes, with a snapshot of each saved one that the model may yet overwrite."""
+        listed = []
+        for node in nodes:
+            root, text = node.root, self._writer.expression(node)
+            if root.kind is Kind.OPERAND:
+                is_at_risk = not (
+                    self._is_parameter(root) or self._recorder.is_saved_by_stock(root)
+                )
+            else:
+                is_at_risk = root in self._returned
+            if node in saved and is_at_risk:
+                text = f"{self._writer.constant(snapshots.snapshot)}({text})"
+            listed.append(f"{text}, ")
+        return "".join(listed)
+
+    def _is_parameter(self, node: Node) -> bool:
+        root = node.root
+        return root.kind is Kind.OPERAND and type(self._recorder.value_of(root)) is Parameter
+
+    def _assign(self, nodes: list[Node], call: str) -> None:
+        self._writer.assign([self._writer.name(node) for node in nodes], call, unpacks=True)
+
+    def _describe(self, group: Group) -> None:
+        if steps := kernels.steps_of(group.cheap):
+            is_norm = operations.NORMS.union(["rsqrt", "sqrt"]).intersection(steps)
+            kind = "norm" if is_norm and operations.REDUCTIONS.intersection(steps) else "steps"
+            self._fusions[f"{kind} ({', '.join(steps)})"] += 1
+        self._fusions.update("low-rank adapter" for x in group.products for _ in x.args[3:])
+        if len(group.products) > 1:
+            self._fusions[f"input that {len(group.products)} products share"] += 1
+
+
+def _products(nodes: list[Node], results: list[Node]) -> tuple[list[Node], list[Node], Products]:
+    """Returns the products' inputs, which start with a kernel's results, and their parameters."""
+    xs = list(dict.fromkeys([*results, *(x for y in nodes for x in grouping.activations(y))]))
+    parameters: list[Node] = []
+
+    def place(x: Node) -> int:
+        parameters.append(x)
+        return len(parameters) - 1
+
+    linears, adapters = [], dict[tuple[int, float], list[Adapter]]()
+    for at, node in enumerate(nodes):
+        x, weight, bias = node.args[:3]
+        linears.append(Linear(xs.index(x), place(weight), None if bias is None else place(bias)))
+        for x, down, up, scale in node.args[3:]:
+            adapters.setdefault((xs.index(x), scale), []).append(
+                Adapter(at, place(down), place(up))
+            )
+    groups = tuple(Adapters(*key, tuple(members)) for key, members in adapters.items())
+    dtype = nodes[0].dtype if nodes else torch.float32
+    return xs, parameters, Products(dtype, tuple(linears), groups)
+
+
+def _saved_by(product: Node) -> list[Node]:
+    """Returns the inputs that the gradients of a product's matrices need."""
+    terms = [product.args[:2], *(adapter[:3] for adapter in product.args[3:])]
+    return [x for x, *matrices in terms if any(y.requires_grad for y in matrices)]
+
+
+def _bytes(nodes: Any) -> int:
+    return sum(x.example.numel() * x.dtype.itemsize for x in nodes)

@@ -1,0 +1,17 @@
+"""The sizes from which a fusion pays for the host time that it costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torchops._fuse.steps.graph import Node, Shapes
+
+# A tensor with this many elements is large. A pass over it then takes about as long as the Python
+# of an autograd.Function, or as the launches by which our norms exceed torch's.
+LARGE = {"cuda": 2**22, "cpu": 2**16}
+
+
+def is_large(shapes: Shapes, nodes: Iterable[Node]) -> bool:
+    """Whether the largest of the nodes is large. The plan then holds only while the answer does."""
+    largest = max(nodes, key=lambda node: node.example.numel())
+    return bool(shapes.elements(largest) >= LARGE[largest.device.type])

@@ -173,6 +173,22 @@ def check_axes():
         torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-2, check_device=False)
 
 
+def check_gathers():
+    """Covers gathered rows that are aligned, odd and streamed, their sums, and the scatter-add."""
+
+    def fn(x, index, w):
+        return x[index].softmax(-1), (x[index] * w[..., None]).sum(1), x[index].sum((0, 1))
+
+    def run(x, index, w):
+        results = torchops.transform(fn, x.requires_grad_(), index, w)
+        return [*results, *torch.autograd.grad(results, x, results)]
+
+    for length in (1, 64, 333, 4096, 300_001):
+        inputs = [torch.rand(5, length), torch.randint(-5, 5, (7, 3)), torch.rand(7, 3)]
+        got, wanted = (run(*(x.to(at, copy=True) for x in inputs)) for at in ("cuda", "cpu"))
+        torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_device=False)
+
+
 def check_quantisation():
     """Covers groups that fit in registers or do not, each kind of tile, and the general path."""
 
@@ -215,6 +231,7 @@ def main():
     check_lists()
     check_rows()
     check_axes()
+    check_gathers()
     check_quantisation()
     print("every kernel agrees with the CPU")
 

@@ -41,12 +41,17 @@ struct OperandUse {
   static constexpr Granularity granularity = G;
   static constexpr int elements_per_entry = G == Granularity::pair ? 2 : 1;
   static constexpr int loop = LoopIndex;
-  static constexpr bool is_read = IsRead, in_memory = InMemory;
+  static constexpr bool is_read = IsRead, in_memory = InMemory, gathers_row = false;
   static constexpr CrossRow cross_row = F;
 };
 
 template <class T, int LoopIndex, Granularity G>
 using Reads = OperandUse<T, LoopIndex, true, true, G>;
+// The functor computes where this input's row lies, and calls `gather_row` before it loads a pack.
+template <class T, int LoopIndex>
+struct GathersRow : Reads<T, LoopIndex, Granularity::element> {
+  static constexpr bool gathers_row = true;
+};
 template <class T, int LoopIndex>
 using ReadsPositions = OperandUse<T, LoopIndex, false, false>;
 template <class T, int LoopIndex, Granularity G>

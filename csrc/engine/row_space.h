@@ -58,6 +58,9 @@ struct RowSpace : IterSpace {
     // If an operand is swizzled, the iteration space has one dimension of rows, and the operand's
     // stride along it leads from one row of tiles to the next.
     bool is_swizzled = false;
+    // If the functor gathers this operand's row, the offset that it computes is a multiple of this
+    // many bytes. Otherwise this is 0.
+    int gather_alignment = 0;
   } segment[kMaxOperands];
   int loops = 0;
   i64 length[kMaxOperands];

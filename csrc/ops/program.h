@@ -126,6 +126,12 @@ struct Plan {
     enum class Op { constant, add, sub, mul, floordiv, mod, eq, ne, lt, ge } op;
     i64 a, b;
   };
+  // A scatter-add from two of the plan's buffers into a third. `sizes` are as in scatter_add.h.
+  struct Scatter {
+    ScalarType dtype;
+    int terms, indices, sums;
+    std::array<int, 4> sizes;
+  };
   struct Kernel {
     Launch launch;
     // `sizes` are those of the dimensions that count the rows, innermost first. `arguments` fill
@@ -134,6 +140,7 @@ struct Plan {
     // Each operand has an offset, a stride along the row, and one for each of `sizes`, in entries.
     std::vector<std::vector<int>> addresses;
     std::vector<int> padded;  // These tensors are swizzled scales, which must be zeroed first.
+    std::vector<Scatter> scatters;  // These run before the kernel, which reads their sums.
   };
   // A buffer passes values between kernels. It exists from kernel `first` to kernel `last`.
   struct Buffer {

@@ -9,6 +9,7 @@
 #include "launches.h"
 #include "operators.h"
 #include "plan.h"
+#include "scatter_add.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -35,6 +36,13 @@ void run_plan(const PlannedCall& call, at::Device device, Launcher& launcher, u6
       if (step == last + 1) buffers[b].reset();
     }
     for (const int index : kernel.padded) call.tensor(index, buffers).view(at::kByte).zero_();
+    for (const Plan::Scatter& x : kernel.scatters) {
+      const auto [batch, count, rows, width] = x.sizes;
+      scatter_add(call.tensor(x.terms, buffers).view(x.dtype),
+                  call.tensor(x.indices, buffers).view(at::kLong),
+                  call.tensor(x.sums, buffers).view(x.dtype),
+                  {call.extent(batch), call.extent(count), call.extent(rows), call.extent(width)});
+    }
     RowSpace space;
     call.make_space(kernel, buffers, space);
     std::transform(kernel.arguments.begin(), kernel.arguments.end(), arguments,

@@ -85,6 +85,7 @@ inline void read_launch(py::object made, Launch& launch) {
     }
     segment.granularity = x.attr("granularity").cast<Granularity>();
     segment.is_swizzled = x.attr("is_swizzled").cast<bool>();
+    segment.gather_alignment = x.attr("gather_alignment").cast<int>();
     const int size = role == Role::position ? 1 : c10::elementSize(dtype);
     launch.operands.push_back({role, x.attr("number").cast<int>(), size, segment});
   }
@@ -120,6 +121,10 @@ void python::schedule(const Program& program, const Extents& facts, Plan& plan) 
     TORCHOPS_READ(sizes), TORCHOPS_READ(loops), TORCHOPS_READ(arguments);
     TORCHOPS_READ(addresses), TORCHOPS_READ(padded);
 #undef TORCHOPS_READ
+    using ScatterFields = std::tuple<ScalarType, int, int, int, std::array<int, 4>>;
+    for (const auto& [dtype, terms, indices, sums, sizes] :
+         x.attr("scatters").cast<std::vector<ScatterFields>>())
+      kernel.scatters.push_back({dtype, terms, indices, sums, sizes});
   }
 }
 

@@ -40,6 +40,10 @@ def shuffles(x, y):
     return torchops.cat_shuffle([x.sin(), torchops.shuffle_channel(y, 3)], chunks=2)
 
 
+def weighted_rows(x, index, weights):
+    return (x[index].view(*weights.shape, -1) * weights[..., None]).sum(1)
+
+
 def statistics(x):
     return x.sum(0), x.mean((0, 2), keepdim=True), x.amax(1), x.std((0, 1)), x.sum(), x.argmin(1)
 
@@ -66,6 +70,8 @@ CALLS = {
         (7, 5),
         (7, 5),
     ),
+    "gathered rows": (lambda x, index: x[index - 3].sin(), (7, 5), 7),
+    "embedding": (lambda x, ids: F.embedding(ids[:, None] // 2, x, 1).softmax(-1), (6, 9), 6),
     "losses": (losses, (4, 5), (4, 5)),
     "glu": (lambda x: F.glu(x, 1), (2, 6, 5)),
     "causal mask": (causal, (2, 4, 5)),

@@ -36,6 +36,8 @@ struct Described {
   bool is_swizzled;
   Reduction reduction;
   std::vector<i64> strides;
+  int gather_alignment;
+  i64 last_row;  // A gathered row lies at most this many bytes after the first.
 };
 
 struct RowCase {
@@ -67,8 +69,9 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
       using T = typename decltype(tag)::type;
       const int k = space.count, size = x.role == Role::position ? 1 : sizeof(T);
       space.segment[k] = {x.loop, x.cross_row, x.dtype, x.reduction, x.granularity, x.is_swizzled};
+      space.segment[k].gather_alignment = x.gather_alignment;
       Operand& added = space.add(x.role, 0, size);
-      size_t span = size;
+      size_t span = size + (x.gather_alignment ? x.last_row : 0);
       for (int d = 0; d < space.rank; ++d) {
         const i64 count = d == 0 && x.loop >= 0
                               ? ceil_div(given.lengths[x.loop], space.elements_per_entry(k))

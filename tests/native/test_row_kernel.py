@@ -48,6 +48,19 @@ def smallest(x, w):
     return (x * w * 100).long().min()
 
 
+def gathered(x, w):
+    """Gathers rows at indices from -5 to 5, of which some are out of range."""
+    return x[(w * 3).long()]
+
+
+def weighted(x, w):
+    return (gathered(x, w) * w[..., None]).sum(-2)
+
+
+def gathered_softmax(x, w):
+    return softmax(gathered(x, w), 1.0)
+
+
 def quantised(format, **options):
     """Returns a quantising function whose reduction is exact, so both kernels give equal bytes."""
 
@@ -103,6 +116,11 @@ CALLS = [
     (channels, (1, 600, 9), (600, 1), "forward"),
     (extremes, (2100, 40), (40,), "forward"),
     (smallest, (300, 70), (70,), "forward"),
+    (gathered, (4, 2056), (9,), "bfloat16"),
+    (gathered, (4, 77), (9,), "transposed"),
+    (weighted, (6, 333), (7, 3), "bfloat16"),
+    (weighted, (6, 40), (300,), "forward"),
+    (gathered_softmax, (4, 140_000), (3,), "forward"),
     # A fifth entry is the largest cluster size, which is 1 on every GPU before the H100.
     (softmax, (2, 40_001), (40_001,), "in place", 1),
     (norm, (2, 20_000), (20_000,), "forward", 1),
@@ -125,7 +143,8 @@ def plan(fn, shape, weight, kind, max_cluster_size=8):
     outs = [x] if kind == "in place" else None
     (planned,) = native.plan_transform(inputs, text, outs, max_cluster_size)
     numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
-    return planned, numbers + service.signature(text).constants + planned.extents, max_cluster_size
+    slots = numbers + service.signature(text).constants + planned.extents
+    return planned, slots, max_cluster_size, (len(x) - 1) * x.stride(0) * x.itemsize
 
 
 @functools.cache
@@ -171,7 +190,7 @@ def reduction(kind, dtype):
     return listed([f"Reduction::Op::{kind}", f"DType::{STORED_AS[dtype]}"])
 
 
-def case(number, planned, slots, max_cluster_size):
+def case(number, planned, slots, max_cluster_size, last_row):
     launch, variant = planned.launch, planned.variants[0]
     operands = (
         listed(
@@ -184,6 +203,8 @@ def case(number, planned, slots, max_cluster_size):
                 int(x.is_swizzled),
                 reduction(*(x.reduction or ("sum", torch.float32))),
                 listed(strides),
+                x.gather_alignment,
+                last_row,
             ]
         )
         for x, strides in zip(launch.operands, planned.strides, strict=True)

@@ -28,7 +28,7 @@ DOCUMENTED_REFUSALS = (
     "a reduction|weight for each channel|is random in training|for the device|not supported|"
     "supported are|which is not one of the supported|must not hold tensors|a real number or|"
     "indexing other than|of matrices|one index for each row|another dimension than the last|"
-    "gather takes|must return 1 to|the most is 64"
+    "takes a float tensor|with max_norm|on a 0-d tensor|must return 1 to|the most is 64"
 )
 
 

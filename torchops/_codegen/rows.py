@@ -82,6 +82,9 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
     phases = _phases(writer, levels)
     cached = _assign_values(writer, phases, caches_values)
 
+    loads = (index for index in levels if nodes[index].op == "load_segment")
+    gathered = [index for index in loads if nodes[index].value.gather_alignment]
+
     body = ["constexpr int N = Row::pack_size;"]
     body += (writer.statements[index] for index in writer.nodes_in(Domain.SCALAR))
     for level, loops in enumerate(phases):
@@ -90,6 +93,7 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
             for index in writer.nodes_in(Domain.ROW)
             if levels[index] == level
         )
+        body += (_gather_row(writer, index) for index in gathered if levels[index] == level)
         reductions = [
             index for index in levels if nodes[index].op == "reduce" and levels[index] == level + 1
         ]
@@ -134,6 +138,11 @@ def _functor(writer: Writer, caches_values: bool, caches_quant_group_values: boo
         "template <class Row>",
         *block("TORCHOPS_FUNCTOR void operator()(Row& row) const", body),
     )
+
+
+def _gather_row(writer: Writer, load: int) -> str:
+    node = writer.program.nodes[load]
+    return f"row.template gather_row<{writer.launch.operands.index(node.value)}>(v{node.args[0]});"
 
 
 def _phases(writer: Writer, levels: dict[int, int]) -> list[dict[int, _Loop]]:
@@ -214,6 +223,8 @@ def _use(writer: Writer, k: int) -> str:
     cpp_type = STORED_AS[x.dtype]
     if x.role == Role.position:
         return f"ReadsPositions<{cpp_type}, {x.loop}>"
+    if x.gather_alignment:
+        return f"GathersRow<{cpp_type}, {x.loop}>"
     if x.cross_row == CrossRow.none:
         use = "Reads" if x.role == Role.input else "Writes"
         return f"{use}<{cpp_type}, {x.loop}, Granularity::{x.granularity.name}>"

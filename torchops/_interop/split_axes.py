@@ -90,6 +90,9 @@ def _labels(text: str, ones: tuple[tuple[bool, ...], ...]) -> tuple[list[Labels]
         elif node.op in ("slice", "cat", "index"):
             axis = node.value[0] if node.op == "slice" else node.value
             _pin(*(size_of(shape, axis) for shape in used))
+        elif node.op in ("take", "scatter"):
+            # The indices of a take can be cut, but never the table.
+            _pin(*(size_of(shape, node.value) for shape in used[: 1 + (node.op == "scatter")]))
         elif node.op in ("length", "pick", *QUANT_VIEWS):
             _pin(*(size_of(shape, -1) for shape in used))
 

@@ -15,7 +15,7 @@ from torchops._onnx.boundary import enter
 from torchops._onnx.onnx_value import OnnxValue, number, op, sizes
 from torchops._program.axes import identity
 from torchops._program.layouts import Shape, is_one, size_of
-from torchops._program.nodes import Node
+from torchops._program.nodes import INDEXED, Node
 from torchops._program.program import Program
 
 Size = int | OnnxValue  # an int where the model fixes it
@@ -85,16 +85,20 @@ class AxisTranslator:
             size = size_of(result, node.value)
             line = op.Range(0, op.Squeeze(_as_value(size).value), 1)
             return OnnxValue(op.Reshape(line, _joined([-1, *[1] * (-1 - node.value)])), torch.int64)
+        if node.op == "scatter":
+            raise ValueError("torchops.onnx: the backward of a tensor index cannot be exported")
         # ONNX Runtime cannot move every narrow float.
         wide = compute_type(node.dtype)
-        moved = operands[: 1 if node.op == "pick" else None]
+        moved = operands[: 1 if node.op in INDEXED else None]
         x, *others = map(self.expanded, (each.to(wide) for each in moved), node.layouts)
         if node.op in ("reduce", "pick"):
             return (
                 _reduced_to(node, x, source, result)
                 if node.op == "reduce"
-                else _picked(x, operands[1], result, source[-1])
+                else _picked(x, operands[1], (*result[:-1], source[-1]), result)
             )
+        if node.op == "take":
+            return _taken(x, operands[1], node.value, source, result)
         if node.op == "cat":
             value = op.Concat(x.value, *(y.value for y in others), axis=node.value)
         elif node.op == "reshape":
@@ -134,13 +138,18 @@ def _not_empty(x: OnnxValue, shape: Shape, axis: int, neutral: float) -> OnnxVal
     return OnnxValue(op.Concat(x.value, extra.value, axis=axis), x.dtype)
 
 
-def _picked(x: OnnxValue, index: OnnxValue, result: Shape, length: Size) -> OnnxValue:
-    inside = (index >= 0) & (index < _as_value(length))
-    x, index = (
-        _not_empty(x, (*result[:-1], length), len(result) - 1, 0),
-        _expanded(inside.where(index, 0), result),
-    )
-    return inside.where(OnnxValue(op.GatherElements(x.value, index.value, axis=-1), x.dtype), 0)
+def _is_inside(index: OnnxValue, size: Size) -> OnnxValue:
+    return (index >= 0) & (index < _as_value(size))
+
+
+def _taken(x: OnnxValue, index: OnnxValue, axis: int, source: Shape, result: Shape) -> OnnxValue:
+    index = _expanded(_is_inside(index, source[axis]).where(index, 0), result)
+    x = _not_empty(x, source, len(source) + axis, 0)
+    return OnnxValue(op.GatherElements(x.value, index.value, axis=axis), x.dtype)
+
+
+def _picked(x: OnnxValue, index: OnnxValue, source: Shape, result: Shape) -> OnnxValue:
+    return _is_inside(index, source[-1]).where(_taken(x, index, -1, source, result), 0)
 
 
 def _reduced_to(node: Node, x: OnnxValue, source: Shape, result: Shape) -> OnnxValue:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchops._program.graph import Graph, Value
-from torchops._program.nodes import Node
+from torchops._program.nodes import INDEXED, Node
 
 # A term is one contribution to a gradient, with the layout to which it is broadcast.
 Term = tuple[Value, int]
@@ -58,6 +58,9 @@ def gradients(y: Value, g: Value) -> list[Term]:
         g = ties.where(g / total(ties.to(g.dtype), source, result), 0)
     elif node.op == "pick":
         g = index(graph, -1, source).eq(Value(graph, node.args[1])).where(g, 0)
+    elif node.op in ("take", "scatter"):
+        transpose, args = "scatter" if node.op == "take" else "take", (g.index, node.args[1])
+        g = graph.add(Node(transpose, g.dtype, args, node.value, (result, source)))
     elif node.op == "permute":
         inverse = sorted(range(-len(node.value), 0), key=node.value.__getitem__)
         g = apply("permute", g, tuple(inverse), result, source)
@@ -112,6 +115,6 @@ def tangent(y: Value, tangents: Sequence[Value | None]) -> Value:
         count = total(ties.to(first.dtype), source, result)
         return total(ties.where(first, 0), source, result) / count
     args = [(t or first.like(0)).index for t in tangents]
-    if node.op == "pick":
+    if node.op in INDEXED:
         args[1] = node.args[1]
     return graph.add(node._replace(dtype=first.dtype, args=tuple(args)))

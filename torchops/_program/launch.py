@@ -45,6 +45,9 @@ class Operand(NamedTuple):
     is_swizzled: bool = False
     cross_row: Any = CrossRow.none
     reduction: tuple[str, torch.dtype] | None = None  # A cross-row one has this kind and type.
+    # If the kernel computes where the operand's row lies, that offset is a multiple of this many
+    # bytes. Otherwise this is 0.
+    gather_alignment: int = 0
     serial: int = 0  # This tells the parts of one tensor apart.
 
 

@@ -1,7 +1,7 @@
 """The nodes of a program, and what each operation means.
 
 Stored programs hold the operations' names. Where the code has another word, "noise" is random bits,
-"pick" a gather, and "steer" an override of derivatives.
+"pick" and "take" gathers, and "steer" an override of derivatives.
 
 Besides the operations of primitives.py there are:
 
@@ -28,6 +28,11 @@ brackets. The last is always the result's, and an operand is first broadcast to 
     length     a layout's last size, as a 0-d int64; [that layout]
     pick       from each row, the element at the second operand, an int64, or 0 if there is none;
                [first operand, result]
+    take       along the axis that is the value, the entries at the second operand, an int64 that
+               does not vary along later axes. One out of range counts as 0, and an empty axis gives
+               zeros; [first operand, result]
+    scatter    the transpose of take: each entry of the result is the sum of the first operand's
+               entries whose index names it; [first operand, result]
 
 These views serve quantisation, and have no derivative:
 
@@ -64,7 +69,8 @@ CASTS = ("cast", "saturate")
 NUMBERS = ("constant", "literal")
 VIEWS = ("reshape", "permute", "slice", "cat")
 QUANT_VIEWS = ("blocks", "spread", "pairs", "unpairs", "swizzle", "unswizzle")
-AXIS_OPS = ("reduce", *VIEWS, "keep", "index", "length", "pick", *QUANT_VIEWS)
+INDEXED = ("pick", "take", "scatter")  # The second operand of these is an index.
+AXIS_OPS = ("reduce", *VIEWS, "keep", "index", "length", *INDEXED, *QUANT_VIEWS)
 # These are each codec's valid signatures: the operands' dtypes, and then the result's.
 CODECS: dict[str, list[tuple[torch.dtype, ...]]] = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],

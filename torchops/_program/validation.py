@@ -10,7 +10,7 @@ import torch
 from torchops._dtypes import FLOAT4, STORAGE_ONLY
 from torchops._extension import native
 from torchops._program.layouts import ARITHMETIC, LayoutOp
-from torchops._program.nodes import CASTS, CODECS, MAX_STREAMS, NUMBERS, QUANT_VIEWS, Node
+from torchops._program.nodes import CASTS, CODECS, INDEXED, MAX_STREAMS, NUMBERS, QUANT_VIEWS, Node
 from torchops._program.primitives import PRIMITIVES
 from torchops._program.program import Program
 
@@ -26,7 +26,7 @@ _ARITIES = {
 }
 _LAYOUT_COUNTS = {
     **dict.fromkeys("noise custom expand keep index length spread unpairs unswizzle".split(), 1),
-    **dict.fromkeys("reduce reshape permute pick blocks pairs swizzle".split(), 2),
+    **dict.fromkeys(("reduce", "reshape", "permute", *INDEXED, "blocks", "pairs", "swizzle"), 2),
     "slice": 3,
 }
 
@@ -89,7 +89,7 @@ def is_valid_node(node: Node, operands: Sequence[Node]) -> bool:
         **dict.fromkeys(("blocks", "spread"), [(_F32, _F32)]),
         "reduce": [(x, x) for x in (*_FLOATS, torch.int32, _I64, torch.uint64)],
         "cat": [(dtype,) * max(layouts, 2)],
-        "pick": [(x, _I64, x) for x in _FLOATS],
+        **dict.fromkeys(INDEXED, [(x, _I64, x) for x in _FLOATS]),
         "noise": [(_I64, _U32)],
         "pairs": [(_U32, FLOAT4)],
         "unpairs": [(FLOAT4, _U32)],
@@ -99,7 +99,7 @@ def is_valid_node(node: Node, operands: Sequence[Node]) -> bool:
 
 
 def _is_valid_value(op: str, value: Any) -> bool:
-    if op in ("cat", "index"):
+    if op in ("cat", "index", "take", "scatter"):
         return _is_axis(value)
     if op in ("noise", "blocks", "spread"):
         return _is_within(value, *((0, MAX_STREAMS) if op == "noise" else (1, 2**62)))

@@ -15,6 +15,7 @@ from torchops import _arguments as arguments
 from torchops._program import axes
 from torchops._trace import (
     composites,
+    gathers,
     names,
     proxy_number,
     random_ops,
@@ -108,8 +109,9 @@ CALLS: dict[str, Callable[..., Any]] = {
     },
     **{
         name: getattr(reductions, name)
-        for name in "logsumexp normalize layer_norm rms_norm gather".split()
+        for name in "logsumexp normalize layer_norm rms_norm".split()
     },
+    **{name: getattr(gathers, name) for name in ("gather", "index_select", "embedding")},
     "dropout": random_ops.dropout,
     "rand_like": random_ops.rand_like,
     names.name_of(composites.keep): _keep,

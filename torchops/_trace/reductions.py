@@ -13,7 +13,6 @@ from torch import Tensor
 from torchops._dtypes import CPP_NAMES, compute_type
 from torchops._program import axes
 from torchops._program.graph import Value
-from torchops._program.nodes import Node
 from torchops._trace import names, promotion, proxy_number, sizes, views
 from torchops._trace.functions import FUNCTIONS
 from torchops._trace.trace_state import OpResult, TraceState
@@ -342,24 +341,3 @@ def _normalised(
         layouts = [state.graph.layout_op("same", x, number, numbers=(axis,)) for x in layouts]
     group.layout = state.graph.layout(layouts)
     return group
-
-
-def gather(
-    state: TraceState, input: Tensor, dim: Any, index: Tensor, *, sparse_grad: Any = False
-) -> OpResult:
-    x, indices = state.proxy(input), state.proxy(index)
-    if sizes.axis_of("gather", dim, x.rank) != -1:
-        raise names.refused("gathers along another dimension than the last", "move that one last")
-    if not x.dtype.is_floating_point or indices.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            "torchops.transform: gather takes a float tensor and an int64 or int32 index, got "
-            f"{x.dtype} and {indices.dtype}"
-        )
-    graph, column = state.graph, indices.value.to(torch.int64)
-    inside = (column >= 0) & (column < axes.length(graph, x.layout))
-    checked = graph.layout_op("aligned", indices.layout, x.layout)
-    layout = graph.row_major(graph.layout([checked, graph.resized(x.layout, -1, checked)]))
-    value = x.value.to(compute_type(x.dtype))
-    operands = (value.index, column.index)
-    picked = graph.add(Node("pick", value.dtype, operands, None, (x.layout, layout)))
-    return OpResult(inside.where(picked, math.nan), x.dtype, indices.rank, layout)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._dtypes import compute_type
 from torchops._program import axes
-from torchops._trace import names, promotion, proxy_number, sizes, views
+from torchops._trace import gathers, names, promotion, proxy_number, sizes, views
 from torchops._trace.sizes import combined
 from torchops._trace.trace_state import OpResult, TraceState
 from torchops._trace.views import Traced
@@ -76,8 +76,12 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
     entries = list(index) if isinstance(index, tuple) else [index]
     basic = (*arguments.INTEGERS, slice, type(None), type(Ellipsis))
     taken = sum(each is not None and each is not Ellipsis for each in entries)
-    if taken > x.rank or any(isinstance(k, bool) or not isinstance(k, basic) for k in entries):
-        problem = "uses indexing other than integers, slices, None and ..., or too many of those"
+    others = [k for k in entries if isinstance(k, bool) or not isinstance(k, basic)]
+    if taken > x.rank or len(others) > 1 or not all(map(gathers.is_index, others)):
+        problem = (
+            "uses indexing other than integers, slices, None, ... and one int64 or int32 tensor, "
+            "or too many of those"
+        )
         raise names.refused(problem, "do that outside, and pass the result; or use gather")
     x, dim, skipped = views.alias(x, x.value, x.layout, x.rank), 0, x.rank - taken
     for each in entries:
@@ -85,6 +89,10 @@ def getitem(state: TraceState, input: Tensor, index: Any) -> OpResult:
             dim, skipped = dim + skipped - 1, 0
         elif each is None:
             x = views.unsqueezed(state, x, dim)
+        elif isinstance(each, Tensor):
+            indices = state.proxy(each)
+            x = gathers.taken(state, "indexing", x, dim - x.rank, indices, wraps=True)
+            dim += indices.rank - 1
         elif type(each) is not slice:
             x = views.without(state, _narrowed(state, x, dim, each, 1), [dim - x.rank])
             dim -= 1

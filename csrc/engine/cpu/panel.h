@@ -16,9 +16,9 @@ class Panel {
   static bool is_for(const RowSpace& space, int k) {
     const Operand& x = space.operand[k];
     return x.role == Role::input && space.segment[k].loop >= 0 &&
-           space.elements_per_entry(k) == 1 && !space.in_place &&
-           space.access(k) == Access::scattered && x.stride[1] == x.size && space.size[1] >= 8 &&
-           space.longest() <= kMaxPanelLength;
+           !space.segment[k].gather_alignment && space.elements_per_entry(k) == 1 &&
+           !space.in_place && space.access(k) == Access::scattered && x.stride[1] == x.size &&
+           space.size[1] >= 8 && space.longest() <= kMaxPanelLength;
   }
 
   Panel(const RowSpace& space, int k)

@@ -132,7 +132,7 @@ class Row {
     TORCHOPS_HOST void prefetch_next_row() const {
       using Use = UseOf<K>;
       if constexpr (Use::in_memory && Use::loop >= 0 && Use::cross_row == CrossRow::none &&
-                    Traits::access(K) == Access::adjacent) {
+                    !Use::gathers_row && Traits::access(K) == Access::adjacent) {
         const u64 address = row.template at<K, T>(column) + Use::is_read * row.segments_[K].stride;
         prefetch<sizeof(T) * pack_size, 0>(reinterpret_cast<const void*>(address));
       }
@@ -189,6 +189,12 @@ class Row {
     else return address;
   }
 
+  // Moves operand K's row by `offset` bytes, for the current row.
+  template <int K>
+  TORCHOPS_HOST void gather_row(i64 offset) {
+    gather_offsets_[K] = offset;
+  }
+
   template <int L, class Body>
   TORCHOPS_HOST void for_each_pack(const Body& body) {
     const i64 length = lengths_[L];
@@ -243,7 +249,9 @@ class Row {
 
   template <int K, class T>
   TORCHOPS_HOST u64 at(i64 column) const {
-    return segments_[K].address + column * step<K, T>();
+    const u64 address = segments_[K].address + column * step<K, T>();
+    if constexpr (UseOf<K>::gathers_row) return address + gather_offsets_[K];
+    else return address;
   }
 
   RowRun::Segment segments_[F::operands];
@@ -252,6 +260,7 @@ class Row {
   char* cached_;
   i64 cached_bytes_;
   bool is_first_part_, in_place_, prefetches_, writes_in_place_ = false;
+  i64 gather_offsets_[F::operands];
 };
 
 template <class F, class Traits>

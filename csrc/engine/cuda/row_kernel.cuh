@@ -24,8 +24,8 @@
 //
 // A thread loads its packs before the functor runs, and holds them in registers through every
 // phase. Inputs that the plan marks row-invariant, as it usually does a weight, are instead loaded
-// where they are used. A `streamed` kernel goes along the row in chunks, and reads it again for
-// each phase.
+// where they are used, and a gathered row as soon as the functor has computed where it lies. A
+// `streamed` kernel goes along the row in chunks, and reads it again for each phase.
 //
 // Without a cross-row reduction, a thread group takes one row and exits; it may first prefetch a
 // later group's row into L2 (choose_prefetch_distance). With a cross-row reduction, it is a
@@ -167,6 +167,18 @@ class Row {
     else return address;
   }
 
+  // Moves operand K's row by `offset` bytes, and loads this thread's packs of it.
+  template <int K>
+  TORCHOPS_COLLECTIVE void gather_row(i64 offset) {
+    gather_offsets_[K] = offset;
+    if constexpr (!Traits::streamed) {
+      visit_packs<UseOf<K>::loop>(first_column(),
+                                  [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
+                                    inputs_.template at<K>()[io.p] = io.template pack<K>().load();
+                                  });
+    }
+  }
+
   // Calls `body(cursor)` for each of this thread's packs in loop L.
   template <int L, class Body>
   TORCHOPS_COLLECTIVE void for_each_pack(const Body& body) {
@@ -232,11 +244,16 @@ class Row {
   }
 
  private:
-  // Returns whether `load_packs` loads operand K into `inputs_`.
+  // Returns whether operand K is loaded into `inputs_`.
   template <int K>
   TORCHOPS_INLINE static constexpr bool is_in_registers() {
     return UseOf<K>::is_read && UseOf<K>::loop >= 0 && !Traits::is_row_invariant(K) &&
            (UseOf<K>::granularity == Granularity::element || Traits::quant_groups_in_registers);
+  }
+  // Returns whether `load_packs` does that. It runs before the functor, unless the row is streamed.
+  template <int K>
+  TORCHOPS_INLINE static constexpr bool is_loaded_ahead() {
+    return is_in_registers<K>() && (Traits::streamed || !UseOf<K>::gathers_row);
   }
   // A streamed kernel keeps its per-column partial sums in global memory instead.
   template <int K>
@@ -307,6 +324,7 @@ class Row {
   template <int K>
   TORCHOPS_COLLECTIVE u64 row_address() const {
     u64 address = params_.operand[K].address;
+    if constexpr (UseOf<K>::gathers_row) address += gather_offsets_[K];
     if (Traits::is_row_invariant(K)) {
       // A worker's invariant input can differ between row sets. The innermost dimension of rows,
       // index_[0], always lies within a set, so its stride is skipped.
@@ -350,7 +368,7 @@ class Row {
     visit_packs<L>(first, [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
       for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
         constexpr int K = decltype(k)::value;
-        if constexpr (is_in_registers<K>() && UseOf<K>::loop == L) {
+        if constexpr (is_loaded_ahead<K>() && UseOf<K>::loop == L) {
           auto& input = inputs_.template at<K>()[io.p];
           if constexpr (UseOf<K>::granularity == Granularity::quant_group)
             input = quant_group_of(io).template load_entry<Type<K>, K>();
@@ -388,7 +406,7 @@ class Row {
     select_row(row, true);
     for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
       constexpr int K = decltype(k)::value;
-      if constexpr (is_in_registers<K>() && (PackOf<K>::is_adjacent || Traits::transposed) &&
+      if constexpr (is_loaded_ahead<K>() && (PackOf<K>::is_adjacent || Traits::transposed) &&
                     UseOf<K>::granularity != Granularity::quant_group) {
         visit_packs<UseOf<K>::loop>(
             first_column(), [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
@@ -435,6 +453,7 @@ class Row {
   // `cached_` holds costly values that one phase computes and a later one reuses.
   IndexedTuple<CachedRegisters, F::CachedTypes::count> cached_;
   IndexedTuple<PartialSumRegisters, F::operands> partial_sums_;
+  i64 gather_offsets_[F::operands];
 };
 
 // In a transposed kernel, threadIdx.x selects the row, and threadIdx.y the thread within it.

@@ -353,7 +353,8 @@ inline RowOperands classify_operands(const RowSpace& space, PassReductions reduc
     const Operand& x = space.operand[k];
     operands.accesses[k] = space.access(k);
     if (!space.is_packed(k) || space.is_cross_row(k)) continue;
-    u64 strides = 0, strides_in_set = 0;
+    // A gathered row moves from one row to the next, as if by a stride.
+    u64 strides = space.segment[k].gather_alignment, strides_in_set = strides;
     for (int d = 1; d < space.rank; ++d) {
       strides |= x.stride[d];
       if (d == 1 || !reduces.across_rows || !space.outputs_keeping(d))

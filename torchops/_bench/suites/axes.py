@@ -15,6 +15,7 @@ from torchops._bench.workloads import layers, passes
 from torchops._bench.workloads.layers import Layer
 
 _HEAD, _HEADS, _GROUPS = 128, 32, 32
+_HIDDEN, _CHOICES = 2048, 8  # Qwen3-MoE has this width, and this many experts for each token.
 # These are the channels and the side of Stable Diffusion's UNet at three levels, and of its
 # decoder.
 _DIFFUSION = ((320, 64), (640, 32), (1280, 16), (128, 512))
@@ -35,6 +36,10 @@ def _channel_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     centred = x - x.mean(1, keepdim=True)
     scale = torch.rsqrt(centred.square().mean(1, keepdim=True) + 1e-6)
     return centred * scale * weight[:, None, None] + bias[:, None, None]
+
+
+def _weighted_rows(x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    return (x[index.long()].view(*weights.shape, -1) * weights[..., None]).sum(1)
 
 
 _GATE = Layer(lambda x: F.silu(x[..., ::2]) * x[..., 1::2])
@@ -74,6 +79,17 @@ def cases(config: Config) -> Iterator[Case]:
     yield from both("interleaved rotary", Layer(_interleaved_rotary, is_linear=True), heads, 1)
     yield from both("interleaved gate", _GATE, tokens)
     yield from both("norm of each head", Layer(_head_norm), lambda: [*tokens(), random(_HEAD)])
+
+    def shuffled() -> list[Tensor]:
+        (rows,) = batch(_CHOICES, _HIDDEN)()
+        order = torch.randperm(len(rows) * _CHOICES, device=config.device)
+        return [rows.flatten(0, 1), order, random((len(rows), _CHOICES))]
+
+    # Both functions convert the index, because the check passes every argument as float32.
+    gather = Layer(lambda x, index: x[index.long()])
+    yield Case("gather of rows", partial(passes.forward, config, gather, lambda: shuffled()[:2]))
+    weighted = Layer(_weighted_rows)
+    yield Case("weighted sum of gathered rows", partial(passes.forward, config, weighted, shuffled))
     for name, reduction in _REDUCTIONS.items():
         yield Case(name, partial(passes.forward, config, Layer(reduction), tokens))
     for channels, side in _DIFFUSION[: 4 if config.cuda and not config.quick else 1]:

@@ -14,6 +14,9 @@ view costs nothing, as long as its index is an affine function of the variables.
 4. planner.py gathers the stores that have the same outer loops and wait for equally many kernels.
    kernels.py makes a Launch of each such group, an elementwise one if it can.
 
+A gather's index is a variable that the kernel computes once for each row, and it moves the loads
+below it. Its derivative, a scatter-add, runs between two kernels, from buffers to a buffer.
+
 Sizes and strides are symbolic (extents.py), and the operator reuses the plan for every call in
 which the planner's comparisons of them come out the same.
 """

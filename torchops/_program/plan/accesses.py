@@ -27,6 +27,7 @@ class Access(NamedTuple):
         outer: the stride for each outer variable.
         var: a variable of the row that it moves along, or None if each row has one entry.
         row_index: which of the tensor's own rows it is in; None if it runs across them.
+        gather: for a gathered row, the lowered node of its index, and the bytes for each step.
     """
 
     role: Any
@@ -37,6 +38,7 @@ class Access(NamedTuple):
     var: Var | None = None
     row_index: Index | None = None
     is_swizzled: bool = False
+    gather: tuple[int, Size] | None = None
 
     @property
     def length(self) -> Size | None:
@@ -51,7 +53,8 @@ class Access(NamedTuple):
     @property
     def pattern(self) -> tuple[Any, ...]:
         """With the tensor and the offset, this tells which entries each iteration accesses."""
-        return (self.granularity, self.is_swizzled, self.stride, self.length, self.outer)
+        form = (self.granularity, self.is_swizzled, self.gather)
+        return (*form, self.stride, self.length, self.outer)
 
 
 def access(role: Any, memory: Memory, index: Index, rank: int) -> Access:
@@ -71,10 +74,15 @@ def access(role: Any, memory: Memory, index: Index, rank: int) -> Access:
 def flat_access(role: Any, memory: Memory, flat: Affine, rank: int) -> Access:
     outer = {var.position: step for var, step in flat.terms if var.kind == Kind.OUTER}
     found = Access(role, memory, flat.offset, tuple(outer.get(at, 0) for at in range(rank)))
-    along = {var.position: (var, step) for var, step in flat.terms if var.kind != Kind.OUTER}
-    if not along:
+    gathered = [(var, step) for var, step in flat.terms if var.kind == Kind.GATHER]
+    along = {x.position: (x, n) for x, n in flat.terms if x.kind not in (Kind.OUTER, Kind.GATHER)}
+    if not (along or gathered):
         return found
-    var, stride = along[max(along)]
+    var, stride = along[max(along)] if along else gathered[0]
+    for row, step in gathered if along else ():
+        if role != Role.input or var.kind != Kind.COLUMN:
+            raise Refine(row, "cut", 1)  # The gather answers any refinement with a buffer.
+        found = found._replace(gather=(row.context, step * memory.dtype.itemsize))
     if var.kind == Kind.COLUMN:
         sizes = var.context
         strides = [along[at][1] if at in along else 0 for at in range(len(sizes))]

@@ -39,7 +39,7 @@ def chosen(program: Program, reductions: set[int]) -> list[int]:
         inner = [paths[arg] if arg not in stored else frozenset([(arg,)]) for arg in args]
         is_leaf = node.op in ("input", "noise", "index")
         paths[index] = frozenset([(index,)] * is_leaf).union(*inner)
-        if node.op in (*VIEWS, "pick", "spread"):
+        if node.op in (*VIEWS, "pick", "take", "spread"):
             paths[index] = frozenset((*path, index) for path in paths[index])
         deepest = max((depths[k] for k in args if k not in stored), default=0)
         depths[index] = deepest + (index in reductions)

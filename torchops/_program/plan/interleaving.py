@@ -35,10 +35,12 @@ def words(accesses: Sequence[Access]) -> dict[int, tuple[Access, int]]:
             for count in (n for n in (8, 4, 2) if n * size <= 8 and n <= len(same)):
                 lanes = [same.get(first.offset + lane) for lane in range(count)]
                 is_whole = all(lanes) and count in strides and all(n % count == 0 for n in strides)
+                is_whole = is_whole and (not first.gather or first.gather[1] % (count * size) == 0)
                 if is_whole and first.offset % count == 0 == first.memory.address % (count * size):
                     offset, stride, *outer = (n // count for n in (first.offset, *strides))
                     memory = first.memory._replace(dtype=_WORDS[count * size])
                     word = Access(first.role, memory, offset, tuple(outer), stride, first.var)
+                    word = word._replace(gather=first.gather)
                     found |= {id(x): (word, lane) for lane, x in enumerate(lanes)}
                     break
     return found

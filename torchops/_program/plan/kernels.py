@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from torchops._extension import native
 from torchops._program.graph import Graph, Value
 from torchops._program.launch import GATHERED, PER_ROW, CrossRow, Domain, Launch, Operand, Role
@@ -17,6 +19,17 @@ from torchops._program.plan.stores import Store
 from torchops._program.program import Program
 
 _GROUP_FOR_PAIRS = 32  # Float4 data without scales needs a group size; any even one would do.
+_VECTOR_BYTES = 16
+
+
+class Scatter(NamedTuple):
+    """Mirrors Plan::Scatter in csrc/ops/program.h. It names three buffers, and four slots."""
+
+    dtype: torch.dtype
+    terms: int
+    indices: int
+    sums: int
+    sizes: list[int]
 
 
 class Kernel(NamedTuple):
@@ -28,6 +41,13 @@ class Kernel(NamedTuple):
     arguments: list[int]
     addresses: list[list[int]]
     padded: list[int]
+    scatters: list[Scatter]
+
+    @property
+    def tensors(self) -> set[int]:
+        """The numbers of the plan's tensors that it uses."""
+        scattered = (k for x in self.scatters for k in (x.terms, x.indices))
+        return {*(x.number for x in self.launch.operands), *scattered}
 
 
 def quant_group_size(group: Sequence[Store]) -> int | None:
@@ -69,7 +89,7 @@ def _read_while_writing(lowering: Lowering, group: Sequence[Store]) -> set[int]:
     return {id(x) for x in loads if x.length is not None}
 
 
-def kernel(lowering: Lowering, group: Sequence[Store]) -> Kernel:
+def kernel(lowering: Lowering, group: Sequence[Store], scatters: list[Scatter]) -> Kernel:
     builder, slot = _Builder(lowering, group), lowering.call.steps.slot
     swizzled = (x for x in group if x.access.is_swizzled and x.access.offset == 0)
     return Kernel(
@@ -80,6 +100,7 @@ def kernel(lowering: Lowering, group: Sequence[Store]) -> Kernel:
         [list(map(slot, (x.offset, x.stride, *x.outer[::-1]))) for x in builder.operands.values()],
         # The first region of swizzled scales has their padding zeroed.
         [x.number for x in swizzled if x.access.memory.shape[0] != math.prod(x.target.space)],
+        scatters,
     )
 
 
@@ -131,6 +152,9 @@ class _Builder:
         serial = next((y.serial for y, other in known.items() if other is x), len(known))
         number, dtype = x.memory.number, x.memory.dtype
         operand = Operand(x.role, number, dtype, loop, x.granularity, x.is_swizzled)
+        if x.gather:
+            alignment = _VECTOR_BYTES if x.gather[1] % _VECTOR_BYTES == 0 else dtype.itemsize
+            operand = operand._replace(gather_alignment=alignment)
         if store and store.reduction:
             cross_row = CrossRow.per_column if x.var else CrossRow.scalar
             reduction = (store.reduction.value, store.reduction.dtype)
@@ -177,7 +201,7 @@ class _Builder:
             len(self.loops) > 1
             or bool(self._group_size)
             or any(lowered.nodes[at].op == "reduce" for at in needed)
-            or any(x.loop == GATHERED or x.is_swizzled for x in operands)
+            or any(x.loop == GATHERED or x.gather_alignment or x.is_swizzled for x in operands)
             or bool(self.loops and any(x.loop == PER_ROW for x in (*self._results, *overwritten)))
         )
         uses_row_kernel = needs_rows or reduces_across_rows

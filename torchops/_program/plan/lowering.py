@@ -7,7 +7,7 @@ The lowered graph is never serialised. Its "reduce" has as its value the kind, a
 loop's length. It has four operations of its own. Their values index the lists of the Lowering:
 
     load_segment     loads an access. With a column as its argument, it loads that one element, or
-                     gives 0 for a column below 0
+                     gives 0 for a column below 0. A gathered row's argument is its offset in bytes
     extent           a size or an offset, which the kernel gets as an argument
     random_bits_at   32 random bits from a seed and a position; its value is the stream
     group_max        the largest element of each quantisation group
@@ -16,6 +16,7 @@ loop's length. It has four operations of its own. Their values index the lists o
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,8 @@ SHORT_ROW, _MANY_ROWS = 2**14, 64  # A longer row leaves the GPU idle, unless th
 _LONG_ROW = 2**20  # A longer reduction always runs across rows.
 # A transposed block holds rows of up to this length, and pays from this many rows on.
 _TRANSPOSED_LENGTH, _MANY_TRANSPOSED = 2**11, 2**12
+# A reduction of up to this many gathered rows is unrolled, so that one thread loads them all.
+_MAX_GATHERED_TERMS = 16
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _POSITIONS = Memory(-1, torch.uint64, (), ())
 
@@ -66,6 +69,7 @@ class Lowering:
         outer: the sizes of the outer variables. The caller sets these two for each store.
         reductions: for each lowered reduction or gather, its node, and whether it runs along a
             tensor's last axis. Such a row's bits must not depend on the strides or the other rows.
+        unrolled: for each lowered reduction that has no loop, its node.
     """
 
     def __init__(self, program: Program, call: Call) -> None:
@@ -74,6 +78,11 @@ class Lowering:
         self.outer: Shape = ()
         self.accesses, self.extents = list[Access](), list[Size]()
         self.reductions: dict[int, tuple[int, bool]] = {}
+        self.unrolled: dict[int, int] = {}
+        self._after_gathers = set[int]()
+        for at, node in enumerate(program.nodes):
+            if node.op == "take" or not self._after_gathers.isdisjoint(node.sources()):
+                self._after_gathers.add(at)
         # The operator passes the functor's arguments in the program's order, so all inputs and
         # constants come first, whether or not they are used.
         self._slots = {k: self.graph.input(dtype)[0] for k, dtype in enumerate(program.inputs)}
@@ -140,6 +149,8 @@ class Lowering:
         column = (x.var.context,) if x.var and x.var.kind == Kind.GATHER else ()
         key = (self.outer, x.memory.number, x.offset, x.pattern, column, dtype or x.memory.dtype)
         if key not in self._loads:
+            if x.gather:
+                column = ((Value(self.graph, x.gather[0]) * self._extent(x.gather[1])).index,)
             node = Node("load_segment", key[-1], column, len(self.accesses))
             self._loads[key] = self.graph.add(node)
             self.accesses.append(x)
@@ -220,6 +231,8 @@ class Lowering:
         length = math.prod(source[axis] for axis in axes)
         if length == 0:
             return self.graph.number("literal", identity(node), node.dtype)
+        if axes[-1] != -1 and operand in self._after_gathers and length <= _MAX_GATHERED_TERMS:
+            return self._unrolled(at, node, index, {axis: source[axis] for axis in axes})
         self._check_per_row(at, index, length)
         is_last_axis = axes == [-1] and len(result) >= len(source)
         if length > _LONG_ROW:
@@ -241,12 +254,23 @@ class Lowering:
             raise NeedsBuffer(operand)
         lead = accesses.lead_of(loads)
         # An axis that a view of the main input has moved last does not count as the last.
-        is_last_axis = is_last_axis and (lead is None or lead.row_index is not None or not lead.var)
+        is_moved = lead and lead.var and lead.row_index is None and not lead.gather
+        is_last_axis = is_last_axis and not is_moved
         if not is_last_axis and not self._suits_row(lead, length):
             raise NeedsBuffer(at)
-        known[at] = functools.reduce(lambda a, b: a.apply(_COMBINE[node.value], b), parts)
+        known[at] = _combined(node, parts)
         self.reductions |= {x.index: (at, is_last_axis) for x in parts if x.op == "reduce"}
         return known[at]
+
+    def _unrolled(self, at: int, node: Node, index: Index, sizes: dict[int, Size]) -> Value:
+        """Lowers a reduction over the axes in `sizes` with a separate value for each term."""
+        places = itertools.product(*(map(Affine, range(int(size))) for size in sizes.values()))
+        terms = [self.value(node.args[0], _replaced(index, list(sizes), x)) for x in places]
+        if len(self.loads(*terms)) > MAX_LOADS:
+            raise NeedsBuffer(node.args[0])
+        total = _combined(node, terms)
+        self.unrolled[total.index] = at
+        return total
 
     def _suits_row(self, lead: Access | None, length: Size) -> bool:
         """Whether a reduction along the row is faster than one across the rows."""
@@ -278,6 +302,36 @@ class Lowering:
             raise NeedsBuffer(node.args[0])
         self.reductions[found.index] = (at, True)
         return found
+
+    def _take(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        """Lowers a gather along any axis. Its index must be the same for all of a kernel's row."""
+        axis, size = node.value, size_of(source, node.value)
+        if size == 0:
+            return self.graph.number("literal", 0, node.dtype)
+        index = _padded(aligned(index, result), axis)
+        used = indices.variables(index)
+        if any(var.kind not in (Kind.OUTER, Kind.COLUMN) for var in used):
+            raise NeedsBuffer(at)
+        later = list(range(axis + 1, 0))
+        place = _replaced(index, later, (Affine(),) * len(later))
+        if any(var.kind == Kind.COLUMN for var in indices.variables(place)):
+            raise NotPerRow(at, used, 1)
+        wanted = self.value(node.args[1], place)
+        safe = ((wanted >= 0) & (wanted < self._extent(size))).where(wanted, 0)
+        entry = Affine(0, ((Var(Kind.GATHER, 0, size, context=safe.index), 1),))
+        try:
+            return self.value(node.args[0], _replaced(index, [axis], (entry,)))
+        except NotPerRow as inner:
+            raise NeedsBuffer(inner.node) from None
+        except Refine as refine:
+            if refine.var.kind == Kind.GATHER:
+                raise NeedsBuffer(node.args[0]) from None
+            raise
+
+    def _scatter(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        if 0 in source:
+            return self.graph.number("literal", 0, node.dtype)
+        raise NeedsBuffer(at)  # No kernel adds into rows: planner.py leaves that to torch.
 
     def _check_per_row(self, at: int, index: Index, length: Size) -> None:
         used = indices.variables(index)
@@ -359,6 +413,10 @@ class Lowering:
         raise NeedsBuffer(at)  # Only a store packs or swizzles.
 
     _swizzle = _pairs
+
+
+def _combined(reduction: Node, parts: list[Value]) -> Value:
+    return functools.reduce(lambda a, b: a.apply(_COMBINE[reduction.value], b), parts)
 
 
 def _padded(index: Index, axis: int) -> Index:

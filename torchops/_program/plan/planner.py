@@ -10,9 +10,10 @@ import torch
 
 from torchops._extension import native
 from torchops._program import layouts
+from torchops._program.nodes import Node
 from torchops._program.plan import accesses, buffers, kernels, stores
 from torchops._program.plan.extents import Call, Memory, Shape, non_unit, row_major
-from torchops._program.plan.kernels import Kernel
+from torchops._program.plan.kernels import Kernel, Scatter
 from torchops._program.plan.lowering import SHORT_ROW, Lowering, NeedsBuffer
 from torchops._program.plan.stores import Store, Target
 from torchops._program.program import Program
@@ -36,10 +37,15 @@ def plan(program: Program, facts: Sequence[int]) -> Plan:
     # An output that would overwrite what is still to be read goes through a buffer.
     if not kernels.is_safe_in_place(planner.lowering, planner.groups):
         planner = _Planner(program, call, copied=set(call.overwritten.values()))
-    made = [kernels.kernel(planner.lowering, group) for group in planner.groups]
+    made, pending = list[Kernel](), dict(planner.scatters)
+    for group in planner.groups:
+        # A scatter-add runs just before the first kernel that reads its sums.
+        read = (x.memory.number for store in group for x in store.loads)
+        scatters = [pending.pop(number) for number in read if number in pending]
+        made.append(kernels.kernel(planner.lowering, group, scatters))
     spans = []
     for x in planner.buffers:
-        users = [k for k, y in enumerate(made) if x.number in (z.number for z in y.launch.operands)]
+        users = [k for k, y in enumerate(made) if x.number in y.tensors]
         size = call.steps.slot(math.prod(x.shape) * x.dtype.itemsize)
         spans.append((size, min(users, default=-1), max(users, default=-1)))
     return Plan(list(call.steps.recorded), made, spans)
@@ -51,6 +57,7 @@ class _Planner:
     def __init__(self, program: Program, call: Call, copied: set[int]) -> None:
         self._program, self._call, self.lowering = program, call, Lowering(program, call)
         self.buffers: list[Memory] = []
+        self.scatters: dict[int, Scatter] = {}  # The key is the buffer of the sums.
         # A store's level is the length of the chain of kernels that must run before it.
         self._stores: list[tuple[int, Store]] = []
         self._ready: dict[int, int] = {}  # A tensor can be loaded from this level on.
@@ -95,8 +102,31 @@ class _Planner:
             )
         self._started.add(node)
         memory = memory or self._buffer(self._program.nodes[node].dtype, self._shape_of(node))
-        self._write(memory, node)
+        x = self._program.nodes[node]
+        if x.op == "scatter" and 0 not in (*self._call.shapes[x.layouts[0]], *memory.shape):
+            self._scatter(memory, x)
+        else:
+            self._write(memory, node)
         self.lowering.stored = self.lowering.stored | {node: memory}
+
+    def _scatter(self, sums: Memory, node: Node) -> None:
+        """Adds the stores of a scatter-add's terms and indices, each to a buffer."""
+        source = self._call.shapes[node.layouts[0]]
+        rank = max(len(source), len(sums.shape), -node.value)
+        shape, result = ((1,) * (rank - len(x)) + x for x in (source, sums.shape))
+        dim = rank + node.value
+        before, after = shape[:dim], shape[dim + 1 :]
+        if result != (*before, result[dim], *after):
+            raise ValueError("torchops.transform: program is not valid: a scatter does not fit")
+        terms = self._buffer(node.dtype, shape)
+        indices = self._buffer(torch.int64, (*before, shape[dim], *[1] * len(after)))
+        self._write(terms, node.args[0])
+        self._write(indices, node.args[1])
+        self._ready[sums.number] = max(self._ready[x.number] for x in (terms, indices))
+        sizes = (math.prod(before), shape[dim], result[dim], math.prod(after))
+        slots = list(map(self._call.steps.slot, sizes))
+        numbers = (terms.number, indices.number, sums.number)
+        self.scatters[sums.number] = Scatter(node.dtype, *numbers, slots)
 
     def _write(self, memory: Memory, node: int) -> None:
         """Adds the stores of a node to `memory`, after those of any buffers that they need."""

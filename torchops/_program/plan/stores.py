@@ -167,8 +167,9 @@ def store(lowering: Lowering, target: Target, region: Region) -> Store:
     access, loads = _access(target, index, len(lowering.outer)), lowering.loads(value)
     reached = lowering.reached(value)
     reductions = [lowering.reductions[at][0] for at in reached if at in lowering.reductions]
-    if reductions and len(loads) > _MAX_OPERANDS:
-        raise NeedsBuffer(reductions[-1])
+    heavy = reductions or [lowering.unrolled[at] for at in reached if at in lowering.unrolled]
+    if heavy and len(loads) > _MAX_OPERANDS:
+        raise NeedsBuffer(heavy[-1])
     nodes = (lowering.graph.nodes[at] for at in reached)
     groups = {node.value for node in nodes if node.op == "group_max"}
     groups |= {x.var.each for x in (access, *loads) if x.var and x.var.kind == Kind.GROUP}

@@ -46,6 +46,13 @@ CALLS = {
         0,
     ),
     "a computed index": (lambda x, i: x[x.argmax(-1)] * x[i], (6, 6), (6,), 0),
+    "a computed column": (lambda x, i: x[:, x[0].argmax()] * x[:, 0][i], (3, 20), (3,), 0),
+    "a shared column": (
+        lambda x, i: x[i].gather(-1, x[0].argmax().expand(3, 1)),
+        (3, 20),
+        (3,),
+        0,
+    ),
     "a gather of a gather": (lambda x, i: x[i][i].gather(-1, i[:, None]), (6, 6), (6,), 0),
     "an index for each column": (lambda x, i: x * x[0][i], (6, 6), (6,), 0),
     "interleaved": (lambda x, i: x[i][:, ::2] * x[i][:, 1::2], (5, 34), (7,), 0),
@@ -66,6 +73,7 @@ def test_a_weighted_sum_is_one_launch(device, width):
     weights = torch.rand(6, 4, device=device)
     assert launches(weighted_rows, x, index, weights) == 1
     assert launches(lambda x, order: x[order // 4], x, index) == 1
+    assert launches(lambda x, i: x.flatten(0, 1)[i], x[:10].unflatten(0, (2, 5)), index) == 1
     check(weighted_rows, x, index, weights)
 
 

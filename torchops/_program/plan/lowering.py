@@ -185,7 +185,14 @@ class Lowering:
         return self.value(node.args[0], tuple(moved))
 
     def _reshape(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
-        if (moved := indices.reshaped(index, result, source)) is not None:
+        try:
+            moved = indices.reshaped(index, result, source)
+        except Refine as refine:
+            # A gathered index cannot be split, but dense memory may take it whole.
+            if refine.var.kind != Kind.GATHER or node.args[0] not in self.stored:
+                raise
+            moved = None
+        if moved is not None:
             return self.value(node.args[0], moved)
         memory = self.stored.get(node.args[0])
         if memory and memory.shape == source and (viewed := memory.viewed(result)):
@@ -284,7 +291,7 @@ class Lowering:
         """Lowers a gather. Each region of the row is read at the column, or else masked."""
         index = _padded(aligned(index, result), -1)
         self._check_per_row(at, index, size_of(source, -1))
-        wanted = self.value(node.args[1], index)
+        wanted = self._in_these_rows(node.args[1], index)
 
         def part(region: Region) -> tuple[Value, Value]:
             if len(region.dims) > 1 or any(dim.step != 1 for dim in region.dims):
@@ -316,13 +323,11 @@ class Lowering:
         place = _replaced(index, later, (Affine(),) * len(later))
         if any(var.kind == Kind.COLUMN for var in indices.variables(place)):
             raise NotPerRow(at, used, 1)
-        wanted = self.value(node.args[1], place)
+        wanted = self._in_these_rows(node.args[1], place)
         safe = ((wanted >= 0) & (wanted < self._extent(size))).where(wanted, 0)
         entry = Affine(0, ((Var(Kind.GATHER, 0, size, context=safe.index), 1),))
         try:
-            return self.value(node.args[0], _replaced(index, [axis], (entry,)))
-        except NotPerRow as inner:
-            raise NeedsBuffer(inner.node) from None
+            return self._in_these_rows(node.args[0], _replaced(index, [axis], (entry,)))
         except Refine as refine:
             if refine.var.kind == Kind.GATHER:
                 raise NeedsBuffer(node.args[0]) from None
@@ -332,6 +337,13 @@ class Lowering:
         if 0 in source:
             return self.graph.number("literal", 0, node.dtype)
         raise NeedsBuffer(at)  # No kernel adds into rows: planner.py leaves that to torch.
+
+    def _in_these_rows(self, root: int, index: Index) -> Value:
+        """Lowers a gather's operand, in which no reduction may choose other rows for the kernel."""
+        try:
+            return self.value(root, index)
+        except NotPerRow as inner:
+            raise NeedsBuffer(inner.node) from None
 
     def _check_per_row(self, at: int, index: Index, length: Size) -> None:
         used = indices.variables(index)

@@ -227,6 +227,17 @@ def test_parametrized_weights_and_a_pickle():
     assert_near(outcome(fused, args), outcome(stock, args))
 
 
+def test_the_automatic_choice_of_a_batched_product_is_kept(monkeypatch):
+    moe = pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(moe, "auto_experts_forward"):
+        pytest.skip("this transformers has no automatic choice")
+    fused, _ = layers("qwen3_moe")
+    fused.config._experts_implementation = "auto"
+    assert is_fused(fused, routed())
+    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: "batched_mm")
+    assert not is_fused(fused, routed())
+
+
 def test_a_changed_gate_is_seen():
     fused, stock = layers("gpt_oss")
     args = routed()

@@ -291,6 +291,18 @@ def transform_keeps_the_shards_of_an_axis_that_it_leaves_alone(mesh):
 
 
 @on_both_ranks
+def transform_gathers_from_a_whole_table_at_sharded_indices(mesh):
+    fn, x, index = axis_functions.make("gathered rows", "cpu")
+    (grad,) = torch.autograd.grad(fn(x.requires_grad_(), index).sum(), x)
+    for placement in (Replicate(), Shard(0)):
+        table = distribute(x.detach(), mesh, placement).requires_grad_()
+        y = torchops.transform(fn, table, distribute(index, mesh, Shard(0)))
+        assert_full_tensor(y, fn(x, index), Shard(0))
+        y.full_tensor().sum().backward()
+        torch.testing.assert_close(table.grad.full_tensor(), grad)
+
+
+@on_both_ranks
 def transform_of_rows_in_place(mesh):
     whole = torch.randn(5, 7)
     x = distribute(whole, mesh, Shard(0))

@@ -52,10 +52,10 @@ def members(base: Any) -> dict[str, Any] | None:
         given: Any = (*args, *map(kwargs.get, _ARGUMENTS[len(args) :]))
         is_plain = len(args) + len(kwargs) == len(_ARGUMENTS) and _are_plain_inputs(*given)
         if is_plain and not _module_problem(self, interface, given[:2]):
-            weights, x = _weights(self), given[0]
+            weights, (x, chosen, scores) = _weights(self), given
             if not _weights_problem(self, weights) and x.device == weights.up.device:
                 gate = functools.partial(_trace_gate, self, weights.up_bias, weights.down.dtype)
-                if (y := grouped_experts.forward(x, *given[1:], weights, gate)) is not None:
+                if (y := grouped_experts.forward(x, chosen, scores, weights, gate)) is not None:
                     return y
         return base.forward(self, *args, **kwargs)
 
@@ -64,11 +64,11 @@ def members(base: Any) -> dict[str, Any] | None:
 
 def reason_not_fused(module: Any) -> str | None:
     """Says why the module runs its stock code at present, or returns None."""
-    interface = next(filter(None, map(_interface, type(module).__mro__)), {})
+    interface: Any = next(filter(None, map(_interface, type(module).__mro__)), {})
     if problem := _module_problem(module, interface):
         return problem
-    # FSDP's parameters are whole, plain tensors only during a call.
-    if not _torch.is_managed_by_fsdp(module):
+    # Sharded and offloaded parameters are whole, plain tensors only during a call.
+    if not (_torch.is_managed_by_fsdp(module) or any(x.is_meta for x in module.parameters())):
         if problem := _weights_problem(module, _weights(module)):
             return problem
     return None if _is_gate_traced(module) else "transform does not take its gate"
@@ -101,9 +101,10 @@ def _module_problem(module: Any, interface: Any, call: Sequence[Tensor] = ()) ->
 
 def _weights(module: Any) -> Weights:
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    up, down = (getattr(module, name) for name in names)
+    # A quantiser may have removed a weight, which then counts as one that is not plain.
+    matrices: Any = (getattr(module, name, NotImplemented) for name in names)
     biases = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
-    return Weights(module.is_transposed, up, down, *biases)
+    return Weights(module.is_transposed, *matrices, *biases)
 
 
 def _is_plain(x: Any) -> bool:

@@ -107,12 +107,15 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("transform", "erf|backward|row|disk", marks=pytest.mark.slow),
         pytest.param("rows", "64|rotary|SwiGLU|small", marks=pytest.mark.slow),
         pytest.param("loss", "ignored|token|z-loss", marks=pytest.mark.slow),
-        pytest.param("decoder", "backward", marks=pytest.mark.slow),
+        pytest.param("decoder", "backward|LoRA$", marks=pytest.mark.slow),
+        pytest.param("architectures", "ViT", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],
 )
 def test_each_suite_passes_its_checks_and_is_timed(suite, only, device):
-    if needed := {"models": "torchvision", "decoder": "transformers"}.get(suite):
+    if needed := {"models": "torchvision", "decoder": "peft", "architectures": "transformers"}.get(
+        suite
+    ):
         pytest.importorskip(needed)
     config = Config(torch.device(device), quick=True, skip=frozenset({COMPILE}))
     run = harness.run_suites([suite], config, only, None)
@@ -186,7 +189,7 @@ def test_the_eager_alternatives_give_the_same_result(suite, only, device):
 
 def test_ligers_patch_reaches_no_other_contender(monkeypatch):
     home = pytest.importorskip("transformers.models.llama.modeling_llama")
-    rotary, model = home.apply_rotary_pos_emb, decoder._llama(CPU)
+    rotary, model = home.apply_rotary_pos_emb, decoder._model(CPU)
 
     def patch(model):
         home.apply_rotary_pos_emb = model.mark = "patched"

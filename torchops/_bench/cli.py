@@ -32,6 +32,7 @@ SUITES = (
     "models",
     "loss",
     "decoder",
+    "architectures",
     "sweep",
     "ort",
 )

@@ -56,7 +56,8 @@ _KINDS = {
     r"optim AdamW(.*)": r"`optim.AdamW`\1",
     r"models (.*)": r"ShuffleNetV2, \1",
     r"loss (.*)": r"LM head and loss, \1",
-    r"decoder (.*)": r"a Llama after `nn.fuse`, \1",
+    r"decoder (.*)": r"a decoder after `nn.fuse`, \1",
+    r"architectures (.*)": r"`nn.fuse`: \1",
     r"ort (.*)": r"ONNX Runtime, \1",
     r"(\w+) ": r"\1",
 }

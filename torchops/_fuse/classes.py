@@ -16,13 +16,13 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torchops import _migrations, _torch
-from torchops._fuse import loss_head, marks
+from torchops._fuse import experts, loss_head, marks
 from torchops._fuse.steps import forwards, segments
 
 # Each kind's module has two functions. `recognise(module)` returns a tuple of details, or None if
 # the module is not of that kind. `members(base, *details)` returns the subclass's attributes, or
 # None. The first kind that recognises a module takes it.
-KINDS: dict[str, Any] = {"loss": loss_head, marks.STEPS: forwards}
+KINDS: dict[str, Any] = {"loss": loss_head, "experts": experts, marks.STEPS: forwards}
 
 
 class Fused:

@@ -27,19 +27,9 @@ from torchops._trace import (
 from torchops._trace.trace_state import OpResult, TraceState
 
 
-class _Size(tuple[Any, ...]):
-    """A torch.Size whose entries may be ProxyNumbers."""
-
-    def __getitem__(self, index: Any) -> Any:
-        return (_Size if type(index) is slice else lambda x: x)(super().__getitem__(index))
-
-    def numel(self) -> Any:
-        return math.prod(self)
-
-
 def _shape(state: TraceState, input: Tensor, dim: Any = None) -> Any:
     x = state.proxy(input)
-    found: Any = _Size(sizes.shape(state, x.layout))
+    found: Any = proxy_number.Size(sizes.shape(state, x.layout))
     # A tensor that needs no argument of fn has a real torch.Size. Under torch.compile the sizes
     # stay symbolic, because Dynamo guards them.
     if x.real or state.needs_real_sizes:
@@ -149,6 +139,6 @@ def bound(
 
 
 def _plain(x: Any) -> Any:
-    if type(x) in (tuple, list, _Size):
+    if type(x) in (tuple, list, proxy_number.Size):
         return type(x)(map(_plain, x))
     return arguments.plain_number(x)

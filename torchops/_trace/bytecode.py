@@ -109,7 +109,7 @@ def _scan(
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     chain: AttributeChain | None = None
     previous, owner = None, Reads()  # A chain belongs to the line on which it starts.
-    is_shared = False
+    is_shared, asked = False, tuple[str, ...]()
     stored: set[tuple[int, str]] = set()
     for at, instruction in enumerate(instructions):
         name, reads = instruction.opname, reads_of(instruction)
@@ -135,14 +135,16 @@ def _scan(
             loaded = _loaded(instruction, cells)
             reads.loose.update(dict.fromkeys(_names(instruction)))
             reads.unsettled.update(x.name for x in loaded if (id(reads), x.name) in stored)
+            if chain:
+                owner.chains[chain._replace(attributes=(*chain.attributes, *asked))] = None
+                asked = ()
             match instruction.argval, _plain_arguments(instructions, at):
-                case "getattr" | "hasattr", [_, ("LOAD_CONST", str(attribute)), *_]:
-                    # The first argument escapes, so listing the name guards the attribute.
-                    reads.names[attribute] = reads.loose[attribute] = reads.asked[attribute] = None
-                    loaded = []
+                case "getattr" | "hasattr", [(load, _), ("LOAD_CONST", str(attribute)), *_]:
+                    # The name continues the chain of the first argument.
+                    reads.names[attribute] = reads.asked[attribute] = None
+                    loaded, asked = [], (attribute,) * (load != "LOAD_CONST")
                 case "id", [("LOAD_FAST", variable)]:
                     reads.identified[variable], loaded = None, []
-            owner.chains.update(dict.fromkeys(filter(None, [chain])))
             reads.chains.update(dict.fromkeys(loaded[:-1]))
             chain, owner, is_shared = loaded[-1] if loaded else None, reads, False
         previous = instruction

@@ -168,6 +168,8 @@ class GuardBuilder:
                     holder = self._read(Accessor.attribute, index, table)
                     label = f"{self.labels[index]}.{name}"
                     return self._as_module_state(self._read(Accessor.item, holder, name, label))
+            if getattr(type(owner), "__getattr__", None) is Module.__getattr__:
+                return self._missing_member(index, name)
         found = self._read(Accessor.attribute, index, name)
         return self._as_module_state(found) if isinstance(owner, Module) else found
 
@@ -420,17 +422,19 @@ class GuardBuilder:
     def _absence(self, index: int, name: str) -> None:
         """Guards that an object still lacks an attribute, if it does and could gain it."""
         owner = self.values[index]
-        if type(owner) in _CONTAINERS or _has_state(owner, name) or hasattr(type(owner), name):
-            return
-        if getattr(type(owner), "__getattr__", None) is not Module.__getattr__:
-            return self._add_to_key(self._read(Accessor.attribute, index, name))
-        # Module.__getattr__ takes microseconds to raise.
-        kind = self._constant(type(owner), self.labels[index])
-        self._add_to_key(self._read(Accessor.class_attribute, kind, name))
+        if not (
+            type(owner) in _CONTAINERS or _has_state(owner, name) or hasattr(type(owner), name)
+        ):
+            self._add_to_key(self._attribute(index, name))
+
+    def _missing_member(self, index: int, name: str) -> int:
+        """Reads each place where a module could gain an attribute."""
+        label = f"{self.labels[index]}.{name}"
         for table in ("__dict__", *_torch.MODULE_TABLES):
             holder = self._read(Accessor.attribute, index, table)
-            self._add_to_key(self._read(Accessor.item, holder, name))
-        return None
+            self._add_to_key(self._read(Accessor.item, holder, name, label))
+        kind = self._constant(type(self.values[index]), label)
+        return self._read(Accessor.class_attribute, kind, name, label)
 
     def _tensor_method(self, name: str) -> None:
         """Guards an attribute of Tensor, which a user may have replaced with Python code."""

@@ -182,10 +182,7 @@ class TraceState:
 
     def new_proxy(self, tensor: Tensor, value: Value, layout: int, rank: int) -> ProxyTensor:
         proxy = self.proxies[id(tensor)] = ProxyTensor(tensor, value, layout, rank)
-        # torch's parser takes a ProxyNumber for all of the sizes of expand, and refuses the others.
-        vars(tensor)["expand"] = lambda *sizes, **named: Tensor.expand(
-            tensor, *([sizes] if len(sizes) > 1 else sizes), **named
-        )
+        vars(tensor)["expand"] = proxy_number.packed_expand(tensor)
         self._made.append(tensor)
         self.note_edge(proxy)
         return proxy

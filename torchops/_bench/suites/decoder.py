@@ -1,8 +1,9 @@
-"""Times a Llama after `nn.fuse`, beside the stock model: eager, patched by Liger, and compiled."""
+"""Times decoders after `nn.fuse`, beside the stock model: eager, patched by Liger, and compiled."""
 
 from __future__ import annotations
 
 import copy
+import importlib
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +53,38 @@ _CPU_MODEL: dict[str, Any] = {
 }
 
 
+_SMALL_MODEL: dict[str, Any] = {  # This is the shape of SmolLM2-135M.
+    "num_hidden_layers": 30,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+_EXPERTS_MODEL: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "hidden_size": 2048,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+    "vocab_size": 32000,
+}
+
+
+class Variant(NamedTuple):
+    """A model and its batch. The default is the device's usual Llama, with all weights trained."""
+
+    settings: dict[str, Any] | None = None
+    tokens: int | None = None
+    has_adapters: bool = False
+    autocasts: bool = False
+
+
+_PLAIN = Variant()
+
+
 def cases(config: Config) -> Iterator[Case]:
     for name, job in (("forward and backward", _train), ("one token", _decode)):
         yield Case(name, partial(_workload, config, job, compiles=False))
@@ -60,35 +93,66 @@ def cases(config: Config) -> Iterator[Case]:
             partial(_workload, config, job, compiles=True),
             requires=COMPILE,
         )
+    variants = {"LoRA": Variant(has_adapters=True)}
+    if config.cuda:
+        variants |= {
+            "LoRA, autocast": Variant(has_adapters=True, autocasts=True),
+            "LoRA, 135M": Variant(_SMALL_MODEL, 256, has_adapters=True, autocasts=True),
+            "experts": Variant(_EXPERTS_MODEL),
+        }
+    for name, variant in variants.items():
+        job = _train_with_autocast if variant.autocasts else _train
+        yield Case(name, partial(_workload, config, job, variant, compiles=False))
     yield Case("first use", partial(_first_use, config))
 
 
-def _llama(config: Config, layers: int | None = None) -> Model:
-    """Returns a Llama 3.2 1B in bfloat16 on the GPU, and a narrower Llama in float32 on the CPU."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def _model(config: Config, variant: Variant = _PLAIN, layers: int | None = None) -> Model:
+    """By default, returns a Llama 3.2 1B in bfloat16 on the GPU, and a narrower one on the CPU."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = _GPU_MODEL if config.cuda else _CPU_MODEL
+    settings = {"model_type": "llama"} | (
+        variant.settings or (_GPU_MODEL if config.cuda else _CPU_MODEL)
+    )
     if depth := 1 if config.quick else layers:
         settings = settings | {"num_hidden_layers": depth}
     with config.device:
         dtype = torch.bfloat16 if config.cuda else torch.float32
-        return AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=dtype).train()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype)
+    if variant.has_adapters:
+        import peft
+
+        # With peft's zeros for the up projections, the check would see no adapter.
+        adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, adapters).get_base_model()
+    return model.train()
 
 
-def _tokens(config: Config, model: Model, job: ModelCall) -> Tensor:
-    shape = (1, 16) if config.quick else (4, 2048) if config.cuda else (2, 256)
+def _tokens(config: Config, model: Model, job: ModelCall, length: int | None = None) -> Tensor:
+    shape = (1, 16) if config.quick else (4, length or 2048) if config.cuda else (2, 256)
     words = model.config.vocab_size
     return torch.randint(words, (1, 1) if job is _decode else shape, device=config.device)
 
 
 def _train(model: Model, ids: Tensor) -> Tensor:
-    return _backward(model, model(ids, labels=ids, use_cache=False).loss)
+    return _backward(model, _loss(model, ids))
+
+
+def _train_with_autocast(model: Model, ids: Tensor) -> Tensor:
+    with torch.autocast(ids.device.type, torch.bfloat16, enabled=model.dtype != torch.float32):
+        loss = _loss(model, ids)
+    return _backward(model, loss)
+
+
+def _loss(model: Model, ids: Tensor) -> Any:
+    if hasattr(model, "compiled_head"):
+        return model.compiled_head(model.model(ids).last_hidden_state, ids)
+    return model(ids, labels=ids, use_cache=False).loss
 
 
 def _backward(model: Model, loss: Any) -> Tensor:
-    """Returns one gradient for the check, and drops the others."""
+    """Returns the first layer's last gradient for the check, and drops the others."""
     loss.backward()
-    grad: Tensor = model.model.layers[0].input_layernorm.weight.grad
+    grad: Tensor = [p.grad for p in model.model.layers[0].parameters() if p.requires_grad][-1]
     model.zero_grad()
     return grad
 
@@ -104,12 +168,12 @@ def _with_liger(stock: Model, job: ModelCall, ids: Tensor) -> Call:
     The patch also replaces globals of transformers' module, which all contenders share. So the
     replacements are put in place only during this contender's calls.
     """
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-
+    liger = importlib.import_module("liger_kernel.transformers")
+    apply = getattr(liger, f"apply_liger_kernel_to_{stock.config.model_type}")
     model, home = copy.deepcopy(stock), vars(sys.modules[type(stock).__module__])
     before = dict(home)
     try:
-        apply_liger_kernel_to_llama(model=model)
+        apply(model=model)
     finally:
         patches = {name: home[name] for name in before if home[name] is not before[name]}
         originals = {name: before[name] for name in patches}
@@ -143,7 +207,8 @@ def _with_compile(given: Model, job: ModelCall, ids: Tensor) -> Call:
     def loss(hidden: Tensor, labels: Tensor) -> Any:
         return loss_of(head(norm(hidden)), labels, words)
 
-    return lambda: _backward(model, loss(model.model(ids).last_hidden_state, ids))
+    model.compiled_head = loss
+    return partial(job, model, ids)
 
 
 def _check(ours: Call, stock: Model, job: ModelCall, ids: Tensor) -> None:
@@ -153,21 +218,23 @@ def _check(ours: Call, stock: Model, job: ModelCall, ids: Tensor) -> None:
     data.assert_as_close(ours(), job(stock, ids), exact)
 
 
-def _workload(config: Config, job: ModelCall, *, compiles: bool) -> Workload:
+def _workload(
+    config: Config, job: ModelCall, variant: Variant = _PLAIN, *, compiles: bool
+) -> Workload:
     """With `compiles`, the fused model is compiled, and its only peer is the compiled stock one."""
-    stock = _llama(config)
-    fused, ids = torchops.nn.fuse(copy.deepcopy(stock)), _tokens(config, stock, job)
+    stock = _model(config, variant)
+    fused, ids = torchops.nn.fuse(copy.deepcopy(stock)), _tokens(config, stock, job, variant.tokens)
     ours = _with_compile(fused, job, ids) if compiles else partial(job, fused, ids)
     contenders: dict[str, Contender] = {OURS: ours}
     if not compiles:
         contenders[EAGER] = partial(job, stock, ids)
     if not compiles and config.cuda:
         contenders[LIGER] = Deferred(partial(_with_liger, stock, job, ids))
-    if compiles or job is _train:
+    if compiles or (job is not _decode and not variant.settings):
         contenders[COMPILE] = Deferred(partial(_with_compile, stock, job, ids))
     check = partial(_check, ours, stock, job, ids)
     return Workload(
-        contenders, check, "wall", record_extra_bytes=False, record_peak_bytes=job is _train
+        contenders, check, "wall", record_extra_bytes=False, record_peak_bytes=job is not _decode
     )
 
 
@@ -183,7 +250,7 @@ def _first_use(config: Config) -> Workload:
 
 def _time_the_first_use(config: Config) -> float:
     """Returns the seconds that `nn.fuse` adds to the first step and token, with an empty cache."""
-    model = _llama(config, layers=2)
+    model = _model(config, layers=2)
 
     def both_jobs(fuses: bool = False) -> float:
         start = time.perf_counter()

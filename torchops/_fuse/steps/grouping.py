@@ -126,8 +126,10 @@ class Grouper:
         passes = [x for x in group.cheap if x.example.dim()]
         if any(x.name == "group_norm" for x in passes):
             return len(passes) > 1 and sizes.is_large(self._shapes, passes)
-        if len(passes) != 1:
+        if not passes or len(passes) >= sizes.FEWEST_SMALL_STEPS[passes[0].device.type]:
             return bool(passes)
+        if len(passes) > 1:
+            return sizes.is_large(self._shapes, passes)
         (node,) = passes
         is_recomputed = group.products and node.name in ("dropout", "gelu", "silu", "mul")
         is_faster = is_recomputed or node.name in operations.NORMS

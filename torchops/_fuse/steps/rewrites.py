@@ -14,6 +14,7 @@ from torchops._fuse.steps.operations import derived, is_cast
 from torchops._trace import names
 
 _PRODUCT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_PERIODIC = ("sin", "cos", "tan")
 
 
 class Rewriter:
@@ -22,7 +23,7 @@ class Rewriter:
         self._inputs: dict[tuple[Node, torch.dtype], Node] = {}
 
     def leave_angles(self) -> None:
-        """Leaves to torch the arguments of periodic functions, and tables that need no float input.
+        """Leaves to torch periodic functions with their arguments, and other tables of positions.
 
         An angle of 1e5 radians that is one ulp off changes its sine in the third digit.
         """
@@ -30,11 +31,15 @@ class Rewriter:
         from_floats, angles = set[Node](), set[Node]()
         for node in nodes:
             is_float = node.kind is Kind.OPERAND and node.example is not None
-            if (is_float and node.dtype.is_floating_point) or not from_floats.isdisjoint(node.inputs):
+            if node.name in _PERIODIC:
+                continue
+            if (is_float and node.dtype.is_floating_point) or not from_floats.isdisjoint(
+                node.inputs
+            ):
                 from_floats.add(node)
         for node in reversed(nodes):
             is_passed_on = node in angles and node.kind in (Kind.CHEAP, Kind.VIEW)
-            if is_passed_on or node.name in ("sin", "cos", "tan", "polar"):
+            if is_passed_on or node.name in _PERIODIC:
                 angles.update(node.inputs)
             is_table = node not in from_floats and node.kind is Kind.CHEAP and node.example.dim()
             if is_table or (node in angles and node.kind is Kind.CHEAP):

@@ -45,14 +45,22 @@ class Cut(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """The outcome of a trace, for the calls that give `guard` this key and have this state."""
+    """The outcome of a trace, for the calls that give `guard` this key and have this state.
+
+    Attributes:
+        brief: a quicker guard, by which a module finds the outcome again. A cut is right for any
+            call, so unless its cause may pass, this guard looks only at the arguments' kinds.
+        is_idle: whether the segment is of no use to the module, whatever the call.
+        keep_alive: the objects whose addresses are in the key.
+    """
 
     guard: Any
     key: bytes
     state: bytes
     outcome: Plan | Cut
-    is_idle: bool  # Whether the segment is of no use to this module, whatever the call.
-    keep_alive: object  # The objects whose addresses are in the key.
+    brief: Any
+    is_idle: bool
+    keep_alive: object
 
 
 class _History:
@@ -68,12 +76,12 @@ class _History:
         self.found: list[_Found] = []
         self.is_full = self.is_idle = False
 
-    def add(self, found: _Found) -> None:
+    def add(self, found: _Found, key: bytes, state: bytes) -> None:
         listed = self.guards[torch.is_grad_enabled()]
-        table = next((x for guard, x in listed if guard.signature == found.guard.signature), None)
+        table = next((x for guard, x in listed if guard.signature == found.brief.signature), None)
         if table is None:
-            listed.append((found.guard, table := {}))
-        outcomes = table.setdefault((found.key, found.state), [])
+            listed.append((found.brief, table := {}))
+        outcomes = table.setdefault((key, state), [])
         outcomes.append(found.outcome)
         self.is_idle = found.is_idle and not self.found
         self.found.append(found)
@@ -136,28 +144,24 @@ class Segment:
 
     def _learn(self, history: _History, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Adds an outcome for this call to the history, unless it cannot be traced at present."""
-        for found in self._shared:
-            key, operands = found.guard.evaluate(self._traced, args, kwargs)
-            keys = native.call_key(operands) if key == found.key else None
-            if keys and keys[0] == found.state and all(found is not x for x in history.found):
-                if (
-                    type(found.outcome) is Cut
-                    or found.outcome.numbers(keys[1], operands) is not None
-                ):  # type: ignore[union-attr]
-                    history.add(found)
-                    return True
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if (
-            is_capturing
-            or _torch.is_fx_tracing()
-            or native.call_key((*args, *kwargs.values())) is None
-        ):
-            return False
-        if (traced := self._trace(args, kwargs)) is None:
-            return False
-        self._shared.appendleft(traced)
-        history.add(traced)
+        found = next((x for x in self._shared if self._holds(x, args, kwargs)), None)
+        if found is None:
+            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            is_plain = native.call_key((*args, *kwargs.values())) and not _torch.is_fx_tracing()
+            if is_capturing or not is_plain or (found := self._trace(args, kwargs)) is None:
+                return False
+            self._shared.appendleft(found)
+        key, operands = found.brief.evaluate(self._traced, args, kwargs)
+        history.add(found, key, native.call_key(operands)[0])
         return True
+
+    def _holds(self, found: _Found, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        key, operands = found.guard.evaluate(self._traced, args, kwargs)
+        if key != found.key or not (keys := native.call_key(operands)) or keys[0] != found.state:
+            return False
+        return (
+            isinstance(found.outcome, Cut) or found.outcome.numbers(keys[1], operands) is not None
+        )
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Found | None:
         guard, with_stages = PathGuard(self._traced, args, kwargs), not _torch.has_dispatch_mode()
@@ -176,10 +180,12 @@ class Segment:
             tracing_threads.clear()
         made = guard.guard(count)
         key, operands = made.evaluate(self._traced, args, kwargs)
-        keys = native.call_key(operands)
-        return keys and _Found(
-            made, key, keys[0], outcome, is_idle and not self._given, guard.keyed_objects()
-        )  # type: ignore[no-any-return]
+        if (keys := native.call_key(operands)) is None:
+            return None
+        brief = made if count is None else guard.guard(1 + len(args) + len(kwargs))
+        return _Found(
+            made, key, keys[0], outcome, brief, is_idle and not self._given, guard.keyed_objects()
+        )
 
     def _cut(self, module: Module, line: int, error: BaseException) -> Cut:
         reason = str(error) if isinstance(error, Refusal) else f"raises {error!r}"

@@ -9,6 +9,8 @@ from torchops._fuse.steps.graph import Node, Shapes
 # A tensor with this many elements is large. A pass over it then takes about as long as the Python
 # of an autograd.Function, or as the launches by which our norms exceed torch's.
 LARGE = {"cuda": 2**22, "cpu": 2**16}
+# On smaller tensors, a transform takes as much host time as this many of torch's calls.
+FEWEST_SMALL_STEPS = {"cuda": 2, "cpu": 4}
 
 
 def is_large(shapes: Shapes, nodes: Iterable[Node]) -> bool:

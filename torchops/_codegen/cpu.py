@@ -71,12 +71,16 @@ class Kernel:
     """A loaded shared library, which is unloaded when this object is collected."""
 
     def __init__(self, text: str) -> None:
-        compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
-        machine = (tools.fingerprint(compiler), platform.machine(), platform.libc_ver())
-        description = repr((machine, _FLAGS, _GCC_FLAGS, text))
-        library = _load(disk.cached(description, lambda: _compile(compiler, text)))
+        library = _load(binary(text))
         self.entry = ctypes.cast(library.kernel, ctypes.c_void_p).value
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+
+
+def binary(text: str) -> bytes:
+    compiler = tools.cxx_compiler("to run torchops.transform on the CPU")
+    machine = (tools.fingerprint(compiler), platform.machine(), platform.libc_ver())
+    description = repr((machine, _FLAGS, _GCC_FLAGS, text))
+    return disk.cached(description, lambda: _compile(compiler, text))
 
 
 def source(launch: Launch, variant: Any = None) -> str:

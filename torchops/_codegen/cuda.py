@@ -82,15 +82,19 @@ class Kernel:
     """A loaded CUDA kernel. Its library is queued for unloading when this object is collected."""
 
     def __init__(self, text: str, device: int) -> None:
-        capability = torch.cuda.get_device_capability(device)
-        description = repr((torch.version.cuda, capability, text))
-        code = disk.cached(description, lambda: nvrtc.compile_for(text, capability))
+        code = binary(text, device)
         _unload_retired()
         library, function = ctypes.c_void_p(), ctypes.c_void_p()
         _call("cuLibraryLoadData", ctypes.byref(library), code, None, None, 0, None, None, 0)
         _call("cuLibraryGetKernel", ctypes.byref(function), library, _entry_name(text).encode())
         self.entry = function.value
         weakref.finalize(self, _retired.append, (device, library)).atexit = False
+
+
+def binary(text: str, device: int) -> bytes:
+    capability = torch.cuda.get_device_capability(device)
+    description = repr((torch.version.cuda, capability, text))
+    return disk.cached(description, lambda: nvrtc.compile_for(text, capability))
 
 
 def source(launch: Launch, variant: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchops._codegen import cpu, cuda
+from torchops._codegen import background, cpu, cuda
 from torchops._program import derivative, kernel_names, quantisation, schemes
 from torchops._program.launch import Launch, elementwise
 from torchops._program.parser import parse
@@ -99,4 +99,5 @@ def kernel(planned: Launch, device: int, variant: Any) -> cpu.Kernel | cuda.Kern
 @functools.lru_cache(maxsize=_MAX_KERNELS)
 def load(text: str, device: int) -> cpu.Kernel | cuda.Kernel:
     """Compiles and loads a source. Programs that differ only in constants share a kernel here."""
+    background.finish(text)
     return cuda.Kernel(text, device) if device >= 0 else cpu.Kernel(text)

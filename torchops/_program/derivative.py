@@ -6,6 +6,9 @@ Each derivative is a program again, which recomputes the values that it needs fr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 
 from torchops._dtypes import compute_type
 from torchops._program import axes
@@ -64,34 +67,57 @@ def backward(program: Program, given: Indices, wanted: Indices, size_classes: In
     return graph.finish([_gradient(program, terms, index, layouts[index]) for index in wanted])
 
 
-def backward_with_outputs(
-    program: Program,
-    given: Indices,
-    wanted: Indices,
-    size_classes: Indices,
-    saved: Indices,
-    recomputed: Indices,
-) -> tuple[Program, list[int]]:
-    """Returns a backward that reads the `saved` outputs, and also writes the `recomputed` ones.
+class Request(NamedTuple):
+    """Describes a backward for `backward_with_outputs`.
 
-    It takes the original inputs, the saved outputs in the order of their nodes, and a gradient for
-    each `given` output. It gives the recomputed outputs, and then the gradients. Equal gradients,
-    as of the two terms of a sum, are written once: the list has each `wanted` input's place.
+    Attributes:
+        given, wanted: the outputs that have a gradient, and the inputs that need one.
+        saved: the outputs that it reads, in place of computing them from the inputs.
+        recomputed: the outputs that it writes again.
+        added: the inputs that have a gradient already, from another use, to which it adds.
     """
-    graph, known = Graph(), {program.outputs[at].node for at in saved}
+
+    given: tuple[int, ...]
+    wanted: tuple[int, ...]
+    saved: tuple[int, ...] = ()
+    recomputed: tuple[int, ...] = ()
+    added: tuple[int, ...] = ()
+
+
+def backward_with_outputs(
+    program: Program, request: Request, size_classes: Indices
+) -> tuple[Program | None, list[int]]:
+    """Returns a backward, or None if it has nothing to write, and each wanted gradient's place.
+
+    It takes the original inputs, the saved outputs in the order of their nodes, the given gradients
+    and the added ones. It gives the recomputed outputs, and then the gradients. A gradient that
+    equals another is not written. Places count the given gradients first, and then the results.
+    """
+    graph, known = Graph(), {program.outputs[at].node for at in request.saved}
     values, layouts = graph.replay(
-        program,
-        lambda index, node: graph.input(node.dtype)[0] if index in known else graph.add(node),
+        program, lambda at, node: graph.input(node.dtype)[0] if at in known else graph.add(node)
     )
-    terms = _propagated(program, (values, layouts), given, wanted, size_classes)
-    outputs = [program.outputs[at] for at in recomputed]
+    first = len(graph.nodes)
+    terms = _propagated(program, (values, layouts), request.given, request.wanted, size_classes)
+    given = [
+        Value(graph, at) for at, x in enumerate(graph.nodes) if at >= first and x.op == "input"
+    ]
+    for index in request.added:
+        earlier = graph.input(program.inputs[index])[0]
+        terms.add(index, earlier.to(compute_type(earlier.dtype)), layouts[index])
+
+    def identity(x: Value, dtype: torch.dtype) -> object:
+        return x.to(compute_type(dtype)).index, dtype
+
+    places = {identity(x, x.dtype): at for at, x in enumerate(given)}
+    outputs = [program.outputs[at] for at in request.recomputed]
     results = [(values[node], layouts[layout]) for node, layout in outputs]
-    keys = [(terms.total(index).index, program.inputs[index]) for index in wanted]
-    places: dict[object, int] = {}
-    for index, key in zip(wanted, keys, strict=True):
-        if places.setdefault(key, len(results)) == len(results):
+    keys = [identity(terms.total(index), program.inputs[index]) for index in request.wanted]
+    for index, key in zip(request.wanted, keys, strict=True):
+        if key not in places:
+            places[key] = len(given) + len(results)
             results.append(_gradient(program, terms, index, layouts[index]))
-    return graph.finish(results), [places[key] for key in keys]
+    return graph.finish(results) if results else None, [places[key] for key in keys]
 
 
 def _gradient(program: Program, terms: GradientTerms, index: int, layout: int) -> tuple[Value, int]:

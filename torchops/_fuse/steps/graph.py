@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     OPERAND = enum.auto()
     VIEW = enum.auto()  # It costs nothing, inside a kernel or outside.
     CHEAP = enum.auto()  # It is bound by memory, and transform takes it.
+    COPY = enum.auto()  # It changes the layout, in a kernel of its own.
     PRODUCT = enum.auto()  # It is F.linear(x, weight, bias), followed by (x, A, B, scale) tuples.
     OTHER = enum.auto()
 

@@ -143,7 +143,7 @@ class Grouper:
 
 
 def _alone(node: Node) -> Group:
-    if node.kind is Kind.CHEAP:
+    if node.kind in (Kind.CHEAP, Kind.COPY):
         return Group(cheap=[node])
     return Group(products=[node]) if node.kind is Kind.PRODUCT else Group(other=[node])
 

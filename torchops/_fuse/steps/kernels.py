@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops import _arguments as arguments
+from torchops._codegen import background, service
+from torchops._extension import native
 from torchops._fuse import program_backward
 from torchops._fuse.steps import operations
 from torchops._fuse.steps.graph import Kind, Node
+from torchops._fuse.steps.stage import Stage
 from torchops._fuse.steps.writing import Writer
 from torchops._program.parser import parse
 from torchops._trace import names, proxy_number, tracing
@@ -51,12 +55,46 @@ class Kernel:
         """Returns the tensor arguments that autograd would save."""
         if parse(self._program).kept:
             return set(self.tensors)
-        inputs = {
-            at: self.tensors[k] for at, k in enumerate(self._origins) if k < len(self.tensors)
-        }
-        wanted = tuple(at for at, x in inputs.items() if x.requires_grad)
-        read = program_backward.inputs_read(self._program, wanted, kept, recomputed)
-        return {x for at, x in inputs.items() if at in read}
+        read = program_backward.inputs_read(self._program, self._wanted, kept, recomputed)
+        return {x for at, x in self._inputs.items() if at in read}
+
+    def compile_ahead(self, stage: Stage | None) -> None:
+        """Starts to compile the forward and the backward, so that a layer's kernels overlap."""
+        program, inputs = self._program, list(map(arguments.as_tensor, self._examples))
+        tracked = [x.example if x.requires_grad else None for x in self.results]
+        if any(x is not None for x in tracked) and not stage:
+            program = service.signature(program).with_kept_values or program
+        results = program_backward.run(program, inputs)
+        calls = [(program, inputs)]
+        if stage:
+            saved = {at: results[at] for at in stage.kept}
+            added = {k: inputs[k] for k in map(self._origins.index, stage.passed)}
+            request = (saved, tracked, self._wanted, stage.recomputed, added)
+            calls.append(program_backward.bound(program, inputs, *request)[:2])
+        elif given := tuple(at for at, x in enumerate(tracked) if x is not None):
+            size_classes = native.size_classes(inputs, self._program)
+            text = service.backward(self._program, given, self._wanted, size_classes)
+            calls.append(
+                (text, [*inputs, *results[len(tracked) :], *(results[at] for at in given)])
+            )
+        for text, examples in calls:
+            if text:
+                background.start(text, [_on_device(x, self.results[0].device) for x in examples])
+
+    @property
+    def _inputs(self) -> dict[int, Node]:
+        """The tensor arguments, by their places among the program's inputs."""
+        return {at: self.tensors[k] for at, k in enumerate(self._origins) if k < len(self.tensors)}
+
+    @property
+    def _wanted(self) -> tuple[int, ...]:
+        reached = parse(self._program).needed(
+            [y.node for y in parse(self._program).outputs], "gradient"
+        )
+        return tuple(at for at, x in self._inputs.items() if x.requires_grad and at in reached)
+
+    def gives_gradient(self, x: Node) -> bool:
+        return x in map(self._inputs.get, self._wanted)
 
     def _trace(self) -> None:
         self.tensors: list[Node] = []
@@ -122,6 +160,12 @@ class Kernel:
         at = next((at for at, y in enumerate(known) if y is x), len(known))
         known[at:] = known[at:] or [x]
         return f"sizes.shape[{at + 1}]" if is_size else f"n{at}"
+
+
+def _on_device(x: Tensor, device: torch.device) -> Tensor:
+    return (
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if x.is_meta else x
+    )
 
 
 def size_lender(device: torch.device, *sizes: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Parameter
 
 from torchops._fuse import snapshots
-from torchops._fuse.steps import graph, grouping, kernels, operations, sizes
+from torchops._fuse.steps import graph, grouping, kernels, layouts, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node
 from torchops._fuse.steps.grouping import Group, Grouper
 from torchops._fuse.steps.kernels import Kernel
@@ -58,10 +58,12 @@ def make(recorder: Recorder, result: Any, name: str, with_stages: bool) -> Plan:
     outputs, shapes = graph.nodes_in(result), recorder.shapes
     rewriter = Rewriter(outputs, shapes)
     rewriter.leave_angles()
+    layouts.suit_attention(outputs)
     rewriter.find_products()
     if with_stages:
         rewriter.merge_adapters()
         rewriter.move_biases()
+    layouts.suit_norms(outputs, shapes)
     while True:
         try:
             return _Planner(recorder, outputs, with_stages).plan(result, name)
@@ -80,10 +82,15 @@ class _Planner:
         self._writer = Writer(lambda x, _: self._from_tape(proxy_number.tape_index_of(x)))
         self._tape_indices = [self._shapes.tape.constant(None)]
         self._fusions = Counter[str]()
+        self._pending: set[Node] = set()  # The nodes of the kernels that are yet to be written.
+        self._aliases: dict[Node, Node] = {}  # What later kernels read in place of a node.
 
     def plan(self, result: Any, name: str) -> Plan:
         writer = self._writer
-        for group in Grouper(self._nodes, self._shapes).groups(self._with_stages):
+        groups = Grouper(self._nodes, self._shapes).groups(self._with_stages)
+        self._pending = {node for group in groups for node in group.cheap}
+        for group in groups:
+            self._pending.difference_update(group)
             if not group.other:
                 self._add_group(group)
             elif (node := group.other[0]).kind is Kind.OPERAND:
@@ -110,6 +117,7 @@ class _Planner:
         if is_stage:
             return self._add_stage(group, kernel)
         if kernel:
+            kernel.compile_ahead(None)
             saved = (
                 kernel.read_by_backward((), ()) if any(x.requires_grad for x in group) else set()
             )
@@ -146,7 +154,7 @@ class _Planner:
         saves = tuple(
             at in kept or (x in needed and at not in recomputed) for at, x in enumerate(xs)
         )
-        outputs = [*results, *group.products]
+        outputs, passed = [*results, *group.products], self._passed(kernel) if kernel else []
         stage = Stage(
             kernel and kernel.fn,
             products,
@@ -155,18 +163,35 @@ class _Planner:
             saves,
             kept,
             recomputed,
+            tuple(map(kernel.tensors.index, passed)) if kernel else (),
             tuple(at for at, x in enumerate(outputs) if not x.requires_grad),
         )
         args = self._arguments(kernel, kernel.read_by_backward(kept, recomputed)) if kernel else ""
         direct = self._protected(xs[len(results) :], needed)
         call = f"({args}), ({direct}), ({writer.listed(parameters)})"
-        self._assign(outputs, f"{writer.constant(stage)}({call})")
+        self._aliases |= {x: Node(**vars(x)) for x in passed}
+        self._assign(
+            [*outputs, *map(self._aliases.__getitem__, passed)], f"{writer.constant(stage)}({call})"
+        )
+        if kernel:
+            kernel.compile_ahead(stage)
         for x, is_saved in zip(results, saves, strict=False):
             if is_saved and x in self._returned:
                 copy = f"{writer.constant(snapshots.snapshot)}({writer.expression(x)})"
                 writer.assign([writer.name(x)], copy)
         if recomputed:
             self._fusions["result that is computed again, and not saved"] += len(recomputed)
+
+    def _passed(self, kernel: Kernel) -> list[Node]:
+        """Returns the large arguments that a later kernel reads too, as a residual sum does."""
+        size = max(x.example.numel() for x in kernel.results)
+        return [
+            x
+            for x in kernel.tensors
+            if x.example.numel() == size
+            and kernel.gives_gradient(x)
+            and any(y in self._pending for y in self._users[x])
+        ]
 
     def _kernel(self, nodes: list[Node], is_stage: bool) -> Kernel:
         kept = kernels.sum_to_keep(nodes) if is_stage else None
@@ -187,18 +212,20 @@ class _Planner:
         return True
 
     def _arguments(self, kernel: Kernel, saved: set[Node]) -> str:
-        text = self._protected(kernel.tensors, saved) + self._writer.listed(kernel.numbers)
+        text = self._protected(kernel.tensors, saved, self._aliases) + self._writer.listed(
+            kernel.numbers
+        )
         if not kernel.sizes:
             return text
         make = functools.partial(kernels.size_lender, kernel.results[0].device)
         indices = list(map(proxy_number.tape_index_of, kernel.sizes))
         return f"{text}{self._from_tape(self._shapes.tape.record(make, indices))}, "
 
-    def _protected(self, nodes: Sequence[Node], saved: set[Node]) -> str:
+    def _protected(self, nodes: Sequence[Node], saved: set[Node], aliases: Any = None) -> str:
         """Lists the nodes, with a snapshot of each saved one that the model may yet overwrite."""
         listed = []
         for node in nodes:
-            root, text = node.root, self._writer.expression(node)
+            root, text = node.root, self._writer.expression((aliases or {}).get(node, node))
             if root.kind is Kind.OPERAND:
                 is_at_risk = not (
                     self._is_parameter(root) or self._recorder.is_saved_by_stock(root)

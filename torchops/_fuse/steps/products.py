@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchops._ops.casts import cast_many
+from torchops._ops.transform import transform
 
 Tensors = list[Any]  # An entry is None where nothing needs it, or no gradient has arrived.
 
@@ -134,7 +135,7 @@ class Products(NamedTuple):
             if dy is not None and wanted[weight] is not None:
                 grads[weight] = _gradient(dy, _rows(xs[x]), wanted[weight])
             if dy is not None and bias is not None and wanted[bias] is not None:
-                grads[bias] = dy.sum(0)
+                grads[bias] = transform(bias_gradient, dy, wanted[bias].dtype)
         for at, (group, dlow) in enumerate(zip(self.adapters, dlows, strict=True)):
             down, low = held[len(wanted) + 2 * at :][:2]
             live = [dys[member.linear] is not None for member in group.members]
@@ -157,6 +158,11 @@ class Products(NamedTuple):
         others = [x for x in parameters if x.dtype != self.dtype]
         converted = iter(cast_many(others, self.dtype) if others else ())
         return [x if x.dtype == self.dtype else next(converted) for x in parameters]
+
+
+def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a transform, this takes less than half the time of torch's sum."""
+    return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)
 
 
 def _rows(x: Tensor) -> Tensor:

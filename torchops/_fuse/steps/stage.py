@@ -26,6 +26,8 @@ class Stage(NamedTuple):
         saves_input: whether it is saved, for the products or in place of the inputs of `fn`.
         kept: the results of `fn` that its backward reads.
         recomputed: the results of `fn` that its backward writes again.
+        passed: the arguments of `fn` that are results too. Their later users take those, so that
+            the backward of `fn` adds the two gradients.
         constant: the stage's results that have no gradient.
     """
 
@@ -36,21 +38,23 @@ class Stage(NamedTuple):
     saves_input: tuple[bool, ...]
     kept: tuple[int, ...]
     recomputed: tuple[int, ...]
+    passed: tuple[int, ...]
     constant: tuple[int, ...]
 
     def __call__(
         self, args: tuple[Any, ...], direct: Sequence[Tensor], parameters: Sequence[Tensor]
     ) -> Any:
-        """Returns the results of `fn(*args)`, and then those of the products."""
+        """Returns the results of `fn(*args)`, those of the products, and the passed arguments."""
         trace, inputs = tracing.find(self.fn, args, {}) if self.fn else (None, ())
-        call = (self, trace and trace.program, len(inputs), len(inputs) + len(direct))
+        passed = [trace.origins.index(at) for at in self.passed] if trace else ()
+        call = (self, trace and trace.program, len(inputs), len(inputs) + len(direct), passed)
         return _Stage.apply(call, *inputs, *direct, *parameters)
 
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Stage, str, int, int], *operands: Any) -> Any:
-        stage, program, first_direct, first_parameter = call
+    def forward(ctx: Any, call: tuple[Stage, str, int, int, list[int]], *operands: Any) -> Any:
+        stage, program, first_direct, first_parameter, passed = call
         inputs, parameters = operands[:first_direct], operands[first_parameter:]
         results = program_backward.run(program, inputs) if program else []
         xs = [*results, *operands[first_direct:first_parameter]]
@@ -77,16 +81,17 @@ class _Stage(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if stage.constant:
             ctx.mark_non_differentiable(*(results[at] for at in stage.constant))
-        return tuple(results)
+        return *results, *map(inputs.__getitem__, passed)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        stage, program, count, first_parameter = ctx.call
+        stage, program, count, first_parameter, passed = ctx.call
+        last = len(grads) - len(passed)
         products, saved, results = stage.products, list(ctx.saved_tensors), stage.results
         xs, held = saved[count : count + len(ctx.shapes)], saved[count + len(ctx.shapes) :]
         if torch.is_grad_enabled():
             held = products.with_history(ctx.parameters)
-        dys = [dy if dy is None else dy.flatten(0, -2) for dy in grads[results:]]
+        dys = [dy if dy is None else dy.flatten(0, -2) for dy in grads[results:last]]
         dxs: Tensors = [*grads[:results], *[None] * (len(xs) - results)]
         dlows = products.input_gradients(held, dys, dxs, stage.wants_input)
         dxs = [dx if dx is None else dx.reshape(n) for dx, n in zip(dxs, ctx.shapes, strict=True)]
@@ -97,8 +102,9 @@ class _Stage(torch.autograd.Function):
                 _stand_in(ctx.unsaved[at]) if x is None else x for at, x in enumerate(saved[:count])
             ]
             kept = {at: xs[at] for at in stage.kept}
+            added = {at: x for at, x in zip(passed, grads[last:], strict=True) if x is not None}
             found, again = program_backward.gradients(
-                program, inputs, kept, dxs[:results], ctx.wanted, stage.recomputed
+                program, inputs, kept, dxs[:results], ctx.wanted, stage.recomputed, added
             )
             for at, x in zip(stage.recomputed, again, strict=True):
                 xs[at] = x

@@ -8,6 +8,7 @@
 #include "python/fast_paths.h"
 #include "python/guards.h"
 #include "python/lists.h"
+#include "python/products.h"
 #include "python/schemes.h"
 #include "python/thread_state.h"
 
@@ -20,6 +21,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_external_memory(module);
   bind_compiler(module);
   bind_thread_state(module);
+  bind_products(module);
   module.def("call_key", call_key);
 
   using torch::wrap_pybind_function_no_gil;

@@ -33,6 +33,7 @@ enum class Match {
   nothing,
   argument,  // like `identity`, but only the type of an int or a float
   identity,
+  truth,   // whether it is None, False, missing or an empty dict
   object,  // the type, a container's length, and which earlier value it aliases
 };
 
@@ -119,7 +120,14 @@ class Key {
   void add(const Values& values, size_t at, Match match) {
     PyObject* const value = values[at].ptr();
     if (match == Match::nothing) return;
-    if (!value || value == Py_Ellipsis) return append('-');
+    const bool is_missing = !value || value == Py_Ellipsis;
+    if (match == Match::truth) {
+      const bool is_false = is_missing || value == Py_None || value == Py_False ||
+                            (PyDict_Check(value) && !PyDict_GET_SIZE(value));
+      return append(is_false ? '0' : '1');
+    }
+    if (is_missing) return append('-');
+    if (match == Match::argument && values.size() > kMaxLinearSearch) first_alias(values, at);
     if (!append_by_content(value, match)) {
       // An address needs no tag, because none is small enough to be mistaken for a tag character.
       if (match != Match::object) return append(value);
@@ -144,11 +152,8 @@ class Key {
       while (values[first].ptr() != value) ++first;
       return first;
     }
-    if (firsts_.empty()) {
-      firsts_.reserve(values.size());
-      for (size_t each = 0; each < values.size(); ++each) firsts_.emplace(values[each].ptr(), each);
-    }
-    return firsts_[value];
+    if (firsts_.empty()) firsts_.reserve(values.size() / 4);
+    return firsts_.emplace(value, at).first->second;
   }
 
   template <class T>
@@ -306,6 +311,7 @@ inline void bind_guards(py::module_& module) {
       .value("nothing", Match::nothing)
       .value("argument", Match::argument)
       .value("identity", Match::identity)
+      .value("truth", Match::truth)
       .value("object", Match::object);
   // On the Python side, Ellipsis stands for a missing value.
   module.def("apply_accessor", [](Accessor accessor, py::handle from, py::handle operand) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from torch.nn import Module
+from torch.nn import LayerNorm, Module
 
 from torchops._fuse import classes, loss_head, marks
 from torchops._fuse.steps import forwards, segments
@@ -49,7 +49,9 @@ class _Report:
     def _add_steps(self, module: Module, is_covered: bool) -> None:
         name = type(module).__name__
         if not segments.was_called(module) and not is_covered:
-            self.changed[f"{name}, with its children: not traced yet"] += 1
+            is_norm = marks.stock_class(module).forward is LayerNorm.forward
+            when = "its first large input" if is_norm else "its first call, with its children"
+            self.changed[f"{name}: it is traced at {when}"] += 1
         for outcome in segments.outcomes(module):
             if isinstance(outcome, segments.Cut):
                 self.left.update([f"{name}: {outcome.reason}"] * bool(outcome.reason))

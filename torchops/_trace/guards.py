@@ -160,18 +160,25 @@ class GuardBuilder:
 
     def _attribute(self, index: int, name: str) -> int:
         owner = self.values[index]
-        if isinstance(owner, Module) and not hasattr(type(owner), name) and name not in vars(owner):
+        if isinstance(owner, Module) and not hasattr(type(owner), name):
+            if name in vars(owner) and type(owner).__getattribute__ is object.__getattribute__:
+                return self._as_module_state(self._own(index, name))
             # Read the module's tables directly: Module.__getattr__ would take longer than all the
             # rest of a call.
             for table in _torch.MODULE_TABLES:
-                if name in vars(owner).get(table, ()):
-                    holder = self._read(Accessor.attribute, index, table)
+                if name in vars(owner).get(table, ()) and name not in vars(owner):
+                    holder = self._own(index, table)
                     label = f"{self.labels[index]}.{name}"
                     return self._as_module_state(self._read(Accessor.item, holder, name, label))
-            if getattr(type(owner), "__getattr__", None) is Module.__getattr__:
+            if type(owner).__getattr__ is Module.__getattr__ and name not in vars(owner):
                 return self._missing_member(index, name)
         found = self._read(Accessor.attribute, index, name)
         return self._as_module_state(found) if isinstance(owner, Module) else found
+
+    def _own(self, index: int, name: str) -> int:
+        """Reads an entry of a module's `__dict__`, which is quicker than its getattr."""
+        attributes = self._read(Accessor.attribute, index, "__dict__")
+        return self._read(Accessor.item, attributes, name, f"{self.labels[index]}.{name}")
 
     def _as_module_state(self, index: int) -> int:
         """Lists a module's tensor in `state`, which makes it an operand of the trace."""
@@ -430,9 +437,9 @@ class GuardBuilder:
     def _missing_member(self, index: int, name: str) -> int:
         """Reads each place where a module could gain an attribute."""
         label = f"{self.labels[index]}.{name}"
-        for table in ("__dict__", *_torch.MODULE_TABLES):
-            holder = self._read(Accessor.attribute, index, table)
-            self._add_to_key(self._read(Accessor.item, holder, name, label))
+        self._add_to_key(self._own(index, name))
+        for table in _torch.MODULE_TABLES:
+            self._add_to_key(self._read(Accessor.item, self._own(index, table), name, label))
         kind = self._constant(type(self.values[index]), label)
         return self._read(Accessor.class_attribute, kind, name, label)
 

@@ -150,10 +150,14 @@ def _loss(model: Model, ids: Tensor) -> Any:
 
 
 def _backward(model: Model, loss: Any) -> Tensor:
-    """Returns the first layer's last gradient for the check, and drops the others."""
+    """Returns a gradient of the first layer for the check, and drops the others."""
     loss.backward()
-    grad: Tensor = [p.grad for p in model.model.layers[0].parameters() if p.requires_grad][-1]
-    model.zero_grad()
+    # As in an optimizer, the list is made once: `zero_grad` searches 2000 modules with adapters.
+    if not hasattr(model, "trained"):
+        model.trained = [p for p in model.parameters() if p.requires_grad]
+    grad: Tensor = model.trained[8].grad
+    for p in model.trained:
+        p.grad = None
     return grad
 
 
@@ -201,7 +205,7 @@ def _with_compile(given: Model, job: ModelCall, ids: Tensor) -> Call:
     head, loss_of, words = model.lm_head, model.loss_function, model.config.vocab_size
     # The last norm belongs to the compiled head, so the body must end before it.
     norm, model.model.norm = model.model.norm, torch.nn.Identity()
-    model.last_norm = norm  # The model's zero_grad must still find the norm's weight.
+    model.last_norm = norm  # The list of trained parameters must still find the norm's weight.
 
     @torch.compile(fullgraph=True, dynamic=False)
     def loss(hidden: Tensor, labels: Tensor) -> Any:

@@ -75,14 +75,16 @@ class Grouper:
             for x in activations(node):
                 # Products that share no gradient may be backpropagated one at a time.
                 is_shared = x.requires_grad or not node.requires_grad
-                partner = x if x.kind is Kind.CHEAP else first_users.setdefault(x, node)
+                is_fed = x.kind is Kind.CHEAP and self._is_large(node)
+                partner = x if is_fed else first_users.setdefault(x, node)
                 if is_shared and self._can_join(partner, node):
                     self._merge(partner, node)
 
     def _needs_a_stage(self, product: Node) -> bool:
-        if len(product.args) > 3:
-            return True
-        return product.requires_grad and sizes.is_large(self._shapes, [product, product.args[0]])
+        return len(product.args) > 3 or (product.requires_grad and self._is_large(product))
+
+    def _is_large(self, product: Node) -> bool:
+        return sizes.is_large(self._shapes, [product, product.args[0]])
 
     def _can_join(self, a: Node, b: Node) -> bool:
         """Whether the kernel could run first, and then all the products, in one dtype."""

@@ -40,16 +40,12 @@ def suit_norms(outputs: list[Node], shapes: Shapes) -> None:
             (node.args, node.kwargs), lambda x: moved.get(x, x) if type(x) is Node else x
         )
         node.args, node.kwargs = args, kwargs
-        if _has_strided_rows(node):
-            inner = Node(**vars(node) | {"example": _contiguous(node)})
-            moved[node] = inner
-            copy = operations.derived(
-                Kind.COPY, Tensor.clone, (inner,), node.example, graph.first_rule
-            )
-            if node in returned:
-                node.become(copy)
-            else:
-                node.example, moved[node] = inner.example, node
+        if _has_strided_rows(node) and node in returned:
+            inner = moved[node] = Node(**vars(node) | {"example": _contiguous(node)})
+            rule = graph.first_rule
+            node.become(operations.derived(Kind.COPY, Tensor.clone, (inner,), node.example, rule))
+        elif _has_strided_rows(node):
+            node.example, moved[node] = _contiguous(node), node
 
 
 def _uncopied(x: Node) -> Node:

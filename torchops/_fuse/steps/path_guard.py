@@ -262,7 +262,7 @@ class PathGuard(GuardBuilder):
             (attributes, Accessor.item, marks.SKIPPED, "is skipped"),
         ]
         for owner, accessor, name, what in obstacles:
-            self._add_to_key(found := self._read(accessor, owner, name))
+            self.matches[found := self._read(accessor, owner, name)] = Match.truth
             if self.values[found] is not ... and self.values[found]:
                 self._give_up_for_now(f"calls {label}, which {what}")
         self._add_to_key(self._read(Accessor.item, attributes, "forward"))

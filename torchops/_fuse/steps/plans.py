@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Parameter
 
+from torchops._extension import native
 from torchops._fuse import snapshots
 from torchops._fuse.steps import graph, grouping, kernels, layouts, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node
 from torchops._fuse.steps.grouping import Group, Grouper
 from torchops._fuse.steps.kernels import Kernel
-from torchops._fuse.steps.products import Adapter, Adapters, Linear, Products
 from torchops._fuse.steps.recording import Recorder
 from torchops._fuse.steps.rewrites import Rewriter
 from torchops._fuse.steps.stage import Stage
@@ -124,7 +124,7 @@ class _Planner:
             call = f"{self._writer.constant(kernel.fn)}, {self._arguments(kernel, saved)}"
             self._assign(kernel.results, f"{self._writer.constant(transform)}({call})")
         if has_adapters:
-            xs, parameters, products = _products(group.products, [])
+            xs, parameters, _, products = _products(group.products, [])
             call = f"({self._writer.listed(xs)}), ({self._writer.listed(parameters)})"
             return self._assign(
                 group.products, f"{self._writer.constant(products.forward)}({call})[0]"
@@ -142,7 +142,7 @@ class _Planner:
 
     def _add_stage(self, group: Group, kernel: Kernel | None) -> None:
         writer, results = self._writer, kernel.results if kernel else []
-        xs, parameters, products = _products(group.products, results)
+        xs, parameters, biases, products = _products(group.products, results)
         needed = {x for node in group.products for x in _saved_by(node)}
         kept = tuple(at for at, x in enumerate(results) if kernel and x in kernel.kept)
         recomputed = tuple(at for at, x in enumerate(results) if x in needed and at not in kept)
@@ -158,8 +158,8 @@ class _Planner:
         stage = Stage(
             kernel and kernel.fn,
             products,
+            biases,
             len(results),
-            tuple(x.requires_grad for x in xs),
             saves,
             kept,
             recomputed,
@@ -254,26 +254,27 @@ class _Planner:
             self._fusions[f"input that {len(group.products)} products share"] += 1
 
 
-def _products(nodes: list[Node], results: list[Node]) -> tuple[list[Node], list[Node], Products]:
-    """Returns the products' inputs, which start with a kernel's results, and their parameters."""
+def _products(
+    nodes: list[Node], results: list[Node]
+) -> tuple[list[Node], list[Node], dict[int, int], Any]:
+    """Returns the inputs, the parameters, the biases and the Products that a Stage describes."""
     xs = list(dict.fromkeys([*results, *(x for y in nodes for x in grouping.activations(y))]))
     parameters: list[Node] = []
 
-    def place(x: Node) -> int:
-        parameters.append(x)
-        return len(parameters) - 1
+    def place(x: Node | None) -> int:
+        parameters.extend([x] if x else [])
+        return len(parameters) - 1 if x else -1
 
-    linears, adapters = [], dict[tuple[int, float], list[Adapter]]()
+    linears, adapters = [], defaultdict[tuple[int, float], list[tuple[int, int, int]]](list)
     for at, node in enumerate(nodes):
         x, weight, bias = node.args[:3]
-        linears.append(Linear(xs.index(x), place(weight), None if bias is None else place(bias)))
+        linears.append((xs.index(x), place(weight), place(bias)))
         for x, down, up, scale in node.args[3:]:
-            adapters.setdefault((xs.index(x), scale), []).append(
-                Adapter(at, place(down), place(up))
-            )
-    groups = tuple(Adapters(*key, tuple(members)) for key, members in adapters.items())
+            adapters[xs.index(x), scale].append((at, place(down), place(up)))
+    groups = [(*key, members) for key, members in adapters.items()]
     dtype = nodes[0].dtype if nodes else torch.float32
-    return xs, parameters, Products(dtype, tuple(linears), groups)
+    products = native.Products(dtype, linears, groups, [x.requires_grad for x in xs])
+    return xs, parameters, {x[2]: at for at, x in enumerate(linears) if x[2] >= 0}, products
 
 
 def _saved_by(product: Node) -> list[Node]:

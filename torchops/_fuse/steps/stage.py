@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops._fuse import program_backward
-from torchops._fuse.steps.products import Products, Tensors
+from torchops._ops.transform import transform
 from torchops._trace import tracing
 
 
@@ -22,8 +22,9 @@ class Stage(NamedTuple):
     """The products' inputs are numbered together: first the results of `fn`, then the direct ones.
 
     Attributes:
-        wants_input: whether each such input needs a gradient.
-        saves_input: whether it is saved, for the products or in place of the inputs of `fn`.
+        products: the extension's Products (csrc/ops/products.h).
+        biases: the place among the parameters of each bias, with the number of its product.
+        saves_input: whether each input is saved, for the products or in place of those of `fn`.
         kept: the results of `fn` that its backward reads.
         recomputed: the results of `fn` that its backward writes again.
         passed: the arguments of `fn` that are results too. Their later users take those, so that
@@ -32,9 +33,9 @@ class Stage(NamedTuple):
     """
 
     fn: Callable[..., Any] | None
-    products: Products
+    products: Any
+    biases: dict[int, int]
     results: int
-    wants_input: tuple[bool, ...]
     saves_input: tuple[bool, ...]
     kept: tuple[int, ...]
     recomputed: tuple[int, ...]
@@ -45,38 +46,32 @@ class Stage(NamedTuple):
         self, args: tuple[Any, ...], direct: Sequence[Tensor], parameters: Sequence[Tensor]
     ) -> Any:
         """Returns the results of `fn(*args)`, those of the products, and the passed arguments."""
-        trace, inputs = tracing.find(self.fn, args, {}) if self.fn else (None, ())
-        passed = [trace.origins.index(at) for at in self.passed] if trace else ()
-        call = (self, trace and trace.program, len(inputs), len(inputs) + len(direct), passed)
-        return _Stage.apply(call, *inputs, *direct, *parameters)
+        if self.fn is None:
+            return _Stage.apply((self, None, 0, ()), *direct, *parameters)
+        trace, inputs = tracing.find(self.fn, args, {})
+        passed = list(map(trace.origins.index, self.passed))
+        return _Stage.apply(
+            (self, trace.program, len(inputs), passed), *inputs, *direct, *parameters
+        )
 
 
 class _Stage(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Stage, str, int, int, list[int]], *operands: Any) -> Any:
-        stage, program, first_direct, first_parameter, passed = call
-        inputs, parameters = operands[:first_direct], operands[first_parameter:]
-        results = program_backward.run(program, inputs) if program else []
-        xs = [*results, *operands[first_direct:first_parameter]]
-        ys, held = stage.products.forward(xs, parameters)
-        results += ys
+    """Its first argument holds the stage, its program, that's input count, and the passed inputs."""
 
-        needs = ctx.needs_input_grad[1:]
-        ctx.wanted = wanted = tuple(at for at in range(first_direct) if needs[at])
-        read = program and program_backward.inputs_read(
-            program, wanted, stage.kept, stage.recomputed
-        )
-        ctx.call, ctx.parameters, ctx.shapes = call, parameters, [x.shape for x in xs]
-        ctx.unsaved = {
-            at: (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
-            for at, x in enumerate(inputs)
-            if at not in read or not isinstance(x, Tensor)
-        }
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Stage, str, int, list[int]], *operands: Any) -> Any:
+        stage, program, count, passed = ctx.call = call
+        first_parameter = count + len(stage.saves_input) - stage.results
+        inputs, ctx.parameters = operands[:count], operands[first_parameter:]
+        results = program_backward.run(program, inputs) if program else []
+        xs = [*results, *operands[count:first_parameter]]
+        ys, held = stage.products.forward(xs, ctx.parameters)
         ctx.save_for_backward(
-            *(None if at in ctx.unsaved else x for at, x in enumerate(inputs)),
-            *(x if saves else None for x, saves in zip(xs, stage.saves_input, strict=True)),
-            *stage.products.needed(held, stage.wants_input),
+            *(_to_save(ctx, stage, program, inputs) if program else ()),
+            *[x if saves else None for x, saves in zip(xs, stage.saves_input, strict=True)],
+            *held,
         )
+        results += ys
         ctx.has_fresh_results = True
         ctx.set_materialize_grads(False)
         if stage.constant:
@@ -85,34 +80,53 @@ class _Stage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        stage, program, count, first_parameter, passed = ctx.call
-        last = len(grads) - len(passed)
-        products, saved, results = stage.products, list(ctx.saved_tensors), stage.results
-        xs, held = saved[count : count + len(ctx.shapes)], saved[count + len(ctx.shapes) :]
-        if torch.is_grad_enabled():
-            held = products.with_history(ctx.parameters)
-        dys = [dy if dy is None else dy.flatten(0, -2) for dy in grads[results:last]]
-        dxs: Tensors = [*grads[:results], *[None] * (len(xs) - results)]
-        dlows = products.input_gradients(held, dys, dxs, stage.wants_input)
-        dxs = [dx if dx is None else dx.reshape(n) for dx, n in zip(dxs, ctx.shapes, strict=True)]
+        stage, program, count, passed = ctx.call
+        products, parameters, saved = stage.products, ctx.parameters, ctx.saved_tensors
+        first_held, last = count + len(stage.saves_input), len(grads) - len(passed)
+        xs, dys = list(saved[count:first_held]), grads[stage.results : last]
+        held = products.with_history(parameters) if torch.is_grad_enabled() else saved[first_held:]
+        dxs = grads[: stage.results] + (None,) * (len(xs) - stage.results)
+        dxs, dlows = products.input_gradients(held, dys, dxs)
 
         found: dict[int, Tensor] = {}
         if program:
             inputs = [
-                _stand_in(ctx.unsaved[at]) if x is None else x for at, x in enumerate(saved[:count])
+                _stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])
             ]
             kept = {at: xs[at] for at in stage.kept}
             added = {at: x for at, x in zip(passed, grads[last:], strict=True) if x is not None}
             found, again = program_backward.gradients(
-                program, inputs, kept, dxs[:results], ctx.wanted, stage.recomputed, added
+                program, inputs, kept, dxs[: stage.results], ctx.wanted, stage.recomputed, added
             )
             for at, x in zip(stage.recomputed, again, strict=True):
                 xs[at] = x
-            del inputs, dxs[:results]
-        needs = ctx.needs_input_grad[1 + first_parameter :]
-        wanted = [x if need else None for x, need in zip(ctx.parameters, needs, strict=True)]
-        dparameters = products.parameter_gradients(held, xs, dys, dlows, wanted)
+            del inputs, dxs[: stage.results]
+
+        wanted = ctx.needs_input_grad[len(ctx.needs_input_grad) - len(parameters) :]
+        dparameters = products.matrix_gradients(held, xs, dys, dlows, parameters, wanted)
+        for at, product in stage.biases.items():
+            if wanted[at] and dys[product] is not None:
+                rows = dys[product].flatten(0, -2)
+                dparameters[at] = transform(bias_gradient, rows, parameters[at].dtype)
         return None, *map(found.get, range(count)), *dxs, *dparameters
+
+
+def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a transform, this takes less than half the time of torch's sum."""
+    return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)
+
+
+def _to_save(ctx: Any, stage: Stage, program: str, inputs: Sequence[Any]) -> list[Tensor | None]:
+    """Returns the program's inputs that its backward reads. It notes the others' layouts."""
+    needs = ctx.needs_input_grad
+    ctx.wanted = wanted = tuple([at for at in range(len(inputs)) if needs[1 + at]])
+    read = program_backward.inputs_read(program, wanted, stage.kept, stage.recomputed)
+    ctx.unsaved = unsaved = {
+        at: (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
+        for at, x in enumerate(inputs)
+        if at not in read or not isinstance(x, Tensor)
+    }
+    return [None if at in unsaved else x for at, x in enumerate(inputs)]
 
 
 def _stand_in(unsaved: Any) -> Tensor:

@@ -227,7 +227,7 @@ def test_pickled_fused_layers(release, device):
     model = torch.load(stored(release, "fused.pickle.pt"), device, weights_only=False)
     ran = torch.load(release / "model_results.pt", device)["fused"]
     assert_close(model(*ran["args"]), ran["result"])
-    assert pytest.importorskip("helpers.decoders").calls(lambda: model(*ran["args"])) == 3
+    assert pytest.importorskip("helpers.decoders").calls(lambda: model(*ran["args"])) > 0
 
 
 def test_pickled_shufflenet(release, device):

@@ -36,7 +36,7 @@ class Products {
   std::vector<bool> wants_input;
 
   // Returns each layer's result, and then what the backward holds besides the inputs: the
-  // parameters in the products' dtype, and for each group its down projection and that's result.
+  // parameters in the products' dtype, and for each group its down projection and the result.
   std::pair<Tensors, Tensors> forward(const Tensors& xs, const Tensors& parameters) const {
     const Scope scope;
     Tensors held = converted(parameters), ys(linears.size()), rows;

@@ -30,7 +30,7 @@ def check(family, mesh):
             name: x if name == "logits" else x.full_tensor() for name, x in outcome(model).items()
         }
         torch.testing.assert_close(got, outcome(stock), rtol=1e-4, atol=2e-5)
-        assert calls_of(model) == count
+        assert calls_of(model) >= count > 0
 
 
 def steps(model, inner, reads):

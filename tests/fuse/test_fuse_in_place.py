@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 
 from torchops.nn import fuse
 
-pytestmark = pytest.mark.filterwarnings("error:torchops")
+pytestmark = [pytest.mark.filterwarnings("error:torchops"), pytest.mark.usefixtures("size")]
 
 BF16 = torch.bfloat16
 

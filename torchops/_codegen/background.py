@@ -43,4 +43,5 @@ def _threads() -> concurrent.futures.ThreadPoolExecutor:
 
 
 # A forked child has none of the threads.
-os.register_at_fork(after_in_child=lambda: (_in_flight.clear(), _threads.cache_clear()))
+os.register_at_fork(after_in_child=_in_flight.clear)
+os.register_at_fork(after_in_child=_threads.cache_clear)

@@ -18,6 +18,7 @@ from torch.nn import Module
 from torchops import _migrations, _torch
 from torchops._fuse import experts, loss_head, marks
 from torchops._fuse.steps import forwards, segments
+from torchops._trace import purity
 
 # Each kind's module has two functions. `recognise(module)` returns a tuple of details, or None if
 # the module is not of that kind. `members(base, *details)` returns the subclass's attributes, or
@@ -60,7 +61,7 @@ def _fuse_one(module: Module, kinds: dict[str, Any]) -> bool:
     present, base = marks.kind_of(module), type(module)
     # A model that was fused without its loss can still gain that.
     if present == marks.STEPS and marks.is_fused_class(base):
-        base, kinds = marks.stock_class(module), {x: kinds[x] for x in kinds if x == "loss"}
+        base, kinds = purity.stock_class(module), {x: kinds[x] for x in kinds if x == "loss"}
     elif present:
         return False
     for kind, fusion in kinds.items():
@@ -104,7 +105,7 @@ def _cached_subclass(
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # Compilers fuse the original code themselves, and exporters can translate only that code. A
         # class that was patched after fusing runs its new forward.
-        is_stock = is_compiling() or torch.jit.is_tracing() or marks.SKIPPED in self.__dict__
+        is_stock = is_compiling() or torch.jit.is_tracing() or marks.SKIPPED in self.__dict__  # type: ignore[attr-defined]
         if is_stock or base.forward is not original:  # type: ignore[attr-defined]
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)

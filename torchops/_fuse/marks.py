@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
@@ -20,12 +19,6 @@ def is_fused_class(kind: type) -> bool:
 
 def kind_of(module: Module) -> str | None:
     return getattr(type(module), FUSION, (None, None))[1]
-
-
-def stock_class(module: Module) -> Any:
-    """Returns the class whose forward the module would run if it were not fused."""
-    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
-    return vars(owner)[FUSION][0] if is_fused_class(owner) else type(module)
 
 
 def is_stack(module: Module) -> bool:

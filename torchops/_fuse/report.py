@@ -9,6 +9,7 @@ from torch.nn import LayerNorm, Module
 
 from torchops._fuse import classes, loss_head, marks
 from torchops._fuse.steps import forwards, segments
+from torchops._trace import purity
 
 _WHEN = {"loss": " (when it is called with labels, and its own forward is not compiled)"}
 
@@ -49,7 +50,7 @@ class _Report:
     def _add_steps(self, module: Module, is_covered: bool) -> None:
         name = type(module).__name__
         if not segments.was_called(module) and not is_covered:
-            is_norm = marks.stock_class(module).forward is LayerNorm.forward
+            is_norm = purity.stock_class(module).forward is LayerNorm.forward
             when = "its first large input" if is_norm else "its first call, with its children"
             self.changed[f"{name}: it is traced at {when}"] += 1
         for outcome in segments.outcomes(module):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ _EFFECTS = {
     "DELETE_ATTR": "deletes the attribute {}",
     **dict.fromkeys(("BEFORE_WITH", "LOAD_SPECIAL"), "has a with statement"),
 }
+CLEANUP = "has a finally clause, or catches every exception"
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 # fmt: off
 _OPERATORS = {
@@ -86,21 +88,22 @@ def scan_lines(code: CodeType) -> dict[int, Reads]:
         return lines[line]
 
     _scan(code, code.co_freevars, of_line)
-    instructions = list(dis.get_instructions(code))
-    if any(_catches_all(instructions[at:]) for at in range(len(instructions))):
-        entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-        for x in instructions:
-            if any(entry.start <= x.offset < entry.end for entry in entries):
-                of_line(x).effect = "has a finally clause, or catches every exception"
+    if has_cleanup(code):
+        # The `try` line comes just before the instructions that the handler covers.
+        starts = {entry.start for entry in dis.Bytecode(code).exception_entries}  # type: ignore[attr-defined]
+        for x, following in itertools.pairwise(dis.get_instructions(code)):
+            if x.opname == "NOP" and following.offset in starts:
+                of_line(x).effect = CLEANUP
     return dict(lines)
 
 
-def _catches_all(rest: list[dis.Instruction]) -> bool:
-    """Whether a handler starts here that runs for any exception, other than that of a `with`."""
-    if rest[0].opname != "PUSH_EXC_INFO":
-        return False
-    first = next(x for x in rest[1:] if not x.opname.startswith(("LOAD_", "BUILD_", "EXTENDED")))
-    return first.opname not in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START")
+@functools.lru_cache(maxsize=4096)
+def has_cleanup(code: CodeType) -> bool:
+    """Whether the code has a handler that runs for any exception, other than that of a `with`."""
+    names = (x.opname for x in dis.get_instructions(code))
+    steps = [name for name in names if not name.startswith(("LOAD_", "BUILD_", "EXTENDED"))]
+    selective = ("CHECK_EXC_MATCH", "WITH_EXCEPT_START")
+    return any(a == "PUSH_EXC_INFO" and b not in selective for a, b in itertools.pairwise(steps))
 
 
 def _scan(

@@ -256,7 +256,17 @@ class GuardBuilder:
                 self._add_to_key(hooks)
                 if self.values[hooks]:
                     self._give_up(f"calls {self.labels[index]}, which has hooks")
-        self._call(self._attribute(index, "forward"), positions, keywords)
+        if purity.stock_class(self.values[index]) is type(self.values[index]):
+            return self._call(self._attribute(index, "forward"), positions, keywords)
+        self._add_to_key(self._own(index, "forward"))
+        if "forward" in vars(self.values[index]):
+            self._visit(self._own(index, "forward"))
+        return self._call(self._stock_forward(index), [index, *positions], keywords)
+
+    def _stock_forward(self, index: int) -> int:
+        label = f"{self.labels[index]}.forward"
+        kind = self._constant(purity.stock_class(self.values[index]), label)
+        return self._read(Accessor.class_attribute, kind, "forward", label)
 
     def _function(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
         """Guards a Python function's code, its defaults, and each attribute chain that it reads."""

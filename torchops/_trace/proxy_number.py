@@ -238,7 +238,7 @@ class Size(tuple[Any, ...]):
 
 
 def packed_expand(x: torch.Tensor) -> Callable[..., torch.Tensor]:
-    """Returns `x.expand`. torch's parser takes a ProxyNumber for all sizes, and refuses the rest."""
+    """Returns `x.expand` with its sizes in a tuple, as torch's parser needs for a ProxyNumber."""
     return lambda *sizes, **named: torch.Tensor.expand(
         x, *([sizes] if len(sizes) > 1 else sizes), **named
     )

@@ -40,6 +40,8 @@ _BUILT_IN = """
 _declared: dict[int, object] = {}
 # The code of functions that only call the function in their one closure cell.
 forwarders: set[types.CodeType] = {torch.autograd.function.once_differentiable(abs).__code__}
+# A subclass from nn.fuse names its base in this attribute, if a trace runs the base's forward.
+STOCK_CLASS = "_torchops_stock_class"
 
 
 def pure(value: T) -> T:
@@ -72,6 +74,12 @@ def is_pure(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType) and value.__module__ in ("math", "_operator"):
         return True
     return names.is_torch_function(value)  # The tracer sees any call of a torch function.
+
+
+def stock_class(module: torch.nn.Module) -> Any:
+    """Returns the class whose forward the module runs inside a trace."""
+    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return vars(owner).get(STOCK_CLASS, type(module))
 
 
 def is_ufunc(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Times other kinds of model after `nn.fuse`, under autocast, beside the stock and compiled ones."""
+"""Times other kinds of model after `nn.fuse`, beside the stock and the compiled ones."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ class Run:
         return self._compiled(self.steps, {})
 
     def step_at(self, line: int) -> int:
-        """Returns the number of the step on a line of `function`. A return blames its predecessor."""
+        """Returns the number of the step on a line of `function`, but never the last return."""
         ends = itertools.accumulate(ast.unparse(x).count("\n") + 1 for x in self.steps[:-1])
         last = max(len(self.steps) - 2, 0)
         return next((at for at, end in enumerate(ends) if line - _FIRST_LINE < end), last)

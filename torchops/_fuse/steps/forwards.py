@@ -15,7 +15,7 @@ from torchops._fuse import marks
 from torchops._fuse.steps import operations, segments, sizes, source
 from torchops._fuse.steps.cutting import Run
 from torchops._fuse.steps.path_guard import Refusal
-from torchops._trace import bytecode
+from torchops._trace import bytecode, names, purity, tracer_mode
 
 _NORMS = (nn.LayerNorm.forward, nn.RMSNorm.forward)
 _CONTAINERS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -39,11 +39,23 @@ def _has_steps(module: Module) -> bool:
         return (
             is_container and len(leaves) > 2 and not all(isinstance(x, nn.Linear) for x in leaves)
         )
-    if marks.is_stack(module) or type(module).__hash__ is not object.__hash__:
+    if (
+        not forward.__code__.co_argcount
+        or marks.is_stack(module)
+        or type(module).__hash__ is not object.__hash__
+    ):
         return False
     reads = bytecode.scan(forward.__code__)
-    calls_more = any(chain.scope != "local" or chain.attributes for chain in reads.chains)
-    return calls_more or any(map(operations.is_known, reads.names))
+    steps = {(names.resolve(x) or [x])[0] for x in reads.names if operations.is_known(x)}
+    if len(steps) > 1 or steps & operations.NORMS or any(True for _ in module.children()):
+        return True
+    scope = forward.__globals__ | {forward.__code__.co_varnames[0]: module}
+    callees = (functools.reduce(_member, x.attributes, scope.get(x.name)) for x in reads.chains)
+    return any(inspect.isroutine(x) and not purity.is_pure(x) for x in callees)
+
+
+def _member(owner: Any, name: str) -> Any:
+    return inspect.getattr_static(owner, name, None)
 
 
 def members(base: type[Module]) -> dict[str, Any] | None:
@@ -56,7 +68,8 @@ def members(base: type[Module]) -> dict[str, Any] | None:
         return None
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if not segments.tracing_threads or threading.get_ident() not in segments.tracing_threads:
+        thread = threading.get_ident()
+        if thread not in segments.tracing_threads and thread not in tracer_mode.active:
             # A notebook's autoreload gives a function new code.
             return (fused if inner.__code__ is code else original)(self, *args, **kwargs)
         try:
@@ -67,10 +80,9 @@ def members(base: type[Module]) -> dict[str, Any] | None:
 
     def layer_norm(self: Module, input: Any) -> Any:
         """torch's own is one kernel, which beats even the look-up of a plan when small."""
-        is_large = (
-            type(input) is Tensor
-            and input.numel() >= sizes.LARGE["cuda" if input.is_cuda else "cpu"]
-        )
-        return (forward if is_large else original)(self, input)
+        is_plain = type(input) is Tensor and not (segments.tracing_threads or tracer_mode.active)
+        is_small = is_plain and input.numel() < sizes.LARGE["cuda" if input.is_cuda else "cpu"]
+        return (original if is_small else forward)(self, input)
 
-    return {"forward": layer_norm if original is nn.LayerNorm.forward else forward}
+    chosen = layer_norm if original is nn.LayerNorm.forward else forward
+    return {"forward": chosen, purity.STOCK_CLASS: base}

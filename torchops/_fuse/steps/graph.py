@@ -70,6 +70,9 @@ class Node:
         vars(self).update(vars(other), shape_index=self.shape_index)
 
 
+Users = dict[Node, list[Any]]  # None stands for the caller.
+
+
 def mapped(x: Any, function: Callable[[Any], Any]) -> Any:
     """Applies `function` to the leaves of a call's arguments."""
     if type(x) in (tuple, list, Size, torch.Size):
@@ -104,8 +107,9 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
     return list(found)
 
 
-def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    users: dict[Node, list[Node]] = {node: [] for node in nodes}
+def users_of(outputs: list[Node]) -> Users:
+    """Returns the users of each node that the outputs need, in the order of `ordered`."""
+    users: Users = {node: [None] * (node in outputs) for node in ordered(outputs)}
     for node in users:
         for x in dict.fromkeys(node.inputs):
             users[x].append(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,14 +14,12 @@ from torchops._codegen import background, service
 from torchops._extension import native
 from torchops._fuse import program_backward
 from torchops._fuse.steps import operations
-from torchops._fuse.steps.graph import Kind, Node
+from torchops._fuse.steps.graph import Kind, Node, Users
 from torchops._fuse.steps.stage import Stage
 from torchops._fuse.steps.writing import Writer
 from torchops._program.parser import parse
 from torchops._trace import names, proxy_number, tracing
 from torchops._trace.proxy_number import ProxyNumber
-
-Users = dict[Node, list[Any]]  # None stands for the caller.
 
 
 class Kernel:
@@ -147,12 +146,12 @@ class Kernel:
                     widened = f"{writer.expression(x)}.float()"
                     writer.assign([writer.name(x)], widened)
         on_any_device = {name: x for name, x in node.kwargs.items() if name != "device"}
-        call = writer.call(Node(**vars(node) | {"kwargs": on_any_device}))
+        call = writer.call(replace(node, kwargs=on_any_device))
         writer.names = plain
         rounding = f".to({writer.constant(node.dtype)})" * (node in self.kept)
         writer.assign([writer.name(node)], call + rounding)
 
-    def _number(self, x: ProxyNumber, user: Node | None) -> str:
+    def _number(self, x: Any, user: Node | None) -> str:
         is_size = user is not None and names.resolve(user.name) is None
         if is_size and not (type(proxy_number.current(x)) is int and x >= 0):
             return repr(proxy_number.specialize(x))

@@ -1,6 +1,8 @@
-"""Changes how a graph's intermediate tensors lie in memory. Its results keep stock torch's layout."""
+"""Changes the layouts of a graph's intermediate tensors. Its results keep those of stock torch."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ def suit_norms(outputs: list[Node], shapes: Shapes) -> None:
         )
         node.args, node.kwargs = args, kwargs
         if _has_strided_rows(node) and node in returned:
-            inner = moved[node] = Node(**vars(node) | {"example": _contiguous(node)})
+            inner = moved[node] = replace(node, example=_contiguous(node))
             rule = graph.first_rule
             node.become(operations.derived(Kind.COPY, Tensor.clone, (inner,), node.example, rule))
         elif _has_strided_rows(node):

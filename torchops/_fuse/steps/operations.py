@@ -1,4 +1,4 @@
-"""Sorts torch's functions into those that a kernel can fuse, those that stay calls, and the rest."""
+"""Sorts torch's functions: those that a kernel fuses, those that stay calls, and the rest."""
 
 from __future__ import annotations
 

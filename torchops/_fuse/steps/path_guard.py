@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from torchops import _torch
 from torchops._fuse import marks
@@ -30,8 +29,9 @@ from torchops._trace.proxy_number import Size
 # signature follows from a function's code, which the guard holds.
 _KEYED = (
     inspect.signature,
-    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.jit.is_tracing),
-    *(torch.jit.is_scripting, torch.compiler.is_compiling, torch.compiler.is_exporting),
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype),
+    *(torch.jit.is_tracing, torch.jit.is_scripting),  # type: ignore[attr-defined]
+    *(torch.compiler.is_compiling, torch.compiler.is_exporting),
 )
 
 
@@ -116,6 +116,8 @@ class PathGuard(GuardBuilder):
         """Follows only code that the guard has found. The rest is torch's, and has no state."""
         if frame.f_code not in self._functions:
             return None
+        if self._outermost and bytecode.has_cleanup(frame.f_code):
+            self._give_up(bytecode.CLEANUP)
         self._outermost = self._outermost or frame
         return self._on_line
 
@@ -270,15 +272,7 @@ class PathGuard(GuardBuilder):
             self._give_up_for_now(f"calls {label}, whose forward was replaced")
         if marks.is_stack(module) or marks.kind_of(module) not in (None, marks.STEPS):
             self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
-        self._forward(module, index, positions, keywords)
-
-    def _forward(
-        self, module: Module, index: int, positions: list[int], keywords: Mapping[str, int]
-    ) -> None:
-        """Guards the forward that the module's class had before it was fused."""
-        label = f"{self.labels[index]}.forward"
-        kind = self._constant(marks.stock_class(module), label)
-        forward = self._read(Accessor.class_attribute, kind, "forward", label)
+        forward = self._stock_forward(index)
         self._forwards.add(getattr(self.values[forward], "__code__", None))
         self._call(forward, [index, *positions], keywords)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,10 +75,7 @@ def make(recorder: Recorder, result: Any, name: str, with_stages: bool) -> Plan:
 class _Planner:
     def __init__(self, recorder: Recorder, outputs: list[Node], with_stages: bool) -> None:
         self._recorder, self._shapes, self._with_stages = recorder, recorder.shapes, with_stages
-        self._nodes = graph.ordered(outputs)
-        self._users: kernels.Users = graph.users_of(self._nodes)
-        for node in outputs:
-            self._users[node].append(None)
+        self._users = graph.users_of(outputs)
         self._returned = {node.root for node in outputs}
         self._writer = Writer(lambda x, _: self._from_tape(proxy_number.tape_index_of(x)))
         self._tape_indices = [self._shapes.tape.constant(None)]
@@ -87,7 +85,7 @@ class _Planner:
 
     def plan(self, result: Any, name: str) -> Plan:
         writer = self._writer
-        groups = Grouper(self._nodes, self._shapes).groups(self._with_stages)
+        groups = Grouper(list(self._users), self._shapes).groups(self._with_stages)
         self._pending = {node for group in groups for node in group.cheap}
         for group in groups:
             self._pending.difference_update(group)
@@ -156,7 +154,7 @@ class _Planner:
         )
         outputs, passed = [*results, *group.products], self._passed(kernel) if kernel else []
         stage = Stage(
-            kernel and kernel.fn,
+            kernel.fn if kernel else None,
             products,
             biases,
             len(results),
@@ -169,7 +167,7 @@ class _Planner:
         args = self._arguments(kernel, kernel.read_by_backward(kept, recomputed)) if kernel else ""
         direct = self._protected(xs[len(results) :], needed)
         call = f"({args}), ({direct}), ({writer.listed(parameters)})"
-        self._aliases |= {x: Node(**vars(x)) for x in passed}
+        self._aliases |= {x: replace(x) for x in passed}
         self._assign(
             [*outputs, *map(self._aliases.__getitem__, passed)], f"{writer.constant(stage)}({call})"
         )

@@ -36,7 +36,7 @@ _QUERIES = names.METADATA_QUERIES | set(
 
 
 class Recorder(TorchFunctionMode):
-    """Makes a node of each call. It also notes which operands stock torch saves for its backward."""
+    """Makes a node of each call, and notes which operands stock torch saves for its backward."""
 
     def __init__(self, guard: PathGuard) -> None:
         super().__init__()

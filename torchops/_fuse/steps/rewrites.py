@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,13 +51,13 @@ class Rewriter:
         for node in graph.ordered(self._outputs):
             if node.name in operations.PRODUCTS and (operands := _linear_operands(node)):
                 node.become(self._product(*operands, node.dtype))
-        for node, users in self._users().items():
+        for node, users in graph.users_of(self._outputs).items():
             if node.kind is Kind.PRODUCT and len(users) == 1:
                 self._unflatten(node, users[0])
 
     def merge_adapters(self) -> None:
         """Makes each `product + scale * B(A(x))` a part of that product."""
-        users = self._users()
+        users = graph.users_of(self._outputs)
         for node in users:
             if _is_plain(node, "add") and all(type(x) is Node for x in node.args):
                 for base, update in (node.args, node.args[::-1]):
@@ -73,7 +74,7 @@ class Rewriter:
 
         cuDNN adds a convolution's bias in a pass of its own, so there the forward gains too.
         """
-        for node, users in self._users().items():
+        for node, users in graph.users_of(self._outputs).items():
             is_convolution = node.name in operations.CONVOLUTIONS and node.device.type == "cuda"
             if not (node.kind is Kind.PRODUCT or is_convolution) or len(node.args) < 3:
                 continue
@@ -85,7 +86,7 @@ class Rewriter:
                 self._move_bias(node, bias, node.example.dim() - 2 if is_convolution else 0)
 
     def _move_bias(self, node: Node, bias: Node, trailing: int) -> None:
-        product = Node(**vars(node) | {"args": (*node.args[:2], None, *node.args[3:])})
+        product = replace(node, args=(*node.args[:2], None, *node.args[3:]))
         product.requires_grad = node.requires_grad and any(x.requires_grad for x in product.inputs)
         if trailing:
             shape = (-1, *[1] * trailing)
@@ -94,13 +95,6 @@ class Rewriter:
         node.become(
             derived(Kind.CHEAP, Tensor.add, (product, bias), node.example, graph.first_rule)
         )
-
-    def _users(self) -> dict[Node, list[Any]]:
-        """Returns each node's users. None stands for the caller."""
-        users: dict[Node, list[Any]] = graph.users_of(graph.ordered(self._outputs))
-        for node in self._outputs:
-            users[node].append(None)
-        return users
 
     def _product(
         self, x: Node, weight: Node, bias: Node | None, dtype: torch.dtype, *rest: Any
@@ -155,7 +149,7 @@ class Rewriter:
 
 def _linear_operands(node: Node) -> tuple[Node, Node, Node | None] | None:
     """Returns the input, weight and bias with which F.linear gives the same as a call."""
-    args = (*node.args, *node.kwargs.values())
+    args: Any = (*node.args, *node.kwargs.values())
     if set(node.kwargs) - {"bias"} or node.dtype not in _PRODUCT_DTYPES:
         return None
     bias, x, weight = args if node.name == "addmm" else ((*args, None)[2], *args[:2])

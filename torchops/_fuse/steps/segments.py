@@ -115,7 +115,7 @@ class Segment:
         return self._given if isinstance(self._run, str) else self._run.function()  # type: ignore[return-value]
 
     @functools.cached_property
-    def _stock(self) -> FunctionType:
+    def _stock(self) -> Callable[..., Any]:
         return self._given or self._traced
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -55,7 +55,7 @@ def definition(fn: FunctionType) -> ast.FunctionDef | str:
 def function(like: FunctionType, text: str, values: Mapping[str, Any]) -> FunctionType:
     """Compiles a `def` in the scope of `like`, with `values` as further outer variables.
 
-    The text keeps its line numbers but for one line in front.
+    The text starts on the second line of the generated source.
     """
     cells = dict(zip(like.__code__.co_freevars, like.__closure__ or (), strict=True))
     cells |= {name: CellType(value) for name, value in values.items()}
@@ -118,7 +118,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _definition_in(statement: ast.stmt, code: CodeType) -> ast.FunctionDef | None:
     for x in ast.walk(statement):
         if isinstance(x, ast.FunctionDef) and x.name == code.co_name:
-            if (x.decorator_list or [x])[0].lineno == code.co_firstlineno:
+            if min(y.lineno for y in (x, *x.decorator_list)) == code.co_firstlineno:
                 return x
     return None
 

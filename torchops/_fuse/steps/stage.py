@@ -56,7 +56,7 @@ class Stage(NamedTuple):
 
 
 class _Stage(torch.autograd.Function):
-    """Its first argument holds the stage, its program, that's input count, and the passed inputs."""
+    """`call` holds the stage, its program, the number of the program's inputs, and those passed."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Stage, str, int, list[int]], *operands: Any) -> Any:

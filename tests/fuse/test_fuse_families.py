@@ -1,0 +1,48 @@
+"""Tests nn.fuse on a tiny model of each family of transformers and diffusers."""
+
+import copy
+
+import pytest
+import torch
+from helpers import families
+from helpers.fused_modules import count
+
+from torchops.nn import explain, fuse
+
+SAMPLE = ["gpt2", "bert", "vit", "t5", "whisper", "cohere", "DiTTransformer2DModel"]
+
+
+def check(family, device):
+    """Compares in float32, under autocast and in bfloat16. Returns the number of fusions."""
+    try:
+        stock, inputs = families.tiny_model(family)
+        exact = families.results_and_gradients(stock.to(device), inputs)
+        assert all(x.isfinite().all() for x in exact.values()) and len(exact) > 1
+    except Exception as error:
+        pytest.skip(f"the stock model does not run at this size: {type(error).__name__}")
+    fused = fuse(copy.deepcopy(stock))
+    families.assert_as_exact_as_stock(families.results_and_gradients(fused, inputs), exact, exact)
+    fusions = count(fused, "norm (") + count(fused, "steps (")
+    for dtype, autocasts in ((torch.float32, True), (torch.bfloat16, False)):
+        try:
+            theirs = families.results_and_gradients(stock.to(dtype), inputs, autocasts)
+        except (RuntimeError, ValueError, NotImplementedError):
+            continue  # Some stock models run only in float32.
+        ours = families.results_and_gradients(fused.to(dtype), inputs, autocasts)
+        families.assert_as_exact_as_stock(ours, theirs, exact)
+    print(explain(fused))
+    return fusions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SAMPLE)
+def test_a_sample(device, large, family):
+    assert check(family, device) >= 6
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("family", [*families.DIFFUSERS, *families.transformers_families()])
+def test_every_family(device, large, family, record_property):
+    record_property("fusions", fusions := check(family, device))
+    if not fusions:
+        pytest.skip("it agrees with its stock self, but has nothing to fuse")

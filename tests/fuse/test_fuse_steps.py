@@ -129,7 +129,7 @@ def name_of(steps):
 def test_steps_are_fused_whatever_their_names(device, size, steps):
     fused, stock = pair(lambda: Layers(steps), device)
     assert_same(fused, stock)
-    assert explain(fused).endswith("left alone: nothing")
+    assert explain(fused).endswith("left alone: nothing") and type(fused.norm) is nn.LayerNorm
     assert size == "small" or count(fused, FUSED[steps])
     with torch.inference_mode():
         assert_close(

@@ -43,7 +43,7 @@ def blank(base: type[Module], kind: str, *details: Any) -> Module:
 
 def fuse(model: Module, *, loss: bool, skipped: Collection[Module]) -> list[Module]:
     """Fuses the model's modules in place, and returns those that changed."""
-    changed = []
+    changed, inlined = [], set[Module]()
     kinds = {kind: fusion for kind, fusion in KINDS.items() if loss or fusion is not loss_head}
     for module in model.modules():
         was_skipped = vars(module).pop(marks.SKIPPED, False)
@@ -51,8 +51,11 @@ def fuse(model: Module, *, loss: bool, skipped: Collection[Module]) -> list[Modu
             vars(module)[marks.SKIPPED] = True
         if was_skipped != (module in skipped):
             changed.append(module)
-        if module not in skipped and runs_own_forward(module) and _fuse_one(module, kinds):
+        is_left = module in skipped or module in inlined or not runs_own_forward(module)
+        if not is_left and _fuse_one(module, kinds):
             changed.append(module)
+        if marks.kind_of(module) == marks.STEPS:
+            inlined.update(forwards.inlined_norms(module))
         segments.forget(module)
     return changed
 
@@ -64,6 +67,8 @@ def _fuse_one(module: Module, kinds: dict[str, Any]) -> bool:
         base, kinds = purity.stock_class(module), {x: kinds[x] for x in kinds if x == "loss"}
     elif present:
         return False
+    elif experts.is_stacked(module):  # Its forward only dispatches, so tracing would find nothing.
+        kinds = {"experts": experts}
     for kind, fusion in kinds.items():
         details = fusion.recognise(module)
         if details is not None and (subclass := _subclass(base, kind, *details)):

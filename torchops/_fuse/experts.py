@@ -44,6 +44,10 @@ def recognise(module: Any) -> tuple[()] | None:
     return () if _has_hooks(module) or _is_gate_traced(module) else None
 
 
+def is_stacked(module: Module) -> bool:
+    return _interface(type(module)) is not None
+
+
 def members(base: Any) -> dict[str, Any] | None:
     if (interface := _interface(base)) is None:
         return None

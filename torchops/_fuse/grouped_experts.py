@@ -191,7 +191,7 @@ class _Down(torch.autograd.Function):
         weight: Tensor,
         *inputs: Tensor,
     ) -> Tensor:
-        ctx.program = program
+        ctx.program, ctx.has_fresh_results = program, True
         ctx.save_for_backward(*routing, weight, *inputs)
         return _down(program, routing, dtype, weight, inputs)
 

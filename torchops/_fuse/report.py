@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch.nn import LayerNorm, Module
 
-from torchops._fuse import classes, loss_head, marks
+from torchops._fuse import classes, experts, loss_head, marks
 from torchops._fuse.steps import forwards, segments
 from torchops._trace import purity
 
@@ -42,6 +42,9 @@ class _Report:
             is_replaced = not classes.runs_own_forward(module)
             reason = "its forward was replaced" if is_replaced else "fuse was not asked for it"
             self.left[f"loss of {name}: {reason}"] += 1
+        elif kind != "experts" and experts.is_stacked(module):
+            reason = experts.reason_not_fused(module) or "it has steps that are not known"
+            self.left[f"experts of {name}: {reason}"] += 1
         elif not kind and not is_covered and forwards.recognise(module) is not None:
             self.left[f"{name}: it was not there for fuse, or a decorator hides its forward"] += 1
         for child in module.children():

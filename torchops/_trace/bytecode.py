@@ -154,7 +154,7 @@ def _scan(
 
 
 def _plain_arguments(instructions: list[dis.Instruction], at: int) -> list[tuple[str, Any]]:
-    """Returns each argument's last load, if a global is called here with variables and constants."""
+    """Returns each argument's last load, if a global is called here with nothing but loads."""
     arguments: list[tuple[str, Any]] = []
     for x in instructions[at + 1 : at + 16] if instructions[at].opname == "LOAD_GLOBAL" else ():
         if x.is_jump_target or not x.opname.startswith(("LOAD_", "PRECALL")):

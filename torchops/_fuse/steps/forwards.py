@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -24,6 +25,15 @@ _CONTAINERS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderL
 def recognise(module: Module) -> tuple[()] | None:
     is_function = isinstance(inspect.unwrap(type(module).forward), FunctionType)
     return () if is_function and _has_steps(module) else None
+
+
+def inlined_norms(module: Module) -> Iterator[Module]:
+    """Yields torch's own norms that a fused module calls. They can keep their exact classes."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from inlined_norms(child)
+        elif type(child).forward in _NORMS:
+            yield child
 
 
 def _has_steps(module: Module) -> bool:

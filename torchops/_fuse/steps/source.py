@@ -70,7 +70,7 @@ def function(like: FunctionType, text: str, values: Mapping[str, Any]) -> Functi
 
 
 def with_innermost(fn: Any, replacement: Any) -> Any:
-    """Copies a decorated function, so that its decorators call `replacement`. None if that fails."""
+    """Returns a copy of a decorated function whose decorators call `replacement`, or None."""
     if (wrapped := getattr(fn, "__wrapped__", None)) is None:
         return replacement
     cells = list(getattr(fn, "__closure__", None) or ())
@@ -118,7 +118,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _definition_in(statement: ast.stmt, code: CodeType) -> ast.FunctionDef | None:
     for x in ast.walk(statement):
         if isinstance(x, ast.FunctionDef) and x.name == code.co_name:
-            if min(y.lineno for y in (x, *x.decorator_list)) == code.co_firstlineno:
+            if min([x.lineno, *(y.lineno for y in x.decorator_list)]) == code.co_firstlineno:
                 return x
     return None
 

@@ -164,6 +164,13 @@ def test_exported_axes(release):
     assert_close(torch.autograd.grad(results[0].square().sum(), model.weight)[0], ran["gradient"])
 
 
+def test_exported_gathers(release):
+    model = torch.export.load(stored(release, "gathers.pt2")).module()
+    ran = torch.load(release / "model_results.pt")["gathers"]
+    assert_close(result := model(*ran["args"]), ran["result"])
+    assert_close(torch.autograd.grad(result.square().sum(), ran["args"][0])[0], ran["gradient"])
+
+
 def test_exported_loss_and_product(release):
     model = torch.export.load(stored(release, "products.pt2")).module()
     ran = torch.load(release / "model_results.pt")["products"]

@@ -306,8 +306,11 @@ def test_a_cuda_graph_captures_the_forward_and_the_backward(family):
         args = (x.detach().requires_grad_(), chosen, scores.detach().requires_grad_())
         return [y.detach() for y in outcome(layer, args)]
 
-    step(fused)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # As torch asks, the warm-up is on another stream than the default one.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        step(fused)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         got = step(fused)
     chosen.sub_(1)
     graph.replay()

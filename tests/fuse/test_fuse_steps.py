@@ -304,6 +304,15 @@ def test_torchs_own_modules(device, large, make):
     assert count(fused, "norm (") + count(fused, "steps (") and repr(fused) == repr(stock)
 
 
+@pytest.mark.cuda
+def test_a_cuda_graph(large):
+    fused, stock = pair(lambda: Layers(pre_norm), "cuda")
+    graphed = torch.cuda.make_graphed_callables(
+        fused, (random_input(fused),), allow_unused_input=True
+    )
+    assert_same(graphed, stock)
+
+
 def test_a_fused_module_inside_a_transform(traces):
     class Activation(nn.Module):
         def forward(self, x):

@@ -222,6 +222,21 @@ def test_each_effect_happens_once_and_the_rest_is_fused(device, kind):
     assert count(fused, "silu, mul") and "raises" not in explain(fused)
 
 
+class Samples(Gated):
+    def forward(self, x):
+        first, second = torch.randn_like(x), torch.rand_like(x)
+        return second * self.mlp(x) + first, x.to(x.dtype, copy=True)
+
+
+def test_torchs_random_numbers_and_copies_stay():
+    def run(model, x):
+        torch.manual_seed(4)
+        y, copied = model(x)
+        return y, copied.data_ptr() == x.data_ptr(), torch.rand(3)
+
+    assert_same(*pair(Samples), run=run)
+
+
 class Talks(Gated):
     def forward(self, x):
         print(f"width {x.shape[-1]}")
@@ -445,6 +460,18 @@ def test_torch_fx_and_torch_func_get_the_stock_code():
         )
     weights = {name: p * 2 for name, p in stock.named_parameters()}
     assert_close(*(torch.func.functional_call(model, weights, x) for model in (fused, stock)))
+
+
+def test_a_trace_holds_no_tensor():
+    fused, x = fuse(Counts()), torch.randn(3, 5, 8)
+    vars(fused)["mlp"], reference = fused.requires_grad_(False).up, weakref.ref(x)
+    gc.disable()
+    try:
+        fused(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_fused_model_is_freed():

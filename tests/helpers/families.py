@@ -196,6 +196,6 @@ def assert_as_exact_as_stock(ours, theirs, exact):
             allowed,
         )
     if theirs is exact:
-        scale = max(x.abs().max() for name, x in exact.items() if name != "result")
+        scale = max(x.abs().max() for name, x in exact.items() if name != "result" and x.numel())
         for name, wanted in exact.items():
             assert (ours[name] - wanted).norm() <= 2e-3 * wanted.norm() + 1e-4 * scale, name

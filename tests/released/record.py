@@ -175,6 +175,14 @@ class Axes(torch.nn.Module):
         return torchops.transform(axes, x, self.weight)
 
 
+class Gathers(torch.nn.Module):
+    def forward(self, rows, index, weights):
+        def weighted_sum(rows, index, weights):
+            return (rows[index] * weights[..., None]).sum(1)
+
+        return torchops.transform(weighted_sum, rows, index, weights)
+
+
 class Products(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -267,6 +275,12 @@ def main(folder):
     results = model(x)
     (gradient,) = torch.autograd.grad(results[0].square().sum(), model.weight)
     ran["axes"] = {"x": x, "results": [y.detach() for y in results], "gradient": gradient}
+
+    gathered = (torch.randn(6, 8, requires_grad=True), torch.randint(6, (4, 2)), torch.randn(4, 2))
+    save_export(Gathers(), gathered, folder / "gathers.pt2")
+    result = Gathers()(*gathered)
+    (gradient,) = torch.autograd.grad(result.square().sum(), gathered[0])
+    ran["gathers"] = {"args": gathered, "result": result.detach(), "gradient": gradient}
 
     model = layers.Labelled(8)
     ran["labelled"] = {"args": args, "results": [y.detach() for y in model(*args)]}

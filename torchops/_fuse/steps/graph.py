@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -50,6 +51,7 @@ class Node:
     shape_rule: Callable[..., Any] | None = None
     has_alias: bool = False
     is_alias: bool = False
+    serial: int = field(default_factory=itertools.count().__next__)
     shape_index: int | None = None  # The shape's place on the tape, once it has been asked for.
 
     @property

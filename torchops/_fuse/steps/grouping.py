@@ -63,7 +63,9 @@ class Grouper:
                 self._groups |= {x: Group(other=[x]) for x in group.cheap}
                 group.cheap = []
         done: dict[Group, None] = {}
-        for node in self._places:
+        # torch's calls keep their order, and so draw the random numbers that they did.
+        calls = [x for x in self._places if self._groups[x].other and x.kind is not Kind.OPERAND]
+        for node in (*sorted(calls, key=lambda x: x.serial), *self._places):
             self._schedule(self._groups[node], done)
         return list(done)
 

@@ -44,12 +44,13 @@ def is_known(name: str) -> bool:
 
 def can_run(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call changes nothing, and does not depend on a mode that a trace hides."""
+    if kwargs.get("requires_grad"):
+        return False
     if name == "embedding":
         return "max_norm" in kwargs and kwargs["max_norm"] is None
     if name in ("arange", "zeros", "ones", "full", "tensor", "as_tensor", "scalar_tensor"):
         is_placed = name in _CALLS and kwargs.get("device") is not None
-        is_constant = not kwargs.get("requires_grad")
-        return is_constant and (is_placed or bool(calls.scalar_factory(name, args, kwargs)))
+        return is_placed or bool(calls.scalar_factory(name, args, kwargs))
     return is_known(name)
 
 
@@ -71,7 +72,8 @@ def classify(node: Node, is_view: bool) -> None:
         if not has_indices and node.dtype == inputs[0].dtype and (is_view or name in MAY_ALIAS):
             node.kind = Kind.VIEW if is_view else Kind.CHEAP
     elif name in names.CONVERSIONS:
-        if node.device == inputs[0].device and "memory_format" not in node.kwargs:
+        converts = node.dtype != inputs[0].dtype and "memory_format" not in node.kwargs
+        if converts and node.device == inputs[0].device:
             node.become(cast(inputs[0], node.dtype, node.example))
     # Integers stay with torch, which raises where transform wraps or gives 0.
     elif not is_view and (node.dtype.is_floating_point or node.dtype == torch.bool):

@@ -115,28 +115,32 @@ class _Planner:
         if is_stage:
             return self._add_stage(group, kernel)
         if kernel:
-            kernel.compile_ahead(None)
-            saved = (
-                kernel.read_by_backward((), ()) if any(x.requires_grad for x in group) else set()
-            )
-            call = f"{self._writer.constant(kernel.fn)}, {self._arguments(kernel, saved)}"
-            self._assign(kernel.results, f"{self._writer.constant(transform)}({call})")
+            self._add_kernel(kernel)
         if has_adapters:
             xs, parameters, _, products = _products(group.products, [])
-            call = f"({self._writer.listed(xs)}), ({self._writer.listed(parameters)})"
-            return self._assign(
-                group.products, f"{self._writer.constant(products.forward)}({call})[0]"
-            )
+            operands = f"({self._writer.listed(xs)}), ({self._writer.listed(parameters)})"
+            forward = self._writer.constant(products.forward)
+            return self._assign(group.products, f"{forward}({operands})[0]")
         for node in group.products:
-            x, weight, bias = node.args
-            call = self._protected(
-                [x], {x} if weight.requires_grad and node.requires_grad else set()
-            )
-            call = (
-                f"{self._writer.constant(node.func)}({call}{self._writer.listed((weight, bias))})"
-            )
-            self._writer.assign([self._writer.name(node)], call)
+            self._add_linear(node)
         return None
+
+    def _add_kernel(self, kernel: Kernel) -> None:
+        kernel.compile_ahead(None)
+        is_tracked = any(x.requires_grad for x in kernel.results)
+        arguments = self._arguments(
+            kernel, kernel.read_by_backward((), ()) if is_tracked else set()
+        )
+        call = (
+            f"{self._writer.constant(transform)}({self._writer.constant(kernel.fn)}, {arguments})"
+        )
+        self._assign(kernel.results, call)
+
+    def _add_linear(self, node: Node) -> None:
+        writer, (x, *parameters) = self._writer, node.args
+        input = self._protected([x], set(_saved_by(node) if node.requires_grad else ()))
+        call = f"{writer.constant(node.func)}({input}{writer.listed(parameters)})"
+        writer.assign([writer.name(node)], call)
 
     def _add_stage(self, group: Group, kernel: Kernel | None) -> None:
         writer, results = self._writer, kernel.results if kernel else []
@@ -193,8 +197,11 @@ class _Planner:
 
     def _kernel(self, nodes: list[Node], is_stage: bool) -> Kernel:
         kept = kernels.sum_to_keep(nodes) if is_stage else None
-        is_used_outside = lambda x: any(y not in nodes for y in kernels.consumers(x, self._users))  # noqa: E731
-        results = [x for x in nodes if x is kept or is_used_outside(x)]
+        results = [
+            x
+            for x in nodes
+            if x is kept or not set(kernels.consumers(x, self._users)) <= set(nodes)
+        ]
         try:
             return Kernel(nodes, results, [kept] if kept else [], self._users)
         except (TypeError, ValueError):

@@ -57,6 +57,11 @@ class Recorder(TorchFunctionMode):
             raise Refusal("calls type, and uses a size")
         return self._output(result, set())
 
+    def release(self) -> None:
+        """Drops the call's tensors, which reference cycles would keep until the next collection."""
+        self.guard.values.clear()
+        self.shapes.tape.values[0] = ()
+
     def is_saved_by_stock(self, operand: Node) -> bool:
         return id(_torch.base_of(self.value_of(operand))) in self._saved_bases
 

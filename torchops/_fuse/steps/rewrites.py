@@ -152,7 +152,7 @@ def _linear_operands(node: Node) -> tuple[Node, Node, Node | None] | None:
     args: Any = (*node.args, *node.kwargs.values())
     if set(node.kwargs) - {"bias"} or node.dtype not in _PRODUCT_DTYPES:
         return None
-    x, weight, bias = (*args[1:], args[0]) if node.name == "addmm" else (*args, None)[:3]
+    x, weight, bias, *_ = (*args[1:], args[0]) if node.name == "addmm" else args + (None,)
     operands = graph.nodes_in(args)
     if not all(y.example.numel() and y.device == node.device for y in operands):
         return None

@@ -180,12 +180,11 @@ class Segment:
             tracing_threads.clear()
         made = guard.guard(count)
         key, operands = made.evaluate(self._traced, args, kwargs)
-        if (keys := native.call_key(operands)) is None:
-            return None
+        keys, keep_alive = native.call_key(operands), guard.keyed_objects()
         brief = made if count is None else guard.guard(1 + len(args) + len(kwargs))
-        return _Found(
-            made, key, keys[0], outcome, brief, is_idle and not self._given, guard.keyed_objects()
-        )
+        recorder.release()
+        is_idle = is_idle and not self._given
+        return _Found(made, key, keys[0], outcome, brief, is_idle, keep_alive) if keys else None
 
     def _cut(self, module: Module, line: int, error: BaseException) -> Cut:
         reason = str(error) if isinstance(error, Refusal) else f"raises {error!r}"

@@ -47,12 +47,10 @@ class Stage(NamedTuple):
     ) -> Any:
         """Returns the results of `fn(*args)`, those of the products, and the passed arguments."""
         if self.fn is None:
-            return _Stage.apply((self, None, 0, ()), *direct, *parameters)
+            return _apply((self, None, 0, ()), *direct, *parameters)
         trace, inputs = tracing.find(self.fn, args, {})
         passed = list(map(trace.origins.index, self.passed))
-        return _Stage.apply(
-            (self, trace.program, len(inputs), passed), *inputs, *direct, *parameters
-        )
+        return _apply((self, trace.program, len(inputs), passed), *inputs, *direct, *parameters)
 
 
 class _Stage(torch.autograd.Function):
@@ -109,6 +107,10 @@ class _Stage(torch.autograd.Function):
                 rows = dys[product].flatten(0, -2)
                 dparameters[at] = transform(bias_gradient, rows, parameters[at].dtype)
         return None, *map(found.get, range(count)), *dxs, *dparameters
+
+
+# Function.apply first searches the arguments for torch.func's wrappers, under which no plan runs.
+_apply = super(torch.autograd.Function, _Stage).apply  # type: ignore[misc]
 
 
 def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:

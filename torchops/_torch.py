@@ -16,6 +16,7 @@ _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TensorBase = _C.TensorBase
+_VMAP_MODE = _C._parse_dispatch_key("VmapMode")
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 PYTHON_FUNCTION_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
 COMPILED_FUNCTION_HOMES = (_C._VariableFunctions, _C._nn, _C._special, _C._linalg)
@@ -93,6 +94,35 @@ def is_unhooked(module: Any, kind: Any) -> bool:
         or global_hooks._global_backward_hooks
         or global_hooks._global_backward_pre_hooks
     )
+
+
+def has_batched_gradients() -> bool:
+    """Whether the older vmap is running, which serves `is_grads_batched` and `vectorize`."""
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_VMAP_MODE))
+
+
+def for_each_gradient(function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Calls `function` on each example of that vmap's batch, and batches its list of results."""
+    level = _C._vmapmode_increment_nesting() - 1
+    _C._vmapmode_decrement_nesting()
+    is_batched = [
+        isinstance(x, torch.Tensor) and _C._functorch.is_legacy_batchedtensor(x) for x in args
+    ]
+    plain = [
+        torch._remove_batch_dim(x, level, 0, 0) if b else x
+        for x, b in zip(args, is_batched, strict=True)
+    ]
+    count = max((len(x) for x, b in zip(plain, is_batched, strict=True) if b), default=0)
+    if not count:
+        return list(function(*args))
+    examples = (
+        [x[k] if b else x for x, b in zip(plain, is_batched, strict=True)] for k in range(count)
+    )
+    results = zip(*(function(*example) for example in examples), strict=True)
+    return [
+        ys[0] if ys[0] is None else torch._add_batch_dim(torch.stack(ys), 0, level)
+        for ys in results
+    ]
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:

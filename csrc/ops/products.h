@@ -91,7 +91,7 @@ class Products {
         if (dys[member.linear].defined()) arrived = &dys[member.linear];
       }
       if (!arrived) continue;
-      dlows[at] = down.new_empty({arrived->numel() / arrived->size(-1), down.size(0)});
+      dlows[at] = arrived->new_empty({arrived->numel() / arrived->size(-1), down.size(0)});
       for_each_part(group, held, dlows[at], 1, [&](const Adapter& member, const Tensor& part) {
         const Tensor& dy = rows[member.linear];
         dy.defined() ? part.addmm_(dy, held[member.up], 0, group.scale) : part.zero_();

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import torchops
 from torchops._codegen import service
 from torchops._fuse.steps import plans
-from torchops.nn import explain, fuse
+from torchops.nn import fuse
 
 pytestmark = pytest.mark.filterwarnings("error:torchops")
 
@@ -129,7 +129,7 @@ def name_of(steps):
 def test_steps_are_fused_whatever_their_names(device, size, steps):
     fused, stock = pair(lambda: Layers(steps), device)
     assert_same(fused, stock)
-    assert explain(fused).endswith("left alone: nothing") and type(fused.norm) is nn.LayerNorm
+    assert not count(fused, "`", "left") and type(fused.norm) is nn.LayerNorm
     assert size == "small" or count(fused, FUSED[steps])
     with torch.inference_mode():
         assert_close(
@@ -145,7 +145,7 @@ def test_autocast_gives_the_dtypes_of_stock(device, large, steps):
 
     fused, stock = pair(lambda: Layers(steps), device)
     outcomes = outcome(fused, run=run), outcome(stock, run=run), outcome(stock)
-    assert outcomes[0][1] == outcomes[1][1] and explain(fused).endswith("left alone: nothing")
+    assert outcomes[0][1] == outcomes[1][1] and not count(fused, "`", "left")
     for ours, theirs, exact in zip(*([*y, *grads] for y, _, grads in outcomes), strict=True):
         assert (ours is None) == (theirs is None)
         if ours is not None:
@@ -179,6 +179,65 @@ def test_frozen_parts_and_unused_results(device, large, frozen):
         model.get_submodule(frozen).requires_grad_(False)
     assert_same(fused, stock)
     assert_same(fused, stock, run=lambda model, x: model(x)[0])
+
+
+def observed_sum(self, x):
+    h = x + self.a(x)
+    return h, self.b(self.norm(h))
+
+
+def observed_view(self, x):
+    h = (self.a(x) * x).unflatten(-1, (2, 4))
+    return h, (h.softmax(-1) * h).flatten(-2)
+
+
+def observed_product_input(self, x):
+    h = F.silu(self.a(x)) * x
+    return h, self.b(h) + self.c(h)
+
+
+def observed_transposed_sum(self, x):
+    h = (x.mT * 2).contiguous().mT + self.weight
+    return h, self.norm(h)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [observed_sum, observed_view, observed_product_input, observed_transposed_sum],
+    ids=name_of,
+)
+def test_a_returned_intermediate_stays_upstream_of_its_users(device, size, steps):
+    def run(model, x):
+        h, y = model(x)
+        h.register_hook(lambda grad: grad * -2)
+        return y, torch.autograd.grad(y.square().sum(), h, retain_graph=True)[0].contiguous()
+
+    assert_same(*pair(lambda: Layers(steps), device), run=run)
+
+
+def test_a_bias_that_changes_before_the_backward(device, large):
+    def run(model, x):
+        y = model(x)
+        model.a.bias.data += 1
+        with torch.no_grad():
+            model.a.bias *= 0.5
+        return y
+
+    assert_same(*pair(lambda: Layers(formula_gelu), device), run=run)
+
+
+@pytest.mark.parametrize("steps", [modulation, pre_norm, interleaved_rotation], ids=name_of)
+def test_batched_gradients(device, size, steps):
+    def jacobians(model):
+        x = random_input(model, (2, 2, 8))
+        y = model(x)
+        rows = torch.eye(y.numel(), device=device).view(-1, *y.shape)
+        mapped = torch.func.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True))(
+            rows
+        )
+        return mapped, torch.autograd.grad(y, [x, model.a.weight], rows, is_grads_batched=True)
+
+    assert_close(*map(jacobians, pair(lambda: Layers(steps), device)), rtol=2e-4, atol=1e-4)
 
 
 def test_heads_on_a_frozen_input_are_backpropagated_apart(device, large):
@@ -254,7 +313,7 @@ def test_new_sizes_need_no_new_trace_or_kernel(device, large, traces, monkeypatc
     monkeypatch.setattr(plans, "make", None)
     for shape in ((2, 7, 8), (5, 6, 8), (4, 5, 8)):
         assert_same(fused, stock, shape)
-    assert not traces and explain(fused).endswith("left alone: nothing")
+    assert not traces and not count(fused, "`", "left")
 
 
 @pytest.mark.parametrize(

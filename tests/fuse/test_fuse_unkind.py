@@ -224,7 +224,7 @@ def test_each_effect_happens_once_and_the_rest_is_fused(device, kind):
 
 class Samples(Gated):
     def forward(self, x):
-        first, second = torch.randn_like(x), torch.rand_like(x)
+        first, _, second = torch.randn_like(x), torch.rand_like(x), torch.rand_like(x)
         return second * self.mlp(x) + first, x.to(x.dtype, copy=True)
 
 
@@ -332,7 +332,7 @@ CHANGES = {
 def test_a_change_after_the_trace_is_followed(change):
     fused, stock = pair(Settings)
     assert_same(fused, stock)
-    assert explain(fused).endswith("left alone: nothing")
+    assert not count(fused, "`", "left")
     for model in (fused, stock):
         CHANGES[change](model)
     assert_same(fused, stock)

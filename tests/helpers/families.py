@@ -142,9 +142,9 @@ def _diffusers_cases():
 DIFFUSERS = list(_diffusers_cases())
 
 
-def tiny_model(family):
+def tiny_model(family, seed=0):
     """Returns a model in evaluation mode, so that it draws nothing, and inputs for it."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         if family in DIFFUSERS:
             settings, inputs = _diffusers_cases()[family]

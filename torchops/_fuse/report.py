@@ -67,6 +67,8 @@ def explained(model: Module, shuffles: int) -> str:
     report = _Report()
     report.changed += Counter({"channel shuffle": shuffles})
     report.add(model, is_covered=False)
+    if not report.changed and any(map(segments.was_called, model.modules())):
+        report.left[f"{type(model).__name__}: no fusion pays at the sizes of its calls so far"] += 1
     return "\n".join([*_section("changed", report.changed), *_section("left alone", report.left)])
 
 

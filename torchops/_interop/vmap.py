@@ -14,6 +14,7 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchops import _arguments as arguments
+from torchops import _torch
 from torchops._dtypes import STORAGE_ONLY
 from torchops._program import kernel_names, lists
 from torchops._program.formats import FORMATS
@@ -232,3 +233,11 @@ _VMAP_RULES: dict[str, Callable[..., Any]] = {
 for _name, _rule in _VMAP_RULES.items():
     _packet = getattr(_ops, _name)
     _library.impl(_name, functools.partial(_vmap, _packet.default, _rule), "FuncTorchBatched")
+
+
+def _transform_of_batched_gradients(inputs: list[Tensor], program: str) -> list[Tensor]:
+    """torch's fallback for the older vmap also loops, but it takes no lists."""
+    return _torch.for_each_gradient(lambda *one: _ops.transform.default(one, program), *inputs)
+
+
+_library.impl("transform", _transform_of_batched_gradients, "Batched")

@@ -37,6 +37,8 @@ class Node:
         shape_rule: computes the result's shape from the arguments, with shapes for their tensors.
             By default the call is repeated on meta tensors.
         is_alias: whether it shares its first input's memory.
+        is_observed: whether the caller gets it, and may ask for its gradient or hook it. Its users
+            must then be its successors in autograd's graph, so nothing may bypass it.
         has_alias: whether stock torch would let another tensor share its memory.
     """
 
@@ -51,6 +53,7 @@ class Node:
     shape_rule: Callable[..., Any] | None = None
     has_alias: bool = False
     is_alias: bool = False
+    is_observed: bool = False
     serial: int = field(default_factory=itertools.count().__next__)
     shape_index: int | None = None  # The shape's place on the tape, once it has been asked for.
 
@@ -69,7 +72,7 @@ class Node:
 
     def become(self, other: Node) -> None:
         """Makes every user of this node compute `other` instead."""
-        vars(self).update(vars(other), shape_index=self.shape_index)
+        vars(self).update(vars(other), shape_index=self.shape_index, is_observed=self.is_observed)
 
 
 Users = dict[Node, list[Any]]  # None stands for the caller.

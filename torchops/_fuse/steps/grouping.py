@@ -103,6 +103,8 @@ class Grouper:
         first, second = self._groups[a], self._groups[b]
         if first is second or self._has_detour(first, second) or self._has_detour(second, first):
             return
+        if _bypasses_an_observer({*first, *second}):
+            return
         for node in second:
             self._groups[node] = first
         first.cheap = sorted(first.cheap + second.cheap, key=self._places.__getitem__)
@@ -150,6 +152,15 @@ def _alone(node: Node) -> Group:
     if node.kind in (Kind.CHEAP, Kind.COPY):
         return Group(cheap=[node])
     return Group(products=[node]) if node.kind is Kind.PRODUCT else Group(other=[node])
+
+
+def _bypasses_an_observer(nodes: set[Node]) -> bool:
+    """Whether one of the nodes reads another through a tensor that the caller observes."""
+
+    def is_observed(x: Node) -> bool:
+        return x.is_observed or (x.kind is Kind.VIEW and is_observed(x.inputs[0]))
+
+    return any(x.root in nodes and is_observed(x) for node in nodes for x in node.inputs)
 
 
 def _may_share_a_kernel(source: Node, user: Node) -> bool:

@@ -124,7 +124,8 @@ class Kernel:
         """Makes a node's value available: as a view that the kernel repeats, or as an argument."""
         if x in self._writer.names:
             return
-        if x.kind is Kind.VIEW and (x.root in self._nodes or not self._is_shared_split(x)):
+        is_repeated = x.kind is Kind.VIEW and not x.is_observed
+        if is_repeated and (x.root in self._nodes or not self._is_shared_split(x)):
             for each in x.inputs:
                 self._provide(each, parameters)
             self._writer.add(x)

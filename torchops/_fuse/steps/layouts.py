@@ -43,7 +43,8 @@ def suit_norms(outputs: list[Node], shapes: Shapes) -> None:
         )
         node.args, node.kwargs = args, kwargs
         if _has_strided_rows(node) and node in returned:
-            inner = moved[node] = replace(node, example=_contiguous(node))
+            inner = replace(node, example=_contiguous(node), is_observed=False)
+            moved.update({} if node.is_observed else {node: inner})
             rule = graph.first_rule
             node.become(operations.derived(Kind.COPY, Tensor.clone, (inner,), node.example, rule))
         elif _has_strided_rows(node):
@@ -51,7 +52,7 @@ def suit_norms(outputs: list[Node], shapes: Shapes) -> None:
 
 
 def _uncopied(x: Node) -> Node:
-    if x.name != "contiguous" or x.kind is not Kind.CHEAP:
+    if x.name != "contiguous" or x.kind is not Kind.CHEAP or x.is_observed:
         return x
     *outer, last = x.args[0].example.stride()
     is_taken = last == 1 and all(n and n % _ATTENTION_ALIGNMENT == 0 for n in outer)

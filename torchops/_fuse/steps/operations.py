@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import STORED_AS
-from torchops._fuse.steps import graph
+from torchops._fuse.steps import graph, sizes
 from torchops._fuse.steps.graph import Kind, Node
 from torchops._trace import calls, names
 
@@ -75,6 +75,11 @@ def classify(node: Node, is_view: bool) -> None:
         converts = node.dtype != inputs[0].dtype and "memory_format" not in node.kwargs
         if converts and node.device == inputs[0].device:
             node.become(cast(inputs[0], node.dtype, node.example))
+    elif (
+        name == "layer_norm"
+        and node.example.shape[-1] < sizes.NARROWEST_LAYER_NORM[node.device.type]
+    ):
+        return
     # Integers stay with torch, which raises where transform wraps or gives 0.
     elif not is_view and (node.dtype.is_floating_point or node.dtype == torch.bool):
         node.kind = Kind.CHEAP

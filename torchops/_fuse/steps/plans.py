@@ -57,6 +57,8 @@ class _Unfusable(Exception):
 def make(recorder: Recorder, result: Any, name: str, with_stages: bool) -> Plan:
     """`with_stages` allows products that accumulate in place, inside an autograd.Function."""
     outputs, shapes = graph.nodes_in(result), recorder.shapes
+    for node in outputs:
+        node.is_observed = node.requires_grad
     rewriter = Rewriter(outputs, shapes)
     rewriter.leave_angles()
     layouts.suit_attention(outputs)
@@ -232,9 +234,7 @@ class _Planner:
         for node in nodes:
             root, text = node.root, self._writer.expression((aliases or {}).get(node, node))
             if root.kind is Kind.OPERAND:
-                is_at_risk = not (
-                    self._is_parameter(root) or self._recorder.is_saved_by_stock(root)
-                )
+                is_at_risk = not self._recorder.is_saved_by_stock(root)
             else:
                 is_at_risk = root in self._returned
             if node in saved and is_at_risk:

@@ -43,6 +43,7 @@ class Recorder(TorchFunctionMode):
         self.guard, self.shapes = guard, graph.Shapes(guard.operands)
         self._operands: dict[int, Node] = {}
         self._saved_bases: set[int] = set()
+        self._draws: set[Node] = set()
         self.calls = 0
 
     def run(self, fn: Any, positional: int, keywords: list[str]) -> Any:
@@ -55,7 +56,10 @@ class Recorder(TorchFunctionMode):
                 result = fn(*given[:positional], **named)
         if self.guard.asks_types and self.shapes.tape.entries:
             raise Refusal("calls type, and uses a size")
-        return self._output(result, set())
+        result = self._output(result, set())
+        if not self._draws <= set(graph.ordered(graph.nodes_in(result))):
+            raise Refusal("draws random numbers that it does not use")
+        return result
 
     def release(self) -> None:
         """Drops the call's tensors, which reference cycles would keep until the next collection."""
@@ -122,7 +126,7 @@ class Recorder(TorchFunctionMode):
         if names.writes(name, kwargs):
             return self._in_place(func, name, args, kwargs)
         if not operations.can_run(name, args, kwargs):
-            raise Refusal(f"calls {name}")
+            raise Refusal(f"calls {name}, which is not traced")
         return self._record(func, name, args, kwargs)
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -149,6 +153,7 @@ class Recorder(TorchFunctionMode):
             node.example = list(map(arguments.meta_like, results))
             node.kind = Kind.VIEW if is_view else Kind.OTHER
             nodes = [_item(node, at, x) for at, x in enumerate(results)]
+        self._draws.update([node] if name in ("rand_like", "randn_like") else ())
         if name in ("squeeze", "split", "split_with_sizes", "chunk", "unbind"):
             self.shapes.pin_length(node)
         for each, x in zip(nodes, results, strict=True):
@@ -164,7 +169,7 @@ class Recorder(TorchFunctionMode):
         call = names.resolve(name)
         plain = func if kwargs.get("inplace") else call and getattr(Tensor, call.entry, None)
         if not plain or "out" in kwargs or not args or self._node(args[0]).has_alias:
-            raise Refusal(f"calls {name} to change a tensor that others may see")
+            raise Refusal(f"calls {name} on a tensor that has a view, or comes from untraced code")
         target = args[0]
         options = kwargs | {"inplace": False} if plain is func else kwargs
         value = self._record(plain, names.name_of(plain), args, options)

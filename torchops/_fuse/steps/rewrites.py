@@ -115,7 +115,7 @@ class Rewriter:
         """Drops the views in `addmm(bias, x.view(-1, k), weight).view(..., n)`."""
         flat = product.args[0]
         flat = flat.args[0] if flat in self._inputs.values() else flat
-        if user is None or not (_is_reshape(flat) and _is_reshape(user)):
+        if user is None or flat.is_observed or not (_is_reshape(flat) and _is_reshape(user)):
             return
         x = flat.args[0]
         if x.example.dim() > 1 and self._shapes.of(x)[-1] == self._shapes.of(flat)[-1]:
@@ -169,7 +169,7 @@ def _linear_operands(node: Node) -> tuple[Node, Node, Node | None] | None:
 
 def _before_widening(x: Node) -> Node:
     """Looks through a cast that loses nothing."""
-    if not is_cast(x) or not (source := x.args[0]).dtype.is_floating_point:
+    if not is_cast(x) or x.is_observed or not (source := x.args[0]).dtype.is_floating_point:
         return x
     is_wider = (
         x.dtype in (torch.float32, torch.float64) and source.dtype.itemsize < x.dtype.itemsize

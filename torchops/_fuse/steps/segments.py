@@ -21,7 +21,7 @@ from torch.nn import Module
 
 from torchops import _torch
 from torchops._extension import native
-from torchops._fuse.steps import plans, recording
+from torchops._fuse.steps import plans, recording, statements
 from torchops._fuse.steps.cutting import Run
 from torchops._fuse.steps.path_guard import PathGuard, Refusal
 from torchops._fuse.steps.plans import Plan
@@ -188,6 +188,10 @@ class Segment:
 
     def _cut(self, module: Module, line: int, error: BaseException) -> Cut:
         reason = str(error) if isinstance(error, Refusal) else f"raises {error!r}"
+        if isinstance(error, TypeError) and "takes 1 positional argument" in reason:
+            reason = (
+                "passes sizes one by one, and not as a tuple"  # torch's parser cannot take those.
+            )
         if isinstance(run := self._run, str):
             return Cut(self._stock, f"its forward {reason}, and {run}")
         at = run.step_at(line)
@@ -196,14 +200,17 @@ class Segment:
             self._cuts[at] = run.cut(at, is_a_product, lambda part: Segment(lambda: part))
         is_inner = isinstance(run.steps[at], ast.If | ast.For | ast.While)
         is_inner |= getattr(error, "is_from_a_fused_child", False)
-        return Cut(self._cuts[at], None if is_inner else f"`{_shortened(run.steps[at])}` {reason}")
+        return Cut(
+            self._cuts[at],
+            None if is_inner else f"`{statements.as_written(run.steps[at])}` {reason}",
+        )
 
 
 def outcomes(module: Module) -> Iterator[Plan | Cut]:
-    """Yields the latest outcome of each of the module's segments."""
+    """Yields the latest outcome of each of the module's segments that fused or cut anything."""
     for history in _histories.get(module, {}).values():
-        found = [each.outcome for each in history.found]
-        yield from found[-1:]
+        found = (each.outcome for each in history.found)
+        yield from [x for x in found if isinstance(x, Cut) or x.fusions][-1:]
         if history.is_full:
             yield Cut(abs, "reads a value that keeps changing, so new values are no longer traced")
 
@@ -219,8 +226,3 @@ def forget(module: Module) -> None:
 def _devices(module: Module, arguments: Any) -> set[torch.device]:
     tensors = (*_torch.tree_leaves(arguments), *module.parameters())
     return {x.device for x in tensors if isinstance(x, Tensor)}
-
-
-def _shortened(step: ast.stmt) -> str:
-    text = ast.unparse(step.value if isinstance(step, ast.Assign) else step).splitlines()[0]
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -11,6 +11,8 @@ from torchops._fuse.steps.graph import Node, Shapes
 LARGE = {"cuda": 2**22, "cpu": 2**16}
 # On smaller tensors, a transform takes as much host time as this many of torch's calls.
 FEWEST_SMALL_STEPS = {"cuda": 2, "cpu": 4}
+# On shorter rows, torch's layer_norm is faster than ours by more than a fusion saves.
+NARROWEST_LAYER_NORM = {"cuda": 1, "cpu": 384}
 
 
 def is_large(shapes: Shapes, nodes: Iterable[Node]) -> bool:

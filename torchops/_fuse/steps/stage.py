@@ -6,6 +6,7 @@ gradients of a shared input are summed by the products themselves.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops import _torch
 from torchops._fuse import program_backward
 from torchops._ops.transform import transform
 from torchops._trace import tracing
@@ -78,8 +80,15 @@ class _Stage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if _torch.has_batched_gradients():
+            one = functools.partial(_Stage.gradients, ctx, ctx.saved_tensors)
+            return tuple(_torch.for_each_gradient(one, *grads))
+        return _Stage.gradients(ctx, ctx.saved_tensors, *grads)
+
+    @staticmethod
+    def gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
         stage, program, count, passed = ctx.call
-        products, parameters, saved = stage.products, ctx.parameters, ctx.saved_tensors
+        products, parameters = stage.products, ctx.parameters
         first_held, last = count + len(stage.saves_input), len(grads) - len(passed)
         xs, dys = list(saved[count:first_held]), grads[stage.results : last]
         held = products.with_history(parameters) if torch.is_grad_enabled() else saved[first_held:]

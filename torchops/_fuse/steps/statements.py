@@ -22,9 +22,9 @@ def flattened(body: list[ast.stmt], numbers: Iterator[int] | None = None) -> lis
             return ast.Starred(named(x.value), ast.Load())
         if isinstance(x, ast.Name | ast.Constant):
             return x
+        name, text = f"{TEMPORARY}{next(numbers)}", ast.unparse(x)
         split(x)
-        name = f"{TEMPORARY}{next(numbers)}"
-        steps.append(ast.Assign([ast.Name(name, ast.Store())], x, lineno=0))
+        steps.append(_quoting(ast.Assign([ast.Name(name, ast.Store())], x, lineno=0), text))
         return ast.Name(name, ast.Load())
 
     def split(x: ast.expr) -> None:
@@ -37,6 +37,7 @@ def flattened(body: list[ast.stmt], numbers: Iterator[int] | None = None) -> lis
     for statement in body:
         if isinstance(statement, ast.AnnAssign) and statement.value:
             statement = ast.Assign([statement.target], statement.value, lineno=0)
+        _quoting(statement, ast.unparse(statement))
         if isinstance(statement, COMPOUND):
             for block in _BLOCKS[: 1 + hasattr(statement, "orelse")]:
                 setattr(statement, block, flattened(getattr(statement, block), numbers))
@@ -50,6 +51,17 @@ def flattened(body: list[ast.stmt], numbers: Iterator[int] | None = None) -> lis
     return [
         x for x in steps if not isinstance(x, ast.Expr) or not isinstance(x.value, ast.Constant)
     ]
+
+
+def _quoting(step: ast.stmt, text: str) -> ast.stmt:
+    vars(step)["as_written"] = text.splitlines()[0]
+    return step
+
+
+def as_written(step: ast.stmt) -> str:
+    """Returns the start of the user's code for a step, without the temporaries."""
+    text: str = vars(step).get("as_written") or ast.unparse(step)
+    return text if len(text) <= 70 else f"{text[:67]}..."
 
 
 def _operands(x: ast.expr) -> list[tuple[Any, Any]]:

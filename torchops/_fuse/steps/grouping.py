@@ -134,11 +134,11 @@ class Grouper:
             return len(passes) > 1 and sizes.is_large(self._shapes, passes)
         if not passes or len(passes) >= sizes.FEWEST_SMALL_STEPS[passes[0].device.type]:
             return bool(passes)
-        if len(passes) > 1:
-            return sizes.is_large(self._shapes, passes)
-        (node,) = passes
+        most = max(x.example.numel() for x in passes)
+        node, *others = (x for x in passes if x.example.numel() == most)
         is_recomputed = group.products and node.name in ("dropout", "gelu", "silu", "mul")
-        is_faster = is_recomputed or node.name in operations.NORMS
+        is_recomputed = is_recomputed and sizes.HAS_FREE_ARITHMETIC[node.device.type]
+        is_faster = others or is_recomputed or node.name in operations.NORMS
         return bool(is_faster) and sizes.is_large(self._shapes, passes)
 
     def _schedule(self, group: Group, done: dict[Group, None]) -> None:

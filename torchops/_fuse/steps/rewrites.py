@@ -82,6 +82,7 @@ class Rewriter:
             if bias is None or not (is_convolution or (bias.requires_grad and node.requires_grad)):
                 continue
             is_fused = all(x is not None and x.kind is Kind.CHEAP for x in users)
+            is_fused = is_fused and sizes.HAS_FREE_ARITHMETIC[node.device.type]
             if is_fused and sizes.is_large(self._shapes, [node]):
                 self._move_bias(node, bias, node.example.dim() - 2 if is_convolution else 0)
 

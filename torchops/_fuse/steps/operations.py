@@ -25,6 +25,7 @@ _VIEWS = MAY_ALIAS | set(
     expand_as broadcast_to __getitem__ narrow select chunk split split_with_sizes unbind""".split()
 )
 _SHAPE_KEEPING = NORMS | {"softmax", "log_softmax", "normalize", "dropout"}
+_ROW_KERNELS = ("layer_norm", "softmax", "log_softmax")
 _JOINS = frozenset("cat concat concatenate stack glu".split())
 PRODUCTS = frozenset("linear addmm matmul __matmul__ mm".split())
 CONVOLUTIONS = frozenset(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
@@ -76,8 +77,7 @@ def classify(node: Node, is_view: bool) -> None:
         if converts and node.device == inputs[0].device:
             node.become(cast(inputs[0], node.dtype, node.example))
     elif (
-        name == "layer_norm"
-        and node.example.shape[-1] < sizes.NARROWEST_LAYER_NORM[node.device.type]
+        name in _ROW_KERNELS and (1, *node.example.shape)[-1] < sizes.SHORTEST_ROW[node.device.type]
     ):
         return
     # Integers stay with torch, which raises where transform wraps or gives 0.

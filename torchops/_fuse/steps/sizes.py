@@ -11,8 +11,8 @@ from torchops._fuse.steps.graph import Node, Shapes
 LARGE = {"cuda": 2**22, "cpu": 2**16}
 # On smaller tensors, a transform takes as much host time as this many of torch's calls.
 FEWEST_SMALL_STEPS = {"cuda": 2, "cpu": 4}
-# On shorter rows, torch's layer_norm is faster than ours by more than a fusion saves.
-NARROWEST_LAYER_NORM = {"cuda": 1, "cpu": 384}
+# On shorter rows, torch's layer_norm and softmax are faster than ours by more than a fusion saves.
+SHORTEST_ROW = {"cuda": 1, "cpu": 384}
 # Whether an activation is bound by memory, so that it may take a bias or be computed again for
 # free. On the CPU, our gelu and its backward take twice as long as torch's.
 HAS_FREE_ARITHMETIC = {"cuda": True, "cpu": False}

@@ -14,25 +14,37 @@ from torchops import _torch
 from torchops._optim import saving as _saving
 from torchops._optim import settings as _settings
 from torchops._optim import trainer as _trainer
+from torchops._optim.clipping import Clipper as _Clipper
 from torchops._optim.random_state import RandomState as _RandomState
 from torchops._optim.step import OptimizerStep as _OptimizerStep
 
-__all__ = ["AdamW", "for_trainer"]
+__all__ = ["AdamW", "AdamW8bit", "for_trainer"]
 
 
 class AdamW(torch.optim.Optimizer):
     """torch.optim.AdamW with stochastic rounding, for models that train wholly in bfloat16.
 
     A step computes in float32, or in float64 for float64 parameters. `foreach` is ignored, and
-    `fused` only lets a GradScaler leave its work to the step. The arguments below may also be set
-    for each group.
+    `fused` only lets a GradScaler leave its work to the step. The arguments below, but the last,
+    may also be set for each group.
 
     Args:
         rounding: how narrower parameters and moments are stored: "stochastic" or "nearest".
         seed: seeds the random bits, which also depend on the initial weights and gradients.
         state_dtype: the moments' dtype: bfloat16, float32 or float64. By default it is the
             parameter's, but float32 for float16.
+        max_grad_norm: takes the step that follows `clip_grad_norm_` over all groups, without
+            changing the gradients. A norm that is not finite skips the step.
+
+    Attributes:
+        max_grad_norm: may be changed between steps. It is not part of the state_dict.
+        grad_norm: the last step's norm before clipping, as a 0-d tensor; or None without clipping.
     """
+
+    _quantises = False
+    # These serve an optimizer that is unpickled, which never runs __init__.
+    max_grad_norm: float | None = None
+    grad_norm: Tensor | None = None
 
     def __init__(
         self,
@@ -51,6 +63,7 @@ class AdamW(torch.optim.Optimizer):
         rounding: Literal["nearest", "stochastic"] = "stochastic",
         seed: int = 0,
         state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -69,8 +82,13 @@ class AdamW(torch.optim.Optimizer):
             "state_dtype": state_dtype,
         }
         _settings.numbers(defaults, may_sync=True)
+        self.max_grad_norm = _settings.max_grad_norm(max_grad_norm)
         self._random = _RandomState()
         super().__init__(params, defaults)
+
+    @functools.cached_property
+    def _clipper(self) -> _Clipper:
+        return _Clipper()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -90,7 +108,7 @@ class AdamW(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             first = sum(len(group["params"]) for group in self.param_groups[:-1])
-            _settings.check_group(param_group, first)
+            _settings.check_group(param_group, first, self._quantises)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -101,8 +119,13 @@ class AdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            scaler = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
-            _OptimizerStep(self.state, self._random, *scaler).run(self.param_groups)
+            found_inf, scale = (getattr(self, name, None) for name in ("found_inf", "grad_scale"))
+            limit = _settings.max_grad_norm(self.max_grad_norm)
+            step = _OptimizerStep(
+                self.state, self._random, found_inf, scale, limit, self._quantises
+            )
+            step.run(self.param_groups, self._clipper)
+            self.grad_norm = step.grad_norm
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,15 +136,62 @@ class AdamW(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state of this optimizer or of torch's AdamW. Moments convert to `state_dtype`."""
-        with self.register_load_state_dict_pre_hook(_saving.to_load):
+        to_load = functools.partial(_saving.to_load, self._quantises)
+        with self.register_load_state_dict_pre_hook(to_load):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         random = {"_salts": dict(self._random.salts), "_steps": self._random.count()}
-        return super().__getstate__() | random
+        return super().__getstate__() | random | {"max_grad_norm": self.max_grad_norm}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_saving.restore_state(state))
+        super().__setstate__(_saving.restore_state(state, self._quantises))
+
+
+class AdamW8bit(AdamW):
+    """AdamW that holds each moment in a byte, with a scale for each block of 64 elements.
+
+    Parameters of under 4096 elements keep AdamW's moments. The bytes always round stochastically,
+    whatever `rounding` is. `state_dict` gives the moments as bfloat16, which holds them exactly, so
+    it loads into the other optimizers, and they into this one.
+    """
+
+    _quantises = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        rounding: Literal["nearest", "stochastic"] = "stochastic",
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            rounding=rounding,
+            seed=seed,
+            max_grad_norm=max_grad_norm,
+        )
 
 
 def for_trainer(

@@ -67,8 +67,9 @@ struct RowSpace : IterSpace {
   i64 quant_group_size = 0;  // This is 0 if the functor has no quantisation groups.
   int reductions = 0;        // The functor has this many reductions along a row.
   // `plans_as_backward` holds for every launch of a backward, and for any with a cross-row
-  // reduction. `in_place` means that an output overwrites an input.
-  bool plans_as_backward = false, in_place = false;
+  // reduction. `in_place` means that an output overwrites an input, and `syncs_before_stores` that
+  // it may be read in an earlier phase, or for another column.
+  bool plans_as_backward = false, in_place = false, syncs_before_stores = false;
   bool reduces_quant_groups = false;
   // With `may_transpose`, the order of a sum along a row may depend on the strides.
   bool may_transpose = false;
@@ -103,7 +104,7 @@ struct RowSpace : IterSpace {
   }
 
   // Returns whether a row may be cut into parts that are computed independently.
-  bool is_separable() const { return !reductions && !in_place && loops == 1; }
+  bool is_separable() const { return !reductions && !syncs_before_stores && loops == 1; }
 
   // Puts the dimensions that cross-row reductions keep outermost, so that a row set's rows are
   // consecutive. It orders the rest as operand `lead` lies in memory, and merges the dimensions
@@ -204,7 +205,7 @@ struct RowVariant {
   std::bitset<kMaxOperands> row_invariant;
   int rank = 0, packs_per_thread = 0, group_threads = 0, quant_group_threads = 0, launch_bound = 0;
   bool split = false, clustered = false, transposed = false, streamed = false, in_place = false,
-       quant_groups_in_registers = false;
+       syncs_before_stores = false, quant_groups_in_registers = false;
   bool prefetches_rows = false, reduces_across_rows = false, checks_last_pack_only = false,
        saves_reductions = false, loads_reductions = false;
 
@@ -225,6 +226,7 @@ struct RowVariant {
   X(transposed)                    \
   X(streamed)                      \
   X(in_place)                      \
+  X(syncs_before_stores)           \
   X(reduces_across_rows) X(checks_last_pack_only) X(saves_reductions) X(loads_reductions)
 
   bool operator==(const RowVariant& v) const {
@@ -238,14 +240,15 @@ struct RowVariant {
 // The partial sums of one cross-row reduction, and where their totals go. `partial` points to an
 // array [results][terms][width], which is summed over `terms`. A result is one row of the output at
 // `out`, with `width` columns that lie `step` bytes apart.
-struct PartialSums {
+template <int MaxRank>
+struct PartialSumsOf {
   u64 partial, out;
   i64 results, terms, width, step;
   DType dtype;
   Reduction reduction;
   int rank;
-  i64 size[kMaxRank], stride[kMaxRank];  // These place the results in the output.
-  f64 elements = 0;                      // A mean divides its totals by this. Otherwise it is 0.
+  i64 size[MaxRank], stride[MaxRank];  // These place the results in the output.
+  f64 elements = 0;                    // A mean divides its totals by this. Otherwise it is 0.
 
   // Returns the number of partial sums. Each slice of each row set has one for each column or, for
   // a scalar reduction, one for each of the `parts` into which a row is split.
@@ -254,12 +257,12 @@ struct PartialSums {
     return space.row_sets() * slices * (is_scalar ? parts : space.length[space.segment[k].loop]);
   }
 
-  static PartialSums of(const RowSpace& space, int k, i64 slices, i64 parts, u64 partial) {
+  static PartialSumsOf of(const RowSpace& space, int k, i64 slices, i64 parts, u64 partial) {
     const Operand& x = space.operand[k];
     const RowSpace::Segment& segment = space.segment[k];
     const i64 width = segment.cross_row == CrossRow::scalar ? 1 : space.length[segment.loop];
-    PartialSums sums{partial,       x.address,        1, 0, width, x.stride[0],
-                     segment.dtype, segment.reduction};
+    PartialSumsOf sums{partial,       x.address,        1, 0, width, x.stride[0],
+                       segment.dtype, segment.reduction};
     for (int d = 1; d < space.rank; ++d) {
       if (x.stride[d] == 0) continue;
       sums.results *= sums.size[sums.rank] = space.size[d];
@@ -270,6 +273,15 @@ struct PartialSums {
       const i64 columns = segment.loop < 0 ? 1 : space.length[segment.loop];
       sums.elements = space.rows() / sums.results * (columns / width);
     }
+    return sums;
+  }
+
+  // Returns a copy with room for `Rank` dimensions, which must be at least `rank`.
+  template <int Rank>
+  PartialSumsOf<Rank> with_max_rank() const {
+    PartialSumsOf<Rank> sums{partial, out, results, terms, width, step, dtype, reduction, rank};
+    std::copy_n(size, rank, sums.size), std::copy_n(stride, rank, sums.stride);
+    sums.elements = elements;
     return sums;
   }
 
@@ -284,6 +296,8 @@ struct PartialSums {
     return at;
   }
 };
+
+using PartialSums = PartialSumsOf<kMaxRank>;
 
 // Allocates scratch memory that lasts until the iteration space's work is done.
 using Scratch = std::function<void*(i64 bytes)>;

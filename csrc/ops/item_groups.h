@@ -38,9 +38,6 @@ inline std::vector<ItemGroup> item_groups_of(TensorList inputs, std::string_view
     const std::string_view text = programs.substr(0, programs.find('\t'));
     programs.remove_prefix(std::min(text.size() + 1, programs.size()));
     ItemGroup& group = groups.emplace_back(ItemGroup{Program::find(text), size_t(count)});
-    TORCH_CHECK_VALUE(group.program->is_elementwise,
-                      "torchops.transform_many: fn must be elementwise, but has a reduction, a "
-                      "view or quantisation; call torchops.transform for each item");
     items += count;
     require(items <= places.size(), "places", "a number for each item");
     for (size_t k = 0; k < group.program->inputs.size(); ++k, lengths = lengths.slice(1)) {

@@ -17,7 +17,7 @@ class Launcher {
   explicit Launcher(at::Device device) : torch_device_(device), device_(device) {}
 
   // Fills the functor's slots for the launches that follow, with the inputs that are numbers and
-  // the program's constants. Returns the next slot, where the caller writes a launch's extents.
+  // the program's constants. Returns the next slot, where the caller writes a kernel's arguments.
   u64* set_numbers(const Program& program, TensorList inputs) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensor& x = inputs[i];
@@ -76,14 +76,16 @@ class Launcher {
       });
     }
     cuda::RowWorkspace workspace(space, scratch);
-    cuda::plan_rows(
-        space, cuda::device_info(torch_device_.index()), [&](const cuda::RowPlan& plan) {
-          const cuda::Grid grid{plan.grid.blocks, 0, dim3(plan.row.block_x(), plan.row.block_y()),
-                                plan.row.cluster_size()};
-          launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid,
-                        {slots_, workspace.params(plan)});
-        });
+    cuda::plan_rows(space, cuda::device_info(torch_device_.index()), [&](const auto& plan) {
+      launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid_of(plan),
+                    {slots_, workspace.params(plan)});
+    });
     for (const auto& stage : workspace.stages) cuda::launch_final_reductions(stage, device_.stream);
+  }
+
+  static cuda::Grid grid_of(const cuda::RowPlan& plan) {
+    return {plan.grid.blocks, 0, dim3(plan.row.block_x(), plan.row.block_y()),
+            plan.row.cluster_size()};
   }
 
   void launch_kernel(CompiledKernel& kernel, const cuda::Grid& grid,

@@ -11,6 +11,7 @@
 
 #include "../engine/cuda/batch_plan.h"
 #include "../engine/cuda/block_quant_plan.h"
+#include "../engine/cuda/row_batch_plan.h"
 #include "../engine/row_space.h"
 #include "tensors.h"
 
@@ -70,8 +71,8 @@ struct CompiledKernel {
   std::atomic<bool> in_graph{false};
 };
 
-using AnyVariant =
-    std::variant<cuda::Variant, RowVariant, cuda::BlockQuantVariant, cuda::BatchVariant>;
+using AnyVariant = std::variant<cuda::Variant, RowVariant, cuda::BlockQuantVariant,
+                                cuda::BatchVariant, cuda::RowBatchVariant>;
 
 // Identifies one of the compiled kernels of a Launch.
 struct KernelKey {
@@ -83,12 +84,15 @@ struct KernelKey {
   }
 };
 
+// These positions are an index along an axis, as from torch.arange. All others select random bits.
+constexpr int kIndexPositions = -2;
+
 // The description of one kernel. It holds no sizes, so it serves many calls.
 struct Launch {
   struct Operand {
     Role role;
     // In an elementwise program, `index` selects an output, an input, or the layout that numbers
-    // the elements. In a Plan it selects one of the plan's tensors.
+    // the elements. In a Plan it selects one of the plan's tensors, or is kIndexPositions.
     int index, element_size;
     RowSpace::Segment segment;
   };
@@ -96,7 +100,8 @@ struct Launch {
   std::vector<Operand> operands;
   // `cost` is the CPU's work for one element, where a cast is 1.
   int cost;
-  bool uses_row_kernel, plans_as_backward, in_place, may_join_rows, may_transpose;
+  bool uses_row_kernel, plans_as_backward, in_place, syncs_before_stores, may_join_rows,
+      may_transpose;
   int reductions;
   i64 quant_group_size;
   bool reduces_quant_groups;

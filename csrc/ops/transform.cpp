@@ -9,7 +9,6 @@
 #include "launches.h"
 #include "operators.h"
 #include "plan.h"
-#include "scatter_add.h"
 
 namespace torchops::detail::ops {
 namespace {
@@ -25,30 +24,18 @@ void check_all_outs(const Transform& call, TensorList outs) {
 }
 
 // Runs the kernels of a program with axes. `arguments` are the functor's slots for a kernel's own.
-void run_plan(const PlannedCall& call, at::Device device, Launcher& launcher, u64* arguments) {
-  Plan& plan = call.plan();
-  Tensors buffers(plan.buffers.size());
-  int step = 0;
-  for (Plan::Kernel& kernel : plan.kernels) {
-    for (size_t b = 0; b < buffers.size(); ++b) {
-      const auto [bytes, first, last] = plan.buffers[b];
-      if (step == first) buffers[b] = allocate(call.extent(bytes), 1, at::kByte, device);
-      if (step == last + 1) buffers[b].reset();
-    }
-    for (const int index : kernel.padded) call.tensor(index, buffers).view(at::kByte).zero_();
-    for (const Plan::Scatter& x : kernel.scatters) {
-      const auto [batch, count, rows, width] = x.sizes;
-      scatter_add(call.tensor(x.terms, buffers).view(x.dtype),
-                  call.tensor(x.indices, buffers).view(at::kLong),
-                  call.tensor(x.sums, buffers).view(x.dtype),
-                  {call.extent(batch), call.extent(count), call.extent(rows), call.extent(width)});
-    }
+void run_plan(const Transform& call, TensorList inputs, TensorList outs, Launcher& launcher,
+              u64* arguments) {
+  const PlannedCall planned(*call.program, call.shapes, inputs, outs);
+  Tensors buffers;
+  size_t step = 0;
+  for (Plan::Kernel& kernel : planned.plan().kernels) {
+    planned.prepare(step++, inputs, outs, buffers, call.device);
     RowSpace space;
-    call.make_space(kernel, buffers, space);
-    std::transform(kernel.arguments.begin(), kernel.arguments.end(), arguments,
-                   [&](int index) { return call.extent(index); });
+    planned.make_space(kernel, {inputs, outs, buffers}, space);
+    const at::DimVector values = planned.arguments(kernel);
+    std::copy(values.begin(), values.end(), arguments);
     launcher.run(kernel.launch, space);
-    ++step;
   }
 }
 
@@ -67,7 +54,7 @@ void run(const Transform& call, TensorList outs) {
       launcher.run(*job.launch, space);
     }
   } else {
-    run_plan({program, call.shapes, inputs, outs}, call.device, launcher, arguments);
+    run_plan(call, inputs, outs, launcher, arguments);
   }
   for (const Tensor& out : outs) finish_writing(out);
 }
@@ -104,9 +91,10 @@ std::vector<PlannedLaunch> plan(const Transform& call, TensorList outs, int max_
   const PlannedCall found(*call.program, call.shapes, call.inputs, outs);
   for (const Plan::Kernel& kernel : found.plan().kernels) {
     RowSpace space;
-    found.make_space(kernel, {}, space);
+    found.make_space(kernel, {call.inputs, outs}, space);
     planned.push_back(described(kernel.launch, space, max_cluster_size));
-    for (const int index : kernel.arguments) planned.back().extents.push_back(found.extent(index));
+    const at::DimVector arguments = found.arguments(kernel);
+    planned.back().extents.assign(arguments.begin(), arguments.end());
   }
   return planned;
 }

@@ -2,7 +2,7 @@
 // item_groups.h describes its arguments.
 #include "../numeric/stochastic.h"
 #include "batch_launcher.h"
-#include "item_groups.h"
+#include "item_forms.h"
 #include "launches.h"
 #include "operators.h"
 #include "transform.h"
@@ -20,10 +20,11 @@ template <class Error>
                                                        message.substr(message.find(' ') + 1)));
 }
 
-// Recognises a contiguous item, which needs no shape inference: each input is 0-d or contiguous
-// with one common shape, and every result has that shape too. Returns an input of that shape, or
-// null for any other item.
+// Recognises a contiguous item, which needs no shape inference: its program is elementwise, each
+// input is 0-d or contiguous with one common shape, and every result has that shape too. Returns an
+// input of that shape, or null for any other item.
 const Tensor* contiguous_input_of(const Program& program, TensorList inputs) {
+  if (!program.is_elementwise) return nullptr;
   const Tensor* like = &inputs[0];
   IndexSet whole;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -48,9 +49,11 @@ struct Item {
   at::Device device = at::kCPU;
   // This is the element count of a contiguous item.
   i64 elements = 0;
-  // This is set for an item that needs shape inference. Its `inputs` dangle after the checks, so
-  // only its `shapes` may be used then.
-  std::unique_ptr<Transform> general;
+  ItemForm* form = nullptr;  // Any other item needs shape inference, and has a form.
+  // An item of a program with axes has a plan, unless a tensor has no data.
+  const PlannedCall* planned = nullptr;
+  Tensors buffers;
+  Tensors own_inputs;  // If this is not empty, it replaces the item's part of the columns.
 };
 
 // One call of transform_many. `allocate` or `check_outs` must check the items before `run`.
@@ -141,6 +144,10 @@ class TransformMany {
   void run(TensorList outs) {
     if (std::none_of(outs.begin(), outs.end(), has_data)) return;
     inputs_ = resolve_lazy_views(inputs_, held_);
+    for (Item& item : items_) {
+      if (!item.group->program->is_elementwise)
+        naming(item, [&] { plan(item, outs_of(item, outs)); });
+    }
     c10::SmallVector<at::Device, 2> done;
     for (const Item& item : items_) {
       if (std::find(done.begin(), done.end(), item.device) != done.end()) continue;
@@ -153,6 +160,7 @@ class TransformMany {
  private:
   // The returned list is valid only until the next call.
   TensorList inputs_of(const Item& item) {
+    if (!item.own_inputs.empty()) return item.own_inputs;
     item_inputs_.clear();
     for (const ItemGroup::Column& column : item.group->columns)
       item_inputs_.push_back(inputs_[column.first + (column.length > 1 ? item.at : 0)]);
@@ -163,61 +171,118 @@ class TransformMany {
     return all.slice(item.first_out, item.group->program->outputs.size());
   }
 
+  static bool all_have_data(TensorList inputs, TensorList outs) {
+    return has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data);
+  }
+
+  // Calls `body`, and adds the item's number to its error.
+  template <class Body>
+  static void naming(const Item& item, Body body) {
+    try {
+      body();
+    } catch (const c10::ValueError& error) {
+      throw_for_item(error, item.place);
+    } catch (const c10::TypeError& error) {
+      throw_for_item(error, item.place);
+    }
+  }
+
   template <class Check>
   void check_each(Check check) {
     for (Item& item : items_) {
-      try {
+      naming(item, [&] {
         const TensorList inputs = inputs_of(item);
         const IndexSet checked = item.at > 0 ? item.group->shared : IndexSet();
         item.device = check_inputs(*item.group->program, inputs, checked);
         const Tensor* like = contiguous_input_of(*item.group->program, inputs);
         if (like) item.elements = like->numel();
         check(item, inputs, like);
-      } catch (const c10::ValueError& error) {
-        throw_for_item(error, item.place);
-      } catch (const c10::TypeError& error) {
-        throw_for_item(error, item.place);
-      }
+      });
     }
   }
 
-  static const Transform& infer_shapes(Item& item, TensorList inputs) {
-    return *(item.general = std::make_unique<Transform>(item.group->program, inputs));
+  const Transform& infer_shapes(Item& item, TensorList inputs) {
+    return (item.form = &forms_.of(*item.group, inputs))->call();
   }
 
-  // An item with results of several shapes has a launch for each, and those must run in order. A
-  // batch has no order, so round n holds the nth launch of every item, and ends with a flush.
-  void run_on(at::Device device, TensorList all) {
+  void plan(Item& item, TensorList outs) {
+    const TensorList inputs = inputs_of(item);
+    if (!all_have_data(inputs, outs)) return;
+    item.planned = &item.form->plan(inputs, outs);
+    // Each round reads the numbers anew, so one that an earlier round may overwrite is copied.
+    for (size_t i = 0; i < inputs.size() && item.device.is_cpu(); ++i) {
+      const auto overwrites = [&](const Tensor& out) { return out.is_alias_of(inputs[i]); };
+      if (!is_number(inputs[i]) || std::none_of(outs.begin(), outs.end(), overwrites)) continue;
+      if (item.own_inputs.empty()) item.own_inputs = inputs.vec();
+      item.own_inputs[i] = inputs[i].clone();
+    }
+  }
+
+  // Items hold their buffers from round to round, so they run in waves that bound those.
+  void run_on(at::Device device, TensorList outs) {
     std::optional<BatchLauncher> launcher;
-    IterSpace space;
-    for (size_t round = 0, rounds = 1; round < rounds; ++round) {
-      for (const Item& item : items_) {
-        if (item.device != device || !(item.general || (round == 0 && item.elements))) continue;
-        Program& program = *item.group->program;
-        const TensorList inputs = inputs_of(item), outs = outs_of(item, all);
-        space.rank = space.count = 0;
-        Launch* launch = nullptr;
-        if (!item.general) {
-          launch = &make_contiguous_space(program, inputs, outs, item.elements, space);
-        } else if (has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data)) {
-          const Launches launches(program, item.general->shapes, inputs, outs,
-                                  BatchLauncher::is_scalar);
-          rounds = std::max(rounds, launches.jobs.size());
-          if (round < launches.jobs.size()) {
-            launches.make_space(launches.jobs[round], space);
-            launch = launches.jobs[round].launch;
-          }
-        }
-        if (!launch) continue;
-        for (int k = 0; k < space.count; ++k) {
-          if (space.operand[k].role == Role::position)
-            space.operand[k].address += u64(item.place) << kItemShift;
-        }
-        if (!launcher) launcher.emplace(device);
-        launcher->add(program, inputs, *launch, space);
-      }
-      if (launcher) launcher->flush();
+    std::vector<Item*> wave;
+    i64 bytes = 0;
+    const auto run_wave = [&] {
+      if (!launcher) launcher.emplace(device);
+      run_in_rounds(wave, outs, *launcher);
+      wave.clear(), bytes = 0;
+    };
+    for (Item& item : items_) {
+      if (item.device != device) continue;
+      if (item.form ? !all_have_data(inputs_of(item), outs_of(item, outs)) : !item.elements)
+        continue;
+      const i64 own = item.planned ? item.planned->buffer_bytes() : 0;
+      if (bytes != 0 && bytes + own > kMaxQueuedBytes) run_wave();
+      wave.push_back(&item), bytes += own;
     }
+    if (!wave.empty()) run_wave();
+  }
+
+  // An item's launches must run in order, and a batch has no order. So round n holds the nth launch
+  // of every item, and ends with a flush.
+  void run_in_rounds(const std::vector<Item*>& items, TensorList outs, BatchLauncher& launcher) {
+    for (size_t round = 0, rounds = 1; round < rounds; ++round) {
+      for (Item* item : items)
+        rounds = std::max(rounds, add_launch(*item, round, outs_of(*item, outs), launcher));
+      launcher.flush();
+    }
+    for (Item* item : items) item->buffers.clear();
+  }
+
+  // Queues an item's launch for this round, if it has one. Returns the number of its launches.
+  size_t add_launch(Item& item, size_t round, TensorList outs, BatchLauncher& launcher) {
+    Program& program = *item.group->program;
+    const TensorList inputs = inputs_of(item);
+    RowSpace& space = space_;
+    space.rank = space.count = space.loops = 0;
+    const auto add = [&](Launch& launch, at::IntArrayRef arguments = {}) {
+      for (int k = 0; k < space.count; ++k) {
+        if (space.operand[k].role == Role::position && launch.operands[k].index != kIndexPositions)
+          space.operand[k].address += u64(item.place) << kItemShift;
+      }
+      launcher.add(program, inputs, arguments, launch, space);
+    };
+    if (!item.form) {
+      if (round == 0) add(make_contiguous_space(program, inputs, outs, item.elements, space));
+      return 1;
+    }
+    if (!item.planned) {
+      const Launches launches(program, item.form->call().shapes, inputs, outs,
+                              BatchLauncher::is_scalar);
+      if (round < launches.jobs.size()) {
+        launches.make_space(launches.jobs[round], space);
+        add(*launches.jobs[round].launch);
+      }
+      return launches.jobs.size();
+    }
+    std::deque<Plan::Kernel>& kernels = item.planned->plan().kernels;
+    if (round < kernels.size()) {
+      item.planned->prepare(round, inputs, outs, item.buffers, item.device);
+      item.planned->make_space(kernels[round], {inputs, outs, item.buffers}, space);
+      add(kernels[round].launch, item.planned->arguments(kernels[round]));
+    }
+    return kernels.size();
   }
 
   Launch& make_contiguous_space(Program& program, TensorList inputs, TensorList outs, i64 elements,
@@ -243,6 +308,8 @@ class TransformMany {
   TensorList inputs_;
   Tensors held_;
   std::vector<ItemGroup> groups_;
+  ItemForms forms_;
+  RowSpace space_;  // Each launch reuses this, because it is too large to construct for each.
   std::vector<Item> items_;
   size_t results_ = 0;
   BorrowedTensors item_inputs_;  // the list that inputs_of last returned

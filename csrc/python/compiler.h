@@ -91,7 +91,7 @@ inline void read_launch(py::object made, Launch& launch) {
   }
 #define TORCHOPS_READ(field) launch.field = made.attr(#field).cast<decltype(launch.field)>()
   TORCHOPS_READ(cost), TORCHOPS_READ(reductions), TORCHOPS_READ(uses_row_kernel);
-  TORCHOPS_READ(plans_as_backward), TORCHOPS_READ(in_place);
+  TORCHOPS_READ(plans_as_backward), TORCHOPS_READ(in_place), TORCHOPS_READ(syncs_before_stores);
   TORCHOPS_READ(may_join_rows), TORCHOPS_READ(may_transpose);
   TORCHOPS_READ(quant_group_size), TORCHOPS_READ(reduces_quant_groups);
 #undef TORCHOPS_READ
@@ -204,6 +204,8 @@ inline void bind_compiler(py::module_& module) {
   rows.def("access", [](const RowVariant& variant, int k) { return variant.accesses.at(k); })
       .def("is_row_invariant",
            [](const RowVariant& variant, int k) { return variant.row_invariant.test(k); });
+  py::class_<RowBatchVariant, RowVariant>(module, "RowBatchVariant")
+      .def_readonly("batch_bytes", &RowBatchVariant::batch_bytes);
   py::class_<BlockQuantVariant> blocks(module, "BlockQuantVariant");
 #define TORCHOPS_FIELD(name) blocks.def_readonly(#name, &BlockQuantVariant::name);
   TORCHOPS_EACH_BLOCK_QUANT_FIELD(TORCHOPS_FIELD)
@@ -220,6 +222,7 @@ inline void bind_compiler(py::module_& module) {
              py::arg("program"), py::arg("outs"), py::arg("max_cluster_size") = kMaxClusterSize);
   module.attr("PER_ROW") = kPerRow;
   module.attr("GATHERED") = kGathered;
+  module.attr("INDEX_POSITIONS") = kIndexPositions;
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_SLOTS") = kMaxSlots;
   module.attr("MAX_CACHED_VALUES") = kMaxCachedValues;

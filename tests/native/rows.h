@@ -124,7 +124,7 @@ void check_rows(const RowCase& given) {
   });
   for (const auto& stage : workspace.stages) {
     for (const PartialSums& sums : stage) {
-      const cuda::FinalReduction job = cuda::FinalReduction::of(sums);
+      const auto job = cuda::FinalReduction<kMaxRank>::of(sums);
       HostThreadGroup::launch(job.blocks, cuda::kFinalReductionThreads, 1, 1,
                               [&] { cuda::run_final_reduction<HostThreadGroup>(job); });
     }

@@ -65,6 +65,13 @@ ENTRY(TORCHOPS_GRID_CONSTANT Functor f,
 }
 """
 
+_ROW_BATCH_ENTRY = """
+extern "C" __global__ void __launch_bounds__(Traits::launch_bound, cuda::min_blocks_per_sm<Traits>)
+ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::Batch<Item, kBytes> batch) {
+  cuda::run_row_item<Traits, cuda::ThreadGroup>(f, batch);
+}
+"""
+
 _BLOCK_QUANT_ENTRY = """
 extern "C" __global__ void __launch_bounds__(cuda::kMaxGroupThreads)
 ENTRY(TORCHOPS_GRID_CONSTANT Functor f, TORCHOPS_GRID_CONSTANT cuda::BlockQuantParams params) {
@@ -99,6 +106,8 @@ def binary(text: str, device: int) -> bytes:
 
 def source(launch: Launch, variant: Any) -> str:
     """Returns a launch's CUDA source. `variant` is the C++ planner's choice of kernel traits."""
+    if isinstance(variant, native.RowBatchVariant):
+        return row_batch_source(launch, variant, variant.batch_bytes)
     if launch.uses_row_kernel:
         writer = Writer(launch)
         return unit(writer, "engine/cuda/row_kernel.cuh", rows.source(writer, variant) + _ROW_ENTRY)
@@ -127,12 +136,22 @@ def batch_source(
     return unit(writer, "engine/cuda/batches.cuh", body)
 
 
-def item(launch: Launch, variant: Any, is_indirect: Callable[[int], bool]) -> str:
-    """Declares a batch's item type. `is_indirect` tells which inputs are 0-d GPU tensors."""
-    sizes = (str(x.itemsize * is_indirect(index)) for index, x in enumerate(launch.program.inputs))
-    return (
-        f"\nusing Item = cuda::Item<cuda::{_BATCH_PARAMS[variant.strategy]}, {', '.join(sizes)}>;"
-    )
+def row_batch_source(launch: Launch, variant: Any, batch_bytes: int) -> str:
+    writer, size = Writer(launch), f"\nconstexpr int kBytes = {batch_bytes};"
+    body = rows.source(writer, variant) + item(launch, variant) + size + _ROW_BATCH_ENTRY
+    return unit(writer, "engine/cuda/row_batches.cuh", body)
+
+
+def item(
+    launch: Launch, variant: Any, is_indirect: Callable[[int], bool] = lambda index: False
+) -> str:
+    """Declares a batch's item type. `is_indirect` tells which inputs' slots hold an address."""
+    sizes = [x.itemsize * is_indirect(index) for index, x in enumerate(launch.program.inputs)]
+    if launch.arguments:  # An item has its own, and they come after the constants.
+        sizes += [0] * (len(launch.program.constants) + launch.arguments)
+    is_of_rows = launch.uses_row_kernel
+    params = "RowParamsOf<Functor, Traits>" if is_of_rows else _BATCH_PARAMS[variant.strategy]
+    return f"\nusing Item = cuda::Item<cuda::{params}, {', '.join(map(str, sizes))}>;"
 
 
 def block_quant_source(launch: Launch, variant: Any) -> str:

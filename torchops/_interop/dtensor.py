@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -178,6 +179,13 @@ def _sum(x: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
     return total.wait() if isinstance(total, collectives.AsyncCollectiveTensor) else total
 
 
+def sum_over_shards(x: Tensor, mesh: DeviceMesh, is_sharded: Sequence[bool]) -> Tensor:
+    """Sums each rank's `x`, with an all-reduce for each sharded dimension of the mesh."""
+    for axis in itertools.compress(range(mesh.ndim), is_sharded):
+        x = _sum(x, mesh, axis)
+    return x
+
+
 def _aligned(placement: Any, source: torch.Size, target: torch.Size) -> Placement:
     """Maps a placement from shape `source` to shape `target`, which broadcasts with it."""
     if not hasattr(placement, "dim"):
@@ -317,12 +325,21 @@ def cast_many(
     return results
 
 
-def _along_axes(
-    text: str, inputs: list[Tensor], results: list[Tensor], outs: list[Tensor] | None
+def shardings_of(
+    op: str, text: str, inputs: list[Any], results: list[Tensor], outs: list[Tensor] | None
 ) -> list[Sharding]:
-    """Returns a sharding for each input and result, along dimensions that all the results have."""
+    """Returns a sharding for each input and result of a program."""
+    if parse(text).is_elementwise:
+        return [Sharding.for_results(op, inputs, results, outs)] * len(inputs + results)
+    return _along_axes(op, text, [arguments.as_tensor(x, op) for x in inputs], results, outs)
+
+
+def _along_axes(
+    op: str, text: str, inputs: list[Tensor], results: list[Tensor], outs: list[Tensor] | None
+) -> list[Sharding]:
+    """Shards only along dimensions that all the results have."""
     given, made = split_axes.labels(text, [x.shape for x in inputs])
-    mesh = Sharding.choose("transform", inputs, torch.Size(), outs).mesh
+    mesh = Sharding.choose(op, inputs, torch.Size(), outs).mesh
     # A label that a tensor has twice would need two placements.
     usable = {x for x in made[0] if x and all(y.count(x) == 1 for y in made)}
     usable -= {x for each in given for x in each if each.count(x) > 1}
@@ -342,9 +359,7 @@ def _along_axes(
             else Replicate()
             for each in chosen
         )
-        return Sharding(
-            "transform", mesh, tuple(placements), torch.Size([*[-1] * is_input, *x.shape])
-        )
+        return Sharding(op, mesh, tuple(placements), torch.Size([*[-1] * is_input, *x.shape]))
 
     tensors = enumerate(zip(inputs + results, given + made, strict=True))
     return [sharding(x, labels, index < len(inputs)) for index, (x, labels) in tensors]
@@ -355,10 +370,7 @@ def transform(
 ) -> list[Tensor]:
     meta_outs = None if outs is None else [meta_like(out) for out in outs]
     metas = operators.call("transform", meta_outs, [meta_like(x) for x in inputs], trace.program)
-    if parse(trace.program).is_elementwise:
-        shardings = [Sharding.for_results("transform", inputs, metas, outs)] * len(inputs + metas)
-    else:
-        shardings = _along_axes(trace.program, inputs, metas, outs)
+    shardings = shardings_of("transform", trace.program, inputs, metas, outs)
     locals_ = [shardings[index].local(f"args[{index}]", x) for index, x in enumerate(inputs)]
     sharding, of_results = shardings[-1], shardings[len(inputs) :]
     program = trace.program

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchops import _arguments as arguments
 from torchops._interop import dtensor
@@ -37,12 +37,14 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
         for item in lists.items_of([group]):
             results = slice(width * len(items), width * (len(items) + 1))
             targets = None if outs is None else outs[results]
-            sharding = None
+            own: Sequence[dtensor.Sharding | None] = [None] * width
             if arguments.has_dtensor(*item.inputs, *(targets or ())):
-                sharding = dtensor.Sharding.for_results(_OP, item.inputs, metas[results], targets)
-                item = _local(item, sharding, trace.drawn_seed, seeds)
+                own = found_for = dtensor.shardings_of(
+                    _OP, item.program, item.inputs, metas[results], targets
+                )
+                item = _local(item, found_for, trace.drawn_seed, seeds)
             items.append(item)
-            shardings += [sharding] * width
+            shardings += own[-width:]
 
     local_groups = lists.groups_of(items)
     first = {item.place: index * width for index, item in enumerate(items)}
@@ -61,11 +63,12 @@ def transform_many(found: Sequence[Traced], outs: list[Tensor] | None, call: Cal
 
 
 def _local(
-    item: lists.Item, sharding: dtensor.Sharding, drawn: int | None, seeds: dict[Any, Tensor]
+    item: lists.Item, shardings: list[dtensor.Sharding], drawn: int | None, seeds: dict[Any, Tensor]
 ) -> lists.Item:
     """Returns the item on this rank's shards, with a seed offset if it uses random bits."""
     names = (f"args[{index}] of item {item.place}" for index in range(len(item.inputs)))
-    inputs = list(map(sharding.local, names, item.inputs))
+    inputs = list(map(dtensor.Sharding.local, shardings, names, item.inputs))
+    sharding = shardings[-1]
     if not parse(item.program).random_layouts:
         return item._replace(inputs=inputs)
     if drawn is not None:
@@ -83,6 +86,13 @@ def shards(p: Any, tensors: Sequence[Any]) -> tuple[int, list[Tensor]]:
         x if x.placements == placements else x.redistribute(mesh, placements) for x in tensors
     )
     return _shard_number(mesh, placements), [x.to_local() for x in redistributed]
+
+
+def shard_like(p: Any, x: Tensor) -> Tensor:
+    """Returns the shard of `x` that goes with this rank's of `p`. `x` may be a plain tensor."""
+    if not isinstance(x, DTensor):
+        x = distribute_tensor(x, p.device_mesh, p.placements, src_data_rank=None)
+    return shards(p, [x])[1][0]
 
 
 @functools.lru_cache(maxsize=64)

@@ -187,11 +187,8 @@ def _with_batch(text: str, ranks: tuple[int, ...], rank: int, batched: int) -> s
 
 def _transform_many(op: Any, size: int, *args: Any) -> Any:
     items = list(lists.from_arguments(*args))
-    if any(
-        parse(item.program).random_layouts or not parse(item.program).is_elementwise
-        for item in items
-    ):
-        return _one_by_one(op, size, *args)  # The operator also refuses a program with axes.
+    if any(parse(item.program).random_layouts for item in items):
+        return _one_by_one(op, size, *args)
     return [y for x in items for y in _transform(_ops.transform.default, size, x.inputs, x.program)]
 
 

@@ -1,4 +1,4 @@
-"""Converts and checks AdamW's state in the hooks of state_dict and load_state_dict."""
+"""Converts and checks an optimizer's state in the hooks of state_dict and load_state_dict."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchops import _migrations, _torch
 from torchops._dtypes import FLOATS, name_of
-from torchops._optim import settings
+from torchops._optim import quantised_state, settings
 from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
 from torchops._optim.step import MOMENTS
@@ -33,17 +33,25 @@ def to_save(random: RandomState, optimizer: torch.optim.Optimizer, saved: dict[s
     value. A key of its own would make every checkpoint that lacks it fail to load.
     """
     places, steps = itertools.count(), random.count()
-    for group in saved["param_groups"]:
+    for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         dtype, seed = group["state_dtype"], settings.seed(group)
         group_salts = tuple(random.salts.get(next(places), 0) for _ in group["params"])
         group.update(
             state_dtype=dtype and name_of(dtype),
             seed=(seed, group_salts, steps) if steps else seed,
         )
-        for number in filter(saved["state"].get, group["params"]):
-            saved["state"][number] = _with_current_settings(
-                saved["state"][number], dtype, group["amsgrad"]
-            )
+        for p, number in zip(current["params"], group["params"], strict=True):
+            if state := saved["state"].get(number):
+                state = _with_dense_moments(p, state)
+                saved["state"][number] = _with_current_settings(state, dtype, group["amsgrad"])
+
+
+def _with_dense_moments(p: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """Decodes any codes, so that any AdamW can load the state, on any number of ranks."""
+    if quantised_state.NAMES[0] not in state:
+        return state
+    others = {name: x for name, x in state.items() if name not in quantised_state.NAMES}
+    return others | dict(zip(MOMENTS, quantised_state.decoded(p, state), strict=False))
 
 
 def _with_current_settings(
@@ -57,7 +65,9 @@ def _with_current_settings(
     return state | changes if changes else state
 
 
-def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def to_load(
+    quantises: bool, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+) -> dict[str, Any]:
     """Prepares a state_dict, as the last pre-hook of loading. torch reports mismatched groups."""
     groups = [dict(group) for group in saved["param_groups"]]
     for group, current in zip(groups, optimizer.param_groups, strict=False):
@@ -69,7 +79,7 @@ def to_load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str
                 "decoupled, as torch.optim.Adam saves"
             )
         group |= {name: current[name] for name in optimizer.defaults if name not in group}
-        dtype = current["state_dtype"] or group["state_dtype"]
+        dtype = None if quantises else current["state_dtype"] or group["state_dtype"]
         group["state_dtype"] = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         if current["state_dtype"] is None and group["state_dtype"] in FLOATS:
             for p, number in zip(current["params"], group["params"], strict=False):
@@ -100,7 +110,7 @@ def _check_precision(saved: torch.dtype, given: Tensor | None, held: Tensor | No
         )
 
 
-def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
+def restore_state(loaded: dict[str, Any], quantises: bool) -> dict[str, Any]:
     """Checks and converts a loaded state for __setstate__. An error leaves the optimizer intact."""
     members = ((group, p) for group in loaded["param_groups"] for p in group["params"])
     salts, steps, first = loaded.pop("_salts", {}), loaded.pop("_steps", None), 0
@@ -113,9 +123,8 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
         first += len(group["params"])
     for place, (group, p) in enumerate(members):
         if isinstance(unconverted := loaded["state"].get(p), _Unconverted):
-            loaded["state"][p] = (
-                _checked_state(unconverted.state, group, p, place) if unconverted.state else {}
-            )
+            state = unconverted.state
+            loaded["state"][p] = _checked_state(state, group, p, place, quantises) if state else {}
     counts = [state["step"] for state in loaded["state"].values() if "step" in state]
     if steps is None:  # torch's AdamW, and release 0.1.0, count only each parameter's steps.
         steps = max(map(int, filter(_torch.has_readable_data, counts)), default=0)
@@ -125,7 +134,9 @@ def restore_state(loaded: dict[str, Any]) -> dict[str, Any]:
     return loaded | {"_random": random}
 
 
-def _checked_state(saved: dict[str, Any], group: Group, p: Tensor, place: int) -> dict[str, Any]:
+def _checked_state(
+    saved: dict[str, Any], group: Group, p: Tensor, place: int, quantises: bool
+) -> dict[str, Any]:
     state = dict(saved)
     for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
         if name not in saved:
@@ -134,13 +145,18 @@ def _checked_state(saved: dict[str, Any], group: Group, p: Tensor, place: int) -
                 f"torchops.{OP}: state_dict has no {name!r} for parameter {place}"
                 + hint * (name == MOMENTS[2])
             )
-    for name in filter(saved.__contains__, MOMENTS):
+    names = list(filter(saved.__contains__, MOMENTS))
+    for name in names:
         if saved[name].shape != p.shape:
             raise ValueError(
                 f"torchops.{OP}: state_dict must give parameter {place} an {name} of shape "
                 f"{tuple(p.shape)}, got {tuple(saved[name].shape)}"
             )
-        state[name] = saved[name].to(p.device, settings.moment_dtype(group, p))
+    if quantises and all(quantised_state.are_large([p])):
+        moments = [state.pop(name) for name in names]
+        state |= quantised_state.encoded(p, moments)
+    else:
+        state |= {name: saved[name].to(p.device, settings.moment_dtype(group, p)) for name in names}
     device = p.device if group["capturable"] else "cpu"
     state["step"] = torch.as_tensor(saved["step"], dtype=STEP_DTYPE, device=device).reshape(())
     return state

@@ -29,6 +29,11 @@ def numbers(group: Group, *, may_sync: bool = False) -> list[float | Tensor]:
         raise ValueError(f"torchops.{OP}: betas must be two numbers, got {betas!r}")
     if group["differentiable"]:
         raise ValueError(f"torchops.{OP}: differentiable must be False; a step has no derivative")
+    if "max_grad_norm" in group:
+        raise ValueError(
+            f"torchops.{OP}: max_grad_norm must not be in a group, since one norm covers them all; "
+            "pass it to the optimizer, or with ZeroRedundancyOptimizer call clip_grad_norm_"
+        )
     if group["rounding"] not in ("nearest", "stochastic"):
         raise ValueError(
             f"torchops.{OP}: rounding must be 'nearest' or 'stochastic', got {group['rounding']!r}"
@@ -47,6 +52,21 @@ def numbers(group: Group, *, may_sync: bool = False) -> list[float | Tensor]:
         _number("eps", group["eps"], math.inf, may_sync),
         _number("weight_decay", group["weight_decay"], math.inf, may_sync),
     ]
+
+
+def max_grad_norm(given: Any) -> float | None:
+    value = given if type(given) is float else arguments.plain_number(given)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(
+            f"torchops.{OP}: max_grad_norm must be a number or None, got {type(given).__name__}"
+        )
+    if not value > 0:
+        raise ValueError(
+            f"torchops.{OP}: max_grad_norm must be above 0, or None for no clipping, got {value}"
+        )
+    return float(value)
 
 
 def seed(group: Group) -> int:
@@ -101,9 +121,14 @@ def moment_dtype(group: Group, p: Tensor) -> torch.dtype:
     return group["state_dtype"] or (torch.float32 if p.dtype == torch.float16 else p.dtype)
 
 
-def check_group(group: Group, first: int) -> None:
+def check_group(group: Group, first: int, quantises: bool) -> None:
     """Checks a group. `first` is its first parameter's place. Frozen ones may be of any kind."""
     numbers(group, may_sync=True)
+    if quantises and (dtype := group["state_dtype"]) is not None:
+        raise TypeError(
+            f"torchops.{OP}8bit: a group must have no state_dtype, since the moments are bytes, "
+            f"got {dtype}"
+        )
     places: dict[int, int] = {}
     for place, p in enumerate(group["params"], first):
         if p.requires_grad:

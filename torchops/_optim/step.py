@@ -1,4 +1,4 @@
-"""One step of AdamW: groups the parameters by program, and updates all in one transform_many.
+"""One optimizer step: groups the parameters by program, and updates all in one transform_many.
 
 A parameter's *place* is its index among the parameters of all the groups. Parameters are of one
 *kind* if they, their gradients and their state match in class, layout, dtype and device.
@@ -12,7 +12,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from torchops import _torch
 from torchops._dtypes import wrap
 from torchops._extension import native
 from torchops._interop import lists
-from torchops._optim import salts, settings
+from torchops._optim import quantised_state, salts, settings
+from torchops._optim.clipping import Clipper, Gradients
 from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
 from torchops._program import adamw
@@ -46,21 +47,46 @@ _MESSAGE_REWRITES = {
     ),
 }
 
+_F32 = torch.float32
+
 Column = Sequence[Any]  # A column has one tensor for each parameter of a kind.
 
 
-class OptimizerStep:
-    """Collects and launches one step. `found_inf` and `grad_scale` come from a GradScaler.
+class _Kind(NamedTuple):
+    """The parameters of one kind, with their program's inputs up to those that skip or clip."""
 
-    New state is stored only after the launch, so that an error leaves the optimizer unchanged.
+    program: str
+    columns: list[Column]
+    gradients: Gradients
+
+
+class OptimizerStep:
+    """Collects and launches one step. New state is stored only after the launch, so that an error
+    leaves the optimizer unchanged.
+
+    Args:
+        found_inf, grad_scale: come from a GradScaler.
+        max_grad_norm: None for no clipping.
+        quantises: whether large parameters hold their moments as codes.
+
+    Attributes:
+        grad_norm: after a step that clips, the norm of the gradients.
     """
 
     def __init__(
-        self, state: Any, random: RandomState, found_inf: Tensor | None, grad_scale: Tensor | None
+        self,
+        state: Any,
+        random: RandomState,
+        found_inf: Tensor | None,
+        grad_scale: Tensor | None,
+        max_grad_norm: float | None,
+        quantises: bool,
     ) -> None:
-        self._state, self._random = state, random
-        self._found_inf, self._grad_scale = found_inf, grad_scale
-        self._item_groups: list[ItemGroup] = []
+        self._state, self._random, self._quantises = state, random, quantises
+        self._found_inf, self._grad_scale, self._limit = found_inf, grad_scale, max_grad_norm
+        self._may_skip = found_inf is not None or max_grad_norm is not None
+        self.grad_norm: Tensor | None = None
+        self._kinds: list[_Kind] = []
         self._outs: list[Tensor] = []
         self._counts: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._dtensors: list[Tensor] = []  # the DTensors whose shards are written
@@ -68,21 +94,31 @@ class OptimizerStep:
         # Each entry is a parameter's place, the parameter and its fingerprint.
         self._new_fingerprints: list[tuple[int, Tensor, int]] = []
 
-    def run(self, groups: Sequence[Group]) -> None:
+    def run(self, groups: Sequence[Group], clipper: Clipper) -> None:
         first = 0
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
+            moments = MOMENTS[: 2 + bool(group["amsgrad"])]
+            codes = quantised_state.NAMES[: 2 * (len(moments) - 1) * self._quantises]
             # `map` keeps these loops in C, since host overhead dominates a small model's step.
             states = list(map(self._state.get, params, itertools.repeat({})))
             columns = [params, tuple(map(operator.attrgetter("grad"), params))]
-            for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
+            for name in ("step", *moments, *codes):
                 columns.append(tuple(map(dict.get, states, itertools.repeat(name))))
-            for places, same_kind in native.group_by_kind(columns, first, False):
-                if same_kind[1][0] is not None:
-                    self._add(group, numbers, places, *same_kind)
+            if codes:
+                columns.append(quantised_state.are_large(params))
+            for places, (own, grads, steps, *held) in native.group_by_kind(columns, first, False):
+                if grads[0] is not None:
+                    state = dict(zip((*moments, *codes), held, strict=False))
+                    names = codes if codes and held[-1][0] else moments
+                    self._add(
+                        group, numbers, places, own, grads, steps, {x: state[x] for x in names}
+                    )
             first += len(params)
-        if self._item_groups:
-            self._launch()
+        if self._kinds:
+            self._store(self._launch(clipper, first))
+        elif self._limit is not None:
+            self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
 
     def _add(
         self,
@@ -92,15 +128,17 @@ class OptimizerStep:
         params: Column,
         grads: Column,
         steps: Column,
-        *moments: Column,
+        state: dict[str, Column],
     ) -> None:
-        """Adds an item group for parameters of one kind, creating or converting their state."""
+        """Adds parameters of one kind, creating or converting their state."""
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
-        device, dtype = params[0].device, settings.moment_dtype(group, params[0])
-        is_new = steps[0] is None
-        is_stochastic = group["rounding"] == "stochastic"
-        rounds = any(adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype))
+        device = params[0].device
+        dtype = settings.moment_dtype(group, params[0]) if MOMENTS[0] in state else None
+        is_new, is_stochastic = steps[0] is None, group["rounding"] == "stochastic"
+        rounds = not dtype or any(
+            adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype)
+        )
         steps = self._steps(group, params, steps)
         # New salts come before new moments, which then reuse the memory of their temporaries.
         if is_new and rounds:
@@ -109,47 +147,74 @@ class OptimizerStep:
             if self._random.loaded and rounds:
                 self._salt_loaded(places, params)
             param_salts = tuple(map(self._random.salts.get, places, itertools.repeat(0)))
-        columns = [params, grads]
-        for name, column in zip(MOMENTS, moments, strict=False):
-            if column[0] is None:
-                column = self._new(name, params, [torch.zeros_like(p, dtype=dtype) for p in params])
-            elif column[0].dtype != dtype or column[0].device != device:
-                column = self._new(name, params, [x.to(device, dtype) for x in column])
-            columns.append(column)
+        held = self._moments(params, state, dtype) if dtype else self._codes(params, state)
+        columns = [params, grads, *held]
 
         seed = wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)
-        if arguments.has_dtensor(params[0]):
-            self._dtensors += itertools.chain(params, *columns[2:])
-            columns, seeds = _local(columns, seed, param_salts, rounds and is_stochastic)
+        if is_sharded := arguments.has_dtensor(params[0]):
+            count = len(columns) if dtype else 2  # Codes are local already.
+            self._dtensors += itertools.chain(params, *columns[2:count])
+            is_random = rounds and (is_stochastic or not dtype)
+            columns[:count], seeds = _local(columns[:count], seed, param_salts, is_random)
         else:
             seeds = _seeds(seed, param_salts)
+        scale = None if self._grad_scale is None else _scalar_on(device, _F32, self._grad_scale)
+        gradients = Gradients(columns[1], places, scale, params if is_sharded else ())
+        if not dtype and not all(map(Tensor.is_contiguous, columns[2])):
+            rows = (quantised_state.in_memory_order(x[2], x) for x in zip(*columns, strict=True))
+            columns = list(zip(*rows, strict=True))
+
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
         variant = adamw.StepVariant(
             params[0].dtype,
             grads[0].dtype,
             dtype,
+            0 if dtype else max(map(Tensor.dim, columns[2])),
             tuple([getattr(x, "dtype", torch.float64) for x in factors]),
             bool(group["amsgrad"]),
             bool(group["maximize"]),
             is_stochastic,
-            self._found_inf is not None,
-            self._grad_scale is not None,
+            self._may_skip,
+            scale is not None,
+            self._limit is not None,
         )
-        scaler = (self._found_inf, self._grad_scale)
-        factors += [_scalar_on(device, torch.float32, x) for x in scaler if x is not None]
         counter = self._random.counter(steps[0].device)
         shared = ([x] for x in (counter if counter.is_cpu else counter.to(device), *factors))
-        self._item_groups.append(
-            ItemGroup(adamw.program(variant), [*columns, steps, seeds, *shared], places)
-        )
+        inputs = [*columns, steps, seeds, *shared]
+        self._kinds.append(_Kind(adamw.program(variant), inputs, gradients))
         written = [columns[0], *columns[2:], *columns[1:2] * variant.is_scaled]
         outs: list[Any] = [None] * (len(params) * len(written))
         for index, column in enumerate(written):
             outs[index :: len(written)] = column
         self._outs += outs
 
+    def _moments(
+        self, params: Column, state: dict[str, Column], dtype: torch.dtype
+    ) -> list[Column]:
+        device, columns = params[0].device, []
+        for name, column in state.items():
+            if column[0] is None:
+                column = self._new(name, params, [torch.zeros_like(p, dtype=dtype) for p in params])
+            elif column[0].dtype != dtype or column[0].device != device:
+                column = self._new(name, params, [x.to(device, dtype) for x in column])
+            columns.append(column)
+        return columns
+
+    def _codes(self, params: Column, state: dict[str, Column]) -> list[Column]:
+        device, columns = params[0].device, list[Column]()
+        for name, column in state.items():
+            if column[0] is None:
+                made = map(
+                    quantised_state.zeros, columns[0] if columns else params, itertools.repeat(name)
+                )
+                column = self._new(name, params, list(made))
+            elif column[0].device != device:
+                column = self._new(name, params, [x.to(device) for x in column])
+            columns.append(column)
+        return columns
+
     def _steps(self, group: Group, params: Column, steps: Column) -> Column:
-        """Returns the step counts, on the parameters' device for CUDA graphs or a GradScaler."""
+        """Returns the step counts, on the parameters' device for CUDA graphs or skipped steps."""
         device, count = params[0].device, steps[0]
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             if not group["capturable"] or count is None or count.device != device:
@@ -158,7 +223,7 @@ class OptimizerStep:
                     "take one step before; each replay would otherwise start from the same state"
                 )
         is_on_device = count is not None and count.device == device
-        if not (is_on_device or group["capturable"] or self._found_inf is not None):
+        if not (is_on_device or group["capturable"] or self._may_skip):
             device = torch.device("cpu")
         if count is None:
             zeros = [torch.zeros((), dtype=STEP_DTYPE, device=device) for _ in params]
@@ -169,7 +234,7 @@ class OptimizerStep:
         return steps
 
     def _new_salts(self, places: Sequence[int], params: Column, grads: Column) -> Sequence[int]:
-        """Returns new salts, which `_launch` stores once the step has succeeded."""
+        """Returns new salts, which `_store` keeps once the step has succeeded."""
         fingerprints = salts.fingerprints(params, grads)
         self._new_fingerprints += zip(places, params, fingerprints, strict=True)
         return tuple(map(salts.salt, params, fingerprints))
@@ -185,17 +250,32 @@ class OptimizerStep:
             held[place] = salts.after_loading(p, held.get(place, 0), loaded.pop(place), fingerprint)
 
     def _new(self, name: str, params: Column, column: Column) -> Column:
-        """Returns `column`, which `_launch` stores as the state `name` once the step succeeds."""
+        """Returns `column`, which `_store` keeps as the state `name` once the step succeeds."""
         self._new_state.append((name, params, column))
         return column
 
-    def _launch(self) -> None:
+    def _launch(self, clipper: Clipper, parameters: int) -> Tensor | None:
+        """Runs the step. If it may be skipped, returns a tensor that is not 0 where it was."""
+        skips, verdict, item_groups = self._found_inf, None, []
         try:
-            lists.call(self._item_groups, self._outs)
+            if self._limit is not None:
+                gradients = [kind.gradients for kind in self._kinds]
+                verdict = clipper.verdict(gradients, self._limit, skips, parameters)
+                skips = verdict.skips
+            for program, columns, (grads, places, scale, _) in self._kinds:
+                given = ((_F32, skips), (_F32, scale), (torch.float64, verdict and verdict.factor))
+                last = ([_scalar_on(grads[0].device, *x)] for x in given if x[1] is not None)
+                item_groups.append(ItemGroup(program, [*columns, *last], places))
+            lists.call(item_groups, self._outs)
         except (TypeError, ValueError) as error:
             for theirs, ours in _MESSAGE_REWRITES.items():
                 error.args = (re.sub(theirs, ours, str(error)),)
             raise
+        self.grad_norm = verdict.norm if verdict else None
+        return skips
+
+    def _store(self, skips: Tensor | None) -> None:
+        """Keeps the new state, and counts the step unless it was skipped."""
         for name, params, column in self._new_state:
             for p, x in zip(params, column, strict=True):
                 self._state[p][name] = x
@@ -208,8 +288,8 @@ class OptimizerStep:
         counter = self._random.counter(torch.device("cpu"))
         self._counts[counter.device].append(counter)
         for device, steps in self._counts.items():
-            if self._found_inf is not None:
-                is_taken = _scalar_on(device, torch.float32, self._found_inf) == 0
+            if skips is not None:
+                is_taken = _scalar_on(device, _F32, skips) == 0
                 _torch.foreach_add_(steps, is_taken.to(STEP_DTYPE), alpha=1)
             elif not native.increment_steps(steps):
                 _torch.foreach_add_(steps, 1)

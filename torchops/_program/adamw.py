@@ -1,20 +1,23 @@
-"""Builds one step of AdamW as a program."""
+"""Builds one step of AdamW or AdamW8bit as a program, and the sums for clipping it."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from torchops._program import casts, kernel_names
+from torchops._program import axes, casts, kernel_names, moment_codes
 from torchops._program.graph import Graph, Value
-from torchops._program.nodes import Node
+from torchops._program.quantisation import ValueWithLayout
 
 # One 32-bit random word serves an element's parameter and moments. The top bits decide a rounding,
-# so each of them shifts the word left by its own amount. The maximum that amsgrad keeps shares the
+# so each moment shifts the word left by its own amount. The maximum that amsgrad keeps shares the
 # second moment's bits, and so is still at least that moment after rounding.
-_SHIFTS = (0, 8, 16, 16)
+_SHIFTS = (8, 16, 16)
+
+Choice = Callable[[Value, Value], Value]
 
 
 class StepVariant(NamedTuple):
@@ -22,25 +25,30 @@ class StepVariant(NamedTuple):
 
     The program's inputs are, in this order:
 
-    - the parameter, its gradient and its moments: three with `amsgrad`, or else two;
+    - the parameter, its gradient and its state: three moments with `amsgrad`, or else two; or if
+      `moment` is None, their codes and scales (moment_codes.py);
     - the parameter's steps so far, as float64, and an int64 seed;
     - the optimizer's steps so far, as float64, which select the random bits;
     - the `settings`: lr, the two betas, eps and weight_decay;
     - with `may_skip`, a float32 that is not 0 to skip the step;
-    - with `is_scaled`, the float32 that the gradient has been multiplied by.
+    - with `is_scaled`, the float32 that the gradient has been multiplied by;
+    - with `clips`, the float64 by which to multiply the gradient after that is undone.
 
-    It gives the parameter, the moments and, with `is_scaled`, the gradient without its scale.
+    It gives the parameter, the state and, with `is_scaled`, the gradient without its scale. A
+    program for codes takes parameters of up to `rank` dimensions.
     """
 
     parameter: torch.dtype
     gradient: torch.dtype
-    moment: torch.dtype
+    moment: torch.dtype | None
+    rank: int
     settings: tuple[torch.dtype, ...]
     amsgrad: bool
     maximize: bool
     is_stochastic: bool
     may_skip: bool
     is_scaled: bool
+    clips: bool
 
 
 def is_narrow(dtype: torch.dtype, parameter: torch.dtype) -> bool:
@@ -54,23 +62,23 @@ def _wide(parameter: torch.dtype) -> torch.dtype:
 
 @functools.cache
 def program(variant: StepVariant) -> str:
-    graph = Graph()
-    wide = _wide(variant.parameter)
-    dtypes = [variant.parameter, variant.gradient, *[variant.moment] * (2 + variant.amsgrad)]
-    tensors, layouts = zip(*map(graph.input, dtypes), strict=True)
-    p, gradient, *moments = (x.to(wide) for x in tensors)
+    graph, wide = Graph(), _wide(variant.parameter)
+    tensors = (_WithMoments if variant.moment else _WithCodes)(graph, variant)
+    p, gradient, *moments = (x.to(wide) for x in tensors.values)
     step, seed = graph.input(torch.float64)[0] + 1, graph.input(torch.int64)[0]
     seed += graph.input(torch.float64)[0].to(torch.int64) + 1
     lr, beta1, beta2, eps, decay = (graph.input(x)[0].to(torch.float64) for x in variant.settings)
     skips = graph.input(torch.float32)[0].truth() if variant.may_skip else None
-    unscaled = gradient
-    if variant.is_scaled:
-        unscaled = gradient * (1 / graph.input(torch.float32)[0].to(wide))
-    g = -unscaled if variant.maximize else unscaled
+    unscaled = _unscaled(gradient, variant.is_scaled)
+    g = unscaled * graph.input(torch.float64)[0].to(wide) if variant.clips else unscaled
+    g = -g if variant.maximize else g
 
     def correction(beta: Value) -> Value:
         """Returns 1 - beta^step. Computed directly, it would have only four digits in float32."""
         return -(step.to(wide) * (beta - 1).to(wide).log1p()).expm1()  # type: ignore[no-any-return]
+
+    def unless_skipped(old: Value, new: Value) -> Value:
+        return skips.where(old, new) if skips else new
 
     m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
     v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
@@ -78,19 +86,87 @@ def program(variant: StepVariant) -> str:
     denominator = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
     updated = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / denominator
 
-    results = [updated, *averages, *[unscaled] * variant.is_scaled]
-    if skips:
-        pairs = zip((p, *moments, gradient), results, strict=False)
-        results = [skips.where(old, new) for old, new in pairs]
+    random_bits = axes.apply("noise", seed, 0, tensors.numbered, dtype=torch.uint32)
+    updated = _rounded(variant, unless_skipped(p, updated), variant.parameter, random_bits)
+    outputs = [tensors.output(updated), *tensors.state(averages, random_bits, unless_skipped)]
+    if variant.is_scaled:
+        outputs.append(tensors.output(unless_skipped(gradient, unscaled).to(variant.gradient)))
+    name = "adamw" if variant.moment else "adamw8bit"
+    return kernel_names.register(graph.finish(outputs).text(), name)
 
-    # Elements are numbered in row-major order, so that strides do not change their random bits.
-    numbered = graph.row_major(layouts[0])
-    random_bits = graph.add(Node("noise", torch.uint32, (seed.index,), 0, (numbered,)))
-    outputs = []
-    for x, dtype, shift in zip(results, [variant.parameter, *dtypes[2:]], _SHIFTS, strict=False):
-        is_stochastic = variant.is_stochastic and is_narrow(dtype, variant.parameter)
-        bits = random_bits << shift if is_stochastic else None
-        outputs.append(casts.converted(x, dtype, False, bits))
-    outputs += [results[-1].to(variant.gradient)] * variant.is_scaled
-    layout = graph.layout(layouts)
-    return kernel_names.register(graph.finish([(y, layout) for y in outputs]).text(), "adamw")
+
+@functools.cache
+def sum_of_squares(gradient: torch.dtype, is_scaled: bool) -> str:
+    """Returns the program from a gradient, and any scale of it, to its squared norm in float64."""
+    graph = Graph()
+    x, layout = graph.input(gradient)
+    x, scalar = _unscaled(x.to(_wide(gradient)), is_scaled), graph.layout([])
+    total = axes.total(x * x, layout, scalar).to(torch.float64)
+    return kernel_names.register(graph.finish([(total, scalar)]).text(), "gradient norm")
+
+
+def _unscaled(gradient: Value, is_scaled: bool) -> Value:
+    """With `is_scaled`, adds the input for a GradScaler's scale, and divides by it."""
+    if not is_scaled:
+        return gradient
+    return gradient * (1 / gradient.graph.input(torch.float32)[0].to(gradient.dtype))
+
+
+def _rounded(variant: StepVariant, x: Value, dtype: torch.dtype, random_bits: Value) -> Value:
+    is_stochastic = variant.is_stochastic and is_narrow(dtype, variant.parameter)
+    return casts.converted(x, dtype, False, random_bits if is_stochastic else None)
+
+
+class _WithMoments:
+    """A step's tensors where the moments are floats, so that the program is elementwise.
+
+    Attributes:
+        values: the parameter, the gradient and the moments.
+        numbered: the layout that numbers the elements for their random bits. It is row-major, so
+            that strides do not change them.
+    """
+
+    def __init__(self, graph: Graph, variant: StepVariant) -> None:
+        assert variant.moment
+        self._variant = variant
+        dtypes = [variant.parameter, variant.gradient, *[variant.moment] * (2 + variant.amsgrad)]
+        self.values, layouts = zip(*map(graph.input, dtypes), strict=True)
+        self.numbered, self._layout = graph.row_major(layouts[0]), graph.layout(layouts)
+
+    def output(self, x: Value) -> ValueWithLayout:
+        return x, self._layout
+
+    def state(
+        self, moments: Sequence[Value], random_bits: Value, unless_skipped: Choice
+    ) -> list[ValueWithLayout]:
+        """Returns the outputs that hold the new moments."""
+        outputs = []
+        for old, new, shift in zip(self.values[2:], moments, _SHIFTS, strict=False):
+            x = unless_skipped(old.to(new.dtype), new)
+            outputs.append(self.output(_rounded(self._variant, x, old.dtype, random_bits << shift)))
+        return outputs
+
+
+class _WithCodes:
+    """The same where the moments are codes. The program then works on the flattened tensors.
+
+    Codes always round stochastically: to nearest, a moment with a beta near 1 would never move.
+    """
+
+    def __init__(self, graph: Graph, variant: StepVariant) -> None:
+        dtypes = [variant.parameter, variant.gradient, *moment_codes.DTYPES]
+        inputs = list(map(graph.input, dtypes[: 4 + 2 * variant.amsgrad]))
+        self._blocks = blocks = moment_codes.Blocks(graph, inputs[0][1], variant.rank)
+        self._state, self.numbered = blocks.state(inputs[2:]), graph.row_major(blocks.flat)
+        moments = moment_codes.decoded(blocks, self._state)
+        self.values = (*(blocks.flattened(*x) for x in inputs[:2]), *moments)
+
+    def output(self, x: Value) -> ValueWithLayout:
+        return self._blocks.shaped(x)
+
+    def state(
+        self, moments: Sequence[Value], random_bits: Value, unless_skipped: Choice
+    ) -> list[ValueWithLayout]:
+        singles = [x.to(torch.float32) for x in moments]
+        encoded = moment_codes.encoded(self._blocks, singles, random_bits)
+        return self._blocks.stored(list(map(unless_skipped, self._state, encoded)))

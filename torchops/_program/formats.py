@@ -107,7 +107,10 @@ class Microscaled(Format):
     def parameters(
         self, largest: Value, rounding: str | None, tensor_scale: Value | None
     ) -> tuple[Value, Value]:
-        byte, is_sound = _exponent(self.largest, largest, rounding != "floor"), largest < math.inf
+        byte, is_sound = (
+            scale_exponent(self.largest, largest, rounding != "floor"),
+            largest < math.inf,
+        )
         reciprocal = ((254 - byte) << _MANTISSA).bits(torch.float32)
         stored = is_sound.where(byte, 255).to(torch.uint8).bits(E8M0)
         return stored, is_sound.where(reciprocal, math.nan)
@@ -166,14 +169,14 @@ def finite_or_nan(scale: Value) -> Value:
 def _scale_within(limit: float, largest: Value, rounding: str | None, least_exponent: int) -> Value:
     """Returns the float32 scale that brings `largest` to `limit`, or NaN if it is not finite."""
     size = (largest > 0).where(largest, _TINY)
-    byte = _exponent(limit, size, True).maximum(least_exponent)
+    byte = scale_exponent(limit, size, True).maximum(least_exponent)
     scale = (byte << _MANTISSA).bits(torch.float32)
     if not rounding:
         scale = (size < _TINY).where(scale, size / limit)
     return (largest < math.inf).where(scale, math.nan)  # type: ignore[no-any-return]
 
 
-def _exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
+def scale_exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
     """Returns the float32-biased exponent of the power-of-two scale from `largest` to `limit`."""
     fraction, exponent = math.frexp(limit)
     # The exponent grows by one where the mantissa is above that of the format's largest value.

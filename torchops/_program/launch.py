@@ -37,7 +37,7 @@ class Operand(NamedTuple):
 
     role: Any
     # In an elementwise program this numbers an output, an input or the layout of the positions, by
-    # `role`. In a plan it numbers one of the plan's tensors.
+    # `role`. In a plan it numbers one of the plan's tensors, and is negative for positions.
     number: int
     dtype: torch.dtype
     loop: int = 0  # This numbers a loop along the row, or is PER_ROW or GATHERED.
@@ -66,6 +66,7 @@ class Launch:
         arguments: the number of slots after the constants', for sizes and offsets.
         quant_group_size: the elements in a quantisation group, or 0.
         in_place: whether an output overwrites an input that the kernel reads.
+        syncs_before_stores: whether it may read that in an earlier phase, or for another column.
         may_join_rows: whether rows that follow each other in memory may be taken as one.
         may_transpose: whether the order of a sum along the row may depend on the strides.
         name: the CUDA kernel's name, after a prefix.
@@ -81,6 +82,7 @@ class Launch:
     arguments: int = 0
     quant_group_size: int = 0
     in_place: bool = False
+    syncs_before_stores: bool = False
     may_join_rows: bool = False
     may_transpose: bool = False
     name: str = kernel_names.DEFAULT

@@ -22,8 +22,8 @@ def encoded(
     """Quantises a float32 value in blocks along its rows, and returns the data and the scale."""
     graph, format, length = x.graph, scheme.format, _length(scheme)
     layout = graph.layout_op("even", layout) if format.pairs else layout
-    matrix = _scale_matrix(graph, layout, length)
-    largest = _largest(format, x, length, layout, matrix)
+    matrix = scale_matrix(graph, layout, length)
+    largest = block_maxima(format.statistic(x), length, layout, matrix)
     scale, factor = format.parameters(largest, scheme.scale_rounding, tensor_scale)
     data = format.encode(x, _spread(factor, length, layout), random_bits)
 
@@ -57,10 +57,12 @@ def encoded_with(
     factor = format.decode_scale(factor)
     kept = factor = ((factor > 0) & (factor < math.inf)).where(factor, math.nan)
     if scheme.block:
-        given, matrix = matrix, _scale_matrix(graph, layout, length)
+        given, matrix = matrix, scale_matrix(graph, layout, length)
         layout = _with_scales(graph, layout, given, matrix, is_shared)
     if not format.data.is_floating_point:
-        kept = (_largest(format, x, length, layout, matrix) < math.inf).where(factor, math.nan)
+        kept = (block_maxima(format.statistic(x), length, layout, matrix) < math.inf).where(
+            factor, math.nan
+        )
     data = format.encode_saturating(x, _spread(factor, length, layout), random_bits)
     matrix = graph.layout_op("columns", matrix) if scheme.scale_layout == "columns" else matrix
     return (data, graph.row_major(layout)), (kept, matrix)
@@ -88,7 +90,7 @@ def decoded(
         layout = graph.resized(layout, -1, graph.layout_op("mul", layout, graph.size(2)))
         x = axes.apply("unpairs", x.bits(format.data), None, layout, dtype=torch.uint32)
     if scheme.block:
-        wanted = matrix = _scale_matrix(graph, layout, length)
+        wanted = matrix = scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
             wanted = graph.layout_op("swizzled", matrix)
             factor = axes.apply("unswizzle", factor, None, matrix)
@@ -98,7 +100,7 @@ def decoded(
         whole, given_whole = tensor_scale
         factor = factor * formats.finite_or_nan(whole)
         if given_whole is not None:
-            per_row = _scale_matrix(graph, layout, ALL)
+            per_row = scale_matrix(graph, layout, ALL)
             layout = _with_scales(graph, layout, given_whole, per_row, True)
     element = entering(format.decode_element(x))
     product = element * _spread(factor, length, layout)
@@ -115,9 +117,9 @@ def _with_scales(graph: Graph, layout: int, given: int, wanted: int, may_broadca
     return graph.layout_op("scales", layout, given, wanted)
 
 
-def _largest(format: formats.Format, x: Value, length: int, layout: int, matrix: int) -> Value:
-    """Returns the statistic of each block: a view in blocks, and a reduction of each."""
-    graph, x = x.graph, format.statistic(x)
+def block_maxima(x: Value, length: int, layout: int, matrix: int) -> Value:
+    """Returns the maximum of each block: a view in blocks, and a reduction of each."""
+    graph = x.graph
     if length == ALL:
         return axes.apply("reduce", x, "max", layout, matrix)
     column = graph.layout_op("reshape", matrix, matrix, graph.size(1), numbers=(1,))
@@ -130,7 +132,7 @@ def _length(scheme: Scheme) -> int:
     return scheme.block[1] if scheme.block else ALL
 
 
-def _scale_matrix(graph: Graph, layout: int, length: int) -> int:
+def scale_matrix(graph: Graph, layout: int, length: int) -> int:
     """Returns the row-major layout with one entry for each block of `length` elements."""
     count = graph.size(1)
     if length != ALL:

@@ -33,7 +33,13 @@ class Queue {
 
   // Adds the entry at `next()`. `blocks` is how many it would need as a launch of its own.
   void add(Strategy strategy, u32 blocks, u32 shared_bytes = 0) {
-    blocks_ += strategy == Strategy::tiled ? blocks : ceil_div<u32>(blocks, kBatchRepeats);
+    add_blocks(strategy == Strategy::tiled ? blocks : ceil_div<u32>(blocks, kBatchRepeats),
+               shared_bytes);
+  }
+
+  // Adds the entry at `next()`, which takes exactly `blocks` of the batch's blocks.
+  void add_blocks(u32 blocks, u32 shared_bytes = 0) {
+    blocks_ += blocks;
     shared_bytes_ = std::max(shared_bytes_, shared_bytes);
     // The header is Batch::count, followed by Batch::ends.
     u32* const header = reinterpret_cast<u32*>(batch_.data());

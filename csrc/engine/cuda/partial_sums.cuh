@@ -12,8 +12,9 @@ namespace torchops::detail::cuda {
 
 constexpr int kFinalReductionThreads = 1024;
 
+template <int MaxRank>
 struct FinalReduction {
-  PartialSums sums;
+  PartialSumsOf<MaxRank> sums;
   // A block takes `across` output elements, and `blocks` blocks cover them all.
   u32 across, blocks;
 
@@ -25,14 +26,14 @@ struct FinalReduction {
     // With few terms, a block takes more output elements, so that a thread has at least four terms.
     while (across < kFinalReductionThreads && kFinalReductionThreads / across * 4 > sums.terms)
       across *= 2;
-    return {sums, across, u32(ceil_div<i64>(count, across))};
+    return {sums.with_max_rank<MaxRank>(), across, u32(ceil_div<i64>(count, across))};
   }
 };
 
 // Merges every `step`th term from `first`, for the output element whose terms begin at index
 // `start`. Each eight are merged in their own type, and those results in the wide one.
-template <class ReduceOp, class WideOp, class T = typename ReduceOp::Type>
-TORCHOPS_INLINE auto merged_terms(const PartialSums& sums, i64 start, i64 first, i64 step) {
+template <class ReduceOp, class WideOp, class Sums, class T = typename ReduceOp::Type>
+TORCHOPS_INLINE auto merged_terms(const Sums& sums, i64 start, i64 first, i64 step) {
   const T* terms = global_pointer<const T>(sums.partial) + start;
   auto total = WideOp::identity();
   TORCHOPS_UNROLL_BY(2)
@@ -47,10 +48,10 @@ TORCHOPS_INLINE auto merged_terms(const PartialSums& sums, i64 start, i64 first,
   return total;
 }
 
-template <class ThreadGroup, class ReduceOp, class WideOp>
-TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job, ReduceOp, WideOp) {
+template <class ThreadGroup, int MaxRank, class ReduceOp, class WideOp>
+TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction<MaxRank>& job, ReduceOp, WideOp) {
   using Wide = typename WideOp::Type;
-  const PartialSums& sums = job.sums;
+  const auto& sums = job.sums;
   const u32 t = ThreadGroup::thread_rank(), step = kFinalReductionThreads / job.across;
   const i64 item = i64(ThreadGroup::block_index()) * job.across + t % job.across;
   const i64 result = item / sums.width, column = item % sums.width;
@@ -74,8 +75,8 @@ TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job, ReduceOp
 #undef TORCHOPS_CASE
 }
 
-template <class ThreadGroup>
-TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction& job) {
+template <class ThreadGroup, int MaxRank>
+TORCHOPS_COLLECTIVE void run_final_reduction(const FinalReduction<MaxRank>& job) {
   if (ThreadGroup::block_index() >= job.blocks) return;
   job.sums.reduction.dispatch([&](auto op, auto wide_op) TORCHOPS_INLINE_LAMBDA {
     run_final_reduction<ThreadGroup>(job, op, wide_op);

@@ -77,6 +77,8 @@ class QuantGroup {
 
   template <int K, class T>
   TORCHOPS_COLLECTIVE void store_scalar(T value) const {
+    // In place, the group's other threads must first have loaded the entry that this replaces.
+    if constexpr (Traits::in_place) ThreadGroup::sync_warp();
     if (remaining_ > 0 && ThreadGroup::thread_rank() % threads == 0)
       *scalar_pointer<T>(address<K>()) = value;
   }

@@ -224,11 +224,11 @@ class Row {
     if (Traits::saves_reductions && is_leader()) ((*at++ = word_of(accumulators.value)), ...);
   }
 
-  // Begins the last phase. If an output overwrites an input, no thread may store until all the
-  // row's threads have come this far.
+  // Begins the last phase. If an output overwrites what another thread reads, no thread may store
+  // until all the row's threads have come this far.
   TORCHOPS_COLLECTIVE void begin_last_phase() {
     is_last_phase_ = true;
-    if constexpr (Traits::in_place) reducer_.sync();
+    if constexpr (Traits::syncs_before_stores) reducer_.sync();
   }
 
   // Stores a result that has one value for each row.
@@ -465,12 +465,13 @@ struct TransposedGroup : ThreadGroup {
   TORCHOPS_COLLECTIVE static u32 thread_rank() { return ThreadGroup::group_rank(); }
 };
 
-// This is the body of a generated row kernel. Consecutive blocks share a row.
+// This is the body of a generated row kernel. `index` counts the blocks of this iteration space, of
+// which consecutive ones share a row.
 template <class Traits, class ThreadGroup, class F>
-TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params) {
+TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params,
+                                  u32 index = ThreadGroup::block_index()) {
   constexpr bool spans_blocks = Traits::split || Traits::clustered;
-  const Division block = spans_blocks ? params.blocks_per_row.divide(ThreadGroup::block_index())
-                                      : Division{ThreadGroup::block_index(), 0};
+  const Division block = spans_blocks ? params.blocks_per_row.divide(index) : Division{index, 0};
   using Group = Conditional<Traits::transposed, TransposedGroup<ThreadGroup>, ThreadGroup>;
   Row<F, Traits, Group>(params, block).run(f);
 }

@@ -293,9 +293,9 @@ inline RowThreads choose_threads(const RowSpace& space, PassReductions reduces,
                                  const RowPacking& packing, DeviceInfo device) {
   if (reduces.along_rows && suits_transposed_block(space))
     return threads_in_transposed_block(space, reduces, packing);
-  // Threads must synchronise to reduce along a row, and to finish reading a row that they
-  // overwrite.
-  const bool may_split = !reduces.along_rows && !space.in_place;
+  // Threads must synchronise to reduce along a row, and to finish reading a value that one of them
+  // overwrites.
+  const bool may_split = !reduces.along_rows && !space.syncs_before_stores;
   const bool only_sums_columns =
       may_split && reduces.across_rows && !space.has(CrossRow::scalar) && !space.quant_group_size;
   const bool fits_warp = packing.packs_in_row <= 32 * packing.packs_per_thread;
@@ -476,6 +476,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   RowVariant variant;
   variant.rank = space.rank - 1;
   variant.in_place = space.in_place;
+  variant.syncs_before_stores = space.syncs_before_stores;
   variant.reduces_across_rows = reduces.across_rows;
   variant.saves_reductions = pass == RowPass::first;
   variant.loads_reductions = pass == RowPass::second;

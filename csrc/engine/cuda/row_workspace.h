@@ -50,8 +50,12 @@ class RowWorkspace {
       append(address);
       for (int d = 0; d < space_.rank; ++d) append(space_.operand[k].stride[d]);
     }
+    params_bytes_ = 8 * (at - words_);
     return words_;
   }
+
+  // Returns the size of what `params` last gave.
+  int params_bytes() const { return params_bytes_; }
 
  private:
   // From this many rows on, an index may be too large for a Divider.
@@ -85,6 +89,7 @@ class RowWorkspace {
   const RowSpace& space_;
   const Scratch& scratch_;
   u64 saved_reductions_ = 0;
+  int params_bytes_ = 0;
   u64 words_[2048];
 };
 

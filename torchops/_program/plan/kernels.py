@@ -195,12 +195,13 @@ class _Builder:
         written = {x.number for x in self._results}
         overwritten = [x for x in self._loads if lowering.call.overwritten.get(x.number) in written]
         reduces_across_rows = any(x.reduction for x in self._results)
+        reduces_along_rows = any(lowered.nodes[at].op == "reduce" for at in needed)
         # Without any of these, each operand is a strided view of one shape. In place, as in
         # x - x[..., :1], an elementwise kernel could read an element that a thread has overwritten.
         needs_rows = (
             len(self.loops) > 1
             or bool(self._group_size)
-            or any(lowered.nodes[at].op == "reduce" for at in needed)
+            or reduces_along_rows
             or any(x.loop == GATHERED or x.gather_alignment or x.is_swizzled for x in operands)
             or bool(self.loops and any(x.loop == PER_ROW for x in (*self._results, *overwritten)))
         )
@@ -217,6 +218,8 @@ class _Builder:
             len(self.arguments),
             self._group_size,
             in_place=bool(overwritten),
+            # `is_safe_in_place` has left no other load that a different iteration overwrites.
+            syncs_before_stores=any(reduces_along_rows or x.loop < 0 for x in overwritten),
             may_join_rows=len(self.loops) == 1 and not needs_rows,
             may_transpose=not all(is_last_axis for _, is_last_axis in reductions),
         )

@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from torchops._dtypes import FLOAT4
+from torchops._extension import native
 from torchops._program.axes import identity
 from torchops._program.graph import Graph, Value
 from torchops._program.launch import Role
@@ -44,7 +45,7 @@ _TRANSPOSED_LENGTH, _MANY_TRANSPOSED = 2**11, 2**12
 # A reduction of up to this many gathered rows is unrolled, so that one thread loads them all.
 _MAX_GATHERED_TERMS = 16
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
-_POSITIONS = Memory(-1, torch.uint64, (), ())
+_POSITIONS = Memory(native.INDEX_POSITIONS, torch.uint64, (), ())
 
 
 class NeedsBuffer(Exception):
@@ -79,6 +80,7 @@ class Lowering:
         self.accesses, self.extents = list[Access](), list[Size]()
         self.reductions: dict[int, tuple[int, bool]] = {}
         self.unrolled: dict[int, int] = {}
+        self._has_groups = any(node.op in ("blocks", "spread") for node in program.nodes)
         self._after_gathers = set[int]()
         for at, node in enumerate(program.nodes):
             if node.op == "take" or not self._after_gathers.isdisjoint(node.sources()):
@@ -185,16 +187,19 @@ class Lowering:
         return self.value(node.args[0], tuple(moved))
 
     def _reshape(self, at: int, node: Node, index: Index, source: Shape, result: Shape) -> Value:
+        memory = self.stored.get(node.args[0])
         try:
             moved = indices.reshaped(index, result, source)
         except Refine as refine:
-            # A gathered index cannot be split, but dense memory may take it whole.
-            if refine.var.kind != Kind.GATHER or node.args[0] not in self.stored:
+            # A gathered index cannot be split, and quantisation groups would straddle the parts of
+            # a row. Dense memory may take either whole.
+            is_gathered = refine.var.kind == Kind.GATHER
+            is_grouped = self._has_groups and refine.var.kind != Kind.OUTER
+            if not (memory and (is_gathered or (is_grouped and memory.viewed(result)))):
                 raise
             moved = None
         if moved is not None:
             return self.value(node.args[0], moved)
-        memory = self.stored.get(node.args[0])
         if memory and memory.shape == source and (viewed := memory.viewed(result)):
             return self._read(viewed, index)
         raise NeedsBuffer(at)

@@ -1,4 +1,4 @@
-"""Fine-tunes a language model with transformers.Trainer: in float32, and bfloat16 in each rounding.
+"""Fine-tunes a language model with transformers.Trainer, in float32 and in three cheaper ways.
 
 It needs transformers and accelerate, downloads HuggingFaceTB/SmolLM2-135M-Instruct, and wants a
 GPU. The text is the Python language reference that comes with Python. `--chart FILE` draws the
@@ -14,13 +14,14 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import torchops
+from torchops.optim import AdamW, AdamW8bit, for_trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = {
-    "float32": (torch.float32, "nearest"),
-    "bfloat16, nearest": (torch.bfloat16, "nearest"),
-    "bfloat16, stochastic": (torch.bfloat16, "stochastic"),
+    "float32": (torch.float32, AdamW, "nearest"),
+    "bfloat16, nearest": (torch.bfloat16, AdamW, "nearest"),
+    "bfloat16, stochastic": (torch.bfloat16, AdamW, "stochastic"),
+    "bfloat16, AdamW8bit": (torch.bfloat16, AdamW8bit, "stochastic"),
 }
 
 Examples = list[dict[str, torch.Tensor]]
@@ -40,7 +41,8 @@ def examples(model: str, length: int) -> Examples:
     return [{"input_ids": x, "labels": x} for x in torch.tensor(tokens).split(length)[:-1]]
 
 
-def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: int) -> Outcome:
+def train(model: str, data: Examples, run: str, steps: int) -> Outcome:
+    dtype, optimizer, rounding = RUNS[run]
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
             folder,
@@ -59,7 +61,7 @@ def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: 
             settings,
             train_dataset=[x for at, x in enumerate(data) if at % 20],
             eval_dataset=data[::20][:16],
-            optimizer_cls_and_kwargs=torchops.optim.for_trainer(settings, rounding=rounding),
+            optimizer_cls_and_kwargs=for_trainer(settings, optimizer, rounding=rounding),
         )
         trainer.train()
     history = trainer.state.log_history
@@ -74,11 +76,11 @@ def train(model: str, data: Examples, dtype: torch.dtype, rounding: str, steps: 
 
 def main(model: str = MODEL, steps: int = 200, length: int = 256) -> dict[str, Outcome]:
     data, outcomes = examples(model, length), {}
-    for name, (dtype, rounding) in RUNS.items():
+    for name in RUNS:
         gc.collect()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        outcomes[name] = train(model, data, dtype, rounding, steps)
+        outcomes[name] = train(model, data, name, steps)
     for name, (losses, held, peak) in outcomes.items():
         print(
             f"{name:<21} loss {losses[0]:.3f} to {losses[steps]:.3f}; "
@@ -92,7 +94,7 @@ def draw(outcomes: dict[str, Outcome], path: str) -> None:
 
     pyplot.rc("svg", fonttype="none")
     figure, axes = pyplot.subplots(figsize=(5.6, 3.2), layout="constrained")
-    for (name, outcome), style in zip(outcomes.items(), ("-", ":", "--"), strict=True):
+    for (name, outcome), style in zip(outcomes.items(), ("-", ":", "--", "-."), strict=True):
         axes.plot(list(outcome.losses), list(outcome.losses.values()), style, label=name)
     axes.set(xlabel="step", ylabel="loss on held-out text")
     axes.legend()

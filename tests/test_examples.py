@@ -55,7 +55,9 @@ def test_lion_trains_and_takes_its_step():
     optimizer, p.grad = module["Lion"]([p], 0.125, 2.0), torch.tensor([3.0, -0.5])
     optimizer.step()
     assert p.tolist() == [0.625, 1.625]
-    torch.testing.assert_close(optimizer.state[p]["m"], p.grad / 100)
+    resumed = module["Lion"]([p.detach().bfloat16()])
+    resumed.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(resumed.momentum_norms(), [p.grad.norm() / 100], rtol=0.01, atol=0)
 
 
 @pytest.mark.slow
@@ -69,10 +71,19 @@ def test_finetuning_stalls_only_with_nearest_rounding(tmp_path):
     config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=1, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     outcomes = module["main"](str(tmp_path), steps=60, length=32)
-    wide, nearest, stochastic = (x.losses[0] - x.losses[60] for x in outcomes.values())
+    wide, nearest, stochastic, coded = (x.losses[0] - x.losses[60] for x in outcomes.values())
     assert nearest < wide / 3 and stochastic == pytest.approx(wide, rel=0.1)
+    assert coded == pytest.approx(wide, rel=0.1)
     held = [x.held_bytes for x in outcomes.values()]
     assert held[2] == pytest.approx(held[0] / 2, rel=0.001)
+    assert held[3] == pytest.approx(held[0] * 6.0625 / 16, rel=0.01)
+
+
+@pytest.mark.slow
+def test_pretraining_with_bytes_follows_float32():
+    pytest.importorskip("transformers")
+    exact, coded = example("pretrain.py")["main"](steps=20, held_out_rows=4).values()
+    assert exact[20] < exact[2] - 1 and coded == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ struct RowSpace : IterSpace {
   // reduction. `in_place` means that an output overwrites an input, and `syncs_before_stores` that
   // it may be read in an earlier phase, or for another column.
   bool plans_as_backward = false, in_place = false, syncs_before_stores = false;
-  bool reduces_quant_groups = false;
+  int quant_group_reductions = 0;  // It has this many within each quantisation group.
   // With `may_transpose`, the order of a sum along a row may depend on the strides.
   bool may_transpose = false;
 

@@ -88,6 +88,19 @@ TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
   return a / b;
 }
 
+// Returns a / (sqrt(b) * factor + offset), for AdamW8bit. On the GPU it is within a few ulp, and
+// takes a third of the instructions of the exact form, whose branches also make the kernel spill.
+TORCHOPS_INLINE f32 divide_by_root(f32 a, f32 b, f32 factor, f32 offset) {
+#if TORCHOPS_ARCH
+  f32 root, reciprocal;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(b));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(root, factor, offset)));
+  return a * reciprocal;
+#else
+  return a / (__builtin_sqrtf(b) * factor + offset);
+#endif
+}
+
 // Returns a / (1 + e), which is a * sigmoid(b) for e = exp(-b). A GPU's division takes many
 // instructions, and is slow for 0, so float32 uses the approximate reciprocal, which is within 1
 // ulp. That instruction flushes a subnormal result, so it is given a quarter of the denominator.

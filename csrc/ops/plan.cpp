@@ -102,7 +102,7 @@ void PlannedCall::make_space(const Plan::Kernel& kernel, const PlanTensors& tens
   if (!launch.uses_row_kernel) return space.simplify();
 
   space.quant_group_size = launch.quant_group_size;
-  space.reduces_quant_groups = launch.reduces_quant_groups;
+  space.quant_group_reductions = launch.quant_group_reductions;
   space.reductions = launch.reductions;
   space.plans_as_backward = launch.plans_as_backward;
   space.in_place = launch.in_place;

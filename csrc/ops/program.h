@@ -104,7 +104,7 @@ struct Launch {
       may_transpose;
   int reductions;
   i64 quant_group_size;
-  bool reduces_quant_groups;
+  int quant_group_reductions;
   std::shared_ptr<void> python_launch;  // the Python Launch, from which kernels are generated
   Memo<KernelKey, CompiledKernel> kernels;
 

@@ -93,7 +93,7 @@ inline void read_launch(py::object made, Launch& launch) {
   TORCHOPS_READ(cost), TORCHOPS_READ(reductions), TORCHOPS_READ(uses_row_kernel);
   TORCHOPS_READ(plans_as_backward), TORCHOPS_READ(in_place), TORCHOPS_READ(syncs_before_stores);
   TORCHOPS_READ(may_join_rows), TORCHOPS_READ(may_transpose);
-  TORCHOPS_READ(quant_group_size), TORCHOPS_READ(reduces_quant_groups);
+  TORCHOPS_READ(quant_group_size), TORCHOPS_READ(quant_group_reductions);
 #undef TORCHOPS_READ
   launch.python_launch = share_ownership(std::move(made));
 }

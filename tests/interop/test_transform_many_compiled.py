@@ -114,7 +114,6 @@ def test_a_side_effect_breaks_the_graph(capsys):
     [
         (lambda xs: transform_many(torch.neg, xs, out=xs[::-1]), "out of item . overlaps"),
         (lambda xs: transform_many(torch.neg, [xs[0].requires_grad_()]), "no derivative"),
-        (lambda xs: transform_many(lambda x: x.softmax(-1), xs), "must be elementwise"),
     ],
 )
 def test_refusals_hold(call, message):

@@ -45,9 +45,10 @@ struct RowCase {
   std::vector<u64> slots;
   std::vector<Described> operands;
   int sm_count, max_cluster_size, reductions;
-  bool plans_as_backward, in_place;
+  bool plans_as_backward, in_place, syncs_before_stores;
   i64 quant_group_size;
-  bool reduces_quant_groups, may_transpose;
+  int quant_group_reductions;
+  bool may_transpose;
 };
 
 // Builds the iteration space over random data. Each segment gets a buffer of its own that ends
@@ -58,10 +59,10 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   for (const i64 size : given.sizes) space.add_dim(size);
   for (const i64 length : given.lengths) space.length[space.loops++] = length;
   space.reductions = given.reductions, space.plans_as_backward = given.plans_as_backward;
-  space.in_place = given.in_place;
+  space.in_place = given.in_place, space.syncs_before_stores = given.syncs_before_stores;
   space.may_transpose = given.may_transpose;
   space.quant_group_size = given.quant_group_size,
-  space.reduces_quant_groups = given.reduces_quant_groups;
+  space.quant_group_reductions = given.quant_group_reductions;
   std::vector<Buffer> buffers;
   buffers.reserve(given.operands.size());
   for (const Described& x : given.operands) {

@@ -218,8 +218,9 @@ def case(number, planned, slots, max_cluster_size, last_row):
             launch.reductions,
             launch.plans_as_backward,
             variant.in_place,
+            variant.syncs_before_stores,
             launch.quant_group_size,
-            launch.reduces_quant_groups,
+            launch.quant_group_reductions,
             launch.may_transpose,
         )
     )

@@ -255,10 +255,6 @@ BAD_CALLS = {
         ValueError,
         lambda xs, ys, out: transform_many(affine, xs, out[1], 1, out=out),
     ),
-    "fn must be elementwise": (
-        ValueError,
-        lambda xs, ys, out: transform_many(lambda x: x.softmax(-1), xs, out=out),
-    ),
     "in item 1, .*complex64": (
         TypeError,
         lambda xs, ys, out: transform_many(torch.neg, replaced(xs, 1, xs[1] * 1j), out=out),

@@ -1,6 +1,6 @@
 """Writes a loop along a row that takes one quantisation group at a time.
 
-Within a group the functor has phases again: a pass for the largest magnitudes, then the values that
+Within a group the functor has phases again: a pass for each round of maxima, then the values that
 follow from them, and a last pass that does what an ordinary loop would.
 """
 
@@ -49,15 +49,18 @@ def write_loop(
         passes[depths[index] - 1].append(
             (source, Sink("f32", f"v{source}", f"io.reduce(t{index}, {{}});"))
         )
-    passes.append(list(sinks))
-
-    known: set[int] = set()
-    work = []
-    for each in passes:
-        work.append(writer.dependencies([index for index, _ in each], known.__contains__))
-        known.update(
-            index for index in work[-1][0] if caches_values and _can_cache(nodes[index].dtype)
-        )
+    passes.append([])
+    # With two passes before the last, computing each value as late as it can be would spill
+    # registers. A result may be stored early only if no later pass reads memory that it overwrites.
+    levels = [[index for index in depths if depths[index] == k] for k in range(len(passes))]
+    work = _work(writer, levels, caches_values)
+    later = (nodes[index] for computed, _ in work[1:] for index in computed)
+    if len(passes) > 2 and not any(x.op == "load_segment" for x in later):
+        for index, sink in sinks:
+            passes[depths.get(index, 0)].append((index, sink))
+    else:
+        passes[-1] += sinks
+        work = _work(writer, [[index for index, _ in each] for each in passes], caches_values)
     cpp_types = {index: CPP_NAMES[nodes[index].dtype] for _, reused in work for index in reused}
 
     body = [writer.accumulator(index) for index in reductions]
@@ -77,7 +80,7 @@ def write_loop(
             if index in cpp_types
         ]
         packs = {index: f"io.cached_in_group(c{index})" for index in reused}
-        if each:
+        if each or caching:
             body += lambda_call(
                 "quant_group.for_each_pack",
                 "io",
@@ -86,6 +89,19 @@ def write_loop(
         if ended := [f"t{index}" for index in reductions if depths[index] == depth + 1]:
             body.append(f"quant_group.all_reduce({', '.join(ended)});")
     return body + [statement for _, statement in group_stores]
+
+
+def _work(
+    writer: Writer, roots: Sequence[Sequence[int]], caches_values: bool
+) -> list[tuple[list[int], list[int]]]:
+    """Returns the nodes that each pass computes for its roots, and those that it reuses."""
+    nodes, known, work = writer.program.nodes, set[int](), []
+    for each in roots:
+        work.append(writer.dependencies(each, known.__contains__))
+        known.update(
+            index for index in work[-1][0] if caches_values and _can_cache(nodes[index].dtype)
+        )
+    return work
 
 
 def _can_cache(dtype: torch.dtype) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchops._program import axes, casts, kernel_names, moment_codes
+from torchops._program import axes, casts, formats, kernel_names, moment_codes
 from torchops._program.graph import Graph, Value
 from torchops._program.quantisation import ValueWithLayout
 
@@ -83,8 +83,9 @@ def program(variant: StepVariant) -> str:
     m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
     v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
     averages = [m, v, *(largest.maximum(v) for largest in moments[2:])]
-    denominator = averages[-1].sqrt() * (1 / correction(beta2).sqrt()) + eps.to(wide)
-    updated = p * (1 - lr * decay).to(wide) - lr.to(wide) / correction(beta1) * m / denominator
+    numerator = lr.to(wide) / correction(beta1) * m
+    root = (averages[-1], 1 / correction(beta2).sqrt(), eps.to(wide))
+    updated = p * (1 - lr * decay).to(wide) - tensors.divide_by_root(numerator, *root)
 
     random_bits = axes.apply("noise", seed, 0, tensors.numbered, dtype=torch.uint32)
     updated = _rounded(variant, unless_skipped(p, updated), variant.parameter, random_bits)
@@ -133,6 +134,10 @@ class _WithMoments:
         self.values, layouts = zip(*map(graph.input, dtypes), strict=True)
         self.numbered, self._layout = graph.row_major(layouts[0]), graph.layout(layouts)
 
+    @staticmethod
+    def divide_by_root(x: Value, square: Value, factor: Value, eps: Value) -> Value:
+        return x / (square.sqrt() * factor + eps)  # type: ignore[no-any-return]
+
     def output(self, x: Value) -> ValueWithLayout:
         return x, self._layout
 
@@ -160,6 +165,12 @@ class _WithCodes:
         self._state, self.numbered = blocks.state(inputs[2:]), graph.row_major(blocks.flat)
         moments = moment_codes.decoded(blocks, self._state)
         self.values = (*(blocks.flattened(*x) for x in inputs[:2]), *moments)
+
+    @staticmethod
+    def divide_by_root(*operands: Value) -> Value:
+        if operands[0].dtype == torch.float64:
+            return _WithMoments.divide_by_root(*operands)
+        return formats.codec("divide_by_root", torch.float32, *operands)
 
     def output(self, x: Value) -> ValueWithLayout:
         return self._blocks.shaped(x)

@@ -64,7 +64,7 @@ class Format:
         return self.rounded(is_sound.where(scaled, missing), random_bits)
 
     def scaled(self, x: Value, factor: Value) -> Value:
-        return _codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
+        return codec("divide_by_scale", torch.float32, x, factor, 1 / factor)
 
     def rounded(self, scaled: Value, random_bits: Value | None) -> Value:
         # No element lies so far past the largest value that e5m2 would make it infinite.
@@ -93,10 +93,10 @@ class Float4(Format):
     pairs = True
 
     def rounded(self, scaled: Value, random_bits: Value | None) -> Value:
-        return _codec("float4_code", torch.uint32, scaled, *filter(None, [random_bits]))
+        return codec("float4_code", torch.uint32, scaled, *filter(None, [random_bits]))
 
     def decode_element(self, data: Value) -> Value:
-        return _codec("float4_value", torch.float32, data)
+        return codec("float4_value", torch.float32, data)
 
 
 class Microscaled(Format):
@@ -185,5 +185,5 @@ def scale_exponent(limit: float, largest: Value, rounds_up: bool) -> Value:
     return ((bits >> _MANTISSA) - (exponent - 1)).maximum(0)  # type: ignore[no-any-return]
 
 
-def _codec(op: str, dtype: torch.dtype, *operands: Value) -> Value:
+def codec(op: str, dtype: torch.dtype, *operands: Value) -> Value:
     return operands[0].graph.add(Node(op, dtype, tuple(x.index for x in operands)))

@@ -99,8 +99,8 @@ class Launch:
         return sum(self.program.nodes[index].op == "reduce" for index in self.domains)
 
     @property
-    def reduces_quant_groups(self) -> bool:
-        return any(self.program.nodes[index].op == "group_max" for index in self.domains)
+    def quant_group_reductions(self) -> int:
+        return sum(self.program.nodes[index].op == "group_max" for index in self.domains)
 
 
 def elementwise(program: Program, outputs: Sequence[int], scalar_inputs: Sequence[int]) -> Launch:

@@ -11,8 +11,8 @@ stochastic rounding. Magnitudes are compared as integers, which takes the GPU on
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -29,9 +29,9 @@ DECODED = torch.bfloat16
 _F32, _I32 = torch.float32, torch.int32
 _MANTISSA, _ONE, _TWO, _EXPONENT, _SIGN = 23, 0x3F800000, 0x40000000, 0x7F800000, -(2**31)
 
-# A second moment's codes from 1 to 255 are consecutive floats, less their last 16 + j bits. With
-# j = 5 those have 3 significant bits, and span 2^63.
-_STEPS, _MAX_COARSENESS = 254, 5
+# A second moment's codes are consecutive floats, less their last 16 + `coarseness` bits. On the
+# coarsest grid those have 3 significant bits, and span 2^63.
+_STEPS, _MAX_COARSENESS = 255, 5
 # A first moment's code is a sign and an e3m4 float, which counts units of 2^offset times the power
 # of two below the second moment's root. Its smallest step is 1/8 of a unit.
 _FIRST_DROPPED, _FIRST_LARGEST, _FIRST_LARGEST_BITS = 19, 248.0, 0x43780000
@@ -85,9 +85,12 @@ class Blocks:
 def decoded(blocks: Blocks, state: Sequence[Value]) -> list[Value]:
     """Returns the float32 moments of a state: two, or three for amsgrad."""
     codes, scales = state[:2]
-    seconds = [_second(blocks, x & 255, y) for x, y in zip(state[::2], state[1::2], strict=True)]
-    offset = blocks.spread(scales << 24 >> 24 << _MANTISSA)
-    unit = _unit(seconds[0], offset) | codes & _SIGN
+    seconds = [
+        _Grid.stored_in(y).bits_of(blocks, x & 255)
+        for x, y in zip(state[::2], state[1::2], strict=True)
+    ]
+    offset = blocks.spread((scales << 24 >> 24 << _MANTISSA) + _ONE // 2)
+    unit = (seconds[0] >> 1) + offset & _EXPONENT | codes & _SIGN
     # The code's bits make a float y from 2 to 496. Below 4 it stands for y - 2, and else for y / 2.
     y = (codes << _FIRST_DROPPED - 8 & 127 << _FIRST_DROPPED | _TWO).bits(_F32)
     units = (y - 2).bits(_I32).minimum((y * 0.5).bits(_I32))
@@ -97,13 +100,18 @@ def decoded(blocks: Blocks, state: Sequence[Value]) -> list[Value]:
 def encoded(blocks: Blocks, moments: Sequence[Value], random_bits: Value | None) -> list[Value]:
     """Returns the state for float32 moments. Without `random_bits`, they round to nearest.
 
-    An element whose moments are not finite gets zeros, so that its block keeps its precision.
+    No second moment may have its sign bit set. An element whose moments are not finite gets zeros,
+    so that the rest of its block trains on.
     """
     is_sound = functools.reduce(Value.__add__, map(abs, moments)) < 2.0**127
-    first, second, *largest = (is_sound.where(x, 0) for x in moments)
-    random = random_bits and random_bits.bits(_I32)
-    codes, scales, rounded = _encoded_second(blocks, second, random)
-    ratio = first * (2 * _ONE - _unit(rounded, 0)).bits(_F32)
+    first, *seconds = (is_sound.where(x, 0) for x in moments)
+    grids = [_Grid.spanning(blocks, x) for x in seconds]
+    codes = [grid.codes_of(blocks, x, random_bits) for grid, x in zip(grids, seconds, strict=True)]
+    scales = [grid.stored() for grid in grids]
+
+    # Negating the exponent that `decoded` takes from the second moment gives the reciprocal.
+    halved = _Grid(_ONE * 3 // 2 + 2**_MANTISSA - 1 - (grids[0].lowest >> 1), -(grids[0].step >> 1))
+    ratio = first * (halved.bits_of(blocks, codes[0]) & _EXPONENT).bits(_F32)
     offset = _exponent_within(_FIRST_LARGEST, blocks.largest(abs(ratio)))
     offset = offset.maximum(_MIN_OFFSET).minimum(_MAX_OFFSET)
     units = abs(ratio) * blocks.spread(_ONE - (offset << _MANTISSA)).bits(_F32)
@@ -115,9 +123,9 @@ def encoded(blocks: Blocks, moments: Sequence[Value], random_bits: Value | None)
         y += (random_bits * 0x9E3779B1 >> 32 - _FIRST_DROPPED).bits(_I32)
     else:
         y += 1 << _FIRST_DROPPED - 1
-    codes |= y >> _FIRST_DROPPED - 8 & 0x7F00 | ratio.bits(_I32) >> 16 & -0x8000
-    state = [codes, scales | offset & 255]
-    return state + [x for each in largest for x in _encoded_second(blocks, each, random)[:2]]
+    top_byte = y << 24 - _FIRST_DROPPED & 0x7F000000 | ratio.bits(_I32) & _SIGN
+    codes[0], scales[0] = top_byte + codes[0] * 65536 >> 16, scales[0] | offset & 255
+    return [x for pair in zip(codes, scales, strict=True) for x in pair]
 
 
 def _exponent_within(limit: float, x: Value) -> Value:
@@ -125,44 +133,49 @@ def _exponent_within(limit: float, x: Value) -> Value:
     return formats.scale_exponent(limit, x, True) - 127
 
 
-def _unit(second: Value, offset: Value | int) -> Value:
-    """Returns the bits of 2^floor(log2(second) / 2), with `offset` added to the exponent's."""
-    return (second >> 1) + (offset + _ONE // 2) & _EXPONENT
+class _Grid(NamedTuple):
+    """A block's second moments: code c stands for the float whose bits are lowest + c * step."""
 
+    lowest: Value
+    step: Value
+    coarseness: Value | None = None  # The step is 2^(16 + coarseness).
 
-def _second(blocks: Blocks, codes: Value, scales: Value) -> Value:
-    """Returns the bits of second moments."""
-    step = scales.like(1 << 16) << (scales >> 8 & 7)
-    return codes.eq(0).where(
-        0, codes * blocks.spread(step) + blocks.spread((scales & -65536) - step)
-    )  # type: ignore[no-any-return]
+    @staticmethod
+    def spanning(blocks: Blocks, x: Value) -> _Grid:
+        """Returns each block's finest grid that spans it, or else the coarsest below its top."""
+        high = blocks.largest(x).bits(_I32) + 65535 >> 16
+        low = abs(blocks.largest(-x)).bits(_I32) >> 16
 
+        def top(coarseness: Value) -> Value:
+            return -(-high >> coarseness)
 
-def _encoded_second(blocks: Blocks, x: Value, random: Value | None) -> tuple[Value, Value, Value]:
-    """Returns the codes of second moments, their scales, and the bits that they decode to.
+        # This guess leaves out the rounding of the two ends, which can need one more doubling.
+        guess = _exponent_within(_STEPS, (high - low).to(_F32)).maximum(0) & 15
+        is_short = top(guess) - (low >> guess) > _STEPS
+        coarseness = (guess + is_short.to(_I32)).minimum(_MAX_COARSENESS)
+        step = high.like(65536) << coarseness
+        return _Grid((low >> coarseness).maximum(top(coarseness) - _STEPS) * step, step, coarseness)
 
-    A block takes the finest grid that spans its moments other than 0. If none does, the smallest
-    round up, since a moment that is too small would give too large an update.
-    """
-    bits = abs(x).bits(_I32)
-    high = blocks.largest(abs(x)).bits(_I32) + 65535 >> 16
-    low = (-blocks.largest(bits.eq(0).where(-math.inf, -abs(x)))).bits(_I32) >> 16
-    low = low.minimum(high)
+    @staticmethod
+    def stored_in(scales: Value) -> _Grid:
+        return _Grid(scales & -65536, scales.like(65536) << (scales >> 8 & 7))
 
-    def span(coarseness: Value) -> Value:
-        return -(-high >> coarseness) - (low >> coarseness)
+    def stored(self) -> Value:
+        assert self.coarseness
+        return self.lowest | self.coarseness << 8
 
-    # This first guess leaves out the rounding of the two ends, which can need one more doubling.
-    guess = _exponent_within(_STEPS, (high - low).to(_F32)).maximum(0) & 15
-    coarseness = (guess + (span(guess) > _STEPS).to(_I32)).minimum(_MAX_COARSENESS)
-    lowest = (low >> coarseness).maximum(-(-high >> coarseness) - _STEPS)
-    dropped, step = coarseness + 16, high.like(1 << 16) << coarseness
-    noise = random & blocks.spread(step - 1) if random else blocks.spread(step >> 1)
-    counted = (bits + noise >> blocks.spread(dropped)).maximum(blocks.spread(lowest))
-    is_zero = bits.eq(0)
-    codes = is_zero.where(0, counted - blocks.spread(lowest - 1))
-    rounded = is_zero.where(0, counted * blocks.spread(step))
-    return codes, lowest * step | coarseness << 8, rounded
+    def bits_of(self, blocks: Blocks, codes: Value) -> Value:
+        return codes * blocks.spread(self.step) + blocks.spread(self.lowest)
+
+    def codes_of(self, blocks: Blocks, x: Value, random_bits: Value | None) -> Value:
+        """A moment below the grid rounds up, since one that is too small gives too large a step."""
+        assert self.coarseness
+        if random_bits:
+            fraction = random_bits.bits(_I32) & blocks.spread(self.step - 1)
+        else:
+            fraction = blocks.spread(self.step >> 1)
+        above = x.bits(_I32) + fraction - blocks.spread(self.lowest)
+        return (above >> blocks.spread(self.coarseness + 16)).maximum(0)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -181,5 +194,6 @@ def encoding(dtypes: tuple[torch.dtype, ...], rank: int) -> str:
     graph = Graph()
     inputs = list(map(graph.input, dtypes))
     blocks = Blocks(graph, inputs[0][1], rank)
-    state = encoded(blocks, [blocks.flattened(*x).to(_F32) for x in inputs], None)
+    first, *seconds = (blocks.flattened(*x).to(_F32) for x in inputs)
+    state = encoded(blocks, [first, *map(abs, seconds)], None)
     return kernel_names.register(graph.finish(blocks.stored(state)).text(), "encode moments")

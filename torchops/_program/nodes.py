@@ -44,7 +44,7 @@ These views serve quantisation, and have no derivative:
     swizzle    a matrix under scale_layout="swizzled"; [operand, result]
     unswizzle  the reverse; [result]
 
-Nor do the codecs float4_code, float4_value and divide_by_scale of csrc/numeric have one.
+Nor do the codecs of csrc/numeric: float4_code, float4_value, divide_by_scale and divide_by_root.
 
 These record the backward of a torch.autograd.Function:
 
@@ -76,6 +76,7 @@ CODECS: dict[str, list[tuple[torch.dtype, ...]]] = {
     "float4_code": [(torch.float32, torch.uint32), (torch.float32, torch.uint32, torch.uint32)],
     "float4_value": [(torch.uint32, torch.float32)],
     "divide_by_scale": [(torch.float32,) * 4],
+    "divide_by_root": [(torch.float32,) * 5],
 }
 WITHOUT_DERIVATIVE = ("quantised", *QUANT_VIEWS, *CODECS)
 

@@ -98,7 +98,7 @@ inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) 
                        [&](i64 length) { return length % size == 0; });
   };
   const bool only_quantises =
-      space.reduces_quant_groups && !space.reductions && !reduces.across_rows && widest <= 2 &&
+      space.quant_group_reductions && !space.reductions && !reduces.across_rows && widest <= 2 &&
       space.quant_group_size % kQuantGroupPackSize == 0 && divides_rows(kQuantGroupPackSize);
   const int pack_size =
       only_quantises ? kQuantGroupPackSize : std::min(kPackBytes / narrowest, kMaxRowPackSize);
@@ -107,6 +107,7 @@ inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) 
   int packs = space.quant_group_size && !space.reductions  ? kQuantGroupPacks
               : reduces.across_rows && !reduces.along_rows ? kPacksWithoutRowReduction
                                                            : kPacksPerThread;
+  if (only_quantises && space.quant_group_reductions > kMaxQuantGroupReductions) packs = 1;
   while (packs > 1 && packs * read_bytes > kThreadReadBytes) packs /= 2;
   const i64 packs_in_row = ceil_div<i64>(space.longest(), pack_size);
   return {pack_size, packs_in_row, packs, read_bytes, !divides_rows(pack_size), writes_bytes};

@@ -32,7 +32,7 @@ def chosen(program: Program, reductions: set[int]) -> list[int]:
     max_depth = _KERNEL_DEPTH if max(depths.values()) > _MAX_DEPTH else _MAX_DEPTH
     # Each node has a load for each leaf and chain of views. Scales must stay with their elements.
     paths: dict[int, frozenset[tuple[int, ...]]] = {}
-    per_block = set[int]()
+    per_block, first_views = set[int](), dict[object, int]()
 
     def update(index: int) -> None:
         node, args = nodes[index], operands[index]
@@ -40,7 +40,10 @@ def chosen(program: Program, reductions: set[int]) -> list[int]:
         is_leaf = node.op in ("input", "noise", "index")
         paths[index] = frozenset([(index,)] * is_leaf).union(*inner)
         if node.op in (*VIEWS, "pick", "take", "spread"):
-            paths[index] = frozenset((*path, index) for path in paths[index])
+            # These two move an index by their layouts alone, so equal ones share their loads.
+            is_shared = node.op in ("spread", "reshape")
+            view = first_views.setdefault((node.value, node.layouts), index) if is_shared else index
+            paths[index] = frozenset((*path, view) for path in paths[index])
         deepest = max((depths[k] for k in args if k not in stored), default=0)
         depths[index] = deepest + (index in reductions)
 

@@ -107,6 +107,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("transform", "erf|backward|row|disk", marks=pytest.mark.slow),
         pytest.param("rows", "64|rotary|SwiGLU|small", marks=pytest.mark.slow),
         pytest.param("loss", "ignored|token|z-loss", marks=pytest.mark.slow),
+        pytest.param("optim", "8bit, 135M, (b|clip)", marks=pytest.mark.slow),
         pytest.param("decoder", "backward|LoRA$", marks=pytest.mark.slow),
         pytest.param("architectures", "ViT", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),

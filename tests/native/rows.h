@@ -8,7 +8,8 @@
 #include "engine/cpu/run.h"
 #include "engine/cpu/transpose.h"
 #include "engine/cuda/partial_sums.cuh"
-#include "engine/cuda/row_kernel.cuh"
+#include "engine/cuda/row_batch_plan.h"
+#include "engine/cuda/row_batches.cuh"
 #include "engine/cuda/row_workspace.h"
 #include "numeric/functions.h"
 #include "thread_groups.h"
@@ -92,7 +93,26 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
   return buffers;
 }
 
-template <class F, class Traits>
+// Runs the kernel as the second item of a batch, behind one without blocks. The batch's common
+// functor has the item's slots zeroed, so their values must come from the item.
+template <class Item, class Traits, class F>
+void run_as_item(F f, const cuda::RowPlan& plan, const void* params, int params_bytes) {
+  const cuda::RowItemLayout layout{sizeof(Item::number) / 8, params_bytes};
+  expect(layout.bytes() == sizeof(Item), "an item's size");
+  cuda::Queue queue(layout.bytes(), [&](u32 blocks, u32, const void* given) {
+    const auto batch = *static_cast<const cuda::Batch<Item>*>(given);
+    HostThreadGroup::launch(blocks, plan.row.block_x(), plan.row.block_y(), plan.row.cluster_size(),
+                            [&] { cuda::run_row_item<Traits, HostThreadGroup>(f, batch); });
+  });
+  const F own = f;
+  std::fill_n(f.number, layout.numbers, 0);
+  queue.add_blocks(0);
+  layout.add(queue, own.number, params, plan.grid.blocks);
+  queue.flush();
+}
+
+// `Item` is void for a launch of its own.
+template <class F, class Traits, class Item = void>
 void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspace& workspace) {
   const RowVariant& variant = plan.variant;
   expect(variant.packs_per_thread == Traits::packs_per_thread &&
@@ -103,14 +123,19 @@ void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspac
   expect(plan.row.threads * plan.row.groups_per_block <= Traits::launch_bound, "the launch bound");
   const auto* params = static_cast<const cuda::RowParamsOf<F, Traits>*>(workspace.params(plan));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
-  HostThreadGroup::launch(plan.grid.blocks, plan.row.block_x(), plan.row.block_y(),
-                          plan.row.cluster_size(),
-                          [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
+  if constexpr (is_same<Item, void>) {
+    HostThreadGroup::launch(plan.grid.blocks, plan.row.block_x(), plan.row.block_y(),
+                            plan.row.cluster_size(),
+                            [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
+  } else {
+    run_as_item<Item, Traits>(f, plan, params, workspace.params_bytes());
+  }
 }
 
 // `F` and `Traits` are for the GPU's first pass, and `LastF` and `LastTraits` for its second. With
 // only one pass they are the same.
-template <class F, class Traits, class LastF, class LastTraits, class CpuF, class CpuTraits>
+template <class F, class Traits, class Item, class LastF, class LastTraits, class CpuF,
+          class CpuTraits>
 void check_rows(const RowCase& given) {
   std::vector<Buffer> partials;
   const Scratch scratch = [&](i64 bytes) { return partials.emplace_back(bytes).data(); };
@@ -120,14 +145,17 @@ void check_rows(const RowCase& given) {
 
   cuda::RowWorkspace workspace(on_gpu, scratch);
   cuda::plan_rows(on_gpu, {given.sm_count, given.max_cluster_size}, [&](const cuda::RowPlan& plan) {
-    (plan.variant.loads_reductions ? run_pass<LastF, LastTraits> : run_pass<F, Traits>)(given, plan,
-                                                                                        workspace);
+    (plan.variant.loads_reductions ? run_pass<LastF, LastTraits>
+                                   : run_pass<F, Traits, Item>)(given, plan, workspace);
   });
   for (const auto& stage : workspace.stages) {
     for (const PartialSums& sums : stage) {
-      const auto job = cuda::FinalReduction<kMaxRank>::of(sums);
-      HostThreadGroup::launch(job.blocks, cuda::kFinalReductionThreads, 1, 1,
-                              [&] { cuda::run_final_reduction<HostThreadGroup>(job); });
+      const auto run = [](const auto& job) {
+        HostThreadGroup::launch(job.blocks, cuda::kFinalReductionThreads, 1, 1,
+                                [&] { cuda::run_final_reduction<HostThreadGroup>(job); });
+      };
+      if (sums.rank <= 1) run(cuda::FinalReduction<1>::of(sums));
+      else run(cuda::FinalReduction<kMaxRank>::of(sums));
     }
   }
 

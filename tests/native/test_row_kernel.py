@@ -13,7 +13,9 @@ from torchops._codegen import cuda, nvrtc, rows, service
 from torchops._codegen.source import Writer
 from torchops._dtypes import STORED_AS
 from torchops._extension import native
+from torchops._program import adamw
 from torchops._program.nodes import Node
+from torchops._program.parser import parse
 from torchops._trace import tracing
 
 pytestmark = pytest.mark.slow
@@ -179,11 +181,31 @@ def test_no_cluster_is_planned_for_a_gpu_without_them(kind):
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
 def test_every_planned_kernel_compiles_with_nvrtc():
-    for planned, *_ in plans():
+    for number, (planned, *_) in enumerate(plans()):
         for variant in planned.variants:
-            gpu = (9, 0) if variant.clustered else (7, 5)
-            code = nvrtc.compile_for(cuda.source(planned.launch, variant), gpu)
+            source = cuda.source(planned.launch, variant)
+            if number % 4 == 1:
+                source = cuda.row_batch_source(planned.launch, variant, 2560)
+            code = nvrtc.compile_for(source, (9, 0) if variant.clustered else (7, 5))
             assert code.startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU torch has no NVRTC")
+@pytest.mark.parametrize("dtype, amsgrad", [(torch.bfloat16, False), (torch.float32, True)])
+def test_the_step_of_adamw8bit_is_one_kernel(dtype, amsgrad):
+    variant = adamw.StepVariant(dtype, dtype, None, 2, (torch.float64,) * 5, amsgrad, *[True] * 5)
+    program = parse(text := adamw.program(variant))
+    shapes = [(576, 1536)] * (4 + amsgrad) + [(576 * 24,)] * (1 + amsgrad)
+    shapes += [()] * (len(program.inputs) - len(shapes))
+    inputs = [
+        torch.empty(x, dtype=y, device="meta") for x, y in zip(shapes, program.inputs, strict=True)
+    ]
+    (planned,) = native.plan_transform(
+        inputs, text, [inputs[0], *inputs[2 : 5 + 2 * amsgrad], inputs[1]]
+    )
+    assert planned.variants[0].split and planned.variants[0].quant_groups_in_registers
+    source = cuda.row_batch_source(planned.launch, planned.variants[0], 2560)
+    assert nvrtc.compile_for(source, (7, 5)).startswith(b"\x7fELF")
 
 
 def reduction(kind, dtype):
@@ -227,13 +249,16 @@ def case(number, planned, slots, max_cluster_size, last_row):
     fields = map(listed, (planned.sizes, planned.lengths, (f"{x}ull" for x in slots), operands))
     last = f"{{ {rows.source(Writer(launch), planned.variants[-1])} }}"
     last = last if len(planned.variants) > 1 else "= gpu;"
+    # Every other kernel runs as an item of a batch.
+    item = cuda.item(launch, variant) if number % 2 else "using Item = void;"
     return f"""
 namespace case{number} {{
-namespace gpu {{ {rows.source(Writer(launch), variant)} }}
+namespace gpu {{ {rows.source(Writer(launch), variant)} {item} }}
 namespace last {last}
 namespace host {{ {rows.source(Writer(launch), planned.on_cpu)} }}
 void check() {{
-  check_rows<gpu::Functor, gpu::Traits, last::Functor, last::Traits, host::Functor, host::Traits>(
+  check_rows<gpu::Functor, gpu::Traits, gpu::Item, last::Functor, last::Traits, host::Functor,
+             host::Traits>(
       {listed([*fields, *flags]).replace(".", "::")});
 }}
 }}"""

@@ -18,7 +18,9 @@ SHAPES = [(3, 4), (0, 2), (1,), (5000,), (33, 257), (3, 4), (2, 3, 4, 5), (70, 1
 def assert_as_transform(fn, *columns):
     wanted = [transform(fn, *item) for item in zip(*columns, strict=True)]
     got = transform_many(fn, *map(list, columns))
-    pairs = zip(got, zip(*wanted, strict=True), strict=True) if type(got) is tuple else [(got, wanted)]
+    pairs = (
+        zip(got, zip(*wanted, strict=True), strict=True) if type(got) is tuple else [(got, wanted)]
+    )
     for column, theirs in pairs:
         assert_all_same(column, theirs)
 

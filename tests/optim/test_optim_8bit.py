@@ -40,7 +40,10 @@ def updates(device, gradients, **options):
     for gradient in gradients:
         if optimizers is None:
             options = {"lr": 1, "weight_decay": 0, **options}
-            p, exact = torch.zeros_like(gradient, device=device), torch.zeros_like(gradient).double()
+            p, exact = (
+                torch.zeros_like(gradient, device=device),
+                torch.zeros_like(gradient).double(),
+            )
             optimizers = AdamW8bit([p], **options), torch.optim.AdamW([exact], **options)
         p.zero_().grad, exact.zero_().grad = gradient.to(device), gradient.double()
         for optimizer in optimizers:
@@ -80,8 +83,8 @@ def test_follows_torch(device, dtype, options):
     )
     starts = parameters(device, dtype, SHAPES[:4])
     for got, wanted, start in zip(contents(ours), contents(theirs), starts, strict=False):
-        assert error(got["p"] - start, wanted["p"] - start) < (0.05 if "codes" in got else 1e-4)
-        assert got["step"] == wanted["step"] and ("codes" in got) == (start.numel() >= 4096)
+        assert error(got["p"] - start, wanted["p"] - start) < (0.05 if "scales" in got else 1e-4)
+        assert got["step"] == wanted["step"] and ("scales" in got) == (start.numel() >= 4096)
 
 
 def test_the_first_step_is_exact(device):
@@ -123,13 +126,13 @@ def test_a_huge_gradient_makes_no_other_update_large(device, size):
     assert size > 1e4 or error(got, wanted) < 0.25
 
 
-def test_a_first_moment_that_outlives_its_second_harms_no_neighbour(device):
-    def gradients():
-        for step in range(150):
-            yield torch.randn(4096) * (torch.arange(4096) % 64 != 5 if step > 5 else 1)
-
-    got, wanted = stacked(updates(device, gradients(), betas=(0.9, 0.5)))
-    assert (got.abs() <= 2.5 * wanted.abs() + 3).all()
+def test_a_first_moment_that_outlives_its_second_makes_no_neighbour_large(device):
+    """With these betas, exact AdamW itself takes huge steps where the gradient stops."""
+    goes_on = torch.arange(4096) % 64 != 5
+    gradients = (torch.randn(4096) * (goes_on | (step < 6)) for step in range(150))
+    got, wanted = stacked(updates(device, gradients, betas=(0.9, 0.5)))
+    assert got.abs().max() < wanted.abs().max() and wanted.abs().max() > 1e4
+    assert got[:, goes_on].abs().max() < 3 * wanted[:, goes_on].abs().max()
 
 
 def test_rows_that_get_a_gradient_once_in_1000_steps(device):
@@ -151,7 +154,10 @@ def test_rows_that_get_a_gradient_once_in_1000_steps(device):
 @pytest.mark.parametrize("beta, steps", [(0.9, 300), (0.999, 1000), (0.99999, 1000)])
 def test_moments_decay_through_a_long_run_of_zeros(device, beta, steps):
     p = torch.zeros(64, 1024, device=device)
-    optimizer, p.grad = AdamW8bit([p], betas=(0.9, beta), rounding="nearest"), 1 + torch.rand_like(p)
+    optimizer, p.grad = (
+        AdamW8bit([p], betas=(0.9, beta), rounding="nearest"),
+        1 + torch.rand_like(p),
+    )
     optimizer.step()
     start, p.grad = moments(optimizer)[1], torch.zeros_like(p)
     for _ in range(steps):
@@ -266,12 +272,28 @@ def test_a_state_loads_into_other_optimizers_and_back(device, kind, dtype):
     assert back.param_groups[0]["lr"] == 0.02 and contents(back)[0]["step"] == 10
     for got, name in zip(moments(back), MOMENTS, strict=True):
         assert error(got, contents(other)[0][name].float().cpu()) < 0.02
-    assert "codes" in contents(train(back, 1))[0]
+    assert "scales" in contents(train(back, 1))[0]
+
+
+def test_a_state_that_is_assigned_goes_on(device):
+    """ZeroRedundancyOptimizer loads a state in this way."""
+    first = train(make(device), 3)
+    second = resumed(first, AdamW8bit)
+    for p, own in zip(second.state, first.state_dict()["state"].values(), strict=True):
+        second.state[p] = copy.deepcopy(own)
+    assert_same(train(second, 2), train(first, 2))
+
+
+def test_the_codes_of_a_live_state_are_not_taken_for_moments():
+    optimizer = train(make("cpu"), 1)
+    saved = optimizer.state_dict() | {"state": dict(enumerate(optimizer.state.values()))}
+    with pytest.raises(TypeError, match="a floating-point exp_avg, got torch.int8"):
+        make("cpu", kind=AdamW).load_state_dict(saved)
 
 
 def test_a_saved_state_dtype_is_dropped():
     loaded = resumed(train(make("cpu", BF16, AdamW, state_dtype=F32), 1), AdamW8bit)
-    assert loaded.param_groups[0]["state_dtype"] is None and "codes" in contents(loaded)[0]
+    assert loaded.param_groups[0]["state_dtype"] is None and "scales" in contents(loaded)[0]
     with pytest.raises(TypeError, match="AdamW8bit: a group must have no state_dtype"):
         AdamW8bit([{"params": parameters(), "state_dtype": F32}])
 
@@ -280,7 +302,9 @@ def test_a_state_of_another_shape_changes_nothing():
     optimizer = train(make("cpu"), 2)
     before = copy.deepcopy(optimizer)
     with pytest.raises(ValueError, match=r"parameter 0 an exp_avg of shape \(64, 128\)"):
-        optimizer.load_state_dict(train(make("cpu", shapes=[(128, 64), *SHAPES[1:]]), 1).state_dict())
+        optimizer.load_state_dict(
+            train(make("cpu", shapes=[(128, 64), *SHAPES[1:]]), 1).state_dict()
+        )
     assert_same(optimizer, before)
 
 
@@ -333,7 +357,9 @@ def test_many_parameters_agree_with_the_cpu():
 
 @pytest.mark.cuda
 def test_a_graph_repeats_the_bits():
-    ours, plain = (train(make("cuda", BF16, capturable=x, max_grad_norm=1), 1) for x in (True, False))
+    ours, plain = (
+        train(make("cuda", BF16, capturable=x, max_grad_norm=1), 1) for x in (True, False)
+    )
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         ours.step()
     for _ in range(3):

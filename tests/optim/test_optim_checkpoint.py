@@ -23,13 +23,13 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.testing import assert_close
 
-from torchops.optim import AdamW
+from torchops.optim import AdamW, AdamW8bit
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def make(device="cpu", dtype=BF16, kind=AdamW, **settings):
-    model = torch.nn.ParameterList(parameters(device, dtype, [(33, 70), (5,)]))
+    model = torch.nn.ParameterList(parameters(device, dtype, [(66, 70), (5,)]))
     return model, kind(model.parameters(), **settings)
 
 
@@ -63,6 +63,16 @@ def test_a_checkpoint_keeps_its_precision_or_is_refused(
             load(second, tmp_path, **options)
         assert second[1].param_groups[0]["state_dtype"] is None
         second[1].param_groups[0]["state_dtype"] = state_dtype
+    assert_same(train(load(second, tmp_path, **options), 3), train(first[1], 3))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"flatten_optimizer_state_dict": True}, {"cpu_offload": True}], ids=str
+)
+def test_a_checkpoint_of_bytes_resumes_bit_for_bit(device, tmp_path, options):
+    first, second = (make(device, kind=AdamW8bit, amsgrad=True) for _ in range(2))
+    train(first[1], 3)
+    checkpoint.save(state_of(first, **options), checkpoint_id=tmp_path)
     assert_same(train(load(second, tmp_path, **options), 3), train(first[1], 3))
 
 

@@ -50,7 +50,9 @@ def test_takes_the_step_that_follows_clip_grad_norm(device, dtype, limit):
 def test_bytes_hold_the_clipped_moments(device):
     params = parameters(device, F32, LARGE)
     optimizer = train(AdamW8bit(params, max_grad_norm=2), 1)
-    first = torch.cat([x["exp_avg"].flatten().cpu() for x in optimizer.state_dict()["state"].values()])
+    first = torch.cat(
+        [x["exp_avg"].flatten().cpu() for x in optimizer.state_dict()["state"].values()]
+    )
     assert first.norm().item() == pytest.approx(0.2, rel=1e-3)
 
 
@@ -125,7 +127,13 @@ def test_a_pickle_keeps_the_limit_and_a_state_dict_leaves_it_alone():
 
 @pytest.mark.parametrize(
     "limit, error",
-    [(0, ValueError), (-1.0, ValueError), (math.nan, ValueError), ("1", TypeError), (True, TypeError)],
+    [
+        (0, ValueError),
+        (-1.0, ValueError),
+        (math.nan, ValueError),
+        ("1", TypeError),
+        (True, TypeError),
+    ],
 )
 def test_a_bad_limit_changes_nothing(limit, error):
     with pytest.raises(error, match="max_grad_norm must be"):

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
-from torchops import transform_many
+from torchops import quantize, transform_many
 from torchops.optim import AdamW
 
 pytestmark = pytest.mark.slow
@@ -197,6 +197,21 @@ def lists_of_dtensors(mesh):
                 for y, expected, (placement, _) in zip(column, theirs, placements, strict=False):
                     assert_full_tensor(y, expected, placement)
                 assert torch.equal(column[3], theirs[3])
+
+
+@on_both_ranks
+def lists_of_dtensors_with_axes(mesh):
+    def fn(x):
+        q = quantize(x / x.amax(-1, keepdim=True), "int8", block=4)
+        return q.data, q.scale
+
+    xs = [torch.randn(5, 8) for _ in range(2)]
+    mine = [distribute(x, mesh, Shard(dim)) for dim, x in enumerate(xs)]
+    for column, theirs in zip(transform_many(fn, mine), transform_many(fn, xs), strict=True):
+        for y, expected, placement in zip(column, theirs, (Shard(0), Replicate()), strict=True):
+            assert_full_tensor(y, expected, placement)
+    for y, x in zip(transform_many(torch.sum, mine), xs, strict=True):
+        assert_close(y.full_tensor(), x.sum())
 
 
 @on_both_ranks

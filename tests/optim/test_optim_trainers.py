@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers.optimizers import F16, assert_follows, parameters
+from helpers.optimizers import F16, assert_follows, assert_same, parameters
 
-from torchops.optim import AdamW, for_trainer
+from torchops.optim import AdamW, AdamW8bit, for_trainer
 
 
 @pytest.fixture
@@ -24,10 +24,10 @@ def transformers(accelerate):
 
 
 class Regression(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, width=8):
         super().__init__()
         torch.manual_seed(0)
-        self.layer = torch.nn.Linear(8, 8)
+        self.layer = torch.nn.Linear(width, width)
 
     def forward(self, x):
         return {"loss": (self.layer(x).float() - 30 * x).square().mean()}
@@ -55,6 +55,51 @@ def test_trainer_takes_the_steps_of_its_own_adamw(transformers, device, tmp_path
     ours = run(for_trainer)
     assert type(ours) is AdamW
     assert_follows(ours, run(lambda args: None))
+
+
+def test_trainer_resumes_with_bytes_and_clipping_in_the_step(transformers, device, tmp_path):
+    data = [{"x": x} for x in torch.randn(48, 64)]
+
+    def run(checkpoint):
+        args = transformers.TrainingArguments(
+            tmp_path, max_steps=6, save_steps=3, max_grad_norm=0, use_cpu=device == "cpu"
+        )
+        choice = for_trainer(args, AdamW8bit, max_grad_norm=1)
+        trainer = transformers.Trainer(
+            Regression(64), args, train_dataset=data, optimizer_cls_and_kwargs=choice
+        )
+        trainer.train(checkpoint)
+        return trainer.optimizer.optimizer
+
+    whole = run(None)
+    assert whole.grad_norm > 1 and any("scales" in own for own in whole.state.values())
+    assert_same(run(str(tmp_path / "checkpoint-3")), whole)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_resumes_with_bytes(device, tmp_path):
+    lightning, data = pytest.importorskip("lightning.pytorch"), torch.randn(8, 64)
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Regression(64)
+
+        def training_step(self, x):
+            return self.model(x)["loss"]
+
+        def configure_optimizers(self):
+            return AdamW8bit(self.parameters(), lr=0.01, max_grad_norm=1)
+
+    def run(epochs, checkpoint=None):
+        trainer = lightning.Trainer(
+            accelerator=device, devices=1, precision="bf16-mixed", max_epochs=epochs, barebones=True
+        )
+        trainer.fit(Module(), torch.utils.data.DataLoader(data, 4), ckpt_path=checkpoint)
+        return trainer
+
+    run(1).save_checkpoint(tmp_path / "half.ckpt")
+    assert_same(run(2, tmp_path / "half.ckpt").optimizers[0], run(2).optimizers[0])
 
 
 def test_for_trainer_follows_the_arguments_and_adds_settings(transformers, tmp_path):

@@ -19,8 +19,10 @@ REFERENCE = "plain"  # the scalar kernels of torchops.reference
 COPY = "copy"  # a `copy_` that moves as many bytes as the case
 AS_FUNCTION = "as a function"  # our call on a function, where the case passes a bound method
 NORMAL_DATA = "on normal data"  # our call on normally distributed inputs
+UNCLIPPED = "without clipping"  # our optimizer's step, where the case clips
+CLIP_ALONE = "clip_grad_norm_ alone"
 # A peer is a contender that a user could choose instead of torchops. These are only baselines.
-NOT_PEERS = (OURS, REFERENCE, COPY, AS_FUNCTION, NORMAL_DATA)
+NOT_PEERS = (OURS, REFERENCE, COPY, AS_FUNCTION, NORMAL_DATA, UNCLIPPED, CLIP_ALONE)
 # Saved results hold a contender's peak memory under this key.
 PEAK_BYTES = "peak_bytes"
 

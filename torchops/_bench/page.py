@@ -53,7 +53,7 @@ _KINDS = {
     r"header ": "the C++ header",
     r"many (.*)": r"`cast_many`, \1",
     r"optim transform_many(.*)": r"`transform_many`\1",
-    r"optim AdamW(.*)": r"`optim.AdamW`\1",
+    r"optim (AdamW\w*)(.*)": r"`optim.\1`\2",
     r"models (.*)": r"ShuffleNetV2, \1",
     r"loss (.*)": r"LM head and loss, \1",
     r"decoder (.*)": r"a decoder after `nn.fuse`, \1",

@@ -28,6 +28,8 @@ _PEER_PACKAGES = (
     "cut-cross-entropy",
     "torchao",
     "torch-optimi",
+    "flashoptim",
+    "bitsandbytes",
     "torchvision",
     "cupy-cuda12x",
     "cupy-cuda13x",

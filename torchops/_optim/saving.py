@@ -12,9 +12,9 @@ from torch import Tensor
 from torchops import _migrations, _torch
 from torchops._dtypes import FLOATS, name_of
 from torchops._optim import quantised_state, settings
+from torchops._optim.quantised_state import MOMENTS
 from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
-from torchops._optim.step import MOMENTS
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,10 @@ def to_save(random: RandomState, optimizer: torch.optim.Optimizer, saved: dict[s
         )
         for p, number in zip(current["params"], group["params"], strict=True):
             if state := saved["state"].get(number):
-                state = _with_dense_moments(p, state)
+                # Any AdamW can load plain moments, and on any number of ranks.
+                if quantised_state.holds_codes(state):
+                    state = quantised_state.decoded(p, state)
                 saved["state"][number] = _with_current_settings(state, dtype, group["amsgrad"])
-
-
-def _with_dense_moments(p: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """Decodes any codes, so that any AdamW can load the state, on any number of ranks."""
-    if quantised_state.NAMES[0] not in state:
-        return state
-    others = {name: x for name, x in state.items() if name not in quantised_state.NAMES}
-    return others | dict(zip(MOMENTS, quantised_state.decoded(p, state), strict=False))
 
 
 def _with_current_settings(
@@ -137,7 +131,8 @@ def restore_state(loaded: dict[str, Any], quantises: bool) -> dict[str, Any]:
 def _checked_state(
     saved: dict[str, Any], group: Group, p: Tensor, place: int, quantises: bool
 ) -> dict[str, Any]:
-    state = dict(saved)
+    # A flattened distributed checkpoint has an empty entry for each name of the live state alone.
+    state = quantised_state.without_scales(saved)
     for name in ("step", *MOMENTS[: 2 + bool(group["amsgrad"])]):
         if name not in saved:
             hint = "; to read it from a distributed checkpoint, pass amsgrad=True"
@@ -147,14 +142,18 @@ def _checked_state(
             )
     names = list(filter(saved.__contains__, MOMENTS))
     for name in names:
+        if not saved[name].is_floating_point():
+            raise TypeError(
+                f"torchops.{OP}: state_dict must give parameter {place} a floating-point {name}, "
+                f"got {saved[name].dtype}; other libraries' 8-bit states must be decoded first"
+            )
         if saved[name].shape != p.shape:
             raise ValueError(
                 f"torchops.{OP}: state_dict must give parameter {place} an {name} of shape "
                 f"{tuple(p.shape)}, got {tuple(saved[name].shape)}"
             )
     if quantises and all(quantised_state.are_large([p])):
-        moments = [state.pop(name) for name in names]
-        state |= quantised_state.encoded(p, moments)
+        state = quantised_state.encoded(p, state)
     else:
         state |= {name: saved[name].to(p.device, settings.moment_dtype(group, p)) for name in names}
     device = p.device if group["capturable"] else "cpu"

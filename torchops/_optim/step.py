@@ -24,12 +24,12 @@ from torchops._extension import native
 from torchops._interop import lists
 from torchops._optim import quantised_state, salts, settings
 from torchops._optim.clipping import Clipper, Gradients
+from torchops._optim.quantised_state import MOMENTS, SCALES
 from torchops._optim.random_state import STEP_DTYPE, RandomState
 from torchops._optim.settings import OP, Group
 from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 # The kernel adds the optimizer's count of steps to its seed. These odd multipliers set consecutive
 # seeds and shard numbers far apart, so that they do not reach each other's random bits.
 _SEED_STRIDE, _SHARD_STRIDE = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
@@ -99,21 +99,19 @@ class OptimizerStep:
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
             moments = MOMENTS[: 2 + bool(group["amsgrad"])]
-            codes = quantised_state.NAMES[: 2 * (len(moments) - 1) * self._quantises]
+            names = moments + SCALES[: (len(moments) - 1) * self._quantises]
             # `map` keeps these loops in C, since host overhead dominates a small model's step.
             states = list(map(self._state.get, params, itertools.repeat({})))
             columns = [params, tuple(map(operator.attrgetter("grad"), params))]
-            for name in ("step", *moments, *codes):
+            for name in ("step", *names):
                 columns.append(tuple(map(dict.get, states, itertools.repeat(name))))
-            if codes:
+            if self._quantises:
                 columns.append(quantised_state.are_large(params))
             for places, (own, grads, steps, *held) in native.group_by_kind(columns, first, False):
                 if grads[0] is not None:
-                    state = dict(zip((*moments, *codes), held, strict=False))
-                    names = codes if codes and held[-1][0] else moments
-                    self._add(
-                        group, numbers, places, own, grads, steps, {x: state[x] for x in names}
-                    )
+                    has_codes = self._quantises and held[-1][0]
+                    state = dict(zip(names if has_codes else moments, held, strict=False))
+                    self._add(group, numbers, places, own, grads, steps, state)
             first += len(params)
         if self._kinds:
             self._store(self._launch(clipper, first))
@@ -134,7 +132,7 @@ class OptimizerStep:
         settings.check_parameter(f"parameter {places[0]}", params[0])
         settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
         device = params[0].device
-        dtype = settings.moment_dtype(group, params[0]) if MOMENTS[0] in state else None
+        dtype = None if SCALES[0] in state else settings.moment_dtype(group, params[0])
         is_new, is_stochastic = steps[0] is None, group["rounding"] == "stochastic"
         rounds = not dtype or any(
             adamw.is_narrow(x, params[0].dtype) for x in (params[0].dtype, dtype)
@@ -202,6 +200,12 @@ class OptimizerStep:
 
     def _codes(self, params: Column, state: dict[str, Column]) -> list[Column]:
         device, columns = params[0].device, list[Column]()
+        # ZeroRedundancyOptimizer loads a state by assigning it, and so leaves plain moments there.
+        if (first := state[MOMENTS[0]][0]) is not None and first.is_floating_point():
+            coded = [quantised_state.encoded(p, self._state[p]) for p in params]
+            found = (name for name in (*MOMENTS, *SCALES) if name in coded[0])
+            new = {name: self._new(name, params, [x[name] for x in coded]) for name in found}
+            state = {name: new.get(name, [None]) for name in state}
         for name, column in state.items():
             if column[0] is None:
                 made = map(

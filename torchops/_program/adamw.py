@@ -159,8 +159,8 @@ class _WithCodes:
     """
 
     def __init__(self, graph: Graph, variant: StepVariant) -> None:
-        dtypes = [variant.parameter, variant.gradient, *moment_codes.DTYPES]
-        inputs = list(map(graph.input, dtypes[: 4 + 2 * variant.amsgrad]))
+        dtypes = [variant.parameter, variant.gradient, *moment_codes.dtypes_of(2 + variant.amsgrad)]
+        inputs = list(map(graph.input, dtypes))
         self._blocks = blocks = moment_codes.Blocks(graph, inputs[0][1], variant.rank)
         self._state, self.numbered = blocks.state(inputs[2:]), graph.row_major(blocks.flat)
         moments = moment_codes.decoded(blocks, self._state)

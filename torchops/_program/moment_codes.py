@@ -21,9 +21,6 @@ from torchops._program.graph import Graph, Value
 from torchops._program.quantisation import ValueWithLayout
 
 BLOCK = 64
-# These are the dtypes of a state's tensors: both moments' codes, and their blocks' scales; and for
-# amsgrad, the codes and scales of the largest second moment.
-DTYPES = (torch.int16, torch.int32, torch.uint8, torch.int32)
 DECODED = torch.bfloat16
 
 _F32, _I32 = torch.float32, torch.int32
@@ -38,6 +35,14 @@ _FIRST_DROPPED, _FIRST_LARGEST, _FIRST_LARGEST_BITS = 19, 248.0, 0x43780000
 # The lower limit keeps every unit a normal float. The upper one keeps a step below half of the
 # root, so that an outlier saturates, and does not make its neighbours' updates large.
 _MIN_OFFSET, _MAX_OFFSET = -62, 2
+
+
+def dtypes_of(moments: int) -> list[torch.dtype]:
+    """Returns the dtypes of a *state* of two moments, or three for amsgrad.
+
+    A state is each moment's codes, and then scales: the first two moments share theirs.
+    """
+    return [torch.int8, *[torch.uint8] * (moments - 1), *[_I32] * (moments - 1)]
 
 
 class Blocks:
@@ -69,30 +74,22 @@ class Blocks:
 
     def state(self, inputs: Sequence[ValueWithLayout]) -> list[Value]:
         """Returns a state's inputs as int32s, with the codes flattened."""
-        return [
-            (x if index % 2 else self.flattened(x, layout)).to(_I32)
-            for index, (x, layout) in enumerate(inputs)
-        ]
+        return [x if x.dtype == _I32 else self.flattened(x, at).to(_I32) for x, at in inputs]
 
     def stored(self, state: Sequence[Value]) -> list[ValueWithLayout]:
         """Is the inverse of `state`."""
-        return [
-            (x, self.matrix) if index % 2 else self.shaped(x.to(DTYPES[index]))
-            for index, x in enumerate(state)
-        ]
+        pairs = zip(state, dtypes_of(len(state) // 2 + 1), strict=True)
+        return [(x, self.matrix) if to == _I32 else self.shaped(x.to(to)) for x, to in pairs]
 
 
 def decoded(blocks: Blocks, state: Sequence[Value]) -> list[Value]:
-    """Returns the float32 moments of a state: two, or three for amsgrad."""
-    codes, scales = state[:2]
-    seconds = [
-        _Grid.stored_in(y).bits_of(blocks, x & 255)
-        for x, y in zip(state[::2], state[1::2], strict=True)
-    ]
-    offset = blocks.spread((scales << 24 >> 24 << _MANTISSA) + _ONE // 2)
+    """Returns the float32 moments of a state."""
+    (codes, *others), scales = state[: len(state) // 2 + 1], state[len(state) // 2 + 1 :]
+    seconds = [_Grid.stored_in(y).bits_of(blocks, x) for x, y in zip(others, scales, strict=True)]
+    offset = blocks.spread((scales[0] << 24 >> 24 << _MANTISSA) + _ONE // 2)
     unit = (seconds[0] >> 1) + offset & _EXPONENT | codes & _SIGN
     # The code's bits make a float y from 2 to 496. Below 4 it stands for y - 2, and else for y / 2.
-    y = (codes << _FIRST_DROPPED - 8 & 127 << _FIRST_DROPPED | _TWO).bits(_F32)
+    y = (codes << _FIRST_DROPPED & 127 << _FIRST_DROPPED | _TWO).bits(_F32)
     units = (y - 2).bits(_I32).minimum((y * 0.5).bits(_I32))
     return [units.bits(_F32) * unit.bits(_F32), *(x.bits(_F32) for x in seconds)]
 
@@ -123,9 +120,8 @@ def encoded(blocks: Blocks, moments: Sequence[Value], random_bits: Value | None)
         y += (random_bits * 0x9E3779B1 >> 32 - _FIRST_DROPPED).bits(_I32)
     else:
         y += 1 << _FIRST_DROPPED - 1
-    top_byte = y << 24 - _FIRST_DROPPED & 0x7F000000 | ratio.bits(_I32) & _SIGN
-    codes[0], scales[0] = top_byte + codes[0] * 65536 >> 16, scales[0] | offset & 255
-    return [x for pair in zip(codes, scales, strict=True) for x in pair]
+    top_byte = y << 24 - _FIRST_DROPPED & ~_SIGN | ratio.bits(_I32) & _SIGN
+    return [top_byte >> 24, *codes, scales[0] | offset & 255, *scales[1:]]
 
 
 def _exponent_within(limit: float, x: Value) -> Value:
@@ -179,10 +175,10 @@ class _Grid(NamedTuple):
 
 
 @functools.cache
-def decoding(count: int, rank: int) -> str:
-    """Returns the program from a state's `count` tensors to its moments, as DECODED."""
+def decoding(moments: int, rank: int) -> str:
+    """Returns the program from a state to its moments, as DECODED."""
     graph = Graph()
-    inputs = list(map(graph.input, DTYPES[:count]))
+    inputs = list(map(graph.input, dtypes_of(moments)))
     blocks = Blocks(graph, inputs[0][1], rank)
     outputs = [blocks.shaped(x.to(DECODED)) for x in decoded(blocks, blocks.state(inputs))]
     return kernel_names.register(graph.finish(outputs).text(), "decode moments")

@@ -1,4 +1,4 @@
-"""Times an AdamW step on a model's parameters, and `transform_many` on the same lists."""
+"""Times the optimizers' steps on a model's parameters, and `transform_many` on the same lists."""
 
 from __future__ import annotations
 
@@ -12,7 +12,19 @@ from torch import Tensor
 
 import torchops
 from torchops._bench import data, gpu
-from torchops._bench.case import COMPILE, OURS, TORCHAO, Call, Case, Config, Deferred, Workload
+from torchops._bench.case import (
+    CLIP_ALONE,
+    COMPILE,
+    OURS,
+    TORCHAO,
+    UNCLIPPED,
+    Call,
+    Case,
+    Config,
+    Contender,
+    Deferred,
+    Workload,
+)
 from torchops._dtypes import name_of
 
 FUSED, _FOREACH = "torch fused", "foreach"
@@ -40,6 +52,7 @@ def _convolutions() -> Shapes:
 _MODELS = {
     "135M": _decoder(30, 576, 192, 1536, 49152, 1),  # SmolLM2, with 272 tensors
     "1B": _decoder(16, 2048, 2048, 5632, 32000, 2),
+    "Llama 3.2 1B": _decoder(16, 2048, 512, 8192, 128256, 1),
     "convolutions, channels_last": _convolutions(),
 }
 
@@ -56,6 +69,14 @@ def cases(config: Config) -> Iterator[Case]:
         yield case("1B", F32)
     yield case("135M", F32)
     yield case("convolutions, channels_last", BF16)
+    for model in ("135M", *["Llama 3.2 1B"] * config.cuda, "convolutions, channels_last"):
+        yield Case(f"AdamW8bit, {model}, bfloat16", partial(_byte_step, config, model, BF16))
+    yield Case("AdamW8bit, 135M, float32", partial(_byte_step, config, "135M", F32))
+    for model in ("135M", *["Llama 3.2 1B"] * config.cuda):
+        for kind in (torchops.optim.AdamW, torchops.optim.AdamW8bit):
+            yield Case(
+                f"{kind.__name__}, {model}, clipping", partial(_clipping, config, model, kind)
+            )
     yield Case("transform_many, 135M, bfloat16", partial(_average, config))
 
 
@@ -74,28 +95,28 @@ def _parameters(config: Config, model: str, dtype: torch.dtype) -> list[Tensor]:
     return params
 
 
+def _peer(params: list[Tensor], module: str, name: str, **options: Any) -> Call | Deferred:
+    def make() -> Call:
+        return getattr(importlib.import_module(module), name)(params, 1e-3, **options).step  # type: ignore[no-any-return]
+
+    return Deferred(make)
+
+
+def _check_first_step(ours: torchops.optim.AdamW, params: list[Tensor]) -> None:
+    exact = [p.detach().to(F32, copy=True) for p in params[-9:]]
+    for copy, p in zip(exact, params[-9:], strict=True):
+        copy.grad = p.grad.float()  # type: ignore[union-attr]
+    torch.optim.AdamW(exact).step()
+    ours.step()
+    for p, wanted in zip(params[-9:], exact, strict=True):
+        torch.testing.assert_close(p.float(), wanted, rtol=2 * torch.finfo(p.dtype).eps, atol=1e-6)
+
+
 def _step(config: Config, model: str, dtype: torch.dtype, graph: bool) -> Workload:
     """The contenders share the parameters, and each has its own state."""
     params = _parameters(config, model, dtype)
-    ours = torchops.optim.AdamW(params, capturable=graph)
-
-    def peer(module: str, name: str, **options: Any) -> Call | Deferred:
-        def make() -> Call:
-            return getattr(importlib.import_module(module), name)(params, 1e-3, **options).step  # type: ignore[no-any-return]
-
-        return Deferred(make)
-
-    def check() -> None:
-        exact = [p.detach().to(F32, copy=True) for p in params[-9:]]
-        for copy, p in zip(exact, params[-9:], strict=True):
-            copy.grad = p.grad.float()  # type: ignore[union-attr]
-        torch.optim.AdamW(exact).step()
-        ours.step()
-        for p, wanted in zip(params[-9:], exact, strict=True):
-            torch.testing.assert_close(
-                p.float(), wanted, rtol=2 * torch.finfo(dtype).eps, atol=1e-6
-            )
-
+    ours, peer = torchops.optim.AdamW(params, capturable=graph), partial(_peer, params)
+    check = partial(_check_first_step, ours, params)
     contenders = {
         OURS: ours.step,
         FUSED: peer("torch.optim", "AdamW", fused=True, capturable=graph),
@@ -111,6 +132,54 @@ def _step(config: Config, model: str, dtype: torch.dtype, graph: bool) -> Worklo
     return Workload(
         contenders, check, "wall", 7 * sum(p.nbytes for p in params), record_extra_bytes=not graph
     )
+
+
+def _byte_step(config: Config, model: str, dtype: torch.dtype) -> Workload:
+    params = _parameters(config, model, dtype)
+    ours, peer = torchops.optim.AdamW8bit(params), partial(_peer, params)
+    contenders = {
+        OURS: ours.step,
+        FUSED: peer("torch.optim", "AdamW", fused=True),
+        "bitsandbytes": peer("bitsandbytes.optim", "AdamW8bit"),
+    }
+    if config.cuda:
+        # By default FlashOptim also keeps a correction term for each half weight.
+        contenders["FlashOptim"] = peer("flashoptim", "FlashAdamW")
+        contenders["FlashOptim, no correction"] = peer(
+            "flashoptim", "FlashAdamW", master_weight_bits=None
+        )
+    values = sum(p.numel() for p in params)
+
+    def state_for_a_value() -> float:
+        return sum(x.nbytes for own in ours.state.values() for x in own.values()) / values
+
+    return Workload(
+        contenders,
+        partial(_check_first_step, ours, params),
+        "wall",
+        values * (3 * dtype.itemsize + 4),
+        metrics={"bytes of state for a value": state_for_a_value},
+    )
+
+
+def _clipping(config: Config, model: str, kind: type[torchops.optim.AdamW]) -> Workload:
+    """`clip_grad_norm_` scales the gradients in place, which changes no contender's time."""
+    params = _parameters(config, model, BF16)
+    ours, fused = kind(params, max_grad_norm=1.0), torch.optim.AdamW(params, fused=True)
+    clip = partial(torch.nn.utils.clip_grad_norm_, params, 1.0)
+
+    def check() -> None:
+        ours.step()
+        squares = sum(p.grad.double().square().sum() for p in params)  # type: ignore[union-attr]
+        torch.testing.assert_close(ours.grad_norm, squares.sqrt().float(), rtol=1e-5, atol=0)  # type: ignore[union-attr]
+
+    contenders: dict[str, Contender] = {
+        OURS: ours.step,
+        FUSED: lambda: (clip(), fused.step()),
+        UNCLIPPED: kind(params).step,
+        CLIP_ALONE: clip,
+    }
+    return Workload(contenders, check, "wall")
 
 
 def _toward(average: Tensor, x: Tensor, decay: float) -> Tensor:

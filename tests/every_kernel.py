@@ -129,6 +129,23 @@ def check_lists():
     compare(call, data(torch.float16, 131, 77), data(torch.float32, 77, 131))
 
 
+def check_lists_with_axes():
+    """Covers batches of the row kernel: with groups in place, and with a sum of each item."""
+
+    def run(device):
+        weights = [x.to(device, copy=True) for x in first]
+        optimizer = torchops.optim.AdamW8bit(weights, max_grad_norm=1.0)
+        for _ in range(2):
+            for p, x in zip(weights, first, strict=True):
+                p.grad = x.to(device)
+            optimizer.step()
+        rows = torchops.transform_many(lambda x: x.softmax(-1), weights)
+        return [optimizer.grad_norm, *weights, *rows]
+
+    first = [torch.rand(shape) for shape in [(67, 63), (3, 70_001), (5,), (64, 128)] * 3]
+    torch.testing.assert_close(run("cuda"), run("cpu"), rtol=1e-3, atol=1e-3, check_device=False)
+
+
 def check_rows():
     """Covers every size of thread group, with cross-row reductions and with writes in place."""
 
@@ -229,6 +246,7 @@ def main():
         check_shuffles(*case)
     check_transforms()
     check_lists()
+    check_lists_with_axes()
     check_rows()
     check_axes()
     check_gathers()

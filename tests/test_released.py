@@ -29,6 +29,7 @@ NOT_PROMISED = (
     "torchops::_token_losses_backward",
     "torchops::_unshuffle_split",
 )
+OPTIMIZERS = {"adamw": torchops.optim.AdamW, "adamw8bit": torchops.optim.AdamW8bit}
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -200,10 +201,11 @@ def test_quantised_tensors(release, device):
             assert got == wanted, (old.format, case["options"], field.name)
 
 
-def test_a_resumed_optimizer_repeats_its_bits(release):
-    record = torch.load(stored(release, "adamw.pt"))
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_resumed_optimizer_repeats_its_bits(release, kind):
+    record = torch.load(stored(release, f"{kind}.pt"))
     weights, after = record["before"]["weights"], record["after"]
-    optimizer = torchops.optim.AdamW([{"params": weights[:1]}, {"params": weights[1:]}])
+    optimizer = OPTIMIZERS[kind]([{"params": weights[:1]}, {"params": weights[1:]}])
     optimizer.load_state_dict(record["before"]["state"])
     for weight, gradient in zip(weights, record["gradients"], strict=True):
         weight.grad = gradient
@@ -214,9 +216,10 @@ def test_a_resumed_optimizer_repeats_its_bits(release):
     )
 
 
-def test_pickled_optimizer(release):
-    optimizer = torch.load(stored(release, "adamw.pickle.pt"), weights_only=False)
-    got, wanted = optimizer.state_dict(), torch.load(release / "adamw.pt")["after"]["state"]
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_pickled_optimizer(release, kind):
+    optimizer = torch.load(stored(release, f"{kind}.pickle.pt"), weights_only=False)
+    got, wanted = optimizer.state_dict(), torch.load(release / f"{kind}.pt")["after"]["state"]
     assert_close(got["state"], wanted["state"], rtol=0, atol=0)
     for new, old in zip(got["param_groups"], wanted["param_groups"], strict=True):
         # A later format stores more after the seed.
@@ -227,7 +230,7 @@ def test_pickled_optimizer(release):
     for weight in optimizer.state:
         weight.grad = torch.ones_like(weight)
     optimizer.step()
-    assert [state["step"] for state in optimizer.state.values()] == [4] * 4
+    assert [state["step"] for state in optimizer.state.values()] == [4] * len(wanted["state"])
 
 
 def test_pickled_fused_layers(release, device):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
@@ -151,6 +152,10 @@ def autograd_state() -> tuple[Any, ...]:
 
 def is_managed_by_fsdp(module: Any) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def are_any_sharded_by_fsdp1(params: Any) -> bool:
+    return any(map(hasattr, params, itertools.repeat("_fsdp_flattened")))
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:

@@ -97,6 +97,26 @@ def test_a_value_takes_two_bytes_and_a_sixteenth(device):
     assert sum(x.nbytes for x in own.values()) == 256 * 250 * 2.0625 + 8
 
 
+def test_the_state_has_the_format_of_the_manual(device):
+    p = torch.zeros(4100, device=device)
+    optimizer = AdamW8bit([p], amsgrad=True)
+    for _ in range(3):
+        p.grad = torch.randn_like(p) * 1e-8 ** (
+            torch.rand_like(p) * torch.linspace(0, 1, 4100).to(p)
+        )
+        optimizer.step()
+    own, saved = optimizer.state[p], optimizer.state_dict()["state"][0]
+    for name, key in (("max_exp_avg_sq", "max_scales"), ("exp_avg_sq", "scales")):
+        scales = own[key].cpu().repeat_interleave(64)[:4100]
+        bits = (scales >> 16) + (own[name].cpu().int() << (scales >> 8 & 7))
+        assert_same(bits.short().view(BF16), saved[name])
+    assert len((scales >> 8 & 7).unique()) > 2
+    code, offset = own["exp_avg"].cpu().int(), scales.to(torch.int8)
+    e, f = code >> 4 & 7, code & 15
+    units = torch.where(e == 0, f / 8, (1 + f / 16) * 2.0**e) * torch.where(code < 0, -1, 1)
+    assert_same((units * 2.0 ** (offset + ((bits >> 7) - 127) // 2)).to(BF16), saved["exp_avg"])
+
+
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.99999), (0.0, 0.999)])
 def test_updates_are_near_and_unbiased(device, betas):
     gradients = (0.3 + torch.randn(4096) for _ in range(300))

@@ -20,6 +20,8 @@ from helpers.optimizers import (
     through_a_file,
     train,
 )
+from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
@@ -148,6 +150,14 @@ def test_a_bad_limit_changes_nothing(limit, error):
 def test_a_limit_in_a_group_is_refused():
     with pytest.raises(ValueError, match="max_grad_norm must not be in a group"):
         AdamW([{"params": parameters(), "max_grad_norm": 1}])
+
+
+def test_the_shards_of_fsdp1_are_refused():
+    """Each rank would clip by the norm of its own shards."""
+    optimizer = AdamW([FlatParameter(torch.ones(8))], max_grad_norm=1)
+    _set_fsdp_flattened(optimizer.param_groups[0]["params"][0])
+    with pytest.raises(ValueError, match="must be None under FullyShardedDataParallel"):
+        train(optimizer, 1)
 
 
 @pytest.mark.cuda

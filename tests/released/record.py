@@ -211,19 +211,29 @@ def quantised():
     return cases
 
 
-def training():
-    """Returns the state before and after an optimizer's third step, and the optimizer."""
-    dtypes = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
-    weights = [torch.randn(5, 13).to(dtype) for dtype in dtypes]
-    last = {"params": weights[1:], "amsgrad": True, "state_dtype": torch.bfloat16, "seed": -9}
-    optimizer = torchops.optim.AdamW([{"params": weights[:1]}, last], lr=0.01)
+def third_step(optimizer, spread=1):
+    """Returns the weights and the state before and after the third step, and its gradients."""
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
     for _ in range(3):
         before = copy.deepcopy({"weights": weights, "state": optimizer.state_dict()})
         for weight in weights:
-            weight.grad = torch.randn_like(weight)
+            weight.grad = torch.randn_like(weight).mul_(spread ** torch.rand(weight.shape))
         optimizer.step()
     after = {"weights": weights, "state": optimizer.state_dict()}
-    return {"before": before, "gradients": [w.grad for w in weights], "after": after}, optimizer
+    return {"before": before, "gradients": [w.grad for w in weights], "after": after}
+
+
+def adamw():
+    dtypes = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
+    weights = [torch.randn(5, 13).to(dtype) for dtype in dtypes]
+    last = {"params": weights[1:], "amsgrad": True, "state_dtype": torch.bfloat16, "seed": -9}
+    return torchops.optim.AdamW([{"params": weights[:1]}, last], lr=0.01)
+
+
+def adamw8bit():
+    weights = [torch.randn(67, 63).bfloat16(), torch.randn(63, 67).t(), torch.randn(9).bfloat16()]
+    groups = [{"params": weights[:1]}, {"params": weights[1:], "amsgrad": True}]
+    return torchops.optim.AdamW8bit(groups, lr=0.01, max_grad_norm=1e9)
 
 
 def save_export(model, args, path, **options):
@@ -288,9 +298,9 @@ def main(folder):
     torch.save(ran, folder / "model_results.pt")
 
     torch.save(quantised(), folder / "quantised.pt")
-    steps, optimizer = training()
-    torch.save(steps, folder / "adamw.pt")
-    torch.save(optimizer, folder / "adamw.pickle.pt")
+    for make, spread in ((adamw, 1), (adamw8bit, 1e-8)):
+        torch.save(third_step(optimizer := make(), spread), folder / f"{make.__name__}.pt")
+        torch.save(optimizer, folder / f"{make.__name__}.pickle.pt")
 
     # A pickled model may also hold any of these as an attribute.
     modules = (

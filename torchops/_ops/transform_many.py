@@ -26,7 +26,7 @@ def transform_many(
     *args: Any,
     out: Sequence[Tensor] | Sequence[Sequence[Tensor]] | None = None,
 ) -> Any:
-    """Runs an elementwise `fn` on every item of some lists, in a few launches.
+    """Runs `fn` on every item of some lists, as `transform` would, in a few launches.
 
     An argument that is a list, or a tuple of tensors, gives one item to each call. Any other is
     shared. Returns a list, or a tuple of lists if `fn` returns a tuple; `out` has that form too,

@@ -98,6 +98,11 @@ class OptimizerStep:
         first = 0
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
+            if self._limit is not None and _torch.are_any_sharded_by_fsdp1(params):
+                raise ValueError(
+                    f"torchops.{OP}: max_grad_norm must be None under FullyShardedDataParallel, "
+                    "whose gradients do not show their other shards; call its clip_grad_norm_"
+                )
             moments = MOMENTS[: 2 + bool(group["amsgrad"])]
             names = moments + SCALES[: (len(moments) - 1) * self._quantises]
             # `map` keeps these loops in C, since host overhead dominates a small model's step.

@@ -1,4 +1,4 @@
-"""The one-byte codes of AdamW8bit's moments, as parts of a program. docs/optim.md has the format.
+"""AdamW8bit's one-byte moments, as parts of a program. docs/optim-8bit.md has the format.
 
 Both codes are small floats whose values bfloat16 holds exactly. A block's grid always contains the
 values that it decodes to, so encoding those again loses nothing. That is how a state_dict can hold

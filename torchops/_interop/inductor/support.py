@@ -20,7 +20,8 @@ from torchops._program.program import Program
 _MAX_NODES = 1000
 
 # Inductor lacks these operations, or its own are wrong for some values.
-_NEVER = set("integer_power float_remainder pairs unpairs swizzle unswizzle take scatter".split())
+_NEVER = {"integer_power", "float_remainder", "divide_by_root", "take", "scatter"}
+_NEVER |= {"pairs", "unpairs", "swizzle", "unswizzle"}
 _NOT_ON = {"cuda": {"power", "atan2"}, "cpu": {"expm1", "sinh", "cosh", "asinh", "acosh", "atanh"}}
 _OVERFLOWING = {"add", "sub", "mul", "neg", "quotient", "bitwise_left_shift"}
 

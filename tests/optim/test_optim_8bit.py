@@ -109,12 +109,12 @@ def test_the_state_has_the_format_of_the_manual(device):
     for name, key in (("max_exp_avg_sq", "max_scales"), ("exp_avg_sq", "scales")):
         scales = own[key].cpu().repeat_interleave(64)[:4100]
         bits = (scales >> 16) + (own[name].cpu().int() << (scales >> 8 & 7))
-        assert_same(bits.short().view(BF16), saved[name])
+        assert torch.equal(bits.short().view(BF16), saved[name])
     assert len((scales >> 8 & 7).unique()) > 2
     code, offset = own["exp_avg"].cpu().int(), scales.to(torch.int8)
     e, f = code >> 4 & 7, code & 15
     units = torch.where(e == 0, f / 8, (1 + f / 16) * 2.0**e) * torch.where(code < 0, -1, 1)
-    assert_same((units * 2.0 ** (offset + ((bits >> 7) - 127) // 2)).to(BF16), saved["exp_avg"])
+    assert torch.equal(units * 2.0 ** (offset + ((bits >> 7) - 127) // 2), saved["exp_avg"].float())
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.99999), (0.0, 0.999)])

@@ -94,7 +94,8 @@ def _by_sharding(kind: Gradients) -> list[tuple[Any, Gradients]]:
     parts = []
     for key in dict.fromkeys(keys):
         chosen = [each == key for each in keys]
-        tensors, places = (list(itertools.compress(x, chosen)) for x in kind[:2])
+        tensors = list(itertools.compress(kind.tensors, chosen))
+        places = list(itertools.compress(kind.places, chosen))
         parts.append((key, Gradients(tensors, places, kind.scale)))
     return parts
 

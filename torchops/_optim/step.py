@@ -273,7 +273,7 @@ class OptimizerStep:
                 skips = verdict.skips
             for program, columns, (grads, places, scale, _) in self._kinds:
                 given = ((_F32, skips), (_F32, scale), (torch.float64, verdict and verdict.factor))
-                last = ([_scalar_on(grads[0].device, *x)] for x in given if x[1] is not None)
+                last = ([_scalar_on(grads[0].device, to, x)] for to, x in given if x is not None)
                 item_groups.append(ItemGroup(program, [*columns, *last], places))
             lists.call(item_groups, self._outs)
         except (TypeError, ValueError) as error:

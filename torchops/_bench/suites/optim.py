@@ -170,8 +170,9 @@ def _clipping(config: Config, model: str, kind: type[torchops.optim.AdamW]) -> W
 
     def check() -> None:
         ours.step()
-        squares = sum(p.grad.double().square().sum() for p in params)  # type: ignore[union-attr]
-        torch.testing.assert_close(ours.grad_norm, squares.sqrt().float(), rtol=1e-5, atol=0)  # type: ignore[union-attr]
+        norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in params]
+        wanted = torch.stack(norms).norm().float()
+        torch.testing.assert_close(ours.grad_norm, wanted, rtol=1e-5, atol=0)
 
     contenders: dict[str, Contender] = {
         OURS: ours.step,

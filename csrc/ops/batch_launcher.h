@@ -22,15 +22,16 @@ class BatchLauncher {
   static bool is_scalar(const Tensor& x) { return x.dim() == 0; }
 
   // Queues one launch of one item, with `arguments` in its functor's last slots. Launches that are
-  // added between two calls of `flush` may run in any order.
+  // added between two calls of `flush` may run in any order. With `repeats`, the space is the last
+  // call's but for its addresses, which are aligned alike.
   void add(const Program& program, TensorList inputs, at::IntArrayRef arguments, Launch& launch,
-           const RowSpace& space) {
+           const RowSpace& space, bool repeats) {
     u64* const next = launcher_.set_numbers(program, inputs);
     slots_ = {launcher_.slots_, std::copy(arguments.begin(), arguments.end(), next)};
     // All items have the program's constants, but arguments come after those.
     own_slots_ = arguments.empty() ? inputs.size() : slots_.size();
     if (launcher_.device_.is_cuda)
-      return launch.uses_row_kernel ? add_rows(launch, space)
+      return launch.uses_row_kernel ? add_rows(launch, space, repeats)
                                     : add_elements(program, inputs, launch, space);
     // The CPU's row kernel shares each item among the threads, unless it is too small for that.
     if (launch.uses_row_kernel) return launcher_.run(launch, space);
@@ -51,6 +52,11 @@ class BatchLauncher {
     AnyVariant variant;
     std::array<u32, 3> threads_and_cluster;
     cuda::Queue queue;
+  };
+
+  struct Pass {
+    cuda::RowPlan plan;
+    cuda::Queue* queue = nullptr;
   };
 
   // Partial sums are cut from chunks of at least this size, as each allocation takes 1 us.
@@ -76,23 +82,29 @@ class BatchLauncher {
     });
   }
 
-  void add_rows(Launch& launch, const RowSpace& space) {
+  void add_rows(Launch& launch, const RowSpace& space, bool repeats) {
     const cuda::DeviceInfo device = device_info();
+    if (!repeats) {
+      passes_.clear();
+      cuda::plan_rows(space, device, [&](const cuda::RowPlan& plan) { passes_.push_back({plan}); });
+    }
     const Scratch scratch = [this](i64 bytes) { return take_scratch(bytes); };
     cuda::RowWorkspace workspace(space, scratch);
-    cuda::plan_rows(space, device, [&](const cuda::RowPlan& plan) {
+    for (auto& [plan, queue] : passes_) {
       const cuda::Grid grid = Launcher::grid_of(plan);
       const void* const params = workspace.params(plan);
       if (!cuda::suits_batch(plan)) {
-        return launcher_.launch_kernel(
-            launch.kernel({launcher_.torch_device_.index(), plan.variant}), grid,
-            {slots_.data(), params});
+        launcher_.launch_kernel(launch.kernel({launcher_.torch_device_.index(), plan.variant}),
+                                grid, {slots_.data(), params});
+        continue;
       }
       const cuda::RowItemLayout layout{own_slots_, workspace.params_bytes()};
-      const cuda::RowBatchVariant variant{plan.variant, device.batch_bytes()};
-      layout.add(queue_for(launch, variant, grid, layout.bytes()), slots_.data(), params,
-                 grid.blocks);
-    });
+      if (!queue) {
+        const cuda::RowBatchVariant variant{plan.variant, device.batch_bytes()};
+        queue = &queue_for(launch, variant, grid, layout.bytes());
+      }
+      layout.add(*queue, slots_.data(), params, grid.blocks);
+    }
     for (int stage = 0; stage < 2; ++stage) {
       const auto& sums = workspace.stages[stage];
       stages_[stage].insert(stages_[stage].end(), sums.begin(), sums.end());
@@ -136,6 +148,7 @@ class BatchLauncher {
   }
 
   std::list<Pending> on_cuda_;
+  c10::SmallVector<Pass, 2> passes_;  // These are of the last launch of the row kernel.
   std::optional<cuda::DeviceInfo> device_info_;
   // These final reductions wait for the queued items, whose partial sums are in `scratch_`.
   std::vector<PartialSums> stages_[2];
@@ -143,7 +156,7 @@ class BatchLauncher {
   i64 scratch_bytes_ = 0, scratch_left_ = 0;  // The last chunk's first `scratch_left_` are free.
 #else
   void add_elements(const Program&, TensorList, Launch&, const IterSpace&) {}
-  void add_rows(Launch&, const RowSpace&) {}
+  void add_rows(Launch&, const RowSpace&, bool) {}
   void flush_cuda() {}
 #endif
 

@@ -20,20 +20,21 @@ bool is_same_memory(const Tensor& a, const Tensor& b) {
   return a.const_data_ptr() == b.const_data_ptr() && a.numel() != 0 && b.numel() != 0;
 }
 
-}  // namespace
-
-const Tensor& PlanTensors::operator[](size_t index) const {
-  if (index < inputs.size()) return inputs[index];
-  index -= inputs.size();
-  return index < outs.size() ? outs[index] : buffers[index - outs.size()];
-}
-
+// Returns the index of the output that overwrites input `x`, or a negative number.
 i64 overwriting_output(const Tensor& x, TensorList outs) {
   if (is_number(x)) return kPassedByValue;
   for (size_t j = 0; j < outs.size(); ++j) {
     if (is_same_memory(outs[j], x)) return j;
   }
   return kNotOverwritten;
+}
+
+}  // namespace
+
+const Tensor& PlanTensors::operator[](size_t index) const {
+  if (index < inputs.size()) return inputs[index];
+  index -= inputs.size();
+  return index < outs.size() ? outs[index] : buffers[index - outs.size()];
 }
 
 PlannedCall::PlannedCall(Program& program, const Shapes& shapes, TensorList inputs,
@@ -93,8 +94,7 @@ void PlannedCall::make_space(const Plan::Kernel& kernel, const PlanTensors& tens
   for (const int size : kernel.sizes) space.add_dim(extent(size));
   for (const Launch::Operand& x : launch.operands) {
     const std::vector<int>& address = kernel.addresses[space.count];
-    const bool has_memory = x.role != Role::position && size_t(x.index) < tensors.size();
-    const u64 base = has_memory ? address_of(tensors[x.index], x.role) : 0;
+    const u64 base = tensors.base_of(x);
     space.segment[space.count] = x.segment;
     Operand& added = space.add(x.role, base + extent(address[0]) * x.element_size, x.element_size);
     for (int d = 0; d < space.rank; ++d) added.stride[d] = extent(address[d + 1]) * x.element_size;

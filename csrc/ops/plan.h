@@ -12,10 +12,12 @@ struct PlanTensors {
 
   size_t size() const { return inputs.size() + outs.size() + buffers.size(); }
   const Tensor& operator[](size_t index) const;
+  // Returns the address of an operand's tensor, or 0 if it has none here.
+  u64 base_of(const Launch::Operand& x) const {
+    const bool has_memory = x.role != Role::position && size_t(x.index) < size();
+    return has_memory ? address_of((*this)[x.index], x.role) : 0;
+  }
 };
-
-// Returns the index of the output that overwrites input `x`, or a negative number.
-i64 overwriting_output(const Tensor& x, TensorList outs);
 
 // A plan with the sizes and strides of one call. It also serves other tensors that differ from that
 // call's only in their addresses, if those are aligned alike.
@@ -35,7 +37,6 @@ class PlannedCall {
   void prepare(size_t step, TensorList inputs, TensorList outs, Tensors& buffers,
                at::Device device) const;
 
-  // A buffer that `tensors` lacks gets the address 0.
   void make_space(const Plan::Kernel& kernel, const PlanTensors& tensors, RowSpace& space) const;
 
  private:

@@ -46,12 +46,7 @@ struct Item {
   size_t at;  // the item's index in its group
   i64 place;
   size_t first_out;
-  at::Device device = at::kCPU;
-  // This is the element count of a contiguous item.
-  i64 elements = 0;
-  ItemForm* form = nullptr;  // Any other item needs shape inference, and has a form.
-  // An item of a program with axes has a plan, unless a tensor has no data.
-  const PlannedCall* planned = nullptr;
+  ItemForm* form = nullptr;
   Tensors buffers;
   Tensors own_inputs;  // If this is not empty, it replaces the item's part of the columns.
 };
@@ -78,14 +73,20 @@ class TransformMany {
   Tensors allocate() {
     Tensors outs;
     outs.reserve(results_);
-    check_each([&](Item& item, TensorList inputs, const Tensor* like) {
-      if (!like) {
-        for (Tensor& out : infer_shapes(item, inputs).allocate()) outs.push_back(std::move(out));
-        return;
+    for (Item& item : items_) {
+      const TensorList inputs = inputs_of(item);
+      find_form(item, inputs, {});
+      if (item.form->call) {
+        naming(item, [&] {
+          for (Tensor& out : item.form->call->allocate()) outs.push_back(std::move(out));
+        });
+        continue;
       }
+      const Tensor& like = *contiguous_input_of(*item.group->program, inputs);
       for (const Program::Output& output : item.group->program->outputs)
-        outs.push_back(ops::allocate(like->sizes(), like->strides(), output.dtype, item.device));
-    });
+        outs.push_back(
+            ops::allocate(like.sizes(), like.strides(), output.dtype, item.form->device));
+    }
     return outs;
   }
 
@@ -97,37 +98,19 @@ class TransformMany {
     // Numbers are in the host's memory, so outputs on a GPU cannot overlap them. An optimizer has
     // two for each parameter, which would be a third of the ranges that the overlap check sorts.
     const bool checks_numbers = std::any_of(all.begin(), all.end(), std::mem_fn(&Tensor::is_cpu));
-    check_each([&](Item& item, TensorList inputs, const Tensor* like) {
-      const TensorList outs = outs_of(item, all);
-      IndexSet in_place;
-      bool is_simple = like != nullptr;
-      for (size_t j = 0; j < outs.size(); ++j) {
-        const Tensor& out = outs[j];
-        const auto is_out = [&](const Tensor& x) { return x.is_same(out); };
-        const size_t i = std::find_if(inputs.begin(), inputs.end(), is_out) - inputs.begin();
-        if (i < inputs.size()) in_place.set(i);
-        if (!is_simple) continue;
-        const ScalarType dtype = item.group->program->outputs[j].dtype;
-        if (i < inputs.size() && out.dim() != 0 && out.scalar_type() == dtype) continue;
-        check_like(out_name(outs, j), out, like->sym_sizes(), dtype, item.device);
-        is_simple = has_data(out) && out.is_contiguous();
-      }
-      if (!is_simple) infer_shapes(item, inputs).check_outs(outs);
+    for (Item& item : items_) {
+      const TensorList inputs = inputs_of(item);
+      find_form(item, inputs, outs_of(item, all));
       // An item may overwrite its own input, but not one that other items share. So the overlap
       // check omits an unshared input that is exactly one of the outputs, and lists a shared one
       // once.
       for (size_t i = 0; i < inputs.size(); ++i) {
+        if (item.group->shared[i] ? item.at > 0 : item.form->in_place[i]) continue;
         if (!checks_numbers && is_number(inputs[i])) continue;
-        const auto is_this = [&](const Tensor& out) {
-          return out.dim() == inputs[i].dim() && is_same_view(out, inputs[i]);
-        };
-        if (item.group->shared[i] ? item.at > 0
-                                  : in_place[i] || std::any_of(outs.begin(), outs.end(), is_this))
-          continue;
         read.push_back(inputs[i]);
         readers.emplace_back(&item, i);
       }
-    });
+    }
     const auto written_name = [&](size_t at) {
       const auto is_before = [&](const Item& item) { return item.first_out <= at; };
       const Item& item = std::partition_point(items_.begin(), items_.end(), is_before)[-1];
@@ -144,15 +127,12 @@ class TransformMany {
   void run(TensorList outs) {
     if (std::none_of(outs.begin(), outs.end(), has_data)) return;
     inputs_ = resolve_lazy_views(inputs_, held_);
-    for (Item& item : items_) {
-      if (!item.group->program->is_elementwise)
-        naming(item, [&] { plan(item, outs_of(item, outs)); });
-    }
+    for (ItemForm& form : forms_.all) plan(form, outs);
     c10::SmallVector<at::Device, 2> done;
-    for (const Item& item : items_) {
-      if (std::find(done.begin(), done.end(), item.device) != done.end()) continue;
-      done.push_back(item.device);
-      run_on(item.device, outs);
+    for (const ItemForm& form : forms_.all) {
+      if (std::find(done.begin(), done.end(), form.device) != done.end()) continue;
+      done.push_back(form.device);
+      run_on(form.device, outs);
     }
     for (const Tensor& out : outs) finish_writing(out);
   }
@@ -171,10 +151,6 @@ class TransformMany {
     return all.slice(item.first_out, item.group->program->outputs.size());
   }
 
-  static bool all_have_data(TensorList inputs, TensorList outs) {
-    return has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data);
-  }
-
   // Calls `body`, and adds the item's number to its error.
   template <class Body>
   static void naming(const Item& item, Body body) {
@@ -187,30 +163,53 @@ class TransformMany {
     }
   }
 
-  template <class Check>
-  void check_each(Check check) {
-    for (Item& item : items_) {
-      naming(item, [&] {
-        const TensorList inputs = inputs_of(item);
-        const IndexSet checked = item.at > 0 ? item.group->shared : IndexSet();
-        item.device = check_inputs(*item.group->program, inputs, checked);
-        const Tensor* like = contiguous_input_of(*item.group->program, inputs);
-        if (like) item.elements = like->numel();
-        check(item, inputs, like);
-      });
+  // Gives an item its form, and checks the item if it is that form's first.
+  void find_form(Item& item, TensorList inputs, TensorList outs) {
+    item.form = &forms_.add(&item - items_.data(), *item.group, inputs, outs);
+    if (item.form->items.size() == 1) naming(item, [&] { check(item, inputs, outs); });
+  }
+
+  static void check(const Item& item, TensorList inputs, TensorList outs) {
+    ItemForm& form = *item.form;
+    const Program& program = *item.group->program;
+    form.device = check_inputs(program, inputs, item.at > 0 ? item.group->shared : IndexSet());
+    const Tensor* like = contiguous_input_of(program, inputs);
+    for (size_t j = 0; j < outs.size() && like; ++j) {
+      check_like(out_name(outs, j), outs[j], like->sym_sizes(), program.outputs[j].dtype,
+                 form.device);
+      if (!has_data(outs[j]) || !outs[j].is_contiguous()) like = nullptr;
     }
+    if (like) {
+      form.elements = like->numel();
+    } else {
+      form.inputs = inputs.vec();
+      form.call = std::make_unique<Transform>(item.group->program, form.inputs);
+      if (!outs.empty()) form.call->check_outs(outs);
+    }
+    form.in_place = indices_where(inputs, [&](const Tensor& x) {
+      return std::any_of(outs.begin(), outs.end(), [&](const Tensor& out) {
+        return out.dim() == x.dim() && is_same_view(out, x);
+      });
+    });
   }
 
-  const Transform& infer_shapes(Item& item, TensorList inputs) {
-    return (item.form = &forms_.of(*item.group, inputs))->call();
+  void plan(ItemForm& form, TensorList all) {
+    const Item& first = items_[form.items[0]];
+    const TensorList inputs = inputs_of(first), outs = outs_of(first, all);
+    form.has_work = form.call
+                        ? has_data(outs[0]) && std::all_of(inputs.begin(), inputs.end(), has_data)
+                        : form.elements != 0;
+    Program& program = *first.group->program;
+    if (!form.has_work || program.is_elementwise) return;
+    naming(first, [&] { form.planned.emplace(program, form.call->shapes, inputs, outs); });
+    if (!form.device.is_cpu()) return;
+    for (const size_t index : form.items) copy_overwritten_numbers(items_[index], all);
   }
 
-  void plan(Item& item, TensorList outs) {
-    const TensorList inputs = inputs_of(item);
-    if (!all_have_data(inputs, outs)) return;
-    item.planned = &item.form->plan(inputs, outs);
-    // Each round reads the numbers anew, so one that an earlier round may overwrite is copied.
-    for (size_t i = 0; i < inputs.size() && item.device.is_cpu(); ++i) {
+  // Each round reads the numbers anew, so one that an earlier round may overwrite is copied.
+  void copy_overwritten_numbers(Item& item, TensorList all) {
+    const TensorList inputs = inputs_of(item), outs = outs_of(item, all);
+    for (size_t i = 0; i < inputs.size(); ++i) {
       const auto overwrites = [&](const Tensor& out) { return out.is_alias_of(inputs[i]); };
       if (!is_number(inputs[i]) || std::none_of(outs.begin(), outs.end(), overwrites)) continue;
       if (item.own_inputs.empty()) item.own_inputs = inputs.vec();
@@ -228,13 +227,13 @@ class TransformMany {
       run_in_rounds(wave, outs, *launcher);
       wave.clear(), bytes = 0;
     };
-    for (Item& item : items_) {
-      if (item.device != device) continue;
-      if (item.form ? !all_have_data(inputs_of(item), outs_of(item, outs)) : !item.elements)
-        continue;
-      const i64 own = item.planned ? item.planned->buffer_bytes() : 0;
-      if (bytes != 0 && bytes + own > kMaxQueuedBytes) run_wave();
-      wave.push_back(&item), bytes += own;
+    for (const ItemForm& form : forms_.all) {
+      if (form.device != device || !form.has_work) continue;
+      const i64 own = form.planned ? form.planned->buffer_bytes() : 0;
+      for (const size_t index : form.items) {
+        if (bytes != 0 && bytes + own > kMaxQueuedBytes) run_wave();
+        wave.push_back(&items_[index]), bytes += own;
+      }
     }
     if (!wave.empty()) run_wave();
   }
@@ -243,56 +242,73 @@ class TransformMany {
   // of every item, and ends with a flush.
   void run_in_rounds(const std::vector<Item*>& items, TensorList outs, BatchLauncher& launcher) {
     for (size_t round = 0, rounds = 1; round < rounds; ++round) {
-      for (Item* item : items)
-        rounds = std::max(rounds, add_launch(*item, round, outs_of(*item, outs), launcher));
+      const ItemForm* last = nullptr;
+      for (Item* item : items) {
+        const bool repeats = std::exchange(last, item->form) == item->form;
+        rounds = std::max(rounds, add_launch(*item, round, repeats, outs, launcher));
+      }
       launcher.flush();
     }
     for (Item* item : items) item->buffers.clear();
   }
 
-  // Queues an item's launch for this round, if it has one. Returns the number of its launches.
-  size_t add_launch(Item& item, size_t round, TensorList outs, BatchLauncher& launcher) {
+  // Queues an item's launch for this round, if it has one, and returns the number of its launches.
+  // With `repeats`, the last call had an item of the same form, whose space is still in `space_`.
+  size_t add_launch(Item& item, size_t round, bool repeats, TensorList all,
+                    BatchLauncher& launcher) {
     Program& program = *item.group->program;
-    const TensorList inputs = inputs_of(item);
+    const ItemForm& form = *item.form;
+    const TensorList inputs = inputs_of(item), outs = outs_of(item, all);
     RowSpace& space = space_;
-    space.rank = space.count = space.loops = 0;
-    const auto add = [&](Launch& launch, at::IntArrayRef arguments = {}) {
+    if (form.call && !form.planned) repeats = false;
+    if (!repeats) space.rank = space.count = space.loops = 0;
+
+    // Moves the space to this item's tensors and random bits, and queues it.
+    const auto add = [&](Launch& launch, const auto& address_of_operand) {
       for (int k = 0; k < space.count; ++k) {
-        if (space.operand[k].role == Role::position && launch.operands[k].index != kIndexPositions)
-          space.operand[k].address += u64(item.place) << kItemShift;
+        const Launch::Operand& x = launch.operands[k];
+        const bool is_random = x.role == Role::position && x.index != kIndexPositions;
+        const u64 base = is_random ? u64(item.place) << kItemShift : address_of_operand(x);
+        if (!repeats) offsets_[k] = space.operand[k].address - (is_random ? 0 : base);
+        space.operand[k].address = base + offsets_[k];
       }
-      launcher.add(program, inputs, arguments, launch, space);
+      launcher.add(program, inputs, arguments_, launch, space, repeats);
     };
-    if (!item.form) {
-      if (round == 0) add(make_contiguous_space(program, inputs, outs, item.elements, space));
+    if (!form.planned) arguments_.clear();
+    if (!form.call) {
+      if (round > 0) return 1;
+      if (!repeats) launch_ = &make_contiguous_space(program, inputs, outs, form.elements, space);
+      add(*launch_, [&](const Launch::Operand& x) {
+        return address_of((x.role == Role::output ? outs : inputs)[x.index], x.role);
+      });
       return 1;
     }
-    if (!item.planned) {
-      const Launches launches(program, item.form->call().shapes, inputs, outs,
-                              BatchLauncher::is_scalar);
+    if (!form.planned) {
+      const Launches launches(program, form.call->shapes, inputs, outs, BatchLauncher::is_scalar);
       if (round < launches.jobs.size()) {
         launches.make_space(launches.jobs[round], space);
-        add(*launches.jobs[round].launch);
+        add(*launches.jobs[round].launch, [](const Launch::Operand&) { return u64(); });
       }
       return launches.jobs.size();
     }
-    std::deque<Plan::Kernel>& kernels = item.planned->plan().kernels;
+    std::deque<Plan::Kernel>& kernels = form.planned->plan().kernels;
     if (round < kernels.size()) {
-      item.planned->prepare(round, inputs, outs, item.buffers, item.device);
-      item.planned->make_space(kernels[round], {inputs, outs, item.buffers}, space);
-      add(kernels[round].launch, item.planned->arguments(kernels[round]));
+      form.planned->prepare(round, inputs, outs, item.buffers, form.device);
+      const PlanTensors tensors{inputs, outs, item.buffers};
+      if (!repeats) {
+        form.planned->make_space(kernels[round], tensors, space);
+        arguments_ = form.planned->arguments(kernels[round]);
+      }
+      add(kernels[round].launch, [&](const Launch::Operand& x) { return tensors.base_of(x); });
     }
     return kernels.size();
   }
 
-  Launch& make_contiguous_space(Program& program, TensorList inputs, TensorList outs, i64 elements,
-                                IterSpace& space) {
+  static Launch& make_contiguous_space(Program& program, TensorList inputs, TensorList outs,
+                                       i64 elements, IterSpace& space) {
     const IndexSet scalar_inputs = indices_where(inputs, BatchLauncher::is_scalar);
-    if (last_.program != &program || last_.scalar_inputs != scalar_inputs) {
-      const IndexSet all = indices_where(outs, [](const Tensor&) { return true; });
-      last_ = {&program, scalar_inputs, &program.launch({all, scalar_inputs})};
-    }
-    Launch& launch = *last_.launch;
+    const IndexSet all = indices_where(outs, [](const Tensor&) { return true; });
+    Launch& launch = program.launch({all, scalar_inputs});
     space.add_dim(elements);
     for (const Launch::Operand& x : launch.operands) {
       if (x.role == Role::position) {
@@ -309,15 +325,16 @@ class TransformMany {
   Tensors held_;
   std::vector<ItemGroup> groups_;
   ItemForms forms_;
-  RowSpace space_;  // Each launch reuses this, because it is too large to construct for each.
   std::vector<Item> items_;
   size_t results_ = 0;
   BorrowedTensors item_inputs_;  // the list that inputs_of last returned
-  struct {
-    const Program* program = nullptr;
-    IndexSet scalar_inputs;
-    Launch* launch = nullptr;
-  } last_;  // caches the launch of the previous contiguous item
+
+  // These describe the launch that was last queued. Each operand lies `offsets_` from its tensor's
+  // address. Only a contiguous item sets `launch_`.
+  RowSpace space_;
+  u64 offsets_[kMaxOperands];
+  at::DimVector arguments_;
+  Launch* launch_ = nullptr;
 };
 
 }  // namespace

@@ -25,26 +25,64 @@ inline py::list group_by_kind(const std::vector<py::tuple>& lists, size_t first,
   using Kinds = std::vector<std::pair<const void*, u64>>;
   std::map<Kinds, size_t> numbers;
   std::vector<std::vector<size_t>> groups;
-  Kinds kinds;
-  for (size_t at = 0; at < lists.at(0).size(); ++at) {
-    kinds.clear();
-    for (const py::tuple& list : lists) kinds.push_back(kind_of(list[at].ptr(), by_rank));
-    const size_t number = numbers.try_emplace(kinds, groups.size()).first->second;
+  Kinds kinds(lists.size());
+  const size_t count = lists.at(0).size();
+  for (const py::tuple& list : lists) TORCH_CHECK_VALUE(list.size() == count, "unequal lists");
+  for (size_t at = 0, number = 0; at < count; ++at) {
+    bool is_like_last = at > 0;
+    for (size_t k = 0; k < lists.size(); ++k) {
+      const auto kind = kind_of(PyTuple_GET_ITEM(lists[k].ptr(), at), by_rank);
+      is_like_last &= std::exchange(kinds[k], kind) == kind;
+    }
+    if (!is_like_last) number = numbers.try_emplace(kinds, groups.size()).first->second;
     (number < groups.size() ? groups[number] : groups.emplace_back()).push_back(at);
   }
   py::list sorted;
   for (const std::vector<size_t>& members : groups) {
     const auto gathered = [&](auto value_at) {
       py::tuple values(members.size());
-      for (size_t at = 0; at < members.size(); ++at) values[at] = value_at(members[at]);
+      for (size_t at = 0; at < members.size(); ++at)
+        PyTuple_SET_ITEM(values.ptr(), at, value_at(members[at]).release().ptr());
       return values;
     };
     py::list parts;
-    for (const py::tuple& list : lists)
-      parts.append(gathered([&](size_t at) { return py::object(list[at]); }));
+    for (const py::tuple& list : lists) {
+      const auto item = [&](size_t at) {
+        return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(list.ptr(), at));
+      };
+      parts.append(groups.size() == 1 ? list : gathered(item));
+    }
     sorted.append(py::make_tuple(gathered([&](size_t at) { return py::int_(first + at); }), parts));
   }
   return sorted;
+}
+
+inline const Tensor& tensor_in(py::handle value) {
+  TORCH_CHECK_TYPE(is_tensor(value.ptr()), "torchops: expected a tensor, got ",
+                   Py_TYPE(value.ptr())->tp_name);
+  return THPVariable_Unpack(value.ptr());
+}
+
+// Tells for each tensor whether it has at least `count` elements.
+inline py::tuple have_elements(const py::tuple& tensors, i64 count) {
+  py::tuple answers(tensors.size());
+  size_t at = 0;
+  for (const py::handle x : tensors)
+    PyTuple_SET_ITEM(answers.ptr(), at++, PyBool_FromLong(tensor_in(x).numel() >= count));
+  return answers;
+}
+
+// Returns the tensors' highest rank, and the indices of those that are not contiguous.
+inline std::pair<i64, std::vector<size_t>> rank_and_strided(const py::tuple& tensors) {
+  std::pair<i64, std::vector<size_t>> found;
+  size_t at = 0;
+  for (const py::handle each : tensors) {
+    const Tensor& x = tensor_in(each);
+    found.first = std::max<i64>(found.first, x.dim());
+    if (!x.is_contiguous()) found.second.push_back(at);
+    ++at;
+  }
+  return found;
 }
 
 // Adds 1 to each of an optimizer's step counts; torch's _foreach_add_ takes a microsecond for each
@@ -62,6 +100,8 @@ inline bool increment_steps(py::handle given) {
 
 inline void bind_lists(py::module_& module) {
   module.def("group_by_kind", torch::wrap_pybind_function(group_by_kind));
+  module.def("have_elements", torch::wrap_pybind_function(have_elements));
+  module.def("rank_and_strided", torch::wrap_pybind_function(rank_and_strided));
   module.def("increment_steps", increment_steps);
 }
 

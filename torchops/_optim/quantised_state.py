@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops._extension import native
 from torchops._interop import operators
 from torchops._program import moment_codes
 
@@ -27,7 +28,7 @@ _MIN_ELEMENTS = 4096
 
 def are_large(params: Sequence[Tensor]) -> tuple[bool, ...]:
     """Tells which parameters hold codes. It goes by global sizes, so all ranks agree."""
-    return tuple(map(_MIN_ELEMENTS.__le__, map(Tensor.numel, params)))
+    return native.have_elements(tuple(params), _MIN_ELEMENTS)  # type: ignore[no-any-return]
 
 
 def zeros(like: Tensor, name: str) -> Tensor:

@@ -163,16 +163,14 @@ class OptimizerStep:
             seeds = _seeds(seed, param_salts)
         scale = None if self._grad_scale is None else _scalar_on(device, _F32, self._grad_scale)
         gradients = Gradients(columns[1], places, scale, params if is_sharded else ())
-        if not dtype and not all(map(Tensor.is_contiguous, columns[2])):
-            rows = (quantised_state.in_memory_order(x[2], x) for x in zip(*columns, strict=True))
-            columns = list(zip(*rows, strict=True))
+        rank, columns = (0, columns) if dtype else _in_memory_order(columns)
 
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
         variant = adamw.StepVariant(
             params[0].dtype,
             grads[0].dtype,
             dtype,
-            0 if dtype else max(map(Tensor.dim, columns[2])),
+            rank,
             tuple([getattr(x, "dtype", torch.float64) for x in factors]),
             bool(group["amsgrad"]),
             bool(group["maximize"]),
@@ -306,6 +304,19 @@ class OptimizerStep:
 
 def _scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
     return x.reshape(()).to(device, dtype, non_blocking=device.type == "cuda")
+
+
+def _in_memory_order(columns: list[Column]) -> tuple[int, list[Column]]:
+    """Returns the highest rank, and the columns with each parameter permuted as its codes lie."""
+    rank, strided = native.rank_and_strided(tuple(columns[2]))
+    if not strided:
+        return rank, columns
+    changed = list(map(list, columns))
+    for at in strided:
+        row = quantised_state.in_memory_order(columns[2][at], [column[at] for column in columns])
+        for column, x in zip(changed, row, strict=True):
+            column[at] = x
+    return rank, [*changed]
 
 
 @functools.lru_cache(maxsize=64)

@@ -90,10 +90,12 @@ TORCHOPS_INLINE f32 divide_by_number(f32 a, f32 b) {
 
 // Returns a / (sqrt(b) * factor + offset), for AdamW8bit. On the GPU it is within a few ulp, and
 // takes a third of the instructions of the exact form, whose branches also make the kernel spill.
+// A subnormal `b` would take three more, so float32's least normal value is added to it.
 TORCHOPS_INLINE f32 divide_by_root(f32 a, f32 b, f32 factor, f32 offset) {
+  b += 0x1p-126f;
 #if TORCHOPS_ARCH
   f32 root, reciprocal;
-  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(b));
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(b));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(root, factor, offset)));
   return a * reciprocal;
 #else

@@ -307,8 +307,19 @@ def test_a_state_that_is_assigned_goes_on(device):
 def test_the_codes_of_a_live_state_are_not_taken_for_moments():
     optimizer = train(make("cpu"), 1)
     saved = optimizer.state_dict() | {"state": dict(enumerate(optimizer.state.values()))}
-    with pytest.raises(TypeError, match="a floating-point exp_avg, got torch.int8"):
+    with pytest.raises(TypeError, match="a plain floating-point exp_avg, got torch.int8"):
         make("cpu", kind=AdamW).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", [AdamW, AdamW8bit])
+def test_torchaos_state_is_refused(kind):
+    peer = pytest.importorskip("torchao.optim")
+    p = torch.ones(4096, requires_grad=True)
+    theirs = peer.AdamW8bit([p])
+    moment = theirs._new_buffer(p, True)
+    theirs.state[p] = {"step": torch.ones(()), "exp_avg": moment, "exp_avg_sq": moment}
+    with pytest.raises(TypeError, match="a plain floating-point exp_avg, got OptimState8bit"):
+        kind([p]).load_state_dict(theirs.state_dict())
 
 
 def test_a_saved_state_dtype_is_dropped():

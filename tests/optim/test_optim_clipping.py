@@ -77,7 +77,9 @@ def test_a_norm_that_is_not_finite_skips_the_step(device, kind, bad):
     ours.param_groups[0]["params"][-1].grad[17] = bad
     ours.step()
     assert_close(ours.grad_norm.item(), bad, equal_nan=True)
-    assert_same(ours, plain)
+    # AdamW8bit may give the same moments other codes, so their decoded values are compared.
+    left = [(x.param_groups[0]["params"], x.state_dict()["state"]) for x in (ours, plain)]
+    assert_close(*left, rtol=0, atol=0)
     assert_same(train(ours, 2), train(plain, 2))
 
 
@@ -167,3 +169,14 @@ def test_one_norm_covers_two_devices():
 
     ours, theirs = AdamW(mixed(), max_grad_norm=1), AdamW(parameters(), max_grad_norm=1)
     assert_follows(train(ours, 4), train(theirs, 4))
+
+
+@pytest.mark.parametrize("kind", [AdamW, AdamW8bit])
+def test_a_run_whose_only_step_was_skipped_resumes_with_its_bits(device, kind):
+    first = kind(parameters(device, BF16, LARGE), max_grad_norm=1.0)
+    for p in first.param_groups[0]["params"]:
+        p.grad = torch.full_like(p, math.inf)
+    first.step()
+    second = kind(parameters(device, BF16, LARGE), max_grad_norm=1.0)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert_same(train(second, 2), train(first, 2))

@@ -38,7 +38,7 @@ def to_save(random: RandomState, optimizer: torch.optim.Optimizer, saved: dict[s
         group_salts = tuple(random.salts.get(next(places), 0) for _ in group["params"])
         group.update(
             state_dtype=dtype and name_of(dtype),
-            seed=(seed, group_salts, steps) if steps else seed,
+            seed=(seed, group_salts, steps) if steps or random.salts else seed,
         )
         for p, number in zip(current["params"], group["params"], strict=True):
             if state := saved["state"].get(number):
@@ -142,10 +142,12 @@ def _checked_state(
             )
     names = list(filter(saved.__contains__, MOMENTS))
     for name in names:
-        if not saved[name].is_floating_point():
+        is_wrapped = _torch.has_own_dispatch(saved[name]) and not _torch.has_own_dispatch(p)
+        if is_wrapped or not saved[name].is_floating_point():
+            given = type(saved[name]).__name__ if is_wrapped else saved[name].dtype
             raise TypeError(
-                f"torchops.{OP}: state_dict must give parameter {place} a floating-point {name}, "
-                f"got {saved[name].dtype}; other libraries' 8-bit states must be decoded first"
+                f"torchops.{OP}: state_dict must give parameter {place} a plain floating-point "
+                f"{name}, got {given}; 8-bit moments must be decoded, as AdamW8bit.state_dict does"
             )
         if saved[name].shape != p.shape:
             raise ValueError(

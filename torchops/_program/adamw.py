@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,6 @@ from torchops._program.quantisation import ValueWithLayout
 # so each moment shifts the word left by its own amount. The maximum that amsgrad keeps shares the
 # second moment's bits, and so is still at least that moment after rounding.
 _SHIFTS = (8, 16, 16)
-
-Choice = Callable[[Value, Value], Value]
 
 
 class StepVariant(NamedTuple):
@@ -89,7 +87,9 @@ def program(variant: StepVariant) -> str:
 
     random_bits = axes.apply("noise", seed, 0, tensors.numbered, dtype=torch.uint32)
     updated = _rounded(variant, unless_skipped(p, updated), variant.parameter, random_bits)
-    outputs = [tensors.output(updated), *tensors.state(averages, random_bits, unless_skipped)]
+    # Storing the old moments again keeps their values, however they are rounded or encoded.
+    kept = list(map(unless_skipped, moments, averages))
+    outputs = [tensors.output(updated), *tensors.state(kept, random_bits)]
     if variant.is_scaled:
         outputs.append(tensors.output(unless_skipped(gradient, unscaled).to(variant.gradient)))
     name = "adamw" if variant.moment else "adamw8bit"
@@ -141,15 +141,12 @@ class _WithMoments:
     def output(self, x: Value) -> ValueWithLayout:
         return x, self._layout
 
-    def state(
-        self, moments: Sequence[Value], random_bits: Value, unless_skipped: Choice
-    ) -> list[ValueWithLayout]:
+    def state(self, moments: Sequence[Value], random_bits: Value) -> list[ValueWithLayout]:
         """Returns the outputs that hold the new moments."""
-        outputs = []
-        for old, new, shift in zip(self.values[2:], moments, _SHIFTS, strict=False):
-            x = unless_skipped(old.to(new.dtype), new)
-            outputs.append(self.output(_rounded(self._variant, x, old.dtype, random_bits << shift)))
-        return outputs
+        return [
+            self.output(_rounded(self._variant, new, old.dtype, random_bits << shift))
+            for old, new, shift in zip(self.values[2:], moments, _SHIFTS, strict=False)
+        ]
 
 
 class _WithCodes:
@@ -162,8 +159,8 @@ class _WithCodes:
         dtypes = [variant.parameter, variant.gradient, *moment_codes.dtypes_of(2 + variant.amsgrad)]
         inputs = list(map(graph.input, dtypes))
         self._blocks = blocks = moment_codes.Blocks(graph, inputs[0][1], variant.rank)
-        self._state, self.numbered = blocks.state(inputs[2:]), graph.row_major(blocks.flat)
-        moments = moment_codes.decoded(blocks, self._state)
+        self.numbered = graph.row_major(blocks.flat)
+        moments = moment_codes.decoded(blocks, blocks.state(inputs[2:]))
         self.values = (*(blocks.flattened(*x) for x in inputs[:2]), *moments)
 
     @staticmethod
@@ -175,9 +172,6 @@ class _WithCodes:
     def output(self, x: Value) -> ValueWithLayout:
         return self._blocks.shaped(x)
 
-    def state(
-        self, moments: Sequence[Value], random_bits: Value, unless_skipped: Choice
-    ) -> list[ValueWithLayout]:
+    def state(self, moments: Sequence[Value], random_bits: Value) -> list[ValueWithLayout]:
         singles = [x.to(torch.float32) for x in moments]
-        encoded = moment_codes.encoded(self._blocks, singles, random_bits)
-        return self._blocks.stored(list(map(unless_skipped, self._state, encoded)))
+        return self._blocks.stored(moment_codes.encoded(self._blocks, singles, random_bits))

@@ -403,6 +403,9 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
         kWorkerThreadsPerSm / row.threads * row.threads >= 2 * kWorkerThreadsPerSm / 3;
     return reduces.along_rows && fills_sm ? kWorkerThreadsPerSm : kLongRowThreads;
   }
+  if (space.quant_group_reductions == kMaxQuantGroupReductions + 1 && !space.reductions &&
+      row.packs_per_thread == 1)
+    return kQuantGroupThreadsPerSm;
   // A bound of 1024 limits a thread to 64 registers, so that an SM holds two of the largest blocks.
   // It is used only if the inputs take at most half of those registers.
   const bool limits_registers =

@@ -171,8 +171,11 @@ constexpr int kQuantGroupPacks = 2;
 constexpr int kQuantGroupPackSize = 16;
 
 // A thread holds only one such pack if each group has more reductions than this. With two packs,
-// AdamW8bit's step, which has three, spills 208 bytes; with one it takes 86 registers.
+// AdamW8bit's step, which has three, spills 208 bytes; with one it takes 111 registers.
 constexpr int kMaxQuantGroupReductions = 2;
+// That step is bound by its instructions' latency, so its registers are limited for this many
+// threads. With amsgrad it has five reductions, and would spill.
+constexpr int kQuantGroupThreadsPerSm = 768;
 
 // These bound the number of partial sums. The first limits the blocks of a split row, each of which
 // has its own sum for a scalar reduction. The second is the rows that justify another worker.

@@ -67,6 +67,34 @@ def test_quantised_state_is_updated_in_place(device):
         assert_all_same(column, theirs)
 
 
+@pytest.mark.parametrize("shape", [(8, 8), (12, 5), (3, 4), (16, 12), (2, 3, 2, 4)])
+def test_a_strided_item_may_be_one_block(device, shape):
+    params, grads = ([torch.randn(shape, device=device).transpose(0, -1)] for _ in "pg")
+    data, scales = state_for(params)
+    wanted = momentum(*params, *grads, *data, *scales, 0.5)
+    transform_many(momentum, params, grads, data, scales, 0.5, out=(params, data, scales))
+    assert_all_same(params + data + scales, wanted)
+
+
+def test_items_that_look_alike_are_each_checked(device):
+    memory = torch.randn(6, 64, device=device)
+    xs, outs = list(memory[:3]), list(memory[3:])
+
+    def fn(x):
+        return x - x.mean()
+
+    wanted = [transform(fn, x) for x in xs]
+    assert_all_same(transform_many(fn, xs, out=[outs[0], xs[1][:], xs[2]]), wanted)
+    with pytest.raises(ValueError, match=r"out of item 1 overlaps args\[0\] of item 2"):
+        transform_many(fn, xs, out=[outs[0], xs[2], outs[2]])
+    with pytest.raises(TypeError, match="in item 2, out must have dtype"):
+        transform_many(fn, xs, out=[*outs[:2], outs[2].view(torch.int32)])
+    freed = torch.empty(64, device=device)
+    freed.untyped_storage().resize_(128)
+    with pytest.raises(ValueError, match=r"in item 1, args\[0\] must have data"):
+        transform_many(fn, [xs[0].clone(), freed])
+
+
 @pytest.mark.parametrize("shape", [(576, 1536), (100, 77), (4, 1000, 3, 3)])
 def test_blocks_of_a_flattened_tensor_take_one_split_kernel(shape):
     p = torch.empty(shape, device="meta")

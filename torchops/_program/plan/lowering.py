@@ -228,6 +228,7 @@ class Lowering:
         operand, index = node.args[0], _padded(aligned(index, result), -len(source))
         if at in (known := self._known(index)):
             return known[at]
+        buffered = at
         if (view := self.program.nodes[operand]).op == "blocks":
             (operand,), source = view.args, self.call.shapes[view.layouts[0]]
             # Under vmap the two shapes have their sizes of 1 in different places.
@@ -236,7 +237,8 @@ class Lowering:
                 return self.value(operand, index)
             if size_of(result, -2) != 1:
                 return self._group_max(at, operand, index, size_of(source, -1), view.value)
-            result = (*source[:-1], 1)
+            # A row's only block cannot be reduced across rows, so its operand takes any buffer.
+            result, buffered = (*source[:-1], 1), operand
         axes = [k for k in range(-len(source), 0) if size_of(result, k) == 1 and source[k] != 1]
         if not axes:
             return self.value(operand, index)
@@ -258,7 +260,7 @@ class Lowering:
         try:
             parts = self._regions([source[axis] for axis in axes], part)
         except NotOneLoop:
-            raise NeedsBuffer(at) from None
+            raise NeedsBuffer(buffered) from None
         except NeedsBuffer as inner:  # A reduction across rows may have room for the inner node.
             raise NeedsBuffer(inner.node if is_last_axis else at) from None
         loads = self.loads(*parts)
@@ -269,7 +271,7 @@ class Lowering:
         is_moved = lead and lead.var and lead.row_index is None and not lead.gather
         is_last_axis = is_last_axis and not is_moved
         if not is_last_axis and not self._suits_row(lead, length):
-            raise NeedsBuffer(at)
+            raise NeedsBuffer(buffered)
         known[at] = _combined(node, parts)
         self.reductions |= {x.index: (at, is_last_axis) for x in parts if x.op == "reduce"}
         return known[at]

@@ -135,17 +135,20 @@ def _step(config: Config, model: str, dtype: torch.dtype, graph: bool) -> Worklo
 
 
 def _byte_step(config: Config, model: str, dtype: torch.dtype) -> Workload:
+    """The 8-bit peers get other parameters, because bitsandbytes makes its own contiguous."""
     params = _parameters(config, model, dtype)
-    ours, peer = torchops.optim.AdamW8bit(params), partial(_peer, params)
+    ours = torchops.optim.AdamW8bit(params)
+    on_copies = partial(_peer, _parameters(config, model, dtype))
     contenders = {
         OURS: ours.step,
-        FUSED: peer("torch.optim", "AdamW", fused=True),
-        "bitsandbytes": peer("bitsandbytes.optim", "AdamW8bit"),
+        FUSED: _peer(params, "torch.optim", "AdamW", fused=True),
+        "bitsandbytes": on_copies("bitsandbytes.optim", "AdamW8bit"),
     }
     if config.cuda:
-        # By default FlashOptim also keeps a correction term for each half weight.
-        contenders["FlashOptim"] = peer("flashoptim", "FlashAdamW")
-        contenders["FlashOptim, no correction"] = peer(
+        # By default FlashOptim also keeps a correction term for each weight, and refuses float32.
+        if dtype != F32:
+            contenders["FlashOptim"] = on_copies("flashoptim", "FlashAdamW")
+        contenders["FlashOptim, no correction"] = on_copies(
             "flashoptim", "FlashAdamW", master_weight_bits=None
         )
     values = sum(p.numel() for p in params)

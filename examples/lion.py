@@ -1,6 +1,7 @@
 """Lion (Chen et al., 2023) with 8-bit momentum, on transform_many: a few launches a step."""
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,8 +41,13 @@ class Lion(torch.optim.Optimizer):
     def __init__(self, params: list[Tensor], lr: float = 1e-4, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "seed": None})
 
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
+        loss = closure() if closure else None
+        self._update()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:
+    def _update(self) -> None:
         for index, group in enumerate(self.param_groups):
             if params := [p for p in group["params"] if p.grad is not None]:
                 if group["seed"] is None:

@@ -104,26 +104,32 @@ def has_batched_gradients() -> bool:
 
 def for_each_gradient(function: Callable[..., Any], *args: Any) -> list[Any]:
     """Calls `function` on each example of that vmap's batch, and batches its list of results."""
-    level = _C._vmapmode_increment_nesting() - 1
-    _C._vmapmode_decrement_nesting()
-    is_batched = [
-        isinstance(x, torch.Tensor) and _C._functorch.is_legacy_batchedtensor(x) for x in args
-    ]
+    levels = list(map(_innermost_vmap_level, args))
+    if not (level := max(levels, default=0)):
+        return list(function(*args))
+    is_batched = [own == level for own in levels]
     plain = [
         torch._remove_batch_dim(x, level, 0, 0) if b else x
         for x, b in zip(args, is_batched, strict=True)
     ]
-    count = max((len(x) for x, b in zip(plain, is_batched, strict=True) if b), default=0)
-    if not count:
-        return list(function(*args))
+    count = len(plain[levels.index(level)])
     examples = (
         [x[k] if b else x for x, b in zip(plain, is_batched, strict=True)] for k in range(count)
     )
-    results = zip(*(function(*example) for example in examples), strict=True)
+    results = zip(*(for_each_gradient(function, *x) for x in examples), strict=True)
     return [
         ys[0] if ys[0] is None else torch._add_batch_dim(torch.stack(ys), 0, level)
         for ys in results
     ]
+
+
+def _innermost_vmap_level(x: Any) -> int:
+    """Asks the tensor, because a GPU's autograd thread does not inherit the caller's level."""
+    level = 0
+    while isinstance(x, torch.Tensor) and _C._functorch.is_legacy_batchedtensor(x):
+        level += 1
+        x = torch._remove_batch_dim(x, level, 1, 0)
+    return level
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:

@@ -240,6 +240,25 @@ def test_batched_gradients(device, size, steps):
     assert_close(*map(jacobians, pair(lambda: Layers(steps), device)), rtol=2e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("levels", [(1,), (2,), (1, 3)])
+def test_batched_gradients_in_the_state_of_a_gpus_autograd_thread(size, levels):
+    """That thread gets the older vmap's dispatch key from the caller, but not its level."""
+
+    def gradients(model):
+        x = random_input(model, (2, 2, 8))
+        y = model(x)
+        rows = random_input(model, (*[3] * len(levels), *y.shape)).detach()
+        for level in levels:
+            rows = torch._add_batch_dim(rows, 0, level)
+        with torch._C._IncludeDispatchKeyGuard(torch._C._parse_dispatch_key("VmapMode")):
+            found = torch.autograd.grad(y, [x, model.a.weight], rows)
+        for level in reversed(levels):
+            found = [torch._remove_batch_dim(each, level, 3, 0) for each in found]
+        return found
+
+    assert_close(*map(gradients, pair(lambda: Layers(pre_norm), "cpu")), rtol=2e-4, atol=1e-4)
+
+
 def test_heads_on_a_frozen_input_are_backpropagated_apart(device, large):
     fused, stock = pair(lambda: Layers(lambda self, x: (self.a(x), self.b(x))), device)
     for model in (fused, stock):

@@ -8,6 +8,7 @@
 #include "python/fast_paths.h"
 #include "python/guards.h"
 #include "python/lists.h"
+#include "python/optimizers.h"
 #include "python/products.h"
 #include "python/schemes.h"
 #include "python/thread_state.h"
@@ -18,6 +19,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_fast_paths(module);
   bind_guards(module);
   bind_lists(module);
+  bind_optimizers(module);
   bind_external_memory(module);
   bind_compiler(module);
   bind_thread_state(module);

@@ -145,6 +145,8 @@ inline bool needs_backward(TensorList tensors) {
 inline bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
 
 inline bool needs_tangent(TensorList tensors) {
+  // Reading a tangent locks a mutex, so a long list first asks whether forward mode is on at all.
+  if (tensors.size() > 8 && !torch::autograd::ForwardADLevel::try_get_by_idx(0)) return false;
   return std::any_of(tensors.begin(), tensors.end(), has_tangent);
 }
 

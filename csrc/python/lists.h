@@ -1,5 +1,5 @@
-// Loops over the items of transform_many and the optimizers, which in Python would take longer than
-// the kernels.
+// Groups the items of transform_many and the optimizers, which in Python would take longer than the
+// kernels.
 #pragma once
 
 #include "arguments.h"
@@ -57,52 +57,8 @@ inline py::list group_by_kind(const std::vector<py::tuple>& lists, size_t first,
   return sorted;
 }
 
-inline const Tensor& tensor_in(py::handle value) {
-  TORCH_CHECK_TYPE(is_tensor(value.ptr()), "torchops: expected a tensor, got ",
-                   Py_TYPE(value.ptr())->tp_name);
-  return THPVariable_Unpack(value.ptr());
-}
-
-// Tells for each tensor whether it has at least `count` elements.
-inline py::tuple have_elements(const py::tuple& tensors, i64 count) {
-  py::tuple answers(tensors.size());
-  size_t at = 0;
-  for (const py::handle x : tensors)
-    PyTuple_SET_ITEM(answers.ptr(), at++, PyBool_FromLong(tensor_in(x).numel() >= count));
-  return answers;
-}
-
-// Returns the tensors' highest rank, and the indices of those that are not contiguous.
-inline std::pair<i64, std::vector<size_t>> rank_and_strided(const py::tuple& tensors) {
-  std::pair<i64, std::vector<size_t>> found;
-  size_t at = 0;
-  for (const py::handle each : tensors) {
-    const Tensor& x = tensor_in(each);
-    found.first = std::max<i64>(found.first, x.dim());
-    if (!x.is_contiguous()) found.second.push_back(at);
-    ++at;
-  }
-  return found;
-}
-
-// Adds 1 to each of an optimizer's step counts; torch's _foreach_add_ takes a microsecond for each
-// CPU tensor. Returns false, having changed nothing, unless all are 0-d float64 CPU tensors.
-inline bool increment_steps(py::handle given) {
-  BorrowedList listed;
-  if (!read(given, listed)) return false;
-  const TensorList counts = listed;
-  for (const Tensor& x : counts) {
-    if (!is_number(x) || x.scalar_type() != at::kDouble || !has_data(x)) return false;
-  }
-  for (const Tensor& x : counts) *x.mutable_data_ptr<double>() += 1;
-  return true;
-}
-
 inline void bind_lists(py::module_& module) {
   module.def("group_by_kind", torch::wrap_pybind_function(group_by_kind));
-  module.def("have_elements", torch::wrap_pybind_function(have_elements));
-  module.def("rank_and_strided", torch::wrap_pybind_function(rank_and_strided));
-  module.def("increment_steps", increment_steps);
 }
 
 }  // namespace torchops::detail::ops

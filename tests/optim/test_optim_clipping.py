@@ -180,3 +180,10 @@ def test_a_run_whose_only_step_was_skipped_resumes_with_its_bits(device, kind):
     second = kind(parameters(device, BF16, LARGE), max_grad_norm=1.0)
     second.load_state_dict(through_a_file(first.state_dict()))
     assert_same(train(second, 2), train(first, 2))
+
+
+def test_each_of_a_thousand_parameters_counts_only_the_steps_taken(device):
+    optimizer = train(AdamW(params := parameters(device, F32, [(3,)] * 1000), max_grad_norm=1), 2)
+    params[500].grad[0] = math.inf
+    optimizer.step()
+    assert {float(state["step"]) for state in train(optimizer, 1).state.values()} == {3}

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchops import _torch
 from torchops._interop import lists
 from torchops._ops.transform import transform
+from torchops._optim.settings import OP, Group
 from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
@@ -48,9 +50,12 @@ class Clipper:
         self._slots: dict[tuple[torch.device, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
     def verdict(
-        self, kinds: Sequence[Gradients], limit: float, found_inf: Tensor | None, capacity: int
+        self,
+        kinds: Sequence[Gradients],
+        limit: float,
+        found_inf: Tensor | None,
+        groups: Sequence[Group],
     ) -> Verdict:
-        """`capacity` is the number of the optimizer's parameters."""
         by_sharding: dict[Any, list[Gradients]] = defaultdict(list)
         for kind in kinds:
             for sharding, part in _by_sharding(kind):
@@ -59,7 +64,7 @@ class Clipper:
         item_groups, outs, sums = list[ItemGroup](), list[Tensor](), []
         for (device, sharding), parts in by_sharding.items():
             first = len(outs)
-            buffer, slots = self._slots_on(device, capacity)
+            buffer, slots = self._slots_on(device, groups)
             for tensors, places, scale, _ in parts:
                 program = adamw.sum_of_squares(tensors[0].dtype, scale is not None)
                 columns = [tensors] if scale is None else [tensors, [scale]]
@@ -76,8 +81,16 @@ class Clipper:
         dtype = torch.float64 if is_double else torch.float32
         return Verdict(*transform(_clip_grad_norm, total, limit, found, dtype))
 
-    def _slots_on(self, device: torch.device, capacity: int) -> tuple[Tensor, Sequence[Tensor]]:
+    def _slots_on(
+        self, device: torch.device, groups: Sequence[Group]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        capacity = sum(len(group["params"]) for group in groups)
         if (device, capacity) not in self._slots:
+            if any(_torch.are_any_sharded_by_fsdp1(group["params"]) for group in groups):
+                raise ValueError(
+                    f"torchops.{OP}: max_grad_norm must be None under FullyShardedDataParallel, "
+                    "whose gradients do not show their other shards; call its clip_grad_norm_"
+                )
             with torch.inference_mode(False):
                 buffer = torch.empty(capacity, dtype=torch.float64, device=device)
                 self._slots[device, capacity] = buffer, buffer.unbind()

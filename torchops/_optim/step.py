@@ -98,18 +98,10 @@ class OptimizerStep:
         first = 0
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
-            if self._limit is not None and _torch.are_any_sharded_by_fsdp1(params):
-                raise ValueError(
-                    f"torchops.{OP}: max_grad_norm must be None under FullyShardedDataParallel, "
-                    "whose gradients do not show their other shards; call its clip_grad_norm_"
-                )
             moments = MOMENTS[: 2 + bool(group["amsgrad"])]
             names = moments + SCALES[: (len(moments) - 1) * self._quantises]
-            # `map` keeps these loops in C, since host overhead dominates a small model's step.
-            states = list(map(self._state.get, params, itertools.repeat({})))
             columns = [params, tuple(map(operator.attrgetter("grad"), params))]
-            for name in ("step", *names):
-                columns.append(tuple(map(dict.get, states, itertools.repeat(name))))
+            columns += native.state_columns(params, self._state, ("step", *names))
             if self._quantises:
                 columns.append(quantised_state.are_large(params))
             for places, (own, grads, steps, *held) in native.group_by_kind(columns, first, False):
@@ -119,7 +111,7 @@ class OptimizerStep:
                     self._add(group, numbers, places, own, grads, steps, state)
             first += len(params)
         if self._kinds:
-            self._store(self._launch(clipper, first))
+            self._store(self._launch(clipper, groups))
         elif self._limit is not None:
             self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
 
@@ -261,13 +253,13 @@ class OptimizerStep:
         self._new_state.append((name, params, column))
         return column
 
-    def _launch(self, clipper: Clipper, parameters: int) -> Tensor | None:
+    def _launch(self, clipper: Clipper, groups: Sequence[Group]) -> Tensor | None:
         """Runs the step. If it may be skipped, returns a tensor that is not 0 where it was."""
         skips, verdict, item_groups = self._found_inf, None, []
         try:
             if self._limit is not None:
                 gradients = [kind.gradients for kind in self._kinds]
-                verdict = clipper.verdict(gradients, self._limit, skips, parameters)
+                verdict = clipper.verdict(gradients, self._limit, skips, groups)
                 skips = verdict.skips
             for program, columns, (grads, places, scale, _) in self._kinds:
                 given = ((_F32, skips), (_F32, scale), (torch.float64, verdict and verdict.factor))
@@ -295,11 +287,13 @@ class OptimizerStep:
         counter = self._random.counter(torch.device("cpu"))
         self._counts[counter.device].append(counter)
         for device, steps in self._counts.items():
-            if skips is not None:
-                is_taken = _scalar_on(device, _F32, skips) == 0
-                _torch.foreach_add_(steps, is_taken.to(STEP_DTYPE), alpha=1)
-            elif not native.increment_steps(steps):
+            own = None if skips is None else _scalar_on(device, _F32, skips)
+            if native.increment_steps(steps, own):
+                continue
+            if own is None:
                 _torch.foreach_add_(steps, 1)
+            else:
+                _torch.foreach_add_(steps, (own == 0).to(STEP_DTYPE), alpha=1)
 
 
 def _scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:

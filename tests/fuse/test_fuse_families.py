@@ -18,7 +18,20 @@ def check(family, device):
     for seed in (0, 1):
         with contextlib.suppress(AssertionError):
             return compare(family, device, seed)
+    skip_if_ill_conditioned(family, device, 2)
     return compare(family, device, 2)
+
+
+def skip_if_ill_conditioned(family, device, seed):
+    stock, inputs = families.tiny_model(family, seed)
+    exact = families.results_and_gradients(stock.to(device), inputs)
+    for p in filter(torch.is_floating_point, stock.parameters()):
+        p.data = p.data.nextafter(torch.randn_like(p))
+    try:
+        moved = families.results_and_gradients(stock, inputs)
+        families.assert_as_exact_as_stock(moved, exact, exact)
+    except AssertionError:
+        pytest.skip("the stock model fails the comparison too, if its weights move by one ulp")
 
 
 def compare(family, device, seed):

@@ -1,6 +1,7 @@
 """Tests that what each release offered and stored still works. See released/record.py."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import pkgutil
@@ -83,12 +84,16 @@ def test_operator_schemas(release):
 
 
 @pytest.mark.slow
+@functools.cache
+def help_words(command):
+    usage = [sys.executable, "-m", "torchops", command, "--help"]
+    return set(subprocess.check_output(usage, text=True).replace(",", " ").split())
+
+
 def test_commands(release):
     old = interface(release)
     for command, flags in old["flags"].items():
-        usage = [sys.executable, "-m", "torchops", command, "--help"]
-        words = subprocess.check_output(usage, text=True).replace(",", " ").split()
-        assert {*flags, *(old["suites"] if command == "bench" else [])} <= set(words)
+        assert {*flags, *(old["suites"] if command == "bench" else [])} <= help_words(command)
 
 
 def test_programs(release, device):

@@ -83,13 +83,13 @@ def test_operator_schemas(release):
     assert promised <= schemas
 
 
-@pytest.mark.slow
 @functools.cache
 def help_words(command):
     usage = [sys.executable, "-m", "torchops", command, "--help"]
     return set(subprocess.check_output(usage, text=True).replace(",", " ").split())
 
 
+@pytest.mark.slow
 def test_commands(release):
     old = interface(release)
     for command, flags in old["flags"].items():

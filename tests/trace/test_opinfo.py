@@ -1,7 +1,6 @@
 """Tests transform against eager torch, on the OpInfo samples of torch's own tests.
 
-By default a seeded few run: of each operation on a GPU, and of every third on the CPU. With
---stress, all of them do.
+A seeded few of each operation run by default, and all of them with --stress.
 """
 
 import functools
@@ -10,7 +9,6 @@ import random
 
 import pytest
 import torch
-from helpers.sweeps import cases
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -136,7 +134,7 @@ def samples(op, device, dtype, make):
     return list(make(device, dtype)) if op.supports_dtype(dtype, device) else []
 
 
-BY_NAME = {op.full_name: op for op in OPERATIONS}
+every_operation = pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
 pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again")
 
 
@@ -144,19 +142,18 @@ def test_the_table_finds_its_operations():
     assert len(OPERATIONS) > 190
 
 
-@pytest.mark.parametrize("name, device", cases(BY_NAME, list(BY_NAME)[::3]))
-def test_some_samples(name, device):
-    op = BY_NAME[name]
+@every_operation
+def test_some_samples(op, device):
     chooser = random.Random(op.full_name)
     dtype = torch.float64 if op.supports_dtype(torch.float64, device) else torch.int32
-    found = samples(op, device, dtype, op.sample_inputs)
-    chooser.shuffle(found)
-    taken = filter(functools.partial(check, op), found)
+    cases = samples(op, device, dtype, op.sample_inputs)
+    chooser.shuffle(cases)
+    taken = filter(functools.partial(check, op), cases)
     assert list(itertools.islice(taken, 3 if op.name.rpartition(".")[2] in ON_AXES else 1))
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+@every_operation
 def test_every_sample(op, device):
     taken = 0
     for dtype in (torch.float64, torch.float32, torch.int64, torch.int8, torch.bool):

@@ -124,7 +124,10 @@ def for_each_gradient(function: Callable[..., Any], *args: Any) -> list[Any]:
 
 
 def _innermost_vmap_level(x: Any) -> int:
-    """Asks the tensor, because a GPU's autograd thread does not inherit the caller's level."""
+    """Returns the highest level at which `x` is batched, or 0 if there is none.
+
+    The level is read from the tensor, since a GPU's autograd thread does not inherit the caller's.
+    """
     level = 0
     while isinstance(x, torch.Tensor) and _C._functorch.is_legacy_batchedtensor(x):
         level += 1

@@ -83,9 +83,9 @@ class ItemForms {
     if (storage->nbytes() < offset + span_of(x) * size) return false;
     const void* const base = role == Role::output ? storage->mutable_data() : storage->data();
     address = reinterpret_cast<u64>(base) + offset;
-    // No plan asks for more alignment than that of a whole vector.
     const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
     key_.push_back(impl.key_set().raw_repr());
+    // No plan asks for more alignment than that of a whole vector.
     key_.push_back(sizes.size() << 32 | u64(x.scalar_type()) << 16 |
                    u64(u8(x.device().index())) << 8 | address % 16);
     for (size_t d = 0; d < sizes.size(); ++d) key_.push_back(sizes[d]), key_.push_back(strides[d]);

@@ -86,6 +86,7 @@ class Clipper:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         capacity = sum(len(group["params"]) for group in groups)
         if (device, capacity) not in self._slots:
+            # New slots mean new parameters, so each is checked once, and not at every step.
             if any(_torch.are_any_sharded_by_fsdp1(group["params"]) for group in groups):
                 raise ValueError(
                     f"torchops.{OP}: max_grad_norm must be None under FullyShardedDataParallel, "

@@ -174,7 +174,8 @@ constexpr int kQuantGroupPackSize = 16;
 // AdamW8bit's step, which has three, spills 208 bytes; with one it takes 111 registers.
 constexpr int kMaxQuantGroupReductions = 2;
 // That step is bound by its instructions' latency, so its registers are limited for this many
-// threads. With amsgrad it has five reductions, and would spill.
+// threads. Its kernels take 4.82 ms for 1.2B values; with 640, 5.06 ms; with 512, 5.43 ms. With
+// amsgrad it has five reductions, and would spill.
 constexpr int kQuantGroupThreadsPerSm = 768;
 
 // These bound the number of partial sums. The first limits the blocks of a split row, each of which

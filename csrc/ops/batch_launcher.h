@@ -100,7 +100,7 @@ class BatchLauncher {
       }
       const cuda::RowItemLayout layout{own_slots_, workspace.params_bytes()};
       if (!queue) {
-        const cuda::RowBatchVariant variant{plan.variant, device.batch_bytes()};
+        const cuda::RowBatchVariant variant{plan.variant, device.row_batch_bytes()};
         queue = &queue_for(launch, variant, grid, layout.bytes());
       }
       layout.add(*queue, slots_.data(), params, grid.blocks);

@@ -83,6 +83,13 @@ def rounded(x, w):
     return x * w * dequantize(quantize(x.detach(), "int8", block=48))
 
 
+def costly(x, w):
+    """Has three reductions of each group, as AdamW8bit's step has."""
+    for _ in range(3):
+        x = dequantize(quantize(x * w, "int8", block=64), torch.bfloat16)
+    return x
+
+
 # A call is a function, the shapes of its two arguments, and the kind of call.
 CALLS = [
     (softmax, (300, 3), (3,), "forward"),
@@ -109,6 +116,8 @@ CALLS = [
     (quantised("mxfp4", scale_layout="swizzled"), (40, 24), (), "forward"),
     (quantised("fp8", block=128), (2, 20_000), (20_000,), "forward"),
     (quantised("int8", block=1000), (3, 4097), (), "bfloat16"),
+    (costly, (2, 20_992), (), "bfloat16"),
+    (costly, (3, 4112), (4112,), "bfloat16"),
     (float4, (7, 288), (7, 18), "bytes"),
     (float4, (7, 33), (7, 3), "bytes"),
     (rounded, (11, 200), (200,), "backward"),
@@ -158,6 +167,7 @@ def test_the_calls_cover_every_kind_of_row_kernel():
     variants = [variant for planned, *_ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
     assert any(variant.loads_reductions for variant in variants)
+    assert any(variant.streamed and variant.quant_groups_in_registers for variant in variants)
     for flag in (
         "partial_packs",
         "checks_last_pack_only",

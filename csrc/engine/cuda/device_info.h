@@ -15,6 +15,7 @@ struct DeviceInfo {
   bool has_large_parameters = true;
 
   int batch_bytes() const { return has_large_parameters ? kBatchBytes : kSmallBatchBytes; }
+  int row_batch_bytes() const { return has_large_parameters ? kRowBatchBytes : kSmallBatchBytes; }
 };
 
 // The driver is asked once for each device, which must then be the current one. Tests overwrite the

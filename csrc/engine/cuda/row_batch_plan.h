@@ -21,7 +21,7 @@ struct RowBatchVariant : RowVariant {
 // whole batch's below 2^31.
 inline bool suits_batch(const RowPlan& plan) {
   return !plan.variant.saves_reductions && !plan.variant.loads_reductions &&
-         plan.grid.blocks < (1u << 31) / (kBatchBytes / sizeof(RowParamsHeader));
+         plan.grid.blocks < (1u << 31) / (kRowBatchBytes / sizeof(RowParamsHeader));
 }
 
 // The layout of an Item (batches.cuh) that holds RowParams.

@@ -200,14 +200,25 @@ class Row {
   template <int L, class Body>
   TORCHOPS_COLLECTIVE void for_each_quant_group(const Body& body) {
     if (skips_phase()) return;
-    if constexpr (Traits::quant_groups_in_registers) {
+    if constexpr (!Traits::quant_groups_in_registers) {
+      QuantGroup::for_each(*this, params_.length[L], body);
+    } else if constexpr (Traits::streamed) {
+      // The plan makes sure that a row ends with a whole warp. A bounds check on each pass of the
+      // group would keep the last iteration's values alive, and so spill registers.
+      static_assert(P == 1);
+      for (Column column = first_column(); column < length<L>(); column += pack_stride()) {
+        const PackCursor<false> io{*this, 0, column, N};
+        load_pack<L>(io);
+        ThreadGroup::scheduling_barrier();
+        const QuantGroup quant_group = quant_group_of(io);
+        body(quant_group);
+      }
+    } else {
       discard_derived_values();
       TORCHOPS_STATIC_FOR(p, P) {
         const QuantGroup quant_group = quant_group_of(cursor_at<L>(first_column(), p));
         body(quant_group);
       }
-    } else {
-      QuantGroup::for_each(*this, params_.length[L], body);
     }
   }
 
@@ -364,18 +375,22 @@ class Row {
   }
 
   template <int L>
-  TORCHOPS_COLLECTIVE void load_packs(Column first) {
-    visit_packs<L>(first, [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA {
-      for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
-        constexpr int K = decltype(k)::value;
-        if constexpr (is_loaded_ahead<K>() && UseOf<K>::loop == L) {
-          auto& input = inputs_.template at<K>()[io.p];
-          if constexpr (UseOf<K>::granularity == Granularity::quant_group)
-            input = quant_group_of(io).template load_entry<Type<K>, K>();
-          else input = io.template pack<K>().load();
-        }
-      });
+  TORCHOPS_COLLECTIVE void load_pack(const PackCursor<false>& io) {
+    for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+      constexpr int K = decltype(k)::value;
+      if constexpr (is_loaded_ahead<K>() && UseOf<K>::loop == L) {
+        auto& input = inputs_.template at<K>()[io.p];
+        if constexpr (UseOf<K>::granularity == Granularity::quant_group)
+          input = quant_group_of(io).template load_entry<Type<K>, K>();
+        else input = io.template pack<K>().load();
+      }
     });
+  }
+
+  template <int L>
+  TORCHOPS_COLLECTIVE void load_packs(Column first) {
+    visit_packs<L>(first,
+                   [&](const PackCursor<false>& io) TORCHOPS_INLINE_LAMBDA { load_pack<L>(io); });
   }
 
   // Makes the compiler forget what it has computed from the inputs: the empty asm statement claims

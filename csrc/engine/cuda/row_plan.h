@@ -18,7 +18,8 @@
 //
 // A *streamed* row is read again for each phase (each round of reductions, and the final stores).
 // That happens if it is too long for its threads' registers, if one pack of all the inputs exceeds
-// kThreadReadBytes, or if a worker cannot hold its quantisation groups in registers.
+// kThreadReadBytes, or if a worker cannot hold its quantisation groups in registers. A row of
+// costly packs is streamed by choice; it has a single phase.
 //
 // The choice of threads fixes the order of a sum along a row. It may therefore depend on the
 // program, the row's lengths and dtypes, and the GPU, but never on strides, addresses or the number
@@ -75,6 +76,8 @@ struct RowPacking {
   int read_bytes;        // One pack of every input takes this many bytes, weights included.
   bool partial_packs;    // Some loop's length is not a multiple of the pack size.
   bool writes_bytes;     // Some output has one-byte elements.
+  bool is_costly;        // A pack takes so many instructions that they set the speed.
+  bool takes_turns;      // A thread loops over costly packs, and computes its scalars only once.
 
   bool exceeds_registers() const { return read_bytes > kThreadReadBytes; }
 };
@@ -104,13 +107,17 @@ inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) 
       only_quantises ? kQuantGroupPackSize : std::min(kPackBytes / narrowest, kMaxRowPackSize);
   const int read_bytes = input_bytes * pack_size;
 
-  int packs = space.quant_group_size && !space.reductions  ? kQuantGroupPacks
-              : reduces.across_rows && !reduces.along_rows ? kPacksWithoutRowReduction
-                                                           : kPacksPerThread;
-  if (only_quantises && space.quant_group_reductions > kMaxQuantGroupReductions) packs = 1;
+  const bool sums_columns = reduces.across_rows && space.has(CrossRow::per_column);
+  int packs = space.quant_group_size && !space.reductions ? kQuantGroupPacks
+              : sums_columns && !reduces.along_rows       ? kPacksWithoutRowReduction
+                                                          : kPacksPerThread;
+  const bool is_costly = only_quantises && space.quant_group_reductions > kMaxQuantGroupReductions;
+  if (is_costly) packs = 1;
   while (packs > 1 && packs * read_bytes > kThreadReadBytes) packs /= 2;
+  const bool takes_turns = is_costly && divides_rows(32 * pack_size);
   const i64 packs_in_row = ceil_div<i64>(space.longest(), pack_size);
-  return {pack_size, packs_in_row, packs, read_bytes, !divides_rows(pack_size), writes_bytes};
+  return {pack_size,    packs_in_row, packs,      read_bytes, !divides_rows(pack_size),
+          writes_bytes, is_costly,    takes_turns};
 }
 
 // The threads that take one row: `blocks_per_row` thread groups, each in a different block.
@@ -171,10 +178,13 @@ constexpr i64 kAnyBlocksPerRow = 1 << 30;
 // own partial sum of a scalar cross-row reduction, so their number is then limited.
 inline RowThreads threads_in_independent_blocks(const RowSpace& space, PassReductions reduces,
                                                 const RowPacking& packing) {
-  return spread_over_blocks(
-      RowThreads::independent_blocks, packing.packs_in_row, packing.packs_per_thread,
-      reduces.across_rows ? kLongRowThreads : kSplitThreads,
-      space.has(CrossRow::scalar) ? kMaxSummedBlocksPerRow : kAnyBlocksPerRow);
+  const i64 max_threads = reduces.across_rows ? kLongRowThreads : kSplitThreads;
+  const i64 max_blocks = space.has(CrossRow::scalar) ? kMaxSummedBlocksPerRow
+                         : packing.takes_turns
+                             ? ceil_div(packing.packs_in_row, max_threads * kCostlyPacksPerThread)
+                             : kAnyBlocksPerRow;
+  return spread_over_blocks(RowThreads::independent_blocks, packing.packs_in_row,
+                            packing.packs_per_thread, max_threads, max_blocks);
 }
 
 // Chooses the threads for workers that only sum columns. They never synchronise, so they need not
@@ -403,8 +413,7 @@ inline int choose_launch_bound(const RowSpace& space, PassReductions reduces,
         kWorkerThreadsPerSm / row.threads * row.threads >= 2 * kWorkerThreadsPerSm / 3;
     return reduces.along_rows && fills_sm ? kWorkerThreadsPerSm : kLongRowThreads;
   }
-  if (space.quant_group_reductions == kMaxQuantGroupReductions + 1 && !space.reductions &&
-      row.packs_per_thread == 1)
+  if (packing.is_costly && space.quant_group_reductions <= kMaxLimitedQuantGroupReductions)
     return kQuantGroupThreadsPerSm;
   // A bound of 1024 limits a thread to 64 registers, so that an SM holds two of the largest blocks.
   // It is used only if the inputs take at most half of those registers.
@@ -467,8 +476,9 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   const bool partial_packs =
       packing.partial_packs || (row.kind == RowThreads::within_warp && packing.packs_in_row == 1);
   const bool fits_registers = row.row_fits && !packing.exceeds_registers();
+  const bool holds_whole_packs = (fits_registers || packing.takes_turns) && !partial_packs;
   const QuantGroupThreads quant =
-      choose_quant_groups(space, packing.pack_size, row, fits_registers && !partial_packs);
+      choose_quant_groups(space, packing.pack_size, row, holds_whole_packs);
   const bool rereads_quant_groups = space.quant_group_size && !quant.in_registers;
   const bool streamed = !fits_registers || (reduces.across_rows && rereads_quant_groups);
 

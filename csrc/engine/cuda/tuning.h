@@ -103,6 +103,9 @@ constexpr int kBatchRepeats = 4;
 // the host fills the next. 300 tensors, with no host work but planning: 3 KiB +22 to 72%, 28 KiB
 // -10 to -25%.
 constexpr int kBatchBytes = 10 << 10;
+// The row kernel's entries are larger. This leaves 8 KiB of the 32 for the largest functor.
+// AdamW8bit's step of 272 tensors takes 3% longer with 10 KiB than with 29.
+constexpr int kRowBatchBytes = 22 << 10;
 // Where parameters are limited to 4 KiB, this leaves room for the batch's header and the functor.
 constexpr int kSmallBatchBytes = 2560;
 
@@ -124,7 +127,8 @@ constexpr i64 kShuffleTilesWanted = 512;
 constexpr int kMaxRowPackSize = 8;
 
 // A thread usually holds kPacksPerThread packs. A LayerNorm's backward at 4096: 92% with 4, and 85%
-// with 2. A worker that reduces nothing along its rows has no use for so many.
+// with 2. The norm of 135M gradients: 115 us, and 148 with 2. A worker that sums columns, and
+// reduces nothing along its rows, has no use for so many.
 constexpr int kPacksPerThread = 4;
 constexpr int kPacksWithoutRowReduction = 2;
 
@@ -170,17 +174,24 @@ constexpr i64 kWideRow = 4096;
 constexpr int kQuantGroupPacks = 2;
 constexpr int kQuantGroupPackSize = 16;
 
-// A thread holds only one such pack if each group has more reductions than this. With two packs,
-// AdamW8bit's step, which has three, spills 208 bytes; with one it takes 111 registers.
+// Such a pack is *costly* if each group has more reductions than this. A thread then holds only
+// one: with two, AdamW8bit's step, which has three reductions, spills 208 bytes. It takes
+// kCostlyPacksPerThread of them in turn, since its scalars and its item's look-up are a fifth of
+// the instructions for one. That step's kernels take 4.63 ms for 1.2B values; with 4 packs, 4.72;
+// with 16, 4.68. For 135M values they take 0.65, 0.63 and 0.71 ms.
 constexpr int kMaxQuantGroupReductions = 2;
-// That step is bound by its instructions' latency, so its registers are limited for this many
-// threads. Its kernels take 4.82 ms for 1.2B values; with 640, 5.06 ms; with 512, 5.43 ms. With
-// amsgrad it has five reductions, and would spill.
-constexpr int kQuantGroupThreadsPerSm = 768;
+constexpr int kCostlyPacksPerThread = 8;
+
+// With up to this many reductions, a costly pack's registers are limited so that an SM runs
+// kQuantGroupThreadsPerSm threads. With 768, that step spills and takes 5% longer. With amsgrad it
+// has five reductions, and is left all its registers.
+constexpr int kMaxLimitedQuantGroupReductions = 3;
+constexpr int kQuantGroupThreadsPerSm = 640;
 
 // These bound the number of partial sums. The first limits the blocks of a split row, each of which
-// has its own sum for a scalar reduction. The second is the rows that justify another worker.
-constexpr int kMaxSummedBlocksPerRow = 1024;
+// has its own sum for a scalar reduction. A sum of 2^27 elements: 87 us; with 1024 blocks, 88; with
+// 128, 91. The second is the rows that justify another worker.
+constexpr int kMaxSummedBlocksPerRow = 256;
 constexpr i64 kMinRowsPerWorker = 4;
 
 // From kTwoStageReductionFrom partial sums of a column on, they are added up in two launches, of

@@ -237,6 +237,24 @@ def test_torchs_random_numbers_and_copies_stay():
     assert_same(*pair(Samples), run=run)
 
 
+class DropsPaths(Gated):
+    def forward(self, x):
+        keeps = torch.rand(x.shape[0], device=x.device) < 0.5
+        noise = torch.randn((x.shape[-1],), device=x.device, dtype=x.dtype)
+        return x + self.mlp(x + noise) * keeps[:, None, None]
+
+
+def test_a_draw_of_a_given_size_does_not_cut_the_forward(device):
+    def run(model, x):
+        torch.manual_seed(4)
+        return model(x), torch.rand(3, device=device)
+
+    fused, stock = pair(DropsPaths, device)
+    for shape in ((9, 5, 8), (20, 2, 8)):
+        assert_same(fused, stock, shape, run)
+    assert count(fused, "silu, mul") and "left alone: nothing" in explain(fused)
+
+
 class Talks(Gated):
     def forward(self, x):
         print(f"width {x.shape[-1]}")
@@ -393,7 +411,7 @@ def test_a_gate_is_fused_between_layers_that_cannot_be_traced():
 def test_a_compiled_child_stays_compiled():
     graphs, (fused, stock) = [], pair(Gated)
     torch.compiler.reset()
-    fused.act = nn.Sequential(nn.Tanh(), nn.SiLU())
+    fused.act = Gated()
     stock.act = copy.deepcopy(fused.act)
     fused.act.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_same(fused, stock)

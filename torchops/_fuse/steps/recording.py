@@ -153,7 +153,7 @@ class Recorder(TorchFunctionMode):
             node.example = list(map(arguments.meta_like, results))
             node.kind = Kind.VIEW if is_view else Kind.OTHER
             nodes = [_item(node, at, x) for at, x in enumerate(results)]
-        self._draws.update([node] if name in ("rand_like", "randn_like") else ())
+        self._draws.update([node] if name in operations.DRAWS else ())
         if name in ("squeeze", "split", "split_with_sizes", "chunk", "unbind"):
             self.shapes.pin_length(node)
         for each, x in zip(nodes, results, strict=True):

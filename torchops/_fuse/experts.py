@@ -149,7 +149,7 @@ def experts_gate(
 ) -> Tensor:
     """The steps between the two projections, for each row of grouped_experts.py."""
     if bias is not None:
-        up = (up + bias[experts]).to(up.dtype)
+        up = (up + bias[experts.long()]).to(up.dtype)
     gated: Tensor = module._apply_gate(up) if module.has_gate else module.act_fn(up)
     return (gated * scores).to(dtype).contiguous()
 

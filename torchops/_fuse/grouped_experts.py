@@ -55,10 +55,12 @@ def forward(
     if not weights.is_transposed:
         weights = weights._replace(is_transposed=True, up=weights.up.mT, down=weights.down.mT)
     count = len(weights.up)
-    experts, order = chosen.flatten().sort(stable=True)
-    numbers = torch.arange(max(len(order), count), device=x.device)
-    inverse = torch.empty_like(order).scatter_(0, order, numbers[: len(order)]).view(chosen.shape)
-    ends = torch.searchsorted(experts, numbers[:count], right=True, out_int32=True)
+    keys = transform(_sort_keys, chosen, count, torch.int16 if count < 2**15 else torch.int32)
+    experts, order = keys.sort(stable=True)
+    numbers = torch.arange(len(order), device=x.device)
+    inverse = torch.empty_like(order).scatter_(0, order, numbers).view(chosen.shape)
+    each = torch.arange(count, dtype=keys.dtype, device=x.device)
+    ends = torch.searchsorted(experts, each, right=True, out_int32=True)
     routing, records = _Routing(order, inverse, ends), torch.is_grad_enabled()
 
     if records:
@@ -79,6 +81,11 @@ def forward(
     with torch.autocast(x.device.type, enabled=False):
         dense = transform(_score_of_each_expert, chosen, scores, weights.down_bias)
         return y.add_(dense @ weights.down_bias)
+
+
+def _sort_keys(chosen: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """A radix sort takes a launch for each byte of its keys."""
+    return chosen.clamp(-1, count).to(dtype).flatten()
 
 
 def _score_of_each_expert(chosen: Tensor, scores: Tensor, bias: Tensor) -> Tensor:

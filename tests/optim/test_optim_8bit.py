@@ -48,7 +48,7 @@ def updates(device, gradients, **options):
         p.zero_().grad, exact.zero_().grad = gradient.to(device), gradient.double()
         for optimizer in optimizers:
             optimizer.step()
-        yield p.cpu().double(), exact.clone()
+        yield p.to("cpu", F64, copy=True), exact.clone()
 
 
 def stacked(pairs):
@@ -72,7 +72,7 @@ def moments(optimizer, place=0):
     [
         (F32, {}),
         (F32, {"amsgrad": True, "maximize": True, "weight_decay": 0.3, "betas": (0.8, 0.9)}),
-        (F64, {"eps": 1e-3}),
+        (F32, {"eps": 1e-3}),
     ],
     ids=str,
 )
@@ -104,12 +104,13 @@ def test_the_state_has_the_format_of_the_manual(device):
         p.grad = torch.randn_like(p) * 1e-8 ** (
             torch.rand_like(p) * torch.linspace(0, 1, 4100).to(p)
         )
+        p.grad[::7] = 0
         optimizer.step()
     own, saved = optimizer.state[p], optimizer.state_dict()["state"][0]
     for name, key in (("max_exp_avg_sq", "max_scales"), ("exp_avg_sq", "scales")):
         scales = own[key].cpu().repeat_interleave(64)[:4100]
         bits = (scales >> 16) + (own[name].cpu().int() << (scales >> 8 & 7))
-        assert torch.equal(bits.short().view(BF16), saved[name])
+        assert torch.equal(bits.short().view(BF16) * (own[name].cpu() != 0), saved[name])
     assert len((scales >> 8 & 7).unique()) > 2
     code, offset = own["exp_avg"].cpu().int(), scales.to(torch.int8)
     e, f = code >> 4 & 7, code & 15
@@ -122,6 +123,22 @@ def test_updates_are_near_and_unbiased(device, betas):
     gradients = (0.3 + torch.randn(4096) for _ in range(300))
     got, wanted = stacked(updates(device, gradients, betas=betas))
     assert error(got, wanted) < 0.1 and got.sum() / wanted.sum() == pytest.approx(1, abs=0.005)
+
+
+def test_elements_without_gradients_cost_their_neighbours_no_precision(device):
+    is_live = torch.arange(4096) % 16 != 3
+    gradients = ((0.3 + torch.randn(4096)) * is_live for _ in range(1000))
+    got, wanted = stacked(updates(device, gradients))
+    assert error(got, wanted) < 0.06 and got.sum() / wanted.sum() == pytest.approx(1, abs=0.005)
+    assert not got[:, ~is_live].any()
+
+
+@pytest.mark.parametrize("size", [1e-60, 1e60])
+def test_float64_parameters_keep_their_range(device, size):
+    got, wanted = stacked(updates(device, torch.randn(5, 4096, dtype=F64) * size, eps=1e-80))
+    assert_close(got, wanted, rtol=1e-9, atol=0)
+    first = train(make(device, F64), 2)
+    assert_same(train(resumed(first, AdamW8bit), 2), train(first, 2))
 
 
 def test_a_block_whose_gradients_span_eight_orders_trains_everywhere(device):
@@ -263,6 +280,7 @@ def test_a_state_resumes_bit_for_bit(device, amsgrad):
     """The gradients' sizes give blocks every coarseness, and reach float32's subnormals."""
     sizes = 10 ** (torch.rand(400, 64) * torch.linspace(0, -24, 400)[:, None])
     sizes *= 10 ** torch.randint(-20, 15, (400, 1)).float()
+    sizes[::3, ::5] = 0
 
     def run(optimizer, steps):
         for step in steps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchops import _arguments as arguments
 from torchops import _torch
+from torchops._extension import native
 from torchops._interop import lists
 from torchops._ops.transform import transform
-from torchops._optim.settings import OP, Group
+from torchops._optim import settings
+from torchops._optim.settings import OP, Group, scalar_on
 from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
@@ -22,13 +26,11 @@ from torchops._program.lists import ItemGroup
 _EPSILON = 1e-6
 
 
-class Gradients(NamedTuple):
-    """Gradients of one dtype and device. If they are local shards, `sharded` has their DTensors."""
+class _Gradients(NamedTuple):
+    """Gradients of one dtype and device. Those of DTensors are this rank's shards."""
 
     tensors: Sequence[Tensor]
     places: Sequence[int]
-    scale: Tensor | None  # A GradScaler has multiplied them by this float32, on their device.
-    sharded: Sequence[Any] = ()
 
 
 class Verdict(NamedTuple):
@@ -51,43 +53,42 @@ class Clipper:
 
     def verdict(
         self,
-        kinds: Sequence[Gradients],
+        groups: Sequence[Group],
         limit: float,
         found_inf: Tensor | None,
-        groups: Sequence[Group],
-    ) -> Verdict:
-        by_sharding: dict[Any, list[Gradients]] = defaultdict(list)
-        for kind in kinds:
-            for sharding, part in _by_sharding(kind):
-                by_sharding[part.tensors[0].device, sharding].append(part)
-
+        scale: Tensor | None,
+    ) -> Verdict | None:
+        """Returns None if there is no gradient. A GradScaler has multiplied them by `scale`."""
+        params = tuple(itertools.chain.from_iterable(group["params"] for group in groups))
+        if not (by_sharding := _by_sharding(params)):
+            return None
         item_groups, outs, sums = list[ItemGroup](), list[Tensor](), []
         for (device, sharding), parts in by_sharding.items():
             first = len(outs)
-            buffer, slots = self._slots_on(device, groups)
-            for tensors, places, scale, _ in parts:
+            buffer, slots = self._slots_on(device, params)
+            scales = [] if scale is None else [[scalar_on(device, torch.float32, scale)]]
+            for tensors, places in parts:
                 program = adamw.sum_of_squares(tensors[0].dtype, scale is not None)
-                columns = [tensors] if scale is None else [tensors, [scale]]
-                item_groups.append(ItemGroup(program, columns, places))
+                item_groups.append(ItemGroup(program, [tensors, *scales], places))
                 outs += slots[len(outs) : len(outs) + len(places)]
             sums.append((buffer[first : len(outs)], sharding))
         lists.call(item_groups, outs)
 
-        total, *others = (_summed(*each) for each in sums)
+        total, *others = (_over_all_ranks(*each) for each in sums)
         for other in others:
-            total = total + other.to(total.device)
-        is_double = any(kind.tensors[0].dtype == torch.float64 for kind in kinds)
-        found = 0.0 if found_inf is None else found_inf.reshape(()).to(total.device)
+            total = total.sum() + other.sum().to(total.device)
+        is_double = any(x.columns[0][0].dtype == torch.float64 for x in item_groups)
+        found = 0.0 if found_inf is None else scalar_on(total.device, torch.float32, found_inf)
         dtype = torch.float64 if is_double else torch.float32
         return Verdict(*transform(_clip_grad_norm, total, limit, found, dtype))
 
     def _slots_on(
-        self, device: torch.device, groups: Sequence[Group]
+        self, device: torch.device, params: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        capacity = sum(len(group["params"]) for group in groups)
+        capacity = len(params)
         if (device, capacity) not in self._slots:
             # New slots mean new parameters, so each is checked once, and not at every step.
-            if any(_torch.are_any_sharded_by_fsdp1(group["params"]) for group in groups):
+            if _torch.are_any_sharded_by_fsdp1(params):
                 raise ValueError(
                     f"torchops.{OP}: max_grad_norm must be None under FullyShardedDataParallel, "
                     "whose gradients do not show their other shards; call its clip_grad_norm_"
@@ -98,26 +99,31 @@ class Clipper:
         return self._slots[device, capacity]
 
 
-def _by_sharding(kind: Gradients) -> list[tuple[Any, Gradients]]:
-    """Splits gradients by their mesh and its sharded dimensions. Whole ones have None."""
-    if not kind.sharded:
-        return [(None, kind)]
-    keys = [
-        (x.device_mesh, tuple(not p.is_replicate() for p in x.placements)) for x in kind.sharded
-    ]
-    parts = []
-    for key in dict.fromkeys(keys):
-        chosen = [each == key for each in keys]
-        tensors = list(itertools.compress(kind.tensors, chosen))
-        places = list(itertools.compress(kind.places, chosen))
-        parts.append((key, Gradients(tensors, places, kind.scale)))
-    return parts
+def _by_sharding(params: tuple[Any, ...]) -> dict[tuple[torch.device, Any], list[_Gradients]]:
+    """Splits gradients by device, and by their mesh with its sharded dimensions, or else None."""
+    found: dict[tuple[torch.device, Any], list[_Gradients]] = defaultdict(list)
+    columns = [params, tuple(map(operator.attrgetter("grad"), params))]
+    for places, (own, grads) in native.group_by_kind(columns, 0, False):
+        if grads[0] is None:
+            continue
+        settings.check_with_gradient(places[0], own[0])
+        if not arguments.has_dtensor(own[0]):
+            found[grads[0].device, None].append(_Gradients(grads, places))
+            continue
+        from torchops._interop.dtensor_lists import shard_like
+
+        keys = [(p.device_mesh, tuple(not x.is_replicate() for x in p.placements)) for p in own]
+        for key in dict.fromkeys(keys):
+            chosen = [at for at, each in enumerate(keys) if each == key]
+            shards = [shard_like(own[at], grads[at]) for at in chosen]
+            found[shards[0].device, key].append(_Gradients(shards, [places[at] for at in chosen]))
+    return found
 
 
-def _summed(squares: Tensor, sharding: Any) -> Tensor:
-    """Adds up this rank's sums, and then those of the ranks that hold other shards."""
+def _over_all_ranks(squares: Tensor, sharding: Any) -> Tensor:
+    """Adds the sums of the ranks that hold other shards. Whole gradients' are left as they are."""
     if sharding is None:
-        return squares.sum()
+        return squares
     from torchops._interop import dtensor
 
     return dtensor.sum_over_shards(squares.sum(), *sharding)
@@ -126,6 +132,6 @@ def _summed(squares: Tensor, sharding: Any) -> Tensor:
 def _clip_grad_norm(
     squares: Tensor, limit: float, found_inf: Tensor | float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    norm = squares.sqrt()
+    norm = squares.sum().sqrt()
     factor = (limit / (norm + _EPSILON)).clamp(max=1)
     return norm.to(dtype), factor, (~(norm < math.inf) | (found_inf != 0)).float()

@@ -27,8 +27,13 @@ _MIN_ELEMENTS = 4096
 
 
 def are_large(params: Sequence[Tensor]) -> tuple[bool, ...]:
-    """Tells which parameters hold codes. It goes by global sizes, so all ranks agree."""
+    """Tells which parameters are large. It goes by global sizes, so all ranks agree."""
     return native.have_elements(tuple(params), _MIN_ELEMENTS)  # type: ignore[no-any-return]
+
+
+def gets_codes(p: Tensor) -> bool:
+    """A float64 parameter keeps AdamW's moments, because the codes have only float32's range."""
+    return p.dtype != torch.float64 and are_large([p])[0]
 
 
 def zeros(like: Tensor, name: str) -> Tensor:

@@ -154,7 +154,7 @@ def _checked_state(
                 f"torchops.{OP}: state_dict must give parameter {place} an {name} of shape "
                 f"{tuple(p.shape)}, got {tuple(saved[name].shape)}"
             )
-    if quantises and all(quantised_state.are_large([p])):
+    if quantises and quantised_state.gets_codes(p):
         state = quantised_state.encoded(p, state)
     else:
         state |= {name: saved[name].to(p.device, settings.moment_dtype(group, p)) for name in names}

@@ -116,6 +116,16 @@ def check_parameter(name: str, p: Tensor) -> None:
         raise ValueError(f"torchops.{OP}: {name} must not be partial, got {p.placements}")  # type: ignore[attr-defined]
 
 
+def check_with_gradient(place: int, p: Any) -> None:
+    check_parameter(f"parameter {place}", p)
+    check_kind(f"the gradient of parameter {place}", p.grad)
+
+
+def scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
+    x = x.reshape(()) if x.dim() else x
+    return x.to(device, dtype, non_blocking=device.type == "cuda")
+
+
 def moment_dtype(group: Group, p: Tensor) -> torch.dtype:
     """Returns the moments' dtype. Squared gradients underflow float16, so that gets float32."""
     return group["state_dtype"] or (torch.float32 if p.dtype == torch.float16 else p.dtype)

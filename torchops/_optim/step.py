@@ -6,12 +6,13 @@ A parameter's *place* is its index among the parameters of all the groups. Param
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +24,10 @@ from torchops._dtypes import wrap
 from torchops._extension import native
 from torchops._interop import lists
 from torchops._optim import quantised_state, salts, settings
-from torchops._optim.clipping import Clipper, Gradients
+from torchops._optim.clipping import Clipper, Verdict
 from torchops._optim.quantised_state import MOMENTS, SCALES
 from torchops._optim.random_state import STEP_DTYPE, RandomState
-from torchops._optim.settings import OP, Group
+from torchops._optim.settings import OP, Group, scalar_on
 from torchops._program import adamw
 from torchops._program.lists import ItemGroup
 
@@ -57,7 +58,7 @@ class _Kind(NamedTuple):
 
     program: str
     columns: list[Column]
-    gradients: Gradients
+    places: Sequence[int]
 
 
 class OptimizerStep:
@@ -95,7 +96,11 @@ class OptimizerStep:
         self._new_fingerprints: list[tuple[int, Tensor, int]] = []
 
     def run(self, groups: Sequence[Group], clipper: Clipper) -> None:
-        first = 0
+        first, verdict = 0, None
+        # The norm is launched first, so that the GPU works while the host collects the step.
+        if self._limit is not None:
+            with _in_own_terms():
+                verdict = clipper.verdict(groups, self._limit, self._found_inf, self._grad_scale)
         for group in groups:
             numbers, params = settings.numbers(group), tuple(group["params"])
             moments = MOMENTS[: 2 + bool(group["amsgrad"])]
@@ -106,12 +111,12 @@ class OptimizerStep:
                 columns.append(quantised_state.are_large(params))
             for places, (own, grads, steps, *held) in native.group_by_kind(columns, first, False):
                 if grads[0] is not None:
-                    has_codes = self._quantises and held[-1][0]
+                    has_codes = self._quantises and quantised_state.gets_codes(own[0])
                     state = dict(zip(names if has_codes else moments, held, strict=False))
                     self._add(group, numbers, places, own, grads, steps, state)
             first += len(params)
         if self._kinds:
-            self._store(self._launch(clipper, groups))
+            self._store(self._launch(verdict))
         elif self._limit is not None:
             self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
 
@@ -126,8 +131,7 @@ class OptimizerStep:
         state: dict[str, Column],
     ) -> None:
         """Adds parameters of one kind, creating or converting their state."""
-        settings.check_parameter(f"parameter {places[0]}", params[0])
-        settings.check_kind(f"the gradient of parameter {places[0]}", grads[0])
+        settings.check_with_gradient(places[0], params[0])
         device = params[0].device
         dtype = None if SCALES[0] in state else settings.moment_dtype(group, params[0])
         is_new, is_stochastic = steps[0] is None, group["rounding"] == "stochastic"
@@ -146,15 +150,13 @@ class OptimizerStep:
         columns = [params, grads, *held]
 
         seed = wrap(settings.seed(group) * _SEED_STRIDE, torch.int64)
-        if is_sharded := arguments.has_dtensor(params[0]):
+        if arguments.has_dtensor(params[0]):
             count = len(columns) if dtype else 2  # Codes are local already.
             self._dtensors += itertools.chain(params, *columns[2:count])
             is_random = rounds and (is_stochastic or not dtype)
             columns[:count], seeds = _local(columns[:count], seed, param_salts, is_random)
         else:
             seeds = _seeds(seed, param_salts)
-        scale = None if self._grad_scale is None else _scalar_on(device, _F32, self._grad_scale)
-        gradients = Gradients(columns[1], places, scale, params if is_sharded else ())
         rank, columns = (0, columns) if dtype else _in_memory_order(columns)
 
         factors = [x if isinstance(x, float) else x.to(device) for x in numbers]
@@ -168,13 +170,13 @@ class OptimizerStep:
             bool(group["maximize"]),
             is_stochastic,
             self._may_skip,
-            scale is not None,
+            self._grad_scale is not None,
             self._limit is not None,
         )
         counter = self._random.counter(steps[0].device)
         shared = ([x] for x in (counter if counter.is_cpu else counter.to(device), *factors))
         inputs = [*columns, steps, seeds, *shared]
-        self._kinds.append(_Kind(adamw.program(variant), inputs, gradients))
+        self._kinds.append(_Kind(adamw.program(variant), inputs, places))
         written = [columns[0], *columns[2:], *columns[1:2] * variant.is_scaled]
         outs: list[Any] = [None] * (len(params) * len(written))
         for index, column in enumerate(written):
@@ -228,7 +230,7 @@ class OptimizerStep:
             zeros = [torch.zeros((), dtype=STEP_DTYPE, device=device) for _ in params]
             steps = self._new("step", params, zeros)
         elif count.device != device or count.dtype != STEP_DTYPE:
-            steps = self._new("step", params, [_scalar_on(device, STEP_DTYPE, x) for x in steps])
+            steps = self._new("step", params, [scalar_on(device, STEP_DTYPE, x) for x in steps])
         self._counts[device] += steps
         return steps
 
@@ -253,23 +255,15 @@ class OptimizerStep:
         self._new_state.append((name, params, column))
         return column
 
-    def _launch(self, clipper: Clipper, groups: Sequence[Group]) -> Tensor | None:
+    def _launch(self, verdict: Verdict | None) -> Tensor | None:
         """Runs the step. If it may be skipped, returns a tensor that is not 0 where it was."""
-        skips, verdict, item_groups = self._found_inf, None, []
-        try:
-            if self._limit is not None:
-                gradients = [kind.gradients for kind in self._kinds]
-                verdict = clipper.verdict(gradients, self._limit, skips, groups)
-                skips = verdict.skips
-            for program, columns, (grads, places, scale, _) in self._kinds:
-                given = ((_F32, skips), (_F32, scale), (torch.float64, verdict and verdict.factor))
-                last = ([_scalar_on(grads[0].device, to, x)] for to, x in given if x is not None)
-                item_groups.append(ItemGroup(program, [*columns, *last], places))
+        skips, factor = (verdict.skips, verdict.factor) if verdict else (self._found_inf, None)
+        given, item_groups = ((_F32, skips), (_F32, self._grad_scale), (torch.float64, factor)), []
+        for program, columns, places in self._kinds:
+            last = ([scalar_on(columns[1][0].device, to, x)] for to, x in given if x is not None)
+            item_groups.append(ItemGroup(program, [*columns, *last], places))
+        with _in_own_terms():
             lists.call(item_groups, self._outs)
-        except (TypeError, ValueError) as error:
-            for theirs, ours in _MESSAGE_REWRITES.items():
-                error.args = (re.sub(theirs, ours, str(error)),)
-            raise
         self.grad_norm = verdict.norm if verdict else None
         return skips
 
@@ -287,7 +281,7 @@ class OptimizerStep:
         counter = self._random.counter(torch.device("cpu"))
         self._counts[counter.device].append(counter)
         for device, steps in self._counts.items():
-            own = None if skips is None else _scalar_on(device, _F32, skips)
+            own = None if skips is None else scalar_on(device, _F32, skips)
             if native.increment_steps(steps, own):
                 continue
             if own is None:
@@ -296,8 +290,14 @@ class OptimizerStep:
                 _torch.foreach_add_(steps, (own == 0).to(STEP_DTYPE), alpha=1)
 
 
-def _scalar_on(device: torch.device, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return x.reshape(()).to(device, dtype, non_blocking=device.type == "cuda")
+@contextlib.contextmanager
+def _in_own_terms() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        for theirs, ours in _MESSAGE_REWRITES.items():
+            error.args = (re.sub(theirs, ours, str(error)),)
+        raise
 
 
 def _in_memory_order(columns: list[Column]) -> tuple[int, list[Column]]:

@@ -75,20 +75,21 @@ def program(variant: StepVariant) -> str:
         """Returns 1 - beta^step. Computed directly, it would have only four digits in float32."""
         return -(step.to(wide) * (beta - 1).to(wide).log1p()).expm1()  # type: ignore[no-any-return]
 
-    def unless_skipped(old: Value, new: Value) -> Value:
+    def unless_skipped(old: Value | float, new: Value) -> Value:
         return skips.where(old, new) if skips else new
 
-    m = beta1.to(wide) * moments[0] + (1 - beta1).to(wide) * g
-    v = beta2.to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
-    averages = [m, v, *(largest.maximum(v) for largest in moments[2:])]
+    # A skipped step has no gradient, betas of 1 and a rate of 0, which saves a select for each
+    # result. Storing the old values again keeps them, however they are rounded or encoded.
+    g, lr, eps = unless_skipped(0, g), unless_skipped(0, lr), unless_skipped(1, eps)
+    m = unless_skipped(1, beta1).to(wide) * moments[0] + (1 - beta1).to(wide) * g
+    v = unless_skipped(1, beta2).to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
+    kept = [m, v, *(unless_skipped(largest, largest.maximum(v)) for largest in moments[2:])]
     numerator = lr.to(wide) / correction(beta1) * m
-    root = (averages[-1], 1 / correction(beta2).sqrt(), eps.to(wide))
+    root = (kept[-1], 1 / correction(beta2).sqrt(), eps.to(wide))
     updated = p * (1 - lr * decay).to(wide) - tensors.divide_by_root(numerator, *root)
 
     random_bits = axes.apply("noise", seed, 0, tensors.numbered, dtype=torch.uint32)
-    updated = _rounded(variant, unless_skipped(p, updated), variant.parameter, random_bits)
-    # Storing the old moments again keeps their values, however they are rounded or encoded.
-    kept = list(map(unless_skipped, moments, averages))
+    updated = _rounded(variant, updated, variant.parameter, random_bits)
     outputs = [tensors.output(updated), *tensors.state(kept, random_bits)]
     if variant.is_scaled:
         outputs.append(tensors.output(unless_skipped(gradient, unscaled).to(variant.gradient)))
@@ -150,7 +151,7 @@ class _WithMoments:
 
 
 class _WithCodes:
-    """The same where the moments are codes. The program then works on the flattened tensors.
+    """The same where the moments are codes. The program works on flattened tensors, in float32.
 
     Codes always round stochastically: to nearest, a moment with a beta near 1 would never move.
     """
@@ -165,13 +166,10 @@ class _WithCodes:
 
     @staticmethod
     def divide_by_root(*operands: Value) -> Value:
-        if operands[0].dtype == torch.float64:
-            return _WithMoments.divide_by_root(*operands)
         return formats.codec("divide_by_root", torch.float32, *operands)
 
     def output(self, x: Value) -> ValueWithLayout:
         return self._blocks.shaped(x)
 
     def state(self, moments: Sequence[Value], random_bits: Value) -> list[ValueWithLayout]:
-        singles = [x.to(torch.float32) for x in moments]
-        return self._blocks.stored(moment_codes.encoded(self._blocks, singles, random_bits))
+        return self._blocks.stored(moment_codes.encoded(self._blocks, moments, random_bits))

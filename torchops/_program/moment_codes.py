@@ -26,9 +26,10 @@ DECODED = torch.bfloat16
 _F32, _I32 = torch.float32, torch.int32
 _MANTISSA, _ONE, _TWO, _EXPONENT, _SIGN = 23, 0x3F800000, 0x40000000, 0x7F800000, -(2**31)
 
-# A second moment's codes are consecutive floats, less their last 16 + `coarseness` bits. On the
-# coarsest grid those have 3 significant bits, and span 2^63.
-_STEPS, _MAX_COARSENESS = 255, 5
+# A second moment's codes from 1 on are consecutive floats, less their last 16 + `coarseness` bits.
+# On the coarsest grid those have 3 significant bits, and span 2^63. Code 0 is zero, so that an
+# element without gradients does not make its block's grid coarse. Subnormals count as zero.
+_STEPS, _MAX_COARSENESS, _SMALLEST = 254, 5, 2.0**-126
 # A first moment's code is a sign and an e3m4 float, which counts units of 2^offset times the power
 # of two below the second moment's root. Its smallest step is 1/8 of a unit.
 _FIRST_DROPPED, _FIRST_LARGEST, _FIRST_LARGEST_BITS = 19, 248.0, 0x43780000
@@ -91,23 +92,26 @@ def decoded(blocks: Blocks, state: Sequence[Value]) -> list[Value]:
     # The code's bits make a float y from 2 to 496. Below 4 it stands for y - 2, and else for y / 2.
     y = (codes << _FIRST_DROPPED & 127 << _FIRST_DROPPED | _TWO).bits(_F32)
     units = (y - 2).bits(_I32).minimum((y * 0.5).bits(_I32))
-    return [units.bits(_F32) * unit.bits(_F32), *(x.bits(_F32) for x in seconds)]
+    seconds = [code.truth().where(x.bits(_F32), 0) for code, x in zip(others, seconds, strict=True)]
+    return [units.bits(_F32) * unit.bits(_F32), *seconds]
 
 
 def encoded(blocks: Blocks, moments: Sequence[Value], random_bits: Value | None) -> list[Value]:
     """Returns the state for float32 moments. Without `random_bits`, they round to nearest.
 
     No second moment may have its sign bit set. An element whose moments are not finite gets zeros,
-    so that the rest of its block trains on.
+    so that the rest of its block trains on. A first moment is zero wherever its second is.
     """
     is_sound = functools.reduce(Value.__add__, map(abs, moments)) < 2.0**127
-    first, *seconds = (is_sound.where(x, 0) for x in moments)
+    are_kept = [is_sound & (x >= _SMALLEST) for x in moments[1:]]
+    first = are_kept[0].where(moments[0], 0)
+    seconds = [is_kept.where(x, 0) for is_kept, x in zip(are_kept, moments[1:], strict=True)]
     grids = [_Grid.spanning(blocks, x) for x in seconds]
     codes = [grid.codes_of(blocks, x, random_bits) for grid, x in zip(grids, seconds, strict=True)]
     scales = [grid.stored() for grid in grids]
 
     # Negating the exponent that `decoded` takes from the second moment gives the reciprocal.
-    halved = _Grid(_ONE * 3 // 2 + 2**_MANTISSA - 1 - (grids[0].lowest >> 1), -(grids[0].step >> 1))
+    halved = _Grid(_ONE * 3 // 2 + 2**_MANTISSA - 1 - (grids[0].base >> 1), -(grids[0].step >> 1))
     ratio = first * (halved.bits_of(blocks, codes[0]) & _EXPONENT).bits(_F32)
     offset = _exponent_within(_FIRST_LARGEST, blocks.largest(abs(ratio)))
     offset = offset.maximum(_MIN_OFFSET).minimum(_MAX_OFFSET)
@@ -130,17 +134,19 @@ def _exponent_within(limit: float, x: Value) -> Value:
 
 
 class _Grid(NamedTuple):
-    """A block's second moments: code c stands for the float whose bits are lowest + c * step."""
+    """A block's second moments: code c > 0 stands for the float with bits base + c * step."""
 
-    lowest: Value
+    base: Value
     step: Value
     coarseness: Value | None = None  # The step is 2^(16 + coarseness).
 
     @staticmethod
     def spanning(blocks: Blocks, x: Value) -> _Grid:
-        """Returns each block's finest grid that spans it, or else the coarsest below its top."""
+        """Returns each block's finest grid that spans it but for zeros, or else the coarsest."""
         high = blocks.largest(x).bits(_I32) + 65535 >> 16
-        low = abs(blocks.largest(-x)).bits(_I32) >> 16
+        # This difference reverses the order of positive floats, and leaves a zero below them all.
+        reverse = (_SIGN - x.bits(_I32)).bits(_F32)
+        low = -blocks.largest(reverse).bits(_I32) >> 16 & 32767
 
         def top(coarseness: Value) -> Value:
             return -(-high >> coarseness)
@@ -150,7 +156,8 @@ class _Grid(NamedTuple):
         is_short = top(guess) - (low >> guess) > _STEPS
         coarseness = (guess + is_short.to(_I32)).minimum(_MAX_COARSENESS)
         step = high.like(65536) << coarseness
-        return _Grid((low >> coarseness).maximum(top(coarseness) - _STEPS) * step, step, coarseness)
+        lowest = (low >> coarseness).maximum(top(coarseness) - _STEPS).maximum(1)
+        return _Grid((lowest - 1) * step, step, coarseness)
 
     @staticmethod
     def stored_in(scales: Value) -> _Grid:
@@ -158,10 +165,10 @@ class _Grid(NamedTuple):
 
     def stored(self) -> Value:
         assert self.coarseness
-        return self.lowest | self.coarseness << 8
+        return self.base | self.coarseness << 8
 
     def bits_of(self, blocks: Blocks, codes: Value) -> Value:
-        return codes * blocks.spread(self.step) + blocks.spread(self.lowest)
+        return codes * blocks.spread(self.step) + blocks.spread(self.base)
 
     def codes_of(self, blocks: Blocks, x: Value, random_bits: Value | None) -> Value:
         """A moment below the grid rounds up, since one that is too small gives too large a step."""
@@ -170,8 +177,8 @@ class _Grid(NamedTuple):
             fraction = random_bits.bits(_I32) & blocks.spread(self.step - 1)
         else:
             fraction = blocks.spread(self.step >> 1)
-        above = x.bits(_I32) + fraction - blocks.spread(self.lowest)
-        return (above >> blocks.spread(self.coarseness + 16)).maximum(0)  # type: ignore[no-any-return]
+        above = x.bits(_I32) + fraction - blocks.spread(self.base)
+        return (above >> blocks.spread(self.coarseness + 16)).maximum(x.bits(_I32).minimum(1))  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -151,9 +151,9 @@ class AdamW(torch.optim.Optimizer):
 class AdamW8bit(AdamW):
     """AdamW that holds each moment in a byte, with a scale for each block of 64 elements.
 
-    Parameters of under 4096 elements keep AdamW's moments. The bytes always round stochastically,
-    whatever `rounding` is. `state_dict` gives the moments as bfloat16, which holds them exactly, so
-    it loads into the other optimizers, and they into this one.
+    Parameters of under 4096 elements, and float64 ones, keep AdamW's moments. The bytes always
+    round stochastically, whatever `rounding` is. `state_dict` gives the moments as bfloat16, which
+    holds them exactly, so it loads into the other optimizers, and they into this one.
     """
 
     _quantises = True

@@ -255,6 +255,26 @@ def test_a_draw_of_a_given_size_does_not_cut_the_forward(device):
     assert count(fused, "silu, mul") and "left alone: nothing" in explain(fused)
 
 
+class DrawsAnyhow(Gated):
+    def forward(self, x):
+        first = torch.rand(x.shape[0], 1, 1, device=x.device)
+        second = torch.rand(x.shape)
+        unused = torch.randn_like(x)
+        return self.mlp(x + unused if x is None else x) * first + second
+
+
+def test_a_draw_that_is_left_alone_is_named_and_the_rest_is_fused():
+    def run(model, x):
+        torch.manual_seed(4)
+        return model(x), torch.rand(3)
+
+    fused, stock = pair(DrawsAnyhow)
+    assert_same(fused, stock, run=run)
+    assert count(fused, "silu, mul") and count(fused, "", "left alone") == 3
+    for reason in ("randn_like(x)` draws random", "one by one", "rand without device="):
+        assert count(fused, reason, "left alone") == 1
+
+
 class Talks(Gated):
     def forward(self, x):
         print(f"width {x.shape[-1]}")

@@ -31,11 +31,11 @@ PRODUCTS = frozenset("linear addmm matmul __matmul__ mm".split())
 CONVOLUTIONS = frozenset(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 DRAWS = frozenset("rand randn rand_like randn_like".split())
 # These run only with a `device`, since a trace hides the mode that sets the default one.
-_FACTORIES = frozenset("arange zeros ones full rand randn".split())
+FACTORIES = frozenset("arange zeros ones full rand randn".split())
 # These change no operand, so a trace may run them. They stay calls of their own.
 _CALLS = CONVOLUTIONS.union(
     DRAWS,
-    _FACTORIES,
+    FACTORIES,
     """bmm baddbmm einsum outer scaled_dot_product_attention pad interpolate repeat roll flip tril
     repeat_interleave triu topk max min argmax cumsum gather index_select detach data avg_pool1d
     avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d pixel_shuffle view_as_real view_as_complex
@@ -54,8 +54,8 @@ def can_run(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if name == "embedding":
         return "max_norm" in kwargs and kwargs["max_norm"] is None
-    if name in _FACTORIES or name in ("tensor", "as_tensor", "scalar_tensor"):
-        is_placed = name in _FACTORIES and kwargs.get("device") is not None
+    if name in FACTORIES or name in ("tensor", "as_tensor", "scalar_tensor"):
+        is_placed = name in FACTORIES and kwargs.get("device") is not None
         return is_placed or bool(calls.scalar_factory(name, args, kwargs))
     return is_known(name)
 

@@ -43,7 +43,7 @@ class Recorder(TorchFunctionMode):
         self.guard, self.shapes = guard, graph.Shapes(guard.operands)
         self._operands: dict[int, Node] = {}
         self._saved_bases: set[int] = set()
-        self._draws: set[Node] = set()
+        self._draws: dict[Node, int] = {}  # Each call that draws random numbers, with its line.
         self.calls = 0
 
     def run(self, fn: Any, positional: int, keywords: list[str]) -> Any:
@@ -57,7 +57,8 @@ class Recorder(TorchFunctionMode):
         if self.guard.asks_types and self.shapes.tape.entries:
             raise Refusal("calls type, and uses a size")
         result = self._output(result, set())
-        if not self._draws <= set(graph.ordered(graph.nodes_in(result))):
+        if unused := self._draws.keys() - graph.ordered(graph.nodes_in(result)):
+            self.guard.line = min(map(self._draws.__getitem__, unused))
             raise Refusal("draws random numbers that it does not use")
         return result
 
@@ -126,7 +127,8 @@ class Recorder(TorchFunctionMode):
         if names.writes(name, kwargs):
             return self._in_place(func, name, args, kwargs)
         if not operations.can_run(name, args, kwargs):
-            raise Refusal(f"calls {name}, which is not traced")
+            lacks_device = name in operations.FACTORIES and kwargs.get("device") is None
+            raise Refusal(f"calls {name}{' without device=' * lacks_device}, which is not traced")
         return self._record(func, name, args, kwargs)
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,7 +155,8 @@ class Recorder(TorchFunctionMode):
             node.example = list(map(arguments.meta_like, results))
             node.kind = Kind.VIEW if is_view else Kind.OTHER
             nodes = [_item(node, at, x) for at, x in enumerate(results)]
-        self._draws.update([node] if name in operations.DRAWS else ())
+        if name in operations.DRAWS:
+            self._draws[node] = self.guard.line
         if name in ("squeeze", "split", "split_with_sizes", "chunk", "unbind"):
             self.shapes.pin_length(node)
         for each, x in zip(nodes, results, strict=True):

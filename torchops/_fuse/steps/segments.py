@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 import threading
 import weakref
 from collections import deque
@@ -31,6 +32,7 @@ from torchops._fuse.steps.plans import Plan
 _MAX_SETTINGS = 32
 _MAX_PLANS = 12
 _MAX_SHARED = 64
+_UNPACKED_SIZES = r"takes 1 positional argument|got \(ProxyNumber, "
 
 _lock = threading.RLock()
 # This holds the thread that is tracing, for which every fused module runs its stock forward.
@@ -188,10 +190,9 @@ class Segment:
 
     def _cut(self, module: Module, line: int, error: BaseException) -> Cut:
         reason = str(error) if isinstance(error, Refusal) else f"raises {error!r}"
-        if isinstance(error, TypeError) and "takes 1 positional argument" in reason:
-            reason = (
-                "passes sizes one by one, and not as a tuple"  # torch's parser cannot take those.
-            )
+        # torch's parser takes symbolic sizes only in a tuple.
+        if isinstance(error, TypeError) and re.search(_UNPACKED_SIZES, reason):
+            reason = "passes sizes one by one, and not as a tuple"
         if isinstance(run := self._run, str):
             return Cut(self._stock, f"its forward {reason}, and {run}")
         at = run.step_at(line)

@@ -1,5 +1,6 @@
 """The settings, options and fixtures that every test shares."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,9 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # Test processes share the cores, so an idle thread must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# With torch and transformers loaded, Python's usual collections take a tenth of the tests' time.
+gc.set_threshold(50_000)
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -45,6 +49,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="no GPU"))
         if item.get_closest_marker("stress") and not config.getoption("--stress"):
             item.add_marker(pytest.mark.skip(reason="needs --stress"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

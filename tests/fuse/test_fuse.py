@@ -23,6 +23,7 @@ from helpers.decoders import (
     transformers,
 )
 from helpers.fused_modules import count
+from helpers.sweeps import cases
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -33,6 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error:torchops")
 
 BF16 = torch.bfloat16
 every_family = pytest.mark.parametrize("family", FAMILIES)
+swept_families = pytest.mark.parametrize("family, device", cases(FAMILIES, ["llama", "gemma2"]))
 
 
 def assert_all_fused(model, family="llama"):
@@ -53,7 +55,7 @@ def test_float32(device, size, family):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@every_family
+@swept_families
 def test_bfloat16_is_as_close_to_float32_as_stock(device, size, family, autocast):
     fused, stock = both(family, device, torch.float32 if autocast else BF16)
     exact = outcome(copy.deepcopy(stock).float())
@@ -96,7 +98,7 @@ def test_variants(device, large, family, settings):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@every_family
+@swept_families
 def test_gradient_checkpointing(device, size, family, reentrant):
     fused, stock = both(family, device)
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -135,7 +137,7 @@ def test_a_pickle_opens_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
 
 
-@every_family
+@swept_families
 def test_compile_has_no_graph_break(device, family):
     torch.compiler.reset()
     fused, stock = both(family, device)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import axis_functions, random_axes
 from helpers.onnx_export import Exported
 from helpers.row_functions import FUNCTIONS, cross_entropy, listed
+from helpers.sweeps import sample
 
 from torchops import transform
 
@@ -35,7 +36,7 @@ def test_every_function(dynamic):
     assert_same(exported, *(inputs(7, 21) if dynamic else inputs(3, 12)))
 
 
-@pytest.mark.parametrize("name", axis_functions.CALLS)
+@pytest.mark.parametrize("name", sample(axis_functions.CALLS, list(axis_functions.CALLS)[::2]))
 def test_axes_with_another_batch(name):
     fn, *args = axis_functions.make(name, "cpu", torch.float32)
     # torch cannot export a view by the dynamic size of a weight, with or without a transform.

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import onnx_models as models
 from helpers.onnx_export import Exported
+from helpers.sweeps import sample
 
 import torchops
 from torchops._dtypes import DTYPES, is_narrow_float, name_of, wrap
@@ -46,7 +47,7 @@ def hard_values(dtype):
     return torch.cat([chosen, models.any_bits(dtype, 2000)])
 
 
-@pytest.mark.parametrize("source", DTYPES, ids=name_of)
+@pytest.mark.parametrize("source", sample(DTYPES, list(DTYPES)[::3]), ids=name_of)
 def test_every_pair(source):
     cases = list(itertools.product(DTYPES, OVERFLOWS))
     x = hard_values(source)

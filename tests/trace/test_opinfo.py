@@ -1,6 +1,7 @@
 """Tests transform against eager torch, on the OpInfo samples of torch's own tests.
 
-A seeded few of each operation run by default, and all of them with --stress.
+By default a seeded few run: of each operation on a GPU, and of every third on the CPU. With
+--stress, all of them do.
 """
 
 import functools
@@ -9,6 +10,7 @@ import random
 
 import pytest
 import torch
+from helpers.sweeps import cases
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -134,7 +136,7 @@ def samples(op, device, dtype, make):
     return list(make(device, dtype)) if op.supports_dtype(dtype, device) else []
 
 
-every_operation = pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+BY_NAME = {op.full_name: op for op in OPERATIONS}
 pytestmark = pytest.mark.filterwarnings("ignore:torchops.transform.*traced again")
 
 
@@ -142,18 +144,19 @@ def test_the_table_finds_its_operations():
     assert len(OPERATIONS) > 190
 
 
-@every_operation
-def test_some_samples(op, device):
+@pytest.mark.parametrize("name, device", cases(BY_NAME, list(BY_NAME)[::3]))
+def test_some_samples(name, device):
+    op = BY_NAME[name]
     chooser = random.Random(op.full_name)
     dtype = torch.float64 if op.supports_dtype(torch.float64, device) else torch.int32
-    cases = samples(op, device, dtype, op.sample_inputs)
-    chooser.shuffle(cases)
-    taken = filter(functools.partial(check, op), cases)
+    found = samples(op, device, dtype, op.sample_inputs)
+    chooser.shuffle(found)
+    taken = filter(functools.partial(check, op), found)
     assert list(itertools.islice(taken, 3 if op.name.rpartition(".")[2] in ON_AXES else 1))
 
 
 @pytest.mark.stress
-@every_operation
+@pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
 def test_every_sample(op, device):
     taken = 0
     for dtype in (torch.float64, torch.float32, torch.int64, torch.int8, torch.bool):

@@ -7,10 +7,10 @@ import torch
 from helpers import oracle
 from helpers.fusing import (
     between_neighbours,
-    cases,
     compiled,
     fuse_regardless_of_speed,  # noqa: F401
 )
+from helpers.sweeps import cases
 
 from torchops import cast, cast_many, convert_halfs, shuffle_channel
 

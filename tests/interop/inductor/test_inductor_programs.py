@@ -10,12 +10,12 @@ from helpers.function_tables import INTEGER
 from helpers.fusing import (
     between_neighbours,
     calls_in,
-    cases,
     compiled,
     fuse_regardless_of_speed,  # noqa: F401
     sources,
 )
 from helpers.random_rows import random_call
+from helpers.sweeps import cases
 from torch.testing import assert_close
 
 import torchops

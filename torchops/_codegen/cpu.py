@@ -21,7 +21,7 @@ from torchops._codegen.source import CFunction, Writer
 from torchops._extension import native
 from torchops._program.launch import Launch
 
-_FLAGS = ("-std=c++17", *recipe.CPU_FLAGS, "-w", "-shared", "-fPIC", "-s")
+_FLAGS = ("-std=c++17", *recipe.CPU_FLAGS, "-w", "-pipe", "-shared", "-fPIC", "-s")
 
 # A source's first line names its instruction set. The features are those in csrc/numeric/isa/.
 _CHOICE = "#define TORCHOPS_ISA "

@@ -14,6 +14,8 @@ from torchops._extension import build_record
 
 _DEFAULT_LIMIT_MB = 256
 _CHECKSUM_BYTES = 32
+# The cache is trimmed about this often while as many bytes as its limit are written.
+_TRIMS_PER_FILLING = 256
 
 
 def cached(description: str, compile: Callable[[], bytes]) -> bytes:
@@ -30,7 +32,9 @@ def cached(description: str, compile: Callable[[], bytes]) -> bytes:
     limit, code = _limit(), compile()
     with contextlib.suppress(OSError):
         _write(path, _checksum(name, code) + code)
-        _trim(path.parent, limit)
+        # Listing a full cache takes as long as compiling, so the name's hash picks a few writes.
+        if int(name[:4], 16) / 2**16 * limit < len(code) * _TRIMS_PER_FILLING:
+            _trim(path.parent, limit)
     return code
 
 

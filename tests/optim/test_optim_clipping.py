@@ -187,3 +187,23 @@ def test_each_of_a_thousand_parameters_counts_only_the_steps_taken(device):
     params[500].grad[0] = math.inf
     optimizer.step()
     assert {float(state["step"]) for state in train(optimizer, 1).state.values()} == {3}
+
+
+@pytest.mark.parametrize("kind", [AdamW, AdamW8bit])
+def test_a_skipped_step_keeps_every_bit(device, kind):
+    """Comparing values would not see a zero that changes its sign."""
+    p = torch.ones(8192, device=device)
+    optimizer, p.grad = kind([p], max_grad_norm=1.0), torch.randn_like(p)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    saved["state"][0]["exp_avg"][::3] *= 0
+    optimizer.load_state_dict(saved)
+    p[::2] = torch.randn_like(p[::2]) * 0
+
+    def bits():
+        state = optimizer.state_dict()["state"][0]
+        return [x.clone().view(torch.uint8) for x in (p, state["exp_avg"], state["exp_avg_sq"])]
+
+    before, p.grad[0] = bits(), torch.nan
+    optimizer.step()
+    assert_close(bits(), before, rtol=0, atol=0)

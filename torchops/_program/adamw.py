@@ -78,9 +78,9 @@ def program(variant: StepVariant) -> str:
     def unless_skipped(old: Value | float, new: Value) -> Value:
         return skips.where(old, new) if skips else new
 
-    # A skipped step has no gradient, betas of 1 and a rate of 0, which saves a select for each
-    # result. Storing the old values again keeps them, however they are rounded or encoded.
-    g, lr, eps = unless_skipped(0, g), unless_skipped(0, lr), unless_skipped(1, eps)
+    # A skipped step has betas of 1 and a gradient of -0, the only number whose addition changes no
+    # bits. That saves a select for each moment. Rounding or encoding them again keeps their values.
+    g = unless_skipped(-0.0, g)
     m = unless_skipped(1, beta1).to(wide) * moments[0] + (1 - beta1).to(wide) * g
     v = unless_skipped(1, beta2).to(wide) * moments[1] + (1 - beta2).to(wide) * g * g
     kept = [m, v, *(unless_skipped(largest, largest.maximum(v)) for largest in moments[2:])]
@@ -89,7 +89,7 @@ def program(variant: StepVariant) -> str:
     updated = p * (1 - lr * decay).to(wide) - tensors.divide_by_root(numerator, *root)
 
     random_bits = axes.apply("noise", seed, 0, tensors.numbered, dtype=torch.uint32)
-    updated = _rounded(variant, updated, variant.parameter, random_bits)
+    updated = _rounded(variant, unless_skipped(p, updated), variant.parameter, random_bits)
     outputs = [tensors.output(updated), *tensors.state(kept, random_bits)]
     if variant.is_scaled:
         outputs.append(tensors.output(unless_skipped(gradient, unscaled).to(variant.gradient)))

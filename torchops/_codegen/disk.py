@@ -32,7 +32,7 @@ def cached(description: str, compile: Callable[[], bytes]) -> bytes:
     limit, code = _limit(), compile()
     with contextlib.suppress(OSError):
         _write(path, _checksum(name, code) + code)
-        # Listing a full cache takes as long as compiling, so the name's hash picks a few writes.
+        # Listing a full cache takes as long as compiling, so only a sample of writes trims it.
         if int(name[:4], 16) / 2**16 * limit < len(code) * _TRIMS_PER_FILLING:
             _trim(path.parent, limit)
     return code

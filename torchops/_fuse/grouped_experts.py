@@ -84,7 +84,7 @@ def forward(
 
 
 def _sort_keys(chosen: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """A radix sort takes a launch for each byte of its keys."""
+    """Narrows the experts' numbers, since a radix sort takes a launch for each byte of a key."""
     return chosen.clamp(-1, count).to(dtype).flatten()
 
 

@@ -121,7 +121,7 @@ def _by_sharding(params: tuple[Any, ...]) -> dict[tuple[torch.device, Any], list
 
 
 def _over_all_ranks(squares: Tensor, sharding: Any) -> Tensor:
-    """Adds the sums of the ranks that hold other shards. Whole gradients' are left as they are."""
+    """All-reduces the sums of sharded gradients. Those of plain tensors are returned unchanged."""
     if sharding is None:
         return squares
     from torchops._interop import dtensor

@@ -32,7 +32,7 @@ def are_large(params: Sequence[Tensor]) -> tuple[bool, ...]:
 
 
 def gets_codes(p: Tensor) -> bool:
-    """A float64 parameter keeps AdamW's moments, because the codes have only float32's range."""
+    """Tells whether `p` holds codes. A float64 one does not, as codes have float32's range."""
     return p.dtype != torch.float64 and are_large([p])[0]
 
 

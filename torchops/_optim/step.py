@@ -107,7 +107,7 @@ class OptimizerStep:
             names = moments + SCALES[: (len(moments) - 1) * self._quantises]
             columns = [params, tuple(map(operator.attrgetter("grad"), params))]
             columns += native.state_columns(params, self._state, ("step", *names))
-            if self._quantises:
+            if self._quantises:  # This column only keeps small and large parameters apart.
                 columns.append(quantised_state.are_large(params))
             for places, (own, grads, steps, *held) in native.group_by_kind(columns, first, False):
                 if grads[0] is not None:

@@ -77,7 +77,7 @@ struct RowPacking {
   bool partial_packs;    // Some loop's length is not a multiple of the pack size.
   bool writes_bytes;     // Some output has one-byte elements.
   bool is_costly;        // A pack takes so many instructions that they set the speed.
-  bool takes_turns;      // A thread loops over costly packs, and computes its scalars only once.
+  bool is_grid_strided;  // A grid-stride loop spreads a thread's scalar work over costly packs.
 
   bool exceeds_registers() const { return read_bytes > kThreadReadBytes; }
 };
@@ -114,10 +114,10 @@ inline RowPacking choose_packing(const RowSpace& space, PassReductions reduces) 
   const bool is_costly = only_quantises && space.quant_group_reductions > kMaxQuantGroupReductions;
   if (is_costly) packs = 1;
   while (packs > 1 && packs * read_bytes > kThreadReadBytes) packs /= 2;
-  const bool takes_turns = is_costly && divides_rows(32 * pack_size);
+  const bool is_grid_strided = is_costly && divides_rows(32 * pack_size);
   const i64 packs_in_row = ceil_div<i64>(space.longest(), pack_size);
-  return {pack_size,    packs_in_row, packs,      read_bytes, !divides_rows(pack_size),
-          writes_bytes, is_costly,    takes_turns};
+  return {pack_size,    packs_in_row, packs,          read_bytes, !divides_rows(pack_size),
+          writes_bytes, is_costly,    is_grid_strided};
 }
 
 // The threads that take one row: `blocks_per_row` thread groups, each in a different block.
@@ -180,7 +180,7 @@ inline RowThreads threads_in_independent_blocks(const RowSpace& space, PassReduc
                                                 const RowPacking& packing) {
   const i64 max_threads = reduces.across_rows ? kLongRowThreads : kSplitThreads;
   const i64 max_blocks = space.has(CrossRow::scalar) ? kMaxSummedBlocksPerRow
-                         : packing.takes_turns
+                         : packing.is_grid_strided
                              ? ceil_div(packing.packs_in_row, max_threads * kCostlyPacksPerThread)
                              : kAnyBlocksPerRow;
   return spread_over_blocks(RowThreads::independent_blocks, packing.packs_in_row,
@@ -476,7 +476,7 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   const bool partial_packs =
       packing.partial_packs || (row.kind == RowThreads::within_warp && packing.packs_in_row == 1);
   const bool fits_registers = row.row_fits && !packing.exceeds_registers();
-  const bool holds_whole_packs = (fits_registers || packing.takes_turns) && !partial_packs;
+  const bool holds_whole_packs = (fits_registers || packing.is_grid_strided) && !partial_packs;
   const QuantGroupThreads quant =
       choose_quant_groups(space, packing.pack_size, row, holds_whole_packs);
   const bool rereads_quant_groups = space.quant_group_size && !quant.in_registers;

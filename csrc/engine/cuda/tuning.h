@@ -176,9 +176,9 @@ constexpr int kQuantGroupPackSize = 16;
 
 // Such a pack is *costly* if each group has more reductions than this. A thread then holds only
 // one: with two, AdamW8bit's step, which has three reductions, spills 208 bytes. It takes
-// kCostlyPacksPerThread of them in turn, since its scalars and its item's look-up are a fifth of
-// the instructions for one. That step's kernels take 4.63 ms for 1.2B values; with 4 packs, 4.72;
-// with 16, 4.68. For 135M values they take 0.65, 0.63 and 0.71 ms.
+// kCostlyPacksPerThread of them in a grid-stride loop, since its scalars and its item's look-up are
+// a fifth of the instructions for one. That step's kernels take 4.63 ms for 1.2B values; with 4
+// packs, 4.72; with 16, 4.68. For 135M values they take 0.65, 0.63 and 0.71 ms.
 constexpr int kMaxQuantGroupReductions = 2;
 constexpr int kCostlyPacksPerThread = 8;
 

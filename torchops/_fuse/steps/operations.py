@@ -54,7 +54,7 @@ def can_run(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if name == "embedding":
         return "max_norm" in kwargs and kwargs["max_norm"] is None
-    if name in FACTORIES or name in ("tensor", "as_tensor", "scalar_tensor"):
+    if name in FACTORIES or name in names.SCALAR_FACTORIES:
         is_placed = name in FACTORIES and kwargs.get("device") is not None
         return is_placed or bool(calls.scalar_factory(name, args, kwargs))
     return is_known(name)

@@ -197,6 +197,7 @@ struct RowSpace : IterSpace {
 // - quant_groups_in_registers: a quantisation group is one held pack of each of its threads.
 // - prefetches_rows: a thread group prefetches the row of a later one into L2.
 // - checks_last_pack_only: only a thread's last pack needs a bounds check.
+// - stages_outputs: transposed one-byte outputs pass through a cluster's shared memory.
 // - saves_reductions, loads_reductions: this is the first, or the second, of two passes.
 struct RowVariant {
   int pack_size = 0;
@@ -207,7 +208,7 @@ struct RowVariant {
   bool split = false, clustered = false, transposed = false, streamed = false, in_place = false,
        syncs_before_stores = false, quant_groups_in_registers = false;
   bool prefetches_rows = false, reduces_across_rows = false, checks_last_pack_only = false,
-       saves_reductions = false, loads_reductions = false;
+       saves_reductions = false, loads_reductions = false, stages_outputs = false;
 
 #define TORCHOPS_EACH_ROW_FIELD(X) \
   X(pack_size)                     \
@@ -226,6 +227,7 @@ struct RowVariant {
   X(transposed)                    \
   X(streamed)                      \
   X(in_place)                      \
+  X(stages_outputs)                \
   X(syncs_before_stores)           \
   X(reduces_across_rows) X(checks_last_pack_only) X(saves_reductions) X(loads_reductions)
 

@@ -5,6 +5,7 @@
 #include "program.h"
 
 #ifdef TORCHOPS_CUDA
+#include "../cast/cast.h"
 #include "../engine/cuda/driver.h"
 #include "../engine/cuda/partial_sums.cuh"
 #include "../engine/cuda/row_workspace.h"
@@ -77,15 +78,41 @@ class Launcher {
     }
     cuda::RowWorkspace workspace(space, scratch);
     cuda::plan_rows(space, cuda::device_info(torch_device_.index()), [&](const auto& plan) {
+      const bool may_buffer = !plan.variant.stages_outputs && !space.in_place &&
+                              !plan.variant.saves_reductions && !plan.variant.loads_reductions;
+      for (int k = 0; k < space.count && may_buffer; ++k) {
+        if (cuda::is_transposed_output(space, k, plan.row))
+          return launch_through_buffer(launch, space, k, scratch);
+      }
       launch_kernel(launch.kernel({torch_device_.index(), plan.variant}), grid_of(plan),
                     {slots_, workspace.params(plan)});
     });
     for (const auto& stage : workspace.stages) cuda::launch_final_reductions(stage, device_.stream);
   }
 
+  // Writes a transposed output that the row kernel cannot stage to a row-major buffer, and then
+  // copies that in tiles.
+  void launch_through_buffer(Launch& launch, const RowSpace& space, int k,
+                             const Scratch& scratch) const {
+    const i64 length = space.length[space.segment[k].loop];
+    RowSpace direct(space);
+    Operand& buffer = direct.operand[k];
+    buffer.address = reinterpret_cast<u64>(scratch(space.rows() * length));
+    IterSpace copy;
+    for (i64 d = 0, stride = 1; d < space.rank; stride *= copy.size[d++])
+      copy.add_dim(d ? space.size[d] : length), buffer.stride[d] = stride;
+    launch_on_cuda(launch, direct, scratch);
+    std::copy_n(space.operand[k].stride, space.rank,
+                copy.add(Role::output, space.operand[k].address, 1).stride);
+    std::copy_n(buffer.stride, space.rank, copy.add(Role::input, buffer.address, 1).stride);
+    while (copy.count < kCastOperands) copy.add(Role::immediate, 0, 8);
+    copy.simplify();
+    cuda::cast({DType::u8, DType::u8}, copy, device_.stream);
+  }
+
   static cuda::Grid grid_of(const cuda::RowPlan& plan) {
-    return {plan.grid.blocks, 0, dim3(plan.row.block_x(), plan.row.block_y()),
-            plan.row.cluster_size()};
+    return {plan.grid.blocks, plan.shared_bytes, dim3(plan.row.block_x(), plan.row.block_y()),
+            plan.cluster_size()};
   }
 
   void launch_kernel(CompiledKernel& kernel, const cuda::Grid& grid,

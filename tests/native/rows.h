@@ -82,8 +82,9 @@ std::vector<Buffer> fill(const RowCase& given, RowSpace& space) {
       }
       if (x.is_swizzled) span = ceil_div<i64>(given.sizes[1], swizzle::kRows) * x.strides[1];
       if (!added.in_memory()) return void(buffers.emplace_back(0));
-      char* data =
-          buffers.emplace_back(span, Traits::access(k) == Access::aligned ? 0 : size).data();
+      const bool is_aligned =
+          Traits::access(k) == Access::aligned || Traits::access(k) == Access::staged;
+      char* data = buffers.emplace_back(span, is_aligned ? 0 : size).data();
       for (size_t at = 0; at < span / size; ++at)
         reinterpret_cast<T*>(data)[at] = is_same<T, u8> ? convert<T>(between(100, 140))
                                                         : convert<T>(between(-2000, 2000) / 1000.0);
@@ -118,15 +119,16 @@ void run_pass(const RowCase& given, const cuda::RowPlan& plan, cuda::RowWorkspac
   expect(variant.packs_per_thread == Traits::packs_per_thread &&
              variant.group_threads == Traits::group_threads &&
              variant.checks_last_pack_only == Traits::checks_last_pack_only &&
+             variant.stages_outputs == Traits::stages_outputs &&
              variant.quant_groups_in_registers == Traits::quant_groups_in_registers,
          "the variant");
   expect(plan.row.threads * plan.row.groups_per_block <= Traits::launch_bound, "the launch bound");
   const auto* params = static_cast<const cuda::RowParamsOf<F, Traits>*>(workspace.params(plan));
   const F& f = *reinterpret_cast<const F*>(given.slots.data());
   if constexpr (is_same<Item, void>) {
-    HostThreadGroup::launch(plan.grid.blocks, plan.row.block_x(), plan.row.block_y(),
-                            plan.row.cluster_size(),
-                            [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); });
+    HostThreadGroup::launch(
+        plan.grid.blocks, plan.row.block_x(), plan.row.block_y(), plan.cluster_size(),
+        [&] { cuda::run_rows<Traits, HostThreadGroup>(f, *params); }, plan.shared_bytes);
   } else {
     run_as_item<Item, Traits>(f, plan, params, workspace.params_bytes());
   }

@@ -7,7 +7,7 @@ import torch
 from helpers.row_functions import rotate_half
 from helpers.sanitizers import listed, run_cases
 
-from torchops import Quantized, dequantize, quantize
+from torchops import Quantized, dequantize, quantize, transform
 from torchops._arguments import as_tensor
 from torchops._codegen import cuda, nvrtc, rows, service
 from torchops._codegen.source import Writer
@@ -73,6 +73,14 @@ def quantised(format, **options):
     return fn
 
 
+def both_layouts(block):
+    def fn(x, w):
+        q = quantize(x * w, "fp8", block=block)
+        return q.data, q.scale, q.data.flatten(0, -2).t().contiguous()
+
+    return fn
+
+
 def float4(x, w):
     return dequantize(
         Quantized(x.view(torch.float4_e2m1fn_x2), w.view(torch.float8_e8m0fnu), "mxfp4")
@@ -116,6 +124,9 @@ CALLS = [
     (quantised("mxfp4", scale_layout="swizzled"), (40, 24), (), "forward"),
     (quantised("fp8", block=128), (2, 20_000), (20_000,), "forward"),
     (quantised("int8", block=1000), (3, 4097), (), "bfloat16"),
+    (both_layouts("row"), (2, 24, 1160), (2, 1, 1160), "bfloat16"),
+    (both_layouts("row"), (37, 200), (), "padded"),
+    (both_layouts("row"), (32, 4104), (), "bfloat16"),
     (costly, (2, 20_992), (), "bfloat16"),
     (costly, (3, 4112), (4112,), "bfloat16"),
     (float4, (7, 288), (7, 18), "bytes"),
@@ -152,6 +163,9 @@ def plan(fn, shape, weight, kind, max_cluster_size=8):
         text = service.backward(text, (0,), (0, 1), native.size_classes(inputs, text))
         inputs = [*inputs, torch.empty_like(x)]
     outs = [x] if kind == "in place" else None
+    if kind == "padded":  # The last result's rows are padded to a multiple of 16 bytes.
+        *outs, last = transform(fn, x, w)
+        outs.append(last.new_empty(len(last), -(-len(x) // 16) * 16)[:, : len(x)])
     (planned,) = native.plan_transform(inputs, text, outs, max_cluster_size)
     numbers = [Node("", x.dtype, (), x.item()).slot() if x.is_cpu else 0 for x in inputs]
     slots = numbers + service.signature(text).constants + planned.extents
@@ -167,6 +181,7 @@ def test_the_calls_cover_every_kind_of_row_kernel():
     variants = [variant for planned, *_ in plans() for variant in planned.variants]
     assert {1, 4, 32, 64} <= {variant.group_threads for variant in variants}
     assert any(variant.loads_reductions for variant in variants)
+    assert sum(variant.stages_outputs for variant in variants) == 3
     assert any(variant.streamed and variant.quant_groups_in_registers for variant in variants)
     for flag in (
         "partial_packs",
@@ -194,9 +209,10 @@ def test_every_planned_kernel_compiles_with_nvrtc():
     for number, (planned, *_) in enumerate(plans()):
         for variant in planned.variants:
             source = cuda.source(planned.launch, variant)
-            if number % 4 == 1:
+            if number % 4 == 1 and not variant.stages_outputs:
                 source = cuda.row_batch_source(planned.launch, variant, 2560)
-            code = nvrtc.compile_for(source, (9, 0) if variant.clustered else (7, 5))
+            has_cluster = variant.clustered or variant.stages_outputs
+            code = nvrtc.compile_for(source, (9, 0) if has_cluster else (7, 5))
             assert code.startswith(b"\x7fELF")
 
 
@@ -260,7 +276,8 @@ def case(number, planned, slots, max_cluster_size, last_row):
     last = f"{{ {rows.source(Writer(launch), planned.variants[-1])} }}"
     last = last if len(planned.variants) > 1 else "= gpu;"
     # Every other kernel runs as an item of a batch.
-    item = cuda.item(launch, variant) if number % 2 else "using Item = void;"
+    is_item = number % 2 and not variant.stages_outputs
+    item = cuda.item(launch, variant) if is_item else "using Item = void;"
     return f"""
 namespace case{number} {{
 namespace gpu {{ {rows.source(Writer(launch), variant)} {item} }}

@@ -44,6 +44,12 @@ class HostThreadGroup {
     return words.data();
   }
 
+  static u64* dynamic_shared() { return dynamic_[now_ / size()].data(); }
+  static u64 load_remote(const u64* slot, u32 block_rank) {
+    ::expect(!fibers_.at(block_rank * size()).is_done, "a block that has exited is read");
+    return dynamic_[block_rank].at(slot - dynamic_shared());
+  }
+
   static void atomic_max(u32* slot, u32 value) { *slot = std::max(*slot, value); }
   static void atomic_max(u32* slot, u32 value, u32 block_rank) {
     const auto words = [](u32 block) { return reinterpret_cast<u32*>(shared_.at(block).data()); };
@@ -66,7 +72,7 @@ class HostThreadGroup {
   }
 
   static void launch(u32 blocks, u32 threads, u32 groups_per_block, u32 cluster,
-                     std::function<void()> body) {
+                     std::function<void()> body, u32 shared_bytes = 0) {
     threads_ = threads, groups_per_block_ = groups_per_block, body_ = body;
     ::expect(blocks % cluster == 0, "the grid");
     const size_t count = size() * cluster;
@@ -75,6 +81,7 @@ class HostThreadGroup {
       fibers_.assign(count, {}), warps_.assign(ceil_div<size_t>(count, 32), {}),
           blocks_.assign(cluster, {});
       shared_.assign(cluster, {}), cluster_ = {}, arrived_ = 0, mbarriers_.clear();
+      dynamic_.assign(cluster, std::vector<u64>(shared_bytes / 8, ~0ull));
       for (size_t f = 0; f < count; ++f) {
         ucontext_t& context = fibers_[f].context;
         getcontext(&context);
@@ -145,7 +152,7 @@ class HostThreadGroup {
   static inline std::vector<Fiber> fibers_;
   static inline std::vector<Barrier> warps_, blocks_;
   static inline Barrier cluster_;
-  static inline std::vector<std::vector<u64>> shared_;
+  static inline std::vector<std::vector<u64>> shared_, dynamic_;
   static inline std::map<u64*, Mbarrier> mbarriers_;
   static inline ucontext_t main_;
 };

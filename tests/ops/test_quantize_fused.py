@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import quantize_oracle as rules
 from helpers.quantize_oracle import assert_same, draw
 from helpers.row_functions import rotate_half
+from helpers.sweeps import cases
 
 import torchops
 from torchops import Quantized, dequantize, quantize, transform
@@ -277,3 +278,45 @@ def test_a_new_format_needs_only_its_class(device, monkeypatch):
     for fn in (round_trip, torchops.elementwise(round_trip), torch.vmap(round_trip)):
         torch.testing.assert_close(fn(x), wanted, rtol=0, atol=0)
         torch.testing.assert_close(fn(x.T.contiguous().T), wanted, rtol=0, atol=0)
+
+
+def both_layouts(x, y, block):
+    q = torchops.quantize(x * y, "fp8", block=block)
+    return q.data, q.scale, q.data.flatten(0, -2).t().contiguous()
+
+
+# On a GPU, the row kernel stages the first of these. The last three go through a buffer.
+BOTH_LAYOUTS = [
+    (2, 48, 2048),
+    (48, 64),
+    (160, 8200),
+    (64, 14336),
+    (33, 512),
+    (64, 1001),
+    (32, 20000),
+]
+
+
+@pytest.mark.parametrize("block", ["row", 128])
+@pytest.mark.parametrize("shape, device", cases(BOTH_LAYOUTS, [(48, 64)]))
+def test_both_layouts_in_one_launch(shape, block, device):
+    x = torch.randn(shape, device=device).bfloat16()
+    y = x[..., :1, :].clone()
+    wanted = torchops.quantize(x * y, "fp8", block=block)
+    data, scale, transposed = torchops.transform(both_layouts, x, y, block)
+    codes = wanted.data.view(torch.uint8)
+    assert torch.equal(data.view(torch.uint8), codes) and torch.equal(scale, wanted.scale)
+    assert torch.equal(transposed.view(torch.uint8), codes.flatten(0, -2).t())
+    assert transposed.is_contiguous()
+    if block == "row":
+        assert "launch 2" not in torchops.explain(both_layouts, x, y, block)
+
+    # With a padded pitch, any number of rows is staged, and nothing is written past them.
+    rows = len(codes.flatten(0, -2)) - 3
+    x, y = x.flatten(0, -2)[:rows], y.flatten(0, -2)[:1]
+    data, scale, wanted = torchops.transform(both_layouts, x, y, block)
+    padded = torch.full((shape[-1], (rows + 19) // 16 * 16), 7, dtype=torch.uint8, device=device)
+    torchops.transform(
+        both_layouts, x, y, block, out=(data, scale, padded.view(data.dtype)[:, :rows])
+    )
+    assert torch.equal(padded[:, :rows], wanted.view(torch.uint8)) and (padded[:, rows:] == 7).all()

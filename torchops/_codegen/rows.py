@@ -31,7 +31,7 @@ _NUMBERS = (
 _FLAGS = """
     partial_packs checks_last_pack_only split clustered transposed streamed in_place
     syncs_before_stores reduces_across_rows quant_groups_in_registers prefetches_rows
-    saves_reductions loads_reductions
+    saves_reductions loads_reductions stages_outputs
 """.split()
 
 

@@ -34,6 +34,12 @@ inline void launch_generated(void* kernel, int device, const Grid& grid, cudaStr
   // A new host thread has no CUDA context until it calls the runtime.
   CUcontext context = nullptr;
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
+  // A kernel must opt in to over 48 KiB of shared memory, its static arrays included.
+  if (grid.cluster > 1 && grid.shared_bytes > 32 << 10) {
+    static const auto set = driver_function<decltype(cuKernelSetAttribute)>("cuKernelSetAttribute");
+    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kMaxStagedBytes,
+        static_cast<CUkernel>(kernel), device);
+  }
   CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
   cluster.value.clusterDim = {grid.cluster, 1, 1};
   const CUlaunchConfig config{

@@ -113,6 +113,9 @@ struct RowParams : RowParamsHeader {
 // blockDim.x. It exceeds 32, so that min_of(group_threads, 32) is a warp.
 constexpr int kRuntimeGroupSize = 64;
 constexpr int kMaxGroupThreads = 512, kMaxClusterSize = 8;
+// A block that stages transposed outputs takes at least this many rows, so that its cluster has a
+// whole 32-byte sector of each column.
+constexpr u32 kMinStagedRows = 32 / kMaxClusterSize;
 
 // Marks code that uses a ThreadGroup. It runs on the GPU, or in the tests on the host, but never on
 // both in one build.

@@ -17,10 +17,11 @@ struct RowBatchVariant : RowVariant {
   }
 };
 
-// Two passes must run in order, which two queues would not ensure. The limit on the blocks keeps a
-// whole batch's below 2^31.
+// Two passes must run in order, which two queues would not ensure. Staging numbers its tiles by the
+// launch's own blocks. The limit on the blocks keeps a whole batch's below 2^31.
 inline bool suits_batch(const RowPlan& plan) {
   return !plan.variant.saves_reductions && !plan.variant.loads_reductions &&
+         !plan.variant.stages_outputs &&
          plan.grid.blocks < (1u << 31) / (kRowBatchBytes / sizeof(RowParamsHeader));
 }
 

@@ -46,7 +46,9 @@ struct RowCursor {
 
   template <int K, class Values>
   TORCHOPS_COLLECTIVE void store(const Values& values) const {
-    pack<K>().store(values);
+    if constexpr (Traits::access(K) == Access::staged)
+      Row::Staging::stage(Row::template staged_slot<K>(), row.iteration_, p, values);
+    else pack<K>().store(values);
   }
 
   // Adds the pack to a reduction. Elements past the end of the row count as the identity.

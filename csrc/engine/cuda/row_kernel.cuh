@@ -30,7 +30,8 @@
 // Without a cross-row reduction, a thread group takes one row and exits; it may first prefetch a
 // later group's row into L2 (choose_prefetch_distance). With a cross-row reduction, it is a
 // persistent worker: it loops over many rows, prefetches a later one of them into L2 (unless it is
-// streamed), and at the end stores its partial sums for partial_sums.cuh to add up.
+// streamed), and at the end stores its partial sums for partial_sums.cuh to add up. With
+// `stages_outputs`, a block takes a few consecutive rows, and transposed_stores.cuh writes them.
 //
 // `ThreadGroup` wraps the thread indices, warp shuffles and barriers (thread_group.cuh). It is a
 // template parameter so that the tests can run this file on the host.
@@ -39,6 +40,7 @@
 #include "all_reduce.cuh"
 #include "quant_group.cuh"
 #include "row_cursor.cuh"
+#include "transposed_stores.cuh"
 
 #ifdef __CUDACC__
 #include "thread_group.cuh"
@@ -82,6 +84,7 @@ class Row {
                          Traits::access(K), Traits::is_row_invariant(K)>;
   template <bool InQuantGroup>
   using PackCursor = RowCursor<Row, F, Traits, InQuantGroup>;
+  using Staging = TransposedStores<ThreadGroup, N, P>;
   friend PackCursor<false>;
   friend PackCursor<true>;
   friend cuda::QuantGroup<Row, F, Traits, ThreadGroup>;
@@ -107,7 +110,9 @@ class Row {
   }
 
   TORCHOPS_COLLECTIVE void run(const F& f) {
-    if constexpr (!Traits::reduces_across_rows) {
+    if constexpr (Traits::stages_outputs) {
+      run_tile(f);
+    } else if constexpr (!Traits::reduces_across_rows) {
       select_row(worker_, worker_ < params_.workers);
       // With `checks_last_pack_only` most packs have no bounds check, so a thread group without a
       // row must exit. It may, since it shares no warp shuffle or barrier with another group.
@@ -255,6 +260,47 @@ class Row {
   }
 
  private:
+  // Runs this block's rows of its cluster's tile, and then writes its share of the staged outputs.
+  // Here `worker_` starts from the tile's number.
+  TORCHOPS_COLLECTIVE void run_tile(const F& f) {
+    const u32 groups = ThreadGroup::groups_per_block(), block_rows = Staging::rows_in_block();
+    const u64 tile = worker_ / groups * kMaxClusterSize * block_rows, rows = params_.workers;
+    const u64 first = tile + ThreadGroup::block_index() % kMaxClusterSize * block_rows;
+    TORCHOPS_UNROLL_BY(1)
+    for (iteration_ = ThreadGroup::group_rank(); iteration_ < block_rows; iteration_ += groups) {
+      const u64 row = first + iteration_;
+      if (Traits::checks_last_pack_only && row >= rows) break;
+      select_row(row, row < rows);
+      load_row();
+      if (Traits::prefetches_rows && iteration_ + groups < block_rows && row + groups < rows)
+        prefetch(row + groups);
+      select_row(row, row < rows);
+      ThreadGroup::scheduling_barrier();
+      f(*this);
+    }
+    ThreadGroup::sync_cluster();
+    const auto column_of = [&](int p, int t) TORCHOPS_INLINE_LAMBDA {
+      return (i64(block_in_row_) * threads() + t) * N + i64(p) * pack_stride();
+    };
+    for_each_index<F::operands>([&](auto k) TORCHOPS_INLINE_LAMBDA {
+      constexpr int K = decltype(k)::value;
+      if constexpr (Traits::access(K) == Access::staged) {
+        const auto& x = params_.operand[K];
+        Staging::write(staged_slot<K>(), x.address + tile, x.column_stride, rows - tile,
+                       params_.length[UseOf<K>::loop], column_of);
+      }
+    });
+    // A block must not exit while another still reads its shared memory.
+    ThreadGroup::sync_warp(), ThreadGroup::cluster_arrive(), ThreadGroup::cluster_wait();
+  }
+
+  // Returns the number of staged outputs before operand K.
+  template <int K>
+  TORCHOPS_INLINE static constexpr int staged_slot() {
+    if constexpr (K == 0) return 0;
+    else return staged_slot<K - 1>() + (Traits::access(K - 1) == Access::staged);
+  }
+
   // Returns whether operand K is loaded into `inputs_`.
   template <int K>
   TORCHOPS_INLINE static constexpr bool is_in_registers() {
@@ -481,11 +527,12 @@ struct TransposedGroup : ThreadGroup {
 };
 
 // This is the body of a generated row kernel. `index` counts the blocks of this iteration space, of
-// which consecutive ones share a row.
+// which consecutive ones share a row. With `stages_outputs`, consecutive clusters do.
 template <class Traits, class ThreadGroup, class F>
 TORCHOPS_COLLECTIVE void run_rows(const F& f, const RowParamsOf<F, Traits>& params,
                                   u32 index = ThreadGroup::block_index()) {
   constexpr bool spans_blocks = Traits::split || Traits::clustered;
+  if constexpr (Traits::stages_outputs) index /= kMaxClusterSize;
   const Division block = spans_blocks ? params.blocks_per_row.divide(index) : Division{index, 0};
   using Group = Conditional<Traits::transposed, TransposedGroup<ThreadGroup>, ThreadGroup>;
   Row<F, Traits, Group>(params, block).run(f);

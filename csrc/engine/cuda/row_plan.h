@@ -45,10 +45,14 @@
 // them and does the rest; it reduces nothing along the row, and so can be split. With one pass or
 // two, adding up the partial sums takes a further launch, or two *stages* if there are very many.
 //
+// A one-byte output whose rows lie side by side in memory is *staged* where that is possible: a
+// cluster then takes a tile of consecutive rows, and writes it through shared memory
+// (transposed_stores.cuh).
+//
 // The entry point is plan_rows, at the end. For each pass, plan_pass makes a chain of decisions,
 // each a pure function of the earlier ones:
 //   choose_packing -> choose_threads -> choose_quant_groups -> classify_operands
-//   -> choose_prefetch_distance, choose_launch_bound -> choose_grid
+//   -> choose_prefetch_distance, choose_launch_bound -> choose_grid -> stage_transposed_outputs
 #pragma once
 
 #include "../row_space.h"
@@ -465,7 +469,50 @@ struct RowPlan {
   RowThreads row;
   RowGrid grid;
   u64 prefetch_distance;  // A thread group adds this to its row's number.
+  u32 shared_bytes = 0;   // A block needs this much dynamic shared memory.
+
+  u32 cluster_size() const { return variant.stages_outputs ? kMaxClusterSize : row.cluster_size(); }
 };
+
+// Returns whether operand `k` is a one-byte output with its rows side by side. Storing it directly
+// would take a memory transaction for each element.
+inline bool is_transposed_output(const RowSpace& space, int k, const RowThreads& row) {
+  const Operand& x = space.operand[k];
+  return x.role == Role::output && x.size == 1 && x.stride[0] > 1 && x.stride[1] == 1 &&
+         space.is_packed(k) && space.elements_per_entry(k) == 1 && !space.is_cross_row(k) &&
+         row.kind != RowThreads::transposed && space.rows() >= kMinTransposedOutputRows;
+}
+
+// Changes the plan so that it stages the transposed outputs, unless it cannot stage them all.
+inline void stage_transposed_outputs(const RowSpace& space, DeviceInfo device, RowPlan& plan) {
+  std::bitset<kMaxOperands> staged;
+  for (int k = 0; k < space.count; ++k) {
+    if (!is_transposed_output(space, k, plan.row)) continue;
+    const Operand& x = space.operand[k];
+    if ((x.address | x.stride[0]) % 16 != 0) return;
+    for (int d = 2; d < space.rank; ++d) {
+      if (x.stride[d] != x.stride[d - 1] * space.size[d - 1]) return;
+    }
+    staged[k] = true;
+  }
+  RowVariant& variant = plan.variant;
+  const RowThreads& row = plan.row;
+  if (staged.none() || device.max_cluster_size < kMaxClusterSize) return;
+  if (variant.reduces_across_rows || variant.clustered || variant.streamed || variant.in_place ||
+      variant.partial_packs || variant.saves_reductions ||
+      (space.quant_group_size && !variant.quant_groups_in_registers))
+    return;
+  const i64 rows = std::max(row.groups_per_block, kMinStagedRows);
+  const i64 bytes = staged.count() * rows * row.threads * row.packs_per_thread * variant.pack_size;
+  const i64 clusters = ceil_div(space.rows(), kMaxClusterSize * rows) * row.blocks_per_row;
+  if (bytes > kMaxStagedBytes || clusters >= (1u << 31) / kMaxClusterSize) return;
+  for (int k = 0; k < space.count; ++k) {
+    if (staged[k]) variant.accesses[k] = Access::staged;
+  }
+  variant.stages_outputs = true;
+  variant.prefetches_rows = rows > row.groups_per_block;
+  plan.shared_bytes = bytes, plan.grid.blocks = clusters * kMaxClusterSize;
+}
 
 inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass) {
   const PassReductions reduces = reductions_in(space, pass);
@@ -514,7 +561,9 @@ inline RowPlan plan_pass(const RowSpace& space, DeviceInfo device, RowPass pass)
   variant.prefetches_rows = rows_ahead != 0;
   variant.launch_bound = launch_bound;
   const RowGrid grid = choose_grid(space, reduces, row, launch_bound, device);
-  return {variant, row, grid, rows_ahead * grid.workers_per_set};
+  RowPlan plan{variant, row, grid, rows_ahead * grid.workers_per_set};
+  stage_transposed_outputs(space, device, plan);
+  return plan;
 }
 
 // Returns whether a row and its per-column partial sums are too much for the registers of a

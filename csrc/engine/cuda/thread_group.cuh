@@ -37,6 +37,11 @@ struct ThreadGroup {
     return words;
   }
 
+  TORCHOPS_DEVICE static u64* dynamic_shared() {
+    extern __shared__ __align__(16) u64 torchops_shared_words[];
+    return torchops_shared_words;
+  }
+
   TORCHOPS_DEVICE static void atomic_max(u32* slot, u32 value) { atomicMax(slot, value); }
 
   // Clusters need compute capability 9.0. The planners choose none on earlier GPUs.
@@ -53,6 +58,15 @@ struct ThreadGroup {
   TORCHOPS_DEVICE static void sync_cluster() {
     asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
     cluster_wait();
+  }
+
+  // Reads `slot` in the shared memory of the cluster's block `block_rank`.
+  TORCHOPS_DEVICE static u64 load_remote(const u64* slot, u32 block_rank) {
+    u64 word;
+    asm volatile("ld.shared::cluster.u64 %0, [%1];"
+                 : "=l"(word)
+                 : "r"(remote_address(slot, block_rank)));
+    return word;
   }
 
   // Applies an atomic max to `slot` in the shared memory of the cluster's block `block_rank`.
@@ -99,11 +113,11 @@ struct ThreadGroup {
   }
 
  private:
-  TORCHOPS_DEVICE static u32 shared_address(void* shared) {
+  TORCHOPS_DEVICE static u32 shared_address(const void* shared) {
     return __cvta_generic_to_shared(shared);
   }
   // Maps an address in this block's shared memory to the same place in block `block_rank`.
-  TORCHOPS_DEVICE static u32 remote_address(void* shared, u32 block_rank) {
+  TORCHOPS_DEVICE static u32 remote_address(const void* shared, u32 block_rank) {
     u32 address = shared_address(shared);
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block_rank));
     return address;

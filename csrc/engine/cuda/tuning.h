@@ -188,6 +188,11 @@ constexpr int kCostlyPacksPerThread = 8;
 constexpr int kMaxLimitedQuantGroupReductions = 3;
 constexpr int kQuantGroupThreadsPerSm = 640;
 
+// A one-byte output counts as transposed from this many rows on. A block stages at most
+// kMaxStagedBytes of such outputs, so that an SM still holds two blocks.
+constexpr i64 kMinTransposedOutputRows = 32;
+constexpr i64 kMaxStagedBytes = 100 << 10;
+
 // These bound the number of partial sums. The first limits the blocks of a split row, each of which
 // has its own sum for a scalar reduction. A sum of 2^27 elements: 87 us; with 1024 blocks, 88; with
 // 128, 91. The second is the rows that justify another worker.

@@ -59,7 +59,10 @@ class BoxPlan {
     if (is_stepped(space, x)) return x.size < kWideElement && space.size[0] < kShortRow;
     if (x.stride[0] != x.size) return true;
     // The input's rows are contiguous. It gains only if they are short, and do not follow each
-    // other.
+    // other. Aligned rows of two sectors, as in half of an attention head of 64, do not.
+    u64 bits = x.address | space.size[0] * x.size;
+    for (int d = 1; d < space.rank; ++d) bits |= x.stride[d];
+    if (bits % (2 * kSectorBytes) == 0) return false;
     const bool has_partial_byte_packs = x.size == 1 && space.size[0] % pack_size != 0;
     const bool is_short =
         space.size[0] * x.size < (has_partial_byte_packs ? kPartialPackRunBytes : kShortRunBytes);

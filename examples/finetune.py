@@ -1,27 +1,43 @@
 """Fine-tunes a language model with transformers.Trainer, in float32 and in three cheaper ways.
 
 It needs transformers and accelerate, downloads HuggingFaceTB/SmolLM2-135M-Instruct, and wants a
-GPU. The text is the Python language reference that comes with Python. `--chart FILE` draws the
-losses, with matplotlib.
+GPU. The text is the Python language reference that comes with Python. `--float8` compares bfloat16
+products with float8 ones instead. `--chart FILE` draws the losses, with matplotlib.
 """
 
 import argparse
 import gc
+import os
 import tempfile
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
+from torchops.nn import fuse, to_float8
 from torchops.optim import AdamW, AdamW8bit, for_trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Run(NamedTuple):
+    dtype: torch.dtype
+    optimizer: type[AdamW] = AdamW
+    rounding: str = "stochastic"
+    changes: tuple[Callable[[torch.nn.Module], object], ...] = ()
+
+
 RUNS = {
-    "float32": (torch.float32, AdamW, "nearest"),
-    "bfloat16, nearest": (torch.bfloat16, AdamW, "nearest"),
-    "bfloat16, stochastic": (torch.bfloat16, AdamW, "stochastic"),
-    "bfloat16, AdamW8bit": (torch.bfloat16, AdamW8bit, "stochastic"),
+    "float32": Run(torch.float32, rounding="nearest"),
+    "bfloat16, nearest": Run(torch.bfloat16, rounding="nearest"),
+    "bfloat16, stochastic": Run(torch.bfloat16),
+    "bfloat16, AdamW8bit": Run(torch.bfloat16, AdamW8bit),
+}
+FLOAT8_RUNS = {
+    "bfloat16": Run(torch.bfloat16, changes=(fuse,)),
+    "float8": Run(torch.bfloat16, changes=(fuse, to_float8)),
 }
 
 Examples = list[dict[str, torch.Tensor]]
@@ -41,8 +57,10 @@ def examples(model: str, length: int) -> Examples:
     return [{"input_ids": x, "labels": x} for x in torch.tensor(tokens).split(length)[:-1]]
 
 
-def train(model: str, data: Examples, run: str, steps: int) -> Outcome:
-    dtype, optimizer, rounding = RUNS[run]
+def train(model: str, data: Examples, run: Run, steps: int) -> Outcome:
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=run.dtype)
+    for change in run.changes:
+        change(network)
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
             folder,
@@ -57,11 +75,11 @@ def train(model: str, data: Examples, run: str, steps: int) -> Outcome:
             disable_tqdm=True,
         )
         trainer = Trainer(
-            AutoModelForCausalLM.from_pretrained(model, dtype=dtype),
+            network,
             settings,
             train_dataset=[x for at, x in enumerate(data) if at % 20],
             eval_dataset=data[::20][:16],
-            optimizer_cls_and_kwargs=for_trainer(settings, optimizer, rounding=rounding),
+            optimizer_cls_and_kwargs=for_trainer(settings, run.optimizer, rounding=run.rounding),
         )
         trainer.train()
     history = trainer.state.log_history
@@ -74,13 +92,15 @@ def train(model: str, data: Examples, run: str, steps: int) -> Outcome:
     )
 
 
-def main(model: str = MODEL, steps: int = 200, length: int = 256) -> dict[str, Outcome]:
+def main(
+    model: str = MODEL, steps: int = 200, length: int = 256, runs: dict[str, Run] = RUNS
+) -> dict[str, Outcome]:
     data, outcomes = examples(model, length), {}
-    for name in RUNS:
+    for name, run in runs.items():
         gc.collect()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        outcomes[name] = train(model, data, name, steps)
+        outcomes[name] = train(model, data, run, steps)
     for name, (losses, held, peak) in outcomes.items():
         print(
             f"{name:<21} loss {losses[0]:.3f} to {losses[steps]:.3f}; "
@@ -94,7 +114,7 @@ def draw(outcomes: dict[str, Outcome], path: str) -> None:
 
     pyplot.rc("svg", fonttype="none")
     figure, axes = pyplot.subplots(figsize=(5.6, 3.2), layout="constrained")
-    for (name, outcome), style in zip(outcomes.items(), ("-", ":", "--", "-."), strict=True):
+    for (name, outcome), style in zip(outcomes.items(), ("-", ":", "--", "-."), strict=False):
         axes.plot(list(outcome.losses), list(outcome.losses.values()), style, label=name)
     axes.set(xlabel="step", ylabel="loss on held-out text")
     axes.legend()
@@ -105,7 +125,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--chart", metavar="FILE")
+    parser.add_argument("--float8", action="store_true")
     options = parser.parse_args()
-    results = main(options.model)
+    # The model is too small to gain from float8, which a GPU would therefore not use.
+    os.environ["TORCHOPS_FLOAT8"] = "always"
+    results = main(options.model, runs=FLOAT8_RUNS if options.float8 else RUNS)
     if options.chart:
         draw(results, options.chart)

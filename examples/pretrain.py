@@ -1,12 +1,15 @@
 """Trains a small Llama from scratch with torch's AdamW and with AdamW8bit, on the same batches.
 
 It needs transformers, and takes some minutes on a CPU. The text is the bytes of the source of
-Python's standard library. `--chart FILE` draws the losses, with matplotlib.
+Python's standard library. `--float8` compares bfloat16 products with float8 ones instead, in a
+wider model that wants a GPU. `--chart FILE` draws the losses, with matplotlib.
 """
 
 import argparse
+import os
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,9 +32,13 @@ def sequences() -> tuple[Tensor, Tensor]:
     return rows[torch.arange(len(rows)) % 100 != 0], rows[::100]
 
 
-def new_model() -> LlamaForCausalLM:
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
+def new_model(width: int = 128, seed: int = 0) -> LlamaForCausalLM:
+    torch.manual_seed(seed)
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_attention_heads": width // 32,
+    }
     return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=4, **sizes)).to(DEVICE)
 
 
@@ -54,18 +61,37 @@ def train(
         yield step
 
 
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "torch's AdamW": lambda params: torch.optim.AdamW(params, RATE),
-    "AdamW8bit": lambda params: torchops.optim.AdamW8bit(params, RATE, max_grad_norm=MAX_GRAD_NORM),
-}
+Run = tuple[LlamaForCausalLM, torch.optim.Optimizer]
 
 
-def main(steps: int = 2000, held_out_rows: int = 256) -> dict[str, Losses]:
-    (rows, held_out), outcomes = sequences(), {name: Losses() for name in OPTIMIZERS}
+def with_optimizer(is_8bit: bool) -> Run:
+    model = new_model()
+    if is_8bit:
+        return model, torchops.optim.AdamW8bit(
+            model.parameters(), RATE, max_grad_norm=MAX_GRAD_NORM
+        )
+    return model, torch.optim.AdamW(model.parameters(), RATE)
+
+
+def with_products(is_float8: bool, seed: int = 0) -> Run:
+    model = torchops.nn.fuse(new_model(512, seed).bfloat16())
+    if is_float8:
+        torchops.nn.to_float8(model)
+    return model, torchops.optim.AdamW(model.parameters(), RATE / 4, max_grad_norm=MAX_GRAD_NORM)
+
+
+RUNS = {"torch's AdamW": partial(with_optimizer, False), "AdamW8bit": partial(with_optimizer, True)}
+FLOAT8_RUNS = {"bfloat16": partial(with_products, False), "float8": partial(with_products, True)}
+
+
+def main(
+    steps: int = 2000, held_out_rows: int = 256, runs: Mapping[str, Callable[[], Run]] = RUNS
+) -> dict[str, Losses]:
+    (rows, held_out), outcomes = sequences(), {name: Losses() for name in runs}
     held_out = held_out[:held_out_rows]
     for name, losses in outcomes.items():
-        model = new_model()
-        for step in train(model, OPTIMIZERS[name](model.parameters()), rows, steps):
+        model, optimizer = runs[name]()
+        for step in train(model, optimizer, rows, steps):
             if step % (steps // 10) == 0:
                 with torch.no_grad():
                     losses[step] = model(held_out, labels=held_out).loss.item()
@@ -88,7 +114,10 @@ def draw(outcomes: dict[str, Losses], path: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", metavar="FILE")
+    parser.add_argument("--float8", action="store_true")
     options = parser.parse_args()
-    results = main()
+    # The model is too small to gain from float8, which a GPU would therefore not use.
+    os.environ["TORCHOPS_FLOAT8"] = "always"
+    results = main(runs=FLOAT8_RUNS if options.float8 else RUNS)
     if options.chart:
         draw(results, options.chart)

@@ -27,6 +27,9 @@ LIBRARY_CALLS = """
 NOT_PROMISED = (
     "torchops.optim.AdamW.add_param_group",
     "torchops.optim.AdamW.load_state_dict",
+    "torchops::_float8_encode",
+    "torchops::_float8_linear",
+    "torchops::_float8_linear_backward",
     "torchops::_token_losses_backward",
     "torchops::_unshuffle_split",
 )
@@ -191,6 +194,12 @@ def test_pickled_fused_loss(release, device):
     loss, logits = model(*ran["args"])
     assert type(logits) is not torch.Tensor
     assert_close([loss, logits + 0], ran["results"])
+
+
+def test_pickled_float8_layer(release):
+    layer, x, result = torch.load(stored(release, "float8.pickle.pt"), weights_only=False)
+    assert "1 x float8 products" in torchops.nn.explain(layer)
+    assert_close(layer(x), result)
 
 
 def test_quantised_tensors(release, device):

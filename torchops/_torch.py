@@ -35,12 +35,20 @@ are_transforms_active = _C._are_functorch_transforms_active
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 foreach_add_ = torch._foreach_add_
 has_storage = _C._has_storage
+is_copy_on_write = _C._is_cow_tensor
 is_zero_tensor = _C.TensorBase._is_zerotensor
 lazy_clone = torch._lazy_clone
 scaled_mm = torch._scaled_mm
 to_dlpack = _C._to_dlpack
+without_torch_function = _C._disabled_torch_function_impl
 # This acts as torch.compiler.disable, which would import Dynamo along with torchops.
 outside_dynamo: Callable[[_Function], _Function] = torch._compile._disable_dynamo  # type: ignore[assignment]
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """Acts as torch.compiler.assume_constant_result, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def decomposition(name: str) -> Callable[..., torch.Tensor]:
@@ -55,6 +63,11 @@ def is_compiling() -> bool:
     That includes the backend's second trace of Dynamo's graph, which torch 2.11 does not count.
     """
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_exporting() -> bool:
+    """Inside torch.compile, torch 2.11's own function of this name returns True."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_fx_tracing() -> bool:
@@ -185,6 +198,19 @@ def was_written(x: torch.Tensor) -> bool:
     return x._version != 0
 
 
+def version_of(x: torch.Tensor) -> int:
+    return x._version
+
+
+def current_raw_stream(device: int) -> int:
+    return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
+
+
+def has_made_cuda_graphs() -> bool:
+    """Whether this process has used `torch.cuda.graph` with its default stream."""
+    return torch.cuda.graph.default_capture_stream is not None
+
+
 def can_copy_on_write(x: torch.Tensor) -> bool:
     """Whether a lazy clone of `x` would behave as a real one, at this point of the program."""
     # `record_stream` ignores copy-on-write memory, and hooks that offload saved tensors rely on it.
@@ -196,7 +222,7 @@ def can_copy_on_write(x: torch.Tensor) -> bool:
     # The deferred copy is a cudaMemcpy on the current device's default stream. It does not wait
     # for another stream, and a CUDA graph cannot capture it.
     device = x.get_device()
-    return bool(device == _C._cuda_getDevice() and not _C._cuda_getCurrentRawStream(device))
+    return bool(device == _C._cuda_getDevice() and not current_raw_stream(device))
 
 
 def function_of(node: Any) -> tuple[Any, int]:

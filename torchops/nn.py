@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
+from torchops._float8 import products as _products
 from torchops._fuse import classes as _classes
+from torchops._fuse import float8_layers as _float8_layers
 from torchops._fuse import report as _report
 from torchops._fuse import selection as _selection
 from torchops._ops.shuffles import shuffle_channel
 
-__all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles"]
+__all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles", "to_float8"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -82,8 +84,32 @@ def fuse(model: _Model, *, loss: bool = True, skip: str | Iterable[str] = ()) ->
     return model
 
 
+def to_float8(model: _Model, *, skip: str | Iterable[str] = ()) -> _Model:
+    """Runs the matrix products of the model's Linear layers in float8, and returns the model.
+
+    The forward and both products of the backward find their scales from the present tensors.
+    Parameters, gradients and state_dict keep their dtypes. The output head, routers, adapters and
+    narrow layers stay as they are, and so does a call on a GPU with too few tokens to gain. The CPU
+    emulates the roundings. With `fuse`, in either order, the kernels between the products write
+    float8 themselves. Warns if no layer is converted.
+
+    Args:
+        skip: names or fnmatch patterns of the modules that stay as they are, with their children.
+    """
+    arguments.check("nn.to_float8", "model", model, torch.nn.Module, "a torch.nn.Module")
+    reasons = _classes.to_float8(model, _selection.matching("nn.to_float8", model, skip))
+    if _float8_layers.NO_TENSOR_CORES in reasons:
+        _products.warn_of_gpu(stacklevel=2)
+    elif None not in reasons:
+        warnings.warn(
+            "torchops.nn.to_float8 found no Linear to convert; torchops.nn.explain(model) says why",
+            stacklevel=2,
+        )
+    return model
+
+
 def explain(model: torch.nn.Module) -> str:
-    """Returns a report of what `fuse` changed in `model`, and of what it left alone and why.
+    """Returns a report of what was changed in `model`, and of what was left alone and why.
 
     What a forward's trace found is known once the model has been called. The text is for people,
     and its form may change.

@@ -105,7 +105,7 @@ class Launcher {
     std::copy_n(space.operand[k].stride, space.rank,
                 copy.add(Role::output, space.operand[k].address, 1).stride);
     std::copy_n(buffer.stride, space.rank, copy.add(Role::input, buffer.address, 1).stride);
-    while (copy.count < kCastOperands) copy.add(Role::immediate, 0, 8);
+    while (copy.count < kCastOperands) copy.add(Role::immediate, 0, 0);
     copy.simplify();
     cuda::cast({DType::u8, DType::u8}, copy, device_.stream);
   }

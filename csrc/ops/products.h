@@ -16,7 +16,8 @@ namespace torchops::detail::ops {
 // An undefined tensor stands for a gradient that has not arrived, or for what nothing needs.
 class Products {
  public:
-  // The numbers are places among the inputs, the parameters and the layers. No bias is -1.
+  // The numbers are places among the inputs, the parameters and the layers. No bias is -1. So is
+  // the weight of a layer whose own products the caller runs, in float8.
   struct Linear {
     int x, weight, bias;
   };
@@ -37,16 +38,22 @@ class Products {
 
   // Returns each layer's result, and then what the backward holds besides the inputs: the
   // parameters in the products' dtype, and for each group its down projection and the result.
-  std::pair<Tensors, Tensors> forward(const Tensors& xs, const Tensors& parameters) const {
+  // `ys` has a matrix for each layer without a weight, to which its adapters are added.
+  std::pair<Tensors, Tensors> forward(const Tensors& xs, const Tensors& parameters,
+                                      Tensors ys) const {
     const Scope scope;
-    Tensors held = converted(parameters), ys(linears.size()), rows;
-    for (const Tensor& x : xs) rows.push_back(x.dim() > 1 ? rows_of(x) : x);
+    Tensors held = converted(parameters), matrices(xs.size());
+    ys.resize(linears.size());
+    // `xs` also has results that no product reads, and flattening one may copy it.
+    const auto rows = [&](int at) -> const Tensor& {
+      return matrices[at].defined() ? matrices[at] : matrices[at] = rows_of(xs[at]);
+    };
     const auto add = [&](int at, const Tensor& a, const Tensor& b) {
       if (ys[at].defined()) ys[at].addmm_(a, b);
       else ys[at] = linears[at].bias < 0 ? at::mm(a, b) : at::addmm(held[linears[at].bias], a, b);
     };
     for (const Group& group : groups) {
-      const Tensor down = stacked(group, held), low = scaled(rows[group.x], down.t(), group.scale);
+      const Tensor down = stacked(group, held), low = scaled(rows(group.x), down.t(), group.scale);
       for_each_part(group, held, low, 1, [&](const Adapter& member, const Tensor& part) {
         add(member.linear, part, held[member.up].t());
       });
@@ -54,7 +61,8 @@ class Products {
     }
     for (size_t at = 0; at < linears.size(); ++at) {
       const Linear& linear = linears[at];
-      add(at, rows[linear.x], held[linear.weight].t());
+      if (linear.weight < 0) continue;
+      add(at, rows(linear.x), held[linear.weight].t());
       ys[at] = in_shape_of(ys[at], xs[linear.x]);
       if (!wants_input[linear.x]) held[linear.weight].reset();
       if (linear.bias >= 0) held[linear.bias].reset();
@@ -101,7 +109,7 @@ class Products {
       found[group.x] = *arrived;
     }
     for (size_t at = 0; at < linears.size(); ++at) {
-      if (!dys[at].defined() || !wants_input[linears[at].x]) continue;
+      if (!dys[at].defined() || !wants_input[linears[at].x] || linears[at].weight < 0) continue;
       add(linears[at].x, rows[at], held[linears[at].weight]);
       found[linears[at].x] = dys[at];
     }
@@ -119,7 +127,7 @@ class Products {
     Tensors grads(parameters.size());
     for (size_t at = 0; at < linears.size(); ++at) {
       const int weight = linears[at].weight;
-      if (dys[at].defined() && wanted[weight])
+      if (weight >= 0 && dys[at].defined() && wanted[weight])
         grads[weight] = gradient(rows_of(dys[at]), rows_of(xs[linears[at].x]), parameters[weight]);
     }
     for (size_t at = 0; at < groups.size(); ++at) {

@@ -28,6 +28,10 @@ inline void bind_products(py::module_& module) {
     }
     return made;
   };
+  const auto forward = [](const Products& products, const Sparse& xs, const Tensors& parameters,
+                          const Sparse& ys) {
+    return products.forward(dense(xs), parameters, dense(ys));
+  };
   const auto input_gradients = [](const Products& products, const Sparse& held, const Sparse& dys,
                                   const Sparse& dxs) {
     return products.input_gradients(dense(held), dense(dys), dense(dxs));
@@ -41,7 +45,8 @@ inline void bind_products(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Products>(module, "Products")
       .def(py::init(make))
-      .def("forward", &Products::forward, unlocked)
+      .def("forward", forward, py::arg("xs"), py::arg("parameters"), py::arg("ys") = Sparse(),
+           unlocked)
       .def("with_history", &Products::with_history, unlocked)
       .def("input_gradients", input_gradients, unlocked)
       .def("matrix_gradients", matrix_gradients, unlocked);

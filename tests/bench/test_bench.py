@@ -36,7 +36,8 @@ from torchops._bench.case import (
     Unavailable,
     Workload,
 )
-from torchops._bench.suites import decoder, header
+from torchops._bench.suites import header
+from torchops._bench.workloads import decoders
 from torchops._build import recipe
 from torchops._dtypes import DTYPES
 
@@ -109,6 +110,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("loss", "ignored|token|z-loss", marks=pytest.mark.slow),
         pytest.param("optim", "8bit, 135M, (b|clip)", marks=pytest.mark.slow),
         pytest.param("decoder", "backward|LoRA$", marks=pytest.mark.slow),
+        pytest.param("float8", "SwiGLU", marks=pytest.mark.slow),
         pytest.param("architectures", "ViT", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],
@@ -190,14 +192,14 @@ def test_the_eager_alternatives_give_the_same_result(suite, only, device):
 
 def test_ligers_patch_reaches_no_other_contender(monkeypatch):
     home = pytest.importorskip("transformers.models.llama.modeling_llama")
-    rotary, model = home.apply_rotary_pos_emb, decoder._model(CPU)
+    rotary, model = home.apply_rotary_pos_emb, decoders.new_model(CPU)
 
     def patch(model):
         home.apply_rotary_pos_emb = model.mark = "patched"
 
     liger = types.SimpleNamespace(apply_liger_kernel_to_llama=patch)
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers", liger)
-    call = decoder._with_liger(model, lambda own, _: (own.mark, home.apply_rotary_pos_emb), None)
+    call = decoders.with_liger(model, lambda own, _: (own.mark, home.apply_rotary_pos_emb), None)
     assert home.apply_rotary_pos_emb is rotary and not hasattr(model, "mark")
     assert call() == ("patched", "patched") and home.apply_rotary_pos_emb is rotary
 

@@ -1,7 +1,8 @@
-"""The fixtures of nn.fuse's tests."""
+"""The fixtures of the tests of nn.fuse and nn.to_float8."""
 
 import pytest
 
+from torchops._float8 import products
 from torchops._fuse import classes
 from torchops._fuse.steps import sizes
 
@@ -22,3 +23,26 @@ def size(request):
     if request.param == "large":
         request.getfixturevalue("large")
     return request.param
+
+
+@pytest.fixture
+def every_call_in_float8(monkeypatch):
+    """Lets tiny layers and few tokens take the routes of real ones."""
+    monkeypatch.setattr(products, "MIN_WIDTH", 32)
+    monkeypatch.setenv("TORCHOPS_FLOAT8", "always")
+    classes._cached_subclass.cache_clear()
+    yield
+    classes._cached_subclass.cache_clear()
+
+
+@pytest.fixture
+def multiplied(monkeypatch):
+    """Returns a list that gets the shape of each float8 product's result."""
+    shapes, linear = [], products.linear
+
+    def spy(*args, **kwargs):
+        shapes.append((y := linear(*args, **kwargs)).shape)
+        return y
+
+    monkeypatch.setattr(products, "linear", spy)
+    return shapes

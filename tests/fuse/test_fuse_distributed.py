@@ -10,8 +10,9 @@ from helpers.decoders import FAMILIES, calls_of, decoder, outcome, tokens
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from torchops._float8 import products
 from torchops._fuse.head_inputs import HeadInputs
-from torchops.nn import explain, fuse
+from torchops.nn import explain, fuse, to_float8
 
 pytestmark = pytest.mark.slow
 
@@ -72,8 +73,26 @@ def check_logits(name, mesh):
         assert spy.call_count == (2 if reads else 0) and "1 x loss of" in explain(fused)
 
 
+def check_float8(name, mesh):
+    """Both ranks have the same batches, so their steps are those of one process."""
+
+    def model():
+        made = decoder(dtype=torch.bfloat16)
+        made.model.layers[0].mlp.up_proj.requires_grad_(False)
+        with mock.patch.object(products, "MIN_WIDTH", 32):
+            return fuse(to_float8(made))
+
+    alone, wrapped = model(), model()
+    with mock.patch.object(products, "linear", side_effect=products.linear) as spy:
+        got = steps(WRAPPERS[name](wrapped, mesh), wrapped, "after the step")
+    assert spy.call_count == 2 * (3 * 14 - 1)
+    for found, wanted in zip(got[0], steps(alone, alone, "after the step")[0], strict=True):
+        assert (found - wanted).norm() <= (0.3 if name == "FSDP2" else 0) * wanted.norm()
+
+
 CASES = {family: functools.partial(check, family) for family in FAMILIES}
 CASES |= {name: functools.partial(check_logits, name) for name in WRAPPERS}
+CASES |= {f"float8, {name}": functools.partial(check_float8, name) for name in list(WRAPPERS)[:3]}
 
 
 test_on_both_ranks = two_ranks.as_tests(CASES)

@@ -315,3 +315,22 @@ def test_a_cuda_graph_captures_the_forward_and_the_backward(family):
     chosen.sub_(1)
     graph.replay()
     assert_near(got, step(stock), 2e-2)
+
+
+def test_a_block_is_traced_through_its_experts_and_follows_their_changes(device, large):
+    fused, stock = both(
+        "qwen3_moe", device, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
+    )
+    for model in (fused, stock):
+        model.requires_grad_(False).lm_head.requires_grad_(True)
+    assert_agree(fused, stock)
+    report = torchops.nn.explain(fused)
+    assert "norm (add, " in report and "self.experts(" not in report
+    for model in (fused, stock):
+        model.model.layers[0].mlp.experts.requires_grad_(True)
+    assert_agree(fused, stock)
+    for model in (fused, stock):
+        model.model.layers[1].mlp.experts.act_fn.register_forward_hook(lambda _, x, y: 2 * y)
+    assert_agree(fused, stock)
+    fused.set_experts_implementation("eager")
+    assert_agree(fused, stock)

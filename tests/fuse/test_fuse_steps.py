@@ -458,3 +458,15 @@ def test_a_bad_skip_changes_nothing(skip, error, text):
     with pytest.raises(error, match=text):
         fuse(model, skip=skip)
     assert type(model.blocks[2]) is Layers and not count(model, "skip", "left")
+
+
+def test_a_stage_does_not_copy_a_result_that_no_product_reads(device, large):
+    class Heads(nn.Module):
+        def forward(self, x):
+            return (x.transpose(1, 2) * 2 + 1).tanh().exp()
+
+    model, x = fuse(Heads()), torch.randn(2, 3, 4, 8, device=device, requires_grad=True)
+    assert "Stage" in model(x).grad_fn.name()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    assert "aten::flatten" not in {event.name for event in profile.events()}

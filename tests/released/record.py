@@ -297,6 +297,10 @@ def main(folder):
     torch.save(torchops.nn.fuse(model), folder / "labelled.pickle.pt")
     torch.save(ran, folder / "model_results.pt")
 
+    layer, x = torchops.nn.to_float8(torch.nn.Linear(512, 512)), torch.randn(2, 512)
+    layer.weight = torch.nn.Parameter(torch.randn(1, 512).expand(512, -1) / 32)  # This is small.
+    torch.save((layer, x, layer(x).detach()), folder / "float8.pickle.pt")
+
     torch.save(quantised(), folder / "quantised.pt")
     for make, spread in ((adamw, 1), (adamw8bit, 1e-8)):
         torch.save(third_step(optimizer := make(), spread), folder / f"{make.__name__}.pt")

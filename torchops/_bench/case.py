@@ -21,8 +21,20 @@ AS_FUNCTION = "as a function"  # our call on a function, where the case passes a
 NORMAL_DATA = "on normal data"  # our call on normally distributed inputs
 UNCLIPPED = "without clipping"  # our optimizer's step, where the case clips
 CLIP_ALONE = "clip_grad_norm_ alone"
+FUSED = "nn.fuse alone"  # our fused model, where the case also converts it to float8
+TWO_CALLS = "in two calls"  # our kernel, and then our transposing copy of its result
 # A peer is a contender that a user could choose instead of torchops. These are only baselines.
-NOT_PEERS = (OURS, REFERENCE, COPY, AS_FUNCTION, NORMAL_DATA, UNCLIPPED, CLIP_ALONE)
+NOT_PEERS = (
+    OURS,
+    REFERENCE,
+    COPY,
+    AS_FUNCTION,
+    NORMAL_DATA,
+    UNCLIPPED,
+    CLIP_ALONE,
+    FUSED,
+    TWO_CALLS,
+)
 # Saved results hold a contender's peak memory under this key.
 PEAK_BYTES = "peak_bytes"
 

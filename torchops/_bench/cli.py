@@ -33,6 +33,7 @@ SUITES = (
     "loss",
     "decoder",
     "architectures",
+    "float8",
     "sweep",
     "ort",
 )

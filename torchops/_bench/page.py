@@ -58,6 +58,8 @@ _KINDS = {
     r"loss (.*)": r"LM head and loss, \1",
     r"decoder (.*)": r"a decoder after `nn.fuse`, \1",
     r"architectures (.*)": r"`nn.fuse`: \1",
+    r"float8 (.* in both layouts)": r"`transform`, \1",
+    r"float8 (.*)": r"`nn.to_float8`: \1",
     r"ort (.*)": r"ONNX Runtime, \1",
     r"(\w+) ": r"\1",
 }

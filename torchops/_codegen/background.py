@@ -18,10 +18,10 @@ _MAX_THREADS = 12
 _in_flight: dict[str, concurrent.futures.Future[Any]] = {}
 
 
-def start(program: str, inputs: Sequence[Tensor]) -> None:
+def start(program: str, inputs: Sequence[Tensor], outs: Sequence[Tensor] | None = None) -> None:
     """Starts to compile the kernels that the program needs for inputs like these."""
     device = max(x.get_device() for x in inputs)
-    for planned in native.plan_transform(inputs, program, None):
+    for planned in native.plan_transform(inputs, program, outs):
         for variant in planned.variants if device >= 0 else [planned.on_cpu]:
             text = (cuda if device >= 0 else cpu).source(planned.launch, variant)
             if text not in _in_flight:

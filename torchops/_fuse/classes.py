@@ -1,7 +1,7 @@
 """Fuses a layer by giving it a generated subclass of its own class, with the same name.
 
 A forward set on the instance would stay bound to the original in copies, such as DataParallel's.
-Pickles name `blank` and the keys of `KINDS`: do not move or rename them.
+Pickles name `blank`, the keys of `KINDS` and the kind "float8": do not move or rename them.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torchops import _migrations, _torch
-from torchops._fuse import experts, loss_head, marks
+from torchops._fuse import experts, float8_layers, loss_head, marks
 from torchops._fuse.steps import forwards, segments
 from torchops._trace import purity
 
 # Each kind's module has two functions. `recognise(module)` returns a tuple of details, or None if
 # the module is not of that kind. `members(base, *details)` returns the subclass's attributes, or
 # None. The first kind that recognises a module takes it.
-KINDS: dict[str, Any] = {"loss": loss_head, "experts": experts, marks.STEPS: forwards}
+KINDS: dict[str, Any] = {"loss": loss_head, marks.EXPERTS: experts, marks.STEPS: forwards}
 
 
 class Fused:
@@ -68,18 +68,39 @@ def _fuse_one(module: Module, kinds: dict[str, Any]) -> bool:
     elif present:
         return False
     elif experts.is_stacked(module):  # Its forward only dispatches, so tracing would find nothing.
-        kinds = {"experts": experts}
+        kinds = {marks.EXPERTS: experts}
     for kind, fusion in kinds.items():
         details = fusion.recognise(module)
         if details is not None and (subclass := _subclass(base, kind, *details)):
-            is_hooked = _is_hooked(module)
-            module.__class__ = subclass
-            if is_hooked:
-                vars(module)["_old_forward"] = MethodType(subclass.forward, module)
-            else:
-                vars(module).pop("forward", None)
+            _change_class(module, subclass)
             return True
     return False
+
+
+def to_float8(model: Module, skipped: Collection[Module]) -> list[str | None]:
+    """Converts the model's layers in place. Returns None for each, or else why it is left."""
+    reasons = float8_layers.reasons(model, skipped)
+    for layer, reason in reasons.items():
+        is_converted = marks.kind_of(layer) == marks.FLOAT8
+        if not (reason or runs_own_forward(layer)):
+            reason = reasons[layer] = "its forward was replaced"
+        vars(layer).pop(marks.NOT_FLOAT8, None)
+        if reason:
+            vars(layer)[marks.NOT_FLOAT8] = reason
+        if reason and is_converted and marks.is_fused_class(type(layer)):
+            _change_class(layer, purity.stock_class(layer))
+        elif not reason and not is_converted:
+            _change_class(layer, _subclass(type(layer), marks.FLOAT8))
+    return list(reasons.values())
+
+
+def _change_class(module: Module, kind: Any) -> None:
+    is_hooked, has_own = _is_hooked(module), runs_own_forward(module)
+    module.__class__ = kind
+    if is_hooked:
+        vars(module)["_old_forward"] = MethodType(kind.forward, module)
+    elif has_own:
+        vars(module).pop("forward", None)
 
 
 def _is_hooked(module: Module) -> bool:
@@ -102,10 +123,18 @@ def _subclass(base: Any, kind: str, *details: Any) -> type[Module] | None:
 def _cached_subclass(
     base: type[Module], original: Any, kind: str, *details: Any
 ) -> type[Module] | None:
-    if (members := KINDS[kind].members(base, *details)) is None:
+    if kind == marks.FLOAT8:
+        members = float8_layers.members(base)
+    elif (members := KINDS[kind].members(base, *details)) is None:
         return None
-    fused = members["forward"]
+    else:
+        members["forward"] = _with_stock_routes(base, original, members["forward"])
+    members[marks.FUSION] = (base, kind, *details)
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base, Fused), members | names)
 
+
+def _with_stock_routes(base: Any, original: Any, fused: Any) -> Any:
     @functools.wraps(original)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # Compilers fuse the original code themselves, and exporters can translate only that code. A
@@ -115,6 +144,4 @@ def _cached_subclass(
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
-    members |= {"forward": forward, marks.FUSION: (base, kind, *details)}
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base, Fused), members | names)
+    return forward

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from torch.nn import Module, Parameter
 from torchops import _torch
 from torchops._fuse import grouped_experts
 from torchops._fuse.grouped_experts import ALIGNMENT, Weights
+from torchops._fuse.steps import recording, segments
+from torchops._fuse.steps.path_guard import Refusal
 from torchops._trace import tracing
 
 _HOME = "transformers.integrations.moe"
@@ -54,8 +57,16 @@ def members(base: Any) -> dict[str, Any] | None:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given: Any = (*args, *map(kwargs.get, _ARGUMENTS[len(args) :]))
-        is_plain = len(args) + len(kwargs) == len(_ARGUMENTS) and _are_plain_inputs(*given)
-        if is_plain and not _module_problem(self, interface, given[:2]):
+        is_usual = len(args) + len(kwargs) == len(_ARGUMENTS)
+        if threading.get_ident() in segments.tracing_threads:
+            if not (is_usual and all(isinstance(x, Tensor) for x in given)):
+                raise Refusal("calls experts with arguments that are not traced")
+            return recording.record_experts(self, *given)
+        if (
+            is_usual
+            and _are_plain_inputs(*given)
+            and not _module_problem(self, interface, given[:2])
+        ):
             weights, (x, chosen, scores) = _weights(self), given
             if not _weights_problem(self, weights) and x.device == weights.up.device:
                 gate = functools.partial(_trace_gate, self, weights.up_bias, weights.down.dtype)

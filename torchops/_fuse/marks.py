@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
@@ -10,7 +11,9 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 FUSION = "_torchops_fusion"
 # A module that `skip` covers has this attribute, so that a fused parent does not inline it.
 SKIPPED = "_torchops_skipped"
-STEPS = "steps"
+# A Linear that to_float8 has left as it is has this attribute, which holds the reason.
+NOT_FLOAT8 = "_torchops_not_float8"
+STEPS, EXPERTS, FLOAT8 = "steps", "experts", "float8"
 
 
 def is_fused_class(kind: type) -> bool:
@@ -27,12 +30,16 @@ def is_stack(module: Module) -> bool:
     Each block is traced alone, so that all share one trace, and a trace's cost does not grow with
     the model's depth.
     """
+    return any(True for _ in blocks(module))
+
+
+def blocks(module: Module) -> Iterator[Module]:
+    """Yields the blocks that are in a list with others of their class."""
     for x in module.modules():
         if isinstance(x, ModuleList | ModuleDict | Sequential):
-            blocks = Counter(type(y).__name__ for y in x.children() if _is_block(y))
-            if max(blocks.values(), default=0) > 1:
-                return True
-    return False
+            found = [y for y in x.children() if _is_block(y)]
+            counts = Counter(type(y).__name__ for y in found)
+            yield from (y for y in found if counts[type(y).__name__] > 1)
 
 
 def _is_block(module: Module) -> bool:

@@ -46,13 +46,13 @@ def gradients(
     text, operands, places = bound(program, inputs, saved, grads, wanted, recomputed, added)
     results = run(text, operands) if text else []
     available = [*(grad for grad in grads if grad is not None), *results]
-    found = {index: available[place] for index, place in places.items()}
-    for index, grad in found.items():
-        x = inputs[index]
-        # A shared gradient may differ in dimensions of size 1, and a 0-d input may be on the CPU.
-        if grad.shape != x.shape or not x.dim():
-            found[index] = grad.reshape(x.shape).to(x.device)
+    found = {at: like_input(available[place], inputs[at]) for at, place in places.items()}
     return found, results[: len(recomputed)]
+
+
+def like_input(grad: Tensor, x: Tensor) -> Tensor:
+    """A shared gradient may differ in dimensions of size 1, and a 0-d input may be on the CPU."""
+    return grad if grad.shape == x.shape and x.dim() else grad.reshape(x.shape).to(x.device)
 
 
 def bound(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch.nn import LayerNorm, Module
 
-from torchops._fuse import classes, experts, loss_head, marks
+from torchops._fuse import classes, experts, float8_layers, loss_head, marks
 from torchops._fuse.steps import forwards, segments
 from torchops._trace import purity
 
@@ -32,7 +33,7 @@ class _Report:
             self.left[f"{name}: its forward was replaced"] += 1
         elif kind == marks.STEPS:
             self._add_steps(module, is_covered)
-        elif kind:
+        elif kind in classes.KINDS:
             details = getattr(module, marks.FUSION)[2:]
             if reason := classes.KINDS[kind].reason_not_fused(module, *details):
                 self.left[f"{kind} of {name}: {reason}"] += 1
@@ -50,6 +51,12 @@ class _Report:
         for child in module.children():
             self.add(child, is_covered or kind == marks.STEPS)
 
+    def add_float8(self, layer: Any) -> None:
+        if marks.kind_of(layer) == marks.FLOAT8:
+            self.changed[float8_layers.described(layer)] += 1
+        elif reason := vars(layer).get(marks.NOT_FLOAT8):
+            self.left[f"products of {float8_layers.name_of(layer)}: {reason}"] += 1
+
     def _add_steps(self, module: Module, is_covered: bool) -> None:
         name = type(module).__name__
         if not segments.was_called(module) and not is_covered:
@@ -66,9 +73,14 @@ class _Report:
 def explained(model: Module, shuffles: int) -> str:
     report = _Report()
     report.changed += Counter({"channel shuffle": shuffles})
-    report.add(model, is_covered=False)
+    is_fused = any(marks.kind_of(x) in classes.KINDS for x in model.modules())
+    has_float8 = any(marks.kind_of(x) or marks.NOT_FLOAT8 in vars(x) for x in model.modules())
+    if is_fused or not has_float8:
+        report.add(model, is_covered=False)
     if not report.changed and any(map(segments.was_called, model.modules())):
         report.left[f"{type(model).__name__}: no fusion pays at the sizes of its calls so far"] += 1
+    for module in model.modules():
+        report.add_float8(module)
     return "\n".join([*_section("changed", report.changed), *_section("left alone", report.left)])
 
 

@@ -37,9 +37,20 @@ class Gpu(NamedTuple):
     cuda: tuple[int, ...]  # the version that torch was built with
 
     @property
+    def has_float8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def has_cublas_recipes(self) -> bool:
         """Whether cuBLAS applies float32 scales of rows and of blocks."""
         return self.capability[0] == 9 and self.cuda >= (12, 9)
+
+    def has_row_scales(self, weight: torch.dtype, out: torch.dtype) -> bool:
+        """Whether cuBLAS or torch's CUTLASS kernel applies a scale for each row."""
+        is_cutlass = out == torch.bfloat16 and weight == torch.float8_e4m3fn
+        return self.has_cublas_recipes or (
+            is_cutlass and self.capability in ((8, 9), (9, 0), (10, 0))
+        )
 
 
 @functools.cache
@@ -183,12 +194,7 @@ def _recipe(
     if x.length == w.length == ALL:
         if x.scale.numel() == w.scale.numel() == 1:
             return _tensorwise
-        has_cutlass_kernel = (
-            gpu.capability in ((8, 9), (9, 0), (10, 0))
-            and out_dtype == torch.bfloat16
-            and w.data.dtype == torch.float8_e4m3fn
-        )
-        return _rowwise if gpu.has_cublas_recipes or has_cutlass_kernel else _unscaled
+        return _rowwise if gpu.has_row_scales(w.data.dtype, out_dtype) else _unscaled
     if gpu.has_cublas_recipes and x.is_multiple_of(_BLOCK) and w.is_multiple_of(_BLOCK):
         return _blockwise
     is_mx = all(each.scale.dtype == E8M0 and each.is_multiple_of(_MX_BLOCK) for each in (x, w))
@@ -198,11 +204,17 @@ def _recipe(
 def takes(gpu: Gpu, input: QuantizedFields, weight: QuantizedFields, dtype: torch.dtype) -> bool:
     """Whether the float8 tensor cores take these formats. Their sums are too coarse for float64."""
     return (
-        gpu.capability >= (8, 9)
+        gpu.has_float8
         and dtype != torch.float64
         and all(q.format in _FLOAT8 and q.data.numel() for q in (input, weight))
         and not input.format == weight.format == "fp8_e5m2"
     )
+
+
+def takes_bias(bias: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a kernel adds this bias as it lies in memory."""
+    is_laid_out = bias.is_contiguous() and bias.storage_offset() * bias.itemsize % _ALIGNMENT == 0
+    return bool(is_laid_out) and bias.dtype == dtype != torch.float32
 
 
 def linear(

@@ -261,7 +261,8 @@ class Row {
 
  private:
   // Runs this block's rows of its cluster's tile, and then writes its share of the staged outputs.
-  // Here `worker_` starts from the tile's number.
+  // Here `worker_` starts from the tile's number. Prefetching the next row gained nothing for a
+  // norm, and slowed a gate's backward by 10 to 19%.
   TORCHOPS_COLLECTIVE void run_tile(const F& f) {
     const u32 groups = ThreadGroup::groups_per_block(), block_rows = Staging::rows_in_block();
     const u64 tile = worker_ / groups * kMaxClusterSize * block_rows, rows = params_.workers;
@@ -272,9 +273,6 @@ class Row {
       if (Traits::checks_last_pack_only && row >= rows) break;
       select_row(row, row < rows);
       load_row();
-      if (Traits::prefetches_rows && iteration_ + groups < block_rows && row + groups < rows)
-        prefetch(row + groups);
-      select_row(row, row < rows);
       ThreadGroup::scheduling_barrier();
       f(*this);
     }

@@ -510,7 +510,6 @@ inline void stage_transposed_outputs(const RowSpace& space, DeviceInfo device, R
     if (staged[k]) variant.accesses[k] = Access::staged;
   }
   variant.stages_outputs = true;
-  variant.prefetches_rows = rows > row.groups_per_block;
   plan.shared_bytes = bytes, plan.grid.blocks = clusters * kMaxClusterSize;
 }
 

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import torchops
-from torchops._bench import data, timing
+from torchops._bench import data
 from torchops._bench.case import (
     COMPILE,
     EAGER,
@@ -31,27 +24,8 @@ from torchops._bench.case import (
     Deferred,
     Workload,
 )
-
-Model = Any
-ModelCall = Callable[[Model, Tensor], Tensor]
-
-_GPU_MODEL: dict[str, Any] = {
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,
-}
-_CPU_MODEL: dict[str, Any] = {
-    "num_hidden_layers": 6,
-    "hidden_size": 768,
-    "intermediate_size": 2048,
-    "num_attention_heads": 6,
-    "vocab_size": 4000,
-}
-
+from torchops._bench.workloads import decoders
+from torchops._bench.workloads.decoders import Model, ModelCall, Variant
 
 _SMALL_MODEL: dict[str, Any] = {  # This is the shape of SmolLM2-135M.
     "num_hidden_layers": 30,
@@ -73,20 +47,8 @@ _EXPERTS_MODEL: dict[str, Any] = {
 }
 
 
-class Variant(NamedTuple):
-    """A model and its batch. The default is the device's usual Llama, with all weights trained."""
-
-    settings: dict[str, Any] | None = None
-    tokens: int | None = None
-    has_adapters: bool = False
-    autocasts: bool = False
-
-
-_PLAIN = Variant()
-
-
 def cases(config: Config) -> Iterator[Case]:
-    for name, job in (("forward and backward", _train), ("one token", _decode)):
+    for name, job in (("forward and backward", decoders.train), ("one token", decoders.decode)):
         yield Case(name, partial(_workload, config, job, compiles=False))
         yield Case(
             f"{name}, layers compiled",
@@ -101,118 +63,9 @@ def cases(config: Config) -> Iterator[Case]:
             "experts": Variant(_EXPERTS_MODEL),
         }
     for name, variant in variants.items():
-        job = _train_with_autocast if variant.autocasts else _train
+        job = decoders.train_with_autocast if variant.autocasts else decoders.train
         yield Case(name, partial(_workload, config, job, variant, compiles=False))
-    yield Case("first use", partial(_first_use, config))
-
-
-def _model(config: Config, variant: Variant = _PLAIN, layers: int | None = None) -> Model:
-    """By default, returns a Llama 3.2 1B in bfloat16 on the GPU, and a narrower one on the CPU."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings = {"model_type": "llama"} | (
-        variant.settings or (_GPU_MODEL if config.cuda else _CPU_MODEL)
-    )
-    if depth := 1 if config.quick else layers:
-        settings = settings | {"num_hidden_layers": depth}
-    with config.device:
-        dtype = torch.bfloat16 if config.cuda else torch.float32
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype)
-    if variant.has_adapters:
-        import peft
-
-        # With peft's zeros for the up projections, the check would see no adapter.
-        adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(model, adapters).get_base_model()
-    return model.train()
-
-
-def _tokens(config: Config, model: Model, job: ModelCall, length: int | None = None) -> Tensor:
-    shape = (1, 16) if config.quick else (4, length or 2048) if config.cuda else (2, 256)
-    words = model.config.vocab_size
-    return torch.randint(words, (1, 1) if job is _decode else shape, device=config.device)
-
-
-def _train(model: Model, ids: Tensor) -> Tensor:
-    return _backward(model, _loss(model, ids))
-
-
-def _train_with_autocast(model: Model, ids: Tensor) -> Tensor:
-    with torch.autocast(ids.device.type, torch.bfloat16, enabled=model.dtype != torch.float32):
-        loss = _loss(model, ids)
-    return _backward(model, loss)
-
-
-def _loss(model: Model, ids: Tensor) -> Any:
-    if hasattr(model, "compiled_head"):
-        return model.compiled_head(model.model(ids).last_hidden_state, ids)
-    return model(ids, labels=ids, use_cache=False).loss
-
-
-def _backward(model: Model, loss: Any) -> Tensor:
-    """Returns a gradient of the first layer for the check, and drops the others."""
-    loss.backward()
-    # As in an optimizer, the list is made once: `zero_grad` searches 2000 modules with adapters.
-    if not hasattr(model, "trained"):
-        model.trained = [p for p in model.parameters() if p.requires_grad]
-    grad: Tensor = model.trained[8].grad
-    for p in model.trained:
-        p.grad = None
-    return grad
-
-
-def _decode(model: Model, ids: Tensor) -> Tensor:
-    with torch.no_grad():
-        return model(ids).logits  # type: ignore[no-any-return]
-
-
-def _with_liger(stock: Model, job: ModelCall, ids: Tensor) -> Call:
-    """Returns the job on a copy with Liger's default patch, which fuses the head with its loss.
-
-    The patch also replaces globals of transformers' module, which all contenders share. So the
-    replacements are put in place only during this contender's calls.
-    """
-    liger = importlib.import_module("liger_kernel.transformers")
-    apply = getattr(liger, f"apply_liger_kernel_to_{stock.config.model_type}")
-    model, home = copy.deepcopy(stock), vars(sys.modules[type(stock).__module__])
-    before = dict(home)
-    try:
-        apply(model=model)
-    finally:
-        patches = {name: home[name] for name in before if home[name] is not before[name]}
-        originals = {name: before[name] for name in patches}
-        home.update(originals)
-
-    def call() -> Tensor:
-        home.update(patches)
-        try:
-            return job(model, ids)
-        finally:
-            home.update(originals)
-
-    return call
-
-
-def _with_compile(given: Model, job: ModelCall, ids: Tensor) -> Call:
-    """Returns the job on a copy with compiled layers. Training also compiles the head and loss."""
-    model = copy.deepcopy(given)
-    # With a KV cache, Dynamo would guard on each layer's index, and compile every layer anew.
-    model.config.use_cache = False
-    for layer in model.model.layers:
-        layer.compile(fullgraph=True, dynamic=False)
-    if job is _decode:
-        return partial(job, model, ids)
-    head, loss_of, words = model.lm_head, model.loss_function, model.config.vocab_size
-    # The last norm belongs to the compiled head, so the body must end before it.
-    norm, model.model.norm = model.model.norm, torch.nn.Identity()
-    model.last_norm = norm  # The list of trained parameters must still find the norm's weight.
-
-    @torch.compile(fullgraph=True, dynamic=False)
-    def loss(hidden: Tensor, labels: Tensor) -> Any:
-        return loss_of(head(norm(hidden)), labels, words)
-
-    model.compiled_head = loss
-    return partial(job, model, ids)
+    yield Case("first use", partial(decoders.first_use, config, "fuse"))
 
 
 def _check(ours: Call, stock: Model, job: ModelCall, ids: Tensor) -> None:
@@ -223,51 +76,27 @@ def _check(ours: Call, stock: Model, job: ModelCall, ids: Tensor) -> None:
 
 
 def _workload(
-    config: Config, job: ModelCall, variant: Variant = _PLAIN, *, compiles: bool
+    config: Config, job: ModelCall, variant: Variant = decoders.PLAIN, *, compiles: bool
 ) -> Workload:
     """With `compiles`, the fused model is compiled, and its only peer is the compiled stock one."""
-    stock = _model(config, variant)
-    fused, ids = torchops.nn.fuse(copy.deepcopy(stock)), _tokens(config, stock, job, variant.tokens)
-    ours = _with_compile(fused, job, ids) if compiles else partial(job, fused, ids)
+    stock = decoders.new_model(config, variant)
+    fused, ids = (
+        torchops.nn.fuse(copy.deepcopy(stock)),
+        decoders.new_tokens(config, stock, job, variant.tokens),
+    )
+    ours = decoders.with_compile(fused, job, ids) if compiles else partial(job, fused, ids)
     contenders: dict[str, Contender] = {OURS: ours}
     if not compiles:
         contenders[EAGER] = partial(job, stock, ids)
     if not compiles and config.cuda:
-        contenders[LIGER] = Deferred(partial(_with_liger, stock, job, ids))
-    if compiles or (job is not _decode and not variant.settings):
-        contenders[COMPILE] = Deferred(partial(_with_compile, stock, job, ids))
+        contenders[LIGER] = Deferred(partial(decoders.with_liger, stock, job, ids))
+    if compiles or (job is not decoders.decode and not variant.settings):
+        contenders[COMPILE] = Deferred(partial(decoders.with_compile, stock, job, ids))
     check = partial(_check, ours, stock, job, ids)
     return Workload(
-        contenders, check, "wall", record_extra_bytes=False, record_peak_bytes=job is not _decode
+        contenders,
+        check,
+        "wall",
+        record_extra_bytes=False,
+        record_peak_bytes=job is not decoders.decode,
     )
-
-
-def _first_use(config: Config) -> Workload:
-    def samples() -> list[float]:
-        roots = [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
-        command = [sys.executable, "-m", __name__, str(config.device)]
-        return [float(subprocess.check_output(command, env=environment).split()[-1])]
-
-    return Workload({OURS: samples}, lambda: None, "own", record_extra_bytes=False)
-
-
-def _time_the_first_use(config: Config) -> float:
-    """Returns the seconds that `nn.fuse` adds to the first step and token, with an empty cache."""
-    model = _model(config, layers=2)
-
-    def both_jobs(fuses: bool = False) -> float:
-        start = time.perf_counter()
-        for job in (_train, _decode):
-            ids = _tokens(config, model, job)
-            job(torchops.nn.fuse(model) if fuses and job is _train else model, ids)
-        timing.wait(config)
-        return time.perf_counter() - start
-
-    both_jobs()
-    with tempfile.TemporaryDirectory() as os.environ["TORCHOPS_CACHE_DIR"]:
-        return both_jobs(fuses=True) - both_jobs()
-
-
-if __name__ == "__main__":
-    print(_time_the_first_use(Config(torch.device(sys.argv[1]))))

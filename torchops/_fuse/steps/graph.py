@@ -175,6 +175,10 @@ class Shapes:
         found = self.tape.record(operator.eq, [self._index(a), self._index(b)])
         return bool(self.tape.specialize(found))
 
+    def copy(self, source: Node, node: Node) -> None:
+        """Gives `node` the shape of `source`."""
+        node.shape_index = self._index(source)
+
     def pin_length(self, node: Node) -> None:
         """Makes the plan hold only for the node's present rank, or number of results."""
         self.tape.specialize(self.tape.record(len, [self._index(node)]))

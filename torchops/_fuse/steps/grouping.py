@@ -83,10 +83,12 @@ class Grouper:
                     self._merge(partner, node)
 
     def _needs_a_stage(self, product: Node) -> bool:
-        return len(product.args) > 3 or (product.requires_grad and self._is_large(product))
+        is_special = len(product.args) > 3 or operations.is_float8(product)
+        return is_special or (product.requires_grad and self._is_large(product))
 
     def _is_large(self, product: Node) -> bool:
-        return sizes.is_large(self._shapes, [product, product.args[0]])
+        is_float8 = operations.is_float8(product)
+        return is_float8 or sizes.is_large(self._shapes, [product, product.args[0]])
 
     def _can_join(self, a: Node, b: Node) -> bool:
         """Whether the kernel could run first, and then all the products, in one dtype."""
@@ -132,6 +134,8 @@ class Grouper:
         passes = [x for x in group.cheap if x.example.dim()]
         if any(x.name == "group_norm" for x in passes):
             return len(passes) > 1 and sizes.is_large(self._shapes, passes)
+        if passes and any(map(operations.is_float8, group.products)):
+            return True
         if not passes or len(passes) >= sizes.FEWEST_SMALL_STEPS[passes[0].device.type]:
             return bool(passes)
         most = max(x.example.numel() for x in passes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +57,12 @@ class Kernel:
         read = program_backward.inputs_read(self._program, self._wanted, kept, recomputed)
         return {x for at, x in self._inputs.items() if at in read}
 
+    def bound(self) -> tuple[str, list[Tensor], Sequence[int], tuple[int, ...]]:
+        """Returns the program, example inputs, each one's argument, and those with a gradient."""
+        device = self.results[0].device
+        inputs = [on_device(arguments.as_tensor(x), device) for x in self._examples]
+        return self._program, inputs, self._origins, self._wanted
+
     def compile_ahead(self, stage: Stage | None) -> None:
         """Starts to compile the forward and the backward, so that a layer's kernels overlap."""
         program, inputs = self._program, list(map(arguments.as_tensor, self._examples))
@@ -78,7 +84,7 @@ class Kernel:
             )
         for text, examples in calls:
             if text:
-                background.start(text, [_on_device(x, self.results[0].device) for x in examples])
+                background.start(text, [on_device(x, self.results[0].device) for x in examples])
 
     @property
     def _inputs(self) -> dict[int, Node]:
@@ -162,7 +168,7 @@ class Kernel:
         return f"sizes.shape[{at + 1}]" if is_size else f"n{at}"
 
 
-def _on_device(x: Tensor, device: torch.device) -> Tensor:
+def on_device(x: Tensor, device: torch.device) -> Tensor:
     return (
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if x.is_meta else x
     )

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import STORED_AS
+from torchops._float8.linear import float8_linear
 from torchops._fuse.steps import graph, sizes
 from torchops._fuse.steps.graph import Kind, Node
 from torchops._trace import calls, names
 
 ITEM = "item of"  # This names a node that picks one of a call's results.
+EXPERTS = "experts"  # This names a call of a module of stacked experts.
 NORMS = frozenset("layer_norm rms_norm group_norm".split())
 REDUCTIONS = NORMS | set(
     """sum mean amax amin var std norm linalg_norm linalg_vector_norm normalize softmax log_softmax
@@ -112,6 +114,10 @@ def derived(
 
 def is_cast(node: Node) -> bool:
     return node.kind is Kind.CHEAP and node.func is Tensor.to
+
+
+def is_float8(node: Node) -> bool:
+    return node.kind is Kind.PRODUCT and node.func is float8_linear
 
 
 def _is_fusible(node: Node) -> bool:

@@ -33,6 +33,9 @@ _KEYED = (
     *(torch.jit.is_tracing, torch.jit.is_scripting),  # type: ignore[attr-defined]
     *(torch.compiler.is_compiling, torch.compiler.is_exporting),
 )
+_IMPLEMENTATION = (
+    "_experts_implementation"  # A config of transformers names its experts' code here.
+)
 
 
 class Refusal(BaseException):
@@ -252,6 +255,36 @@ class PathGuard(GuardBuilder):
 
     def _module_call(self, index: int, positions: list[int], keywords: Mapping[str, int]) -> None:
         module, label = self.values[index], self.labels[index]
+        self._without_obstacles(index)
+        if (kind := marks.kind_of(module)) == marks.EXPERTS:
+            return self._experts_call(index)
+        if marks.is_stack(module) or kind not in (None, marks.STEPS, marks.FLOAT8):
+            self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
+        forward = self._stock_forward(index)
+        self._forwards.add(getattr(self.values[forward], "__code__", None))
+        return self._call(forward, [index, *positions], keywords)
+
+    def _experts_call(self, index: int) -> None:
+        """Guards that a call of stacked experts has no effect. The plan calls the module."""
+        module, label = self.values[index], self.labels[index]
+        config = self._attribute(index, "config")
+        self._add_to_key(name := self._read(Accessor.attribute, config, _IMPLEMENTATION))
+        base = getattr(module, marks.FUSION)[0]
+        self._add_to_key(
+            forward := self._read(Accessor.class_attribute, self._constant(base, label), "forward")
+        )
+        is_patched = self.values[forward] is not getattr(type(module).forward, "__wrapped__", None)
+        if is_patched or self.values[name] not in ("grouped_mm", "auto"):
+            self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
+        for name, _ in module.named_parameters(recurse=False):
+            self._add_to_key(self._attribute(index, name))
+        for name, _ in module.named_children():
+            self._add_to_key(found := self._attribute(index, name))
+            self._without_obstacles(found)
+
+    def _without_obstacles(self, index: int) -> None:
+        """Guards that a call of the module runs its class's forward, and nothing else."""
+        module, label = self.values[index], self.labels[index]
         attributes = self._read(Accessor.attribute, index, "__dict__")
         everywhere = self._constant(torch.nn.modules.module, "torch.nn")
         obstacles = [(attributes, Accessor.item, x, "has hooks") for x in _torch.MODULE_HOOKS]
@@ -270,11 +303,6 @@ class PathGuard(GuardBuilder):
         self._add_to_key(self._read(Accessor.item, attributes, "forward"))
         if "forward" in vars(module) and not _torch.is_own_forward(module, module.forward):
             self._give_up_for_now(f"calls {label}, whose forward was replaced")
-        if marks.is_stack(module) or marks.kind_of(module) not in (None, marks.STEPS):
-            self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
-        forward = self._stock_forward(index)
-        self._forwards.add(getattr(self.values[forward], "__code__", None))
-        self._call(forward, [index, *positions], keywords)
 
 
 def _may_be_running(fn: Any, variables: Mapping[str, Any]) -> bool:

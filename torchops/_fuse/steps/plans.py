@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from torchops._extension import native
 from torchops._fuse import snapshots
-from torchops._fuse.steps import graph, grouping, kernels, layouts, operations, sizes
+from torchops._fuse.steps import float8_plans, graph, grouping, kernels, layouts, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node
 from torchops._fuse.steps.grouping import Group, Grouper
 from torchops._fuse.steps.kernels import Kernel
@@ -107,7 +107,9 @@ class _Planner:
     def _add_group(self, group: Group) -> None:
         has_adapters = any(len(x.args) > 3 for x in group.products)
         is_tracked = self._with_stages and any(x.requires_grad for x in group)
-        if group.products:
+        if any(map(operations.is_float8, group.products)):
+            is_stage = self._with_stages
+        elif group.products:
             is_stage = is_tracked and (has_adapters or len([*group]) > 1)
         else:
             is_stage = is_tracked and all(x.name != "group_norm" for x in group)
@@ -148,6 +150,7 @@ class _Planner:
         writer, results = self._writer, kernel.results if kernel else []
         xs, parameters, biases, products = _products(group.products, results)
         needed = {x for node in group.products for x in _saved_by(node)}
+        in_float8 = any(map(operations.is_float8, group.products))
         kept = tuple(at for at, x in enumerate(results) if kernel and x in kernel.kept)
         recomputed = tuple(at for at, x in enumerate(results) if x in needed and at not in kept)
         if kernel and recomputed:
@@ -170,14 +173,23 @@ class _Planner:
             tuple(map(kernel.tensors.index, passed)) if kernel else (),
             tuple(at for at, x in enumerate(outputs) if not x.requires_grad),
         )
+        runner: Any = stage
+        if in_float8:
+            runner = float8_plans.make(stage, group, kernel, xs, self._users)
+            recomputed = runner.stage.recomputed
         args = self._arguments(kernel, kernel.read_by_backward(kept, recomputed)) if kernel else ""
         direct = self._protected(xs[len(results) :], needed)
         call = f"({args}), ({direct}), ({writer.listed(parameters)})"
+        if in_float8:
+            layers = filter(operations.is_float8, group.products)
+            call += f", ({writer.listed(x for layer in layers for x in layer.args[1:3])})"
         self._aliases |= {x: replace(x) for x in passed}
-        self._assign(
-            [*outputs, *map(self._aliases.__getitem__, passed)], f"{writer.constant(stage)}({call})"
-        )
-        if kernel:
+        outputs += map(self._aliases.__getitem__, passed)
+        self._assign(outputs, f"{writer.constant(runner)}({call})")
+        if in_float8:
+            self._fusions.update(float8_plans.described(runner))
+            float8_plans.compile_ahead(runner, group, kernel, xs)
+        elif kernel:
             kernel.compile_ahead(stage)
         for x, is_saved in zip(results, saves, strict=False):
             if is_saved and x in self._returned:
@@ -273,6 +285,8 @@ def _products(
     linears, adapters = [], defaultdict[tuple[int, float], list[tuple[int, int, int]]](list)
     for at, node in enumerate(nodes):
         x, weight, bias = node.args[:3]
+        if operations.is_float8(node):
+            weight = bias = None
         linears.append((xs.index(x), place(weight), place(bias)))
         for x, down, up, scale in node.args[3:]:
             adapters[xs.index(x), scale].append((at, place(down), place(up)))
@@ -283,8 +297,9 @@ def _products(
 
 
 def _saved_by(product: Node) -> list[Node]:
-    """Returns the inputs that the gradients of a product's matrices need."""
-    terms = [product.args[:2], *(adapter[:3] for adapter in product.args[3:])]
+    """Returns the inputs that the gradients of a product's matrices need, but not in float8."""
+    terms = [product.args[:2]] * (not operations.is_float8(product))
+    terms += [adapter[:3] for adapter in product.args[3:]]
     return [x for x, *matrices in terms if any(y.requires_grad for y in matrices)]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from torchops import _arguments as arguments
 from torchops import _torch
@@ -110,6 +110,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.shapes.tape.forgive_parser(sys._getframe(1))
         try:
+            if func is record_experts:
+                return self._experts(*args)
             return self._dispatch(func, names.name_of(func), args, kwargs or {})
         except Exception as error:  # The stock code will raise it again, where it belongs.
             raise Refusal(f"raises {type(error).__name__}: {error}") from None
@@ -167,6 +169,16 @@ class Recorder(TorchFunctionMode):
                 each.has_alias = True
         return result
 
+    def _experts(self, module: Any, *tensors: Tensor) -> Tensor:
+        self.calls += 1
+        x, args = tensors[0], (self._output(module, set()), *map(self._node, tensors))
+        is_tracked = any(y.requires_grad for y in (*tensors, *module.parameters()))
+        result = x.new_zeros(x.shape).requires_grad_(is_tracked and torch.is_grad_enabled()).clone()
+        node = _node_like(result, Kind.OTHER, operations.EXPERTS, operator.call, args, {})
+        self.shapes.copy(args[1], node)
+        _tag(result, node)
+        return result
+
     def _in_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Records a write to an intermediate tensor that nothing else can see as a new value."""
         call = names.resolve(name)
@@ -183,6 +195,17 @@ class Recorder(TorchFunctionMode):
         target.copy_(value)
         _tag(target, self._node(value))
         return target  # type: ignore[no-any-return]
+
+
+def with_function(result: Tensor, func: Any) -> Tensor:
+    """Makes the plan call `func` in place of the function that has just given `result`."""
+    vars(result)[_NODE].func = func
+    return result
+
+
+def record_experts(module: Any, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+    """Records stacked experts as one call of their module, and gives zeros without running them."""
+    return handle_torch_function(record_experts, (), module, x, chosen, scores)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchops._float8 import products
+from torchops._float8.linear import float8_linear
 from torchops._fuse.steps import graph, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node, Shapes
 from torchops._fuse.steps.operations import derived, is_cast
-from torchops._trace import names
+from torchops._trace import names, proxy_number
 
 _PRODUCT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PERIODIC = ("sin", "cos", "tan")
@@ -50,7 +52,8 @@ class Rewriter:
         """Turns each product with a matrix into F.linear of an input in the product's dtype."""
         for node in graph.ordered(self._outputs):
             if node.name in operations.PRODUCTS and (operands := _linear_operands(node)):
-                node.become(self._product(*operands, node.dtype))
+                func = float8_linear if self._runs_in_float8(node) else F.linear
+                node.become(self._product(func, *operands, node.dtype))
         for node, users in graph.users_of(self._outputs).items():
             if node.kind is Kind.PRODUCT and len(users) == 1:
                 self._unflatten(node, users[0])
@@ -97,13 +100,23 @@ class Rewriter:
             derived(Kind.CHEAP, Tensor.add, (product, bias), node.example, graph.first_rule)
         )
 
+    def _runs_in_float8(self, node: Node) -> bool:
+        if node.func is not float8_linear:
+            return False
+        if any(x.dtype not in products.DTYPES for x in (node, *node.inputs)):
+            return False
+        x, weight = node.args[:2]
+        tokens = self._shapes.elements(x) // self._shapes.of(x)[-1]
+        shape = list(map(proxy_number.specialize, self._shapes.of(weight)))
+        return products.pays(node.device, tokens, shape)
+
     def _product(
-        self, x: Node, weight: Node, bias: Node | None, dtype: torch.dtype, *rest: Any
+        self, func: Any, x: Node, weight: Node, bias: Node | None, dtype: torch.dtype, *rest: Any
     ) -> Node:
         shape = graph.product_rule(x.example, weight.example)
         example = torch.empty(shape, dtype=dtype, device="meta")
         args = (self._input(x, dtype), weight, bias, *rest)
-        return derived(Kind.PRODUCT, F.linear, args, example, graph.product_rule)
+        return derived(Kind.PRODUCT, func, args, example, graph.product_rule)
 
     def _input(self, x: Node, dtype: torch.dtype) -> Node:
         """Returns `x` in a product's dtype. Products that share an input share its cast."""
@@ -120,7 +133,7 @@ class Rewriter:
             return
         x = flat.args[0]
         if x.example.dim() > 1 and self._shapes.of(x)[-1] == self._shapes.of(flat)[-1]:
-            whole = self._product(x, *product.args[1:3], product.dtype)
+            whole = self._product(product.func, x, *product.args[1:3], product.dtype)
             if self._shapes.are_equal(whole, user):
                 user.become(whole)
 
@@ -144,7 +157,7 @@ class Rewriter:
         if not is_private or not self._shapes.are_equal(base, up):
             return None
         adapter = (self._input(down.args[0], base.dtype), down.args[1], up.args[1], scale)
-        merged = self._product(*base.args[:3], base.dtype, *base.args[3:], adapter)
+        merged = self._product(base.func, *base.args[:3], base.dtype, *base.args[3:], adapter)
         return operations.cast(merged, total.dtype) if is_narrowed else merged
 
 
@@ -185,7 +198,8 @@ def _is_plain(node: Node, entry: str) -> bool:
 
 
 def _is_bare(node: Node) -> bool:
-    return node.kind is Kind.PRODUCT and len(node.args) == 3 and node.args[2] is None
+    is_plain = node.kind is Kind.PRODUCT and not operations.is_float8(node)
+    return is_plain and len(node.args) == 3 and node.args[2] is None
 
 
 def _is_reshape(node: Node) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops import _torch
+from torchops._float8.products import bias_gradient
 from torchops._fuse import program_backward
 from torchops._ops.transform import transform
 from torchops._trace import tracing
@@ -67,7 +68,7 @@ class _Stage(torch.autograd.Function):
         xs = [*results, *operands[count:first_parameter]]
         ys, held = stage.products.forward(xs, ctx.parameters)
         ctx.save_for_backward(
-            *(_to_save(ctx, stage, program, inputs) if program else ()),
+            *(to_save(ctx, stage, program, inputs) if program else ()),
             *[x if saves else None for x, saves in zip(xs, stage.saves_input, strict=True)],
             *held,
         )
@@ -98,7 +99,7 @@ class _Stage(torch.autograd.Function):
         found: dict[int, Tensor] = {}
         if program:
             inputs = [
-                _stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])
+                stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])
             ]
             kept = {at: xs[at] for at in stage.kept}
             added = {at: x for at, x in zip(passed, grads[last:], strict=True) if x is not None}
@@ -110,11 +111,7 @@ class _Stage(torch.autograd.Function):
             del inputs, dxs[: stage.results]
 
         wanted = ctx.needs_input_grad[len(ctx.needs_input_grad) - len(parameters) :]
-        dparameters = products.matrix_gradients(held, xs, dys, dlows, parameters, wanted)
-        for at, product in stage.biases.items():
-            if wanted[at] and dys[product] is not None:
-                rows = dys[product].flatten(0, -2)
-                dparameters[at] = transform(bias_gradient, rows, parameters[at].dtype)
+        dparameters = parameter_gradients(stage, held, xs, dys, dlows, parameters, wanted)
         return None, *map(found.get, range(count)), *dxs, *dparameters
 
 
@@ -122,25 +119,34 @@ class _Stage(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Stage).apply  # type: ignore[misc]
 
 
-def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
-    """As a transform, this takes less than half the time of torch's sum."""
-    return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)
+def parameter_gradients(
+    stage: Stage, held: Any, xs: Any, dys: Any, dlows: Any, parameters: Any, wanted: Any
+) -> list[Tensor | None]:
+    grads: list[Any] = stage.products.matrix_gradients(held, xs, dys, dlows, parameters, wanted)
+    for at, product in stage.biases.items():
+        if wanted[at] and dys[product] is not None:
+            grads[at] = transform(bias_gradient, dys[product].flatten(0, -2), parameters[at].dtype)
+    return grads
 
 
-def _to_save(ctx: Any, stage: Stage, program: str, inputs: Sequence[Any]) -> list[Tensor | None]:
+def to_save(ctx: Any, stage: Stage, program: str, inputs: Sequence[Any]) -> list[Tensor | None]:
     """Returns the program's inputs that its backward reads. It notes the others' layouts."""
     needs = ctx.needs_input_grad
     ctx.wanted = wanted = tuple([at for at in range(len(inputs)) if needs[1 + at]])
     read = program_backward.inputs_read(program, wanted, stage.kept, stage.recomputed)
     ctx.unsaved = unsaved = {
-        at: (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
+        at: layout_of(x) if isinstance(x, Tensor) else x
         for at, x in enumerate(inputs)
         if at not in read or not isinstance(x, Tensor)
     }
     return [None if at in unsaved else x for at, x in enumerate(inputs)]
 
 
-def _stand_in(unsaved: Any) -> Tensor:
+def layout_of(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device
+
+
+def stand_in(unsaved: Any) -> Tensor:
     """Returns a number as a tensor, or an uninitialised tensor with a layout that was noted."""
     if type(unsaved) is not tuple:
         return arguments.as_tensor(unsaved)

@@ -1,0 +1,183 @@
+"""F.linear with float8 products, as operators that torch.compile can also call."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from torchops import _arguments as arguments
+from torchops import _torch
+from torchops._float8 import encoding, products
+from torchops._float8.encoding import FORMAT, Encoded, Forms
+
+_Tensors = tuple[Tensor, Tensor, Tensor]
+
+
+def float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A call that float8 does not speed up, or cannot take, is that of F.linear."""
+    dtype = _product_dtype(input, weight, bias)
+    tokens = input.numel() // weight.shape[-1] if dtype else 0
+    if not (dtype and products.pays(input.device, tokens, weight.shape)):
+        return F.linear(input, weight, bias)
+    has_columns = weight.requires_grad and torch.is_grad_enabled()
+    if torch.compiler.is_compiling() or input.grad_fn is None or not _may_share(input):
+        forms = _encode(input.detach(), has_columns)
+    else:
+        forms = _shared(input, has_columns, weight)
+    return _linear(input, weight, bias, *forms, not weight.requires_grad, dtype)  # type: ignore[no-any-return]
+
+
+def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """Returns the dtype of F.linear's result, if the operands are plain ones that fit together."""
+    operands = (input, weight) if bias is None else (input, weight, bias)
+    if _torch.are_transforms_active() or _torch.is_in_dual_level():
+        return None
+    for x in operands:
+        if type(x) not in (Tensor, Parameter) or x.is_nested or x.layout != torch.strided:
+            return None
+        if x.dtype not in products.DTYPES or x.device != input.device or x.is_meta:
+            return None
+    if input.dim() < 2 or weight.dim() != 2 or input.shape[-1] != weight.shape[1]:
+        return None
+    if not weight.numel() or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    if torch.is_autocast_enabled(input.device.type):
+        return torch.get_autocast_dtype(input.device.type)
+    return input.dtype if all(x.dtype == input.dtype for x in operands) else None
+
+
+# This has the latest input while it lives: its state, its forms and the weights that used them.
+_latest: dict[weakref.ref[Tensor], tuple[Any, _Tensors, set[int]]] = {}
+
+
+def _may_share(input: Tensor) -> bool:
+    """A capture must hold the kernel that it depends on, and a mode must see the same calls."""
+    is_capturing = input.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (is_capturing or _torch.has_dispatch_mode())
+
+
+def _shared(input: Tensor, has_columns: bool, weight: Tensor) -> _Tensors:
+    """Encodes an intermediate tensor once, for different layers that take it one after another."""
+    stream = _torch.current_raw_stream(input.get_device()) if input.is_cuda else None
+    state = (_torch.version_of(input), has_columns, stream)
+    for source, (earlier, forms, users) in list(_latest.items()):
+        if source() is input and earlier == state and id(weight) not in users:
+            users.add(id(weight))
+            return forms
+    _latest.clear()
+    made: _Tensors = _encode(input.detach(), has_columns)
+    _latest[weakref.ref(input, lambda _: _latest.clear())] = (state, made, {id(weight)})
+    return made
+
+
+def _encode_kernel(input: Tensor, has_columns: bool) -> _Tensors:
+    (x,) = encoding.of_tensor(input, Forms(rows=True, columns=has_columns)).run()
+    return x.rows, x.columns if has_columns else x.rows.new_empty(0), x.scale
+
+
+def _encode_fake(input: Tensor, has_columns: bool) -> _Tensors:
+    width = input.shape[-1]
+    count = encoding.padded(input.numel() // width)
+    return (
+        input.new_empty(count, width, dtype=FORMAT.data),
+        input.new_empty((width, count) if has_columns else 0, dtype=FORMAT.data),
+        input.new_empty(count, 1, dtype=torch.float32),
+    )
+
+
+def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """`input` gives only the shape, and receives the gradient."""
+    rows, _, scale, is_frozen, dtype = rest
+    x = Encoded(input.shape, rows=rows, scale=scale)
+    with torch.no_grad():
+        return x.like(products.forward(x, weight, bias, is_frozen, dtype))
+
+
+def _linear_fake(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return input.new_empty((*input.shape[:-1], weight.shape[0]), dtype=rest[-1])
+
+
+def _backward_kernel(grad: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    """Returns the input's gradient if it has a dtype, and the weight's if there are columns."""
+    columns, scale, is_frozen, dtype = rest
+    (dy,), grads = encoding.of_tensor(grad, encoding.ROWS).run(), []
+    if dtype is not None:
+        grads.append(dy.like(products.input_gradient(dy, weight, is_frozen, dtype)))
+    if columns is not None:
+        grads.append(products.weight_gradient(dy, columns, scale, weight.dtype))
+    return grads
+
+
+def _backward_fake(grad: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    columns, _, _, dtype = rest
+    grads = [grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=dtype)] * (dtype is not None)
+    return grads + [weight.new_empty(weight.shape)] * (columns is not None)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, weight, bias, _, columns, scale, ctx.is_frozen, _ = inputs
+    ctx.save_for_backward(weight, *((columns, scale) if ctx.needs_input_grad[1] else (None, None)))
+    ctx.dtypes = (input.dtype, None if bias is None else bias.dtype)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Any:
+    products.refuse_second_derivative()
+    for_input, for_weight, for_bias = (*ctx.needs_input_grad, False)[:3]
+    of_input = of_weight = of_bias = None
+    if for_input or for_weight:
+        dtype = ctx.dtypes[0] if for_input else None
+        weight, columns, scale = ctx.saved_tensors
+
+        def gradients(one: Tensor) -> Any:
+            return _linear_backward(one, weight, columns, scale, ctx.is_frozen, dtype)
+
+        is_batched = _torch.has_batched_gradients()
+        grads = _torch.for_each_gradient(gradients, grad) if is_batched else gradients(grad)
+        of_input, of_weight = grads[0] if for_input else None, grads[-1] if for_weight else None
+    if for_bias:
+        of_bias = products.bias_gradient(grad.reshape(-1, grad.shape[-1]), ctx.dtypes[1])
+    return (of_input, of_weight, of_bias, *[None] * 5)[: len(ctx.needs_input_grad)]
+
+
+_library = torch.library.Library("torchops", "FRAGMENT")
+
+
+def _defined(name: str, schema: str, kernel: Any, fake: Any) -> Any:
+    def checked(*args: Any) -> Any:
+        arguments.refuse_forward_mode(name)
+        return kernel(*args)
+
+    _library.define(f"{name}{schema}", tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, checked, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchops::{name}", fake, lib=_library)
+    return getattr(torch.ops.torchops, name).default
+
+
+_encode = _defined(
+    "_float8_encode",
+    "(Tensor input, bool has_columns) -> (Tensor, Tensor, Tensor)",
+    _encode_kernel,
+    _encode_fake,
+)
+_linear = _defined(
+    "_float8_linear",
+    "(Tensor input, Tensor weight, Tensor? bias, Tensor rows, Tensor columns, Tensor scale, "
+    "bool is_frozen, ScalarType dtype) -> Tensor",
+    _linear_kernel,
+    _linear_fake,
+)
+_linear_backward = _defined(
+    "_float8_linear_backward",
+    "(Tensor grad, Tensor weight, Tensor? columns, Tensor? scale, bool is_frozen, "
+    "ScalarType? dtype) -> Tensor[]",
+    _backward_kernel,
+    _backward_fake,
+)
+torch.library.register_autograd(
+    "torchops::_float8_linear", _backward, setup_context=_setup_context, lib=_library
+)

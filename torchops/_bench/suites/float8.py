@@ -45,7 +45,12 @@ _MAX_ERROR = 0.4
 
 
 def cases(config: Config) -> Iterator[Case]:
-    """The CPU only emulates float8, so it has no cases but those that show that the suite runs."""
+    """The CPU only emulates float8 products, so it times no model."""
+    for name, layer, width in (
+        ("RMSNorm", layers.RMS_NORM, 4096),
+        ("SwiGLU", layers.SWIGLU, 16384),
+    ):
+        yield Case(f"{name} in both layouts", partial(_both_layouts, config, layer, width))
     if not (config.cuda or config.quick):
         return
     variants = {"1B": Variant(), "LoRA, autocast": Variant(has_adapters=True, autocasts=True)}
@@ -62,11 +67,6 @@ def cases(config: Config) -> Iterator[Case]:
             yield Case(f"{name}, {4 * length} tokens", prepare)
     yield Case("first use", partial(decoders.first_use, config, "fuse", "to_float8"))
     yield Case("a new length", partial(_new_lengths, config))
-    for name, layer, width in (
-        ("RMSNorm", layers.RMS_NORM, 4096),
-        ("SwiGLU", layers.SWIGLU, 16384),
-    ):
-        yield Case(f"{name} in both layouts", partial(_both_layouts, config, layer, width))
 
 
 def _converted(stock: Model) -> Model:

@@ -27,6 +27,7 @@ from helpers.sweeps import cases
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from torchops.nn import ChannelShuffle, fuse
 
@@ -328,3 +329,12 @@ def test_a_real_model(device):
     got = run(return_dict_in_generate=True, output_logits=True)
     assert_close(got.logits, wanted.logits, rtol=1e-4, atol=1e-3)
     assert "Paris" in tokenizer.decode(got.sequences[0]) and calls_of(model) > 30 * 3
+
+
+def test_a_selective_checkpoint_in_the_first_step(device):
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    fused, stock = both("llama", device)
+    for layer in fused.model.layers:
+        layer.self_attn.register_forward_hook(lambda *_: None)
+    fused.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
+    assert_agree(fused, stock)

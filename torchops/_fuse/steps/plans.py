@@ -45,7 +45,9 @@ class Plan:
         if shapes not in self._numbers:
             if len(self._numbers) >= _MAX_SHAPES:
                 self._numbers = {}
-            found = self._numbers[shapes] = self._tape([operands])
+            # The tape calls torch on meta tensors, which a selective checkpoint would replay.
+            with native.ThreadState.pristine():
+                found = self._numbers[shapes] = self._tape([operands])
             return found  # type: ignore[no-any-return]
         return self._numbers.get(shapes)
 

@@ -198,10 +198,6 @@ def was_written(x: torch.Tensor) -> bool:
     return x._version != 0
 
 
-def version_of(x: torch.Tensor) -> int:
-    return x._version
-
-
 def current_raw_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
 

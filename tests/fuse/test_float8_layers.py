@@ -199,14 +199,15 @@ class Sum(Gelu):
         return self.down(h) + self.last(h)
 
 
+# Each comes with whether it has a gate. With None, it has one only if the biases join its kernel.
 MODULES = {
     "gated": (Block, True),
-    "with biases": (lambda: Block(True), True),
-    "gelu": (Gelu, True),
+    "with biases": (lambda: Block(True), None),
+    "gelu": (Gelu, None),
     "halves": (Halves, True),
     "pole": (Pole, False),
     "shared": (Shared, False),
-    "sum": (Sum, True),
+    "sum": (Sum, None),
 }
 
 
@@ -218,7 +219,10 @@ def test_fused_modules(name, device, size, multiplied):
     assert_near(outcome(model, x), wanted := exact(stock, x), MLP)
     layers = sum(isinstance(x, nn.Linear) and x.out_features > 1 for x in stock.modules())
     assert len(multiplied) == 3 * layers
-    assert ("gate whose inputs" in explain(model)) == has_gate
+    moves_biases = size == "large"
+    assert ("gate whose inputs" in explain(model)) == (
+        has_gate or (has_gate is None and moves_biases)
+    )
     with torch.inference_mode():
         assert error(model(x).double(), wanted["y"]) < MLP
 
@@ -233,6 +237,16 @@ def test_some_layers_frozen(frozen, device):
     assert_equal(outcome(model, x), first)
     model.requires_grad_(True)
     assert_near(outcome(model, x), exact(stock.requires_grad_(True), x), MLP)
+
+
+def test_a_large_bias_costs_a_gate_no_precision(device, size):
+    class Shifted(Gelu):
+        def forward(self, x):
+            return self.down(F.silu(self.up(x) - 10))
+
+    stock, x = Shifted().to(device), tokens(device)
+    stock.up.bias.data += 10
+    assert_near(outcome(converted(stock, True), x), exact(stock, x), MLP)
 
 
 def test_either_order_and_twice_and_after_a_call(device):
@@ -274,8 +288,10 @@ def test_an_input_that_is_changed_between_two_layers(device):
     h = tokens(device).requires_grad_() * 1
     model.gate(h)
     assert torch.equal(model.up(h.mul_(-1)), -model.up(-h))
-    h.data.zero_()
-    assert not model.up(h).any()
+    for zero in (lambda h: h.data.zero_(), lambda h: setattr(h, "data", 0 * h.data)):
+        model.gate(h := tokens(device).requires_grad_() * 1)
+        zero(h)
+        assert not model.up(h).any()
     model.up(tokens(device).requires_grad_()).relu_().sum().backward()
 
 

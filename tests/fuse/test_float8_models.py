@@ -14,6 +14,8 @@ from helpers.float8_layers import (
 )
 from helpers.sweeps import cases
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.parametrize import remove_parametrizations
 
 from torchops._float8 import products
 from torchops._fuse import marks
@@ -120,6 +122,7 @@ def test_what_is_left_alone():
     assert names(to_float8(nn.Sequential(Block(), Block(), nn.Linear(64, 32)))) == {
         f"{k}.{name}" for k in (0, 1) for name in ("gate", "up", "down")
     }
+    assert names(to_float8(nn.Sequential(nn.Embedding(64, 96), nn.Linear(96, 64)))) == {"1"}
     assert names(to_float8(nn.Linear(64, 128))) == {""}
 
 
@@ -133,7 +136,21 @@ def test_skip_is_stated_anew_and_checked():
         to_float8(model.state_dict())
     assert names(fuse(model)) == {"gate", "up"}
     with pytest.warns(UserWarning, match="found no Linear"):
-        to_float8(nn.Linear(8, 8))
+        model = to_float8(nn.Sequential(nn.LayerNorm(8), nn.GELU(), nn.ReLU()))
+    assert explain(model).endswith("alone:\n  1 x products of Sequential: it has no Linear")
+
+
+def test_parametrizations_come_and_go(multiplied):
+    before, after = (
+        to_float8(weight_norm(nn.Linear(64, 64))),
+        weight_norm(to_float8(nn.Linear(64, 64))),
+    )
+    for layer in (before, after):
+        with pytest.warns(UserWarning, match="found no Linear"):
+            assert not names(to_float8(copy.deepcopy(layer), skip="*"))
+        assert names(layer) and layer(torch.ones(2, 64)).any()
+        assert names(remove_parametrizations(layer, "weight")) and layer(torch.ones(2, 64)).any()
+    assert len(multiplied) == 4
 
 
 def test_a_gpu_without_float8_gets_one_warning(monkeypatch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import Parameter
 
 from torchops import _arguments as arguments
 from torchops import _torch
-from torchops._float8 import encoding, products
+from torchops._float8 import copies, encoding, products
 from torchops._float8.encoding import FORMAT, Encoded, Forms
 
 _Tensors = tuple[Tensor, Tensor, Tensor]
@@ -25,10 +24,10 @@ def float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     if not (dtype and products.pays(input.device, tokens, weight.shape)):
         return F.linear(input, weight, bias)
     has_columns = weight.requires_grad and torch.is_grad_enabled()
-    if torch.compiler.is_compiling() or input.grad_fn is None or not _may_share(input):
+    if torch.compiler.is_compiling():
         forms = _encode(input.detach(), has_columns)
     else:
-        forms = _shared(input, has_columns, weight)
+        forms = copies.of_input(input, weight, _encode, has_columns)
     return _linear(input, weight, bias, *forms, not weight.requires_grad, dtype)  # type: ignore[no-any-return]
 
 
@@ -49,30 +48,6 @@ def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dty
     if torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)
     return input.dtype if all(x.dtype == input.dtype for x in operands) else None
-
-
-# This has the latest input while it lives: its state, its forms and the weights that used them.
-_latest: dict[weakref.ref[Tensor], tuple[Any, _Tensors, set[int]]] = {}
-
-
-def _may_share(input: Tensor) -> bool:
-    """A capture must hold the kernel that it depends on, and a mode must see the same calls."""
-    is_capturing = input.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (is_capturing or _torch.has_dispatch_mode())
-
-
-def _shared(input: Tensor, has_columns: bool, weight: Tensor) -> _Tensors:
-    """Encodes an intermediate tensor once, for different layers that take it one after another."""
-    stream = _torch.current_raw_stream(input.get_device()) if input.is_cuda else None
-    state = (_torch.version_of(input), has_columns, stream)
-    for source, (earlier, forms, users) in list(_latest.items()):
-        if source() is input and earlier == state and id(weight) not in users:
-            users.add(id(weight))
-            return forms
-    _latest.clear()
-    made: _Tensors = _encode(input.detach(), has_columns)
-    _latest[weakref.ref(input, lambda _: _latest.clear())] = (state, made, {id(weight)})
-    return made
 
 
 def _encode_kernel(input: Tensor, has_columns: bool) -> _Tensors:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._codegen import background, service
-from torchops._float8 import frozen_weights
+from torchops._float8 import copies
 from torchops._float8.encoding import FORMAT, Encoded
 from torchops._ops import scaled_mm
 from torchops._ops.linear import of_laid_out as linear
@@ -81,11 +81,9 @@ def forward(
     x: Encoded, weight: Tensor, bias: Tensor | None, is_frozen: bool, dtype: torch.dtype
 ) -> Tensor:
     """Returns the result as a matrix, with a row for each token."""
-    if is_frozen:
-        rows = frozen_weights.cached(weight, _by_rows)
-    else:
-        frozen_weights.forget(weight)
-        rows = _by_rows(weight)
+    if not is_frozen:
+        copies.forget(weight)
+    rows = copies.of_frozen_weight(weight, _by_rows) if is_frozen else _by_rows(weight)
     return linear(x.matrix(), rows, None if bias is None else bias.to(dtype), dtype, fast=True)
 
 
@@ -93,7 +91,7 @@ def input_gradient(dy: Encoded, weight: Tensor, is_frozen: bool, dtype: torch.dt
     """Returns the gradient as a matrix, with a row for each token."""
     if not is_frozen:
         return linear(dy.matrix(), _by_rows(weight.t()), None, dtype, fast=True)
-    data, scale, _ = _transposed(*frozen_weights.cached(weight, _by_rows), 1.0)
+    data, scale, _ = _transposed(*copies.of_frozen_weight(weight, _by_rows), 1.0)
     return linear(
         dy.matrix(), (data, scale.expand(len(data), 1).contiguous()), None, dtype, fast=True
     )

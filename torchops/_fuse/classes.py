@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.nn import Module
+from torch.nn import Linear, Module
+from torch.nn.utils import parametrize
 
 from torchops import _migrations, _torch
 from torchops._fuse import experts, float8_layers, loss_head, marks
@@ -87,11 +88,25 @@ def to_float8(model: Module, skipped: Collection[Module]) -> list[str | None]:
         vars(layer).pop(marks.NOT_FLOAT8, None)
         if reason:
             vars(layer)[marks.NOT_FLOAT8] = reason
-        if reason and is_converted and marks.is_fused_class(type(layer)):
-            _change_class(layer, purity.stock_class(layer))
-        elif not reason and not is_converted:
-            _change_class(layer, _subclass(type(layer), marks.FLOAT8))
+        if is_converted == bool(reason):
+            _change_class(layer, _toggled(type(layer), parametrize.is_parametrized(layer)))
+    if not reasons:
+        vars(model)[marks.NOT_FLOAT8] = "it has no Linear"
     return list(reasons.values())
+
+
+def _toggled(kind: Any, is_parametrized: bool = False) -> Any:
+    """Returns a float8 layer's class without float8, or another's with it.
+
+    A parametrization's subclass must stay outermost, and FSDP's may have come after ours. Copies of
+    a model share such a class, so it is made again over the new base.
+    """
+    if marks.is_fused_class(kind):
+        return getattr(kind, marks.FUSION)[0]
+    if not (is_parametrized or hasattr(kind, marks.FUSION)):
+        return _subclass(kind, marks.FLOAT8)
+    bases = tuple(_toggled(x) if issubclass(x, Linear) else x for x in kind.__bases__)
+    return type(kind.__name__, bases, dict(vars(kind)))
 
 
 def _change_class(module: Module, kind: Any) -> None:

@@ -48,7 +48,8 @@ def _roles(model: Module) -> Iterator[tuple[Module, str]]:
             yield head, "it is the output head"
     words = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
     for last in _last_linear(model):
-        if last.out_features in words or _follows_blocks(model, last):
+        is_over_words = last.out_features in words and last.out_features >= last.in_features
+        if is_over_words or _follows_blocks(model, last):
             yield last, "it is the output head"
 
 
@@ -99,8 +100,9 @@ def members(base: Any) -> dict[str, Any]:
     return {"forward": forward, purity.STOCK_CLASS: base}
 
 
-def name_of(layer: Linear) -> str:
-    return f"{type(layer).__name__}({layer.in_features}, {layer.out_features})"
+def name_of(module: Module) -> str:
+    widths = f"({module.in_features}, {module.out_features})" if isinstance(module, Linear) else ""
+    return type(module).__name__ + widths
 
 
 def described(layer: Linear) -> str:

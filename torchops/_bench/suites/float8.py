@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import torchops
@@ -32,6 +33,7 @@ from torchops._bench.case import (
 from torchops._bench.workloads import decoders, layers
 from torchops._bench.workloads.decoders import Model, ModelCall, Variant
 from torchops._bench.workloads.layers import Layer
+from torchops._float8 import products
 
 _WIDE_MODEL: dict[str, Any] = decoders.GPU_MODEL | {
     "num_hidden_layers": 8,
@@ -40,8 +42,6 @@ _WIDE_MODEL: dict[str, Any] = decoders.GPU_MODEL | {
     "tie_word_embeddings": False,
 }
 _TORCHAO_RECIPES = {TORCHAO: "tensorwise", "torchao, by row": "rowwise"}
-# Against the stock model's gradient, float8 is about a fifth off.
-_MAX_ERROR = 0.4
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -73,6 +73,34 @@ def _converted(stock: Model) -> Model:
     return torchops.nn.to_float8(torchops.nn.fuse(copy.deepcopy(stock)))
 
 
+def _emulated(stock: Model, ids: Tensor) -> Model:
+    """Returns a copy that rounds the same operands to float8, in stock torch.
+
+    Those roundings grow through a model's layers, so no fixed tolerance would suit the check.
+    """
+
+    def rounded(x: Tensor) -> Tensor:
+        scale = x.detach().abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / 448
+        return x + (((x.detach() / scale).to(torch.float8_e4m3fn).float() * scale) - x.detach()).to(
+            x
+        )
+
+    def forward(weight: Tensor, x: Tensor) -> Tensor:
+        y = F.linear(rounded(x), rounded(weight))
+        if y.requires_grad:
+            y.register_hook(rounded)
+        return y
+
+    model = copy.deepcopy(stock)
+    for layer in model.model.modules():
+        is_wide = (
+            isinstance(layer, torch.nn.Linear) and min(layer.weight.shape) >= products.MIN_WIDTH
+        )
+        if is_wide and products.pays(ids.device, ids.numel(), layer.weight.shape):
+            vars(layer)["forward"] = partial(forward, layer.weight)
+    return model
+
+
 def _with_torchao(stock: Model, recipe: str, job: ModelCall, ids: Tensor) -> Call:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -96,9 +124,10 @@ def _training(config: Config, variant: Variant, *, has_peers: bool) -> Workload:
         contenders[name] = Deferred(partial(_with_torchao, stock, recipe, job, ids))
 
     def check() -> None:
-        wanted = job(stock, ids).float()
-        if not (error := (ours() - wanted).norm() / wanted.norm()) < _MAX_ERROR:
-            raise AssertionError(f"the relative error is {error:.1e}")
+        emulated, wanted = job(_emulated(stock, ids), ids), job(stock, ids).float()
+        error, allowed = ((x - wanted).norm() / wanted.norm() for x in (ours(), emulated))
+        if not error <= 1.2 * allowed + 0.1:
+            raise AssertionError(f"the relative error is {error:.2f}; emulated, {allowed:.2f}")
 
     return Workload(contenders, check, "wall", record_extra_bytes=False, record_peak_bytes=True)
 

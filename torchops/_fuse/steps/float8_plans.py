@@ -69,13 +69,16 @@ def _is_read_plain(x: Node, group: Group, users: Users) -> bool:
 
 
 def _links(group: Group, kernel: Kernel, users: Users) -> dict[int, Forms]:
-    """Adapters and a bias take their gradients from the unrounded one."""
+    """Adapters need the unrounded gradient too.
+
+    A bias that is still in a product may be far larger than the rest of its result, which float8
+    would then round away.
+    """
     links = {}
     for at, x in enumerate(kernel.tensors if all(map(_suits_a_gate, group.cheap)) else ()):
         is_private = set(kernels.consumers(x, users)) <= set(group.cheap)
-        if is_float8(x) and is_private and kernel.gives_gradient(x):
-            _, _, bias, *adapters = x.args
-            links[at] = Forms(plain=bool(adapters or (bias and bias.requires_grad)), rows=True)
+        if is_float8(x) and x.args[2] is None and is_private and kernel.gives_gradient(x):
+            links[at] = Forms(plain=len(x.args) > 3, rows=True)
     return links
 
 

@@ -227,6 +227,17 @@ def check_quantisation():
         compare(call, data(torch.bfloat16, *shape[::-1]).t())
 
 
+def check_both_layouts():
+    """Covers tiles that end early, thread groups of each size, and an output that is buffered."""
+
+    def both(x):
+        q = torchops.quantize(x, "fp8")
+        return q.data, q.data.t().contiguous()
+
+    for shape in ((48, 72), (80, 1000), (48, 2056), (32, 14336), (33, 520)):
+        compare(functools.partial(torchops.transform, both), data(torch.bfloat16, *shape))
+
+
 def main():
     torch.manual_seed(0)
     for pair in itertools.product(DTYPES, repeat=2):
@@ -251,6 +262,7 @@ def main():
     check_axes()
     check_gathers()
     check_quantisation()
+    check_both_layouts()
     print("every kernel agrees with the CPU")
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchops import _arguments as arguments
-from torchops._float8 import products as _products
+from torchops._float8 import limits as _limits
 from torchops._fuse import classes as _classes
 from torchops._fuse import float8_layers as _float8_layers
 from torchops._fuse import report as _report
@@ -99,7 +99,7 @@ def to_float8(model: _Model, *, skip: str | Iterable[str] = ()) -> _Model:
     arguments.check("nn.to_float8", "model", model, torch.nn.Module, "a torch.nn.Module")
     reasons = _classes.to_float8(model, _selection.matching("nn.to_float8", model, skip))
     if _float8_layers.NO_TENSOR_CORES in reasons:
-        _products.warn_of_gpu(stacklevel=2)
+        _limits.warn_of_gpu(stacklevel=2)
     elif None not in reasons:
         warnings.warn(
             "torchops.nn.to_float8 found no Linear to convert; torchops.nn.explain(model) says why",

@@ -13,6 +13,17 @@
 
 namespace torchops::detail::ops {
 
+// Turns autocast off. Unless a second derivative is being recorded, it also skips autograd's
+// layers, so that a result is no view and has not been written to.
+struct ProductScope {
+  c10::impl::ExcludeDispatchKeyGuard without_autocast{c10::autocast_dispatch_keyset};
+  std::optional<at::AutoDispatchBelowADInplaceOrView> without_autograd;
+
+  ProductScope() {
+    if (!at::GradMode::is_enabled()) without_autograd.emplace();
+  }
+};
+
 // An undefined tensor stands for a gradient that has not arrived, or for what nothing needs.
 class Products {
  public:
@@ -38,10 +49,10 @@ class Products {
 
   // Returns each layer's result, and then what the backward holds besides the inputs: the
   // parameters in the products' dtype, and for each group its down projection and the result.
-  // `ys` has a matrix for each layer without a weight, to which its adapters are added.
+  // `ys` has the result of each layer without a weight, to which its adapters are added.
   std::pair<Tensors, Tensors> forward(const Tensors& xs, const Tensors& parameters,
                                       Tensors ys) const {
-    const Scope scope;
+    const ProductScope scope;
     Tensors held = converted(parameters), matrices(xs.size());
     ys.resize(linears.size());
     // `xs` also has results that no product reads, and flattening one may copy it.
@@ -49,7 +60,7 @@ class Products {
       return matrices[at].defined() ? matrices[at] : matrices[at] = rows_of(xs[at]);
     };
     const auto add = [&](int at, const Tensor& a, const Tensor& b) {
-      if (ys[at].defined()) ys[at].addmm_(a, b);
+      if (ys[at].defined()) rows_of(ys[at]).addmm_(a, b);
       else ys[at] = linears[at].bias < 0 ? at::mm(a, b) : at::addmm(held[linears[at].bias], a, b);
     };
     for (const Group& group : groups) {
@@ -84,7 +95,7 @@ class Products {
   // Returns `dxs` with the inputs' gradients added, and the gradients of the groups' results.
   std::pair<Tensors, Tensors> input_gradients(const Tensors& held, const Tensors& dys,
                                               const Tensors& dxs) const {
-    const Scope scope;
+    const ProductScope scope;
     Tensors rows, sums(dxs.size()), dlows(groups.size()), found = dxs;
     for (const Tensor& dy : dys) rows.push_back(dy.defined() ? rows_of(dy) : dy);
     const auto add = [&](int at, const Tensor& a, const Tensor& b) {
@@ -123,7 +134,7 @@ class Products {
   Tensors matrix_gradients(const Tensors& held, const Tensors& xs, const Tensors& dys,
                            const Tensors& dlows, const Tensors& parameters,
                            const std::vector<bool>& wanted) const {
-    const Scope scope;
+    const ProductScope scope;
     Tensors grads(parameters.size());
     for (size_t at = 0; at < linears.size(); ++at) {
       const int weight = linears[at].weight;
@@ -154,17 +165,6 @@ class Products {
   }
 
  private:
-  // Turns autocast off. Unless a second derivative is being recorded, it also skips autograd's
-  // layers, so that a result is no view and has not been written to.
-  struct Scope {
-    c10::impl::ExcludeDispatchKeyGuard without_autocast{c10::autocast_dispatch_keyset};
-    std::optional<at::AutoDispatchBelowADInplaceOrView> without_autograd;
-
-    Scope() {
-      if (!at::GradMode::is_enabled()) without_autograd.emplace();
-    }
-  };
-
   size_t first_of_groups(const Tensors& held) const { return held.size() - 2 * groups.size(); }
 
   Tensors converted(const Tensors& parameters) const {

@@ -1,10 +1,11 @@
-// Gives Python the products of a stage of nn.fuse (torchops/_fuse/steps/stage.py).
+// Gives Python the products of a stage of nn.fuse (torchops/_fuse/steps/stage.py), and those of
+// a float8 layer (torchops/_float8).
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "../ops/products.h"
+#include "../ops/float8.h"
 
 namespace torchops::detail::ops {
 
@@ -50,6 +51,15 @@ inline void bind_products(py::module_& module) {
       .def("with_history", &Products::with_history, unlocked)
       .def("input_gradients", input_gradients, unlocked)
       .def("matrix_gradients", matrix_gradients, unlocked);
+
+  module.attr("FLOAT8_ALIGNMENT") = kFloat8Alignment;
+  module.def("allocate_encoded", allocate_encoded).def("encode", encode, unlocked);
+  py::class_<Float8Products>(module, "Float8Products")
+      .def(py::init<ScalarType, bool, bool, std::string, std::string, std::string>())
+      .def_static("by_rows", &Float8Products::by_rows, unlocked)
+      .def("forward", &Float8Products::forward, unlocked)
+      .def("input_gradient", &Float8Products::input_gradient, unlocked)
+      .def("weight_gradient", &Float8Products::weight_gradient, unlocked);
 }
 
 }  // namespace torchops::detail::ops

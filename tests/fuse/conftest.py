@@ -1,8 +1,10 @@
 """The fixtures of the tests of nn.fuse and nn.to_float8."""
 
+import functools
+
 import pytest
 
-from torchops._float8 import products
+from torchops._float8 import limits, products
 from torchops._fuse import classes
 from torchops._fuse.steps import sizes
 
@@ -28,7 +30,7 @@ def size(request):
 @pytest.fixture
 def every_call_in_float8(monkeypatch):
     """Lets tiny layers and few tokens take the routes of real ones."""
-    monkeypatch.setattr(products, "MIN_WIDTH", 32)
+    monkeypatch.setattr(limits, "MIN_WIDTH", 32)
     monkeypatch.setenv("TORCHOPS_FLOAT8", "always")
     classes._cached_subclass.cache_clear()
     yield
@@ -38,11 +40,12 @@ def every_call_in_float8(monkeypatch):
 @pytest.fixture
 def multiplied(monkeypatch):
     """Returns a list that gets the shape of each float8 product's result."""
-    shapes, linear = [], products.linear
+    shapes = []
 
-    def spy(*args, **kwargs):
-        shapes.append((y := linear(*args, **kwargs)).shape)
+    def spy(product, *args):
+        shapes.append((y := product(*args)).shape)
         return y
 
-    monkeypatch.setattr(products, "linear", spy)
+    for name in ("forward", "input_gradient", "weight_gradient"):
+        monkeypatch.setattr(products, name, functools.partial(spy, getattr(products, name)))
     return shapes

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchops._float8 import encoding, products
+from torchops._float8 import encoding
 from torchops.nn import explain, fuse, to_float8
 
 pytestmark = pytest.mark.usefixtures("every_call_in_float8")
@@ -380,10 +380,11 @@ WRITES = {
 def test_a_frozen_weight_is_quantised_once_and_is_never_stale(write, device, monkeypatch):
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
     model, x = converted(layer(device, bias=False).requires_grad_(False)), tokens(device)
-    first, calls, quantize = outcome(model, x), [], products.quantize
-    monkeypatch.setattr(products, "quantize", lambda *a, **k: calls.append(1) or quantize(*a, **k))
-    assert_equal(outcome(model, x), first)
-    assert not calls
+    first = outcome(model, x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_equal(outcome(model, x), first)
+    called = {event.name for event in profile.events()}
+    assert "torchops::transform" in called and "torchops::quantize" not in called
     WRITES[write](model.weight)
     assert_equal(outcome(model, x), {name: -value for name, value in first.items()})
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.parametrize import remove_parametrizations
 
-from torchops._float8 import products
+from torchops._float8 import limits
 from torchops._fuse import marks
 from torchops._ops import scaled_mm
 from torchops.nn import explain, fuse, to_float8
@@ -155,12 +155,14 @@ def test_parametrizations_come_and_go(multiplied):
 
 def test_a_gpu_without_float8_gets_one_warning(monkeypatch):
     monkeypatch.setattr(scaled_mm, "gpu_of", lambda _: scaled_mm.Gpu((8, 0), (13, 0)))
-    products._check_once.cache_clear()
+    limits._check_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert not names(to_float8(Block()))
-        assert not any(products.pays(torch.device("cuda"), 2**20, (4096, 4096)) for _ in range(2))
-    products._check_once.cache_clear()
+        assert not any(
+            limits.pays(torch.device("cuda"), 2**20, (4096, 4096), False) for _ in range(2)
+        )
+    limits._check_once.cache_clear()
     assert ["compute capability 8.9" in str(x.message) for x in caught] == [True, True]
 
 
@@ -170,7 +172,7 @@ def test_a_gpu_uses_float8_from_the_stated_number_of_tokens(fuses, monkeypatch, 
     monkeypatch.delenv("TORCHOPS_FLOAT8")
     stock = nn.Sequential(nn.LayerNorm(4096), nn.Linear(4096, 4096), nn.GELU())
     model = converted(stock.to("cuda", torch.bfloat16), fuses)
-    fewest = products.fewest_tokens((4096, 4096))
+    fewest = limits.fewest_tokens((4096, 4096), False)
     assert f"from {fewest} tokens on" in explain(model)
     for count in (fewest - 1, fewest, 8, fewest + 3):
         x = torch.randn(count, 4096, device="cuda").bfloat16()

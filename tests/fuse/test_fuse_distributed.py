@@ -10,7 +10,7 @@ from helpers.decoders import FAMILIES, calls_of, decoder, outcome, tokens
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from torchops._float8 import products
+from torchops._float8 import limits, products
 from torchops._fuse.head_inputs import HeadInputs
 from torchops.nn import explain, fuse, to_float8
 
@@ -79,13 +79,15 @@ def check_float8(name, mesh):
     def model():
         made = decoder(dtype=torch.bfloat16)
         made.model.layers[0].mlp.up_proj.requires_grad_(False)
-        with mock.patch.object(products, "MIN_WIDTH", 32):
+        with mock.patch.object(limits, "MIN_WIDTH", 32):
             return fuse(to_float8(made))
 
     alone, wrapped = model(), model()
-    with mock.patch.object(products, "linear", side_effect=products.linear) as spy:
+    with mock.patch.object(
+        products, "weight_gradient", side_effect=products.weight_gradient
+    ) as spy:
         got = steps(WRAPPERS[name](wrapped, mesh), wrapped, "after the step")
-    assert spy.call_count == 2 * (3 * 14 - 1)
+    assert spy.call_count == 2 * 13
     for found, wanted in zip(got[0], steps(alone, alone, "after the step")[0], strict=True):
         assert (found - wanted).norm() <= (0.3 if name == "FSDP2" else 0) * wanted.norm()
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from torchops import _arguments as arguments
 from torchops._codegen import background
 from torchops._extension import native
-from torchops._interop import operators
 from torchops._program import formats, kernel_names, quantisation
 from torchops._program.graph import Graph, Value
 from torchops._program.nodes import Node
@@ -23,8 +22,7 @@ from torchops._program.parser import parse
 from torchops._program.schemes import ALL
 
 FORMAT = formats.FORMATS["fp8"]
-# The weight's gradient sums over the tokens, and float8 products take only multiples of this.
-ALIGNMENT = 16
+ALIGNMENT: int = native.FLOAT8_ALIGNMENT
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
 
@@ -55,29 +53,15 @@ class Encoded(NamedTuple):
     columns: Any = None
     scale: Any = None
 
-    def matrix(self) -> tuple[Tensor, Tensor]:
-        """Returns the rows and the scales without their padding."""
-        if (tokens := math.prod(self.shape[:-1])) % ALIGNMENT:
-            return self.rows[:tokens], self.scale[:tokens]
-        return self.rows, self.scale
-
-    def like(self, matrix: Tensor) -> Tensor:
-        """Gives a product the leading dimensions. Autograd lets only what is no view be written."""
-        return matrix.view(*self.shape[:-1], matrix.shape[1]).detach()
-
-    def unpadded(self) -> tuple[Tensor, Tensor]:
-        """Returns the rows and the scales in the tensor's own shape."""
-        scale = _shaped(self.scale, (*self.shape[:-1], 1))
-        return _shaped(self.rows, self.shape), scale
-
 
 class Call(NamedTuple):
     """A call of a program, with what changes about it.
 
     Attributes:
-        forms: for each of the program's outputs, and then for each `echoed` input, what is written.
+        forms: what is written of each of the program's outputs.
+        echoed: inputs that are written too. Each gives two plain results, its data and its scales.
         addends: further terms of an input, by its place. They are summed as they are read.
-        decoded: for an input's place, the float8 form that is read instead.
+        decoded: for an input's place, the echoed data and scales that are read instead.
     """
 
     program: str
@@ -85,84 +69,32 @@ class Call(NamedTuple):
     forms: tuple[Forms, ...]
     echoed: tuple[int, ...] = ()
     addends: Mapping[int, Sequence[Tensor]] = _NOTHING
-    decoded: Mapping[int, Encoded] = _NOTHING
+    decoded: Mapping[int, tuple[Tensor, Tensor]] = _NOTHING
 
     def run(self) -> list[Encoded]:
-        text, inputs, outs, results = self._bound()
-        if native.transform_out(inputs, text, outs) is NotImplemented:
-            operators.call("transform", outs, list(map(arguments.as_tensor, inputs)), text)
-        return results
+        return list(map(Encoded._make, native.encode(*self._bound())))
 
     def compile_ahead(self) -> list[Encoded]:
         """Starts to compile the kernels, and returns the results uninitialised."""
-        text, inputs, outs, results = self._bound()
-        background.start(text, list(map(arguments.as_tensor, inputs)), outs)
-        return results
+        inputs, text, forms = self._bound()
+        results, outs = native.allocate_encoded(inputs, text, forms)
+        background.start(text, inputs, outs)
+        return list(map(Encoded._make, results))
 
-    def _bound(self) -> tuple[str, list[Any], list[Tensor], list[Encoded]]:
-        summed = tuple([at for at, terms in self.addends.items() for _ in terms])
-        text = _adapted(self.program, self.forms, self.echoed, summed, tuple(self.decoded))
-        inputs = [*self.inputs, *(x for terms in self.addends.values() for x in terms)]
-        for at, x in self.decoded.items():
-            inputs[at], scale = x.unpadded()
+    def _bound(self) -> tuple[list[Tensor], str, tuple[Forms, ...]]:
+        inputs, summed = list(map(arguments.as_tensor, self.inputs)), list[int]()
+        for at, terms in self.addends.items():
+            inputs += terms
+            summed += [at] * len(terms)
+        for at, (data, scale) in self.decoded.items():
+            inputs[at] = data
             inputs.append(scale)
-        key = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in inputs])
-        examples, outs = _results(text, key), list[Tensor]()
-        device = next(x.device for x in inputs if isinstance(x, Tensor) and x.dim())
-        results = [_allocated(examples[len(outs)], x, device, outs) for x in self.forms]
-        return text, inputs, outs, results
+        text = _adapted(self.program, self.forms, self.echoed, tuple(summed), tuple(self.decoded))
+        return inputs, text, self.forms + (PLAIN, PLAIN) * len(self.echoed)
 
 
 def of_tensor(x: Tensor, forms: Forms) -> Call:
     return Call(_identity(x.dtype), [x], (forms,))
-
-
-def padded(tokens: int) -> int:
-    return (tokens + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-
-
-def _allocated(like: Tensor, forms: Forms, device: torch.device, outs: list[Tensor]) -> Encoded:
-    """Allocates a result's forms, and appends the views that the program writes to `outs`."""
-    shape, plain, rows, columns = like.shape, None, None, None
-    if forms.plain:
-        plain = torch.empty_strided(shape, like.stride(), dtype=like.dtype, device=device)
-        outs.append(plain)
-    if not (forms.rows or forms.columns):
-        return Encoded(shape, plain)
-    tokens, width = math.prod(shape[:-1]), shape[-1]
-    count = padded(tokens)
-    if forms.rows:
-        rows = torch.empty(count, width, dtype=FORMAT.data, device=device)
-        outs.append(_shaped(rows, shape))
-    if forms.columns:
-        columns = torch.empty(width, count, dtype=FORMAT.data, device=device)
-        outs.append(_shaped(columns.t(), shape))
-    scale = torch.empty(count, 1, dtype=torch.float32, device=device)
-    outs.append(_shaped(scale, (*shape[:-1], 1)))
-    if count > tokens:
-        for x in (rows, None if columns is None else columns.t(), scale):
-            if x is not None:
-                x[tokens:].zero_()
-    return Encoded(shape, plain, rows, columns, scale)
-
-
-def _shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
-    """Views the first rows of a matrix in a shape with any leading dimensions."""
-    return matrix.as_strided(shape, _strides(tuple(shape), *matrix.stride()))
-
-
-@functools.lru_cache(maxsize=1024)
-def _strides(shape: tuple[int, ...], of_rows: int, of_columns: int) -> tuple[int, ...]:
-    return *(of_rows * math.prod(shape[at:-1]) for at in range(1, len(shape))), of_columns
-
-
-@functools.lru_cache(maxsize=1024)
-def _results(text: str, layouts: tuple[Any, ...]) -> list[Tensor]:
-    """Returns meta tensors like a program's results, for inputs with these shapes and strides."""
-    described = zip(layouts, parse(text).inputs, strict=True)
-    with native.ThreadState.pristine():
-        inputs = [torch.empty_strided(*x, dtype=dtype, device="meta") for x, dtype in described]
-        return operators.call("transform", None, inputs, text)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -202,14 +134,15 @@ def _adapted(
 
     values, layouts = graph.replay(replace(program, inputs=tuple(dtypes)), add_node)
     outputs = []
-    for (node, layout), wanted in zip(
-        (*program.outputs, *zip(echoed, echoed, strict=True)), forms, strict=True
-    ):
+    for (node, layout), wanted in zip(program.outputs, forms, strict=True):
         x, layout = changed().get(node, values[node]), layouts[layout]
         outputs += [(x.to(program.nodes[node].dtype), layout)] * wanted.plain
         if wanted.rows or wanted.columns:
             data, scale = _encoded(x, layout)
             outputs += [(data, layout)] * (wanted.rows + wanted.columns) + [scale]
+    for at in echoed:
+        data, scale = _encoded(values[at], layouts[at])
+        outputs += [(data, layouts[at]), scale]
     suffix = "to float8" * any(x.rows or x.columns for x in forms)
     return kernel_names.register_derived(graph.finish(outputs).text(), text, suffix)
 

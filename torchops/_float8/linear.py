@@ -11,8 +11,9 @@ from torch.nn import Parameter
 
 from torchops import _arguments as arguments
 from torchops import _torch
-from torchops._float8 import copies, encoding, products
-from torchops._float8.encoding import FORMAT, Encoded, Forms
+from torchops._float8 import copies, encoding, limits, products
+from torchops._float8.encoding import ALIGNMENT, FORMAT, Encoded, Forms
+from torchops._program.swizzle import ceil_div
 
 _Tensors = tuple[Tensor, Tensor, Tensor]
 
@@ -20,15 +21,16 @@ _Tensors = tuple[Tensor, Tensor, Tensor]
 def float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A call that float8 does not speed up, or cannot take, is that of F.linear."""
     dtype = _product_dtype(input, weight, bias)
+    is_frozen = not weight.requires_grad
     tokens = input.numel() // weight.shape[-1] if dtype else 0
-    if not (dtype and products.pays(input.device, tokens, weight.shape)):
+    if not (dtype and limits.pays(input.device, tokens, weight.shape, is_frozen)):
         return F.linear(input, weight, bias)
     has_columns = weight.requires_grad and torch.is_grad_enabled()
     if torch.compiler.is_compiling():
         forms = _encode(input.detach(), has_columns)
     else:
         forms = copies.of_input(input, weight, _encode, has_columns)
-    return _linear(input, weight, bias, *forms, not weight.requires_grad, dtype)  # type: ignore[no-any-return]
+    return _linear(input, weight, bias, *forms, is_frozen, dtype)  # type: ignore[no-any-return]
 
 
 def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -39,7 +41,7 @@ def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dty
     for x in operands:
         if type(x) not in (Tensor, Parameter) or x.is_nested or x.layout != torch.strided:
             return None
-        if x.dtype not in products.DTYPES or x.device != input.device or x.is_meta:
+        if x.dtype not in limits.DTYPES or x.device != input.device or x.is_meta:
             return None
     if input.dim() < 2 or weight.dim() != 2 or input.shape[-1] != weight.shape[1]:
         return None
@@ -57,7 +59,7 @@ def _encode_kernel(input: Tensor, has_columns: bool) -> _Tensors:
 
 def _encode_fake(input: Tensor, has_columns: bool) -> _Tensors:
     width = input.shape[-1]
-    count = encoding.padded(input.numel() // width)
+    count = ceil_div(input.numel() // width, ALIGNMENT) * ALIGNMENT
     return (
         input.new_empty(count, width, dtype=FORMAT.data),
         input.new_empty((width, count) if has_columns else 0, dtype=FORMAT.data),
@@ -70,7 +72,7 @@ def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: An
     rows, _, scale, is_frozen, dtype = rest
     x = Encoded(input.shape, rows=rows, scale=scale)
     with torch.no_grad():
-        return x.like(products.forward(x, weight, bias, is_frozen, dtype))
+        return products.forward(x, weight, bias, is_frozen, dtype)
 
 
 def _linear_fake(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -82,7 +84,7 @@ def _backward_kernel(grad: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     columns, scale, is_frozen, dtype = rest
     (dy,), grads = encoding.of_tensor(grad, encoding.ROWS).run(), []
     if dtype is not None:
-        grads.append(dy.like(products.input_gradient(dy, weight, is_frozen, dtype)))
+        grads.append(products.input_gradient(dy, weight, is_frozen, dtype))
     if columns is not None:
         grads.append(products.weight_gradient(dy, columns, scale, weight.dtype))
     return grads

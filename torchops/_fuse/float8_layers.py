@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import Linear, Module
 
 from torchops import _torch
-from torchops._float8 import encoding, products
+from torchops._float8 import encoding, limits
 from torchops._float8.linear import float8_linear
 from torchops._fuse import marks
 from torchops._fuse.steps import recording, segments
@@ -73,15 +73,15 @@ def _problem(layer: Linear) -> str | None:
     is_plain = marks.kind_of(layer) == marks.FLOAT8 or type(layer).forward is Linear.forward
     if not is_plain:
         return "its class has another forward"
-    if min(widths) < products.MIN_WIDTH:
-        return f"it is narrower than {products.MIN_WIDTH}, and would not gain"
+    if min(widths) < limits.MIN_WIDTH:
+        return f"it is narrower than {limits.MIN_WIDTH}, and would not gain"
     if any(x % encoding.ALIGNMENT for x in widths):
         return f"its widths are not multiples of {encoding.ALIGNMENT}"
-    if any(x.dtype not in products.DTYPES for x in layer.parameters()):
+    if any(x.dtype not in limits.DTYPES for x in layer.parameters()):
         return "its weight is not bfloat16, float16 or float32"
     return (
         NO_TENSOR_CORES
-        if any(products.lacks_tensor_cores(x.device) for x in layer.parameters())
+        if any(limits.lacks_tensor_cores(x.device) for x in layer.parameters())
         else None
     )
 
@@ -106,5 +106,6 @@ def name_of(module: Module) -> str:
 
 
 def described(layer: Linear) -> str:
-    fewest = products.fewest_tokens((layer.out_features, layer.in_features))
+    is_frozen = not any(x.requires_grad for x in layer.parameters() if x.dim() > 1)
+    fewest = limits.fewest_tokens((layer.out_features, layer.in_features), is_frozen)
     return f"float8 products of {name_of(layer)}, on a GPU from {fewest} tokens on"

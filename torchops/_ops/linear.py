@@ -78,30 +78,6 @@ def linear(
     return _product(x, w, bias, dtype)
 
 
-def of_laid_out(
-    x: tuple[Tensor, Tensor],
-    w: tuple[Tensor, Tensor],
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    *,
-    fast: bool,
-) -> Tensor:
-    """Is `linear` without its checks, which take longer than the launch.
-
-    Each operand is a new, row-major e4m3 matrix and its scales: one for each row, or else a 0-d
-    one on both sides. The weight's sizes are multiples of 16. `fast` lets the tensor cores keep the
-    whole sum in their own accumulators, which have fewer digits than float32.
-    """
-    (a, x_scale), (b, w_scale) = x, w
-    gpu, by_row = scaled_mm.gpu_of(a.device), x_scale.dim() > 0
-    has_kernel = gpu and gpu.has_float8 and (not by_row or gpu.has_row_scales(b.dtype, dtype))
-    if has_kernel and (bias is None or scaled_mm.takes_bias(bias, dtype)):
-        return _torch.scaled_mm(a, b.t(), x_scale, w_scale.t(), bias, None, dtype, fast)
-    block = None if by_row else ()
-    input, weight = (QuantizedFields(q, scale, "fp8", block, None, "rows") for q, scale in (x, w))
-    return _product(input, weight, bias, dtype)
-
-
 def _product(
     x: QuantizedFields, w: QuantizedFields, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:

@@ -211,12 +211,6 @@ def takes(gpu: Gpu, input: QuantizedFields, weight: QuantizedFields, dtype: torc
     )
 
 
-def takes_bias(bias: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a kernel adds this bias as it lies in memory."""
-    is_laid_out = bias.is_contiguous() and bias.storage_offset() * bias.itemsize % _ALIGNMENT == 0
-    return bool(is_laid_out) and bias.dtype == dtype != torch.float32
-
-
 def linear(
     gpu: Gpu,
     input: QuantizedFields,

@@ -33,7 +33,7 @@ from torchops._bench.case import (
 from torchops._bench.workloads import decoders, layers
 from torchops._bench.workloads.decoders import Model, ModelCall, Variant
 from torchops._bench.workloads.layers import Layer
-from torchops._float8 import products
+from torchops._float8 import limits
 
 _WIDE_MODEL: dict[str, Any] = decoders.GPU_MODEL | {
     "num_hidden_layers": 8,
@@ -93,10 +93,10 @@ def _emulated(stock: Model, ids: Tensor) -> Model:
 
     model = copy.deepcopy(stock)
     for layer in model.model.modules():
-        is_wide = (
-            isinstance(layer, torch.nn.Linear) and min(layer.weight.shape) >= products.MIN_WIDTH
-        )
-        if is_wide and products.pays(ids.device, ids.numel(), layer.weight.shape):
+        is_wide = isinstance(layer, torch.nn.Linear) and min(layer.weight.shape) >= limits.MIN_WIDTH
+        if is_wide and limits.pays(
+            ids.device, ids.numel(), layer.weight.shape, not layer.weight.requires_grad
+        ):
             vars(layer)["forward"] = partial(forward, layer.weight)
     return model
 

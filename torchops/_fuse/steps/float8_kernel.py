@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchops import _torch
-from torchops._float8.encoding import PLAIN, ROWS, Call, Encoded, Forms
+from torchops._float8.encoding import PLAIN, Call, Encoded, Forms
 from torchops._fuse import program_backward
 from torchops._ops.transform import transform
 
@@ -33,8 +33,8 @@ class Float8Kernel(NamedTuple):
     links: dict[int, Forms]
 
     def forward(self, inputs: Sequence[Any], echoed: tuple[int, ...]) -> Call:
-        """The call gives the results, and then the float8 rows of the `echoed` inputs."""
-        return Call(self.program, inputs, self.forms + (ROWS,) * len(echoed), echoed)
+        """The call gives the results, and then the data and scales of each `echoed` input."""
+        return Call(self.program, inputs, self.forms, echoed)
 
     def backward(self, request: Request) -> tuple[Call, dict[int, int], list[Tensor]]:
         """Returns the call, each gradient's place, and the given gradients, which come first."""
@@ -85,7 +85,7 @@ class Request(NamedTuple):
     terms: list[list[Tensor]]
     wanted: tuple[int, ...]
     added: dict[int, Tensor]
-    decoded: dict[int, Encoded]
+    decoded: dict[int, tuple[Tensor, Tensor]]
 
 
 class EncodedGradient(Tensor):
@@ -111,8 +111,8 @@ class EncodedGradient(Tensor):
     def decoded(self) -> Tensor:
         if self.encoded.plain is not None:
             return self.encoded.plain  # type: ignore[no-any-return]
-        rows, scale = self.encoded.unpadded()
-        return (rows.float() * scale).to(self.dtype)
+        values = (self.encoded.rows.float() * self.encoded.scale).to(self.dtype)
+        return values[: self.shape[:-1].numel()].view(self.shape)  # type: ignore[no-any-return]
 
 
 def summed(terms: list[Tensor]) -> Tensor:

@@ -124,6 +124,6 @@ def _compile_kernel(stage: Float8Stage, kernel: Kernel, results: list[Tensor]) -
     ]
     kept = {at: results[at] for at in stage.stage.kept}
     added = {at: inputs[at] for at in map(origins.index, stage.stage.passed)}
-    decoded = dict(zip(own.links, echoed, strict=True))
+    decoded = {at: (echoed[2 * k].plain, echoed[2 * k + 1].plain) for k, at in enumerate(own.links)}
     if (call := own.backward(Request(inputs, kept, terms, wanted, added, decoded))[0]).program:
         call.compile_ahead()

@@ -88,8 +88,6 @@ class _Float8Stage(torch.autograd.Function):
             ys[product] = products.forward(xs[x], weight, bias, is_frozen, own.dtype)
         if parameters:
             ys, held = stage.products.forward([x.plain for x in xs], parameters, ys)
-        for product, x, _ in own.layers:
-            ys[product] = xs[x].like(ys[product])
 
         saved = list(weights)
         for x, saves in zip(xs, stage.saves_input, strict=True):
@@ -117,14 +115,14 @@ _apply = super(torch.autograd.Function, _Float8Stage).apply  # type: ignore[misc
 
 
 def _run_kernel(ctx: Any, inputs: Sequence[Any]) -> tuple[list[Encoded], list[Any]]:
-    """Returns the results, and what to save: the inputs, and the rows and scales of a gate's."""
+    """Returns the results, and what to save: the inputs, and the data and scales of a gate's."""
     own, kernel, *_ = ctx.call
     saved = to_save(ctx, own.stage, kernel.program, inputs)
     ctx.echoed = tuple([at for at in kernel.links if saved[at] is not None])
     results = kernel.forward(inputs, ctx.echoed).run()
-    for at, x in zip(ctx.echoed, results[len(kernel.forms) :], strict=True):
+    for at in ctx.echoed:
         saved[at], ctx.unsaved[at] = None, layout_of(inputs[at])
-        saved += [x.rows, x.scale]
+    saved += [x.plain for x in results[len(kernel.forms) :]]
     return results[: len(kernel.forms)], saved
 
 
@@ -157,7 +155,7 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
     for k, dy in encoded.items():
         _, x, is_frozen = layers[k]
         if own.wants_input[x]:
-            terms[x].append(dy.like(products.input_gradient(dy, weights[k], is_frozen, own.dtype)))
+            terms[x].append(products.input_gradient(dy, weights[k], is_frozen, own.dtype))
 
     found: dict[int, Tensor] = {}
     if kernel:
@@ -191,8 +189,8 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
     return None, *map(found.get, range(count)), *direct, *others
 
 
-def _restored(ctx: Any, saved: Sequence[Any], count: int) -> tuple[list[Any], dict[int, Encoded]]:
+def _restored(ctx: Any, saved: Sequence[Any], count: int) -> tuple[list[Any], dict[int, Any]]:
     """Undoes `_run_kernel`. Returns the kernel's inputs, and the float8 forms of a gate's."""
     inputs = [stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])]
-    forms = zip(ctx.echoed, saved[count::2], saved[count + 1 :: 2], strict=True)
-    return inputs, {k: Encoded(inputs[k].shape, rows=x, scale=scale) for k, x, scale in forms}
+    forms = zip(saved[count::2], saved[count + 1 :: 2], strict=True)
+    return inputs, dict(zip(ctx.echoed, forms, strict=True))

@@ -33,9 +33,8 @@ _KEYED = (
     *(torch.jit.is_tracing, torch.jit.is_scripting),  # type: ignore[attr-defined]
     *(torch.compiler.is_compiling, torch.compiler.is_exporting),
 )
-_IMPLEMENTATION = (
-    "_experts_implementation"  # A config of transformers names its experts' code here.
-)
+# A config of transformers names its experts' code in this attribute.
+_IMPLEMENTATION = "_experts_implementation"
 
 
 class Refusal(BaseException):
@@ -267,19 +266,18 @@ class PathGuard(GuardBuilder):
     def _experts_call(self, index: int) -> None:
         """Guards that a call of stacked experts has no effect. The plan calls the module."""
         module, label = self.values[index], self.labels[index]
-        config = self._attribute(index, "config")
-        self._add_to_key(name := self._read(Accessor.attribute, config, _IMPLEMENTATION))
-        base = getattr(module, marks.FUSION)[0]
-        self._add_to_key(
-            forward := self._read(Accessor.class_attribute, self._constant(base, label), "forward")
-        )
+        base = self._constant(getattr(module, marks.FUSION)[0], label)
+        name = self._read(Accessor.attribute, self._attribute(index, "config"), _IMPLEMENTATION)
+        forward = self._read(Accessor.class_attribute, base, "forward")
+        self._add_to_key(name)
+        self._add_to_key(forward)
         is_patched = self.values[forward] is not getattr(type(module).forward, "__wrapped__", None)
         if is_patched or self.values[name] not in ("grouped_mm", "auto"):
             self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
-        for name, _ in module.named_parameters(recurse=False):
-            self._add_to_key(self._attribute(index, name))
-        for name, _ in module.named_children():
-            self._add_to_key(found := self._attribute(index, name))
+        for key, _ in module.named_parameters(recurse=False):
+            self._add_to_key(self._attribute(index, key))
+        for key, _ in module.named_children():
+            self._add_to_key(found := self._attribute(index, key))
             self._without_obstacles(found)
 
     def _without_obstacles(self, index: int) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchops._float8 import products
+from torchops._float8 import limits
 from torchops._float8.linear import float8_linear
 from torchops._fuse.steps import graph, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node, Shapes
@@ -103,12 +103,12 @@ class Rewriter:
     def _runs_in_float8(self, node: Node) -> bool:
         if node.func is not float8_linear:
             return False
-        if any(x.dtype not in products.DTYPES for x in (node, *node.inputs)):
+        if any(x.dtype not in limits.DTYPES for x in (node, *node.inputs)):
             return False
         x, weight = node.args[:2]
         tokens = self._shapes.elements(x) // self._shapes.of(x)[-1]
         shape = list(map(proxy_number.specialize, self._shapes.of(weight)))
-        return products.pays(node.device, tokens, shape)
+        return limits.pays(node.device, tokens, shape, not weight.requires_grad)
 
     def _product(
         self, func: Any, x: Node, weight: Node, bias: Node | None, dtype: torch.dtype, *rest: Any

@@ -298,7 +298,9 @@ def main(folder):
     torch.save(ran, folder / "model_results.pt")
 
     layer, x = torchops.nn.to_float8(torch.nn.Linear(512, 512)), torch.randn(2, 512)
-    layer.weight = torch.nn.Parameter(torch.randn(1, 512).expand(512, -1) / 32)  # This is small.
+    layer.weight = torch.nn.Parameter(
+        (torch.randn(1, 512) / 32).expand(512, -1)
+    )  # One row is stored.
     torch.save((layer, x, layer(x).detach()), folder / "float8.pickle.pt")
 
     torch.save(quantised(), folder / "quantised.pt")

@@ -10,8 +10,9 @@
 
 namespace torchops::detail::ops {
 
-// The weight's gradient sums over the tokens, and float8 products take only multiples of this.
-constexpr int64_t kFloat8Alignment = 16;
+// The weight's gradient sums over the tokens, which are padded to a multiple of this. The product
+// needs 16; with 128, each row of a transposed operand starts on a cache line.
+constexpr int64_t kTokenMultiple = 128;
 
 // These two mirror the classes in torchops/_float8/encoding.py.
 using Forms = std::array<bool, 3>;
@@ -40,7 +41,7 @@ inline std::pair<std::vector<Encoded>, Tensors> allocate_encoded(const Tensors& 
   const auto padded_matrix = [&](int dim) {
     const at::IntArrayRef shape = sizes();
     const int64_t tokens = tokens_of(shape), width = shape.back();
-    const int64_t count = round_up(tokens, kFloat8Alignment);
+    const int64_t count = round_up(tokens, kTokenMultiple);
     Tensor matrix =
         dim ? allocate({width, count}, {count, 1}) : allocate({count, width}, {width, 1});
     if (count > tokens) matrix.narrow(dim, tokens, count - tokens).zero_();
@@ -119,7 +120,7 @@ struct Float8Products {
  private:
   Tensor with_tokens(std::vector<int64_t> shape, Scaled x, const Scaled& w,
                      const OptionalTensor& bias) const {
-    if (const int64_t tokens = tokens_of(shape); tokens % kFloat8Alignment != 0)
+    if (const int64_t tokens = tokens_of(shape); tokens % kTokenMultiple != 0)
       x = {x.first.narrow(0, 0, tokens), x.second.narrow(0, 0, tokens)};
     shape.back() = w.first.size(0);
     return product(x, w, bias).view(shape);
@@ -132,7 +133,7 @@ struct Float8Products {
     const bool by_row = x.second.dim() > 0;
     const bool takes_bias =
         !bias || (dtype != at::kFloat && bias->is_contiguous() &&
-                  reinterpret_cast<uintptr_t>(bias->const_data_ptr()) % kFloat8Alignment == 0);
+                  reinterpret_cast<uintptr_t>(bias->const_data_ptr()) % 16 == 0);
     if (takes_bias && (by_row ? has_row_kernel : has_tensor_kernel)) {
       return at::_scaled_mm(x.first, w.first.t(), x.second, w.second.t(), bias, std::nullopt, dtype,
                             /*use_fast_accum=*/by_row);

@@ -52,7 +52,7 @@ inline void bind_products(py::module_& module) {
       .def("input_gradients", input_gradients, unlocked)
       .def("matrix_gradients", matrix_gradients, unlocked);
 
-  module.attr("FLOAT8_ALIGNMENT") = kFloat8Alignment;
+  module.attr("TOKEN_MULTIPLE") = kTokenMultiple;
   module.def("allocate_encoded", allocate_encoded).def("encode", encode, unlocked);
   py::class_<Float8Products>(module, "Float8Products")
       .def(py::init<ScalarType, bool, bool, std::string, std::string, std::string>())

@@ -66,7 +66,7 @@ def test_the_three_products_are_those_of_the_rounded_operands(dtype, device):
     assert_near(found, wanted, max(torch.finfo(dtype).eps, 5e-4))
 
 
-@pytest.mark.parametrize("shape", [(1,), (15,), (33,), (3, 11), (2, 1, 40), (5, 100)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (15,), (33,), (3, 11), (2, 1, 64), (5, 100)], ids=str)
 def test_any_number_of_tokens(shape, device, multiplied):
     stock, x = layer(device), tokens(device, *shape)
     # Memory that held NaN shows whether the padding is written.
@@ -263,11 +263,11 @@ def test_either_order_and_twice_and_after_a_call(device):
 
 @FUSES
 def test_the_backward_keeps_float8(fuses, device):
-    model, x, saved = converted(block(device), fuses), tokens(device).requires_grad_(), []
+    model, x, saved = converted(block(device), fuses), tokens(device, 128).requires_grad_(), []
     model(x)
     with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
         model(x)
-    wide = [y for y in saved if y.numel() == 48 * 96]
+    wide = [y for y in saved if y.numel() == 128 * 96]
     in_float8 = sum(y.dtype == torch.float8_e4m3fn for y in wide)
     assert (len(wide), in_float8) == ((2, 2) if fuses else (4, 1))
 

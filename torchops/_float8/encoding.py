@@ -22,7 +22,7 @@ from torchops._program.parser import parse
 from torchops._program.schemes import ALL
 
 FORMAT = formats.FORMATS["fp8"]
-ALIGNMENT: int = native.FLOAT8_ALIGNMENT
+TOKEN_MULTIPLE: int = native.TOKEN_MULTIPLE
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
 
@@ -39,7 +39,7 @@ PLAIN, ROWS = Forms(plain=True), Forms(rows=True)
 
 
 class Encoded(NamedTuple):
-    """A tensor of `shape`. In its float8 forms, the tokens are padded with zeros to ALIGNMENT.
+    """A tensor of `shape`. In its float8 forms, zeros pad the tokens to a TOKEN_MULTIPLE.
 
     Attributes:
         plain: the tensor in its own dtype.

@@ -17,6 +17,7 @@ from torchops._program.swizzle import ceil_div
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Narrower layers stay as they are: the passes over their activations cost what the products save.
 MIN_WIDTH = 512
+WIDTH_MULTIPLE = 16  # The float8 products take only such widths.
 # On a GPU, a call needs MIN_TOKENS to pay for quantising the weight. Its further launches cost host
 # time, which the GPU hides only in a block of enough work. A block's work grows with the tokens
 # times the square of the model's width, which is the weight's narrower side.

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._float8 import copies, encoding, limits, products
-from torchops._float8.encoding import ALIGNMENT, FORMAT, Encoded, Forms
+from torchops._float8.encoding import FORMAT, TOKEN_MULTIPLE, Encoded, Forms
 from torchops._program.swizzle import ceil_div
 
 _Tensors = tuple[Tensor, Tensor, Tensor]
@@ -59,7 +59,7 @@ def _encode_kernel(input: Tensor, has_columns: bool) -> _Tensors:
 
 def _encode_fake(input: Tensor, has_columns: bool) -> _Tensors:
     width = input.shape[-1]
-    count = ceil_div(input.numel() // width, ALIGNMENT) * ALIGNMENT
+    count = ceil_div(input.numel() // width, TOKEN_MULTIPLE) * TOKEN_MULTIPLE
     return (
         input.new_empty(count, width, dtype=FORMAT.data),
         input.new_empty((width, count) if has_columns else 0, dtype=FORMAT.data),

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchops._codegen import background, service
 from torchops._extension import native
 from torchops._float8 import copies
-from torchops._float8.encoding import ALIGNMENT, FORMAT, Encoded
+from torchops._float8.encoding import FORMAT, TOKEN_MULTIPLE, Encoded
 from torchops._ops import scaled_mm
 from torchops._trace import tracing
 
@@ -75,13 +75,13 @@ def _on(device: torch.device, dtype: torch.dtype) -> Any:
 @functools.cache
 def _programs() -> list[str]:
     def like(columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(ALIGNMENT, columns, dtype=dtype, device="meta")
+        return torch.empty(TOKEN_MULTIPLE, columns, dtype=dtype, device="meta")
 
     with native.ThreadState.pristine():
         calls = (
             (common_scale, (like(1, torch.float32),)),
             (common_scale_of_two, (like(1, torch.float32), like(1, torch.float32))),
-            (transposed_float8, (like(ALIGNMENT, FORMAT.data), like(1, torch.bfloat16))),
+            (transposed_float8, (like(TOKEN_MULTIPLE, FORMAT.data), like(1, torch.bfloat16))),
         )
         return [tracing.find(fn, args, {})[0].program for fn, args in calls]  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import Linear, Module
 
 from torchops import _torch
-from torchops._float8 import encoding, limits
+from torchops._float8 import limits
 from torchops._float8.linear import float8_linear
 from torchops._fuse import marks
 from torchops._fuse.steps import recording, segments
@@ -75,8 +75,8 @@ def _problem(layer: Linear) -> str | None:
         return "its class has another forward"
     if min(widths) < limits.MIN_WIDTH:
         return f"it is narrower than {limits.MIN_WIDTH}, and would not gain"
-    if any(x % encoding.ALIGNMENT for x in widths):
-        return f"its widths are not multiples of {encoding.ALIGNMENT}"
+    if any(x % limits.WIDTH_MULTIPLE for x in widths):
+        return f"its widths are not multiples of {limits.WIDTH_MULTIPLE}"
     if any(x.dtype not in limits.DTYPES for x in layer.parameters()):
         return "its weight is not bfloat16, float16 or float32"
     return (

@@ -211,7 +211,7 @@ MODULES = {
 }
 
 
-@pytest.mark.parametrize("name, device", cases(MODULES, MODULES))
+@pytest.mark.parametrize("name, device", cases(MODULES, ["gated", "gelu", "shared", "sum"]))
 def test_fused_modules(name, device, size, multiplied):
     (make, has_gate), x = MODULES[name], tokens(device, 3, 23)
     stock = make().to(device, torch.bfloat16)

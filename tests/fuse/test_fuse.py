@@ -23,7 +23,7 @@ from helpers.decoders import (
     transformers,
 )
 from helpers.fused_modules import count
-from helpers.sweeps import cases
+from helpers.sweeps import cases, gpu_and_stress_cases
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -315,6 +315,7 @@ def test_a_module_with_nothing_to_fuse_is_unchanged(make):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", gpu_and_stress_cases())
 def test_a_real_model(device):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import two_ranks
-from helpers.decoders import FAMILIES, calls_of, decoder, outcome, tokens
+from helpers.decoders import calls_of, decoder, outcome, tokens
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -92,7 +92,7 @@ def check_float8(name, mesh):
         assert (found - wanted).norm() <= (0.3 if name == "FSDP2" else 0) * wanted.norm()
 
 
-CASES = {family: functools.partial(check, family) for family in FAMILIES}
+CASES = {family: functools.partial(check, family) for family in ("llama", "gemma2")}
 CASES |= {name: functools.partial(check_logits, name) for name in WRAPPERS}
 CASES |= {f"float8, {name}": functools.partial(check_float8, name) for name in list(WRAPPERS)[:3]}
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import families
 from helpers.fused_modules import count
+from helpers.sweeps import cases
 
 from torchops.nn import fuse
 
@@ -56,7 +57,7 @@ def compare(family, device, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", SAMPLE)
+@pytest.mark.parametrize("family, device", cases(SAMPLE, SAMPLE[:-1]))
 def test_a_sample(device, large, family):
     assert check(family, device) >= 6
 

@@ -11,6 +11,7 @@ import torch
 from helpers import quantize_oracle as rules
 from helpers.operators import OperatorCalls, compiled, fresh_compiler  # noqa: F401
 from helpers.quantize_oracle import draw
+from helpers.sweeps import gpu_and_stress_cases
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -87,6 +88,7 @@ def test_compile(device, call):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", gpu_and_stress_cases())
 def test_inductor(x):
     def calls(x):
         return [call(x * 2) for call in CALLS.values()]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers.row_functions import rotate_half
 from helpers.sanitizers import listed, run_cases
+from helpers.sweeps import sample
 
 from torchops import Quantized, dequantize, quantize, transform
 from torchops._arguments import as_tensor
@@ -291,6 +292,8 @@ void check() {{
 }}"""
 
 
-def test_both_devices_agree_under_sanitizers(tmp_path):
-    cases = [case(number, *each) for number, each in enumerate(plans())]
+# Compiling a case takes two seconds, so two thirds of them are left to make stress.
+@pytest.mark.parametrize("part", sample(range(3), [0]))
+def test_both_devices_agree_under_sanitizers(tmp_path, part):
+    cases = [case(number, *each) for number, each in enumerate(plans()[part::3])]
     assert f"{len(cases)} cases" in run_cases(tmp_path, "rows.h", cases, "engine/cpu/rows.cpp")

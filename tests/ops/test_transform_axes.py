@@ -33,7 +33,13 @@ def test_results_have_eager_strides(name):
         assert got.stride() == torch.empty_like(wanted).stride() or 1 in got.shape
 
 
-@pytest.mark.parametrize("name", ["interleaved rotary", "group norm", "channels", "cross entropy"])
+@pytest.mark.parametrize(
+    "name, device",
+    cases(
+        ["interleaved rotary", "group norm", "channels", "cross entropy"],
+        ["interleaved rotary", "channels", "cross entropy"],
+    ),
+)
 def test_second_derivatives_and_tangents(device, name):
     fn, *args = make(name, device)
     args = [x.requires_grad_(x.is_floating_point()) for x in args]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import axis_functions, oracle
+from helpers.sweeps import gpu_and_stress_cases
 from helpers.tensor_lists import BF16, F32, assert_all_same, drawn
 
 import torchops
@@ -158,6 +159,7 @@ def test_under_vmap(device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", gpu_and_stress_cases())
 def test_under_compile(device):
     def step(params, grads, data, scales):
         out = (params, data, scales)

@@ -14,6 +14,7 @@ from helpers.row_functions import (
     rotate_half,
     swiglu,
 )
+from helpers.sweeps import cases
 from torch.profiler import profile
 
 from torchops import transform
@@ -115,7 +116,7 @@ def test_norms_at_zero():
     check(lambda x: (x.norm(dim=-1), x.std(-1), x.norm(1.5, -1)), torch.zeros(2, 5))
 
 
-@pytest.mark.parametrize("fn", [everything, affine])
+@pytest.mark.parametrize("fn, device", cases([everything, affine], [affine]))
 def test_derivatives_of_two_orders(device, fn):
     inputs = doubles((2, 6), (6,), (2, 1), device=device)
 

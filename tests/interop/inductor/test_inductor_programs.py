@@ -167,7 +167,7 @@ def test_random_rows(seed, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), cases(axis_functions.CALLS, quick=["each head", "group norm", "statistics"])
+    ("name", "device"), cases(axis_functions.CALLS, quick=["each head", "statistics"])
 )
 def test_axes(name, device):
     check_compiled(*axis_functions.make(name, device))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.fusing import calls_in, compiled, sources
+from helpers.sweeps import gpu_and_stress_cases
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config
 from torch.testing import assert_close
@@ -244,6 +245,7 @@ def test_inductors_caches_notice_a_change_of_torchops_fuse(monkeypatch, device):
         assert calls == staying and torch.equal(result, neighboured(x))
 
 
+@pytest.mark.parametrize("device", gpu_and_stress_cases())
 def test_settings_that_would_change_bits_keep_the_call(device):
     loose = {"cpp.enable_floating_point_contract_flag": "fast", "use_fast_math": True}
     assert compiled(neighboured, large(device), options=loose)[1] == ["cast"]

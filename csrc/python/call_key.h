@@ -4,6 +4,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/forward_grad.h>
 
 #include "guards.h"
 
@@ -17,8 +18,10 @@ namespace torchops::detail::ops {
 inline py::object call_key(const py::tuple& operands) {
   using c10::DispatchKey;
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  // Asking a tensor for its tangent would take its autograd mutex under the GIL. torch takes the
+  // two in the other order, so threads that share a parameter could deadlock.
   if (included.has(DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-      included.has(DispatchKey::Tracer))
+      included.has(DispatchKey::Tracer) || torch::autograd::ForwardADLevel::try_get_by_idx(0))
     return py::none();
   c10::SmallVector<int64_t, 256> words{at::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
                                        c10::impl::TorchDispatchModeTLS::stack_len() > 0};
@@ -35,7 +38,7 @@ inline py::object call_key(const py::tuple& operands) {
     }
     if (!is_tensor(operand.ptr())) continue;
     const at::Tensor& x = THPVariable_Unpack(operand.ptr());
-    if (x.layout() != at::kStrided || x.is_nested() || x._fw_grad(0).defined() ||
+    if (x.layout() != at::kStrided || x.is_nested() ||
         x.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
       return py::none();
     const at::IntArrayRef sizes = x.sizes(), strides = x.strides();

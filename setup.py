@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
@@ -28,6 +28,7 @@ class Build(cpp_extension.BuildExtension):
 with plan.applied():
     extension = cpp_extension.CUDAExtension if plan.toolkit else cpp_extension.CppExtension
     setup(
+        packages=[*find_packages(include=["torchops*"]), "torchops.csrc"],
         ext_modules=[
             extension(
                 "torchops._C",

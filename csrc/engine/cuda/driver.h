@@ -35,18 +35,20 @@ inline void launch_generated(void* kernel, int device, const Grid& grid, cudaStr
   CUcontext context = nullptr;
   if (context_of(&context) != CUDA_SUCCESS || !context) check_launch(cudaSetDevice(device));
   // A kernel must opt in to over 48 KiB of shared memory, its static arrays included.
-  if (grid.cluster > 1 && grid.shared_bytes > 32 << 10) {
-    static const auto set = driver_function<decltype(cuKernelSetAttribute)>("cuKernelSetAttribute");
-    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kMaxStagedBytes,
-        static_cast<CUkernel>(kernel), device);
-  }
+  static const auto set = driver_function<decltype(cuKernelSetAttribute)>("cuKernelSetAttribute");
+  CUresult status = grid.cluster > 1 && grid.shared_bytes > 32 << 10
+                        ? set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kMaxStagedBytes,
+                              static_cast<CUkernel>(kernel), device)
+                        : CUDA_SUCCESS;
   CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
   cluster.value.clusterDim = {grid.cluster, 1, 1};
   const CUlaunchConfig config{
       grid.blocks,       1,      1,        grid.threads.x,  grid.threads.y, 1,
       grid.shared_bytes, stream, &cluster, grid.cluster > 1};
-  const CUresult status = launch(&config, static_cast<CUfunction>(kernel),
-                                 const_cast<void**>(arguments.begin()), nullptr);
+  if (status == CUDA_SUCCESS) {
+    status = launch(&config, static_cast<CUfunction>(kernel), const_cast<void**>(arguments.begin()),
+                    nullptr);
+  }
   if (status == CUDA_SUCCESS) return;
   const char* message = nullptr;
   explain(status, &message);

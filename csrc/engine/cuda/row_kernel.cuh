@@ -261,8 +261,8 @@ class Row {
 
  private:
   // Runs this block's rows of its cluster's tile, and then writes its share of the staged outputs.
-  // Here `worker_` starts from the tile's number. Prefetching the next row gained nothing for a
-  // norm, and slowed a gate's backward by 10 to 19%.
+  // Here `worker_` starts from the tile's number. Prefetching the next row sped up one of four
+  // norms, and slowed a gate's backward by 10 to 19%.
   TORCHOPS_COLLECTIVE void run_tile(const F& f) {
     const u32 groups = ThreadGroup::groups_per_block(), block_rows = Staging::rows_in_block();
     const u64 tile = worker_ / groups * kMaxClusterSize * block_rows, rows = params_.workers;

@@ -12,7 +12,7 @@ SOURCES = ROOT / "csrc"
 LAYERS = [
     ["numeric"],
     ["engine"],
-    ["cast", "shuffle", "reference", "transform.cuh"],
+    ["cast", "shuffle", "float8", "reference", "transform.cuh"],
     ["isa"],
     ["ops", "include"],
     ["python"],

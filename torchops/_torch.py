@@ -202,11 +202,6 @@ def current_raw_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
 
 
-def has_made_cuda_graphs() -> bool:
-    """Whether this process has used `torch.cuda.graph` with its default stream."""
-    return torch.cuda.graph.default_capture_stream is not None
-
-
 def can_copy_on_write(x: torch.Tensor) -> bool:
     """Whether a lazy clone of `x` would behave as a real one, at this point of the program."""
     # `record_stream` ignores copy-on-write memory, and hooks that offload saved tensors rely on it.

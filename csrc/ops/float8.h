@@ -4,7 +4,10 @@
 
 #include <ATen/ops/_scaled_mm.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/util/strides.h>
 
+#include "../float8/weight_copy.h"
+#include "device.h"
 #include "products.h"
 #include "transform.h"
 
@@ -15,18 +18,17 @@ namespace torchops::detail::ops {
 constexpr int64_t kTokenMultiple = 128;
 
 // These two mirror the classes in torchops/_float8/encoding.py.
-using Forms = std::array<bool, 3>;
-using Encoded = std::tuple<std::vector<int64_t>, Tensor, Tensor, Tensor, Tensor>;
+using Precisions = std::array<bool, 2>;
+using Encoded = std::tuple<std::vector<int64_t>, Tensor, Tensor, Tensor>;
 
 inline int64_t tokens_of(at::IntArrayRef shape) {
   return c10::multiply_integers(shape.slice(0, shape.size() - 1));
 }
 
-// Allocates the results of a program that writes these forms. Returns them, and the views of them
-// that are the program's outputs.
-inline std::pair<std::vector<Encoded>, Tensors> allocate_encoded(const Tensors& inputs,
-                                                                 Text program,
-                                                                 const std::vector<Forms>& forms) {
+// Allocates the results of a program that writes in these precisions. Returns them, and the views
+// of them that are the program's outputs.
+inline std::pair<std::vector<Encoded>, Tensors> allocate_encoded(
+    const Tensors& inputs, Text program, const std::vector<Precisions>& precisions) {
   const Transform call(Program::find(program), inputs);
   std::vector<Encoded> results;
   Tensors outs;
@@ -37,40 +39,45 @@ inline std::pair<std::vector<Encoded>, Tensors> allocate_encoded(const Tensors& 
     const ScalarType dtype = call.program->outputs[outs.size()].dtype;
     return at::empty_strided(shape, strides, at::TensorOptions(call.device).dtype(dtype));
   };
-  // The output's leading dimensions become the matrix's dimension `dim`, padded with zeros.
-  const auto padded_matrix = [&](int dim) {
+  // The output's leading dimensions become the matrix's rows, padded with zeros.
+  const auto padded_matrix = [&] {
     const at::IntArrayRef shape = sizes();
-    const int64_t tokens = tokens_of(shape), width = shape.back();
-    const int64_t count = round_up(tokens, kTokenMultiple);
-    Tensor matrix =
-        dim ? allocate({width, count}, {count, 1}) : allocate({count, width}, {width, 1});
-    if (count > tokens) matrix.narrow(dim, tokens, count - tokens).zero_();
-    at::DimVector strides(shape.size(), matrix.stride(1 - dim));
-    for (int64_t d = shape.size() - 2, stride = matrix.stride(dim); d >= 0; stride *= shape[d--])
-      strides[d] = stride;
-    outs.push_back(matrix.as_strided(shape, strides));
+    const int64_t tokens = tokens_of(shape), count = round_up(tokens, kTokenMultiple);
+    Tensor matrix = allocate({count, shape.back()}, {shape.back(), 1});
+    if (count > tokens) matrix.narrow(0, tokens, count - tokens).zero_();
+    outs.push_back(matrix.as_strided(shape, c10::contiguous_strides(shape)));
     return matrix;
   };
-  for (const auto& [has_plain, has_rows, has_columns] : forms) {
-    auto& [shape, plain, rows, columns, scale] = results.emplace_back();
+  for (const auto& [has_plain, has_float8] : precisions) {
+    auto& [shape, plain, data, scale] = results.emplace_back();
     shape = sizes().vec();
     if (has_plain) {
       plain = allocate(shape, C10_AS_INTARRAYREF_SLOW(call.shapes.results[outs.size()]->strides));
       outs.push_back(plain);
     }
-    if (has_rows) rows = padded_matrix(0);
-    if (has_columns) columns = padded_matrix(1);
-    if (has_rows || has_columns) scale = padded_matrix(0);
+    if (has_float8) data = padded_matrix(), scale = padded_matrix();
   }
   return {results, outs};
 }
 
+// The launch goes through the dispatcher, so that profilers and dispatch modes see it.
 inline std::vector<Encoded> encode(const Tensors& inputs, Text program,
-                                   const std::vector<Forms>& forms) {
+                                   const std::vector<Precisions>& precisions) {
   const ProductScope scope;
-  auto [results, outs] = allocate_encoded(inputs, program, forms);
+  auto [results, outs] = allocate_encoded(inputs, program, precisions);
   op<transform_out>().call(inputs, program, outs);
   return std::move(results);
+}
+
+// Brings the float8 copy of a dense, aligned weight on a GPU up to date.
+inline void refresh_copy(const Tensor& weight, const Tensor& data, const Tensor& scale,
+                         const Tensor& checksums) {
+  if constexpr (kHasCuda) {
+    cuda::refresh({weight.const_data_ptr(), *find_dtype(weight.scalar_type()), weight.size(0),
+                   weight.size(1), data.mutable_data_ptr(), scale.mutable_data_ptr<f32>(),
+                   static_cast<u64*>(checksums.mutable_data_ptr())},
+                  OnDevice(weight.device()).stream);
+  }
 }
 
 struct Float8Products {
@@ -80,7 +87,7 @@ struct Float8Products {
   // These tell whether the device has kernels for a scale of each tensor, and of each row.
   bool has_tensor_kernel, has_row_kernel;
   // These are the programs of that name in torchops/_float8/products.py.
-  std::string common_scale, common_scale_of_two, transposed_float8;
+  std::string common_scale, split_scale, transposed_float8;
 
   // With powers of two for scales, a weight and its transpose round to the same values.
   static Scaled by_rows(const Tensor& weight) {
@@ -104,20 +111,24 @@ struct Float8Products {
     const ProductScope scope;
     if (!copy) return with_tokens(shape, dy, by_rows(weight.t()), std::nullopt);
     const Tensors common = op<transform>().call({copy->second}, common_scale);
-    const Tensor data = op<transform>().call({copy->first, common[0]}, transposed_float8)[0];
+    const Tensor data = transposed(copy->first, common[0]);
     const Tensor scale = common[1].expand({data.size(0), 1}).contiguous();
     return with_tokens(shape, dy, {data, scale}, std::nullopt);
   }
 
-  // This sums over the tokens, so their scales do not factor out. All of them go into `dy`.
-  Tensor weight_gradient(const Scaled& dy, const Scaled& columns) const {
+  // This sums over the tokens, so their scales do not factor out. They go into the operands.
+  Tensor weight_gradient(const Scaled& dy, const Scaled& x) const {
     const ProductScope scope;
-    const Tensors common = op<transform>().call({dy.second, columns.second}, common_scale_of_two);
-    const Tensor data = op<transform>().call({dy.first, common[0]}, transposed_float8)[0];
-    return product({data, common[1]}, {columns.first, common[2]}, std::nullopt);
+    const Tensors split = op<transform>().call({dy.second, x.second}, split_scale);
+    return product({transposed(dy.first, split[0]), split[2]},
+                   {transposed(x.first, split[1]), split[3]}, std::nullopt);
   }
 
  private:
+  Tensor transposed(const Tensor& data, const Tensor& row_factors) const {
+    return op<transform>().call({data, row_factors}, transposed_float8)[0];
+  }
+
   Tensor with_tokens(std::vector<int64_t> shape, Scaled x, const Scaled& w,
                      const OptionalTensor& bias) const {
     if (const int64_t tokens = tokens_of(shape); tokens % kTokenMultiple != 0)
@@ -126,15 +137,12 @@ struct Float8Products {
     return product(x, w, bias).view(shape);
   }
 
-  // Is torchops.linear, without its checks where a kernel takes the operands as they are. Sums over
-  // features stay in the tensor cores' short accumulators; those over tokens have no bound in
+  // This is torchops.linear, less its checks where a kernel takes the operands as they are. Sums
+  // over features stay in the tensor cores' short accumulators; those over tokens have no bound in
   // length.
   Tensor product(const Scaled& x, const Scaled& w, const OptionalTensor& bias) const {
     const bool by_row = x.second.dim() > 0;
-    const bool takes_bias =
-        !bias || (dtype != at::kFloat && bias->is_contiguous() &&
-                  reinterpret_cast<uintptr_t>(bias->const_data_ptr()) % 16 == 0);
-    if (takes_bias && (by_row ? has_row_kernel : has_tensor_kernel)) {
+    if (!bias && (by_row ? has_row_kernel : has_tensor_kernel)) {
       return at::_scaled_mm(x.first, w.first.t(), x.second, w.second.t(), bias, std::nullopt, dtype,
                             /*use_fast_accum=*/by_row);
     }

@@ -54,6 +54,7 @@ inline void bind_products(py::module_& module) {
 
   module.attr("TOKEN_MULTIPLE") = kTokenMultiple;
   module.def("allocate_encoded", allocate_encoded).def("encode", encode, unlocked);
+  module.def("refresh_copy", refresh_copy);
   py::class_<Float8Products>(module, "Float8Products")
       .def(py::init<ScalarType, bool, bool, std::string, std::string, std::string>())
       .def_static("by_rows", &Float8Products::by_rows, unlocked)

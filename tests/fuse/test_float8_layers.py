@@ -103,6 +103,20 @@ def test_outliers_cost_the_other_values_no_precision(where, side, device):
         assert error(found[name][others], wanted[name][others]) < 1.6 * ONE_PRODUCT, name
 
 
+@FUSES
+@pytest.mark.parametrize("side", ["input", "gradient"])
+def test_a_huge_element_leaves_the_rest_of_the_weights_gradient(side, fuses, device):
+    stock, x = nn.Sequential(nn.ReLU(), layer(device, bias=False)), tokens(device, 128)
+    dy = gradient_like(stock(x))
+    (x if side == "input" else dy)[5] = 0
+    (x if side == "input" else dy)[5, 7] = 1e7
+    found, wanted = (
+        each["1.weight"][8:, 8:]
+        for each in (outcome(converted(stock, fuses), x, dy), exact(stock, x, dy))
+    )
+    assert error(found, wanted) < ONE_PRODUCT
+
+
 def test_an_outlying_token_changes_no_bit_of_another(device):
     model, x = converted(block(device), True), tokens(device, 48)
     wanted = model(x)
@@ -377,16 +391,37 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_frozen_weight_is_quantised_once_and_is_never_stale(write, device, monkeypatch):
-    monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
+def test_a_frozen_weight_is_never_stale(write, device):
     model, x = converted(layer(device, bias=False).requires_grad_(False)), tokens(device)
+    first = outcome(model, x)
+    assert_equal(outcome(model, x), first)
+    WRITES[write](model.weight)
+    assert_equal(outcome(model, x), {name: -value for name, value in first.items()})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_frozen_weights_copy_follows_writes_that_the_host_cannot_see(dtype):
+    model, x = converted(layer("cuda", dtype, False).requires_grad_(False)), tokens("cuda")
+    values = model.weight.clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        model.weight.copy_(values)
     first = outcome(model, x)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert_equal(outcome(model, x), first)
     called = {event.name for event in profile.events()}
     assert "torchops::transform" in called and "torchops::quantize" not in called
-    WRITES[write](model.weight)
-    assert_equal(outcome(model, x), {name: -value for name, value in first.items()})
+
+    for change in (
+        lambda: values[3, 5].fill_(448),
+        lambda: values[4].copy_(values[4].roll(8)),
+        lambda: values[5:9].zero_(),
+        lambda: values.normal_().mul_(torch.logspace(-4, 3, 96, device="cuda")[:, None]),
+        lambda: values[2, 2].fill_(torch.inf),
+    ):
+        change()
+        graph.replay()
+        assert_equal(outcome(model, x), outcome(copy.deepcopy(model), x), equal_nan=True)
 
 
 def test_frozen_weights_that_share_memory(device):
@@ -447,10 +482,10 @@ def test_compiled(backend, device, multiplied):
 
 def test_opcheck(device):
     ops, stock, x = torch.ops.torchops, layer(device), tokens(device, 3, 11)
-    torch.library.opcheck(ops._float8_encode, (x, True), test_utils=("test_faketensor",))
-    rows, columns, scale = ops._float8_encode(x, True)
-    args = (x.requires_grad_(), stock.weight, stock.bias, rows, columns, scale, False, x.dtype)
+    torch.library.opcheck(ops._float8_encode, (x,), test_utils=("test_faketensor",))
+    data, scale = ops._float8_encode(x)
+    args = (x.requires_grad_(), stock.weight, stock.bias, data, scale, False, x.dtype)
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     torch.library.opcheck(ops._float8_linear, args, test_utils=checks)
-    args = (stock(x).detach(), stock.weight.detach(), columns, scale, False, x.dtype)
+    args = (stock(x).detach(), stock.weight.detach(), data, scale, False, x.dtype)
     torch.library.opcheck(ops._float8_linear_backward, args, test_utils=checks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -19,38 +18,37 @@ from torchops._program import formats, kernel_names, quantisation
 from torchops._program.graph import Graph, Value
 from torchops._program.nodes import Node
 from torchops._program.parser import parse
+from torchops._program.quantisation import ValueWithLayout
 from torchops._program.schemes import ALL
 
-FORMAT = formats.FORMATS["fp8"]
+FORMAT, _MX = formats.FORMATS["fp8"], formats.FORMATS["mxfp8"]
 TOKEN_MULTIPLE: int = native.TOKEN_MULTIPLE
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
 
 
-class Forms(NamedTuple):
-    """Tells which fields of an Encoded are wanted. The scale comes with either float8 layout."""
+class Precisions(NamedTuple):
+    """Tells whether a value is written in its own dtype, in float8, or in both."""
 
     plain: bool = False
-    rows: bool = False
-    columns: bool = False
+    float8: bool = False
 
 
-PLAIN, ROWS = Forms(plain=True), Forms(rows=True)
+PLAIN, FLOAT8 = Precisions(plain=True), Precisions(float8=True)
 
 
 class Encoded(NamedTuple):
-    """A tensor of `shape`. In its float8 forms, zeros pad the tokens to a TOKEN_MULTIPLE.
+    """A tensor of `shape`. In float8, zeros pad its tokens to a TOKEN_MULTIPLE.
 
     Attributes:
         plain: the tensor in its own dtype.
-        rows, columns: the same float8 bytes, as (tokens, width) and as (width, tokens).
+        data: its float8 elements, as (tokens, width).
         scale: a power of two for each token, as (tokens, 1).
     """
 
     shape: Sequence[int]
     plain: Any = None
-    rows: Any = None
-    columns: Any = None
+    data: Any = None
     scale: Any = None
 
 
@@ -58,16 +56,16 @@ class Call(NamedTuple):
     """A call of a program, with what changes about it.
 
     Attributes:
-        forms: what is written of each of the program's outputs.
-        echoed: inputs that are written too. Each gives two plain results, its data and its scales.
+        precisions: how each of the program's outputs is written.
+        saved: inputs that are written in float8. Each gives two plain results, data and scales.
         addends: further terms of an input, by its place. They are summed as they are read.
-        decoded: for an input's place, the echoed data and scales that are read instead.
+        decoded: for an input's place, the saved data and scales that are read instead.
     """
 
     program: str
     inputs: Sequence[Any]
-    forms: tuple[Forms, ...]
-    echoed: tuple[int, ...] = ()
+    precisions: tuple[Precisions, ...]
+    saved: tuple[int, ...] = ()
     addends: Mapping[int, Sequence[Tensor]] = _NOTHING
     decoded: Mapping[int, tuple[Tensor, Tensor]] = _NOTHING
 
@@ -76,12 +74,12 @@ class Call(NamedTuple):
 
     def compile_ahead(self) -> list[Encoded]:
         """Starts to compile the kernels, and returns the results uninitialised."""
-        inputs, text, forms = self._bound()
-        results, outs = native.allocate_encoded(inputs, text, forms)
+        inputs, text, precisions = self._bound()
+        results, outs = native.allocate_encoded(inputs, text, precisions)
         background.start(text, inputs, outs)
         return list(map(Encoded._make, results))
 
-    def _bound(self) -> tuple[list[Tensor], str, tuple[Forms, ...]]:
+    def _bound(self) -> tuple[list[Tensor], str, tuple[Precisions, ...]]:
         inputs, summed = list(map(arguments.as_tensor, self.inputs)), list[int]()
         for at, terms in self.addends.items():
             inputs += terms
@@ -89,12 +87,14 @@ class Call(NamedTuple):
         for at, (data, scale) in self.decoded.items():
             inputs[at] = data
             inputs.append(scale)
-        text = _adapted(self.program, self.forms, self.echoed, tuple(summed), tuple(self.decoded))
-        return inputs, text, self.forms + (PLAIN, PLAIN) * len(self.echoed)
+        text = _adapted(
+            self.program, self.precisions, self.saved, tuple(summed), tuple(self.decoded)
+        )
+        return inputs, text, self.precisions + (PLAIN, PLAIN) * len(self.saved)
 
 
-def of_tensor(x: Tensor, forms: Forms) -> Call:
-    return Call(_identity(x.dtype), [x], (forms,))
+def of_tensor(x: Tensor) -> Call:
+    return Call(_identity(x.dtype), [x], (FLOAT8,))
 
 
 @functools.cache
@@ -106,8 +106,8 @@ def _identity(dtype: torch.dtype) -> str:
 @functools.lru_cache(maxsize=1024)
 def _adapted(
     text: str,
-    forms: tuple[Forms, ...],
-    echoed: tuple[int, ...],
+    precisions: tuple[Precisions, ...],
+    saved: tuple[int, ...],
     summed: tuple[int, ...],
     decoded: tuple[int, ...],
 ) -> str:
@@ -134,30 +134,26 @@ def _adapted(
 
     values, layouts = graph.replay(replace(program, inputs=tuple(dtypes)), add_node)
     outputs = []
-    for (node, layout), wanted in zip(program.outputs, forms, strict=True):
+    for (node, layout), wanted in zip(program.outputs, precisions, strict=True):
         x, layout = changed().get(node, values[node]), layouts[layout]
         outputs += [(x.to(program.nodes[node].dtype), layout)] * wanted.plain
-        if wanted.rows or wanted.columns:
-            data, scale = _encoded(x, layout)
-            outputs += [(data, layout)] * (wanted.rows + wanted.columns) + [scale]
-    for at in echoed:
-        data, scale = _encoded(values[at], layouts[at])
-        outputs += [(data, layouts[at]), scale]
-    suffix = "to float8" * any(x.rows or x.columns for x in forms)
+        outputs += _encoded(x, layout) if wanted.float8 else ()
+    for at in saved:
+        outputs += _encoded(values[at], layouts[at])
+    suffix = "to float8" * any(x.float8 for x in precisions)
     return kernel_names.register_derived(graph.finish(outputs).text(), text, suffix)
 
 
-def _encoded(x: Value, layout: int) -> tuple[Value, tuple[Value, int]]:
-    """Encodes a value as it was before its last rounding. The scales come with their layout.
+def _encoded(x: Value, layout: int) -> list[ValueWithLayout]:
+    """Returns the data and the scales of a value, as it was before its last rounding.
 
-    Unlike `quantize`, this gives a row of zeros the least scale. Otherwise the zero gradient of a
-    padding token could set the range of a whole weight's gradient.
+    The scales follow MX's rule, which gives a row of zeros the least one. Otherwise the zero
+    gradient of a padding token could set the range of a whole weight's gradient.
     """
     graph, node = x.graph, x.graph.nodes[x.index]
     if node.op == "cast" and graph.nodes[node.args[0]].dtype == torch.float32:
         x = Value(graph, node.args[0])
     x, matrix = x.to(torch.float32), quantisation.scale_matrix(graph, layout, ALL)
     largest = quantisation.block_maxima(abs(x), ALL, layout, matrix)
-    exponent = formats.scale_exponent(FORMAT.largest, largest, True).maximum(1)
-    scale, factor = ((each << 23).bits(torch.float32) for each in (exponent, 254 - exponent))
-    return FORMAT.rounded(x * factor, None), ((largest < math.inf).where(scale, math.nan), matrix)
+    exponent, factor = _MX.parameters(largest, "up", None)
+    return [(FORMAT.rounded(x * factor, None), layout), (_MX.decode_scale(exponent), matrix)]

@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
-from torchops import _arguments as arguments
 from torchops import _torch
 from torchops._float8 import copies, encoding, limits, products
-from torchops._float8.encoding import FORMAT, TOKEN_MULTIPLE, Encoded, Forms
+from torchops._float8.encoding import FORMAT, TOKEN_MULTIPLE, Encoded
+from torchops._interop.operators import define
+from torchops._ops.linear import bias_gradient
 from torchops._program.swizzle import ceil_div
-
-_Tensors = tuple[Tensor, Tensor, Tensor]
 
 
 def float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -25,12 +24,9 @@ def float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     tokens = input.numel() // weight.shape[-1] if dtype else 0
     if not (dtype and limits.pays(input.device, tokens, weight.shape, is_frozen)):
         return F.linear(input, weight, bias)
-    has_columns = weight.requires_grad and torch.is_grad_enabled()
-    if torch.compiler.is_compiling():
-        forms = _encode(input.detach(), has_columns)
-    else:
-        forms = copies.of_input(input, weight, _encode, has_columns)
-    return _linear(input, weight, bias, *forms, is_frozen, dtype)  # type: ignore[no-any-return]
+    is_compiling = torch.compiler.is_compiling()
+    encoded = _encode(input.detach()) if is_compiling else copies.of_input(input, weight, _encode)
+    return _linear(input, weight, bias, *encoded, is_frozen, dtype)  # type: ignore[no-any-return]
 
 
 def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -52,27 +48,25 @@ def _product_dtype(input: Any, weight: Tensor, bias: Tensor | None) -> torch.dty
     return input.dtype if all(x.dtype == input.dtype for x in operands) else None
 
 
-def _encode_kernel(input: Tensor, has_columns: bool) -> _Tensors:
-    (x,) = encoding.of_tensor(input, Forms(rows=True, columns=has_columns)).run()
-    return x.rows, x.columns if has_columns else x.rows.new_empty(0), x.scale
+def _encode_kernel(input: Tensor) -> tuple[Tensor, Tensor]:
+    (x,) = encoding.of_tensor(input).run()
+    return x.data, x.scale
 
 
-def _encode_fake(input: Tensor, has_columns: bool) -> _Tensors:
+def _encode_fake(input: Tensor) -> tuple[Tensor, Tensor]:
     width = input.shape[-1]
     count = ceil_div(input.numel() // width, TOKEN_MULTIPLE) * TOKEN_MULTIPLE
-    return (
-        input.new_empty(count, width, dtype=FORMAT.data),
-        input.new_empty((width, count) if has_columns else 0, dtype=FORMAT.data),
-        input.new_empty(count, 1, dtype=torch.float32),
-    )
+    data = input.new_empty(count, width, dtype=FORMAT.data)
+    return data, input.new_empty(count, 1, dtype=torch.float32)
 
 
 def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """`input` gives only the shape, and receives the gradient."""
-    rows, _, scale, is_frozen, dtype = rest
-    x = Encoded(input.shape, rows=rows, scale=scale)
+    data, scale, is_frozen, dtype = rest
     with torch.no_grad():
-        return products.forward(x, weight, bias, is_frozen, dtype)
+        return products.forward(
+            Encoded(input.shape, None, data, scale), weight, bias, is_frozen, dtype
+        )
 
 
 def _linear_fake(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -80,25 +74,25 @@ def _linear_fake(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 def _backward_kernel(grad: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    """Returns the input's gradient if it has a dtype, and the weight's if there are columns."""
-    columns, scale, is_frozen, dtype = rest
-    (dy,), grads = encoding.of_tensor(grad, encoding.ROWS).run(), []
+    """Returns the input's gradient if it has a dtype, and the weight's if it has `data`."""
+    data, scale, is_frozen, dtype = rest
+    (dy,), grads = encoding.of_tensor(grad).run(), []
     if dtype is not None:
         grads.append(products.input_gradient(dy, weight, is_frozen, dtype))
-    if columns is not None:
-        grads.append(products.weight_gradient(dy, columns, scale, weight.dtype))
+    if data is not None:
+        grads.append(products.weight_gradient(dy, data, scale, weight.dtype))
     return grads
 
 
 def _backward_fake(grad: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    columns, _, _, dtype = rest
+    data, _, _, dtype = rest
     grads = [grad.new_empty((*grad.shape[:-1], weight.shape[1]), dtype=dtype)] * (dtype is not None)
-    return grads + [weight.new_empty(weight.shape)] * (columns is not None)
+    return grads + [weight.new_empty(weight.shape)] * (data is not None)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    input, weight, bias, _, columns, scale, ctx.is_frozen, _ = inputs
-    ctx.save_for_backward(weight, *((columns, scale) if ctx.needs_input_grad[1] else (None, None)))
+    input, weight, bias, data, scale, ctx.is_frozen, _ = inputs
+    ctx.save_for_backward(weight, *((data, scale) if ctx.needs_input_grad[1] else (None, None)))
     ctx.dtypes = (input.dtype, None if bias is None else bias.dtype)
 
 
@@ -108,53 +102,37 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     of_input = of_weight = of_bias = None
     if for_input or for_weight:
         dtype = ctx.dtypes[0] if for_input else None
-        weight, columns, scale = ctx.saved_tensors
+        weight, data, scale = ctx.saved_tensors
 
         def gradients(one: Tensor) -> Any:
-            return _linear_backward(one, weight, columns, scale, ctx.is_frozen, dtype)
+            return _linear_backward(one, weight, data, scale, ctx.is_frozen, dtype)
 
         is_batched = _torch.has_batched_gradients()
         grads = _torch.for_each_gradient(gradients, grad) if is_batched else gradients(grad)
         of_input, of_weight = grads[0] if for_input else None, grads[-1] if for_weight else None
     if for_bias:
-        of_bias = products.bias_gradient(grad.reshape(-1, grad.shape[-1]), ctx.dtypes[1])
-    return (of_input, of_weight, of_bias, *[None] * 5)[: len(ctx.needs_input_grad)]
+        of_bias = bias_gradient(grad.reshape(-1, grad.shape[-1]), ctx.dtypes[1])
+    return (of_input, of_weight, of_bias, *[None] * 4)[: len(ctx.needs_input_grad)]
 
 
-_library = torch.library.Library("torchops", "FRAGMENT")
-
-
-def _defined(name: str, schema: str, kernel: Any, fake: Any) -> Any:
-    def checked(*args: Any) -> Any:
-        arguments.refuse_forward_mode(name)
-        return kernel(*args)
-
-    _library.define(f"{name}{schema}", tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, checked, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torchops::{name}", fake, lib=_library)
-    return getattr(torch.ops.torchops, name).default
-
-
-_encode = _defined(
+_encode = define(
     "_float8_encode",
-    "(Tensor input, bool has_columns) -> (Tensor, Tensor, Tensor)",
+    "(Tensor input) -> (Tensor, Tensor)",
     _encode_kernel,
     _encode_fake,
 )
-_linear = _defined(
+_linear = define(
     "_float8_linear",
-    "(Tensor input, Tensor weight, Tensor? bias, Tensor rows, Tensor columns, Tensor scale, "
+    "(Tensor input, Tensor weight, Tensor? bias, Tensor data, Tensor scale, "
     "bool is_frozen, ScalarType dtype) -> Tensor",
     _linear_kernel,
     _linear_fake,
+    (_setup_context, _backward),
 )
-_linear_backward = _defined(
+_linear_backward = define(
     "_float8_linear_backward",
-    "(Tensor grad, Tensor weight, Tensor? columns, Tensor? scale, bool is_frozen, "
+    "(Tensor grad, Tensor weight, Tensor? data, Tensor? scale, bool is_frozen, "
     "ScalarType? dtype) -> Tensor[]",
     _backward_kernel,
     _backward_fake,
-)
-torch.library.register_autograd(
-    "torchops::_float8_linear", _backward, setup_context=_setup_context, lib=_library
 )

@@ -29,23 +29,18 @@ def forward(
 ) -> Tensor:
     if not is_frozen:
         copies.forget(weight)
-    copy = _copy_of(weight) if is_frozen else None
-    return _on(weight.device, dtype).forward(x.shape, (x.rows, x.scale), weight, copy, bias)  # type: ignore[no-any-return]
+    copy = copies.of_frozen_weight(weight, checks=True) if is_frozen else None
+    return _on(weight.device, dtype).forward(x.shape, (x.data, x.scale), weight, copy, bias)  # type: ignore[no-any-return]
 
 
 def input_gradient(dy: Encoded, weight: Tensor, is_frozen: bool, dtype: torch.dtype) -> Tensor:
-    copy = _copy_of(weight) if is_frozen else None
-    return _on(weight.device, dtype).input_gradient(dy.shape, (dy.rows, dy.scale), weight, copy)  # type: ignore[no-any-return]
+    copy = copies.of_frozen_weight(weight, checks=False) if is_frozen else None
+    return _on(weight.device, dtype).input_gradient(dy.shape, (dy.data, dy.scale), weight, copy)  # type: ignore[no-any-return]
 
 
-def weight_gradient(dy: Encoded, columns: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`columns` and `scale` are those of the layer's input."""
-    return _on(scale.device, dtype).weight_gradient((dy.rows, dy.scale), (columns, scale))  # type: ignore[no-any-return]
-
-
-def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
-    """As a transform, this takes less than half the time of torch's sum."""
-    return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)
+def weight_gradient(dy: Encoded, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`data` and `scale` are those of the layer's input."""
+    return _on(scale.device, dtype).weight_gradient((dy.data, dy.scale), (data, scale))  # type: ignore[no-any-return]
 
 
 def compile_ahead(weight: Tensor, dy: Encoded | None, is_frozen: bool) -> None:
@@ -53,14 +48,10 @@ def compile_ahead(weight: Tensor, dy: Encoded | None, is_frozen: bool) -> None:
     programs = service.scheme(FORMAT.name, None, "up", "rows", "nearest", False, [weight.dtype])[1]
     background.start(programs.along_rows, [weight])
     if dy is not None:
-        rows = weight.new_empty(weight.shape, dtype=FORMAT.data) if is_frozen else dy.rows
+        rows = weight.new_empty(weight.shape, dtype=FORMAT.data) if is_frozen else dy.data
         scales = [dy.scale.new_empty(len(rows), 1) for _ in range(1 if is_frozen else 2)]
         background.start(_programs()[len(scales) - 1], scales)
         background.start(_programs()[2], [rows, torch.empty_like(scales[0], dtype=torch.bfloat16)])
-
-
-def _copy_of(weight: Tensor) -> Any:
-    return copies.of_frozen_weight(weight, native.Float8Products.by_rows)
 
 
 @functools.cache
@@ -80,23 +71,30 @@ def _programs() -> list[str]:
     with native.ThreadState.pristine():
         calls = (
             (common_scale, (like(1, torch.float32),)),
-            (common_scale_of_two, (like(1, torch.float32), like(1, torch.float32))),
+            (split_scale, (like(1, torch.float32), like(1, torch.float32))),
             (transposed_float8, (like(TOKEN_MULTIPLE, FORMAT.data), like(1, torch.bfloat16))),
         )
         return [tracing.find(fn, args, {})[0].program for fn, args in calls]  # type: ignore[arg-type]
 
 
-def common_scale(scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns a factor for each row, the one scale that then serves all, and a scale of 1.
+def common_scale(scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a factor for each row, and the one scale that then serves all.
 
     A factor is a power of two, so it changes only values that become subnormal.
     """
     largest = scale.amax().clamp_min(2.0**-126)
-    return (scale / largest).bfloat16(), largest, torch.ones_like(largest)
+    return (scale / largest).bfloat16(), largest
 
 
-def common_scale_of_two(scale: Tensor, other: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return common_scale(scale * other)
+def split_scale(scale: Tensor, other: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns a factor for each token of two operands, and then a scale for each operand.
+
+    Each operand takes half of a token's exponent, so tokens can differ by the range of both.
+    """
+    factor, largest = common_scale(scale * other)
+    factor = factor.float().clamp_min(2.0**-100)
+    half = (factor.sqrt().view(torch.int32) & 0x7F800000).view(torch.float32)
+    return (factor / half).bfloat16(), half.bfloat16(), largest, torch.ones_like(largest)
 
 
 def transposed_float8(rows: Tensor, factor: Tensor) -> Tensor:

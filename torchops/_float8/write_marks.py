@@ -1,4 +1,4 @@
-"""Tells whether anything may have written to a tensor, so that its float8 copy is never stale.
+"""Tells whether anything has written to a tensor through torch since it was marked.
 
 A tensor's version misses writes through `.data`, which is how peft merges an adapter. So its
 storage is marked copy-on-write instead. torch clears that mark whenever it hands out a pointer for

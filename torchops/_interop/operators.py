@@ -1,4 +1,4 @@
-"""Calls torch.ops.torchops on ordinary tensors, converting number arguments to tensors."""
+"""Defines operators in Python, and calls torch.ops.torchops with numbers converted to tensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,28 @@ from torch.compiler import is_dynamo_compiling
 
 from torchops import _arguments as arguments
 from torchops import _torch
+
+_library = torch.library.Library("torchops", "FRAGMENT")
+
+
+def define(
+    name: str, schema: str, kernel: Any, fake: Any, derivative: tuple[Any, Any] | None = None
+) -> Any:
+    """Defines an operator in Python, and returns it. `derivative` is (setup_context, backward)."""
+
+    def checked(*args: Any) -> Any:
+        arguments.refuse_forward_mode(name)
+        return kernel(*args)
+
+    _library.define(f"{name}{schema}", tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, checked, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchops::{name}", fake, lib=_library)
+    if derivative:
+        setup, backward = derivative
+        torch.library.register_autograd(
+            f"torchops::{name}", backward, setup_context=setup, lib=_library
+        )
+    return getattr(torch.ops.torchops, name).default
 
 
 def call(name: str, out: Any, *args: Any, **options: Any) -> Any:

@@ -236,3 +236,8 @@ torch.library.register_fake("torchops::linear", _fake, lib=_library)
 torch.library.register_autograd(
     "torchops::linear", _backward, setup_context=_setup_context, lib=_library
 )
+
+
+def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a transform, this takes less than half the time of torch's sum."""
+    return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchops import _torch
-from torchops._float8.encoding import PLAIN, Call, Encoded, Forms
+from torchops._float8.encoding import PLAIN, Call, Encoded, Precisions
 from torchops._fuse import program_backward
 from torchops._ops.transform import transform
 
@@ -21,20 +21,20 @@ class Float8Kernel(NamedTuple):
     """An input or a result is named by its place in the program.
 
     Attributes:
-        forms: what the forward writes of each result.
-        recomputed: what the backward writes again of some results.
-        links: for a gate, the inputs that are results of float8 products. Each comes with the forms
-            in which those want its gradient.
+        precisions: how the forward writes each result.
+        recomputed: how the backward writes some results again.
+        gate_inputs: the inputs of a gate that are results of float8 products, each with the
+            precisions in which its product wants the gradient.
     """
 
     program: str
-    forms: tuple[Forms, ...]
-    recomputed: dict[int, Forms]
-    links: dict[int, Forms]
+    precisions: tuple[Precisions, ...]
+    recomputed: dict[int, Precisions]
+    gate_inputs: dict[int, Precisions]
 
-    def forward(self, inputs: Sequence[Any], echoed: tuple[int, ...]) -> Call:
-        """The call gives the results, and then the data and scales of each `echoed` input."""
-        return Call(self.program, inputs, self.forms, echoed)
+    def forward(self, inputs: Sequence[Any], saved: tuple[int, ...]) -> Call:
+        """The call gives the results, and then the data and scales of each `saved` input."""
+        return Call(self.program, inputs, self.precisions, saved)
 
     def backward(self, request: Request) -> tuple[Call, dict[int, int], list[Tensor]]:
         """Returns the call, each gradient's place, and the given gradients, which come first."""
@@ -47,11 +47,13 @@ class Float8Kernel(NamedTuple):
         # A gradient that passes through unchanged is not written, so it must be a sum already.
         if any(len(given[at]) > 1 for at in places.values() if at < len(given)):
             return self.backward(request._replace(terms=[x and [summed(x)] for x in terms]))
-        forms = dict(enumerate(self.recomputed.values(), len(given)))
+        precisions = dict(enumerate(self.recomputed.values(), len(given)))
         for index, place in places.items():
-            both = zip(forms.get(place, Forms()), self.links.get(index, PLAIN), strict=True)
-            forms[place] = Forms(*map(any, both))
-        written = tuple([forms[at] for at in sorted(forms) if at >= len(given)])
+            both = zip(
+                precisions.get(place, Precisions()), self.gate_inputs.get(index, PLAIN), strict=True
+            )
+            precisions[place] = Precisions(*map(any, both))
+        written = tuple([precisions[at] for at in sorted(precisions) if at >= len(given)])
         first = len(operands) - len(added) - len(given)
         addends = {at: x[1:] for at, x in enumerate(given, first)}
         return Call(text, operands, written, (), addends, decoded), places, [x[0] for x in given]
@@ -63,7 +65,7 @@ class Float8Kernel(NamedTuple):
         available, found = [*(Encoded(x.shape, x) for x in given), *results], {}
         for index, place in places.items():
             grad, x = available[place], request.inputs[index]
-            if grad.rows is not None and index in self.links:
+            if grad.data is not None and index in self.gate_inputs:
                 found[index] = EncodedGradient.of(grad, x)
             else:
                 found[index] = program_backward.like_input(grad.plain, x)
@@ -111,7 +113,7 @@ class EncodedGradient(Tensor):
     def decoded(self) -> Tensor:
         if self.encoded.plain is not None:
             return self.encoded.plain  # type: ignore[no-any-return]
-        values = (self.encoded.rows.float() * self.encoded.scale).to(self.dtype)
+        values = (self.encoded.data.float() * self.encoded.scale).to(self.dtype)
         return values[: self.shape[:-1].numel()].view(self.shape)  # type: ignore[no-any-return]
 
 

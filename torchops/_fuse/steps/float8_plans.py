@@ -1,4 +1,4 @@
-"""Decides in which forms a float8 stage writes and saves each tensor, and compiles its kernels."""
+"""Decides how a float8 stage writes and saves each tensor, and compiles its kernels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._float8 import encoding, products
-from torchops._float8.encoding import ROWS, Forms
+from torchops._float8.encoding import Precisions
 from torchops._fuse.steps import kernels
 from torchops._fuse.steps.float8_kernel import Request
 from torchops._fuse.steps.float8_stage import Float8Stage, Layer
@@ -26,22 +26,26 @@ _GATE_STEPS = frozenset(
 
 
 def make(
-    stage: Stage, group: Group, kernel: Kernel | None, xs: list[Node], users: Users
+    stage: Stage,
+    group: Group,
+    kernel: Kernel | None,
+    xs: list[Node],
+    users: Users,
+    again: tuple[int, ...],
 ) -> Float8Stage:
-    """`stage` is the plan for all but the float8 products. `xs` lists the inputs of all."""
+    """`stage` is the plan for all but the float8 products. `xs` lists the inputs of all.
+
+    `again` has the kernel's results that its backward writes again in float8.
+    """
     nodes = [x for x in group.products if is_float8(x)]
-    links = _links(group, kernel, users) if kernel else {}
-    rows = {x.args[0] for x in nodes}
-    columns = {x.args[0] for x in nodes if x.requires_grad and x.args[1].requires_grad}
-    # A gate's backward reads its inputs anyway. A norm's could not stage a transposed result.
-    again = columns.intersection(xs[: stage.results] if links else ())
+    gate_inputs = _gate_inputs(group, kernel, users) if kernel else {}
+    in_float8, needed = {x.args[0] for x in nodes}, saved_by(group)
     recomputed = {
-        at: Forms(plain=at in stage.recomputed, columns=x in again)
-        for at, x in enumerate(xs)
-        if at in stage.recomputed or x in again
+        at: Precisions(at in stage.recomputed, at in again)
+        for at in sorted({*stage.recomputed, *again})
     }
-    forms = (
-        Forms(at in stage.kept or _is_read_plain(x, group, users), x in rows, x in columns - again)
+    precisions = (
+        Precisions(at in stage.kept or _is_read_plain(x, group, users), x in in_float8)
         for at, x in enumerate(xs)
     )
     layers = (
@@ -53,11 +57,18 @@ def make(
         tuple(layers),
         len(group.products),
         nodes[0].dtype,
-        tuple(forms),
+        tuple(precisions),
+        tuple(x in needed and at not in again for at, x in enumerate(xs)),
         tuple(x.requires_grad for x in xs),
         recomputed,
-        links,
+        gate_inputs,
     )
+
+
+def saved_by(group: Group) -> set[Node]:
+    """Returns the inputs that the gradients of the float8 products' weights need."""
+    nodes = filter(is_float8, group.products)
+    return {x.args[0] for x in nodes if x.requires_grad and x.args[1].requires_grad}
 
 
 def _is_read_plain(x: Node, group: Group, users: Users) -> bool:
@@ -68,18 +79,18 @@ def _is_read_plain(x: Node, group: Group, users: Users) -> bool:
     return not all(y in group.cheap or takes_float8(y) for y in kernels.consumers(x, users))
 
 
-def _links(group: Group, kernel: Kernel, users: Users) -> dict[int, Forms]:
+def _gate_inputs(group: Group, kernel: Kernel, users: Users) -> dict[int, Precisions]:
     """Adapters need the unrounded gradient too.
 
     A bias that is still in a product may be far larger than the rest of its result, which float8
     would then round away.
     """
-    links = {}
+    gate_inputs = {}
     for at, x in enumerate(kernel.tensors if all(map(_suits_a_gate, group.cheap)) else ()):
         is_private = set(kernels.consumers(x, users)) <= set(group.cheap)
         if is_float8(x) and x.args[2] is None and is_private and kernel.gives_gradient(x):
-            links[at] = Forms(plain=len(x.args) > 3, rows=True)
-    return links
+            gate_inputs[at] = Precisions(plain=len(x.args) > 3, float8=True)
+    return gate_inputs
 
 
 def _suits_a_gate(node: Node) -> bool:
@@ -89,9 +100,9 @@ def _suits_a_gate(node: Node) -> bool:
 
 
 def described(stage: Float8Stage) -> Iterator[str]:
-    if any(x.rows for x in stage.forms[: stage.stage.results]):
+    if any(x.float8 for x in stage.precisions[: stage.stage.results]):
         yield "kernel that writes float8"
-    if stage.links:
+    if stage.gate_inputs:
         yield "gate whose inputs and gradients stay in float8"
 
 
@@ -101,29 +112,31 @@ def compile_ahead(stage: Float8Stage, group: Group, kernel: Kernel | None, xs: l
     examples = [kernels.on_device(x.example, device) for x in xs]
     if kernel:
         _compile_kernel(stage, kernel, examples[:first])
-    for x, forms in zip(examples[first:], stage.forms[first:], strict=True):
-        if forms.rows:
-            encoding.of_tensor(x, forms._replace(plain=False)).compile_ahead()
+    for x, precisions in zip(examples[first:], stage.precisions[first:], strict=True):
+        if precisions.float8:
+            encoding.of_tensor(x).compile_ahead()
     for layer in stage.layers:
         node = group.products[layer.product]
         y, weight = (kernels.on_device(x.example, device) for x in (node, node.args[1]))
-        dy = encoding.of_tensor(y, ROWS).compile_ahead()[0] if node.requires_grad else None
+        dy = encoding.of_tensor(y).compile_ahead()[0] if node.requires_grad else None
         products.compile_ahead(weight, dy, layer.is_frozen)
 
 
 def _compile_kernel(stage: Float8Stage, kernel: Kernel, results: list[Tensor]) -> None:
     program, inputs, origins, wanted = kernel.bound()
     own = stage.kernel(program, origins)
-    echoed = own.forward(inputs, tuple(own.links)).compile_ahead()[len(results) :]
+    saved = own.forward(inputs, tuple(own.gate_inputs)).compile_ahead()[len(results) :]
     if not (wanted and torch.is_grad_enabled()):
         return
     # Each float8 product gives a term of a gradient, and all other readers together give one.
-    counts = (sum(x.x == at for x in stage.layers) + y.plain for at, y in enumerate(own.forms))
+    counts = (sum(x.x == at for x in stage.layers) + y.plain for at, y in enumerate(own.precisions))
     terms = [
         [x] * n * y.requires_grad for x, n, y in zip(results, counts, kernel.results, strict=True)
     ]
     kept = {at: results[at] for at in stage.stage.kept}
     added = {at: inputs[at] for at in map(origins.index, stage.stage.passed)}
-    decoded = {at: (echoed[2 * k].plain, echoed[2 * k + 1].plain) for k, at in enumerate(own.links)}
+    decoded = {
+        at: (saved[2 * k].plain, saved[2 * k + 1].plain) for k, at in enumerate(own.gate_inputs)
+    }
     if (call := own.backward(Request(inputs, kept, terms, wanted, added, decoded))[0]).program:
         call.compile_ahead()

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torchops import _torch
 from torchops._float8 import encoding, products
-from torchops._float8.encoding import ROWS, Encoded, Forms
+from torchops._float8.encoding import Encoded, Precisions
 from torchops._fuse.steps.float8_kernel import EncodedGradient, Float8Kernel, Request, summed
 from torchops._fuse.steps.stage import Stage, layout_of, parameter_gradients, stand_in, to_save
+from torchops._ops.linear import bias_gradient
 from torchops._ops.transform import transform
 from torchops._trace import tracing
 
@@ -31,19 +32,20 @@ class Float8Stage(NamedTuple):
 
     Attributes:
         results: the number of all the products, float8 or not.
-        forms, wants_input: for each input of the products, what the forward writes of it, and
-            whether it needs a gradient.
-        recomputed, links: as for a Float8Kernel, but a link is named by its place among `args`.
+        precisions, saves_float8, wants_input: for each input of the products, how the forward
+            writes it, whether its float8 data is saved, and whether it needs a gradient.
+        recomputed, gate_inputs: as for a Float8Kernel, but an input has its place among `args`.
     """
 
     stage: Stage
     layers: tuple[Layer, ...]
     results: int
     dtype: torch.dtype
-    forms: tuple[Forms, ...]
+    precisions: tuple[Precisions, ...]
+    saves_float8: tuple[bool, ...]
     wants_input: tuple[bool, ...]
-    recomputed: dict[int, Forms]
-    links: dict[int, Forms]
+    recomputed: dict[int, Precisions]
+    gate_inputs: dict[int, Precisions]
 
     def __call__(
         self,
@@ -61,8 +63,10 @@ class Float8Stage(NamedTuple):
         return _apply(call, *inputs, *direct, *parameters, *weights)
 
     def kernel(self, program: str, origins: Sequence[int]) -> Float8Kernel:
-        links = {origins.index(at): forms for at, forms in self.links.items()}
-        return Float8Kernel(program, self.forms[: self.stage.results], self.recomputed, links)
+        gate_inputs = {origins.index(at): precisions for at, precisions in self.gate_inputs.items()}
+        return Float8Kernel(
+            program, self.precisions[: self.stage.results], self.recomputed, gate_inputs
+        )
 
 
 class _Float8Stage(torch.autograd.Function):
@@ -76,13 +80,13 @@ class _Float8Stage(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *operands: Any) -> Any:
         own, kernel, count, passed = ctx.call = call
         stage, first_weight = own.stage, len(operands) - 2 * len(own.layers)
-        first_parameter = count + len(own.forms) - stage.results
+        first_parameter = count + len(own.precisions) - stage.results
         inputs, direct = operands[:count], operands[count:first_parameter]
         ctx.parameters = parameters = operands[first_parameter:first_weight]
         weights, biases = operands[first_weight::2], operands[first_weight + 1 :: 2]
 
         xs, of_kernel = _run_kernel(ctx, inputs) if kernel else ([], [])
-        xs += map(_with_forms, direct, own.forms[stage.results :])
+        xs += map(_encoded, direct, own.precisions[stage.results :])
         ys, held = list[Any]([None] * own.results), []
         for (product, x, is_frozen), weight, bias in zip(own.layers, weights, biases, strict=True):
             ys[product] = products.forward(xs[x], weight, bias, is_frozen, own.dtype)
@@ -90,8 +94,8 @@ class _Float8Stage(torch.autograd.Function):
             ys, held = stage.products.forward([x.plain for x in xs], parameters, ys)
 
         saved = list(weights)
-        for x, saves in zip(xs, stage.saves_input, strict=True):
-            saved += [x.plain if saves else None, x.columns, None if x.columns is None else x.scale]
+        for x, plain, float8 in zip(xs, stage.saves_input, own.saves_float8, strict=True):
+            saved += [x.plain if plain else None, *((x.data, x.scale) if float8 else (None, None))]
         ctx.save_for_backward(*saved, *held, *of_kernel)
         ctx.ends = (len(saved), len(saved) + len(held))
         ctx.bias_dtypes = [None if x is None else x.dtype for x in biases]
@@ -118,25 +122,25 @@ def _run_kernel(ctx: Any, inputs: Sequence[Any]) -> tuple[list[Encoded], list[An
     """Returns the results, and what to save: the inputs, and the data and scales of a gate's."""
     own, kernel, *_ = ctx.call
     saved = to_save(ctx, own.stage, kernel.program, inputs)
-    ctx.echoed = tuple([at for at in kernel.links if saved[at] is not None])
-    results = kernel.forward(inputs, ctx.echoed).run()
-    for at in ctx.echoed:
+    ctx.in_float8 = tuple([at for at in kernel.gate_inputs if saved[at] is not None])
+    results = kernel.forward(inputs, ctx.in_float8).run()
+    for at in ctx.in_float8:
         saved[at], ctx.unsaved[at] = None, layout_of(inputs[at])
-    saved += [x.plain for x in results[len(kernel.forms) :]]
-    return results[: len(kernel.forms)], saved
+    saved += [x.plain for x in results[len(kernel.precisions) :]]
+    return results[: len(kernel.precisions)], saved
 
 
-def _with_forms(x: Tensor, forms: Forms) -> Encoded:
-    if not forms.rows:
+def _encoded(x: Tensor, precisions: Precisions) -> Encoded:
+    if not precisions.float8:
         return Encoded(x.shape, x)
-    return encoding.of_tensor(x, forms._replace(plain=False)).run()[0]._replace(plain=x)
+    return encoding.of_tensor(x).run()[0]._replace(plain=x)
 
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
     own, kernel, count, passed = ctx.call
     stage, layers, parameters = own.stage, own.layers, ctx.parameters
     weights, held = saved[: len(layers)], saved[ctx.ends[0] : ctx.ends[1]]
-    plain, columns, scales = (list(saved[len(layers) + k : ctx.ends[0] : 3]) for k in range(3))
+    plain, data, scales = (list(saved[len(layers) + k : ctx.ends[0] : 3]) for k in range(3))
     needs = ctx.needs_input_grad[-2 * len(layers) - len(parameters) :]
     for_weights, for_biases = needs[len(parameters) :: 2], needs[len(parameters) + 1 :: 2]
 
@@ -145,7 +149,7 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
         if type(dy := dys[product]) is EncodedGradient:
             encoded[k], dys[product] = dy.encoded, dy.encoded.plain
         elif dy is not None and (for_weights[k] or own.wants_input[x]):
-            (encoded[k],) = encoding.of_tensor(dy, ROWS).run()
+            (encoded[k],) = encoding.of_tensor(dy).run()
 
     # Float8 products cannot accumulate, so each gives a term of its input's gradient.
     dxs = grads[: stage.results] + (None,) * (len(plain) - stage.results)
@@ -167,8 +171,8 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
         found, again = kernel.gradients(request)
         for at, x in again.items():
             plain[at] = plain[at] if x.plain is None else x.plain
-            if x.columns is not None:
-                columns[at], scales[at] = x.columns, x.scale
+            if x.data is not None:
+                data[at], scales[at] = x.data, x.scale
         del request, inputs
     direct = [summed(x) if x else None for x in terms[stage.results :]]
     del terms, dxs
@@ -180,17 +184,15 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
     for k, (product, x, _) in enumerate(layers):
         of_weight = of_bias = None
         if for_weights[k] and k in encoded:
-            of_weight = products.weight_gradient(
-                encoded[k], columns[x], scales[x], weights[k].dtype
-            )
+            of_weight = products.weight_gradient(encoded[k], data[x], scales[x], weights[k].dtype)
         if for_biases[k] and (dy := dys[product]) is not None:
-            of_bias = transform(products.bias_gradient, dy.flatten(0, -2), ctx.bias_dtypes[k])
+            of_bias = transform(bias_gradient, dy.flatten(0, -2), ctx.bias_dtypes[k])
         others += [of_weight, of_bias]
     return None, *map(found.get, range(count)), *direct, *others
 
 
 def _restored(ctx: Any, saved: Sequence[Any], count: int) -> tuple[list[Any], dict[int, Any]]:
-    """Undoes `_run_kernel`. Returns the kernel's inputs, and the float8 forms of a gate's."""
+    """Undoes `_run_kernel`. Returns the kernel's inputs, and the data and scales of a gate's."""
     inputs = [stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])]
-    forms = zip(saved[count::2], saved[count + 1 :: 2], strict=True)
-    return inputs, dict(zip(ctx.echoed, forms, strict=True))
+    precisions = zip(saved[count::2], saved[count + 1 :: 2], strict=True)
+    return inputs, dict(zip(ctx.in_float8, precisions, strict=True))

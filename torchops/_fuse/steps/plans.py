@@ -154,12 +154,9 @@ class _Planner:
         needed = {x for node in group.products for x in _saved_by(node)}
         in_float8 = any(map(operations.is_float8, group.products))
         kept = tuple(at for at, x in enumerate(results) if kernel and x in kernel.kept)
-        recomputed = tuple(at for at, x in enumerate(results) if x in needed and at not in kept)
-        if kernel and recomputed:
-            further = kernel.read_by_backward(kept, recomputed) - kernel.read_by_backward(kept, ())
-            further = {x for x in further if not self._is_parameter(x)}
-            if _bytes(further) > _bytes(results[at] for at in recomputed):
-                recomputed = ()
+        recomputed = self._to_recompute(
+            kernel, kept, needed.difference(kernel.kept if kernel else ())
+        )
         saves = tuple(
             at in kept or (x in needed and at not in recomputed) for at, x in enumerate(xs)
         )
@@ -177,7 +174,8 @@ class _Planner:
         )
         runner: Any = stage
         if in_float8:
-            runner = float8_plans.make(stage, group, kernel, xs, self._users)
+            again = self._to_recompute(kernel, kept, float8_plans.saved_by(group), itemsize=1)
+            runner = float8_plans.make(stage, group, kernel, xs, self._users, again)
             recomputed = runner.stage.recomputed
         args = self._arguments(kernel, kernel.read_by_backward(kept, recomputed)) if kernel else ""
         direct = self._protected(xs[len(results) :], needed)
@@ -199,6 +197,20 @@ class _Planner:
                 writer.assign([writer.name(x)], copy)
         if recomputed:
             self._fusions["result that is computed again, and not saved"] += len(recomputed)
+
+    def _to_recompute(
+        self, kernel: Kernel | None, kept: tuple[int, ...], needed: set[Node], itemsize: int = 0
+    ) -> tuple[int, ...]:
+        """Returns the places of the needed results, unless saving them takes less memory.
+
+        `itemsize` is that of the saved elements, if they do not have the results' own dtypes.
+        """
+        places = tuple(at for at, x in enumerate(kernel.results if kernel else ()) if x in needed)
+        if not (kernel and places):
+            return ()
+        further = kernel.read_by_backward(kept, places) - kernel.read_by_backward(kept, ())
+        cost = _bytes(x for x in further if not self._is_parameter(x))
+        return places if cost <= _bytes(needed.intersection(kernel.results), itemsize) else ()
 
     def _passed(self, kernel: Kernel) -> list[Node]:
         """Returns the large arguments that a later kernel reads too, as a residual sum does."""
@@ -305,5 +317,5 @@ def _saved_by(product: Node) -> list[Node]:
     return [x for x, *matrices in terms if any(y.requires_grad for y in matrices)]
 
 
-def _bytes(nodes: Any) -> int:
-    return sum(x.example.numel() * x.dtype.itemsize for x in nodes)
+def _bytes(nodes: Any, itemsize: int = 0) -> int:
+    return sum(x.example.numel() * (itemsize or x.dtype.itemsize) for x in nodes)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from torchops import _arguments as arguments
 from torchops import _torch
-from torchops._float8.products import bias_gradient
 from torchops._fuse import program_backward
+from torchops._ops.linear import bias_gradient
 from torchops._ops.transform import transform
 from torchops._trace import tracing
 

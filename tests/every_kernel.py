@@ -11,6 +11,7 @@ import torch
 
 import torchops
 from torchops._dtypes import DTYPES
+from torchops._float8 import copies
 
 SIZED = (torch.uint8, torch.float16, torch.float32, torch.float64)
 LAST = torch.channels_last
@@ -220,6 +221,7 @@ def check_quantisation():
         ),
         ("mxfp4", {"rounding": "stochastic", "seed": 1}),
         ("nvfp4", {"scale_layout": "swizzled"}),
+        *((format, {}) for format in ("int4", "uint4", "uint8")),
     ]
     for shape, (format, options) in itertools.product([(144, 1040), (1030, 70)], schemes):
         call = functools.partial(there_and_back, format=format, options=options)
@@ -236,6 +238,15 @@ def check_both_layouts():
 
     for shape in ((48, 72), (80, 1000), (48, 2056), (32, 14336), (33, 520)):
         compare(functools.partial(torchops.transform, both), data(torch.bfloat16, *shape))
+
+
+def check_weight_copies():
+    """Covers the rows that are checked, and those that are quantised again."""
+    weight = data(torch.bfloat16, 37, 528).cuda().nan_to_num()
+    for _ in range(3):
+        found = copies.of_frozen_weight(weight, checks=True)[0]
+    wanted = torchops.quantize(weight.cpu(), "fp8", scale_rounding="up").data
+    assert torch.equal(found.float().cpu(), wanted.float())
 
 
 def main():
@@ -263,6 +274,7 @@ def main():
     check_gathers()
     check_quantisation()
     check_both_layouts()
+    check_weight_copies()
     print("every kernel agrees with the CPU")
 
 

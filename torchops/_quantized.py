@@ -16,12 +16,13 @@ class Quantized:
     """The result of `quantize` and the input of `dequantize`. It can hold a checkpoint's tensors.
 
     Attributes:
-        data: the elements; float4 has two in a byte.
+        data: the elements; the 4-bit formats have two in a byte.
         scale: one for each block, such that ``x ≈ data * scale``.
-        format: "fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4" or "nvfp4".
+        format: "fp8", "fp8_e5m2", "int8", "int4", "uint4", "uint8", "mxfp8", "mxfp4" or "nvfp4".
         block: the elements that share a scale, as for `quantize`. None is the format's default.
         tensor_scale: the second scale of "nvfp4": one for the tensor, or one for each matrix.
         scale_layout: "rows", "columns" or "swizzled".
+        zero_point: for "uint4" and "uint8", what each block subtracts from its data.
     """
 
     data: Tensor
@@ -30,6 +31,7 @@ class Quantized:
     block: Block = None
     tensor_scale: Tensor | float | None = None
     scale_layout: str = "rows"
+    zero_point: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Converts NumPy numbers to Python's, since `torch.load` would refuse them."""

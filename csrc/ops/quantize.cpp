@@ -30,7 +30,7 @@ struct Layouts {
     at::SymDimVector sizes(shape);
     if (scheme.pairs) {
       TORCH_CHECK_VALUE(rank > 0 && expect_equal(shape.back() % 2, 0), name,
-                        " must have a last dimension of even size for a float4 format, got shape ",
+                        " must have a last dimension of even size for a 4-bit format, got shape ",
                         describe(shape));
       sizes.back() /= 2;
     }
@@ -74,11 +74,11 @@ void find_scales(const Scheme& scheme, const Tensor& x, const Tensor& scale) {
   transform_out(scale, scheme.programs.scale, scale);
 }
 
-// Returns whether the row kernel should quantise `x`. It always does for blocks along a row whose
-// scales are not float32, because find_scales could not keep its magnitudes in those.
+// Returns whether the row kernel should quantise `x`. It must for a format that has no general
+// path.
 bool suits_rows(const Scheme& scheme, const Tensor& x) {
   if (scheme.block_at(1) != 1) return false;
-  if (scheme.scale != at::kFloat || x.numel() <= 1) return true;
+  if (scheme.programs.given_scale.empty() || x.numel() <= 1) return true;
   const i64 length = x.size(-1), block = scheme.block_at(0);
   // The row kernel's loads from strided rows would not coalesce.
   if (x.is_cuda() && x.stride(-1) > 1 && length > 1) return false;
@@ -189,6 +189,7 @@ Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,
   Tensors outs{allocate_like(x, layouts.data, scheme->data),
                allocate_like(x, layouts.scale, scheme->scale)};
   if (scheme->has_tensor_scale) outs.push_back(allocate_like(x, {}, at::kFloat));
+  if (scheme->has_zero_point) outs.push_back(allocate_like(x, layouts.scale, at::kByte));
   if (!has_data(x)) return outs;
 
   Tensors inputs{x.is_neg() ? x.resolve_neg() : x};
@@ -198,7 +199,13 @@ Tensors quantize(const Tensor& x, Text format, at::OptionalIntArrayRef block,
     inputs.push_back(outs[2]);
   }
   if (scheme->is_stochastic) inputs.push_back(as_scalar(*seed, at::kLong));
-  encode(*scheme, std::move(inputs), outs[0], outs[1]);
+  if (scheme->has_zero_point) {
+    // The block-quantisation kernel finds one statistic, and a zero point needs two.
+    if (x.is_cuda() && x.dim() > 0 && x.stride(-1) > 1) inputs[0] = inputs[0].contiguous();
+    transform_out(inputs, scheme->programs.along_rows, outs);
+  } else {
+    encode(*scheme, std::move(inputs), outs[0], outs[1]);
+  }
   return outs;
 }
 

@@ -23,8 +23,8 @@ struct Scheme {
   // `block` is a block's rows and columns, where -1 means the whole dimension. It is empty if the
   // whole tensor has one scale.
   std::vector<i64> block;
-  // `pairs` means that a byte of data holds two float4 elements.
-  bool pairs, has_tensor_scale, by_columns, is_swizzled, is_stochastic;
+  // `pairs` means that a byte of data holds two 4-bit elements.
+  bool pairs, has_tensor_scale, has_zero_point, by_columns, is_swizzled, is_stochastic;
   // These are program texts, and are empty where they do not apply. `along_rows` does the whole job
   // in the row kernel. `given_largest` is for the block-quantisation kernel. `largest`, `scale` and
   // `given_scale` are the three steps of the general path.

@@ -147,7 +147,7 @@ const Layout* Shapes::evaluate(const LayoutNode& node) {
     case Op::even:
       TORCH_CHECK_VALUE(
           expect_equal(length_of(*x[0]) % 2, 0), kArgs,
-          " must have rows of even length where fn quantises them to float4, got shape ",
+          " must have rows of even length where fn quantises them to 4 bits, got shape ",
           describe(x[0]->sizes));
       return x[0];
     case Op::scales:

@@ -17,6 +17,7 @@ void python::describe(const SchemeRequest& r, Scheme& scheme) {
   scheme.scale = format.attr("scale").cast<ScalarType>();
   scheme.pairs = format.attr("pairs").cast<bool>();
   scheme.has_tensor_scale = format.attr("has_tensor_scale").cast<bool>();
+  scheme.has_zero_point = format.attr("has_zero_point").cast<bool>();
   scheme.block = made.attr("block").cast<std::vector<i64>>();
   scheme.by_columns = r.scale_layout == "columns",
   scheme.is_swizzled = r.scale_layout == "swizzled";

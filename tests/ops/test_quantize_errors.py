@@ -83,7 +83,7 @@ WRONG_VALUES = {
     "scale_layout must be 'rows' or 'columns' for 'fp8'": having("fp8", scale_layout="swizzled"),
     "'rows' for block='tensor'": having("fp8", block="tensor", scale_layout="columns"),
     "rounding must be 'nearest' for 'int8'": having("int8", rounding="stochastic"),
-    r"even size for a float4 format, got shape \(4, 33\)": lambda: quantize(ones(4, 33), "mxfp4"),
+    r"even size for a 4-bit format, got shape \(4, 33\)": lambda: quantize(ones(4, 33), "mxfp4"),
     "2 dimensions for a block of several rows": lambda: quantize(ones(8), "fp8", block=(2, 2)),
     "2 dimensions for scale_layout='columns'": lambda: quantize(
         ones(8), "fp8", scale_layout="columns"

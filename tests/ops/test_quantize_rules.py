@@ -43,6 +43,12 @@ def test_mxfp8(device):
     assert torch.equal(dequantize(quantize(largest, "mxfp8"), F16), largest)
 
 
+def test_even_scales_go_up_from_seven(device):
+    x = torch.tensor([4, 6.5, 6.9999995, 7, 3.5, 0], device=device)[:, None].expand(-1, 32)
+    q = quantize(x, "mxfp4", scale_rounding="even")
+    assert dequantize(q)[:, 0].tolist() == [4, 6, 6, 8, 4, 0]
+
+
 def test_mxfp4(device):
     q = quantize(row([1.7499999, 1.75, 2.5, 6], device), "mxfp4")
     assert as_bytes(q.data).tolist() == [[0x43, 0x74]]

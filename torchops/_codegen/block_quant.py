@@ -40,7 +40,7 @@ def writer_of(launch: Launch) -> Writer:
 def source(writer: Writer, variant: Any) -> str:
     """Returns the functor, and its BlockQuantVariant (block_quant_plan.h) as a `Traits` struct."""
     flags = (f"{name} = {getattr(variant, name)}".lower() for name in FLAGS)
-    pairs = writer.results[0].dtype == torch.uint32  # Only float4 codes have this dtype.
+    pairs = writer.results[0].dtype == torch.uint32  # Only 4-bit codes have this dtype.
     return f"""{_functor(writer)}
 struct Traits {{
   using Input = {CPP_NAMES[writer.program.inputs[0]]};

@@ -50,7 +50,7 @@ def of_frozen_weight(weight: Tensor, *, checks: bool) -> _Copy:
 
 def _can_be_checked(weight: Tensor) -> bool:
     """The kernel reads a row in words of 16 bytes, which a dispatch mode would not see."""
-    is_aligned = weight.storage_offset() % 8 == weight.shape[1] % 8 == 0
+    is_aligned = bool(weight.storage_offset() % 8 == weight.shape[1] % 8 == 0)
     return (
         weight.is_cuda and is_aligned and weight.is_contiguous() and not _torch.has_dispatch_mode()
     )

@@ -19,7 +19,7 @@ from torchops._program.formats import FORMATS
 
 
 def _sharding(op: str, x: DTensor, scale: Tensor, format: str, options: dict[str, Any]) -> Sharding:
-    """Chooses one sharding for both data and scale. `x` holds elements, or packed float4 pairs."""
+    """Chooses one sharding for both data and scale. `x` holds elements, or packed 4-bit pairs."""
     block = options["block"] or (1, FORMATS[format].block or -1)
     extents = [*[1] * x.dim(), *block][len(block) :]
     holds_pairs = FORMATS[format].pairs and x.element_size() == 1
@@ -101,8 +101,9 @@ def quantize(x: Any, format: str, **options: Any) -> list[Tensor]:
         seed = sharding.agree(arguments.draw_seed(torch.device(x.device_mesh.device_type)))
     options |= {"seed": _whole(seed), "tensor_scale": _whole(options["tensor_scale"])}
     results = operators.quantize(sharding.local("x", x), format, **options)
-    wrapped = [sharding.wrap(y, like) for y, like in zip(results[:2], metas, strict=False)]
-    return wrapped + [DTensor.from_local(g, sharding.mesh) for g in results[2:]]
+    count = len(results) - FORMATS[format].has_tensor_scale
+    wrapped = [sharding.wrap(y, like) for y, like in zip(results[:count], metas, strict=False)]
+    return wrapped + [DTensor.from_local(g, sharding.mesh) for g in results[count:]]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

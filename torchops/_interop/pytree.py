@@ -10,28 +10,28 @@ from torch.utils import _pytree
 
 from torchops._quantized import Quantized
 
-_TENSORS = ("data", "scale", "tensor_scale")
-
 # The context holds the format, the block, the scale layout, and whether there is a tensor scale.
-# Exported models store it.
+# Exported models store it. A leaf after those of the data and the scales is the zero point.
 Context = tuple[Any, ...]
 
 
-def _flatten(q: Quantized) -> tuple[list[Any], Context]:
-    tensors = [q.data, q.scale] + [q.tensor_scale] * (q.tensor_scale is not None)
-    block = tuple(q.block) if isinstance(q.block, list) else q.block
-    return tensors, (q.format, block, q.scale_layout, len(tensors) == 3)
-
-
 def _flatten_with_keys(q: Quantized) -> tuple[list[Any], Context]:
-    tensors, context = _flatten(q)
-    return list(zip(map(_pytree.GetAttrKey, _TENSORS), tensors, strict=False)), context
+    optional = (name for name in ("tensor_scale", "zero_point") if getattr(q, name) is not None)
+    leaves = [(_pytree.GetAttrKey(name), getattr(q, name)) for name in ("data", "scale", *optional)]
+    block = tuple(q.block) if isinstance(q.block, list) else q.block
+    return leaves, (q.format, block, q.scale_layout, q.tensor_scale is not None)
+
+
+def _flatten(q: Quantized) -> tuple[list[Any], Context]:
+    leaves, context = _flatten_with_keys(q)
+    return [x for _, x in leaves], context
 
 
 def _unflatten(tensors: Iterable[Any], context: Context) -> Quantized:
-    data, scale, *tensor_scale = tensors
-    format, block, scale_layout, _ = context
-    return Quantized(data, scale, format, block, next(iter(tensor_scale), None), scale_layout)
+    data, scale, *others = tensors
+    format, block, scale_layout, has_tensor_scale = context
+    tensor_scale = others.pop(0) if has_tensor_scale else None
+    return Quantized(data, scale, format, block, tensor_scale, scale_layout, *others)
 
 
 def _loaded(text: str) -> Context:

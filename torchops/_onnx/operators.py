@@ -153,6 +153,21 @@ def linear(
     raise ValueError(_QUANTISED)
 
 
+def weight_only_linear(
+    input: Any,
+    bias: Any,
+    weight_data: Any,
+    weight_scale: Any,
+    weight_format: str,
+    weight_block: Sequence[int] | None,
+    weight_tensor_scale: Any,
+    weight_scale_layout: str,
+    weight_zero_point: Any,
+    is_transposed: bool,
+) -> Any:
+    raise ValueError(_QUANTISED)
+
+
 def dequantize(
     data: Any,
     scale: Any,
@@ -237,5 +252,6 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
         quantize,
         dequantize,
         linear,
+        weight_only_linear,
     )
 }

@@ -1,4 +1,4 @@
-"""quantize with a given scale, and dequantize with scales in shapes that the operator refuses.
+"""quantize and dequantize with the scales, zero points and blocks that the operators refuse.
 
 The scales are rearranged first. Where that is not enough, the call becomes a transform.
 """
@@ -6,9 +6,11 @@ The scales are rearranged first. Where that is not enough, the call becomes a tr
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchops import _arguments as arguments
@@ -18,7 +20,7 @@ from torchops._ops.transform import transform
 from torchops._program import scale_shapes, schemes
 from torchops._program.formats import FORMATS
 from torchops._program.scale_shapes import Sizes
-from torchops._program.schemes import ALL, TENSOR
+from torchops._program.schemes import ALL, ROW, TENSOR
 from torchops._trace import purity, tracer_mode
 
 
@@ -27,9 +29,37 @@ def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
     q = QuantizedFields(*fields)
     if not tracer_mode.current_unless_compiling():
         q = quantized_fields.arranged(q)
+        if q.zero_point is not None or quantized_fields.spans_rows(q.format, q.block):
+            return transform(_dequantize, dtype, *_along_rows(q, dtype), out=out)
         if quantized_fields.has_per_matrix_scales(q):
             return transform(_dequantize, dtype, *q, out=out)
     return quantized_fields.decode(q, dtype, out)
+
+
+def _along_rows(q: QuantizedFields, dtype: torch.dtype) -> QuantizedFields:
+    """Checks a record that the operator does not take, and gives each row its own scales."""
+    shape, block = quantized_fields.decoded_shape(q), ROW if q.block is None else q.block
+    parts = {"scale": q.scale} | ({} if q.zero_point is None else {"zero_point": q.zero_point})
+    row_block = (1, block[1]) if block else None
+    options = (row_block, q.tensor_scale is not None, q.scale_layout, q.data.dtype)
+    schemes.for_dequantize(dtype, q.format, *options, *(x.dtype for x in parts.values()))
+    wanted = scale_shapes.scale_shape(shape, block) if block else ()
+    for name, x in parts.items():
+        _check_part("dequantize", f"q.{name}", x, wanted, "q.data", q.data)
+    repeated: Any = {name: for_each_row(x, shape, block) for name, x in parts.items()}
+    return q._replace(block=row_block or ROW, **repeated)
+
+
+def for_each_row(x: Tensor, shape: Sequence[int], block: Sizes) -> Tensor:
+    """Repeats the entries of blocks for each of their rows, as a program's blocks lie in one."""
+    if block[:1] == (1,):
+        return x
+    x, wrap = quantized_fields.unsharded(x)
+    if not block:
+        return wrap(x.expand(scale_shapes.scale_shape(shape, ROW)))
+    rows = shape[-2]
+    repeats = rows if block[0] == ALL else min(block[0], rows)
+    return wrap(x.repeat_interleave(repeats, -2).narrow(-2, 0, rows))
 
 
 @purity.pure
@@ -48,46 +78,85 @@ def encode(x: Tensor, scale: Any, format: str, block: Sizes | None, **options: A
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
     scale, wrap = quantized_fields.unsharded(scale)
     scale, block, _ = scale_shapes.arranged(scale, x.shape, format, block, "rows")
-    _check(x, scale, format, block, options)
-    is_by_columns, options["scale_layout"] = options["scale_layout"] == "columns", "rows"
+    if format in FORMATS:
+        schemes.check_given_scale(FORMATS[format], options["scale_rounding"], scale.dtype)
+    _check_part("quantize", "scale", scale, _scale_shape(x, format, block, options), "x", x)
+    layout, options["scale_layout"] = options["scale_layout"], "rows"
     result_scale = wrap(scale.to(torch.float32, copy=True))
 
-    # A program's blocks lie within one row, so a taller block's scale is repeated for each row.
-    height, length = (1, ALL) if block is None else block or scale_shapes.MATRIX
-    if height != 1 and scale.dim():
-        rows = x.shape[-2]
-        scale = scale.repeat_interleave(rows if height == ALL else min(height, rows), -2)
-        scale = scale.narrow(-2, 0, rows)
+    height, length = ROW if block is None else block or scale_shapes.MATRIX
+    if scale.dim():
+        scale = for_each_row(scale, x.shape, (height, length))
     if FORMATS[format].data.is_floating_point:
         row_block = (1, length) if scale.dim() else TENSOR
         data = transform(_quantize_data, x, wrap(scale), format, row_block, **options)
     else:  # Integers have no NaN, so a block's scale becomes NaN if that of any of its rows does.
-        int8_block = (1, length) if scale.dim() else None
-        data, row_scales = transform(_quantize, x, wrap(scale), format, int8_block, **options)
+        integer_block = (1, length) if scale.dim() else None
+        data, row_scales = transform(_quantize, x, wrap(scale), format, integer_block, **options)
         if height != 1:
             options["block"] = (height, 1) if block else TENSOR
-            row_scales = quantized_fields.call("quantize", [row_scales, format], options)[1]
+            row_scales = quantized_fields.call("quantize", [row_scales, "int8"], options)[1]
         result_scale = torch.where(row_scales.isnan(), math.nan, result_scale)
-    return [data, result_scale.mT.contiguous().mT if is_by_columns else result_scale.contiguous()]
+    return [data, _laid_out(result_scale, layout)]
 
 
-def _check(
-    x: Tensor, scale: Tensor, format: str, block: Sizes | None, options: dict[str, Any]
-) -> None:
-    """Checks the given scale. A meta call checks the other arguments and gives the right shape."""
-    if format in FORMATS:
-        schemes.check_given_scale(FORMATS[format], options["scale_rounding"], scale.dtype)
-    options = options | {"block": block, "seed": 0}
-    wanted = quantized_fields.call("quantize", [arguments.meta_like(x), format], options)[1].shape
-    if scale.shape != wanted:
+def encode_across_rows(x: Tensor, format: str, block: Sizes, **options: Any) -> list[Tensor]:
+    """Quantises in blocks of several rows, in a format whose kernel takes one row at a time."""
+    if tracer_mode.current_unless_compiling():
+        return _quantize(x, None, format, block, **options)
+    _scale_shape(x, format, block, options)
+    layout, options["scale_layout"] = options["scale_layout"], "rows"
+    # A row that holds only a block's extremes gets the block's scale and zero point.
+    _, *found = quantized_fields.call(
+        "quantize", [_extremes(x, block), format], options | {"block": ROW}
+    )
+    found = [each.squeeze(-1) for each in found]
+    scale, *zero_point = (for_each_row(each, x.shape, block) for each in found)
+    options |= {"scale_rounding": None, "zero_point": next(iter(zero_point), None)}
+    data = transform(_quantize_data, x, scale, format, (1, block[1]) if block else ROW, **options)
+    return [data, *(_laid_out(each, layout) for each in found)]
+
+
+def _extremes(x: Tensor, block: Sizes) -> Tensor:
+    """Returns each block's least and largest element, along a new last dimension."""
+    if not x.numel():
+        return x.new_zeros(*(scale_shapes.scale_shape(x.shape, block) if block else ()), 2)
+    if not block:
+        return torch.stack([x.amin(), x.amax()])
+    sizes = x.shape[-2:]
+    height, length = (
+        n if side == ALL else min(side, n) for side, n in zip(block, sizes, strict=True)
+    )
+    # The range of a block always holds zero, so zeros can fill the short ones.
+    padding = (0, -sizes[1] % length, 0, -sizes[0] % height)
+    blocks = F.pad(x, padding) if any(padding) else x
+    blocks = blocks.unflatten(-1, (-1, length)).unflatten(-3, (-1, height))
+    return torch.stack([blocks.amin((-3, -1)), blocks.amax((-3, -1))], -1)
+
+
+def _laid_out(scale: Tensor, layout: str) -> Tensor:
+    return scale.mT.contiguous().mT if layout == "columns" else scale.contiguous()
+
+
+def _scale_shape(x: Tensor, format: str, block: Sizes | None, options: dict[str, Any]) -> Sizes:
+    """Checks the arguments of quantize by meta calls, and returns the shape of the scales."""
+    calls = [(format, block)]
+    if quantized_fields.spans_rows(format, block):  # int8 has the same rules for such blocks.
+        calls = [(format, (1, block[1]) if block else ROW), ("int8", block)]
+    for name, sizes in calls:
+        keywords = options | {"block": sizes, "seed": 0}
+        scale = quantized_fields.call("quantize", [arguments.meta_like(x), name], keywords)[1]
+    return tuple(scale.shape)
+
+
+def _check_part(op: str, name: str, x: Tensor, shape: Sizes, owner: str, data: Tensor) -> None:
+    if x.shape != shape:
         raise ValueError(
-            f"torchops.quantize: scale must have shape {tuple(wanted)} for x of shape "
-            f"{tuple(x.shape)} with this block, got {tuple(scale.shape)}"
+            f"torchops.{op}: {name} must have shape {shape} for {owner} of shape "
+            f"{tuple(data.shape)} with this block, got {tuple(x.shape)}"
         )
-    if scale.device != x.device and not arguments.is_cpu_scalar(scale):
-        raise ValueError(
-            f"torchops.quantize: scale must be on device {x.device}, got {scale.device}"
-        )
+    if x.device != data.device and not arguments.is_cpu_scalar(x):
+        raise ValueError(f"torchops.{op}: {name} must be on device {data.device}, got {x.device}")
 
 
 @purity.pure

@@ -12,3 +12,4 @@ from torchops._ops import given_scales
 
 decode = torch.compiler.allow_in_graph(given_scales.decode)
 encode = torch.compiler.allow_in_graph(given_scales.encode)
+encode_across_rows = torch.compiler.allow_in_graph(given_scales.encode_across_rows)

@@ -13,11 +13,13 @@ from torchops import _arguments as arguments
 from torchops._interop import operators
 from torchops._program import scale_shapes
 from torchops._program.formats import FORMATS
-from torchops._program.schemes import ROW, TENSOR
+from torchops._program.schemes import ALL, ROW, TENSOR
 from torchops._quantized import Block, Quantized
 from torchops._trace import tracer_mode
 
 _NAMED_BLOCKS = {"row": ROW, "tensor": TENSOR}
+_DEFAULT_BLOCKS = {x.name: (1, x.default_block) for x in FORMATS.values() if x.default_block}
+_ALONG_ROWS = [x.name for x in FORMATS.values() if x.needs_row_kernel and not x.block]
 # In this range a tensor scale is a normal float32, and its reciprocal does not overflow when
 # divided by a block's scale.
 _TENSOR_SCALES = (2.0**-121, 2.0**126)
@@ -32,6 +34,7 @@ class QuantizedFields(NamedTuple):
     block: tuple[int, ...] | None
     tensor_scale: Any
     scale_layout: str
+    zero_point: Tensor | None = None
 
 
 def fields(op: str, name: str, q: Quantized) -> QuantizedFields:
@@ -43,14 +46,29 @@ def fields(op: str, name: str, q: Quantized) -> QuantizedFields:
         arguments.check_tensor(op, f"{name}.scale", scale)
         arguments.check(op, f"{name}.format", format, str, "a string")
         arguments.check(op, f"{name}.scale_layout", layout, str, "a string")
-    sizes = None if q.block is None else block(op, f"{name}.block", q.block)[1]
+    sizes = default_block(format) if q.block is None else block(op, f"{name}.block", q.block)[1]
+    if q.zero_point is not None:
+        arguments.check_tensor(op, f"{name}.zero_point", q.zero_point, "a tensor or None")
     if factor is not None:
         factor = tensor_scale(op, f"{name}.tensor_scale", factor)
-    return QuantizedFields(data, scale, format, sizes, factor, layout)
+    return QuantizedFields(data, scale, format, sizes, factor, layout, q.zero_point)
+
+
+def default_block(format: Any) -> tuple[int, ...] | None:
+    """Returns the block that None stands for, if the format leaves it free and it is no row."""
+    return _DEFAULT_BLOCKS.get(format) if isinstance(format, str) else None
+
+
+def spans_rows(format: Any, sizes: tuple[int, ...] | None) -> bool:
+    """Whether a block has several rows, in a format for which the operators do not take that."""
+    is_valid = sizes is not None and all(size > 0 or size == ALL for size in sizes)
+    return is_valid and sizes[:1] != (1,) and format in _ALONG_ROWS  # type: ignore[index]
 
 
 def decode(q: QuantizedFields, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     options = {"block": q.block, "tensor_scale": q.tensor_scale, "scale_layout": q.scale_layout}
+    if q.zero_point is not None:  # Only a transform takes one.
+        options["zero_point"] = q.zero_point
     return call("dequantize", [q.data, q.scale, q.format, dtype], options | {"out": out})  # type: ignore[no-any-return]
 
 
@@ -73,20 +91,30 @@ def has_per_matrix_scales(q: QuantizedFields) -> bool:
 def needs_no_rearranging(q: QuantizedFields) -> bool:
     """Whether `q` can go to the operator unchanged, to be run or refused there."""
     is_usual = scale_shapes.needs_no_rearranging(q.data, q.scale, q.format, q.block, q.scale_layout)
+    is_usual = is_usual and q.zero_point is None and not spans_rows(q.format, q.block)
     return is_usual and not has_per_matrix_scales(q)
 
 
 def arranged(q: QuantizedFields) -> QuantizedFields:
     """Returns `q` with its scales in the shapes that a program takes."""
-    shape, factor = list(q.data.shape), q.tensor_scale
-    if shape and q.format in FORMATS and FORMATS[q.format].pairs:
-        shape[-1] *= 2
+    shape, factor, zero_point = decoded_shape(q), q.tensor_scale, q.zero_point
+    options = (shape, q.format, q.block, q.scale_layout)
     scale, wrap = unsharded(q.scale)
-    scale, sizes, layout = scale_shapes.arranged(scale, shape, q.format, q.block, q.scale_layout)
+    scale, sizes, layout = scale_shapes.arranged(scale, *options)
     if has_per_matrix_scales(q):
         factor, wrap_factor = unsharded(factor)
         factor = wrap_factor(scale_shapes.per_matrix_tensor_scale(factor, shape))
-    return QuantizedFields(q.data, wrap(scale), q.format, sizes, factor, layout)
+    if zero_point is not None:
+        zero_point, wrap_zero_point = unsharded(zero_point)
+        zero_point = wrap_zero_point(scale_shapes.arranged(zero_point, *options)[0])
+    return QuantizedFields(q.data, wrap(scale), q.format, sizes, factor, layout, zero_point)
+
+
+def decoded_shape(q: QuantizedFields | Quantized) -> list[int]:
+    shape = list(q.data.shape)
+    if shape and q.format in FORMATS and FORMATS[q.format].pairs:
+        shape[-1] *= 2
+    return shape
 
 
 def unsharded(scale: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

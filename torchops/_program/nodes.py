@@ -39,7 +39,7 @@ These views serve quantisation, and have no derivative:
     blocks     splits the last axis into blocks of the value's length, padded with zeros. Only a
                reduction to each block's maximum may read it; [operand, result]
     spread     repeats each entry of the last axis for such a block's elements; [result]
-    pairs      float4 codes, two to a byte; [operand, result]
+    pairs      4-bit codes, two to a byte; [operand, result]
     unpairs    the reverse; [result]
     swizzle    a matrix under scale_layout="swizzled"; [operand, result]
     unswizzle  the reverse; [result]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchops._dtypes import FLOAT4
 from torchops._program import axes, casts, formats
 from torchops._program.graph import Graph, Value
 from torchops._program.program import Program
@@ -18,26 +19,38 @@ ValueWithLayout = tuple[Value, int]
 
 def encoded(
     scheme: Scheme, x: Value, layout: int, tensor_scale: Value | None, random_bits: Value | None
-) -> tuple[ValueWithLayout, ValueWithLayout]:
-    """Quantises a float32 value in blocks along its rows, and returns the data and the scale."""
+) -> list[ValueWithLayout]:
+    """Quantises a float32 value along its rows. Returns the data, the scale and any zero point."""
     graph, format, length = x.graph, scheme.format, _length(scheme)
     layout = graph.layout_op("even", layout) if format.pairs else layout
-    matrix = scale_matrix(graph, layout, length)
-    largest = block_maxima(format.statistic(x), length, layout, matrix)
-    scale, factor = format.parameters(largest, scheme.scale_rounding, tensor_scale)
-    data = format.encode(x, _spread(factor, length, layout), random_bits)
+    matrix, zero_points = scale_matrix(graph, layout, length), []
+    if isinstance(format, formats.UInt8):
+        below, above = (block_maxima(each, length, layout, matrix) for each in (-x, x))
+        scale, zero_point = format.affine_parameters(below, above, scheme.scale_rounding)
+        spread = (_spread(each, length, layout) for each in (scale, zero_point))
+        data = format.encode(x, next(spread), None, next(spread))
+        zero_points.append(zero_point.to(torch.uint8))
+    else:
+        largest = block_maxima(format.statistic(x), length, layout, matrix)
+        scale, factor = format.parameters(largest, scheme.scale_rounding, tensor_scale)
+        data = format.encode(x, _spread(factor, length, layout), random_bits)
 
-    data_layout = graph.row_major(layout)
-    if format.pairs:
-        halved = graph.layout_op("floordiv", layout, graph.size(2))
-        data_layout = graph.row_major(graph.resized(layout, -1, halved))
-        data = axes.apply("pairs", data, None, layout, data_layout, dtype=format.data)
-    if scheme.scale_layout == "rows":
-        return (data, data_layout), (scale, matrix)
-    scale_layout = graph.layout_op(scheme.scale_layout, matrix)
+    stored, scale_layout = _packed(format, data, layout), matrix
+    if scheme.scale_layout != "rows":
+        scale_layout = graph.layout_op(scheme.scale_layout, matrix)
     if scheme.scale_layout == "swizzled":
         scale = axes.apply("swizzle", scale, None, matrix, scale_layout)
-    return (data, data_layout), (scale, scale_layout)
+    return [stored, *((each, scale_layout) for each in (scale, *zero_points))]
+
+
+def _packed(format: formats.Format, data: Value, layout: int) -> ValueWithLayout:
+    graph = data.graph
+    row_major = graph.row_major(layout)
+    if not format.pairs:
+        return data, row_major
+    halved = graph.layout_op("floordiv", layout, graph.size(2))
+    pairs = graph.row_major(graph.resized(layout, -1, halved))
+    return axes.apply("pairs", data, None, layout, pairs, dtype=FLOAT4).bits(format.data), pairs
 
 
 def encoded_with(
@@ -46,14 +59,17 @@ def encoded_with(
     scale: ValueWithLayout,
     is_shared: bool,
     random_bits: Value | None,
-) -> tuple[ValueWithLayout, ValueWithLayout]:
+    zero_point: Value | None = None,
+) -> list[ValueWithLayout]:
     """Quantises under a given scale, and returns the data and the scale to keep.
 
     With `is_shared`, rows may share a scale by broadcasting. A single scale for the whole tensor is
-    valid only for a format that has NaN, since int8 marks a non-finite block in its scale.
+    valid only for a format that has NaN, since integers mark a non-finite block in its scale. A
+    zero point has the scale's shape.
     """
     (x, layout), (factor, matrix) = elements, scale
     graph, format, length = x.graph, scheme.format, _length(scheme)
+    layout = graph.layout_op("even", layout) if format.pairs else layout
     factor = format.decode_scale(factor)
     kept = factor = ((factor > 0) & (factor < math.inf)).where(factor, math.nan)
     if scheme.block:
@@ -63,9 +79,10 @@ def encoded_with(
         kept = (block_maxima(format.statistic(x), length, layout, matrix) < math.inf).where(
             factor, math.nan
         )
-    data = format.encode_saturating(x, _spread(factor, length, layout), random_bits)
+    offsets = [_spread(zero_point.to(torch.float32), length, layout)] if zero_point else []
+    data = format.encode_saturating(x, _spread(factor, length, layout), random_bits, *offsets)
     matrix = graph.layout_op("columns", matrix) if scheme.scale_layout == "columns" else matrix
-    return (data, graph.row_major(layout)), (kept, matrix)
+    return [_packed(format, data, layout), (kept, matrix)]
 
 
 def decoded(
@@ -76,6 +93,7 @@ def decoded(
     dtype: torch.dtype,
     is_shared: bool = False,
     entering: Callable[[Value], Value] = lambda x: x,
+    zero_point: ValueWithLayout | None = None,
 ) -> ValueWithLayout:
     """Dequantises data that has blocks along its rows, or a single scale.
 
@@ -88,13 +106,15 @@ def decoded(
     graph, format, length = x.graph, scheme.format, _length(scheme)
     if format.pairs:
         layout = graph.resized(layout, -1, graph.layout_op("mul", layout, graph.size(2)))
-        x = axes.apply("unpairs", x.bits(format.data), None, layout, dtype=torch.uint32)
+        x = axes.apply("unpairs", x.bits(FLOAT4), None, layout, dtype=torch.uint32)
     if scheme.block:
         wanted = matrix = scale_matrix(graph, layout, length)
         if scheme.scale_layout == "swizzled":
             wanted = graph.layout_op("swizzled", matrix)
             factor = axes.apply("unswizzle", factor, None, matrix)
         layout = _with_scales(graph, layout, given, wanted, is_shared)
+        if zero_point:
+            layout = _with_scales(graph, layout, zero_point[1], wanted, is_shared)
     factor = entering(format.decode_scale(factor))
     if tensor_scale:
         whole, given_whole = tensor_scale
@@ -103,6 +123,8 @@ def decoded(
             per_row = scale_matrix(graph, layout, ALL)
             layout = _with_scales(graph, layout, given_whole, per_row, True)
     element = entering(format.decode_element(x))
+    if zero_point:
+        element = element - _spread(zero_point[0].to(torch.float32), length, layout)
     product = element * _spread(factor, length, layout)
     result = _rounded(product, dtype)
     if format.data == torch.float8_e5m2:  # Only this format has an inf, which must not saturate.
@@ -196,19 +218,21 @@ def for_quantize(scheme: Scheme, dtype: torch.dtype) -> Programs:
     graph = Graph()
     magnitudes, layout = graph.input(torch.float32)
     scale = graph.finish([(format.float32_scale(magnitudes, scheme.scale_rounding), layout)]).text()
-    given_scale = "" if format.block else text("scale")
-    return Programs(text(None), text("largest"), largest, scale, given_scale)
+    given_largest = "" if format.has_zero_point else text("largest")
+    given_scale = "" if format.needs_row_kernel else text("scale")
+    return Programs(text(None), given_largest, largest, scale, given_scale)
 
 
 def decoding(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Program:
-    """Returns the program of dequantize. `stored` holds the dtypes of the data and the scale."""
+    """Returns the program of dequantize, for these dtypes of data, scale and any zero point."""
     graph = Graph()
-    data, scale = map(graph.input, stored)
+    data, scale, *zero_points = map(graph.input, stored)
     tensor_scale = (graph.input(torch.float32)[0], None) if scheme.format.has_tensor_scale else None
-    return graph.finish([decoded(scheme, data, scale, tensor_scale, dtype)])
+    zero_point = zero_points[0] if zero_points else None
+    return graph.finish([decoded(scheme, data, scale, tensor_scale, dtype, zero_point=zero_point)])
 
 
 def for_dequantize(scheme: Scheme, dtype: torch.dtype, stored: Sequence[torch.dtype]) -> Programs:
-    if scheme.format.block:
+    if scheme.format.needs_row_kernel:
         return Programs(along_rows=decoding(scheme, dtype, stored).text())
     return Programs(given_scale=decoding(scheme._replace(block=TENSOR), dtype, stored).text())

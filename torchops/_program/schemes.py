@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from torchops._dtypes import E8M0, FLOATS
-from torchops._program.formats import FORMATS, Format
+from torchops._program.formats import FORMATS, Format, ScaleRounding
 
 ALL = -1  # As a side of a block, this means the whole dimension.
 ROW, TENSOR = (1, ALL), ()
 
 _HALVES_AND_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
+_ZERO_POINTS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Scheme(NamedTuple):
@@ -22,7 +23,7 @@ class Scheme(NamedTuple):
     format: Format
     block: tuple[int, ...]  # This is (rows, columns), or TENSOR.
     scale_layout: str
-    scale_rounding: str | None = None  # Scales are rounded to a power of two by "up" or "floor".
+    scale_rounding: ScaleRounding = None
     is_stochastic: bool = False
 
     @property
@@ -47,14 +48,20 @@ def for_quantize(
         check.choice("scale_rounding", scale_rounding, format.scale_roundings)
     roundings = ("nearest", "stochastic")[: 1 + format.data.is_floating_point]
     check.choice("rounding", rounding, roundings)
-    return scheme._replace(scale_rounding=scale_rounding, is_stochastic=rounding == "stochastic")
+    chosen = scale_rounding or format.scale_roundings[0]
+    return scheme._replace(
+        scale_rounding=dtype if chosen == "dtype" else chosen,
+        is_stochastic=rounding == "stochastic",
+    )
 
 
 def check_given_scale(format: Format, scale_rounding: str | None, dtype: torch.dtype) -> None:
     """Checks the further rules for a call of quantize that passes a `scale`."""
     check = _Checker("quantize", "", format.name)
-    if format.block:
-        others = _one_of(repr(x.name) for x in FORMATS.values() if not x.block)
+    if format.block or format.has_zero_point:
+        others = _one_of(
+            repr(x.name) for x in FORMATS.values() if not (x.block or x.has_zero_point)
+        )
         raise ValueError(
             f"torchops.quantize: scale must be None for {format.name!r}; one goes with {others}"
         )
@@ -71,6 +78,7 @@ def for_dequantize(
     scale_layout: str,
     data: torch.dtype,
     scale: torch.dtype,
+    zero_point: torch.dtype | None = None,
 ) -> Scheme:
     """Checks the arguments of dequantize, and returns their scheme."""
     check = _Checker("dequantize", "q.", name)
@@ -78,10 +86,15 @@ def for_dequantize(
     _Checker("dequantize", "", name).dtype("dtype", dtype, FLOATS)
     # Other writers store narrow floats as their bytes. For int8, uint8 could also mean an offset.
     as_bytes = [torch.uint8, torch.int8][: format.data.is_floating_point + format.pairs]
-    check.dtype("data", data, [format.data, *as_bytes])
+    check.dtype("data", data, [format.data, *as_bytes * (format.data != torch.uint8)])
     check.dtype("scale", scale, [*FLOATS * (not format.block), format.byte_scale, torch.uint8])
     if format.has_tensor_scale and not has_tensor_scale:
         raise check.error("tensor_scale", f"given for {name!r} (1.0 if there is none)", None)
+    if format.has_zero_point != (zero_point is not None):
+        wanted = "a tensor" if format.has_zero_point else "None"
+        raise check.error("zero_point", f"{wanted} for {name!r}", zero_point)
+    if zero_point is not None:
+        check.dtype("zero_point", zero_point, _ZERO_POINTS)
     return check.scheme(block, has_tensor_scale, scale_layout)
 
 
@@ -107,12 +120,16 @@ class _Checker:
 
     def scheme(self, given: Sequence[int] | None, has_tensor_scale: bool, layout: str) -> Scheme:
         format = self.format
-        block = (1, format.block or ALL) if given is None else tuple(given)
+        block = (1, format.block or format.default_block or ALL) if given is None else tuple(given)
         if format.block:
             self.choice("block", spelled(block), [format.block])
         elif len(block) not in (0, 2) or any(size < 1 and size != ALL for size in block):
             wanted = "'row', 'tensor', a length, or (rows, columns), each positive or -1"
             raise self.error("block", wanted, spelled(block))
+        elif format.needs_row_kernel and block[:1] != (1,):
+            raise self.error("block", f"along the row for {format.name!r} here", spelled(block))
+        elif format.pairs and block[1] != ALL and block[1] % 2:
+            raise self.error("block", f"of even length for {format.name!r}", spelled(block))
         if has_tensor_scale and not format.has_tensor_scale:
             others = _one_of(repr(x.name) for x in FORMATS.values() if x.has_tensor_scale)
             raise ValueError(

@@ -1,6 +1,6 @@
 """Records quantize and dequantize inside a traced function.
 
-Each has its operator's parameters, and quantize also a given scale.
+Each has its operator's parameters, quantize also a given scale, and both a zero point.
 """
 
 from __future__ import annotations
@@ -32,11 +32,14 @@ def quantize(
     rounding: str = "nearest",
     seed: Any = None,
     scale: Any = None,
+    zero_point: Any = None,
 ) -> list[OpResult]:
     is_given = tensor_scale is not None
     options = (_specialized_block(block), scale_rounding, is_given, scale_layout, rounding)
     scheme = schemes.for_quantize(x.dtype, format, *options)
-    if scale is not None:
+    if scale is not None and block is None:
+        scheme = scheme._replace(block=ROW)
+    if scale is not None and zero_point is None:
         dtype = scale.dtype if isinstance(scale, Tensor) else torch.float32
         schemes.check_given_scale(scheme.format, scale_rounding, dtype)
     # Under a given scale, float8 marks a NaN in its element, so rows need nothing of each other.
@@ -56,15 +59,20 @@ def quantize(
         bits = random_ops.bits(state, arguments.plain_number(seed), source.layout)
     value = _mark_quantised(source.value.to(x.dtype).to(torch.float32))
     if scale is None:
-        data, scale = quantisation.encoded(scheme, value, source.layout, factor, bits)
+        data, *scales = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
-        given_scale = _given_scale(state, scale, source.rank if scheme.block else 0)
+        given = _given_scale(state, scale, source.rank if scheme.block else 0)
+        offset = (
+            None if zero_point is None else _scale(state, "quantize", zero_point, source.rank)[0]
+        )
         elements = (value, source.layout)
-        data, scale = quantisation.encoded_with(scheme, elements, given_scale, block is None, bits)
+        data, *scales = quantisation.encoded_with(
+            scheme, elements, given, block is None, bits, offset
+        )
     scale_rank = 1 if scale_layout == "swizzled" else source.rank if scheme.block else 0
     results = [
         OpResult(data[0], scheme.format.data, source.rank, data[1], differentiable=False),
-        OpResult(scale[0], scheme.format.scale, scale_rank, scale[1], differentiable=False),
+        *(OpResult(y, y.dtype, scale_rank, layout, differentiable=False) for y, layout in scales),
     ]
     if factor is not None:
         is_tensor = isinstance(tensor_scale, Tensor)
@@ -82,16 +90,18 @@ def dequantize(
     block: Any = None,
     tensor_scale: Any = None,
     scale_layout: str = "rows",
+    zero_point: Tensor | None = None,
 ) -> OpResult:
     options = (_specialized_block(block), tensor_scale is not None, scale_layout)
-    scheme = schemes.for_dequantize(dtype, format, *options, data.dtype, scale.dtype)
+    stored = (x.dtype for x in (data, scale, zero_point) if x is not None)
+    scheme = schemes.for_dequantize(dtype, format, *options, *stored)
     if scheme.block and not scheme.is_along_rows:
         raise names.refused("calls dequantize with blocks of several rows", _OUTSIDE)
     x, is_shared = state.proxy(data), False
     if scale_layout == "swizzled" and x.rank >= 2:
         factor = _swizzled_scale(state, scale, x, scheme)
         scheme = scheme if x.rank == 2 else scheme._replace(scale_layout="rows")
-    elif not scheme.format.block and not block and state.proxy(scale).rank == 0:
+    elif not scheme.format.needs_row_kernel and not block and state.proxy(scale).rank == 0:
         factor, scheme = _scale(state, "dequantize", scale, 0), scheme._replace(block=TENSOR)
     else:
         factor = _scale(state, "dequantize", scale, x.rank)
@@ -109,7 +119,10 @@ def dequantize(
     elif single := _tensor_scale(state, "dequantize", tensor_scale):
         outer_scale = (single, None)
     operands = ((x.value.to(x.dtype), x.layout), factor, outer_scale)
-    value, layout = quantisation.decoded(scheme, *operands, dtype, is_shared, _mark_quantised)
+    offset = None if zero_point is None else _scale(state, "dequantize", zero_point, x.rank)
+    value, layout = quantisation.decoded(
+        scheme, *operands, dtype, is_shared, _mark_quantised, offset
+    )
     return OpResult(value, dtype, x.rank, layout, differentiable=False)
 
 

@@ -94,10 +94,11 @@ def quantize(
     scheme = schemes.for_quantize(
         dtype, format, block, scale_rounding, bool(tensor_scale), scale_layout, rounding
     )
+    if not _is_supported(scheme):
+        return []
     program = parse(quantisation.for_quantize(scheme, dtype).given_largest)
     inputs = [x] + [seed] * scheme.is_stochastic
-    call = ProgramCall(program, inputs, scheme.block, True, scheme.is_stochastic)
-    return [call] * _is_supported(scheme)
+    return [ProgramCall(program, inputs, scheme.block, True, scheme.is_stochastic)]
 
 
 def dequantize(
@@ -116,7 +117,8 @@ def dequantize(
 
 
 def _is_supported(scheme: schemes.Scheme) -> bool:
-    return not scheme.format.pairs and scheme.scale_layout != "swizzled"
+    format = scheme.format
+    return not (format.pairs or format.has_zero_point) and scheme.scale_layout != "swizzled"
 
 
 # Each function returns an empty list for a call that Inductor cannot compute.

@@ -117,7 +117,7 @@ class _Builder:
         if (size := quant_group_size(group)) is None:
             raise ValueError(
                 "torchops.transform: fn has a result that needs blocks of two lengths, or of an "
-                "odd length beside float4 data; do one quantisation outside"
+                "odd length beside 4-bit data; do one quantisation outside"
             )
         self._group_size = size
         plain = [*(x.access for x in group if not x.reduction), *loads]

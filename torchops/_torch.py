@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 TensorBase = _C.TensorBase
 _VMAP_MODE = _C._parse_dispatch_key("VmapMode")
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+TO_COPY = torch.ops.aten._to_copy.default
 PYTHON_FUNCTION_HOMES = ("torch._tensor", "torch.nn.functional", "torch.functional")
 COMPILED_FUNCTION_HOMES = (_C._VariableFunctions, _C._nn, _C._special, _C._linalg)
 
@@ -165,6 +167,18 @@ def without_storage(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
     return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         kind, like.shape, dtype=like.dtype, device=device, **layout
     )
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the tensors that a call of the operator writes to."""
+    given = (args[at] if at < len(args) else kwargs.get(name) for at, name in _outputs_of(op))
+    return [y for x in given for y in (x if isinstance(x, list) else [x])]
+
+
+@functools.cache
+def _outputs_of(op: Any) -> list[tuple[int, str]]:
+    parameters = enumerate(op._schema.arguments)
+    return [(at, x.name) for at, x in parameters if x.alias_info and x.alias_info.is_write]
 
 
 def autograd_state() -> tuple[Any, ...]:

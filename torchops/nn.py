@@ -18,8 +18,11 @@ from torchops._fuse import float8_layers as _float8_layers
 from torchops._fuse import report as _report
 from torchops._fuse import selection as _selection
 from torchops._ops.shuffles import shuffle_channel
+from torchops._quantized import Block
+from torchops._weights import encoding as _encoding
+from torchops._weights import layers as _layers
 
-__all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles", "to_float8"]
+__all__ = ["ChannelShuffle", "explain", "fuse", "fuse_shuffles", "quantize", "to_float8"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -105,6 +108,33 @@ def to_float8(model: _Model, *, skip: str | Iterable[str] = ()) -> _Model:
             "torchops.nn.to_float8 found no Linear to convert; torchops.nn.explain(model) says why",
             stacklevel=2,
         )
+    return model
+
+
+def quantize(
+    model: _Model, format: str, *, block: Block = None, skip: str | Iterable[str] = ()
+) -> _Model:
+    """Replaces the weights of the model's Linear layers and stacked experts by quantised ones.
+
+    It works in place, frees each dense weight as it goes, and returns the model. The output head,
+    adapters and weights that are quantised already stay as they are. The new weights are frozen,
+    and the layers compute in their inputs' dtype. Warns if no weight has this format afterwards.
+
+    Args:
+        format, block: as for `torchops.quantize`. "tensor" is one block for each matrix.
+        skip: names or fnmatch patterns of the modules that stay as they are, with their children.
+    """
+    arguments.check("nn.quantize", "model", model, torch.nn.Module, "a torch.nn.Module")
+    sizes = _encoding.checked_block("nn.quantize", format, block)
+    skipped = _selection.matching("nn.quantize", model, skip)
+    if not _classes.quantize(model, format, sizes, skipped):
+        weights = (getattr(x, name) for x in model.modules() for name in _layers.names_of(x))
+        if all(x.packing[:2] != (format, sizes) for x in weights):
+            warnings.warn(
+                "torchops.nn.quantize found no dense weight to replace; torchops.nn.explain(model) "
+                "says why",
+                stacklevel=2,
+            )
     return model
 
 

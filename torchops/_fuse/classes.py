@@ -1,7 +1,7 @@
 """Fuses a layer by giving it a generated subclass of its own class, with the same name.
 
 A forward set on the instance would stay bound to the original in copies, such as DataParallel's.
-Pickles name `blank`, the keys of `KINDS` and the kind "float8": do not move or rename them.
+Pickles name `blank`, the keys of `KINDS`, "float8" and "quantized": do not move or rename them.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from torch.nn import Linear, Module
 from torch.nn.utils import parametrize
 
 from torchops import _migrations, _torch
-from torchops._fuse import experts, float8_layers, loss_head, marks
+from torchops._fuse import experts, float8_layers, loss_head, marks, quantized_layers
 from torchops._fuse.steps import forwards, segments
 from torchops._trace import purity
+from torchops._weights import layers
+from torchops._weights.lazy import Packing, Parts
 
 # Each kind's module has two functions. `recognise(module)` returns a tuple of details, or None if
 # the module is not of that kind. `members(base, *details)` returns the subclass's attributes, or
@@ -33,11 +35,16 @@ class Fused:
     _torchops_fusion: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return blank, self._torchops_fusion, self.__getstate__()
+        base, *fusion = self._torchops_fusion
+        return blank, (getattr(base, marks.FUSION, base), *fusion), self.__getstate__()
 
 
-def blank(base: type[Module], kind: str, *details: Any) -> Module:
-    """Makes an empty instance for pickle: of the fused subclass, or of `base` if fusing fails."""
+def blank(base: Any, kind: str, *details: Any) -> Module:
+    """Makes an empty instance for pickle: of the fused subclass, or of `base` if fusing fails.
+
+    A base that is itself generated, as that of quantised and fused experts, comes as a tuple.
+    """
+    base = _subclass(*base) if isinstance(base, tuple) else base
     fusion = _migrations.upgrade_fusion(kind, *details)
     return object.__new__(_subclass(base, *fusion) or base)
 
@@ -66,7 +73,7 @@ def _fuse_one(module: Module, kinds: dict[str, Any]) -> bool:
     # A model that was fused without its loss can still gain that.
     if present == marks.STEPS and marks.is_fused_class(base):
         base, kinds = purity.stock_class(module), {x: kinds[x] for x in kinds if x == "loss"}
-    elif present:
+    elif present and not (present == marks.QUANTIZED and experts.is_stacked(module)):
         return False
     elif experts.is_stacked(module):  # Its forward only dispatches, so tracing would find nothing.
         kinds = {marks.EXPERTS: experts}
@@ -93,6 +100,33 @@ def to_float8(model: Module, skipped: Collection[Module]) -> list[str | None]:
     if not reasons:
         vars(model)[marks.NOT_FLOAT8] = "it has no Linear"
     return list(reasons.values())
+
+
+def quantize(
+    model: Module, format: str, block: tuple[int, int], skipped: Collection[Module]
+) -> list[Module]:
+    """Quantises the model's weights in place, and returns the modules that changed."""
+    reasons = quantized_layers.reasons(model, format, skipped)
+    chosen = [x for x, reason in reasons.items() if reason is None]
+    quantized_layers.check_resident(chosen)
+    # Tensors that are made in inference mode could not be saved for an adapter's backward.
+    with torch.inference_mode(False):
+        for module, weights in quantized_layers.encoded(model, set(chosen), format, block):
+            hold_quantized(module, weights)
+    for module in reasons.keys() - chosen:
+        vars(module)[marks.NOT_QUANTIZED] = reasons[module]
+    return chosen
+
+
+def hold_quantized(module: Module, weights: dict[str, tuple[Packing, Parts]]) -> None:
+    """Replaces these parameters. Fused experts stay fused, and a float8 layer ends being one."""
+    kind, base = marks.kind_of(module), type(module)
+    base = getattr(base, marks.FUSION)[0] if marks.is_fused_class(base) else base
+    for name, (packing, parts) in weights.items():
+        layers.store(module, name, packing, parts)
+    vars(module).pop(marks.NOT_QUANTIZED, None)
+    subclass = _subclass(base, marks.QUANTIZED, *weights)
+    _change_class(module, _subclass(subclass, kind) if kind == marks.EXPERTS else subclass)
 
 
 def _toggled(kind: Any, is_parametrized: bool = False) -> Any:
@@ -140,6 +174,8 @@ def _cached_subclass(
 ) -> type[Module] | None:
     if kind == marks.FLOAT8:
         members = float8_layers.members(base)
+    elif kind == marks.QUANTIZED:
+        members = quantized_layers.members(base, *details)
     elif (members := KINDS[kind].members(base, *details)) is None:
         return None
     else:

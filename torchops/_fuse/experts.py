@@ -23,6 +23,7 @@ from torchops._fuse.grouped_experts import ALIGNMENT, Weights
 from torchops._fuse.steps import recording, segments
 from torchops._fuse.steps.path_guard import Refusal
 from torchops._trace import tracing
+from torchops._weights.lazy import LazyWeight
 
 _HOME = "transformers.integrations.moe"
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
@@ -49,6 +50,15 @@ def recognise(module: Any) -> tuple[()] | None:
 
 def is_stacked(module: Module) -> bool:
     return _interface(type(module)) is not None
+
+
+def has_interface(module: Module) -> bool:
+    """Whether the module is stacked experts of transformers' interface, fused or not."""
+    return any(_interface(kind) is not None for kind in type(module).__mro__)
+
+
+def matrix_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def members(base: Any) -> dict[str, Any] | None:
@@ -115,7 +125,7 @@ def _module_problem(module: Any, interface: Any, call: Sequence[Tensor] = ()) ->
 
 
 def _weights(module: Any) -> Weights:
-    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    names = matrix_names(module)
     # A quantiser may have removed a weight, which then counts as one that is not plain.
     matrices: Any = (getattr(module, name, NotImplemented) for name in names)
     biases = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
@@ -127,7 +137,7 @@ def _is_plain(x: Any) -> bool:
 
 
 def _weights_problem(module: Any, weights: Weights) -> str | None:
-    if not all(_is_plain(x) for x in weights[1:] if x is not None):
+    if not all(_is_plain(x) or type(x) is LazyWeight for x in weights[1:] if x is not None):
         return "its weights are not plain tensors"
     for x in (weights.up, weights.down):
         if x.dtype not in _DTYPES or not _has_grouped_product(x.device):

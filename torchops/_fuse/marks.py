@@ -13,7 +13,9 @@ FUSION = "_torchops_fusion"
 SKIPPED = "_torchops_skipped"
 # A Linear that to_float8 has left as it is has this attribute, which holds the reason.
 NOT_FLOAT8 = "_torchops_not_float8"
-STEPS, EXPERTS, FLOAT8 = "steps", "experts", "float8"
+# Likewise for a module whose weights nn.quantize has left dense.
+NOT_QUANTIZED = "_torchops_not_quantized"
+STEPS, EXPERTS, FLOAT8, QUANTIZED = "steps", "experts", "float8", "quantized"
 
 
 def is_fused_class(kind: type) -> bool:

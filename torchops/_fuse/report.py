@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import LayerNorm, Module
 
-from torchops._fuse import classes, experts, float8_layers, loss_head, marks
+from torchops._fuse import classes, experts, float8_layers, loss_head, marks, quantized_layers
 from torchops._fuse.steps import forwards, segments
 from torchops._trace import purity
 
@@ -51,7 +51,9 @@ class _Report:
         for child in module.children():
             self.add(child, is_covered or kind == marks.STEPS)
 
-    def add_float8(self, layer: Any) -> None:
+    def add_weights(self, layer: Any) -> None:
+        for is_changed, line in quantized_layers.described(layer):
+            (self.changed if is_changed else self.left)[line] += 1
         if marks.kind_of(layer) == marks.FLOAT8:
             self.changed[float8_layers.described(layer)] += 1
         elif reason := vars(layer).get(marks.NOT_FLOAT8):
@@ -74,13 +76,14 @@ def explained(model: Module, shuffles: int) -> str:
     report = _Report()
     report.changed += Counter({"channel shuffle": shuffles})
     is_fused = any(marks.kind_of(x) in classes.KINDS for x in model.modules())
-    has_float8 = any(marks.kind_of(x) or marks.NOT_FLOAT8 in vars(x) for x in model.modules())
-    if is_fused or not has_float8:
+    reasons = {marks.NOT_FLOAT8, marks.NOT_QUANTIZED}
+    has_other_changes = any(marks.kind_of(x) or reasons & vars(x).keys() for x in model.modules())
+    if is_fused or not has_other_changes:
         report.add(model, is_covered=False)
     if not report.changed and any(map(segments.was_called, model.modules())):
         report.left[f"{type(model).__name__}: no fusion pays at the sizes of its calls so far"] += 1
     for module in model.modules():
-        report.add_float8(module)
+        report.add_weights(module)
     return "\n".join([*_section("changed", report.changed), *_section("left alone", report.left)])
 
 

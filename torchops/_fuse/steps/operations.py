@@ -15,6 +15,7 @@ from torchops._trace import calls, names
 
 ITEM = "item of"  # This names a node that picks one of a call's results.
 EXPERTS = "experts"  # This names a call of a module of stacked experts.
+QUANTIZED_WEIGHT = "quantised weight"  # This names the making of a LazyWeight from its parts.
 NORMS = frozenset("layer_norm rms_norm group_norm".split())
 REDUCTIONS = NORMS | set(
     """sum mean amax amin var std norm linalg_norm linalg_vector_norm normalize softmax log_softmax

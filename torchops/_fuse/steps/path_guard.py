@@ -24,6 +24,7 @@ from torchops._fuse import marks
 from torchops._trace import bytecode, purity
 from torchops._trace.guards import Accessor, GuardBuilder, Match, is_function_class
 from torchops._trace.proxy_number import Size
+from torchops._weights.layers import WeightAttribute
 
 # A plan's key holds what these functions return, or else no plan runs where they return True. A
 # signature follows from a function's code, which the guard holds.
@@ -219,6 +220,10 @@ class PathGuard(GuardBuilder):
     def _attribute(self, index: int, name: str) -> int:
         """Follows a property's code. Evaluating it could compute a weight, or change state."""
         owner = self.values[index]
+        if type(weight := getattr(type(owner), name, None)) is WeightAttribute:
+            for part in (weight.packing, *weight.parts):
+                self._visit(super()._attribute(index, part))
+            return self._constant(None, f"{self.labels[index]}.{name}")
         if isinstance(owner, type) or type(getattr(type(owner), name, None)) is not property:
             return super()._attribute(index, name)
         label = f"{self.labels[index]}.{name}"
@@ -257,7 +262,7 @@ class PathGuard(GuardBuilder):
         self._without_obstacles(index)
         if (kind := marks.kind_of(module)) == marks.EXPERTS:
             return self._experts_call(index)
-        if marks.is_stack(module) or kind not in (None, marks.STEPS, marks.FLOAT8):
+        if marks.is_stack(module) or kind not in (None, marks.STEPS, marks.FLOAT8, marks.QUANTIZED):
             self._give_up_for_now(f"calls {label}, which is not traced as a part of another module")
         forward = self._stock_forward(index)
         self._forwards.add(getattr(self.values[forward], "__code__", None))

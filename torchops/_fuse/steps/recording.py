@@ -26,6 +26,7 @@ from torchops._fuse.steps.graph import Kind, Node
 from torchops._fuse.steps.path_guard import PathGuard, Refusal
 from torchops._trace import names, proxy_number, purity
 from torchops._trace.proxy_number import ProxyNumber, Size
+from torchops._weights import lazy
 
 _MAX_CALLS = 400
 _NODE = "_torchops_node"
@@ -112,6 +113,8 @@ class Recorder(TorchFunctionMode):
         try:
             if func is record_experts:
                 return self._experts(*args)
+            if func is lazy.lazy_weight:
+                return self._weight(*args)
             return self._dispatch(func, names.name_of(func), args, kwargs or {})
         except Exception as error:  # The stock code will raise it again, where it belongs.
             raise Refusal(f"raises {type(error).__name__}: {error}") from None
@@ -176,6 +179,17 @@ class Recorder(TorchFunctionMode):
         result = x.new_zeros(x.shape).requires_grad_(is_tracked and torch.is_grad_enabled()).clone()
         node = _node_like(result, Kind.OTHER, operations.EXPERTS, operator.call, args, {})
         self.shapes.copy(args[1], node)
+        _tag(result, node)
+        return result
+
+    def _weight(self, packing: lazy.Packing, *parts: Tensor | None) -> Tensor:
+        def make(*given: Tensor | None) -> Tensor:
+            return lazy.lazy_weight(packing, *given)
+
+        result, args = make(*parts), tuple(map(self._node, parts))
+        node = _node_like(result, Kind.OTHER, operations.QUANTIZED_WEIGHT, make, args, {})
+        node.shape_rule = lambda *examples: tuple(lazy.meta_weight(packing, *examples).shape)
+        node.has_alias = True
         _tag(result, node)
         return result
 

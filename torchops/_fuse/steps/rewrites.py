@@ -15,6 +15,7 @@ from torchops._fuse.steps import graph, operations, sizes
 from torchops._fuse.steps.graph import Kind, Node, Shapes
 from torchops._fuse.steps.operations import derived, is_cast
 from torchops._trace import names, proxy_number
+from torchops._weights.lazy import quantized_linear
 
 _PRODUCT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PERIODIC = ("sin", "cos", "tan")
@@ -52,7 +53,8 @@ class Rewriter:
         """Turns each product with a matrix into F.linear of an input in the product's dtype."""
         for node in graph.ordered(self._outputs):
             if node.name in operations.PRODUCTS and (operands := _linear_operands(node)):
-                func = float8_linear if self._runs_in_float8(node) else F.linear
+                is_own = node.func is quantized_linear or self._runs_in_float8(node)
+                func = node.func if is_own else F.linear
                 node.become(self._product(func, *operands, node.dtype))
         for node, users in graph.users_of(self._outputs).items():
             if node.kind is Kind.PRODUCT and len(users) == 1:
@@ -115,6 +117,10 @@ class Rewriter:
     ) -> Node:
         shape = graph.product_rule(x.example, weight.example)
         example = torch.empty(shape, dtype=dtype, device="meta")
+        # A stage would decode a weight in order to cast it, and then keep the result.
+        if weight.name == operations.QUANTIZED_WEIGHT and weight.dtype != dtype:
+            cast = (Tensor.to, (weight, dtype), weight.example.to(dtype), graph.first_rule)
+            weight = derived(Kind.OTHER, *cast)
         args = (self._input(x, dtype), weight, bias, *rest)
         return derived(Kind.PRODUCT, func, args, example, graph.product_rule)
 

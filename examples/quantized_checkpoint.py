@@ -1,19 +1,14 @@
-"""Quantises a language model's weights to a safetensors file in each format, and reads it back.
+"""Quantises a language model in each format, saves it as a checkpoint, and loads it again.
 
-It needs transformers and safetensors, and downloads HuggingFaceTB/SmolLM2-135M-Instruct. That model
-is 576 wide, so blocks of 128 end in a short one.
+It needs the `checkpoint` extra, and downloads HuggingFaceTB/SmolLM2-135M-Instruct.
 """
 
-import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import torchops
 
@@ -28,57 +23,23 @@ TEXT = (
     "might perhaps be made out on this question by patiently accumulating and reflecting on all "
     "sorts of facts which could possibly have any bearing on it."
 )
-SCHEMES = [
-    ("fp8", (128, 128)),
-    ("fp8_e5m2", "row"),
-    ("int8", "row"),
-    ("mxfp8", None),
-    ("mxfp4", None),
-    ("nvfp4", None),
-]
-FIELDS = ("data", "scale", "tensor_scale")
-
-
-def save(weights: dict[str, Tensor], path: Path, format: str, block: Any) -> None:
-    tensors = {}
-    for name, weight in weights.items():
-        q = torchops.quantize(weight, format, block=block)
-        tensors |= {
-            f"{name}.{field}": x for field in FIELDS if (x := getattr(q, field)) is not None
-        }
-    save_file(tensors, path, {"format": format, "block": json.dumps(block)})
-
-
-def load(weights: dict[str, Tensor], path: Path) -> None:
-    with safe_open(path, "pt") as file:
-        format, block = file.metadata()["format"], json.loads(file.metadata()["block"])
-        stored = set(file.keys())
-        for name, weight in weights.items():
-            keys = {field: key for field in FIELDS if (key := f"{name}.{field}") in stored}
-            tensors = {field: file.get_tensor(key).to(weight.device) for field, key in keys.items()}
-            q = torchops.Quantized(**tensors, format=format, block=block)
-            torchops.dequantize(q, weight.dtype, out=weight)
+FORMATS = ("fp8", "int8", "uint8", "mxfp8", "int4", "uint4", "mxfp4", "nvfp4")
 
 
 @torch.no_grad()
-def main() -> dict[str, float]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+def main(formats: Sequence[str] = FORMATS) -> dict[str, float]:
+    device, losses = "cuda" if torch.cuda.is_available() else "cpu", {}
     tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids.to(device)
-    layers = model.model.named_modules()
-    weights = {name: layer.weight for name, layer in layers if isinstance(layer, nn.Linear)}
-    originals = {name: weight.bfloat16() for name, weight in weights.items()}  # as it was published
-
-    losses = {"bfloat16": model(tokens, labels=tokens).loss.item()}
-    size = sum(weight.nbytes for weight in originals.values())
-    print(f"{'bfloat16':<10}{size / 1e6:6.1f} MB, loss {losses['bfloat16']:.3f}")
-    with tempfile.TemporaryDirectory() as folder:
-        for format, block in SCHEMES:
-            path = Path(folder, f"{format}.safetensors")
-            save(originals, path, format, block)
-            load(weights, path)
-            losses[format] = model(tokens, labels=tokens).loss.item()
-            print(f"{format:<10}{path.stat().st_size / 1e6:6.1f} MB, loss {losses[format]:.3f}")
+    for format in ("bfloat16", *formats):
+        model = torchops.checkpoint.load(MODEL, device=device)
+        if format != "bfloat16":
+            torchops.nn.quantize(model, format)
+        with tempfile.TemporaryDirectory() as folder:
+            torchops.checkpoint.save(model, folder)
+            size = sum(file.stat().st_size for file in Path(folder).iterdir())
+            model = torchops.checkpoint.load(folder, dtype=torch.float32, device=device)
+        losses[format] = model(tokens, labels=tokens).loss.item()
+        print(f"{format:<10}{size / 1e6:6.1f} MB, loss {losses[format]:.3f}")
     return losses
 
 

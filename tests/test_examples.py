@@ -41,7 +41,7 @@ def test_quantized_checkpoint():
         module["AutoTokenizer"].from_pretrained(module["MODEL"])
     except OSError as error:
         pytest.skip(f"{module['MODEL']} cannot be downloaded: {type(error).__name__}")
-    losses = module["main"]()
+    losses = module["main"](["fp8", "int4"])
     original = losses.pop("bfloat16")
     for format, loss in losses.items():
         assert 0 < abs(loss / original - 1) < (0.3 if "4" in format else 0.05), format

@@ -4,7 +4,7 @@ import importlib as _importlib
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from torchops import _migrations, nn, optim, reference
+from torchops import _migrations, checkpoint, nn, optim, reference
 from torchops._build import recipe as _recipe
 
 # These modules are imported for what they register with torch.
@@ -30,6 +30,7 @@ __all__ = [
     "cast",
     "cast_many",
     "cat_shuffle",
+    "checkpoint",
     "convert_halfs",
     "dequantize",
     "elementwise",

@@ -111,6 +111,7 @@ def test_listing_cases_needs_no_device_and_gives_distinct_names(suite, kind):
         pytest.param("optim", "8bit, 135M, (b|clip)", marks=pytest.mark.slow),
         pytest.param("decoder", "backward|LoRA$", marks=pytest.mark.slow),
         pytest.param("float8", "SwiGLU", marks=pytest.mark.slow),
+        pytest.param("weights", "convert bfloat16 to int4", marks=pytest.mark.slow),
         pytest.param("architectures", "ViT", marks=pytest.mark.slow),
         pytest.param("models", "NCHW|training", marks=pytest.mark.slow),
     ],

@@ -21,8 +21,9 @@ AS_FUNCTION = "as a function"  # our call on a function, where the case passes a
 NORMAL_DATA = "on normal data"  # our call on normally distributed inputs
 UNCLIPPED = "without clipping"  # our optimizer's step, where the case clips
 CLIP_ALONE = "clip_grad_norm_ alone"
-FUSED = "nn.fuse alone"  # our fused model, where the case also converts it to float8
+FUSED = "nn.fuse alone"  # our fused model, without the case's float8 or quantised weights
 TWO_CALLS = "in two calls"  # our kernel, and then our transposing copy of its result
+FILES = "reading and writing"  # plain reads and writes of files as large as the case's
 # A peer is a contender that a user could choose instead of torchops. These are only baselines.
 NOT_PEERS = (
     OURS,
@@ -34,6 +35,7 @@ NOT_PEERS = (
     CLIP_ALONE,
     FUSED,
     TWO_CALLS,
+    FILES,
 )
 # Saved results hold a contender's peak memory under this key.
 PEAK_BYTES = "peak_bytes"

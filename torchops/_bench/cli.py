@@ -34,6 +34,7 @@ SUITES = (
     "decoder",
     "architectures",
     "float8",
+    "weights",
     "sweep",
     "ort",
 )
@@ -45,7 +46,7 @@ def add_commands(subparsers: Any) -> None:
     for command in (demo, bench):
         command.add_argument(
             "--device",
-            type=_device,
+            type=device_named,
             help="cpu, cuda or cuda:N (default: the best there is)",
         )
     demo.set_defaults(run=_demo)
@@ -113,10 +114,14 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _select(device: torch.device | None) -> torch.device:
-    device = device or torch.device("cuda" if _has_cuda() else "cpu")
+    device = device or best_device()
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if _has_cuda() else "cpu")
 
 
 def _has_cuda() -> bool:
@@ -125,7 +130,7 @@ def _has_cuda() -> bool:
     return bool(build_record["cuda"]) and torch.cuda.is_available()
 
 
-def _device(text: str) -> torch.device:
+def device_named(text: str) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {text!r}")
     device = torch.device(text)

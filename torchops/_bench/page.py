@@ -57,6 +57,7 @@ _KINDS = {
     r"models (.*)": r"ShuffleNetV2, \1",
     r"loss (.*)": r"LM head and loss, \1",
     r"decoder (.*)": r"a decoder after `nn.fuse`, \1",
+    r"weights (.*)": r"quantised weights: \1",
     r"architectures (.*)": r"`nn.fuse`: \1",
     r"float8 (.* in both layouts)": r"`transform`, \1",
     r"float8 (.*)": r"`nn.to_float8`: \1",

@@ -30,6 +30,7 @@ _PEER_PACKAGES = (
     "torch-optimi",
     "flashoptim",
     "bitsandbytes",
+    "compressed-tensors",
     "torchvision",
     "cupy-cuda12x",
     "cupy-cuda13x",

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -20,6 +24,14 @@ _ATTEMPTS = 4
 def wait(config: Config) -> None:
     if config.cuda:
         torch.cuda.synchronize()
+
+
+def in_new_process(module: str, *arguments: str) -> list[float]:
+    """Runs a module of this torchops, and returns the seconds that it prints last."""
+    roots = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
+    printed = subprocess.check_output([sys.executable, "-m", module, *arguments], env=environment)
+    return [float(printed.split()[-1])]
 
 
 class WallTimer:

@@ -6,7 +6,6 @@ import copy
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +34,6 @@ from torchops._bench.workloads.decoders import Model, ModelCall, Variant
 from torchops._bench.workloads.layers import Layer
 from torchops._float8 import limits
 
-_WIDE_MODEL: dict[str, Any] = decoders.GPU_MODEL | {
-    "num_hidden_layers": 8,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "tie_word_embeddings": False,
-}
 _TORCHAO_RECIPES = {TORCHAO: "tensorwise", "torchao, by row": "rowwise"}
 
 
@@ -55,7 +48,7 @@ def cases(config: Config) -> Iterator[Case]:
         return
     variants = {"1B": Variant(), "LoRA, autocast": Variant(has_adapters=True, autocasts=True)}
     if config.cuda:
-        variants["8B-wide"] = Variant(_WIDE_MODEL)
+        variants["8B-wide"] = Variant(decoders.WIDE_MODEL)
     for name, variant in variants.items():
         yield Case(name, partial(_training, config, variant, has_peers=config.cuda))
     # The wide model's layers use float8 from 2048 tokens on, and the 1B's from 8192.

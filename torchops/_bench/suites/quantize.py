@@ -34,6 +34,9 @@ Options = dict[str, Any]
 _SCHEMES: dict[str, tuple[str, Options]] = {
     "fp8, row": ("fp8", {}),
     "int8, row": ("int8", {}),
+    "int4, 1x128": ("int4", {"block": 128}),
+    "uint4, 1x128": ("uint4", {"block": 128}),
+    "uint8, row": ("uint8", {}),
     "fp8, 1x128": ("fp8", {"block": 128}),
     "fp8, 128x128": ("fp8", {"block": (128, 128)}),
     "mxfp8": ("mxfp8", {}),
@@ -53,7 +56,8 @@ _TRANSPOSED = (
     "nvfp4, given tensor scale",
 )
 _STOCHASTIC = ("fp8, row", "mxfp8", "mxfp4")
-_DECODED = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4", "nvfp4")
+_DECODED: tuple[str, ...] = ("fp8, row", "fp8, 1x128", "fp8, 128x128", "mxfp8", "mxfp4", "nvfp4")
+_DECODED += ("int4, 1x128", "uint4, 1x128", "uint8, row")
 _FUSED = ("fp8, row", "fp8, 1x128", "mxfp8")
 _HEADLINES = {
     "fp8, row": "quantize to fp8, by row",
@@ -95,7 +99,7 @@ def _matrix(config: Config, length: int = _LENGTH, count: int | None = None) -> 
 
 
 def _bytes(q: Quantized) -> int:
-    return q.data.nbytes + q.scale.nbytes
+    return sum(x.nbytes for x in (q.data, q.scale, q.zero_point) if x is not None)
 
 
 def _assert_near(q: Quantized, x: Tensor) -> None:
@@ -120,7 +124,7 @@ def _encode(
 
     plain: Callable[..., Any] = partial(stock_formats.quantize, name=format, **options)
     contenders: dict[str, Contender] = {OURS: ours, **stock(plain, x)}
-    if config.cuda and format != "int8":
+    if config.cuda and "int" not in format:
         contenders[TORCHAO] = Deferred(
             lambda: compiled(stock_formats.in_torchao(format, **options), x).make()
         )

@@ -5,13 +5,11 @@ from __future__ import annotations
 import copy
 import importlib
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +36,13 @@ GPU_MODEL: dict[str, Any] = {
     "vocab_size": 128256,
     "tie_word_embeddings": True,
 }
-_CPU_MODEL: dict[str, Any] = {
+WIDE_MODEL: dict[str, Any] = GPU_MODEL | {  # These are 8 of the 32 layers of Llama 3 8B.
+    "num_hidden_layers": 8,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "tie_word_embeddings": False,
+}
+CPU_MODEL: dict[str, Any] = {
     "num_hidden_layers": 6,
     "hidden_size": 768,
     "intermediate_size": 2048,
@@ -64,20 +68,22 @@ def new_model(config: Config, variant: Variant = PLAIN, layers: int | None = Non
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = {"model_type": "llama"} | (
-        variant.settings or (GPU_MODEL if config.cuda else _CPU_MODEL)
+        variant.settings or (GPU_MODEL if config.cuda else CPU_MODEL)
     )
     if depth := 1 if config.quick else layers:
         settings = settings | {"num_hidden_layers": depth}
     with config.device:
         dtype = torch.bfloat16 if config.cuda else torch.float32
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype)
-    if variant.has_adapters:
-        import peft
+    return (with_adapters(model) if variant.has_adapters else model).train()
 
-        # With peft's zeros for the up projections, the check would see no adapter.
-        adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(model, adapters).get_base_model()
-    return model.train()
+
+def with_adapters(model: Model) -> Model:
+    import peft
+
+    # With peft's zeros for the up projections, the check would see no adapter.
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, adapters).get_base_model()
 
 
 def new_tokens(config: Config, model: Model, job: ModelCall, length: int | None = None) -> Tensor:
@@ -171,12 +177,7 @@ def with_compile(given: Model, job: ModelCall, ids: Tensor) -> Call:
 def first_use(config: Config, *functions: str) -> Workload:
     """Times the first use of these functions of torchops.nn, in a new process."""
 
-    def samples() -> list[float]:
-        roots = [str(Path(torchops.__file__).parent.parent), os.environ.get("PYTHONPATH")]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
-        command = [sys.executable, "-m", __name__, str(config.device), *functions]
-        return [float(subprocess.check_output(command, env=environment).split()[-1])]
-
+    samples = partial(timing.in_new_process, __name__, str(config.device), *functions)
     return Workload({OURS: samples}, lambda: None, "own", record_extra_bytes=False)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchops._dtypes import E8M0, FLOAT4
-from torchops._program.formats import FORMATS, Format
+from torchops._program.formats import FORMATS, ClampedInteger, Format
 from torchops._quantized import Quantized
 
 _FLOAT4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -35,6 +35,8 @@ def quantize(
     """Returns the data and the scale, as bytes where torch cannot compute in their dtype."""
     format = FORMATS[name]
     blocks = _in_blocks(x, format, block).float()
+    if isinstance(format, ClampedInteger):
+        return _integers(blocks, format, x.dtype)
     largest = blocks.abs().amax((1, 3), keepdim=True)
     if format.scale == E8M0:
         limit = format.largest / 2 ** int(math.log2(format.largest))
@@ -62,6 +64,18 @@ def quantize(
     return data.contiguous(), _laid_out(scale[:, 0, :, 0], scale_layout)
 
 
+def _integers(blocks: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    below, above = ((sign * blocks).amax((1, 3), keepdim=True).clamp_min(0) for sign in (-1, 1))
+    if format.has_zero_point:
+        scale, steps = _over(below / 2 + above / 2, format.largest), 2 * format.largest
+        codes = ((blocks * (1 / scale)).double() + (below / scale).round()).round().clamp(0, steps)
+    else:
+        scale = _over(below.maximum(above), format.largest).to(dtype).float()
+        codes = (blocks * (1 / scale)).round().clamp_max(7) % 16
+    codes = codes.to(torch.uint8).view(len(blocks), -1)
+    return codes[:, ::2] + 16 * codes[:, 1::2] if format.pairs else codes, scale[:, 0, :, 0]
+
+
 def _float4(x: Tensor) -> Tensor:
     size = x.abs()
     codes = torch.minimum((2 * size).round(), size.round() + 2).minimum((size / 2).round() + 4)
@@ -80,6 +94,9 @@ def dequantize(q: Quantized, dtype: torch.dtype) -> Callable[[], Tensor]:
     format, data, scale = FORMATS[q.format], as_stock(q.data), as_stock(q.scale)
     table = torch.tensor(_FLOAT4_VALUES, device=data.device)
     table, limit = torch.cat([table, -table]), torch.finfo(dtype).max
+    if isinstance(format, ClampedInteger):
+        table = torch.arange(16.0, device=data.device)
+        table = table if format.has_zero_point else (table + 8) % 16 - 8
 
     def call() -> Tensor:
         values = (
@@ -90,6 +107,8 @@ def dequantize(q: Quantized, dtype: torch.dtype) -> Callable[[], Tensor]:
         factor = (scale.int() << 23).view(torch.float32) if format.scale == E8M0 else scale.float()
         factor = factor if q.tensor_scale is None else factor * q.tensor_scale
         blocks = _in_blocks(values, format, None if q.block == "row" else q.block)
+        if q.zero_point is not None:
+            blocks = blocks - q.zero_point.view(len(blocks), 1, -1, 1)
         product = blocks * factor.view(len(blocks), 1, -1, 1)
         return product.clamp(-limit, limit).to(dtype).view(values.shape)
 

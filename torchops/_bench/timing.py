@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -29,8 +30,11 @@ def wait(config: Config) -> None:
 def in_new_process(module: str, *arguments: str) -> list[float]:
     """Runs a module of this torchops, and returns the seconds that it prints last."""
     roots = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))}
-    printed = subprocess.check_output([sys.executable, "-m", module, *arguments], env=environment)
+    with tempfile.TemporaryDirectory() as cache:
+        # NVRTC's own cache would otherwise hold the kernels that earlier cases compiled.
+        own = {"PYTHONPATH": os.pathsep.join(filter(None, roots)), "CUDA_CACHE_PATH": cache}
+        command = [sys.executable, "-m", module, *arguments]
+        printed = subprocess.check_output(command, env=os.environ | own)
     return [float(printed.split()[-1])]
 
 

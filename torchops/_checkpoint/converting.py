@@ -51,7 +51,7 @@ def convert(
 
     def dense(name: str) -> Tensor:
         is_changed = name in schemes or source.is_quantized(name)
-        x = source.read(name, dtype, device if is_changed else torch.device("cpu"))
+        x = source.read(name, dtype, device if is_changed else torch.device("cpu"), copy=False)
         x = x.decoded() if type(x) is LazyWeight else x
         # A model may need its float32 vectors as they are, such as a router's bias.
         is_kept = not x.is_floating_point() or (x.dtype == torch.float32 and x.dim() < 2)

@@ -69,7 +69,10 @@ def _write_shards(
     """Returns each tensor's file, and the bytes of all."""
 
     def save(shard: dict[str, Tensor], file: Path) -> None:
+        file.touch()
+        mode = file.stat().st_mode
         save_file(shard, file, {"format": "pt"})
+        file.chmod(mode)  # safetensors makes a file private, whatever the umask.
         if syncs:  # The earlier files are about to go, so these must survive a loss of power.
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())

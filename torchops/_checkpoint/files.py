@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import safetensors
+from torch import Tensor
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -17,6 +19,8 @@ SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"
 # These are the files of a tokenizer, a processor and a model card.
 SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.md", "LICENSE*")
+
+_MAPPED_BYTES = 1 << 28
 
 
 def refused(problem: str) -> ValueError:
@@ -49,44 +53,64 @@ class Folder:
     def has(self, name: str) -> bool:
         return self.file(name).is_file()
 
-    def _existing(self, name: Any) -> Path:
+    def existing(self, name: Any) -> Path:
         if not self.has(name):
             raise FileNotFoundError(f"torchops.checkpoint: {self.path} has no {name}")
         return self.file(name)
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            found = json.loads(self._existing(name).read_bytes())
+            found = json.loads(self.existing(name).read_bytes())
         except ValueError as error:
             raise refused(f"{self.file(name)} is not valid JSON: {error}") from None
         if not isinstance(found, dict):
             raise refused(f"{self.file(name)} does not hold a JSON object")
         return found
 
-    def open_tensors(self) -> dict[str, Any]:
-        """Returns the open file of each tensor. Only the files' headers are read."""
-        is_sharded = self.has(INDEX) and not self.has(SINGLE_FILE)
-        first = self.config.get(WEIGHTS_KEY, INDEX if is_sharded else SINGLE_FILE)
-        if not str(first).endswith(".json"):
-            return dict.fromkeys((file := self._open(first)).offset_keys(), file)
-        if not isinstance(places := self.json(first).get("weight_map"), dict):
-            raise refused(f"{self.file(first)} has no weight_map")
-        paths = {self._existing(name): name for name in places.values()}
-        found: dict[str, Any] = {}
-        for _, name in sorted(paths.items()):
-            for key in (file := self._open(name)).offset_keys():
-                if places.get(key, name) == name:
-                    found[key] = file
-        if missing := next((key for key in places if key not in found), None):
-            raise refused(f"{missing} is missing from {places[missing]}, where {first} has it")
-        return found
 
-    def _open(self, name: Any) -> Any:
-        # A mapped file would stay in memory for as long as any one of its tensors.
-        try:
-            return safetensors.safe_open(self._existing(name), "pt", backend="pread")
-        except safetensors.SafetensorError as error:
-            raise refused(f"{self.file(name)} is truncated or damaged: {error}") from None
+class Tensors:
+    """The tensors of a folder's safetensors files. Only the headers are read at first.
+
+    Attributes:
+        dtypes: safetensors' name for the dtype of each tensor, in the order of the files.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._paths, self.dtypes = dict[str, Path](), dict[str, str]()
+        self._lock, self._mapped, self._bytes_read = threading.Lock(), dict[Path, Any](), 0
+        is_sharded = folder.has(INDEX) and not folder.has(SINGLE_FILE)
+        first = folder.config.get(WEIGHTS_KEY, INDEX if is_sharded else SINGLE_FILE)
+        places: Any = {}
+        if str(first).endswith(".json"):
+            places = folder.json(first).get("weight_map")
+            if not (isinstance(places, dict) and all(isinstance(x, str) for x in places.values())):
+                raise refused(f"{folder.file(first)} has no weight_map of names and files")
+        for name in sorted(set(places.values())) or [first]:
+            file = _opened(path := folder.existing(name))
+            for key in file.offset_keys():
+                if places.get(key, name) == name:
+                    self._paths[key], self.dtypes[key] = path, file.get_slice(key).get_dtype()
+        if missing := next((key for key in places if key not in self._paths), None):
+            raise refused(f"{missing} is missing from {places[missing]}, where {first} has it")
+
+    def mapped(self, key: str) -> Tensor:
+        """Returns a view of the file. Reading into fresh memory would hold the GIL, and be slower."""
+        with self._lock:
+            if (path := self._paths[key]) not in self._mapped:
+                self._mapped[path] = _opened(path)
+            x: Tensor = self._mapped[path].get_tensor(key)
+            self._bytes_read += x.nbytes
+            # The pages that were read stay in this process until their mapping ends.
+            if self._bytes_read > _MAPPED_BYTES:
+                self._mapped, self._bytes_read = {}, 0
+        return x
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise refused(f"{path} is truncated or damaged: {error}") from None
 
 
 def _downloaded(name: str | os.PathLike[str]) -> Path:

@@ -43,7 +43,7 @@ def load(
 ) -> Any:
     source = Source(name_or_folder)
     kind, config = source.model_class()
-    read = functools.partial(source.read, dtype=dtype or source.dtype, device=device)
+    read = functools.partial(source.read, dtype=dtype or source.dtype, device=device, copy=True)
     generation = transformers.GenerationConfig.from_model_config(config)
     if source.folder.has(files.GENERATION_CONFIG):
         generation = generation.from_dict(source.folder.json(files.GENERATION_CONFIG))

@@ -44,7 +44,7 @@ class Source:
         if self._settings:
             self._reader = READERS[setting(self._settings, "quant_method", list(READERS))]
             self._reader.check(self._settings)
-        self._files = self.folder.open_tensors()
+        self._tensors = files.Tensors(self.folder)
         # This has each quantised weight's stem, and the endings of its tensors.
         self._quantized: dict[str, tuple[str, list[str]]] = {}
         self.names = self._grouped()
@@ -68,11 +68,14 @@ class Source:
     def is_quantized(self, name: str) -> bool:
         return name in self._quantized
 
-    def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Returns a dense tensor as it is stored, or a LazyWeight of `dtype`."""
+    def read(self, name: str, dtype: torch.dtype, device: torch.device, copy: bool) -> Tensor:
+        """Returns a dense tensor as it is stored, or a LazyWeight of `dtype`.
+
+        Without `copy`, a result on the CPU may be a view of its file.
+        """
 
         def tensor(key: str) -> Tensor:
-            return self._files[key].get_tensor(key).to(device)  # type: ignore[no-any-return]
+            return self._tensors.mapped(key).to(device, copy=copy)
 
         if name not in self._quantized:
             return tensor(name)
@@ -85,7 +88,7 @@ class Source:
         return weight
 
     def _grouped(self) -> list[str]:
-        keys = [x for x in self._files if not (self._reader and _OF_ACTIVATIONS.search(x))]
+        keys = [x for x in self._tensors.dtypes if not (self._reader and _OF_ACTIVATIONS.search(x))]
         endings, owners = defaultdict[str, list[str]](list), dict[str, str]()
         for key in keys:
             for ending in filter(key.endswith, getattr(self._reader, "PARTS", ())):
@@ -96,7 +99,10 @@ class Source:
                     owners[key] = stem + self._reader.WEIGHT  # type: ignore[union-attr]
         for stem, found in endings.items():
             name = stem + self._reader.WEIGHT  # type: ignore[union-attr]
-            self._quantized[name] = (stem, found + [name[len(stem) :]] * (name in self._files))
+            self._quantized[name] = (
+                stem,
+                found + [name[len(stem) :]] * (name in self._tensors.dtypes),
+            )
         names = list(dict.fromkeys(owners.get(key, key) for key in keys))
         for name in names:
             module, _, last = name.rpartition(".")
@@ -104,7 +110,7 @@ class Source:
                 continue
             if f"{module}.weight" in self._quantized:
                 raise refused(f"{name} is no part of the checkpoint's scheme")
-            holds_codes = self._files[name].get_slice(name).get_dtype() in _CODES
+            holds_codes = self._tensors.dtypes[name] in _CODES
             if last in ("qweight", "weight_packed") or (
                 holds_codes and last.endswith(("weight", "proj"))
             ):

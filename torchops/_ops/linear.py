@@ -75,8 +75,8 @@ def _route(records: list[QuantizedFields], *others: Tensor | None) -> str:
     tensors, is_recorded = [y for y in parts if isinstance(y, Tensor)], torch.is_grad_enabled()
     if is_recorded and any(each.requires_grad for each in tensors):
         raise RuntimeError(
-            "torchops.linear has no derivative for a quantised input or weight: detach its "
-            "tensors, or call it under torch.no_grad()"
+            "torchops.linear has no derivative for input or weight where that is a Quantized: "
+            "detach its tensors, or call it under torch.no_grad()"
         )
     tensors += [y for y in others if y is not None]
     is_traced = is_dynamo_compiling() or any(map(_torch.has_own_dispatch, tensors))

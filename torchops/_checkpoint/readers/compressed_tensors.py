@@ -118,7 +118,7 @@ def _integers(
     order = stored.column_order(".weight_g_idx", shape[1], block)
     data = bits.in_order(data, width, order)
     if weights.get("symmetric", True):
-        data ^= bits.SIGN_BITS[width]
+        data = data ^ bits.SIGN_BITS[width]
         return f"int{width}", Parts(
             data if width == 4 else data.view(torch.int8), scale, order=order
         )

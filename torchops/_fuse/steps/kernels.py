@@ -17,6 +17,7 @@ from torchops._fuse.steps import operations
 from torchops._fuse.steps.graph import Kind, Node, Users
 from torchops._fuse.steps.stage import Stage
 from torchops._fuse.steps.writing import Writer
+from torchops._ops.linear import bias_gradient
 from torchops._program.parser import parse
 from torchops._trace import names, proxy_number, tracing
 from torchops._trace.proxy_number import ProxyNumber
@@ -166,6 +167,14 @@ class Kernel:
         at = next((at for at, y in enumerate(known) if y is x), len(known))
         known[at:] = known[at:] or [x]
         return f"sizes.shape[{at + 1}]" if is_size else f"n{at}"
+
+
+def compile_bias_gradient(product: Node) -> None:
+    """Starts to compile the kernel with which a stage sums the gradient of a product's bias."""
+    if (bias := product.args[2]) is not None and bias.requires_grad and product.requires_grad:
+        dy = on_device(product.example.flatten(0, -2), product.device)
+        trace, inputs = tracing.find(bias_gradient, (dy, bias.dtype), {})
+        background.start(trace.program, inputs)
 
 
 def on_device(x: Tensor, device: torch.device) -> Tensor:

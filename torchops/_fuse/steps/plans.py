@@ -191,6 +191,8 @@ class _Planner:
             float8_plans.compile_ahead(runner, group, kernel, xs)
         elif kernel:
             kernel.compile_ahead(stage)
+        for node in group.products:
+            kernels.compile_bias_gradient(node)
         for x, is_saved in zip(results, saves, strict=False):
             if is_saved and x in self._returned:
                 copy = f"{writer.constant(snapshots.snapshot)}({writer.expression(x)})"

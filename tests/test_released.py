@@ -202,6 +202,18 @@ def test_pickled_float8_layer(release):
     assert_close(layer(x), result)
 
 
+def test_quantised_models(release):
+    model, state, x, result = torch.load(stored(release, "weights.pickle.pt"), weights_only=False)
+    fresh = torch.nn.Sequential(torch.nn.Linear(40, 32), torch.nn.Linear(32, 8))
+    torchops.nn.quantize(torchops.nn.quantize(fresh, "uint4", block=16, skip="1"), "nvfp4")
+    fresh.load_state_dict(state)
+    for each in (model, fresh, torch.export.load(release / "weights.pt2").module()):
+        assert_close(each(x), result)
+    pytest.importorskip("transformers")
+    found = torchops.checkpoint.load(release / "checkpoint")(torch.arange(8)[None]).logits
+    assert_close(found, torch.load(release / "logits.pt"))
+
+
 def test_quantised_tensors(release, device):
     for case in torch.load(stored(release, "quantised.pt"), map_location=device):
         old = case["q"]

@@ -44,7 +44,7 @@ def load(
 
     Args:
         name_or_folder: a folder, or else a model's name on the Hugging Face Hub.
-        dtype: the model's dtype. The default is the checkpoint's, or else bfloat16.
+        dtype: the model's dtype. The default is the checkpoint's.
         device: the model's device. The default is torch's.
         dequantize: whether to return a dense model.
     """

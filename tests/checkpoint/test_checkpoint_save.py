@@ -146,12 +146,13 @@ def test_an_interrupted_save_leaves_a_whole_checkpoint(tmp_path, monkeypatch, sm
 CONVERSIONS = {
     "fp8": ("qwen2", "fp8", None),
     "experts": ("mixtral", "int4", 32),
+    "a renamed router": ("phimoe", "fp8", None),
     "nvfp4": ("llama", "nvfp4", None),
     "uint4": ("phi3", "uint4", 40),
 }
 
 
-@pytest.mark.parametrize("name, device", cases(CONVERSIONS, ["fp8", "experts"]))
+@pytest.mark.parametrize("name, device", cases(CONVERSIONS, ["a renamed router", "experts"]))
 def test_convert_gives_what_quantize_and_save_give(name, device, tmp_path, monkeypatch):
     family, format, block = CONVERSIONS[name]
     source, converted, saved, plain = (tmp_path / x for x in "abcd")
@@ -167,6 +168,14 @@ def test_convert_gives_what_quantize_and_save_give(name, device, tmp_path, monke
     assert run(monkeypatch, converted, plain, "--format", "bfloat16", "--device", device) == 0
     assert_same_weights(type(stock).from_pretrained(plain), dense)
     assert (plain / "tokenizer.json").exists()
+
+
+def test_a_config_without_a_dtype_has_that_of_its_tensors(tmp_path, monkeypatch):
+    (stock := model_of(dtype=torch.float32)).save_pretrained(source := tmp_path / "source")
+    writers.edit(source, dtype=None)
+    assert_same_weights(load(source), stock)
+    assert run(monkeypatch, source, tmp_path / "int4", "--format", "int4") == 0
+    assert_same_weights(load(tmp_path / "int4"), quantized_and_dense(stock, "int4")[1])
 
 
 def test_convert_says_why_it_stops(tmp_path, monkeypatch, capsys):

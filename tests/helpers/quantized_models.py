@@ -9,6 +9,7 @@ from helpers.decoders import decoder, tokens
 
 EXPERTS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "phimoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
@@ -51,4 +52,5 @@ def logits(model):
 
 
 def quantized_names(model):
-    return {x.removesuffix("_data") for x, _ in model.named_parameters() if x.endswith("_data")}
+    names = (x.replace("quantized_", "") for x, _ in model.named_parameters())
+    return {x.removesuffix("_data") for x in names if x.endswith("_data")}

@@ -463,9 +463,9 @@ def calling(x=(4, 32), w=(16, 32), bias=None, dtype=None, **changes):
 
 
 BAD_CALLS = {
-    "input must be a torchops.Quantized, got Tensor": (
+    "input must be a tensor or a torchops.Quantized, got list": (
         TypeError,
-        lambda: linear(torch.ones(4, 32), ones(16, 32)),
+        lambda: linear([1.0] * 32, ones(16, 32)),
     ),
     "weight must be a torchops.Quantized, got Tensor": (
         TypeError,

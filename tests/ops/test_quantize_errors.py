@@ -75,7 +75,7 @@ WRONG_VALUES = {
     "block must be 32 for 'mxfp8', got 'row'": having("mxfp8", block="row"),
     "block must be 16 for 'nvfp4', got 32": having("nvfp4", block=32),
     "scale_rounding must be None for 'nvfp4', got 'up'": having("nvfp4", scale_rounding="up"),
-    "scale_rounding must be 'up' or 'floor' for 'mxfp4'": having("mxfp4", scale_rounding="even"),
+    "scale_rounding must be 'up' or 'floor' for 'mxfp8'": having("mxfp8", scale_rounding="even"),
     "tensor_scale must be None for 'fp8'": having("fp8", tensor_scale=1.0),
     "tensor_scale must lie from .* got 0": having("nvfp4", tensor_scale=0),
     "tensor_scale must lie from .* got nan": having("nvfp4", tensor_scale=float("nan")),
@@ -106,7 +106,7 @@ WRONG_VALUES = {
     r"q.tensor_scale must have one element, or one for each matrix .* got shape \(4,\)": changed(
         "nvfp4", tensor_scale=lambda q: ones(4)
     ),
-    "scale_rounding must be None or 'up' for 'fp8'": having("fp8", scale_rounding="floor"),
+    "scale_rounding must be None, 'up' or 'dtype' for 'fp8'": having("fp8", scale_rounding="floor"),
     "scale_rounding must be None when scale is given": having("fp8", scale=1, scale_rounding="up"),
     "scale must be None for 'mxfp8'": having("mxfp8", scale=1.0),
     "scale must lie from .* got -1": having("fp8", scale=-1),

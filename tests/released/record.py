@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from released import layers
 from torchvision.models import ShuffleNetV2
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import torchops
 from torchops._bench import cli
@@ -198,6 +199,8 @@ def quantised():
     x = torch.randn(6, 96) * torch.logspace(-3, 3, 96)
     calls = [(name, {}) for name in ("fp8", "fp8_e5m2", "int8", "mxfp8", "mxfp4", "nvfp4")]
     calls += [
+        *((name, {}) for name in ("int4", "uint4", "uint8")),
+        ("mxfp4", {"scale_rounding": "even"}),
         ("int8", {"block": "tensor"}),
         ("fp8", {"block": (4, 64), "scale_layout": "columns"}),
         ("mxfp8", {"scale_rounding": "floor", "scale_layout": "swizzled"}),
@@ -209,6 +212,19 @@ def quantised():
         q = torchops.quantize(x, name, **options)
         cases.append({"x": x, "options": options, "q": q, "decoded": torchops.dequantize(q)})
     return cases
+
+
+def quantised_model(folder):
+    """Records a model's pickle, state and export, and the checkpoint of a language model."""
+    model = torch.nn.Sequential(torch.nn.Linear(40, 32), torch.nn.Linear(32, 8))
+    torchops.nn.quantize(torchops.nn.quantize(model, "uint4", block=16, skip="1"), "nvfp4")
+    save_export(model, (x := torch.randn(3, 40),), folder / "weights.pt2")
+    torch.save((model, model.state_dict(), x, model(x).detach()), folder / "weights.pickle.pt")
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 8}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes))
+    torchops.checkpoint.save(torchops.nn.quantize(model, "int4"), folder / "checkpoint")
+    torch.save(model(torch.arange(8)[None]).logits.detach(), folder / "logits.pt")
 
 
 def third_step(optimizer, spread=1):
@@ -303,6 +319,7 @@ def main(folder):
     )  # One row is stored.
     torch.save((layer, x, layer(x).detach()), folder / "float8.pickle.pt")
 
+    quantised_model(folder)
     torch.save(quantised(), folder / "quantised.pt")
     for make, spread in ((adamw, 1), (adamw8bit, 1e-8)):
         torch.save(third_step(optimizer := make(), spread), folder / f"{make.__name__}.pt")

@@ -101,6 +101,24 @@ def test_adapters_train(order, device):
     assert torch.equal(logits(model), before)
 
 
+@pytest.mark.parametrize("order, device", cases(["q l", "l q f", "q f l"], ["q l"]))
+def test_adapters_on_experts(order, device):
+    stock = model_of("mixtral", device, F32)
+    model, dense = copy.deepcopy(stock), with_adapters(quantized_and_dense(stock, "int4")[1])
+    for step in order.split():
+        model = {"q": lambda x: quantize(x, "int4"), "l": with_adapters, "f": fuse}[step](model)
+    for _ in range(2):
+        assert_close(found := outcome(model), outcome(dense), **CLOSE)
+    assert any("experts.lora_A" in name for name in found)
+
+
+def test_offloading_after_quantising():
+    accelerate = pytest.importorskip("accelerate")
+    wanted = logits(model := quantize(model_of("mixtral"), "int4"))
+    accelerate.cpu_offload(model, "cpu")
+    assert torch.equal(model(tokens()).logits, wanted)
+
+
 def test_moving_and_casting_leave_the_parts_alone(device):
     model = quantize(model_of(dtype=F32), "int4")
     before = {name: x.clone() for name, x in model.state_dict().items() if ".weight_" in name}
@@ -130,9 +148,10 @@ def test_state_dicts_copies_and_pickles(device):
                 copy.deepcopy(to).load_state_dict(source.state_dict(), strict=False)
 
 
-def test_save_pretrained_cannot_pass_for_a_dense_model(tmp_path):
-    model = quantize(model_of(), "int4")
+def test_save_pretrained_keeps_the_state_and_cannot_pass_for_a_dense_model(tmp_path):
+    model = quantize(model_of("qwen3_moe"), "int4")
     model.save_pretrained(tmp_path)
+    assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), model.state_dict())
     with pytest.raises(RuntimeError, match="mismatch"):
         type(model).from_pretrained(tmp_path)
 
@@ -181,6 +200,7 @@ def test_a_weight_is_read_only():
     weight = (layer := quantize(nn.Linear(64, 8), "int4")).weight
     for write in (
         lambda: weight.zero_(),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.zeros(8, 64))),
         lambda: weight.data.t()[3].mul_(2),
         lambda: weight.view(-1).chunk(2)[1].zero_(),
         lambda: torch.add(weight, 1, out=weight),

@@ -17,6 +17,8 @@ _METRIC_LABELS = {
     "partial_sums": "memory beyond the gradients",
     "error": "relative error of the gradients",
     "growth_bytes": "growth of resident memory",
+    "beyond_dense_bytes": "memory beyond the dense model",
+    "weight_bytes": "the weights' bytes",
     "copied_bytes": "data copied",
 }
 

@@ -26,7 +26,7 @@ from torchops._weights.lazy import LazyWeight, Packing
 
 DENSE = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-_WORKERS = 6  # Reading a tensor is bound by one core's page faults and copying.
+_WORKERS = 4  # Their copies overlap. From 2 to 6 take equally long, and 12 take 40% longer.
 
 
 def convert(
@@ -45,17 +45,21 @@ def convert(
     if Path(folder).expanduser().resolve() == source.folder.path:
         raise refused(f"{folder} is the source itself, whose weights would be lost")
     dtype = DENSE.get(format, source.dtype)
-    config, schemes = _with_dtype(source.config, dtype), dict[str, export.Scheme]()
+    config, schemes = _with_dtype(source.config, dtype), dict[str, tuple[str, export.Scheme]]()
     if format not in DENSE:
         schemes, config["quantization_config"] = _plan(source, format, sizes, skip)
 
+    def is_changed(name: str) -> bool:
+        return name in schemes or source.is_quantized(name)
+
     def dense(name: str) -> Tensor:
-        is_changed = name in schemes or source.is_quantized(name)
-        x = source.read(name, dtype, device if is_changed else torch.device("cpu"), copy=False)
+        x = source.read(
+            name, dtype, device if is_changed(name) else torch.device("cpu"), copy=False
+        )
         x = x.decoded() if type(x) is LazyWeight else x
         # A model may need its float32 vectors as they are, such as a router's bias.
         is_kept = not x.is_floating_point() or (x.dtype == torch.float32 and x.dim() < 2)
-        return x if is_kept or (schemes and not is_changed) else x.to(dtype)
+        return x if is_kept or (schemes and not is_changed(name)) else x.to(dtype)
 
     def converted(names: list[str]) -> dict[str, Tensor]:
         weights = {name: dense(name) for name in names}
@@ -65,13 +69,15 @@ def convert(
                 dict[str, Tensor](),
             )
             for name, x in weights.items():
+                key, scheme = schemes[name]
                 matrix = encoding.encode(x, Packing(format, sizes, dtype), scale)
-                found |= export.tensors(name, matrix, schemes[name], dtype)
+                found |= export.tensors(key, matrix, scheme)
             weights = found
-        return {name: x.contiguous().cpu() for name, x in weights.items()}
+        return {name: _on_host(x) for name, x in weights.items()}
 
     groups = defaultdict[str, list[str]](list)
-    for name in source.names:
+    # The embeddings take the longest to write, so the weights that are only copied go first.
+    for name in sorted(source.names, key=is_changed):
         groups[encoding.scale_group(name) if name in schemes else name].append(name)
     progress = tqdm(_ahead(converted, groups.values()), "Converting weights", len(groups))
     destination.write(folder, progress, config, _side_files(source.folder))
@@ -79,8 +85,8 @@ def convert(
 
 def _plan(
     source: Source, format: str, block: tuple[int, int], skip: Sequence[str]
-) -> tuple[dict[str, export.Scheme], dict[str, Any]]:
-    """Returns the scheme of each stored weight that nn.quantize would replace, and the settings."""
+) -> tuple[dict[str, tuple[str, export.Scheme]], dict[str, Any]]:
+    """Returns the new name and the scheme of each weight to quantise, and the settings."""
     kind, config = source.model_class()
     with torch.device("meta"):
         model = kind(config)
@@ -111,7 +117,10 @@ def _plan(
                 raise refused(
                     f"{key} is stacked or rearranged, and the format holds only single matrices"
                 )
-            stored[key] = schemes[name]
+            # Some architectures rename a weight but not its scale, so both get the model's name.
+            of_scale = rename(f"{key}_scale", renamings, [])[0]
+            is_alike = of_scale == rename(key, renamings, [])[0] + "_scale"
+            stored[key] = (key if is_alike or converter else name, schemes[name])
             found.add(name)
     loading.check_complete(schemes.keys() - found, (), ())
     return stored, export.config(schemes, experts, saving.dense_layers(model, schemes))
@@ -132,6 +141,12 @@ def _side_files(folder: files.Folder) -> dict[str, bytes]:
     # The files of an index or a quantiser would describe the source's weights.
     names = {x for x in names - {files.CONFIG} if not (".index." in x or "quant" in x)}
     return {name: folder.file(name).read_bytes() for name in sorted(names) if folder.has(name)}
+
+
+def _on_host(x: Tensor) -> Tensor:
+    """Copies from a GPU into pinned memory, which torch reuses. Fresh pages would each fault."""
+    x = x.contiguous()
+    return torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if x.is_cuda else x
 
 
 def _ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:

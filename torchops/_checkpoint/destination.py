@@ -6,9 +6,8 @@ import json
 import os
 import re
 import secrets
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from torchops._checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FI
 
 # A file is written from memory, so these bound what a save holds besides the model.
 SHARD_BYTES = 1 << 29
-_WRITERS = 3
+_WRITERS = 4
 
 _WEIGHTS = re.compile(r"model(-[0-9a-f]{8})?(-\d+(-of-\d+)?)?\.safetensors(\.index\.json)?")
 
@@ -68,24 +67,28 @@ def _write_shards(
 ) -> tuple[dict[str, str], int]:
     """Returns each tensor's file, and the bytes of all."""
 
+    # safetensors makes its files private, so they get the mode of one that the umask has shaped.
+    (probe := path / f"model-{tag}").touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+
     def save(shard: dict[str, Tensor], file: Path) -> None:
-        file.touch()
-        mode = file.stat().st_mode
         save_file(shard, file, {"format": "pt"})
-        file.chmod(mode)  # safetensors makes a file private, whatever the umask.
+        file.chmod(mode)
         if syncs:  # The earlier files are about to go, so these must survive a loss of power.
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
 
-    places, size, pending = dict[str, str](), 0, deque[Future[None]]()
+    places, size, pending = dict[str, str](), 0, set[Future[None]]()
     with ThreadPoolExecutor(_WRITERS) as pool:
         for number, shard in enumerate(_shards(weights), 1):
             name = f"model-{tag}-{number:05}.safetensors"
             places |= dict.fromkeys(shard, name)
             size += sum(x.nbytes for x in shard.values())
-            pending.append(pool.submit(save, shard, path / name))
+            pending.add(pool.submit(save, shard, path / name))
             if len(pending) >= _WRITERS:
-                pending.popleft().result()
+                pending.remove(finished := next(as_completed(pending)))
+                finished.result()
         for future in pending:
             future.result()
     return places, size

@@ -124,13 +124,13 @@ def config(
     }
 
 
-def tensors(name: str, matrix: LazyWeight, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Returns the tensors that the weight `name` is stored as. Float scales get `dtype`."""
+def tensors(name: str, matrix: LazyWeight, scheme: Scheme) -> dict[str, Tensor]:
+    """Returns the tensors that the weight `name` is stored as. Float scales get its dtype."""
     format, (data, scale, tensor_scale, zero_point, _) = FORMATS[scheme.format], matrix.parts
     if format.block:
         scale = scale.view(format.scale) if format.has_tensor_scale else scale
     else:
-        scale = _for_blocks(float_scale(scale).to(dtype), matrix, scheme)
+        scale = _for_blocks(float_scale(scale).to(matrix.dtype), matrix, scheme)
     found = {"_scale": scale.reshape(1) if scheme.block == MATRIX else scale}
     if format.data.is_floating_point:
         found["_packed" if format.pairs else ""] = data if format.pairs else data.view(format.data)

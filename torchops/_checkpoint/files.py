@@ -94,7 +94,7 @@ class Tensors:
             raise refused(f"{missing} is missing from {places[missing]}, where {first} has it")
 
     def mapped(self, key: str) -> Tensor:
-        """Returns a view of the file. Reading into fresh memory would hold the GIL, and be slower."""
+        """Returns a view of the file. A read into fresh memory would be slow, under the GIL."""
         with self._lock:
             if (path := self._paths[key]) not in self._mapped:
                 self._mapped[path] = _opened(path)

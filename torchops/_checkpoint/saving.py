@@ -31,7 +31,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     arguments.check("checkpoint.save", "model", model, kind, "a model of transformers")
     dense, quantized = _weights(model)
     for name, weight in quantized.items():
-        _check_exact(name, weight, model.dtype)
+        _check_exact(name, weight)
     experts = names_of_experts(model)
     described = {name: _described(x) for name, x in quantized.items()}
     schemes = export.schemes_of(
@@ -56,7 +56,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
 
     def tensors() -> Iterator[dict[str, Tensor]]:
         yield from ({name: x} for name, x in dense.items())
-        yield from (export.tensors(*each, model.dtype) for each in matrices)
+        yield from (export.tensors(*each) for each in matrices)
 
     progress = tqdm(tensors(), "Saving weights", len(dense) + len(matrices))
     destination.write(folder, progress, settings, side_files)
@@ -96,7 +96,8 @@ def _weights(model: Any) -> tuple[dict[str, Tensor], dict[str, LazyWeight]]:
     for path, module in model.named_modules(remove_duplicate=False):
         for name in layers.names_of(module):
             quantized[f"{path}.{name}"] = getattr(module, name)
-            for key in (name, *layers.WeightAttribute(name).parts):
+            attribute = layers.WeightAttribute(name)
+            for key in (attribute.key, *attribute.parts):
                 state.pop(f"{path}.{key}", None)
     return {name: x.detach() for name, x in state.items()}, quantized
 
@@ -105,11 +106,11 @@ def _described(weight: LazyWeight) -> tuple[str, tuple[int, int], int]:
     return *weight.packing[:2], weight.shape[-1 - weight.packing.is_transposed]
 
 
-def _check_exact(name: str, weight: LazyWeight, dtype: torch.dtype) -> None:
+def _check_exact(name: str, weight: LazyWeight) -> None:
     if weight.parts.order is not None:
         raise refused(f"{name} has its columns in groups by g_idx, which the format no longer has")
     if not FORMATS[weight.packing.format].block:
-        scale = export.float_scale(weight.parts.scale)
+        scale, dtype = export.float_scale(weight.parts.scale), weight.dtype
         if not torch.equal(scale.to(dtype).to(scale.dtype).nan_to_num(), scale.nan_to_num()):
             raise refused(
                 f"{name} has scales in {scale.dtype}, and the format would round them to the "
@@ -137,6 +138,10 @@ def _matrices(
             f"{name} is stored stacked or rearranged by this architecture, and the format holds "
             "only single matrices"
         )
+    if not stack and (key := next(iter(stored))) != name:
+        # Some architectures rename a weight but not its scale, so both keep the model's name.
+        renamed = revert_weight_conversion(model, {f"{name}_scale": numbers})
+        stored = stored if f"{key}_scale" in renamed else {name: numbers}
     flat = parts.map(lambda x: x.detach().reshape(-1, *x.shape[-2:]))
     for key, number in stored.items():
         one = flat.map(operator.itemgetter(int(number)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -15,7 +16,6 @@ from torchops._checkpoint import files
 from torchops._checkpoint.files import refused
 from torchops._checkpoint.readers import READERS
 from torchops._checkpoint.stored import Stored, setting, unknown
-from torchops._weights.encoding import DTYPES
 from torchops._weights.lazy import LazyWeight
 
 # Activations and the KV cache are not quantised here, so their static scales have no use.
@@ -26,6 +26,8 @@ _OF_ACTIVATIONS = re.compile(
 # A config could name attention code on the Hub under these keys, and transformers would run it.
 _NAMES_CODE = re.compile(r"_?(attn|experts)_implementation|auto_map")
 _QUANTIZATION = ("quantization_config", "compression_config")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES |= {str(x).removeprefix("torch."): x for x in _DTYPES.values()}
 _CODES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
 
 
@@ -49,12 +51,13 @@ class Source:
         self._quantized: dict[str, tuple[str, list[str]]] = {}
         self.names = self._grouped()
 
-    @property
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
+        """That of the config; or else that of the first dense weight, as transformers takes it."""
         configs = (self.config, self.config.get("text_config") or {})
-        names = [x.get(key) for x in configs for key in ("dtype", "torch_dtype")]
-        known = {str(x).removeprefix("torch."): x for x in DTYPES}
-        return next((known[x] for x in map(str, names) if x in known), torch.bfloat16)
+        stated = (str(x.get(key)) for x in configs for key in ("dtype", "torch_dtype"))
+        stored = (self._tensors.dtypes[x] for x in self.names if x not in self._quantized)
+        return next((_DTYPES[x] for x in (*stated, *stored) if x in _DTYPES), torch.bfloat16)
 
     def model_class(self) -> tuple[Any, Any]:
         """Returns transformers' own class for the model, and its config."""

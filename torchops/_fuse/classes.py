@@ -182,7 +182,8 @@ def _cached_subclass(
         members["forward"] = _with_stock_routes(base, original, members["forward"])
     members[marks.FUSION] = (base, kind, *details)
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base, Fused), members | names)
+    mixins = (layers.QuantizedModule,) * (kind == marks.QUANTIZED)
+    return type(base.__name__, (*mixins, base, Fused), members | names)
 
 
 def _with_stock_routes(base: Any, original: Any, fused: Any) -> Any:

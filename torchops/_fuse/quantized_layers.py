@@ -102,7 +102,7 @@ def encoded(
 
 
 def members(base: Any, *names: str) -> dict[str, Any]:
-    found = layers.members(base, names)
+    found = layers.members(names)
     if base.forward is not Linear.forward:
         return found
     weight = found["weight"]

@@ -104,6 +104,7 @@ def encode_across_rows(x: Tensor, format: str, block: Sizes, **options: Any) -> 
     """Quantises in blocks of several rows, in a format whose kernel takes one row at a time."""
     if tracer_mode.current_unless_compiling():
         return _quantize(x, None, format, block, **options)
+    x, wrap = quantized_fields.unsharded(x)
     _scale_shape(x, format, block, options)
     layout, options["scale_layout"] = options["scale_layout"], "rows"
     # A row that holds only a block's extremes gets the block's scale and zero point.
@@ -114,7 +115,7 @@ def encode_across_rows(x: Tensor, format: str, block: Sizes, **options: Any) -> 
     scale, *zero_point = (for_each_row(each, x.shape, block) for each in found)
     options |= {"scale_rounding": None, "zero_point": next(iter(zero_point), None)}
     data = transform(_quantize_data, x, scale, format, (1, block[1]) if block else ROW, **options)
-    return [data, *(_laid_out(each, layout) for each in found)]
+    return [wrap(data), *(wrap(_laid_out(each, layout)) for each in found)]
 
 
 def _extremes(x: Tensor, block: Sizes) -> Tensor:

@@ -59,7 +59,7 @@ def encoded_with(
     scale: ValueWithLayout,
     is_shared: bool,
     random_bits: Value | None,
-    zero_point: Value | None = None,
+    zero_point: ValueWithLayout | None = None,
 ) -> list[ValueWithLayout]:
     """Quantises under a given scale, and returns the data and the scale to keep.
 
@@ -79,7 +79,10 @@ def encoded_with(
         kept = (block_maxima(format.statistic(x), length, layout, matrix) < math.inf).where(
             factor, math.nan
         )
-    offsets = [_spread(zero_point.to(torch.float32), length, layout)] if zero_point else []
+    offsets = []
+    if zero_point:
+        layout = _with_scales(graph, layout, zero_point[1], matrix, is_shared)
+        offsets.append(_spread(zero_point[0].to(torch.float32), length, layout))
     data = format.encode_saturating(x, _spread(factor, length, layout), random_bits, *offsets)
     matrix = graph.layout_op("columns", matrix) if scheme.scale_layout == "columns" else matrix
     return [_packed(format, data, layout), (kept, matrix)]

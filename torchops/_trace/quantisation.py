@@ -62,9 +62,7 @@ def quantize(
         data, *scales = quantisation.encoded(scheme, value, source.layout, factor, bits)
     else:
         given = _given_scale(state, scale, source.rank if scheme.block else 0)
-        offset = (
-            None if zero_point is None else _scale(state, "quantize", zero_point, source.rank)[0]
-        )
+        offset = None if zero_point is None else _scale(state, "quantize", zero_point, source.rank)
         elements = (value, source.layout)
         data, *scales = quantisation.encoded_with(
             scheme, elements, given, block is None, bits, offset

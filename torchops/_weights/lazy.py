@@ -23,7 +23,7 @@ from torchops._quantized import Quantized
 
 aten = torch.ops.aten
 
-_READ_ONLY = (
+READ_ONLY = (
     "torchops: a quantised weight is read-only. To change it, as in merging an adapter, use the "
     "dense model, or torchops.checkpoint.load(..., dequantize=True)"
 )
@@ -142,7 +142,7 @@ class LazyWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        raise RuntimeError(_READ_ONLY)
+        raise RuntimeError(READ_ONLY)
 
     def tolist(self) -> Any:
         return self.decoded().tolist()
@@ -165,10 +165,10 @@ class LazyWeight(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(type(x) is cls for x in _torch.written_by(func, args, kwargs)):
-            raise RuntimeError(_READ_ONLY)
         if func in _RULES and (found := _RULES[func](*args, **kwargs)) is not None:
             return found
+        if any(type(x) is cls for x in _torch.written_by(func, args, kwargs)):
+            raise RuntimeError(READ_ONLY)
         # Inference mode hands over composite operators, such as `to`, whole.
         if (found := func.decompose(*args, **kwargs)) is not NotImplemented:
             return found
@@ -245,6 +245,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.alias.default: _same,
     aten.detach.default: _same,
     _torch.TO_COPY: _converted,
+    # A parametrization sets its original to itself.
+    aten.set_.source_Tensor: lambda x, source: x if x is source else None,
     aten.select.int: _selected,
     aten.index.Tensor: _gathered,
     aten.stack.default: lambda xs, dim=0: _joined(xs, 0, 2, False) if dim == 0 else None,

@@ -11,6 +11,7 @@ from helpers.sweeps import cases
 from torch.testing import assert_close
 
 import torchops
+from torchops._checkpoint.converting import convert
 from torchops.checkpoint import load
 
 E4M3, UP = torch.float8_e4m3fn, "model.layers.1.mlp.up_proj"
@@ -26,6 +27,11 @@ def assert_loads_as(folder, dense, device, count=14, **tolerance):
     plain = load(folder, device=device, dequantize=True)
     assert not quantized_names(plain) and all(x.requires_grad for x in plain.parameters())
     assert_same_weights(plain, dense, **tolerance)
+    format = str(dense.dtype).removeprefix("torch.")
+    convert(str(folder), folder.with_suffix(".dense"), format, None, (), torch.device(device))
+    assert_same_weights(
+        type(dense).from_pretrained(folder.with_suffix(".dense")), dense, **tolerance
+    )
     return model
 
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchops._float8 import limits, products
 from torchops._fuse.head_inputs import HeadInputs
-from torchops.nn import explain, fuse, to_float8
+from torchops.nn import explain, fuse, quantize, to_float8
 
 pytestmark = pytest.mark.slow
 
@@ -92,9 +92,16 @@ def check_float8(name, mesh):
         assert (found - wanted).norm() <= (0.3 if name == "FSDP2" else 0) * wanted.norm()
 
 
+def check_quantized(name, mesh):
+    alone, wrapped = (fuse(quantize(decoder(), "int4")) for _ in range(2))
+    got = steps(WRAPPERS[name](wrapped, mesh), wrapped, "after the step")
+    torch.testing.assert_close(got, steps(alone, alone, "after the step"), rtol=1e-4, atol=1e-4)
+
+
 CASES = {family: functools.partial(check, family) for family in ("llama", "gemma2")}
 CASES |= {name: functools.partial(check_logits, name) for name in WRAPPERS}
 CASES |= {f"float8, {name}": functools.partial(check_float8, name) for name in list(WRAPPERS)[:3]}
+CASES |= {f"int4, {x}": functools.partial(check_quantized, x) for x in ("FSDP2", "DDP")}
 
 
 test_on_both_ranks = two_ranks.as_tests(CASES)

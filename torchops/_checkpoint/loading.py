@@ -58,9 +58,7 @@ def load(
         output_loading_info=True,
     )
     # GPTQ's writers give a bias of zeros to a layer that has none.
-    biases = {
-        x for x in source.names if x.endswith(".bias") and source.is_quantized(x[:-4] + "weight")
-    }
+    biases = {x for x in source.names if x.endswith(".bias")}
     extra = [x for x in report["unexpected_keys"] if x not in biases or read(x).any()]
     check_complete(report["missing_keys"], extra, report["mismatched_keys"])
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)

@@ -30,10 +30,17 @@ def decode(dtype: torch.dtype, out: Tensor | None, *fields: Any) -> Tensor:
     if not tracer_mode.current_unless_compiling():
         q = quantized_fields.arranged(q)
         if q.zero_point is not None or quantized_fields.spans_rows(q.format, q.block):
-            return transform(_dequantize, dtype, *_along_rows(q, dtype), out=out)
+            return _transformed(_along_rows(q, dtype), dtype, out)
         if quantized_fields.has_per_matrix_scales(q):
-            return transform(_dequantize, dtype, *q, out=out)
+            return _transformed(q, dtype, out)
     return quantized_fields.decode(q, dtype, out)
+
+
+def _transformed(q: QuantizedFields, dtype: torch.dtype, out: Any) -> Tensor:
+    """A DTensor `out` may have any placements, which only an elementwise transform takes."""
+    if arguments.has_dtensor(out):
+        return transform(torch.clone, transform(_dequantize, dtype, *q), out=out)
+    return transform(_dequantize, dtype, *q, out=out)
 
 
 def _along_rows(q: QuantizedFields, dtype: torch.dtype) -> QuantizedFields:

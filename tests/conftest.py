@@ -43,8 +43,11 @@ def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="also run the tests marked stress")
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m stress` must see the marks that this adds.
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("cpu_stress") and not item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.stress)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
         if item.get_closest_marker("stress") and not config.getoption("--stress"):

@@ -79,7 +79,7 @@ def test_finetuning_stalls_only_with_nearest_rounding(tmp_path):
     assert held[3] == pytest.approx(held[0] * 6.0625 / 16, rel=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_pretraining_with_bytes_follows_float32():
     pytest.importorskip("transformers")
     exact, coded = example("pretrain.py")["main"](steps=20, held_out_rows=4).values()

@@ -387,7 +387,7 @@ def test_a_mismatch_fails_the_demo_and_the_benchmark(monkeypatch, capsys):
     assert command("bench", "cast", "--quick", "--only", "^int64") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_the_header_benchmark_compiles():
     if recipe.find_toolkit() is None:
         pytest.skip("no CUDA toolkit")

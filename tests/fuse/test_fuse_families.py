@@ -57,7 +57,7 @@ def compare(family, device, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family, device", cases(SAMPLE, SAMPLE[:-1]))
+@pytest.mark.parametrize("family, device", cases(SAMPLE, ["gpt2", "vit", "t5"]))
 def test_a_sample(device, large, family):
     assert check(family, device) >= 6
 

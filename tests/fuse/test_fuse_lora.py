@@ -18,6 +18,10 @@ pytestmark = pytest.mark.filterwarnings("error:torchops")
 BF16 = torch.bfloat16
 ADAPTED = 7 * LAYERS
 
+MOSTLY_LARGE = pytest.mark.parametrize(
+    "size", [pytest.param("small", marks=pytest.mark.cpu_stress), "large"], indirect=True
+)
+
 
 def settings(**options):
     return peft.LoraConfig(
@@ -56,6 +60,7 @@ def test_adapters_join_their_layers_in_either_order(device, size, family, layers
     ],
     ids=str,
 )
+@MOSTLY_LARGE
 def test_float32_adapters_keep_their_dtype(device, size, dtype, autocast, joined):
     fused, stock = both("llama", device, dtype)
     exact = outcome(copy.deepcopy(stock).float())
@@ -76,6 +81,7 @@ def test_float32_adapters_keep_their_dtype(device, size, dtype, autocast, joined
     ],
     ids=["ranks and scales", "some layers", "DoRA"],
 )
+@MOSTLY_LARGE
 def test_variants(device, size, options, joined):
     fused, stock = both("qwen2", device, **options)
     assert_agree(fused, stock)
@@ -89,6 +95,7 @@ def test_adapters_on_transposed_weights(device, size):
     assert count(fused, "low-rank adapter") == 4 * LAYERS
 
 
+@MOSTLY_LARGE
 def test_the_gradient_follows_the_dropout_of_the_forward(device, size):
     """Compares with a finite difference, in which the same seed gives the same masks."""
     fused, stock = both("llama", device, torch.float64, lora_dropout=0.3)
@@ -110,6 +117,7 @@ def test_the_gradient_follows_the_dropout_of_the_forward(device, size):
     assert_agree(fused.eval(), stock.eval())
 
 
+@MOSTLY_LARGE
 def test_several_adapters_disabling_and_merging(device, size):
     stock = adapted(decoder("llama", device))
     stock.add_adapter("other", settings(r=4, lora_alpha=12, target_modules=["q_proj", "down_proj"]))
@@ -138,6 +146,7 @@ def test_several_adapters_disabling_and_merging(device, size):
     assert_close(fused.state_dict(), stock.state_dict())
 
 
+@MOSTLY_LARGE
 def test_training_generating_and_saving_with_peft(device, size, tmp_path):
     fused, stock = both("llama", device)
     ids = tokens(device)

@@ -16,7 +16,7 @@ from torchops import cast, cast_many, transform
 BF16, F32 = torch.bfloat16, torch.float32
 
 every_backend = pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.cpu_stress)]
 )
 
 

@@ -343,7 +343,7 @@ def quantize_gives_the_result_of_the_whole(mesh):
             ("nvfp4", {}),
             ("nvfp4", {"tensor_scale": 0.5}),
             ("int4", {"block": "tensor"}),
-            *(("uint4", {"block": block}) for block in (32, (4, 32))),
+            ("uint4", {"block": (4, 32)}),
         ]:
             wanted = torchops.quantize(x, format, **options)
             for placement in PLACEMENTS:

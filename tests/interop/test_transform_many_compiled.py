@@ -13,7 +13,7 @@ import torchops
 from torchops import transform_many
 
 SHAPES = [(6, 4), (), (5000,), (33, 257)]
-BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.cpu_stress)]
 
 
 @pytest.fixture(autouse=True)

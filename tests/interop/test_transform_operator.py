@@ -212,7 +212,7 @@ def test_autocast_and_inference_mode(device):
 
 
 @pytest.mark.parametrize(
-    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.cpu_stress)]
 )
 def test_compile(backend, device):
     def model(x, y, s):
@@ -242,7 +242,9 @@ def test_compile_keeps_our_rules_and_sees_changes(device):
         assert_close(compiled(x, n), model(x, n), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.cpu_stress)]
+)
 def test_compile_with_out_and_random_bits(backend, device):
     @torchops.elementwise
     def nudge(p, step):

@@ -25,7 +25,7 @@ def test_embeddings():
     assert similarity[0, 1] > 0.5 > similarity[0, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_shufflenet():
     logits, expected = example("onnx_shufflenet.py", "torchvision", "onnxscript")["main"]()
     assert expected.std(0).mean() > 0.01

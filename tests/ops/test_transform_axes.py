@@ -173,7 +173,7 @@ def test_a_mean_across_rows_takes_no_further_launch(device, shape):
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 45), (BF16, 45), (BF16, 46)])
-@pytest.mark.parametrize("channels, device", cases([2, 21, 96, 513, 2048, 2500], [21, 2500]))
+@pytest.mark.parametrize("channels, device", cases([2, 21, 96, 513, 2048, 2500], [21]))
 def test_channels_of_any_count(device, channels, dtype, width):
     def fn(x, weight):
         normed = F.layer_norm(x.permute(0, 2, 3, 1), (x.shape[1],), weight).permute(0, 3, 1, 2)

@@ -65,7 +65,10 @@ def test_dtypes(device, name, dtype):
     check(FUNCTIONS[name], x, torch.randn_like(x[0]))
 
 
-@pytest.mark.parametrize("name", ["log_softmax", "layer_norm", "rotate", "bias"])
+@pytest.mark.parametrize(
+    "name",
+    ["log_softmax", "layer_norm", pytest.param("rotate", marks=pytest.mark.cpu_stress), "bias"],
+)
 def test_every_length(device, name):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     for length in LENGTHS[device][name == "layer_norm" :]:

@@ -48,6 +48,7 @@ def test_tangents(device):
     )
 
 
+@pytest.mark.cpu_stress
 def test_weights_gather_and_cat(device):
     def fn(x, weight, gain, index):
         x = torch.cat((x[..., 3:], weight[:1] * x[..., :3]), -1)

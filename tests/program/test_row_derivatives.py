@@ -182,7 +182,7 @@ def assert_same_with_gradients(run, inputs):
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.cpu_stress), True])
 def test_compile(device, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(Layer(), fullgraph=True, dynamic=dynamic)

@@ -26,9 +26,7 @@ def stays_a_call(source, target, device):
     return device == "cpu" and (mixes or torch.uint32 in pair or torch.uint64 in pair)
 
 
-@pytest.mark.parametrize(
-    ("source", "device"), cases(oracle.DTYPES, quick=(F64, torch.int32, E4M3)), ids=oracle.name
-)
+@pytest.mark.parametrize(("source", "device"), cases(oracle.DTYPES, quick=(E4M3,)), ids=oracle.name)
 def test_every_pair(source, device):
     x = oracle.samples(source)
     conversions = [

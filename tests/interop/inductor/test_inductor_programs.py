@@ -133,7 +133,7 @@ def values_and_gradients(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), cases(row_functions.FUNCTIONS, quick=["layer_norm", "rotate", "slices"])
+    ("name", "device"), cases(row_functions.FUNCTIONS, quick=["layer_norm", "slices"])
 )
 def test_rows(name, device):
     fn = row_functions.FUNCTIONS[name]
@@ -161,14 +161,12 @@ def test_a_gradient_with_more_rows_than_its_value(shape, device):
     check_compiled(fn, *(torch.randn(s, dtype=F64, device=device) for s in ((3, 4, 10), shape)))
 
 
-@pytest.mark.parametrize(("seed", "device"), cases(range(24), quick=[1, 2]))
+@pytest.mark.parametrize(("seed", "device"), cases(range(24), quick=[1]))
 def test_random_rows(seed, device):
     check_compiled(*random_call(seed, device))
 
 
-@pytest.mark.parametrize(
-    ("name", "device"), cases(axis_functions.CALLS, quick=["each head", "statistics"])
-)
+@pytest.mark.parametrize(("name", "device"), cases(axis_functions.CALLS, quick=["statistics"]))
 def test_axes(name, device):
     check_compiled(*axis_functions.make(name, device))
 
@@ -258,7 +256,7 @@ def hard_values(device):
     return x.to(device), spoiled.to(device, BF16).mT.contiguous().mT
 
 
-@pytest.mark.parametrize(("name", "device"), cases(SCHEMES, quick=["16x32", "mxfp8", "short"]))
+@pytest.mark.parametrize(("name", "device"), cases(SCHEMES, quick=["16x32", "short"]))
 def test_quantisation(name, device):
     format, options = SCHEMES[name]
 

@@ -77,6 +77,13 @@ def test_experts(family, name, device, tmp_path):
         assert_same_weights(writers.stock_dense(tmp_path / folder), dense)
 
 
+@pytest.mark.parametrize("format, preset", [("int4", "W4A16"), ("mxfp4", "MXFP4A16")])
+def test_the_weights_are_those_of_compressed_tensors(format, preset, device, tmp_path):
+    stock = model_of(hidden_size=128, intermediate_size=256, head_dim=32)
+    writers.with_compressed_tensors(stock, {preset: ["Linear"]}, tmp_path)
+    assert_same_weights(load(tmp_path), quantized_and_dense(stock.to(device), format)[1])
+
+
 def test_two_formats(tmp_path):
     stock = torchops.nn.quantize(model_of("qwen3_moe"), "fp8", skip="*.mlp")
     save(model := torchops.nn.quantize(stock, "int4"), tmp_path)

@@ -40,7 +40,8 @@ def check(q, x, rounds=None):
     assert np.array_equal(q.scale.cpu().numpy().reshape(scale.shape), scale)
     assert low or np.array_equal(q.zero_point.cpu().numpy().reshape(zero.shape), zero)
     scale, zero = (rules.broadcast_scale(y, x.shape, sizes) for y in (scale, zero))
-    codes = np.clip(np.rint((values * (F32(1) / scale)).astype(np.float64) + zero), low, high)
+    quotient = torch.tensor(values * (F32(1) / scale)).to(x.dtype if low else torch.float32)
+    codes = np.clip(np.rint(quotient.double().numpy() + zero), low, high)
     assert np.array_equal(codes_of(q), codes)
     assert_same(dequantize(q) + 0.0, torch.tensor((codes.astype(F32) - zero) * scale) + 0.0)
 

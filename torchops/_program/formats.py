@@ -7,7 +7,7 @@ and the operators all learn a format from here.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -51,6 +51,10 @@ class Format:
     def needs_row_kernel(self) -> bool:
         """Whether the operators take only blocks along the row."""
         return bool(self.block or self.pairs or self.has_zero_point)
+
+    def of_input(self, dtype: torch.dtype) -> Format:
+        """Returns the format that quantises a tensor of this dtype."""
+        return self
 
     def statistic(self, x: Value) -> Value:
         """Returns the term whose maximum over a block decides that block's scale."""
@@ -108,7 +112,7 @@ class ClampedInteger(Format):
         self, x: Value, factor: Value, random_bits: Value | None, zero_point: Value | None = None
     ) -> Value:
         origin = _ORIGIN if zero_point is None else zero_point + _ORIGIN
-        word = (x * (1 / factor) + origin).bits(torch.int32)
+        word = (self.scaled(x, factor) + origin).bits(torch.int32)
         if zero_point is None:  # Only the positive end of a symmetric block needs a clamp.
             word = word.minimum(_ORIGIN_BITS + int(self.largest))
         else:
@@ -126,9 +130,27 @@ class ClampedInteger(Format):
             x = x.maximum(scale * -math.ceil(self.largest))
         return self.encode(x, scale, random_bits, zero_point)
 
+    def scaled(self, x: Value, factor: Value) -> Value:
+        return x * (1 / factor)
 
+
+@dataclass(frozen=True)
 class Int4(ClampedInteger):
+    """The quotient is rounded to the input's dtype, as in compressed-tensors.
+
+    A block's largest element is then a tie, and a negative one reaches -8. Without that, SmolLM2's
+    loss is 0.014 higher.
+    """
+
+    source: torch.dtype = torch.float32
+
     pairs, default_block, scale_roundings = True, 128, ("dtype", "up")
+
+    def of_input(self, dtype: torch.dtype) -> Format:
+        return replace(self, source=dtype)
+
+    def scaled(self, x: Value, factor: Value) -> Value:
+        return super().scaled(x, factor).to(self.source).to(torch.float32)
 
     def decode_element(self, data: Value) -> Value:
         return (data.bits(torch.int32) >> 28).to(torch.float32)  # type: ignore[no-any-return]

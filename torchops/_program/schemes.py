@@ -50,6 +50,7 @@ def for_quantize(
     check.choice("rounding", rounding, roundings)
     chosen = scale_rounding or format.scale_roundings[0]
     return scheme._replace(
+        format=format.of_input(dtype),
         scale_rounding=dtype if chosen == "dtype" else chosen,
         is_stochastic=rounding == "stochastic",
     )

@@ -71,7 +71,7 @@ def _integers(blocks: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tenso
         codes = ((blocks * (1 / scale)).double() + (below / scale).round()).round().clamp(0, steps)
     else:
         scale = _over(below.maximum(above), format.largest).to(dtype).float()
-        codes = (blocks * (1 / scale)).round().clamp_max(7) % 16
+        codes = (blocks * (1 / scale)).to(dtype).round().clamp_max(7) % 16
     codes = codes.to(torch.uint8).view(len(blocks), -1)
     return codes[:, ::2] + 16 * codes[:, 1::2] if format.pairs else codes, scale[:, 0, :, 0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,10 +65,8 @@ def convert(
     def converted(names: list[str]) -> dict[str, Tensor]:
         weights = {name: dense(name) for name in names}
         if names[0] in schemes:
-            scale, found = (
-                encoding.shared_tensor_scale(format, weights.values()),
-                dict[str, Tensor](),
-            )
+            scale = encoding.shared_tensor_scale(format, weights.values())
+            found: dict[str, Tensor] = {}
             for name, x in weights.items():
                 key, scheme = schemes[name]
                 matrix = encoding.encode(x, Packing(format, sizes, dtype), scale)
@@ -139,7 +138,7 @@ def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 def _side_files(folder: files.Folder) -> dict[str, bytes]:
     names = {x.name for pattern in files.SIDE_FILES for x in folder.path.glob(pattern)}
     # The files of an index or a quantiser would describe the source's weights.
-    names = {x for x in names - {files.CONFIG} if not (".index." in x or "quant" in x)}
+    names = {x for x in names - {files.CONFIG} if not re.search(r"\.index\.|quant\w*_config\.", x)}
     return {name: folder.file(name).read_bytes() for name in sorted(names) if folder.has(name)}
 
 

@@ -154,9 +154,7 @@ class _Planner:
         needed = {x for node in group.products for x in _saved_by(node)}
         in_float8 = any(map(operations.is_float8, group.products))
         kept = tuple(at for at, x in enumerate(results) if kernel and x in kernel.kept)
-        recomputed = self._to_recompute(
-            kernel, kept, needed.difference(kernel.kept if kernel else ())
-        )
+        recomputed = self._to_recompute(kernel, kept, needed - {results[at] for at in kept})
         saves = tuple(
             at in kept or (x in needed and at not in recomputed) for at, x in enumerate(xs)
         )

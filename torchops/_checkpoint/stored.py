@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchops._checkpoint.files import refused
 from torchops._dtypes import E8M0, FLOATS
-from torchops._program.scale_shapes import scale_shape
+from torchops._program.scale_shapes import scale_shape, with_rank
 
 E4M3, BYTES = (torch.float8_e4m3fn,), (torch.uint8,)
 WORDS, INDICES = (torch.int32,), (torch.int32, torch.int64)
@@ -63,7 +63,7 @@ class Stored:
     ) -> Tensor:
         """Takes an entry for each block of a weight. Last dimensions of size 1 may be left out."""
         x, wanted = self.take(suffix, dtypes), scale_shape(shape, block)
-        padded = x[(..., *[None] * (len(wanted) - x.dim()))]
+        padded = with_rank(x, len(wanted))
         self._check(suffix, padded if padded.shape == wanted else x, wanted)
         return padded.view(torch.uint8) if x.is_floating_point() and x.itemsize == 1 else padded
 

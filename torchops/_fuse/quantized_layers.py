@@ -52,7 +52,9 @@ def has_dense_matrix(module: Module) -> bool:
         return False
     ranks = {x.dim() for x in module.parameters(recurse=False)}
     is_stacked = 3 in ranks and hasattr(module, "num_experts")
-    return isinstance(module, Linear) or is_stacked or (2 in ranks and hasattr(module, "nf"))
+    # GPT-2's Conv1D is a transposed linear layer, and `nf` is its number of output features.
+    is_conv1d = 2 in ranks and hasattr(module, "nf")
+    return isinstance(module, Linear) or is_stacked or is_conv1d
 
 
 def _problem(module: Module, format: str) -> str | None:

@@ -40,7 +40,8 @@ class Format:
     scale: ClassVar[torch.dtype] = torch.float32
     byte_scale: ClassVar[torch.dtype] = E8M0  # A one-byte scale is read as this dtype.
     block: ClassVar[int | None] = None  # This is a block's length, if the format fixes it.
-    default_block: ClassVar[int | None] = None  # A block is the row, unless one of these is given.
+    # This length serves when the caller names no block. If both are None, a block is a whole row.
+    default_block: ClassVar[int | None] = None
     pairs: ClassVar[bool] = False  # A byte of the data holds two elements.
     has_tensor_scale: ClassVar[bool] = False
     has_zero_point: ClassVar[bool] = False

@@ -59,7 +59,7 @@ def arranged(
         assumed_block = ROW if block is None else MATRIX
         expanded = _broadcast(scale, scale_shape(shape, assumed_block))
         return (scale, block, layout) if expanded is None else (expanded, assumed_block, layout)
-    padded = _padded(scale, len(shape))
+    padded = with_rank(scale, len(shape))
     fits = padded.shape == scale_shape(shape, block or (1, length or ALL))
     return padded if fits else scale, block, layout
 
@@ -94,13 +94,14 @@ def from_swizzled(scale: Tensor, length: int, *shape: Any) -> Tensor:
     return swizzle.unswizzled(scale, wanted) if stack else scale.reshape(count)
 
 
-def _padded(scale: Tensor, rank: int) -> Tensor:
+def with_rank(scale: Tensor, rank: int) -> Tensor:
+    """Appends dimensions of size 1 until `scale` has `rank` of them."""
     return scale[(..., *[None] * (rank - scale.dim()))]
 
 
 def _broadcast(scale: Tensor, shape: Sizes) -> Tensor | None:
     """Expands `scale` to `shape`, aligning their first dimensions, or returns None if it cannot."""
-    padded = _padded(scale, len(shape))
+    padded = with_rank(scale, len(shape))
     pairs = zip(padded.shape, shape, strict=False)
     fits = padded.dim() == len(shape) and all(size in (wanted, 1) for size, wanted in pairs)
     return padded.expand(shape) if fits else None

@@ -20,6 +20,7 @@ from torchops._checkpoint.stored import (
     unknown,
 )
 from torchops._dtypes import FLOATS
+from torchops._program.swizzle import ceil_div
 from torchops._weights.lazy import Packing, Parts
 
 _ENDINGS = ("packed", "scale", "shape", "zero_point", "g_idx", "global_scale")
@@ -108,7 +109,7 @@ def _integers(
         data, shape, width = signed.view(torch.uint8) ^ bits.SIGN_BITS[8], list(signed.shape), 8
     else:
         shape = stored.take(".weight_shape", INDICES, 2).tolist()
-        words = stored.take(".weight_packed", WORDS, shape[0], -(-shape[1] * width // 32))
+        words = stored.take(".weight_packed", WORDS, shape[0], ceil_div(shape[1] * width, 32))
         if shape[1] * width % 8:
             raise refused(f"{stored.stem} has an odd number of inputs, and a byte holds two")
         data = bits.as_bytes(words)[:, : shape[1] * width // 8]
@@ -126,6 +127,7 @@ def _integers(
         signed = stored.per_block(".weight_zero_point", (torch.int8,), shape, block)
         zero_point = signed.view(torch.uint8) + 2 ** (width - 1)
     else:
-        words = stored.take(".weight_zero_point", WORDS, -(-shape[0] * width // 32), scale.shape[1])
+        rows = ceil_div(shape[0] * width, 32)
+        words = stored.take(".weight_zero_point", WORDS, rows, scale.shape[1])
         zero_point = bits.unpacked(words.t(), width)[:, : shape[0]].t().contiguous()
     return f"uint{width}", Parts(data, scale, None, zero_point, order)

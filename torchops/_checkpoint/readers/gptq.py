@@ -10,6 +10,7 @@ from torchops._checkpoint import bits
 from torchops._checkpoint.stored import WORDS, Stored, block_of, setting
 from torchops._dtypes import FLOATS
 from torchops._program.scale_shapes import scale_shape
+from torchops._program.swizzle import ceil_div
 from torchops._weights.lazy import Packing, Parts
 
 PARTS, WEIGHT = (".qweight", ".qzeros", ".scales", ".g_idx"), ".weight"
@@ -31,7 +32,7 @@ def read(settings: dict[str, Any], stored: Stored, dtype: torch.dtype) -> tuple[
     words, per_word = stored.take(".qweight", WORDS, None, None), 32 // width
     inputs = len(words) * per_word
     outputs, groups = scale_shape((words.shape[1], inputs), block)
-    zeros = stored.take(".qzeros", WORDS, groups, -(-outputs // per_word))
+    zeros = stored.take(".qzeros", WORDS, groups, ceil_div(outputs, per_word))
     # A zero point of 0 was stored as -1, so the sum wraps.
     zero_point = (bits.unpacked(zeros, width)[:, :outputs] + is_less_one) & (2**width - 1)
     scale = stored.take(".scales", FLOATS, groups, outputs)

@@ -194,5 +194,5 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], *grads: Any) -> Any:
 def _restored(ctx: Any, saved: Sequence[Any], count: int) -> tuple[list[Any], dict[int, Any]]:
     """Undoes `_run_kernel`. Returns the kernel's inputs, and the data and scales of a gate's."""
     inputs = [stand_in(ctx.unsaved[k]) if x is None else x for k, x in enumerate(saved[:count])]
-    precisions = zip(saved[count::2], saved[count + 1 :: 2], strict=True)
-    return inputs, dict(zip(ctx.in_float8, precisions, strict=True))
+    data_and_scales = zip(saved[count::2], saved[count + 1 :: 2], strict=True)
+    return inputs, dict(zip(ctx.in_float8, data_and_scales, strict=True))
